@@ -1,0 +1,1 @@
+"""Everything that knows TensorFlow's formats and API. Internal: use `torchtfutil.load`."""

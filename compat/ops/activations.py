@@ -1,0 +1,67 @@
+"""Activation functions, biases and simple normalisation."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torchtfutil.compat.ops import arithmetic, reductions
+from torchtfutil.compat.ops.arithmetic import unary
+from torchtfutil.compat.ops.registry import either, tf
+from torchtfutil.compat.trace import shapes
+from torchtfutil.compat.trace.conversion import as_ints, as_number, convert, convert_alike
+from torchtfutil.compat.trace.graph import emit
+from torchtfutil.compat.trace.tensor import Tensor
+
+
+def activation(op: str, function: Any) -> Callable[..., Tensor]:
+    apply = unary(op, function, ints=function is torch.relu)
+    return lambda features, name=None: apply(features, name)
+
+
+tanh = tf("tanh", "math.tanh", "nn.tanh")(unary("Tanh", torch.tanh))
+sigmoid = tf("sigmoid", "math.sigmoid", "nn.sigmoid")(unary("Sigmoid", torch.sigmoid))
+relu = tf("nn.relu")(activation("Relu", torch.relu))
+elu = tf("nn.elu")(activation("Elu", F.elu))
+selu = tf("nn.selu")(activation("Selu", torch.selu))
+swish = tf("nn.swish")(activation("swish", F.silu))
+softplus = tf("nn.softplus", "math.softplus")(activation("Softplus", F.softplus))
+
+
+@tf("nn.leaky_relu")
+def leaky_relu(features: Any, alpha: Any = 0.2, name: str | None = None) -> Tensor:
+    x = convert(features)
+    if isinstance(alpha, Tensor):
+        return arithmetic.maximum(x * alpha, x, name, op="LeakyRelu")
+    args = (x, as_number(alpha))
+    return emit("LeakyRelu", F.leaky_relu, *args, shape=x.static_shape, dtype=x.dtype, name=name)
+
+
+@tf("nn.softmax", "math.softmax")
+def softmax(logits: Any, axis: Any = None, name: str | None = None, dim: Any = None) -> Tensor:
+    x, axis = convert(logits), either(axis, dim)
+    axis = shapes.positive_axis(-1 if axis is None else as_ints(axis)[0], x.rank)
+    return emit("Softmax", torch.softmax, x, axis, shape=x.dims, dtype=x.dtype, name=name)
+
+
+@tf("nn.bias_add")
+def bias_add(value: Any, bias: Any, data_format: Any = None, name: str | None = None) -> Tensor:
+    x, b = convert_alike(value, bias)
+    channels_first = (data_format or "").startswith("NC")
+    return add_along(x, b, 1 if channels_first else x.rank - 1, name)
+
+
+def add_along(x: Tensor, bias: Tensor, axis: int, name: str | None = None) -> Tensor:
+    shapes.merge(bias.dims, (x.dims[axis],))
+    column = bias[(slice(None),) + (None,) * (x.rank - 1 - axis)]
+    return arithmetic.add(x, column, name, op="BiasAdd")
+
+
+@tf("nn.l2_normalize", "math.l2_normalize", "linalg.l2_normalize")
+def l2_normalize(
+    x: Any, axis: Any = None, epsilon: Any = 1e-12, name: str | None = None, dim: Any = None
+) -> Tensor:
+    x = convert(x)
+    energy = reductions.reduce_sum(x * x, either(axis, dim), keepdims=True)
+    scale = arithmetic.rsqrt(arithmetic.maximum(energy, epsilon))
+    return arithmetic.multiply(x, scale, name, op="l2_normalize")

@@ -1,0 +1,148 @@
+"""Element-wise arithmetic, comparisons and matrix products."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torchtfutil.compat.ops.registry import tf, tf_math
+from torchtfutil.compat.ops.types import cast
+from torchtfutil.compat.trace import conversion, dtypes, kernels, shapes
+from torchtfutil.compat.trace.conversion import convert, convert_alike, python_sizes
+from torchtfutil.compat.trace.graph import emit
+from torchtfutil.compat.trace.tensor import Tensor
+
+Op = Callable[..., Tensor]
+
+
+def unary(op: str, function: Any, dtype: dtypes.DType | None = None, ints: bool = False) -> Op:
+    def apply(x: Any, name: str | None = None) -> Tensor:
+        x = convert(x)
+        if x.dtype.is_integer and not ints:
+            raise TypeError(f"{op} needs floating-point values, got {x.dtype.name}")
+        return emit(op, function, x, shape=x.static_shape, dtype=dtype or x.dtype, name=name)
+
+    return apply
+
+
+def binary(op: str, function: Any, on_sizes: Any = None, dtype: dtypes.DType | None = None) -> Op:
+    """`on_sizes` is the same operation for Python integers."""
+
+    def apply(x: Any, y: Any, name: str | None = None, *, op: str = op) -> Tensor:
+        x, y = convert_alike(x, y)
+        shape = shapes.broadcast(x.static_shape, y.static_shape)
+        if on_sizes and (x.sizes or y.sizes):
+            a, b = python_sizes(x), python_sizes(y)
+            if a and b:
+                pairs = [(a[i % len(a)], b[i % len(b)]) for i in range(max(len(a), len(b)))]
+                sizes = [conversion.combine_sizes(on_sizes, *pair) for pair in pairs]
+                return conversion.from_sizes(sizes, x.dtype, scalar=shape == ())
+        other: Any = y
+        if function in _TAKE_A_NUMBER and y.value is not None and y.static_shape == ():
+            other = y.value.item()
+        return emit(op, function, x, other, shape=shape, dtype=dtype or x.dtype, name=name)
+
+    return apply
+
+
+_TAKE_A_NUMBER = (torch.add, torch.sub, torch.mul, torch.div, torch.pow)
+
+add = tf_math("add")(binary("Add", torch.add, operator.add))
+subtract = tf_math("subtract")(binary("Sub", torch.sub, operator.sub))
+multiply = tf_math("multiply")(binary("Mul", torch.mul, operator.mul))
+floordiv = tf_math("floordiv")(binary("floordiv", torch.floor_divide, operator.floordiv))
+mod = tf_math("mod", "floormod")(binary("FloorMod", torch.remainder, operator.mod))
+power = tf_math("pow")(binary("Pow", torch.pow))
+maximum = tf_math("maximum")(binary("Maximum", kernels.maximum, max))
+minimum = tf_math("minimum")(binary("Minimum", kernels.minimum, min))
+_real_divide = binary("truediv", torch.div)
+
+equal = tf_math("equal")(binary("Equal", torch.eq, dtype=dtypes.bool_))
+not_equal = tf_math("not_equal")(binary("NotEqual", torch.ne, dtype=dtypes.bool_))
+less = tf_math("less")(binary("Less", torch.lt, dtype=dtypes.bool_))
+less_equal = tf_math("less_equal")(binary("LessEqual", torch.le, dtype=dtypes.bool_))
+greater = tf_math("greater")(binary("Greater", torch.gt, dtype=dtypes.bool_))
+greater_equal = tf_math("greater_equal")(binary("GreaterEqual", torch.ge, dtype=dtypes.bool_))
+logical_and = tf_math("logical_and")(binary("LogicalAnd", torch.logical_and))
+logical_or = tf_math("logical_or")(binary("LogicalOr", torch.logical_or))
+logical_xor = tf_math("logical_xor")(binary("LogicalXor", torch.logical_xor))
+logical_not = tf_math("logical_not")(unary("LogicalNot", torch.logical_not))
+
+negative = tf_math("negative")(unary("Neg", torch.neg, ints=True))
+absolute = tf_math("abs")(unary("Abs", torch.abs, ints=True))
+for _name in ("square", "sign", "round"):
+    tf_math(_name)(unary(_name.title(), getattr(torch, _name), ints=True))
+rsqrt = tf_math("rsqrt")(unary("Rsqrt", torch.rsqrt))
+for _name in ("sqrt", "reciprocal", "exp", "log", "log1p", "sin", "cos", "floor", "ceil"):
+    tf_math(_name)(unary(_name.title(), getattr(torch, _name)))
+
+
+@tf_math("truediv", "divide")
+def truediv(x: Any, y: Any, name: str | None = None, *, op: str = "truediv") -> Tensor:
+    x, y = convert_alike(x, y)
+    if x.dtype.is_integer:
+        dtype = dtypes.float32 if x.dtype.size <= 2 else dtypes.float64
+        x, y = cast(x, dtype), cast(y, dtype)
+    return _real_divide(x, y, name, op=op)
+
+
+@tf_math("squared_difference")
+def squared_difference(x: Any, y: Any, name: str | None = None) -> Tensor:
+    difference = subtract(x, y)
+    return multiply(difference, difference, name, op="SquaredDifference")
+
+
+@tf_math("add_n")
+def add_n(inputs: Any, name: str | None = None) -> Tensor:
+    *leading, last = convert_alike(*inputs)
+    return add(functools.reduce(add, leading), last, name, op="AddN") if leading else last
+
+
+@tf("clip_by_value")
+def clip_by_value(
+    t: Any, clip_value_min: Any, clip_value_max: Any, name: str | None = None
+) -> Tensor:
+    return maximum(minimum(convert(t), clip_value_max), clip_value_min, name, op="clip_by_value")
+
+
+@tf("where_v2")
+def where_v2(condition: Any, x: Any, y: Any, name: str | None = None) -> Tensor:
+    condition, (x, y) = convert(condition, dtypes.bool_), convert_alike(x, y)
+    shape = functools.reduce(shapes.broadcast, (each.static_shape for each in (condition, x, y)))
+    return emit("Select", torch.where, condition, x, y, shape=shape, dtype=x.dtype, name=name)
+
+
+@tf("where")
+def where(condition: Any, x: Any, y: Any, name: str | None = None) -> Tensor:
+    condition, (x, y) = convert(condition, dtypes.bool_), convert_alike(x, y)
+    shape = shapes.merge(x.dims, y.dims)
+    if condition.rank == 1:  # it picks whole rows, where broadcasting would pick columns
+        condition = condition[(slice(None),) + (None,) * (x.rank - 1)]
+    result = where_v2(condition, x, y, name)
+    result.set_shape(shape)
+    return result
+
+
+@tf("matmul", "linalg.matmul")
+def matmul(
+    a: Any,
+    b: Any,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    *,
+    name: str | None = None,
+) -> Tensor:
+    a, b = convert_alike(a, b)
+    if min(a.rank, b.rank) < 2:
+        raise ValueError(f"matmul needs matrices, got shapes {a.shape} and {b.shape}")
+    a, b = _transposed(a) if transpose_a else a, _transposed(b) if transpose_b else b
+    shapes.merge(a.dims[-1:], b.dims[-2:-1])
+    batch = shapes.known_rank(shapes.broadcast(a.dims[:-2], b.dims[:-2]))
+    shape = (*batch, a.dims[-2], b.dims[-1])
+    return emit("MatMul", torch.matmul, a, b, shape=shape, dtype=a.dtype, name=name)
+
+
+def _transposed(x: Tensor) -> Tensor:
+    shape = (*x.dims[:-2], x.dims[-1], x.dims[-2])
+    return emit("transpose", torch.transpose, x, -1, -2, shape=shape, dtype=x.dtype)

@@ -1,0 +1,160 @@
+"""Shapes, and operations that move elements without changing them."""
+
+from typing import Any
+
+import torch
+from torchtfutil.compat.ops import types
+from torchtfutil.compat.ops.registry import either, tf
+from torchtfutil.compat.trace import conversion, dtypes, graph, kernels, shapes
+from torchtfutil.compat.trace.conversion import as_ints, as_sizes, convert, convert_alike, static
+from torchtfutil.compat.trace.graph import emit
+from torchtfutil.compat.trace.tensor import Tensor
+
+
+@tf("shape")
+def shape_of(input: Any, name: str | None = None, out_type: Any = dtypes.int32) -> Tensor:
+    return conversion.from_sizes(conversion.sizes_of(convert(input)), dtypes.as_dtype(out_type))
+
+
+@tf("reshape")
+def reshape(tensor: Any, shape: Any, name: str | None = None) -> Tensor:
+    x, sizes = convert(tensor), as_sizes(shape)
+    others = static([size for size in sizes if size != -1])
+    have, fixed = shapes.element_count(x.static_shape), shapes.element_count(others)
+    free, has_free = None, len(others) < len(sizes)
+    if have is not None and fixed:
+        free = have // fixed
+    misfit = have is not None and fixed and (have % fixed if has_free else have != fixed)
+    if misfit or len(sizes) - len(others) > 1:
+        raise ValueError(f"cannot reshape {x.shape} to {sizes}")
+    dims = tuple(free if size == -1 else static([size])[0] for size in sizes)
+    return emit("Reshape", kernels.reshape, x, sizes, shape=dims, dtype=x.dtype, name=name)
+
+
+@tf("transpose")
+def transpose(a: Any, perm: Any = None, name: str | None = None) -> Tensor:
+    x = convert(a)
+    order = range(x.rank)[::-1] if perm is None else as_ints(perm)
+    axes = [shapes.positive_axis(axis, x.rank) for axis in order]
+    if sorted(axes) != list(range(x.rank)):
+        raise ValueError(f"{axes} is no permutation of the axes of {x.shape}")
+    dims = tuple(x.dims[axis] for axis in axes)
+    return emit(
+        "transpose", torch.permute, x, axes, shape=dims, dtype=x.dtype, name=name, role="plumbing"
+    )
+
+
+@tf("expand_dims")
+def expand_dims(input: Any, axis: Any = None, name: str | None = None, dim: Any = None) -> Tensor:
+    x = convert(input)
+    axis = shapes.positive_axis(as_ints(either(axis, dim))[0], x.rank + 1)
+    dims = (*x.dims[:axis], 1, *x.dims[axis:])
+    return emit("ExpandDims", torch.unsqueeze, x, axis, shape=dims, dtype=x.dtype, name=name)
+
+
+@tf("squeeze")
+def squeeze(
+    input: Any, axis: Any = None, name: str | None = None, squeeze_dims: Any = None
+) -> Tensor:
+    x, axis = convert(input), either(axis, squeeze_dims)
+    axes = [shapes.positive_axis(each, x.rank) for each in as_ints([] if axis is None else axis)]
+    if not axes and None in x.dims:  # the rank then depends on the batch size
+        return emit("Squeeze", torch.squeeze, x, shape=None, dtype=x.dtype, name=name)
+    axes = axes or [i for i, size in enumerate(x.dims) if size == 1]
+    if any(x.dims[i] not in (1, None) for i in axes):
+        raise ValueError(f"cannot squeeze axes {axes} of {x.shape}")
+    kept = [size for i, size in enumerate(conversion.sizes_of(x)) if i not in axes]
+    return emit("Squeeze", kernels.reshape, x, kept, shape=static(kept), dtype=x.dtype, name=name)
+
+
+@tf("tile")
+def tile(input: Any, multiples: Any, name: str | None = None) -> Tensor:
+    x, counts = convert(input), as_sizes(multiples)
+    if len(counts) != x.rank:
+        raise ValueError(f"tile needs {x.rank} multiples for shape {x.shape}, got {len(counts)}")
+    dims = tuple(shapes.element_count(pair) for pair in zip(x.dims, static(counts), strict=True))
+    return emit("Tile", torch.tile, x, counts, shape=dims, dtype=x.dtype, name=name)
+
+
+@tf("broadcast_to")
+def broadcast_to(input: Any, shape: Any, name: str | None = None) -> Tensor:
+    x, sizes = convert(input), as_sizes(shape)
+    dims = shapes.merge(static(sizes), shapes.broadcast(x.static_shape, static(sizes)))
+    return emit("BroadcastTo", torch.broadcast_to, x, sizes, shape=dims, dtype=x.dtype, name=name)
+
+
+@tf("concat")
+def concat(values: Any, axis: Any, name: str | None = None) -> Tensor:
+    parts = convert_alike(*(values if isinstance(values, list | tuple) else [values]))
+    if len(parts) == 1:
+        return types.identity(parts[0], name)
+    dtype, axis = parts[0].dtype, shapes.positive_axis(as_ints(axis)[0], parts[0].rank)
+    others: shapes.Shape = None
+    for part in parts:
+        others = shapes.merge(others, (*part.dims[:axis], None, *part.dims[axis + 1 :]))
+    known = [conversion.python_sizes(part) for part in parts]
+    if None not in known:
+        return conversion.from_sizes([size for sizes in known for size in sizes or ()], dtype)
+    dims = list(shapes.known_rank(others))
+    dims[axis] = _total([part.dims[axis] for part in parts])
+    return emit("concat", torch.cat, parts, axis, shape=tuple(dims), dtype=dtype, name=name)
+
+
+@tf("stack")
+def stack(values: Any, axis: Any = 0, name: str | None = None) -> Tensor:
+    return conversion.stacked(convert_alike(*values), axis, name)
+
+
+@tf("unstack")
+def unstack(value: Any, num: Any = None, axis: Any = 0, name: str | None = None) -> list[Tensor]:
+    x = convert(value)
+    axis = shapes.positive_axis(axis, x.rank)
+    (count,) = shapes.known_rank(shapes.merge((x.dims[axis],), shapes.as_shape([num])))
+    if count is None:
+        raise ValueError(f"unstack needs num= for axis {axis} of {x.shape}")
+    return [x[(slice(None),) * axis + (index,)] for index in range(count)]
+
+
+@tf("split")
+def split(
+    value: Any, num_or_size_splits: Any, axis: Any = 0, num: Any = None, name: str | None = None
+) -> list[Tensor]:
+    x, spec = convert(value), convert(num_or_size_splits)
+    axis = shapes.positive_axis(as_ints(axis)[0], x.rank)
+    size, parts = x.dims[axis], as_sizes(spec) if spec.rank else as_ints(spec)[0]
+    if isinstance(parts, int):
+        lengths = [None if size is None else size // parts] * min(parts, 2**20)
+    else:
+        taken = _total(static([part for part in parts if part != -1]))
+        rest = None if size is None or taken is None else size - taken
+        lengths = [rest if part == -1 else static([part])[0] for part in parts]
+    if None not in (size, _total(lengths)) and size != _total(lengths):
+        raise ValueError(f"cannot split axis {axis} of {x.shape} into {parts}")
+    results = [((*x.dims[:axis], length, *x.dims[axis + 1 :]), x.dtype) for length in lengths]
+    node = graph.current().call(kernels.split, x, parts, axis)
+    return graph.emit_results("split", node, results, name)
+
+
+@tf("pad")
+def pad(
+    tensor: Any,
+    paddings: Any,
+    mode: str = "CONSTANT",
+    name: str | None = None,
+    constant_values: Any = 0,
+) -> Tensor:
+    x, widths, mode = convert(tensor), [as_sizes(pair) for pair in paddings], mode.upper()
+    if [len(pair) for pair in widths] != [2] * x.rank:
+        raise ValueError(f"pad needs a pair of widths for each axis of {x.shape}")
+    if mode not in ("CONSTANT", "REFLECT", "SYMMETRIC"):
+        raise ValueError(f"{mode} is not a padding mode")
+    dims = tuple(_total((n, *static(pair))) for n, pair in zip(x.dims, widths, strict=True))
+    function: Any
+    function, option = kernels.mirror_pad, mode == "REFLECT"
+    if mode == "CONSTANT":
+        function, option = kernels.pad, conversion.as_number(constant_values)
+    return emit("Pad", function, x, widths, option, shape=dims, dtype=x.dtype, name=name)
+
+
+def _total(sizes: Any) -> int | None:
+    return None if None in sizes else sum(sizes)

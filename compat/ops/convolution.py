@@ -1,0 +1,192 @@
+"""Convolution and pooling, in either layout."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from torchtfutil.compat.ops import arrangement
+from torchtfutil.compat.ops.registry import either, tf
+from torchtfutil.compat.trace import conversion, kernels, supervisor
+from torchtfutil.compat.trace.conversion import as_ints, as_sizes, convert, convert_alike
+from torchtfutil.compat.trace.graph import emit
+from torchtfutil.compat.trace.shapes import Dims
+from torchtfutil.compat.trace.tensor import Tensor
+
+Item = TypeVar("Item")
+
+
+class Layout:
+    """Translates between a `data_format` and torch's channels-first order."""
+
+    def __init__(self, data_format: str | None, spatial_rank: int) -> None:
+        axes = "DHW"[-spatial_rank:]
+        if data_format not in (None, f"N{axes}C", f"NC{axes}"):
+            raise ValueError(f"data_format must be N{axes}C or NC{axes}, got {data_format!r}")
+        self.spatial_rank, self.channels_last = spatial_rank, data_format != f"NC{axes}"
+
+    def reorder(self, values: Sequence[Item]) -> list[Item]:
+        if len(values) != self.spatial_rank + 2:
+            raise ValueError(f"expected {self.spatial_rank + 2} axes, got {len(values)}")
+        return [values[0], values[-1], *values[1:-1]] if self.channels_last else list(values)
+
+    def enter(self, x: Tensor) -> Tensor:
+        order = self.reorder(range(x.rank))
+        return arrangement.transpose(x, order) if self.channels_last else x
+
+    def emit(self, op: str, function: Any, x: Tensor, *args: Any, shape: Dims, name: Any) -> Tensor:
+        """`x` and `shape` are channels-first; the result is in this layout."""
+        if not self.channels_last:
+            return emit(op, function, x, *args, shape=shape, dtype=x.dtype, name=name)
+        y = emit(op, function, x, *args, shape=shape, dtype=x.dtype)
+        return arrangement.transpose(y, [0, *range(2, y.rank), 1], name)
+
+    def spatial(self, value: Any) -> list[int]:
+        """Strides, dilations or a window: one number, one a spatial axis, or one an axis."""
+        values = [1] if value is None else as_ints(value)
+        if min(values) < 1:
+            raise ValueError(f"strides, dilations and windows must be positive, got {values}")
+        if len(values) in (1, self.spatial_rank):
+            return values * (self.spatial_rank // len(values))
+        batch, channels, *rest = self.reorder(values)
+        if (batch, channels) != (1, 1):
+            supervisor.unsupported("a stride or window across the batch or the channels")
+        return rest
+
+    def padding(self, value: Any) -> kernels.Padding:
+        if not isinstance(value, str):
+            return self.reorder([as_ints(pair) for pair in value])[2:]
+        if value not in ("SAME", "VALID"):
+            raise ValueError(f"padding must be SAME or VALID, got {value!r}")
+        return "SAME" if value == "SAME" else [(0, 0)] * self.spatial_rank
+
+
+def _output_sizes(sizes: Dims, spans: Dims, strides: list[int], padding: kernels.Padding) -> Dims:
+    results: list[int | None] = []
+    for axis, (size, span, stride) in enumerate(zip(sizes, spans, strides, strict=True)):
+        if size is not None and isinstance(padding, str):
+            results.append(-(-size // stride))
+        elif size is None or span is None or isinstance(padding, str):
+            results.append(None)
+        elif size + sum(padding[axis]) < span:
+            raise ValueError(f"a window of {list(spans)} does not fit an image of {list(sizes)}")
+        else:
+            results.append((size + sum(padding[axis]) - span) // stride + 1)
+    return tuple(results)
+
+
+def _torch_weight(w: Tensor) -> Tensor:
+    return arrangement.transpose(w, [w.rank - 1, w.rank - 2, *range(w.rank - 2)])
+
+
+def convolve(
+    layout: Layout, x: Any, w: Any, strides: Any, padding: Any, dilations: Any, name: Any
+) -> Tensor:
+    x, w = convert_alike(x, w)
+    x, w = layout.enter(x), _torch_weight(w)
+    strides, dilations = layout.spatial(strides), layout.spatial(dilations)
+    padding = layout.padding(padding)
+    if x.dims[1] and w.dims[1] and x.dims[1] % w.dims[1]:
+        raise ValueError(f"the input has {x.dims[1]} channels, but the filter takes {w.dims[1]}")
+    pairs = zip(w.dims[2:], dilations, strict=True)
+    spans = tuple(None if size is None else (size - 1) * gap + 1 for size, gap in pairs)
+    shape = (x.dims[0], w.dims[0], *_output_sizes(x.dims[2:], spans, strides, padding))
+    op, args = f"Conv{layout.spatial_rank}D", (w, strides, padding, dilations)
+    return layout.emit(op, kernels.convolve, x, *args, shape=shape, name=name)
+
+
+@tf("nn.conv2d")
+def conv2d(
+    input: Any,
+    filter: Any = None,
+    strides: Any = None,
+    padding: Any = None,
+    use_cudnn_on_gpu: bool = True,
+    data_format: str = "NHWC",
+    dilations: Any = (1, 1, 1, 1),
+    name: str | None = None,
+    filters: Any = None,
+) -> Tensor:
+    w = either(filters, filter)
+    return convolve(Layout(data_format, 2), input, w, strides, padding, dilations, name)
+
+
+@tf("nn.conv3d")
+def conv3d(
+    input: Any,
+    filter: Any = None,
+    strides: Any = None,
+    padding: Any = None,
+    data_format: str = "NDHWC",
+    dilations: Any = (1, 1, 1, 1, 1),
+    name: str | None = None,
+    filters: Any = None,
+) -> Tensor:
+    w = either(filters, filter)
+    return convolve(Layout(data_format, 3), input, w, strides, padding, dilations, name)
+
+
+@tf("nn.depthwise_conv2d")
+def depthwise_conv2d(
+    input: Any,
+    filter: Any,
+    strides: Any,
+    padding: Any,
+    rate: Any = None,
+    name: str | None = None,
+    data_format: str | None = None,
+    dilations: Any = None,
+) -> Tensor:
+    x, w = convert_alike(input, filter)
+    layout = Layout(data_format, 2)
+    layout.enter(x).set_shape([None, w.dims[2], None, None])
+    one_group_a_channel = arrangement.reshape(w, [*arrangement.shape_of(w)[:2], 1, -1])
+    return convolve(layout, x, one_group_a_channel, strides, padding, either(dilations, rate), name)
+
+
+@tf("nn.conv2d_transpose")
+def conv2d_transpose(
+    value: Any = None,
+    filter: Any = None,
+    output_shape: Any = None,
+    strides: Any = None,
+    padding: Any = "SAME",
+    data_format: str = "NHWC",
+    name: str | None = None,
+    input: Any = None,
+    filters: Any = None,
+    dilations: Any = None,
+) -> Tensor:
+    layout = Layout(data_format, 2)
+    x, w = convert_alike(either(input, value), either(filters, filter))
+    x, w, sizes = layout.enter(x), _torch_weight(w), layout.reorder(as_sizes(output_shape))
+    x.set_shape([None, w.dims[0], None, None])
+    args = (w, sizes, layout.spatial(strides), layout.padding(padding), layout.spatial(dilations))
+    shape = conversion.static(sizes)
+    return layout.emit(
+        "conv2d_transpose", kernels.convolve_transposed, x, *args, shape=shape, name=name
+    )
+
+
+def pooling(kind: str, spatial_rank: int) -> Callable[..., Tensor]:
+    def apply(
+        value: Any = None,
+        ksize: Any = None,
+        strides: Any = None,
+        padding: Any = None,
+        data_format: str | None = None,
+        name: str | None = None,
+        input: Any = None,
+    ) -> Tensor:
+        layout = Layout(data_format, spatial_rank)
+        x = layout.enter(convert(either(input, value)))
+        window, strides = layout.spatial(ksize), layout.spatial(strides)
+        padding = layout.padding(padding)
+        shape = (*x.dims[:2], *_output_sizes(x.dims[2:], tuple(window), strides, padding))
+        args = (kind, window, strides, padding)
+        return layout.emit(f"{kind.title()}Pool", kernels.pool, x, *args, shape=shape, name=name)
+
+    return apply
+
+
+for _kind in ("avg", "max"):
+    tf(f"nn.{_kind}_pool", f"nn.{_kind}_pool2d")(pooling(_kind, 2))
+    tf(f"nn.{_kind}_pool3d")(pooling(_kind, 3))

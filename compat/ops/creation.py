@@ -1,0 +1,165 @@
+"""Constants, ranges and random tensors. Random numbers come from torch's global generator."""
+
+import math
+from typing import Any
+
+import numpy as np
+from torchtfutil.compat.ops import arithmetic, arrangement, types
+from torchtfutil.compat.ops.registry import tf
+from torchtfutil.compat.trace import conversion, dtypes, kernels, shapes, supervisor
+from torchtfutil.compat.trace.conversion import as_ints, as_sizes, convert, convert_alike, static
+from torchtfutil.compat.trace.dtypes import as_dtype
+from torchtfutil.compat.trace.graph import CONTEXT, emit
+from torchtfutil.compat.trace.tensor import Tensor
+
+
+@tf("constant")
+def constant(
+    value: Any,
+    dtype: Any = None,
+    shape: Any = None,
+    name: str | None = None,
+    verify_shape: bool = False,
+) -> Tensor:
+    x = convert(value, dtype)
+    if shape is None:
+        return x
+    sizes, given = as_ints(shape), shapes.element_count(x.dims) or 0
+    if (verify_shape and x.dims != tuple(sizes)) or given > math.prod(sizes) + (x.rank == 0):
+        raise ValueError(f"a constant of shape {x.shape} does not fit shape {sizes}")
+    flat = arrangement.reshape(x, [given])
+    if given == 1:
+        return fill(sizes, flat[0])
+    if missing := math.prod(sizes) - given:  # TensorFlow repeats the last value
+        flat = arrangement.concat([flat, fill([missing], flat[-1])], 0)
+    return arrangement.reshape(flat, sizes)
+
+
+@tf("fill")
+def fill(dims: Any, value: Any, name: str | None = None) -> Tensor:
+    x, sizes = convert(value), as_sizes(dims)
+    if x.value is None:
+        return arrangement.broadcast_to(x, dims, name)
+    args = (CONTEXT, sizes, x.value.item(), x.dtype.torch)
+    return emit("Fill", kernels.fill, *args, shape=static(sizes), dtype=x.dtype, name=name)
+
+
+@tf("zeros")
+def zeros(shape: Any, dtype: Any = dtypes.float32, name: str | None = None) -> Tensor:
+    return fill(shape, convert(0, dtype), name)
+
+
+@tf("ones")
+def ones(shape: Any, dtype: Any = dtypes.float32, name: str | None = None) -> Tensor:
+    return fill(shape, convert(1, dtype), name)
+
+
+@tf("zeros_like")
+def zeros_like(
+    tensor: Any, dtype: Any = None, name: str | None = None, optimize: bool = True
+) -> Tensor:
+    return zeros(arrangement.shape_of(tensor), dtype or convert(tensor).dtype, name)
+
+
+@tf("ones_like")
+def ones_like(
+    tensor: Any, dtype: Any = None, name: str | None = None, optimize: bool = True
+) -> Tensor:
+    return ones(arrangement.shape_of(tensor), dtype or convert(tensor).dtype, name)
+
+
+@tf("range")
+def range_(
+    start: Any, limit: Any = None, delta: Any = 1, dtype: Any = None, name: str | None = None
+) -> Tensor:
+    bounds = [convert(x) for x in ((0, start, delta) if limit is None else (start, limit, delta))]
+    widest = max((x.dtype for x in bounds), key=lambda each: (each.is_floating, each.size))
+    dtype = as_dtype(dtype or widest)
+    bounds = [types.cast(x, dtype) for x in bounds]
+    length = None
+    args: list[Any] = [conversion.as_size(x) if dtype.is_integer else x for x in bounds]
+    if all(x.value is not None for x in bounds):
+        first, _, step = args = [conversion.as_number(x) for x in bounds]
+        # Counted in the bounds' own precision, as TensorFlow does.
+        span = np.array(args, "float32" if dtype is dtypes.float32 else "float64")
+        length = max(0, math.ceil((span[1] - span[0]) / span[2]))
+        if dtype.is_floating and length:
+            args[1] = first + (length - 0.5) * step
+    args = [CONTEXT, *args, dtype.torch]
+    return emit("range", kernels.arange, *args, shape=(length,), dtype=dtype, name=name)
+
+
+@tf("one_hot")
+def one_hot(
+    indices: Any,
+    depth: Any,
+    on_value: Any = None,
+    off_value: Any = None,
+    axis: Any = None,
+    dtype: Any = None,
+    name: str | None = None,
+) -> Tensor:
+    x = types.cast(indices, dtypes.int64)
+    axis = shapes.positive_axis(-1 if axis is None else axis, x.rank + 1)
+    given = [value for value in (on_value, off_value) if value is not None]
+    dtype = dtype or (convert(given[0]).dtype if given else dtypes.float32)
+    on = convert(1 if on_value is None else on_value, dtype)
+    off = convert(0 if off_value is None else off_value, dtype)
+    classes = range_(depth, dtype=dtypes.int64)[(slice(None),) + (None,) * (x.rank - axis)]
+    hits = arithmetic.equal(arrangement.expand_dims(x, axis), classes)
+    return arithmetic.where_v2(hits, on, off, name)
+
+
+def _random(kind: str, shape: Any, scale: Any, offset: Any, dtype: Any, name: Any) -> Tensor:
+    sizes, dtype = as_sizes(shape), as_dtype(dtype)
+    if not dtype.is_floating:
+        supervisor.unsupported(f"{kind} random numbers of type {dtype.name}")
+    args = (CONTEXT, kind, sizes, dtype.torch)
+    x = emit(kind, kernels.random, *args, shape=static(sizes), dtype=dtype, stateful=True)
+    if all(isinstance(each, int | float) for each in (scale, offset)) and (scale, offset) == (1, 0):
+        return types.identity(x, name) if name else x
+    return arithmetic.add(x * scale, offset, name)
+
+
+@tf("random_normal", "random.normal")
+def random_normal(
+    shape: Any,
+    mean: Any = 0.0,
+    stddev: Any = 1.0,
+    dtype: Any = dtypes.float32,
+    seed: Any = None,
+    name: str | None = None,
+) -> Tensor:
+    return _random("normal", shape, stddev, mean, dtype, name)
+
+
+@tf("truncated_normal", "random.truncated_normal")
+def truncated_normal(
+    shape: Any,
+    mean: Any = 0.0,
+    stddev: Any = 1.0,
+    dtype: Any = dtypes.float32,
+    seed: Any = None,
+    name: str | None = None,
+) -> Tensor:
+    return _random("truncated_normal", shape, stddev, mean, dtype, name)
+
+
+@tf("random_uniform", "random.uniform")
+def random_uniform(
+    shape: Any,
+    minval: Any = 0,
+    maxval: Any = None,
+    dtype: Any = dtypes.float32,
+    seed: Any = None,
+    name: str | None = None,
+) -> Tensor:
+    dtype = as_dtype(dtype)
+    if dtype.is_integer and maxval is None:
+        raise ValueError("random integers need maxval")
+    low, high = convert_alike(minval, 1 if maxval is None else maxval, dtype=dtype)
+    if not dtype.is_integer:
+        return _random("uniform", shape, high - low, low, dtype, name)
+    sizes = as_sizes(shape)
+    args = (kernels.random_integers, sizes, low, high)
+    return emit("uniform", *args, shape=static(sizes), dtype=dtype, name=name, stateful=True)

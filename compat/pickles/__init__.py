@@ -1,0 +1,1 @@
+"""Reading legacy pickles without running them."""

@@ -1,0 +1,1 @@
+"""Running stored TensorFlow 1 source under the guard."""

@@ -1,0 +1,89 @@
+"""Keyword arguments of a call: which become graph inputs, and what identifies their trace."""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+from torchtfutil.compat.trace import dtypes
+from torchtfutil.compat.trace.dtypes import DType
+from torchtfutil.compat.trace.shapes import Dimension, Shape, TensorShape
+from torchtfutil.compat.trace.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Takes the place of a tensor, whose values the trace does not depend on."""
+
+    shape: Shape
+    dtype: DType
+
+
+def map_values(function: Callable[[Any], Any], value: Any) -> Any:
+    """A copy of nested lists, tuples and dicts, with `function` applied to all else."""
+    if isinstance(value, dict) and type(value).__module__.partition(".")[0] in _PLAIN_MODULES:
+        copied = value.copy() if hasattr(type(value), "default_factory") else type(value)()
+        copied.update({key: map_values(function, each) for key, each in value.items()})
+        return copied
+    if type(value) in (list, tuple):
+        return type(value)(map_values(function, each) for each in value)
+    return function(value)
+
+
+def lift(kwargs: dict[str, Any], lifts_arrays: bool) -> tuple[dict[str, Any], list[Any]]:
+    """The arguments with a `Slot` for each tensor, and those tensors in order."""
+    lifted = []
+
+    def replace(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            slot = Slot(value.static_shape, value.dtype)
+        elif isinstance(value, torch.Tensor) or (lifts_arrays and _is_numeric_array(value)):
+            slot = Slot(tuple(value.shape), _input_dtype(dtypes.as_dtype(value.dtype)))
+        else:
+            return value
+        lifted.append(value)
+        return slot
+
+    return map_values(replace, dict(sorted(kwargs.items()))), lifted
+
+
+def slots(kwargs: dict[str, Any]) -> list[Slot]:
+    found: list[Slot] = []
+    map_values(lambda value: found.append(value) if isinstance(value, Slot) else None, kwargs)
+    return found
+
+
+def freeze(value: Any) -> Hashable:
+    """Equal only for values that source cannot tell apart: `1`, `1.0` and `True` all differ."""
+    kind: Any = type(value)
+    if isinstance(value, dict):
+        return kind, tuple((freeze(key), freeze(each)) for key, each in value.items())
+    if isinstance(value, list | tuple):
+        return kind, tuple(map(freeze, value))
+    if kind in (float, complex, Dimension, TensorShape, slice):
+        return kind, repr(value)  # which tells 0.0 from -0.0, and NaN equals itself
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        return kind, value.dtype, value.shape, value.tobytes()
+    if kind is set:
+        return kind, frozenset(map(freeze, value))
+    if isinstance(value, _IMMUTABLE):
+        return kind, value
+    return object()  # it may have changed unseen, so no earlier trace serves
+
+
+_PLAIN_MODULES = ("builtins", "collections", "torchtfutil")
+_IMMUTABLE = (
+    *(int, str, bytes, type(None), range, frozenset, type, FunctionType, functools.partial),
+    *(np.dtype, torch.dtype, DType, Slot),
+)
+
+
+def _is_numeric_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.ndim > 0 and value.dtype.kind in "biuf"
+
+
+def _input_dtype(dtype: DType) -> DType:
+    return dtypes.float32 if dtype.is_floating else dtypes.int32 if dtype.is_integer else dtype

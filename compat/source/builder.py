@@ -1,0 +1,127 @@
+"""The builder and body of networks that come from TensorFlow 1 source."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torchtfutil.compat.source import arguments, tracer
+from torchtfutil.compat.source import components as _components  # noqa: F401  (provides tflib.Network)
+from torchtfutil.compat.source.function import SourceFunction
+from torchtfutil.compat.source.traced_module import TracedModule, observer
+from torchtfutil.compat.trace import supervisor
+
+from torchtfutil.arrays import to_numpy
+from torchtfutil.easydict import EasyDict
+from torchtfutil.errors import Error
+from torchtfutil.names import is_within
+from torchtfutil.network import probing
+from torchtfutil.network.body import Body, Builder, Layer, Signature
+from torchtfutil.network.layers import Operation, group_into_layers
+from torchtfutil.network.network import Network, wrap
+from torchtfutil.variables import assign
+
+# Entries of a pickled state that are rebuilt from the network. Any others are carried along.
+_KNOWN_ENTRIES = (
+    *("version", "name", "static_kwargs", "components", "variables"),
+    *("build_module_src", "build_func_name", "build_module_name", "sibling_sources"),
+    *("input_shapes", "output_shapes", "input_names", "output_names"),
+)
+
+
+class SourceBuilder(Builder):
+    def __init__(self, function: SourceFunction, state: Mapping[str, Any] | None = None) -> None:
+        self.function, self.func_name = function, function.name
+        self._extra_entries = {k: v for k, v in (state or {}).items() if k not in _KNOWN_ENTRIES}
+
+    def build(
+        self,
+        name: str,
+        static_kwargs: Mapping[str, Any],
+        device: torch.device,
+        components: Mapping[str, Network],
+    ) -> Body:
+        if not isinstance(name, str):
+            raise Error(f"A network's name comes first and must be text, not {name!r}.")
+        kwargs = arguments.map_values(_as_constant, dict(static_kwargs))
+        module = TracedModule(name, self.function, kwargs)
+        for key, component in components.items():
+            if not isinstance(component.module, TracedModule):
+                raise Error(f"Component {key} of {name} is not built from TensorFlow 1 source.")
+            module.add_child(component.name, component.module)
+            module.component_names[key] = component.name
+        module.build(device)
+        return SourceBody(module, device, components)
+
+    def state(self) -> dict[str, Any]:
+        return {**self.function.state(), **self._extra_entries}
+
+
+class SourceBody(Body):
+    initialized = False
+    module: TracedModule
+
+    def __init__(
+        self, module: TracedModule, device: torch.device, given: Mapping[str, Network]
+    ) -> None:
+        self.module, self.static_kwargs = module, module.static_kwargs
+        self.components = components = EasyDict()
+        for key, name in module.component_names.items():
+            child = module.child(name)
+            if key in given and given[key].module is child:
+                components[key] = given[key]
+            else:
+                body = SourceBody(child, device, {})
+                components[key] = wrap(name, SourceBuilder(child.function), body, device)
+
+    def signature(self, dynamic_kwargs: Mapping[str, Any] | None = None) -> Signature:
+        if dynamic_kwargs is None:
+            return self.module.template.signature
+        return self.module.plan(dynamic_kwargs)[0].signature
+
+    def takes_argument(self, name: str) -> bool:
+        return self.module.mentions(name)
+
+    def own_vars(self) -> dict[str, torch.Tensor]:
+        return {name: self.module.variable(name) for name in self.module.template.initializers}
+
+    def held_vars(self) -> dict[str, torch.Tensor]:
+        return self.module.variables()
+
+    def is_trainable(self, name: str) -> bool:
+        return self.module.is_trainable(name)
+
+    @torch.no_grad()
+    def reset(self, names: Collection[str]) -> None:
+        module = self.module
+        for name in names:  # in order, because an initial value may read an earlier variable
+            with supervisor.supervised(module.network_name, module.function.trusted):
+                value = tracer.initial_value(module, module.template, name)
+            assign([(name, module.variable(name), value)])
+
+    def layers(self, network: Network) -> list[Layer]:
+        unlisted, operations = network.vars, []
+        for path, x, role in self.module.template.log:
+            if role != "variable" or unlisted.pop(path, None) is not None:
+                operations.append(Operation(tracer.describe(x, path), role))
+        operations += [Operation(probing.describe(*each), "variable") for each in unlisted.items()]
+        return group_into_layers(operations, network.trainables)
+
+    @contextmanager
+    def recording(self, layers: Iterable[str], found: dict[str, torch.Tensor]) -> Iterator[None]:
+        def keep(path: str, value: torch.Tensor) -> None:
+            found.update({name: value for name in layers if is_within(path, name)})
+
+        token = observer.set(keep)
+        try:
+            yield
+        finally:
+            observer.reset(token)
+
+    def adopt(self, fresh: "SourceBody") -> None:
+        self.module.replace_arguments(fresh.static_kwargs)
+        self.static_kwargs = self.module.static_kwargs
+
+
+def _as_constant(value: Any) -> Any:
+    return to_numpy(value) if isinstance(value, torch.Tensor) else value

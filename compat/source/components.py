@@ -1,0 +1,138 @@
+"""`tflib.Network` as stored source sees it: a component of the network being traced."""
+
+from types import FunctionType
+from typing import Any
+
+from torchtfutil.compat.ops import arrangement, creation
+from torchtfutil.compat.ops.registry import provide
+from torchtfutil.compat.source import arguments
+from torchtfutil.compat.source.arguments import Slot
+from torchtfutil.compat.source.function import SourceFunction
+from torchtfutil.compat.source.stand_ins import Inert
+from torchtfutil.compat.source.traced_module import TracedModule
+from torchtfutil.compat.trace import graph, kernels, supervisor
+from torchtfutil.compat.trace.conversion import convert
+from torchtfutil.compat.trace.exposed import Exposed, names
+from torchtfutil.compat.trace.graph import CONTEXT
+from torchtfutil.compat.trace.tensor import Tensor, Variable
+
+from torchtfutil.easydict import EasyDict
+from torchtfutil.names import join_path
+
+
+class Component(Exposed):
+    EXPOSED = names(
+        "name scope static_kwargs components num_inputs num_outputs input_names output_names "
+        "input_shapes output_shapes input_shape output_shape own_vars vars trainables find_var "
+        "get_output_for"
+    )
+
+    def __init__(self, module: TracedModule) -> None:
+        self.module, self.name, self.scope = module, module.network_name, module.network_name
+        inputs, outputs = module.template.signature
+        self.num_inputs, self.num_outputs = len(inputs), len(outputs)
+        self.input_names, self.output_names = [x.name for x in inputs], [y.name for y in outputs]
+        self.input_shapes = [list(x.shape) for x in inputs]
+        self.output_shapes = [list(y.shape) for y in outputs]
+        self.input_shape, self.output_shape = self.input_shapes[0], self.output_shapes[0]
+
+    @property
+    def static_kwargs(self) -> EasyDict:
+        return EasyDict(self.module.static_kwargs)
+
+    @property
+    def components(self) -> EasyDict:
+        return self.module.component_handles()
+
+    @property
+    def own_vars(self) -> dict[str, Variable]:
+        return {name: Variable(self.module, name) for name in self.module.template.initializers}
+
+    @property
+    def vars(self) -> dict[str, Variable]:
+        parts = self.components.values()
+        return self.own_vars | {f"{p.name}/{k}": v for p in parts for k, v in p.vars.items()}
+
+    @property
+    def trainables(self) -> dict[str, Variable]:
+        return {name: variable for name, variable in self.vars.items() if variable.trainable}
+
+    def find_var(self, var_or_local_name: Any) -> Any:
+        is_name = isinstance(var_or_local_name, str)
+        return self.vars[var_or_local_name] if is_name else var_or_local_name
+
+    def get_output_for(self, *in_expr: Any, return_as_list: bool = False, **kwargs: Any) -> Any:
+        if len(in_expr) != self.num_inputs or all(each is None for each in in_expr):
+            raise ValueError(f"{self.name} takes the inputs {self.input_names}")
+        trace, inputs = graph.current(), self._filled(in_expr)
+        for reserved in ("components", "is_template_graph"):
+            kwargs.pop(reserved, None)
+        kwargs, lifted = arguments.lift(kwargs, lifts_arrays=False)
+        slots = [Slot(x.static_shape, x.dtype) for x in inputs]
+        program = self.module.program(slots, kwargs, trace.has_array_inputs)
+        for outer, inner in zip(inputs, program.inputs, strict=True):
+            outer.set_shape(inner.static_shape)
+
+        path = trace.path_to(self.module)
+        label = trace.names.take("/".join(path))
+        args = (CONTEXT, path, label, program.block, *inputs, *lifted)
+        node = trace.call(kernels.call_component, *args)
+        trace.log += [(join_path(label, name), x, role) for name, x, role in program.log]
+        outputs = graph.emit_results(
+            "output", node, [(y.static_shape, y.dtype) for y in program.outputs]
+        )
+        for outer, inner in zip(outputs, program.outputs, strict=True):
+            outer.name = inner.name
+        if return_as_list:
+            return outputs
+        return tuple(outputs) if program.returns_tuple else outputs[0]
+
+    def _filled(self, values: tuple[Any, ...]) -> list[Tensor]:
+        """`None` stands for zeros."""
+        given = [None if each is None else convert(each) for each in values]
+        index, first = next((i, x) for i, x in enumerate(given) if x is not None)
+        if first.static_shape is None and any(each is None for each in given):
+            first.set_shape([None] * len(self.input_shapes[index]))
+        return [
+            creation.zeros([arrangement.shape_of(first)[0], *shape[1:]]) if x is None else x
+            for x, shape in zip(given, self.input_shapes, strict=True)
+        ]
+
+
+@provide("dnnlib.tflib", "Network", "network.Network")
+def create_component(name: Any = None, func_name: Any = None, **static_kwargs: Any) -> Component:
+    trace = graph.current()
+    parent = trace.store
+    assert isinstance(parent, TracedModule)
+    if trace.device is None:
+        raise ValueError(f"these arguments need a component {name}, which the network lacks")
+    function = _source_function(func_name, parent.function)
+    name = function.name if name is None else f"{name}"
+    if name in parent.children_by_name():
+        raise ValueError(f"two components are named {name}")
+    if arguments.lift(static_kwargs, lifts_arrays=False)[1]:
+        raise TypeError(f"a static argument of the component {name} is a tensor")
+    for reserved in ("components", "is_template_graph"):
+        static_kwargs.pop(reserved, None)
+    module = TracedModule(name, function, arguments.map_values(lambda x: x, static_kwargs))
+    module.build(trace.device)
+    parent.add_child(name, module)
+    return Component(module)
+
+
+def _source_function(func: Any, parent: SourceFunction) -> SourceFunction:
+    if isinstance(func, str):
+        module_name, _, member = func.rpartition(".")
+        func = parent.module.import_from(module_name, 0, member)
+    if isinstance(func, Inert):
+        func.use()
+    if not isinstance(func, FunctionType) or supervisor.GUARD_KEY not in func.__globals__:
+        raise TypeError("a component's function must be defined in the source")
+    module = func.__globals__[supervisor.GUARD_KEY]
+    name = next((key for key, value in module.globals.items() if value is func), None)
+    if name is None:
+        raise TypeError(f"the component function {func.__name__} is not at the top of its module")
+    return SourceFunction(module, name, max(parent.version, 3))
+
+
+TracedModule.make_handle = Component

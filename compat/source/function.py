@@ -1,0 +1,119 @@
+"""A build function in source text, and the way that the legacy libraries call one."""
+
+import functools
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+from torchtfutil.compat.source.modules import Importer, SourceModule
+from torchtfutil.compat.source.stand_ins import Inert
+from torchtfutil.compat.trace import supervisor
+from torchtfutil.compat.trace.tensor import Tensor
+
+from torchtfutil.errors import Error, suggestion
+from torchtfutil.network.state import field
+
+VERSIONS = (2, 3, 4, 5)
+CURRENT_VERSION = 4
+
+
+class SourceFunction:
+    """`version` is that of the pickled state. Networks of version 2 had no components."""
+
+    def __init__(self, module: SourceModule, name: str, version: int) -> None:
+        self.module, self.name, self.version = module, name, version
+        self.trusted = module.importer.trusted
+        self._function = self._find()
+        self._parameters = inspect.signature(self._function, follow_wrapped=self.trusted).parameters
+        self.input_names = [
+            p.name
+            for p in self._parameters.values()
+            if p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty
+        ]
+        if not self.input_names:
+            raise Error(
+                f"{name} ({module.label}) has no inputs. A build function's inputs are its "
+                "positional parameters without defaults."
+            )
+
+    @classmethod
+    def from_text(
+        cls, text: str, name: str, version: int, module_name: str, label: str, importer: Importer
+    ) -> "SourceFunction":
+        module = SourceModule(text, module_name, label, importer)
+        with supervisor.supervised(name, importer.trusted):
+            module.execute()
+            return cls(module, name, version)
+
+    @classmethod
+    def from_state(
+        cls, state: Mapping[str, Any], trust: bool = False, folder: Path | None = None
+    ) -> "SourceFunction":
+        version = state.get("version")
+        if not isinstance(version, int) or version not in VERSIONS:
+            raise Error(
+                f"A stored network has version {version!r:.40}, and only versions 2 to 5 are "
+                "known. A function in network_import_handlers can translate its state."
+            )
+        siblings = field(state, "sibling_sources", dict) if "sibling_sources" in state else {}
+        if not all(isinstance(each, str) for pair in siblings.items() for each in pair):
+            raise Error("A stored network is damaged: its sibling modules are not text.")
+        return cls.from_text(
+            field(state, "build_module_src", str),
+            field(state, "build_func_name", str),
+            version,
+            field(state, "build_module_name", str) if "build_module_name" in state else "",
+            "stored source",
+            Importer(siblings, folder, trust),
+        )
+
+    def state(self) -> dict[str, Any]:
+        state = {
+            "version": self.version,
+            "build_module_src": self.module.text,
+            "build_func_name": self.name,
+        }
+        if siblings := self.module.importer.siblings:
+            state |= {"build_module_name": self.module.name, "sibling_sources": dict(siblings)}
+        return state
+
+    def __call__(
+        self, inputs: Sequence[Tensor], kwargs: dict[str, Any], components: Any, is_template: bool
+    ) -> Any:
+        takes_any = any(p.kind == p.VAR_KEYWORD for p in self._parameters.values())
+        if "components" in self._parameters or (takes_any and self.version > 2):
+            kwargs["components"] = components
+        takes_flag = takes_any or "is_template_graph" in self._parameters
+        if takes_flag and (is_template or self.version > 2):
+            kwargs["is_template_graph"] = is_template
+        return self._function(*inputs, **kwargs)
+
+    @functools.cached_property
+    def words(self) -> frozenset[str]:
+        """An argument whose name is not among these cannot have any effect."""
+        texts = [self.module.text, *self.module.importer.siblings.values()]
+        return frozenset(word for text in texts for word in re.findall(r"\w+", text))
+
+    def _find(self) -> Any:
+        first, *rest = self.name.split(".")
+        if first not in self.module.globals or not first.isidentifier():
+            hint = suggestion(first, self.module.public_names())
+            raise Error(f"There is no function {self.name!r} in {self.module.label}.{hint}")
+        found = functools.reduce(self.module.attribute, rest, self.module.member(first))
+        if isinstance(found, Inert):
+            found.use()
+        if not (callable(found) if self.trusted else isinstance(found, _FUNCTIONS)):
+            raise Error(f"{self.name} in {self.module.label} is not a function.")
+        return found
+
+    def __deepcopy__(self, memo: Any) -> "SourceFunction":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SourceFunction.from_state, (self.state(),)
+
+
+_FUNCTIONS = (FunctionType, functools.partial)

@@ -1,0 +1,146 @@
+"""Compiling source so that each attribute, import, operator and loop turn passes the guard.
+
+RestrictedPython does a similar job, but it rejects on sight what real build modules use every
+day: names that begin with an underscore, `nonlocal`, and augmented assignment to items.
+"""
+
+import __future__
+
+import ast
+import functools
+import warnings
+from types import CodeType
+from typing import Any
+
+from torchtfutil.compat.trace.supervisor import GUARD_KEY
+
+# Statements that look attributes up by themselves. No TensorFlow 1 build function needs them.
+_REFUSED = ("AsyncFor", "AsyncWith", "Match", "TryStar", "TypeAlias")
+_OPERATORS = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "truediv",
+    ast.Pow: "pow",
+    ast.FloorDiv: "floordiv",
+    ast.Mod: "mod",
+    ast.MatMult: "matmul",
+    ast.BitAnd: "and",
+    ast.BitOr: "or",
+    ast.BitXor: "xor",
+    ast.LShift: "lshift",
+    ast.RShift: "rshift",
+}
+
+
+@functools.lru_cache(maxsize=16)
+def compile_source(text: str, label: str) -> CodeType:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about old escapes and `is 0`, which nobody can mend now
+        tree = _Rewriter().visit(ast.parse(text.removeprefix("\ufeff"), f"<{label}>"))
+        flags = __future__.annotations.compiler_flag
+        return compile(ast.fix_missing_locations(tree), f"<{label}>", "exec", flags, True)
+
+
+def _guard(method: str, origin: ast.AST, *args: Any) -> ast.Call:
+    function = ast.Attribute(ast.Name(GUARD_KEY, ast.Load()), method, ast.Load())
+    arguments = [each if isinstance(each, ast.expr) else ast.Constant(each) for each in args]
+    return ast.copy_location(ast.Call(function, arguments, []), origin)
+
+
+def _statement(call: ast.Call) -> ast.stmt:
+    return ast.copy_location(ast.Expr(call), call)
+
+
+def _assign(target: str | ast.expr, value: ast.expr, origin: ast.AST) -> ast.stmt:
+    target = ast.Name(target, ast.Store()) if isinstance(target, str) else target
+    return ast.copy_location(ast.Assign([target], value), origin)
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self) -> None:
+        self._class_name = ""
+
+    def visit(self, node: ast.AST) -> Any:
+        if type(node).__name__ in _REFUSED:
+            return _statement(_guard("refuse_syntax", node, type(node).__name__))
+        return super().visit(node)
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
+        outer, self._class_name = self._class_name, node.name.lstrip("_")
+        self.generic_visit(node)
+        self._class_name = outer
+        return node
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        owner, name = self.visit(node.value), self._mangled(node.attr)
+        if isinstance(node.ctx, ast.Load):
+            return _guard("attribute", node, owner, name)
+        writable = _guard("writable", node, owner, name)
+        return ast.copy_location(ast.Attribute(writable, name, node.ctx), node)
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        left, right = self.visit(node.left), self.visit(node.right)
+        return _guard("binary", node, _OPERATORS[type(node.op)], left, right)
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
+        target, setup = node.target, []
+        current: ast.expr
+        if isinstance(target, ast.Name):
+            current = ast.Name(target.id, ast.Load())
+        else:  # the owner and the key are evaluated once, into names that source cannot write
+            setup.append(_assign("<owner>", self.visit(target.value), node))
+            target.value = ast.Name("<owner>", ast.Load())
+            if isinstance(target, ast.Subscript):
+                setup.append(_assign("<key>", self.visit(target.slice), node))
+                target.slice = ast.Name("<key>", ast.Load())
+                current = ast.Subscript(target.value, target.slice, ast.Load())
+            else:
+                current = _guard("attribute", node, target.value, self._mangled(target.attr))
+        operation = f"i{_OPERATORS[type(node.op)]}"
+        result = _guard("binary", node, operation, current, self.visit(node.value))
+        return [*setup, _assign(self.visit(target), result, node)]
+
+    def visit_Import(self, node: ast.Import) -> list[ast.stmt]:
+        statements = []
+        for alias in node.names:
+            name = alias.name if alias.asname else alias.name.partition(".")[0]
+            module = _guard("import_module", node, name)
+            statements.append(_assign(alias.asname or name, module, node))
+        return statements
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> list[ast.stmt]:
+        statements = []
+        for alias in node.names:
+            value = _guard("import_from", node, node.module or "", node.level, alias.name)
+            is_star = alias.name == "*"
+            name = alias.asname or alias.name
+            statements.append(_statement(value) if is_star else _assign(name, value, node))
+        return statements
+
+    def _ticking(self, node: Any) -> ast.AST:
+        """A tick also raises again a refusal that a handler has just caught."""
+        self.generic_visit(node)
+        node.body.insert(0, _statement(_guard("tick", node)))
+        return node
+
+    visit_For = visit_While = visit_FunctionDef = visit_ExceptHandler = _ticking
+
+    def visit_AsyncFunctionDef(self, node: ast.AsyncFunctionDef) -> ast.AST:
+        self.generic_visit(node)
+        node.body = [_statement(_guard("refuse_syntax", node, "async def"))]
+        return node
+
+    def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
+        self.generic_visit(node)
+        node.body = ast.BoolOp(ast.And(), [_guard("tick", node), node.body])
+        return node
+
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        self.generic_visit(node)
+        node.ifs.insert(0, _guard("tick", node.iter))
+        return node
+
+    def _mangled(self, name: str) -> str:
+        is_private = name.startswith("__") and not name.endswith("__")
+        return f"_{self._class_name}{name}" if is_private and self._class_name else name

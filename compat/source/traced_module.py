@@ -1,0 +1,188 @@
+"""The `nn.Module` that stored source becomes."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import torch
+from torchtfutil.compat.source import arguments, tracer
+from torchtfutil.compat.source.arguments import Slot
+from torchtfutil.compat.source.function import SourceFunction
+from torchtfutil.compat.source.tracer import Program
+from torchtfutil.compat.trace import dtypes, kernels, supervisor
+from torchtfutil.compat.trace.graph import Trace
+from torchtfutil.compat.trace.program import Context, GraphStore, StepFailure
+from torchtfutil.compat.trace.shapes import ShapeConflict
+
+from torchtfutil.arrays import as_tensor
+from torchtfutil.easydict import EasyDict
+from torchtfutil.errors import Error, suggestion, warn
+from torchtfutil.network import inputs as input_checks
+from torchtfutil.network.body import Outputs
+
+MAX_CACHED_TRACES = 16
+# Scripts pass these to every network, whether or not it has a use for them.
+_CUSTOMARY_ARGUMENTS = ("is_training", "is_validation")
+
+#: While set, is given the path and value of each operation that runs.
+observer: ContextVar[Callable[[str, torch.Tensor], None] | None] = ContextVar(
+    "observer", default=None
+)
+
+
+class TracedModule(GraphStore):
+    """Holds the variables, and one trace for each set of keyword arguments.
+
+    A component is a child module with traces of its own, which its parent's graph calls. So a
+    new `truncation_psi` retraces the few lines that use it, and not the whole generator.
+    """
+
+    #: Set by `components`: makes the object through which source uses a child module.
+    make_handle: Callable[["TracedModule"], Any]
+
+    def __init__(self, name: str, function: SourceFunction, kwargs: Mapping[str, Any]) -> None:
+        super().__init__(name)
+        self.function, self.static_kwargs = function, EasyDict(kwargs)
+        self.component_names: dict[str, str] = {}  # key in `components` to network name
+        self._template: Program | None = None
+        self._programs: OrderedDict[Hashable, Program | None] = OrderedDict()
+
+    def forward(self, *inputs: Any, **dynamic_kwargs: Any) -> Outputs:
+        program, extras = self.plan(dynamic_kwargs)
+        held = itertools.chain(self.parameters(), self.buffers(), filter(torch.is_tensor, inputs))
+        device = next((tensor.device for tensor in held), torch.device("cpu"))
+        tensors = input_checks.prepare(self.network_name, program.signature.inputs, inputs, device)
+        extras = [as_tensor(value, "An argument").to(device, dtype) for value, dtype in extras]
+        try:
+            outputs = program.block(Context(self, device, observer.get()), *tensors, *extras)
+        except StepFailure as failure:
+            raise Error(self._explain(failure, tensors)) from failure.cause
+        return outputs if program.returns_tuple else outputs[0]
+
+    @property
+    def template(self) -> Program:
+        if self._template is None:
+            self.build(torch.device("cpu"))  # the variables exist already, so none is made there
+        assert self._template is not None
+        return self._template
+
+    def build(self, device: torch.device) -> None:
+        """Trace the template, which creates the variables without giving them values."""
+        with supervisor.supervised(self.network_name, self.function.trusted):
+            handles = self.component_handles()
+            unknown = [Slot(None, dtypes.float32)] * len(self.function.input_names)
+            kwargs = dict(self.static_kwargs)
+            template = tracer.record(Trace(self, device), self.function, unknown, kwargs, handles)
+            self._keep_components(handles)
+        for x in (*template.inputs, *template.outputs):
+            if x.static_shape is None:
+                raise Error(
+                    f"The shape of {tracer.describe(x).name} in {self.network_name} is unknown. "
+                    "The build function must call set_shape on it."
+                )
+        self._template = template
+
+    def replace_arguments(self, kwargs: Mapping[str, Any]) -> None:
+        self.static_kwargs, self._template = EasyDict(kwargs), None
+        self._programs.clear()
+
+    def plan(self, dynamic_kwargs: Mapping[str, Any]) -> tuple[Program, list[Any]]:
+        """The program for a call, and the (value, dtype) of each argument that is its input."""
+        kwargs, lifted = arguments.lift(dict(dynamic_kwargs), lifts_arrays=True)
+        program = None
+        with supervisor.lock:
+            if any(isinstance(value, np.ndarray) for value in lifted):
+                program = self._try_array_inputs(kwargs)
+                if program is None:
+                    kwargs, lifted = arguments.lift(dict(dynamic_kwargs), lifts_arrays=False)
+            program = program or self._top_level_program(kwargs, has_array_inputs=False)
+        types = [slot.dtype.torch for slot in arguments.slots(kwargs)]
+        return program, list(zip(lifted, types, strict=True))
+
+    def program(
+        self, input_slots: Sequence[Slot], kwargs: dict[str, Any], has_array_inputs: bool
+    ) -> Program:
+        key = (tuple(input_slots), arguments.freeze(kwargs), has_array_inputs, self._fingerprint())
+        if (program := self._programs.get(key)) is None:
+            # Dynamic arguments go last, in order, so that their slots become inputs in order.
+            static = {k: v for k, v in self.static_kwargs.items() if k not in kwargs}
+            trace = Trace(self, has_array_inputs=has_array_inputs)
+            with supervisor.supervised(self.network_name, self.function.trusted):
+                args = (input_slots, static | kwargs, self.component_handles())
+                program = tracer.record(trace, self.function, *args)
+        self._remember(key, program)
+        return program
+
+    def mentions(self, argument: str) -> bool:
+        parts = self.children_by_name().values()
+        return argument in self.function.words or any(part.mentions(argument) for part in parts)
+
+    def _try_array_inputs(self, kwargs: dict[str, Any]) -> Program | None:
+        """Source may need the values of an array argument at once, say for a NumPy function."""
+        failed = ("needs values", arguments.freeze(kwargs), self._fingerprint())
+        if failed not in self._programs:
+            try:
+                return self._top_level_program(kwargs, has_array_inputs=True)
+            except Error:
+                pass
+        self._remember(failed, None)
+        return None
+
+    def _top_level_program(self, kwargs: dict[str, Any], has_array_inputs: bool) -> Program:
+        for name in kwargs:
+            if name not in _CUSTOMARY_ARGUMENTS and not self.mentions(name):
+                hint = suggestion(name, (word for word in self.function.words if "_" in word))
+                warn(f"{name} has no effect: the source of {self.network_name} lacks it.{hint}")
+        slots = [Slot(x.static_shape, x.dtype) for x in self.template.inputs]
+        reshaped = ("sets other shapes", arguments.freeze(kwargs), self._fingerprint())
+        if reshaped not in self._programs:
+            try:
+                return self.program(slots, kwargs, has_array_inputs)
+            except supervisor.SourceFailure as failure:
+                if not isinstance(failure.__cause__, ShapeConflict):
+                    raise
+        # The arguments give the inputs other shapes than the template's.
+        self._remember(reshaped, None)
+        return self.program([Slot(None, each.dtype) for each in slots], kwargs, has_array_inputs)
+
+    def _remember(self, key: Hashable, program: Program | None) -> None:
+        self._programs[key] = program
+        self._programs.move_to_end(key)
+        while len(self._programs) > MAX_CACHED_TRACES:
+            self._programs.popitem(last=False)
+
+    def _fingerprint(self) -> Hashable:
+        """Users change `static_kwargs` in place, a component's too."""
+        children = tuple(child._fingerprint() for child in self.children_by_name().values())
+        return arguments.freeze(self.static_kwargs), children
+
+    def component_handles(self) -> EasyDict:
+        names = self.component_names.items()
+        return EasyDict({key: TracedModule.make_handle(self.child(name)) for key, name in names})
+
+    def _keep_components(self, handles: Mapping[str, Any]) -> None:
+        names = {id(child): name for name, child in self.children_by_name().items()}
+        kept = {key: names.get(id(getattr(each, "module", None))) for key, each in handles.items()}
+        if sorted(map(str, kept.values())) != sorted(names.values()) or None in kept.values():
+            raise ValueError("`components` must hold each sub-network once, and nothing else")
+        self.component_names = {str(key): str(name) for key, name in kept.items()}
+
+    def _explain(self, failure: StepFailure, tensors: Sequence[torch.Tensor]) -> str:
+        cause, place = failure.cause, f"{failure.path} ({failure.line})"
+        if isinstance(cause, kernels.IndivisibleBatch) and tensors[0].shape[:1] == (cause.rows,):
+            return (
+                f"{self.network_name} cannot take a batch size of {cause.rows}: {place} splits "
+                f"the batch into groups, and {cause}. Give it a multiple of {cause.multiple} rows "
+                "in each minibatch, the last one included."
+            )
+        return (
+            f"{self.network_name} failed at {place}: {str(cause).rstrip('.')}. Check that it can "
+            f"take this batch size and these shapes: {[list(x.shape) for x in tensors]}."
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For `copy.deepcopy` and `torch.save`. The copy traces again when it is first used."""
+        return {**super().__getstate__(), "_template": None, "_programs": OrderedDict()}

@@ -1,0 +1,1 @@
+"""Symbolic tensors, and the torch.fx graphs that they record."""

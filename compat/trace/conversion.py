@@ -1,0 +1,160 @@
+"""Turning what the source passes to an op into tensors, sizes and plain numbers."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torchtfutil.compat.trace import dtypes, graph, kernels, shapes, supervisor
+from torchtfutil.compat.trace.dtypes import DType, as_dtype
+from torchtfutil.compat.trace.graph import emit
+from torchtfutil.compat.trace.shapes import Dimension, Dims, TensorShape
+from torchtfutil.compat.trace.tensor import Size, Tensor
+
+from torchtfutil.arrays import as_tensor
+
+_SEQUENCES = (list, tuple, range, TensorShape)
+_MAX_RANK = 64
+
+
+def convert(value: Any, dtype: Any = None) -> Tensor:
+    """TensorFlow's rules: numbers and arrays take `dtype`, and a tensor must have it already."""
+    dtype = None if dtype is None else as_dtype(dtype)
+    if isinstance(value, Tensor):
+        if dtype is not None and value.dtype is not dtype:
+            raise TypeError(f"expected a {dtype.name} tensor, got {value.dtype.name}; use tf.cast")
+        return value
+    if _first_tensor(value) is not None:
+        return stacked(convert_alike(*value, dtype=dtype), 0)
+    array = _as_array(value, dtype)
+    dtype = dtype or as_dtype(array.dtype)
+    supervisor.spend(supervisor.ARRAY_BYTES, array.size * dtype.size)
+    # float16 constants keep their digits, because a CPU computes such layers in float32.
+    stored = array.astype("float32" if dtype is dtypes.float16 else dtype.name)
+    with torch.inference_mode(False):
+        return Tensor(stored.shape, dtype, value=as_tensor(stored, "A constant"))
+
+
+def convert_alike(*values: Any, dtype: DType | None = None) -> list[Tensor]:
+    """All take the type of the first tensor among them, or else of the first value."""
+    dtype = dtype or (_first_tensor(values) or [convert(values[0])])[0].dtype
+    return [convert(value, dtype) for value in values]
+
+
+def stacked(parts: Sequence[Tensor], axis: int, name: str | None = None) -> Tensor:
+    dtype, known = parts[0].dtype, [python_sizes(part) for part in parts]
+    if all(part.static_shape == () for part in parts) and None not in known:
+        return from_sizes([sizes[0] for sizes in known if sizes], dtype)
+    shape = parts[0].static_shape
+    for part in parts:
+        shape = shapes.merge(shape, part.static_shape)
+    dims = shapes.known_rank(shape)
+    axis = shapes.positive_axis(axis, len(dims) + 1)
+    dims = (*dims[:axis], len(parts), *dims[axis:])
+    return emit("stack", torch.stack, parts, axis, shape=dims, dtype=dtype, name=name)
+
+
+def python_sizes(x: Tensor) -> tuple[Size, ...] | None:
+    """The elements of a short integer vector or scalar, if no device is needed to know them."""
+    if x.value is None or x.dtype not in (dtypes.int32, dtypes.int64):
+        return x.sizes
+    is_short = x.value.ndim <= 1 and x.value.numel() <= _MAX_RANK
+    return tuple(x.value.reshape(-1).tolist()) if is_short else None
+
+
+def from_sizes(sizes: Sequence[Size], dtype: DType = dtypes.int32, scalar: bool = False) -> Tensor:
+    if all(isinstance(size, int) for size in sizes):
+        return convert(np.array(sizes[0] if scalar else sizes, np.int64), dtype)
+    return Tensor(() if scalar else (len(sizes),), dtype, "Shape:0", sizes=tuple(sizes))
+
+
+def combine_sizes(function: Callable[[Any, Any], Any], a: Size, b: Size) -> Size:
+    if isinstance(a, int) and isinstance(b, int):
+        return function(a, b)
+    return graph.current().call(function, a, b)
+
+
+def sizes_of(x: Tensor) -> list[Size]:
+    """The run-time shape."""
+    return [
+        graph.current().call(kernels.size_of, x, axis) if size is None else size
+        for axis, size in enumerate(x.dims)
+    ]
+
+
+def as_sizes(value: Any) -> list[Size]:
+    """A shape, or any other list of integers, that may depend on the inputs."""
+    if isinstance(value, _SEQUENCES):
+        return [as_size(each) for each in value]
+    x = convert(value)
+    count = shapes.element_count(x.static_shape)
+    if not x.dtype.is_integer or x.rank > 1 or count is None:
+        raise TypeError(f"expected a list of integers of known length, got {x!r}")
+    if (sizes := python_sizes(x)) is not None:
+        return list(sizes)
+    trace = graph.current()
+    unpacked = trace.call(kernels.unpack_sizes, x)
+    return [trace.call(operator.getitem, unpacked, index) for index in range(count)]
+
+
+def as_size(value: Any) -> Size:
+    if not isinstance(value, Tensor):
+        return operator.index(value)
+    if value.static_shape != ():
+        raise TypeError(f"expected an integer, got {value!r}")
+    return as_sizes(value)[0]
+
+
+def as_ints(value: Any) -> list[int]:
+    """Axes, strides and the like, which must be known at trace time."""
+    sizes = as_sizes(value)
+    if not all(isinstance(size, int) for size in sizes):
+        supervisor.unsupported("an axis or a count that is only known at run time")
+    return sizes  # type: ignore[return-value]
+
+
+def as_number(value: Any) -> Any:
+    known = convert(value).value if isinstance(value, Tensor) else torch.tensor(float(value))
+    if known is None:
+        supervisor.unsupported("a tensor where a fixed number is expected")
+    return known.item() if isinstance(value, Tensor) else float(value)
+
+
+def static(sizes: Sequence[Size]) -> Dims:
+    if any(isinstance(size, int) and size < 0 for size in sizes):
+        raise ValueError(f"a size is negative in {list(sizes)}")
+    return tuple(size if isinstance(size, int) else None for size in sizes)
+
+
+def _first_tensor(value: Any) -> list[Tensor] | None:
+    """In a list, because a tensor has no truth value."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, list | tuple):
+        return next(filter(None, map(_first_tensor, value)), None)
+    return None
+
+
+def _as_array(value: Any, dtype: DType | None) -> np.ndarray:
+    if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
+        return np.asarray(value)
+    array = np.array(_plain(value))
+    if array.dtype.kind not in "biufc":
+        raise TypeError(f"{value!r:.80} cannot be converted to a tensor")
+    if dtype is not None and dtype.is_integer and array.dtype.kind == "f" and array.size:
+        raise TypeError(f"expected {dtype.name}, got {value!r:.80}")
+    if dtype is None and array.dtype == np.float64:
+        return array.astype(np.float32)
+    if dtype is None and array.dtype == np.int64 and np.array_equal(array, array.astype(np.int32)):
+        return array.astype(np.int32)
+    return array
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return _plain(value.tolist())
+    if isinstance(value, _SEQUENCES):
+        supervisor.spend(supervisor.STEPS, 1 + len(value) // 16)
+        return [_plain(each) for each in value]
+    return int(value) if isinstance(value, Dimension) else value

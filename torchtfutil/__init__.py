@@ -1,0 +1,74 @@
+"""Networks from NVIDIA's TensorFlow 1 utilities, in PyTorch and without TensorFlow.
+
+The names listed here are the public interface. Everything in the submodules is internal.
+"""
+
+from torchtfutil.easydict import EasyDict
+from torchtfutil.errors import Error, NetworkWarning
+from torchtfutil.images import convert_images_from_uint8, convert_images_to_uint8
+from torchtfutil.importing import call_func_by_name, find_obj_in_module, import_module, import_obj
+from torchtfutil.maths import exp2, flatten, is_tf_expression, lerp, lerp_clip, log2, shape_to_list
+from torchtfutil.network.copying import CopyReport
+from torchtfutil.network.network import Network
+from torchtfutil.network.state import network_import_handlers
+from torchtfutil.scopes import (
+    AUTO_REUSE,
+    absolute_name_scope,
+    absolute_variable_scope,
+    get_variable_scope,
+    name_scope,
+    variable_scope,
+)
+from torchtfutil.session import (
+    Session,
+    create_session,
+    get_default_session,
+    init_tf,
+    run,
+    run_in_session,
+)
+from torchtfutil.storage.loading import load, restore
+from torchtfutil.storage.safetensors_file import save
+from torchtfutil.variables import get_variable, init_uninited_vars, set_vars
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AUTO_REUSE",
+    "CopyReport",
+    "EasyDict",
+    "Error",
+    "Network",
+    "NetworkWarning",
+    "Session",
+    "absolute_name_scope",
+    "absolute_variable_scope",
+    "call_func_by_name",
+    "convert_images_from_uint8",
+    "convert_images_to_uint8",
+    "create_session",
+    "exp2",
+    "find_obj_in_module",
+    "flatten",
+    "get_default_session",
+    "get_variable",
+    "get_variable_scope",
+    "import_module",
+    "import_obj",
+    "init_tf",
+    "init_uninited_vars",
+    "is_tf_expression",
+    "lerp",
+    "lerp_clip",
+    "load",
+    "log2",
+    "name_scope",
+    "network_import_handlers",
+    "restore",
+    "run",
+    "run_in_session",
+    "save",
+    "set_vars",
+    "shape_to_list",
+    "variable_scope",
+]

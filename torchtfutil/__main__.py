@@ -1,0 +1,3 @@
+from torchtfutil.cli.main import main
+
+main()

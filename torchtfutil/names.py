@@ -1,0 +1,30 @@
+"""Slash-separated names, made unique the way TensorFlow does it."""
+
+
+def join_path(*parts: str) -> str:
+    return "/".join(part for part in parts if part)
+
+
+def is_within(path: str, scope: str) -> bool:
+    return path == scope or path.startswith(f"{scope}/")
+
+
+class UniqueNames:
+    """Hands out `name`, then `name_1`, `name_2` and so on, as TensorFlow's graphs do."""
+
+    def __init__(self, uses: dict[str, int] | None = None) -> None:
+        self._uses = uses or {}
+
+    def take(self, name: str) -> str:
+        # TensorFlow compares names without regard to case.
+        count = self._uses.get(name.lower(), 0)
+        self._uses[name.lower()] = count + 1
+        if count == 0:
+            return name
+        while f"{name}_{count}".lower() in self._uses:
+            count += 1
+        self._uses[f"{name}_{count}".lower()] = 1
+        return f"{name}_{count}"
+
+    def copy(self) -> "UniqueNames":
+        return UniqueNames(dict(self._uses))

@@ -1,0 +1,1 @@
+"""Network: one interface over torch modules, torch functions and TensorFlow 1 source."""

@@ -1,0 +1,124 @@
+"""What `Network` needs from each kind of build function."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import nn
+
+from torchtfutil.easydict import EasyDict
+
+if TYPE_CHECKING:
+    from torchtfutil.network.network import Network
+
+Outputs = torch.Tensor | tuple[torch.Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Template:
+    """An input, output or layer of a network, without values. `None` is a free dimension."""
+
+    name: str
+    shape: list[int | None]
+    dtype: torch.dtype
+
+
+class Signature(NamedTuple):
+    inputs: Sequence[Template]
+    outputs: Sequence[Template]
+
+
+class Layer(NamedTuple):
+    name: str
+    output: Template
+    trainables: list[torch.Tensor]
+
+
+class Body(ABC):
+    """A built network: the module, and how to call, describe and initialise it."""
+
+    module: nn.Module
+    static_kwargs: EasyDict
+    components: Mapping[str, "Network"]
+    # False while the variables are bare memory, which spares loading a random initialisation.
+    initialized: bool
+
+    @abstractmethod
+    def signature(self, dynamic_kwargs: Mapping[str, Any] | None = None) -> Signature:
+        """The template's inputs and outputs, or those of a call with these arguments."""
+
+    @abstractmethod
+    def takes_argument(self, name: str) -> bool:
+        """Whether a dynamic argument of this name can have an effect."""
+
+    @abstractmethod
+    def own_vars(self) -> dict[str, torch.Tensor]:
+        """The live variables, without those of components."""
+
+    @abstractmethod
+    def is_trainable(self, name: str) -> bool:
+        """As declared; switching `requires_grad` off for a while does not change it."""
+
+    @abstractmethod
+    def reset(self, names: Collection[str]) -> None:
+        """Run the initializers of these own variables."""
+
+    @abstractmethod
+    def layers(self, network: "Network") -> list[Layer]: ...
+
+    @abstractmethod
+    def recording(
+        self, layers: Iterable[str], found: dict[str, torch.Tensor]
+    ) -> AbstractContextManager[Any]:
+        """A block in which calls put the outputs of these layers into `found`."""
+
+    @abstractmethod
+    def adopt(self, fresh: Any) -> None:
+        """Take over the structure of a body from the same builder, keeping our own tensors."""
+
+    def held_vars(self) -> dict[str, torch.Tensor]:
+        """`own_vars`, and those that `adopt` set aside."""
+        return self.own_vars()
+
+    def call(
+        self, inputs: Sequence[torch.Tensor], kwargs: Mapping[str, Any], inference: bool
+    ) -> Outputs:
+        return self.module(*inputs, **kwargs)
+
+
+class Builder(ABC):
+    """A build function in a form that can be built again, and stored."""
+
+    func_name: str
+
+    @abstractmethod
+    def build(
+        self,
+        name: str,
+        static_kwargs: Mapping[str, Any],
+        device: torch.device,
+        components: Mapping[str, "Network"],
+    ) -> Body:
+        """`components` are the stored sub-networks of a network that is being loaded."""
+
+    @abstractmethod
+    def state(self) -> dict[str, Any]:
+        """The builder's entries in a network's pickled state."""
+
+    def variant(self, kwargs: dict[str, Any]) -> "Builder":
+        """The builder of an independent copy. Removes from `kwargs` what is meant for itself."""
+        return self
+
+    def updated(self, variant: Any) -> "Builder":
+        """The builder of a network that has adopted a body built by `variant`."""
+        return variant
+
+
+class Resolver:
+    """Set by `torchtfutil.resolver`, so that the core need not import the compat layer."""
+
+    from_func: Callable[[Any, dict[str, Any], Builder | None], Builder]
+    from_state: Callable[[Mapping[str, Any]], Builder]

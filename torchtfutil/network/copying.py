@@ -1,0 +1,99 @@
+"""Moving values between networks by variable name."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torchtfutil.errors import Error, counted, listing, warn
+from torchtfutil.variables import assign
+
+if TYPE_CHECKING:
+    from torchtfutil.network.network import Network
+
+
+@dataclass(frozen=True)
+class CopyReport:
+    """`missing` are the target's variables without a partner, and `unused` are the source's."""
+
+    copied: list[str]
+    missing: list[str]
+    unused: list[str]
+
+    def __str__(self) -> str:
+        return "; ".join([f"{counted(len(self.copied), 'variable')} copied", *self.leftovers()])
+
+    def leftovers(self, target: str = "the target", source: str = "the source") -> list[str]:
+        sides = ((target, self.missing), (source, self.unused))
+        return [f"only in {side}: {listing(names)}" for side, names in sides if names]
+
+
+def match(target: Mapping[str, Any], source: Mapping[str, Any]) -> CopyReport:
+    return CopyReport(
+        copied=[name for name in target if name in source],
+        missing=[name for name in target if name not in source],
+        unused=[name for name in source if name not in target],
+    )
+
+
+def misfits(
+    target: Mapping[str, Any], source: Mapping[str, Any], target_name: str, source_name: str
+) -> list[str]:
+    """A description of each pair of namesakes whose shapes differ."""
+    return [
+        f"{name} is {list(source[name].shape)} in {source_name} but {list(variable.shape)} in "
+        f"{target_name}"
+        for name, variable in target.items()
+        if name in source and tuple(source[name].shape) != tuple(variable.shape)
+    ]
+
+
+def copy_by_name(
+    target: Mapping[str, torch.Tensor],
+    source: Mapping[str, Any],
+    target_name: str,
+    source_name: str,
+    strict: bool,
+) -> CopyReport:
+    """Copy all that match, or nothing if a shape differs or `strict` finds a leftover."""
+    report = match(target, source)
+    problems = report.leftovers(target_name, source_name) if strict else []
+    if wrong := misfits(target, source, target_name, source_name):
+        problems.append(listing(wrong, 4))
+    if problems:
+        raise Error(
+            f"The variables of {source_name} do not fit {target_name}: {'; '.join(problems)}. "
+            "Nothing was copied."
+        )
+    assign((name, target[name], source[name]) for name in report.copied)
+    if report.missing:
+        warn(
+            f"{source_name} has no value for {counted(len(report.missing), 'variable')} of "
+            f"{target_name}, left as before or as initialised: {listing(report.missing)}."
+        )
+    return report
+
+
+def moving_average(
+    target: "Network", source: "Network", default: Any, default_nontrainable: Any
+) -> Callable[..., None]:
+    if wrong := misfits(target.vars, source.vars, target.name, source.name):
+        raise Error(f"{target.name} cannot average {source.name}: {listing(wrong, 4)}.")
+    if missing := match(target.vars, source.vars).missing:
+        warn(f"{source.name} lacks {listing(missing)}; {target.name} will not average those.")
+
+    @torch.no_grad()
+    def update(beta: Any = default, beta_nontrainable: Any = default_nontrainable) -> None:
+        values, trainables = source.vars, target.trainables
+        kept = [float(each() if callable(each) else each) for each in (beta_nontrainable, beta)]
+        for name, variable in target.vars.items():
+            if name not in values:
+                continue
+            share = kept[name in trainables]
+            if share == 0 or not (variable.is_floating_point() or variable.is_complex()):
+                variable.copy_(values[name])
+            else:
+                variable.lerp_(values[name].to(variable), 1 - share)
+
+    return update

@@ -1,0 +1,164 @@
+"""Networks made from a torch function that calls `get_variable`."""
+
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from torchtfutil import scopes, variables
+from torchtfutil.easydict import EasyDict
+from torchtfutil.errors import Error
+from torchtfutil.names import is_within, join_path
+from torchtfutil.network import probing
+from torchtfutil.network.body import Body, Layer, Outputs, Signature
+from torchtfutil.network.layers import Operation, group_into_layers
+from torchtfutil.variable_store import VariableStore
+
+if TYPE_CHECKING:
+    from torchtfutil.network.network import Network
+    from torchtfutil.network.torch_builder import TorchBuilder
+
+
+class FunctionModule(VariableStore):
+    """Calls the function with this module as the home of its variables."""
+
+    def __init__(self, name: str, function: Callable[..., Any], kwargs: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.network_name, self.function = name, function
+        self.static_kwargs, self.components = EasyDict(kwargs), EasyDict()
+
+    def forward(self, *inputs: torch.Tensor, **dynamic_kwargs: Any) -> Outputs:
+        return self.evaluate(inputs, dynamic_kwargs, is_template=False)
+
+    def evaluate(
+        self, inputs: Sequence[torch.Tensor], dynamic_kwargs: Mapping[str, Any], is_template: bool
+    ) -> Outputs:
+        signature = inspect.signature(self.function)
+        offered = {"is_template_graph": is_template, "components": self.components}
+        kwargs = {**self.static_kwargs, **dynamic_kwargs}
+        kwargs.update({key: offered[key] for key in offered if key in signature.parameters})
+        try:
+            signature.bind(*inputs, **kwargs)
+        except TypeError as error:
+            raise Error(f"The arguments do not fit {self.network_name}: {error}.") from error
+        outer = scopes.get_variable_scope()
+        root = "" if outer._store is None else join_path(outer.name_scope, self.network_name)
+        reuse = scopes.AUTO_REUSE if is_template else True
+        with scopes.entered(scopes.VariableScope("", reuse, root, self, inputs[0].device, root)):
+            return probing.checked_outputs(self.network_name, self.function(*inputs, **kwargs))
+
+
+class FunctionBody(Body):
+    initialized = True
+    module: FunctionModule
+
+    def __init__(
+        self,
+        name: str,
+        builder: "TorchBuilder",
+        kwargs: Mapping[str, Any],
+        device: torch.device,
+        components: Mapping[str, "Network"],
+    ) -> None:
+        self.module = module = FunctionModule(name, builder.func, kwargs)
+        module.components.update(components)
+        self.static_kwargs, self.components = module.static_kwargs, module.components
+        self._inputs = probing.input_templates(
+            name, builder.func, kwargs, builder.input_shapes, builder.dtypes()
+        )
+
+        def call(zeros: list[torch.Tensor]) -> Any:
+            return probing.describe_outputs(name, module.evaluate(zeros, {}, is_template=True))
+
+        with scopes.entered(scopes.VariableScope()), _components_preserved(components):
+            small, large = probing.probe(name, self._inputs, device, call)
+        self._outputs = list(map(probing.generalize, small, large))
+        self._names = list(module.variables())
+        # The function may have changed its state, such as a running mean, while it was probed.
+        self.reset([key for key in self._names if not module.is_trainable(key)])
+        for key, component in module.components.items():
+            if not hasattr(component, "_body"):
+                raise Error(f"Component {key!r} of {name} must be a Network.")
+            if component.name in module.children_by_name():
+                raise Error(f"{name} has two components named {component.name}; rename one.")
+            module.add_child(component.name, component.to(device).module)
+
+    def signature(self, dynamic_kwargs: Mapping[str, Any] | None = None) -> Signature:
+        return Signature(self._inputs, self._outputs)
+
+    def takes_argument(self, name: str) -> bool:
+        return name in inspect.signature(self.module.function).parameters
+
+    def own_vars(self) -> dict[str, torch.Tensor]:
+        return {name: self.module.variable(name) for name in self._names}
+
+    def held_vars(self) -> dict[str, torch.Tensor]:
+        return self.module.variables()
+
+    def is_trainable(self, name: str) -> bool:
+        return self.module.is_trainable(name)
+
+    def reset(self, names: Collection[str]) -> None:
+        for name in names:
+            variables.initialize(name, self.module.variable(name), self.module.initializers[name])
+
+    def layers(self, network: "Network") -> list[Layer]:
+        def call(zeros: list[torch.Tensor]) -> list[Operation]:
+            steps = []
+
+            def note(scope: str, tensor: torch.Tensor) -> None:
+                steps.append(Operation(probing.describe(f"{scope}/output", tensor), "compute"))
+
+            with _ScopeWatcher(note):
+                self.module(*zeros)
+            return steps
+
+        with probing.buffers_preserved(self.module):
+            small, large = probing.probe(network.name, self._inputs, network.device, call)
+        later = {step.output.name: step.output for step in large}
+        last = {step.output.name: step.output for step in small}
+        operations = [
+            *(Operation(each, "landmark") for each in self._inputs),
+            *(
+                Operation(probing.generalize(y, later.get(k, y)), "compute")
+                for k, y in last.items()
+            ),
+            *(Operation(probing.describe(*each), "variable") for each in network.vars.items()),
+            *(Operation(each, "landmark") for each in self._outputs),
+        ]
+        return group_into_layers(operations, network.trainables)
+
+    def recording(self, layers: Iterable[str], found: dict[str, torch.Tensor]) -> "_ScopeWatcher":
+        def keep(scope: str, tensor: torch.Tensor) -> None:
+            # A copy, because the next layer may work in place.
+            found.update({name: tensor.clone() for name in layers if is_within(scope, name)})
+
+        return _ScopeWatcher(keep)
+
+    def adopt(self, fresh: "FunctionBody") -> None:
+        self.static_kwargs = self.module.static_kwargs = fresh.static_kwargs
+        self.module.initializers.update(fresh.module.initializers)
+        self._inputs, self._outputs, self._names = fresh._inputs, fresh._outputs, fresh._names
+        for component in self.components.values():
+            self.module.add_child(component.name, component.module)
+
+
+class _ScopeWatcher(TorchFunctionMode):
+    """Reports each tensor that is computed inside a scope of a network."""
+
+    def __init__(self, report: Callable[[str, torch.Tensor], None]) -> None:
+        super().__init__()
+        self._report = report
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        scope = scopes.get_variable_scope()
+        if isinstance(result, torch.Tensor) and scope.name_scope != scope._root:
+            self._report(scope.name_scope, result)
+        return result
+
+
+def _components_preserved(components: Mapping[str, "Network"]) -> Any:
+    return probing.buffers_preserved(torch.nn.ModuleList(c.module for c in components.values()))

@@ -1,0 +1,194 @@
+"""Networks made from an `nn.Module` class, factory or instance."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from torchtfutil.easydict import EasyDict
+from torchtfutil.errors import Error, listing
+from torchtfutil.network import probing
+from torchtfutil.network.body import Body, Layer, Outputs, Signature, Template
+from torchtfutil.variables import assign
+
+if TYPE_CHECKING:
+    from torchtfutil.network.network import Network
+    from torchtfutil.network.torch_builder import TorchBuilder
+
+
+class ModuleBody(Body):
+    """Static arguments go to the class or factory; an instance gets them in `forward`."""
+
+    initialized = True
+
+    def __init__(
+        self, name: str, builder: "TorchBuilder", kwargs: Mapping[str, Any], device: torch.device
+    ) -> None:
+        self.name, self.static_kwargs, self.components = name, EasyDict(kwargs), {}
+        self._factory = None if isinstance(builder.func, nn.Module) else builder.func
+        self.module = (self._construct() if self._factory else builder.func).to(device)
+        floats = (p.dtype for p in self.module.parameters() if p.is_floating_point())
+        self._inputs = probing.input_templates(
+            name,
+            self.module.forward,
+            {} if self._factory else kwargs,
+            builder.input_shapes,
+            builder.dtypes(next(floats, torch.float32)),
+        )
+        small, large = self._probe(device, lambda result: probing.describe_outputs(name, result))
+        self._outputs = list(map(probing.generalize, small, large))
+        self._trainables = {k for k, p in self.module.named_parameters() if p.requires_grad}
+
+    def signature(self, dynamic_kwargs: Mapping[str, Any] | None = None) -> Signature:
+        return Signature(self._inputs, self._outputs)
+
+    def takes_argument(self, name: str) -> bool:
+        return name in self._forward_signature().parameters
+
+    def own_vars(self) -> dict[str, torch.Tensor]:
+        return module_variables(self.module)
+
+    def is_trainable(self, name: str) -> bool:
+        return name in self._trainables
+
+    def call(
+        self, inputs: Sequence[torch.Tensor], kwargs: Mapping[str, Any], inference: bool
+    ) -> Outputs:
+        """`is_training` sets the mode for one call. Without it, `run` evaluates."""
+        kwargs = {**({} if self._factory else self.static_kwargs), **kwargs}
+        training = kwargs.get("is_training", False if inference else None)
+        if "is_training" in kwargs and "is_training" not in self._forward_signature().parameters:
+            del kwargs["is_training"]
+        if kwargs:
+            try:
+                self._forward_signature().bind(*inputs, **kwargs)
+            except TypeError as error:
+                raise Error(f"The forward method of {self.name} {error}.") from error
+        with nullcontext() if training is None else probing.in_mode(self.module, bool(training)):
+            return probing.checked_outputs(self.name, self.module(*inputs, **kwargs))
+
+    def reset(self, names: Collection[str]) -> None:
+        own = self.own_vars()
+        if self._factory:
+            fresh = self._construct()
+            if any(map(nn.parameter.is_lazy, module_variables(fresh).values())):
+                with probing.in_mode(fresh, False):
+                    probing.probe(self.name, self._inputs, _device(fresh), lambda x: fresh(*x))
+        else:
+            fresh = self._reset_copy(names)
+        values = module_variables(fresh)
+        assign((name, own[name], values[name]) for name in names)
+
+    def layers(self, network: "Network") -> list[Layer]:
+        trainables = network.trainables
+        names = [
+            name
+            for name, module in self.module.named_modules()
+            if name and (not list(module.children()) or list(module.parameters(recurse=False)))
+        ]
+        seen: dict[str, Template] = {}
+
+        def note(name: str, output: torch.Tensor) -> None:
+            seen[name] = probing.describe(name, output)
+
+        with self._watching(names, note):
+            small, large = self._probe(network.device, lambda _: dict(seen))
+        layers = [Layer(each.name, each, []) for each in self._inputs]
+        for name in small:
+            held = [key for key in trainables if key.rpartition(".")[0] == name]
+            output = probing.generalize(small[name], large[name])
+            layers.append(Layer(name, output, [trainables.pop(key) for key in held]))
+        layers += [Layer(k, probing.describe(k, v), [v]) for k, v in trainables.items()]
+        return layers + [Layer(each.name, each, []) for each in self._outputs]
+
+    @contextmanager
+    def recording(self, layers: Iterable[str], found: dict[str, torch.Tensor]) -> Iterator[None]:
+        def keep(name: str, output: torch.Tensor) -> None:
+            found[name] = output.clone()  # the next layer may work in place
+
+        with self._watching(layers, keep):
+            yield
+
+    def adopt(self, fresh: "ModuleBody") -> None:
+        if self._factory:
+            own, names = self.own_vars(), {id(v): k for k, v in fresh.own_vars().items()}
+            for key, value in fresh.module.state_dict(keep_vars=True).items():
+                if id(value) in names:  # under each of its names, if it is tied
+                    owner, _, attribute = key.rpartition(".")
+                    setattr(fresh.module.get_submodule(owner), attribute, own[names[id(value)]])
+            self.module = fresh.module.train(self.module.training)
+        self.static_kwargs = fresh.static_kwargs
+        self._inputs, self._outputs = fresh._inputs, fresh._outputs
+
+    def _forward_signature(self) -> inspect.Signature:
+        return inspect.signature(self.module.forward)
+
+    def _construct(self) -> nn.Module:
+        assert self._factory is not None
+        try:
+            inspect.signature(self._factory).bind(**self.static_kwargs)
+        except TypeError as error:
+            raise Error(f"The static arguments do not fit {self.name}: {error}.") from error
+        module = self._factory(**self.static_kwargs)
+        if not isinstance(module, nn.Module):
+            raise Error(
+                f"The function for {self.name} has no input parameters, so it must return an "
+                f"nn.Module, but it returned {type(module).__name__}."
+            )
+        return module
+
+    def _reset_copy(self, names: Collection[str]) -> nn.Module:
+        fresh = copy.deepcopy(self.module)
+        unknown = {key for key, _ in fresh.named_parameters() if key in names}
+        for prefix, module in reversed(list(fresh.named_modules())):  # parents have the last word
+            if reset := getattr(module, "reset_parameters", None) or getattr(
+                module, "_reset_parameters", None
+            ):
+                reset()
+                unknown -= {key for key, _ in module.named_parameters(prefix)}
+        if unknown:
+            raise Error(
+                f"{self.name} wraps a module instance, and no reset_parameters method covers "
+                f"{listing(sorted(unknown))}. Add one, or build the network from the class."
+            )
+        return fresh
+
+    def _probe(self, device: torch.device, describe: Callable[[Any], Any]) -> tuple[Any, Any]:
+        def call(zeros: list[torch.Tensor]) -> Any:
+            return describe(self.call(zeros, {"is_training": False}, inference=True))
+
+        with probing.buffers_preserved(self.module):
+            return probing.probe(self.name, self._inputs, device, call)
+
+    def _watching(
+        self, names: Iterable[str], report: Callable[[str, torch.Tensor], None]
+    ) -> AbstractContextManager[Any]:
+        def hook(name: str, _module: nn.Module, _inputs: Any, result: Any) -> None:
+            output = result[0] if isinstance(result, tuple | list) else result
+            if isinstance(output, torch.Tensor):
+                report(name, output)
+
+        modules, hooks = dict(self.module.named_modules()), ExitStack()
+        for name in names:
+            if name in modules:
+                handle = modules[name].register_forward_hook(functools.partial(hook, name))
+                hooks.callback(handle.remove)
+        return hooks
+
+
+def module_variables(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Parameters and persistent buffers under torch's names; a tied one under its first."""
+    first: dict[int, tuple[str, torch.Tensor]] = {}
+    for name, value in module.state_dict(keep_vars=True).items():
+        if isinstance(value, torch.Tensor):
+            first.setdefault(id(value), (name, value))
+    return dict(first.values())
+
+
+def _device(module: nn.Module) -> torch.device:
+    return next(iter(module_variables(module).values())).device

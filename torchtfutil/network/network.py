@@ -1,0 +1,355 @@
+"""The `Network` class."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torchtfutil import variables
+from torchtfutil.arrays import to_numpy
+from torchtfutil.errors import Error, listing, suggestion
+from torchtfutil.network import copying, inputs, layers, state
+from torchtfutil.network.body import Body, Builder, Layer, Outputs, Resolver
+from torchtfutil.network.copying import CopyReport
+from torchtfutil.network.fields import NetworkFields
+from torchtfutil.network.runner import Run, Transform
+from torchtfutil.session import Session, checked_device, get_default_session
+
+
+class Network(NetworkFields):
+    """A build function with its variables.
+
+    `func` (or `func_name`) is an object, or the dotted name, of:
+
+    1. an `nn.Module` class, factory or instance;
+    2. a torch function that makes its variables with `get_variable`;
+    3. a TensorFlow 1 build function, which is read as text and needs no TensorFlow.
+
+    The first two need `input_shapes=`, and take `input_dtypes=`. All other keywords are the
+    static arguments of `func`.
+    """
+
+    def __init__(self, name: str | None = None, func: Any = None, **static_kwargs: Any) -> None:
+        func = static_kwargs.pop("func_name", None) if func is None else func
+        builder = Resolver.from_func(func, static_kwargs, None)
+        name = builder.func_name if name is None else name
+        device = get_default_session().device
+        self._attach(name, builder, builder.build(name, static_kwargs, device, {}), device)
+        if not self._body.initialized:
+            self.reset_vars()
+
+    # Calling
+
+    def get_output_for(
+        self, *in_expr: Any, return_as_list: bool = False, **dynamic_kwargs: Any
+    ) -> Any:
+        """Tensors in and tensors out, differentiable twice. `None` stands for zeros."""
+        result = self._call(in_expr, dynamic_kwargs, inference=False)
+        if return_as_list:
+            return list(result) if isinstance(result, tuple) else [result]
+        return result
+
+    __call__ = get_output_for
+
+    def run(
+        self,
+        *in_arrays: Any,
+        return_as_list: bool = False,
+        print_progress: bool = False,
+        minibatch_size: int | None = None,
+        num_gpus: int = 1,
+        out_mul: float = 1.0,
+        out_add: float = 0.0,
+        out_shrink: int = 1,
+        out_dtype: Any = None,
+        input_transform: Transform = None,
+        output_transform: Transform = None,
+        assume_frozen: bool = False,
+        **dynamic_kwargs: Any,
+    ) -> Any:
+        """Arrays in and arrays out, without autograd, `minibatch_size` rows at a time.
+
+        A minibatch is shared among `num_gpus` towers. Each output passes `output_transform`, is
+        multiplied, shifted and shrunk, then rounded and saturated to `out_dtype`. A transform is
+        a function of torch tensors, or a dict of `func` and its keywords. `assume_frozen` is
+        accepted for old scripts and changes nothing.
+        """
+        arrays = Run(
+            network=self,
+            dynamic_kwargs=dynamic_kwargs,
+            print_progress=print_progress,
+            minibatch_size=minibatch_size,
+            num_gpus=num_gpus,
+            out_mul=out_mul,
+            out_add=out_add,
+            out_shrink=out_shrink,
+            out_dtype=out_dtype,
+            input_transform=input_transform,
+            output_transform=output_transform,
+        )(in_arrays)
+        if return_as_list:
+            return arrays
+        return arrays[0] if len(arrays) == 1 else tuple(arrays)
+
+    def run_with_session(self, session: Session, *in_arrays: Any, **kwargs: Any) -> Any:
+        """`run`, with the same arguments, while `session` is the default."""
+        if not isinstance(session, Session):
+            raise Error("run_with_session takes a session first, as create_session() returns.")
+        with session.as_default():
+            return self.run(*in_arrays, **kwargs)
+
+    def get_activations(
+        self, *in_expr: Any, layers: str | Iterable[str], **dynamic_kwargs: Any
+    ) -> dict[str, torch.Tensor]:
+        """The outputs of the named layers (see `list_layers`) in one differentiable call."""
+        names = [layers] if isinstance(layers, str) else list(layers)
+        found: dict[str, torch.Tensor] = {}
+        with self._body.recording(names, found):
+            outputs = self.get_output_for(*in_expr, return_as_list=True, **dynamic_kwargs)
+        templates = self._body.signature(dynamic_kwargs).inputs
+        ends = [*inputs.prepare(self.name, templates, in_expr, self.device), *outputs]
+        found = dict(zip(self.input_names + self.output_names, ends, strict=False)) | found
+        for name in names:
+            if name not in found:
+                known = [layer.name for layer in self.list_layers()]
+                if name in known:
+                    raise Error(
+                        f"Layer {name} of {self.name} is not computed in this call: it is a "
+                        "variable, or in a branch that these arguments and variables do not take."
+                    )
+                hint = suggestion(name, known) or " print_layers() lists them."
+                raise Error(f"{self.name} has no layer {name!r}.{hint}")
+        return {name: found[name] for name in names}
+
+    def _call(self, values: Sequence[Any], kwargs: Mapping[str, Any], inference: bool) -> Outputs:
+        signature, device = self._body.signature(kwargs), self.device
+        tensors = inputs.prepare(self.name, signature.inputs, values, device)
+        pairs = zip(signature.inputs, tensors, strict=True)
+        if any(inputs.has_free_batch(each) and len(tensor) == 0 for each, tensor in pairs):
+            # Grouped convolutions and batch statistics cannot take an empty batch.
+            shapes = [([size or 0 for size in y.shape], y.dtype) for y in signature.outputs]
+            empty = tuple(torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in shapes)
+            return empty[0] if len(empty) == 1 else empty
+        return self._body.call(tensors, kwargs, inference)
+
+    # Variables
+
+    def find_var(self, var_or_localname: torch.Tensor | str) -> torch.Tensor | None:
+        """The variable of this local or global name, or `None`."""
+        if not isinstance(var_or_localname, str):
+            return var_or_localname
+        known = self.vars
+        if var_or_localname in known:
+            return known[var_or_localname]
+        return known.get(self.var_global_to_local.get(var_or_localname.removesuffix(":0"), ""))
+
+    def get_var_localname(self, var_or_globalname: torch.Tensor | str) -> str:
+        if isinstance(var_or_globalname, str):
+            name = var_or_globalname.removesuffix(":0")
+            if name.startswith(f"{self.scope}/"):
+                return name.removeprefix(f"{self.scope}/")
+        variable = self._existing_var(var_or_globalname)
+        for name, candidate in self.vars.items():
+            if candidate is variable:
+                return name
+        raise Error(f"That tensor is not a variable of {self.name}.")
+
+    get_var_local_name = get_var_localname
+
+    def get_var(self, var_or_localname: torch.Tensor | str) -> Any:
+        """A NumPy copy of the variable's value."""
+        return to_numpy(self._existing_var(var_or_localname))[()]
+
+    def set_var(self, var_or_localname: torch.Tensor | str, new_value: Any) -> None:
+        name = var_or_localname if isinstance(var_or_localname, str) else "the variable"
+        variables.assign([(name, self._existing_var(var_or_localname), new_value)])
+
+    def _existing_var(self, var_or_name: torch.Tensor | str) -> torch.Tensor:
+        variable = self.find_var(var_or_name)
+        if not isinstance(variable, torch.Tensor):
+            hint = suggestion(str(var_or_name), self.vars) or " net.vars lists them."
+            raise Error(f"{self.name} has no variable {var_or_name!r}.{hint}")
+        return variable
+
+    def reset_own_vars(self) -> None:
+        """Run the initializers again, leaving components alone."""
+        self._body.reset(list(self.own_vars))
+
+    def reset_vars(self) -> None:
+        for component in self.components.values():
+            component.reset_vars()
+        self.reset_own_vars()
+
+    def reset_trainables(self) -> None:
+        for component in self.components.values():
+            component.reset_trainables()
+        self._body.reset([name for name in self.own_vars if self._body.is_trainable(name)])
+
+    def to(self, device: torch.device | str | int) -> "Network":
+        """Move in place. The tensors in `vars` stay the same objects."""
+        self._device = checked_device(device)
+        for component in self.components.values():
+            component.to(self._device)
+        for buffer in self.module.buffers():
+            buffer.data = buffer.data.to(self._device)  # Module.to would replace it
+        self.module.to(self._device)
+        return self
+
+    # Copying
+
+    def copy_vars_from(self, src_net: "Network", *, strict: bool = False) -> CopyReport:
+        """Copy namesakes, and report the rest. With `strict`, any leftover is an error."""
+        return self._copy(self.vars, _network(src_net).vars, src_net, strict)
+
+    def copy_own_vars_from(self, src_net: "Network", *, strict: bool = False) -> CopyReport:
+        return self._copy(self.own_vars, _network(src_net).own_vars, src_net, strict)
+
+    def copy_trainables_from(self, src_net: "Network", *, strict: bool = False) -> CopyReport:
+        ours, theirs = self.trainables, _network(src_net).trainables
+        source = {k: v for k, v in src_net.vars.items() if k in ours or k in theirs}
+        return self._copy(ours, source, src_net, strict)
+
+    def _copy(
+        self, target: Mapping[str, Any], source: Mapping[str, Any], owner: "Network", strict: bool
+    ) -> CopyReport:
+        other = owner.name if owner.name != self.name else f"the other {owner.name}"
+        self.copy_report = copying.copy_by_name(target, source, self.name, other, strict)
+        return self.copy_report
+
+    def setup_as_moving_average_of(
+        self, src_net: "Network", beta: Any = 0.99, beta_nontrainable: Any = 0.0
+    ) -> Callable[..., None]:
+        """A function that moves our variables towards `src_net`'s, keeping `beta` of our own.
+
+        Each beta is a number, a tensor or a callable, and is read at every call.
+        """
+        return copying.moving_average(self, _network(src_net), beta, beta_nontrainable)
+
+    # Rebuilding
+
+    def clone(self, name: str | None = None, **new_static_kwargs: Any) -> "Network":
+        """A copy with variables of its own, and these static arguments changed."""
+        return self.clone_and_update(name, {**self.static_kwargs, **new_static_kwargs})
+
+    def clone_and_update(
+        self,
+        name: str | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        func: Any = None,
+        *,
+        strict: bool = False,
+    ) -> "Network":
+        """A copy whose static arguments are replaced by `kwargs`, and its function by `func`.
+
+        Its `copy_report` says which variables found no partner.
+        """
+        static = dict(self.static_kwargs if kwargs is None else kwargs)
+        if func is None:
+            builder = self._builder.variant(static)
+        else:
+            builder = Resolver.from_func(func, static, self._builder)
+        return self._rebuilt(self.name if name is None else name, builder, static, strict)
+
+    def convert(self, name: str | None = None, func: Any = None, **static_kwargs: Any) -> "Network":
+        """A new network from `func` and `static_kwargs` alone, filled with our variables.
+
+        dnnlib's form, `convert(new_func_name, new_name=None, **changes)`, keeps our name and
+        static arguments.
+        """
+        func = static_kwargs.pop("func_name", None) if func is None else func
+        if func is None and (func := static_kwargs.pop("new_func_name", name)) is not None:
+            name = static_kwargs.pop("new_name", None)
+            return self.clone_and_update(name, {**self.static_kwargs, **static_kwargs}, func)
+        builder = Resolver.from_func(func, static_kwargs, self._builder)
+        return self._rebuilt(builder.func_name if name is None else name, builder, static_kwargs)
+
+    def _rebuilt(
+        self, name: str, builder: Builder, kwargs: dict[str, Any], strict: bool = False
+    ) -> "Network":
+        net = wrap(name, builder, builder.build(name, kwargs, self.device, {}), self.device)
+        if not net._body.initialized and not net.vars.keys() <= self.vars.keys():
+            net.reset_vars()
+        net.copy_vars_from(self, strict=strict)
+        net.module.train(self.module.training)
+        return net
+
+    def update(self, kwargs: Mapping[str, Any] | None = None) -> None:
+        """Replace the static arguments in place. The variables stay the same tensors."""
+        static = dict(self.static_kwargs if kwargs is None else kwargs)
+        builder = self._builder.variant(static)
+        body = builder.build(self.name, static, self.device, {})
+        needed, held = wrap(self.name, builder, body, self.device, scope=self.scope), self._held()
+        problems = copying.misfits(needed.vars, held, "the update", self.name)
+        problems += [f"{name} is new" for name in copying.match(needed.vars, held).missing]
+        if problems or needed.components.keys() != self.components.keys():
+            raise Error(
+                f"These arguments need other variables than {self.name} has "
+                f"({listing(problems or ['other components'], 4)}), so it was left as it is. Use "
+                "clone_and_update to build a network with new variables."
+            )
+        self._adopt(needed)
+
+    def _held(self) -> dict[str, torch.Tensor]:
+        """`vars`, and those that an earlier update set aside."""
+        return self._with_components(self._body.held_vars(), lambda each: each._held())
+
+    def _adopt(self, fresh: "Network") -> None:
+        for key, component in self.components.items():
+            component._adopt(fresh.components[key])
+        self._body.adopt(fresh._body)
+        self._builder = self._builder.updated(fresh._builder)
+
+    def update_latent_size(self, height: int, width: int) -> None:
+        """For TileGAN's generators: take a field of latents of this size."""
+        if "latent_depth" not in self.static_kwargs:
+            raise Error(
+                f"{self.name} has no static argument latent_depth, so it takes no field of "
+                "latents. Make a network that does with clone_and_update."
+            )
+        size = [None, self.static_kwargs.latent_depth, height, width]
+        self.update({**self.static_kwargs, "latent_size": size})
+
+    # Describing
+
+    def list_layers(self) -> list[Layer]:
+        """(name, output template, trainable variables) of each layer, in order."""
+        return self._body.layers(self)
+
+    def print_layers(
+        self, title: str | None = None, hide_layers_with_no_params: bool = False
+    ) -> None:
+        rows = layers.layer_rows(self.list_layers(), self.vars)
+        layers.print_table(self.name if title is None else title, rows, hide_layers_with_no_params)
+
+    def __repr__(self) -> str:
+        return f"<Network {self.name}: {self.input_shapes} -> {self.output_shapes}>"
+
+    # Pickling
+
+    def __getstate__(self) -> state.State:
+        exported = state.export_state(self)
+        return {**exported, "variables": [(k, to_numpy(v)) for k, v in exported["variables"]]}
+
+    def __setstate__(self, stored: state.State) -> None:
+        stored = state.apply_import_handlers(stored)
+        state.import_state(self, stored, Resolver.from_state(stored), checked_device(None))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Network":
+        # Unlike pickling, this keeps the device and runs no import handlers.
+        memo[id(self)] = twin = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+
+def wrap(name: str, builder: Builder, body: Body, device: torch.device, scope: str = "") -> Network:
+    """A network around a body that is built already."""
+    network = object.__new__(Network)
+    network._attach(name, builder, body, device, scope)
+    return network
+
+
+def _network(value: Any) -> Network:
+    if not isinstance(value, Network):
+        raise Error(f"src_net must be a Network, not a {type(value).__name__}.")
+    return value

@@ -1,0 +1,113 @@
+"""Finding the output shapes of torch code by calling it on zeros of two sizes."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from torchtfutil.errors import Error, counted
+from torchtfutil.network.body import Outputs, Template
+
+# Pairs of (batch size, size of any other free axis). The second serves deep or grouping networks.
+_ATTEMPTS = (((2, 32), (4, 64)), ((16, 256), (32, 512)))
+
+Result = TypeVar("Result")
+
+
+def probe(
+    name: str,
+    inputs: Sequence[Template],
+    device: torch.device,
+    call: Callable[[list[torch.Tensor]], Result],
+) -> tuple[Result, Result]:
+    failures = []
+    for sizes in _ATTEMPTS:
+        try:
+            with torch.no_grad():
+                small, large = (call([_zeros(x, *size, device) for x in inputs]) for size in sizes)
+            return small, large
+        except Error:
+            raise
+        except Exception as error:
+            failures.append(error)
+    raise Error(
+        f"{name} failed on zeros of input_shapes={[each.shape for each in inputs]}: "
+        f"{type(failures[0]).__name__}: {failures[0]}. Check input_shapes and input_dtypes."
+    ) from failures[0]
+
+
+def describe(name: str, tensor: torch.Tensor) -> Template:
+    return Template(name, list(tensor.shape), tensor.dtype)
+
+
+def generalize(small: Template, large: Template) -> Template:
+    """An axis whose size followed the inputs is free."""
+    pairs = zip(small.shape, large.shape, strict=False)
+    return Template(small.name, [a if a == b else None for a, b in pairs], small.dtype)
+
+
+def describe_outputs(name: str, result: Any) -> list[Template]:
+    outputs = checked_outputs(name, result)
+    if isinstance(outputs, torch.Tensor):
+        return [describe("output", outputs)]
+    labels = getattr(result, "_fields", [f"output{i}" for i in range(len(outputs))])
+    return [describe(*pair) for pair in zip(labels, outputs, strict=True)]
+
+
+def checked_outputs(name: str, result: Any) -> Outputs:
+    if isinstance(result, torch.Tensor):
+        return result
+    if isinstance(result, tuple | list) and result and all(map(torch.is_tensor, result)):
+        return result if isinstance(result, tuple) else tuple(result)
+    raise Error(f"{name} must return a tensor or a tuple of tensors, not {type(result).__name__}.")
+
+
+def input_templates(
+    name: str,
+    function: Callable[..., Any],
+    given: Mapping[str, Any],
+    shapes: Sequence[Sequence[int | None]],
+    dtypes: Sequence[torch.dtype],
+) -> list[Template]:
+    """Inputs are named after the function's leading parameters."""
+    parameters = list(inspect.signature(function).parameters.values())
+    leading = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD and p.name not in given]
+    required = [p.name for p in leading if p.default is p.empty]
+    unlimited = any(p.kind == p.VAR_POSITIONAL for p in parameters)
+    if len(shapes) < len(required) or (len(shapes) > len(leading) and not unlimited):
+        raise Error(
+            f"{name} takes {counted(len(required), 'input')} ({', '.join(required)}), but "
+            f"input_shapes has {counted(len(shapes), 'shape')}."
+        )
+    names = [p.name for p in leading] + [f"input{i}" for i in range(len(leading), len(shapes))]
+    return [Template(n, list(s), d) for n, s, d in zip(names, shapes, dtypes, strict=False)]
+
+
+@contextmanager
+def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
+    before = [(each, each.training) for each in module.modules()]
+    module.train(training)
+    try:
+        yield
+    finally:
+        for each, was_training in before:
+            each.training = was_training
+
+
+@contextmanager
+def buffers_preserved(module: nn.Module) -> Iterator[None]:
+    """Looking at a network must not advance its counters and running statistics."""
+    saved = [(b, b.clone()) for b in module.buffers() if not nn.parameter.is_lazy(b)]
+    try:
+        yield
+    finally:
+        for buffer, value in saved:
+            buffer.data.copy_(value)
+
+
+def _zeros(template: Template, batch: int, other: int, device: torch.device) -> torch.Tensor:
+    sizes = [(other if i else batch) if n is None else n for i, n in enumerate(template.shape)]
+    return torch.zeros(sizes, dtype=template.dtype, device=device)

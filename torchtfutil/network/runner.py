@@ -1,0 +1,202 @@
+"""`Network.run`: arrays in, minibatches through the network, arrays out."""
+
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from rich import progress
+from rich.console import Console
+
+from torchtfutil.arrays import as_array, as_tensor, as_torch_dtype, view_as_numpy
+from torchtfutil.errors import Error
+from torchtfutil.images import shrink_images
+from torchtfutil.importing import import_obj
+from torchtfutil.maths import saturate_cast
+from torchtfutil.network import inputs
+from torchtfutil.network.body import Template
+
+if TYPE_CHECKING:
+    from torchtfutil.network.network import Network
+
+Transform = Mapping[str, Any] | Callable[..., Any] | None
+Arrays = list[np.ndarray | None]
+
+
+@dataclass
+class Run:
+    network: "Network"
+    dynamic_kwargs: dict[str, Any]
+    print_progress: bool
+    minibatch_size: int | None
+    num_gpus: int
+    out_mul: Any
+    out_add: Any
+    out_shrink: int
+    out_dtype: Any
+    input_transform: Transform
+    output_transform: Transform
+
+    def __post_init__(self) -> None:
+        for name in ("minibatch_size", "num_gpus", "out_shrink"):
+            value = getattr(self, name)
+            if value is None and name == "minibatch_size":
+                continue
+            if not isinstance(value, numbers.Integral) or value < 1:
+                raise Error(f"{name} must be a whole number of at least 1, not {value!r}.")
+        if self.out_dtype is not None:
+            self.out_dtype = as_torch_dtype(self.out_dtype)
+        self.signature = self.network._body.signature(self.dynamic_kwargs)
+
+    @torch.no_grad()
+    def __call__(self, in_arrays: Sequence[Any]) -> list[np.ndarray]:
+        arrays, is_split, total = self._checked(in_arrays)
+        towers = self._towers()
+        step = int(self.minibatch_size or max(total, 1))
+        results: list[np.ndarray] = []
+        for start in self._with_progress(range(0, max(total, 1), step), total):
+            shares = _shares(start, min(start + step, total), len(towers))
+            # Start every tower before reading any result, so that GPUs overlap.
+            pending = [
+                self._evaluate(tower, [_rows(*each, rows) for each in zip(arrays, is_split)])  # noqa: B905
+                for tower, rows in zip(towers, shares, strict=False)
+            ]
+            for rows, outputs in zip(shares, pending, strict=True):
+                self._collect(results, outputs, rows, total, any(is_split))
+            del pending, outputs  # or they would stay alive through the next minibatch
+        return results
+
+    def _checked(self, in_arrays: Sequence[Any]) -> tuple[Arrays, list[bool], int]:
+        """The arrays, which of them are cut into minibatches, and the number of rows."""
+        name, templates = self.network.name, self.signature.inputs
+        inputs.check_count(name, templates, in_arrays)
+        arrays: Arrays = []
+        is_split = []
+        rows: dict[str, int] = {}
+        empty_rows: dict[str, int] = {}
+        for template, value in zip(templates, in_arrays, strict=True):
+            array = None if value is None else as_array(value, f"Input {template.name} of {name}")
+            split = array is not None and _is_batch(template, array)
+            if array is not None and self.input_transform is None:
+                if value is not array and array.shape == (0,) and template.shape:  # the list []
+                    array = array.reshape([0, *(size or 0 for size in template.shape[1:])])
+                shape = [None, *template.shape[1:]] if split and template.shape else template.shape
+                if not inputs.fits(shape, array.shape):
+                    inputs.check_shape(name, template, array.shape)
+            if array is not None and split:
+                (empty_rows if 0 in template.shape else rows)[template.name] = len(array)
+            arrays.append(array)
+            is_split.append(split)
+        total = inputs.common_rows(name, rows or empty_rows)
+        return arrays, is_split, 1 if total is None else total
+
+    def _towers(self) -> list["Network"]:
+        """One network a tower. Towers share a device where there are too few, as in TensorFlow."""
+        home = self.network.device
+        if home.type != "cuda":
+            return [self.network] * self.num_gpus
+        count = min(torch.cuda.device_count(), self.num_gpus)
+        others = [(home.index + i) % torch.cuda.device_count() for i in range(1, count)]
+        replicas = [self.network, *(self.network.clone().to(f"cuda:{i}") for i in others)]
+        return [replicas[i % count] for i in range(self.num_gpus)]
+
+    def _evaluate(self, tower: "Network", arrays: Arrays) -> list[torch.Tensor]:
+        device = tower.device
+        # Copies, because a module may change its input in place.
+        tensors = [None if a is None else as_tensor(a, "").to(device, copy=True) for a in arrays]
+        if self.input_transform is not None:
+            tensors = [
+                None if tensor is None else tensor.to(template.dtype)
+                for tensor, template in zip(tensors, self.signature.inputs, strict=True)
+            ]
+            tensors = _transformed("input_transform", self.input_transform, tensors)
+        result = tower._call(tensors, self.dynamic_kwargs, inference=True)
+        outputs = list(result) if isinstance(result, tuple) else [result]
+        if len(outputs) == len(self.signature.outputs):
+            # float16 layers compute in float32 on a CPU; the result still has the declared type.
+            pairs = zip(outputs, self.signature.outputs, strict=True)
+            outputs = [y.half() if each.dtype == torch.float16 else y for y, each in pairs]
+        if self.output_transform is not None:
+            outputs = _transformed("output_transform", self.output_transform, outputs)
+        return [self._finished(output) for output in outputs]
+
+    def _finished(self, y: torch.Tensor) -> torch.Tensor:
+        if np.any(self.out_mul != 1):
+            y = y * _operand(self.out_mul, "out_mul", y)
+        if np.any(self.out_add != 0):
+            y = y + _operand(self.out_add, "out_add", y)
+        y = shrink_images(y, int(self.out_shrink))
+        if self.out_dtype is None:
+            return y
+        if y.is_floating_point() and not self.out_dtype.is_floating_point:
+            y = y if self.out_dtype == torch.bool else y.round()
+        return saturate_cast(y, self.out_dtype)
+
+    def _collect(
+        self,
+        results: list[np.ndarray],
+        outputs: list[torch.Tensor],
+        rows: range,
+        total: int,
+        is_batched: bool,
+    ) -> None:
+        for index, output in enumerate(outputs):
+            part = view_as_numpy(output)
+            # As in the original, a scalar or a single row is repeated for each row.
+            has_rows = is_batched and (part.ndim == 0 or len(part) in (1, len(rows)))
+            if not has_rows and len(rows) == total:
+                results.append(part.copy())
+                continue
+            if index == len(results):
+                results.append(np.empty([total, *part.shape[1:]], part.dtype))
+            if not has_rows or part.shape[1:] != results[index].shape[1:]:
+                raise Error(
+                    f"Output {index} of {self.network.name} has shape {list(part.shape)} for "
+                    f"{len(rows)} rows, so minibatches cannot be joined. Leave out minibatch_size "
+                    "and num_gpus."
+                )
+            results[index][rows.start : rows.stop] = part
+
+    def _with_progress(self, starts: range, total: int) -> Iterable[int]:
+        if not self.print_progress:
+            yield from starts
+            return
+        columns = (progress.BarColumn(), progress.MofNCompleteColumn())
+        remaining = progress.TimeRemainingColumn(elapsed_when_finished=True)
+        with progress.Progress(*columns, remaining, console=Console()) as bar:
+            task = bar.add_task("", total=total)
+            for start in starts:
+                yield start
+                bar.update(task, completed=min(start + starts.step, total))
+
+
+def _is_batch(template: Template, array: np.ndarray) -> bool:
+    """An input with a fixed first axis goes whole to each minibatch, if it has that size."""
+    return array.ndim > 0 and bool(template.shape) and template.shape[0] != len(array)
+
+
+def _shares(start: int, stop: int, towers: int) -> list[range]:
+    size = max(1, -(-(stop - start) // towers))
+    return [range(i, min(i + size, stop)) for i in range(start, stop, size)] or [range(0)]
+
+
+def _rows(array: np.ndarray | None, is_split: bool, rows: range) -> np.ndarray | None:
+    return array[rows.start : rows.stop] if is_split and array is not None else array
+
+
+def _operand(value: Any, name: str, like: torch.Tensor) -> torch.Tensor:
+    dtype = like.dtype if like.is_floating_point() else torch.float32
+    return as_tensor(value, name).to(like.device, dtype)
+
+
+def _transformed(name: str, transform: Any, tensors: Sequence[Any]) -> list[Any]:
+    kwargs = dict(transform) if isinstance(transform, Mapping) else {"func": transform}
+    function = kwargs.pop("func", None)
+    function = import_obj(function) if isinstance(function, str) else function
+    if not callable(function):
+        raise Error(f"{name} must be a function, or a dict with one under 'func'.")
+    result = function(*tensors, **kwargs)
+    results = list(result) if isinstance(result, tuple | list) else [result]
+    return [None if each is None else as_tensor(each, f"The result of {name}") for each in results]

@@ -1,0 +1,88 @@
+"""A network as a dict of plain values: the form that pickles and saved files hold."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torchtfutil.arrays import as_tensor
+from torchtfutil.errors import Error, listing
+from torchtfutil.network import copying
+from torchtfutil.network.body import Builder
+from torchtfutil.variables import assign
+
+if TYPE_CHECKING:
+    from torchtfutil.network.network import Network
+
+State = dict[str, Any]
+
+#: Functions from state to state, applied in order to every network that is unpickled.
+network_import_handlers: list[Callable[[State], State]] = []
+
+
+def apply_import_handlers(state: State) -> State:
+    for handler in network_import_handlers:
+        state = handler(state)
+        if not isinstance(state, dict):
+            title = getattr(handler, "__name__", repr(handler))
+            raise Error(f"The import handler {title} must return the state, but gave {state!r}.")
+    return state
+
+
+def export_state(network: "Network") -> State:
+    """The variables are the live tensors, and the components are networks."""
+    return {
+        **network._builder.state(),
+        "name": network.name,
+        "static_kwargs": dict(network.static_kwargs),
+        "components": dict(network.components),
+        "variables": list(network.own_vars.items()),
+    }
+
+
+def import_state(network: "Network", state: State, builder: Builder, device: torch.device) -> None:
+    """Build an empty network and fill it. Every variable must find its stored value."""
+    name = field(state, "name", str)
+    kwargs = field(state, "static_kwargs", dict)
+    components = field(state, "components", dict) if "components" in state else {}
+    if not all(isinstance(key, str) for key in [*kwargs, *components]):
+        raise Error(f"The stored network {name} is damaged: one of its keywords is not text.")
+    if not all(hasattr(component, "_body") for component in components.values()):
+        raise Error(f"The stored network {name} is damaged: a component is not a network.")
+    values = stored_variables(state)
+    network._attach(name, builder, builder.build(name, kwargs, device, components), device)
+
+    expected = network.own_vars
+    for key, component in network.components.items():
+        if component is not components.get(key):  # made by the source just now, so still empty
+            expected.update({f"{component.name}/{k}": v for k, v in component.vars.items()})
+    problems = copying.match(expected, values).leftovers("the source", "the file")
+    if wrong := copying.misfits(expected, values, "the source", "the file"):
+        problems.append(listing(wrong))
+    if problems:
+        raise Error(
+            f"The stored variables of {name} do not fit its source: {'; '.join(problems)}. If the "
+            "source or its arguments were changed after training, put them right with a function "
+            "in network_import_handlers."
+        )
+    assign((key, variable, values[key]) for key, variable in expected.items())
+
+
+def stored_variables(state: State) -> dict[str, torch.Tensor]:
+    """A state's own variables by name."""
+    entries = field(state, "variables", list | tuple | dict)
+    values = {}
+    for entry in entries.items() if isinstance(entries, dict) else entries:
+        if not (isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[0], str)):
+            raise Error("A stored network is damaged: its variables are not (name, value) pairs.")
+        if entry[0] in values:
+            raise Error(f"A stored network is damaged: it has two values for {entry[0]}.")
+        values[entry[0]] = as_tensor(entry[1], f"The stored variable {entry[0]}")
+    return values
+
+
+def field(state: Mapping[str, Any], key: str, kind: Any) -> Any:
+    if not isinstance(state.get(key), kind):
+        found = f"of type {type(state[key]).__name__}" if key in state else "missing"
+        raise Error(f"A stored network is damaged: its entry {key!r} is {found}. Get a fresh copy.")
+    return state[key]

@@ -1,0 +1,207 @@
+"""Sessions: the device, the variables made outside networks, and `run`."""
+
+import inspect
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchtfutil.arrays import to_numpy
+from torchtfutil.errors import Error, listing, suggestion
+from torchtfutil.names import UniqueNames
+from torchtfutil.variable_store import VariableStore
+
+_KEYS = (
+    "device",
+    "device_count",
+    "gpu_options.visible_device_list",
+    "intra_op_parallelism_threads",
+    "rnd.np_random_seed",
+    "rnd.tf_random_seed",
+    # Accepted so that old configurations load; they have no counterpart in torch.
+    "allow_soft_placement",
+    "inter_op_parallelism_threads",
+    "log_device_placement",
+)
+_KEY_GROUPS = ("env.", "gpu_options.", "graph_options.")
+
+
+class Session:
+    """Use `init_tf` or `create_session` to make one. A `with` block closes it at its end."""
+
+    def __init__(self, device: torch.device | str | None = None) -> None:
+        automatic = "cuda" if torch.cuda.is_available() else "cpu"
+        self.device = checked_device(automatic if device is None else device)
+        self._store = VariableStore()
+        self._network_scopes = UniqueNames()
+        self._closed = False
+        self._blocks: list[AbstractContextManager[Session]] = []
+
+    @contextmanager
+    def as_default(self) -> Iterator["Session"]:
+        """Make this the calling thread's session for a block."""
+        if self._closed:
+            raise Error("This session is closed. Make a new one with create_session().")
+        token = _entered.set(self)
+        try:
+            yield self
+        finally:
+            _entered.reset(token)
+
+    def run(self, fetches: Any, feed_dict: Mapping[str, Any] | None = None) -> Any:
+        """Walk nested lists, tuples and dicts: call callables, and return tensors as arrays.
+
+        Each callable receives the entries of `feed_dict` that its parameters name.
+        """
+        feeds = dict(feed_dict or {})
+        calls: dict[int, tuple[Any, dict[str, Any]]] = {}
+
+        def plan(leaf: Any) -> None:
+            if callable(leaf):
+                calls[id(leaf)] = (leaf, _feeds_for(leaf, feeds))
+
+        _map_leaves(plan, fetches)
+        if unused := set(feeds).difference(*(named for _, named in calls.values())):
+            raise Error(
+                f"No fetch has a parameter named {listing(sorted(map(repr, unused)))}. The keys "
+                "of feed_dict are parameter names of the callables in fetches."
+            )
+        results: dict[int, Any] = {}
+
+        def fetch(leaf: Any) -> Any:
+            if not callable(leaf):
+                return _fetched(leaf)
+            if id(leaf) not in results:  # an op runs once, however often it is listed
+                results[id(leaf)] = _map_leaves(_fetched, leaf(**calls[id(leaf)][1]))
+            return results[id(leaf)]
+
+        with self.as_default():
+            return _map_leaves(fetch, fetches)
+
+    def close(self) -> None:
+        """Let go of the session's own variables. Networks keep theirs."""
+        self._store, self._closed = VariableStore(), True
+
+    def __enter__(self) -> "Session":
+        block = self.as_default()
+        block.__enter__()
+        self._blocks.append(block)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._blocks.pop().__exit__(None, None, None)
+        self.close()
+
+
+class _Process:
+    session: Session | None = None
+    configured = False
+
+
+_entered: ContextVar[Session | None] = ContextVar("session", default=None)
+
+
+def get_default_session() -> Session:
+    """The session in force. One with default settings is made when first needed."""
+    if entered := _entered.get():
+        return entered
+    if _Process.session is None or _Process.session._closed:
+        _Process.session, _Process.configured = Session(), False
+    return _Process.session
+
+
+def init_tf(config_dict: Mapping[str, Any] | None = None) -> None:
+    """Configure the default session and seed torch. Later calls do nothing.
+
+    Unless `rnd.tf_random_seed` is given, the seed is drawn from NumPy's global generator.
+    """
+    current = get_default_session()
+    if _Process.configured or _entered.get():
+        return
+    current.device = create_session({"rnd.tf_random_seed": "auto", **(config_dict or {})}).device
+    _Process.configured = True
+
+
+def create_session(
+    config_dict: Mapping[str, Any] | None = None, force_as_default: bool = False
+) -> Session:
+    """A new session. Seeds, threads and `env.*` entries apply to the whole process."""
+    config = dict(config_dict or {})
+    for key in config:
+        if key not in _KEYS and not str(key).startswith(_KEY_GROUPS):
+            hint = suggestion(str(key), _KEYS) or f" Known settings: {listing(_KEYS)}."
+            raise Error(f"{key!r} is not a session setting.{hint}")
+    os.environ.update({k[4:]: str(v) for k, v in config.items() if k.startswith("env.")})
+    session = Session(_configured_device(config))
+    if threads := config.get("intra_op_parallelism_threads"):
+        torch.set_num_threads(threads)
+    if (seed := config.get("rnd.np_random_seed")) is not None:
+        np.random.seed(seed)
+    if (seed := config.get("rnd.tf_random_seed")) is not None:
+        torch.manual_seed(np.random.randint(2**31) if seed == "auto" else seed)
+    if force_as_default:
+        _Process.session, _Process.configured = session, True
+    return session
+
+
+def run(*args: Any, **kwargs: Any) -> Any:
+    """`Session.run` in the default session."""
+    return get_default_session().run(*args, **kwargs)
+
+
+def run_in_session(session: Session, *args: Any, **kwargs: Any) -> Any:
+    return session.run(*args, **kwargs)
+
+
+def checked_device(device: torch.device | str | int | None) -> torch.device:
+    """`None` is the session's device."""
+    if device is None:
+        return get_default_session().device
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        reason = str(error).partition("\n")[0]
+        raise Error(f"Device {device!r} cannot be used ({reason}). Try 'cpu'.") from error
+
+
+def _configured_device(config: dict[str, Any]) -> Any:
+    if "device" in config:
+        return config["device"]
+    if config.get("device_count", {}).get("GPU") == 0:
+        return "cpu"
+    visible = str(config.get("gpu_options.visible_device_list", ""))
+    return f"cuda:{visible.split(',')[0]}" if visible and torch.cuda.is_available() else None
+
+
+def _feeds_for(function: Any, feeds: dict[str, Any]) -> dict[str, Any]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # some built-in functions have no signature
+        return {}
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    if missing := [p.name for p in named if p.default is p.empty and p.name not in feeds]:
+        title = getattr(function, "__name__", repr(function))
+        raise Error(f"The fetch {title} needs {listing(missing)}. Add that to feed_dict.")
+    return {p.name: feeds[p.name] for p in named if p.name in feeds}
+
+
+def _fetched(leaf: Any) -> Any:
+    if not isinstance(leaf, torch.Tensor):
+        return leaf
+    return to_numpy(leaf)[()]  # a NumPy scalar for rank 0, as TensorFlow gives
+
+
+def _map_leaves(function: Any, tree: Any) -> Any:
+    if isinstance(tree, Mapping):
+        items = {key: _map_leaves(function, value) for key, value in tree.items()}
+        return items if hasattr(tree, "default_factory") else type(tree)(items)  # type: ignore[call-arg]
+    if isinstance(tree, list | tuple | type({}.values())):
+        values = [_map_leaves(function, value) for value in tree]
+        if hasattr(tree, "_make"):
+            return tree._make(values)
+        return tuple(values) if isinstance(tree, tuple) else values
+    return function(tree)

@@ -1,0 +1,1 @@
+"""Opening and writing the files that hold networks."""

@@ -1,0 +1,131 @@
+"""`load` and `restore`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchtfutil import resolver
+from torchtfutil.compat.pickles.unpickler import StoredNetwork
+from torchtfutil.errors import Error
+from torchtfutil.importing import import_obj
+from torchtfutil.network import copying, state
+from torchtfutil.network.module_body import module_variables
+from torchtfutil.network.network import Network
+from torchtfutil.network.torch_builder import TorchBuilder
+from torchtfutil.session import checked_device
+from torchtfutil.storage import reading
+from torchtfutil.storage.reading import PathOrFile, StoredFile
+from torchtfutil.storage.safetensors_file import NamedTorchBuilder
+
+
+def load(
+    path_or_file: PathOrFile,
+    *,
+    device: torch.device | str | None = None,
+    trust: bool = False,
+    source_path: str | os.PathLike[str] | None = None,
+) -> Any:
+    """What a legacy pickle or a saved file holds: a `Network`, or a tuple, list or dict of them.
+
+    `device=None` is the session's. Stored source runs under a guard, which `trust=True` lifts.
+    `source_path` is a folder of the sibling modules that the source imports.
+    """
+    return _Loader(reading.read_file(path_or_file, trust), device, trust, source_path).load_all()
+
+
+class _Loader:
+    """Turns the records of a file into networks, components first."""
+
+    def __init__(self, file: StoredFile, device: Any, trust: bool, source_path: Any) -> None:
+        self.file, self.device, self.trust = file, checked_device(device), trust
+        self.folder = None if source_path is None else Path(source_path).expanduser().absolute()
+        if self.folder is not None and not self.folder.is_dir():
+            raise Error(f"source_path must be a folder of Python modules; {source_path} is not.")
+        self._built: dict[int, Any] = {}
+        self._has_network = False
+
+    def load_all(self) -> Any:
+        content = self.build(self.file.content)
+        if not self._has_network:
+            raise Error(
+                f"{self.file.title} holds a {type(content).__name__} with no network in it. "
+                "Check that this is the file you meant."
+            )
+        return content
+
+    def build(self, value: Any) -> Any:
+        if id(value) not in self._built:
+            self._built[id(value)] = self._convert(value)
+        return self._built[id(value)]
+
+    def _convert(self, value: Any) -> Any:
+        if isinstance(value, StoredNetwork):
+            return self._network(value)
+        if type(value) in (list, tuple):
+            return type(value)(map(self.build, value))
+        if isinstance(value, dict):
+            value.update({key: self.build(each) for key, each in value.items()})
+        return value
+
+    def _network(self, stored: StoredNetwork) -> Network:
+        entries = self.build(reading.state_of(stored))
+        if self.file.is_pickle:
+            entries = state.apply_import_handlers(entries)
+        if isinstance(named := entries.get("torch_builder"), NamedTorchBuilder):
+            entries["torch_builder"] = self._import(named, entries["name"])
+        network = object.__new__(Network)
+        builder = resolver.from_state(entries, self.trust, self.folder)
+        state.import_state(network, entries, builder, self.device)
+        self._has_network = True
+        return network
+
+    def _import(self, named: NamedTorchBuilder, name: str) -> TorchBuilder:
+        remedy = "build the network yourself and fill it with torchtfutil.restore(net, path)."
+        if not isinstance(named.name, str):
+            raise Error(
+                f"{name} in {self.file.title} was made from a module instance or a local function, "
+                f"which no import can give back. To use its weights, {remedy}"
+            )
+        if not self.trust:
+            raise Error(
+                f"{name} in {self.file.title} is built by {named.name}, and importing that runs "
+                f"code. Load it with trust=True (--trust on the command line), or {remedy}"
+            )
+        described = {"input_shapes": named.input_shapes, "input_dtypes": named.input_dtypes}
+        return TorchBuilder.from_kwargs(import_obj(named.name), described, None)
+
+
+def restore(
+    target: Network | nn.Module,
+    path: PathOrFile,
+    *,
+    strict: bool = True,
+    network: str | int | None = None,
+) -> copying.CopyReport:
+    """Fill `target` by variable name from a saved file or a pickle, running none of its code.
+
+    From a file of several networks, `network` picks one by index, key or name; the default is
+    the one with the target's name.
+    """
+    if not isinstance(target, Network | nn.Module):
+        raise Error(f"restore fills a Network or an nn.Module, not a {type(target).__name__}.")
+    file = reading.read_file(path, trust=False)
+    stored = dict(reading.find(file.content, StoredNetwork))
+    names = {k: state.field(reading.state_of(each), "name", str) for k, each in stored.items()}
+    name = target.name if isinstance(target, Network) else type(target).__name__
+    if network is None:
+        network = next(iter(stored)) if len(stored) == 1 else name
+    label = reading.choose(names, str(network), file.title, "network=")
+    variables = target.vars if isinstance(target, Network) else module_variables(target)
+    return copying.copy_by_name(variables, _variables(stored[label]), name, file.title, strict)
+
+
+def _variables(stored: StoredNetwork) -> dict[str, torch.Tensor]:
+    values = state.stored_variables(reading.state_of(stored))
+    for part in reading.components_of(stored):
+        prefix = state.field(reading.state_of(part), "name", str)
+        values |= {f"{prefix}/{name}": value for name, value in _variables(part).items()}
+    return values

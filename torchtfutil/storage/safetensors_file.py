@@ -1,0 +1,194 @@
+"""Our file format: safetensors, with the structure in its metadata. See docs/format.md."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import safetensors
+import safetensors.torch
+import torch
+
+from torchtfutil.arrays import dtype_name
+from torchtfutil.compat.pickles.unpickler import StoredNetwork
+from torchtfutil.errors import Error
+from torchtfutil.files import atomic_write
+from torchtfutil.importing import import_obj
+from torchtfutil.network.network import Network
+from torchtfutil.network.state import export_state
+from torchtfutil.network.torch_builder import TorchBuilder
+from torchtfutil.storage import values
+
+FORMAT_VERSION = 1
+_VERSION_KEY, _CONTENT_KEY = "torchtfutil.version", "torchtfutil.content"
+_MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
+
+
+@dataclass
+class NamedTorchBuilder:
+    """A torch builder as it is stored. `name` is `None` if no import leads to it."""
+
+    name: str | None
+    input_shapes: Any
+    input_dtypes: Any
+
+
+def save(networks: Any, path: str | os.PathLike[str]) -> None:
+    """Write a `Network`, or a tuple, list or dict of networks and plain values. Atomic."""
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"save takes the networks, then a path; got a {type(path).__name__} as path.")
+    writer = _Writer()
+    root = values.encode(networks, "networks", writer.special)
+    if not writer.networks:
+        raise Error("There is no Network in what was given to save. Wrap a module in one first.")
+    content = {"root": root, "networks": writer.networks, "sources": list(writer.sources)}
+    metadata = {_VERSION_KEY: str(FORMAT_VERSION), _CONTENT_KEY: json.dumps(content)}
+    with atomic_write(path) as temporary:
+        try:
+            safetensors.torch.save_file(writer.tensors, temporary, metadata)
+        except (safetensors.SafetensorError, KeyError) as error:
+            raise Error(f"Cannot write {os.fspath(path)}: {error}.") from error
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.networks: list[dict[str, Any]] = []
+        self.sources: dict[str, int] = {}
+        self.tensors: dict[str, torch.Tensor] = {}
+        self._indices: dict[int, int] = {}
+        self._storages: set[int] = set()
+
+    def special(self, value: Any) -> Any:
+        if isinstance(value, Network):
+            return {"network": self._network(value)}
+        if isinstance(value, torch.Tensor):
+            return {"tensor": self._tensor(f"values/{len(self.tensors)}", value)}
+        return None
+
+    def _network(self, network: Network) -> int:
+        if id(network) not in self._indices:
+            state = export_state(network)
+            # Parts come first, so that a reader never meets a network that it has not read.
+            components = {key: self._network(c) for key, c in state.pop("components").items()}
+            name, variables = state.pop("name"), state.pop("variables")
+            kwargs = self._encode(state.pop("static_kwargs"), f"{name}.static_kwargs")
+            builder, index = self._builder(state, name), len(self.networks)
+            keys = [[key, self._tensor(f"{index}/{name}/{key}", v)] for key, v in variables]
+            entry = {"name": name, "builder": builder, "static_kwargs": kwargs}
+            self.networks.append({**entry, "components": components, "variables": keys})
+            self._indices[id(network)] = index
+        return self._indices[id(network)]
+
+    def _builder(self, state: dict[str, Any], name: str) -> dict[str, Any]:
+        if isinstance(builder := state.get("torch_builder"), TorchBuilder):
+            dtypes = builder.input_dtypes
+            return {
+                "kind": "torch",
+                "function": _importable_name(builder.func),
+                "input_shapes": builder.input_shapes,
+                "input_dtypes": None if dtypes is None else list(map(dtype_name, dtypes)),
+            }
+        siblings = state.pop("sibling_sources", {})
+        return {
+            "kind": "tf1_source",
+            "source": self._source(state.pop("build_module_src")),
+            "function": state.pop("build_func_name"),
+            "module": state.pop("build_module_name", ""),
+            "siblings": {key: self._source(text) for key, text in siblings.items()},
+            "pickle_version": state.pop("version"),
+            "extra_state": self._encode(state, f"the state of {name}"),
+        }
+
+    def _encode(self, value: Any, where: str) -> Any:
+        return values.encode(value, where, self.special)
+
+    def _source(self, text: str) -> int:
+        return self.sources.setdefault(text, len(self.sources))
+
+    def _tensor(self, key: str, tensor: torch.Tensor) -> str:
+        stored = tensor.detach().cpu().contiguous()
+        address = stored.untyped_storage().data_ptr()
+        # safetensors refuses tensors that share memory.
+        self.tensors[key] = stored.clone() if address in self._storages else stored
+        self._storages.add(address)
+        return key
+
+
+def _importable_name(func: Any) -> str | None:
+    if isinstance(func, torch.nn.Module):
+        return None
+    name = f"{getattr(func, '__module__', '')}.{getattr(func, '__qualname__', '')}"
+    try:
+        return name if import_obj(name) is func else None
+    except Error:
+        return None
+
+
+def is_safetensors(head: bytes) -> bool:
+    return head[8:9] == b"{" and int.from_bytes(head[:8], "little") <= _MAX_HEADER_BYTES
+
+
+def read_safetensors(file: IO[bytes], path: Path | None, title: str) -> Any:
+    """The file's content, with a `StoredNetwork` for each network. A `path` is memory-mapped."""
+    try:
+        start = file.tell()
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        metadata = header.get("__metadata__") or {}
+        _check_version(metadata, title)
+        file.seek(start)
+        tensors = safetensors.torch.load_file(path) if path else safetensors.torch.load(file.read())
+        return _decode(json.loads(metadata[_CONTENT_KEY]), tensors)
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(
+            f"{title} is a damaged or cut-off safetensors file ({type(error).__name__}: "
+            f"{str(error)[:200]}). Copy or convert it again."
+        ) from error
+
+
+def _check_version(metadata: Mapping[str, str], title: str) -> None:
+    if _VERSION_KEY not in metadata:
+        raise Error(
+            f"{title} is a safetensors file that torchtfutil did not write, so it describes no "
+            "network. Open it with safetensors.torch.load_file."
+        )
+    if not 1 <= int(metadata[_VERSION_KEY]) <= FORMAT_VERSION:
+        raise Error(
+            f"{title} has format version {int(metadata[_VERSION_KEY])}, and this torchtfutil reads "
+            f"up to version {FORMAT_VERSION}. Upgrade torchtfutil."
+        )
+
+
+def _decode(content: dict[str, Any], tensors: Mapping[str, torch.Tensor]) -> Any:
+    networks: list[StoredNetwork] = []
+    special: dict[str, Any] = {
+        "network": networks.__getitem__,
+        "tensor": lambda key: tensors[key].clone(),
+    }
+    for entry in content["networks"]:
+        builder, sources = entry["builder"], content["sources"]
+        if builder["kind"] == "torch":
+            described = (builder[key] for key in ("function", "input_shapes", "input_dtypes"))
+            state: dict[str, Any] = {"torch_builder": NamedTorchBuilder(*described)}
+        elif builder["kind"] == "tf1_source":
+            state = {
+                **values.decode(builder["extra_state"], special),
+                "version": builder["pickle_version"],
+                "build_module_src": sources[builder["source"]],
+                "build_func_name": builder["function"],
+                "build_module_name": builder["module"],
+                "sibling_sources": {key: sources[i] for key, i in builder["siblings"].items()},
+            }
+        else:
+            raise ValueError(f"unknown builder {builder['kind']!r}")
+        common = {
+            "name": entry["name"],
+            "static_kwargs": values.decode(entry["static_kwargs"], special),
+            "components": {key: networks[index] for key, index in entry["components"].items()},
+            "variables": [(name, tensors[key]) for name, key in entry["variables"]],
+        }
+        networks.append(StoredNetwork({**state, **common}))
+    return values.decode(content["root"], special)

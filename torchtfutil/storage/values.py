@@ -1,0 +1,97 @@
+"""Python values as JSON that loses neither types nor bits. docs/format.md is the specification."""
+
+import base64
+import math
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchtfutil.compat.trace import dtypes
+from torchtfutil.compat.trace.shapes import Dimension, TensorShape
+from torchtfutil.easydict import EasyDict
+from torchtfutil.errors import Error
+
+_SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS: dict[str, type] = {"dict": dict, "easydict": EasyDict, "ordereddict": OrderedDict}
+_TYPES: dict[str, type] = {kind.__name__: kind for kind in (int, float, bool)}
+_TYPES |= {f"numpy.{name}": np.dtype(name).type for name in dtypes.BY_NAME}
+
+
+def encode(value: Any, where: str, special: Callable[[Any], Any]) -> Any:
+    """`special` encodes networks and tensors, and returns `None` for other values."""
+    kind = type(value)
+    if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+        return value
+    if (encoded := special(value)) is not None:
+        return encoded
+    if isinstance(value, list | tuple | set | frozenset):
+        items = [encode(each, f"{where}[{i}]", special) for i, each in enumerate(value)]
+        tag = next((tag for tag, base in _SEQUENCES.items() if isinstance(value, base)), None)
+        return items if tag is None else {tag: items}
+    if isinstance(value, dict):
+        tag = next((tag for tag, exact in _MAPPINGS.items() if kind is exact), None)
+        tag = tag or ("easydict" if kind.__name__ == "EasyDict" else "dict")
+        pairs = value.items()
+        return {tag: [[encode(x, f"{where}[{k!r}]", special) for x in (k, v)] for k, v in pairs]}
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSU":
+        array = np.asarray(value)
+        described = {"dtype": array.dtype.str, "shape": array.shape, "data": _text(array.tobytes())}
+        return {"array" if isinstance(value, np.ndarray) else "scalar": described}
+    if kind is slice:
+        return {"slice": encode([value.start, value.stop, value.step], where, special)}
+    for tag, (base, write, _) in _SIMPLE.items():
+        if isinstance(value, base) and (tag != "type" or value in _TYPES.values()):
+            return {tag: write(value)}
+    raise Error(
+        f"Cannot save {where}, which is a {kind.__name__}. A file holds networks, arrays, tensors, "
+        "numbers, text and containers of those. Pass a name or a number in its place."
+    )
+
+
+def decode(value: Any, special: dict[str, Callable[[Any], Any]]) -> Any:
+    """`special` decodes the tags of networks and tensors."""
+    if isinstance(value, list):
+        return [decode(each, special) for each in value]
+    if not isinstance(value, dict):
+        return value
+    ((tag, content),) = value.items()
+    if tag in special:
+        return special[tag](content)
+    if tag in _SEQUENCES or tag in _MAPPINGS:
+        return (_SEQUENCES | _MAPPINGS)[tag](decode(content, special))
+    if tag in ("array", "scalar"):
+        array = np.frombuffer(_bytes(content["data"]), content["dtype"]).reshape(content["shape"])
+        return array.copy() if tag == "array" else array[()]
+    if tag == "slice":
+        return slice(*decode(content, special))
+    return _SIMPLE[tag][2](content)
+
+
+def _text(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _bytes(text: str) -> bytes:
+    return base64.b64decode(text, validate=True)
+
+
+# Tag to (type, writer, reader).
+_SIMPLE: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "float": (float, repr, float),
+    "complex": (complex, repr, complex),
+    "bytes": (bytes, _text, _bytes),
+    "range": (range, lambda r: [r.start, r.stop, r.step], lambda parts: range(*parts)),
+    "type": (type, lambda t: next(k for k in _TYPES if _TYPES[k] is t), _TYPES.__getitem__),
+    "numpy_dtype": (np.dtype, str, np.dtype),
+    "torch_dtype": (
+        torch.dtype,
+        lambda dtype: dtypes.as_dtype(dtype).name,
+        lambda name: dtypes.as_dtype(name).torch,
+    ),
+    "tf_dtype": (dtypes.DType, lambda dtype: dtype.name, dtypes.as_dtype),
+    "tf_dimension": (Dimension, lambda dimension: dimension.value, Dimension),
+    "tf_shape": (TensorShape, lambda shape: shape.sizes, TensorShape),
+}
