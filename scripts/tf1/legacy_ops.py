@@ -1,0 +1,82 @@
+"""dnnlib's CUDA operations from their definitions, in plain (and slow) TensorFlow.
+
+Resampling is done the long way: insert zeros, filter, convolve, then drop samples.
+"""
+
+import numpy as np
+from real_tensorflow import tf
+
+_ACTIVATIONS = {
+    "linear": (tf.identity, 1),
+    "relu": (tf.nn.relu, 2**0.5),
+    "tanh": (tf.tanh, 1),
+    "sigmoid": (tf.sigmoid, 1),
+    "elu": (tf.nn.elu, 1),
+    "selu": (tf.nn.selu, 1),
+    "softplus": (tf.nn.softplus, 1),
+    "swish": (lambda x: x * tf.sigmoid(x), 2**0.5),
+}
+
+
+def fused_bias_act(x, b=None, axis=1, act="linear", alpha=None, gain=None, clamp=None, impl=None):
+    leaky = (lambda x: tf.nn.leaky_relu(x, 0.2 if alpha is None else alpha), 2**0.5)
+    function, default_gain = leaky if act == "lrelu" else _ACTIVATIONS[act]
+    if b is not None:
+        x += b[(slice(None),) + (None,) * (x.shape.rank - axis - 1)]
+    y = function(x) * (default_gain if gain is None else gain)
+    return y if clamp is None else tf.clip_by_value(y, -clamp, clamp)
+
+
+def _spread(x, axis, factor, before, after):
+    """Each sample followed by `factor - 1` zeros, in a window widened by `before` and `after`."""
+    size = int(x.shape[axis])
+    matrix = np.zeros([size, size * factor + before + after], np.float32)
+    for index in range(size):
+        if 0 <= index * factor + before < matrix.shape[1]:
+            matrix[index, index * factor + before] = 1
+    return tf.einsum({1: "nhwc,hy->nywc", 2: "nhwc,wx->nhxc"}[axis], x, tf.constant(matrix))
+
+
+def upfirdn_2d(x, k, upx=1, upy=1, downx=1, downy=1, padx0=0, padx1=0, pady0=0, pady1=0, impl=None):
+    x = _spread(_spread(x, 1, upy, pady0, pady1), 2, upx, padx0, padx1)
+    k = np.array(k, np.float32)[::-1, ::-1]
+    height, width = int(x.shape[1]) - k.shape[0] + 1, int(x.shape[2]) - k.shape[1] + 1
+    taps = [x[:, i : i + height, j : j + width] * k[i, j] for i, j in np.ndindex(*k.shape)]
+    return tf.add_n(taps)[:, ::downy, ::downx]
+
+
+def _resample(x, w, k, up, down, gain, padding, data_format):
+    k = np.array([1] * max(up, down) if k is None else k, np.float64)
+    k = np.outer(k, k) if k.ndim == 1 else k
+    k = k / k.sum() * gain * up**2
+    # The margin keeps the picture centred and makes its size (size + 2 * padding) * up / down.
+    margin = len(k) - down + (0 if w is None else int(w.shape[0]) - 1) + 2 * padding * down
+    before = (margin + up) // 2
+    after = margin - before
+    if data_format == "NCHW":
+        x = tf.transpose(x, [0, 2, 3, 1])
+    x = upfirdn_2d(x, k, up, up, 1, 1, before, after, before, after)
+    if w is not None:
+        x = tf.nn.conv2d(x, w, [1, 1, 1, 1], "VALID")
+    x = x[:, ::down, ::down]
+    return tf.transpose(x, [0, 3, 1, 2]) if data_format == "NCHW" else x
+
+
+def filter_2d(x, k, gain=1, padding=0, data_format="NCHW", impl=None):
+    return _resample(x, None, k, 1, 1, gain, padding, data_format)
+
+
+def upsample_2d(x, k=None, factor=2, gain=1, padding=0, data_format="NCHW", impl=None):
+    return _resample(x, None, k, factor, 1, gain, padding, data_format)
+
+
+def downsample_2d(x, k=None, factor=2, gain=1, padding=0, data_format="NCHW", impl=None):
+    return _resample(x, None, k, 1, factor, gain, padding, data_format)
+
+
+def upsample_conv_2d(x, w, k=None, factor=2, gain=1, padding=0, data_format="NCHW", impl=None):
+    return _resample(x, w, k, factor, 1, gain, padding, data_format)
+
+
+def conv_downsample_2d(x, w, k=None, factor=2, gain=1, padding=0, data_format="NCHW", impl=None):
+    return _resample(x, w, k, 1, factor, gain, padding, data_format)

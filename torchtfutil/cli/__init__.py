@@ -1,0 +1,1 @@
+"""The `torchtfutil` command."""

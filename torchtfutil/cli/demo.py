@@ -1,0 +1,40 @@
+"""`torchtfutil demo`."""
+
+from importlib import resources
+from pathlib import Path
+
+import numpy as np
+
+from torchtfutil.cli import options, pictures
+from torchtfutil.errors import Error
+from torchtfutil.images import convert_images_to_uint8
+from torchtfutil.storage.loading import load
+from torchtfutil.storage.safetensors_file import save
+
+DATA = resources.files("torchtfutil.cli") / "demo_data"
+TOLERANCE = 1e-4
+_ZOOM = 2
+
+
+def demo(out: options.OutFolder = Path("demo-output")) -> None:
+    """Convert a small digit GAN from TensorFlow 1.15, check it, and draw with it."""
+    # On the CPU, because a GPU's TF32 convolutions are less exact than the tolerance.
+    with (DATA / "digits.pkl").open("rb") as file:
+        networks = load(file, device="cpu")
+    print(f"Loaded {', '.join(each.name for each in networks)} from a TensorFlow 1.15 pickle.")
+
+    converted = out / "digits.safetensors"
+    save(networks, converted)
+    print(f"Converted them to {converted}.")
+
+    _, _, Gs = load(converted, device="cpu")
+    with (DATA / "digits_tensorflow.npz").open("rb") as file, np.load(file) as recorded:
+        images = Gs.run(recorded["latents"], recorded["labels"], randomize_noise=False)
+        difference = np.abs(images - recorded["images"]).max()
+    print(f"Largest difference from TensorFlow's output: {difference:.1e} (pixels span -1 to 1).")
+    if not difference <= TOLERANCE:
+        raise Error(f"That is more than {TOLERANCE:.0e}. Please report it with your torch version.")
+
+    grid = pictures.tiled(convert_images_to_uint8(images, nchw_to_nhwc=True).numpy(), columns=10)
+    pictures.save_png(grid.repeat(_ZOOM, axis=0).repeat(_ZOOM, axis=1), out / "digits.png")
+    print(f"Drew {len(images)} digits to {out / 'digits.png'}.")

@@ -1,0 +1,71 @@
+"""The commands, and how their errors reach the user."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+
+import torchtfutil
+from torchtfutil.cli.convert import convert
+from torchtfutil.cli.demo import demo
+from torchtfutil.cli.generate import generate
+from torchtfutil.cli.inspect import inspect
+from torchtfutil.network.layers import printable
+
+_TRACEBACK = "--traceback"
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in (inspect, convert, generate, demo):
+    app.command()(_command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"torchtfutil {torchtfutil.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+    traceback: Annotated[
+        bool, typer.Option(_TRACEBACK, help="Show the Python traceback of an error.")
+    ] = False,
+) -> None:
+    """Run and convert TensorFlow 1 network pickles, without TensorFlow."""
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    args = sys.argv[1:] if args is None else args
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            # Taken out here, so that it works after the command as well as before.
+            app([each for each in args if each != _TRACEBACK], prog_name="torchtfutil")
+    except BrokenPipeError:  # as in `inspect --source FILE | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Exception as error:
+        if _TRACEBACK in args:
+            raise
+        message = str(error)
+        if not isinstance(error, torchtfutil.Error):
+            message = f"{type(error).__name__}: {error}. Add {_TRACEBACK} to see where."
+        sys.exit(f"error: {printable(message)}")
+
+
+def _show_warning(message: Any, *args: Any, **kwargs: Any) -> None:
+    print(f"warning: {printable(str(message))}", file=sys.stderr)
