@@ -45,6 +45,9 @@ def _in_any_layout(op, *per_axis_names):
 
 def _grouped_conv2d(x, w, *args, **kwargs):
     x, w = v1.convert_to_tensor(x), v1.convert_to_tensor(w)
+    if "dilations" in kwargs:  # the CPU kernel has no gradient for these
+        strides, padding = args
+        return v1.nn.convolution(x, w, padding, [strides] * 2, kwargs["dilations"][1:3])
     groups = int(x.shape[3]) // int(w.shape[2])
     if groups == 1:
         return v1.nn.conv2d(x, w, *args, **kwargs)

@@ -1,0 +1,131 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+from support import FIXTURES, assert_matches, fixture_arrays, legacy_pickle
+
+import torchtfutil as tfutil
+from torchtfutil.cli import demo
+from torchtfutil.cli.generate import parse_seeds
+from torchtfutil.cli.main import main
+
+STYLED = FIXTURES / "styled.pkl"
+
+
+@pytest.fixture
+def command(capsys):
+    def call(*args, error=None):
+        with pytest.raises(SystemExit) as stop:
+            main([str(each) for each in args])
+        if error is None:
+            assert not stop.value.code
+        else:
+            assert stop.value.code.startswith("error: ")
+            assert error in stop.value.code
+        return capsys.readouterr().out
+
+    return call
+
+
+def pixels(path):
+    with Image.open(path) as image:
+        return np.array(image)
+
+
+def test_inspect(command):
+    text = command("inspect", STYLED)
+    for part in ("labels_in [None, 2]", "label_size=2", "synthesis (Painter)", "Painter/Block1"):
+        assert part in text
+    (network,) = json.loads(command("inspect", "--json", STYLED))["networks"]
+    assert (network["parameters"], network["static_kwargs"]) == (311, {"label_size": 2})
+    assert network["components"]["mapping"]["outputs"][0]["shape"] == [None, 2, 4]
+
+
+def test_source_is_printed_exactly_even_if_it_cannot_run(command, tmp_path):
+    source = "# café [bold]\r\nbroken(\n"
+    (tmp_path / "net").write_bytes(legacy_pickle(source).getvalue())
+    assert command("inspect", "--source", tmp_path / "net") == source
+
+
+def test_convert(command, tmp_path):
+    command("convert", STYLED, tmp_path / "net.safetensors")
+    assert_matches(tfutil.load(tmp_path / "net.safetensors"), fixture_arrays("styled"))
+    command("convert", tmp_path / "net.safetensors", tmp_path / "a.pkl", error="comes first")
+
+
+@pytest.mark.parametrize(
+    ("options", "kwargs", "label"),
+    [(["--class", 1], {}, [0, 1]), (["--class", 0, "--trunc", -1], {"truncation_psi": -1}, [1, 0])],
+)
+def test_a_seed_draws_the_latent_and_then_each_noise_map(
+    command, styled, tmp_path, options, kwargs, label
+):
+    command("generate", STYLED, "--seeds", "3-4,85", "--out", tmp_path, "--grid", *options)
+    grid = pixels(tmp_path / "grid.png")
+    assert grid.shape == (16, 24, 3)
+    for seed, cell in ((3, grid[:8, :12]), (4, grid[:8, 12:]), (85, grid[8:, :12])):
+        draws = np.random.RandomState(seed).randn(5 + 24 + 96)
+        styled.set_var("Painter/noise0", draws[5:29].reshape(1, 1, 4, 6))
+        styled.set_var("Painter/noise1", draws[29:].reshape(1, 1, 8, 12))
+        image = styled.run([draws[:5]], [label], randomize_noise=False, **kwargs)[0]
+        expected = np.floor(image * 127.5 + 128).clip(0, 255).transpose(1, 2, 0)
+        np.testing.assert_array_equal(pixels(tmp_path / f"seed{seed:04d}.png"), expected)
+        np.testing.assert_array_equal(cell, expected)
+
+
+def test_noise_options(command, tmp_path):
+    def draw(noise):
+        command("generate", STYLED, "--seeds", 1, "--class", 0, "--out", tmp_path, "--noise", noise)
+        return pixels(tmp_path / "seed0001.png").tobytes()
+
+    assert len({draw(noise) for noise in ("seed", "stored", "random") * 2}) == 4
+
+
+def test_generate_takes_the_moving_average_of_a_snapshot(command, tmp_path):
+    args = ("generate", demo.DATA / "digits.pkl", "--seeds", 0, "--class", 3, "--out", tmp_path)
+    assert "from Gs" in command(*args)
+    assert "from G " in command(*args, "--network", "G")
+    assert pixels(tmp_path / "seed0000.png").shape == (32, 32)
+
+
+@pytest.mark.parametrize(
+    ("file", "options", "error"),
+    [
+        ("styled", ["--class", 2], "classes 0 to 1"),
+        ("growing", ["--class", 0], "no classes"),
+        ("growing", ["--trunc", 0.5], "has no truncation_psi"),
+        ("growing", ["--network", "Gs"], "It holds 0 (N)"),
+        ("growing", ["--seeds", "5-2"], "'5-2'"),
+        ("growing", ["--seeds", "4294967296"], "4294967295"),
+        ("critic", [], "makes pictures from latents"),
+        ("absent", [], "No such file"),
+    ],
+)
+def test_generate_refuses_what_would_be_ignored(command, tmp_path, file, options, error):
+    args = ("--seeds", 0, "--out", tmp_path, *options)
+    command("generate", FIXTURES / f"{file}.pkl", *args, error=error)
+    assert not list(tmp_path.iterdir())
+
+
+def test_seed_lists():
+    assert parse_seeds(" 7, 1 - 3,9") == [7, 1, 2, 3, 9]
+
+
+def test_demo(command, tmp_path, monkeypatch):
+    assert "difference from TensorFlow" in command("demo", "--out", tmp_path)
+    assert pixels(tmp_path / "digits.png").shape == (256, 640)
+    assert len((demo.DATA / "digits.pkl").read_bytes()) < 10**6
+    run = tfutil.Network.run
+    monkeypatch.setattr(tfutil.Network, "run", lambda *args, **kw: run(*args, **kw) + 1e-3)
+    command("demo", "--out", tmp_path, error="more than")
+
+
+def test_an_error_is_one_line_unless_a_traceback_is_asked_for():
+    line = [sys.executable, "-m", "torchtfutil", "inspect", "absent.pkl"]
+    result = subprocess.run(line, capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    with pytest.raises(tfutil.Error):
+        main(["inspect", "absent.pkl", "--traceback"])

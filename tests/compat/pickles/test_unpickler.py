@@ -1,0 +1,118 @@
+import contextlib
+import io
+import os
+import pickle
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+from support import FIXTURES, legacy_pickle, op_source
+from torchtfutil.compat.pickles.unpickler import read_pickle
+
+import torchtfutil as tfutil
+
+SOURCE = op_source("x * tf.get_variable('w', [3]) + tf.get_variable('b', [])", x=(1, 3))
+VARIABLES = [("w", np.arange(3.0)), ("b", np.float32(1))]
+numeric = hnp.floating_dtypes() | hnp.integer_dtypes() | hnp.boolean_dtypes()
+
+
+@given(
+    hnp.arrays(numeric, hnp.array_shapes(min_dims=0, min_side=0)), st.integers(2, 5), st.booleans()
+)
+def test_arrays_come_back_bit_for_bit(array, protocol, transposed):
+    array = array.T if transposed else array
+    stored = {"array": array, "first": array.flat[0] if array.size else None, "type": array.dtype}
+    got = read_pickle(io.BytesIO(pickle.dumps(stored, protocol)), "file", trust=False)
+    for key in ("array", "first"):
+        np.testing.assert_array_equal(got[key], stored[key], strict=key == "array")
+    assert got["type"] == array.dtype
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_every_protocol_loads(protocol):
+    net = tfutil.load(legacy_pickle(SOURCE, VARIABLES, protocol))
+    assert net.run(np.ones([1, 3])).tolist() == [[1, 2, 3]]
+
+
+def test_other_classes_need_trust(tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "marker"),)
+
+    file = legacy_pickle(SOURCE, VARIABLES, extra=MakesAFolder()).getvalue()
+    with pytest.raises(tfutil.Error, match=r"mkdir.*trust=True"):
+        tfutil.load(io.BytesIO(file))
+    assert not (tmp_path / "marker").exists()
+    tfutil.load(io.BytesIO(file), trust=True)
+    assert (tmp_path / "marker").exists()
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        (VARIABLES[:1], "only in the source: b"),
+        ([*VARIABLES, ("c", 0)], "only in the file: c"),
+        ([("w", [1, 2]), ("b", 0)], r"w is \[2\] in the file but \[3\] in the source"),
+        ([*VARIABLES, ("b", 0)], "two values for b"),
+        ([("w", "abc"), ("b", 0)], "w must hold numbers"),
+    ],
+)
+def test_variables_that_do_not_fit_are_named(variables, message):
+    with pytest.raises(tfutil.Error, match=message):
+        tfutil.load(legacy_pickle(SOURCE, variables))
+
+
+def test_a_missing_component_is_not_left_at_its_initial_value(monkeypatch):
+    monkeypatch.setattr(
+        "torchtfutil.network.state.network_import_handlers",
+        [lambda state: {**state, "components": {}}],
+    )
+    with pytest.raises(tfutil.Error, match="only in the source: Painter/"):
+        tfutil.load(FIXTURES / "styled.pkl")
+
+
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        ({"version": 6}, "version 6"),
+        ({"build_func_name": "built"}, "no function 'built'.*'build'"),
+        ({"build_module_src": "def build(:"}, "SyntaxError"),
+        ({"build_module_src": "def build(x): return x"}, "must call set_shape"),
+        ({"static_kwargs": None}, "'static_kwargs'"),
+    ],
+)
+def test_bad_states(entries, message):
+    with pytest.raises(tfutil.Error, match=message):
+        tfutil.load(legacy_pickle(SOURCE, VARIABLES, **entries))
+
+
+def test_import_handlers_run_in_order_and_on_components_first():
+    seen = []
+
+    def rename(state):
+        return {**state, "name": "G"} if state["name"] == "N" else state
+
+    def note(state):
+        seen.append((state["name"], [type(each) for each in state["components"].values()]))
+        return state
+
+    tfutil.network_import_handlers.extend([rename, note])
+    try:
+        pickle.loads(pickle.dumps(tfutil.load(FIXTURES / "styled.pkl")))
+    finally:
+        tfutil.network_import_handlers.clear()
+    assert seen == [("Painter", []), ("Mapper", []), ("G", [tfutil.Network] * 2)] * 2
+
+
+def test_a_damaged_pickle_gives_an_error_or_a_network():
+    whole, chance = (FIXTURES / "critic.pkl").read_bytes(), random.Random(0)
+    for _ in range(100):
+        position = chance.randrange(1, len(whole))
+        with pytest.raises(tfutil.Error):
+            tfutil.load(io.BytesIO(whole[:position]))
+        changed = whole[:position] + bytes([chance.randrange(256)]) + whole[position + 1 :]
+        with contextlib.suppress(tfutil.Error):
+            assert isinstance(tfutil.load(io.BytesIO(changed)), tfutil.Network)

@@ -1,0 +1,163 @@
+"""All that is at stake here is a marker file in a temporary folder."""
+
+import numpy as np
+import pytest
+from support import load_source
+
+import torchtfutil as tfutil
+
+ONES = np.ones([1, 3])
+
+
+@pytest.mark.parametrize("when", ["import", "build", "handler"])
+@pytest.mark.parametrize(
+    "attempt",
+    [
+        "open(MARKER, 'w')",
+        "import os; os.mkdir(MARKER)",
+        "import pathlib; pathlib.Path(MARKER).touch()",
+        "import subprocess; subprocess.run(['touch', MARKER])",
+        "from numpy import save; save(MARKER, [1])",
+        "np.ones(1).tofile(MARKER)",
+        "getattr(np.ones(1), 'dump')(MARKER)",
+        "exec('1')",
+        "().__class__",
+        "(lambda: 0).__globals__",
+        "(i for i in ()).gi_frame",
+        "'{0.__globals__}'.format(tf.cast)",
+        "tf.constant(1).value",
+        "tf.float32.torch",
+        "tf.cast.extra = 1",
+        "type(tf)('os', None)",
+        "np.ndarray([1], object, bytes(8))",
+        "from math import __loader__ as loader; loader.load_module('os')",
+    ],
+)
+def test_reaching_outside_is_refused(attempt, when, tmp_path):
+    header = f"MARKER = {str(tmp_path / 'marker')!r}\n"
+    body = "x"
+    if when == "import":
+        header += attempt
+    elif when == "build":
+        body = f"{attempt}\nreturn x"
+    else:
+        body = f"try:\n    {attempt}\nexcept:\n    pass\nfinally:\n    return x"
+    with pytest.raises(tfutil.Error, match=r"(tried to|not supported).*stored source, line"):
+        load_source(body, header)
+    assert not list(tmp_path.iterdir())
+
+
+def test_objects_cannot_offer_numpy_an_address():
+    header = "class Memory:\n    __array_interface__ = {}\n"
+    with pytest.raises(tfutil.Error, match="defines __array_interface__"):
+        load_source("x * np.array(Memory())", header)
+    header = """
+        class Open:
+            def __getattr__(self, name):
+                return {'shape': (3,), 'typestr': '<f4', 'data': bytes(12)}
+    """
+    for value in ("Open()", "dnnlib.EasyDict(__array_interface__=Open().anything)"):
+        net = load_source(f"x * np.array({value}).ndim", header)
+        assert net.run(ONES)[0, 0] == 0  # an opaque object, not three floats
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("while True:\n    try: pass\n    except: pass", "loop turns"),
+        ("sum(range(10**12))", "loop turns"),
+        ("np.zeros([10**6, 10**6])", "bytes of arrays"),
+        ("np.ones([10**5, 1]) * np.ones(10**5)", "bytes of arrays"),
+        ("a = [[0]]\na[0] *= 10**10", "bytes of arrays"),
+        ("10 ** 10 ** 10", "bits"),
+        ("tf.get_variable('w', [10**6, 10**6])", "bytes of variables"),
+        ("build(x)", "RecursionError"),
+    ],
+)
+def test_budgets(body, message):
+    with pytest.raises(tfutil.Error, match=message):
+        load_source(f"{body}\nreturn x")
+
+
+def test_trust_lifts_the_guard(tmp_path):
+    marker = tmp_path / "marker"
+    load_source("x", f"import pathlib\npathlib.Path({str(marker)!r}).touch()", trust=True)
+    assert marker.exists()
+
+
+def test_saved_files_get_the_guard_too(tmp_path):
+    tfutil.save(load_source("x", "open", trust=True), tmp_path / "harmless")
+    tfutil.save(load_source("x * ().__class__([2])[0]", trust=True), tmp_path / "nosy")
+    assert tfutil.load(tmp_path / "harmless").run(ONES)[0, 0] == 1
+    with pytest.raises(tfutil.Error, match="trust=True"):
+        tfutil.load(tmp_path / "nosy")
+
+
+def test_what_is_never_used_is_never_refused(monkeypatch):
+    monkeypatch.setenv("GAIN", "5")
+    header = """
+        import os, sys, scipy.ndimage, matplotlib.pyplot as plt
+        from training import misc
+        sys.path.append(os.path.dirname(os.path.abspath(__file__)))
+        plt.switch_backend('agg')
+        unused = tf.contrib.layers.xavier_initializer()
+        def dead_code(a: tf.Nothing):
+            return open(undefined_name).__class__
+        if __name__ == '__main__':
+            dead_code()
+    """
+    assert load_source("x * int(os.environ.get('GAIN', 2))", header).run(ONES)[0, 0] == 2
+
+
+@pytest.mark.parametrize("trust", [False, True])
+def test_ordinary_python_keeps_its_meaning(trust):
+    header = """
+        import functools, math
+        class Base:
+            def __init__(self, start):
+                self.__total, self.items = start, [0, 0]
+            def __call__(self):
+                self.__total += 1
+                return self.__total
+        class Counter(Base):
+            def __init__(self):
+                super().__init__(0)
+        def _helper(a, *, b=2):
+            return a * b
+    """
+    body = """
+        count, table = Counter(), np.zeros([2, 3])
+        count.items[count()] += 5
+        table[1, 1:] -= 1
+        alias = table
+        alias *= 2
+        def bump():
+            nonlocal total
+            total += globals()['_helper'](1)
+        total = 0
+        bump()
+        text = '{}{n:02d}{0.real}'.replace('{}', '{0}').format(1, n=2) + f'{total}' + '%d' % 3
+        root = functools.reduce(lambda a, b: a + b, (math.sqrt(i) for i in (4, 9)))
+        return x * [count() + count.items[1], table.sum(), int(text) + root]
+    """
+    assert load_source(body, header, trust=trust).run(ONES).tolist() == [[7, -4, 102128]]
+
+
+def test_an_unsupported_name_is_not_hidden_by_a_fallback():
+    body = "try:\n    return tf.fft2d(x)\nexcept Exception:\n    return x"
+    with pytest.raises(tfutil.Error, match=r"N uses tf\.fft2d.*stored source, line 8"):
+        load_source(body)
+
+
+def test_sibling_modules_are_guarded_and_saved_with_the_network(tmp_path):
+    (tmp_path / "src/kit").mkdir(parents=True)
+    (tmp_path / "src/kit/gains.py").write_text("from .base import TWO\nSIX = 3 * TWO\n")
+    (tmp_path / "src/kit/base.py").write_bytes(b"\xef\xbb\xbfTWO = 2\r\n")
+    (tmp_path / "src/nosy.py").write_text("VALUE = open('x')\n")
+    header = "import nosy\nfrom kit import gains"
+    with pytest.raises(tfutil.Error, match=r"kit\.gains\.SIX.*source_path"):
+        load_source("x * gains.SIX", header)
+    with pytest.raises(tfutil.Error, match=r"Importing nosy failed.*open"):
+        load_source("x * nosy.VALUE", header, source_path=tmp_path / "src")
+    tfutil.save(load_source("x * gains.SIX", header, source_path=tmp_path / "src"), tmp_path / "n")
+    assert tfutil.load(tmp_path / "n").run(ONES)[0, 0] == 6

@@ -1,0 +1,35 @@
+import os
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+
+import torchtfutil as tfutil
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+pytest.register_assert_rewrite("support")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def fresh_session():
+    torch.manual_seed(0)
+    np.random.seed(0)
+    with tfutil.create_session({"device": "cpu"}) as session:
+        yield session
+
+
+def _network_fixture(name):
+    @pytest.fixture(name=name)
+    def load():
+        from support import fixture_network
+
+        return fixture_network(name)
+
+    return load
+
+
+growing, critic, styled = map(_network_fixture, ("growing", "critic", "styled"))

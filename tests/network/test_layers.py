@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+import torch
+from support import assert_close, randn
+
+import torchtfutil as tfutil
+
+
+def test_list_layers(critic):
+    summary = [(name, y.shape, [v.shape for v in held]) for name, y, held in critic.list_layers()]
+    assert summary == [
+        ("images_in", [None, 3, 8, 12], []),
+        ("Look", [None, 4, 4, 6], [(3, 3, 3, 4), (4,)]),
+        ("Spread", [None], []),
+        ("Score", [None, 2], [(24, 2)]),
+        ("scores_out", [None, 1], []),
+        ("rest", [None, 1], []),
+    ]
+
+
+def test_print_layers(styled, capsys):
+    styled.print_layers("[bold]\x1b", hide_layers_with_no_params=True)
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if line.strip(" ─")]
+    assert [row[:2] for row in rows] == [
+        ["[bold]\\x1b", "Params"],
+        ["Mapper/Dense", "28"],
+        ["Painter/start", "24"],
+        ["Painter/Block0", "148"],
+        ["Painter/Block1", "111"],
+        ["Total", "311"],
+    ]
+
+
+def test_activations_inside_a_component_are_differentiable(styled):
+    z, labels = torch.randn(2, 5, requires_grad=True), torch.randn(2, 2)
+    found = styled.get_activations(z, labels, layers=["Mapper/Dense", "images_out", "latents_in"])
+    expected = torch.tanh(torch.cat([z, labels], 1) @ styled.vars["Mapper/Dense/weight"])
+    torch.testing.assert_close(found["Mapper/Dense"], expected)
+    assert found["images_out"].shape == (2, 3, 8, 12)
+    assert torch.autograd.grad(found["Mapper/Dense"].sum(), z)[0].abs().min() > 0
+
+
+def test_activations_inside_a_branch(growing):
+    z = randn(2, 6)
+    half = growing.clone_and_update(kwargs={"last": 1}, func="growing.part")
+    found = growing.get_activations(z, None, layers=["Stage1", "Stage1/Mix"])
+    for value in found.values():
+        assert_close(value.detach().numpy(), half.run(z)[0])
+    growing.set_var("lod", np.float32(2))
+    with pytest.raises(tfutil.Error, match="Stage1/Mix of N is not computed"):
+        growing.get_activations(z, None, layers="Stage1/Mix")
+    with pytest.raises(tfutil.Error, match=r"no layer 'Stage1/mix'.*'Stage1/Mix'"):
+        growing.get_activations(z, None, layers="Stage1/mix")

@@ -1,0 +1,147 @@
+"""Helpers that the tests share."""
+
+import io
+import json
+import pickle
+import sys
+import textwrap
+from pathlib import Path
+from types import ModuleType
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+import torchtfutil as tfutil
+
+FIXTURES = Path(__file__).parent / "fixtures"
+OUTPUT_TOLERANCE = 1e-5
+GRADIENT_TOLERANCE = 1e-4
+IMPORTS = """\
+import numpy as np, tensorflow as tf, dnnlib, dnnlib.tflib as tflib
+from dnnlib.tflib.ops.fused_bias_act import fused_bias_act
+from dnnlib.tflib.ops.upfirdn_2d import *
+"""
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def fixture_network(name, device="cpu"):
+    return tfutil.load(FIXTURES / f"{name}.pkl", device=device)
+
+
+def fixture_arrays(name):
+    with np.load(FIXTURES / f"{name}.npz") as arrays:
+        return dict(arrays)
+
+
+def assert_close(got, expected, tolerance=OUTPUT_TOLERANCE, what=""):
+    """The largest difference, as a fraction of the largest expected magnitude (at least 1)."""
+    assert got.shape == expected.shape, what
+    scale = max(np.abs(expected.astype(float)).max(initial=0), 1)
+    np.testing.assert_allclose(got, expected, 0, tolerance * scale, equal_nan=False, err_msg=what)
+
+
+def assert_matches(net, recorded):
+    """`net` has the names, shapes, outputs, state and derivatives that TensorFlow recorded."""
+    about = json.loads(str(recorded["about"]))
+    assert list(net.vars) == about["vars"]
+    assert list(net.trainables) == about["trainables"]
+    assert net.input_shapes == about["input_shapes"]
+    assert net.output_shapes == about["output_shapes"]
+    inputs = [recorded[f"in{index}"] for index in range(net.num_inputs)]
+    start = tfutil.run(net.vars)
+    for number, call in enumerate(about["calls"]):
+        kwargs = call.get("kwargs", {})
+        values = {net.vars[k]: v for k, v in {**start, **call.get("set", {})}.items()}
+        tfutil.set_vars(values)
+        outputs = net.run(*inputs, return_as_list=True, **kwargs)
+        assert f"{number}/out{len(outputs)}" not in recorded
+        for index, got in enumerate(outputs):
+            assert got.dtype == recorded[f"{number}/out{index}"].dtype
+            assert_close(got, recorded[f"{number}/out{index}"], what=f"call {number}")
+        for name in net.vars.keys() - net.trainables.keys():
+            assert_close(net.get_var(name), recorded[f"{number}/var/{name}"], what=name)
+        if f"{number}/grad1" in recorded:
+            tfutil.set_vars(values)
+            for key, got in _derivatives(net, inputs, kwargs).items():
+                assert_close(got, recorded[f"{number}/{key}"], GRADIENT_TOLERANCE, key)
+    tfutil.set_vars({net.vars[name]: value for name, value in start.items()})
+
+
+def _derivatives(net, arrays, kwargs):
+    inputs = [torch.tensor(each, device=net.device, requires_grad=True) for each in arrays]
+    leaves = [*inputs, *net.trainables.values()]
+
+    def gradients(terms):
+        loss = sum(terms) + 0 * inputs[0].sum()
+        return torch.autograd.grad(loss, leaves, create_graph=True, materialize_grads=True)
+
+    outputs = net.get_output_for(*inputs, return_as_list=True, **kwargs)
+    first = gradients(y.float().sin().sum() for y in outputs if y.is_floating_point())
+    second = gradients(g.square().sum() for g in first[: len(inputs)])
+    flat = [torch.cat([g.reshape(-1) for g in each]).numpy(force=True) for each in (first, second)]
+    return {"grad1": flat[0], "grad2": flat[1]}
+
+
+def assert_parity(source, func, shapes, **options):
+    """The parity helper: run TF1 source in tensorflow-cpu, pickle it there, and compare ours."""
+    from recording import record  # imports TensorFlow, which takes seconds
+
+    pickled, recorded = record(source, func, shapes, **options)
+    assert_matches(tfutil.load(io.BytesIO(pickled), device="cpu"), recorded)
+
+
+def assert_op_parity(body, gradients=True, **shapes):
+    """`body` is an expression, or statements with a return. Only `x` has a free batch size."""
+    assert_parity(op_source(body, **shapes), "build", shapes.values(), gradients=gradients)
+
+
+def op_source(body, header="", **shapes):
+    static = {k: [None, *v[1:]] if k == "x" else list(v) for k, v in shapes.items()}
+    lines = [f"{name}.set_shape({shape})" for name, shape in static.items()]
+    lines.append(textwrap.dedent(body) if "return " in body else f"return {body}")
+    function = f"def build({', '.join(shapes)}, **kwargs):\n"
+    return (
+        IMPORTS
+        + textwrap.dedent(header)
+        + "\n"
+        + function
+        + textwrap.indent("\n".join(lines), "    ")
+    )
+
+
+def legacy_pickle(source, variables=(), protocol=4, **entries):
+    """A pickle of one network, as the Progressive GAN library would write it."""
+    state = {
+        "version": 2,
+        "name": "N",
+        "static_kwargs": {},
+        "build_module_src": source,
+        "build_func_name": "build",
+        "variables": list(variables),
+        **entries,
+    }
+    module = ModuleType("tfutil")
+    module.Network = type("Network", (), {"__module__": "tfutil", "__getstate__": lambda _: state})
+    with mock.patch.dict(sys.modules, tfutil=module):
+        return io.BytesIO(pickle.dumps(module.Network(), protocol))
+
+
+def load_source(body, header="", variables=(), **options):
+    """A network of one input `x`, [None, 3], loaded from a pickle and so under the guard."""
+    source = op_source(body, header, x=(1, 3))
+    return tfutil.load(legacy_pickle(source, variables), device="cpu", **options)
+
+
+def randn(*shape, seed=0):
+    return np.random.RandomState(seed).standard_normal(shape).astype(np.float32)
+
+
+def assert_same_variables(a, b):
+    assert list(a.vars) == list(b.vars)
+    assert list(a.trainables) == list(b.trainables)
+    for name in a.vars:
+        assert a.vars[name].dtype == b.vars[name].dtype
+        assert a.get_var(name).tobytes() == b.get_var(name).tobytes(), name

@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+import torch
+from support import assert_close, assert_matches, fixture_arrays, fixture_network, needs_cuda, randn
+from torch_networks import Classifier, nested
+
+import torchtfutil as tfutil
+
+pytestmark = needs_cuda
+QUIET = {"randomize_noise": False}
+
+
+@pytest.fixture(autouse=True)
+def full_precision():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.mark.parametrize("case", ["growing", "critic", "styled"])
+def test_matches_tensorflow(case):
+    assert_matches(fixture_network(case, "cuda"), fixture_arrays(case))
+
+
+def test_to_moves_the_same_tensors_and_saving_brings_them_back(styled, tmp_path):
+    expected, tensors = styled.run(randn(2, 5), None, **QUIET), styled.vars
+    styled.to("cuda")
+    assert all(tensor.is_cuda and styled.vars[name] is tensor for name, tensor in tensors.items())
+    assert_close(styled.run(randn(2, 5), None, **QUIET), expected)
+    tfutil.save(styled, tmp_path / "net")
+    np.testing.assert_array_equal(
+        tfutil.load(tmp_path / "net").run(randn(2, 5), None, **QUIET), expected
+    )
+
+
+def test_float16_layers_are_float16():
+    net = fixture_network("styled", "cuda")
+    found = net.get_activations(randn(2, 5), None, layers="Painter/Block1", dtype="float16")
+    assert found["Painter/Block1"].dtype == torch.float16
+    half, full = (
+        net.run(randn(2, 5), None, dtype=each, **QUIET) for each in ("float16", "float32")
+    )
+    assert_close(half, full, tolerance=1e-2)
+
+
+def test_towers_on_every_gpu():
+    net, towers = fixture_network("styled", "cuda"), torch.cuda.device_count() + 1
+    assert_close(
+        net.run(randn(9, 5), None, num_gpus=towers, **QUIET), net.run(randn(9, 5), None, **QUIET)
+    )
+
+
+@pytest.mark.parametrize("func", [Classifier, nested])
+def test_torch_kinds(func):
+    net = tfutil.Network("N", func, input_shapes=[[None, 3]])
+    expected = net.run(randn(2, 3))
+    assert net.to("cuda").clone().device.type == "cuda"
+    assert_close(net.run(randn(2, 3)), expected)
