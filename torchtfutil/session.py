@@ -157,6 +157,17 @@ def run_in_session(session: Session, *args: Any, **kwargs: Any) -> Any:
     return session.run(*args, **kwargs)
 
 
+def current_value(setting: Any, name: str) -> float:
+    """What stands for a placeholder here, such as a learning rate: read anew at each step."""
+    value = setting() if callable(setting) else setting
+    try:
+        return float(value.detach() if isinstance(value, torch.Tensor) else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Error(
+            f"{name} must be a number, a tensor or a callable that gives one, not {value!r}."
+        ) from error
+
+
 def checked_device(device: torch.device | str | int | None) -> torch.device:
     """`None` is the session's device."""
     if device is None:

@@ -116,6 +116,8 @@ def init_uninited_vars(vars: Iterable[torch.Tensor] | None = None) -> None:
 
 def set_vars(var_to_value_dict: Mapping[torch.Tensor | None, Any]) -> None:
     """Set variables in place: all of them, or none if a value does not fit. Skips `None` keys."""
+    if not isinstance(var_to_value_dict, Mapping):
+        raise Error("set_vars takes a dict from variables to their new values.")
     pairs = enumerate(var_to_value_dict.items())
     assign(
         (f"entry {i}", variable, value) for i, (variable, value) in pairs if variable is not None

@@ -31,8 +31,6 @@ softplus = tf("nn.softplus", "math.softplus")(activation("Softplus", F.softplus)
 @tf("nn.leaky_relu")
 def leaky_relu(features: Any, alpha: Any = 0.2, name: str | None = None) -> Tensor:
     x = convert(features)
-    if isinstance(alpha, Tensor):
-        return arithmetic.maximum(x * alpha, x, name, op="LeakyRelu")
     args = (x, as_number(alpha))
     return emit("LeakyRelu", F.leaky_relu, *args, shape=x.static_shape, dtype=x.dtype, name=name)
 

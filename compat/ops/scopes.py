@@ -45,7 +45,7 @@ class VariableScope(Exposed):
 def get_variable_scope() -> VariableScope:
     trace = graph.current()
     if trace.variable_scope is None:
-        trace.variable_scope = VariableScope(trace.store.network_name, reuse=trace.device is None)
+        trace.variable_scope = VariableScope(trace.store.network_name, reuse=not trace.is_template)
     return trace.variable_scope
 
 

@@ -36,7 +36,7 @@ def get_variable(
     trace, scope = graph.current(), get_variable_scope()
     store, name = trace.store, join_path(scope.local_name, f"{name}")
     dims = shapes.as_shape(shape)
-    if trace.device is not None and name not in trace.initializers:
+    if trace.is_template and name not in trace.initializers:
         initializer = scope.initializer if initializer is None else initializer
         if initializer is None or callable(initializer):
             dtype = dtypes.as_dtype(dtype or scope.dtype)
@@ -47,7 +47,7 @@ def get_variable(
         if (count := shapes.element_count(dims)) is None:
             raise ValueError(f"the shape of variable {name} is not fully known: {dims}")
         trace.initializers[name] = start
-        if not store.has_variable(name):
+        if trace.device is not None and not store.has_variable(name):
             supervisor.spend(supervisor.VARIABLE_BYTES, count * dtype.size)
             with torch.inference_mode(False):
                 memory = torch.empty(dims, dtype=dtype.torch, device=trace.device)  # type: ignore[arg-type]

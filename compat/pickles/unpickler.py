@@ -133,6 +133,8 @@ class _Unpickler(pickle.Unpickler):
         parts = module.split(".")
         if name == "Network" and (parts[-1] in ("tfutil", "network") or "tflib" in parts):
             return StoredNetwork
+        if (module, name) == ("torchtfutil.network.network", "trusted_network"):
+            return _Function(StoredNetwork)  # here only the caller can give trust
         if name == "EasyDict":
             return _EasyDict
         if name in _TENSORFLOW and parts[0] in ("tensorflow", "torchtfutil"):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
@@ -56,22 +56,29 @@ def slots(kwargs: dict[str, Any]) -> list[Slot]:
     return found
 
 
-def freeze(value: Any) -> Hashable:
-    """Equal only for values that source cannot tell apart: `1`, `1.0` and `True` all differ."""
+def freeze(value: Any, by_identity: bool = False) -> Hashable:
+    """Equal only for values that source cannot tell apart: `1`, `1.0` and `True` all differ.
+
+    An object of unknown type may have changed unseen, so it equals nothing unless `by_identity`.
+    """
     kind: Any = type(value)
     if isinstance(value, dict):
-        return kind, tuple((freeze(key), freeze(each)) for key, each in value.items())
-    if isinstance(value, list | tuple):
-        return kind, tuple(map(freeze, value))
+        return kind, freeze(list(value.items()), by_identity)
+    if isinstance(value, list | tuple | set):
+        return kind, tuple(freeze(each, by_identity) for each in value)
     if kind in (float, complex, Dimension, TensorShape, slice):
         return kind, repr(value)  # which tells 0.0 from -0.0, and NaN equals itself
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         return kind, value.dtype, value.shape, value.tobytes()
-    if kind is set:
-        return kind, frozenset(map(freeze, value))
     if isinstance(value, _IMMUTABLE):
         return kind, value
-    return object()  # it may have changed unseen, so no earlier trace serves
+    return _Identity(id(value), value) if by_identity else object()
+
+
+@dataclass(frozen=True)
+class _Identity:
+    address: int
+    keeps_alive: Any = field(compare=False)
 
 
 _PLAIN_MODULES = ("builtins", "collections", "torchtfutil")
@@ -86,4 +93,4 @@ def _is_numeric_array(value: Any) -> bool:
 
 
 def _input_dtype(dtype: DType) -> DType:
-    return dtypes.float32 if dtype.is_floating else dtypes.int32 if dtype.is_integer else dtype
+    return dtypes.float32 if dtype.is_floating else dtype

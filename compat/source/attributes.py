@@ -82,7 +82,8 @@ def _may_read(owner: Any, kind: type, name: str) -> bool:
     if issubclass(kind, Exposed):
         return name in kind.EXPOSED
     if _belongs_to_source(owner.__self__ if kind is super else owner):
-        return not name.startswith("__") or name in ("__init__", "__call__", "__name__", "__doc__")
+        is_internal = name.startswith("__") or name == "mro"
+        return not is_internal or name in ("__init__", "__call__", "__name__", "__doc__")
     if kind in CONTAINERS:
         return not name.startswith("__")
     return any(issubclass(kind, kinds) and name in allowed for kinds, allowed in _BY_TYPE)

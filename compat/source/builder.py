@@ -1,6 +1,7 @@
 """The builder and body of networks that come from TensorFlow 1 source."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,7 +17,7 @@ from torchtfutil.easydict import EasyDict
 from torchtfutil.errors import Error
 from torchtfutil.names import is_within
 from torchtfutil.network import probing
-from torchtfutil.network.body import Body, Builder, Layer, Signature
+from torchtfutil.network.body import Body, Builder, Layer, Outputs, Signature
 from torchtfutil.network.layers import Operation, group_into_layers
 from torchtfutil.network.network import Network, wrap
 from torchtfutil.variables import assign
@@ -32,6 +33,7 @@ _KNOWN_ENTRIES = (
 class SourceBuilder(Builder):
     def __init__(self, function: SourceFunction, state: Mapping[str, Any] | None = None) -> None:
         self.function, self.func_name = function, function.name
+        self.lifts_guard = function.trusted
         self._extra_entries = {k: v for k, v in (state or {}).items() if k not in _KNOWN_ENTRIES}
 
     def build(
@@ -91,6 +93,11 @@ class SourceBody(Body):
     def is_trainable(self, name: str) -> bool:
         return self.module.is_trainable(name)
 
+    def call(
+        self, inputs: Sequence[torch.Tensor], kwargs: Mapping[str, Any], inference: bool
+    ) -> Outputs:
+        return self.module(*inputs, **kwargs)
+
     @torch.no_grad()
     def reset(self, names: Collection[str]) -> None:
         module = self.module
@@ -108,7 +115,19 @@ class SourceBody(Body):
         return group_into_layers(operations, network.trainables)
 
     @contextmanager
-    def recording(self, layers: Iterable[str], found: dict[str, torch.Tensor]) -> Iterator[None]:
+    def recording(
+        self, layers: Sequence[str], kwargs: Mapping[str, Any], found: dict[str, torch.Tensor]
+    ) -> Iterator[None]:
+        programs = self.module.template, self.module.plan(kwargs)[0]
+        for name in layers:
+            listed, called = (_numbered_alike(name, program) for program in programs)
+            if listed and listed != called:
+                raise Error(
+                    f"Layer {name} of {self.module.network_name} is one of several scopes of that "
+                    "name, and this call numbers them differently than list_layers does. Ask for "
+                    "a layer with a name of its own."
+                )
+
         def keep(path: str, value: torch.Tensor) -> None:
             found.update({name: value for name in layers if is_within(path, name)})
 
@@ -118,9 +137,20 @@ class SourceBody(Body):
         finally:
             observer.reset(token)
 
+    def rename(self, name: str) -> None:
+        self.module.network_name = name
+
     def adopt(self, fresh: "SourceBody") -> None:
-        self.module.replace_arguments(fresh.static_kwargs)
+        self.module.redefine(fresh.module.function, fresh.static_kwargs)
         self.static_kwargs = self.module.static_kwargs
+
+
+def _numbered_alike(layer: str, program: tracer.Program) -> list[str]:
+    """The operations in `Up`, `Up_1`, `Up_2` and so on, if `layer` is one of such a series."""
+    series = re.compile(re.escape(re.sub(r"_\d+$", "", layer)) + r"(_\d+)?/")
+    matches = [match for path, _, _ in program.log if (match := series.match(path))]
+    is_series = {bool(match[1]) for match in matches} == {False, True}
+    return [match.string for match in matches] if is_series else []
 
 
 def _as_constant(value: Any) -> Any:

@@ -113,7 +113,7 @@ class SourceFunction:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SourceFunction.from_state, (self.state(),)
+        return SourceFunction.from_state, (self.state(), self.trusted)
 
 
 _FUNCTIONS = (FunctionType, functools.partial)

@@ -20,6 +20,8 @@ from torchtfutil.compat.trace.tensor import Tensor, Variable
 from torchtfutil.errors import Error
 
 LEGACY_PACKAGES = ("tensorflow", "dnnlib", "tfutil")
+# Standard modules that are often called at import, to no effect on a network.
+_HARMLESS = ("argparse", "logging", "re", "time", "typing")
 
 
 class Facade(StandIn):
@@ -77,6 +79,13 @@ class SourceModule(StandIn):
     def tick(self) -> bool:
         supervisor.spend(supervisor.STEPS)
         return True
+
+    def caught(self) -> None:
+        """A handler may not swallow a refusal, an interrupt, or the end of stack or memory."""
+        self.tick()
+        error = sys.exception()
+        if isinstance(error, RecursionError | MemoryError | KeyboardInterrupt):
+            raise error
 
     def attribute(self, owner: Any, name: str) -> Any:
         if self.importer.trusted and not isinstance(owner, StandIn):
@@ -146,7 +155,7 @@ class Importer:
         if name not in self._loaded:
             is_standard = root in sys.stdlib_module_names
             if is_standard or not self._load_sibling(name):
-                self._loaded[name] = self._outside(name, may_wait=not is_standard)
+                self._loaded[name] = self._outside(name, root in _HARMLESS or not is_standard)
         return self._loaded[name]
 
     def from_table(self, name: str) -> Any:

@@ -105,6 +105,8 @@ class _Rewriter(ast.NodeTransformer):
         statements = []
         for alias in node.names:
             name = alias.name if alias.asname else alias.name.partition(".")[0]
+            if name != alias.name:
+                statements.append(_statement(_guard("import_module", node, alias.name)))
             module = _guard("import_module", node, name)
             statements.append(_assign(alias.asname or name, module, node))
         return statements
@@ -119,9 +121,9 @@ class _Rewriter(ast.NodeTransformer):
         return statements
 
     def _ticking(self, node: Any) -> ast.AST:
-        """A tick also raises again a refusal that a handler has just caught."""
         self.generic_visit(node)
-        node.body.insert(0, _statement(_guard("tick", node)))
+        method = "caught" if isinstance(node, ast.ExceptHandler) else "tick"
+        node.body.insert(0, _statement(_guard(method, node)))
         return node
 
     visit_For = visit_While = visit_FunctionDef = visit_ExceptHandler = _ticking

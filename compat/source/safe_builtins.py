@@ -38,6 +38,7 @@ def guarded_builtins(module_globals: dict[str, Any]) -> dict[str, Any]:
         # NumPy's C code imports its own helpers through the caller's built-ins. Returning
         # nothing serves it, because it then looks in sys.modules.
         "__import__": lambda *args, **kwargs: None,
+        "BaseException": Exception,
         "getattr": _getattr,
         "globals": own_globals,
         "hasattr": lambda owner, name: _getattr(owner, name, _MISSING) is not _MISSING,

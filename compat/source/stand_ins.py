@@ -40,8 +40,9 @@ class Inert(StandIn):
             self.use()
         return self
 
+    __getitem__ = __call__
     __hash__ = object.__hash__
-    __bool__ = __iter__ = __len__ = __getitem__ = __setitem__ = __contains__ = use
+    __bool__ = __iter__ = __len__ = __setitem__ = __contains__ = use
     __int__ = __float__ = __index__ = __neg__ = __array__ = __enter__ = __exit__ = use
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __str__ = __instancecheck__ = use
 

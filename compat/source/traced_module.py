@@ -21,11 +21,9 @@ from torchtfutil.arrays import as_tensor
 from torchtfutil.easydict import EasyDict
 from torchtfutil.errors import Error, suggestion, warn
 from torchtfutil.network import inputs as input_checks
-from torchtfutil.network.body import Outputs
+from torchtfutil.network.body import CUSTOMARY_ARGUMENTS, Outputs
 
 MAX_CACHED_TRACES = 16
-# Scripts pass these to every network, whether or not it has a use for them.
-_CUSTOMARY_ARGUMENTS = ("is_training", "is_validation")
 
 #: While set, is given the path and value of each operation that runs.
 observer: ContextVar[Callable[[str, torch.Tensor], None] | None] = ContextVar(
@@ -47,7 +45,7 @@ class TracedModule(GraphStore):
         super().__init__(name)
         self.function, self.static_kwargs = function, EasyDict(kwargs)
         self.component_names: dict[str, str] = {}  # key in `components` to network name
-        self._template: Program | None = None
+        self._template: tuple[Hashable, Program] | None = None
         self._programs: OrderedDict[Hashable, Program | None] = OrderedDict()
 
     def forward(self, *inputs: Any, **dynamic_kwargs: Any) -> Outputs:
@@ -60,22 +58,23 @@ class TracedModule(GraphStore):
             outputs = program.block(Context(self, device, observer.get()), *tensors, *extras)
         except StepFailure as failure:
             raise Error(self._explain(failure, tensors)) from failure.cause
+        # An output may be a view of a variable or a constant, and callers work in place.
+        outputs = tuple(y.clone(memory_format=torch.contiguous_format) for y in outputs)
         return outputs if program.returns_tuple else outputs[0]
 
     @property
     def template(self) -> Program:
-        if self._template is None:
-            self.build(torch.device("cpu"))  # the variables exist already, so none is made there
-        assert self._template is not None
-        return self._template
+        if self._template is None or self._template[0] != self._fingerprint():
+            return self.build(None)
+        return self._template[1]
 
-    def build(self, device: torch.device) -> None:
-        """Trace the template, which creates the variables without giving them values."""
+    def build(self, device: torch.device | None) -> Program:
+        """Trace the template. Given a device, it creates the variables there, without values."""
         with supervisor.supervised(self.network_name, self.function.trusted):
             handles = self.component_handles()
             unknown = [Slot(None, dtypes.float32)] * len(self.function.input_names)
-            kwargs = dict(self.static_kwargs)
-            template = tracer.record(Trace(self, device), self.function, unknown, kwargs, handles)
+            trace, kwargs = Trace(self, is_template=True, device=device), dict(self.static_kwargs)
+            template = tracer.record(trace, self.function, unknown, kwargs, handles)
             self._keep_components(handles)
         for x in (*template.inputs, *template.outputs):
             if x.static_shape is None:
@@ -83,11 +82,11 @@ class TracedModule(GraphStore):
                     f"The shape of {tracer.describe(x).name} in {self.network_name} is unknown. "
                     "The build function must call set_shape on it."
                 )
-        self._template = template
+        self._template = self._fingerprint(), template
+        return template
 
-    def replace_arguments(self, kwargs: Mapping[str, Any]) -> None:
-        self.static_kwargs, self._template = EasyDict(kwargs), None
-        self._programs.clear()
+    def redefine(self, function: SourceFunction, kwargs: Mapping[str, Any]) -> None:
+        self.function, self.static_kwargs = function, EasyDict(kwargs)
 
     def plan(self, dynamic_kwargs: Mapping[str, Any]) -> tuple[Program, list[Any]]:
         """The program for a call, and the (value, dtype) of each argument that is its input."""
@@ -133,7 +132,7 @@ class TracedModule(GraphStore):
 
     def _top_level_program(self, kwargs: dict[str, Any], has_array_inputs: bool) -> Program:
         for name in kwargs:
-            if name not in _CUSTOMARY_ARGUMENTS and not self.mentions(name):
+            if name not in CUSTOMARY_ARGUMENTS and not self.mentions(name):
                 hint = suggestion(name, (word for word in self.function.words if "_" in word))
                 warn(f"{name} has no effect: the source of {self.network_name} lacks it.{hint}")
         slots = [Slot(x.static_shape, x.dtype) for x in self.template.inputs]
@@ -157,7 +156,7 @@ class TracedModule(GraphStore):
     def _fingerprint(self) -> Hashable:
         """Users change `static_kwargs` in place, a component's too."""
         children = tuple(child._fingerprint() for child in self.children_by_name().values())
-        return arguments.freeze(self.static_kwargs), children
+        return self.function, arguments.freeze(self.static_kwargs, by_identity=True), children
 
     def component_handles(self) -> EasyDict:
         names = self.component_names.items()

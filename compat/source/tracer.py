@@ -51,7 +51,7 @@ def record(
             return trace.input("argument", value.shape, value.dtype)
         return value.copy() if isinstance(value, np.ndarray | set) else value
 
-    is_template = trace.device is not None
+    is_template = trace.is_template
     with graph.tracing(trace):
         pairs = zip(function.input_names, input_slots, strict=True)
         inputs = [trace.input(name, slot.shape, slot.dtype) for name, slot in pairs]

@@ -9,6 +9,10 @@ class Exposed:
     __slots__ = ()
     EXPOSED: ClassVar[frozenset[str]] = frozenset()
 
+    def __setstate__(self, state: object) -> None:
+        # Some are shared by the whole process, so a pickle must not write into them.
+        raise TypeError(f"a {type(self).__name__} takes no pickled state")
+
 
 def names(text: str) -> frozenset[str]:
     return frozenset(text.split())

@@ -70,6 +70,7 @@ class Trace:
     """The state of one call of a build function."""
 
     store: GraphStore
+    is_template: bool = False
     device: torch.device | None = None  # where new variables go; None if none may be created
     block: BlockBuilder = field(default_factory=lambda: BlockBuilder(None))
     name_scope: str = ""

@@ -138,3 +138,29 @@ def test_a_tf1_function_object_is_read_as_text_too():
     import growing
 
     assert tfutil.Network("D", growing.discriminator).output_names == ["scores_out", "rest"]
+
+
+def test_a_module_inside_a_function_is_not_trained_by_building_or_running():
+    def outer(x, components):
+        if not components:
+            components.inner = tfutil.Network("Inner", Classifier, **SHAPES)
+        return components.inner(x)
+
+    net = tfutil.Network("N", outer, **SHAPES)
+    net.run(X, is_validation=True)
+    assert net.get_var("Inner/norm.num_batches_tracked") == 0
+    net.run(X, is_training=True)
+    assert net.get_var("Inner/norm.num_batches_tracked") == 1
+
+
+def test_layers_made_inside_a_function_are_pointed_out():
+    with pytest.warns(tfutil.NetworkWarning, match="did not get from get_variable"):
+        tfutil.Network("N", lambda x: nn.Linear(3, 2)(x), **SHAPES)
+
+
+def test_a_clone_keeps_what_was_changed_in_the_module():
+    net = KINDS["instance"]()
+    net.module.double().requires_grad_(False).norm.eval()
+    for twin in (net.clone(), pickle.loads(pickle.dumps(net))):
+        assert (len(twin.trainables), twin.module.norm.training) == (6, False)
+        assert twin.run(X).dtype == np.float64

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from support import assert_close, randn
+from support import assert_close, load_source, randn
 
 import torchtfutil as tfutil
 
@@ -51,3 +51,16 @@ def test_activations_inside_a_branch(growing):
         growing.get_activations(z, None, layers="Stage1/Mix")
     with pytest.raises(tfutil.Error, match=r"no layer 'Stage1/mix'.*'Stage1/Mix'"):
         growing.get_activations(z, None, layers="Stage1/mix")
+
+
+def test_a_repeated_scope_is_refused_where_its_number_would_mislead():
+    body = """
+        for _ in range(2 if kwargs.get('is_template_graph') else kwargs.get('times', 2)):
+            with tf.name_scope('Up'):
+                x = 2 * x
+        return x
+    """
+    net = load_source(body)
+    assert net.get_activations(np.ones([1, 3]), layers="Up_1")["Up_1"][0, 0] == 4
+    with pytest.raises(tfutil.Error, match="numbers them differently"):
+        net.get_activations(np.ones([1, 3]), layers="Up", times=1)

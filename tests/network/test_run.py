@@ -162,3 +162,15 @@ def test_one_minibatch_is_alive_at_a_time_and_the_callers_array_is_safe():
     net = tfutil.Network("N", double, input_shapes=[[None, 3]])
     assert_close(net.run(x, minibatch_size=2), 2 * randn(6, 3))
     np.testing.assert_array_equal(x, randn(6, 3))
+
+
+def test_an_output_without_a_batch_axis_is_never_joined():
+    net = tfutil.Network("R", nn.GRU(2, 3, batch_first=True), input_shapes=[[None, None, 2]])
+    assert net.run(randn(4, 5, 2))[1].shape == (1, 4, 3)
+    for each, x in ((net, randn(4, 5, 2)), (load_source("x, tf.ones([2])"), randn(4, 3))):
+        with pytest.raises(tfutil.Error, match=r"Output 1 .* cannot be joined"):
+            each.run(x, minibatch_size=2)
+
+
+def test_an_input_transform_gets_zeros_for_none(growing):
+    assert_close(growing.run(Z / 2, None, input_transform=lambda z, y: (2 * z, 2 * y)), IMAGES)

@@ -41,3 +41,7 @@ def nested(features, components, **kwargs):
         components.inner = tfutil.Network("Inner", perceptron, input_shapes=[[None, 3]], **kwargs)
     gain = tfutil.get_variable("gain", [2], initializer=nn.init.ones_)
     return components.inner(features, **kwargs) * gain
+
+
+def stack(activation):
+    return nn.Sequential(nn.Linear(3, 2), activation())

@@ -133,7 +133,7 @@ def test_a_network_can_replace_the_file_that_it_came_from(critic, tmp_path):
         (b"", "is empty"),
         (b"\n\n<!DOCTYPE html>", "is a web page"),
         (b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
-        (b"PK\x03\x04", "neither a pickle nor"),
+        (b"PK\x03\x04", "neither a pickle"),
         (b"\x80\x03]q\x00.", "list with no network"),
         ((FIXTURES / "critic.pkl").read_bytes()[:-99], "is cut off"),
         ((FIXTURES / "format_v1.safetensors").read_bytes()[:-1], "damaged or cut-off"),
@@ -158,3 +158,11 @@ def test_bad_arguments(tmp_path):
     ]:
         with pytest.raises(tfutil.Error, match=message):
             tfutil.load(path, **options)
+
+
+def test_a_class_among_the_arguments_is_saved_by_name(tmp_path):
+    net = tfutil.Network("N", "torch_networks.stack", activation=torch.nn.Tanh, **SHAPES)
+    tfutil.save(net, tmp_path / "net")
+    with pytest.raises(tfutil.Error, match="importing that runs code"):
+        tfutil.load(tmp_path / "net")
+    assert tfutil.load(tmp_path / "net", trust=True).static_kwargs == {"activation": torch.nn.Tanh}

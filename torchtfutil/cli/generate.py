@@ -3,6 +3,7 @@
 import enum
 import math
 import re
+import secrets
 from typing import Annotated, Any
 
 import numpy as np
@@ -68,8 +69,8 @@ def generate(
         random = np.random.RandomState(seed)
         latents = random.standard_normal([1, *generator.input_shape[1:]])  # type: ignore[list-item]
         set_vars({each: random.standard_normal(tuple(each.shape)) for each in noise_variables})
-        if noise is not Noise.RANDOM:
-            torch.manual_seed(seed)  # for networks that draw random numbers of their own
+        # For networks that draw random numbers of their own.
+        torch.manual_seed(secrets.randbits(63) if noise is Noise.RANDOM else seed)
         picture = _picture(
             generator, generator.run(latents, *labels, return_as_list=True, **kwargs)
         )

@@ -1,7 +1,7 @@
 """What `Network` needs from each kind of build function."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,6 +13,9 @@ from torchtfutil.easydict import EasyDict
 
 if TYPE_CHECKING:
     from torchtfutil.network.network import Network
+
+# Scripts pass these to every network, whether or not it has a use for them.
+CUSTOMARY_ARGUMENTS = ("is_training", "is_validation")
 
 Outputs = torch.Tensor | tuple[torch.Tensor, ...]
 
@@ -71,9 +74,13 @@ class Body(ABC):
 
     @abstractmethod
     def recording(
-        self, layers: Iterable[str], found: dict[str, torch.Tensor]
+        self, layers: Sequence[str], kwargs: Mapping[str, Any], found: dict[str, torch.Tensor]
     ) -> AbstractContextManager[Any]:
         """A block in which calls put the outputs of these layers into `found`."""
+
+    @abstractmethod
+    def rename(self, name: str) -> None:
+        """The name is for messages."""
 
     @abstractmethod
     def adopt(self, fresh: Any) -> None:
@@ -83,16 +90,18 @@ class Body(ABC):
         """`own_vars`, and those that `adopt` set aside."""
         return self.own_vars()
 
+    @abstractmethod
     def call(
         self, inputs: Sequence[torch.Tensor], kwargs: Mapping[str, Any], inference: bool
     ) -> Outputs:
-        return self.module(*inputs, **kwargs)
+        """`inference` is set by `run`."""
 
 
 class Builder(ABC):
     """A build function in a form that can be built again, and stored."""
 
     func_name: str
+    lifts_guard = False
 
     @abstractmethod
     def build(
@@ -121,4 +130,4 @@ class Resolver:
     """Set by `torchtfutil.resolver`, so that the core need not import the compat layer."""
 
     from_func: Callable[[Any, dict[str, Any], Builder | None], Builder]
-    from_state: Callable[[Mapping[str, Any]], Builder]
+    from_state: Callable[[Mapping[str, Any], bool], Builder]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchtfutil.errors import Error, counted, listing, warn
+from torchtfutil.session import current_value
 from torchtfutil.variables import assign
 
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ def moving_average(
     @torch.no_grad()
     def update(beta: Any = default, beta_nontrainable: Any = default_nontrainable) -> None:
         values, trainables = source.vars, target.trainables
-        kept = [float(each() if callable(each) else each) for each in (beta_nontrainable, beta)]
+        kept = [current_value(beta_nontrainable, "beta_nontrainable"), current_value(beta, "beta")]
         for name, variable in target.vars.items():
             if name not in values:
                 continue

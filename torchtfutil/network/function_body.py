@@ -1,7 +1,7 @@
 """Networks made from a torch function that calls `get_variable`."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchtfutil import scopes, variables
 from torchtfutil.easydict import EasyDict
-from torchtfutil.errors import Error
+from torchtfutil.errors import Error, counted, warn
 from torchtfutil.names import is_within, join_path
 from torchtfutil.network import probing
 from torchtfutil.network.body import Body, Layer, Outputs, Signature
@@ -19,6 +19,9 @@ from torchtfutil.variable_store import VariableStore
 if TYPE_CHECKING:
     from torchtfutil.network.network import Network
     from torchtfutil.network.torch_builder import TorchBuilder
+
+# Passed to a function that names them.
+_OFFERED = ("is_template_graph", "components")
 
 
 class FunctionModule(VariableStore):
@@ -36,13 +39,10 @@ class FunctionModule(VariableStore):
         self, inputs: Sequence[torch.Tensor], dynamic_kwargs: Mapping[str, Any], is_template: bool
     ) -> Outputs:
         signature = inspect.signature(self.function)
-        offered = {"is_template_graph": is_template, "components": self.components}
+        offered = dict(zip(_OFFERED, (is_template, self.components), strict=True))
         kwargs = {**self.static_kwargs, **dynamic_kwargs}
         kwargs.update({key: offered[key] for key in offered if key in signature.parameters})
-        try:
-            signature.bind(*inputs, **kwargs)
-        except TypeError as error:
-            raise Error(f"The arguments do not fit {self.network_name}: {error}.") from error
+        probing.check_arguments(self.network_name, signature.bind, *inputs, **kwargs)
         outer = scopes.get_variable_scope()
         root = "" if outer._store is None else join_path(outer.name_scope, self.network_name)
         reuse = scopes.AUTO_REUSE if is_template else True
@@ -66,13 +66,13 @@ class FunctionBody(Body):
         module.components.update(components)
         self.static_kwargs, self.components = module.static_kwargs, module.components
         self._inputs = probing.input_templates(
-            name, builder.func, kwargs, builder.input_shapes, builder.dtypes()
+            name, builder.func, {*kwargs, *_OFFERED}, builder.input_shapes, builder.dtypes()
         )
 
         def call(zeros: list[torch.Tensor]) -> Any:
             return probing.describe_outputs(name, module.evaluate(zeros, {}, is_template=True))
 
-        with scopes.entered(scopes.VariableScope()), _components_preserved(components):
+        with scopes.entered(scopes.VariableScope()), _ParameterWatcher() as watcher:
             small, large = probing.probe(name, self._inputs, device, call)
         self._outputs = list(map(probing.generalize, small, large))
         self._names = list(module.variables())
@@ -84,6 +84,12 @@ class FunctionBody(Body):
             if component.name in module.children_by_name():
                 raise Error(f"{name} has two components named {component.name}; rename one.")
             module.add_child(component.name, component.to(device).module)
+        if strays := watcher.seen.keys() - set(map(id, module.parameters())):
+            warn(
+                f"{name} uses {counted(len(strays), 'parameter')} that it did not get from "
+                "get_variable, which will not be trained, copied or saved with it. Put layers of "
+                "torch.nn into an nn.Module, and build the network from that."
+            )
 
     def signature(self, dynamic_kwargs: Mapping[str, Any] | None = None) -> Signature:
         return Signature(self._inputs, self._outputs)
@@ -99,6 +105,12 @@ class FunctionBody(Body):
 
     def is_trainable(self, name: str) -> bool:
         return self.module.is_trainable(name)
+
+    def call(
+        self, inputs: Sequence[torch.Tensor], kwargs: Mapping[str, Any], inference: bool
+    ) -> Outputs:
+        name, signature = self.module.network_name, inspect.signature(self.module.function)
+        return probing.call_in_mode(name, self.module, signature, inputs, kwargs, inference)
 
     def reset(self, names: Collection[str]) -> None:
         for name in names:
@@ -130,14 +142,20 @@ class FunctionBody(Body):
         ]
         return group_into_layers(operations, network.trainables)
 
-    def recording(self, layers: Iterable[str], found: dict[str, torch.Tensor]) -> "_ScopeWatcher":
+    def recording(
+        self, layers: Sequence[str], kwargs: Mapping[str, Any], found: dict[str, torch.Tensor]
+    ) -> "_ScopeWatcher":
         def keep(scope: str, tensor: torch.Tensor) -> None:
             # A copy, because the next layer may work in place.
             found.update({name: tensor.clone() for name in layers if is_within(scope, name)})
 
         return _ScopeWatcher(keep)
 
+    def rename(self, name: str) -> None:
+        self.module.network_name = name
+
     def adopt(self, fresh: "FunctionBody") -> None:
+        self.module.function = fresh.module.function
         self.static_kwargs = self.module.static_kwargs = fresh.static_kwargs
         self.module.initializers.update(fresh.module.initializers)
         self._inputs, self._outputs, self._names = fresh._inputs, fresh._outputs, fresh._names
@@ -160,5 +178,13 @@ class _ScopeWatcher(TorchFunctionMode):
         return result
 
 
-def _components_preserved(components: Mapping[str, "Network"]) -> Any:
-    return probing.buffers_preserved(torch.nn.ModuleList(c.module for c in components.values()))
+class _ParameterWatcher(TorchFunctionMode):
+    """Collects the parameters that computations take."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: dict[int, torch.Tensor] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen.update({id(x): x for x in args[1:] if isinstance(x, torch.nn.Parameter)})
+        return func(*args, **(kwargs or {}))

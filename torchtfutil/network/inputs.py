@@ -79,14 +79,12 @@ def prepare(
     if batch is None:
         batch = next((len(each) for each in tensors if each is not None and each.ndim), 1)
     return [
-        _zeros(network, template, batch, device)
-        if tensor is None or 0 in template.shape
-        else tensor
+        zeros(network, template, batch, device) if tensor is None or 0 in template.shape else tensor
         for template, tensor in zip(templates, tensors, strict=True)
     ]
 
 
-def _zeros(network: str, template: Template, batch: int, device: torch.device) -> torch.Tensor:
+def zeros(network: str, template: Template, batch: int, device: torch.device) -> torch.Tensor:
     if None in template.shape[1:]:
         raise Error(
             f"Input {template.name} of {network} cannot be None: its shape {template.shape} "

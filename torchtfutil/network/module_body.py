@@ -4,7 +4,8 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -32,19 +33,28 @@ class ModuleBody(Body):
         self.name, self.static_kwargs, self.components = name, EasyDict(kwargs), {}
         self._factory = None if isinstance(builder.func, nn.Module) else builder.func
         self.module = (self._construct() if self._factory else builder.func).to(device)
-        floats = (p.dtype for p in self.module.parameters() if p.is_floating_point())
+        self._follows_parameters = builder.input_dtypes is None
         self._inputs = probing.input_templates(
             name,
             self.module.forward,
             {} if self._factory else kwargs,
             builder.input_shapes,
-            builder.dtypes(next(floats, torch.float32)),
+            builder.dtypes(self._float_type()),
         )
         small, large = self._probe(device, lambda result: probing.describe_outputs(name, result))
         self._outputs = list(map(probing.generalize, small, large))
         self._trainables = {k for k, p in self.module.named_parameters() if p.requires_grad}
+        if self._factory is None:  # its copies may be made while it is frozen for a step
+            self._trainables = builder.trainables = builder.trainables or self._trainables
 
     def signature(self, dynamic_kwargs: Mapping[str, Any] | None = None) -> Signature:
+        if self._follows_parameters and self._inputs[0].dtype != self._float_type():
+            # The user has converted the module, as with `module.double()`.
+            old, new = self._inputs[0].dtype, self._float_type()
+            self._inputs, self._outputs = (
+                [replace(each, dtype=new) if each.dtype == old else each for each in side]
+                for side in (self._inputs, self._outputs)
+            )
         return Signature(self._inputs, self._outputs)
 
     def takes_argument(self, name: str) -> bool:
@@ -59,18 +69,9 @@ class ModuleBody(Body):
     def call(
         self, inputs: Sequence[torch.Tensor], kwargs: Mapping[str, Any], inference: bool
     ) -> Outputs:
-        """`is_training` sets the mode for one call. Without it, `run` evaluates."""
         kwargs = {**({} if self._factory else self.static_kwargs), **kwargs}
-        training = kwargs.get("is_training", False if inference else None)
-        if "is_training" in kwargs and "is_training" not in self._forward_signature().parameters:
-            del kwargs["is_training"]
-        if kwargs:
-            try:
-                self._forward_signature().bind(*inputs, **kwargs)
-            except TypeError as error:
-                raise Error(f"The forward method of {self.name} {error}.") from error
-        with nullcontext() if training is None else probing.in_mode(self.module, bool(training)):
-            return probing.checked_outputs(self.name, self.module(*inputs, **kwargs))
+        signature = self._forward_signature()
+        return probing.call_in_mode(self.name, self.module, signature, inputs, kwargs, inference)
 
     def reset(self, names: Collection[str]) -> None:
         own = self.own_vars()
@@ -107,15 +108,21 @@ class ModuleBody(Body):
         return layers + [Layer(each.name, each, []) for each in self._outputs]
 
     @contextmanager
-    def recording(self, layers: Iterable[str], found: dict[str, torch.Tensor]) -> Iterator[None]:
+    def recording(
+        self, layers: Sequence[str], kwargs: Mapping[str, Any], found: dict[str, torch.Tensor]
+    ) -> Iterator[None]:
         def keep(name: str, output: torch.Tensor) -> None:
             found[name] = output.clone()  # the next layer may work in place
 
         with self._watching(layers, keep):
             yield
 
+    def rename(self, name: str) -> None:
+        self.name = name
+
     def adopt(self, fresh: "ModuleBody") -> None:
-        if self._factory:
+        if self._factory and fresh._factory:
+            self._factory = fresh._factory
             own, names = self.own_vars(), {id(v): k for k, v in fresh.own_vars().items()}
             for key, value in fresh.module.state_dict(keep_vars=True).items():
                 if id(value) in names:  # under each of its names, if it is tied
@@ -125,15 +132,19 @@ class ModuleBody(Body):
         self.static_kwargs = fresh.static_kwargs
         self._inputs, self._outputs = fresh._inputs, fresh._outputs
 
+    def _float_type(self) -> torch.dtype:
+        return next(
+            (p.dtype for p in self.module.parameters() if p.is_floating_point()), torch.float32
+        )
+
     def _forward_signature(self) -> inspect.Signature:
         return inspect.signature(self.module.forward)
 
     def _construct(self) -> nn.Module:
         assert self._factory is not None
-        try:
-            inspect.signature(self._factory).bind(**self.static_kwargs)
-        except TypeError as error:
-            raise Error(f"The static arguments do not fit {self.name}: {error}.") from error
+        probing.check_arguments(
+            self.name, inspect.signature(self._factory).bind, **self.static_kwargs
+        )
         module = self._factory(**self.static_kwargs)
         if not isinstance(module, nn.Module):
             raise Error(

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from torchtfutil import variables
 from torchtfutil.arrays import to_numpy
 from torchtfutil.errors import Error, listing, suggestion
-from torchtfutil.network import copying, inputs, layers, state
+from torchtfutil.network import copying, inputs, layers, probing, rebuilding, state
 from torchtfutil.network.body import Body, Builder, Layer, Outputs, Resolver
 from torchtfutil.network.copying import CopyReport
 from torchtfutil.network.fields import NetworkFields
@@ -103,9 +104,10 @@ class Network(NetworkFields):
         self, *in_expr: Any, layers: str | Iterable[str], **dynamic_kwargs: Any
     ) -> dict[str, torch.Tensor]:
         """The outputs of the named layers (see `list_layers`) in one differentiable call."""
-        names = [layers] if isinstance(layers, str) else list(layers)
+        names = list(layers) if isinstance(layers, Iterable) else [layers]
+        names = [layers] if isinstance(layers, str) else list(map(str, names))
         found: dict[str, torch.Tensor] = {}
-        with self._body.recording(names, found):
+        with self._body.recording(names, dynamic_kwargs, found):
             outputs = self.get_output_for(*in_expr, return_as_list=True, **dynamic_kwargs)
         templates = self._body.signature(dynamic_kwargs).inputs
         ends = [*inputs.prepare(self.name, templates, in_expr, self.device), *outputs]
@@ -131,6 +133,9 @@ class Network(NetworkFields):
             shapes = [([size or 0 for size in y.shape], y.dtype) for y in signature.outputs]
             empty = tuple(torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in shapes)
             return empty[0] if len(empty) == 1 else empty
+        if probing.is_probing():  # as a component of a network that is being looked at
+            with probing.buffers_preserved(self.module):
+                return self._body.call(tensors, kwargs, inference=True)
         return self._body.call(tensors, kwargs, inference)
 
     # Variables
@@ -230,7 +235,8 @@ class Network(NetworkFields):
 
     def clone(self, name: str | None = None, **new_static_kwargs: Any) -> "Network":
         """A copy with variables of its own, and these static arguments changed."""
-        return self.clone_and_update(name, {**self.static_kwargs, **new_static_kwargs})
+        kwargs = {**self.static_kwargs, **new_static_kwargs} if new_static_kwargs else None
+        return self.clone_and_update(name, kwargs)
 
     def clone_and_update(
         self,
@@ -244,12 +250,19 @@ class Network(NetworkFields):
 
         Its `copy_report` says which variables found no partner.
         """
-        static = dict(self.static_kwargs if kwargs is None else kwargs)
-        if func is None:
-            builder = self._builder.variant(static)
-        else:
+        name, static = self.name if name is None else name, self._new_kwargs(kwargs)
+        if func is not None:
             builder = Resolver.from_func(func, static, self._builder)
-        return self._rebuilt(self.name if name is None else name, builder, static, strict)
+            return self._rebuilt(name, builder, static, strict)
+        if kwargs is None:  # an exact copy, with whatever was changed since the network was built
+            with suppress(RuntimeError, TypeError):  # some modules cannot be deep-copied
+                return rebuilding.renamed(copy.deepcopy(self), name)
+        return self._rebuilt(name, self._builder.variant(static), static, strict)
+
+    def _new_kwargs(self, kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+        if not isinstance(kwargs, Mapping | None):
+            raise Error(f"kwargs must be a dict of static arguments, not {kwargs!r}.")
+        return dict(self.static_kwargs if kwargs is None else kwargs)
 
     def convert(self, name: str | None = None, func: Any = None, **static_kwargs: Any) -> "Network":
         """A new network from `func` and `static_kwargs` alone, filled with our variables.
@@ -276,29 +289,19 @@ class Network(NetworkFields):
 
     def update(self, kwargs: Mapping[str, Any] | None = None) -> None:
         """Replace the static arguments in place. The variables stay the same tensors."""
-        static = dict(self.static_kwargs if kwargs is None else kwargs)
+        static = self._new_kwargs(kwargs)
         builder = self._builder.variant(static)
-        body = builder.build(self.name, static, self.device, {})
-        needed, held = wrap(self.name, builder, body, self.device, scope=self.scope), self._held()
-        problems = copying.misfits(needed.vars, held, "the update", self.name)
-        problems += [f"{name} is new" for name in copying.match(needed.vars, held).missing]
-        if problems or needed.components.keys() != self.components.keys():
+        body = builder.build(
+            self.name, static, self.device, self.components if kwargs is None else {}
+        )
+        needed = wrap(self.name, builder, body, self.device, scope=self.scope)
+        if problems := rebuilding.obstacles(self, needed):
             raise Error(
                 f"These arguments need other variables than {self.name} has "
-                f"({listing(problems or ['other components'], 4)}), so it was left as it is. Use "
+                f"({listing(problems, 4)}), so it was left as it is. Use "
                 "clone_and_update to build a network with new variables."
             )
-        self._adopt(needed)
-
-    def _held(self) -> dict[str, torch.Tensor]:
-        """`vars`, and those that an earlier update set aside."""
-        return self._with_components(self._body.held_vars(), lambda each: each._held())
-
-    def _adopt(self, fresh: "Network") -> None:
-        for key, component in self.components.items():
-            component._adopt(fresh.components[key])
-        self._body.adopt(fresh._body)
-        self._builder = self._builder.updated(fresh._builder)
+        rebuilding.adopt(self, needed)
 
     def update_latent_size(self, height: int, width: int) -> None:
         """For TileGAN's generators: take a field of latents of this size."""
@@ -333,7 +336,13 @@ class Network(NetworkFields):
 
     def __setstate__(self, stored: state.State) -> None:
         stored = state.apply_import_handlers(stored)
-        state.import_state(self, stored, Resolver.from_state(stored), checked_device(None))
+        builder = Resolver.from_state(stored, vars(self).pop("_trusted", False))
+        state.import_state(self, stored, builder, checked_device(None))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._builder.lifts_guard:
+            return trusted_network, (), self.__getstate__()
+        return super().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Network":
         # Unlike pickling, this keeps the device and runs no import handlers.
@@ -346,6 +355,16 @@ def wrap(name: str, builder: Builder, body: Body, device: torch.device, scope: s
     """A network around a body that is built already."""
     network = object.__new__(Network)
     network._attach(name, builder, body, device, scope)
+    return network
+
+
+def trusted_network() -> Network:
+    """Pickles name this, so that the user's own source comes back without the guard.
+
+    That gives a stranger nothing: plain `pickle.load` runs any code, and `load` ignores it.
+    """
+    network = object.__new__(Network)
+    vars(network)["_trusted"] = True
     return network
 
 

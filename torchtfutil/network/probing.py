@@ -1,20 +1,26 @@
 """Finding the output shapes of torch code by calling it on zeros of two sizes."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from torchtfutil.errors import Error, counted
-from torchtfutil.network.body import Outputs, Template
+from torchtfutil.network.body import CUSTOMARY_ARGUMENTS, Outputs, Template
 
 # Pairs of (batch size, size of any other free axis). The second serves deep or grouping networks.
 _ATTEMPTS = (((2, 32), (4, 64)), ((16, 256), (32, 512)))
 
 Result = TypeVar("Result")
+_probing = ContextVar("probing", default=False)
+
+
+def is_probing() -> bool:
+    return _probing.get()
 
 
 def probe(
@@ -25,6 +31,7 @@ def probe(
 ) -> tuple[Result, Result]:
     failures = []
     for sizes in _ATTEMPTS:
+        token = _probing.set(True)
         try:
             with torch.no_grad():
                 small, large = (call([_zeros(x, *size, device) for x in inputs]) for size in sizes)
@@ -33,6 +40,8 @@ def probe(
             raise
         except Exception as error:
             failures.append(error)
+        finally:
+            _probing.reset(token)
     raise Error(
         f"{name} failed on zeros of input_shapes={[each.shape for each in inputs]}: "
         f"{type(failures[0]).__name__}: {failures[0]}. Check input_shapes and input_dtypes."
@@ -62,13 +71,15 @@ def checked_outputs(name: str, result: Any) -> Outputs:
         return result
     if isinstance(result, tuple | list) and result and all(map(torch.is_tensor, result)):
         return result if isinstance(result, tuple) else tuple(result)
-    raise Error(f"{name} must return a tensor or a tuple of tensors, not {type(result).__name__}.")
+    is_sequence = isinstance(result, tuple | list)
+    found = [type(each).__name__ for each in result] if is_sequence else type(result).__name__
+    raise Error(f"{name} must return a tensor or a flat tuple of tensors, but returned {found}.")
 
 
 def input_templates(
     name: str,
     function: Callable[..., Any],
-    given: Mapping[str, Any],
+    given: Container[str],
     shapes: Sequence[Sequence[int | None]],
     dtypes: Sequence[torch.dtype],
 ) -> list[Template]:
@@ -84,6 +95,31 @@ def input_templates(
         )
     names = [p.name for p in leading] + [f"input{i}" for i in range(len(leading), len(shapes))]
     return [Template(n, list(s), d) for n, s, d in zip(names, shapes, dtypes, strict=False)]
+
+
+def call_in_mode(
+    name: str,
+    module: nn.Module,
+    signature: inspect.Signature,
+    inputs: Sequence[torch.Tensor],
+    kwargs: Mapping[str, Any],
+    inference: bool,
+) -> Outputs:
+    """`is_training` sets the module's mode for one call. Without it, `run` evaluates."""
+    training = kwargs.get("is_training", False if inference else None)
+    takes_any = any(p.kind == p.VAR_KEYWORD for p in signature.parameters.values())
+    dropped = () if takes_any else set(CUSTOMARY_ARGUMENTS) - signature.parameters.keys()
+    kwargs = {key: value for key, value in kwargs.items() if key not in dropped}
+    check_arguments(name, signature.bind_partial, *inputs, **kwargs)
+    with nullcontext() if training is None else in_mode(module, bool(training)):
+        return checked_outputs(name, module(*inputs, **kwargs))
+
+
+def check_arguments(name: str, bind: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    try:
+        bind(*args, **kwargs)
+    except TypeError as error:
+        raise Error(f"The arguments do not fit {name}: {error}.") from error
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """`Network.run`: arrays in, minibatches through the network, arrays out."""
 
+import copy
+import inspect
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +17,7 @@ from torchtfutil.errors import Error
 from torchtfutil.images import shrink_images
 from torchtfutil.importing import import_obj
 from torchtfutil.maths import saturate_cast
-from torchtfutil.network import inputs
+from torchtfutil.network import inputs, probing
 from torchtfutil.network.body import Template
 
 if TYPE_CHECKING:
@@ -99,7 +101,7 @@ class Run:
             return [self.network] * self.num_gpus
         count = min(torch.cuda.device_count(), self.num_gpus)
         others = [(home.index + i) % torch.cuda.device_count() for i in range(1, count)]
-        replicas = [self.network, *(self.network.clone().to(f"cuda:{i}") for i in others)]
+        replicas = [self.network, *(copy.deepcopy(self.network).to(f"cuda:{i}") for i in others)]
         return [replicas[i % count] for i in range(self.num_gpus)]
 
     def _evaluate(self, tower: "Network", arrays: Arrays) -> list[torch.Tensor]:
@@ -107,9 +109,12 @@ class Run:
         # Copies, because a module may change its input in place.
         tensors = [None if a is None else as_tensor(a, "").to(device, copy=True) for a in arrays]
         if self.input_transform is not None:
+            rows = next(len(each) for each in tensors if each is not None)
             tensors = [
-                None if tensor is None else tensor.to(template.dtype)
-                for tensor, template in zip(tensors, self.signature.inputs, strict=True)
+                inputs.zeros(tower.name, template, rows, device)
+                if x is None
+                else x.to(template.dtype)
+                for x, template in zip(tensors, self.signature.inputs, strict=True)
             ]
             tensors = _transformed("input_transform", self.input_transform, tensors)
         result = tower._call(tensors, self.dynamic_kwargs, inference=True)
@@ -144,8 +149,7 @@ class Run:
     ) -> None:
         for index, output in enumerate(outputs):
             part = view_as_numpy(output)
-            # As in the original, a scalar or a single row is repeated for each row.
-            has_rows = is_batched and (part.ndim == 0 or len(part) in (1, len(rows)))
+            has_rows = is_batched and self._fills_rows(index, part, len(rows))
             if not has_rows and len(rows) == total:
                 results.append(part.copy())
                 continue
@@ -158,6 +162,17 @@ class Run:
                     "and num_gpus."
                 )
             results[index][rows.start : rows.stop] = part
+
+    def _fills_rows(self, index: int, part: np.ndarray, rows: int) -> bool:
+        """Whether an output has a row for each input row, or one value to repeat for them all."""
+        templates, known = self.signature.outputs, self.output_transform is None
+        shape = templates[index].shape if known and index < len(templates) else [None]
+        if part.ndim == 0 or (shape[:1] == [1] and None not in shape):
+            return True
+        is_fixed = bool(shape) and shape[0] is not None
+        return len(part) == rows and not (
+            is_fixed and any(map(inputs.has_free_batch, self.signature.inputs))
+        )
 
     def _with_progress(self, starts: range, total: int) -> Iterable[int]:
         if not self.print_progress:
@@ -188,7 +203,10 @@ def _rows(array: np.ndarray | None, is_split: bool, rows: range) -> np.ndarray |
 
 def _operand(value: Any, name: str, like: torch.Tensor) -> torch.Tensor:
     dtype = like.dtype if like.is_floating_point() else torch.float32
-    return as_tensor(value, name).to(like.device, dtype)
+    operand = as_tensor(value, name).to(like.device, dtype)
+    if any(a not in (1, b) for a, b in zip(operand.shape[::-1], like.shape[::-1], strict=False)):
+        raise Error(f"{name} has shape {list(operand.shape)}, and the output {list(like.shape)}.")
+    return operand
 
 
 def _transformed(name: str, transform: Any, tensors: Sequence[Any]) -> list[Any]:
@@ -197,6 +215,8 @@ def _transformed(name: str, transform: Any, tensors: Sequence[Any]) -> list[Any]
     function = import_obj(function) if isinstance(function, str) else function
     if not callable(function):
         raise Error(f"{name} must be a function, or a dict with one under 'func'.")
+    if inspect.isfunction(function):
+        probing.check_arguments(name, inspect.signature(function).bind, *tensors, **kwargs)
     result = function(*tensors, **kwargs)
     results = list(result) if isinstance(result, tuple | list) else [result]
     return [None if each is None else as_tensor(each, f"The result of {name}") for each in results]

@@ -27,6 +27,7 @@ class TorchBuilder(Builder):
     func: Any
     input_shapes: list[list[int | None]]
     input_dtypes: list[torch.dtype] | None
+    trainables: set[str] | None = None  # of an instance, when it was first wrapped
 
     def __post_init__(self) -> None:
         self.func_name = getattr(self.func, "__name__", type(self.func).__name__)
@@ -36,6 +37,8 @@ class TorchBuilder(Builder):
         cls, func: Any, kwargs: dict[str, Any], previous: Builder | None
     ) -> "TorchBuilder":
         """Takes the input description out of `kwargs`, or else from the `previous` builder."""
+        if inspect.isbuiltin(func):
+            raise Error(f"{func.__name__} has no Python signature. Wrap it in a function of yours.")
         shapes, dtypes = kwargs.pop("input_shapes", None), kwargs.pop("input_dtypes", None)
         if isinstance(previous, cls):
             shapes = previous.input_shapes if shapes is None else shapes
@@ -67,10 +70,10 @@ class TorchBuilder(Builder):
 
     def variant(self, kwargs: dict[str, Any]) -> "TorchBuilder":
         func = copy.deepcopy(self.func) if isinstance(self.func, nn.Module) else self.func
-        return self.from_kwargs(func, kwargs, self)
+        return replace(self.from_kwargs(func, kwargs, self), trainables=self.trainables)
 
     def updated(self, variant: "TorchBuilder") -> "TorchBuilder":
-        return replace(variant, func=self.func)
+        return replace(variant, func=self.func) if isinstance(self.func, nn.Module) else variant
 
     def dtypes(self, default: torch.dtype = torch.float32) -> list[torch.dtype]:
         return self.input_dtypes or [default] * len(self.input_shapes)

@@ -18,7 +18,9 @@ from torchtfutil.network.torch_builder import TorchBuilder
 from torchtfutil.session import checked_device
 from torchtfutil.storage import reading
 from torchtfutil.storage.reading import PathOrFile, StoredFile
-from torchtfutil.storage.safetensors_file import NamedTorchBuilder
+from torchtfutil.storage.safetensors_file import NamedObject, NamedTorchBuilder
+
+_RESTORE_HINT = "build the network yourself and fill it with torchtfutil.restore(net, path)."
 
 
 def load(
@@ -64,6 +66,8 @@ class _Loader:
     def _convert(self, value: Any) -> Any:
         if isinstance(value, StoredNetwork):
             return self._network(value)
+        if isinstance(value, NamedObject):
+            return self._import(value.name)
         if type(value) in (list, tuple):
             return type(value)(map(self.build, value))
         if isinstance(value, dict):
@@ -75,27 +79,29 @@ class _Loader:
         if self.file.is_pickle:
             entries = state.apply_import_handlers(entries)
         if isinstance(named := entries.get("torch_builder"), NamedTorchBuilder):
-            entries["torch_builder"] = self._import(named, entries["name"])
+            entries["torch_builder"] = self._torch_builder(named, entries["name"])
         network = object.__new__(Network)
         builder = resolver.from_state(entries, self.trust, self.folder)
         state.import_state(network, entries, builder, self.device)
         self._has_network = True
         return network
 
-    def _import(self, named: NamedTorchBuilder, name: str) -> TorchBuilder:
-        remedy = "build the network yourself and fill it with torchtfutil.restore(net, path)."
+    def _torch_builder(self, named: NamedTorchBuilder, name: str) -> TorchBuilder:
         if not isinstance(named.name, str):
             raise Error(
                 f"{name} in {self.file.title} was made from a module instance or a local function, "
-                f"which no import can give back. To use its weights, {remedy}"
-            )
-        if not self.trust:
-            raise Error(
-                f"{name} in {self.file.title} is built by {named.name}, and importing that runs "
-                f"code. Load it with trust=True (--trust on the command line), or {remedy}"
+                f"which no import can give back. To use its weights, {_RESTORE_HINT}"
             )
         described = {"input_shapes": named.input_shapes, "input_dtypes": named.input_dtypes}
-        return TorchBuilder.from_kwargs(import_obj(named.name), described, None)
+        return TorchBuilder.from_kwargs(self._import(named.name), described, None)
+
+    def _import(self, name: str) -> Any:
+        if not self.trust:
+            raise Error(
+                f"{self.file.title} needs {name}, and importing that runs code. Load it with "
+                f"trust=True (--trust on the command line), or {_RESTORE_HINT}"
+            )
+        return import_obj(name)
 
 
 def restore(

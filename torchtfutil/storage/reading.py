@@ -79,8 +79,8 @@ def _describe_other(head: bytes, size: int, title: str) -> str:
     if text.startswith(b"version https://git-lfs"):
         return f"{title} is a Git LFS pointer, not a network. Run `git lfs pull` to get the file."
     return (
-        f"{title} ({decimal(size)}) is neither a pickle nor a safetensors file; it begins with "
-        f"{head[:8]!r}. If it is an archive, unpack it first."
+        f"{title} ({decimal(size)}) is neither a pickle (of protocol 2 to 5) nor a safetensors "
+        f"file; it begins with {head[:8]!r}. If it is an archive, unpack it first."
     )
 
 

@@ -1,5 +1,6 @@
 """Our file format: safetensors, with the structure in its metadata. See docs/format.md."""
 
+import inspect
 import json
 import os
 from collections.abc import Mapping
@@ -35,6 +36,13 @@ class NamedTorchBuilder:
     input_dtypes: Any
 
 
+@dataclass(frozen=True)
+class NamedObject:
+    """A class or function among the arguments, such as `nn.Tanh`."""
+
+    name: str
+
+
 def save(networks: Any, path: str | os.PathLike[str]) -> None:
     """Write a `Network`, or a tuple, list or dict of networks and plain values. Atomic."""
     if not isinstance(path, str | os.PathLike):
@@ -65,6 +73,9 @@ class _Writer:
             return {"network": self._network(value)}
         if isinstance(value, torch.Tensor):
             return {"tensor": self._tensor(f"values/{len(self.tensors)}", value)}
+        if callable(value) and not values.is_plain_type(value):
+            name = _importable_name(value)
+            return None if name is None else {"import": name}
         return None
 
     def _network(self, network: Network) -> int:
@@ -119,7 +130,8 @@ class _Writer:
 def _importable_name(func: Any) -> str | None:
     if isinstance(func, torch.nn.Module):
         return None
-    name = f"{getattr(func, '__module__', '')}.{getattr(func, '__qualname__', '')}"
+    attribute = "__name__" if inspect.isbuiltin(func) else "__qualname__"
+    name = f"{getattr(func, '__module__', '')}.{getattr(func, attribute, '')}"
     try:
         return name if import_obj(name) is func else None
     except Error:
@@ -165,6 +177,7 @@ def _check_version(metadata: Mapping[str, str], title: str) -> None:
 def _decode(content: dict[str, Any], tensors: Mapping[str, torch.Tensor]) -> Any:
     networks: list[StoredNetwork] = []
     special: dict[str, Any] = {
+        "import": NamedObject,
         "network": networks.__getitem__,
         "tensor": lambda key: tensors[key].clone(),
     }

@@ -20,8 +20,12 @@ _TYPES: dict[str, type] = {kind.__name__: kind for kind in (int, float, bool)}
 _TYPES |= {f"numpy.{name}": np.dtype(name).type for name in dtypes.BY_NAME}
 
 
+def is_plain_type(value: Any) -> bool:
+    return any(value is each for each in _TYPES.values())
+
+
 def encode(value: Any, where: str, special: Callable[[Any], Any]) -> Any:
-    """`special` encodes networks and tensors, and returns `None` for other values."""
+    """`special` encodes networks, tensors and imports, and returns `None` for other values."""
     kind = type(value)
     if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
         return value
@@ -43,16 +47,16 @@ def encode(value: Any, where: str, special: Callable[[Any], Any]) -> Any:
     if kind is slice:
         return {"slice": encode([value.start, value.stop, value.step], where, special)}
     for tag, (base, write, _) in _SIMPLE.items():
-        if isinstance(value, base) and (tag != "type" or value in _TYPES.values()):
+        if isinstance(value, base) and (tag != "type" or is_plain_type(value)):
             return {tag: write(value)}
     raise Error(
         f"Cannot save {where}, which is a {kind.__name__}. A file holds networks, arrays, tensors, "
-        "numbers, text and containers of those. Pass a name or a number in its place."
+        "numbers, text, importable names and containers of those. Pass a name in its place."
     )
 
 
 def decode(value: Any, special: dict[str, Callable[[Any], Any]]) -> Any:
-    """`special` decodes the tags of networks and tensors."""
+    """`special` decodes the tags of networks, tensors and imports."""
     if isinstance(value, list):
         return [decode(each, special) for each in value]
     if not isinstance(value, dict):

@@ -61,7 +61,7 @@ def test_matmul(body, x, y):
             f"tf.nn.{name}(x)"
             for name in ("relu", "elu", "selu", "softplus", "swish", "leaky_relu", "softmax")
         ),
-        "tf.nn.leaky_relu(x, 0.05), tf.nn.leaky_relu(x, tf.sigmoid(y[0])), tf.nn.softmax(x, 1)",
+        "tf.nn.leaky_relu(x, 0.05), tf.nn.softmax(x, 1)",
         "tf.nn.bias_add(x, y), tf.nn.bias_add(x, y[:3], data_format='NCHW')",
         "tf.nn.l2_normalize(x, [1, 3]), tf.nn.l2_normalize(x)",
     ],

@@ -50,9 +50,11 @@ def test_shape_vectors_can_be_sliced_and_joined():
 def test_dimensions_behave_as_in_tensorflow_1():
     body = """
         n, h, w = x.shape
-        facts = [n.value is None, (n * 2).value is None, (n == 2) is None, h == 3, h < w, 7 - h]
+        if kwargs.get('is_template_graph'):
+            assert n.value is (n * 2).value is (n == 2) is None and not x.shape.is_fully_defined()
+        facts = [h == 3, h < w, 7 - h]
         facts += [w // 2, 2 * h, w % h, np.prod(x.shape[1:]), len(x.shape), x.shape.ndims]
-        facts += [x.shape[1:] == [3, 5], x.shape.is_fully_defined(), x.shape[1:].num_elements()]
+        facts += [x.shape[1:] == [3, 5], x.shape[1:].num_elements()]
         facts += [x.dtype == 'float32', x.dtype == np.float32, x.dtype != tf.float16]
         return x[:, :1, 0] * [int(fact) for fact in facts]
     """

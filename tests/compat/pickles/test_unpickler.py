@@ -116,3 +116,10 @@ def test_a_damaged_pickle_gives_an_error_or_a_network():
         changed = whole[:position] + bytes([chance.randrange(256)]) + whole[position + 1 :]
         with contextlib.suppress(tfutil.Error):
             assert isinstance(tfutil.load(io.BytesIO(changed)), tfutil.Network)
+
+
+def test_tensorflow_objects_in_arguments_are_stand_ins_that_cannot_be_changed():
+    dtype = b"\x80\x02ctensorflow.python.framework.dtypes\nas_dtype\nK\x01\x85R"
+    with pytest.raises(tfutil.Error, match="no pickled state"):
+        tfutil.load(io.BytesIO(dtype + b"}X\x04\x00\x00\x00sizeK\x00sb."))
+    assert read_pickle(io.BytesIO(dtype + b"."), "file", trust=False).size == 4

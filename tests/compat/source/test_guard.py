@@ -1,5 +1,8 @@
 """All that is at stake here is a marker file in a temporary folder."""
 
+import io
+import pickle
+
 import numpy as np
 import pytest
 from support import load_source
@@ -29,7 +32,7 @@ ONES = np.ones([1, 3])
         "tf.float32.torch",
         "tf.cast.extra = 1",
         "type(tf)('os', None)",
-        "np.ndarray([1], object, bytes(8))",
+        "np.ndarray([1], object, b'0' * 8)",
         "from math import __loader__ as loader; loader.load_module('os')",
     ],
 )
@@ -54,7 +57,7 @@ def test_objects_cannot_offer_numpy_an_address():
     header = """
         class Open:
             def __getattr__(self, name):
-                return {'shape': (3,), 'typestr': '<f4', 'data': bytes(12)}
+                return {'shape': (3,), 'typestr': '<f4', 'data': b'0' * 12}
     """
     for value in ("Open()", "dnnlib.EasyDict(__array_interface__=Open().anything)"):
         net = load_source(f"x * np.array({value}).ndim", header)
@@ -71,7 +74,7 @@ def test_objects_cannot_offer_numpy_an_address():
         ("a = [[0]]\na[0] *= 10**10", "bytes of arrays"),
         ("10 ** 10 ** 10", "bits"),
         ("tf.get_variable('w', [10**6, 10**6])", "bytes of variables"),
-        ("build(x)", "RecursionError"),
+        ("try: build(x)\nexcept: pass", "RecursionError"),
     ],
 )
 def test_budgets(body, message):
@@ -98,6 +101,8 @@ def test_what_is_never_used_is_never_refused(monkeypatch):
     header = """
         import os, sys, scipy.ndimage, matplotlib.pyplot as plt
         from training import misc
+        import logging, typing
+        log, Sizes = logging.getLogger(__name__), typing.List[int]
         sys.path.append(os.path.dirname(os.path.abspath(__file__)))
         plt.switch_backend('agg')
         unused = tf.contrib.layers.xavier_initializer()
@@ -161,3 +166,10 @@ def test_sibling_modules_are_guarded_and_saved_with_the_network(tmp_path):
         load_source("x * nosy.VALUE", header, source_path=tmp_path / "src")
     tfutil.save(load_source("x * gains.SIX", header, source_path=tmp_path / "src"), tmp_path / "n")
     assert tfutil.load(tmp_path / "n").run(ONES)[0, 0] == 6
+
+
+def test_trust_survives_plain_pickling_but_a_file_cannot_claim_it():
+    net = load_source("x * len(xml.dom.minidom.__name__)", "import xml.dom.minidom", trust=True)
+    assert pickle.loads(pickle.dumps(net)).run(ONES)[0, 0] == 15
+    with pytest.raises(tfutil.Error, match="trust=True"):
+        tfutil.load(io.BytesIO(pickle.dumps(net)))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import assert_close, load_source, randn
+from support import assert_close, legacy_pickle, load_source, op_source, randn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchtfutil.compat.source import traced_module, tracer
 
@@ -131,3 +131,51 @@ def test_numpy_1_habits():
         return x * tf.constant(scale) * np.int(2.9) * np.float(1) * np.product([1, 2])
     """
     assert load_source(body).run(np.ones([1, 3]))[0, 0] == 8
+
+
+def test_fields_follow_arguments_changed_in_place(growing):
+    growing.static_kwargs.stages = 2
+    assert growing.output_shape == [None, 3, 4, 6]
+
+
+def test_outputs_never_share_memory_with_the_network():
+    net = load_source("tf.get_variable('w', [1]), tf.ones([1])", variables=[("w", [1])])
+    with torch.no_grad():
+        for _ in range(2):
+            assert [y.mul_(5).item() for y in net(torch.ones(1, 3))] == [5, 5]
+
+
+def test_integer_arrays_keep_their_range():
+    net = load_source("v = kwargs.get('v', np.ones(1, int))\nreturn x * tf.to_float(v * v)")
+    assert net.run(np.ones([1, 3]), v=np.array([10**5]))[0, 0] == 1e10
+
+
+def test_update_replaces_a_components_function_and_refuses_new_trainability():
+    header = """
+        def up(x, **_):
+            x.set_shape([None, 3])
+            return x + 1
+        def down(x, **_):
+            return up(x) - 2
+    """
+    body = """
+        parts = kwargs['components']
+        if not parts:
+            parts.inner = tflib.Network('Inner', globals()[kwargs.get('way', 'up')])
+        w = tf.get_variable('w', [], trainable=kwargs.get('trains', True))
+        return parts.inner.get_output_for(x) * w
+    """
+    source = op_source(body, header, x=(1, 3))
+    net = tfutil.load(legacy_pickle(source, [("w", 1)], version=4))
+    assert net.run(np.zeros([1, 3]))[0, 0] == 1
+    net.update({"way": "down"})
+    assert net.run(np.zeros([1, 3]))[0, 0] == -1
+    with pytest.raises(tfutil.Error, match="w changes"):
+        net.update({"trains": False})
+
+
+def test_a_components_own_arguments_survive_cloning_and_an_empty_update(styled):
+    expected = styled.run(randn(2, 5), None, **QUIET)
+    styled.components.synthesis.update(QUIET)
+    styled.update()
+    np.testing.assert_array_equal(styled.clone("Twin").run(randn(2, 5), None), expected)
