@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 
 import torchtfutil as tfutil
+from torchtfutil.cli.main import main
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
@@ -20,6 +21,24 @@ def fresh_session():
     np.random.seed(0)
     with tfutil.create_session({"device": "cpu"}) as session:
         yield session
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the command line in this process, and gives its output."""
+
+    def call(*args, error=None):
+        torch.manual_seed(0)
+        with pytest.raises(SystemExit) as stop:
+            main([str(each) for each in args])
+        if error is None:
+            assert not stop.value.code
+        else:
+            assert stop.value.code.startswith("error: ")
+            assert error in stop.value.code
+        return capsys.readouterr().out
+
+    return call
 
 
 def _network_fixture(name):

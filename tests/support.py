@@ -2,7 +2,9 @@
 
 import io
 import json
+import os
 import pickle
+import subprocess
 import sys
 import textwrap
 from pathlib import Path
@@ -145,3 +147,39 @@ def assert_same_variables(a, b):
     for name in a.vars:
         assert a.vars[name].dtype == b.vars[name].dtype
         assert a.get_var(name).tobytes() == b.get_var(name).tobytes(), name
+
+
+def launch(ranks, *args):
+    """Start `args` under real torchrun, with the ranks talking over loopback."""
+    options = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *options]
+    return start([*command, *args])
+
+
+def start(command):
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    paths = os.pathsep.join([str(FIXTURES.parent), str(FIXTURES.parent / "networks")])
+    added = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "PYTHONPATH": paths}
+    return subprocess.Popen(
+        list(map(str, command)),
+        env=os.environ | added | {"OMP_NUM_THREADS": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def finish(process, succeeds=True):
+    """Its output. The time limit only turns a hang into a failure."""
+    try:
+        output = process.communicate(timeout=240)[0]
+    finally:
+        process.terminate()
+    assert (process.returncode == 0) == succeeds, output
+    return output
+
+
+def read_events(folder):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    return EventAccumulator(str(folder), size_guidance={"histograms": 0}).Reload()

@@ -3,6 +3,7 @@
 The names listed here are the public interface. Everything in the submodules is internal.
 """
 
+from torchtfutil.distributed import get_rank, get_world_size
 from torchtfutil.easydict import EasyDict
 from torchtfutil.errors import Error, NetworkWarning
 from torchtfutil.images import convert_images_from_uint8, convert_images_to_uint8
@@ -29,6 +30,13 @@ from torchtfutil.session import (
 )
 from torchtfutil.storage.loading import load, restore
 from torchtfutil.storage.safetensors_file import save
+from torchtfutil.summaries import (
+    autosummary,
+    create_summary_writer,
+    finalize_autosummaries,
+    save_summaries,
+)
+from torchtfutil.training.optimizer import Optimizer
 from torchtfutil.variables import get_variable, init_uninited_vars, set_vars
 
 __version__ = "0.1.0"
@@ -40,19 +48,25 @@ __all__ = [
     "Error",
     "Network",
     "NetworkWarning",
+    "Optimizer",
     "Session",
     "absolute_name_scope",
     "absolute_variable_scope",
+    "autosummary",
     "call_func_by_name",
     "convert_images_from_uint8",
     "convert_images_to_uint8",
     "create_session",
+    "create_summary_writer",
     "exp2",
+    "finalize_autosummaries",
     "find_obj_in_module",
     "flatten",
     "get_default_session",
+    "get_rank",
     "get_variable",
     "get_variable_scope",
+    "get_world_size",
     "import_module",
     "import_obj",
     "init_tf",
@@ -68,6 +82,7 @@ __all__ = [
     "run",
     "run_in_session",
     "save",
+    "save_summaries",
     "set_vars",
     "shape_to_list",
     "variable_scope",

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchtfutil import distributed
 from torchtfutil.arrays import to_numpy
 from torchtfutil.errors import Error, listing, suggestion
 from torchtfutil.names import UniqueNames
@@ -61,6 +62,11 @@ class Session:
         calls: dict[int, tuple[Any, dict[str, Any]]] = {}
 
         def plan(leaf: Any) -> None:
+            if isinstance(leaf, bool):
+                raise Error(
+                    f"{leaf} cannot be fetched. If apply_updates() returned it: that has stepped "
+                    "already, so call register_gradients and apply_updates in every step."
+                )
             if callable(leaf):
                 calls[id(leaf)] = (leaf, _feeds_for(leaf, feeds))
 
@@ -115,14 +121,20 @@ def get_default_session() -> Session:
 
 
 def init_tf(config_dict: Mapping[str, Any] | None = None) -> None:
-    """Configure the default session and seed torch. Later calls do nothing.
+    """Configure the default session, join torchrun's process group, and seed torch.
 
-    Unless `rnd.tf_random_seed` is given, the seed is drawn from NumPy's global generator.
+    Unless `rnd.tf_random_seed` is given, the seed is drawn from NumPy's global generator. Each
+    rank adds its number to the seeds. Later calls do nothing.
     """
     current = get_default_session()
     if _Process.configured or _entered.get():
         return
-    current.device = create_session({"rnd.tf_random_seed": "auto", **(config_dict or {})}).device
+    config = _applied({"rnd.tf_random_seed": "auto", **(config_dict or {})})
+    chosen = _configured_device(config)
+    has_index = chosen is not None and ":" in str(chosen)
+    current.device = distributed.join(Session(chosen).device, has_index)
+    _seed(config)
+    distributed.share_seed()
     _Process.configured = True
 
 
@@ -130,22 +142,32 @@ def create_session(
     config_dict: Mapping[str, Any] | None = None, force_as_default: bool = False
 ) -> Session:
     """A new session. Seeds, threads and `env.*` entries apply to the whole process."""
-    config = dict(config_dict or {})
+    config = _applied(dict(config_dict or {}))
+    session = Session(_configured_device(config))
+    _seed(config)
+    if force_as_default:
+        _Process.session, _Process.configured = session, True
+    return session
+
+
+def _applied(config: dict[str, Any]) -> dict[str, Any]:
+    """Check the keys, and set the environment and the threads."""
     for key in config:
         if key not in _KEYS and not str(key).startswith(_KEY_GROUPS):
             hint = suggestion(str(key), _KEYS) or f" Known settings: {listing(_KEYS)}."
             raise Error(f"{key!r} is not a session setting.{hint}")
     os.environ.update({k[4:]: str(v) for k, v in config.items() if k.startswith("env.")})
-    session = Session(_configured_device(config))
     if threads := config.get("intra_op_parallelism_threads"):
         torch.set_num_threads(threads)
+    return config
+
+
+def _seed(config: dict[str, Any]) -> None:
+    rank = distributed.get_rank()
     if (seed := config.get("rnd.np_random_seed")) is not None:
-        np.random.seed(seed)
+        np.random.seed((seed + rank) % 2**32)
     if (seed := config.get("rnd.tf_random_seed")) is not None:
-        torch.manual_seed(np.random.randint(2**31) if seed == "auto" else seed)
-    if force_as_default:
-        _Process.session, _Process.configured = session, True
-    return session
+        torch.manual_seed((np.random.randint(2**31) if seed == "auto" else seed) + rank)
 
 
 def run(*args: Any, **kwargs: Any) -> Any:
@@ -185,7 +207,10 @@ def _configured_device(config: dict[str, Any]) -> Any:
     if config.get("device_count", {}).get("GPU") == 0:
         return "cpu"
     visible = str(config.get("gpu_options.visible_device_list", ""))
-    return f"cuda:{visible.split(',')[0]}" if visible and torch.cuda.is_available() else None
+    if not (visible and torch.cuda.is_available()):
+        return None
+    listed = visible.split(",")
+    return f"cuda:{listed[int(os.environ.get('LOCAL_RANK', 0)) % len(listed)].strip()}"
 
 
 def _feeds_for(function: Any, feeds: dict[str, Any]) -> dict[str, Any]:

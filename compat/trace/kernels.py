@@ -120,7 +120,9 @@ class _CustomGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Any, *values: Any) -> Any:
         ctx.context, ctx.gradient, outputs, count = plan
-        captured = values[count:]
+        captured, device = values[count:], ctx.context.device.type
+        # What was captured has autocast's types, so the gradient must run under it too.
+        ctx.autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         # Saved with their history, so that the gradient can be differentiated in turn.
         ctx.save_for_backward(*(each if torch.is_tensor(each) else None for each in captured))
         ctx.sizes = [None if torch.is_tensor(each) else each for each in captured]
@@ -132,7 +134,8 @@ class _CustomGradient(torch.autograd.Function):
             raise Error(ctx.gradient)
         pairs = zip(ctx.saved_tensors, ctx.sizes, strict=True)
         captured = [size if tensor is None else tensor for tensor, size in pairs]
-        gradients = ctx.gradient(ctx.context, *output_gradients, *captured)
+        with torch.autocast(*ctx.autocast):
+            gradients = ctx.gradient(ctx.context, *output_gradients, *captured)
         return None, *gradients, *[None] * len(captured)
 
 

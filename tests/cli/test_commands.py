@@ -15,21 +15,6 @@ from torchtfutil.cli.main import main
 STYLED = FIXTURES / "styled.pkl"
 
 
-@pytest.fixture
-def command(capsys):
-    def call(*args, error=None):
-        with pytest.raises(SystemExit) as stop:
-            main([str(each) for each in args])
-        if error is None:
-            assert not stop.value.code
-        else:
-            assert stop.value.code.startswith("error: ")
-            assert error in stop.value.code
-        return capsys.readouterr().out
-
-    return call
-
-
 def pixels(path):
     with Image.open(path) as image:
         return np.array(image)

@@ -45,3 +45,29 @@ def nested(features, components, **kwargs):
 
 def stack(activation):
     return nn.Sequential(nn.Linear(3, 2), activation())
+
+
+class Painter(nn.Module):
+    def __init__(self, latent_size, label_size, num_channels):
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.Linear(latent_size + label_size, num_channels * 96),
+            nn.BatchNorm1d(num_channels * 96),
+            nn.Unflatten(1, (num_channels, 8, 12)),
+        )
+
+    def forward(self, latents, labels):
+        return self.body(torch.cat([latents, labels], 1))
+
+
+def linear_judge(images, label_size=0):
+    """Scores whose gradient by the image is `weight`, and label logits of zero."""
+    weight = tfutil.get_variable("weight", images.shape[1:], initializer=0.125)
+    return (images * weight).sum([1, 2, 3]), images.new_zeros(len(images), label_size)
+
+
+def plain_painter(latents):
+    """Its picture does not depend on the random latents."""
+    return tfutil.get_variable("picture", [1, 3, 8, 12], initializer=0).expand(
+        len(latents), -1, -1, -1
+    )

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from torchtfutil.cli import options, pictures
+from torchtfutil import pictures
+from torchtfutil.cli import options
 from torchtfutil.errors import Error
 from torchtfutil.images import convert_images_to_uint8
 from torchtfutil.storage.loading import load

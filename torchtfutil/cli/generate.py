@@ -12,7 +12,8 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from torchtfutil.cli import options, pictures
+from torchtfutil import pictures
+from torchtfutil.cli import options
 from torchtfutil.errors import Error, counted, warn
 from torchtfutil.images import convert_images_to_uint8
 from torchtfutil.network.layers import printable

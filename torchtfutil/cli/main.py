@@ -13,6 +13,7 @@ from torchtfutil.cli.convert import convert
 from torchtfutil.cli.demo import demo
 from torchtfutil.cli.generate import generate
 from torchtfutil.cli.inspect import inspect
+from torchtfutil.cli.train import train
 from torchtfutil.network.layers import printable
 
 _TRACEBACK = "--traceback"
@@ -24,7 +25,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (inspect, convert, generate, demo):
+for _command in (inspect, convert, generate, train, demo):
     app.command()(_command)
 
 
@@ -46,7 +47,7 @@ def _options(
         bool, typer.Option(_TRACEBACK, help="Show the Python traceback of an error.")
     ] = False,
 ) -> None:
-    """Run and convert TensorFlow 1 network pickles, without TensorFlow."""
+    """Run, convert and train TensorFlow 1 network pickles, without TensorFlow."""
 
 
 def main(args: Sequence[str] | None = None) -> None:

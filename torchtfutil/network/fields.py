@@ -1,7 +1,8 @@
 """The fields of a `Network`. They are read from the live module, so none can go stale."""
 
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -16,12 +17,25 @@ Variables = dict[str, torch.Tensor]
 Shape = list[int | None]
 
 
+_live: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def live_networks() -> list[Any]:
+    """So that an optimizer can find the networks of the variables that it is given."""
+    return [network for network in _live if hasattr(network, "_body")]
+
+
 class NetworkFields:
     name: str
     #: The name, made unique within the session. It prefixes global variable names.
     scope: str
     #: The outcome of the latest copy into this network, which includes cloning.
     copy_report: CopyReport | None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        network = super().__new__(cls)
+        _live.add(network)
+        return network
 
     def _attach(
         self, name: str, builder: Builder, body: Body, device: torch.device, scope: str = ""

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from torchtfutil import variables
+from torchtfutil import summaries, variables
 from torchtfutil.arrays import to_numpy
+from torchtfutil.distributed import same_draws_on_every_rank
 from torchtfutil.errors import Error, listing, suggestion
 from torchtfutil.network import copying, inputs, layers, probing, rebuilding, state
 from torchtfutil.network.body import Body, Builder, Layer, Outputs, Resolver
@@ -36,9 +37,10 @@ class Network(NetworkFields):
         builder = Resolver.from_func(func, static_kwargs, None)
         name = builder.func_name if name is None else name
         device = get_default_session().device
-        self._attach(name, builder, builder.build(name, static_kwargs, device, {}), device)
-        if not self._body.initialized:
-            self.reset_vars()
+        with same_draws_on_every_rank(str(name), device):
+            self._attach(name, builder, builder.build(name, static_kwargs, device, {}), device)
+            if not self._body.initialized:
+                self.reset_vars()
 
     # Calling
 
@@ -179,7 +181,7 @@ class Network(NetworkFields):
 
     def reset_own_vars(self) -> None:
         """Run the initializers again, leaving components alone."""
-        self._body.reset(list(self.own_vars))
+        self._reset(list(self.own_vars))
 
     def reset_vars(self) -> None:
         for component in self.components.values():
@@ -189,7 +191,11 @@ class Network(NetworkFields):
     def reset_trainables(self) -> None:
         for component in self.components.values():
             component.reset_trainables()
-        self._body.reset([name for name in self.own_vars if self._body.is_trainable(name)])
+        self._reset([name for name in self.own_vars if self._body.is_trainable(name)])
+
+    def _reset(self, names: list[str]) -> None:
+        with same_draws_on_every_rank(self.name, self.device):
+            self._body.reset(names)
 
     def to(self, device: torch.device | str | int) -> "Network":
         """Move in place. The tensors in `vars` stay the same objects."""
@@ -280,7 +286,8 @@ class Network(NetworkFields):
     def _rebuilt(
         self, name: str, builder: Builder, kwargs: dict[str, Any], strict: bool = False
     ) -> "Network":
-        net = wrap(name, builder, builder.build(name, kwargs, self.device, {}), self.device)
+        with same_draws_on_every_rank(name, self.device):
+            net = wrap(name, builder, builder.build(name, kwargs, self.device, {}), self.device)
         if not net._body.initialized and not net.vars.keys() <= self.vars.keys():
             net.reset_vars()
         net.copy_vars_from(self, strict=strict)
@@ -325,6 +332,10 @@ class Network(NetworkFields):
         rows = layers.layer_rows(self.list_layers(), self.vars)
         layers.print_table(self.name if title is None else title, rows, hide_layers_with_no_params)
 
+    def setup_weight_histograms(self, title: str | None = None) -> None:
+        """Have each `save_summaries` write a histogram of every trainable."""
+        summaries.watch_weights(self, self.name if title is None else title)
+
     def __repr__(self) -> str:
         return f"<Network {self.name}: {self.input_shapes} -> {self.output_shapes}>"
 
@@ -346,14 +357,14 @@ class Network(NetworkFields):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Network":
         # Unlike pickling, this keeps the device and runs no import handlers.
-        memo[id(self)] = twin = object.__new__(type(self))
+        memo[id(self)] = twin = self.__new__(type(self))
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
 
 def wrap(name: str, builder: Builder, body: Body, device: torch.device, scope: str = "") -> Network:
     """A network around a body that is built already."""
-    network = object.__new__(Network)
+    network = Network.__new__(Network)
     network._attach(name, builder, body, device, scope)
     return network
 
@@ -363,7 +374,7 @@ def trusted_network() -> Network:
 
     That gives a stranger nothing: plain `pickle.load` runs any code, and `load` ignores it.
     """
-    network = object.__new__(Network)
+    network = Network.__new__(Network)
     vars(network)["_trusted"] = True
     return network
 

@@ -80,7 +80,7 @@ class _Loader:
             entries = state.apply_import_handlers(entries)
         if isinstance(named := entries.get("torch_builder"), NamedTorchBuilder):
             entries["torch_builder"] = self._torch_builder(named, entries["name"])
-        network = object.__new__(Network)
+        network = Network.__new__(Network)
         builder = resolver.from_state(entries, self.trust, self.folder)
         state.import_state(network, entries, builder, self.device)
         self._has_network = True

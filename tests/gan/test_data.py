@@ -1,0 +1,185 @@
+import io
+import json
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from torchtfutil.compat.tfrecords import RecordFile
+
+import torchtfutil as tfutil
+from torchtfutil.gan import data
+
+PIXELS = np.random.RandomState(0).randint(256, size=[6, 3, 4, 8]).astype(np.uint8)
+CLASSES = np.array([0, 0, 1, 1, 2, 2])
+SHAPE = (3, 4, 8)
+
+
+def contents(images):
+    return np.stack([images.read(index) for index in range(len(images))])
+
+
+def write_folder(path):
+    for index, image in enumerate(PIXELS):
+        file = (
+            path
+            / ["ant", "bee [1]", "çat"][CLASSES[index]]
+            / f"{index}.{['png', 'PNG', 'Bmp'][index % 3]}"
+        )
+        file.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image.transpose(1, 2, 0)).save(file)
+    (path / "__MACOSX").mkdir()
+    for stray in (".DS_Store", "Thumbs.db", "notes.txt", "ant/._0.png", "__MACOSX/0.png"):
+        (path / stray).write_text("stray")
+    return path
+
+
+def write_zip(path):
+    write_folder(path / "top")
+    return type(path)(shutil.make_archive(path, "zip", path))
+
+
+def write_listed(path):
+    names = sorted(p.relative_to(path).as_posix() for p in write_folder(path).glob("[abç]*/[0-9]*"))
+    pairs = [[name.replace("/", "\\"), int(c)] for name, c in zip(names, CLASSES, strict=True)]
+    (path / "dataset.json").write_text(json.dumps({"labels": pairs[::-1]}), "utf-8-sig")
+    return path
+
+
+def write_npz(path):
+    np.savez_compressed(
+        f"{path}.npz", x_train=PIXELS.transpose(0, 2, 3, 1), y_train=CLASSES[:, None], x_test=[0]
+    )
+    return path.with_suffix(".npz")
+
+
+def write_records(path):
+    """With TensorFlow's own writer, in the layout of dataset_tool.py."""
+    from real_tensorflow import tf
+
+    path.mkdir()
+    for level, images in ((3, PIXELS), (2, PIXELS[:, :, ::2, ::2])):
+        with tf.io.TFRecordWriter(str(path / f"set-r{level:02d}.tfrecords")) as writer:
+            for image in images:
+                example = tf.train.Example()
+                example.features.feature["shape"].int64_list.value.extend(image.shape)
+                example.features.feature["data"].bytes_list.value.append(image.tobytes())
+                writer.write(example.SerializeToString())
+    with (path / "set-rxx.labels").open("wb") as file:
+        np.save(file, np.eye(3, dtype=np.float32)[CLASSES])
+    return path
+
+
+@pytest.mark.parametrize("write", [write_folder, write_zip, write_listed, write_npz, write_records])
+@pytest.mark.parametrize("wanted", [None, SHAPE])
+def test_every_form_gives_the_same_images_and_labels(write, wanted, tmp_path):
+    images = data.open_images(write(tmp_path / "set"), wanted)
+    np.testing.assert_array_equal(contents(images), PIXELS, strict=True)
+    pixels, labels = data.TrainingSet(images, data.read_labels(images, None), 3, 0).batch(range(6))
+    rows = [PIXELS.tolist().index(each) for each in pixels.tolist()]
+    np.testing.assert_array_equal(labels, np.eye(3, dtype=np.float32)[CLASSES[rows]], strict=True)
+
+
+def test_a_record_set_offers_its_smaller_resolutions(tmp_path):
+    images = data.open_images(write_records(tmp_path / "set"), (3, 2, 4))
+    np.testing.assert_array_equal(contents(images), PIXELS[:, :, ::2, ::2])
+
+
+def test_any_damage_to_a_record_file_is_an_error(tmp_path):
+    whole = (write_records(tmp_path / "set") / "set-r02.tfrecords").read_bytes()
+    size, path = len(whole) // 6, tmp_path / "damaged"
+    for position in range(size + 1, 2 * size):
+        for content in (
+            whole[:position],
+            whole[:position] + bytes([whole[position] ^ 4]) + whole[position + 1 :],
+        ):
+            path.write_bytes(content)
+            with pytest.raises(tfutil.Error, match=r"Record 1 of .*damaged"):
+                RecordFile(path).features(1)
+
+
+def test_ordinary_image_modes(tmp_path):
+    grey = Image.new("L", (8, 4), 100)
+    palette = Image.new("P", (8, 4), 1)
+    palette.putpalette([0, 0, 0, 100, 100, 100])
+    deep = Image.fromarray(np.full([4, 8], 100 * 257, np.uint16))
+    sheer = Image.new("RGBA", (8, 4), (0, 0, 0, 155))  # over white
+    for index, image in enumerate(
+        [grey, palette, deep, sheer, grey.convert("LA"), grey.convert("RGB")]
+    ):
+        image.save(tmp_path / f"{index}.png")
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    for name in ("turned.JPG", "turned.tif"):
+        Image.new("L", (4, 8), 100).save(tmp_path / name, exif=turned)
+    for channels in (1, 3):
+        pixels = contents(data.open_images(tmp_path, (channels, 4, 8)))
+        np.testing.assert_array_equal(pixels, np.full([8, channels, 4, 8], 100))
+
+
+def png(*size):
+    file = io.BytesIO()
+    Image.new("RGB", size, "red").save(file, "PNG")
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("files", "wanted", "message"),
+    [
+        ({".DS_Store": b""}, SHAPE, "holds no images"),
+        ({"a.png": png(8, 4), "b.png": b"<html>"}, SHAPE, r"Cannot read .*b\.png"),
+        ({"a.png": png(8, 4), "b.png": png(4, 8)}, None, r"8x4 to fit a\.png, but b\.png is 4x8"),
+        ({"a.png": png(9, 4)}, SHAPE, r"8x4 to fit the network, but a\.png is 9x4"),
+        ({"a.png": png(8, 4)}, (1, 4, 8), r"a\.png is in colour"),
+        ({"a.png": png(8, 4)}, (2, 4, 8), "2 channels"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_bad_folders_are_named_up_front(files, wanted, message, tmp_path):
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(tfutil.Error, match=message):
+        data.open_images(tmp_path, wanted)
+
+
+@pytest.mark.parametrize(
+    ("images", "labels", "message"),
+    [
+        (PIXELS / 255, CLASSES, "float64.*uint8"),
+        (PIXELS.astype(int) - 1, CLASSES, "outside 0 to 255"),
+        (PIXELS[:0], CLASSES, "holds no images"),
+        (PIXELS[:, :1], CLASSES, r"\[1, 4, 8\], but the networks have \[3, 4, 8\]"),
+        (PIXELS, CLASSES[:5], "each of 6 images"),
+        (PIXELS, CLASSES + 1, "width 4, but the networks take width 3"),
+        (PIXELS, np.ones([6, 2]), "width 2, but the networks take width 3"),
+        (PIXELS, CLASSES - 1, "class numbers from 0"),
+        (PIXELS, None, "has none"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_bad_arrays_and_labels_are_named_up_front(images, labels, message, tmp_path):
+    np.save(tmp_path / "images.npy", images)
+    np.save(tmp_path / "labels.npy", CLASSES if labels is None else labels)
+    with pytest.raises(tfutil.Error, match=message):
+        opened = data.open_images(tmp_path / "images.npy", SHAPE)
+        file = None if labels is None else tmp_path / "labels.npy"
+        data.TrainingSet(opened, data.read_labels(opened, file), 3, 0)
+
+
+class Numbered(list):
+    def read(self, index):
+        return np.array(index)
+
+
+@given(st.integers(1, 9), st.integers(1, 3), st.integers(1, 3), st.integers(0, 20))
+def test_ranks_interleave_one_stream_that_shows_each_image_once_an_epoch(count, ranks, each, start):
+    training_set, size = data.TrainingSet(Numbered(range(count)), None, 0, 5), ranks * each
+    stream = training_set.batch(range(40 * count))[0]
+    assert (np.sort(stream.reshape(40, count)) == np.arange(count)).all()
+    assert len(np.unique(stream.reshape(40, count), axis=0)) > (count > 1)
+    for rank in range(ranks):
+        batches = training_set.batches(start, size, rank, ranks)
+        got = np.concatenate([next(batches)[0] for _ in range(2)])
+        np.testing.assert_array_equal(got, stream[start + rank : start + 2 * size : ranks])

@@ -1,0 +1,181 @@
+"""`torchtfutil train`, from end to end."""
+
+import socket
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+from support import (
+    FIXTURES,
+    assert_same_variables,
+    finish,
+    fixture_network,
+    launch,
+    read_events,
+    start,
+)
+
+import torchtfutil as tfutil
+from torchtfutil.gan import snapshots
+
+KILLED = FIXTURES.parent / "killed_training.py"
+SHORT = ["--kimg", 0.096, "--batch", 8, "--snapshot-kimg", 0.032, "--log-kimg", 0.048]
+GROWING = ["--generator", "growing.generator", "--discriminator", "growing_judge.discriminator"]
+GROWING += ["--lod-hold-kimg", 0.024, "--lod-fade-kimg", 0.032, "--loss", "wgan-gp"]
+TORCH = ["--generator", "torch_networks.Painter", "--discriminator", "torch_networks.linear_judge"]
+
+
+@pytest.fixture
+def data(tmp_path):
+    images = np.random.randint(256, size=[21, 3, 8, 12]).astype(np.uint8)
+    np.savez(tmp_path / "data.npz", images=images, labels=np.arange(21) % 2)
+    return ["--data", tmp_path / "data.npz"]
+
+
+@pytest.fixture
+def pair(tmp_path, styled, critic):
+    tfutil.save((styled, critic), tmp_path / "pair")
+    return ["--network", tmp_path / "pair"]
+
+
+def final(folder):
+    return tfutil.load(folder / "network-final.safetensors", trust=True)
+
+
+def assert_same_runs(a, b):
+    for ours, theirs in zip(final(a), final(b), strict=True):
+        assert_same_variables(ours, theirs)
+
+
+def test_fine_tuning_writes_snapshots_grids_and_summaries(command, data, pair, tmp_path):
+    out = tmp_path / "run"
+    assert "kimg 0.1  G loss" in command("train", *pair, *data, *SHORT, "--out", out)
+    assert sorted(snapshots.in_folder(out)) == [32, 64, 96]
+    for name in ("reals.png", "fakes-000000000.png", "fakes-000000096.png"):
+        with Image.open(out / name) as grid:
+            assert grid.size == (120, 48)
+    events = read_events(out)
+    assert [each.step for each in events.Scalars("Loss/G")] == [48, 96]
+    assert events.Scalars("TrainD/learning_rate")[0].value == pytest.approx(0.002 * 16 / 17)
+    assert [each.step for each in events.Scalars("Loss/r1_penalty")] == [48]
+    assert len(events.Images("Samples")) == 3
+
+    snapshot, before = (
+        tfutil.load(out / "snapshot-000000096.safetensors"),
+        fixture_network("styled"),
+    )
+    moved = {
+        role: np.abs(
+            snapshot[role].get_var("Painter/start") - before.get_var("Painter/start")
+        ).max()
+        for role in ("G", "Gs")
+    }
+    assert 0 < moved["Gs"] < 0.01 * moved["G"]
+    assert_same_variables(snapshot["Gs"], final(out)[2])
+    assert "from Gs" in command(
+        "generate", out / "snapshot-000000096.safetensors", "--seeds", 0, "--class", 0, "--out", out
+    )
+    command("train", *pair, *data, *SHORT, "--out", out, error="--resume")
+
+
+def test_new_networks_with_a_lod_grow(command, data, tmp_path):
+    command("train", *GROWING, *data, *SHORT, "--out", tmp_path, "--log-kimg", 0.008)
+    lods = [each.value for each in read_events(tmp_path).Scalars("Progress/lod")]
+    assert lods == [1, 1, 1, 1, 0.75, 0.5, 0.25, 0, 0, 0, 0, 0]
+    halfway = tfutil.load(tmp_path / "snapshot-000000064.safetensors")
+    # The optimizers start afresh when the fade ends, in the step before this snapshot.
+    assert halfway["training"]["optimizers"]["G"]["slots"][0]["beta2_power"] == 0.99
+    assert tfutil.load(tmp_path / "snapshot-000000032.safetensors")["Gs"].get_var("lod") == 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        [*GROWING, "--mirror"],
+        [*TORCH, "--conditional", "--accumulate", 2, "--r1-interval", 3, "--precision", "float16"],
+    ],
+)
+def test_resuming_gives_the_unbroken_run(command, data, tmp_path, options):
+    command("train", *options, *data, *SHORT, "--out", tmp_path / "whole")
+    command("train", *options, *data, *SHORT, "--out", tmp_path / "parts", "--kimg", 0.04)
+    command("train", "--resume", tmp_path / "parts", "--kimg", 0.072, "--trust")
+    command("train", *options, *data, *SHORT, "--resume", tmp_path / "parts")
+    assert_same_runs(tmp_path / "whole", tmp_path / "parts")
+
+
+def test_accumulation_gives_the_step_of_the_whole_batch(command, data, tmp_path):
+    def train(rounds):
+        out = tmp_path / str(rounds)
+        options = ["--kimg", 0.008, "--batch", 8, "--accumulate", rounds, "--out", out]
+        command("train", "--generator", "torch_networks.plain_painter", *TORCH[2:], *data, *options)
+        state = snapshots.read_state(out / "snapshot-000000008.safetensors")
+        return state["optimizers"]["D"]["slots"][0]["v"].numpy()
+
+    np.testing.assert_allclose(train(4), train(1), rtol=1e-4)
+
+
+def test_two_ranks_killed_twice_end_with_the_unbroken_runs_weights(data, pair, tmp_path):
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    options = ["train", *pair, *data, *SHORT, "--r1-interval", 3, "--out"]
+    finish(launch(2, "-m", "torchtfutil", *options, whole))
+    finish(launch(2, KILLED, "snapshot", 0, 2, *options, broken), succeeds=False)
+    assert list(snapshots.in_folder(broken)) == [32]
+    finish(launch(2, KILLED, "step", 1, 6, "train", "--resume", broken), succeeds=False)
+    assert sorted(snapshots.in_folder(broken)) == [32, 64]
+    finish(launch(2, "-m", "torchtfutil", "train", "--resume", broken))
+    assert_same_runs(whole, broken)
+
+
+def test_a_rank_exits_by_itself_when_another_dies(data, pair, tmp_path):
+    """As across machines, where no one launcher can stop both."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        group = [
+            "env",
+            "MASTER_ADDR=127.0.0.1",
+            f"MASTER_PORT={probe.getsockname()[1]}",
+            "WORLD_SIZE=2",
+        ]
+    script = [
+        sys.executable,
+        KILLED,
+        "step",
+        1,
+        2,
+        "train",
+        *pair,
+        *data,
+        *SHORT,
+        "--out",
+        tmp_path,
+    ]
+    survivor, victim = (start([*group, f"RANK={rank}", *script]) for rank in (0, 1))
+    finish(victim, succeeds=False)
+    assert "error: " in finish(survivor, succeeds=False)
+
+
+def test_snapshot_version_1_still_resumes(command, data, tmp_path):
+    snapshot = FIXTURES / "snapshot_v1.safetensors"
+    command("train", "--resume", snapshot, *data, "--out", tmp_path, "--kimg", 0.024)
+    state = snapshots.read_state(tmp_path / "snapshot-000000024.safetensors")
+    assert state["progress"]["steps"] == 3
+    assert state["optimizers"]["G"]["slots"][0]["beta2_power"] == pytest.approx(0.99**3)
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        (["--batch", 9, "--accumulate", 2], "multiple of 2"),
+        (["--kimg", 0], "--kimg must be more than 0"),
+        (["--initial-resolution", 4], "no lod"),
+        (["--generator", "x"], "either --network"),
+        (["--conditional"], "for use with --generator"),
+        (["--data", "absent"], "Cannot read the training set"),
+        (["--network", FIXTURES / "styled.pkl"], "needs (G, D, Gs)"),
+        (["--resume", FIXTURES / "styled.pkl"], "not a training snapshot"),
+        (["--resume", FIXTURES.parent], "holds no snapshot"),
+    ],
+)
+def test_bad_options_write_nothing(command, data, pair, tmp_path, options, error):
+    command("train", *pair, *data, *SHORT, "--out", tmp_path / "run", *options, error=error)
+    assert not (tmp_path / "run").exists()

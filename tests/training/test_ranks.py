@@ -1,0 +1,83 @@
+"""Two ranks under real torchrun. The scenarios are in rank_scenarios.py."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import rank_scenarios as scenarios
+import torch
+from support import finish, fixture_network, launch, needs_cuda, read_events
+
+SCRIPT = Path(scenarios.__file__)
+
+
+def results_of(count, folder, device):
+    finish(launch(count, SCRIPT, folder, device))
+    return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(count)]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
+
+
+@pytest.fixture(scope="module")
+def ranks(folder):
+    return results_of(2, folder, "cpu")
+
+
+@pytest.mark.parametrize("scenario", ["wgan_gp", "penalty_only"])
+def test_two_ranks_equal_one_process_on_the_joined_batch(ranks, scenario):
+    alone = getattr(scenarios, scenario)()
+    start = fixture_network("critic").get_var("Look/weight")
+    assert np.abs(alone["D/Look/weight"] - start).max() > 1e-3
+    np.testing.assert_equal(ranks[0][scenario], ranks[1][scenario])
+    for name, expected in alone.items():
+        np.testing.assert_allclose(ranks[0][scenario][name], expected, rtol=0, atol=1e-5)
+
+
+def test_the_average_is_over_all_calls_of_all_ranks(ranks):
+    assert [each["uneven_calls"] for each in ranks] == [-3, -3]
+
+
+def test_a_nan_on_one_rank_skips_the_step_on_both(ranks):
+    for each in ranks:
+        assert each["nan_on_one_rank"] == ([(False, 0), (True, -1)] * 2, 3)
+
+
+def assert_identical_replicas(results):
+    first, *others = (each["own_draws"] for each in results)
+    for name in ("G/centre", "G/Painter/start"):
+        assert not np.array_equal(first["start"][name], first["end"][name])
+    for other in others:
+        assert other["draw"] != first["draw"]
+        np.testing.assert_equal(other["start"], first["start"])
+        np.testing.assert_equal(other["end"], first["end"])
+
+
+def test_replicas_stay_identical_with_their_state_and_averages(ranks):
+    assert_identical_replicas(ranks)
+
+
+def test_summaries_join_ranks_that_saw_different_names(ranks, folder):
+    expected = {"shared": 3, "rank0": 7, "rank1": 8}
+    assert [each["summaries"] for each in ranks] == [
+        (expected, False, False),
+        (expected, True, False),
+    ]
+    assert len(list((folder / "log").iterdir())) == 1
+    events = read_events(folder / "log")
+    assert {tag: events.Scalars(tag)[0].value for tag in events.Tags()["scalars"]} == expected
+
+
+def test_the_example_learns_under_torchrun(tmp_path):
+    output = finish(launch(2, SCRIPT.parents[1] / "scripts/example_training.py", tmp_path))
+    assert output.count("step 600") == 1
+    assert read_events(tmp_path).Scalars("Loss/error")[-1].value < 0.01
+
+
+@needs_cuda
+def test_float16_over_nccl_on_every_gpu(tmp_path):
+    results = results_of(torch.cuda.device_count(), tmp_path, "cuda")
+    assert results[0]["backend"] == "nccl"
+    assert_identical_replicas(results)

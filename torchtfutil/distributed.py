@@ -1,0 +1,106 @@
+"""torchrun's process group. Everything here also works in a lone process."""
+
+import atexit
+import os
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from torchtfutil.errors import Error
+
+Value = TypeVar("Value")
+
+
+class _Shared:
+    """What all ranks know without asking each other."""
+
+    seed: int | None = None
+    initializations: ClassVar[Counter[str]] = Counter()
+
+
+def get_rank() -> int:
+    return dist.get_rank() if _has_group() else 0
+
+
+def get_world_size() -> int:
+    return dist.get_world_size() if _has_group() else 1
+
+
+def _has_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def join(device: torch.device, device_was_chosen: bool) -> torch.device:
+    """Join the group that torchrun describes in the environment. Returns this rank's device."""
+    is_launched = all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
+    if not (is_launched or _has_group()):
+        return device
+    if device.type == "cuda":
+        index = device.index if device_was_chosen else int(os.environ.get("LOCAL_RANK", 0))
+        if index >= torch.cuda.device_count():
+            raise Error(
+                f"Local rank {index} has no GPU: this machine has {torch.cuda.device_count()}. "
+                "Lower --nproc-per-node, or choose the device 'cpu'."
+            )
+        device = torch.device("cuda", index)
+        torch.cuda.set_device(device)
+    if not _has_group():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        if device.type != "cuda":  # after a failure, NCCL would wait here for the other ranks
+            atexit.register(leave)
+    return device
+
+
+def leave() -> None:
+    if _has_group():
+        dist.destroy_process_group()
+
+
+def gather(value: Value) -> list[Value]:
+    """Every rank's value, in order of rank. Every rank must call this."""
+    if get_world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def rank_0_values(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Rank 0's copy of each tensor, sent as one message a type. Every rank must call this."""
+    values: dict[int, torch.Tensor] = {}
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        chosen = {i: each.detach() for i, each in enumerate(tensors) if each.dtype == dtype}
+        flat = torch.cat([each.reshape(-1) for each in chosen.values()])
+        if flat.numel():
+            dist.broadcast(flat.view(torch.uint8), src=0)  # backends lack some types
+        parts = flat.split([each.numel() for each in chosen.values()])
+        values |= {i: part.view(chosen[i].shape) for i, part in zip(chosen, parts, strict=True)}
+    return [values[index] for index in range(len(tensors))]
+
+
+def share_seed() -> None:
+    """Every rank must call this, once torch is seeded."""
+    if get_world_size() > 1:
+        _Shared.seed = gather(torch.initial_seed())[0]
+
+
+@contextmanager
+def same_draws_on_every_rank(name: str, device: torch.device) -> Iterator[None]:
+    """For initial weights. It needs no message, so one rank may build a network by itself."""
+    seed = _Shared.seed
+    if seed is None:
+        yield
+        return
+    _Shared.initializations[name] += 1
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(zlib.crc32(f"{seed}/{name}/{_Shared.initializations[name]}".encode()))
+        _Shared.seed = None  # components go on with their parent's draws
+        try:
+            yield
+        finally:
+            _Shared.seed = seed

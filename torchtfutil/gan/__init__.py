@@ -1,0 +1,1 @@
+"""GAN training: all that is behind `torchtfutil train`."""

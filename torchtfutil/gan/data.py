@@ -1,0 +1,130 @@
+"""The training set: opening it, fitting it to the networks, and streaming each rank's share."""
+
+import functools
+import zipfile
+from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from torchtfutil.errors import Error, counted
+from torchtfutil.gan import image_arrays
+from torchtfutil.gan.image_arrays import NumpyImages, RecordImages
+from torchtfutil.gan.image_files import ImageFiles
+
+Images = ImageFiles | NumpyImages | RecordImages
+Batch = tuple[np.ndarray, np.ndarray]  # bytes [rows, channels, height, width], and labels
+
+
+def open_images(path: Path, wanted: tuple[int, ...] | None) -> Images:
+    """`wanted` is the networks' (channels, height, width), if they are built already."""
+    try:
+        images = _kind_of(path)(path, wanted)
+    except (OSError, zipfile.BadZipFile, ValueError, EOFError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise Error(f"Cannot read the training set {path}: {reason}.") from error
+    if not len(images):
+        raise Error(f"{path} holds no images. Check the path.")
+    if wanted is not None and images.shape != wanted:
+        raise Error(
+            f"The images in {path} have [channels, height, width] = {list(images.shape)}, but the "
+            f"networks have {list(wanted)}. Convert the images."
+        )
+    return images
+
+
+def _kind_of(path: Path) -> type[Images]:
+    if path.is_dir():
+        return RecordImages if image_arrays.record_files(path) else ImageFiles
+    if image_arrays.is_record_file(path):
+        return RecordImages
+    with path.open("rb") as file:
+        head = file.read(6)
+    if head == b"\x93NUMPY" or path.suffix.lower() == ".npz":
+        return NumpyImages
+    if head.startswith(b"PK"):
+        return ImageFiles
+    raise ValueError("it is no folder, zip, .npy, .npz or .tfrecords file")
+
+
+def read_labels(images: Images, file: Path | None) -> np.ndarray:
+    """A class number for each image, or a row of values for each."""
+    labels = images.labels() if file is None else image_arrays.read_array(file)
+    if labels is None or labels.size == 0:
+        raise Error(
+            f"The networks take labels, and {images.path} has none. Put each class in a "
+            "sub-folder, or pass --labels FILE.npy."
+        )
+    where = file or images.path
+    if labels.dtype.kind not in "biuf" or labels.ndim not in (1, 2) or len(labels) != len(images):
+        raise Error(
+            f"The labels of {where} are {labels.dtype} of shape {list(labels.shape)}. There must "
+            f"be a number or a row of numbers for each of {counted(len(images), 'image')}."
+        )
+    if not np.isfinite(labels).all():
+        raise Error(f"Some labels of {where} are not finite. Mend or remove them.")
+    if labels.ndim == 2:
+        return labels
+    if (labels < 0).any() or (labels % 1).any():
+        raise Error(f"The labels of {where} must be class numbers from 0, or rows of values.")
+    return labels.astype(np.int64)
+
+
+def label_width(labels: np.ndarray) -> int:
+    return labels.shape[1] if labels.ndim == 2 else int(labels.max()) + 1
+
+
+@dataclass
+class TrainingSet:
+    """`width` is the networks' label width, or `None` if they take a class number."""
+
+    images: Images
+    labels: np.ndarray | None
+    width: int | None
+    seed: int
+
+    def __post_init__(self) -> None:
+        labels = self.labels
+        if labels is None:
+            return
+        if labels.shape[1:] == (1,) and labels.dtype.kind in "iu" and self.width != 1:
+            self.labels = labels = labels[:, 0]
+        if self.width is None:
+            self.labels = labels if labels.ndim == 1 else labels.argmax(1)
+        elif label_width(labels) > self.width or labels.shape[1:] not in ((), (self.width,)):
+            raise Error(
+                f"The labels of {self.images.path} have width {label_width(labels)}, but the "
+                f"networks take width {self.width}. Relabel the images, or use other networks."
+            )
+
+    def batches(self, start: int, size: int, rank: int, ranks: int) -> Generator[Batch, None, None]:
+        """This rank's rows of each batch from position `start`, read one batch ahead.
+
+        The order depends on the seed alone, so a position is all the state that there is.
+        """
+        with ThreadPoolExecutor(1) as reader:
+            coming = reader.submit(self.batch, range(start + rank, start + size, ranks))
+            while True:
+                batch, start = coming.result(), start + size
+                coming = reader.submit(self.batch, range(start + rank, start + size, ranks))
+                yield batch
+
+    def batch(self, positions: range) -> Batch:
+        count = len(self.images)
+        rows = [int(_order(self.seed, each // count, count)[each % count]) for each in positions]
+        pixels = np.stack([self.images.read(row) for row in rows])
+        if self.labels is None:
+            return pixels, np.zeros([len(rows), 0], np.float32)
+        return pixels, self.encoded(self.labels[rows])
+
+    def encoded(self, labels: np.ndarray) -> np.ndarray:
+        if labels.ndim == 1 and self.width is not None:
+            labels = labels[:, None] == np.arange(self.width)
+        return labels.astype(np.float32)
+
+
+@functools.lru_cache(maxsize=2)
+def _order(seed: int, epoch: int, count: int) -> np.ndarray:
+    return np.random.RandomState([seed, epoch]).permutation(count)

@@ -1,0 +1,57 @@
+"""The settings of a training run, which its snapshots store."""
+
+import enum
+import math
+from dataclasses import dataclass
+
+from torchtfutil.errors import Error
+
+
+class Loss(enum.StrEnum):
+    R1 = "r1"
+    WGAN_GP = "wgan-gp"
+
+
+class Precision(enum.StrEnum):
+    FLOAT32 = "float32"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+
+
+@dataclass
+class Settings:
+    """Durations are in thousands of real images."""
+
+    data: str
+    labels: str | None = None
+    kimg: float = 1000
+    batch: int = 32
+    accumulate: int = 1
+    loss: str = Loss.R1.value
+    penalty: float = 10
+    r1_interval: int = 16
+    learning_rate: float = 0.002
+    ema_kimg: float = 10
+    mirror: bool = False
+    precision: str = Precision.FLOAT32.value
+    initial_resolution: int | None = None
+    lod_hold_kimg: float = 600
+    lod_fade_kimg: float = 600
+    log_kimg: float = 1
+    snapshot_kimg: float = 50
+    seed: int = 0
+
+    def check(self, ranks: int) -> None:
+        may_be_zero = ("penalty", "ema_kimg", "lod_hold_kimg", "seed")
+        for name, value in vars(self).items():
+            if type(value) in (int, float):
+                is_large_enough = value >= 0 if name in may_be_zero else value > 0
+                if not (is_large_enough and math.isfinite(value) and value < 2**32):
+                    least = "0 or more" if name in may_be_zero else "more than 0"
+                    option = name.replace("_", "-")
+                    raise Error(f"--{option} must be {least} and below 2**32, not {value}.")
+        if self.batch % (ranks * self.accumulate):
+            raise Error(
+                f"--batch {self.batch} must be a multiple of {ranks * self.accumulate}: the number "
+                f"of processes ({ranks}) times --accumulate ({self.accumulate})."
+            )

@@ -1,0 +1,46 @@
+"""A run's snapshots: ordinary saved files, with the training state beside the networks."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from torchtfutil.errors import Error
+from torchtfutil.gan.players import ROLES
+from torchtfutil.gan.trainer import Trainer
+from torchtfutil.storage import reading
+from torchtfutil.storage.safetensors_file import save
+
+SNAPSHOT_VERSION = 1
+
+
+def write(trainer: Trainer, folder: Path) -> Path:
+    path = folder / f"snapshot-{trainer.progress.images:09d}.safetensors"
+    networks = {role: getattr(trainer.players, role) for role in ROLES}
+    save({**networks, "training": {"version": SNAPSHOT_VERSION, **trainer.state()}}, path)
+    return path
+
+
+def in_folder(folder: Path) -> dict[int, Path]:
+    """By the number of images seen."""
+    paths = folder.iterdir() if folder.is_dir() else ()
+    matches = ((re.fullmatch(r"snapshot-(\d+)\.safetensors", path.name), path) for path in paths)
+    return {int(match[1]): path for match, path in matches if match}
+
+
+def locate(path: Path) -> Path:
+    """A snapshot itself, or the newest in a folder."""
+    if not path.is_dir():
+        return path
+    if not (found := in_folder(path)):
+        raise Error(f"{path} holds no snapshot to resume from. Start again without --resume.")
+    return found[max(found)]
+
+
+def read_state(path: Path) -> dict[str, Any]:
+    content = reading.read_file(path, trust=False).content
+    state = content.get("training") if isinstance(content, dict) else None
+    if not isinstance(state, dict):
+        raise Error(f"{path} is not a training snapshot. To fine-tune it, pass it as --network.")
+    if state.get("version") != SNAPSHOT_VERSION:
+        raise Error(f"{path} is a snapshot of version {state.get('version')}. Upgrade torchtfutil.")
+    return state

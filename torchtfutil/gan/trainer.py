@@ -1,0 +1,132 @@
+"""One training step, and the state that lets a run go on from there."""
+
+import math
+import random
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchtfutil import distributed
+from torchtfutil.errors import Error
+from torchtfutil.gan import growing
+from torchtfutil.gan.data import Batch
+from torchtfutil.gan.losses import Losses
+from torchtfutil.gan.players import Players
+from torchtfutil.gan.settings import Loss, Precision, Settings
+from torchtfutil.images import convert_images_from_uint8
+from torchtfutil.network.network import Network
+from torchtfutil.summaries import autosummary
+from torchtfutil.training.optimizer import Optimizer
+
+_ADAM_BETA2 = 0.99
+_INITIAL_LOSS_SCALE_LOG2 = 16
+
+
+@dataclass
+class Progress:
+    steps: int = 0
+    images: int = 0  # real ones shown so far, which is also the position in the data
+    first_lod: float = 0.0
+    lod: float = 0.0
+
+
+class Trainer:
+    def __init__(self, players: Players, settings: Settings, progress: Progress) -> None:
+        self.players, self.settings, self.progress = players, settings, progress
+        self._has_r1 = settings.loss == Loss.R1 and settings.penalty > 0
+        # Lazy R1 adds steps, so each of the discriminator's counts for less (Karras et al., 2020).
+        share = settings.r1_interval / (settings.r1_interval + 1) if self._has_r1 else 1
+        self.optimizers = {"G": self._optimizer("TrainG", 1), "D": self._optimizer("TrainD", share)}
+        self._losses = Losses(players, settings.loss, settings.penalty, self.optimizers["D"])
+        kept = 0.5 ** (settings.batch / (1000 * settings.ema_kimg)) if settings.ema_kimg else 0
+        self._update_average = players.Gs.setup_as_moving_average_of(players.G, kept)
+
+    def step(self, batch: Batch) -> None:
+        """`batch` is this rank's share. Every rank must call this."""
+        players, settings, progress = self.players, self.settings, self.progress
+        self._seed()
+        if players.grows:
+            self._grow()
+        pixels, labels = (torch.from_numpy(each).to(players.G.device) for each in batch)
+        reals = convert_images_from_uint8(pixels)
+        if settings.mirror:
+            flipped = torch.rand(len(reals), 1, 1, 1, device=reals.device) < 0.5
+            reals = torch.where(flipped, reals.flip(3), reals)
+        reals = growing.at_lod(reals, progress.lod)
+
+        self._descend("D", players.D, self._losses.discriminator, reals, labels)
+        if self._has_r1 and progress.steps % settings.r1_interval == 0:
+            self._descend("D", players.D, self._losses.r1, reals, labels, settings.r1_interval)
+        self._descend("G", players.G, self._losses.generator, reals, labels)
+        self._update_average()
+        progress.steps += 1
+        progress.images += settings.batch
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "settings": asdict(self.settings),
+            "progress": asdict(self.progress),
+            "optimizers": {role: each.state_dict() for role, each in self.optimizers.items()},
+        }
+
+    def _optimizer(self, name: str, share: float) -> Optimizer:
+        return Optimizer(
+            name,
+            learning_rate=self.settings.learning_rate * share,
+            use_loss_scaling=self.settings.precision == Precision.FLOAT16,
+            loss_scaling_init=_INITIAL_LOSS_SCALE_LOG2,
+            beta1=0.0,
+            beta2=_ADAM_BETA2**share,
+        )
+
+    def _seed(self) -> None:
+        """Each step's draws follow from the counters, so those are the whole random state."""
+        key = [self.settings.seed, self.progress.steps, distributed.get_rank()]
+        seed = int(np.random.SeedSequence(key).generate_state(1)[0])
+        torch.manual_seed(seed)
+        np.random.seed(seed)
+        random.seed(seed)
+
+    def _grow(self) -> None:
+        settings, progress = self.settings, self.progress
+        durations = settings.lod_hold_kimg, settings.lod_fade_kimg
+        lod = growing.lod_at(progress.images / 1000, progress.first_lod, *durations)
+        if (math.floor(lod), math.ceil(lod)) != (math.floor(progress.lod), math.ceil(progress.lod)):
+            for optimizer in self.optimizers.values():  # idle layers have moments of zero
+                optimizer.reset_optimizer_state()
+        progress.lod = autosummary("Progress/lod", lod)
+        for network in (self.players.G, self.players.D):
+            network.set_var("lod", lod)
+
+    def _descend(
+        self,
+        role: str,
+        network: Network,
+        loss_of: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+        reals: torch.Tensor,
+        labels: torch.Tensor,
+        gain: float = 1,
+    ) -> None:
+        optimizer, rounds = self.optimizers[role], self.settings.accumulate
+        dtype = getattr(torch, self.settings.precision)
+        for parts in zip(reals.chunk(rounds), labels.chunk(rounds), strict=True):
+            with torch.autocast(reals.device.type, dtype, enabled=dtype != torch.float32):
+                loss = loss_of(*parts)
+            optimizer.register_gradients(loss * gain, network)
+        optimizer.apply_updates()
+
+
+def first_progress(players: Players, initial_resolution: int | None, is_new: bool) -> Progress:
+    """New networks start small, and loaded ones go on from their stored `lod`."""
+    if not players.grows:
+        if initial_resolution is not None:
+            raise Error("These networks have no lod, so they cannot take --initial-resolution.")
+        return Progress()
+    lod = float(players.G.get_var("lod"))
+    if is_new or initial_resolution is not None:
+        side = min(players.image_shape[1:])
+        lod = max(math.floor(math.log2(side / max(initial_resolution or 4, 4))), 0)
+    return Progress(first_lod=lod, lod=lod)

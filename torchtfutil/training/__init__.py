@@ -1,0 +1,1 @@
+"""`Optimizer`, and what keeps the ranks of a run alike."""

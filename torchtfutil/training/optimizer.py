@@ -1,0 +1,287 @@
+"""The `Optimizer` class."""
+
+import copy
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchtfutil import distributed
+from torchtfutil.errors import Error, listing, warn
+from torchtfutil.network.network import Network
+from torchtfutil.network.probing import check_arguments
+from torchtfutil.session import current_value, get_default_session
+from torchtfutil.summaries import autosummary
+from torchtfutil.training.loss_scale import LossScale, at_least_float32
+from torchtfutil.training.replicas import Replicas
+from torchtfutil.training.update_rules import UpdateRule, find_optimizer_class
+
+STATE_VERSION = 1
+_SKIPS_BEFORE_WARNING = 100  # more than the default loss scale needs to come down from 2**64
+
+Tensors = list[torch.Tensor]
+
+
+class Optimizer:
+    """Averages gradients over calls and ranks, scales the loss, and skips non-finite steps.
+
+    `tf_optimizer` is a name in `tf.train`, or a `torch.optim` class or its dotted name; `kwargs`
+    are its settings. `learning_rate` is a number, a tensor or a callable, read at each step. The
+    loss scale is 2 to the power of a value that starts at `loss_scaling_init`, rises by
+    `loss_scaling_inc` at a good step, and falls by `loss_scaling_dec` at a skipped one.
+    """
+
+    def __init__(
+        self,
+        name: str = "Train",
+        tf_optimizer: Any = "tf.train.AdamOptimizer",
+        learning_rate: Any = 0.001,
+        use_loss_scaling: bool = False,
+        loss_scaling_init: float = 64.0,
+        loss_scaling_inc: float = 0.0005,
+        loss_scaling_dec: float = 1.0,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(name, str):
+            raise Error("An Optimizer takes a name first. Variables go to register_gradients.")
+        if "lr" in kwargs:
+            raise Error(f"Give {name} its rate as learning_rate=, not lr=.")
+        self.name, self.id = name, name.replace("/", ".")
+        self.scope = get_default_session()._network_scopes.take(self.id)
+        self.learning_rate = learning_rate
+        self.optimizer_class, self.optimizer_kwargs = find_optimizer_class(tf_optimizer), kwargs
+        self.use_loss_scaling, self.loss_scaling_init = use_loss_scaling, loss_scaling_init
+        self.loss_scaling_inc, self.loss_scaling_dec = loss_scaling_inc, loss_scaling_dec
+        if issubclass(self.optimizer_class, UpdateRule):
+            self.optimizer_class.checked(kwargs)
+        else:
+            bind = inspect.signature(self.optimizer_class).bind_partial
+            check_arguments(self.optimizer_class.__name__, bind, **kwargs)
+
+        self._scale = LossScale(loss_scaling_init if use_loss_scaling else 0.0)
+        self._variables: Tensors = []
+        self._masters: Tensors = []  # each variable itself, or a float32 copy of a narrower one
+        self._owner: Any = None
+        self._inner: torch.optim.Optimizer | None = None
+        self._replicas: Replicas | None = None
+        self._pending_state: dict[str, Any] | None = None
+        self._sums: Tensors = []
+        self._count = 0
+        self._skips_in_a_row = 0
+
+    def register_gradients(
+        self, loss: torch.Tensor, vars: Any, *, retain_graph: bool = False
+    ) -> None:
+        """Run the backward pass now, and keep the gradients for `apply_updates`.
+
+        `vars` is a list or dict of variables, a `Network` or an `nn.Module`, and the same in
+        every call. Their `.grad` is left alone. Ranks do not communicate here, so several calls
+        accumulate at no cost. Pass `retain_graph=True` if another loss shares the forward pass.
+        """
+        if not isinstance(loss, torch.Tensor):
+            raise Error(f"The loss for {self.name} must be a tensor, not {type(loss).__name__}.")
+        self._accept(vars)
+        found: Iterable[torch.Tensor | None] = [None] * len(self._variables)
+        if loss.requires_grad:
+            with torch.enable_grad(), torch.autocast(loss.device.type, enabled=False):
+                total = self.apply_loss_scaling(at_least_float32(loss).sum() if loss.ndim else loss)
+                found = torch.autograd.grad(
+                    total, self._variables, retain_graph=retain_graph, allow_unused=True
+                )
+        else:
+            warn(f"The loss for {self.name} has no gradient: it is detached, or made in no_grad.")
+        gradients = [_dense(*pair) for pair in zip(found, self._masters, strict=True)]
+        if self._count:
+            torch._foreach_add_(self._sums, gradients)
+        else:
+            self._sums = _unshared(gradients)
+        self._count += 1
+
+    def apply_updates(self) -> bool:
+        """Step now, along the average of all ranks' gradients. Every rank must call this.
+
+        Returns False, on every rank, if a gradient was not finite and the step was skipped.
+        """
+        if not self._count and not (self._variables and distributed.get_world_size() > 1):
+            raise Error(f"{self.name} has no gradients. Call register_gradients before each step.")
+        rate = current_value(self.learning_rate, "learning_rate")
+        gradients = self._averaged_gradients()
+        theirs = [each.grad for each in self._masters]
+        try:
+            for master, gradient in zip(self._masters, gradients, strict=True):
+                master.grad = gradient
+            stepped = self._scale.step_if_finite(self._masters, lambda: self._step(rate))
+        finally:
+            for master, previous in zip(self._masters, theirs, strict=True):
+                master.grad = previous
+        if self._replicas is not None:
+            self._replicas.share_state()
+        self._report(stepped, rate)
+        return stepped
+
+    def reset_optimizer_state(self) -> None:
+        """Forget the slots, such as Adam's moments. The loss scale stays."""
+        self._inner = self._pending_state = None
+
+    def get_loss_scaling_var(self, device: Any = None) -> torch.Tensor | None:
+        """The live log2 of the loss scale, or `None` without scaling. One serves every device."""
+        return self._scale.log2 if self.use_loss_scaling else None
+
+    def apply_loss_scaling(self, value: torch.Tensor) -> torch.Tensor:
+        """For the inner gradient of a penalty. `register_gradients` scales the loss itself."""
+        return self._scale.scale(value) if self.use_loss_scaling else value
+
+    def undo_loss_scaling(self, value: torch.Tensor) -> torch.Tensor:
+        return self._scale.unscale(value) if self.use_loss_scaling else value
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the slots and the loss scale, which `save` and `torch.save` can store."""
+        state = self._pending_state or {
+            "version": STATE_VERSION,
+            "rule": self.optimizer_class.__name__,
+            "shapes": [list(each.shape) for each in self._variables],
+            "slots": {} if self._inner is None else self._inner.state_dict()["state"],
+            "masters": {i: master for i, (_, master) in self._narrow().items()},
+        }
+        log2 = self._scale.log2.item() if self.use_loss_scaling else None
+        return {**copy.deepcopy(state), "loss_scaling_log2": log2}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Also before the first `register_gradients`. The settings stay this optimizer's own."""
+        if not isinstance(state, Mapping) or state.get("version") != STATE_VERSION:
+            raise Error(
+                f"That is no Optimizer state of version {STATE_VERSION}. Pass what state_dict() "
+                "returned; upgrade torchtfutil if a newer one wrote it."
+            )
+        if state["rule"] != self.optimizer_class.__name__:
+            own = self.optimizer_class.__name__
+            raise Error(f"{self.name} uses {own}, but the state comes from {state['rule']}.")
+        self._check_shapes(state, self._variables)
+        self._inner, self._pending_state = None, copy.deepcopy(dict(state))
+        if self.use_loss_scaling and state["loss_scaling_log2"] is not None:
+            self._scale.log2.fill_(state["loss_scaling_log2"])
+
+    def _accept(self, given: Any) -> None:
+        named = _named_variables(given, self.name)
+        if frozen := [name for name, variable in named.items() if not variable.requires_grad]:
+            raise Error(
+                f"{self.name} cannot train variables that do not require gradients: "
+                f"{listing(frozen)}. Pass net.trainables, and undo any requires_grad_(False)."
+            )
+        variables = list({id(each): each for each in named.values()}.values())
+        if self._variables:
+            if set(map(id, variables)) != set(map(id, self._variables)):
+                raise Error(
+                    f"{self.name} was first given other variables. An Optimizer trains one set: "
+                    "make another for these. For several GPUs, start a process each with torchrun."
+                )
+            return
+        if any(each.is_complex() or not each.is_leaf for each in variables):
+            raise Error(f"{self.name} trains real leaf tensors, not complex or computed ones.")
+        self._check_shapes(self._pending_state, variables)
+        self._variables, self._owner = variables, given if isinstance(given, nn.Module) else None
+        self._masters = [
+            each if each.itemsize >= 4 else each.detach().float() for each in variables
+        ]
+
+    def _check_shapes(self, state: Mapping[str, Any] | None, variables: Tensors) -> None:
+        shapes = [list(each.shape) for each in variables]
+        if state and state["shapes"] and shapes and state["shapes"] != shapes:
+            raise Error(
+                f"The state for {self.name} belongs to other variables: it has shapes "
+                f"{listing(map(str, state['shapes']))}, not {listing(map(str, shapes))}."
+            )
+
+    def _averaged_gradients(self) -> Tensors:
+        sums, count, self._sums, self._count = self._sums, self._count, [], 0
+        if distributed.get_world_size() == 1:
+            if count > 1:
+                torch._foreach_div_(sums, count)
+            return sums
+        if self._replicas is None:
+            self._replicas = Replicas(self.name, self._variables, self._masters, self._owner)
+            count = 0 if self._replicas.were_replaced else count
+        return self._replicas.average(
+            sums if count else list(map(torch.zeros_like, self._masters)), count
+        )
+
+    @torch.no_grad()
+    def _step(self, rate: float) -> None:
+        if self._inner is None:
+            self._inner = self._new_inner(rate)
+        narrow = self._narrow().values()
+        for variable, master in narrow:  # the user may have set the variable since the last step
+            master.copy_(torch.where(master.to(variable.dtype) == variable, master, variable))
+        for group in self._inner.param_groups:
+            group["lr"] = rate
+        self._inner.step()
+        for variable, master in narrow:
+            variable.copy_(master)
+
+    def _new_inner(self, rate: float) -> torch.optim.Optimizer:
+        # Some torch classes refuse a rate of 0, which a warm-up starts with; each step sets it.
+        inner = self.optimizer_class(self._masters, lr=rate or 1e-3, **self.optimizer_kwargs)  # type: ignore[call-arg]
+        if state := self._pending_state:
+            if state["slots"]:
+                inner.load_state_dict({**inner.state_dict(), "state": state["slots"]})
+            for index, (_, master) in self._narrow().items():
+                master.copy_(state["masters"].get(index, master))
+        self._pending_state = None
+        return inner
+
+    def _narrow(self) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
+        pairs = enumerate(zip(self._variables, self._masters, strict=True))
+        return {index: pair for index, pair in pairs if pair[0] is not pair[1]}
+
+    def _report(self, stepped: bool, rate: float) -> None:
+        autosummary(f"{self.id}/learning_rate", rate)
+        autosummary(f"{self.id}/overflow_frequency", float(not stepped))
+        self._skips_in_a_row = 0 if stepped else self._skips_in_a_row + 1
+        if not self.use_loss_scaling:
+            if self._skips_in_a_row == _SKIPS_BEFORE_WARNING:
+                warn(f"{self.name} has skipped {self._skips_in_a_row} steps in a row. {_ADVICE}")
+            return
+        before = self._scale.log2.item()
+        self._scale.shift(self.loss_scaling_inc if stepped else -self.loss_scaling_dec)
+        after = autosummary(f"{self.id}/loss_scaling_log2", self._scale.log2.item())
+        if after < 0 <= before:
+            warn(f"The loss scale of {self.name} has collapsed below 1. {_ADVICE}")
+
+
+_ADVICE = "Its gradients are not finite: look for NaNs in the loss and the weights."
+
+
+def _named_variables(given: Any, optimizer: str) -> Mapping[str, torch.Tensor]:
+    if isinstance(given, Network):
+        given = given.trainables
+    elif isinstance(given, nn.Module):
+        given = {name: each for name, each in given.named_parameters() if each.requires_grad}
+    elif isinstance(given, torch.Tensor):
+        given = [given]
+    if isinstance(given, Iterable) and not isinstance(given, Mapping):
+        given = {f"number {index}": each for index, each in enumerate(given)}
+    if not (isinstance(given, Mapping) and given and all(map(torch.is_tensor, given.values()))):
+        raise Error(f"{optimizer} needs one or more variables, such as net.trainables.")
+    return given
+
+
+def _dense(gradient: torch.Tensor | None, master: torch.Tensor) -> torch.Tensor:
+    if gradient is None:
+        return torch.zeros_like(master)
+    if gradient.is_sparse:
+        gradient = gradient.to_dense()
+    if gradient.dtype == master.dtype and gradient.stride() == master.stride():
+        return gradient
+    return torch.empty_like(master).copy_(gradient)  # fused kernels need the variable's layout
+
+
+def _unshared(gradients: Tensors) -> Tensors:
+    """Autograd may hand one tensor to several variables, and these are changed in place."""
+    seen, result = set(), []
+    for each in gradients:
+        address = each.untyped_storage().data_ptr()
+        result.append(each.clone() if address in seen else each)
+        seen.add(address)
+    return result

@@ -1,0 +1,182 @@
+"""The optimizers of `tf.train`, whose rules differ from torch's in epsilon and starting values."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+import torch
+
+from torchtfutil.errors import Error, listing, suggestion
+from torchtfutil.importing import import_obj
+from torchtfutil.session import current_value
+
+Tensors = list[torch.Tensor]
+
+
+class UpdateRule(torch.optim.Optimizer):
+    """Settings have TensorFlow's names. Each is a number, a tensor or a callable."""
+
+    SETTINGS: ClassVar[dict[str, Any]] = {}  # with their defaults; None marks a required one
+
+    def __init__(self, params: Iterable[torch.Tensor], lr: float, **settings: Any) -> None:
+        super().__init__(params, {"lr": lr})
+        self.settings = self.checked(settings)
+
+    @classmethod
+    def checked(cls, given: dict[str, Any]) -> dict[str, Any]:
+        settings = cls.SETTINGS | {k: v for k, v in given.items() if k != "use_locking"}
+        for name, value in settings.items():
+            if name not in cls.SETTINGS:
+                takes = listing(["learning_rate", *cls.SETTINGS])
+                raise Error(f"tf.train.{cls.__name__} has no setting {name!r}. It takes {takes}.")
+            if value is None:
+                raise Error(f"tf.train.{cls.__name__} needs {name}=.")
+        return settings
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        (group,) = self.param_groups
+        values = {name: current_value(value, name) for name, value in self.settings.items()}
+        self.update(group["params"], [each.grad for each in group["params"]], group["lr"], **values)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError
+
+    def slot(self, name: str, start: float = 0.0) -> Tensors:
+        """One tensor a variable, made when first asked for."""
+        params = self.param_groups[0]["params"]
+        if name not in self.state[params[0]]:
+            for each in params:
+                self.state[each][name] = torch.full_like(each, start)
+        return [self.state[each][name] for each in params]
+
+
+def _average_in_squares(averages: Tensors, values: Tensors, decay: float) -> None:
+    torch._foreach_mul_(averages, decay)
+    torch._foreach_addcmul_(averages, values, values, 1 - decay)
+
+
+def _root_of_sum(values: Any, epsilon: float) -> Any:
+    sums = torch._foreach_add(values, epsilon)
+    torch._foreach_sqrt_(sums)
+    return sums
+
+
+class GradientDescentOptimizer(UpdateRule):
+    def update(self, params: Tensors, grads: Tensors, rate: float) -> None:
+        torch._foreach_add_(params, grads, alpha=-rate)
+
+
+class MomentumOptimizer(UpdateRule):
+    SETTINGS: ClassVar = {"momentum": None, "use_nesterov": False}
+
+    def update(
+        self, params: Tensors, grads: Tensors, rate: float, momentum: float, use_nesterov: float
+    ) -> None:
+        velocity = self.slot("momentum")
+        torch._foreach_mul_(velocity, momentum)
+        torch._foreach_add_(velocity, grads)
+        direction = (
+            torch._foreach_add(grads, velocity, alpha=momentum) if use_nesterov else velocity
+        )
+        torch._foreach_add_(params, direction, alpha=-rate)
+
+
+class AdamOptimizer(UpdateRule):
+    SETTINGS: ClassVar = {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8}
+
+    def update(
+        self,
+        params: Tensors,
+        grads: Tensors,
+        rate: float,
+        beta1: float,
+        beta2: float,
+        epsilon: float,
+    ) -> None:
+        mean, square, shared = self.slot("m"), self.slot("v"), self.state[params[0]]
+        shared["beta1_power"] = shared.get("beta1_power", 1.0) * beta1
+        shared["beta2_power"] = shared.get("beta2_power", 1.0) * beta2
+        torch._foreach_lerp_(mean, grads, 1 - beta1)
+        _average_in_squares(square, grads, beta2)
+        # Epsilon meets the root before the bias correction; in torch it comes after.
+        size = rate * math.sqrt(1 - shared["beta2_power"]) / (1 - shared["beta1_power"])
+        roots = torch._foreach_sqrt(square)
+        torch._foreach_add_(roots, epsilon)
+        torch._foreach_addcdiv_(params, mean, roots, -size)
+
+
+class RMSPropOptimizer(UpdateRule):
+    SETTINGS: ClassVar = {"decay": 0.9, "momentum": 0.0, "epsilon": 1e-10, "centered": False}
+
+    def update(
+        self,
+        params: Tensors,
+        grads: Tensors,
+        rate: float,
+        decay: float,
+        momentum: float,
+        epsilon: float,
+        centered: float,
+    ) -> None:
+        square, velocity = self.slot("rms", 1.0), self.slot("momentum")
+        _average_in_squares(square, grads, decay)
+        spread: Any = square
+        if centered:
+            mean = self.slot("mg")
+            torch._foreach_lerp_(mean, grads, 1 - decay)
+            spread = torch._foreach_addcmul(square, mean, mean, -1)
+        torch._foreach_mul_(velocity, momentum)
+        torch._foreach_addcdiv_(velocity, grads, _root_of_sum(spread, epsilon), rate)
+        torch._foreach_sub_(params, velocity)
+
+
+class AdagradOptimizer(UpdateRule):
+    SETTINGS: ClassVar = {"initial_accumulator_value": 0.1}
+
+    def update(
+        self, params: Tensors, grads: Tensors, rate: float, initial_accumulator_value: float
+    ) -> None:
+        if initial_accumulator_value <= 0:  # a zero gradient would be divided by zero
+            raise Error("tf.train.AdagradOptimizer needs a positive initial_accumulator_value.")
+        total = self.slot("accumulator", initial_accumulator_value)
+        torch._foreach_addcmul_(total, grads, grads)
+        torch._foreach_addcdiv_(params, grads, torch._foreach_sqrt(total), -rate)
+
+
+class AdadeltaOptimizer(UpdateRule):
+    SETTINGS: ClassVar = {"rho": 0.95, "epsilon": 1e-8}
+
+    def update(
+        self, params: Tensors, grads: Tensors, rate: float, rho: float, epsilon: float
+    ) -> None:
+        square, step_square = self.slot("accum"), self.slot("accum_update")
+        _average_in_squares(square, grads, rho)
+        steps = _root_of_sum(step_square, epsilon)
+        torch._foreach_div_(steps, _root_of_sum(square, epsilon))
+        torch._foreach_mul_(steps, grads)
+        _average_in_squares(step_square, steps, rho)
+        torch._foreach_add_(params, steps, alpha=-rate)
+
+
+_RULES = {rule.__name__: rule for rule in UpdateRule.__subclasses__()}
+
+
+def find_optimizer_class(wanted: Any) -> type[torch.optim.Optimizer]:
+    """From a name in `tf.train`, or a `torch.optim.Optimizer` class or its dotted name."""
+    if isinstance(wanted, type) and wanted.__module__.startswith("tensorflow."):
+        wanted = f"tf.train.{wanted.__name__}"
+    found = wanted
+    if isinstance(wanted, str):
+        package, _, name = wanted.rpartition(".")
+        if package.partition(".")[0] in ("", "tf", "tensorflow"):
+            found = _RULES.get(name)
+        else:
+            found = import_obj(wanted)
+    if isinstance(found, type) and issubclass(found, torch.optim.Optimizer):
+        return found
+    known = [f"tf.train.{name}" for name in _RULES]
+    raise Error(
+        f"{wanted!r} is not an optimizer class. Use one of {listing(known)}, or a torch class such "
+        f"as 'torch.optim.AdamW'.{suggestion(str(wanted), known)}"
+    )
