@@ -22,7 +22,7 @@ def perceptron():
 
 
 def compare(title, net, inputs, **options):
-    twin = net.clone()
+    twin, variables = net.clone(), net.trainables
     bare, ours = torch.optim.Adam(twin.module.parameters(), 1e-5), tfutil.Optimizer(**options)
 
     def bare_step():
@@ -31,7 +31,7 @@ def compare(title, net, inputs, **options):
         bare.step()
 
     def our_step():
-        ours.register_gradients(net(*inputs).square().mean(), net.trainables)
+        ours.register_gradients(net(*inputs).square().mean(), variables)
         ours.apply_updates()
 
     seconds = {bare_step: [], our_step: []}

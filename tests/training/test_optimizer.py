@@ -212,3 +212,9 @@ def test_mistakes_are_named(styled):
     other.load_state_dict(optimizer.state_dict())
     with pytest.raises(tfutil.Error, match="belongs to other variables"):
         other.register_gradients(w.sum(), [w, *leaves(1)])
+
+
+def test_huge_but_finite_gradients_are_applied():
+    (w,) = leaves(1)
+    assert step(tfutil.Optimizer("T", SGD, 2.0**-127), (w * 2.0**127).sum(), [w])
+    assert w.tolist() == [0, 0]

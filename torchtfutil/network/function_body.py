@@ -109,8 +109,8 @@ class FunctionBody(Body):
     def call(
         self, inputs: Sequence[torch.Tensor], kwargs: Mapping[str, Any], inference: bool
     ) -> Outputs:
-        name, signature = self.module.network_name, inspect.signature(self.module.function)
-        return probing.call_in_mode(name, self.module, signature, inputs, kwargs, inference)
+        name, function = self.module.network_name, self.module.function
+        return probing.call_in_mode(name, self.module, function, inputs, kwargs, inference)
 
     def reset(self, names: Collection[str]) -> None:
         for name in names:

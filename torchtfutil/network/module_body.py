@@ -58,7 +58,7 @@ class ModuleBody(Body):
         return Signature(self._inputs, self._outputs)
 
     def takes_argument(self, name: str) -> bool:
-        return name in self._forward_signature().parameters
+        return name in inspect.signature(self.module.forward).parameters
 
     def own_vars(self) -> dict[str, torch.Tensor]:
         return module_variables(self.module)
@@ -70,8 +70,8 @@ class ModuleBody(Body):
         self, inputs: Sequence[torch.Tensor], kwargs: Mapping[str, Any], inference: bool
     ) -> Outputs:
         kwargs = {**({} if self._factory else self.static_kwargs), **kwargs}
-        signature = self._forward_signature()
-        return probing.call_in_mode(self.name, self.module, signature, inputs, kwargs, inference)
+        module = self.module
+        return probing.call_in_mode(self.name, module, module.forward, inputs, kwargs, inference)
 
     def reset(self, names: Collection[str]) -> None:
         own = self.own_vars()
@@ -136,9 +136,6 @@ class ModuleBody(Body):
         return next(
             (p.dtype for p in self.module.parameters() if p.is_floating_point()), torch.float32
         )
-
-    def _forward_signature(self) -> inspect.Signature:
-        return inspect.signature(self.module.forward)
 
     def _construct(self) -> nn.Module:
         assert self._factory is not None

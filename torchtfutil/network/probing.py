@@ -100,17 +100,19 @@ def input_templates(
 def call_in_mode(
     name: str,
     module: nn.Module,
-    signature: inspect.Signature,
+    function: Callable[..., Any],
     inputs: Sequence[torch.Tensor],
     kwargs: Mapping[str, Any],
     inference: bool,
 ) -> Outputs:
     """`is_training` sets the module's mode for one call. Without it, `run` evaluates."""
     training = kwargs.get("is_training", False if inference else None)
-    takes_any = any(p.kind == p.VAR_KEYWORD for p in signature.parameters.values())
-    dropped = () if takes_any else set(CUSTOMARY_ARGUMENTS) - signature.parameters.keys()
-    kwargs = {key: value for key, value in kwargs.items() if key not in dropped}
-    check_arguments(name, signature.bind_partial, *inputs, **kwargs)
+    if kwargs:
+        signature = inspect.signature(function)
+        takes_any = any(p.kind == p.VAR_KEYWORD for p in signature.parameters.values())
+        dropped = () if takes_any else set(CUSTOMARY_ARGUMENTS) - signature.parameters.keys()
+        kwargs = {key: value for key, value in kwargs.items() if key not in dropped}
+        check_arguments(name, signature.bind_partial, *inputs, **kwargs)
     with nullcontext() if training is None else in_mode(module, bool(training)):
         return checked_outputs(name, module(*inputs, **kwargs))
 

@@ -10,10 +10,7 @@ _LOWEST, _HIGHEST = -126.0, 126.0
 
 
 class LossScale:
-    """`GradScaler` scales, unscales and tests; the schedule is ours, since it may stand still.
-
-    It is enabled even without scaling, at a scale of 1, because a disabled one lets NaNs through.
-    """
+    """`GradScaler` scales, unscales and tests. The schedule is ours, since it may stand still."""
 
     def __init__(self, log2: float) -> None:
         self.log2 = torch.tensor(float(log2), dtype=torch.float64, device="cpu")
@@ -34,6 +31,10 @@ class LossScale:
 
     def step_if_finite(self, params: list[torch.Tensor], step: Callable[[], Any]) -> bool:
         """Unscale the gradients in `params`, and call `step` unless one is not finite."""
+        if self.factor() == 1:  # nothing to unscale, and a disabled GradScaler lets NaNs through
+            if is_finite := _has_finite_gradients(params):
+                step()
+            return is_finite
         scaler = self._current(params[0].device)
         gate: Any = _Gate(params, step, may_overflow=self.factor() < 1)
         try:
@@ -62,9 +63,16 @@ class _Gate:
 
     def step(self) -> None:
         # GradScaler tests before it unscales, and undoing a scale below 1 enlarges.
-        if not self._may_overflow or all(each.grad.isfinite().all() for each in self._params):
+        if not self._may_overflow or _has_finite_gradients(self._params):
             self._step()
             self.has_stepped = True
+
+
+def _has_finite_gradients(params: list[Any]) -> bool:
+    gradients = [each.grad for each in params]
+    totals = torch._foreach_norm(gradients) if params[0].is_cuda else [g.sum() for g in gradients]
+    # A finite total is the quick proof. One that is not may only have overflowed.
+    return bool(torch.stack(totals).isfinite().all()) or all(g.isfinite().all() for g in gradients)
 
 
 def at_least_float32(value: torch.Tensor) -> torch.Tensor:

@@ -83,6 +83,9 @@ class Optimizer:
         if not isinstance(loss, torch.Tensor):
             raise Error(f"The loss for {self.name} must be a tensor, not {type(loss).__name__}.")
         self._accept(vars)
+        if not self._count:
+            # The last step's memory is freed only now, so that this backward pass reuses it.
+            self._sums = []
         found: Iterable[torch.Tensor | None] = [None] * len(self._variables)
         if loss.requires_grad:
             with torch.enable_grad(), torch.autocast(loss.device.type, enabled=False):
@@ -195,7 +198,7 @@ class Optimizer:
             )
 
     def _averaged_gradients(self) -> Tensors:
-        sums, count, self._sums, self._count = self._sums, self._count, [], 0
+        sums, count, self._count = self._sums, self._count, 0
         if distributed.get_world_size() == 1:
             if count > 1:
                 torch._foreach_div_(sums, count)

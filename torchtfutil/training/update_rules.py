@@ -14,7 +14,10 @@ Tensors = list[torch.Tensor]
 
 
 class UpdateRule(torch.optim.Optimizer):
-    """Settings have TensorFlow's names. Each is a number, a tensor or a callable."""
+    """Settings have TensorFlow's names. Each is a number, a tensor or a callable.
+
+    A step may overwrite the gradients, which belong to `Optimizer`.
+    """
 
     SETTINGS: ClassVar[dict[str, Any]] = {}  # with their defaults; None marks a required one
 
@@ -101,7 +104,9 @@ class AdamOptimizer(UpdateRule):
         _average_in_squares(square, grads, beta2)
         # Epsilon meets the root before the bias correction; in torch it comes after.
         size = rate * math.sqrt(1 - shared["beta2_power"]) / (1 - shared["beta1_power"])
-        roots = torch._foreach_sqrt(square)
+        roots = grads  # spent by now, and fresh memory would cost more than the arithmetic
+        torch._foreach_copy_(roots, square)
+        torch._foreach_sqrt_(roots)
         torch._foreach_add_(roots, epsilon)
         torch._foreach_addcdiv_(params, mean, roots, -size)
 
