@@ -1,4 +1,4 @@
-"""`torchtfutil train`, with one rank killed by SIGKILL at the given call of the given kind."""
+"""`torchtfutil train`, with one rank killed at the given call; "polite" is SIGTERM at a step."""
 
 import itertools
 import os
@@ -13,7 +13,7 @@ from torchtfutil.gan.trainer import Trainer
 
 kind, rank, fatal_call, *arguments = sys.argv[1:]
 calls = itertools.count(1)
-owner, name = (Trainer, "step") if kind == "step" else (safetensors.torch, "save_file")
+owner, name = (safetensors.torch, "save_file") if kind == "snapshot" else (Trainer, "step")
 original = getattr(owner, name)
 
 
@@ -22,7 +22,7 @@ def dying(*args):
     if tfutil.get_rank() == int(rank) and next(calls) == int(fatal_call):
         if kind == "snapshot":
             os.truncate(args[1], os.path.getsize(args[1]) // 2)
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), signal.SIGTERM if kind == "polite" else signal.SIGKILL)
 
 
 setattr(owner, name, dying)

@@ -89,6 +89,7 @@ def own_draws(precision=None):
     G = tfutil.Network("G", "styled.generator")
     C = tfutil.Network("C", Classifier(), input_shapes=[[None, 3]])
     bare = nn.BatchNorm1d(2).to(G.device)
+    bare.bias.requires_grad_(False)  # state that is kept in a parameter
     Gs, Cs = G.clone("Gs"), C.clone("Cs")
     start = values(G=G)
     averages = [Gs.setup_as_moving_average_of(G, 0.9), Cs.setup_as_moving_average_of(C, 0.9)]
@@ -101,6 +102,7 @@ def own_draws(precision=None):
                 images = G(torch.randn(4, 5), None, is_training=True)
                 loss = bare(C(images.mean([2, 3]))).sin().mean()
             optimizer.register_gradients(loss, trained)
+            bare.bias += torch.randn_like(bare.bias)
             assert optimizer.apply_updates()
         tfutil.run(averages)
     end = values(G=G, Gs=Gs, C=C, Cs=Cs) | tfutil.run(bare.state_dict())

@@ -35,25 +35,36 @@ def _has_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def join(device: torch.device, device_was_chosen: bool) -> torch.device:
-    """Join the group that torchrun describes in the environment. Returns this rank's device."""
+def own_gpu() -> str:
+    """This rank's GPU, or outside torchrun the current one."""
+    if "LOCAL_RANK" not in os.environ:
+        return "cuda"
+    index, count = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
+    if index >= count:
+        raise Error(
+            f"Local rank {index} has no GPU: this machine has {count}. Lower --nproc-per-node, or "
+            "choose the device 'cpu'."
+        )
+    return f"cuda:{index}"
+
+
+def join(device: torch.device) -> None:
+    """Join the group that torchrun describes in the environment, if there is one."""
     is_launched = all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
-    if not (is_launched or _has_group()):
-        return device
-    if device.type == "cuda":
-        index = device.index if device_was_chosen else int(os.environ.get("LOCAL_RANK", 0))
-        if index >= torch.cuda.device_count():
-            raise Error(
-                f"Local rank {index} has no GPU: this machine has {torch.cuda.device_count()}. "
-                "Lower --nproc-per-node, or choose the device 'cpu'."
-            )
-        device = torch.device("cuda", index)
+    if device.type == "cuda" and is_launched:
         torch.cuda.set_device(device)
-    if not _has_group():
+    if is_launched and not _has_group():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         if device.type != "cuda":  # after a failure, NCCL would wait here for the other ranks
             atexit.register(leave)
-    return device
+
+
+def require_group() -> None:
+    """Or each rank would train by itself, and all would take themselves for rank 0."""
+    if os.environ.get("WORLD_SIZE", "1") != "1" and not _has_group():
+        raise Error(
+            "This process is one of several, but has not joined them. Call init_tf() first."
+        )
 
 
 def leave() -> None:
@@ -68,6 +79,15 @@ def gather(value: Value) -> list[Value]:
     values: list[Any] = [None] * get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def on_any_rank(flag: bool, device: torch.device) -> bool:
+    """Every rank must call this."""
+    if get_world_size() == 1:
+        return flag
+    count = torch.tensor(int(flag), device=device)
+    dist.all_reduce(count)
+    return bool(count)
 
 
 def rank_0_values(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

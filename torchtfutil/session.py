@@ -1,6 +1,7 @@
 """Sessions: the device, the variables made outside networks, and `run`."""
 
 import inspect
+import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -35,7 +36,7 @@ class Session:
     """Use `init_tf` or `create_session` to make one. A `with` block closes it at its end."""
 
     def __init__(self, device: torch.device | str | None = None) -> None:
-        automatic = "cuda" if torch.cuda.is_available() else "cpu"
+        automatic = distributed.own_gpu() if torch.cuda.is_available() else "cpu"
         self.device = checked_device(automatic if device is None else device)
         self._store = VariableStore()
         self._network_scopes = UniqueNames()
@@ -120,32 +121,35 @@ def get_default_session() -> Session:
     return _Process.session
 
 
-def init_tf(config_dict: Mapping[str, Any] | None = None) -> None:
+def init_tf(config_dict: Mapping[str, Any] | None = {}) -> None:
     """Configure the default session, join torchrun's process group, and seed torch.
 
     Unless `rnd.tf_random_seed` is given, the seed is drawn from NumPy's global generator. Each
     rank adds its number to the seeds. Later calls do nothing.
     """
-    current = get_default_session()
-    if _Process.configured or _entered.get():
+    earlier = _Process.session
+    is_open = earlier is not None and not earlier._closed
+    if (is_open and _Process.configured) or _entered.get():
         return
-    config = _applied({"rnd.tf_random_seed": "auto", **(config_dict or {})})
-    chosen = _configured_device(config)
-    has_index = chosen is not None and ":" in str(chosen)
-    current.device = distributed.join(Session(chosen).device, has_index)
-    _seed(config)
-    distributed.share_seed()
-    _Process.configured = True
+    session = create_session({"rnd.tf_random_seed": "auto", **(config_dict or {})}, True)
+    if earlier is not None and is_open:  # it may hold variables already
+        earlier.device, _Process.session = session.device, earlier
 
 
 def create_session(
-    config_dict: Mapping[str, Any] | None = None, force_as_default: bool = False
+    config_dict: Mapping[str, Any] | None = {}, force_as_default: bool = False
 ) -> Session:
-    """A new session. Seeds, threads and `env.*` entries apply to the whole process."""
+    """A new session. Seeds, threads and `env.*` entries apply to the whole process.
+
+    With `force_as_default`, it joins torchrun's process group as `init_tf` does.
+    """
     config = _applied(dict(config_dict or {}))
     session = Session(_configured_device(config))
+    if force_as_default:
+        distributed.join(session.device)
     _seed(config)
     if force_as_default:
+        distributed.share_seed()
         _Process.session, _Process.configured = session, True
     return session
 
@@ -181,13 +185,18 @@ def run_in_session(session: Session, *args: Any, **kwargs: Any) -> Any:
 
 def current_value(setting: Any, name: str) -> float:
     """What stands for a placeholder here, such as a learning rate: read anew at each step."""
-    value = setting() if callable(setting) else setting
+    value = setting
     try:
-        return float(value.detach() if isinstance(value, torch.Tensor) else value)
-    except (TypeError, ValueError, RuntimeError) as error:
+        value = setting() if callable(setting) else setting
+        number = float(value.detach() if isinstance(value, torch.Tensor) else value)
+        if not math.isfinite(number):
+            raise ValueError(number)
+    except (TypeError, ValueError) as error:
         raise Error(
-            f"{name} must be a number, a tensor or a callable that gives one, not {value!r}."
+            f"{name} must be a finite number, a tensor of one, or a callable without arguments "
+            f"that gives one; got {value!r}."
         ) from error
+    return number
 
 
 def checked_device(device: torch.device | str | int | None) -> torch.device:
@@ -203,6 +212,8 @@ def checked_device(device: torch.device | str | int | None) -> torch.device:
 
 def _configured_device(config: dict[str, Any]) -> Any:
     if "device" in config:
+        if config["device"] == "cuda" and torch.cuda.is_available():
+            return distributed.own_gpu()
         return config["device"]
     if config.get("device_count", {}).get("GPU") == 0:
         return "cpu"

@@ -77,4 +77,4 @@ def _uses_tensorflow(text: str, func_name: str, path: Path) -> bool:
     # The module knows both frameworks, so the function's own names decide.
     definitions = [n for n in tree.body if isinstance(n, ast.FunctionDef) and n.name == func_name]
     used = {n.id for each in definitions for n in ast.walk(each) if isinstance(n, ast.Name)}
-    return any(bound.get(name) in LEGACY_PACKAGES for name in used)
+    return any(bound.get(name) == "tensorflow" or name == "tflib" for name in used)

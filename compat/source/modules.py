@@ -45,7 +45,7 @@ class SourceModule(StandIn):
         self.text, self.name, self.label, self.importer = text, name, label, importer
         self.globals: dict[str, Any] = {
             GUARD_KEY: self,
-            "__name__": name or "stored_source",
+            "__name__": name if name not in ("", "__main__") else "stored_source",
             "__file__": f"{name or 'stored_source'}.py",
         }
         trusted = importer.trusted

@@ -77,6 +77,7 @@ def write_records(path):
 def test_every_form_gives_the_same_images_and_labels(write, wanted, tmp_path):
     images = data.open_images(write(tmp_path / "set"), wanted)
     np.testing.assert_array_equal(contents(images), PIXELS, strict=True)
+    assert data.label_width(data.read_labels(images, None)) == 3
     pixels, labels = data.TrainingSet(images, data.read_labels(images, None), 3, 0).batch(range(6))
     rows = [PIXELS.tolist().index(each) for each in pixels.tolist()]
     np.testing.assert_array_equal(labels, np.eye(3, dtype=np.float32)[CLASSES[rows]], strict=True)

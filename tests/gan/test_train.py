@@ -17,11 +17,13 @@ from support import (
 )
 
 import torchtfutil as tfutil
+from torchtfutil.cli.main import main
 from torchtfutil.gan import snapshots
+from torchtfutil.gan.players import Players
 
 KILLED = FIXTURES.parent / "killed_training.py"
 SHORT = ["--kimg", 0.096, "--batch", 8, "--snapshot-kimg", 0.032, "--log-kimg", 0.048]
-GROWING = ["--generator", "growing.generator", "--discriminator", "growing_judge.discriminator"]
+GROWING = ["--generator", "growing.generator", "--discriminator", "critics.growing"]
 GROWING += ["--lod-hold-kimg", 0.024, "--lod-fade-kimg", 0.032, "--loss", "wgan-gp"]
 TORCH = ["--generator", "torch_networks.Painter", "--discriminator", "torch_networks.linear_judge"]
 
@@ -34,7 +36,8 @@ def data(tmp_path):
 
 
 @pytest.fixture
-def pair(tmp_path, styled, critic):
+def pair(tmp_path, styled):
+    critic = tfutil.Network("D", "critics.conditional")
     tfutil.save((styled, critic), tmp_path / "pair")
     return ["--network", tmp_path / "pair"]
 
@@ -115,7 +118,7 @@ def test_accumulation_gives_the_step_of_the_whole_batch(command, data, tmp_path)
     np.testing.assert_allclose(train(4), train(1), rtol=1e-4)
 
 
-def test_two_ranks_killed_twice_end_with_the_unbroken_runs_weights(data, pair, tmp_path):
+def test_two_ranks_killed_three_times_end_with_the_unbroken_runs_weights(data, pair, tmp_path):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     options = ["train", *pair, *data, *SHORT, "--r1-interval", 3, "--out"]
     finish(launch(2, "-m", "torchtfutil", *options, whole))
@@ -123,6 +126,8 @@ def test_two_ranks_killed_twice_end_with_the_unbroken_runs_weights(data, pair, t
     assert list(snapshots.in_folder(broken)) == [32]
     finish(launch(2, KILLED, "step", 1, 6, "train", "--resume", broken), succeeds=False)
     assert sorted(snapshots.in_folder(broken)) == [32, 64]
+    output = finish(launch(2, KILLED, "polite", 1, 2, "train", "--resume", broken), succeeds=False)
+    assert "Stopped by SIGTERM. The run is saved at 80 images" in output
     finish(launch(2, "-m", "torchtfutil", "train", "--resume", broken))
     assert_same_runs(whole, broken)
 
@@ -179,3 +184,59 @@ def test_snapshot_version_1_still_resumes(command, data, tmp_path):
 def test_bad_options_write_nothing(command, data, pair, tmp_path, options, error):
     command("train", *pair, *data, *SHORT, "--out", tmp_path / "run", *options, error=error)
     assert not (tmp_path / "run").exists()
+
+
+def test_damage_or_changes_in_the_data_cost_neither_the_run_nor_its_classes(
+    command, pair, tmp_path
+):
+    for index in range(40):
+        path = tmp_path / "set" / ("cat", "dog")[index % 2] / f"{index}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.random.randint(256, size=[8, 12, 3]).astype(np.uint8)).save(path)
+    out, options = tmp_path / "run", [*pair, *SHORT, "--data", tmp_path / "set"]
+    command("train", *options, "--out", tmp_path / "set/run", error="inside")
+    command("train", *options, "--out", out, "--labels", "any.npy", error="order of --labels")
+    command("train", *options, "--out", out, "--kimg", 0.008)
+    path.write_bytes(path.read_bytes()[:-50])
+    command("train", "--resume", out, "--kimg", 1, error="Replace or remove it. The run is saved")
+    path.unlink()
+    with pytest.raises(tfutil.NetworkWarning, match="had 40 images and now has 39"):
+        main(["train", "--resume", str(out), "--traceback"])
+    (tmp_path / "set/cat").rename(tmp_path / "set/fox")
+    command("train", "--resume", out, error="were cat, dog, but are now dog, fox")
+
+
+def test_resuming_refuses_other_networks_and_other_runs_folders(command, data, tmp_path):
+    a, b, options = tmp_path / "a", tmp_path / "b", [*TORCH, *data, *SHORT]
+    command("train", *options, "--out", a, "--conditional")
+    command("train", *options, "--out", b, "--kimg", 0.008)
+    command("train", "--resume", a, error="Repeat the first run's --generator")
+    command("train", "--resume", a, *options, error="was built with")
+    command("train", "--resume", a, "--out", b, "--trust", error="holds another run")
+    command("train", "--resume", a / "snapshot-000000032.safetensors", error="later snapshots")
+
+
+def test_a_grown_run_does_not_shrink_when_resumed(command, data, tmp_path):
+    command("train", *GROWING, *data, *SHORT, "--out", tmp_path)
+    command("train", "--resume", tmp_path, "--kimg", 0.104, "--lod-hold-kimg", 9)
+    assert final(tmp_path)[0].get_var("lod") == 0
+
+
+def test_a_run_that_only_skips_is_an_error(command, data, tmp_path):
+    options = [
+        "--generator",
+        "growing.generator",
+        "--discriminator",
+        "critics.broken",
+        "--batch",
+        2,
+    ]
+    assert "skipped 100%" in command(
+        "train", *options, *data, "--out", tmp_path, "--log-kimg", 0.05, error="50 steps in a row"
+    )
+    assert not (tmp_path / "network-final.safetensors").exists()
+
+
+def test_a_discriminator_that_cannot_use_the_label_is_pointed_out(styled, critic):
+    with pytest.warns(tfutil.NetworkWarning, match="neither takes nor predicts"):
+        Players(styled, critic, styled.clone())

@@ -164,3 +164,18 @@ def test_a_clone_keeps_what_was_changed_in_the_module():
     for twin in (net.clone(), pickle.loads(pickle.dumps(net))):
         assert (len(twin.trainables), twin.module.norm.training) == (6, False)
         assert twin.run(X).dtype == np.float64
+
+
+def test_a_script_can_name_its_own_tf1_function_without_running_twice(tmp_path):
+    (tmp_path / "tensorflow.py").touch()
+    (tmp_path / "script.py").write_text("""
+import tensorflow as tf
+import torchtfutil
+def build(x):
+    x.set_shape([None, 2])
+    return tf.square(x)
+if __name__ == "__main__":
+    print(torchtfutil.Network("N", build).run([[2, 3]]))
+""")
+    output = subprocess.check_output([sys.executable, tmp_path / "script.py"], text=True)
+    assert output == "[[4. 9.]]\n"

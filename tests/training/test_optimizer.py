@@ -3,6 +3,7 @@ import math
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from support import FIXTURES, load_source
 from torch import nn
 
@@ -218,3 +219,30 @@ def test_huge_but_finite_gradients_are_applied():
     (w,) = leaves(1)
     assert step(tfutil.Optimizer("T", SGD, 2.0**-127), (w * 2.0**127).sum(), [w])
     assert w.tolist() == [0, 0]
+
+
+def test_what_would_silently_not_train_is_refused(monkeypatch):
+    (w, x), optimizer = leaves(2), tfutil.Optimizer()
+    loss = torch.utils.checkpoint.checkpoint(lambda a: a * w, x, use_reentrant=True).sum()
+    with pytest.raises(tfutil.Error, match="use_reentrant=False"):
+        optimizer.register_gradients(loss, [w])
+    optimizer.learning_rate = math.nan
+    with pytest.raises(tfutil.Error, match="learning_rate must be a finite"):
+        step(optimizer, w.sum(), [w])
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(tfutil.Error, match="init_tf"):
+        optimizer.apply_updates()
+
+
+def test_nan_that_a_skipped_step_leaves_in_running_statistics_is_pointed_out():
+    norm = nn.BatchNorm1d(1)
+    with pytest.warns(tfutil.NetworkWarning, match="running_mean"):
+        step(tfutil.Optimizer(), norm(torch.full([2, 1], math.nan)).sum(), norm)
+
+
+def test_an_autocast_block_around_the_loop_sees_each_step():
+    layer, optimizer = nn.Linear(1, 1, bias=False), tfutil.Optimizer("T", SGD, 4)
+    with torch.autocast("cpu", torch.bfloat16):
+        first = layer(torch.ones(1))
+        step(optimizer, first, layer)
+        assert (first - layer(torch.ones(1))).item() == pytest.approx(4, abs=0.1)

@@ -42,7 +42,9 @@ def train(
     discriminator: Annotated[str | None, typer.Option(help="Likewise.", metavar="NAME")] = None,
     g_kwargs: Annotated[str, typer.Option(help="For --generator.", metavar="JSON")] = "{}",
     d_kwargs: Annotated[str, typer.Option(help="For --discriminator.", metavar="JSON")] = "{}",
-    latent_size: Annotated[int, typer.Option(help="Of a generator in torch.", min=1)] = 128,
+    latent_size: Annotated[
+        int | None, typer.Option(help="Of a generator in torch.  [default: 128]", min=1)
+    ] = None,
     conditional: Annotated[
         bool, typer.Option("--conditional", help="Build new networks for the data's labels.")
     ] = False,
@@ -76,19 +78,22 @@ def train(
         raise Error("Give either --network, or both --generator and --discriminator.")
     if not (network or generator or resume):
         raise Error("Say what to train: --network, --generator with --discriminator, or --resume.")
-    if not generator and (conditional or (g_kwargs, d_kwargs) != ("{}", "{}")):
-        raise Error("--conditional, --g-kwargs and --d-kwargs are for use with --generator.")
+    if not generator and (conditional or latent_size or (g_kwargs, d_kwargs) != ("{}", "{}")):
+        raise Error("--conditional, --latent-size and the kwargs are for use with --generator.")
     if out is None and resume is None:
         raise Error("--out is needed: the folder for snapshots, pictures and summaries.")
     if out is None and resume is not None:
         out = resume if resume.is_dir() else resume.parent
     assert out is not None
 
+    if device and ":" in device and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        raise Error(f"--device {device} would put all ranks on one GPU. Use --device cuda.")
+    if generator or trust:
+        sys.path.append(os.getcwd())  # where `python -m` would look too
     recipe = None
     if generator and discriminator:
-        sys.path.append(os.getcwd())  # where `python -m` would look too
         kwargs = _json_object(g_kwargs, "--g-kwargs"), _json_object(d_kwargs, "--d-kwargs")
-        recipe = Recipe(generator, discriminator, *kwargs, latent_size, conditional)
+        recipe = Recipe(generator, discriminator, *kwargs, latent_size or 128, conditional)
     given = {field.name: context.params[field.name] for field in dataclasses.fields(Settings)}
     given |= {"data": data, "labels": labels}
     changes = {name: _plain(value) for name, value in given.items() if value is not None}

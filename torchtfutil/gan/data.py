@@ -6,6 +6,7 @@ from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -49,8 +50,10 @@ def _kind_of(path: Path) -> type[Images]:
     raise ValueError("it is no folder, zip, .npy, .npz or .tfrecords file")
 
 
-def read_labels(images: Images, file: Path | None) -> np.ndarray:
-    """A class number for each image, or a row of values for each."""
+def read_labels(images: Images, file: Path | None, width: int | None = None) -> np.ndarray:
+    """A class number for each image, or a row of values for each, for networks of this `width`."""
+    if file is not None and isinstance(images, ImageFiles):
+        images.require_one_order()
     labels = images.labels() if file is None else image_arrays.read_array(file)
     if labels is None or labels.size == 0:
         raise Error(
@@ -65,6 +68,8 @@ def read_labels(images: Images, file: Path | None) -> np.ndarray:
         )
     if not np.isfinite(labels).all():
         raise Error(f"Some labels of {where} are not finite. Mend or remove them.")
+    if labels.shape[1:] == (1,) and labels.dtype.kind in "iu" and width != 1:
+        labels = labels[:, 0]  # a column of class numbers, as Keras stores them
     if labels.ndim == 2:
         return labels
     if (labels < 0).any() or (labels % 1).any():
@@ -89,8 +94,6 @@ class TrainingSet:
         labels = self.labels
         if labels is None:
             return
-        if labels.shape[1:] == (1,) and labels.dtype.kind in "iu" and self.width != 1:
-            self.labels = labels = labels[:, 0]
         if self.width is None:
             self.labels = labels if labels.ndim == 1 else labels.argmax(1)
         elif label_width(labels) > self.width or labels.shape[1:] not in ((), (self.width,)):
@@ -98,6 +101,11 @@ class TrainingSet:
                 f"The labels of {self.images.path} have width {label_width(labels)}, but the "
                 f"networks take width {self.width}. Relabel the images, or use other networks."
             )
+
+    def identity(self) -> dict[str, Any]:
+        """What a resumed run must find again."""
+        has_names = self.labels is not None and isinstance(self.images, ImageFiles)
+        return {"count": len(self.images), "classes": self.images.class_names if has_names else []}  # type: ignore[union-attr]
 
     def batches(self, start: int, size: int, rank: int, ranks: int) -> Generator[Batch, None, None]:
         """This rank's rows of each batch from position `start`, read one batch ahead.

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import unicodedata
 import zipfile
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ class ImageFiles:
 
     def __init__(self, path: Path, wanted: tuple[int, ...] | None) -> None:
         self.path = path
+        self.class_names: list[str] = []  # set by `labels`, if it numbers named sub-folders
         self._zip = None if path.is_dir() else zipfile.ZipFile(path)
         self._files = sorted(filter(_is_visible, self._list()))
         self.names = [name for name in self._files if name.lower().endswith(_EXTENSIONS)]
@@ -87,7 +89,17 @@ class ImageFiles:
         folders = [parts[0] for parts in inner]
         if all(folder.isascii() and folder.isdigit() for folder in folders):
             return np.array(list(map(int, folders)))
-        return np.unique(folders, return_inverse=True)[1]
+        self.class_names = sorted(set(folders))
+        return np.searchsorted(self.class_names, folders)
+
+    def require_one_order(self) -> None:
+        """For labels that go by position."""
+        padded = [re.sub(r"\d+", lambda number: number[0].zfill(20), name) for name in self.names]
+        if padded != sorted(padded):
+            raise Error(
+                f"The files of {self.path} sort differently as text and by number (10 and 2), so "
+                f"the order of --labels is unclear. Pad them with zeros, or use {_LABEL_FILE}."
+            )
 
     def _listed_labels(self, file_name: str) -> np.ndarray | None:
         root, where = PurePosixPath(file_name).parent, self.path / file_name

@@ -4,15 +4,17 @@ import math
 import time
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from rich import progress as bars
 from rich.console import Console
 
 from torchtfutil import distributed, pictures
+from torchtfutil.errors import Error
 from torchtfutil.gan import snapshots
 from torchtfutil.gan.data import TrainingSet
+from torchtfutil.gan.stopping import noting_signals
 from torchtfutil.gan.trainer import Trainer
 from torchtfutil.images import convert_images_to_uint8
 from torchtfutil.storage.safetensors_file import save
@@ -41,13 +43,17 @@ def train(trainer: Trainer, training_set: TrainingSet, out: Path) -> None:
         period = max(round(kimg * 1000), 1)
         return progress.images >= total or progress.images % period < settings.batch
 
-    with (
-        bar,
-        closing(training_set.batches(progress.images, settings.batch, rank, ranks)) as batches,
-    ):
+    stream = closing(training_set.batches(progress.images, settings.batch, rank, ranks))
+    with bar, stream as batches, noting_signals() as reasons_to_stop:
         try:
             while progress.images < total:
-                trainer.step(next(batches))
+                try:
+                    batch = next(batches)
+                except Error as error:
+                    reasons_to_stop.append(str(error))
+                if distributed.on_any_rank(bool(reasons_to_stop), trainer.players.G.device):
+                    _stop(trainer, training_set, out, reasons_to_stop)
+                trainer.step(batch)
                 bar.update(task, completed=progress.images)
                 if is_due(settings.log_kimg):
                     now, shown = time.perf_counter(), progress.images - logged_images
@@ -55,15 +61,25 @@ def train(trainer: Trainer, training_set: TrainingSet, out: Path) -> None:
                     logged_at, logged_images = now, progress.images
                     console.print(_status(progress.images, save_summaries(writer, progress.images)))
                 if is_due(settings.snapshot_kimg) and rank == 0:
-                    console.print(f"Wrote {snapshots.write(trainer, out)}.")
+                    console.print(f"Wrote {snapshots.write(trainer, training_set, out)}.")
                     grid.write_fakes(writer)
         finally:
             if writer is not None:
                 writer.close()
     if rank == 0:
-        team, final = trainer.players, out / "network-final.safetensors"
+        team, final = trainer.players, out / snapshots.FINAL_NAME
         save((team.G, team.D, team.Gs), final)
         console.print(f"Wrote {final} after {progress.images} images.")
+
+
+def _stop(trainer: Trainer, training_set: TrainingSet, out: Path, reasons: list[str]) -> NoReturn:
+    saved = ""
+    if trainer.progress.steps:
+        saved = f" The run is saved at {trainer.progress.images} images; use --resume {out}."
+        if distributed.get_rank() == 0:
+            snapshots.write(trainer, training_set, out)
+    # This also makes the others wait for the snapshot: once one exits, torchrun ends them all.
+    raise Error(next(each[0] for each in distributed.gather(reasons) if each) + saved)
 
 
 def _status(images: int, averages: dict[str, float]) -> str:
@@ -74,6 +90,8 @@ def _status(images: int, averages: dict[str, float]) -> str:
         "Timing/sec_per_kimg": "s/kimg",
     }
     parts = [f"{label} {averages[tag]:.2f}" for tag, label in labels.items() if tag in averages]
+    if skipped := max(averages.get(f"Train{role}/overflow_frequency", 0) for role in "GD"):
+        parts.append(f"skipped {skipped:.0%}")
     return "  ".join([f"kimg {images / 1000:.1f}", *parts])
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torchtfutil.compat.source.locate import find_tf1_function
-from torchtfutil.errors import Error
+from torchtfutil.errors import Error, warn
 from torchtfutil.importing import import_obj
 from torchtfutil.network.network import Network
 from torchtfutil.storage import reading
@@ -35,6 +35,11 @@ class Players:
         theirs = D.input_shapes[1][1:] if D.num_inputs > 1 else [0]
         if theirs not in ([0], self.label_shape) or max(G.num_inputs, D.num_inputs) > 2:
             raise Error(f"{G!r} and {D!r} must take no further input but one label, the same.")
+        predicted = [shape[1:] for shape in D.output_shapes[1:2]]
+        if self.label_shape not in ([0], theirs, *predicted):
+            warn(
+                f"{D!r} neither takes nor predicts the label, so {G.name} will learn to ignore it."
+            )
 
     @property
     def image_shape(self) -> tuple[int, ...]:
@@ -116,10 +121,9 @@ def _build(
     target: Callable[..., Any] = import_obj(func)
     named = inspect.signature(target).parameters
     kwargs = {k: v for k, v in (facts | torch_facts).items() if k in named} | kwargs
-    forward = inspect.signature(getattr(target, "forward", target)).parameters.values()
-    inputs = [
-        p for p in forward if p.kind == p.POSITIONAL_OR_KEYWORD and p.name not in ("self", *kwargs)
-    ]
+    forward = list(inspect.signature(getattr(target, "forward", target)).parameters.values())
+    forward = forward[isinstance(target, type) :]  # without self
+    inputs = [p for p in forward if p.kind == p.POSITIONAL_OR_KEYWORD and p.name not in kwargs]
     required = sum(p.default is p.empty and p.name != "components" for p in inputs)
     takes_labels = required > 1 or (facts["label_size"] > 0 and (len(inputs) > 1 or not required))
     shapes = [first_input, [None, facts["label_size"]]][: 1 + takes_labels]

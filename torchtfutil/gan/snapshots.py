@@ -5,18 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from torchtfutil.errors import Error
+from torchtfutil.gan.data import TrainingSet
 from torchtfutil.gan.players import ROLES
 from torchtfutil.gan.trainer import Trainer
 from torchtfutil.storage import reading
 from torchtfutil.storage.safetensors_file import save
 
 SNAPSHOT_VERSION = 1
+FINAL_NAME = "network-final.safetensors"
 
 
-def write(trainer: Trainer, folder: Path) -> Path:
+def write(trainer: Trainer, training_set: TrainingSet, folder: Path) -> Path:
     path = folder / f"snapshot-{trainer.progress.images:09d}.safetensors"
     networks = {role: getattr(trainer.players, role) for role in ROLES}
-    save({**networks, "training": {"version": SNAPSHOT_VERSION, **trainer.state()}}, path)
+    state = {"version": SNAPSHOT_VERSION, **trainer.state(), "data": training_set.identity()}
+    save({**networks, "training": state}, path)
     return path
 
 
@@ -34,6 +37,16 @@ def locate(path: Path) -> Path:
     if not (found := in_folder(path)):
         raise Error(f"{path} holds no snapshot to resume from. Start again without --resume.")
     return found[max(found)]
+
+
+def network_states(path: Path) -> dict[str, dict[str, Any]]:
+    """Without running or importing anything."""
+    content = reading.read_file(path, trust=False).content
+    return {role: reading.state_of(content[role]) for role in ROLES}
+
+
+def needs_trust(path: Path) -> bool:
+    return any("torch_builder" in state for state in network_states(path).values())
 
 
 def read_state(path: Path) -> dict[str, Any]:

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from torchtfutil import distributed
-from torchtfutil.errors import Error
+from torchtfutil.errors import Error, listing, warn
 from torchtfutil.gan import data, players, snapshots
 from torchtfutil.gan.data import TrainingSet
-from torchtfutil.gan.players import ROLES, Recipe
+from torchtfutil.gan.players import Recipe
 from torchtfutil.gan.settings import Settings
 from torchtfutil.gan.trainer import Progress, Trainer, first_progress
 from torchtfutil.session import init_tf
@@ -42,25 +42,33 @@ class Start:
             {"rnd.np_random_seed": settings.seed, "rnd.tf_random_seed": settings.seed, **device}
         )
         settings.check(distributed.get_world_size())
-        self._check_place(state["progress"]["images"] if state else 0)
+        self._check_place(
+            Path(settings.data), snapshot, state["progress"]["images"] if state else 0
+        )
 
         team, training_set = self._open(settings, snapshot)
         if state is None:
             progress = first_progress(team, settings.initial_resolution, self.recipe is not None)
             return Trainer(team, settings, progress), training_set
+        _check_same_data(state["data"], training_set)
         trainer = Trainer(team, settings, Progress(**state["progress"]))
         for role, optimizer in trainer.optimizers.items():
             optimizer.load_state_dict(state["optimizers"][role])
         return trainer, training_set
 
-    def _check_place(self, images: int) -> None:
+    def _check_place(self, data_path: Path, snapshot: Path | None, images: int) -> None:
         if len(set(distributed.gather(images))) > 1:
             raise Error("The ranks found different snapshots. Give every machine the same one.")
-        if (latest := max(snapshots.in_folder(self.out), default=-1)) > images:
+        out, found = self.out.resolve(), snapshots.in_folder(self.out)
+        is_own = snapshot is not None and snapshot.resolve().parent == out
+        is_taken = bool(found) or (out / snapshots.FINAL_NAME).exists()
+        if max(found, default=0) > images if is_own else is_taken:
             raise Error(
-                f"{self.out} holds a run that has reached {latest} images. Go on with it by "
+                f"{self.out} holds another run, or later snapshots of this one. Go on with that by "
                 f"--resume {self.out}, or choose another --out."
             )
+        if out.is_relative_to(data_path.resolve()):
+            raise Error(f"--out lies inside {data_path}, where its grids would count as images.")
 
     def _open(
         self, settings: Settings, snapshot: Path | None
@@ -76,17 +84,44 @@ class Start:
             )
             if team.image_shape != images.shape:
                 images = data.open_images(path, team.image_shape)
-            for role in ROLES if snapshot else ():  # the user's own builders need no --trust
-                restore(getattr(team, role), snapshot, network=role)  # type: ignore[arg-type]
+            if snapshot is not None:  # the user's own builders need no --trust
+                _fill_from(snapshot, team)
         else:
             file = str(snapshot or self.network)
+            if snapshot is not None and not self.trust and snapshots.needs_trust(snapshot):
+                raise Error(
+                    f"The networks in {snapshot} are written in torch. Repeat the first run's "
+                    "--generator and --discriminator options, or add --trust to import them."
+                )
             content = load(file, trust=self.trust, source_path=self.source_path)
             team = players.from_content(content, file)
             images = data.open_images(path, team.image_shape)
 
-        if team.label_shape != [0] and labels is None:
-            labels = data.read_labels(images, label_file or None)
-        elif team.label_shape == [0] and (label_file or labels is not None):
-            raise Error(f"{team.G!r} takes no labels. Leave out --labels and --conditional.")
         width = team.label_shape[0] if team.label_shape else None
+        if width != 0:
+            labels = data.read_labels(images, label_file or None, width)
+        elif label_file or labels is not None:
+            raise Error(f"{team.G!r} takes no labels. Leave out --labels and --conditional.")
         return team, TrainingSet(images, labels, width, settings.seed)
+
+
+def _fill_from(snapshot: Path, team: players.Players) -> None:
+    for role, state in snapshots.network_states(snapshot).items():
+        network, stored = getattr(team, role), state["static_kwargs"]
+        if network.static_kwargs != stored:
+            raise Error(
+                f"{role} in {snapshot} was built with {stored}, but these options give "
+                f"{dict(network.static_kwargs)}. Repeat the first run's options."
+            )
+        restore(network, snapshot, network=role)
+
+
+def _check_same_data(before: dict[str, Any], training_set: TrainingSet) -> None:
+    now = training_set.identity()
+    if now["classes"] and before["classes"] not in ([], now["classes"]):
+        raise Error(
+            f"The run's classes were {listing(before['classes'])}, but are now "
+            f"{listing(now['classes'])}, which would number them anew. Restore the sub-folders."
+        )
+    if now["count"] != before["count"]:
+        warn(f"The run had {before['count']} images and now has {now['count']}; the order changes.")

@@ -22,6 +22,7 @@ from torchtfutil.summaries import autosummary
 from torchtfutil.training.optimizer import Optimizer
 
 _ADAM_BETA2 = 0.99
+_MOST_SKIPS = 50
 _INITIAL_LOSS_SCALE_LOG2 = 16
 
 
@@ -40,6 +41,7 @@ class Trainer:
         # Lazy R1 adds steps, so each of the discriminator's counts for less (Karras et al., 2020).
         share = settings.r1_interval / (settings.r1_interval + 1) if self._has_r1 else 1
         self.optimizers = {"G": self._optimizer("TrainG", 1), "D": self._optimizer("TrainD", share)}
+        self._skips = dict.fromkeys(self.optimizers, 0)
         self._losses = Losses(players, settings.loss, settings.penalty, self.optimizers["D"])
         kept = 0.5 ** (settings.batch / (1000 * settings.ema_kimg)) if settings.ema_kimg else 0
         self._update_average = players.Gs.setup_as_moving_average_of(players.G, kept)
@@ -94,6 +96,7 @@ class Trainer:
         settings, progress = self.settings, self.progress
         durations = settings.lod_hold_kimg, settings.lod_fade_kimg
         lod = growing.lod_at(progress.images / 1000, progress.first_lod, *durations)
+        lod = min(lod, progress.lod)  # a run resumed with longer phases does not shrink again
         if (math.floor(lod), math.ceil(lod)) != (math.floor(progress.lod), math.ceil(progress.lod)):
             for optimizer in self.optimizers.values():  # idle layers have moments of zero
                 optimizer.reset_optimizer_state()
@@ -116,7 +119,12 @@ class Trainer:
             with torch.autocast(reals.device.type, dtype, enabled=dtype != torch.float32):
                 loss = loss_of(*parts)
             optimizer.register_gradients(loss * gain, network)
-        optimizer.apply_updates()
+        self._skips[role] = 0 if optimizer.apply_updates() else self._skips[role] + 1
+        if self._skips[role] == _MOST_SKIPS:
+            raise Error(
+                f"The gradients of {role} were not finite in {_MOST_SKIPS} steps in a row. Resume "
+                "from a snapshot with a lower --learning-rate, or with --precision float32."
+            )
 
 
 def first_progress(players: Players, initial_resolution: int | None, is_new: bool) -> Progress:

@@ -9,13 +9,14 @@ import torch
 from torch import nn
 
 from torchtfutil import distributed
+from torchtfutil.arrays import as_tensor
 from torchtfutil.errors import Error, listing, warn
-from torchtfutil.network.network import Network
 from torchtfutil.network.probing import check_arguments
 from torchtfutil.session import current_value, get_default_session
 from torchtfutil.summaries import autosummary
+from torchtfutil.training import gradients
 from torchtfutil.training.loss_scale import LossScale, at_least_float32
-from torchtfutil.training.replicas import Replicas
+from torchtfutil.training.replicas import Replicas, poisoned_state
 from torchtfutil.training.update_rules import UpdateRule, find_optimizer_class
 
 STATE_VERSION = 1
@@ -93,13 +94,15 @@ class Optimizer:
                 found = torch.autograd.grad(
                     total, self._variables, retain_graph=retain_graph, allow_unused=True
                 )
+            if self._inner is None and any(each is None for each in found):
+                gradients.refuse_reentrant_checkpoints(loss)
         else:
             warn(f"The loss for {self.name} has no gradient: it is detached, or made in no_grad.")
-        gradients = [_dense(*pair) for pair in zip(found, self._masters, strict=True)]
+        dense = [gradients.dense(*pair) for pair in zip(found, self._masters, strict=True)]
         if self._count:
-            torch._foreach_add_(self._sums, gradients)
+            torch._foreach_add_(self._sums, dense)
         else:
-            self._sums = _unshared(gradients)
+            self._sums = gradients.unshared(dense)
         self._count += 1
 
     def apply_updates(self) -> bool:
@@ -109,11 +112,12 @@ class Optimizer:
         """
         if not self._count and not (self._variables and distributed.get_world_size() > 1):
             raise Error(f"{self.name} has no gradients. Call register_gradients before each step.")
+        distributed.require_group()
         rate = current_value(self.learning_rate, "learning_rate")
-        gradients = self._averaged_gradients()
+        averages = self._averaged_gradients()
         theirs = [each.grad for each in self._masters]
         try:
-            for master, gradient in zip(self._masters, gradients, strict=True):
+            for master, gradient in zip(self._masters, averages, strict=True):
                 master.grad = gradient
             stepped = self._scale.step_if_finite(self._masters, lambda: self._step(rate))
         finally:
@@ -134,10 +138,10 @@ class Optimizer:
 
     def apply_loss_scaling(self, value: torch.Tensor) -> torch.Tensor:
         """For the inner gradient of a penalty. `register_gradients` scales the loss itself."""
-        return self._scale.scale(value) if self.use_loss_scaling else value
+        return self._scale.scale(as_tensor(value, "value")) if self.use_loss_scaling else value
 
     def undo_loss_scaling(self, value: torch.Tensor) -> torch.Tensor:
-        return self._scale.unscale(value) if self.use_loss_scaling else value
+        return self._scale.unscale(as_tensor(value, "value")) if self.use_loss_scaling else value
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the slots and the loss scale, which `save` and `torch.save` can store."""
@@ -167,7 +171,7 @@ class Optimizer:
             self._scale.log2.fill_(state["loss_scaling_log2"])
 
     def _accept(self, given: Any) -> None:
-        named = _named_variables(given, self.name)
+        named = gradients.named_variables(given, self.name)
         if frozen := [name for name, variable in named.items() if not variable.requires_grad]:
             raise Error(
                 f"{self.name} cannot train variables that do not require gradients: "
@@ -222,6 +226,7 @@ class Optimizer:
         self._inner.step()
         for variable, master in narrow:
             variable.copy_(master)
+        torch.clear_autocast_cache()  # or an autocast block around the loop would keep old weights
 
     def _new_inner(self, rate: float) -> torch.optim.Optimizer:
         # Some torch classes refuse a rate of 0, which a warm-up starts with; each step sets it.
@@ -242,6 +247,11 @@ class Optimizer:
         autosummary(f"{self.id}/learning_rate", rate)
         autosummary(f"{self.id}/overflow_frequency", float(not stepped))
         self._skips_in_a_row = 0 if stepped else self._skips_in_a_row + 1
+        if self._skips_in_a_row == 1 and (names := poisoned_state(self._variables, self._owner)):
+            warn(
+                f"{self.name} skipped a step, but its forward pass has left NaN in "
+                f"{listing(names)}. Reset those, or go back to a snapshot."
+            )
         if not self.use_loss_scaling:
             if self._skips_in_a_row == _SKIPS_BEFORE_WARNING:
                 warn(f"{self.name} has skipped {self._skips_in_a_row} steps in a row. {_ADVICE}")
@@ -254,37 +264,3 @@ class Optimizer:
 
 
 _ADVICE = "Its gradients are not finite: look for NaNs in the loss and the weights."
-
-
-def _named_variables(given: Any, optimizer: str) -> Mapping[str, torch.Tensor]:
-    if isinstance(given, Network):
-        given = given.trainables
-    elif isinstance(given, nn.Module):
-        given = {name: each for name, each in given.named_parameters() if each.requires_grad}
-    elif isinstance(given, torch.Tensor):
-        given = [given]
-    if isinstance(given, Iterable) and not isinstance(given, Mapping):
-        given = {f"number {index}": each for index, each in enumerate(given)}
-    if not (isinstance(given, Mapping) and given and all(map(torch.is_tensor, given.values()))):
-        raise Error(f"{optimizer} needs one or more variables, such as net.trainables.")
-    return given
-
-
-def _dense(gradient: torch.Tensor | None, master: torch.Tensor) -> torch.Tensor:
-    if gradient is None:
-        return torch.zeros_like(master)
-    if gradient.is_sparse:
-        gradient = gradient.to_dense()
-    if gradient.dtype == master.dtype and gradient.stride() == master.stride():
-        return gradient
-    return torch.empty_like(master).copy_(gradient)  # fused kernels need the variable's layout
-
-
-def _unshared(gradients: Tensors) -> Tensors:
-    """Autograd may hand one tensor to several variables, and these are changed in place."""
-    seen, result = set(), []
-    for each in gradients:
-        address = each.untyped_storage().data_ptr()
-        result.append(each.clone() if address in seen else each)
-        seen.add(address)
-    return result

@@ -9,15 +9,15 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torchtfutil import distributed
-from torchtfutil.errors import Error
+from torchtfutil.errors import Error, warn
 from torchtfutil.network.fields import live_networks
 from torchtfutil.network.module_body import module_variables
 
 Tensors = list[torch.Tensor]
 
-# The modules of the latest optimizers to step, since one's loss may run another's forward pass.
-# They are held strongly, because garbage collection would drop them at other times on each rank.
-_recent: deque[list[nn.Module]] = deque(maxlen=8)
+# The modules and frozen parameters of the latest optimizers, since one's loss may run another's
+# network. Held strongly, because garbage collection would drop them at other times on each rank.
+_recent: deque[tuple[list[nn.Module], list[nn.Parameter]]] = deque(maxlen=8)
 
 
 class _Mailbox(nn.Module):
@@ -49,7 +49,15 @@ class Replicas:
             )
         #: Whether this rank's first gradients were taken at weights that it no longer has.
         self.were_replaced = _adopt_rank_0(everything, modules)
-        self._modules = modules
+        if self.were_replaced:
+            warn(
+                f"The ranks began {name} with different weights, and now all have rank 0's. Copies "
+                "that you made yourself, other than by Network.clone, still differ."
+            )
+        self._holders = (
+            modules,
+            [each for m in modules for each in m.parameters() if not each.requires_grad],
+        )
         self._count = torch.zeros((), device=masters[0].device)
         self._mailbox = _Mailbox([*masters, self._count])
         self._ddp = DistributedDataParallel(self._mailbox, init_sync=False)
@@ -65,12 +73,21 @@ class Replicas:
 
     def share_state(self) -> None:
         """Give all ranks rank 0's non-trainables, which forward passes change."""
-        if not any(each is self._modules for each in _recent):
-            _recent.append(self._modules)
-        held = _variables_of([module for modules in _recent for module in modules])
-        state = _distinct([each for each in held if not isinstance(each, nn.Parameter)])
+        if not any(each is self._holders for each in _recent):
+            _recent.append(self._holders)
+        state = _distinct([x for modules, frozen in _recent for x in (*_buffers(modules), *frozen)])
         for variable, value in zip(state, distributed.rank_0_values(state), strict=True):
             variable.data.copy_(value)  # unseen by a backward pass that is still to come
+
+
+def poisoned_state(variables: Tensors, owner: Any) -> list[str]:
+    """The names of the non-trainables beside these variables that hold NaN."""
+    held = {k: v for m in _owners(variables, owner) for k, v in module_variables(m).items()}
+    return [name for name, each in held.items() if not each.requires_grad and each.isnan().any()]
+
+
+def _buffers(modules: list[nn.Module]) -> Tensors:
+    return [each for each in _variables_of(modules) if not isinstance(each, nn.Parameter)]
 
 
 def _owners(variables: Tensors, given: Any) -> list[nn.Module]:

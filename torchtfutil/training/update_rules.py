@@ -97,6 +97,8 @@ class AdamOptimizer(UpdateRule):
         beta2: float,
         epsilon: float,
     ) -> None:
+        if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
+            raise Error(f"Adam's beta1 and beta2 must be from 0 to below 1, not {beta1}, {beta2}.")
         mean, square, shared = self.slot("m"), self.slot("v"), self.state[params[0]]
         shared["beta1_power"] = shared.get("beta1_power", 1.0) * beta1
         shared["beta2_power"] = shared.get("beta2_power", 1.0) * beta2
@@ -178,6 +180,10 @@ def find_optimizer_class(wanted: Any) -> type[torch.optim.Optimizer]:
             found = _RULES.get(name)
         else:
             found = import_obj(wanted)
+    if found in (torch.optim.LBFGS, torch.optim.SparseAdam):
+        raise Error(
+            f"{found.__name__} cannot step from dense, averaged gradients. Use another class."
+        )
     if isinstance(found, type) and issubclass(found, torch.optim.Optimizer):
         return found
     known = [f"tf.train.{name}" for name in _RULES]

@@ -1,0 +1,33 @@
+"""Putting signals off until between two steps, where a snapshot can be written."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+@contextmanager
+def noting_signals() -> Iterator[list[str]]:
+    """SIGTERM and Ctrl-C leave a reason in the list. A second Ctrl-C acts at once."""
+    reasons: list[str] = []
+    is_main = threading.current_thread() is threading.main_thread()
+    earlier = {each: signal.getsignal(each) for each in (signal.SIGTERM, signal.SIGINT) if is_main}
+    first_at = time.monotonic()
+
+    def note(number: int, frame: Any) -> None:
+        nonlocal first_at
+        # Under torchrun one key press arrives twice: from the terminal and from the launcher.
+        if reasons and number == signal.SIGINT and time.monotonic() > first_at + 1:
+            raise KeyboardInterrupt
+        first_at = time.monotonic()
+        reasons.append(f"Stopped by {signal.Signals(number).name}.")
+
+    for number in earlier:
+        signal.signal(number, note)
+    try:
+        yield reasons
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

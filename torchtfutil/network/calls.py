@@ -1,0 +1,148 @@
+"""The ways to call a `Network`, and to look at its layers."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+
+from torchtfutil.errors import Error, suggestion
+from torchtfutil.network import inputs, layers, probing
+from torchtfutil.network.body import Layer, Outputs
+from torchtfutil.network.fields import NetworkFields
+from torchtfutil.network.runner import Run, Transform
+from torchtfutil.session import Session
+
+if TYPE_CHECKING:
+    from torchtfutil.network.network import Network
+
+
+class NetworkCalls(NetworkFields):
+    def get_output_for(
+        self, *in_expr: Any, return_as_list: bool = False, **dynamic_kwargs: Any
+    ) -> Any:
+        """Tensors in and tensors out, differentiable twice. `None` stands for zeros."""
+        result = self._call(in_expr, dynamic_kwargs, inference=False)
+        if return_as_list:
+            return list(result) if isinstance(result, tuple) else [result]
+        return result
+
+    __call__ = get_output_for
+
+    def run(
+        self,
+        *in_arrays: Any,
+        return_as_list: bool = False,
+        print_progress: bool = False,
+        minibatch_size: int | None = None,
+        num_gpus: int = 1,
+        out_mul: float = 1.0,
+        out_add: float = 0.0,
+        out_shrink: int = 1,
+        out_dtype: Any = None,
+        input_transform: Transform = None,
+        output_transform: Transform = None,
+        assume_frozen: bool = False,
+        **dynamic_kwargs: Any,
+    ) -> Any:
+        """Arrays in and arrays out, without autograd, `minibatch_size` rows at a time.
+
+        A minibatch is shared among `num_gpus` towers. Each output passes `output_transform`, is
+        multiplied, shifted and shrunk, then rounded and saturated to `out_dtype`. A transform is
+        a function of torch tensors, or a dict of `func` and its keywords. `assume_frozen` is
+        accepted for old scripts and changes nothing.
+        """
+        arrays = Run(
+            network=cast("Network", self),
+            dynamic_kwargs=dynamic_kwargs,
+            print_progress=print_progress,
+            minibatch_size=minibatch_size,
+            num_gpus=num_gpus,
+            out_mul=out_mul,
+            out_add=out_add,
+            out_shrink=out_shrink,
+            out_dtype=out_dtype,
+            input_transform=input_transform,
+            output_transform=output_transform,
+        )(in_arrays)
+        if return_as_list:
+            return arrays
+        return arrays[0] if len(arrays) == 1 else tuple(arrays)
+
+    def run_with_session(
+        self,
+        session: Session,
+        *in_arrays: Any,
+        return_as_list: bool = False,
+        print_progress: bool = False,
+        minibatch_size: int | None = None,
+        num_gpus: int = 1,
+        out_mul: float = 1.0,
+        out_add: float = 0.0,
+        out_shrink: int = 1,
+        out_dtype: Any = None,
+        **dynamic_kwargs: Any,
+    ) -> Any:
+        """`run`, with any of its arguments, while `session` is the default."""
+        if not isinstance(session, Session):
+            raise Error("run_with_session takes a session first, as create_session() returns.")
+        with session.as_default():
+            return self.run(
+                *in_arrays,
+                return_as_list=return_as_list,
+                print_progress=print_progress,
+                minibatch_size=minibatch_size,
+                num_gpus=num_gpus,
+                out_mul=out_mul,
+                out_add=out_add,
+                out_shrink=out_shrink,
+                out_dtype=out_dtype,
+                **dynamic_kwargs,
+            )
+
+    def get_activations(
+        self, *in_expr: Any, layers: str | Iterable[str], **dynamic_kwargs: Any
+    ) -> dict[str, torch.Tensor]:
+        """The outputs of the named layers (see `list_layers`) in one differentiable call."""
+        names = list(layers) if isinstance(layers, Iterable) else [layers]
+        names = [layers] if isinstance(layers, str) else list(map(str, names))
+        found: dict[str, torch.Tensor] = {}
+        with self._body.recording(names, dynamic_kwargs, found):
+            outputs = self.get_output_for(*in_expr, return_as_list=True, **dynamic_kwargs)
+        templates = self._body.signature(dynamic_kwargs).inputs
+        ends = [*inputs.prepare(self.name, templates, in_expr, self.device), *outputs]
+        found = dict(zip(self.input_names + self.output_names, ends, strict=False)) | found
+        for name in names:
+            if name not in found:
+                known = [layer.name for layer in self.list_layers()]
+                if name in known:
+                    raise Error(
+                        f"Layer {name} of {self.name} is not computed in this call: it is a "
+                        "variable, or in a branch that these arguments and variables do not take."
+                    )
+                hint = suggestion(name, known) or " print_layers() lists them."
+                raise Error(f"{self.name} has no layer {name!r}.{hint}")
+        return {name: found[name] for name in names}
+
+    def _call(self, values: Sequence[Any], kwargs: Mapping[str, Any], inference: bool) -> Outputs:
+        signature, device = self._body.signature(kwargs), self.device
+        tensors = inputs.prepare(self.name, signature.inputs, values, device)
+        pairs = zip(signature.inputs, tensors, strict=True)
+        if any(inputs.has_free_batch(each) and len(tensor) == 0 for each, tensor in pairs):
+            # Grouped convolutions and batch statistics cannot take an empty batch.
+            shapes = [([size or 0 for size in y.shape], y.dtype) for y in signature.outputs]
+            empty = tuple(torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in shapes)
+            return empty[0] if len(empty) == 1 else empty
+        if probing.is_probing():  # as a component of a network that is being looked at
+            with probing.buffers_preserved(self.module):
+                return self._body.call(tensors, kwargs, inference=True)
+        return self._body.call(tensors, kwargs, inference)
+
+    def list_layers(self) -> list[Layer]:
+        """(name, output template, trainable variables) of each layer, in order."""
+        return self._body.layers(cast("Network", self))
+
+    def print_layers(
+        self, title: str | None = None, hide_layers_with_no_params: bool = False
+    ) -> None:
+        rows = layers.layer_rows(self.list_layers(), self.vars)
+        layers.print_table(self.name if title is None else title, rows, hide_layers_with_no_params)
