@@ -143,7 +143,8 @@ def create_session(
 
     With `force_as_default`, it joins torchrun's process group as `init_tf` does.
     """
-    config = _applied(dict(config_dict or {}))
+    config = dict(config_dict or {})
+    _apply(config)
     session = Session(_configured_device(config))
     if force_as_default:
         distributed.join(session.device)
@@ -154,7 +155,7 @@ def create_session(
     return session
 
 
-def _applied(config: dict[str, Any]) -> dict[str, Any]:
+def _apply(config: dict[str, Any]) -> None:
     """Check the keys, and set the environment and the threads."""
     for key in config:
         if key not in _KEYS and not str(key).startswith(_KEY_GROUPS):
@@ -163,7 +164,6 @@ def _applied(config: dict[str, Any]) -> dict[str, Any]:
     os.environ.update({k[4:]: str(v) for k, v in config.items() if k.startswith("env.")})
     if threads := config.get("intra_op_parallelism_threads"):
         torch.set_num_threads(threads)
-    return config
 
 
 def _seed(config: dict[str, Any]) -> None:

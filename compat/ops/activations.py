@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+
 from torchtfutil.compat.ops import arithmetic, reductions
 from torchtfutil.compat.ops.arithmetic import unary
 from torchtfutil.compat.ops.registry import either, tf

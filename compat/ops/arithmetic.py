@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+
 from torchtfutil.compat.ops.registry import tf, tf_math
 from torchtfutil.compat.ops.types import cast
 from torchtfutil.compat.trace import conversion, dtypes, kernels, shapes

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+
 from torchtfutil.compat.ops import types
 from torchtfutil.compat.ops.registry import either, tf
 from torchtfutil.compat.trace import conversion, dtypes, graph, kernels, shapes

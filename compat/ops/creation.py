@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+
 from torchtfutil.compat.ops import arithmetic, arrangement, types
 from torchtfutil.compat.ops.registry import tf
 from torchtfutil.compat.trace import conversion, dtypes, kernels, shapes, supervisor

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
 from torchtfutil.compat.ops import activations, arithmetic, arrangement, convolution, scopes
 from torchtfutil.compat.ops.convolution import Layout
 from torchtfutil.compat.ops.registry import MEMBERS, Member, provide
 from torchtfutil.compat.trace import kernels, shapes
 from torchtfutil.compat.trace.conversion import as_ints, convert, convert_alike
 from torchtfutil.compat.trace.tensor import Tensor
-
 from torchtfutil.easydict import EasyDict
 
 provide("dnnlib", "EasyDict", "util.EasyDict")(EasyDict)

@@ -10,7 +10,6 @@ from torchtfutil.compat.trace import dtypes, kernels
 from torchtfutil.compat.trace.conversion import as_ints
 from torchtfutil.compat.trace.graph import CONTEXT, emit
 from torchtfutil.compat.trace.tensor import Tensor
-
 from torchtfutil.variables import fans
 
 # The standard deviation of a unit normal that is cut off at plus and minus two.

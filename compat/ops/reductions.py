@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+
 from torchtfutil.compat.ops import types
 from torchtfutil.compat.ops.registry import either, tf_math
 from torchtfutil.compat.trace import dtypes, kernels, shapes

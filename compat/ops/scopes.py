@@ -10,7 +10,6 @@ from torchtfutil.compat.ops.registry import tf
 from torchtfutil.compat.trace import dtypes, graph, supervisor
 from torchtfutil.compat.trace.exposed import Exposed, names
 from torchtfutil.compat.trace.tensor import Tensor
-
 from torchtfutil.names import join_path
 
 

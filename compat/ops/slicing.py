@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 import torch
+
 from torchtfutil.compat.ops import types
 from torchtfutil.compat.ops.registry import tf
 from torchtfutil.compat.trace import conversion, kernels, shapes, supervisor

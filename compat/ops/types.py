@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+
 from torchtfutil.compat.ops.registry import tf
 from torchtfutil.compat.trace import dtypes, kernels
 from torchtfutil.compat.trace.conversion import convert

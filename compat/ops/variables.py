@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import torch
+
 from torchtfutil.compat.ops import arithmetic, initializers
 from torchtfutil.compat.ops.registry import tf
 from torchtfutil.compat.ops.scopes import get_variable_scope
@@ -11,7 +12,6 @@ from torchtfutil.compat.trace import dtypes, graph, kernels, shapes, supervisor
 from torchtfutil.compat.trace.conversion import convert
 from torchtfutil.compat.trace.graph import CONTEXT, emit
 from torchtfutil.compat.trace.tensor import Tensor, Variable
-
 from torchtfutil.names import join_path
 
 

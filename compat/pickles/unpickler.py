@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
+
 from torchtfutil.compat.trace import dtypes
 from torchtfutil.compat.trace.shapes import Dimension, TensorShape
 from torchtfutil.compat.trace.supervisor import TRUST_HINT
-
 from torchtfutil.easydict import EasyDict
 from torchtfutil.errors import Error
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+
 from torchtfutil.compat.trace import dtypes
 from torchtfutil.compat.trace.dtypes import DType
 from torchtfutil.compat.trace.shapes import Dimension, Shape, TensorShape

@@ -9,10 +9,10 @@ from types import FunctionType, MappingProxyType
 from typing import Any
 
 import numpy as np
+
 from torchtfutil.compat.source.stand_ins import Inert, StandIn
 from torchtfutil.compat.trace import supervisor
 from torchtfutil.compat.trace.exposed import Exposed, names
-
 from torchtfutil.easydict import EasyDict
 
 CONTAINERS = (list, tuple, dict, set, frozenset, OrderedDict, defaultdict, EasyDict)

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+
+from torchtfutil.arrays import to_numpy
 from torchtfutil.compat.source import arguments, tracer
 from torchtfutil.compat.source import components as _components  # noqa: F401  (provides tflib.Network)
 from torchtfutil.compat.source.function import SourceFunction
 from torchtfutil.compat.source.traced_module import TracedModule, observer
 from torchtfutil.compat.trace import supervisor
-
-from torchtfutil.arrays import to_numpy
 from torchtfutil.easydict import EasyDict
 from torchtfutil.errors import Error
 from torchtfutil.names import is_within

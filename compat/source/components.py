@@ -15,7 +15,6 @@ from torchtfutil.compat.trace.conversion import convert
 from torchtfutil.compat.trace.exposed import Exposed, names
 from torchtfutil.compat.trace.graph import CONTEXT
 from torchtfutil.compat.trace.tensor import Tensor, Variable
-
 from torchtfutil.easydict import EasyDict
 from torchtfutil.names import join_path
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
 from torchtfutil.compat.source import operations
 from torchtfutil.compat.source.stand_ins import opaque
 from torchtfutil.compat.trace import supervisor

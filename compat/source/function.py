@@ -12,7 +12,6 @@ from torchtfutil.compat.source.modules import Importer, SourceModule
 from torchtfutil.compat.source.stand_ins import Inert
 from torchtfutil.compat.trace import supervisor
 from torchtfutil.compat.trace.tensor import Tensor
-
 from torchtfutil.errors import Error, suggestion
 from torchtfutil.network.state import field
 
@@ -58,14 +57,14 @@ class SourceFunction:
                 f"A stored network has version {version!r:.40}, and only versions 2 to 5 are "
                 "known. A function in network_import_handlers can translate its state."
             )
-        siblings = field(state, "sibling_sources", dict) if "sibling_sources" in state else {}
+        siblings = field(state, "sibling_sources", dict, optional=True)
         if not all(isinstance(each, str) for pair in siblings.items() for each in pair):
             raise Error("A stored network is damaged: its sibling modules are not text.")
         return cls.from_text(
             field(state, "build_module_src", str),
             field(state, "build_func_name", str),
             version,
-            field(state, "build_module_name", str) if "build_module_name" in state else "",
+            field(state, "build_module_name", str, optional=True),
             "stored source",
             Importer(siblings, folder, trust),
         )

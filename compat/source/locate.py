@@ -10,7 +10,6 @@ from typing import Any
 
 from torchtfutil.compat.source.function import CURRENT_VERSION, SourceFunction
 from torchtfutil.compat.source.modules import LEGACY_PACKAGES, Importer, read_source
-
 from torchtfutil.errors import Error
 
 _TORCH_PACKAGES = ("torch", "torchtfutil")

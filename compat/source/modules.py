@@ -16,7 +16,6 @@ from torchtfutil.compat.trace import graph, supervisor
 from torchtfutil.compat.trace.dtypes import DType
 from torchtfutil.compat.trace.supervisor import GUARD_KEY
 from torchtfutil.compat.trace.tensor import Tensor, Variable
-
 from torchtfutil.errors import Error
 
 LEGACY_PACKAGES = ("tensorflow", "dnnlib", "tfutil")

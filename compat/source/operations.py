@@ -5,6 +5,7 @@ import operator
 from typing import Any
 
 import numpy as np
+
 from torchtfutil.compat.source.stand_ins import Inert
 from torchtfutil.compat.trace import supervisor
 

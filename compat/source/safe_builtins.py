@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 import numpy as np
+
 from torchtfutil.compat.source import attributes, operations
 from torchtfutil.compat.source.stand_ins import Inert, OpaqueClass, opaque
 from torchtfutil.compat.trace import supervisor

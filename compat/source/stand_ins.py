@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import numpy as np
+
 from torchtfutil.compat.trace import graph, supervisor
 from torchtfutil.compat.trace.tensor import Tensor
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from torchtfutil.arrays import as_tensor
 from torchtfutil.compat.source import arguments, tracer
 from torchtfutil.compat.source.arguments import Slot
 from torchtfutil.compat.source.function import SourceFunction
@@ -16,8 +18,6 @@ from torchtfutil.compat.trace import dtypes, kernels, supervisor
 from torchtfutil.compat.trace.graph import Trace
 from torchtfutil.compat.trace.program import Context, GraphStore, StepFailure
 from torchtfutil.compat.trace.shapes import ShapeConflict
-
-from torchtfutil.arrays import as_tensor
 from torchtfutil.easydict import EasyDict
 from torchtfutil.errors import Error, suggestion, warn
 from torchtfutil.network import inputs as input_checks

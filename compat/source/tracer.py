@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import fx
+
 from torchtfutil.compat.source.arguments import Slot, map_values
 from torchtfutil.compat.source.function import SourceFunction
 from torchtfutil.compat.trace import graph
 from torchtfutil.compat.trace.graph import Role, Trace
 from torchtfutil.compat.trace.program import Block, Context, GraphStore, needed_for
 from torchtfutil.compat.trace.tensor import Tensor
-
 from torchtfutil.network.body import Signature, Template
 
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from torchtfutil.arrays import as_tensor
 from torchtfutil.compat.trace import dtypes, graph, kernels, shapes, supervisor
 from torchtfutil.compat.trace.dtypes import DType, as_dtype
 from torchtfutil.compat.trace.graph import emit
 from torchtfutil.compat.trace.shapes import Dimension, Dims, TensorShape
 from torchtfutil.compat.trace.tensor import Size, Tensor
-
-from torchtfutil.arrays import as_tensor
 
 _SEQUENCES = (list, tuple, range, TensorShape)
 _MAX_RANK = 64

@@ -5,9 +5,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import torch
-from torchtfutil.compat.trace.exposed import Exposed, names
 
 from torchtfutil.arrays import DTYPE_NAMES, dtype_name
+from torchtfutil.compat.trace.exposed import Exposed, names
 
 # The DataType enum of tensorflow/core/framework/types.proto.
 _NAMES_BY_ENUM = {

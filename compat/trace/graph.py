@@ -9,12 +9,12 @@ from typing import Any, Literal
 
 import torch
 from torch import fx
+
 from torchtfutil.compat.trace import kernels, shapes, supervisor
 from torchtfutil.compat.trace.dtypes import DType
 from torchtfutil.compat.trace.program import Block, Constant, Context, GraphStore, needed_for
 from torchtfutil.compat.trace.shapes import Shape
 from torchtfutil.compat.trace.tensor import Tensor, Variable
-
 from torchtfutil.names import UniqueNames, join_path
 
 Role = Literal["compute", "plumbing", "landmark", "variable"]

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torchtfutil.compat.trace.program import Block, Constant, Context
 
+from torchtfutil.compat.trace.program import Block, Constant, Context
 from torchtfutil.errors import Error
 
 Sizes = Sequence[int]

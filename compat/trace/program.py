@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torchtfutil.compat.trace.dtypes import DType
 
+from torchtfutil.compat.trace.dtypes import DType
 from torchtfutil.errors import Error
 from torchtfutil.names import join_path
 from torchtfutil.variable_store import VariableStore

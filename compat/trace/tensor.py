@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import fx
+
 from torchtfutil.compat.trace import shapes
 from torchtfutil.compat.trace.dtypes import DType
 from torchtfutil.compat.trace.exposed import Exposed, names

@@ -112,7 +112,7 @@ def test_accumulation_gives_the_step_of_the_whole_batch(command, data, tmp_path)
         out = tmp_path / str(rounds)
         options = ["--kimg", 0.008, "--batch", 8, "--accumulate", rounds, "--out", out]
         command("train", "--generator", "torch_networks.plain_painter", *TORCH[2:], *data, *options)
-        state = snapshots.read_state(out / "snapshot-000000008.safetensors")
+        state = snapshots.read(out / "snapshot-000000008.safetensors").state
         return state["optimizers"]["D"]["slots"][0]["v"].numpy()
 
     np.testing.assert_allclose(train(4), train(1), rtol=1e-4)
@@ -162,7 +162,7 @@ def test_a_rank_exits_by_itself_when_another_dies(data, pair, tmp_path):
 def test_snapshot_version_1_still_resumes(command, data, tmp_path):
     snapshot = FIXTURES / "snapshot_v1.safetensors"
     command("train", "--resume", snapshot, *data, "--out", tmp_path, "--kimg", 0.024)
-    state = snapshots.read_state(tmp_path / "snapshot-000000024.safetensors")
+    state = snapshots.read(tmp_path / "snapshot-000000024.safetensors").state
     assert state["progress"]["steps"] == 3
     assert state["optimizers"]["G"]["slots"][0]["beta2_power"] == pytest.approx(0.99**3)
 

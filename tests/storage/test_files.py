@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import FIXTURES, assert_matches, assert_same_variables, fixture_arrays, randn
 from torch_networks import Classifier, nested
-from torchtfutil.compat.trace import dtypes, shapes
 
 import torchtfutil as tfutil
+from torchtfutil.compat.trace import dtypes, shapes
 from torchtfutil.storage import values
 
 SHAPES = {"input_shapes": [[None, 3]]}

@@ -1,6 +1,7 @@
 """A run's snapshots: ordinary saved files, with the training state beside the networks."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -30,30 +31,31 @@ def in_folder(folder: Path) -> dict[int, Path]:
     return {int(match[1]): path for match, path in matches if match}
 
 
-def locate(path: Path) -> Path:
+@dataclass
+class Snapshot:
+    """Read once, without running or importing anything. Its networks are still records."""
+
+    path: Path
+    file: reading.StoredFile
+    state: dict[str, Any]
+
+    def network_states(self) -> dict[str, dict[str, Any]]:
+        return {role: reading.state_of(self.file.content[role]) for role in ROLES}
+
+    def needs_trust(self) -> bool:
+        return any("torch_builder" in state for state in self.network_states().values())
+
+
+def read(path: Path) -> Snapshot:
     """A snapshot itself, or the newest in a folder."""
-    if not path.is_dir():
-        return path
-    if not (found := in_folder(path)):
-        raise Error(f"{path} holds no snapshot to resume from. Start again without --resume.")
-    return found[max(found)]
-
-
-def network_states(path: Path) -> dict[str, dict[str, Any]]:
-    """Without running or importing anything."""
-    content = reading.read_file(path, trust=False).content
-    return {role: reading.state_of(content[role]) for role in ROLES}
-
-
-def needs_trust(path: Path) -> bool:
-    return any("torch_builder" in state for state in network_states(path).values())
-
-
-def read_state(path: Path) -> dict[str, Any]:
-    content = reading.read_file(path, trust=False).content
-    state = content.get("training") if isinstance(content, dict) else None
+    if path.is_dir():
+        if not (found := in_folder(path)):
+            raise Error(f"{path} holds no snapshot to resume from. Start again without --resume.")
+        path = found[max(found)]
+    file = reading.read_file(path, trust=False)
+    state = file.content.get("training") if isinstance(file.content, dict) else None
     if not isinstance(state, dict):
         raise Error(f"{path} is not a training snapshot. To fine-tune it, pass it as --network.")
     if state.get("version") != SNAPSHOT_VERSION:
         raise Error(f"{path} is a snapshot of version {state.get('version')}. Upgrade torchtfutil.")
-    return state
+    return Snapshot(path, file, state)

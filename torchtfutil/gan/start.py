@@ -10,9 +10,11 @@ from torchtfutil.gan import data, players, snapshots
 from torchtfutil.gan.data import TrainingSet
 from torchtfutil.gan.players import Recipe
 from torchtfutil.gan.settings import Settings
+from torchtfutil.gan.snapshots import Snapshot
 from torchtfutil.gan.trainer import Progress, Trainer, first_progress
 from torchtfutil.session import init_tf
-from torchtfutil.storage.loading import load, restore
+from torchtfutil.storage.loading import Loader, restore_from
+from torchtfutil.storage.reading import read_file
 
 
 @dataclass
@@ -30,8 +32,8 @@ class Start:
 
     def prepare(self) -> tuple[Trainer, TrainingSet]:
         """Checks all that can be known up front, and writes nothing."""
-        snapshot = None if self.resume is None else snapshots.locate(self.resume)
-        state = None if snapshot is None else snapshots.read_state(snapshot)
+        snapshot = None if self.resume is None else snapshots.read(self.resume)
+        state = None if snapshot is None else snapshot.state
         chosen = {**(state["settings"] if state else {}), **self.changes}
         if "data" not in chosen:
             raise Error("--data is needed: a folder or zip of images, .npy, .npz or TFRecords.")
@@ -42,9 +44,7 @@ class Start:
             {"rnd.np_random_seed": settings.seed, "rnd.tf_random_seed": settings.seed, **device}
         )
         settings.check(distributed.get_world_size())
-        self._check_place(
-            Path(settings.data), snapshot, state["progress"]["images"] if state else 0
-        )
+        self._check_place(Path(settings.data), snapshot)
 
         team, training_set = self._open(settings, snapshot)
         if state is None:
@@ -56,13 +56,14 @@ class Start:
             optimizer.load_state_dict(state["optimizers"][role])
         return trainer, training_set
 
-    def _check_place(self, data_path: Path, snapshot: Path | None, images: int) -> None:
+    def _check_place(self, data_path: Path, snapshot: Snapshot | None) -> None:
+        images = 0 if snapshot is None else snapshot.state["progress"]["images"]
         if len(set(distributed.gather(images))) > 1:
             raise Error("The ranks found different snapshots. Give every machine the same one.")
         out, found = self.out.resolve(), snapshots.in_folder(self.out)
-        is_own = snapshot is not None and snapshot.resolve().parent == out
+        is_own = snapshot is not None and snapshot.path.resolve().parent == out
         is_taken = bool(found) or (out / snapshots.FINAL_NAME).exists()
-        if max(found, default=0) > images if is_own else is_taken:
+        if (max(found, default=0) > images) if is_own else is_taken:
             raise Error(
                 f"{self.out} holds another run, or later snapshots of this one. Go on with that by "
                 f"--resume {self.out}, or choose another --out."
@@ -71,14 +72,14 @@ class Start:
             raise Error(f"--out lies inside {data_path}, where its grids would count as images.")
 
     def _open(
-        self, settings: Settings, snapshot: Path | None
+        self, settings: Settings, snapshot: Snapshot | None
     ) -> tuple[players.Players, TrainingSet]:
-        path, label_file = Path(settings.data), settings.labels and Path(settings.labels)
+        path, label_file = Path(settings.data), Path(settings.labels) if settings.labels else None
         labels = None
         if self.recipe is not None:
             images = data.open_images(path, None)
             if self.recipe.conditional or label_file:
-                labels = data.read_labels(images, label_file or None)
+                labels = data.read_labels(images, label_file)
             team = self.recipe.build(
                 images.shape, 0 if labels is None else data.label_width(labels)
             )
@@ -87,33 +88,33 @@ class Start:
             if snapshot is not None:  # the user's own builders need no --trust
                 _fill_from(snapshot, team)
         else:
-            file = str(snapshot or self.network)
-            if snapshot is not None and not self.trust and snapshots.needs_trust(snapshot):
+            if snapshot is not None and not self.trust and snapshot.needs_trust():
                 raise Error(
-                    f"The networks in {snapshot} are written in torch. Repeat the first run's "
+                    f"The networks in {snapshot.path} are written in torch. Repeat the first run's "
                     "--generator and --discriminator options, or add --trust to import them."
                 )
-            content = load(file, trust=self.trust, source_path=self.source_path)
-            team = players.from_content(content, file)
+            file = snapshot.file if snapshot else read_file(str(self.network), self.trust)
+            content = Loader(file, None, self.trust, self.source_path).load_all()
+            team = players.from_content(content, file.title)
             images = data.open_images(path, team.image_shape)
 
         width = team.label_shape[0] if team.label_shape else None
         if width != 0:
-            labels = data.read_labels(images, label_file or None, width)
+            labels = data.read_labels(images, label_file, width)
         elif label_file or labels is not None:
             raise Error(f"{team.G!r} takes no labels. Leave out --labels and --conditional.")
         return team, TrainingSet(images, labels, width, settings.seed)
 
 
-def _fill_from(snapshot: Path, team: players.Players) -> None:
-    for role, state in snapshots.network_states(snapshot).items():
+def _fill_from(snapshot: Snapshot, team: players.Players) -> None:
+    for role, state in snapshot.network_states().items():
         network, stored = getattr(team, role), state["static_kwargs"]
         if network.static_kwargs != stored:
             raise Error(
-                f"{role} in {snapshot} was built with {stored}, but these options give "
+                f"{role} in {snapshot.path} was built with {stored}, but these options give "
                 f"{dict(network.static_kwargs)}. Repeat the first run's options."
             )
-        restore(network, snapshot, network=role)
+        restore_from(network, snapshot.file, strict=True, network=role)
 
 
 def _check_same_data(before: dict[str, Any], training_set: TrainingSet) -> None:

@@ -44,7 +44,7 @@ def import_state(network: "Network", state: State, builder: Builder, device: tor
     """Build an empty network and fill it. Every variable must find its stored value."""
     name = field(state, "name", str)
     kwargs = field(state, "static_kwargs", dict)
-    components = field(state, "components", dict) if "components" in state else {}
+    components = field(state, "components", dict, optional=True)
     if not all(isinstance(key, str) for key in [*kwargs, *components]):
         raise Error(f"The stored network {name} is damaged: one of its keywords is not text.")
     if not all(hasattr(component, "_body") for component in components.values()):
@@ -81,7 +81,10 @@ def stored_variables(state: State) -> dict[str, torch.Tensor]:
     return values
 
 
-def field(state: Mapping[str, Any], key: str, kind: Any) -> Any:
+def field(state: Mapping[str, Any], key: str, kind: Any, optional: bool = False) -> Any:
+    """An `optional` entry that is absent reads as an empty `kind`."""
+    if optional and key not in state:
+        return kind()
     if not isinstance(state.get(key), kind):
         found = f"of type {type(state[key]).__name__}" if key in state else "missing"
         raise Error(f"A stored network is damaged: its entry {key!r} is {found}. Get a fresh copy.")

@@ -35,10 +35,10 @@ def load(
     `device=None` is the session's. Stored source runs under a guard, which `trust=True` lifts.
     `source_path` is a folder of the sibling modules that the source imports.
     """
-    return _Loader(reading.read_file(path_or_file, trust), device, trust, source_path).load_all()
+    return Loader(reading.read_file(path_or_file, trust), device, trust, source_path).load_all()
 
 
-class _Loader:
+class Loader:
     """Turns the records of a file into networks, components first."""
 
     def __init__(self, file: StoredFile, device: Any, trust: bool, source_path: Any) -> None:
@@ -118,7 +118,12 @@ def restore(
     """
     if not isinstance(target, Network | nn.Module):
         raise Error(f"restore fills a Network or an nn.Module, not a {type(target).__name__}.")
-    file = reading.read_file(path, trust=False)
+    return restore_from(target, reading.read_file(path, trust=False), strict, network)
+
+
+def restore_from(
+    target: Network | nn.Module, file: StoredFile, strict: bool, network: str | int | None
+) -> copying.CopyReport:
     stored = dict(reading.find(file.content, StoredNetwork))
     names = {k: state.field(reading.state_of(each), "name", str) for k, each in stored.items()}
     name = target.name if isinstance(target, Network) else type(target).__name__

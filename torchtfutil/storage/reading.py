@@ -100,8 +100,7 @@ def state_of(stored: Any) -> dict[str, Any]:
 
 
 def components_of(stored: StoredNetwork) -> list[StoredNetwork]:
-    state = state_of(stored)
-    return list(field(state, "components", dict).values()) if "components" in state else []
+    return list(field(state_of(stored), "components", dict, optional=True).values())
 
 
 def choose(names: dict[str, str], wanted: str, title: str, option: str) -> str:

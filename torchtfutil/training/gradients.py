@@ -47,6 +47,10 @@ def dense(gradient: torch.Tensor | None, master: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(master).copy_(gradient)  # fused kernels need the variable's layout
 
 
+def distinct(tensors: Iterable[torch.Tensor]) -> Tensors:
+    return list({id(each): each for each in tensors}.values())
+
+
 def unshared(gradients: Tensors) -> Tensors:
     """Autograd may hand one tensor to several variables, and these are changed in place."""
     seen, result = set(), []

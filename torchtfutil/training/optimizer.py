@@ -15,14 +15,13 @@ from torchtfutil.network.probing import check_arguments
 from torchtfutil.session import current_value, get_default_session
 from torchtfutil.summaries import autosummary
 from torchtfutil.training import gradients
+from torchtfutil.training.gradients import Tensors
 from torchtfutil.training.loss_scale import LossScale, at_least_float32
 from torchtfutil.training.replicas import Replicas, poisoned_state
 from torchtfutil.training.update_rules import UpdateRule, find_optimizer_class
 
 STATE_VERSION = 1
-_SKIPS_BEFORE_WARNING = 100  # more than the default loss scale needs to come down from 2**64
-
-Tensors = list[torch.Tensor]
+_SKIPS_BEFORE_WARNING = 100  # without loss scaling; with it, the scale's collapse is the sign
 
 
 class Optimizer:
@@ -177,7 +176,7 @@ class Optimizer:
                 f"{self.name} cannot train variables that do not require gradients: "
                 f"{listing(frozen)}. Pass net.trainables, and undo any requires_grad_(False)."
             )
-        variables = list({id(each): each for each in named.values()}.values())
+        variables = gradients.distinct(named.values())
         if self._variables:
             if set(map(id, variables)) != set(map(id, self._variables)):
                 raise Error(

@@ -12,8 +12,7 @@ from torchtfutil import distributed
 from torchtfutil.errors import Error, warn
 from torchtfutil.network.fields import live_networks
 from torchtfutil.network.module_body import module_variables
-
-Tensors = list[torch.Tensor]
+from torchtfutil.training.gradients import Tensors, distinct
 
 # The modules and frozen parameters of the latest optimizers, since one's loss may run another's
 # network. Held strongly, because garbage collection would drop them at other times on each rank.
@@ -40,7 +39,7 @@ class Replicas:
 
     def __init__(self, name: str, variables: Tensors, masters: Tensors, owner: Any) -> None:
         modules = _owners(variables, owner)
-        everything = _distinct([*variables, *_variables_of(modules)])
+        everything = distinct([*variables, *_variables_of(modules)])
         layouts = distributed.gather([(tuple(each.shape), each.dtype) for each in everything])
         if odd := [rank for rank, layout in enumerate(layouts) if layout != layouts[0]]:
             raise Error(
@@ -75,7 +74,7 @@ class Replicas:
         """Give all ranks rank 0's non-trainables, which forward passes change."""
         if not any(each is self._holders for each in _recent):
             _recent.append(self._holders)
-        state = _distinct([x for modules, frozen in _recent for x in (*_buffers(modules), *frozen)])
+        state = distinct([x for modules, frozen in _recent for x in (*_buffers(modules), *frozen)])
         for variable, value in zip(state, distributed.rank_0_values(state), strict=True):
             variable.data.copy_(value)  # unseen by a backward pass that is still to come
 
@@ -127,7 +126,3 @@ def _is_twin(a: nn.Module, b: nn.Module) -> bool:
 
 def _variables_of(modules: Sequence[nn.Module]) -> Tensors:
     return [each for module in modules for each in module_variables(module).values()]
-
-
-def _distinct(tensors: Tensors) -> Tensors:
-    return list({id(each): each for each in tensors}.values())

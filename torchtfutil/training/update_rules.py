@@ -9,8 +9,7 @@ import torch
 from torchtfutil.errors import Error, listing, suggestion
 from torchtfutil.importing import import_obj
 from torchtfutil.session import current_value
-
-Tensors = list[torch.Tensor]
+from torchtfutil.training.gradients import Tensors
 
 
 class UpdateRule(torch.optim.Optimizer):

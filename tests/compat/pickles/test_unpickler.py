@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from support import FIXTURES, legacy_pickle, op_source
-from torchtfutil.compat.pickles.unpickler import read_pickle
 
 import torchtfutil as tfutil
+from torchtfutil.compat.pickles.unpickler import read_pickle
 
 SOURCE = op_source("x * tf.get_variable('w', [3]) + tf.get_variable('b', [])", x=(1, 3))
 VARIABLES = [("w", np.arange(3.0)), ("b", np.float32(1))]

@@ -5,9 +5,9 @@ import pytest
 import torch
 from support import assert_close, legacy_pickle, load_source, op_source, randn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torchtfutil.compat.source import traced_module, tracer
 
 import torchtfutil as tfutil
+from torchtfutil.compat.source import traced_module, tracer
 
 QUIET = {"randomize_noise": False}
 
