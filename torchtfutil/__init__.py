@@ -28,7 +28,8 @@ from torchtfutil.session import (
     run,
     run_in_session,
 )
-from torchtfutil.storage.loading import load, restore
+from torchtfutil.storage.loading import load
+from torchtfutil.storage.restoring import restore
 from torchtfutil.storage.safetensors_file import save
 from torchtfutil.summaries import (
     autosummary,

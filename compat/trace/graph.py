@@ -196,7 +196,7 @@ def emit(
     trace = current()
     path = trace.unique_path(name or op)
     node = trace.call(function, *args, path=path)
-    node.meta.update(shape=shape, dtype=dtype, observable=True)
+    node.meta.update(shape=shape, dtype=dtype, observable=True, stateful=stateful)
     result = Tensor(shape, dtype, trace.full_name(path), node=node)
     if trace.name_scope or name:
         trace.log.append((path, result, role if trace.name_scope else "landmark"))

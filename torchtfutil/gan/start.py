@@ -13,8 +13,9 @@ from torchtfutil.gan.settings import Settings
 from torchtfutil.gan.snapshots import Snapshot
 from torchtfutil.gan.trainer import Progress, Trainer, first_progress
 from torchtfutil.session import init_tf
-from torchtfutil.storage.loading import Loader, restore_from
+from torchtfutil.storage.loading import Loader
 from torchtfutil.storage.reading import read_file
+from torchtfutil.storage.restoring import restore_from
 
 
 @dataclass
