@@ -73,7 +73,7 @@ def _real_dtype(record: Any) -> np.dtype:
     if record.state[2] is not None or record.state[3] is not None or not isinstance(code, str):
         raise pickle.UnpicklingError("it holds a structured array")
     dtype = np.dtype(code)
-    if dtype.kind not in "biufcSU":
+    if dtype.kind not in "biufcSUO":
         raise pickle.UnpicklingError(f"it holds an array of type {dtype}")
     return dtype.newbyteorder(record.state[1]) if record.state[1] in ("<", ">") else dtype
 
@@ -81,9 +81,18 @@ def _real_dtype(record: Any) -> np.dtype:
 def _from_buffer(data: Any, dtype: Any, shape: Any, order: Any) -> np.ndarray:
     data = data.encode("latin-1") if isinstance(data, str) else data  # written by Python 2
     real = _real_dtype(dtype)
+    if real.hasobject:
+        raise pickle.UnpicklingError("it gives raw bytes to an array of objects")
     if not isinstance(data, bytes | bytearray) or len(data) != math.prod(shape) * real.itemsize:
         raise pickle.UnpicklingError(f"an array's data does not fill its shape {shape}")
     return np.frombuffer(data, real).reshape(shape, order=order)
+
+
+def _object_array(items: list[Any], shape: Any) -> np.ndarray:
+    """How `np.save` wraps a dict. The items are in C order, whatever the array's layout was."""
+    if len(items) != math.prod(shape):
+        raise pickle.UnpicklingError(f"an array's data does not fill its shape {shape}")
+    return np.fromiter(items, object, len(items)).reshape(shape)
 
 
 def _latin_1(text: str, encoding: str) -> bytes:
@@ -190,7 +199,10 @@ def _resolve(value: Any, done: dict[int, tuple[Any, Any]]) -> Any:
         result = _real_dtype(value)
     elif kind is _Array:
         *_, shape, dtype, is_fortran, data = value.state
-        result = _from_buffer(data, dtype, shape, "F" if is_fortran else "C")
+        if type(data) is list and _real_dtype(dtype).hasobject:
+            result = _object_array(_resolve(data, done), shape)
+        else:
+            result = _from_buffer(data, dtype, shape, "F" if is_fortran else "C")
     elif kind is _Function:
         raise pickle.UnpicklingError("it holds a function")
     done[id(value)] = value, result

@@ -123,3 +123,18 @@ def test_tensorflow_objects_in_arguments_are_stand_ins_that_cannot_be_changed():
     with pytest.raises(tfutil.Error, match="no pickled state"):
         tfutil.load(io.BytesIO(dtype + b"}X\x04\x00\x00\x00sizeK\x00sb."))
     assert read_pickle(io.BytesIO(dtype + b"."), "file", trust=False).size == 4
+
+
+def test_a_dict_that_numpy_saved_is_an_array_of_one_object():
+    file = io.BytesIO()
+    np.save(file, {"conv": {"weights": np.arange(3.0)}})
+    file.seek(file.getvalue().index(b"\n") + 1)
+    got = read_pickle(file, "file", trust=False)
+    assert (got.shape, got.dtype) == ((), object)
+    assert got.item()["conv"]["weights"].tolist() == [0, 1, 2]
+
+
+def test_arrays_of_objects_keep_their_layout():
+    array = np.array([[1, "a", None], [(2, 3), [4], 5.5]], object).T
+    got = read_pickle(io.BytesIO(pickle.dumps(array)), "file", trust=False)
+    assert got.tolist() == array.tolist()
