@@ -9,6 +9,9 @@ from collections.abc import Iterable
 class Error(Exception):
     """Base of every error that a user's file or call can cause."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__(), keep="\n")  # messages quote strangers' files
+
 
 class NetworkWarning(UserWarning):
     """A call went through, but its result may not be what was meant."""
@@ -20,7 +23,14 @@ def warn(message: str) -> None:
     ours = ("torchtfutil", "torch")
     while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in ours:
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, NetworkWarning, stacklevel=level)
+    warnings.warn(printable(message), NetworkWarning, stacklevel=level)
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Text that cannot steer a terminal: control characters, except `keep`, become escapes."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
 
 
 def listing(items: Iterable[str], limit: int = 8) -> str:
