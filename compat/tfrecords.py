@@ -6,19 +6,13 @@ import struct
 from pathlib import Path
 from typing import Any
 
-import google_crc32c
-from google.protobuf import descriptor_pb2, message, message_factory
+from google.protobuf import message
 
+from torchtfutil.compat.wire import masked_crc32c, message_classes
 from torchtfutil.errors import Error
 
 _HEADER = struct.Struct("<QI")  # a record's length, and the checksum of that length
 _FOOTER = struct.Struct("<I")  # the checksum of its data
-
-
-def masked_crc32c(data: bytes) -> int:
-    """TensorFlow rotates and offsets each checksum that it stores."""
-    crc = google_crc32c.value(data)
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 class RecordFile:
@@ -68,20 +62,12 @@ class RecordFile:
 @functools.cache
 def _example_class() -> Any:
     """The part of tensorflow/core/example/example.proto that holds bytes and integers."""
-    Field = descriptor_pb2.FieldDescriptorProto
-    one, many = Field.LABEL_OPTIONAL, Field.LABEL_REPEATED
-    layout: dict[str, list[tuple[str, int, Any, Any]]] = {
-        "BytesList": [("value", 1, many, Field.TYPE_BYTES)],
-        "Int64List": [("value", 1, many, Field.TYPE_INT64)],
-        "Feature": [("bytes_list", 1, one, "BytesList"), ("int64_list", 3, one, "Int64List")],
-        "Entry": [("key", 1, one, Field.TYPE_STRING), ("value", 2, one, "Feature")],
-        "Features": [("feature", 1, many, "Entry")],
-        "Example": [("features", 1, one, "Features")],
+    layout = {
+        "BytesList": ["repeated bytes value 1"],
+        "Int64List": ["repeated int64 value 1"],
+        "Feature": ["BytesList bytes_list 1", "Int64List int64_list 3"],
+        "Entry": ["string key 1", "Feature value 2"],
+        "Features": ["repeated Entry feature 1"],
+        "Example": ["Features features 1"],
     }
-    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
-    for name, fields in layout.items():
-        described = file.message_type.add(name=name)
-        for field, number, label, kind in fields:
-            typed: Any = {"type_name": kind} if isinstance(kind, str) else {"type": kind}
-            described.field.add(name=field, number=number, label=label, **typed)
-    return message_factory.GetMessages([file])["Example"]
+    return message_classes("example", layout)["Example"]

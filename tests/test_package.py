@@ -8,7 +8,7 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-ENTRY_POINTS = ("cli", "gan", "storage", "resolver", "__init__", "__main__")
+ENTRY_POINTS = ("checkpoints", "cli", "gan", "storage", "resolver", "__init__", "__main__")
 
 
 def test_the_wheel_holds_every_file_and_no_top_level_compat(tmp_path):

@@ -3,6 +3,7 @@
 The names listed here are the public interface. Everything in the submodules is internal.
 """
 
+from torchtfutil.checkpoints import load_checkpoint_vars, save_checkpoint_vars
 from torchtfutil.distributed import get_rank, get_world_size
 from torchtfutil.easydict import EasyDict
 from torchtfutil.errors import Error, NetworkWarning
@@ -76,6 +77,7 @@ __all__ = [
     "lerp",
     "lerp_clip",
     "load",
+    "load_checkpoint_vars",
     "log2",
     "name_scope",
     "network_import_handlers",
@@ -83,6 +85,7 @@ __all__ = [
     "run",
     "run_in_session",
     "save",
+    "save_checkpoint_vars",
     "save_summaries",
     "set_vars",
     "shape_to_list",

@@ -1,0 +1,95 @@
+"""Writing tensors in the format that a path's ending asks for."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from torchtfutil.compat.checkpoints import messages, paths, safetensors, state_file
+from torchtfutil.compat.checkpoints.bundle import shard_path, write_bundle
+from torchtfutil.compat.checkpoints.numpy_files import write_npz
+from torchtfutil.compat.checkpoints.reader import TensorInfo
+from torchtfutil.errors import Error, listing, warn
+from torchtfutil.files import atomic_write, atomic_writes
+
+Fetch = Callable[[str], np.ndarray]
+
+_MEMBER_ENDING = re.compile(r"\.(index|data-\d{5}-of-\d{5})$")
+_OTHER_FORMATS = (".npy", ".pkl", ".pickle", ".pt", ".pth", ".h5", ".pb", ".meta", ".onnx")
+
+
+def unwritable(tensors: Mapping[str, TensorInfo], path: str) -> list[str]:
+    """The tensors whose types the format of `path` lacks."""
+    known = safetensors.DTYPE_CODES if _ending(path) == ".safetensors" else messages.DTYPE_CODES
+    return [name for name, info in tensors.items() if info.dtype not in known]
+
+
+def write_tensors(
+    path: str,
+    tensors: Mapping[str, TensorInfo],
+    fetch: Fetch,
+    *,
+    compress: bool = False,
+    write_state: bool = True,
+    extra_files: Mapping[str, bytes] | None = None,
+) -> str:
+    """Atomically, fetching one tensor at a time. Returns the file's path or the prefix.
+
+    `compress` is for .npz. `extra_files`, by their endings, appear together with a V2 checkpoint.
+    """
+    ending = _ending(path)
+    if ending in _OTHER_FORMATS:
+        raise Error(
+            f"Cannot write {ending} files. End the path in .npz or .safetensors, or give a "
+            "checkpoint's prefix, such as model.ckpt."
+        )
+    if os.path.basename(path) in ("", ".", "..") or os.path.isdir(path):
+        example = os.path.join(path, "model.ckpt")
+        raise Error(f"{path} is a folder. Add a name for the checkpoint, as in {example}.")
+    if wrong := unwritable(tensors, path):
+        described = listing(f"{name!r} ({tensors[name].dtype_name})" for name in wrong)
+        raise Error(f"The format of {path} cannot hold {described}. Write .npz, or leave that out.")
+    if wrong := [name for name in tensors if not re.fullmatch("[^\0\ud800-\udfff]+", name)]:
+        raise Error(f"{wrong[0]!r} cannot be the name of a tensor. Rename it.")
+    if ending not in (".npz", ".safetensors"):
+        prefix = _MEMBER_ENDING.sub("", path)
+        extras = {Path(prefix + key): content for key, content in (extra_files or {}).items()}
+        _write_checkpoint(prefix, tensors, fetch, extras | (_state(prefix) if write_state else {}))
+        return prefix
+    with atomic_write(path) as temporary, temporary.open("wb") as file:
+        if ending == ".npz":
+            write_npz(file, tensors, fetch, compress)
+        else:
+            safetensors.write_safetensors(file, tensors, fetch)
+    return path
+
+
+def _ending(path: str) -> str:
+    return os.path.splitext(path)[1].lower()
+
+
+def _write_checkpoint(
+    prefix: str, tensors: Mapping[str, TensorInfo], fetch: Fetch, extras: dict[Path, bytes]
+) -> None:
+    targets = [shard_path(prefix, 0, 1), Path(f"{prefix}.index"), *extras]
+    with atomic_writes(targets) as (data, index, *others):
+        with data.open("wb") as data_file, index.open("wb") as index_file:
+            write_bundle(data_file, index_file, tensors, fetch)
+        for temporary, content in zip(others, extras.values(), strict=True):
+            temporary.write_bytes(content)
+
+
+def _state(prefix: str) -> dict[Path, bytes]:
+    """The state file, which goes on listing the earlier checkpoints that are still beside it."""
+    folder, name = os.path.split(prefix)
+    path = Path(folder, state_file.NAME)
+    entries = state_file.read_state(path)
+    if not entries and path.exists() and (path.is_dir() or path.stat().st_size):
+        warn(f"{path} is not a state file, so it was left as it is and does not name {name}.")
+        return {}
+    present = {os.path.basename(each.path) for each in paths.checkpoints_in(folder)} - {name}
+    listed = [paths.last_part(text) for entry in entries for text in entry]
+    earlier = list(dict.fromkeys(each for each in listed if each in present))
+    return {path: state_file.state_text([*reversed(earlier), name])}

@@ -1,0 +1,58 @@
+"""What TensorFlow's binary files share: checksums, varints and protocol buffers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import google_crc32c
+
+
+def masked_crc32c(*parts: Any) -> int:
+    """Of bytes or contiguous arrays. TensorFlow rotates and offsets each checksum it stores."""
+    crc = 0
+    for part in parts:
+        crc = google_crc32c.extend(crc, part)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def varint(number: int) -> bytes:
+    encoded = bytearray()
+    while number > 0x7F:
+        encoded.append(number & 0x7F | 0x80)
+        number >>= 7
+    encoded.append(number)
+    return bytes(encoded)
+
+
+def read_varint(data: bytes | memoryview, position: int) -> tuple[int, int]:
+    """The number and the position after it. Raises ValueError if it does not end."""
+    number = shift = 0
+    while position < len(data) and shift < 64:
+        byte = data[position]
+        number |= (byte & 0x7F) << shift
+        position, shift = position + 1, shift + 7
+        if byte < 0x80:
+            return number, position
+    raise ValueError("a number does not end")
+
+
+def message_classes(package: str, layout: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+    """Classes for messages whose fields are given as in `repeated int64 value 1`.
+
+    They follow proto2, so `HasField` tells an absent number from zero.
+    """
+    from google.protobuf import descriptor_pb2, message_factory  # slow to import
+
+    Field = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name=f"{package}.proto", package=package)
+    for name, fields in layout.items():
+        described = file.message_type.add(name=name)
+        for field in fields:
+            *repeated, kind, field_name, number = field.split()
+            label = Field.LABEL_REPEATED if repeated else Field.LABEL_OPTIONAL
+            added = described.field.add(name=field_name, number=int(number), label=label)
+            if kind in layout:
+                added.type_name = kind
+            else:
+                added.type = getattr(Field, f"TYPE_{kind.upper()}")
+    classes = message_factory.GetMessages([file])
+    return {name: classes[f"{package}.{name}"] for name in layout}

@@ -1,0 +1,77 @@
+"""One reader for checkpoints and for the variables inside pickles and saved files."""
+
+import collections
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchtfutil.arrays import view_as_numpy
+from torchtfutil.compat.checkpoints.numpy_files import MemoryReader, named_arrays
+from torchtfutil.compat.checkpoints.opening import reader_at
+from torchtfutil.compat.checkpoints.paths import locate
+from torchtfutil.compat.checkpoints.reader import CheckpointReader, Damage
+from torchtfutil.compat.checkpoints.safetensors import SafetensorsReader
+from torchtfutil.compat.pickles.unpickler import StoredNetwork
+from torchtfutil.errors import Error
+from torchtfutil.network import state
+from torchtfutil.storage import reading
+from torchtfutil.storage.reading import PathOrFile, StoredFile
+
+
+def open_checkpoint(path: PathOrFile) -> CheckpointReader:
+    """A reader for a checkpoint, by any of its paths, or for the variables of a file of networks.
+
+    No stored source runs.
+    """
+    opened = open_any(path)
+    return opened if isinstance(opened, CheckpointReader) else variables_reader(opened)
+
+
+def open_any(path: PathOrFile, trust: bool = False) -> CheckpointReader | StoredFile:
+    if not isinstance(path, str | os.PathLike):
+        return reading.read_file(path, trust)
+    location = locate(path)
+    reader = reader_at(location)
+    if reader is None or _describes_networks(reader):
+        return reading.read_file(location.path, trust)
+    return reader
+
+
+def _describes_networks(reader: CheckpointReader) -> bool:
+    return isinstance(reader, SafetensorsReader) and "torchtfutil.version" in reader.metadata
+
+
+def variables_reader(file: StoredFile) -> CheckpointReader:
+    """A lone network's variables have their local names; several networks add their own."""
+    try:
+        arrays = list(_network_arrays(file)) or list(named_arrays(file.content))
+        if not any(name for name, _ in arrays):
+            raise Error(f"{file.title} holds no named variables. Check that it is the right file.")
+        return MemoryReader(file.title, "pickle" if file.is_pickle else "saved file", arrays)
+    except Damage as damage:
+        raise damage.as_error(file.title) from damage
+
+
+def _network_arrays(file: StoredFile) -> Iterator[tuple[str, np.ndarray]]:
+    networks = dict(reading.find(file.content, StoredNetwork))
+    names = {label: name_of(stored) for label, stored in networks.items()}
+    uses = collections.Counter(names.values())
+    for label, stored in networks.items():
+        scope = names[label] if uses[names[label]] == 1 else f"{label}/{names[label]}"
+        for name, value in stored_variables(stored).items():
+            yield name if len(networks) == 1 else f"{scope}/{name}", view_as_numpy(value)
+
+
+def name_of(stored: Any) -> str:
+    return state.field(reading.state_of(stored), "name", str)
+
+
+def stored_variables(stored: StoredNetwork) -> dict[str, torch.Tensor]:
+    """With those of its components, named as in `net.vars`."""
+    values = state.stored_variables(reading.state_of(stored))
+    for part in reading.components_of(stored):
+        values |= {f"{name_of(part)}/{k}": value for k, value in stored_variables(part).items()}
+    return values
