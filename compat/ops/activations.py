@@ -6,17 +6,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from torchtfutil.compat.ops import arithmetic, reductions
+from torchtfutil.compat.ops import arithmetic, arrangement, reductions, types
 from torchtfutil.compat.ops.arithmetic import unary
 from torchtfutil.compat.ops.registry import either, tf
-from torchtfutil.compat.trace import shapes
+from torchtfutil.compat.trace import dtypes, shapes
 from torchtfutil.compat.trace.conversion import as_ints, as_number, convert, convert_alike
 from torchtfutil.compat.trace.graph import emit
 from torchtfutil.compat.trace.tensor import Tensor
 
 
 def activation(op: str, function: Any) -> Callable[..., Tensor]:
-    apply = unary(op, function, ints=function is torch.relu)
+    apply = unary(op, function, ints=function in (torch.relu, F.relu6))
     return lambda features, name=None: apply(features, name)
 
 
@@ -27,20 +27,38 @@ elu = tf("nn.elu")(activation("Elu", F.elu))
 selu = tf("nn.selu")(activation("Selu", torch.selu))
 swish = tf("nn.swish")(activation("swish", F.silu))
 softplus = tf("nn.softplus", "math.softplus")(activation("Softplus", F.softplus))
+softsign = tf("nn.softsign", "math.softsign")(activation("Softsign", F.softsign))
+relu6 = tf("nn.relu6")(activation("Relu6", F.relu6))
 
 
 @tf("nn.leaky_relu")
 def leaky_relu(features: Any, alpha: Any = 0.2, name: str | None = None) -> Tensor:
     x = convert(features)
+    x = types.cast(x, dtypes.float32) if x.dtype.is_integer else x
+    if isinstance(alpha, Tensor) and (alpha.value is None or alpha.static_shape != ()):
+        return arithmetic.maximum(x * alpha, x, name, op="LeakyRelu")
     args = (x, as_number(alpha))
     return emit("LeakyRelu", F.leaky_relu, *args, shape=x.static_shape, dtype=x.dtype, name=name)
 
 
-@tf("nn.softmax", "math.softmax")
-def softmax(logits: Any, axis: Any = None, name: str | None = None, dim: Any = None) -> Tensor:
-    x, axis = convert(logits), either(axis, dim)
-    axis = shapes.positive_axis(-1 if axis is None else as_ints(axis)[0], x.rank)
-    return emit("Softmax", torch.softmax, x, axis, shape=x.dims, dtype=x.dtype, name=name)
+@tf("nn.crelu")
+def crelu(features: Any, name: str | None = None, axis: Any = -1) -> Tensor:
+    x = convert(features)
+    return relu(arrangement.concat([x, arithmetic.negative(x)], axis), name)
+
+
+def over_classes(op: str, function: Any) -> Callable[..., Tensor]:
+    def apply(logits: Any, axis: Any = None, name: str | None = None, dim: Any = None) -> Tensor:
+        x, axis = convert(logits), either(axis, dim)
+        axis = shapes.positive_axis(-1 if axis is None else as_ints(axis)[0], x.rank)
+        return emit(op, function, x, axis, shape=x.dims, dtype=x.dtype, name=name)
+
+    return apply
+
+
+softmax = tf("nn.softmax", "math.softmax")(over_classes("Softmax", torch.softmax))
+log_softmax = over_classes("LogSoftmax", torch.log_softmax)
+tf("nn.log_softmax", "math.log_softmax")(log_softmax)
 
 
 @tf("nn.bias_add")

@@ -18,7 +18,11 @@ class Layout:
     """Translates between a `data_format` and torch's channels-first order."""
 
     def __init__(self, data_format: str | None, spatial_rank: int) -> None:
+        if not 1 <= spatial_rank <= 3:
+            raise ValueError(f"expected 3, 4 or 5 axes, got {spatial_rank + 2}")
         axes = "DHW"[-spatial_rank:]
+        if spatial_rank == 1 and data_format in ("NHWC", "NCHW"):
+            data_format = data_format.replace("H", "")
         if data_format not in (None, f"N{axes}C", f"NC{axes}"):
             raise ValueError(f"data_format must be N{axes}C or NC{axes}, got {data_format!r}")
         self.spatial_rank, self.channels_last = spatial_rank, data_format != f"NC{axes}"
@@ -28,7 +32,11 @@ class Layout:
             raise ValueError(f"expected {self.spatial_rank + 2} axes, got {len(values)}")
         return [values[0], values[-1], *values[1:-1]] if self.channels_last else list(values)
 
+    def arrange(self, batch: Item, channels: Item, area: Sequence[Item]) -> list[Item]:
+        return [batch, *area, channels] if self.channels_last else [batch, channels, *area]
+
     def enter(self, x: Tensor) -> Tensor:
+        x.set_shape([None] * (self.spatial_rank + 2))
         order = self.reorder(range(x.rank))
         return arrangement.transpose(x, order) if self.channels_last else x
 
@@ -59,7 +67,10 @@ class Layout:
         return "SAME" if value == "SAME" else [(0, 0)] * self.spatial_rank
 
 
-def _output_sizes(sizes: Dims, spans: Dims, strides: list[int], padding: kernels.Padding) -> Dims:
+IMAGES = Layout("NHWC", 2)
+
+
+def output_sizes(sizes: Dims, spans: Dims, strides: list[int], padding: kernels.Padding) -> Dims:
     results: list[int | None] = []
     for axis, (size, span, stride) in enumerate(zip(sizes, spans, strides, strict=True)):
         if size is not None and isinstance(padding, str):
@@ -88,9 +99,25 @@ def convolve(
         raise ValueError(f"the input has {x.dims[1]} channels, but the filter takes {w.dims[1]}")
     pairs = zip(w.dims[2:], dilations, strict=True)
     spans = tuple(None if size is None else (size - 1) * gap + 1 for size, gap in pairs)
-    shape = (x.dims[0], w.dims[0], *_output_sizes(x.dims[2:], spans, strides, padding))
+    shape = (x.dims[0], w.dims[0], *output_sizes(x.dims[2:], spans, strides, padding))
     op, args = f"Conv{layout.spatial_rank}D", (w, strides, padding, dilations)
     return layout.emit(op, kernels.convolve, x, *args, shape=shape, name=name)
+
+
+def convolve_transposed(
+    layout: Layout, x: Any, w: Any, size: Any, strides: Any, padding: Any, dilations: Any, name: Any
+) -> Tensor:
+    x, w = convert_alike(x, w)
+    x, w, sizes = layout.enter(x), _torch_weight(w), layout.reorder(as_sizes(size))
+    x.set_shape([None, w.dims[0], *[None] * layout.spatial_rank])
+    args = (w, sizes, layout.spatial(strides), layout.padding(padding), layout.spatial(dilations))
+    op, shape = f"conv{layout.spatial_rank}d_transpose", conversion.static(sizes)
+    return layout.emit(op, kernels.convolve_transposed, x, *args, shape=shape, name=name)
+
+
+def one_group_a_channel(w: Tensor) -> Tensor:
+    """A depthwise filter as that of a grouped convolution."""
+    return arrangement.reshape(w, [*arrangement.shape_of(w)[:2], 1, -1])
 
 
 @tf("nn.conv2d")
@@ -138,8 +165,8 @@ def depthwise_conv2d(
     x, w = convert_alike(input, filter)
     layout = Layout(data_format, 2)
     layout.enter(x).set_shape([None, w.dims[2], None, None])
-    one_group_a_channel = arrangement.reshape(w, [*arrangement.shape_of(w)[:2], 1, -1])
-    return convolve(layout, x, one_group_a_channel, strides, padding, either(dilations, rate), name)
+    w, dilations = one_group_a_channel(w), either(dilations, rate)
+    return convolve(layout, x, w, strides, padding, dilations, name)
 
 
 @tf("nn.conv2d_transpose")
@@ -155,18 +182,25 @@ def conv2d_transpose(
     filters: Any = None,
     dilations: Any = None,
 ) -> Tensor:
-    layout = Layout(data_format, 2)
-    x, w = convert_alike(either(input, value), either(filters, filter))
-    x, w, sizes = layout.enter(x), _torch_weight(w), layout.reorder(as_sizes(output_shape))
-    x.set_shape([None, w.dims[0], None, None])
-    args = (w, sizes, layout.spatial(strides), layout.padding(padding), layout.spatial(dilations))
-    shape = conversion.static(sizes)
-    return layout.emit(
-        "conv2d_transpose", kernels.convolve_transposed, x, *args, shape=shape, name=name
-    )
+    x, w, layout = either(input, value), either(filters, filter), Layout(data_format, 2)
+    return convolve_transposed(layout, x, w, output_shape, strides, padding, dilations, name)
 
 
-def pooling(kind: str, spatial_rank: int) -> Callable[..., Tensor]:
+def pool(
+    layout: Layout, x: Any, kind: str, ksize: Any, strides: Any, padding: Any, name: Any
+) -> Tensor:
+    """`kind` is "avg" or "max"."""
+    x = layout.enter(convert(x))
+    window, strides = layout.spatial(ksize), layout.spatial(strides)
+    padding = layout.padding(padding)
+    shape = (*x.dims[:2], *output_sizes(x.dims[2:], tuple(window), strides, padding))
+    args = (kind, window, strides, padding)
+    return layout.emit(f"{kind.title()}Pool", kernels.pool, x, *args, shape=shape, name=name)
+
+
+def pooling(kind: str, spatial_rank: int | None) -> Callable[..., Tensor]:
+    """Without `spatial_rank`, the input's rank decides."""
+
     def apply(
         value: Any = None,
         ksize: Any = None,
@@ -176,17 +210,14 @@ def pooling(kind: str, spatial_rank: int) -> Callable[..., Tensor]:
         name: str | None = None,
         input: Any = None,
     ) -> Tensor:
-        layout = Layout(data_format, spatial_rank)
-        x = layout.enter(convert(either(input, value)))
-        window, strides = layout.spatial(ksize), layout.spatial(strides)
-        padding = layout.padding(padding)
-        shape = (*x.dims[:2], *_output_sizes(x.dims[2:], tuple(window), strides, padding))
-        args = (kind, window, strides, padding)
-        return layout.emit(f"{kind.title()}Pool", kernels.pool, x, *args, shape=shape, name=name)
+        x = convert(either(input, value))
+        layout = Layout(data_format, spatial_rank or x.rank - 2)
+        return pool(layout, x, kind, ksize, strides, padding, name)
 
     return apply
 
 
 for _kind in ("avg", "max"):
     tf(f"nn.{_kind}_pool", f"nn.{_kind}_pool2d")(pooling(_kind, 2))
-    tf(f"nn.{_kind}_pool3d")(pooling(_kind, 3))
+    for _suffix, _rank in {"1d": 1, "3d": 3, "_v2": None}.items():
+        tf(f"nn.{_kind}_pool{_suffix}")(pooling(_kind, _rank))

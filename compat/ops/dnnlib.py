@@ -235,3 +235,6 @@ def _square_size(w: Tensor) -> int:
     if w.rank != 4 or w.dims[0] is None or w.dims[0] != w.dims[1]:
         raise ValueError(f"a resampling convolution needs a square filter, got {w.shape}")
     return w.dims[0]
+
+
+from torchtfutil.compat.ops import neural  # noqa: E402, F401  (importing registers the operations)

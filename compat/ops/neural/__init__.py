@@ -1,0 +1,9 @@
+"""The parts of TensorFlow that are made for neural networks: tf.nn, tf.layers and tf.image."""
+
+from torchtfutil.compat.ops.neural import (  # noqa: F401  (importing registers the operations)
+    connections,
+    cross_entropy,
+    normalization,
+    resizing,
+    windows,
+)
