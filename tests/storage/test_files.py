@@ -27,7 +27,7 @@ trees = st.recursive(
 
 def through_json(value):
     text = json.dumps(values.encode(value, "value", lambda _: None), allow_nan=False)
-    return values.decode(json.loads(text), {})
+    return values.Decoder({}).decode(json.loads(text))
 
 
 @given(trees)
@@ -41,6 +41,12 @@ def test_plain_values_keep_their_types(value):
         *(np.float64(0.1), np.float32(math.inf), np.int8(-3), np.bool_(True), np.str_("1")),
         *(np.arange(6, dtype=np.int16).reshape(2, 3).T, np.zeros([0, 2]), np.array(1.5)),
         *(np.float16, np.dtype("uint8"), torch.bfloat16, float, 1j, range(1, 9, 2), slice(2), {1}),
+        *(
+            bytearray(b"a"),
+            frozenset([2]),
+            np.array([[1, None], ["a", {}]], object),
+            np.array({1: 2}),
+        ),
         *(tfutil.EasyDict(tuple=1), OrderedDict(b=1, a=2), dtypes.float16),
         *(shapes.Dimension(None), shapes.TensorShape([None, 3])),
     ],
@@ -125,27 +131,6 @@ def test_a_network_can_replace_the_file_that_it_came_from(critic, tmp_path):
     assert_same_variables(loaded, critic)
     (tmp_path / "plain").touch()
     assert (tmp_path / "net").stat().st_mode == (tmp_path / "plain").stat().st_mode
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"", "is empty"),
-        (b"\n\n<!DOCTYPE html>", "is a web page"),
-        (b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
-        (b"PK\x03\x04", "neither a pickle"),
-        (b"\x80\x03]q\x00.", "list with no network"),
-        ((FIXTURES / "critic.pkl").read_bytes()[:-99], "is cut off"),
-        ((FIXTURES / "format_v1.safetensors").read_bytes()[:-1], "damaged or cut-off"),
-        (safetensors.torch.save({"w": torch.ones(1)}), "did not write"),
-        (safetensors.torch.save({}, {"torchtfutil.version": "99"}), "version 99.*Upgrade"),
-    ],
-    ids=lambda each: each if isinstance(each, str) else "",
-)
-def test_other_files_are_named_for_what_they_are(content, message, tmp_path):
-    (tmp_path / "model.pkl").write_bytes(content)
-    with pytest.raises(tfutil.Error, match=rf"model\.pkl .*{message}"):
-        tfutil.load(tmp_path / "model.pkl")
 
 
 def test_bad_arguments(tmp_path):

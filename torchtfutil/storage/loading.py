@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torchtfutil import resolver
-from torchtfutil.compat.pickles.unpickler import StoredNetwork
+from torchtfutil.compat.pickles.unpickler import THEANO_ERA, StoredNetwork
 from torchtfutil.errors import Error
 from torchtfutil.importing import import_obj
 from torchtfutil.network import state
@@ -39,16 +39,21 @@ def load(
 class Loader:
     """Turns the records of a file into networks, components first."""
 
+    network_class = Network
+
     def __init__(self, file: StoredFile, device: Any, trust: bool, source_path: Any) -> None:
         self.file, self.device, self.trust = file, checked_device(device), trust
         self.folder = None if source_path is None else Path(source_path).expanduser().absolute()
         if self.folder is not None and not self.folder.is_dir():
             raise Error(f"source_path must be a folder of Python modules; {source_path} is not.")
-        self._built: dict[int, Any] = {}
+        self._built: dict[int, tuple[Any, Any]] = {}
         self._has_network = False
 
     def load_all(self) -> Any:
-        content = self.build(self.file.content)
+        try:
+            content = self.build(self.file.content)
+        except RecursionError as error:  # only with trust, which lifts the limits
+            raise Error(f"{self.file.title} has values that contain themselves.") from error
         if not self._has_network:
             raise Error(
                 f"{self.file.title} holds a {type(content).__name__} with no network in it. "
@@ -58,27 +63,31 @@ class Loader:
 
     def build(self, value: Any) -> Any:
         if id(value) not in self._built:
-            self._built[id(value)] = self._convert(value)
-        return self._built[id(value)]
+            self._built[id(value)] = value, self._convert(value)  # holding it keeps its id unique
+        return self._built[id(value)][1]
 
     def _convert(self, value: Any) -> Any:
         if isinstance(value, StoredNetwork):
             return self._network(value)
         if isinstance(value, NamedObject):
             return self._import(value.name)
-        if type(value) in (list, tuple):
-            return type(value)(map(self.build, value))
-        if isinstance(value, dict):
-            value.update({key: self.build(each) for key, each in value.items()})
+        if type(value) is tuple:
+            return tuple(map(self.build, value))
+        if isinstance(value, dict | list):
+            for key, each in list(value.items() if isinstance(value, dict) else enumerate(value)):
+                if (built := self.build(each)) is not each:
+                    value[key] = built
         return value
 
     def _network(self, stored: StoredNetwork) -> Network:
         entries = self.build(reading.state_of(stored))
         if self.file.is_pickle:
             entries = state.apply_import_handlers(entries)
+        if "build_func_spec" in entries and "version" not in entries:
+            raise Error(f"{self.file.title} {THEANO_ERA}")
         if isinstance(named := entries.get("torch_builder"), NamedTorchBuilder):
             entries["torch_builder"] = self._torch_builder(named, entries["name"])
-        network = Network.__new__(Network)
+        network = self.network_class.__new__(self.network_class)
         builder = resolver.from_state(entries, self.trust, self.folder)
         state.import_state(network, entries, builder, self.device)
         self._has_network = True

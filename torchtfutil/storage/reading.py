@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from rich.filesize import decimal
-
 from torchtfutil.compat.pickles.unpickler import StoredNetwork, read_pickle
 from torchtfutil.errors import Error
 from torchtfutil.network.state import field
-from torchtfutil.storage.safetensors_file import is_safetensors, read_safetensors
+from torchtfutil.storage import identifying, unpacking
+from torchtfutil.storage.safetensors_file import read_safetensors
 
 PathOrFile = str | os.PathLike[str] | IO[bytes]
 
@@ -33,10 +32,12 @@ def read_file(path_or_file: PathOrFile, trust: bool) -> StoredFile:
     path = Path(os.path.expanduser(title))
     try:
         with path.open("rb") as file:
-            is_pipe = not file.seekable()
-            return _read(io.BytesIO(file.read()) if is_pipe else file, path, title, trust)
-    except OSError as error:
-        raise Error(f"Cannot read {title}: {error.strerror or error}. Check the path.") from error
+            return _read(file, path, title, trust)
+    except (OSError, ValueError) as error:
+        if description := identifying.describe_path(path):
+            raise Error(f"{title} {description}") from None
+        reason = getattr(error, "strerror", None) or error
+        raise Error(f"Cannot read {title}: {reason}. Check the path.") from error
 
 
 def _read_stream(file: Any, trust: bool) -> StoredFile:
@@ -45,43 +46,28 @@ def _read_stream(file: Any, trust: bool) -> StoredFile:
             f"Expected a path or a file opened with 'rb', not a {type(file).__name__}. Wrap bytes "
             "in io.BytesIO."
         )
-    name = getattr(file, "name", None)
-    title = name if isinstance(name, str) else "The file"
+    title = title_of(file)
     try:
-        can_seek = hasattr(file, "seekable") and file.seekable()
-        return _read(file if can_seek else io.BytesIO(file.read()), None, title, trust)
-    except (OSError, ValueError, EOFError) as error:
+        return _read(file, None, title, trust)
+    except (OSError, ValueError, EOFError, TypeError) as error:
         raise Error(f"{title} cannot be read: {error}.") from error
 
 
-def _read(file: IO[bytes], path: Path | None, title: str, trust: bool) -> StoredFile:
-    start = file.tell()
-    head = file.read(1024)
-    if is_safetensors(head):
-        file.seek(start)
-        mappable = path if path and path.is_file() else None
-        return StoredFile(title, False, read_safetensors(file, mappable, title))
-    if not head.startswith(b"\x80"):  # the mark of pickle protocols 2 and up
-        raise Error(_describe_other(head, file.seek(0, os.SEEK_END) - start, title))
-    file.seek(start)
-    return StoredFile(title, True, read_pickle(file, title, trust))
+def title_of(file: Any) -> str:
+    name = getattr(file, "name", None)
+    return os.fspath(name) if isinstance(name, str | Path) and name else "The file"
 
 
-def _describe_other(head: bytes, size: int, title: str) -> str:
-    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if not head:
-        return f"{title} is empty. The download or copy probably failed; get it again."
-    if text.startswith(b"<"):
-        return (
-            f"{title} is a web page ({decimal(size)}), not a network. The download probably hit a "
-            "sign-in or quota page; download it again."
-        )
-    if text.startswith(b"version https://git-lfs"):
-        return f"{title} is a Git LFS pointer, not a network. Run `git lfs pull` to get the file."
-    return (
-        f"{title} ({decimal(size)}) is neither a pickle (of protocol 2 to 5) nor a safetensors "
-        f"file; it begins with {head[:8]!r}. If it is an archive, unpack it first."
-    )
+def _read(outer: IO[bytes], path: Path | None, title: str, trust: bool) -> StoredFile:
+    with unpacking.unpacked(outer, title) as file:
+        head = identifying.peek(file)
+        if identifying.is_safetensors(head):
+            mappable = path if file is outer and path and path.is_file() else None
+            return StoredFile(title, False, read_safetensors(file, mappable, title))
+        if identifying.is_pickle(head):
+            return StoredFile(title, True, read_pickle(file, title, trust))
+        description = identifying.describe_file(file, unpacking.remaining_bytes(file), title)
+        raise Error(f"{title}{'' if file is outer else ', once unpacked,'} {description}")
 
 
 def find(content: Any, kind: type, label: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,5 +1,6 @@
 """Our file format: safetensors, with the structure in its metadata. See docs/format.md."""
 
+import functools
 import inspect
 import json
 import os
@@ -8,15 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import safetensors
 import safetensors.torch
 import torch
 
-from torchtfutil.arrays import dtype_name
+from torchtfutil.arrays import DTYPE_NAMES, as_tensor, dtype_name, to_numpy
+from torchtfutil.compat.pickles.extent import Excess, check_extent, too_many_objects
 from torchtfutil.compat.pickles.unpickler import StoredNetwork
 from torchtfutil.errors import Error
 from torchtfutil.files import atomic_write
 from torchtfutil.importing import import_obj
+from torchtfutil.limits import limits
 from torchtfutil.network.network import Network
 from torchtfutil.network.state import export_state
 from torchtfutil.network.torch_builder import TorchBuilder
@@ -24,7 +28,8 @@ from torchtfutil.storage import values
 
 FORMAT_VERSION = 1
 _VERSION_KEY, _CONTENT_KEY = "torchtfutil.version", "torchtfutil.content"
-_MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
+_LARGEST_INLINE_ARRAY = 2**16  # bytes; the header cannot exceed 100 MB
+_NO_TENSOR = {"complex64", "complex128"}  # not in every version of safetensors
 
 
 @dataclass
@@ -73,6 +78,9 @@ class _Writer:
             return {"network": self._network(value)}
         if isinstance(value, torch.Tensor):
             return {"tensor": self._tensor(f"values/{len(self.tensors)}", value)}
+        if _is_large_array(value):
+            key = f"values/{len(self.tensors)}"
+            return {"large_array": self._tensor(key, as_tensor(value, key))}
         if callable(value) and not values.is_plain_type(value):
             name = _importable_name(value)
             return None if name is None else {"import": name}
@@ -127,6 +135,11 @@ class _Writer:
         return key
 
 
+def _is_large_array(value: Any) -> bool:
+    is_large = isinstance(value, np.ndarray) and value.nbytes > _LARGEST_INLINE_ARRAY
+    return is_large and value.dtype.isnative and value.dtype.name in set(DTYPE_NAMES) - _NO_TENSOR
+
+
 def _importable_name(func: Any) -> str | None:
     if isinstance(func, torch.nn.Module):
         return None
@@ -138,27 +151,34 @@ def _importable_name(func: Any) -> str | None:
         return None
 
 
-def is_safetensors(head: bytes) -> bool:
-    return head[8:9] == b"{" and int.from_bytes(head[:8], "little") <= _MAX_HEADER_BYTES
-
-
 def read_safetensors(file: IO[bytes], path: Path | None, title: str) -> Any:
     """The file's content, with a `StoredNetwork` for each network. A `path` is memory-mapped."""
     try:
         start = file.tell()
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header = _parse(file.read(int.from_bytes(file.read(8), "little")).decode())
         metadata = header.get("__metadata__") or {}
         _check_version(metadata, title)
         file.seek(start)
         tensors = safetensors.torch.load_file(path) if path else safetensors.torch.load(file.read())
-        return _decode(json.loads(metadata[_CONTENT_KEY]), tensors)
+        content = _decode(_parse(metadata[_CONTENT_KEY]), tensors)
+        check_extent(content)
+        return content
     except Error:
         raise
+    except Excess as excess:
+        raise Error(f"{title} {excess}") from None
     except Exception as error:
         raise Error(
             f"{title} is a damaged or cut-off safetensors file ({type(error).__name__}: "
             f"{str(error)[:200]}). Copy or convert it again."
         ) from error
+
+
+def _parse(text: str) -> Any:
+    # Three bytes of JSON can take a hundred in memory. A value of ours takes up to three marks.
+    if sum(map(text.count, ",[{")) > 3 * limits.unpickled_objects:
+        raise too_many_objects()
+    return json.loads(text)
 
 
 def _check_version(metadata: Mapping[str, str], title: str) -> None:
@@ -179,8 +199,10 @@ def _decode(content: dict[str, Any], tensors: Mapping[str, torch.Tensor]) -> Any
     special: dict[str, Any] = {
         "import": NamedObject,
         "network": networks.__getitem__,
-        "tensor": lambda key: tensors[key].clone(),
+        "tensor": functools.cache(lambda key: tensors[key].clone()),
+        "large_array": functools.cache(lambda key: to_numpy(tensors[key])),
     }
+    decode = values.Decoder(special).decode
     for entry in content["networks"]:
         builder, sources = entry["builder"], content["sources"]
         if builder["kind"] == "torch":
@@ -188,7 +210,7 @@ def _decode(content: dict[str, Any], tensors: Mapping[str, torch.Tensor]) -> Any
             state: dict[str, Any] = {"torch_builder": NamedTorchBuilder(*described)}
         elif builder["kind"] == "tf1_source":
             state = {
-                **values.decode(builder["extra_state"], special),
+                **decode(builder["extra_state"]),
                 "version": builder["pickle_version"],
                 "build_module_src": sources[builder["source"]],
                 "build_func_name": builder["function"],
@@ -199,9 +221,9 @@ def _decode(content: dict[str, Any], tensors: Mapping[str, torch.Tensor]) -> Any
             raise ValueError(f"unknown builder {builder['kind']!r}")
         common = {
             "name": entry["name"],
-            "static_kwargs": values.decode(entry["static_kwargs"], special),
+            "static_kwargs": decode(entry["static_kwargs"]),
             "components": {key: networks[index] for key, index in entry["components"].items()},
             "variables": [(name, tensors[key]) for name, key in entry["variables"]],
         }
         networks.append(StoredNetwork({**state, **common}))
-    return values.decode(content["root"], special)
+    return decode(content["root"])

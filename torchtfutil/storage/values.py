@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchtfutil.compat.pickles.extent import Tables
 from torchtfutil.compat.trace import dtypes
 from torchtfutil.compat.trace.shapes import Dimension, TensorShape
 from torchtfutil.easydict import EasyDict
@@ -37,13 +38,15 @@ def encode(value: Any, where: str, special: Callable[[Any], Any]) -> Any:
         return items if tag is None else {tag: items}
     if isinstance(value, dict):
         tag = next((tag for tag, exact in _MAPPINGS.items() if kind is exact), None)
-        tag = tag or ("easydict" if kind.__name__ == "EasyDict" else "dict")
+        tag = tag or ("easydict" if "EasyDict" in kind.__name__ else "dict")
         pairs = value.items()
         return {tag: [[encode(x, f"{where}[{k!r}]", special) for x in (k, v)] for k, v in pairs]}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSU":
         array = np.asarray(value)
         described = {"dtype": array.dtype.str, "shape": array.shape, "data": _text(array.tobytes())}
         return {"array" if isinstance(value, np.ndarray) else "scalar": described}
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return {"objects": [value.shape, encode(list(value.flat), where, special)]}
     if kind is slice:
         return {"slice": encode([value.start, value.stop, value.step], where, special)}
     for tag, (base, write, _) in _SIMPLE.items():
@@ -55,23 +58,38 @@ def encode(value: Any, where: str, special: Callable[[Any], Any]) -> Any:
     )
 
 
-def decode(value: Any, special: dict[str, Callable[[Any], Any]]) -> Any:
-    """`special` decodes the tags of networks, tensors and imports."""
-    if isinstance(value, list):
-        return [decode(each, special) for each in value]
-    if not isinstance(value, dict):
-        return value
-    ((tag, content),) = value.items()
-    if tag in special:
-        return special[tag](content)
-    if tag in _SEQUENCES or tag in _MAPPINGS:
-        return (_SEQUENCES | _MAPPINGS)[tag](decode(content, special))
-    if tag in ("array", "scalar"):
-        array = np.frombuffer(_bytes(content["data"]), content["dtype"]).reshape(content["shape"])
-        return array.copy() if tag == "array" else array[()]
-    if tag == "slice":
-        return slice(*decode(content, special))
-    return _SIMPLE[tag][2](content)
+class Decoder:
+    """For the values of one file. `special` decodes the tags of networks, tensors and imports."""
+
+    def __init__(self, special: dict[str, Callable[[Any], Any]]) -> None:
+        self._special, self._tables = special, Tables()
+
+    def decode(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self.decode(each) for each in value]
+        if not isinstance(value, dict):
+            return value
+        ((tag, content),) = value.items()
+        if tag in self._special:
+            return self._special[tag](content)
+        if tag in _SIMPLE:
+            return _SIMPLE[tag][2](content)
+        if tag in ("array", "scalar"):
+            return _array(content) if tag == "array" else _array(content)[()]
+        if not isinstance(content, list):
+            raise ValueError(f"the content of {tag!r:.40} is no list")
+        items = self.decode(content)
+        if tag == "objects":
+            return np.fromiter(items[1], object, len(items[1])).reshape(content[0])
+        if tag in _MAPPINGS:
+            return self._tables.fill(_MAPPINGS[tag](), items)
+        if tag in ("set", "frozenset"):
+            items = self._tables.fill(set(), items)
+        return slice(*items) if tag == "slice" else _SEQUENCES[tag](items)
+
+
+def _array(content: dict[str, Any]) -> np.ndarray:
+    return np.frombuffer(_bytes(content["data"]), content["dtype"]).reshape(content["shape"]).copy()
 
 
 def _text(data: bytes) -> str:
@@ -87,6 +105,7 @@ _SIMPLE: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "float": (float, repr, float),
     "complex": (complex, repr, complex),
     "bytes": (bytes, _text, _bytes),
+    "bytearray": (bytearray, _text, lambda text: bytearray(_bytes(text))),
     "range": (range, lambda r: [r.start, r.stop, r.step], lambda parts: range(*parts)),
     "type": (type, lambda t: next(k for k in _TYPES if _TYPES[k] is t), _TYPES.__getitem__),
     "numpy_dtype": (np.dtype, str, np.dtype),

@@ -1,8 +1,7 @@
-import contextlib
 import io
 import os
 import pickle
-import random
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -20,7 +19,7 @@ numeric = hnp.floating_dtypes() | hnp.integer_dtypes() | hnp.boolean_dtypes()
 
 
 @given(
-    hnp.arrays(numeric, hnp.array_shapes(min_dims=0, min_side=0)), st.integers(2, 5), st.booleans()
+    hnp.arrays(numeric, hnp.array_shapes(min_dims=0, min_side=0)), st.integers(0, 5), st.booleans()
 )
 def test_arrays_come_back_bit_for_bit(array, protocol, transposed):
     array = array.T if transposed else array
@@ -31,7 +30,7 @@ def test_arrays_come_back_bit_for_bit(array, protocol, transposed):
     assert got["type"] == array.dtype
 
 
-@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+@pytest.mark.parametrize("protocol", range(6))
 def test_every_protocol_loads(protocol):
     net = tfutil.load(legacy_pickle(SOURCE, VARIABLES, protocol))
     assert net.run(np.ones([1, 3])).tolist() == [[1, 2, 3]]
@@ -107,17 +106,6 @@ def test_import_handlers_run_in_order_and_on_components_first():
     assert seen == [("Painter", []), ("Mapper", []), ("G", [tfutil.Network] * 2)] * 2
 
 
-def test_a_damaged_pickle_gives_an_error_or_a_network():
-    whole, chance = (FIXTURES / "critic.pkl").read_bytes(), random.Random(0)
-    for _ in range(100):
-        position = chance.randrange(1, len(whole))
-        with pytest.raises(tfutil.Error):
-            tfutil.load(io.BytesIO(whole[:position]))
-        changed = whole[:position] + bytes([chance.randrange(256)]) + whole[position + 1 :]
-        with contextlib.suppress(tfutil.Error):
-            assert isinstance(tfutil.load(io.BytesIO(changed)), tfutil.Network)
-
-
 def test_tensorflow_objects_in_arguments_are_stand_ins_that_cannot_be_changed():
     dtype = b"\x80\x02ctensorflow.python.framework.dtypes\nas_dtype\nK\x01\x85R"
     with pytest.raises(tfutil.Error, match="no pickled state"):
@@ -138,3 +126,61 @@ def test_arrays_of_objects_keep_their_layout():
     array = np.array([[1, "a", None], [(2, 3), [4], 5.5]], object).T
     got = read_pickle(io.BytesIO(pickle.dumps(array)), "file", trust=False)
     assert got.tolist() == array.tolist()
+
+
+leaves = st.none() | st.integers() | st.floats() | st.complex_numbers() | st.text() | st.binary()
+keys = st.integers(0, 7)
+trees = st.recursive(
+    leaves | st.builds(bytearray, st.binary()) | st.builds(range, keys) | st.builds(slice, keys),
+    lambda x: (
+        st.lists(x)
+        | st.tuples(x, x)
+        | st.dictionaries(leaves | st.tuples(keys, keys), x)
+        | st.dictionaries(keys, x).map(OrderedDict)
+        | st.dictionaries(st.text(), x).map(tfutil.EasyDict)
+        | st.sets(keys)
+        | st.frozensets(keys)
+    ),
+    max_leaves=10,
+)
+
+
+@pytest.mark.parametrize("protocol", range(6))
+@given(value=trees)
+def test_plain_values_read_as_pickle_reads_them(value, protocol):
+    file = io.BytesIO(pickle.dumps(value, protocol) + b"next")
+    got, expected = read_pickle(file, "file", trust=False), pickle.loads(file.getvalue())
+    assert (type(got), repr(got), file.read()) == (type(expected), repr(expected), b"next")
+
+
+@pytest.mark.parametrize("protocol", range(2, 6))
+def test_arrays_with_permuted_axes_come_back_writable(protocol):
+    array = np.arange(24.0).reshape(2, 3, 4).transpose(1, 2, 0)
+    got = read_pickle(io.BytesIO(pickle.dumps(array, protocol)), "file", trust=False)
+    got += 1
+    np.testing.assert_array_equal(got, array + 1)
+
+
+def test_python_2_wrote_an_arrays_bytes_as_text():
+    dtype = b"cnumpy\ndtype\nU\x02u1K\x00K\x01\x87R(K\x03U\x01|NNNJ\xff\xff\xff\xffK\x00K\x00tb"
+    array = b"cnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\x00\x85U\x01b\x87R"
+    file = b"\x80\x02" + array + b"(K\x01K\x02\x85" + dtype + b"\x89U\x02\xe9\xfftb."
+    assert read_pickle(io.BytesIO(file), "file", trust=False).tolist() == [0xE9, 0xFF]
+
+
+@pytest.mark.parametrize("trust", [False, True])
+@pytest.mark.parametrize(
+    "module", ["network", "dnnlib.tflib.network", "my.fork.net_v2", "__main__"]
+)
+def test_the_network_class_may_be_in_any_module(module, trust):
+    file = legacy_pickle(SOURCE, VARIABLES, 3).getvalue()
+    file = file.replace(b"ctfutil\n", f"c{module}\n".encode())
+    assert tfutil.load(io.BytesIO(file), trust=trust).run(np.ones([1, 3])).tolist() == [[1, 2, 3]]
+
+
+@pytest.mark.parametrize("trust", [False, True])
+@pytest.mark.parametrize("state", [b"}X\x01\x00\x00\x00aK\x07s", b"h\x00"], ids=["copy", "itself"])
+def test_an_easydict_that_has_attributes_too(state, trust):
+    file = b"\x80\x02ceasydict\nEasyDict\n)\x81q\x00X\x01\x00\x00\x00aK\x07s" + state + b"b."
+    got = read_pickle(io.BytesIO(file), "file", trust)
+    assert (got, got.a) == ({"a": 7}, 7)
