@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torchtfutil.compat.ops.registry import tf, tf_math
-from torchtfutil.compat.ops.types import cast
+from torchtfutil.compat.ops.types import cast, conj
 from torchtfutil.compat.trace import conversion, dtypes, kernels, shapes
 from torchtfutil.compat.trace.conversion import convert, convert_alike, python_sizes
 from torchtfutil.compat.trace.graph import emit
@@ -53,6 +53,7 @@ add = tf_math("add")(binary("Add", torch.add, operator.add))
 subtract = tf_math("subtract")(binary("Sub", torch.sub, operator.sub))
 multiply = tf_math("multiply")(binary("Mul", torch.mul, operator.mul))
 floordiv = tf_math("floordiv")(binary("floordiv", torch.floor_divide, operator.floordiv))
+tf("floor_div")(floordiv)
 mod = tf_math("mod", "floormod")(binary("FloorMod", torch.remainder, operator.mod))
 power = tf_math("pow")(binary("Pow", torch.pow))
 maximum = tf_math("maximum")(binary("Maximum", kernels.maximum, max))
@@ -71,14 +72,27 @@ logical_xor = tf_math("logical_xor")(binary("LogicalXor", torch.logical_xor))
 logical_not = tf_math("logical_not")(unary("LogicalNot", torch.logical_not))
 
 negative = tf_math("negative")(unary("Neg", torch.neg, ints=True))
-absolute = tf_math("abs")(unary("Abs", torch.abs, ints=True))
-for _name in ("square", "sign", "round"):
+for _name in ("square", "round"):
     tf_math(_name)(unary(_name.title(), getattr(torch, _name), ints=True))
 rsqrt = tf_math("rsqrt")(unary("Rsqrt", torch.rsqrt))
-for _name in ("sqrt", "reciprocal", "exp", "log", "log1p", "sin", "cos", "floor", "ceil"):
+sqrt = tf_math("sqrt")(unary("Sqrt", torch.sqrt))
+for _name in ("reciprocal", "exp", "log", "log1p", "sin", "cos", "floor", "ceil"):
     tf_math(_name)(unary(_name.title(), getattr(torch, _name)))
 
 
+@tf_math("abs")
+def absolute(x: Any, name: str | None = None) -> Tensor:
+    x = convert(x)
+    return unary("Abs", torch.abs, x.dtype.real_dtype, ints=True)(x, name)
+
+
+@tf_math("sign")
+def sign(x: Any, name: str | None = None) -> Tensor:
+    x = convert(x)
+    return unary("Sign", torch.sgn if x.dtype.is_complex else torch.sign, ints=True)(x, name)
+
+
+@tf("realdiv")
 @tf_math("truediv", "divide")
 def truediv(x: Any, y: Any, name: str | None = None, *, op: str = "truediv") -> Tensor:
     x, y = convert_alike(x, y)
@@ -108,14 +122,18 @@ def clip_by_value(
 
 
 @tf("where_v2")
-def where_v2(condition: Any, x: Any, y: Any, name: str | None = None) -> Tensor:
+def where_v2(condition: Any, x: Any = None, y: Any = None, name: str | None = None) -> Tensor:
+    if x is None and y is None:
+        return _coordinates(convert(condition), name)
     condition, (x, y) = convert(condition, dtypes.bool_), convert_alike(x, y)
     shape = functools.reduce(shapes.broadcast, (each.static_shape for each in (condition, x, y)))
     return emit("Select", torch.where, condition, x, y, shape=shape, dtype=x.dtype, name=name)
 
 
 @tf("where")
-def where(condition: Any, x: Any, y: Any, name: str | None = None) -> Tensor:
+def where(condition: Any, x: Any = None, y: Any = None, name: str | None = None) -> Tensor:
+    if x is None and y is None:
+        return _coordinates(convert(condition), name)
     condition, (x, y) = convert(condition, dtypes.bool_), convert_alike(x, y)
     shape = shapes.merge(x.dims, y.dims)
     if condition.rank == 1:  # it picks whole rows, where broadcasting would pick columns
@@ -125,25 +143,38 @@ def where(condition: Any, x: Any, y: Any, name: str | None = None) -> Tensor:
     return result
 
 
+def _coordinates(mask: Tensor, name: str | None) -> Tensor:
+    shape = (None, mask.rank)
+    return emit("Where", torch.nonzero, mask, shape=shape, dtype=dtypes.int64, name=name)
+
+
 @tf("matmul", "linalg.matmul")
 def matmul(
     a: Any,
     b: Any,
     transpose_a: bool = False,
     transpose_b: bool = False,
-    *,
+    adjoint_a: bool = False,
+    adjoint_b: bool = False,
+    a_is_sparse: bool = False,
+    b_is_sparse: bool = False,
     name: str | None = None,
 ) -> Tensor:
     a, b = convert_alike(a, b)
+    if (transpose_a and adjoint_a) or (transpose_b and adjoint_b):
+        raise ValueError("matmul can take a matrix's transpose or its adjoint, not both")
     if min(a.rank, b.rank) < 2:
         raise ValueError(f"matmul needs matrices, got shapes {a.shape} and {b.shape}")
-    a, b = _transposed(a) if transpose_a else a, _transposed(b) if transpose_b else b
+    a = matrix_transpose(a, conjugate=adjoint_a) if transpose_a or adjoint_a else a
+    b = matrix_transpose(b, conjugate=adjoint_b) if transpose_b or adjoint_b else b
     shapes.merge(a.dims[-1:], b.dims[-2:-1])
     batch = shapes.known_rank(shapes.broadcast(a.dims[:-2], b.dims[:-2]))
     shape = (*batch, a.dims[-2], b.dims[-1])
     return emit("MatMul", torch.matmul, a, b, shape=shape, dtype=a.dtype, name=name)
 
 
-def _transposed(x: Tensor) -> Tensor:
+@tf("matrix_transpose", "linalg.matrix_transpose", "linalg.transpose")
+def matrix_transpose(a: Any, name: str | None = None, conjugate: bool = False) -> Tensor:
+    x = conj(a) if conjugate else convert(a)
     shape = (*x.dims[:-2], x.dims[-1], x.dims[-2])
-    return emit("transpose", torch.transpose, x, -1, -2, shape=shape, dtype=x.dtype)
+    return emit("transpose", torch.transpose, x, -1, -2, shape=shape, dtype=x.dtype, name=name)

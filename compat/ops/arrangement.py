@@ -6,7 +6,7 @@ import torch
 
 from torchtfutil.compat.ops import types
 from torchtfutil.compat.ops.registry import either, tf
-from torchtfutil.compat.trace import conversion, dtypes, graph, kernels, shapes
+from torchtfutil.compat.trace import array_kernels, conversion, dtypes, graph, kernels, shapes
 from torchtfutil.compat.trace.conversion import as_ints, as_sizes, convert, convert_alike, static
 from torchtfutil.compat.trace.graph import emit
 from torchtfutil.compat.trace.tensor import Tensor
@@ -17,7 +17,34 @@ def shape_of(input: Any, name: str | None = None, out_type: Any = dtypes.int32) 
     return conversion.from_sizes(conversion.sizes_of(convert(input)), dtypes.as_dtype(out_type))
 
 
-@tf("reshape")
+@tf("shape_n")
+def shape_n(input: Any, out_type: Any = dtypes.int32, name: str | None = None) -> list[Tensor]:
+    return [shape_of(x, out_type=out_type) for x in input]
+
+
+@tf("size")
+def size_of(input: Any, name: str | None = None, out_type: Any = dtypes.int32) -> Tensor:
+    count = conversion.product(conversion.sizes_of(convert(input)))
+    return conversion.from_sizes([count], dtypes.as_dtype(out_type), scalar=True)
+
+
+@tf("rank")
+def rank_of(input: Any, name: str | None = None) -> Tensor:
+    return convert(convert(input).rank)
+
+
+@tf("broadcast_static_shape")
+def broadcast_static_shape(shape_x: Any, shape_y: Any) -> shapes.TensorShape:
+    return shapes.TensorShape(shapes.broadcast(shapes.as_shape(shape_x), shapes.as_shape(shape_y)))
+
+
+@tf("broadcast_dynamic_shape")
+def broadcast_dynamic_shape(shape_x: Any, shape_y: Any) -> Tensor:
+    x, y = convert_alike(shape_x, shape_y)
+    return shape_of(broadcast_to(0, x) + broadcast_to(0, y), out_type=x.dtype)
+
+
+@tf("reshape", "manip.reshape")
 def reshape(tensor: Any, shape: Any, name: str | None = None) -> Tensor:
     x, sizes = convert(tensor), as_sizes(shape)
     others = static([size for size in sizes if size != -1])
@@ -33,8 +60,8 @@ def reshape(tensor: Any, shape: Any, name: str | None = None) -> Tensor:
 
 
 @tf("transpose")
-def transpose(a: Any, perm: Any = None, name: str | None = None) -> Tensor:
-    x = convert(a)
+def transpose(a: Any, perm: Any = None, name: str | None = None, conjugate: bool = False) -> Tensor:
+    x = types.conj(a) if conjugate else convert(a)
     order = range(x.rank)[::-1] if perm is None else as_ints(perm)
     axes = [shapes.positive_axis(axis, x.rank) for axis in order]
     if sorted(axes) != list(range(x.rank)):
@@ -68,7 +95,7 @@ def squeeze(
     return emit("Squeeze", kernels.reshape, x, kept, shape=static(kept), dtype=x.dtype, name=name)
 
 
-@tf("tile")
+@tf("tile", "manip.tile")
 def tile(input: Any, multiples: Any, name: str | None = None) -> Tensor:
     x, counts = convert(input), as_sizes(multiples)
     if len(counts) != x.rank:
@@ -104,6 +131,11 @@ def concat(values: Any, axis: Any, name: str | None = None) -> Tensor:
 @tf("stack")
 def stack(values: Any, axis: Any = 0, name: str | None = None) -> Tensor:
     return conversion.stacked(convert_alike(*values), axis, name)
+
+
+@tf("parallel_stack")
+def parallel_stack(values: Any, name: str | None = None) -> Tensor:
+    return stack(values, 0, name)
 
 
 @tf("unstack")
@@ -151,8 +183,11 @@ def pad(
         raise ValueError(f"{mode} is not a padding mode")
     dims = tuple(_total((n, *static(pair))) for n, pair in zip(x.dims, widths, strict=True))
     function: Any
+    option: Any
     function, option = kernels.mirror_pad, mode == "REFLECT"
-    if mode == "CONSTANT":
+    if mode == "CONSTANT" and isinstance(constant_values, Tensor) and constant_values.value is None:
+        function, option = array_kernels.pad_with, convert(constant_values, x.dtype)
+    elif mode == "CONSTANT":
         function, option = kernels.pad, conversion.as_number(constant_values)
     return emit("Pad", function, x, widths, option, shape=dims, dtype=x.dtype, name=name)
 

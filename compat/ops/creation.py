@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from torchtfutil.compat.ops import arithmetic, arrangement, types
+from torchtfutil.compat.ops import arithmetic, arrangement, reductions, types
 from torchtfutil.compat.ops.registry import tf
-from torchtfutil.compat.trace import conversion, dtypes, kernels, shapes, supervisor
+from torchtfutil.compat.trace import array_kernels, conversion, dtypes, kernels, shapes, supervisor
 from torchtfutil.compat.trace.conversion import as_ints, as_sizes, convert, convert_alike, static
 from torchtfutil.compat.trace.dtypes import as_dtype
 from torchtfutil.compat.trace.graph import CONTEXT, emit
@@ -88,6 +88,61 @@ def range_(
             args[1] = first + (length - 0.5) * step
     args = [CONTEXT, *args, dtype.torch]
     return emit("range", kernels.arange, *args, shape=(length,), dtype=dtype, name=name)
+
+
+@tf("linspace", "lin_space")
+def linspace(start: Any, stop: Any, num: Any, name: str | None = None) -> Tensor:
+    (first, last), count = convert_alike(start, stop), conversion.as_size(num)
+    shapes.merge(shapes.merge(first.static_shape, last.static_shape), ())
+    if not first.dtype.is_floating:
+        raise TypeError(f"linspace needs floating-point bounds, got {first.dtype.name}")
+    args = (array_kernels.linspace, first, last, count)
+    return emit("LinSpace", *args, shape=static([count]), dtype=first.dtype, name=name)
+
+
+@tf("eye", "linalg.eye")
+def eye(
+    num_rows: Any,
+    num_columns: Any = None,
+    batch_shape: Any = None,
+    dtype: Any = dtypes.float32,
+    name: str | None = None,
+) -> Tensor:
+    rows, columns = (
+        range_(count, dtype=dtypes.int64)
+        for count in (num_rows, num_rows if num_columns is None else num_columns)
+    )
+    matrix = types.cast(arithmetic.equal(rows[:, None], columns), dtype, name)
+    if batch_shape is None:
+        return matrix
+    sizes = [*as_sizes(batch_shape), *conversion.sizes_of(matrix)]
+    return arrangement.broadcast_to(matrix, conversion.from_sizes(sizes))
+
+
+@tf("meshgrid")
+def meshgrid(*args: Any, indexing: str = "xy", name: str | None = None) -> list[Tensor]:
+    if indexing not in ("xy", "ij"):
+        raise ValueError("indexing must be 'xy' or 'ij'")
+    lines = [arrangement.reshape(each, [-1]) for each in args]
+    axes = list(range(len(lines)))
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    shape = conversion.from_sizes([conversion.sizes_of(lines[axis])[0] for axis in axes])
+    return [
+        arrangement.broadcast_to(line[[slice(None) if a == i else None for a in axes]], shape)
+        for i, line in enumerate(lines)
+    ]
+
+
+@tf("sequence_mask")
+def sequence_mask(
+    lengths: Any, maxlen: Any = None, dtype: Any = dtypes.bool_, name: str | None = None
+) -> Tensor:
+    x = convert(lengths)
+    maxlen = arithmetic.maximum(reductions.reduce_max(x), 0) if maxlen is None else maxlen
+    positions = range_(maxlen)
+    inside = arithmetic.less(positions, types.cast(x[..., None], positions.dtype), name)
+    return types.cast(inside, dtype)
 
 
 @tf("one_hot")

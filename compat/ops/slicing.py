@@ -3,17 +3,20 @@
 import operator
 from typing import Any
 
+import numpy as np
 import torch
 
-from torchtfutil.compat.ops import types
+from torchtfutil.compat.ops import gathering, types
 from torchtfutil.compat.ops.registry import tf
-from torchtfutil.compat.trace import conversion, kernels, shapes, supervisor
+from torchtfutil.compat.trace import conversion, dtypes, kernels, shapes
 from torchtfutil.compat.trace.conversion import as_ints, as_size, as_sizes, convert
 from torchtfutil.compat.trace.graph import emit
 from torchtfutil.compat.trace.tensor import Tensor
 
 
 def getitem(x: Tensor, key: Any) -> Tensor:
+    if isinstance(key, Tensor | np.ndarray) and convert(key).dtype.is_bool:
+        return gathering.boolean_mask(x, key)
     # TensorFlow reads a list as a tuple, where NumPy would gather.
     entries = [_entry(each) for each in (key if isinstance(key, tuple | list) else [key])]
     used = sum(each is not None and each is not ... for each in entries)
@@ -59,7 +62,42 @@ def slice_(input_: Any, begin: Any, size: Any, name: str | None = None) -> Tenso
     return types.identity(x, name) if name else x
 
 
-@tf("reverse")
+@tf("strided_slice")
+def strided_slice(
+    input_: Any,
+    begin: Any,
+    end: Any,
+    strides: Any = None,
+    begin_mask: int = 0,
+    end_mask: int = 0,
+    ellipsis_mask: int = 0,
+    new_axis_mask: int = 0,
+    shrink_axis_mask: int = 0,
+    var: Any = None,
+    name: str | None = None,
+) -> Tensor:
+    starts, stops = (
+        [conversion.from_sizes([size], dtypes.int64, scalar=True) for size in as_sizes(each)]
+        for each in (begin, end)
+    )
+    steps = [1] * len(starts) if strides is None else as_ints(strides)
+    key: list[Any] = []
+    for position, (start, stop, step) in enumerate(zip(starts, stops, steps, strict=True)):
+        bit = 1 << position
+        if ellipsis_mask & bit:
+            key.append(...)
+        elif new_axis_mask & bit:
+            key.append(None)
+        elif shrink_axis_mask & bit:
+            key.append(start)
+        else:
+            bounds = None if begin_mask & bit else start, None if end_mask & bit else stop
+            key.append(slice(*bounds, step))
+    y = getitem(convert(input_), key)
+    return types.identity(y, name) if name else y
+
+
+@tf("reverse", "reverse_v2", "manip.reverse")
 def reverse(tensor: Any, axis: Any, name: str | None = None) -> Tensor:
     x = convert(tensor)
     axes = {shapes.positive_axis(each, x.rank) for each in as_ints(axis)}
@@ -75,8 +113,6 @@ def _entry(entry: Any) -> Any:
             None if each is None else as_size(each) for each in (entry.start, entry.stop)
         )
         return slice(start, stop, None if entry.step is None else as_ints([entry.step])[0])
-    if isinstance(entry, Tensor) and entry.dtype.is_bool:
-        supervisor.unsupported("indexing with a boolean mask")
     return as_size(entry)
 
 

@@ -1,11 +1,13 @@
 """Data types, casts, and the classes that source tests values against."""
 
+import contextlib
 from typing import Any
 
 import torch
 
-from torchtfutil.compat.ops.registry import tf
-from torchtfutil.compat.trace import dtypes, kernels
+from torchtfutil.arrays import to_numpy
+from torchtfutil.compat.ops.registry import tf, tf_math
+from torchtfutil.compat.trace import array_kernels, dtypes, kernels, shapes
 from torchtfutil.compat.trace.conversion import convert
 from torchtfutil.compat.trace.graph import CONTEXT, emit
 from torchtfutil.compat.trace.shapes import Dimension, TensorShape
@@ -14,7 +16,7 @@ from torchtfutil.compat.trace.tensor import Tensor, Variable
 for _name, _dtype in {**dtypes.BY_NAME, "half": dtypes.float16, "double": dtypes.float64}.items():
     tf(_name, f"dtypes.{_name}")(_dtype)
 tf("as_dtype", "dtypes.as_dtype")(dtypes.as_dtype)
-tf("DType")(dtypes.DType)
+tf("DType", "dtypes.DType")(dtypes.DType)
 tf("Tensor")(Tensor)
 tf("Variable")(Variable)
 tf("Dimension")(Dimension)
@@ -29,8 +31,36 @@ def keep_version_1_behavior() -> None:
 
 
 @tf("convert_to_tensor")
-def convert_to_tensor(value: Any, dtype: Any = None, name: str | None = None) -> Tensor:
+def convert_to_tensor(
+    value: Any,
+    dtype: Any = None,
+    name: str | None = None,
+    preferred_dtype: Any = None,
+    dtype_hint: Any = None,
+) -> Tensor:
+    if dtype is None and (hint := dtype_hint or preferred_dtype):
+        with contextlib.suppress(TypeError):
+            return convert(value, hint)
     return convert(value, dtype)
+
+
+@tf("is_tensor")
+def is_tensor(x: Any) -> bool:
+    return isinstance(x, Tensor)
+
+
+@tf("get_static_value")
+def get_static_value(tensor: Any, partial: bool = False) -> Any:
+    if not isinstance(tensor, Tensor):
+        return tensor
+    if tensor.value is None:
+        return None
+    return to_numpy(tensor.value).astype(tensor.dtype.name)[()]
+
+
+@tf("dimension_value", "compat.dimension_value")
+def dimension_value(dimension: Any) -> Any:
+    return dimension.value if isinstance(dimension, Dimension) else dimension
 
 
 @tf("identity")
@@ -40,6 +70,19 @@ def identity(input: Any, name: str | None = None) -> Tensor:
     return emit(
         "Identity", kernels.identity, x, shape=shape, dtype=x.dtype, name=name, role="plumbing"
     )
+
+
+@tf("identity_n")
+def identity_n(input: Any, name: str | None = None) -> list[Tensor]:
+    return [identity(x, name) for x in input]
+
+
+@tf("placeholder_with_default")
+def placeholder_with_default(input: Any, shape: Any, name: str | None = None) -> Tensor:
+    """Nothing can feed it, so it is its default."""
+    x = identity(input, name)
+    x.set_shape(shape)
+    return x
 
 
 @tf("stop_gradient")
@@ -55,6 +98,8 @@ def cast(x: Any, dtype: Any, name: str | None = None) -> Tensor:
         return x
     if x.sizes is not None and dtype in (dtypes.int32, dtypes.int64):
         return Tensor(x.static_shape, dtype, sizes=x.sizes)
+    if x.dtype.is_complex and not dtype.is_complex:
+        x = real(x)
     return retyped(x, dtype, name)
 
 
@@ -64,11 +109,36 @@ def retyped(x: Tensor, dtype: dtypes.DType, name: str | None = None) -> Tensor:
     return emit("Cast", kernels.cast, *args, shape=shape, dtype=dtype, name=name, role="plumbing")
 
 
-@tf("to_float")
-def to_float(x: Any, name: str | None = None) -> Tensor:
-    return cast(x, dtypes.float32, name)
+def _cast_to(dtype: str) -> Any:
+    return lambda x, name=None: cast(x, dtype, name)
 
 
-@tf("to_int32")
-def to_int32(x: Any, name: str | None = None) -> Tensor:
-    return cast(x, dtypes.int32, name)
+for _name in ("float", "double", "bfloat16", "int32", "int64", "complex64", "complex128"):
+    tf(f"to_{_name}")(_cast_to(_name))
+
+
+@tf("bitcast")
+def bitcast(input: Any, type: Any, name: str | None = None) -> Tensor:
+    x, dtype = convert(input), dtypes.as_dtype(type)
+    dims = x.dims
+    if x.dtype.size > dtype.size:
+        dims = (*dims, x.dtype.size // dtype.size)
+    elif x.dtype.size < dtype.size:
+        shapes.merge(dims[-1:], (dtype.size // x.dtype.size,))
+        dims = dims[:-1]
+    args = (CONTEXT, x, x.dtype.torch, dtype.torch)
+    return emit("Bitcast", array_kernels.bitcast, *args, shape=dims, dtype=dtype, name=name)
+
+
+@tf_math("real")
+def real(input: Any, name: str | None = None) -> Tensor:
+    x = convert(input)
+    return emit("Real", torch.real, x, shape=x.static_shape, dtype=x.dtype.real_dtype, name=name)
+
+
+@tf_math("conj")
+def conj(x: Any, name: str | None = None) -> Tensor:
+    x = convert(x)
+    if not x.dtype.is_complex:
+        return x
+    return emit("Conj", torch.conj_physical, x, shape=x.static_shape, dtype=x.dtype, name=name)

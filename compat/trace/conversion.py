@@ -1,5 +1,6 @@
 """Turning what the source passes to an op into tensors, sizes and plain numbers."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -75,6 +76,10 @@ def combine_sizes(function: Callable[[Any, Any], Any], a: Size, b: Size) -> Size
     return graph.current().call(function, a, b)
 
 
+def product(sizes: Sequence[Size]) -> Size:
+    return functools.reduce(functools.partial(combine_sizes, operator.mul), sizes) if sizes else 1
+
+
 def sizes_of(x: Tensor) -> list[Size]:
     """The run-time shape."""
     return [
@@ -112,6 +117,22 @@ def as_ints(value: Any) -> list[int]:
     if not all(isinstance(size, int) for size in sizes):
         supervisor.unsupported("an axis or a count that is only known at run time")
     return sizes  # type: ignore[return-value]
+
+
+def as_int(value: Any) -> int:
+    (number,) = as_ints(value)
+    return number
+
+
+def as_axis(value: Any, rank: int) -> int:
+    return shapes.positive_axis(as_int(value), rank)
+
+
+def as_indices(value: Any) -> Tensor:
+    x = convert(value)
+    if not x.dtype.is_integer:
+        raise TypeError(f"indices must be integers, not {x.dtype.name}")
+    return x
 
 
 def as_number(value: Any) -> Any:

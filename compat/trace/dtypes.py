@@ -35,7 +35,7 @@ class DType(Exposed):
 
     EXPOSED = names(
         "name base_dtype as_numpy_dtype is_floating is_integer is_bool is_complex is_unsigned "
-        "size min max is_compatible_with"
+        "size min max real_dtype is_compatible_with"
     )
 
     def __init__(self, name: str) -> None:
@@ -47,6 +47,10 @@ class DType(Exposed):
         self.is_bool, self.is_unsigned = name == "bool", name.startswith("uint")
         self.is_integer = "int" in name
         self.size = self.torch.itemsize
+
+    @property
+    def real_dtype(self) -> "DType":
+        return as_dtype(self.torch.to_real())
 
     @property
     def min(self) -> Any:
@@ -81,6 +85,7 @@ class DType(Exposed):
 BY_NAME = {name: DType(name) for name in DTYPE_NAMES}
 float16, float32, float64 = BY_NAME["float16"], BY_NAME["float32"], BY_NAME["float64"]
 int32, int64, bool_ = BY_NAME["int32"], BY_NAME["int64"], BY_NAME["bool"]
+complex64, complex128 = BY_NAME["complex64"], BY_NAME["complex128"]
 
 
 def as_dtype(type_value: Any) -> DType:

@@ -213,6 +213,17 @@ def emit_results(
     ]
 
 
+def emit_many(
+    op: str,
+    function: Callable[..., Any],
+    *args: Any,
+    results: Sequence[tuple[Shape, DType]],
+    name: str | None = None,
+) -> list[Tensor]:
+    """Like `emit`, for a function that returns a tuple of tensors."""
+    return emit_results(op, current().call(function, *args), results, name)
+
+
 def _is_constant(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_is_constant, value))

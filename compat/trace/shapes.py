@@ -77,7 +77,8 @@ class TensorShape(Exposed):
     __slots__ = ("sizes",)
     EXPOSED = names(
         "rank ndims dims as_list num_elements is_fully_defined is_compatible_with merge_with "
-        "concatenate with_rank assert_has_rank assert_is_compatible_with"
+        "concatenate with_rank with_rank_at_least with_rank_at_most assert_has_rank "
+        "assert_is_compatible_with assert_is_fully_defined"
     )
 
     def __init__(self, dims: Any) -> None:
@@ -114,6 +115,20 @@ class TensorShape(Exposed):
 
     def with_rank(self, rank: int) -> "TensorShape":
         return self.merge_with([None] * min(rank, 255))
+
+    def with_rank_at_least(self, rank: int) -> "TensorShape":
+        if self.rank is not None and self.rank < rank:
+            raise ValueError(f"shape {self} must have a rank of at least {rank}")
+        return self
+
+    def with_rank_at_most(self, rank: int) -> "TensorShape":
+        if self.rank is not None and self.rank > rank:
+            raise ValueError(f"shape {self} must have a rank of at most {rank}")
+        return self
+
+    def assert_is_fully_defined(self) -> None:
+        if not self.is_fully_defined():
+            raise ValueError(f"shape {self} is not fully defined")
 
     assert_is_compatible_with, assert_has_rank = merge_with, with_rank
 

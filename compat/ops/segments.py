@@ -1,0 +1,121 @@
+"""Reductions over labelled rows, and the counts and histograms that are built on them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchtfutil.compat.ops import arithmetic, arrangement, creation, gathering, reductions, types
+from torchtfutil.compat.ops.registry import tf, tf_math
+from torchtfutil.compat.trace import array_kernels, dtypes
+from torchtfutil.compat.trace.conversion import as_indices, as_size, convert, static
+from torchtfutil.compat.trace.graph import emit
+from torchtfutil.compat.trace.tensor import Tensor
+
+_TORCH_NAMES = {"sum": "sum", "mean": "mean", "prod": "prod", "max": "amax", "min": "amin"}
+
+
+def _reduced(kind: str, x: Tensor, ids: Tensor, count: Any, empty: Any, name: Any) -> Tensor:
+    count = as_size(count)
+    shape = (*static([count]), *x.dims[ids.rank :])
+    args = (array_kernels.reduce_segments, x, ids, count, _TORCH_NAMES[kind], empty)
+    return emit(f"Segment{kind.title()}", *args, shape=shape, dtype=x.dtype, name=name)
+
+
+def _register(kind: str) -> Callable[..., Tensor]:
+    @tf_math(f"segment_{kind}")
+    def of_sorted(data: Any, segment_ids: Any, name: str | None = None) -> Tensor:
+        ids = as_indices(segment_ids)
+        y = _reduced(kind, convert(data), ids, _needed_length(ids), int(kind == "prod"), name)
+        if y.value is None:
+            y.static_shape = (None, *y.dims[1:])  # TensorFlow does not look at constant ids
+        return y
+
+    @tf_math(f"unsorted_segment_{kind}")
+    def of_unsorted(
+        data: Any, segment_ids: Any, num_segments: Any, name: str | None = None
+    ) -> Tensor:
+        x = convert(data)
+        empty: Any = int(kind == "prod")
+        if kind in ("max", "min"):
+            limits = (torch.iinfo if x.dtype.is_integer else torch.finfo)(x.dtype.torch)
+            empty = limits.min if kind == "max" else limits.max
+        return _reduced(kind, x, as_indices(segment_ids), num_segments, empty, name)
+
+    return of_unsorted
+
+
+segment_sum, *_ = map(_register, _TORCH_NAMES)
+
+
+def _needed_length(ids: Tensor) -> Tensor:
+    padded = arrangement.concat([arrangement.reshape(ids, [-1]), [-1]], 0)  # there may be none
+    return reductions.reduce_max(padded) + 1
+
+
+@tf_math("unsorted_segment_sqrt_n")
+def unsorted_segment_sqrt_n(
+    data: Any, segment_ids: Any, num_segments: Any, name: str | None = None
+) -> Tensor:
+    counts = segment_sum(creation.ones_like(data), segment_ids, num_segments)
+    root = arithmetic.sqrt(arithmetic.maximum(counts, 1))
+    return arithmetic.truediv(segment_sum(data, segment_ids, num_segments), root, name)
+
+
+@tf_math("bincount")
+def bincount(
+    arr: Any,
+    weights: Any = None,
+    minlength: Any = None,
+    maxlength: Any = None,
+    dtype: Any = dtypes.int32,
+) -> Tensor:
+    ids = convert(arr, dtypes.int32)
+    length = _needed_length(ids)
+    length = length if minlength is None else arithmetic.maximum(length, minlength)
+    length = length if maxlength is None else arithmetic.minimum(length, maxlength)
+    weights = creation.ones_like(ids, dtype) if weights is None else weights
+    return segment_sum(weights, arithmetic.where_v2(arithmetic.less(ids, length), ids, -1), length)
+
+
+@tf("histogram_fixed_width_bins")
+def histogram_fixed_width_bins(
+    values: Any,
+    value_range: Any,
+    nbins: Any = 100,
+    dtype: Any = dtypes.int32,
+    name: str | None = None,
+) -> Tensor:
+    x = convert(values)
+    low, high = convert(value_range, x.dtype)
+    fraction = (x - low) / (high - low)
+    count = types.cast(nbins, fraction.dtype)
+    return types.cast(arithmetic.clip_by_value(fraction * count, 0, count - 1), dtypes.int32, name)
+
+
+@tf("histogram_fixed_width")
+def histogram_fixed_width(
+    values: Any,
+    value_range: Any,
+    nbins: Any = 100,
+    dtype: Any = dtypes.int32,
+    name: str | None = None,
+) -> Tensor:
+    bins = histogram_fixed_width_bins(values, value_range, nbins)
+    return segment_sum(creation.ones_like(bins, dtype), bins, nbins, name)
+
+
+@tf_math("confusion_matrix")
+def confusion_matrix(
+    labels: Any,
+    predictions: Any,
+    num_classes: Any = None,
+    dtype: Any = dtypes.int32,
+    name: str | None = None,
+    weights: Any = None,
+) -> Tensor:
+    columns = [arrangement.reshape(types.cast(x, "int64"), [-1]) for x in (labels, predictions)]
+    pairs = arrangement.stack(columns, 1)
+    count = _needed_length(pairs) if num_classes is None else num_classes
+    votes = creation.ones_like(columns[0]) if weights is None else weights
+    return gathering.scatter_nd(pairs, types.cast(votes, dtype), [count, count], name)
