@@ -64,7 +64,7 @@ def test_values_and_derivatives(body):
         "tf.segment_prod(x[0], [0, 0, 2, 2]), tf.dynamic_stitch([[0, 1], 0], [x[0, :2], x[1, 0]])",
         f"tf.unsorted_segment_prod(x[0], {IDS}, 4), tf.unsorted_segment_min(n[0], {IDS}, 4)",
         "[tf.size(x), tf.rank(x), tf.shape_n([x, x])[1][0]] * n[..., :3]",
-        "tf.parallel_stack([x[0]])",
+        "tf.parallel_stack([x[1], x[0]])",
         "tf.broadcast_dynamic_shape(tf.shape(x), [1, 1, 1, 1, 8]), tf.eye(tf.shape(x)[0])",
     ],
 )
