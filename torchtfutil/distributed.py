@@ -4,7 +4,7 @@ import atexit
 import os
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar
 
@@ -92,12 +92,26 @@ def on_any_rank(flag: bool, device: torch.device) -> bool:
 
 def rank_0_values(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Rank 0's copy of each tensor, sent as one message a type. Every rank must call this."""
+    # As bytes, because backends lack some types.
+    return _in_messages(tensors, lambda flat: dist.broadcast(flat.view(torch.uint8), src=0))
+
+
+def summed(tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+    """Each tensor's sum over the ranks, sent as one message a type. Every rank must call this."""
+    if get_world_size() == 1:
+        return list(tensors)
+    return _in_messages([each.to(device) for each in tensors], dist.all_reduce)
+
+
+def _in_messages(
+    tensors: Sequence[torch.Tensor], exchange: Callable[[torch.Tensor], Any]
+) -> list[torch.Tensor]:
     values: dict[int, torch.Tensor] = {}
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
         chosen = {i: each.detach() for i, each in enumerate(tensors) if each.dtype == dtype}
         flat = torch.cat([each.reshape(-1) for each in chosen.values()])
         if flat.numel():
-            dist.broadcast(flat.view(torch.uint8), src=0)  # backends lack some types
+            exchange(flat)
         parts = flat.split([each.numel() for each in chosen.values()])
         values |= {i: part.view(chosen[i].shape) for i, part in zip(chosen, parts, strict=True)}
     return [values[index] for index in range(len(tensors))]

@@ -1,7 +1,7 @@
 """Variable scopes and name scopes for torch code. Each thread has its own."""
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -30,6 +30,8 @@ class VariableScope:
     _store: VariableStore | None = None
     _device: Any = None
     _root: str = ""
+    # Set by `towers.device`: gives the device of a new session variable from its name.
+    _placement: Callable[[str], Any] | None = None
 
 
 _OUTERMOST = VariableScope()
@@ -50,7 +52,8 @@ def variable_scope(
     """
     outer = _current.get()
     if isinstance(name_or_scope, VariableScope):
-        return entered(replace(name_or_scope, reuse=reuse or name_or_scope.reuse))
+        reuse = reuse or name_or_scope.reuse
+        return entered(replace(name_or_scope, reuse=reuse, _placement=outer._placement))
     if not isinstance(name_or_scope, str):
         raise Error(f"variable_scope needs a name or a scope, not {name_or_scope!r}.")
     name, layer = join_path(outer.name, name_or_scope), join_path(outer.name_scope, name_or_scope)

@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchtfutil import distributed
+from torchtfutil import distributed, modes
 from torchtfutil.arrays import to_numpy
+from torchtfutil.collection_store import CollectionStore
 from torchtfutil.errors import Error, listing, suggestion
 from torchtfutil.names import UniqueNames
+from torchtfutil.structures import map_leaves
 from torchtfutil.variable_store import VariableStore
 
 _KEYS = (
@@ -39,6 +41,8 @@ class Session:
         automatic = distributed.own_gpu() if torch.cuda.is_available() else "cpu"
         self.device = checked_device(automatic if device is None else device)
         self._store = VariableStore()
+        self._collections = CollectionStore()
+        self._training: bool | None = None  # until `set_training`
         self._network_scopes = UniqueNames()
         self._closed = False
         self._blocks: list[AbstractContextManager[Session]] = []
@@ -71,7 +75,7 @@ class Session:
             if callable(leaf):
                 calls[id(leaf)] = (leaf, _feeds_for(leaf, feeds))
 
-        _map_leaves(plan, fetches)
+        map_leaves(plan, fetches)
         if unused := set(feeds).difference(*(named for _, named in calls.values())):
             raise Error(
                 f"No fetch has a parameter named {listing(sorted(map(repr, unused)))}. The keys "
@@ -83,15 +87,15 @@ class Session:
             if not callable(leaf):
                 return _fetched(leaf)
             if id(leaf) not in results:  # an op runs once, however often it is listed
-                results[id(leaf)] = _map_leaves(_fetched, leaf(**calls[id(leaf)][1]))
+                results[id(leaf)] = map_leaves(_fetched, leaf(**calls[id(leaf)][1]))
             return results[id(leaf)]
 
         with self.as_default():
-            return _map_leaves(fetch, fetches)
+            return map_leaves(fetch, fetches)
 
     def close(self) -> None:
         """Let go of the session's own variables. Networks keep theirs."""
-        self._store, self._closed = VariableStore(), True
+        self._store, self._collections, self._closed = VariableStore(), CollectionStore(), True
 
     def __enter__(self) -> "Session":
         block = self.as_default()
@@ -183,6 +187,12 @@ def run_in_session(session: Session, *args: Any, **kwargs: Any) -> Any:
     return session.run(*args, **kwargs)
 
 
+def current_mode() -> bool | None:
+    """Whether the tower, the `Function` or else the session is training; `None` if none says."""
+    mode = modes.training.get()
+    return get_default_session()._training if mode is None else mode
+
+
 def current_value(setting: Any, name: str) -> float:
     """What stands for a placeholder here, such as a learning rate: read anew at each step."""
     value = setting
@@ -240,15 +250,3 @@ def _fetched(leaf: Any) -> Any:
     if not isinstance(leaf, torch.Tensor):
         return leaf
     return to_numpy(leaf)[()]  # a NumPy scalar for rank 0, as TensorFlow gives
-
-
-def _map_leaves(function: Any, tree: Any) -> Any:
-    if isinstance(tree, Mapping):
-        items = {key: _map_leaves(function, value) for key, value in tree.items()}
-        return items if hasattr(tree, "default_factory") else type(tree)(items)  # type: ignore[call-arg]
-    if isinstance(tree, list | tuple | type({}.values())):
-        values = [_map_leaves(function, value) for value in tree]
-        if hasattr(tree, "_make"):
-            return tree._make(values)
-        return tuple(values) if isinstance(tree, tuple) else values
-    return function(tree)

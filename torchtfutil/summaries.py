@@ -1,4 +1,4 @@
-"""Averages and histograms for TensorBoard."""
+"""What a session has for TensorBoard: averages, histograms and other summaries."""
 
 import math
 import os
@@ -6,18 +6,35 @@ import re
 import sys
 import threading
 import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from torchtfutil import distributed
+from torchtfutil import distributed, modes
 from torchtfutil.arrays import as_array
+from torchtfutil.collection_store import GraphKeys
 from torchtfutil.errors import Error
 from torchtfutil.session import Session, get_default_session
 
 Value = TypeVar("Value")
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    """Values that are encoded only when written. Calling it gives a serialised `Summary`."""
+
+    name: str
+    encode: Callable[[], Any]
+    collections: frozenset[str]
+    #: It was meant for a collection that its tower freezes, so it is written only on request.
+    muted: bool
+
+    def __call__(self) -> bytes:
+        return self.encode().SerializeToString()
 
 
 class _Summaries:
@@ -27,6 +44,7 @@ class _Summaries:
         self.on_host: dict[str, list[float]] = {}  # name to [sum, count]
         self.on_devices: dict[tuple[str, torch.device], torch.Tensor] = {}
         self.histograms: dict[str, weakref.ref[Any]] = {}  # title to network
+        self.pending: dict[str, Summary] = {}  # the latest of each name
 
     def add(self, name: str, total: float, count: float) -> None:
         sums = self.on_host.setdefault(name, [0.0, 0.0])
@@ -46,10 +64,13 @@ def _summaries() -> _Summaries:
 def autosummary(name: str, value: Value) -> Value:
     """Add `value`'s elements to the average called `name`, and return `value` itself.
 
-    A tensor is summed on its device, without waiting. A value whose sum is not finite is ignored.
+    A tensor is summed on its device, without waiting. A value whose sum is not finite is ignored,
+    and so is any in a tower other than the main training tower.
     """
     if not isinstance(name, str):
         raise Error(f"autosummary takes a name first, then the value; got {type(name).__name__}.")
+    if modes.probing.get() or GraphKeys.SUMMARIES in _frozen_keys():
+        return value
     summaries = _summaries()
     if isinstance(value, torch.Tensor):
         total = value.detach().sum(dtype=torch.float32).double()
@@ -70,6 +91,31 @@ def autosummary(name: str, value: Value) -> Value:
     return value
 
 
+def add_summary(name: str, encode: Callable[[], Any], collections: Any) -> Summary:
+    """Keep a summary for the next `save_summaries`, in place of any earlier one of this name."""
+    keys = _keys(GraphKeys.SUMMARIES if collections is None else collections)
+    summary = Summary(name, encode, keys - _frozen_keys(), bool(keys & _frozen_keys()))
+    for key in keys:
+        get_default_session()._collections.add(key, summary, token=name)
+    if summary.collections and not modes.probing.get():
+        summaries = _summaries()
+        with _lock:
+            # Towers may share a name, and a muted one must not displace the main tower's summary.
+            summaries.pending[f"{name}:muted" if summary.muted else name] = summary
+    return summary
+
+
+def _frozen_keys() -> frozenset[str]:
+    return run.frozen_keys if (run := modes.tower.get()) else frozenset()
+
+
+def _keys(collections: Any) -> frozenset[str]:
+    keys = list(collections) if isinstance(collections, list | tuple | set) else [collections]
+    if not all(isinstance(key, str) for key in keys):
+        raise Error(f"collections must be a list of collection names, not {collections!r}.")
+    return frozenset(keys)
+
+
 def finalize_autosummaries() -> None:
     """Wait for the devices and collect their sums, as `save_summaries` does first.
 
@@ -82,11 +128,14 @@ def finalize_autosummaries() -> None:
         summaries.on_devices.clear()
 
 
-def save_summaries(filewriter: Any, global_step: Any = None) -> dict[str, float]:
+def save_summaries(
+    filewriter: Any, global_step: Any = None, *, collections: str | Iterable[str] | None = None
+) -> dict[str, float]:
     """Write the averages since the last call, over all ranks, and start new ones.
 
     Every rank must call this, and gets the averages. Rank 0 writes them to its `SummaryWriter`;
-    `None` in place of one writes nothing.
+    `None` in place of one writes nothing. Rank 0's waiting summaries of `torchtfutil.video` are
+    written too. `collections` narrows the choice; averages belong to `GraphKeys.SUMMARIES`.
     """
     if filewriter is not None and not hasattr(filewriter, "add_scalar"):
         raise Error(
@@ -94,6 +143,28 @@ def save_summaries(filewriter: Any, global_step: Any = None) -> dict[str, float]
             "create_summary_writer(folder) makes one."
         )
     step = None if global_step is None else int(global_step)
+    keys = None if collections is None else _keys(collections)
+    writer = filewriter if distributed.get_rank() == 0 else None
+    _save_pending(writer, step, keys)
+    averages = _save_averages(writer, step) if keys is None or GraphKeys.SUMMARIES in keys else {}
+    if writer is not None:
+        writer.flush()
+    return averages
+
+
+def _save_pending(writer: Any, step: int | None, keys: frozenset[str] | None) -> None:
+    pending = _summaries().pending
+    for slot, summary in pending.copy().items():
+        if summary.muted if keys is None else not keys & summary.collections:
+            continue
+        if writer is not None:
+            writer._get_file_writer().add_summary(summary.encode(), step)
+        with _lock:
+            if pending.get(slot) is summary:
+                del pending[slot]
+
+
+def _save_averages(writer: Any, step: int | None) -> dict[str, float]:
     finalize_autosummaries()
     summaries, merged = _summaries(), _Summaries()
     with _lock:
@@ -102,13 +173,12 @@ def save_summaries(filewriter: Any, global_step: Any = None) -> dict[str, float]
         for name, (total, count) in sums.items():
             merged.add(name, total, count)
     averages = {name: total / count for name, (total, count) in merged.on_host.items() if count}
-    if filewriter is not None and distributed.get_rank() == 0:
+    if writer is not None:
         for name, average in averages.items():
-            filewriter.add_scalar(name, average, step)
+            writer.add_scalar(name, average, step)
         for title, reference in summaries.histograms.items():
             if (network := reference()) is not None:
-                _write_histograms(filewriter, title, network.trainables, step)
-        filewriter.flush()
+                _write_histograms(writer, title, network.trainables, step)
     return averages
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchtfutil import history, modes
 from torchtfutil.arrays import as_tensor, as_torch_dtype
 from torchtfutil.errors import Error, suggestion
 from torchtfutil.names import join_path
@@ -32,9 +33,12 @@ def get_variable(
     scope, session = get_variable_scope(), get_default_session()
     store = session._store if scope._store is None else scope._store
     name = join_path(scope.name, name)
+    tower = modes.tower.get() if scope._store is None else None
     if store.has_variable(name):
         found = store.variable(name)
-        if not scope.reuse:
+        if tower and not scope.reuse and name in tower.unclaimed:
+            tower.unclaimed.remove(name)  # the tower's own, from an earlier step
+        elif not scope.reuse:
             raise Error(
                 f"Variable {name} exists already. Set reuse=True or AUTO_REUSE to share it."
             )
@@ -56,12 +60,15 @@ def get_variable(
         keeps_type = is_value and not initializer.is_floating_point() and not trainable
         dtype = initializer.dtype if keeps_type else torch.float32
     deferred = scope._store is None and torch.get_default_device().type == "meta"
-    device = "meta" if deferred else scope._device or session.device
+    placed = scope._placement(name) if scope._placement else None
+    device = "meta" if deferred else scope._device or placed or session.device
     value = torch.empty(tuple(shape), dtype=as_torch_dtype(dtype), device=device)
     if not deferred:
         initialize(name, value, initializer)
     store.add_variable(name, value, trainable)
     store.initializers[name] = initializer
+    if tower:
+        tower.new_variables.append(name)
     return store.variable(name)
 
 
@@ -142,6 +149,7 @@ def assign(entries: Iterable[tuple[str, torch.Tensor, Any]]) -> None:
     values = [v.clone() if v.untyped_storage().data_ptr() in written else v for _, v in checked]
     for (variable, _), value in zip(checked, values, strict=True):
         variable.copy_(value)
+    history.note_writes(variable for variable, _ in checked)
 
 
 def _require_tensor(variable: Any, caller: str) -> None:

@@ -57,6 +57,10 @@ class Body(ABC):
     def takes_argument(self, name: str) -> bool:
         """Whether a dynamic argument of this name can have an effect."""
 
+    def has_modes(self) -> bool:
+        """Whether `is_training` can change what a call does."""
+        return self.takes_argument("is_training")
+
     @abstractmethod
     def own_vars(self) -> dict[str, torch.Tensor]:
         """The live variables, without those of components."""

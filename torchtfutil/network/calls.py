@@ -1,27 +1,40 @@
 """The ways to call a `Network`, and to look at its layers."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 
+from torchtfutil import modes
 from torchtfutil.errors import Error, suggestion
+from torchtfutil.names import join_path
 from torchtfutil.network import inputs, layers, probing
 from torchtfutil.network.body import Layer, Outputs
 from torchtfutil.network.fields import NetworkFields
 from torchtfutil.network.runner import Run, Transform
-from torchtfutil.session import Session
+from torchtfutil.scopes import get_variable_scope
+from torchtfutil.session import Session, current_mode, get_default_session
 
 if TYPE_CHECKING:
     from torchtfutil.network.network import Network
 
 
 class NetworkCalls(NetworkFields):
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        network = super().__new__(cls)
+        get_default_session()._collections.add_network(network)
+        return network
+
     def get_output_for(
         self, *in_expr: Any, return_as_list: bool = False, **dynamic_kwargs: Any
     ) -> Any:
-        """Tensors in and tensors out, differentiable twice. `None` stands for zeros."""
-        result = self._call(in_expr, dynamic_kwargs, inference=False)
+        """Tensors in and tensors out, differentiable twice. `None` stands for zeros.
+
+        `is_training` defaults to that of the current tower, or of `backend.set_training`.
+        """
+        result = self._call(in_expr, self._with_mode(dynamic_kwargs), inference=False)
+        if modes.tower.get():
+            self._name_outputs(result)
         if return_as_list:
             return list(result) if isinstance(result, tuple) else [result]
         return result
@@ -106,6 +119,7 @@ class NetworkCalls(NetworkFields):
         names = list(layers) if isinstance(layers, Iterable) else [layers]
         names = [layers] if isinstance(layers, str) else list(map(str, names))
         found: dict[str, torch.Tensor] = {}
+        dynamic_kwargs = self._with_mode(dynamic_kwargs)
         with self._body.recording(names, dynamic_kwargs, found):
             outputs = self.get_output_for(*in_expr, return_as_list=True, **dynamic_kwargs)
         templates = self._body.signature(dynamic_kwargs).inputs
@@ -123,6 +137,31 @@ class NetworkCalls(NetworkFields):
                 raise Error(f"{self.name} has no layer {name!r}.{hint}")
         return {name: found[name] for name in names}
 
+    def _with_mode(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Add the surrounding mode, unless the call or the static arguments choose one."""
+        mode = current_mode()
+        if mode is None or probing.is_probing() or not self._body.has_modes():
+            return kwargs
+        chosen = {**self.static_kwargs, **kwargs}
+        if "is_training" in chosen or chosen.get("is_validation"):
+            return kwargs
+        moded = {**kwargs, "is_training": mode}
+        try:
+            self._body.signature(moded)
+        except Error as error:
+            if "unexpected keyword argument 'is_training'" in str(error):
+                return kwargs  # its source has the word, but only in other functions
+            raise
+        return moded
+
+    def _name_outputs(self, result: Outputs) -> None:
+        """So that a tower's handle finds them."""
+        scope, store = get_variable_scope(), get_default_session()._collections
+        if scope._store is None:
+            outputs = result if isinstance(result, tuple) else [result]
+            for name, output in zip(self.output_names, outputs, strict=False):
+                store.name_tensor(join_path(scope.name_scope, self.name, name), output)
+
     def _call(self, values: Sequence[Any], kwargs: Mapping[str, Any], inference: bool) -> Outputs:
         signature, device = self._body.signature(kwargs), self.device
         tensors = inputs.prepare(self.name, signature.inputs, values, device)
@@ -135,7 +174,13 @@ class NetworkCalls(NetworkFields):
         if probing.is_probing():  # as a component of a network that is being looked at
             with probing.buffers_preserved(self.module):
                 return self._body.call(tensors, kwargs, inference=True)
-        return self._body.call(tensors, kwargs, inference)
+        if (mode := current_mode()) is None:
+            return self._body.call(tensors, kwargs, inference)
+        # Components, and `is_training()` in the network's own code, follow this call.
+        chosen = {**self.static_kwargs, **kwargs}
+        own = chosen.get("is_training", mode and not (inference or chosen.get("is_validation")))
+        with modes.holding(modes.training, bool(own)):
+            return self._body.call(tensors, kwargs, inference)
 
     def list_layers(self) -> list[Layer]:
         """(name, output template, trainable variables) of each layer, in order."""

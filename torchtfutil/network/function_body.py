@@ -97,6 +97,9 @@ class FunctionBody(Body):
     def takes_argument(self, name: str) -> bool:
         return name in inspect.signature(self.module.function).parameters
 
+    def has_modes(self) -> bool:
+        return True  # `module.training`, if nothing else
+
     def own_vars(self) -> dict[str, torch.Tensor]:
         return {name: self.module.variable(name) for name in self._names}
 

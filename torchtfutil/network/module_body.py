@@ -60,6 +60,9 @@ class ModuleBody(Body):
     def takes_argument(self, name: str) -> bool:
         return name in inspect.signature(self.module.forward).parameters
 
+    def has_modes(self) -> bool:
+        return True  # `module.training`, if nothing else
+
     def own_vars(self) -> dict[str, torch.Tensor]:
         return module_variables(self.module)
 

@@ -3,12 +3,12 @@
 import inspect
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from torchtfutil import modes
 from torchtfutil.errors import Error, counted
 from torchtfutil.network.body import CUSTOMARY_ARGUMENTS, Outputs, Template
 
@@ -16,11 +16,10 @@ from torchtfutil.network.body import CUSTOMARY_ARGUMENTS, Outputs, Template
 _ATTEMPTS = (((2, 32), (4, 64)), ((16, 256), (32, 512)))
 
 Result = TypeVar("Result")
-_probing = ContextVar("probing", default=False)
 
 
 def is_probing() -> bool:
-    return _probing.get()
+    return modes.probing.get()
 
 
 def probe(
@@ -31,17 +30,14 @@ def probe(
 ) -> tuple[Result, Result]:
     failures = []
     for sizes in _ATTEMPTS:
-        token = _probing.set(True)
         try:
-            with torch.no_grad():
+            with torch.no_grad(), modes.holding(modes.probing, True):
                 small, large = (call([_zeros(x, *size, device) for x in inputs]) for size in sizes)
             return small, large
         except Error:
             raise
         except Exception as error:
             failures.append(error)
-        finally:
-            _probing.reset(token)
     raise Error(
         f"{name} failed on zeros of input_shapes={[each.shape for each in inputs]}: "
         f"{type(failures[0]).__name__}: {failures[0]}. Check input_shapes and input_dtypes."

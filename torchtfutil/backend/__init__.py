@@ -1,0 +1,37 @@
+"""odin's backend helpers: values, the training flag, functions and graph queries."""
+
+from torchtfutil.backend.evaluation import eval
+from torchtfutil.backend.function import Function
+from torchtfutil.backend.graphs import (
+    get_all_operations,
+    get_operation_footprint,
+    get_operationID,
+    save_graph,
+)
+from torchtfutil.backend.operations import Operation
+from torchtfutil.backend.state import (
+    get_value,
+    initialize_all_variables,
+    is_training,
+    set_training,
+    set_value,
+    tied_session,
+)
+from torchtfutil.specs import TensorSpec
+
+__all__ = [
+    "Function",
+    "Operation",
+    "TensorSpec",
+    "eval",
+    "get_all_operations",
+    "get_operationID",
+    "get_operation_footprint",
+    "get_value",
+    "initialize_all_variables",
+    "is_training",
+    "save_graph",
+    "set_training",
+    "set_value",
+    "tied_session",
+]

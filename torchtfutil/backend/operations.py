@@ -1,0 +1,153 @@
+"""The operations of a captured graph."""
+
+# mypy: disable-error-code="import-untyped"
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from torchtfutil.names import UniqueNames, join_path
+
+# TensorFlow's type, where it is not just the given name in capitals.
+_TYPES = {
+    name: kind
+    for kind, names in {
+        "AddV2": "add",
+        "RealDiv": "div truediv true_divide",
+        "FloorDiv": "floordiv floor_divide",
+        "FloorMod": "mod remainder",
+        "MatMul": "matmul mm linear",
+        "Conv1D": "conv1d",
+        "Conv2D": "conv2d",
+        "Conv3D": "conv3d",
+        "Conv2DBackpropInput": "conv_transpose2d",
+        "Conv3DBackpropInputV2": "conv_transpose3d",
+        "DepthwiseConv2dNative": "depthwise",
+        "AvgPool": "avg_pool2d",
+        "MaxPool": "max_pool2d",
+        "FusedBatchNormV3": "batch_norm",
+        "ConcatV2": "cat concat concatenate",
+        "Pack": "stack",
+        "StridedSlice": "getitem slice_backwards",
+        "Slice": "narrow",
+        "MirrorPad": "mirror_pad",
+        "Max": "amax",
+        "Min": "amin",
+        "Prod": "product",
+        "ArgMax": "argmax",
+        "ArgMin": "argmin",
+        "Equal": "eq",
+        "NotEqual": "ne",
+        "Less": "lt",
+        "LessEqual": "le",
+        "Greater": "gt",
+        "GreaterEqual": "ge",
+        "AvgPool3D": "avg_pool3d",
+        "MaxPool3D": "max_pool3d",
+        "UpFirDn2D": "upfirdn",
+        "RandomUniformInt": "random_integers",
+        "Reshape": "view flatten unflatten",
+        "Transpose": "permute t",
+        "ExpandDims": "unsqueeze",
+        "StopGradient": "detach",
+        "Select": "where",
+        "Range": "arange",
+        "Cast": "to",
+        "Assign": "assign_variable",
+        "RandomStandardNormal": "normal randn randn_like",
+        "RandomUniform": "uniform rand rand_like",
+    }.items()
+    for name in names.split()
+}
+
+
+def type_for(name: str) -> str:
+    """From a torch function's name, or TensorFlow's default name for an operation."""
+    words = name.strip("_")
+    return _TYPES.get(words) or "".join(word[:1].upper() + word[1:] for word in words.split("_"))
+
+
+@dataclass(eq=False, repr=False)
+class Operation:
+    """One step of a network. `shape` and `dtype` describe its result, if that is one tensor."""
+
+    name: str
+    type: str
+    device: str
+    inputs: list["Operation"]
+    shape: list[int | None] | None
+    dtype: torch.dtype | None
+    #: The network that it belongs to, or the session for a variable outside networks.
+    graph: Any
+    control_inputs: list["Operation"] = field(default_factory=list)
+    _id: int = 0  # its place in `_listed_in`
+    _listed_in: Any = None
+
+    @property
+    def otype(self) -> str:
+        return self.type
+
+    @property
+    def node_def(self) -> Any:
+        from tensorboard.compat.proto import node_def_pb2, types_pb2
+
+        inputs = [x.name for x in self.inputs] + [f"^{x.name}" for x in self.control_inputs]
+        node = node_def_pb2.NodeDef(name=self.name, op=self.type, device=self.device, input=inputs)
+        if self.shape is not None:
+            shape = node.attr["_output_shapes"].list.shape.add()
+            for size in self.shape:
+                shape.dim.add(size=-1 if size is None else size)
+        if self.dtype is not None:
+            name = str(self.dtype).removeprefix("torch.").upper()
+            name = {"FLOAT16": "HALF", "FLOAT32": "FLOAT", "FLOAT64": "DOUBLE"}.get(name, name)
+            node.attr["dtype"].type = getattr(types_pb2, f"DT_{name}", types_pb2.DT_INVALID)
+        return node
+
+    def __eq__(self, other: object) -> bool:
+        """Each query captures the graph anew, and gives equal operations."""
+        return isinstance(other, Operation) and (other.graph, other.name) == (self.graph, self.name)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        return f"<Operation {self.name!r} type={self.type}>"
+
+
+def device_name(device: torch.device) -> str:
+    kind = "GPU" if device.type == "cuda" else device.type.upper()
+    return f"/device:{kind}:{device.index or 0}"
+
+
+class Recorder:
+    """Collects the operations of one network, under names that are unique within its scope."""
+
+    def __init__(self, graph: Any, scope: str) -> None:
+        self.operations: list[Operation] = []
+        self._graph, self._scope, self._names = graph, scope, UniqueNames()
+        self._variables: dict[int, Operation] = {}
+
+    def add(
+        self,
+        path: str,
+        kind: str,
+        inputs: Iterable[Operation] = (),
+        shape: Iterable[int | None] | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Operation:
+        # A GraphDef gives colons and carets other meanings.
+        name = self._names.take(re.sub(r"[:^]", "_", join_path(self._scope, path)))
+        sizes, device = None if shape is None else list(shape), device_name(self._graph.device)
+        operation = Operation(name, kind, device, list(inputs), sizes, dtype, self._graph)
+        self.operations.append(operation)
+        return operation
+
+    def variable(self, path: str, tensor: torch.Tensor) -> Operation:
+        """Added at its first use."""
+        if id(tensor) not in self._variables:
+            operation = self.add(path, "VariableV2", (), tensor.shape, tensor.dtype)
+            operation.device = device_name(tensor.device)
+            self._variables[id(tensor)] = operation
+        return self._variables[id(tensor)]

@@ -1,0 +1,53 @@
+"""What surrounds a computation in this thread: its tower, its mode, and whether it is a probe."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+
+Value = TypeVar("Value")
+
+
+@dataclass
+class Additions:
+    """What one run of a tower has added to the session, or the code outside all towers."""
+
+    # Key to token to item. An item replaces an earlier one with the same token.
+    collections: dict[str, dict[Hashable, Any]] = field(default_factory=dict)
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)  # by full name
+
+
+@dataclass
+class TowerRun:
+    """One pass through a tower's `with` block. Runs with one `key` are steps of one tower."""
+
+    context: Any
+    key: Hashable
+    frozen_keys: frozenset[str]
+    #: Session variables that earlier runs made, and that this one may therefore make again.
+    unclaimed: set[str]
+    additions: Additions = field(default_factory=Additions)
+    #: The additions to frozen collections, which no other code sees.
+    private: Additions = field(default_factory=Additions)
+    new_variables: list[str] = field(default_factory=list)
+    new_networks: list[Any] = field(default_factory=list)
+    new_parameters: list[tuple[str, torch.Tensor]] = field(default_factory=list)
+
+
+tower: ContextVar[TowerRun | None] = ContextVar("tower", default=None)
+#: Set by a tower or a `Function`; it overrides the session's flag.
+training: ContextVar[bool | None] = ContextVar("training", default=None)
+#: True while a network runs on zeros, only to be looked at.
+probing = ContextVar("probing", default=False)
+
+
+@contextmanager
+def holding(variable: ContextVar[Value], value: Value) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

@@ -1,0 +1,55 @@
+"""Choosing the devices of a tower's variables and tensors."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from torchtfutil import scopes
+from torchtfutil.errors import Error
+from torchtfutil.session import checked_device
+
+_TENSORFLOW_DEVICE = re.compile(
+    r"(?:/(?:job|replica|task):\w+)*/?(?:device:)?(cpu|gpu)(?::(\d+))?", re.IGNORECASE
+)
+
+
+class Request(NamedTuple):
+    """What a device function is asked to place."""
+
+    name: str
+    type: str
+    device: str = ""
+
+
+def parse_device(name: Any, what: str) -> torch.device:
+    """From torch's spelling or TensorFlow's, such as `/gpu:1`. The device need not exist."""
+    if isinstance(name, str) and (match := _TENSORFLOW_DEVICE.fullmatch(name)):
+        kind = "cuda" if match[1].lower() == "gpu" else "cpu"
+        name = kind if match[2] is None else f"{kind}:{match[2]}"
+    try:
+        return torch.device(name)
+    except (RuntimeError, TypeError) as error:
+        raise Error(f"{what} must be a device such as '/gpu:0' or 'cpu', not {name!r}.") from error
+
+
+@contextmanager
+def device(device_name_or_function: Any) -> Iterator[torch.device]:
+    """Place new tensors and session variables, and yield the device of the tensors.
+
+    A function, such as `local_device_setter` returns, chooses a device for each variable and one
+    for all else. Existing tensors stay where they are.
+    """
+
+    def choose(name: str, kind: str = "VariableV2") -> torch.device:
+        chosen = device_name_or_function
+        chosen = chosen(Request(name, kind)) if callable(chosen) else chosen
+        return checked_device(parse_device(chosen, "device_name_or_function"))
+
+    scope = scopes.get_variable_scope()
+    worker = choose(scope.name_scope, "NoOp")
+    with scopes.entered(replace(scope, _placement=choose)), worker:
+        yield worker

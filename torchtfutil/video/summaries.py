@@ -1,0 +1,209 @@
+"""Summaries of scalars, pictures, clips and curves, which `save_summaries` writes.
+
+Each call checks all its values, then keeps a copy of each on its device. Encoding waits for the
+write, so a summary that a later step replaces costs little.
+"""
+
+# mypy: disable-error-code="import-untyped"
+import importlib.util
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from tensorboard.util import tensor_util
+
+from torchtfutil.arrays import as_tensor, to_numpy
+from torchtfutil.collection_store import GraphKeys
+from torchtfutil.errors import Error
+from torchtfutil.names import join_path
+from torchtfutil.scopes import get_variable_scope
+from torchtfutil.summaries import Summary, add_summary
+from torchtfutil.video import checks, encoding, pixels
+from torchtfutil.video.encoding import Proto
+
+IMAGE_SUMMARIES = "image_summaries"
+EVAL_SUMMARIES = "eval_summaries"
+
+_PICTURE_KEYS = (GraphKeys.SUMMARIES, IMAGE_SUMMARIES)
+_MOST_IMAGES = 3  # of a batch: the default of tf.summary.image, which the original leaves
+_CURVE_RANGE = (-0.05, 1.05)  # fixed, on both axes of TensorBoard's PR curves
+
+Values = Mapping[str, Any]
+Encoders = dict[str, Callable[[], Any]]  # by the summary's name; each gives a `Summary`
+
+
+def add_scalar_summaries(losses_or_metrics: Values, collections: Any = None) -> None:
+    """Of a (loss, weight) pair, the loss is written."""
+    _add(_scalars(losses_or_metrics, "losses_or_metrics"), collections)
+
+
+def add_image_summaries(outputs: Values, max_outputs: int = 8, collections: Any = None) -> None:
+    """One picture a batch entry, up to 3. Tensors without 1 or 3 channels are skipped."""
+    _add(_images(outputs, max_outputs), collections, _PICTURE_KEYS)
+
+
+def add_gif_summaries(outputs: Values, max_outputs: int = 8, collections: Any = None) -> None:
+    """One GIF of up to `max_outputs` clips. Tensors without 1 or 3 channels are skipped."""
+    _add(_gifs(outputs, max_outputs), collections, _PICTURE_KEYS)
+
+
+def add_summaries(outputs: Values, collections: Any = None) -> None:
+    """By rank: 0 is a scalar, 4 a batch of images, and 5 or 6 a GIF. All else is skipped."""
+
+    def of_rank(*ranks: int) -> Values:
+        items = checks.named(outputs, "outputs").items()
+        return {k: v for k, v in items if isinstance(v, torch.Tensor) and v.ndim in ranks}
+
+    scalars, pictures = _scalars(of_rank(0), "outputs"), _images(of_rank(4), 8)
+    pictures |= _gifs(of_rank(5, 6), 8)
+    _add(scalars, collections)
+    _add(pictures, collections, _PICTURE_KEYS)
+
+
+def add_plot_image_summaries(metrics: Values, collections: Any = None) -> None:
+    """A picture of each metric as a line. It needs matplotlib."""
+
+    def encode(tag: str, y: torch.Tensor) -> Any:
+        return Proto(value=[encoding.plot_value(tag, to_numpy(y))])
+
+    encoding.figure_class()
+    encoders: Encoders = {}
+    for tag, what, metric in _entries(metrics, "metrics", "image"):
+        encoders[tag] = partial(encode, tag, encoding.checked_lines(metric, what))
+    _add(encoders, collections, [IMAGE_SUMMARIES])
+
+
+def plot_summary(
+    name: str,
+    x: Any,
+    y: Any,
+    display_name: str | None = None,
+    description: str | None = None,
+    collections: Any = None,
+) -> Summary:
+    """A curve for TensorBoard's PR Curves tab, which shows only the unit square.
+
+    If matplotlib is installed, a curve that leaves the square is also drawn as the picture
+    `NAME/plot`.
+    """
+    tag = _scoped(name)
+    encode = _curve(tag, x, _points(y, "y"), display_name or name, description or "")
+    return add_summary(f"{tag}/pr_curves", encode, collections)
+
+
+def add_plot_summaries(metrics: Values, x_offset: float = 0, collections: Any = None) -> None:
+    """`plot_summary` of each vector over `x_offset`, `x_offset + 1` and so on."""
+    _add(_curves(metrics, x_offset), collections)
+
+
+def add_plot_and_scalar_summaries(
+    metrics: Values, x_offset: float = 0, collections: Any = None
+) -> None:
+    """`add_plot_summaries`, and the mean of each vector as a scalar."""
+    curves = _curves(metrics, x_offset)
+    means = {name: _points(metric, name).mean() for name, metric in metrics.items()}
+    _add(_scalars(means, "metrics") | curves, collections)
+
+
+def tensor_summary(name: str, tensor: Any, collections: Any = None) -> Summary:
+    """A tensor as it is, such as `convert_tensor_to_gif_summary` takes."""
+    tag, kept = _scoped(name), as_tensor(tensor, "tensor").detach()
+    kept = kept.float() if kept.dtype == torch.bfloat16 else kept.clone()
+
+    def encode() -> Any:
+        proto = tensor_util.make_tensor_proto(to_numpy(kept))
+        return Proto(value=[Proto.Value(tag=tag, tensor=proto)])
+
+    return add_summary(tag, encode, collections)
+
+
+def _add(encoders: Encoders, collections: Any, default: Any = None) -> None:
+    for name, encode in encoders.items():
+        add_summary(name, encode, default if collections is None else collections)
+
+
+def _scoped(name: Any) -> str:
+    if not isinstance(name, str):
+        raise Error(f"name must be text, not {type(name).__name__}.")
+    return join_path(get_variable_scope().name_scope, name)
+
+
+def _entries(values: Any, argument: str, suffix: str = "") -> list[tuple[str, str, Any]]:
+    """(tag, words for an error, value). A tag repeats the name's first part, as its group."""
+    return [
+        (_scoped(join_path(name.split("/")[0], name, suffix)), f"{argument}[{name!r}]", value)
+        for name, value in checks.named(values, argument).items()
+    ]
+
+
+def _scalars(values: Values, argument: str) -> Encoders:
+    def encode(tag: str, number: torch.Tensor) -> Any:
+        return Proto(value=[Proto.Value(tag=tag, simple_value=number.item())])
+
+    encoders: Encoders = {}
+    for tag, what, value in _entries(values, argument):
+        loss = value[0] if isinstance(value, tuple) and len(value) == 2 else value
+        number = checks.ranked(loss, what, [0], "a scalar").detach()
+        encoders[tag] = partial(encode, tag, number.to(torch.float32, copy=True))
+    return encoders
+
+
+def _images(outputs: Values, max_outputs: int) -> Encoders:
+    return {
+        tag: partial(_encode_pictures, tag, batch[:_MOST_IMAGES])
+        for tag, batch in _pictures(outputs, max_outputs, "image", axis=1).items()
+    }
+
+
+def _gifs(outputs: Values, max_outputs: int) -> Encoders:
+    clips = _pictures(outputs, max_outputs, "gif", axis=0)
+    return {tag: partial(_encode_pictures, tag, clip[None]) for tag, clip in clips.items()}
+
+
+def _pictures(outputs: Values, limit: int, suffix: str, axis: int) -> dict[str, torch.Tensor]:
+    count = checks.whole_number(limit, "max_outputs", 0) if limit else None
+    found = {}
+    for tag, what, value in _entries(outputs, "outputs", suffix):
+        frames = pixels.checked_frames(value, what)[:count]
+        channels = frames.shape[min(frames.ndim - 1, 4)]
+        if channels in (1, 3) and frames.numel():
+            found[tag] = pixels.side_by_side(frames, what, axis)
+    return found
+
+
+def _encode_pictures(tag: str, pictures: torch.Tensor) -> Any:
+    return Proto(value=[encoding.picture_value(f"{tag}/{i}", x) for i, x in enumerate(pictures)])
+
+
+def _curves(metrics: Values, x_offset: float) -> Encoders:
+    encoders = {}
+    for (tag, what, metric), name in zip(_entries(metrics, "metrics"), metrics, strict=True):
+        y = _points(metric, what)
+        x = x_offset + torch.arange(len(y), device=y.device)
+        encoders[f"{tag}/pr_curves"] = _curve(tag, x, y, name, "")
+    return encoders
+
+
+def _points(value: Any, what: str) -> torch.Tensor:
+    points = checks.ranked(value, what, [1], "a vector, of rank 1")
+    if not len(points):
+        raise Error(f"{what} must have at least one point, but is empty.")
+    return points.detach().to(torch.float32, copy=True)
+
+
+def _curve(tag: str, x: Any, y: torch.Tensor, title: str, description: str) -> Callable[[], Any]:
+    x = _points(x, "x")
+    if len(x) != len(y):
+        raise Error(f"x and y must be equally long, but have {len(x)} and {len(y)} points.")
+
+    def encode() -> Any:
+        xs, ys = to_numpy(x), to_numpy(y)
+        values = [encoding.curve_value(f"{tag}/pr_curves", xs, ys, title, description)]
+        low, high = _CURVE_RANGE
+        is_cut_off = any(((each < low) | (each > high)).any() for each in (xs, ys))
+        if is_cut_off and importlib.util.find_spec("matplotlib"):
+            values.append(encoding.plot_value(f"{tag}/plot", ys, xs))
+        return Proto(value=values)
+
+    return encode
