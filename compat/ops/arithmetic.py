@@ -40,7 +40,8 @@ def binary(op: str, function: Any, on_sizes: Any = None, dtype: dtypes.DType | N
                 sizes = [conversion.combine_sizes(on_sizes, *pair) for pair in pairs]
                 return conversion.from_sizes(sizes, x.dtype, scalar=shape == ())
         other: Any = y
-        if function in _TAKE_A_NUMBER and y.value is not None and y.static_shape == ():
+        is_number = y.static_shape == () and not y.dtype.is_complex
+        if function in _TAKE_A_NUMBER and y.value is not None and is_number:
             other = y.value.item()
         return emit(op, function, x, other, shape=shape, dtype=dtype or x.dtype, name=name)
 

@@ -39,7 +39,7 @@ def constant(
 @tf("fill")
 def fill(dims: Any, value: Any, name: str | None = None) -> Tensor:
     x, sizes = convert(value), as_sizes(dims)
-    if x.value is None:
+    if x.value is None or x.dtype.is_complex:
         return arrangement.broadcast_to(x, dims, name)
     args = (CONTEXT, sizes, x.value.item(), x.dtype.torch)
     return emit("Fill", kernels.fill, *args, shape=static(sizes), dtype=x.dtype, name=name)

@@ -22,9 +22,12 @@ tf_math("rint")(unary("Rint", torch.round))
 tf_math("log_sigmoid")(unary("LogSigmoid", F.logsigmoid))
 for _name in ("i0", "i0e", "i1", "i1e"):
     tf(f"math.bessel_{_name}")(unary(f"Bessel{_name.title()}", getattr(torch.special, _name)))
-for _name in ("finite", "inf", "nan"):
-    _test = unary(f"Is{_name.title()}", getattr(torch, f"is{_name}"), dtypes.bool_)
-    tf(f"is_{_name}", f"math.is_{_name}", f"debugging.is_{_name}")(_test)
+is_finite, is_inf, is_nan = (
+    tf(f"is_{kind}", f"math.is_{kind}", f"debugging.is_{kind}")(
+        unary(f"Is{kind.title()}", getattr(torch, f"is{kind}"), dtypes.bool_)
+    )
+    for kind in ("finite", "inf", "nan")
+)
 
 divide_no_nan = tf("div_no_nan", "math.divide_no_nan")(
     binary("div_no_nan", math_kernels.divide_no_nan)

@@ -41,6 +41,13 @@ class BlockBuilder:
             self._last_input = self.graph.placeholder(f"arg{len(self.graph.nodes)}")
         return self._last_input
 
+    def retire_input(self, old: fx.Node, new: fx.Node) -> None:
+        """`new`, just before `old`, takes over as the input; `old` moves behind all inputs."""
+        if old is self._last_input:
+            self._last_input = new
+        else:
+            self._last_input.append(old)
+
     def attribute(self, value: Any) -> fx.Node:
         name = f"attribute{len(self.attributes)}"
         self.attributes[name] = value
@@ -55,6 +62,13 @@ class BlockBuilder:
         if outer not in self.captures:
             self.captures[outer] = self.placeholder()
         return self.captures[outer]
+
+    def order_captures(self, outer_nodes: Sequence[fx.Node]) -> None:
+        """Make these the last inputs, in this order, whether or not the graph uses them."""
+        for node in map(self.local, outer_nodes):
+            if node is not self._last_input:
+                self._last_input.append(node)
+                self._last_input = node
 
     def finish(self, results: Sequence[fx.Node | None], prune: bool = True) -> Block:
         needed = needed_for([self.graph.output(tuple(results))])
@@ -207,10 +221,14 @@ def emit_results(
     op: str, node: fx.Node, results: Sequence[tuple[Shape, DType]], name: str | None = None
 ) -> list[Tensor]:
     """The tensors in the tuple that `node` yields."""
-    return [
-        emit(op, operator.getitem, node, i, shape=shape, dtype=dtype, name=name, role="plumbing")
-        for i, (shape, dtype) in enumerate(results)
-    ]
+    return [emit_result(op, node, index, *kind, name) for index, kind in enumerate(results)]
+
+
+def emit_result(
+    op: str, node: fx.Node, index: int, shape: Shape, dtype: DType, name: str | None
+) -> Tensor:
+    args = (operator.getitem, node, index)
+    return emit(op, *args, shape=shape, dtype=dtype, name=name, role="plumbing")
 
 
 def emit_many(

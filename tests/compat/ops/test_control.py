@@ -63,9 +63,9 @@ def test_a_gradient_that_names_its_own_function_is_traced_twice_and_no_further()
 
 
 def test_a_broken_gradient_fails_only_when_it_is_needed():
-    net = load_source("tf.custom_gradient(lambda a: (2 * a, lambda dy: tf.fft2d(dy)))(x)")
+    net = load_source("tf.custom_gradient(lambda a: (2 * a, lambda dy: tf.py_func(dy)))(x)")
     np.testing.assert_array_equal(net.run(randn(2, 3)), 2 * randn(2, 3))
-    with pytest.raises(tfutil.Error, match=r"tf\.fft2d"):
+    with pytest.raises(tfutil.Error, match=r"tf\.py_func"):
         net(torch.ones(1, 3, requires_grad=True)).sum().backward()
 
 
