@@ -62,8 +62,8 @@ def test_values_and_derivatives(body):
         "tf.linalg.lstsq(a, x, 9.0, False)",
         "tf.linalg.diag(x, k=1, padding_value=2), tf.linalg.diag(x, num_cols=6)",
         "tf.signal.irfft(z), tf.signal.irfft2d(z, [2, 5]), tf.signal.irfft3d(z, [2, 3, 6])",
-        "parts(tf.signal.rfft3d(x, [2, 3, 4]), tf.sign(z), tf.reduce_mean(z, 1), tf.to_complex64(x))",
-        "parts(tf.to_complex128(x))",
+        "parts(tf.signal.rfft3d(x, [2, 3, 4]), tf.sign(z), tf.reduce_mean(z, 1))",
+        "parts(tf.to_complex64(x), tf.to_complex128(x))",
     ],
 )
 def test_values(body):

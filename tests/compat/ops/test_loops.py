@@ -17,7 +17,7 @@ LOOPS = [
     """,
     """
     y = tf.while_loop(lambda y: tf.reduce_max(y) < 20, lambda y: 2 * y, [x])
-    z = tf.while_loop(lambda y: True, lambda y: [tf.cos(y)], [x], maximum_iterations=3)
+    z = tf.while_loop(lambda y: True, tf.cos, [x], maximum_iterations=3)
     (z,) = tf.while_loop(lambda y: False, tf.cos, [z], return_same_structure=True)
     return y / 20, z, x * tf.while_loop(lambda y: False, tf.cos, [x], back_prop=False)
     """,
