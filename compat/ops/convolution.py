@@ -27,6 +27,10 @@ class Layout:
             raise ValueError(f"data_format must be N{axes}C or NC{axes}, got {data_format!r}")
         self.spatial_rank, self.channels_last = spatial_rank, data_format != f"NC{axes}"
 
+    @classmethod
+    def of(cls, spatial_rank: int, channels_first: bool) -> "Layout":
+        return cls("NC" + "DHW"[-spatial_rank:] if channels_first else None, spatial_rank)
+
     def reorder(self, values: Sequence[Item]) -> list[Item]:
         if len(values) != self.spatial_rank + 2:
             raise ValueError(f"expected {self.spatial_rank + 2} axes, got {len(values)}")

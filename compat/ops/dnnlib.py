@@ -9,7 +9,7 @@ import numpy as np
 from torchtfutil.compat.ops import activations, arithmetic, arrangement, convolution, scopes
 from torchtfutil.compat.ops.convolution import Layout
 from torchtfutil.compat.ops.registry import MEMBERS, Member, provide
-from torchtfutil.compat.trace import kernels, shapes
+from torchtfutil.compat.trace import kernels, shapes, supervisor
 from torchtfutil.compat.trace.conversion import as_ints, convert, convert_alike
 from torchtfutil.compat.trace.tensor import Tensor
 from torchtfutil.easydict import EasyDict
@@ -17,10 +17,17 @@ from torchtfutil.easydict import EasyDict
 provide("dnnlib", "EasyDict", "util.EasyDict")(EasyDict)
 
 
+def tflib_name(*names: str) -> Callable[[Member], Member]:
+    def register(member: Member) -> Member:
+        for home in ("dnnlib.tflib", "dnnlib.tflib.tfutil", "tfutil"):
+            provide(home, *names)(member)
+        return member
+
+    return register
+
+
 def helper(function: Member) -> Member:
-    name = function.__name__  # type: ignore[attr-defined]
-    provide("dnnlib.tflib", name, f"tfutil.{name}")(function)
-    return provide("tfutil", name)(function)
+    return tflib_name(function.__name__)(function)  # type: ignore[attr-defined]
 
 
 def resampler(function: Member) -> Member:
@@ -140,7 +147,8 @@ class _Resampling:
             padding, layout = 0, padding
         self.up, self.down, self.padding = as_ints([up, down, padding])
         self.layout = Layout(layout, 2)
-        taps = np.ones(self.up * self.down) if k is None else np.asarray(k, np.float64)
+        taps = np.broadcast_to(1.0, self.up * self.down) if k is None else np.asarray(k, np.float64)
+        supervisor.spend(supervisor.ARRAY_BYTES, 8 * len(taps) ** 2)
         taps = np.outer(taps, taps) if taps.ndim == 1 else taps
         if taps.ndim != 2 or taps.shape[0] != taps.shape[1]:
             raise ValueError(f"a resampling filter must be square, got shape {taps.shape}")
@@ -235,6 +243,26 @@ def _square_size(w: Tensor) -> int:
     if w.rank != 4 or w.dims[0] is None or w.dims[0] != w.dims[1]:
         raise ValueError(f"a resampling convolution needs a square filter, got {w.shape}")
     return w.dims[0]
+
+
+@resampler
+def _setup_kernel(k: Any) -> np.ndarray:
+    return _Resampling(k, 1, 1, 1, 0, "NCHW").taps.astype(np.float32)
+
+
+@resampler
+def _simple_upfirdn_2d(
+    x: Any,
+    k: Any,
+    up: int = 1,
+    down: int = 1,
+    pad0: int = 0,
+    pad1: int = 0,
+    data_format: str = "NCHW",
+    impl: str = "cuda",
+) -> Tensor:
+    factors, widths = (as_ints([up, up]), as_ints([down, down])), as_ints([pad0, pad1])
+    return _upfirdn(Layout(data_format, 2), x, np.asarray(k, np.float32), *factors, [widths] * 2)
 
 
 from torchtfutil.compat.ops import neural  # noqa: E402, F401  (importing registers the operations)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchtfutil.compat.ops import arrangement, creation, types
-from torchtfutil.compat.ops.registry import tf
+from torchtfutil.compat.ops.registry import Member, tf
 from torchtfutil.compat.trace import dtypes, kernels
 from torchtfutil.compat.trace.conversion import as_ints
 from torchtfutil.compat.trace.graph import CONTEXT, emit
@@ -17,6 +17,12 @@ _TRUNCATED_STDDEV = math.sqrt(1 - 4 * math.exp(-2) / math.sqrt(2 * math.pi) / ma
 
 #: Source may pass one of these without calling it, as it can TensorFlow's classes.
 FACTORIES: list[Callable[..., Any]] = []
+_KERAS: dict[str, Callable[..., Any]] = {}
+
+
+def contrib_layers(*names: str) -> Callable[[Member], Member]:
+    """For names that tf.contrib.layers shares with slim."""
+    return tf(*(f"contrib.{package}.{name}" for package in ("layers", "slim") for name in names))
 
 
 class Initializer:
@@ -30,6 +36,15 @@ class Initializer:
 def initializer(factory: Callable[..., Initializer]) -> Callable[..., Initializer]:
     FACTORIES.append(factory)
     return tf(f"initializers.{factory.__name__}", f"{factory.__name__}_initializer")(factory)
+
+
+def resolved(choice: Any) -> Any:
+    """Layers also take Keras's names, such as "he_normal", and classes for their instances."""
+    if isinstance(choice, str):
+        if choice not in _KERAS:
+            raise ValueError(f"there is no initializer named {choice!r}")
+        choice = _KERAS[choice]
+    return choice() if any(choice is factory for factory in FACTORIES) else choice
 
 
 @initializer
@@ -80,6 +95,10 @@ def variance_scaling(
     seed: Any = None,
     dtype: Any = dtypes.float32,
 ) -> Initializer:
+    distribution = distribution.lower()
+    if distribution not in ("normal", "truncated_normal", "untruncated_normal", "uniform"):
+        raise ValueError(f"variance_scaling has no distribution {distribution!r}")
+
     def make(shape: list[int], dtype: Any) -> Tensor:
         fan_in, fan_out = fans(shape)
         fan = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}[mode]
@@ -112,3 +131,87 @@ def orthogonal(gain: float = 1.0, seed: Any = None, dtype: Any = dtypes.float32)
         return types.cast(arrangement.reshape(matrix * gain, shape), dtype)
 
     return Initializer(make, dtype)
+
+
+@initializer
+def uniform_unit_scaling(
+    factor: float = 1.0, seed: Any = None, dtype: Any = dtypes.float32
+) -> Initializer:
+    def make(shape: list[int], dtype: Any) -> Tensor:
+        limit = factor * math.sqrt(3 / max(math.prod(shape[:-1]), 1))
+        return creation.random_uniform(shape, -limit, limit, dtype)
+
+    return Initializer(make, dtype)
+
+
+@tf("initializers.identity")
+def identity(gain: float = 1.0, dtype: Any = dtypes.float32) -> Initializer:
+    def make(shape: list[int], dtype: Any) -> Tensor:
+        rows, columns = shape
+        return creation.one_hot(creation.range_(rows), columns, dtype=dtype) * gain
+
+    return Initializer(make, dtype)
+
+
+def _by_fan_in(scale: float, distribution: str) -> Callable[..., Initializer]:
+    return lambda seed=None: variance_scaling(scale, "fan_in", distribution)
+
+
+for _author, _scale in {"he": 2.0, "lecun": 1.0}.items():
+    for _distribution in ("normal", "uniform"):
+        _name = f"{_author}_{_distribution}"
+        _KERAS[_name] = tf(f"initializers.{_name}")(_by_fan_in(_scale, _distribution))
+for _factory in (zeros, ones, constant, orthogonal, identity):
+    _KERAS[_factory.__name__] = _KERAS[_factory.__name__.title()] = _factory
+_KERAS |= {"glorot_normal": glorot_normal, "glorot_uniform": glorot_uniform}
+_KERAS["VarianceScaling"] = variance_scaling
+
+
+def _keras(*names: str) -> Callable[[Callable[..., Initializer]], None]:
+    """Keras has narrower defaults."""
+    return lambda factory: _KERAS.update(dict.fromkeys(names, factory))
+
+
+@_keras("RandomNormal", "random_normal", "normal")
+def _keras_normal(
+    mean: Any = 0.0, stddev: Any = 0.05, seed: Any = None, dtype: Any = dtypes.float32
+) -> Initializer:
+    return random_normal(mean, stddev, seed, dtype)
+
+
+@_keras("TruncatedNormal", "truncated_normal")
+def _keras_truncated(
+    mean: Any = 0.0, stddev: Any = 0.05, seed: Any = None, dtype: Any = dtypes.float32
+) -> Initializer:
+    return truncated_normal(mean, stddev, seed, dtype)
+
+
+@_keras("RandomUniform", "random_uniform", "uniform")
+def _keras_uniform(
+    minval: Any = -0.05, maxval: Any = 0.05, seed: Any = None, dtype: Any = dtypes.float32
+) -> Initializer:
+    return random_uniform(minval, maxval, seed, dtype)
+
+
+tf("keras.initializers.get")(resolved)
+for _name, _factory in _KERAS.items():
+    FACTORIES.append(tf(f"keras.initializers.{_name}")(_factory))
+
+
+@contrib_layers("xavier_initializer", "xavier_initializer_conv2d")
+def xavier(uniform: bool = True, seed: Any = None, dtype: Any = dtypes.float32) -> Initializer:
+    return contrib_variance_scaling(1.0, "FAN_AVG", uniform, seed, dtype)
+
+
+@contrib_layers("variance_scaling_initializer")
+def contrib_variance_scaling(
+    factor: float = 2.0,
+    mode: str = "FAN_IN",
+    uniform: bool = False,
+    seed: Any = None,
+    dtype: Any = dtypes.float32,
+) -> Initializer:
+    if uniform:
+        return variance_scaling(factor, mode.lower(), "uniform", dtype=dtype)
+    # It makes up for the truncation with a round 1.3.
+    return variance_scaling(factor * 1.3 * _TRUNCATED_STDDEV**2, mode.lower(), dtype=dtype)

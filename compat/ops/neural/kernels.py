@@ -81,3 +81,9 @@ def class_scores(scores: Tensor, labels: Tensor) -> Tensor:
 def top_indices(x: Tensor, count: int) -> Tensor:
     """Of equal values the first comes first, which torch.topk does not promise."""
     return x.argsort(stable=True, dim=-1, descending=True).narrow(-1, 0, count).int()
+
+
+def with_rows(table: Tensor, indices: Tensor, rows: Tensor, adds: bool) -> Tensor:
+    flat = indices.reshape(-1).long()
+    rows = rows.expand(*indices.shape, *table.shape[1:]).reshape(len(flat), *table.shape[1:])
+    return table.index_add(0, flat, rows) if adds else table.index_copy(0, flat, rows)

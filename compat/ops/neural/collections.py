@@ -1,0 +1,122 @@
+"""Collections and the default graph. Each call of a build function has its own."""
+
+import fnmatch
+import re
+from contextlib import nullcontext
+from typing import Any
+
+from torchtfutil.compat.ops import scopes, variables
+from torchtfutil.compat.ops.registry import tf
+from torchtfutil.compat.ops.variables import GLOBAL, LOCAL, TRAINABLE
+from torchtfutil.compat.trace import graph, supervisor
+from torchtfutil.compat.trace.exposed import Exposed, names
+from torchtfutil.compat.trace.tensor import Tensor, Variable
+
+UPDATE_OPS, REGULARIZATION_LOSSES, MODEL = "update_ops", "regularization_losses", "model_variables"
+_KEYS = names(
+    "local_variables trainable_variables model_variables moving_average_variables metric_variables "
+    "trainable_resource_variables update_ops regularization_losses losses weights biases "
+    "activations summaries global_step train_op init_op variables"
+)
+tf("GraphKeys.GLOBAL_VARIABLES")(GLOBAL)
+for _key in sorted(_KEYS):
+    tf(f"GraphKeys.{_key.upper()}")(_key)
+
+
+@tf("get_collection_ref")
+def get_collection_ref(key: Any) -> list[Any]:
+    ledger = scopes.ledger()
+    items = ledger.collections.setdefault(key, [])
+    while key == REGULARIZATION_LOSSES and ledger.pending_losses:
+        if (loss := ledger.pending_losses.pop(0)()) is not None:
+            items.append(loss)
+    return items
+
+
+@tf("get_collection")
+def get_collection(key: Any, scope: Any = None) -> list[Any]:
+    trace = graph.current()
+    if key in (GLOBAL, TRAINABLE) and not trace.is_template:
+        # TensorFlow's graph holds the template's weights, also those that this call has yet to use.
+        weights = filter(trace.store.is_trainable, trace.store.variables())
+        unused = {f"{trace.store.network_name}/{name}": name for name in weights}
+        used = scopes.ledger().variables
+        rest = [Variable(trace.store, name) for full, name in unused.items() if full not in used]
+        items = [*get_collection_ref(key), *rest]
+    else:
+        items = list(get_collection_ref(key))
+    supervisor.spend(supervisor.STEPS, len(items) // 16)
+    if scope is None:
+        return items
+    patterns = _as_wildcards(scope.name if isinstance(scope, scopes.VariableScope) else scope)
+    tensors = (each for each in items if isinstance(each, Tensor))
+    return [x for x in tensors if any(fnmatch.fnmatchcase(x.name, each) for each in patterns)]
+
+
+def _as_wildcards(scope: str) -> list[str]:
+    """A scope is a regular expression. Simple ones are taken, whose matching cannot run away."""
+    patterns = []
+    for choice in scope.split("|"):
+        text = choice.removeprefix("^").removesuffix("$")
+        if re.search(r"[\\^$*+?()\[\]{}]", text.replace(".*", "").replace(".+", "")):
+            supervisor.unsupported(f"the pattern {scope!r:.80} as a scope")
+        text = text.replace(".*", "*").replace(".+", "?*").replace(".", "?")
+        patterns.append(text if choice.endswith("$") else f"{text}*")
+    return patterns
+
+
+@tf("add_to_collection")
+def add_to_collection(name: Any, value: Any) -> None:
+    scopes.ledger().collections.setdefault(name, []).append(value)
+
+
+@tf("add_to_collections")
+def add_to_collections(names: Any, value: Any) -> None:
+    for name in dict.fromkeys([names] if isinstance(names, str) else names):
+        add_to_collection(name, value)
+
+
+def _lister(key: str) -> Any:
+    return lambda scope=None: get_collection(key, scope)
+
+
+tf("global_variables", "all_variables")(_lister(GLOBAL))
+for _key in (LOCAL, TRAINABLE, MODEL, "moving_average_variables"):
+    tf(_key)(_lister(_key))
+
+
+class DefaultGraph(Exposed):
+    """Stands for whichever trace is running."""
+
+    EXPOSED = names(
+        "get_collection get_collection_ref add_to_collection add_to_collections get_name_scope "
+        "name_scope control_dependencies device colocate_with as_default unique_name "
+        "get_tensor_by_name"
+    )
+    get_collection, get_collection_ref = map(staticmethod, (get_collection, get_collection_ref))
+    add_to_collection = staticmethod(add_to_collection)
+    add_to_collections = staticmethod(add_to_collections)
+    get_name_scope, name_scope = (
+        staticmethod(scopes.get_name_scope),
+        staticmethod(scopes.name_scope),
+    )
+    control_dependencies = staticmethod(scopes.control_dependencies)
+    device, colocate_with = staticmethod(scopes.device), staticmethod(scopes.colocate_with)
+
+    def as_default(self) -> Any:
+        return nullcontext(self)
+
+    def unique_name(self, name: str, mark_as_used: bool = True) -> str:
+        trace = graph.current()
+        with trace.changed(names=trace.names if mark_as_used else trace.names.copy()):
+            return trace.full_name(trace.unique_path(name)).removesuffix(":0")
+
+    def get_tensor_by_name(self, name: str) -> Tensor:
+        # Other tensors are not numbered as TensorFlow numbers them, so a name could mislead.
+        if name.removesuffix(":0") not in scopes.ledger().variables:
+            supervisor.unsupported(f"get_tensor_by_name for {name!r:.80}, which is no variable")
+        return variables.declare(name.removesuffix(":0"))
+
+
+_GRAPH = DefaultGraph()
+tf("get_default_graph")(lambda: _GRAPH)

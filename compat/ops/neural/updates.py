@@ -1,0 +1,64 @@
+"""State that the forward pass updates: moving averages, and rows of a variable."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torchtfutil.compat.ops import arithmetic, initializers, scopes, types, variables
+from torchtfutil.compat.ops.neural import kernels
+from torchtfutil.compat.ops.registry import tf
+from torchtfutil.compat.trace.conversion import convert
+from torchtfutil.compat.trace.graph import emit
+from torchtfutil.compat.trace.tensor import Tensor
+
+
+@tf("python.training.moving_averages.assign_moving_average")
+def assign_moving_average(
+    variable: Any, value: Any, decay: Any, zero_debias: bool = True, name: str | None = None
+) -> Tensor:
+    rate = types.cast(1.0 - decay, variable.dtype)
+    with scopes.name_scope(name, "AssignMovingAvg"):
+        if not zero_debias:
+            return variables.assign_sub(variable, (variable - value) * rate)
+        with scopes.variable_scope(variable.name.removesuffix(":0")):
+            biased, steps = (
+                variables.get_variable(key, shape, variable.dtype, initializers.zeros, None, False)
+                for key, shape in (("biased", variable.dims), ("local_step", ()))
+            )
+        total = variables.assign_sub(biased, (biased - value) * rate)
+        unseen = arithmetic.power(arithmetic.subtract(1, rate), variables.assign_add(steps, 1))
+        return variables.assign(variable, total / arithmetic.subtract(1, unseen))
+
+
+def _scatter(sign: int) -> Callable[..., Tensor]:
+    """Adds, subtracts or, with a sign of 0, replaces."""
+
+    def apply(
+        ref: Any, indices: Any, updates: Any, use_locking: bool = False, name: str | None = None
+    ) -> Tensor:
+        rows = convert(updates, ref.dtype)
+        args = (ref, convert(indices), rows * sign if sign else rows, bool(sign))
+        changed = emit("Scatter", kernels.with_rows, *args, shape=ref.dims, dtype=ref.dtype)
+        return variables.assign(ref, changed, name=name)
+
+    return apply
+
+
+for _name, _sign in {"update": 0, "add": 1, "sub": -1}.items():
+    tf(f"scatter_{_name}")(_scatter(_sign))
+
+
+@tf(
+    "contrib.nccl.ops.gen_nccl_ops.nccl_all_reduce",
+    "python.ops.nccl_ops.gen_nccl_ops.nccl_all_reduce",
+    "python.ops.gen_nccl_ops.nccl_all_reduce",
+)
+def nccl_all_reduce(
+    input: Any, reduction: str, num_devices: Any, shared_name: str, name: str | None = None
+) -> Tensor:
+    """The network sees the whole batch, so each of the devices would hold this same value."""
+    x = convert(input)
+    if reduction not in ("sum", "prod", "min", "max"):
+        raise ValueError(f"{reduction!r} is not a reduction")
+    if reduction in ("min", "max"):
+        return types.identity(x, name)
+    return (arithmetic.multiply if reduction == "sum" else arithmetic.power)(x, num_devices, name)
