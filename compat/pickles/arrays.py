@@ -16,6 +16,8 @@ _MAX_RANK = 64
 
 def make_dtype(state: Any, code: Any, *flags: Any) -> np.dtype:
     _, byte_order, subarray, fields, *_ = _fields(state)
+    if isinstance(code, bytes):  # Python 2's strings, read with encoding="bytes"
+        code, byte_order = code.decode(), byte_order.decode()
     if subarray is not None or fields is not None:
         raise UnpicklingError("it holds a structured array")
     if not isinstance(code, str) or not _TYPE_CODE.fullmatch(code):

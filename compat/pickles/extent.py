@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterable
 from itertools import chain
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from torchtfutil.limits import limits
 
 MAX_DEPTH = 100
 _MAX_INTEGER_BITS = 8192  # Python refuses to print much longer ones
+_OBJECTS_IN_A_CALL = 5  # a dict, set or array takes that much longer than a number
 _OBJECTS_IN_A_NETWORK = 1000  # each has its source run
-_KEYS_BETWEEN_CLOCKS, _MAX_HASHING_SECONDS = 256, 3
+_KEYS_BETWEEN_CLOCKS, _MAX_HASHING_SECONDS = 256, 2
 
 
 class Excess(Exception):
@@ -45,7 +47,9 @@ class _Walk:
         self._seen: set[int] = set()
 
     def visit(self, value: Any, depth: int, is_copied: bool) -> None:
-        self._count(1)
+        if type(value) in (float, bool, NoneType):
+            return self._count(1)
+        self._count(_OBJECTS_IN_A_CALL if isinstance(value, Call) else 1)
         if depth > MAX_DEPTH:
             raise Excess(
                 f"has values that contain themselves or are nested more than {MAX_DEPTH} deep, "

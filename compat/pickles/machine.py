@@ -16,14 +16,13 @@ from torchtfutil.limits import limits
 
 _LARGEST_READ = 2**28
 _LONGEST_NAME = 1000
-_OPCODES_AN_OBJECT = 2  # one makes it, and one remembers it
 
 FindName = Callable[[str, str], Any]
 
 
-def read_records(file: IO[bytes], find: FindName) -> Any:
+def read_records(file: IO[bytes], find: FindName, encoding: str) -> Any:
     """One pickle, leaving `file` at its end. `find` gives the `Name` of a module's member."""
-    return _Machine(file, find).load()
+    return _Machine(file, find, encoding).load()
 
 
 class _WholeReads:
@@ -57,7 +56,7 @@ class _Memo(dict[str, Any]):
 
 class _Opcodes:
     def __init__(self) -> None:
-        self._left = _OPCODES_AN_OBJECT * limits.unpickled_objects
+        self._left = limits.unpickled_objects
         self._table = {**pickle._Unpickler.dispatch, **_REPLACED}
 
     def __getitem__(self, code: int) -> Callable[[Any], None]:
@@ -70,8 +69,8 @@ class _Opcodes:
 
 
 class _Machine(pickle._Unpickler):
-    def __init__(self, file: IO[bytes], find: FindName) -> None:
-        super().__init__(_WholeReads(file), encoding="latin-1")
+    def __init__(self, file: IO[bytes], find: FindName, encoding: str) -> None:
+        super().__init__(_WholeReads(file), encoding=encoding)
         vars(self).update(memo=_Memo(), dispatch=_Opcodes())
         self._find = find
 

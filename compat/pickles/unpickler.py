@@ -25,20 +25,26 @@ _PYTORCH_ERA = (
 )
 
 
-class CutOff(Error, EOFError):
-    """Loops over the pickles of one file end on an `EOFError`."""
+class CutOff(Error):
+    pass
 
 
-def read_pickle(file: IO[bytes], title: str, trust: bool, find: FindName | None = None) -> Any:
+def read_pickle(
+    file: IO[bytes],
+    title: str,
+    trust: bool,
+    find: FindName | None = None,
+    encoding: str = "latin-1",
+) -> Any:
     """The next pickle's content, with a `StoredNetwork` for each network.
 
-    `find` takes the place of `find_name`.
+    `find` takes the place of `find_name`. `encoding` is that of Python 2's strings.
     """
     find = find or (lambda module, name: find_name(module, name, title, trust))
     try:
         if trust:
-            return _TrustingUnpickler(file, find).load()
-        records = read_records(file, find)
+            return _TrustingUnpickler(file, find, encoding).load()
+        records = read_records(file, find, encoding)
         check_extent(records)
         content = _Maker().make(records)
         check_extent(content)  # empty arrays show their size only now
@@ -96,8 +102,8 @@ class _EasyDictWithState(EasyDict):
 
 
 class _TrustingUnpickler(pickle.Unpickler):
-    def __init__(self, file: IO[bytes], find: FindName) -> None:
-        super().__init__(file, encoding="latin-1")
+    def __init__(self, file: IO[bytes], find: FindName, encoding: str) -> None:
+        super().__init__(file, encoding=encoding)
         self._find = find
 
     def find_class(self, module: str, name: str) -> Any:

@@ -119,7 +119,7 @@ def _network(**entries):
     ("root", "networks", "message"),
     [
         ("[" * 200 + "]" * 200, [], "nested more than"),
-        ("[" * 20_000 + "]" * 20_000, [], "damaged"),
+        ("[" * 15_000 + "]" * 15_000, [], "damaged"),
         ("[" + "[]," * 40_000 + "0]", [], "objects"),
         ('{"range": [0, 1000000000000, 1]}', [], "objects"),
         ('{"dict": [{"range": [0, 1000000000000, 1]}]}', [], "not pairs"),

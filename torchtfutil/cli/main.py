@@ -13,6 +13,7 @@ from torchtfutil.cli.convert import convert
 from torchtfutil.cli.demo import demo
 from torchtfutil.cli.generate import generate
 from torchtfutil.cli.inspect import inspect
+from torchtfutil.cli.run import CONTEXT_SETTINGS, count_own_arguments, run
 from torchtfutil.cli.train import train
 from torchtfutil.network.layers import printable
 
@@ -27,6 +28,7 @@ app = typer.Typer(
 )
 for _command in (inspect, convert, generate, train, demo):
     app.command()(_command)
+app.command(context_settings=CONTEXT_SETTINGS)(run)
 
 
 def _print_version(wanted: bool) -> None:
@@ -51,16 +53,18 @@ def _options(
 
 
 def main(args: Sequence[str] | None = None) -> None:
-    args = sys.argv[1:] if args is None else args
+    args = list(sys.argv[1:] if args is None else args)
+    count = count_own_arguments(args)
+    own, for_script = args[:count], args[count:]
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             # Taken out here, so that it works after the command as well as before.
-            app([each for each in args if each != _TRACEBACK], prog_name="torchtfutil")
+            app([each for each in own if each != _TRACEBACK] + for_script, prog_name="torchtfutil")
     except BrokenPipeError:  # as in `inspect --source FILE | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception as error:
-        if _TRACEBACK in args:
+        if _TRACEBACK in own:
             raise
         message = str(error)
         if not isinstance(error, torchtfutil.Error):

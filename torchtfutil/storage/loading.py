@@ -39,8 +39,6 @@ def load(
 class Loader:
     """Turns the records of a file into networks, components first."""
 
-    network_class = Network
-
     def __init__(self, file: StoredFile, device: Any, trust: bool, source_path: Any) -> None:
         self.file, self.device, self.trust = file, checked_device(device), trust
         self.folder = None if source_path is None else Path(source_path).expanduser().absolute()
@@ -87,7 +85,7 @@ class Loader:
             raise Error(f"{self.file.title} {THEANO_ERA}")
         if isinstance(named := entries.get("torch_builder"), NamedTorchBuilder):
             entries["torch_builder"] = self._torch_builder(named, entries["name"])
-        network = self.network_class.__new__(self.network_class)
+        network = Network.__new__(Network)
         builder = resolver.from_state(entries, self.trust, self.folder)
         state.import_state(network, entries, builder, self.device)
         self._has_network = True

@@ -175,8 +175,8 @@ def read_safetensors(file: IO[bytes], path: Path | None, title: str) -> Any:
 
 
 def _parse(text: str) -> Any:
-    # Three bytes of JSON can take a hundred in memory. A value of ours takes up to three marks.
-    if sum(map(text.count, ",[{")) > 3 * limits.unpickled_objects:
+    # Three bytes of JSON can take a hundred in memory.
+    if sum(map(text.count, ",[{")) > limits.unpickled_objects:
         raise too_many_objects()
     return json.loads(text)
 

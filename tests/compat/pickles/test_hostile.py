@@ -86,7 +86,7 @@ ARRAY = call("numpy.core.multiarray:_reconstruct")
         (DOUBLED, "objects"),
         (b"}" + DOUBLED + b"Ns", "objects"),
         (b"(" + DOUBLED + b"\x91", "objects"),
-        (b"}N" + b"\x85" * 30_000 + b"Ns", "nested more than"),
+        (b"}N" + b"\x85" * 15_000 + b"Ns", "nested more than"),
         (b"]2a", "contain themselves"),
         (b"}0" * 30_000, "objects"),
         (b"(" + call("tfutil:Network") + b"2" * 100 + b"l", "objects"),

@@ -1,0 +1,1 @@
+"""Stand-ins for the modules that old inference scripts import."""

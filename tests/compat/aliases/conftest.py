@@ -1,0 +1,39 @@
+import _pickle
+import pickle
+import sys
+
+import numpy as np
+import PIL.Image
+import pytest
+
+from torchtfutil import session
+from torchtfutil.compat.aliases import network
+from torchtfutil.compat.aliases.modules import PACKAGES
+
+
+@pytest.fixture(autouse=True)
+def undo_installing(monkeypatch, tmp_path):
+    """`install` and `run` change the whole process for good. Tests share one."""
+
+    def is_replaced(name, module):
+        is_local = str(vars(module).get("__file__")).startswith(str(tmp_path))
+        return is_local or name.partition(".")[0] in PACKAGES
+
+    modules = {k: v for k, v in sys.modules.items() if k.partition(".")[0] in PACKAGES}
+    members = {module: dict(vars(module)) for module in (np, PIL.Image, pickle, _pickle)}
+    for name in ("argv", "meta_path", "path"):
+        monkeypatch.setattr(sys, name, list(getattr(sys, name)))
+    monkeypatch.setattr(session._Process, "session", None)
+    monkeypatch.setattr(session._Process, "configured", False)
+    monkeypatch.chdir(tmp_path)
+    network.held.clear()
+    yield
+    for name, module in list(sys.modules.items()):
+        if hasattr(module, "__dict__") and is_replaced(name, module):
+            del sys.modules[name]
+    sys.modules.update(modules)
+    sys.modules.pop("tensorboard.compat.notf", None)
+    for module, before in members.items():
+        vars(module).update(before)
+    for name in ("int", "float", "complex", "object", "str"):
+        vars(np).pop(name, None)

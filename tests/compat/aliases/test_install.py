@@ -1,0 +1,165 @@
+"""`compat.install`, as a notebook uses it."""
+
+import copy
+import pickle
+import sys
+
+import numpy as np
+import pytest
+import torch
+from support import (
+    FIXTURES,
+    assert_same_variables,
+    finish,
+    legacy_pickle,
+    op_source,
+    randn,
+    start,
+)
+
+import torchtfutil
+
+
+@pytest.fixture
+def tf():
+    torchtfutil.compat.install()
+    import tensorflow
+
+    return tensorflow
+
+
+@pytest.fixture
+def tflib(tf):
+    import dnnlib.tflib
+
+    return dnnlib.tflib
+
+
+@pytest.fixture
+def net(tf):
+    return pickle.loads((FIXTURES / "styled.pkl").read_bytes())
+
+
+def test_nothing_is_aliased_until_asked_and_sessions_follow_tensorflow():
+    text = """
+import sys, numpy as np, torchtfutil
+assert not [m for m in sys.modules if m.startswith(("tensorflow", "dnnlib", "tfutil"))]
+assert "torchtfutil.compat.aliases" not in sys.modules and not hasattr(np, "int")
+torchtfutil.compat.install()
+import tensorflow.compat.v1 as tf, dnnlib.tflib.tfutil as tfutil
+assert tf.get_default_session() is None
+config = tf.ConfigProto(allow_soft_placement=True)
+config.gpu_options.allow_growth = True
+with tf.Graph().as_default(), tf.Session(config=config) as inner, tf.device("/gpu:0"):
+    assert tf.get_default_session() is inner
+session = tf.InteractiveSession()
+np.random.seed(0)
+tfutil.init_tf()  # there is a session, so it draws no seed
+assert tf.get_default_session() is session
+assert np.random.rand() == np.random.RandomState(0).rand()
+torchtfutil.create_summary_writer("logs").add_scalar("a", 1)
+"""
+    finish(start([sys.executable, "-c", text]))
+
+
+def test_plain_pickle_gives_our_networks_with_guarded_source(net, styled, tmp_path):
+    assert isinstance(net, torchtfutil.Network)
+    assert_same_variables(net, styled)
+    source = op_source("x", "open('marker', 'w')", x=(1, 3))
+    with pytest.raises(torchtfutil.Error, match="open"):
+        pickle.load(legacy_pickle(source))
+    assert not (tmp_path / "marker").exists()
+
+
+def test_variables_are_proxies_of_the_live_tensors(net, tf, tflib):
+    var = net.components.synthesis.vars["noise0"]
+    assert var is net.vars["Painter/noise0"] is net.find_var("Painter/noise0")
+    assert (var.name, net.get_var_local_name(var)) == ("Painter/noise0:0", "Painter/noise0")
+    assert (var.shape.as_list(), var.shape[2].value) == ([1, 1, 4, 6], 4)
+    assert var.get_shape()[2:].as_list() == [4, 6]
+    assert isinstance(var, tf.Variable)
+    setters = [
+        lambda value: tflib.set_vars({var: value}),
+        lambda value: torchtfutil.set_vars({var: value}),
+        lambda value: net.set_var(var, value),
+        lambda value: tflib.run(tf.assign(var, value)),
+        lambda value: var.assign(value).eval(),
+        var.load,
+    ]
+    for seed, setter in enumerate(setters):
+        setter(value := randn(1, 1, 4, 6, seed=seed))
+        for got in (var.eval(), tflib.run([var])[0], net.get_var(var), np.array(var)):
+            np.testing.assert_array_equal(got, value)
+        assert any(np.array_equal(each, value) for each in net.module.buffers())
+
+
+def test_assignments_wait_to_be_run(net, tf):
+    var, before = net.vars["centre"], net.get_var("centre")
+    tf.assign(var, np.ones(4))
+    np.testing.assert_array_equal(var.eval(), before)
+    with pytest.raises(torchtfutil.Error, match="with an expression"):
+        tf.assign(var, var * 2)
+
+
+def test_blending_two_networks(net, tflib):
+    other, mixed = net.clone("other"), copy.deepcopy(net)
+    other.reset_vars()
+    z = randn(2, 5)
+    mixed.run(z, None)
+    blend = {
+        mixed.vars[k]: v * np.float64(0.25) + other.vars[k] * 0.75 for k, v in net.vars.items()
+    }
+    tflib.set_vars(tflib.run(blend))
+    for name in net.vars:
+        expected = net.get_var(name) * 0.25 + other.get_var(name) * 0.75
+        np.testing.assert_allclose(mixed.vars[name].eval(), expected, atol=1e-6)
+    tflib.set_vars({mixed.vars[name]: var for name, var in other.vars.items()})
+    runs = [each.run(z, None, randomize_noise=False) for each in (mixed, other)]
+    np.testing.assert_array_equal(*runs)
+
+
+def test_the_graphs_collections(net, tf, tflib):
+    assert {v.name for v in tf.global_variables()} == {v.name for v in net.vars.values()}
+    assert [v.name for v in tf.trainable_variables("Mapper")] == ["Mapper/Dense/weight:0"]
+    layers = net.components.mapping.list_layers()
+    assert [v.name for _, _, held in layers for v in held] == ["Mapper/Dense/weight:0"]
+    tflib.run(tf.global_variables_initializer())
+    assert net.get_var("Painter/Block0/bias").tolist() == [0.25] * 4
+
+
+def test_a_scripts_network_works_with_the_rest_of_the_library(net, styled, tflib):
+    other = net.clone()
+    other.reset_vars()
+    torchtfutil.save([net, other], "saved")
+    for got, expected in zip(torchtfutil.load("saved"), (net, other), strict=True):
+        assert_same_variables(got, expected)
+    torchtfutil.restore(other, "saved", network=0)
+    assert_same_variables(other, styled)
+    for each, make in ((net, tflib.Optimizer), (styled, torchtfutil.Optimizer)):
+        optimizer = make(learning_rate=0.1)
+        loss = each(torch.ones(1, 5), None, randomize_noise=False).square().sum()
+        optimizer.register_gradients(loss, each.trainables)
+        optimizer.apply_updates()
+    assert_same_variables(net, styled)
+    assert_same_variables(pickle.loads(pickle.dumps(net)), styled)
+
+
+def test_building_and_import_handlers(tflib, styled, monkeypatch):
+    built = tflib.Network("G", func_name="styled.generator", label_size=2)
+    built.copy_vars_from(styled)
+    assert built.vars["centre"].eval().tolist() == styled.get_var("centre").tolist()
+    handler = tflib.network.import_handler(lambda state: {**state, "name": "renamed"})
+    try:
+        assert pickle.load(legacy_pickle(op_source("x", x=(1, 3)))).name == "renamed"
+    finally:
+        torchtfutil.network_import_handlers.remove(handler)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "text"),
+    [(0, "0s"), (59.6, "1m 00s"), (7265, "2h 01m 05s"), (3 * 86400 + 7265, "3d 02h 01m")],
+)
+def test_format_time(seconds, text, tf):
+    from dnnlib.util import format_time
+
+    assert format_time(seconds) == text
