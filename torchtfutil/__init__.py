@@ -3,7 +3,7 @@
 The names listed here are the public interface. Everything in the submodules is internal.
 """
 
-from torchtfutil.checkpoints import load_checkpoint_vars, save_checkpoint_vars
+from torchtfutil.checkpoints import RestoreReport, load_checkpoint_vars, save_checkpoint_vars
 from torchtfutil.distributed import get_rank, get_world_size
 from torchtfutil.easydict import EasyDict
 from torchtfutil.errors import Error, NetworkWarning
@@ -51,6 +51,7 @@ __all__ = [
     "Network",
     "NetworkWarning",
     "Optimizer",
+    "RestoreReport",
     "Session",
     "absolute_name_scope",
     "absolute_variable_scope",

@@ -105,7 +105,7 @@ class BundleReader(CheckpointReader):
         else:
             values, checksum = _strings(data, info.size, ">" if is_big_endian else "<")
         if checksum != entry.crc32c:
-            raise Damage("fails its checksum", shard.path)
+            raise shard.damage("fails its checksum")
         return values.reshape(info.shape)
 
 

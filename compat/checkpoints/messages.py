@@ -34,7 +34,7 @@ _LAYOUT = {
     "SavedSlice": ["bytes name 1", "Slice slice 2", "Values values 3"],
     "SavedSlices": ["Contents contents 1", "SavedSlice data 2"],
     # trackable_object_graph.proto
-    "Attribute": ["string name 1", "string full_name 2", "string checkpoint_key 3"],
+    "Attribute": ["bytes full_name 2", "bytes checkpoint_key 3"],
     "Object": ["repeated Attribute attributes 2"],
     "ObjectGraph": ["repeated Object nodes 1"],
 }

@@ -15,6 +15,7 @@ from torchtfutil.compat.checkpoints.bundle import raw_bytes
 from torchtfutil.compat.checkpoints.messages import DTYPE_CODES
 from torchtfutil.compat.checkpoints.reader import (
     STRING,
+    BinaryFile,
     CheckpointReader,
     Damage,
     TensorInfo,
@@ -25,6 +26,7 @@ from torchtfutil.compat.pickles.unpickler import read_pickle
 from torchtfutil.errors import Error
 
 _CHUNK = 1 << 20
+_END_SIZE = 22  # of a zip's last record, if there is no comment
 _MAX_EXPANSION = 1032  # of deflate
 _MAX_PICKLED_VALUES = 1_000_000
 # What zipfile and NumPy raise for a damaged file.
@@ -81,7 +83,10 @@ class MemoryReader(CheckpointReader):
         super().__init__(path)
         self.format = format
         self._arrays: dict[str, np.ndarray] = {}
-        self._hold(arrays)
+        try:
+            self._hold(arrays)
+        except Damage as damage:
+            raise damage.as_error(path) from damage
 
     def _hold(self, arrays: Any) -> None:
         for stored_name, array in arrays:
@@ -108,6 +113,7 @@ class NpzReader(MemoryReader):
         self._members: dict[str, zipfile.ZipInfo] = {}
         with _as_damage():
             self._archive, room = zipfile.ZipFile(path), path.stat().st_size * _MAX_EXPANSION
+        self._check_directory(path)
         for member in self._archive.infolist():
             if is_array_member(member.filename):
                 name = without_output_index(member.filename.removesuffix(".npy"))
@@ -118,6 +124,18 @@ class NpzReader(MemoryReader):
                 except Damage as damage:
                     self.close()
                     raise damage.as_error(self.path, name) from damage
+
+    def _check_directory(self, path: Path) -> None:
+        """It has no checksum, and a fault in it could make a tensor vanish unnoticed."""
+        members, file = self._archive.infolist(), BinaryFile(path)
+        end = file.read(file.size - _END_SIZE, _END_SIZE).tobytes()
+        count = int.from_bytes(end[10:12], "little")
+        if end.startswith(b"PK\x05\x06") and count not in (len(members), 0xFFFF):
+            raise Damage(f"should list {count} arrays, but lists {len(members)}")
+        with _as_damage():
+            for member in members:
+                if not is_array_member(member.filename):
+                    self._archive.open(member).close()  # compares the name with its second copy
 
     def _list(self, name: str, member: zipfile.ZipInfo) -> None:
         with _as_damage(), self._archive.open(member) as file:

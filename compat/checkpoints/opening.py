@@ -1,5 +1,6 @@
 """Choosing the reader for a path, by what is there."""
 
+import re
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,10 @@ from torchtfutil.compat.checkpoints.safetensors import SafetensorsReader
 from torchtfutil.compat.checkpoints.table import is_table
 from torchtfutil.compat.checkpoints.v1 import V1Reader
 from torchtfutil.errors import Error
+
+_VARINT = rb"[\x80-\xff]{0,4}[\x01-\x7f]"
+# Snappy's length and first tag if it is compressed; then an empty key with the list of tensors.
+_V1_START = re.compile(rb"(%b.{1,3})?\x00\x00%b\n%b\n" % ((_VARINT,) * 3), re.DOTALL)
 
 
 def open_reader(path: Any) -> CheckpointReader:
@@ -51,7 +56,7 @@ def _file_reader(path: Path) -> CheckpointReader | None:
         return NpzReader(path)
     if head[8:9] == b"{" and head[4:8] == bytes(4):
         return SafetensorsReader(path)
-    if is_table(path) or _begins_as_table(head):
+    if is_table(path) or _V1_START.match(head):  # the second finds one that is cut off
         return V1Reader(str(path), [path])
     return None
 
@@ -63,9 +68,3 @@ def _holds_arrays(path: Path, head: bytes) -> bool:
     except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError):
         return b".npy" in head  # the reader will say what is wrong
     return not names or any(map(is_array_member, names))
-
-
-def _begins_as_table(head: bytes) -> bool:
-    """For a V1 file that is cut off: its first key is empty, after Snappy's few bytes if any."""
-    start = head.find(b"\0\0", 0, 10)
-    return start >= 0 and b"\x0a" in head[start + 3 : start + 8] and not head.startswith(b"PK")

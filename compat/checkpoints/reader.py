@@ -155,11 +155,19 @@ class BinaryFile:
 
     def require(self, offset: int, length: int) -> None:
         if offset < 0 or length < 0 or offset + length > self.size:
-            raise Damage(
+            raise self.damage(
                 f"is cut off or damaged: it has {self.size:,} bytes, but bytes {offset:,} to "
-                f"{offset + length:,} are needed",
-                self.path,
+                f"{offset + length:,} are needed"
             )
+
+    def damage(self, problem: str) -> Damage:
+        """Or else what a failed download has left in the file's place."""
+        head = self.read(0, min(self.size, 256)).tobytes().lstrip().lower()
+        if head.startswith(b"version https://git-lfs"):
+            problem = "is a Git LFS pointer, which `git lfs pull` replaces with the file"
+        elif head.startswith((b"<!doctype html", b"<html")):
+            problem = "is a web page, probably for a sign-in or a quota"
+        return Damage(problem, self.path)
 
     def read(self, offset: int, length: int) -> np.ndarray:
         """Fresh, writable bytes."""

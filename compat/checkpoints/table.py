@@ -39,7 +39,7 @@ class Table:
         size = self.file.size
         footer = self.file.read(max(0, size - _FOOTER_SIZE), min(size, _FOOTER_SIZE)).tobytes()
         if size < _FOOTER_SIZE or not footer.endswith(_MAGIC):
-            raise Damage(f"({size:,} bytes) is cut off, or is no part of a checkpoint", path)
+            raise self.file.damage(f"({size:,} bytes) is cut off, or is no part of a checkpoint")
         try:
             _, _, after_metaindex = _handle(footer, 0)
             offset, length, _ = _handle(footer, after_metaindex)

@@ -26,8 +26,7 @@ def open_checkpoint(path: PathOrFile) -> CheckpointReader:
 
     No stored source runs.
     """
-    opened = open_any(path)
-    return opened if isinstance(opened, CheckpointReader) else variables_reader(opened)
+    return as_reader(open_any(path))
 
 
 def open_any(path: PathOrFile, trust: bool = False) -> CheckpointReader | StoredFile:
@@ -44,15 +43,24 @@ def _describes_networks(reader: CheckpointReader) -> bool:
     return isinstance(reader, SafetensorsReader) and "torchtfutil.version" in reader.metadata
 
 
-def variables_reader(file: StoredFile) -> CheckpointReader:
+def holds_networks(file: StoredFile) -> bool:
+    return any(reading.find(file.content, StoredNetwork))
+
+
+def as_reader(file: CheckpointReader | StoredFile) -> CheckpointReader:
     """A lone network's variables have their local names; several networks add their own."""
+    if isinstance(file, CheckpointReader):
+        return file
     try:
-        arrays = list(_network_arrays(file)) or list(named_arrays(file.content))
-        if not any(name for name, _ in arrays):
-            raise Error(f"{file.title} holds no named variables. Check that it is the right file.")
-        return MemoryReader(file.title, "pickle" if file.is_pickle else "saved file", arrays)
+        arrays = list(_network_arrays(file) if holds_networks(file) else named_arrays(file.content))
     except Damage as damage:
         raise damage.as_error(file.title) from damage
+    if not holds_networks(file) and not any(name and array.ndim for name, array in arrays):
+        raise Error(
+            f"{file.title} holds a {type(file.content).__name__} with no network and no named "
+            "arrays in it. Check that this is the file you meant."
+        )
+    return MemoryReader(file.title, "pickle" if file.is_pickle else "saved file", arrays)
 
 
 def _network_arrays(file: StoredFile) -> Iterator[tuple[str, np.ndarray]]:

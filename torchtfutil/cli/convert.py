@@ -1,32 +1,100 @@
 """`torchtfutil convert`."""
 
+import os
+import re
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import typer
+from rich import progress
+from rich.console import Console
 from rich.filesize import decimal
 
+from torchtfutil.checkpoints import opening
 from torchtfutil.cli import options
-from torchtfutil.errors import Error
-from torchtfutil.network.layers import printable
+from torchtfutil.compat.checkpoints import naming, writing
+from torchtfutil.compat.checkpoints.reader import CheckpointReader
+from torchtfutil.errors import Error, counted, listing, printable, warn
 from torchtfutil.network.network import Network
 from torchtfutil.storage import reading
-from torchtfutil.storage.loading import load
+from torchtfutil.storage.loading import Loader
 from torchtfutil.storage.safetensors_file import save
+
+_OUTPUT_ENDING = re.compile(r"\.((?i:safetensors|npz)|index|ckpt(-\d+)?)$")
 
 
 def convert(
-    file: options.File,
-    out: Annotated[Path, typer.Argument(help="The file to write.", metavar="OUT.safetensors")],
+    file: options.FileOrCheckpoint,
+    out: Annotated[
+        Path, typer.Argument(help="Ends in .safetensors, .npz or .ckpt.", metavar="OUT")
+    ],
+    drop_training: Annotated[
+        bool,
+        typer.Option("--drop-training", help="Leave out optimizers' slots and step counters."),
+    ] = False,
+    variables_only: Annotated[
+        bool,
+        typer.Option("--variables-only", help="Write a pickle's variables, and run no source."),
+    ] = False,
     trust: options.Trust = False,
     source_path: options.SourcePath = None,
 ) -> None:
-    """Convert a pickle to a safetensors file, which holds all that the pickle does."""
-    if out.suffix.lower() != ".safetensors":  # swapped arguments would overwrite the pickle
-        raise Error(f"The output, {out}, must end in .safetensors. The input comes first.")
-    if out.exists() and Path(file).exists() and out.samefile(file):
-        raise Error(f"{out} is the input itself. Choose another name for the output.")
-    content = load(file, device="cpu", trust=trust, source_path=source_path)
+    """Convert a pickle to a safetensors file, or variables from one format to another."""
+    out = out.expanduser()
+    if not _OUTPUT_ENDING.search(out.name):  # swapped arguments would overwrite the pickle
+        raise Error(
+            f"The output, {out}, must end in .safetensors, .npz, or .ckpt for a TensorFlow "
+            "checkpoint. The input comes first."
+        )
+    opened = opening.open_any(file, trust)
+    _refuse_own_input(opened.path if isinstance(opened, CheckpointReader) else opened.title, out)
+    if isinstance(opened, reading.StoredFile):
+        keeps_networks = out.suffix.lower() == ".safetensors" and not variables_only
+        if not (keeps_networks and opening.holds_networks(opened)):
+            opened = opening.as_reader(opened)
+        elif drop_training:
+            raise Error("A network needs all its variables. Add --variables-only to drop some.")
+        else:
+            _write_networks(Loader(opened, "cpu", trust, source_path), out)
+            return
+    with opened as reader:
+        _write_variables(reader, str(out), drop_training)
+
+
+def _refuse_own_input(source: str, out: Path) -> None:
+    for ours in (f"{source}.index", source):
+        for theirs in (f"{out}.index", out):
+            if os.path.isfile(ours) and os.path.isfile(theirs) and os.path.samefile(ours, theirs):
+                raise Error(f"{out} is the input itself. Choose another name for the output.")
+
+
+def _write_networks(loader: Loader, out: Path) -> None:
+    content = loader.load_all()
     save(content, out)
     names = ", ".join(network.name for _, network in reading.find(content, Network))
-    print(printable(f"Wrote {names} to {out} ({decimal(out.expanduser().stat().st_size)})."))
+    print(printable(f"Wrote {names} to {out} ({decimal(out.stat().st_size)})."))
+
+
+def _write_variables(reader: CheckpointReader, out: str, drop_training: bool) -> None:
+    dropped = naming.training_only(reader) if drop_training else set()
+    kept = {name: info for name, info in reader.tensors.items() if name not in dropped}
+    if left_out := writing.unwritable(kept, out):
+        described = [f"{name} ({kept.pop(name).dtype_name})" for name in left_out]
+        warn(f"The format of {out} cannot hold these, so they are left out: {listing(described)}.")
+    total = sum(info.nbytes for info in kept.values())
+    console = Console(stderr=True)
+    columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn())
+    with progress.Progress(
+        "Converting", *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=total)
+
+        def fetch(name: str) -> np.ndarray:
+            values = reader[name]
+            bar.advance(task, kept[name].nbytes)
+            return values
+
+        written = writing.write_tensors(out, kept, fetch)
+    note = f" Dropped {len(dropped)} that only training needs." if drop_training else ""
+    print(printable(f"Wrote {counted(len(kept), 'tensor')} ({decimal(total)}) to {written}.{note}"))

@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import stat
 import sys
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -9,20 +11,23 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from torchtfutil.arrays import dtype_name
-from torchtfutil.cli import options
+from torchtfutil.arrays import dtype_name, view_as_numpy
+from torchtfutil.checkpoints import opening
+from torchtfutil.cli import options, variable_tables
+from torchtfutil.compat.checkpoints.reader import CheckpointReader, TensorInfo
 from torchtfutil.compat.pickles.unpickler import StoredNetwork
-from torchtfutil.errors import Error
+from torchtfutil.errors import Error, printable
 from torchtfutil.network.body import Template
-from torchtfutil.network.layers import layer_rows, printable
+from torchtfutil.network.layers import layer_rows
 from torchtfutil.network.network import Network
 from torchtfutil.network.state import field
 from torchtfutil.storage import reading
-from torchtfutil.storage.loading import load
+from torchtfutil.storage.loading import Loader
+from torchtfutil.storage.reading import StoredFile
 
 
 def inspect(
-    file: options.File,
+    file: options.FileOrCheckpoint,
     source: Annotated[
         bool, typer.Option("--source", help="Print the stored source instead, without running it.")
     ] = False,
@@ -30,32 +35,94 @@ def inspect(
     trust: options.Trust = False,
     source_path: options.SourcePath = None,
 ) -> None:
-    """Show a file's networks: their shapes, arguments and layers."""
+    """Show a file's networks with their shapes, arguments and layers, or a checkpoint's tensors."""
+    opened = opening.open_any(file, trust)
     if source:
-        _print_sources(reading.read_file(file, trust), as_json)
+        if isinstance(opened, CheckpointReader):
+            raise Error(f"{opened.path} holds variables, but no source text.")
+        _print_sources(opened, as_json)
         return
-    content = load(file, device="cpu", trust=trust, source_path=source_path)
-    networks = list(reading.find(content, Network))
+    if isinstance(opened, StoredFile) and opening.holds_networks(opened):
+        _print_networks(Loader(opened, "cpu", trust, source_path), as_json)
+        return
+    with opening.as_reader(opened) as reader:
+        if as_json:
+            variables = variable_tables.described(reader.tensors)
+            _print_json({"path": reader.path, "format": reader.format, "variables": variables})
+        else:
+            variable_tables.print_checkpoint(reader)
+
+
+def _print_networks(loader: Loader, as_json: bool) -> None:
+    # Loading replaces the records, so they are noted first.
+    records = list(reading.find(loader.file.content, StoredNetwork))
+    try:
+        stored = [{"key": key, **_stored_description(each)} for key, each in records]
+    except Error:
+        stored = None  # an import handler may yet repair it
+    try:
+        networks = list(reading.find(loader.load_all(), Network))
+    except Error as error:
+        if stored is None:
+            raise
+        _print_stored(stored, str(error), as_json)
+        return
     if as_json:
-        described = [{"key": key, **_description(network)} for key, network in networks]
-        print(json.dumps({"networks": described}, indent=2))
+        _print_json({"networks": [{"key": key, **_description(each)} for key, each in networks]})
         return
     for key, network in networks:
-        _print_summary(key, network)
+        templates = (("input", network.input_templates), ("output", network.output_templates))
+        _print_heading(
+            f"[{key}] {network.name}, built by {network._builder.func_name}",
+            [(side, f"{each.name} {each.shape}") for side, listed in templates for each in listed],
+            network.static_kwargs,
+            {name: part.name for name, part in network.components.items()},
+        )
+        network.print_layers()
 
 
-def _print_summary(key: str, network: Network) -> None:
-    kwargs = ", ".join(f"{name}={value!r}" for name, value in network.static_kwargs.items())
-    parts = ", ".join(f"{name} ({part.name})" for name, part in network.components.items())
-    lines = [
-        f"[{key}] {network.name}, built by {network._builder.func_name}",
-        *(f"  input       {each.name} {each.shape}" for each in network.input_templates),
-        *(f"  output      {each.name} {each.shape}" for each in network.output_templates),
-        f"  kwargs      {kwargs or 'none'}",
-        *([f"  components  {parts}"] if parts else []),
-    ]
-    print(printable("\n".join(lines)))
-    network.print_layers()
+def _print_stored(networks: list[dict[str, Any]], reason: str, as_json: bool) -> None:
+    if as_json:
+        _print_json({"networks": networks, "error": reason})
+        return
+    for each in networks:
+        title = f"[{each['key']}] {each['name']}, built by {each['function']}"
+        parts = {name: part["name"] for name, part in each["components"].items()}
+        _print_heading(title, [], each["static_kwargs"], parts)
+        print()
+        variable_tables.print_variables(each["variables"])
+        print()
+    print(f"That is what the file stores. Its layers are unknown, as it could not be run: {reason}")
+
+
+def _print_heading(
+    title: str, rows: list[tuple[str, str]], kwargs: dict[str, Any], parts: dict[str, str]
+) -> None:
+    rows = [*rows, ("kwargs", ", ".join(f"{k}={v!r}" for k, v in kwargs.items()) or "none")]
+    if parts:
+        rows.append(("components", ", ".join(f"{key} ({name})" for key, name in parts.items())))
+    print(printable(title))
+    for label, text in rows:
+        print(f"  {label:12}{printable(text)}")
+
+
+def _print_json(content: dict[str, Any]) -> None:
+    print(json.dumps(content, indent=2))  # which escapes all but plain ASCII
+
+
+def _stored_description(stored: StoredNetwork) -> dict[str, Any]:
+    state = reading.state_of(stored)
+    arrays = {k: view_as_numpy(v) for k, v in opening.stored_variables(stored).items()}
+    tensors = {name: TensorInfo(array.shape, array.dtype) for name, array in arrays.items()}
+    function = state.get("build_func_name") or getattr(state.get("torch_builder"), "name", None)
+    parts = field(state, "components", dict, optional=True)
+    return {
+        "name": opening.name_of(stored),
+        "function": str(function or "an unnamed function"),
+        "static_kwargs": _plain(field(state, "static_kwargs", dict)),
+        "variables": variable_tables.described(tensors),
+        "components": {str(key): _stored_description(part) for key, part in parts.items()},
+    }
 
 
 def _description(network: Network) -> dict[str, Any]:
@@ -92,7 +159,7 @@ def _plain(value: Any) -> Any:
     return value if is_finite or isinstance(value, int | str | None) else repr(value)
 
 
-def _print_sources(file: reading.StoredFile, as_json: bool) -> None:
+def _print_sources(file: StoredFile, as_json: bool) -> None:
     users: dict[str, list[str]] = {}
     for _, stored in reading.find(file.content, StoredNetwork):
         for user, text in _sources(stored):
@@ -102,16 +169,23 @@ def _print_sources(file: reading.StoredFile, as_json: bool) -> None:
         raise Error(f"{file.title} holds no source text.")
     if as_json:
         listed = [{"used_by": names, "text": text} for text, names in users.items()]
-        print(json.dumps({"sources": listed}, indent=2))
+        _print_json({"sources": listed})
         return
     for text, names in users.items():
         # A lone source gets no heading, so that its line numbers are those of error messages.
         if len(users) > 1:
-            text = f"# ===== {', '.join(names)} =====\n{text}\n"
-        if sys.stdout.isatty():
-            text = printable(text.replace("\r\n", "\n"))
+            text = f"# ===== {printable(', '.join(names))} =====\n{text}\n"
+        if not _writes_to_file():  # a pipe may end at a terminal
+            text = "\r\n".join(printable(part, keep="\n\t") for part in text.split("\r\n"))
         sys.stdout.buffer.write(text.encode("utf-8", "backslashreplace"))
     sys.stdout.buffer.flush()
+
+
+def _writes_to_file() -> bool:
+    try:
+        return stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode)
+    except OSError:
+        return False
 
 
 def _sources(stored: StoredNetwork) -> Iterator[tuple[str, str]]:

@@ -6,6 +6,13 @@ from typing import Annotated
 import typer
 
 File = Annotated[str, typer.Argument(help="A legacy pickle or a converted file.", metavar="FILE")]
+FileOrCheckpoint = Annotated[
+    str,
+    typer.Argument(
+        help="A pickle, a converted file, or a checkpoint by prefix, file or folder.",
+        metavar="FILE",
+    ),
+]
 OutFolder = Annotated[Path, typer.Option("--out", help="The folder to write to.", metavar="DIR")]
 Trust = Annotated[
     bool, typer.Option("--trust", help="Lift the guard: let the file's code do anything.")

@@ -63,17 +63,25 @@ def copy_by_name(
     if wrong := misfits(target, source, target_name, source_name):
         problems.append(listing(wrong, 4))
     if problems:
-        raise Error(
-            f"The variables of {source_name} do not fit {target_name}: {'; '.join(problems)}. "
-            "Nothing was copied."
-        )
+        raise mismatch_error(problems, target_name, source_name)
     assign((name, target[name], source[name]) for name in report.copied)
+    warn_of_missing(report, target_name, source_name)
+    return report
+
+
+def mismatch_error(problems: list[str], target_name: str, source_name: str) -> Error:
+    return Error(
+        f"The variables of {source_name} do not fit {target_name}: {'; '.join(problems)}. "
+        "Nothing was copied."
+    )
+
+
+def warn_of_missing(report: CopyReport, target_name: str, source_name: str) -> None:
     if report.missing:
         warn(
             f"{source_name} has no value for {counted(len(report.missing), 'variable')} of "
             f"{target_name}, left as before or as initialised: {listing(report.missing)}."
         )
-    return report
 
 
 def moving_average(

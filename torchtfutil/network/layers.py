@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from torchtfutil import errors
 from torchtfutil.network.body import Layer, Template
 
 
@@ -62,14 +63,14 @@ def layer_rows(layers: Iterable[Layer], variables: Mapping[str, torch.Tensor]) -
 
 def print_table(title: str, rows: list[Row], hide_layers_with_no_params: bool) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    table.add_column(Text(printable(title)))
+    table.add_column(Text(errors.printable(title)))
     table.add_column("Params", justify="right")
     table.add_column("OutputShape")
     table.add_column("WeightShape")
     for name, params, output_shape, weight_shape in rows:
         if params or not hide_layers_with_no_params:
-            cells = (printable(name), params or "-", _shown(output_shape), _shown(weight_shape))
-            table.add_row(*(Text(str(cell)) for cell in cells))
+            cells = (name, params or "-", _shown(output_shape), _shown(weight_shape))
+            table.add_row(*(Text(errors.printable(str(cell))) for cell in cells))
     table.add_row("Total", str(sum(row.params for row in rows)))
     console = Console(width=10_000, force_jupyter=False)  # wide, so that no name is cut short
     console.print()
@@ -78,8 +79,8 @@ def print_table(title: str, rows: list[Row], hide_layers_with_no_params: bool) -
 
 
 def printable(text: str) -> str:
-    """Text from a file, with the control characters that could steer a terminal spelt out."""
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+    """For a message of several lines."""
+    return errors.printable(text, keep="\n\t")
 
 
 def _shown(shape: Iterable[int | None] | None) -> str:

@@ -1,50 +1,82 @@
 """`restore`: stored values into a network that exists already."""
 
-import torch
+from typing import Literal
+
 from torch import nn
 
+from torchtfutil.arrays import view_as_numpy
+from torchtfutil.checkpoints import opening
+from torchtfutil.checkpoints.filling import LAYOUTS, Filling, target_name
+from torchtfutil.checkpoints.mapping import NameMapping
+from torchtfutil.checkpoints.pairing import AVERAGE, RestoreReport
+from torchtfutil.compat.checkpoints.numpy_files import MemoryReader
+from torchtfutil.compat.checkpoints.reader import CheckpointReader
 from torchtfutil.compat.pickles.unpickler import StoredNetwork
 from torchtfutil.errors import Error
-from torchtfutil.network import copying, state
-from torchtfutil.network.module_body import module_variables
 from torchtfutil.network.network import Network
 from torchtfutil.storage import reading
 from torchtfutil.storage.reading import PathOrFile, StoredFile
+from torchtfutil.training.optimizer import Optimizer
 
 
 def restore(
     target: Network | nn.Module,
     path: PathOrFile,
     *,
+    mapping: NameMapping = None,
     strict: bool = True,
     network: str | int | None = None,
-) -> copying.CopyReport:
-    """Fill `target` by variable name from a saved file or a pickle, running none of its code.
+    ema: bool | str = False,
+    optimizer: Optimizer | None = None,
+    layout: Literal["tensorflow", "torch"] | None = None,
+) -> RestoreReport:
+    """Fill `target` from a checkpoint, a saved file or a pickle, running none of its code.
 
-    From a file of several networks, `network` picks one by index, key or name; the default is
-    the one with the target's name.
+    Torch's layers get TensorFlow's names and layouts converted. Nothing changes unless all fits.
+
+    - `mapping` leads from stored names to the target's: a dict of names or scopes, a list of
+      `(pattern, replacement)` rules, or a function. `None` as a result leaves a variable out.
+    - `strict` makes a leftover on either side an error, unless only training needs it.
+    - `network` picks one of a file's networks by index, key or name (the default is the target's
+      name), or a scope of a checkpoint.
+    - `ema` prefers `NAME/ExponentialMovingAverage` to `NAME`; text gives another suffix.
+    - `optimizer` receives the stored Adam or Momentum slots.
+    - `layout` says whose layout the kernels have, where their names would mislead.
     """
     if not isinstance(target, Network | nn.Module):
         raise Error(f"restore fills a Network or an nn.Module, not a {type(target).__name__}.")
-    return restore_from(target, reading.read_file(path, trust=False), strict, network)
+    if layout not in LAYOUTS:
+        raise Error(f"layout must be 'tensorflow' or 'torch', not {layout!r}.")
+    opened, scope, own_layout = opening.open_any(path), "", None
+    if isinstance(opened, StoredFile) and not opening.holds_networks(opened):
+        opened = opening.as_reader(opened)
+    if isinstance(opened, StoredFile):
+        opened, own_layout = _one_network(opened, target, network)
+    elif network is not None:
+        scope = str(network).rstrip("/")
+    average = ema if isinstance(ema, str) else AVERAGE if ema else None
+    with opened as reader:
+        options = {"layout": layout or own_layout, "average": average}
+        filling = Filling(target, reader, mapping=mapping, scope=scope, **options)
+        return filling.run(strict, optimizer)
 
 
 def restore_from(
     target: Network | nn.Module, file: StoredFile, strict: bool, network: str | int | None
-) -> copying.CopyReport:
+) -> RestoreReport:
+    reader, layout = _one_network(file, target, network)
+    return Filling(target, reader, layout=layout).run(strict)
+
+
+def _one_network(
+    file: StoredFile, target: Network | nn.Module, network: str | int | None
+) -> tuple[CheckpointReader, str]:
+    """Its variables, and their layout."""
     stored = dict(reading.find(file.content, StoredNetwork))
-    names = {k: state.field(reading.state_of(each), "name", str) for k, each in stored.items()}
-    name = target.name if isinstance(target, Network) else type(target).__name__
+    names = {label: opening.name_of(each) for label, each in stored.items()}
     if network is None:
-        network = next(iter(stored)) if len(stored) == 1 else name
-    label = reading.choose(names, str(network), file.title, "network=")
-    variables = target.vars if isinstance(target, Network) else module_variables(target)
-    return copying.copy_by_name(variables, _variables(stored[label]), name, file.title, strict)
-
-
-def _variables(stored: StoredNetwork) -> dict[str, torch.Tensor]:
-    values = state.stored_variables(reading.state_of(stored))
-    for part in reading.components_of(stored):
-        prefix = state.field(reading.state_of(part), "name", str)
-        values |= {f"{prefix}/{name}": value for name, value in _variables(part).items()}
-    return values
+        network = next(iter(stored)) if len(stored) == 1 else target_name(target)
+    chosen = stored[reading.choose(names, str(network), file.title, "network=")]
+    arrays = [(k, view_as_numpy(v)) for k, v in opening.stored_variables(chosen).items()]
+    layout = "torch" if "torch_builder" in reading.state_of(chosen) else "tensorflow"
+    return MemoryReader(file.title, "network", arrays), layout

@@ -15,6 +15,7 @@ from torchtfutil.network.probing import check_arguments
 from torchtfutil.session import current_value, get_default_session
 from torchtfutil.summaries import autosummary
 from torchtfutil.training import gradients
+from torchtfutil.training.carried_slots import CarriedSlots
 from torchtfutil.training.gradients import Tensors
 from torchtfutil.training.loss_scale import LossScale, at_least_float32
 from torchtfutil.training.replicas import Replicas, poisoned_state
@@ -67,6 +68,7 @@ class Optimizer:
         self._inner: torch.optim.Optimizer | None = None
         self._replicas: Replicas | None = None
         self._pending_state: dict[str, Any] | None = None
+        self._carried: CarriedSlots | None = None
         self._sums: Tensors = []
         self._count = 0
         self._skips_in_a_row = 0
@@ -129,7 +131,7 @@ class Optimizer:
 
     def reset_optimizer_state(self) -> None:
         """Forget the slots, such as Adam's moments. The loss scale stays."""
-        self._inner = self._pending_state = None
+        self._inner = self._pending_state = self._carried = None
 
     def get_loss_scaling_var(self, device: Any = None) -> torch.Tensor | None:
         """The live log2 of the loss scale, or `None` without scaling. One serves every device."""
@@ -151,6 +153,8 @@ class Optimizer:
             "slots": {} if self._inner is None else self._inner.state_dict()["state"],
             "masters": {i: master for i, (_, master) in self._narrow().items()},
         }
+        if self._carried is not None:
+            state = {**state, **self._carried.state(self._variables)}
         log2 = self._scale.log2.item() if self.use_loss_scaling else None
         return {**copy.deepcopy(state), "loss_scaling_log2": log2}
 
@@ -165,9 +169,20 @@ class Optimizer:
             own = self.optimizer_class.__name__
             raise Error(f"{self.name} uses {own}, but the state comes from {state['rule']}.")
         self._check_shapes(state, self._variables)
-        self._inner, self._pending_state = None, copy.deepcopy(dict(state))
+        self.reset_optimizer_state()
+        self._pending_state = copy.deepcopy(dict(state))
         if self.use_loss_scaling and state["loss_scaling_log2"] is not None:
             self._scale.log2.fill_(state["loss_scaling_log2"])
+
+    def _take_slots(
+        self, slots: list[tuple[torch.Tensor, dict[str, torch.Tensor]]], shared: dict[str, float]
+    ) -> None:
+        """From a checkpoint. They join those of other networks that were restored just before."""
+        carried = CarriedSlots(self.name, slots, shared, self._carried)
+        if self._variables:
+            carried.require_some(self._variables)
+        self.reset_optimizer_state()
+        self._carried = carried
 
     def _accept(self, given: Any) -> None:
         named = gradients.named_variables(given, self.name)
@@ -187,6 +202,8 @@ class Optimizer:
         if any(each.is_complex() or not each.is_leaf for each in variables):
             raise Error(f"{self.name} trains real leaf tensors, not complex or computed ones.")
         self._check_shapes(self._pending_state, variables)
+        if self._carried is not None:
+            self._carried.require_some(variables)
         self._variables, self._owner = variables, given if isinstance(given, nn.Module) else None
         self._masters = [
             each if each.itemsize >= 4 else each.detach().float() for each in variables
@@ -230,6 +247,9 @@ class Optimizer:
     def _new_inner(self, rate: float) -> torch.optim.Optimizer:
         # Some torch classes refuse a rate of 0, which a warm-up starts with; each step sets it.
         inner = self.optimizer_class(self._masters, lr=rate or 1e-3, **self.optimizer_kwargs)  # type: ignore[call-arg]
+        if self._carried is not None:
+            self._carried.warn_of_missing(self._variables)
+            self._pending_state, self._carried = self.state_dict(), None
         if state := self._pending_state:
             if state["slots"]:
                 inner.load_state_dict({**inner.state_dict(), "state": state["slots"]})
