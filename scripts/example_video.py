@@ -73,7 +73,7 @@ def main(log_dir, steps=1500):
                 results.append(tower(clips))
         losses = [each["loss"] for each in results]
         gradients = video.compute_averaged_gradients(optimizer, losses, var_list=net.trainables)
-        video.apply_gradients(optimizer, gradients)
+        video.apply_gradients(optimizer, gradients, net.trainables)
         if step % max(steps // 10, 1) == 0:
             with torch.no_grad(), towers.TowerContext("eval", is_training=False):
                 tower(held_out)

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torchtfutil import modes
 from torchtfutil.errors import Error
 from torchtfutil.names import join_path
 from torchtfutil.variable_store import VariableStore
@@ -40,6 +41,13 @@ _current: ContextVar[VariableScope] = ContextVar("scope", default=_OUTERMOST)
 
 def get_variable_scope() -> VariableScope:
     return _current.get()
+
+
+def scoped_name(name: str) -> str:
+    """The full name of a tensor or a summary. A network's scopes start afresh, within the tower."""
+    scope, run = _current.get(), modes.tower.get()
+    tower = run.context.ns_name if run and scope._store is not None else ""
+    return join_path(tower, scope.name_scope, name)
 
 
 def variable_scope(

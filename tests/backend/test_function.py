@@ -95,6 +95,9 @@ def test_training_mode_lasts_for_the_call():
         assert (output.shape, mode.tolist()) == ((4, 2), [training] * 2)
         assert net.get_var("norm.num_batches_tracked") == batches
     assert not K.is_training()
+    dropout = torch.nn.Dropout(1.0)
+    assert K.Function(X, dropout, training=False)(randn(1, 3)).all()
+    assert not K.Function(X, dropout)(randn(1, 3)).any()
 
 
 def test_an_update_may_train():

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import assert_same_variables, legacy_pickle, op_source, read_events
+from support import assert_same_variables, legacy_pickle, load_source, op_source, read_events
 from torch_networks import Classifier, nested
 
 import torchtfutil as tfutil
@@ -62,7 +62,7 @@ def upstream(op):
 def test_graphs_are_whole_and_ordered(name, request, tmp_path):
     if func := {"module": Classifier, "function": nested}.get(name):
         net = tfutil.Network("T", func, input_shapes=[[None, 3]])
-    else:  # with components, a custom gradient, assignments and branches
+    else:  # with components, a custom gradient, and assignments
         net = request.getfixturevalue(name)
     ops = K.get_all_operations(graph=net, sort=True)
     assert [K.get_operationID(op) for op in ops] == list(range(len(ops)))
@@ -78,6 +78,19 @@ def test_graphs_are_whole_and_ordered(name, request, tmp_path):
     assert [(x.name, x.op) for x in nodes] == [(op.name, op.type) for op in ops]
     assert {x.lstrip("^") for node in nodes for x in node.input} <= {op.name for op in ops}
     assert len({op.name for op in ops}) == len(ops)
+
+
+def test_branches_and_loops_are_part_of_the_graph():
+    net = load_source("""
+y = tf.cond(tf.reduce_sum(x) > 0, lambda: tf.sin(x), lambda: tf.cos(x), name="either")
+_, y = tf.while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, tf.exp(y)), [tf.constant(0), y])
+return tf.identity(y, name="out")
+""")
+    ops = K.get_all_operations(graph=net)
+    (merge,) = K.get_all_operations("Merge", graph=net)
+    assert [x.type for x in merge.inputs] == ["Sin", "Cos", "Greater"]
+    assert {"N/x", merge.name, *names(otype="Exp", graph=net)} <= upstream(ops[-1])
+    assert {"Exp", "Less"} <= {op.type for op in ops}
 
 
 def test_a_torch_graph_is_captured_without_a_trace_left():

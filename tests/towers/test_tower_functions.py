@@ -59,6 +59,17 @@ def test_handles_find_the_outputs_and_variables_of_networks():
     assert function.towers[0]["P/Head/bias:0"] is net.vars["Head/bias"]
 
 
+def test_names_inside_a_network_belong_to_the_tower():
+    net = tfutil.Network(
+        "N", lambda x: 2 * towers.identity(x + 1, "inner"), input_shapes=[[None, 3]]
+    )
+    function = TowerFunc(net, SIGNATURE)
+    for index in range(2):
+        with TrainTowerContext(f"tower{index}", index=index, total=2):
+            function(torch.full([1, 3], float(index)))
+    assert [handle["inner"][0, 0] for handle in function.towers] == [1, 2]
+
+
 def test_steps_pile_up_neither_handles_nor_graphs():
     references = []
 

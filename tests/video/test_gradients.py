@@ -43,6 +43,17 @@ def test_averaged_gradients_and_their_step_equal_tensorflows(kind):
     assert all(each.grad is None for each in ours)
 
 
+def test_an_optimizer_can_train_variables_that_join_later_but_never_inputs():
+    w, late = (tfutil.get_variable(name, initializer=0.0) for name in ("w", "late"))
+    opt, x = tfutil.Optimizer("T", torch.optim.SGD, 1), torch.ones((), requires_grad=True)
+    assert [id(v) for _, v in video.compute_averaged_gradients(opt, [w * x])] == [id(w)]
+    for loss in (w + 0, w + late):
+        video.apply_gradients(opt, video.compute_averaged_gradients(opt, [loss]), [w, late])
+    assert (w.item(), late.item()) == (-2, -1)
+    with pytest.raises(tfutil.Error, match="1 variable that opt does not train"):
+        video.apply_gradients(opt, [(x, x)])
+
+
 def test_allreduce_gives_each_tower_its_own_copy():
     grad_list = [[(torch.full([2], k), f"a{k}"), (torch.tensor(-k), f"b{k}")] for k in (1.0, 2.0)]
     grads, variables = video.split_grad_list(grad_list)
@@ -58,8 +69,8 @@ def test_allreduce_gives_each_tower_its_own_copy():
 
 def test_allreduce_spans_ranks_with_unequal_towers(tmp_path):
     script = """
-    import torch, torchtfutil as tfutil
-    from torchtfutil import video
+    import sys, torch, torchtfutil as tfutil
+    from torchtfutil import backend, video
 
     tfutil.init_tf({"device": "cpu"})
     values = [[1.0], [2.0, 6.0]][tfutil.get_rank()]
@@ -68,13 +79,20 @@ def test_allreduce_spans_ranks_with_unequal_towers(tmp_path):
         found = [[g.tolist() for g in tower] for tower in video.allreduce_grads(grads, average)]
         assert found == [[[expected] * 2, -expected]] * len(values), found
     assert grads[0][0][0] == values[0]
+    video.add_summaries({"clip": torch.rand(1, 2, 2, 2, 3)})
+    video.add_plot_summaries({"curve": [0.5]})
+    tfutil.save_summaries(tfutil.create_summary_writer(sys.argv[1]))
+    backend.save_graph(sys.argv[1], tfutil.Network("N", torch.nn.ReLU, input_shapes=[[1]]))
+    assert "tensorflow" not in sys.modules
     try:
         video.allreduce_grads([[torch.ones(len(values))]], True)
     except tfutil.Error as error:
         print(error)
     """
     (tmp_path / "ranks.py").write_text(textwrap.dedent(script))
-    assert finish(launch(2, tmp_path / "ranks.py")).count("must hold alike gradients") == 2
+    assert (
+        finish(launch(2, tmp_path / "ranks.py", tmp_path)).count("must hold alike gradients") == 2
+    )
 
 
 def test_reduce_tensors():

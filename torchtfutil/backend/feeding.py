@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,8 @@ from torchtfutil.arrays import as_tensor
 from torchtfutil.backend.state import Assignment
 from torchtfutil.errors import Error, listing
 from torchtfutil.network.network import Network
-from torchtfutil.session import get_default_session
+from torchtfutil.network.probing import in_mode
+from torchtfutil.session import current_mode, get_default_session
 from torchtfutil.specs import TensorSpec
 from torchtfutil.structures import leaves, map_leaves
 from torchtfutil.variables import assign
@@ -96,7 +97,9 @@ class Step:
         if id(function) not in self._results:
             args, kwargs = bind(function, self._feeds, self._positional)
             named = {name: self._feeds[name] for name in kwargs}
-            self._results[id(function)] = function(*(self._feeds[x] for x in args), **named)
+            mode = current_mode() if isinstance(function, torch.nn.Module) else None
+            with nullcontext() if mode is None else in_mode(function, mode):
+                self._results[id(function)] = function(*(self._feeds[x] for x in args), **named)
         return self._results[id(function)]
 
 

@@ -32,8 +32,17 @@ class TowerTensorHandle:
         self._named_inputs = {
             x.name: y for x, y in zip(input_signature or (), inputs, strict=False)
         }
-        self.inputs = self.input = inputs
-        self.outputs = self.output = outputs
+        self._inputs, self._outputs = inputs, outputs
+
+    @property
+    def inputs(self) -> Sequence[Any]:
+        return self._inputs
+
+    @property
+    def outputs(self) -> Any:
+        return self._outputs
+
+    input, output = inputs, outputs  # older spellings
 
     @property
     def vs_name(self) -> str:

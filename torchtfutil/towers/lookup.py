@@ -7,8 +7,7 @@ import torch
 from torchtfutil.arrays import as_tensor
 from torchtfutil.collection_store import GraphKeys
 from torchtfutil.errors import Error
-from torchtfutil.names import join_path
-from torchtfutil.scopes import get_variable_scope
+from torchtfutil.scopes import scoped_name
 from torchtfutil.session import Session, get_default_session
 
 VARIABLE_KEYS = (GraphKeys.GLOBAL_VARIABLES, GraphKeys.TRAINABLE_VARIABLES)
@@ -21,7 +20,7 @@ class NotFound(Error, KeyError):
 def identity(input: Any, name: str = "Identity") -> torch.Tensor:
     """Name a tensor within the current name scope, and return it. The latest keeps the name."""
     tensor = as_tensor(input, "input")
-    path = join_path(get_variable_scope().name_scope, plain_name(name))
+    path = scoped_name(plain_name(name))
     get_default_session()._collections.name_tensor(path, tensor)
     return tensor
 

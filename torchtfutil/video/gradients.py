@@ -44,7 +44,7 @@ def _gradients(
     if unknown := [name for name in options if name not in _WITHOUT_EFFECT]:
         raise Error(f"compute_averaged_gradients takes var_list and grad_loss, not {unknown[0]}.")
     if var_list is None:
-        variables = _trained_by(opt) or history.variables_behind(loss)
+        variables = _trained_by(opt) or _trainables_behind(loss)
     else:
         variables = distinct(named_variables(var_list, "var_list").values())
     variables = [each for each in variables if each.requires_grad]
@@ -59,18 +59,30 @@ def _gradients(
     return [(opt.undo_loss_scaling(g), v) for g, v in pairs] if scales else pairs
 
 
-def apply_gradients(opt: Any, grads_and_vars: Any) -> bool:
+def _trainables_behind(loss: torch.Tensor) -> Tensors:
+    """An input may require gradients too, for a penalty."""
+    found = history.variables_behind(loss)
+    return [each for each in found if isinstance(each, torch.nn.Parameter)] or found
+
+
+def apply_gradients(opt: Any, grads_and_vars: Any, var_list: Any = None) -> bool:
     """Step along these gradients now. False if an `Optimizer` skipped the step.
 
-    An `Optimizer` first averages them over the ranks, so every rank must call this.
+    An `Optimizer` first averages them over the ranks, so every rank must call this. It trains
+    one set of variables: `var_list`, or else those that have a gradient in its first step.
     """
     _check_optimizer(opt)
     given = {v: g for g, v in _pairs(grads_and_vars, "grads_and_vars") if g is not None}
     if not given:
         raise Error("grads_and_vars holds no gradient. Check that the loss uses the variables.")
     trained = _trained_by(opt) or list(given)
+    if var_list is not None and isinstance(opt, Optimizer):
+        trained = distinct(named_variables(var_list, "var_list").values())
     if strangers := set(given).difference(trained):
-        raise Error(f"grads_and_vars has {counted(len(strangers), 'variable')} that opt lacks.")
+        raise Error(
+            f"grads_and_vars has {counted(len(strangers), 'variable')} that opt does not train. "
+            "Give a torch optimizer all its variables, and an Optimizer var_list= in every step."
+        )
     for variable, gradient in given.items():
         if gradient.shape != variable.shape:
             shapes = f"{list(variable.shape)}, not {list(gradient.shape)}"

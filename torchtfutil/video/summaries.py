@@ -17,7 +17,7 @@ from torchtfutil.arrays import as_tensor, to_numpy
 from torchtfutil.collection_store import GraphKeys
 from torchtfutil.errors import Error
 from torchtfutil.names import join_path
-from torchtfutil.scopes import get_variable_scope
+from torchtfutil.scopes import scoped_name
 from torchtfutil.summaries import Summary, add_summary
 from torchtfutil.video import checks, encoding, pixels
 from torchtfutil.video.encoding import Proto
@@ -126,7 +126,7 @@ def _add(encoders: Encoders, collections: Any, default: Any = None) -> None:
 def _scoped(name: Any) -> str:
     if not isinstance(name, str):
         raise Error(f"name must be text, not {type(name).__name__}.")
-    return join_path(get_variable_scope().name_scope, name)
+    return scoped_name(name)
 
 
 def _entries(values: Any, argument: str, suffix: str = "") -> list[tuple[str, str, Any]]:
