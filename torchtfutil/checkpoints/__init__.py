@@ -10,19 +10,34 @@ from torchtfutil.checkpoints.dictionaries import (
 )
 from torchtfutil.checkpoints.opening import open_checkpoint
 from torchtfutil.checkpoints.pairing import RestoreReport
+from torchtfutil.checkpoints.roles import add_roles, get_roles, restore_variables, save_variables
+from torchtfutil.checkpoints.saver import get_checkpoint_restore_saver
+from torchtfutil.checkpoints.updating import (
+    SessionUpdate,
+    dump_session_params,
+    get_savename_from_varname,
+)
 from torchtfutil.compat.checkpoints.naming import is_training_name
 from torchtfutil.compat.checkpoints.reader import CheckpointReader, TensorInfo
 
 __all__ = [
     "CheckpointReader",
     "RestoreReport",
+    "SessionUpdate",
     "TensorInfo",
+    "add_roles",
+    "dump_session_params",
     "get_all_checkpoints",
     "get_checkpoint_path",
+    "get_checkpoint_restore_saver",
+    "get_roles",
+    "get_savename_from_varname",
     "is_training_name",
     "load_checkpoint_vars",
     "load_chkpt_vars",
     "open_checkpoint",
+    "restore_variables",
     "save_checkpoint_vars",
     "save_chkpt_vars",
+    "save_variables",
 ]

@@ -1,0 +1,135 @@
+"""The interfaces of tensorpack, odin and video_prediction."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from checkpoint_support import assert_identical, tf_load, tf_save, whole
+
+import torchtfutil as tfutil
+from torchtfutil import checkpoints
+from torchtfutil.checkpoints import SessionUpdate
+
+W = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+@pytest.fixture
+def w():
+    return tfutil.get_variable("a/w", initializer=np.zeros_like(W))
+
+
+@pytest.fixture
+def step():
+    return tfutil.get_variable("global_step", initializer=0, trainable=False)
+
+
+def test_names():
+    assert checkpoints.get_savename_from_varname("tower0/a/w", "tower0", "net") == "net/a/w"
+    assert checkpoints.get_savename_from_varname("a/w", "tower0") == "a/w"
+    for name in ("w/Adam_1:0", "w/Momentum", "w/RMSProp", "EMA/cost", "t/EMA/x", "AccumGrad_1"):
+        assert checkpoints.is_training_name(name)
+    for name in ("bn/mean/EMA", "Adam", "w/Adam_2", "Adam/w", "global_step"):
+        assert not checkpoints.is_training_name(name)
+    assert checkpoints.load_chkpt_vars is tfutil.load_checkpoint_vars
+    assert checkpoints.save_chkpt_vars is tfutil.save_checkpoint_vars
+
+
+@pytest.mark.parametrize(
+    ("given", "wanted", "is_cast"),
+    [
+        ("float64", "float16", True),
+        ("float32", "bfloat16", True),
+        ("uint8", "int16", True),
+        ("uint8", "int8", False),
+        ("int64", "int32", False),
+        ("int8", "float32", False),
+        ("bool", "int32", False),
+    ],
+)
+def test_cast_rules(given, wanted, is_cast):
+    args = np.ones(2, given), torch.zeros(2, dtype=getattr(torch, wanted))
+    with pytest.warns(tfutil.NetworkWarning) if is_cast else pytest.raises(tfutil.Error):
+        assert SessionUpdate.relaxed_value_for_var(*args).dtype.name == wanted
+
+
+def test_session_update(fresh_session, w, step):
+    update = SessionUpdate(fresh_session, [w, step]).update
+    with pytest.raises(ValueError, match=r"global_step has shape \[2\]"):
+        update({"a/w:0": W, "global_step": [1, 2]})
+    with pytest.raises(tfutil.Error, match="Did you mean 'a/w:0'"):
+        update({"a/W": W})
+    assert not w.any()
+    with pytest.warns(tfutil.NetworkWarning, match="reshaped"):
+        update({"a/w:0": W.ravel()})
+    with pytest.warns(tfutil.NetworkWarning, match="skipped"):
+        SessionUpdate(None, [w, step], ignore_mismatch=True).update({"a/w": [1], "global_step": 4})
+    assert (w.tolist(), step.item()) == (W.tolist(), 4)
+    with pytest.raises(tfutil.Error, match="has no name"):
+        SessionUpdate(None, [torch.zeros(1)])
+
+
+def test_dump_session_params(tmp_path, w, step, growing):
+    mean = tfutil.get_variable("mean", initializer=1.0, trainable=False)
+    checkpoints.add_roles(mean, "model_variables")
+    checkpoints.dump_session_params(tmp_path / "m.npz")
+    with np.load(tmp_path / "m.npz") as got:
+        assert set(got) == {"a/w:0", "mean:0", *(f"N/{name}:0" for name in growing.vars)}
+        assert got["mean:0"] == 1
+
+
+def test_variables_and_roles_come_back_in_a_new_session(tmp_path, w, step):
+    tfutil.set_vars({w: W, step: 9})
+    checkpoints.add_roles(w, [type("Weight", (), {}), "mine"])
+    prefix = checkpoints.save_variables([w, step], tmp_path / "m")
+    assert_identical(tf_load(prefix), {"a/w": W, "global_step": np.array(9)})
+    roles = ("Weight", "mine", "trainable_variables", "variables")
+    assert pickle.loads((tmp_path / "m.collections").read_bytes()) == [
+        {"a/w:0": roles, "global_step:0": ("variables",)},
+        [("a/w", "float32", [2, 3]), ("global_step", "int64", [])],
+    ]
+    assert not (tmp_path / "checkpoint").exists()
+    with tfutil.create_session({"device": "cpu"}):
+        with tfutil.variable_scope("s"), pytest.raises(tfutil.Error, match="scope 's'"):
+            checkpoints.restore_variables(prefix)
+        checkpoints.restore_variables(prefix)
+        with tfutil.variable_scope("", reuse=True):
+            new, count = map(tfutil.get_variable, ("a/w", "global_step"))
+        assert (new.tolist(), count.item(), count.requires_grad) == (W.tolist(), 9, False)
+        assert checkpoints.get_roles(new) == roles
+
+
+def test_files_in_odins_own_form(tmp_path, w):
+    tf_save(tmp_path / "m", whole({"a/w": W}))
+    with pytest.raises(tfutil.Error, match=r"m\.collections: No such file"):
+        checkpoints.restore_variables(tmp_path / "m")
+    (tmp_path / "m.collections").write_bytes(pickle.dumps([1, 2]))
+    with pytest.raises(tfutil.Error, match="does not list variables"):
+        checkpoints.restore_variables(tmp_path / "m")
+    content = [
+        {"a/w:0": ("Bias", "trainable_variables", "variables")},
+        [("a/w", "float32", [2, 3])],
+    ]
+    (tmp_path / "m.collections").write_bytes(pickle.dumps(content, pickle.HIGHEST_PROTOCOL))
+    checkpoints.restore_variables(tmp_path / "m.collections")
+    assert (w.tolist(), checkpoints.get_roles(w)) == (W.tolist(), content[0]["a/w:0"])
+
+
+def test_restore_saver(tmp_path, w, step, capsys):
+    tfutil.get_variable("fresh", [1])
+    tfutil.save_checkpoint_vars({"old/w": W, "global_step": 7, "spare": 1}, tmp_path / "[m]-7")
+    saver, path = checkpoints.get_checkpoint_restore_saver(
+        tmp_path,
+        skip_global_step=True,
+        restore_to_checkpoint_mapping=lambda name, stored: name[:-2].replace("a/", "old/"),
+    )
+    assert path == str(tmp_path / "[m]-7")
+    assert capsys.readouterr().out.splitlines()[1::2] == ["  fresh", "  spare"]
+    tfutil.run([saver.saver_def.restore_op_name])
+    assert (w.tolist(), step.item()) == (W.tolist(), 0)
+    checkpoints.get_checkpoint_restore_saver(tmp_path, [step])[0].restore(None, path)
+    assert_identical(tf_load(saver.save(None, tmp_path / "new", step)), {"old/w": W})
+    assert (tmp_path / "new-7.index").exists()
+    tfutil.save_checkpoint_vars({"old/w": W.T}, path)
+    with pytest.raises(tfutil.Error, match=r"old/w is \[3, 2\]"):
+        saver.restore(None, path)

@@ -1,0 +1,94 @@
+"""video_prediction's `get_checkpoint_restore_saver`, and the saver that it gives."""
+
+import os
+from collections.abc import Callable, Collection
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchtfutil.arrays import dtype_name
+from torchtfutil.checkpoints import session_variables
+from torchtfutil.checkpoints.dictionaries import get_checkpoint_path, write_values
+from torchtfutil.checkpoints.opening import open_checkpoint
+from torchtfutil.checkpoints.session_variables import Variables
+from torchtfutil.compat.checkpoints.reader import CheckpointReader, without_output_index
+from torchtfutil.errors import Error, listing, printable
+from torchtfutil.network import copying
+from torchtfutil.session import Session, current_value, get_default_session
+from torchtfutil.variables import assign
+
+_STEP = "global_step"
+
+
+def read_matching(
+    variables: Variables, reader: CheckpointReader
+) -> list[tuple[str, torch.Tensor, np.ndarray]]:
+    """Entries for `assign`. As in TensorFlow's Saver, shapes and types must be the same."""
+    stored = reader.tensors
+    wrong = [f"{name} is not stored" for name in variables if name not in stored]
+    wrong += copying.misfits(variables, stored, "the session", reader.path)
+    wrong += [
+        f"{name} is stored as {stored[name].dtype_name}, not {dtype_name(variable.dtype)}"
+        for name, variable in variables.items()
+        if name in stored and stored[name].dtype_name != dtype_name(variable.dtype)
+    ]
+    if wrong:
+        raise copying.mismatch_error([listing(wrong, 4)], "the session", reader.path)
+    return [(name, variable, reader[name]) for name, variable in variables.items()]
+
+
+class Saver:
+    """Variables by their stored names. `sess` is accepted, but the tensors need none."""
+
+    def __init__(self, var_list: Variables, filename: str) -> None:
+        self.var_list = var_list
+        # An op is a callable here, so `sess.run(saver.saver_def.restore_op_name)` restores.
+        self.saver_def = SimpleNamespace(restore_op_name=lambda: self.restore(None, filename))
+
+    def restore(self, sess: Session | None, save_path: str | os.PathLike[str]) -> None:
+        with open_checkpoint(save_path) as reader:
+            assign(read_matching(self.var_list, reader))
+
+    def save(
+        self, sess: Session | None, save_path: str | os.PathLike[str], global_step: Any = None
+    ) -> str:
+        """Returns the prefix. Older checkpoints are kept."""
+        step = "" if global_step is None else f"-{int(current_value(global_step, _STEP))}"
+        return write_values(self.var_list, f"{os.fspath(save_path)}{step}")
+
+
+def get_checkpoint_restore_saver(
+    checkpoint: str | os.PathLike[str],
+    var_list: Any = None,
+    skip_global_step: bool = False,
+    restore_to_checkpoint_mapping: Callable[[str, Collection[str]], str] | None = None,
+) -> tuple[Saver, str]:
+    """A saver of the variables that the checkpoint has, and its path. Prints the leftovers.
+
+    The mapping gets a variable's name, with `:0`, and the stored names. It returns one of those.
+    """
+    path, session = get_checkpoint_path(checkpoint), get_default_session()
+    with open_checkpoint(path) as reader:
+        stored = dict(reader.tensors)
+    given = {} if var_list is None else session_variables.named(var_list, session)
+    rename = restore_to_checkpoint_mapping or (lambda name, _: without_output_index(name))
+    wanted: Variables = {}
+    for name, variable in (given or session_variables.global_variables(session)).items():
+        key = rename(f"{name}:0", stored.keys())
+        if wanted.setdefault(key, variable) is not variable and key in stored:
+            raise Error(f"The mapping gives {key!r} for {name} and for another variable.")
+    if skip_global_step:
+        wanted.pop(_STEP, None)
+        stored.pop(_STEP, None)
+    report = copying.match(wanted, stored)
+    for heading, names in (
+        (f"Not restored, because {path} lacks them:", report.missing),
+        (f"In {path}, but without a variable to fill:", report.unused),
+    ):
+        if names:
+            print(*map(printable, [heading, *sorted(map(str, names))]), sep="\n  ")
+    if not report.copied:
+        raise Error(f"{path} has none of the variables. Pass restore_to_checkpoint_mapping.")
+    return Saver({name: wanted[name] for name in report.copied}, path), path
