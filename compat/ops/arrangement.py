@@ -7,6 +7,7 @@ import torch
 from torchtfutil.compat.ops import types
 from torchtfutil.compat.ops.registry import either, tf
 from torchtfutil.compat.trace import array_kernels, conversion, dtypes, graph, kernels, shapes
+from torchtfutil.compat.trace.allocation import bounded
 from torchtfutil.compat.trace.conversion import as_ints, as_sizes, convert, convert_alike, static
 from torchtfutil.compat.trace.graph import emit
 from torchtfutil.compat.trace.tensor import Tensor
@@ -101,14 +102,18 @@ def tile(input: Any, multiples: Any, name: str | None = None) -> Tensor:
     if len(counts) != x.rank:
         raise ValueError(f"tile needs {x.rank} multiples for shape {x.shape}, got {len(counts)}")
     dims = tuple(shapes.element_count(pair) for pair in zip(x.dims, static(counts), strict=True))
-    return emit("Tile", torch.tile, x, counts, shape=dims, dtype=x.dtype, name=name)
+    with bounded(x.dtype, counts, copies_of=x):
+        return emit("Tile", torch.tile, x, counts, shape=dims, dtype=x.dtype, name=name)
 
 
 @tf("broadcast_to")
 def broadcast_to(input: Any, shape: Any, name: str | None = None) -> Tensor:
     x, sizes = convert(input), as_sizes(shape)
     dims = shapes.merge(static(sizes), shapes.broadcast(x.static_shape, static(sizes)))
-    return emit("BroadcastTo", torch.broadcast_to, x, sizes, shape=dims, dtype=x.dtype, name=name)
+    with bounded(x.dtype, sizes):
+        return emit(
+            "BroadcastTo", torch.broadcast_to, x, sizes, shape=dims, dtype=x.dtype, name=name
+        )
 
 
 @tf("concat")
@@ -189,7 +194,12 @@ def pad(
         function, option = array_kernels.pad_with, convert(constant_values, x.dtype)
     elif mode == "CONSTANT":
         function, option = kernels.pad, conversion.as_number(constant_values)
-    return emit("Pad", function, x, widths, option, shape=dims, dtype=x.dtype, name=name)
+    padded: list[Any] = []
+    if any(conversion.is_from_data(width) for pair in widths for width in pair):
+        axes = zip(conversion.sizes_of(x), widths, strict=True)
+        padded = [conversion.total([size, *pair]) for size, pair in axes]
+    with bounded(x.dtype, padded):
+        return emit("Pad", function, x, widths, option, shape=dims, dtype=x.dtype, name=name)
 
 
 def _total(sizes: Any) -> int | None:

@@ -8,6 +8,7 @@ import numpy as np
 from torchtfutil.compat.ops import arithmetic, arrangement, reductions, types
 from torchtfutil.compat.ops.registry import tf
 from torchtfutil.compat.trace import array_kernels, conversion, dtypes, kernels, shapes, supervisor
+from torchtfutil.compat.trace.allocation import bounded
 from torchtfutil.compat.trace.conversion import as_ints, as_sizes, convert, convert_alike, static
 from torchtfutil.compat.trace.dtypes import as_dtype
 from torchtfutil.compat.trace.graph import CONTEXT, emit
@@ -42,7 +43,8 @@ def fill(dims: Any, value: Any, name: str | None = None) -> Tensor:
     if x.value is None or x.dtype.is_complex:
         return arrangement.broadcast_to(x, dims, name)
     args = (CONTEXT, sizes, x.value.item(), x.dtype.torch)
-    return emit("Fill", kernels.fill, *args, shape=static(sizes), dtype=x.dtype, name=name)
+    with bounded(x.dtype, sizes):
+        return emit("Fill", kernels.fill, *args, shape=static(sizes), dtype=x.dtype, name=name)
 
 
 @tf("zeros")
@@ -86,8 +88,14 @@ def range_(
         length = max(0, math.ceil((span[1] - span[0]) / span[2]))
         if dtype.is_floating and length:
             args[1] = first + (length - 0.5) * step
+    turns = []
+    if any(isinstance(x, Tensor) or conversion.is_from_data(x) for x in args if length is None):
+        low, high, stride = (types.cast(x, dtypes.float64) for x in bounds)
+        estimate = arithmetic.minimum((high - low) / stride, 2.0**62)
+        turns = as_sizes(types.cast(estimate, dtypes.int64))
     args = [CONTEXT, *args, dtype.torch]
-    return emit("range", kernels.arange, *args, shape=(length,), dtype=dtype, name=name)
+    with bounded(dtypes.int64, turns):
+        return emit("range", kernels.arange, *args, shape=(length,), dtype=dtype, name=name)
 
 
 @tf("linspace", "lin_space")
@@ -97,7 +105,8 @@ def linspace(start: Any, stop: Any, num: Any, name: str | None = None) -> Tensor
     if not first.dtype.is_floating:
         raise TypeError(f"linspace needs floating-point bounds, got {first.dtype.name}")
     args = (array_kernels.linspace, first, last, count)
-    return emit("LinSpace", *args, shape=static([count]), dtype=first.dtype, name=name)
+    with bounded(first.dtype, [count]):
+        return emit("LinSpace", *args, shape=static([count]), dtype=first.dtype, name=name)
 
 
 @tf("eye", "linalg.eye")
@@ -171,7 +180,8 @@ def _random(kind: str, shape: Any, scale: Any, offset: Any, dtype: Any, name: An
     if not dtype.is_floating:
         supervisor.unsupported(f"{kind} random numbers of type {dtype.name}")
     args = (CONTEXT, kind, sizes, dtype.torch)
-    x = emit(kind, kernels.random, *args, shape=static(sizes), dtype=dtype, stateful=True)
+    with bounded(dtype, sizes):
+        x = emit(kind, kernels.random, *args, shape=static(sizes), dtype=dtype, stateful=True)
     if all(isinstance(each, int | float) for each in (scale, offset)) and (scale, offset) == (1, 0):
         return types.identity(x, name) if name else x
     return arithmetic.add(x * scale, offset, name)
@@ -218,4 +228,5 @@ def random_uniform(
         return _random("uniform", shape, high - low, low, dtype, name)
     sizes = as_sizes(shape)
     args = (kernels.random_integers, sizes, low, high)
-    return emit("uniform", *args, shape=static(sizes), dtype=dtype, name=name, stateful=True)
+    with bounded(dtypes.int64, sizes):
+        return emit("uniform", *args, shape=static(sizes), dtype=dtype, name=name, stateful=True)

@@ -3,10 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
-from torchtfutil.compat.ops import arithmetic, arrangement, creation
+from torchtfutil.compat.ops import arithmetic, arrangement, creation, reductions
 from torchtfutil.compat.ops.registry import tf
 from torchtfutil.compat.trace import array_kernels, dtypes, shapes, supervisor
-from torchtfutil.compat.trace.conversion import as_axis, as_indices, as_int, convert, convert_alike
+from torchtfutil.compat.trace.allocation import bounded
+from torchtfutil.compat.trace.conversion import (
+    as_axis,
+    as_indices,
+    as_int,
+    as_sizes,
+    convert,
+    convert_alike,
+    static,
+)
 from torchtfutil.compat.trace.graph import emit, emit_many
 from torchtfutil.compat.trace.tensor import Tensor
 
@@ -95,7 +104,9 @@ def repeat(input: Any, repeats: Any, axis: Any = None, name: str | None = None) 
         length = int(counts.value.sum())
     shape = (*x.dims[:axis], length, *x.dims[axis + 1 :])
     args = (array_kernels.repeat, x, times, axis)
-    return emit("Repeat", *args, shape=shape, dtype=x.dtype, name=name)
+    most = as_sizes(reductions.reduce_max(counts)) if counts.value is None else []
+    with bounded(x.dtype, most, copies_of=x):
+        return emit("Repeat", *args, shape=shape, dtype=x.dtype, name=name)
 
 
 @tf("dynamic_partition")
@@ -113,12 +124,12 @@ def dynamic_partition(
 @tf("dynamic_stitch")
 def dynamic_stitch(indices: Any, data: Any, name: str | None = None) -> Tensor:
     indices, parts = [as_indices(each) for each in indices], convert_alike(*data)
-    length = None
-    if all(each.value is not None for each in indices):
-        length = 1 + max((int(i.value.max()) for i in indices if i.value.numel()), default=-1)
-    shape = (length, *parts[0].dims[indices[0].rank :])
+    positions = arrangement.concat([*(arrangement.reshape(i, [-1]) for i in indices), [-1]], 0)
+    length = as_sizes(reductions.reduce_max(positions) + 1)
+    shape = (*static(length), *parts[0].dims[indices[0].rank :])
     args = (array_kernels.stitch, indices, parts)
-    return emit("DynamicStitch", *args, shape=shape, dtype=parts[0].dtype, name=name)
+    with bounded(dtypes.int64, [*length, *(size or 1 for size in shape[1:])]):
+        return emit("DynamicStitch", *args, shape=shape, dtype=parts[0].dtype, name=name)
 
 
 @tf("unravel_index")

@@ -5,6 +5,7 @@ from typing import Any
 from torchtfutil.compat.ops import arithmetic, arrangement, creation, slicing, types
 from torchtfutil.compat.ops.registry import tf
 from torchtfutil.compat.trace import dtypes, random_kernels
+from torchtfutil.compat.trace.allocation import bounded
 from torchtfutil.compat.trace.conversion import as_size, as_sizes, convert, static
 from torchtfutil.compat.trace.graph import emit
 from torchtfutil.compat.trace.tensor import Tensor
@@ -29,7 +30,10 @@ def categorical(
     x, count = convert(logits), as_size(num_samples)
     x.set_shape([None, None])
     shape, args = (x.dims[0], *static([count])), (random_kernels.categorical, x, count)
-    drawn = emit("Multinomial", *args, shape=shape, dtype=dtypes.int64, name=name, stateful=True)
+    with bounded(dtypes.int64, [x.dims[0] or 1, count]):
+        drawn = emit(
+            "Multinomial", *args, shape=shape, dtype=dtypes.int64, name=name, stateful=True
+        )
     return types.cast(drawn, dtype or dtypes.int64)
 
 
@@ -47,7 +51,10 @@ def multinomial(
 def _for_each(op: str, function: Any, parameter: Tensor, shape: Any) -> Tensor:
     sizes = as_sizes(shape)
     dims = (*static(sizes), *parameter.dims)
-    return emit(op, function, parameter, sizes, shape=dims, dtype=parameter.dtype, stateful=True)
+    with bounded(parameter.dtype, sizes, copies_of=parameter):
+        return emit(
+            op, function, parameter, sizes, shape=dims, dtype=parameter.dtype, stateful=True
+        )
 
 
 @tf("random_gamma", "random.gamma")

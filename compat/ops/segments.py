@@ -8,6 +8,7 @@ import torch
 from torchtfutil.compat.ops import arithmetic, arrangement, creation, gathering, reductions, types
 from torchtfutil.compat.ops.registry import tf, tf_math
 from torchtfutil.compat.trace import array_kernels, dtypes
+from torchtfutil.compat.trace.allocation import bounded
 from torchtfutil.compat.trace.conversion import as_indices, as_size, convert, static
 from torchtfutil.compat.trace.graph import emit
 from torchtfutil.compat.trace.tensor import Tensor
@@ -19,7 +20,8 @@ def _reduced(kind: str, x: Tensor, ids: Tensor, count: Any, empty: Any, name: An
     count = as_size(count)
     shape = (*static([count]), *x.dims[ids.rank :])
     args = (array_kernels.reduce_segments, x, ids, count, _TORCH_NAMES[kind], empty)
-    return emit(f"Segment{kind.title()}", *args, shape=shape, dtype=x.dtype, name=name)
+    with bounded(x.dtype, [count, *(size or 1 for size in shape[1:])]):
+        return emit(f"Segment{kind.title()}", *args, shape=shape, dtype=x.dtype, name=name)
 
 
 def _register(kind: str) -> Callable[..., Tensor]:

@@ -8,6 +8,7 @@ import torch
 from torchtfutil.compat.ops import arithmetic, arrangement, creation, reordering, types
 from torchtfutil.compat.ops.registry import tf, tf_math
 from torchtfutil.compat.trace import conversion, dtypes, linalg_kernels
+from torchtfutil.compat.trace.allocation import bounded
 from torchtfutil.compat.trace.conversion import as_ints, as_sizes, convert, convert_alike, static
 from torchtfutil.compat.trace.graph import emit
 from torchtfutil.compat.trace.tensor import Tensor
@@ -49,7 +50,8 @@ def _transform(kind: str, rank: int, x: Tensor, fft_length: Any, name: str | Non
     last = last // 2 + 1 if kind == "rfft" and last is not None else last
     dtype = x.dtype.real_dtype if kind == "irfft" else dtypes.as_dtype(x.dtype.torch.to_complex())
     shape, args = (*x.dims[:-rank], *leading, last), (linalg_kernels.fourier, x, kind, lengths)
-    return emit(kind.upper(), *args, shape=shape, dtype=dtype, name=name)
+    with bounded(dtype, [*(size or 1 for size in x.dims[:-rank]), *lengths]):
+        return emit(kind.upper(), *args, shape=shape, dtype=dtype, name=name)
 
 
 def _register(direction: str, rank: int) -> None:

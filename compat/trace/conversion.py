@@ -73,7 +73,18 @@ def from_sizes(sizes: Sequence[Size], dtype: DType = dtypes.int32, scalar: bool 
 def combine_sizes(function: Callable[[Any, Any], Any], a: Size, b: Size) -> Size:
     if isinstance(a, int) and isinstance(b, int):
         return function(a, b)
-    return graph.current().call(function, a, b)
+    node = graph.current().call(function, a, b)
+    node.meta["from_data"] = is_from_data(a) or is_from_data(b)
+    return node
+
+
+def is_from_data(size: Size) -> bool:
+    """Whether it depends on a tensor's values, and not on shapes alone."""
+    return not isinstance(size, int) and size.meta.get("from_data", False)
+
+
+def total(sizes: Sequence[Size]) -> Size:
+    return functools.reduce(functools.partial(combine_sizes, operator.add), sizes)
 
 
 def product(sizes: Sequence[Size]) -> Size:
@@ -100,7 +111,10 @@ def as_sizes(value: Any) -> list[Size]:
         return list(sizes)
     trace = graph.current()
     unpacked = trace.call(kernels.unpack_sizes, x)
-    return [trace.call(operator.getitem, unpacked, index) for index in range(count)]
+    nodes = [trace.call(operator.getitem, unpacked, index) for index in range(count)]
+    for node in nodes:
+        node.meta["from_data"] = True
+    return list(nodes)
 
 
 def as_size(value: Any) -> Size:

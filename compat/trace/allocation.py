@@ -1,0 +1,32 @@
+"""A run-time bound on tensors whose size comes from the data, so that no trace can know it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from torchtfutil.compat.trace import control_kernels, graph, supervisor
+from torchtfutil.compat.trace.conversion import is_from_data
+from torchtfutil.compat.trace.dtypes import DType
+from torchtfutil.compat.trace.tensor import Size, Tensor
+from torchtfutil.limits import limits
+
+
+@contextmanager
+def bounded(dtype: DType, sizes: Sequence[Size], copies_of: Tensor | None = None) -> Iterator[None]:
+    """Operations in the block first check that the product of `sizes` is not absurd."""
+    if not any(map(is_from_data, sizes)) or supervisor.current().trusted:
+        yield
+        return
+    trace = graph.current()
+    check = trace.call(require_room, dtype.size, sizes, copies_of)
+    check.meta["stateful"] = True
+    with trace.changed(after=(*trace.after, check)):
+        yield
+
+
+def require_room(item_bytes: int, sizes: Sequence[int], copies_of: torch.Tensor | None) -> None:
+    needed = item_bytes * math.prod(sizes) * (1 if copies_of is None else copies_of.numel())
+    if needed > limits.tensor_bytes:
+        control_kernels.refuse(f"a tensor needs {needed:,} bytes", "tensor_bytes")
