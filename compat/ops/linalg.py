@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchtfutil.compat.ops import arithmetic, arrangement, creation, decompositions, types
+from torchtfutil.compat.ops import arithmetic, arrangement, decompositions, types
 from torchtfutil.compat.ops.reductions import reduce_max, reduce_sum
 from torchtfutil.compat.ops.registry import either, tf
 from torchtfutil.compat.trace import conversion, linalg_kernels, shapes, supervisor
@@ -138,46 +138,37 @@ def matrix_diag(
     num_cols: Any = -1,
     padding_value: Any = 0,
 ) -> Tensor:
-    x, k, rows, columns = convert(diagonal), _one_diagonal(k), as_int(num_rows), as_int(num_cols)
-    if (rows, columns) == (-1, -1) and conversion.as_number(padding_value) == 0:
-        side = None if x.dims[-1] is None else x.dims[-1] + abs(k)
-        shape = (*x.dims[:-1], side, side)
-        return emit("diag", torch.diag_embed, x, k, shape=shape, dtype=x.dtype, name=name)
-    size = arrangement.shape_of(x)
-    square = rows == columns == -1
-    sides = [
-        size[-1] + max(abs(k) if square else offset, 0) if given == -1 else given
-        for given, offset in ((rows, -k), (columns, k))
-    ]
-    shape_vector = arrangement.concat([size[:-1], sides], 0)
-    blank = creation.fill(shape_vector, convert(padding_value, x.dtype))
-    return set_diag(blank, x, name, k)
+    _require_main_diagonal(k, as_int(num_rows) == as_int(num_cols) == -1, padding_value)
+    x = convert(diagonal)
+    shape = (*x.dims, x.dims[-1])
+    return emit("diag", torch.diag_embed, x, shape=shape, dtype=x.dtype, name=name)
 
 
 @tf("matrix_diag_part", "linalg.diag_part")
 def matrix_diag_part(
     input: Any, name: str | None = None, k: Any = 0, padding_value: Any = 0
 ) -> Tensor:
-    x, k = convert(input), _one_diagonal(k)
+    _require_main_diagonal(k)
+    x = convert(input)
     *batch, rows, columns = x.dims
-    length = None if rows is None or columns is None else min(rows + min(k, 0), columns - max(k, 0))
-    args = (torch.diagonal, x, k, -2, -1)
+    length = None if rows is None or columns is None else min(rows, columns)
+    args = (torch.diagonal, x, 0, -2, -1)
     return emit("diag_part", *args, shape=(*batch, length), dtype=x.dtype, name=name)
 
 
 @tf("matrix_set_diag", "linalg.set_diag")
 def set_diag(input: Any, diagonal: Any, name: str | None = None, k: Any = 0) -> Tensor:
+    _require_main_diagonal(k)
     x, values = convert_alike(input, diagonal)
-    args = (linalg_kernels.set_diagonal, x, values, _one_diagonal(k))
+    args = (torch.diagonal_scatter, x, values, 0, -2, -1)
     shape = shapes.merge(x.dims, (*values.dims[:-1], None, None))
     return emit("set_diag", *args, shape=shape, dtype=x.dtype, name=name)
 
 
-def _one_diagonal(k: Any) -> int:
-    first, *others = set(as_ints(k))
-    if others:
-        supervisor.unsupported("a band of several diagonals")
-    return first
+def _require_main_diagonal(k: Any, is_square: bool = True, padding: Any = 0) -> None:
+    """TensorFlow 1.15 silently ignores these arguments, and TensorFlow 2 obeys them."""
+    if any(as_ints(k)) or not is_square or conversion.as_number(padding):
+        supervisor.unsupported("a diagonal with k, num_rows, num_cols or padding_value")
 
 
 @tf("diag", "linalg.tensor_diag")

@@ -38,10 +38,6 @@ def band_part(x: Tensor, below: int, above: int) -> Tensor:
     return x if above < 0 else x.tril(above)
 
 
-def set_diagonal(x: Tensor, diagonal: Tensor, offset: int) -> Tensor:
-    return torch.diagonal_scatter(x, diagonal, offset, -2, -1)
-
-
 def fourier(x: Tensor, kind: str, lengths: Sizes) -> Tensor:
     """Over the last axes, which are first cut or padded to `lengths`."""
     return getattr(torch.fft, f"{kind}n")(x, tuple(lengths)).resolve_conj()

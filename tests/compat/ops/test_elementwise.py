@@ -57,6 +57,7 @@ def test_values(body):
 
 def test_questions_that_are_answered_while_tracing():
     body = """
+        tf.disable_eager_execution()
         facts = [tf.is_tensor(x), tf.is_tensor(1), tf.dimension_value(x.shape[1])]
         facts += [tf.get_static_value(tf.constant(7)), tf.get_static_value(x) is None]
         facts += tf.broadcast_static_shape(tf.TensorShape([3, 1]), tf.TensorShape([2])).as_list()

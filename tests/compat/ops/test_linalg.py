@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_op_parity, legacy_pickle, op_source, randn
+from support import assert_op_parity, legacy_pickle, load_source, op_source, randn
 
 import torchtfutil as tfutil
 
@@ -33,7 +33,7 @@ def check(body, **options):
         "tuple(tf.norm(x, order, [-1, 1]) for order in ('fro', 1, np.inf))",
         "tf.matrix_diag(x), tf.matrix_diag_part(x), tf.matrix_set_diag(x, y[:2, :3]), tf.trace(x)",
         "tf.diag(y), tf.diag_part(y[:, :3]), tf.matrix_band_part(x, 1, 0)",
-        "tf.matrix_band_part(x, -1, 1), tf.linalg.diag_part(x, k=1), tf.linalg.diag(x, k=-1)",
+        "tf.matrix_band_part(x, -1, 1), tf.linalg.diag_part(x, k=0)",
         "tf.linalg.inv(a), tf.matrix_inverse(a, adjoint=True), tf.linalg.det(a / 3)",
         "tf.cholesky(p), tf.linalg.logdet(p), tf.cholesky_solve(tf.cholesky(p), x)",
         "tf.matrix_solve(a, x, True), tf.matrix_triangular_solve(a, x, False)",
@@ -60,7 +60,6 @@ def test_values_and_derivatives(body):
         "abs(tf.svd(x, full_matrices=True)[2]), abs(tf.self_adjoint_eig(p)[1])",
         "tf.matrix_solve_ls(x, a, 0.5), tf.matrix_solve_ls(a, x)",
         "tf.linalg.lstsq(a, x, 9.0, False)",
-        "tf.linalg.diag(x, k=1, padding_value=2), tf.linalg.diag(x, num_cols=6)",
         "tf.signal.irfft(z), tf.signal.irfft2d(z, [2, 5]), tf.signal.irfft3d(z, [2, 3, 6])",
         "parts(tf.signal.rfft3d(x, [2, 3, 4]), tf.sign(z), tf.reduce_mean(z, 1))",
         "parts(tf.to_complex64(x), tf.to_complex128(x))",
@@ -68,6 +67,12 @@ def test_values_and_derivatives(body):
 )
 def test_values(body):
     check(body, gradients=False)
+
+
+@pytest.mark.parametrize("call", ["diag(x, k=1)", "diag(x, num_cols=6)", "diag_part(x, k=(0, 1))"])
+def test_arguments_that_versions_of_tensorflow_disagree_on_are_refused(call):
+    with pytest.raises(tfutil.Error, match="a diagonal with k"):
+        load_source(f"tf.linalg.{call}")
 
 
 @given(st.data())
