@@ -17,6 +17,15 @@ if TYPE_CHECKING:
 Size = int | fx.Node  # a node here yields a Python integer at run time
 
 
+class Operation(Exposed):
+    """Source reads `x.op.name`, mostly to name a variable or a scope after a tensor."""
+
+    EXPOSED = names("name")
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
 class Tensor(Exposed):
     """Exactly one of these three says what it holds:
 
@@ -26,7 +35,7 @@ class Tensor(Exposed):
       stay Python integers at run time, so that shapes never wait for a device.
     """
 
-    EXPOSED = names("shape dtype name device get_shape set_shape")
+    EXPOSED = names("shape dtype name op device get_shape set_shape")
     __array_priority__ = 100  # NumPy then leaves `array * tensor` and `array *= tensor` to us
     device = ""
 
@@ -54,6 +63,10 @@ class Tensor(Exposed):
     @property
     def shape(self) -> TensorShape:
         return TensorShape(self.static_shape)
+
+    @property
+    def op(self) -> Operation:
+        return Operation(self.name.removesuffix(":0"))
 
     def get_shape(self) -> TensorShape:
         return self.shape

@@ -63,6 +63,7 @@ def test_questions_that_are_answered_while_tracing():
         facts += tf.broadcast_static_shape(tf.TensorShape([3, 1]), tf.TensorShape([2])).as_list()
         facts += [x.shape.with_rank_at_least(2).with_rank_at_most(2).ndims, tf.Dimension(4)]
         facts += [tf.as_dtype('complex64').real_dtype.size, isinstance(x.dtype, tf.DType)]
+        facts += [tf.identity(x, 'copy').op.name.endswith('/copy')]
         nested = tf.nest.map_structure(lambda a: 2 * a, {'b': [1, (2,)], 'a': 3})
         facts += tf.nest.flatten(tf.nest.pack_sequence_as(nested, tf.nest.flatten(nested)[::-1]))
         return x[:, :1] * [int(fact) for fact in facts]

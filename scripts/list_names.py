@@ -1,0 +1,45 @@
+"""Write docs/supported-names.md from the table that answers stored source's imports."""
+
+import textwrap
+from collections import defaultdict
+from pathlib import Path
+
+from torchtfutil.compat.source.modules import Importer
+
+PAGE = Path(__file__).parent.parent / "docs" / "supported-names.md"
+SHORT_NAMES = {"tensorflow": "tf", "numpy": "np"}
+INTRODUCTION = """\
+# Supported names
+
+Stored source may use the names below, also through `tensorflow.compat.v1` and from-imports.
+TensorFlow's have the parameters of version 1.15. `python scripts/list_names.py` writes this page.
+
+## Differences from TensorFlow
+
+| Names | Difference |
+|---|---|
+| Random operations | They draw from torch's generator, so `seed=` and `tf.set_random_seed` do nothing. |
+| `tf.svd`, `tf.linalg.eigh` | A vector may have the opposite sign. |
+| `tf.print`, `tf.Print`, `tf.logging` | They write nothing. |
+| `tf.gradients` | Refused with respect to a constant, or to a variable that a branch, a loop or a component reads. |
+| `tf.while_loop`, `tf.map_fn`, `tf.scan` | They run one turn at a time, within the [guard's limits](security.md). |
+| `tf.linalg.diag` and its kin | `k`, `num_rows`, `num_cols` and `padding_value` are refused: TensorFlow 1.15 ignores them, and TensorFlow 2 obeys them. |
+| Axes and permutations | They must be known when the source is traced. |
+"""  # noqa: E501  (a row of a table is one line)
+
+
+def page() -> str:
+    packages = defaultdict(list)
+    for name in Importer({}, None, trusted=False).table:
+        package, _, member = name.rpartition(".")
+        root, dot, rest = package.partition(".")
+        packages[SHORT_NAMES.get(root, root) + dot + rest].append(member)
+    sections = [INTRODUCTION]
+    for package in sorted(packages, key=lambda each: (each.split(".")[0] != "tf", each)):
+        members = ", ".join(f"`{member}`" for member in sorted(packages[package]))
+        sections.append(f"## {package}\n\n{textwrap.fill(members, 100)}\n")
+    return "\n".join(sections)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
