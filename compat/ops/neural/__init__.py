@@ -11,4 +11,7 @@ from torchtfutil.compat.ops.neural import (  # noqa: F401  (importing registers 
     updates,
     volumes,
     windows,
+    plain_layers,
+    slim_layers,
+    slim_norms,
 )

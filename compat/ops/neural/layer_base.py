@@ -1,0 +1,169 @@
+"""What tf.layers, Keras and slim have in common, and how each of them names its variables."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torchtfutil.compat.ops import activations, arrangement, initializers, scopes, types, variables
+from torchtfutil.compat.ops.convolution import Layout
+from torchtfutil.compat.ops.neural.collections import GLOBAL, UPDATE_OPS, add_to_collection
+from torchtfutil.compat.ops.registry import MEMBERS, tf
+from torchtfutil.compat.trace import graph, supervisor
+from torchtfutil.compat.trace.conversion import convert
+from torchtfutil.compat.trace.exposed import Exposed, names
+from torchtfutil.compat.trace.tensor import Tensor
+
+_WEIGHTS = names("kernel bias depthwise_kernel pointwise_kernel gamma beta moving_mean moving_variance embeddings")
+_ACTIVATIONS = {
+    "linear": lambda x: x,
+    **{name: getattr(activations, name) for name in ("relu", "elu", "selu", "tanh", "sigmoid", "softmax", "softplus", "softsign")},
+}
+
+
+class ScopedNaming:
+    """tf.layers and slim: `get_variable`, in a variable scope of the layer's own."""
+
+    collects_updates = True
+
+    def __init__(self, home: Any, renames: dict[str, str] | None = None, collections: Any = None) -> None:
+        self.entered, self._renames, self._collections = home, renames or {}, collections
+
+    def variable(self, name: str, *args: Any) -> Any:
+        name = self._renames.get(name, name)
+        keys = [GLOBAL] if self._collections is None else self._collections(name)
+        return variables.get_variable(name, *args, keys)  # type: ignore[call-arg]
+
+
+class KerasNaming:
+    """Variables are named by the name scope, and layers are counted across all scopes."""
+
+    collects_updates = False
+
+    def __init__(self, name: Any, default_name: str) -> None:
+        self._name, self._default_name = name, default_name
+        self._paths: dict[str, str] = {}
+        if not supervisor.current().importing:
+            self._choose_name()
+
+    def _choose_name(self) -> str:
+        self._name = self._name or scopes.ledger().layer_names.take(self._default_name)
+        return self._name
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        with scopes.name_scope(self._choose_name()):
+            yield
+
+    def variable(self, name: str, shape: Any, dtype: Any, initializer: Any, regularizer: Any, trainable: bool) -> Any:
+        if name not in self._paths:
+            self._paths[name] = scopes.split_name(variables.in_name_scope(name))[1]
+        path = f"{graph.current().store.network_name}/{self._paths[name]}"
+        return variables.declare(path, shape, dtype, initializer, regularizer, None, trainable)
+
+
+class Layer(Exposed):
+    """Subclasses are dataclasses with TensorFlow's parameters."""
+
+    EXPOSED = _WEIGHTS | names("name apply trainable weights variables trainable_weights trainable_variables updates")
+    trainable, dtype = True, None
+    name: Any = None
+    activation: Any = None
+    activity_regularizer: Any = None
+
+    def attach(self, naming: ScopedNaming | KerasNaming, dtype: Any = None) -> "Layer":
+        self._naming, self.dtype = naming, dtype
+        self._weights: dict[str, Any] = {}
+        self.updates: list[Tensor] = []
+        return self
+
+    def call(self, x: Tensor, training: Any) -> Tensor:
+        raise NotImplementedError
+
+    def __call__(self, inputs: Any, training: Any = None) -> Tensor:
+        with self._naming.entered():
+            x, self.updates = convert(inputs), []
+            self._input_dtype = x.dtype
+            y = activation_named(self.activation)(self.call(x, False if training is None else training))
+        for update in self.updates if self._naming.collects_updates else ():
+            add_to_collection(UPDATE_OPS, update)
+        if (regularizer := self.activity_regularizer) is not None:
+            rows = types.cast(arrangement.shape_of(y)[0], y.dtype)
+            scopes.ledger().pending_losses.append(lambda: variables.regularize(lambda z: regularizer(z) / rows, y))
+        return y
+
+    apply = __call__
+
+    def weight(self, name: str, shape: Any, initializer: Any, regularizer: Any = None, trainable: bool = True, dtype: Any = None) -> Any:
+        dtype, initializer = dtype or self.dtype or self._input_dtype, initializers.resolved(initializer)
+        args = (list(shape), dtype, initializer, regularizer, bool(trainable and self.trainable))
+        self._weights[name] = self._naming.variable(name, *args)
+        return self._weights[name]
+
+    @property
+    def weights(self) -> list[Any]:
+        return list(self._weights.values())
+
+    @property
+    def trainable_weights(self) -> list[Any]:
+        return [each for each in self.weights if each.trainable]
+
+    variables, trainable_variables = weights, trainable_weights
+
+
+for _name in _WEIGHTS:
+    setattr(Layer, _name, property(lambda self, name=_name: self._weights.get(name)))  # type: ignore[misc]
+
+
+@tf("keras.activations.get")
+def activation_named(choice: Any) -> Callable[[Tensor], Tensor]:
+    if callable(choice):
+        return choice
+    if (choice or "linear") not in _ACTIVATIONS:
+        raise ValueError(f"there is no activation named {choice!r}")
+    return _ACTIVATIONS[choice or "linear"]
+
+
+for _name in _ACTIVATIONS.keys() - {"relu", "elu"}:  # in Keras, these two take more arguments
+    tf(f"keras.activations.{_name}")(_ACTIVATIONS[_name])
+
+
+def layout_named(data_format: Any, spatial_rank: int) -> Layout:
+    if data_format not in (None, "channels_last", "channels_first"):
+        raise ValueError(f"data_format must be channels_last or channels_first, got {data_format!r}")
+    return Layout.of(spatial_rank, data_format == "channels_first")
+
+
+def _snake_case(class_name: str) -> str:
+    return re.sub(r"(?<=.)(?=[A-Z][a-z0-9])|(?<=[a-z])(?=[A-Z])", "_", class_name).lower()
+
+
+def offer_in_keras(make: Callable[..., Layer], class_name: str, *aliases: str) -> None:
+    def construct(*args: Any, dtype: Any = None, input_shape: Any = None, **kwargs: Any) -> Layer:
+        name, trainable = kwargs.pop("name", None), kwargs.pop("trainable", True)
+        layer = make(*args, **kwargs)
+        layer.name, layer.trainable = name or layer.name, trainable and layer.trainable
+        return layer.attach(KerasNaming(layer.name, _snake_case(class_name)), dtype)
+
+    tf(*(f"keras.layers.{name}" for name in (class_name, *aliases)))(construct)
+
+
+def offer_in_layers(make: Callable[..., Layer], class_name: str) -> Callable[..., Layer]:
+    def construct(*args: Any, dtype: Any = None, _scope: Any = None, _reuse: Any = None, **kwargs: Any) -> Layer:
+        layer = make(*args, **kwargs)
+        base = layer.name or _snake_case(class_name)
+        home = scopes.OwnScope(_scope or (base if _reuse else None), base, reuse=_reuse)
+        return layer.attach(ScopedNaming(home.entered), dtype)
+
+    return tf(f"layers.{class_name}")(construct)
+
+
+def offer_as_function(class_name: str, function_name: str) -> None:
+    """Where a class makes a given name unique, the function takes it as it is."""
+
+    def apply(inputs: Any, *args: Any, reuse: Any = None, **kwargs: Any) -> Tensor:
+        construct = MEMBERS[f"tensorflow.layers.{class_name}"]
+        name = construct(*args, **kwargs).name
+        return construct(*args, _scope=name, _reuse=reuse, **kwargs)(inputs)
+
+    tf(f"layers.{function_name}")(apply)

@@ -1,0 +1,149 @@
+"""Batch and layer normalisation as layers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torchtfutil.compat.ops import arrangement, control, creation, types
+from torchtfutil.compat.ops.neural import normalization
+from torchtfutil.compat.ops.neural.layer_base import Layer, offer_in_keras, offer_in_layers
+from torchtfutil.compat.ops.neural.updates import assign_moving_average
+from torchtfutil.compat.ops.registry import tf
+from torchtfutil.compat.trace import shapes, supervisor
+from torchtfutil.compat.trace.conversion import as_ints
+from torchtfutil.compat.trace.tensor import Tensor
+
+
+@tf("contrib.framework.smart_cond", "python.framework.smart_cond.smart_cond")
+def smart_cond(pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any], name: str | None = None) -> Any:
+    """Traces only one branch, if it is known which."""
+    if isinstance(pred, Tensor) and pred.value is None:
+        return control.cond(pred, true_fn, false_fn, name=name)
+    return true_fn() if (pred.value if isinstance(pred, Tensor) else pred) else false_fn()
+
+
+def spread(values: Any, x: Tensor, axes: list[int]) -> Any:
+    """Parameters of these axes, shaped to broadcast against `x`."""
+    shape = [size if axis in axes else 1 for axis, size in enumerate(x.dims)]
+    return None if values is None else arrangement.reshape(values, shape)
+
+
+def normalized_batch(
+    x: Tensor, axes: list[int], affine: tuple[Any, Any], moving: tuple[Any, Any], epsilon: Any, decay: Any, training: Any, fused: bool, zero_debias: bool = False
+) -> tuple[Tensor, list[Tensor]]:
+    """The result, and the updates of the moving mean and variance; none in plain inference."""
+    others = [axis for axis in range(x.rank) if axis not in axes]
+
+    def apply_fused(statistics: Any) -> Any:
+        gamma, beta = affine
+        gamma = creation.ones_like(moving[0]) if gamma is None else gamma
+        beta = creation.zeros_like(moving[0]) if beta is None else beta
+        images, layout = x[:, :, None, None] if x.rank == 2 else x, "NCHW" if axes == [1] else "NHWC"
+        args = (*(statistics or (None, None)), epsilon, layout, statistics is None)
+        y, *found = normalization.fused_batch_norm(images, gamma, beta, *args)
+        return y[:, :, 0, 0] if x.rank == 2 else y, *found
+
+    def apply_plain(statistics: Any) -> Any:
+        statistics = statistics or normalization.moments(normalization.widened(x), others)
+        gamma, beta, *shaped = (spread(each, x, axes) for each in (*affine, *statistics))
+        y = normalization.batch_normalization(x, shaped[0], shaped[1], beta, gamma, epsilon)
+        return y, *(types.cast(arrangement.reshape(s, moving[0].dims), moving[0].dtype) for s in statistics)
+
+    apply = apply_fused if fused else apply_plain
+    y, mean, variance = smart_cond(training, lambda: apply(None), lambda: apply(moving))
+    if not isinstance(training, Tensor) and not training:
+        return y, []
+
+    def update() -> list[Tensor]:
+        first = assign_moving_average(moving[0], mean, decay, zero_debias)
+        return [first, assign_moving_average(moving[1], variance, decay, False)]
+
+    return y, smart_cond(training, update, lambda: [types.identity(each) for each in moving])
+
+
+def _affine(layer: Any, shape: Any, dtype: Any) -> tuple[Any, Any]:
+    gamma = beta = None
+    if layer.scale:
+        gamma = layer.weight("gamma", shape, layer.gamma_initializer, layer.gamma_regularizer, dtype=dtype)
+    if layer.center:
+        beta = layer.weight("beta", shape, layer.beta_initializer, layer.beta_regularizer, dtype=dtype)
+    return gamma, beta
+
+
+@dataclass(eq=False)
+class BatchNormalization(Layer):
+    axis: Any = -1
+    momentum: Any = 0.99
+    epsilon: Any = 0.001
+    center: Any = True
+    scale: Any = True
+    beta_initializer: Any = "zeros"
+    gamma_initializer: Any = "ones"
+    moving_mean_initializer: Any = "zeros"
+    moving_variance_initializer: Any = "ones"
+    beta_regularizer: Any = None
+    gamma_regularizer: Any = None
+    beta_constraint: Any = None
+    gamma_constraint: Any = None
+    renorm: Any = False
+    renorm_clipping: Any = None
+    renorm_momentum: Any = 0.99
+    fused: Any = None
+    trainable: Any = True
+    virtual_batch_size: Any = None
+    adjustment: Any = None
+    name: Any = None
+
+    def call(self, x: Tensor, training: Any) -> Tensor:
+        if self.renorm or self.virtual_batch_size or self.adjustment:
+            supervisor.unsupported("batch normalisation with renorm, virtual batches or adjustment")
+        axes = [shapes.positive_axis(axis, x.rank) for axis in as_ints(self.axis)]
+        shape = [n if i in axes else 1 for i, n in enumerate(x.dims) if i in axes or len(axes) > 1]
+        dtype = normalization.widened(x).dtype
+        affine = _affine(self, shape, dtype)
+        moving = (
+            self.weight("moving_mean", shape, self.moving_mean_initializer, None, False, dtype),
+            self.weight("moving_variance", shape, self.moving_variance_initializer, None, False, dtype),
+        )
+        fused = self.fused in (None, True) and x.rank == 4 and axes in ([1], [3])
+        args = (affine, moving, self.epsilon, self.momentum, training, fused)
+        y, updates = normalized_batch(x, axes, *args)
+        self.updates = updates if self.trainable else []
+        return y
+
+
+@dataclass(eq=False)
+class LayerNormalization(Layer):
+    axis: Any = -1
+    epsilon: Any = 0.001
+    center: Any = True
+    scale: Any = True
+    beta_initializer: Any = "zeros"
+    gamma_initializer: Any = "ones"
+    beta_regularizer: Any = None
+    gamma_regularizer: Any = None
+    beta_constraint: Any = None
+    gamma_constraint: Any = None
+    trainable: Any = True
+    name: Any = None
+
+    def call(self, x: Tensor, training: Any) -> Tensor:
+        axes = [shapes.positive_axis(axis, x.rank) for axis in as_ints(self.axis)]
+        affine = _affine(self, [x.dims[axis] for axis in axes], x.dtype)
+        gamma, beta = (spread(each, x, axes) for each in affine)
+        mean, variance = normalization.moments(x, axes, keepdims=True)
+        return normalization.batch_normalization(x, mean, variance, beta, gamma, self.epsilon)
+
+
+offer_in_keras(LayerNormalization, "LayerNormalization")
+offer_in_keras(BatchNormalization, "BatchNormalization")
+_batch_layer = offer_in_layers(BatchNormalization, "BatchNormalization")
+_LEADING = 13  # parameters that the function and the class take in the same places
+
+
+@tf("layers.batch_normalization")
+def batch_normalization(inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
+    kwargs = dict(zip(("training", "trainable", "name", "reuse"), args[_LEADING:], strict=False), **kwargs)
+    training, reuse = kwargs.pop("training", False), kwargs.pop("reuse", None)
+    layer = _batch_layer(*args[:_LEADING], _scope=kwargs.get("name"), _reuse=reuse, **kwargs)
+    return layer(inputs, training)
