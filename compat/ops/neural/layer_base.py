@@ -14,10 +14,15 @@ from torchtfutil.compat.trace.conversion import convert
 from torchtfutil.compat.trace.exposed import Exposed, names
 from torchtfutil.compat.trace.tensor import Tensor
 
-_WEIGHTS = names("kernel bias depthwise_kernel pointwise_kernel gamma beta moving_mean moving_variance embeddings")
+_WEIGHTS = names(
+    "kernel bias depthwise_kernel pointwise_kernel gamma beta moving_mean moving_variance embeddings"
+)
 _ACTIVATIONS = {
     "linear": lambda x: x,
-    **{name: getattr(activations, name) for name in ("relu", "elu", "selu", "tanh", "sigmoid", "softmax", "softplus", "softsign")},
+    **{
+        name: getattr(activations, name)
+        for name in ("relu", "elu", "selu", "tanh", "sigmoid", "softmax", "softplus", "softsign")
+    },
 }
 
 
@@ -26,7 +31,9 @@ class ScopedNaming:
 
     collects_updates = True
 
-    def __init__(self, home: Any, renames: dict[str, str] | None = None, collections: Any = None) -> None:
+    def __init__(
+        self, home: Any, renames: dict[str, str] | None = None, collections: Any = None
+    ) -> None:
         self.entered, self._renames, self._collections = home, renames or {}, collections
 
     def variable(self, name: str, *args: Any) -> Any:
@@ -55,7 +62,9 @@ class KerasNaming:
         with scopes.name_scope(self._choose_name()):
             yield
 
-    def variable(self, name: str, shape: Any, dtype: Any, initializer: Any, regularizer: Any, trainable: bool) -> Any:
+    def variable(
+        self, name: str, shape: Any, dtype: Any, initializer: Any, regularizer: Any, trainable: bool
+    ) -> Any:
         if name not in self._paths:
             self._paths[name] = scopes.split_name(variables.in_name_scope(name))[1]
         path = f"{graph.current().store.network_name}/{self._paths[name]}"
@@ -65,7 +74,9 @@ class KerasNaming:
 class Layer(Exposed):
     """Subclasses are dataclasses with TensorFlow's parameters."""
 
-    EXPOSED = _WEIGHTS | names("name apply trainable weights variables trainable_weights trainable_variables updates")
+    EXPOSED = _WEIGHTS | names(
+        "name apply trainable weights variables trainable_weights trainable_variables updates"
+    )
     trainable, dtype = True, None
     name: Any = None
     activation: Any = None
@@ -84,18 +95,33 @@ class Layer(Exposed):
         with self._naming.entered():
             x, self.updates = convert(inputs), []
             self._input_dtype = x.dtype
-            y = activation_named(self.activation)(self.call(x, False if training is None else training))
+            y = activation_named(self.activation)(
+                self.call(x, False if training is None else training)
+            )
         for update in self.updates if self._naming.collects_updates else ():
             add_to_collection(UPDATE_OPS, update)
         if (regularizer := self.activity_regularizer) is not None:
             rows = types.cast(arrangement.shape_of(y)[0], y.dtype)
-            scopes.ledger().pending_losses.append(lambda: variables.regularize(lambda z: regularizer(z) / rows, y))
+            scopes.ledger().pending_losses.append(
+                lambda: variables.regularize(lambda z: regularizer(z) / rows, y)
+            )
         return y
 
     apply = __call__
 
-    def weight(self, name: str, shape: Any, initializer: Any, regularizer: Any = None, trainable: bool = True, dtype: Any = None) -> Any:
-        dtype, initializer = dtype or self.dtype or self._input_dtype, initializers.resolved(initializer)
+    def weight(
+        self,
+        name: str,
+        shape: Any,
+        initializer: Any,
+        regularizer: Any = None,
+        trainable: bool = True,
+        dtype: Any = None,
+    ) -> Any:
+        dtype, initializer = (
+            dtype or self.dtype or self._input_dtype,
+            initializers.resolved(initializer),
+        )
         args = (list(shape), dtype, initializer, regularizer, bool(trainable and self.trainable))
         self._weights[name] = self._naming.variable(name, *args)
         return self._weights[name]
@@ -130,7 +156,9 @@ for _name in _ACTIVATIONS.keys() - {"relu", "elu"}:  # in Keras, these two take 
 
 def layout_named(data_format: Any, spatial_rank: int) -> Layout:
     if data_format not in (None, "channels_last", "channels_first"):
-        raise ValueError(f"data_format must be channels_last or channels_first, got {data_format!r}")
+        raise ValueError(
+            f"data_format must be channels_last or channels_first, got {data_format!r}"
+        )
     return Layout.of(spatial_rank, data_format == "channels_first")
 
 
@@ -149,7 +177,9 @@ def offer_in_keras(make: Callable[..., Layer], class_name: str, *aliases: str) -
 
 
 def offer_in_layers(make: Callable[..., Layer], class_name: str) -> Callable[..., Layer]:
-    def construct(*args: Any, dtype: Any = None, _scope: Any = None, _reuse: Any = None, **kwargs: Any) -> Layer:
+    def construct(
+        *args: Any, dtype: Any = None, _scope: Any = None, _reuse: Any = None, **kwargs: Any
+    ) -> Layer:
         layer = make(*args, **kwargs)
         base = layer.name or _snake_case(class_name)
         home = scopes.OwnScope(_scope or (base if _reuse else None), base, reuse=_reuse)

@@ -15,7 +15,9 @@ from torchtfutil.compat.trace.tensor import Tensor
 
 
 @tf("contrib.framework.smart_cond", "python.framework.smart_cond.smart_cond")
-def smart_cond(pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any], name: str | None = None) -> Any:
+def smart_cond(
+    pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any], name: str | None = None
+) -> Any:
     """Traces only one branch, if it is known which."""
     if isinstance(pred, Tensor) and pred.value is None:
         return control.cond(pred, true_fn, false_fn, name=name)
@@ -29,7 +31,15 @@ def spread(values: Any, x: Tensor, axes: list[int]) -> Any:
 
 
 def normalized_batch(
-    x: Tensor, axes: list[int], affine: tuple[Any, Any], moving: tuple[Any, Any], epsilon: Any, decay: Any, training: Any, fused: bool, zero_debias: bool = False
+    x: Tensor,
+    axes: list[int],
+    affine: tuple[Any, Any],
+    moving: tuple[Any, Any],
+    epsilon: Any,
+    decay: Any,
+    training: Any,
+    fused: bool,
+    zero_debias: bool = False,
 ) -> tuple[Tensor, list[Tensor]]:
     """The result, and the updates of the moving mean and variance; none in plain inference."""
     others = [axis for axis in range(x.rank) if axis not in axes]
@@ -38,7 +48,10 @@ def normalized_batch(
         gamma, beta = affine
         gamma = creation.ones_like(moving[0]) if gamma is None else gamma
         beta = creation.zeros_like(moving[0]) if beta is None else beta
-        images, layout = x[:, :, None, None] if x.rank == 2 else x, "NCHW" if axes == [1] else "NHWC"
+        images, layout = (
+            x[:, :, None, None] if x.rank == 2 else x,
+            "NCHW" if axes == [1] else "NHWC",
+        )
         args = (*(statistics or (None, None)), epsilon, layout, statistics is None)
         y, *found = normalization.fused_batch_norm(images, gamma, beta, *args)
         return y[:, :, 0, 0] if x.rank == 2 else y, *found
@@ -47,7 +60,9 @@ def normalized_batch(
         statistics = statistics or normalization.moments(normalization.widened(x), others)
         gamma, beta, *shaped = (spread(each, x, axes) for each in (*affine, *statistics))
         y = normalization.batch_normalization(x, shaped[0], shaped[1], beta, gamma, epsilon)
-        return y, *(types.cast(arrangement.reshape(s, moving[0].dims), moving[0].dtype) for s in statistics)
+        return y, *(
+            types.cast(arrangement.reshape(s, moving[0].dims), moving[0].dtype) for s in statistics
+        )
 
     apply = apply_fused if fused else apply_plain
     y, mean, variance = smart_cond(training, lambda: apply(None), lambda: apply(moving))
@@ -64,9 +79,13 @@ def normalized_batch(
 def _affine(layer: Any, shape: Any, dtype: Any) -> tuple[Any, Any]:
     gamma = beta = None
     if layer.scale:
-        gamma = layer.weight("gamma", shape, layer.gamma_initializer, layer.gamma_regularizer, dtype=dtype)
+        gamma = layer.weight(
+            "gamma", shape, layer.gamma_initializer, layer.gamma_regularizer, dtype=dtype
+        )
     if layer.center:
-        beta = layer.weight("beta", shape, layer.beta_initializer, layer.beta_regularizer, dtype=dtype)
+        beta = layer.weight(
+            "beta", shape, layer.beta_initializer, layer.beta_regularizer, dtype=dtype
+        )
     return gamma, beta
 
 
@@ -103,7 +122,9 @@ class BatchNormalization(Layer):
         affine = _affine(self, shape, dtype)
         moving = (
             self.weight("moving_mean", shape, self.moving_mean_initializer, None, False, dtype),
-            self.weight("moving_variance", shape, self.moving_variance_initializer, None, False, dtype),
+            self.weight(
+                "moving_variance", shape, self.moving_variance_initializer, None, False, dtype
+            ),
         )
         fused = self.fused in (None, True) and x.rank == 4 and axes in ([1], [3])
         args = (affine, moving, self.epsilon, self.momentum, training, fused)
@@ -143,7 +164,9 @@ _LEADING = 13  # parameters that the function and the class take in the same pla
 
 @tf("layers.batch_normalization")
 def batch_normalization(inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
-    kwargs = dict(zip(("training", "trainable", "name", "reuse"), args[_LEADING:], strict=False), **kwargs)
+    kwargs = dict(
+        zip(("training", "trainable", "name", "reuse"), args[_LEADING:], strict=False), **kwargs
+    )
     training, reuse = kwargs.pop("training", False), kwargs.pop("reuse", None)
     layer = _batch_layer(*args[:_LEADING], _scope=kwargs.get("name"), _reuse=reuse, **kwargs)
     return layer(inputs, training)

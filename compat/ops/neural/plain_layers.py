@@ -4,9 +4,22 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torchtfutil.compat.ops import activations, arithmetic, arrangement, convolution, reductions, types
+from torchtfutil.compat.ops import (
+    activations,
+    arithmetic,
+    arrangement,
+    convolution,
+    reductions,
+    types,
+)
 from torchtfutil.compat.ops.neural import connections, resizing
-from torchtfutil.compat.ops.neural.layer_base import Layer, activation_named, layout_named, offer_in_keras, offer_in_layers
+from torchtfutil.compat.ops.neural.layer_base import (
+    Layer,
+    activation_named,
+    layout_named,
+    offer_in_keras,
+    offer_in_layers,
+)
 from torchtfutil.compat.ops.neural.norm_layers import smart_cond
 from torchtfutil.compat.ops.neural.volumes import repeated
 from torchtfutil.compat.ops.registry import tf
@@ -16,7 +29,9 @@ from torchtfutil.compat.trace.tensor import Tensor
 
 
 class Plain(Layer):
-    def __init__(self, function: Callable[[Tensor], Tensor], name: Any = None, only_in_training: bool = False) -> None:
+    def __init__(
+        self, function: Callable[[Tensor], Tensor], name: Any = None, only_in_training: bool = False
+    ) -> None:
         self._function, self.name, self._only_in_training = function, name, only_in_training
 
     def call(self, x: Tensor, training: Any) -> Tensor:
@@ -24,7 +39,15 @@ class Plain(Layer):
         return smart_cond(is_on, lambda: self._function(x), lambda: types.identity(x))
 
 
-def _pooling(kind: str, rank: int, pool_size: Any = 2, strides: Any = None, padding: str = "valid", data_format: Any = None, name: Any = None) -> Layer:
+def _pooling(
+    kind: str,
+    rank: int,
+    pool_size: Any = 2,
+    strides: Any = None,
+    padding: str = "valid",
+    data_format: Any = None,
+    name: Any = None,
+) -> Layer:
     layout, strides = layout_named(data_format, rank), pool_size if strides is None else strides
     args = (kind, pool_size, strides, padding.upper(), None)
     return Plain(lambda x: convolution.pool(layout, x, *args), name)
@@ -38,7 +61,9 @@ def _global_pooling(reduce: Any, rank: int, data_format: Any = None) -> Layer:
     return Plain(partial(reduce, axis=_spatial_axes(data_format, rank)))
 
 
-def _upsampling(rank: int, size: Any = 2, data_format: Any = None, interpolation: str = "nearest") -> Layer:
+def _upsampling(
+    rank: int, size: Any = 2, data_format: Any = None, interpolation: str = "nearest"
+) -> Layer:
     layout, axes = layout_named(data_format, rank), _spatial_axes(data_format, rank)
     factors = layout.spatial(size)
     if interpolation not in ("nearest", "bilinear"):
@@ -81,7 +106,9 @@ def _flatten_layer(data_format: Any = None, name: Any = None) -> Layer:
     return Plain(apply, name)
 
 
-def _dropout_layer(rate: Any = 0.5, noise_shape: Any = None, seed: Any = None, name: Any = None) -> Layer:
+def _dropout_layer(
+    rate: Any = 0.5, noise_shape: Any = None, seed: Any = None, name: Any = None
+) -> Layer:
     drop = partial(connections.dropout, noise_shape=noise_shape, rate=rate)
     return Plain(drop, name, only_in_training=True)
 
@@ -114,12 +141,19 @@ def _as_function(construct: Callable[..., Layer]) -> Callable[..., Tensor]:
 
 
 for _n in (1, 2, 3):
-    for _short, _long, _reduce in (("Avg", "Average", reductions.reduce_mean), ("Max", "Max", reductions.reduce_max)):
+    for _short, _long, _reduce in (
+        ("Avg", "Average", reductions.reduce_mean),
+        ("Max", "Max", reductions.reduce_max),
+    ):
         _make = partial(_pooling, _short.lower(), _n)
         _class_name, _alias = f"{_long}Pooling{_n}D", f"{_short}Pool{_n}D"
-        tf(f"layers.{_long.lower()}_pooling{_n}d")(_as_function(offer_in_layers(_make, _class_name)))
+        tf(f"layers.{_long.lower()}_pooling{_n}d")(
+            _as_function(offer_in_layers(_make, _class_name))
+        )
         offer_in_keras(_make, _class_name, _alias)
-        offer_in_keras(partial(_global_pooling, _reduce, _n), f"Global{_class_name}", f"Global{_alias}")
+        offer_in_keras(
+            partial(_global_pooling, _reduce, _n), f"Global{_class_name}", f"Global{_alias}"
+        )
     offer_in_keras(partial(_upsampling, _n), f"UpSampling{_n}D")
     offer_in_keras(partial(_zero_padding, _n), f"ZeroPadding{_n}D")
     offer_in_keras(partial(_cropping, _n), f"Cropping{_n}D")
@@ -133,7 +167,9 @@ _KERAS: dict[str, Callable[..., Layer]] = {
     "Softmax": lambda axis=-1: Plain(partial(activations.softmax, axis=axis)),
     "LeakyReLU": lambda alpha=0.3: Plain(partial(activations.leaky_relu, alpha=alpha)),
     "ELU": lambda alpha=1.0: Plain(partial(keras_elu, alpha=alpha)),
-    "ReLU": lambda max_value=None, negative_slope=0, threshold=0: Plain(lambda x: keras_relu(x, negative_slope, max_value, threshold)),
+    "ReLU": lambda max_value=None, negative_slope=0, threshold=0: Plain(
+        lambda x: keras_relu(x, negative_slope, max_value, threshold)
+    ),
 }
 for _class_name, _construct in _KERAS.items():
     offer_in_keras(_construct, _class_name)
@@ -147,5 +183,12 @@ def flatten(inputs: Any, name: Any = None, data_format: str = "channels_last") -
 
 
 @tf("layers.dropout")
-def dropout(inputs: Any, rate: Any = 0.5, noise_shape: Any = None, seed: Any = None, training: Any = False, name: Any = None) -> Tensor:
+def dropout(
+    inputs: Any,
+    rate: Any = 0.5,
+    noise_shape: Any = None,
+    seed: Any = None,
+    training: Any = False,
+    name: Any = None,
+) -> Tensor:
     return _dropping(rate, noise_shape, seed, name)(inputs, training)

@@ -4,26 +4,45 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-from torchtfutil.compat.ops import activations, convolution, initializers, reductions, scopes, types
+from torchtfutil.compat.ops import activations, convolution, initializers, scopes
 from torchtfutil.compat.ops.convolution import Layout
 from torchtfutil.compat.ops.initializers import contrib_layers
 from torchtfutil.compat.ops.neural import plain_layers
 from torchtfutil.compat.ops.neural.layer_base import ScopedNaming
-from torchtfutil.compat.ops.neural.slim_scopes import add_arg_scope, finished, model_collections, slim_layer
+from torchtfutil.compat.ops.neural.slim_scopes import (
+    finished,
+    model_collections,
+    slim_layer,
+)
 from torchtfutil.compat.ops.neural.weighted_layers import Conv, ConvTranspose, Dense, SeparableConv
 from torchtfutil.compat.trace import supervisor
 from torchtfutil.compat.trace.conversion import convert
 from torchtfutil.compat.trace.tensor import Tensor
 
 _XAVIER = initializers.xavier()
-_NAMES = {"kernel": "weights", "bias": "biases", "depthwise_kernel": "depthwise_weights", "pointwise_kernel": "pointwise_weights"}
+_NAMES = {
+    "kernel": "weights",
+    "bias": "biases",
+    "depthwise_kernel": "depthwise_weights",
+    "pointwise_kernel": "pointwise_weights",
+}
 
 
 def _format(data_format: str | None) -> str:
     return "channels_first" if (data_format or "").startswith("NC") else "channels_last"
 
 
-def _run(layer: Any, inputs: Any, biases: Any, trainable: Any, collections: Any, normalizer_fn: Any, normalizer_params: Any, activation_fn: Any, outputs_collections: Any) -> Tensor:
+def _run(
+    layer: Any,
+    inputs: Any,
+    biases: Any,
+    trainable: Any,
+    collections: Any,
+    normalizer_fn: Any,
+    normalizer_params: Any,
+    activation_fn: Any,
+    outputs_collections: Any,
+) -> Tensor:
     layer.bias_initializer, layer.bias_regularizer = biases
     layer.use_bias, layer.trainable = not normalizer_fn and biases[0] is not None, trainable
     naming = ScopedNaming(nullcontext, _NAMES, partial(model_collections, collections))
@@ -33,45 +52,179 @@ def _run(layer: Any, inputs: Any, biases: Any, trainable: Any, collections: Any,
 
 
 @slim_layer()
-def fully_connected(inputs: Any, num_outputs: Any, activation_fn: Any = activations.relu, normalizer_fn: Any = None, normalizer_params: Any = None, weights_initializer: Any = _XAVIER, weights_regularizer: Any = None, biases_initializer: Any = "zeros", biases_regularizer: Any = None, reuse: Any = None, variables_collections: Any = None, outputs_collections: Any = None, trainable: Any = True, scope: Any = None) -> Tensor:
-    layer = Dense(num_outputs, kernel_initializer=weights_initializer, kernel_regularizer=weights_regularizer)
+def fully_connected(
+    inputs: Any,
+    num_outputs: Any,
+    activation_fn: Any = activations.relu,
+    normalizer_fn: Any = None,
+    normalizer_params: Any = None,
+    weights_initializer: Any = _XAVIER,
+    weights_regularizer: Any = None,
+    biases_initializer: Any = "zeros",
+    biases_regularizer: Any = None,
+    reuse: Any = None,
+    variables_collections: Any = None,
+    outputs_collections: Any = None,
+    trainable: Any = True,
+    scope: Any = None,
+) -> Tensor:
+    layer = Dense(
+        num_outputs, kernel_initializer=weights_initializer, kernel_regularizer=weights_regularizer
+    )
     after = (normalizer_fn, normalizer_params, activation_fn, outputs_collections)
     with scopes.variable_scope(scope, "fully_connected", reuse=reuse):
-        return _run(layer, inputs, (biases_initializer, biases_regularizer), trainable, variables_collections, *after)
+        return _run(
+            layer,
+            inputs,
+            (biases_initializer, biases_regularizer),
+            trainable,
+            variables_collections,
+            *after,
+        )
 
 
 @slim_layer("conv2d")
-def convolution2d(inputs: Any, num_outputs: Any, kernel_size: Any, stride: Any = 1, padding: Any = "SAME", data_format: Any = None, rate: Any = 1, activation_fn: Any = activations.relu, normalizer_fn: Any = None, normalizer_params: Any = None, weights_initializer: Any = _XAVIER, weights_regularizer: Any = None, biases_initializer: Any = "zeros", biases_regularizer: Any = None, reuse: Any = None, variables_collections: Any = None, outputs_collections: Any = None, trainable: Any = True, scope: Any = None) -> Tensor:
-    layer = Conv(num_outputs, kernel_size, stride, padding, _format(data_format), rate, kernel_initializer=weights_initializer, kernel_regularizer=weights_regularizer, rank=convert(inputs).rank - 2)
+def convolution2d(
+    inputs: Any,
+    num_outputs: Any,
+    kernel_size: Any,
+    stride: Any = 1,
+    padding: Any = "SAME",
+    data_format: Any = None,
+    rate: Any = 1,
+    activation_fn: Any = activations.relu,
+    normalizer_fn: Any = None,
+    normalizer_params: Any = None,
+    weights_initializer: Any = _XAVIER,
+    weights_regularizer: Any = None,
+    biases_initializer: Any = "zeros",
+    biases_regularizer: Any = None,
+    reuse: Any = None,
+    variables_collections: Any = None,
+    outputs_collections: Any = None,
+    trainable: Any = True,
+    scope: Any = None,
+) -> Tensor:
+    layer = Conv(
+        num_outputs,
+        kernel_size,
+        stride,
+        padding,
+        _format(data_format),
+        rate,
+        kernel_initializer=weights_initializer,
+        kernel_regularizer=weights_regularizer,
+        rank=convert(inputs).rank - 2,
+    )
     after = (normalizer_fn, normalizer_params, activation_fn, outputs_collections)
     with scopes.variable_scope(scope, "Conv", reuse=reuse):
-        return _run(layer, inputs, (biases_initializer, biases_regularizer), trainable, variables_collections, *after)
+        return _run(
+            layer,
+            inputs,
+            (biases_initializer, biases_regularizer),
+            trainable,
+            variables_collections,
+            *after,
+        )
 
 
 @slim_layer("conv2d_transpose")
-def convolution2d_transpose(inputs: Any, num_outputs: Any, kernel_size: Any, stride: Any = 1, padding: Any = "SAME", data_format: Any = "NHWC", activation_fn: Any = activations.relu, normalizer_fn: Any = None, normalizer_params: Any = None, weights_initializer: Any = _XAVIER, weights_regularizer: Any = None, biases_initializer: Any = "zeros", biases_regularizer: Any = None, reuse: Any = None, variables_collections: Any = None, outputs_collections: Any = None, trainable: Any = True, scope: Any = None) -> Tensor:
-    layer = ConvTranspose(num_outputs, kernel_size, stride, padding, _format(data_format), kernel_initializer=weights_initializer, kernel_regularizer=weights_regularizer)
+def convolution2d_transpose(
+    inputs: Any,
+    num_outputs: Any,
+    kernel_size: Any,
+    stride: Any = 1,
+    padding: Any = "SAME",
+    data_format: Any = "NHWC",
+    activation_fn: Any = activations.relu,
+    normalizer_fn: Any = None,
+    normalizer_params: Any = None,
+    weights_initializer: Any = _XAVIER,
+    weights_regularizer: Any = None,
+    biases_initializer: Any = "zeros",
+    biases_regularizer: Any = None,
+    reuse: Any = None,
+    variables_collections: Any = None,
+    outputs_collections: Any = None,
+    trainable: Any = True,
+    scope: Any = None,
+) -> Tensor:
+    layer = ConvTranspose(
+        num_outputs,
+        kernel_size,
+        stride,
+        padding,
+        _format(data_format),
+        kernel_initializer=weights_initializer,
+        kernel_regularizer=weights_regularizer,
+    )
     after = (normalizer_fn, normalizer_params, activation_fn, outputs_collections)
     with scopes.variable_scope(scope, "Conv2d_transpose", reuse=reuse):
-        return _run(layer, inputs, (biases_initializer, biases_regularizer), trainable, variables_collections, *after)
+        return _run(
+            layer,
+            inputs,
+            (biases_initializer, biases_regularizer),
+            trainable,
+            variables_collections,
+            *after,
+        )
 
 
 @slim_layer("separable_conv2d")
-def separable_convolution2d(inputs: Any, num_outputs: Any, kernel_size: Any, depth_multiplier: Any = 1, stride: Any = 1, padding: Any = "SAME", data_format: Any = "NHWC", rate: Any = 1, activation_fn: Any = activations.relu, normalizer_fn: Any = None, normalizer_params: Any = None, weights_initializer: Any = _XAVIER, pointwise_initializer: Any = None, weights_regularizer: Any = None, biases_initializer: Any = "zeros", biases_regularizer: Any = None, reuse: Any = None, variables_collections: Any = None, outputs_collections: Any = None, trainable: Any = True, scope: Any = None) -> Tensor:
-    layer = SeparableConv(num_outputs, kernel_size, stride, padding, _format(data_format), rate, depth_multiplier)
+def separable_convolution2d(
+    inputs: Any,
+    num_outputs: Any,
+    kernel_size: Any,
+    depth_multiplier: Any = 1,
+    stride: Any = 1,
+    padding: Any = "SAME",
+    data_format: Any = "NHWC",
+    rate: Any = 1,
+    activation_fn: Any = activations.relu,
+    normalizer_fn: Any = None,
+    normalizer_params: Any = None,
+    weights_initializer: Any = _XAVIER,
+    pointwise_initializer: Any = None,
+    weights_regularizer: Any = None,
+    biases_initializer: Any = "zeros",
+    biases_regularizer: Any = None,
+    reuse: Any = None,
+    variables_collections: Any = None,
+    outputs_collections: Any = None,
+    trainable: Any = True,
+    scope: Any = None,
+) -> Tensor:
+    layer = SeparableConv(
+        num_outputs, kernel_size, stride, padding, _format(data_format), rate, depth_multiplier
+    )
     layer.depthwise_initializer = weights_initializer
     layer.pointwise_initializer = pointwise_initializer or weights_initializer
     layer.depthwise_regularizer = layer.pointwise_regularizer = weights_regularizer
     after = (normalizer_fn, normalizer_params, activation_fn, outputs_collections)
     with scopes.variable_scope(scope, "SeparableConv2d", reuse=reuse):
-        return _run(layer, inputs, (biases_initializer, biases_regularizer), trainable, variables_collections, *after)
+        return _run(
+            layer,
+            inputs,
+            (biases_initializer, biases_regularizer),
+            trainable,
+            variables_collections,
+            *after,
+        )
 
 
 contrib_layers("linear")(partial(fully_connected, activation_fn=None))
 
 
 def _pooling(kind: str, rank: int) -> Any:
-    def apply(inputs: Any, kernel_size: Any, stride: Any = 2, padding: Any = "VALID", data_format: Any = None, outputs_collections: Any = None, scope: Any = None) -> Tensor:
+    def apply(
+        inputs: Any,
+        kernel_size: Any,
+        stride: Any = 2,
+        padding: Any = "VALID",
+        data_format: Any = None,
+        outputs_collections: Any = None,
+        scope: Any = None,
+    ) -> Tensor:
         layout = Layout(data_format, rank)
         y = convolution.pool(layout, inputs, kind, kernel_size, stride, padding.upper(), None)
         return finished(y, None, outputs_collections)
@@ -86,7 +239,15 @@ for _kind in ("avg", "max"):
 
 
 @slim_layer()
-def dropout(inputs: Any, keep_prob: Any = 0.5, noise_shape: Any = None, is_training: Any = True, outputs_collections: Any = None, scope: Any = None, seed: Any = None) -> Tensor:
+def dropout(
+    inputs: Any,
+    keep_prob: Any = 0.5,
+    noise_shape: Any = None,
+    is_training: Any = True,
+    outputs_collections: Any = None,
+    scope: Any = None,
+    seed: Any = None,
+) -> Tensor:
     with scopes.variable_scope(scope, "Dropout"):
         y = plain_layers.dropout(inputs, 1 - keep_prob, noise_shape, training=is_training)
     return finished(y, None, outputs_collections)
@@ -113,7 +274,9 @@ def stack(inputs: Any, layer: Any, stack_args: Any, **kwargs: Any) -> Any:
     return _in_turn("Stack", inputs, layer, turns, **kwargs)
 
 
-def _in_turn(default_name: str, x: Any, layer: Any, turns: Any, /, scope: Any = None, **kwargs: Any) -> Any:
+def _in_turn(
+    default_name: str, x: Any, layer: Any, turns: Any, /, scope: Any = None, **kwargs: Any
+) -> Any:
     function = layer.func if isinstance(layer, partial) else layer
     stem = scope or getattr(function, "__name__", default_name.lower())
     with scopes.variable_scope(scope, default_name):

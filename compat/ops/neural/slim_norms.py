@@ -1,6 +1,5 @@
 """tf.contrib.layers' normalisation."""
 
-from contextlib import nullcontext
 from typing import Any
 
 from torchtfutil.compat.ops import arithmetic, arrangement, reductions, scopes, types
@@ -17,7 +16,15 @@ from torchtfutil.compat.trace.tensor import Tensor
 _STARTS = {"beta": "zeros", "gamma": "ones", "moving_mean": "zeros", "moving_variance": "ones"}
 
 
-def _parameters(wanted: dict[str, Any], shape: Any, dtype: Any, trainable: Any, collections: Any, starts: Any = None, regularizers: Any = None) -> dict[str, Any]:
+def _parameters(
+    wanted: dict[str, Any],
+    shape: Any,
+    dtype: Any,
+    trainable: Any,
+    collections: Any,
+    starts: Any = None,
+    regularizers: Any = None,
+) -> dict[str, Any]:
     """Created in the order of `wanted`. Those that are not wanted are None."""
     made: dict[str, Any] = dict.fromkeys(wanted)
     for name in filter(wanted.get, wanted):
@@ -33,14 +40,40 @@ def _channel_axis(x: Tensor, data_format: str) -> int:
     return 1 if data_format == "NCHW" else x.rank - 1
 
 
-def _standardized(x: Tensor, over: Any, along: list[int], made: dict[str, Any], epsilon: Any) -> Tensor:
+def _standardized(
+    x: Tensor, over: Any, along: list[int], made: dict[str, Any], epsilon: Any
+) -> Tensor:
     mean, variance = normalization.moments(x, over, keepdims=True)
     beta, gamma = (spread(made[name], x, along) for name in ("beta", "gamma"))
     return normalization.batch_normalization(x, mean, variance, beta, gamma, epsilon)
 
 
 @slim_layer()
-def batch_norm(inputs: Any, decay: Any = 0.999, center: Any = True, scale: Any = False, epsilon: Any = 0.001, activation_fn: Any = None, param_initializers: Any = None, param_regularizers: Any = None, updates_collections: Any = UPDATE_OPS, is_training: Any = True, reuse: Any = None, variables_collections: Any = None, outputs_collections: Any = None, trainable: Any = True, batch_weights: Any = None, fused: Any = None, data_format: Any = "NHWC", zero_debias_moving_mean: Any = False, scope: Any = None, renorm: Any = False, renorm_clipping: Any = None, renorm_decay: Any = 0.99, adjustment: Any = None) -> Tensor:
+def batch_norm(
+    inputs: Any,
+    decay: Any = 0.999,
+    center: Any = True,
+    scale: Any = False,
+    epsilon: Any = 0.001,
+    activation_fn: Any = None,
+    param_initializers: Any = None,
+    param_regularizers: Any = None,
+    updates_collections: Any = UPDATE_OPS,
+    is_training: Any = True,
+    reuse: Any = None,
+    variables_collections: Any = None,
+    outputs_collections: Any = None,
+    trainable: Any = True,
+    batch_weights: Any = None,
+    fused: Any = None,
+    data_format: Any = "NHWC",
+    zero_debias_moving_mean: Any = False,
+    scope: Any = None,
+    renorm: Any = False,
+    renorm_clipping: Any = None,
+    renorm_decay: Any = 0.99,
+    adjustment: Any = None,
+) -> Tensor:
     if renorm or adjustment or batch_weights is not None:
         supervisor.unsupported("batch normalisation with renorm, batch weights or adjustment")
     x = convert(inputs)
@@ -67,9 +100,24 @@ def batch_norm(inputs: Any, decay: Any = 0.999, center: Any = True, scale: Any =
 
 
 @slim_layer()
-def layer_norm(inputs: Any, center: Any = True, scale: Any = True, activation_fn: Any = None, reuse: Any = None, variables_collections: Any = None, outputs_collections: Any = None, trainable: Any = True, begin_norm_axis: Any = 1, begin_params_axis: Any = -1, scope: Any = None) -> Tensor:
+def layer_norm(
+    inputs: Any,
+    center: Any = True,
+    scale: Any = True,
+    activation_fn: Any = None,
+    reuse: Any = None,
+    variables_collections: Any = None,
+    outputs_collections: Any = None,
+    trainable: Any = True,
+    begin_norm_axis: Any = 1,
+    begin_params_axis: Any = -1,
+    scope: Any = None,
+) -> Tensor:
     x = convert(inputs)
-    over, along = (list(range(shapes.positive_axis(first, x.rank), x.rank)) for first in (begin_norm_axis, begin_params_axis))
+    over, along = (
+        list(range(shapes.positive_axis(first, x.rank), x.rank))
+        for first in (begin_norm_axis, begin_params_axis)
+    )
     with scopes.variable_scope(scope, "LayerNorm", reuse=reuse):
         wanted, shape = {"beta": center, "gamma": scale}, x.dims[along[0] :]
         made = _parameters(wanted, shape, x.dtype, trainable, variables_collections)
@@ -78,7 +126,20 @@ def layer_norm(inputs: Any, center: Any = True, scale: Any = True, activation_fn
 
 
 @slim_layer()
-def instance_norm(inputs: Any, center: Any = True, scale: Any = True, epsilon: Any = 1e-6, activation_fn: Any = None, param_initializers: Any = None, reuse: Any = None, variables_collections: Any = None, outputs_collections: Any = None, trainable: Any = True, data_format: Any = "NHWC", scope: Any = None) -> Tensor:
+def instance_norm(
+    inputs: Any,
+    center: Any = True,
+    scale: Any = True,
+    epsilon: Any = 1e-6,
+    activation_fn: Any = None,
+    param_initializers: Any = None,
+    reuse: Any = None,
+    variables_collections: Any = None,
+    outputs_collections: Any = None,
+    trainable: Any = True,
+    data_format: Any = "NHWC",
+    scope: Any = None,
+) -> Tensor:
     x = convert(inputs)
     axis = _channel_axis(x, data_format)
     with scopes.variable_scope(scope, "InstanceNorm", reuse=reuse):
@@ -89,9 +150,27 @@ def instance_norm(inputs: Any, center: Any = True, scale: Any = True, epsilon: A
 
 
 @slim_layer()
-def group_norm(inputs: Any, groups: Any = 32, channels_axis: Any = -1, reduction_axes: Any = (-3,-2), center: Any = True, scale: Any = True, epsilon: Any = 1e-6, activation_fn: Any = None, param_initializers: Any = None, reuse: Any = None, variables_collections: Any = None, outputs_collections: Any = None, trainable: Any = True, scope: Any = None, mean_close_to_zero: Any = False) -> Tensor:
+def group_norm(
+    inputs: Any,
+    groups: Any = 32,
+    channels_axis: Any = -1,
+    reduction_axes: Any = (-3, -2),
+    center: Any = True,
+    scale: Any = True,
+    epsilon: Any = 1e-6,
+    activation_fn: Any = None,
+    param_initializers: Any = None,
+    reuse: Any = None,
+    variables_collections: Any = None,
+    outputs_collections: Any = None,
+    trainable: Any = True,
+    scope: Any = None,
+    mean_close_to_zero: Any = False,
+) -> Tensor:
     x = convert(inputs)
-    axis, *over = (shapes.positive_axis(i, x.rank) for i in as_ints([channels_axis, *reduction_axes]))
+    axis, *over = (
+        shapes.positive_axis(i, x.rank) for i in as_ints([channels_axis, *reduction_axes])
+    )
     channels, sizes = x.dims[axis], list(arrangement.shape_of(x))
     if channels is None or channels % groups or axis in over:
         raise ValueError(f"axis {axis} of {x.shape} cannot be normalised in {groups} groups")

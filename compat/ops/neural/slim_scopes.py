@@ -6,7 +6,13 @@ from typing import Any
 
 from torchtfutil.compat.ops import arithmetic, reductions, scopes, variables
 from torchtfutil.compat.ops.initializers import contrib_layers
-from torchtfutil.compat.ops.neural.collections import GLOBAL, MODEL, add_to_collection, add_to_collections, get_collection
+from torchtfutil.compat.ops.neural.collections import (
+    GLOBAL,
+    MODEL,
+    add_to_collection,
+    add_to_collections,
+    get_collection,
+)
 from torchtfutil.compat.ops.registry import Member, tf
 from torchtfutil.compat.trace.conversion import convert
 from torchtfutil.compat.trace.tensor import Tensor
@@ -59,7 +65,18 @@ def finished(y: Tensor, activation_fn: Any, outputs_collections: Any) -> Tensor:
 
 @framework("model_variable")
 @add_arg_scope
-def model_variable(name: Any, shape: Any = None, dtype: Any = "float32", initializer: Any = None, regularizer: Any = None, trainable: Any = True, collections: Any = None, caching_device: Any = None, device: Any = None, **options: Any) -> Any:
+def model_variable(
+    name: Any,
+    shape: Any = None,
+    dtype: Any = "float32",
+    initializer: Any = None,
+    regularizer: Any = None,
+    trainable: Any = True,
+    collections: Any = None,
+    caching_device: Any = None,
+    device: Any = None,
+    **options: Any,
+) -> Any:
     args = (shape, dtype, initializer, regularizer, trainable, model_collections(collections, name))
     return variables.get_variable(name, *args, **options)
 

@@ -7,7 +7,13 @@ from typing import Any
 from torchtfutil.compat.ops import activations, arithmetic, arrangement, convolution, types
 from torchtfutil.compat.ops.convolution import Layout
 from torchtfutil.compat.ops.neural.connections import embedding_lookup
-from torchtfutil.compat.ops.neural.layer_base import Layer, layout_named, offer_as_function, offer_in_keras, offer_in_layers
+from torchtfutil.compat.ops.neural.layer_base import (
+    Layer,
+    layout_named,
+    offer_as_function,
+    offer_in_keras,
+    offer_in_layers,
+)
 from torchtfutil.compat.trace import dtypes
 from torchtfutil.compat.trace.tensor import Tensor
 
@@ -180,12 +186,27 @@ class Embedding(Layer):
         return embedding_lookup(table, types.cast(x, dtypes.int64))
 
 
-def _keras_transpose(filters: Any, kernel_size: Any, strides: Any = 1, padding: Any = "valid", output_padding: Any = None, data_format: Any = None, **kwargs: Any) -> Layer:
+def _keras_transpose(
+    filters: Any,
+    kernel_size: Any,
+    strides: Any = 1,
+    padding: Any = "valid",
+    output_padding: Any = None,
+    data_format: Any = None,
+    **kwargs: Any,
+) -> Layer:
     args = (filters, kernel_size, strides, padding, data_format)
     return ConvTranspose(*args, output_padding=output_padding, **kwargs)
 
 
-def _keras_depthwise(kernel_size: Any, strides: Any = 1, padding: Any = "valid", depth_multiplier: Any = 1, data_format: Any = None, **kwargs: Any) -> Layer:
+def _keras_depthwise(
+    kernel_size: Any,
+    strides: Any = 1,
+    padding: Any = "valid",
+    depth_multiplier: Any = 1,
+    data_format: Any = None,
+    **kwargs: Any,
+) -> Layer:
     args = (None, kernel_size, strides, padding, data_format)
     return SeparableConv(*args, depth_multiplier=depth_multiplier, **kwargs)
 
