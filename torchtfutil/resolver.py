@@ -15,6 +15,9 @@ from torchtfutil.network.torch_builder import TorchBuilder
 
 def from_func(func: Any, static_kwargs: dict[str, Any], previous: Builder | None) -> Builder:
     if (function := find_tf1_function(func)) is not None:
+        function.take_input_count(static_kwargs)
+        if not function.input_names and isinstance(previous, SourceBuilder):
+            function.count_inputs(len(previous.function.input_names))
         return SourceBuilder(function)
     target = import_obj(func) if isinstance(func, str) else func
     if not callable(target):

@@ -31,6 +31,8 @@ def map_values(function: Callable[[Any], Any], value: Any) -> Any:
         return copied
     if type(value) in (list, tuple):
         return type(value)(map_values(function, each) for each in value)
+    if isinstance(value, tuple) and hasattr(type(value), "_fields"):
+        return tuple.__new__(type(value), [map_values(function, each) for each in value])
     return function(value)
 
 

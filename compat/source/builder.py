@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from torchtfutil.arrays import to_numpy
-from torchtfutil.compat.source import arguments, tracer
+from torchtfutil.compat.source import arguments, tracer, weights
 from torchtfutil.compat.source import components as _components  # noqa: F401  (provides tflib.Network)
 from torchtfutil.compat.source.function import SourceFunction
 from torchtfutil.compat.source.traced_module import TracedModule, observer
 from torchtfutil.compat.trace import supervisor
 from torchtfutil.easydict import EasyDict
 from torchtfutil.errors import Error
+from torchtfutil.limits import limits
 from torchtfutil.names import is_within
 from torchtfutil.network import probing
 from torchtfutil.network.body import Body, Builder, Layer, Outputs, Signature
@@ -26,15 +27,18 @@ from torchtfutil.variables import assign
 _KNOWN_ENTRIES = (
     *("version", "name", "static_kwargs", "components", "variables"),
     *("build_module_src", "build_func_name", "build_module_name", "sibling_sources"),
-    *("input_shapes", "output_shapes", "input_names", "output_names"),
+    *("input_shapes", "output_shapes", "input_names", "output_names", "num_inputs"),
 )
 
 
 class SourceBuilder(Builder):
     def __init__(self, function: SourceFunction, state: Mapping[str, Any] | None = None) -> None:
+        function.require_inputs()
         self.function, self.func_name = function, function.name
         self.lifts_guard = function.trusted
         self._extra_entries = {k: v for k, v in (state or {}).items() if k not in _KNOWN_ENTRIES}
+        if state is not None and not function.trusted:
+            _check_size([state.get("static_kwargs"), self._extra_entries], function.name)
 
     def build(
         self,
@@ -46,6 +50,7 @@ class SourceBuilder(Builder):
         if not isinstance(name, str):
             raise Error(f"A network's name comes first and must be text, not {name!r}.")
         kwargs = arguments.map_values(_as_constant, dict(static_kwargs))
+        torch.empty(1, device=device)  # so that starting CUDA is not charged to the source
         module = TracedModule(name, self.function, kwargs)
         for key, component in components.items():
             if not isinstance(component.module, TracedModule):
@@ -151,6 +156,17 @@ def _numbered_alike(layer: str, program: tracer.Program) -> list[str]:
     matches = [match for path, _, _ in program.log if (match := series.match(path))]
     is_series = {bool(match[1]) for match in matches} == {False, True}
     return [match.string for match in matches] if is_series else []
+
+
+def _check_size(values: Any, name: str) -> None:
+    """A few bytes of pickle can hold a list many times over, and arguments are copied in full."""
+    try:
+        is_too_large = weights.weight(values) > limits.source_bytes // 16
+    except RecursionError:
+        is_too_large = True
+    if is_too_large:
+        hint = supervisor.limit_hint(supervisor.ARRAY_BYTES)
+        raise Error(f"The stored arguments of {name} are too large or too deeply nested. {hint}")
 
 
 def _as_constant(value: Any) -> Any:

@@ -1,11 +1,10 @@
 """`tflib.Network` as stored source sees it: a component of the network being traced."""
 
-from types import FunctionType
 from typing import Any
 
 from torchtfutil.compat.ops import arrangement, creation
 from torchtfutil.compat.ops.registry import provide
-from torchtfutil.compat.source import arguments
+from torchtfutil.compat.source import arguments, attributes
 from torchtfutil.compat.source.arguments import Slot
 from torchtfutil.compat.source.function import SourceFunction
 from torchtfutil.compat.source.stand_ins import Inert
@@ -106,6 +105,8 @@ def create_component(name: Any = None, func_name: Any = None, **static_kwargs: A
     if trace.device is None:
         raise ValueError(f"these arguments need a component {name}, which the network lacks")
     function = _source_function(func_name, parent.function)
+    function.take_input_count(static_kwargs)
+    function.require_inputs()
     name = function.name if name is None else f"{name}"
     if name in parent.children_by_name():
         raise ValueError(f"two components are named {name}")
@@ -121,11 +122,10 @@ def create_component(name: Any = None, func_name: Any = None, **static_kwargs: A
 
 def _source_function(func: Any, parent: SourceFunction) -> SourceFunction:
     if isinstance(func, str):
-        module_name, _, member = func.rpartition(".")
-        func = parent.module.import_from(module_name, 0, member)
+        func = parent.module.importer.by_name(func)
     if isinstance(func, Inert):
         func.use()
-    if not isinstance(func, FunctionType) or supervisor.GUARD_KEY not in func.__globals__:
+    if not attributes.is_source_function(func):
         raise TypeError("a component's function must be defined in the source")
     module = func.__globals__[supervisor.GUARD_KEY]
     name = next((key for key, value in module.globals.items() if value is func), None)

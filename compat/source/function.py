@@ -1,14 +1,17 @@
 """A build function in source text, and the way that the legacy libraries call one."""
 
+import ast
 import functools
 import inspect
+import numbers
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import FunctionType
 from typing import Any
 
-from torchtfutil.compat.source.modules import Importer, SourceModule
+from torchtfutil.compat.source.importer import Importer
+from torchtfutil.compat.source.modules import SourceModule
 from torchtfutil.compat.source.stand_ins import Inert
 from torchtfutil.compat.trace import supervisor
 from torchtfutil.compat.trace.tensor import Tensor
@@ -17,35 +20,61 @@ from torchtfutil.network.state import field
 
 VERSIONS = (2, 3, 4, 5)
 CURRENT_VERSION = 4
+_MAX_INPUTS = 1000
 
 
 class SourceFunction:
-    """`version` is that of the pickled state. Networks of version 2 had no components."""
+    """`version` is that of the pickled state. Networks of version 2 had no components.
+
+    `num_inputs` comes from the libraries that count inputs instead of naming them, for the sake of
+    functions of `*inputs`.
+    """
 
     def __init__(self, module: SourceModule, name: str, version: int) -> None:
         self.module, self.name, self.version = module, name, version
         self.trusted = module.importer.trusted
         self._function = self._find()
-        self._parameters = inspect.signature(self._function, follow_wrapped=self.trusted).parameters
+        self._parameters = inspect.signature(self._function).parameters
+        self.is_variadic = any(p.kind == p.VAR_POSITIONAL for p in self._parameters.values())
         self.input_names = [
             p.name
             for p in self._parameters.values()
             if p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty
         ]
-        if not self.input_names:
+        self.num_inputs: int | None = None
+
+    def count_inputs(self, count: Any) -> None:
+        if not isinstance(count, numbers.Integral) or not 0 < int(count) <= _MAX_INPUTS:
             raise Error(
-                f"{name} ({module.label}) has no inputs. A build function's inputs are its "
-                "positional parameters without defaults."
+                f"num_inputs of {self.name} must be a whole number from 1 to {_MAX_INPUTS}."
             )
+        self.num_inputs = int(count)
+        self.input_names = [f"input_{index}" for index in range(self.num_inputs)]
+
+    def take_input_count(self, static_kwargs: dict[str, Any]) -> None:
+        """Take `num_inputs` out of a constructor's arguments, unless the source has such a name."""
+        if "num_inputs" in static_kwargs:
+            nodes = ast.walk(ast.parse(self.module.text.removeprefix("\ufeff")))
+            used = (n.arg if isinstance(n, ast.arg) else getattr(n, "value", "") for n in nodes)
+            if "num_inputs" not in used:
+                self.count_inputs(static_kwargs.pop("num_inputs"))
+
+    def require_inputs(self) -> None:
+        if not self.input_names:
+            remedy = "A build function's inputs are its positional parameters without defaults."
+            if self.is_variadic:
+                remedy = (
+                    "Say how many it takes with num_inputs=, or for a file, by adding 'num_inputs' "
+                    "to its state in network_import_handlers."
+                )
+            raise Error(f"{self.name} ({self.module.label}) names no inputs. {remedy}")
 
     @classmethod
     def from_text(
         cls, text: str, name: str, version: int, module_name: str, label: str, importer: Importer
     ) -> "SourceFunction":
-        module = SourceModule(text, module_name, label, importer)
         with supervisor.supervised(name, importer.trusted):
-            module.execute()
-            return cls(module, name, version)
+            return cls(importer.run_main(text, module_name, label), name, version)
 
     @classmethod
     def from_state(
@@ -60,7 +89,7 @@ class SourceFunction:
         siblings = field(state, "sibling_sources", dict, optional=True)
         if not all(isinstance(each, str) for pair in siblings.items() for each in pair):
             raise Error("A stored network is damaged: its sibling modules are not text.")
-        return cls.from_text(
+        function = cls.from_text(
             field(state, "build_module_src", str),
             field(state, "build_func_name", str),
             version,
@@ -68,6 +97,12 @@ class SourceFunction:
             "stored source",
             Importer(siblings, folder, trust),
         )
+        listed = state.get("input_shapes") if function.is_variadic else None
+        if state.get("num_inputs") is not None:
+            function.count_inputs(state["num_inputs"])
+        elif isinstance(listed, list) and len(listed) > len(function.input_names):
+            function.count_inputs(len(listed))
+        return function
 
     def state(self) -> dict[str, Any]:
         state = {
@@ -75,8 +110,12 @@ class SourceFunction:
             "build_module_src": self.module.text,
             "build_func_name": self.name,
         }
+        if self.num_inputs is not None:
+            state["num_inputs"] = self.num_inputs
+        if self.module.name:
+            state["build_module_name"] = self.module.name
         if siblings := self.module.importer.siblings:
-            state |= {"build_module_name": self.module.name, "sibling_sources": dict(siblings)}
+            state["sibling_sources"] = dict(siblings)
         return state
 
     def __call__(

@@ -8,8 +8,9 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
+from torchtfutil.compat.source.aliases import LEGACY_PACKAGES
 from torchtfutil.compat.source.function import CURRENT_VERSION, SourceFunction
-from torchtfutil.compat.source.modules import LEGACY_PACKAGES, Importer, read_source
+from torchtfutil.compat.source.importer import Importer, read_source
 from torchtfutil.errors import Error
 
 _TORCH_PACKAGES = ("torch", "torchtfutil")

@@ -1,4 +1,4 @@
-"""Compiling source so that each attribute, import, operator and loop turn passes the guard.
+"""Compiling source so that attributes, imports, calls, operators and loop turns pass the guard.
 
 RestrictedPython does a similar job, but it rejects on sight what real build modules use every
 day: names that begin with an underscore, `nonlocal`, and augmented assignment to items.
@@ -12,6 +12,7 @@ import warnings
 from types import CodeType
 from typing import Any
 
+from torchtfutil.compat.source.weights import ITERATOR_STEPS
 from torchtfutil.compat.trace.supervisor import GUARD_KEY
 
 # Statements that look attributes up by themselves. No TensorFlow 1 build function needs them.
@@ -31,6 +32,14 @@ _OPERATORS = {
     ast.LShift: "lshift",
     ast.RShift: "rshift",
 }
+_COMPARISONS = {
+    ast.Eq: "eq",
+    ast.NotEq: "ne",
+    ast.Lt: "lt",
+    ast.LtE: "le",
+    ast.Gt: "gt",
+    ast.GtE: "ge",
+}
 
 
 @functools.lru_cache(maxsize=16)
@@ -46,6 +55,10 @@ def _guard(method: str, origin: ast.AST, *args: Any) -> ast.Call:
     function = ast.Attribute(ast.Name(GUARD_KEY, ast.Load()), method, ast.Load())
     arguments = [each if isinstance(each, ast.expr) else ast.Constant(each) for each in args]
     return ast.copy_location(ast.Call(function, arguments, []), origin)
+
+
+def _checked(method: str, node: ast.expr) -> ast.expr:
+    return node if isinstance(node, ast.Constant | ast.Starred) else _guard(method, node, node)
 
 
 def _statement(call: ast.Call) -> ast.stmt:
@@ -83,6 +96,64 @@ class _Rewriter(ast.NodeTransformer):
         left, right = self.visit(node.left), self.visit(node.right)
         return _guard("binary", node, _OPERATORS[type(node.op)], left, right)
 
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        self.generic_visit(node)
+        if not isinstance(node.op, ast.Not):
+            node.operand = _checked("weighed", node.operand)
+        return node
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        self.generic_visit(node)
+        if len(node.ops) == 1 and (name := _COMPARISONS.get(type(node.ops[0]))):
+            return _guard("binary", node, name, node.left, node.comparators[0])
+        if not all(isinstance(op, ast.Is | ast.IsNot) for op in node.ops):
+            operands = [_checked("compared", each) for each in (node.left, *node.comparators)]
+            node.left, *node.comparators = operands
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        node.func = _guard("callee", node.func, node.func)
+        return node
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        self.generic_visit(node)
+        node.value = _guard("items", node.value, node.value)
+        return node
+
+    def visit_Starred(self, node: ast.Starred) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.ctx, ast.Load):
+            node.value = _checked("spread", node.value)
+        return node
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        has_star = any(isinstance(n, ast.Starred) for each in node.targets for n in ast.walk(each))
+        self.generic_visit(node)
+        node.value = _checked("spread", node.value) if has_star else node.value
+        return node
+
+    def _hashing(self, node: Any) -> ast.AST:
+        self.generic_visit(node)
+        for field in {"keys", "elts"}.intersection(node._fields):
+            setattr(node, field, [key and _checked("weighed", key) for key in getattr(node, field)])
+        for field in {"key", "elt"}.intersection(node._fields):
+            setattr(node, field, _checked("weighed", getattr(node, field)))
+        return node
+
+    visit_Dict = visit_Set = visit_DictComp = visit_SetComp = _hashing
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.AST:
+        return _guard("joined", node, *map(self.visit, node.values))
+
+    def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.AST:
+        spec = self.visit(node.format_spec) if node.format_spec else ""
+        return _guard("formatted", node, self.visit(node.value), spec, node.conversion)
+
+    def visit_GeneratorExp(self, node: ast.GeneratorExp) -> ast.AST:
+        self.generic_visit(node)
+        return ast.BoolOp(ast.And(), [_guard("tick", node, ITERATOR_STEPS), node])
+
     def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
         target, setup = node.target, []
         current: ast.expr
@@ -94,7 +165,7 @@ class _Rewriter(ast.NodeTransformer):
             if isinstance(target, ast.Subscript):
                 setup.append(_assign("<key>", self.visit(target.slice), node))
                 target.slice = ast.Name("<key>", ast.Load())
-                current = ast.Subscript(target.value, target.slice, ast.Load())
+                current = self.visit(ast.Subscript(target.value, target.slice, ast.Load()))
             else:
                 current = _guard("attribute", node, target.value, self._mangled(target.attr))
         operation = f"i{_OPERATORS[type(node.op)]}"

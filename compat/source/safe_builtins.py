@@ -2,58 +2,85 @@
 
 import builtins
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
-import numpy as np
-
-from torchtfutil.compat.source import attributes, operations
-from torchtfutil.compat.source.stand_ins import Inert, OpaqueClass, opaque
+from torchtfutil.compat.source import attributes, classes, operations, texts
+from torchtfutil.compat.source.stand_ins import Inert, opaque
+from torchtfutil.compat.source.standard_library import ignore
+from torchtfutil.compat.source.weights import ticking
 from torchtfutil.compat.trace import supervisor
 from torchtfutil.compat.trace.exposed import names
-from torchtfutil.compat.trace.shapes import Dimension, TensorShape
 
 _UNCHANGED = names(
-    "abs all any bool callable chr classmethod complex dict divmod enumerate filter float format "
-    "frozenset hash int isinstance issubclass len list map max min next object ord property repr "
-    "reversed round set slice sorted staticmethod str sum super tuple zip Ellipsis NotImplemented "
-    "ArithmeticError AssertionError AttributeError Exception ImportError IndexError KeyError "
-    "LookupError ModuleNotFoundError NameError NotImplementedError RuntimeError StopIteration "
-    "TypeError ValueError ZeroDivisionError"
+    "abs all any ascii bin bool callable chr classmethod complex dict divmod enumerate filter "
+    "float frozenset hash hex int isinstance issubclass len list map max min next object oct ord "
+    "property range repr reversed round set slice sorted staticmethod str super tuple zip "
+    "Ellipsis NotImplemented ArithmeticError AssertionError AttributeError DeprecationWarning "
+    "Exception FileNotFoundError FutureWarning IOError ImportError IndexError KeyError "
+    "LookupError ModuleNotFoundError NameError NotImplementedError OSError OverflowError "
+    "RuntimeError RuntimeWarning StopIteration TypeError UserWarning ValueError Warning "
+    "ZeroDivisionError"
 )
-_PLAIN_TYPES = (bool, int, float, complex, str, type(None), Dimension, TensorShape)
 _MISSING = object()
 
 
 def guarded_builtins(module_globals: dict[str, Any]) -> dict[str, Any]:
-    def own_globals() -> MappingProxyType[str, Any]:
-        visible = (k for k in module_globals if k.isidentifier() and k != "__builtins__")
-        return MappingProxyType({key: module_globals[key] for key in visible})
+    def look_up(expression: Any) -> Any:
+        """`eval`, for a dotted name alone: source picks a function that way."""
+        first, *rest = parts = str.split(expression, ".")
+        known = {**table, **_visible(module_globals), **_locals()}
+        if not all(part.isidentifier() for part in parts) or first.startswith("__"):
+            supervisor.forbid("use eval for more than a name")
+        if first not in known:
+            raise NameError(f"name {first!r} is not defined")
+        return functools.reduce(attributes.read, rest, known[first])
 
     forbidden = [name for name in dir(builtins) if not name.startswith("_")]
-    return {
+    table = {
         **{name: Inert(name, _forbid_builtin, may_wait=False) for name in forbidden},
         **{name: getattr(builtins, name) for name in _UNCHANGED},
-        "__build_class__": attributes.build_class,
-        # NumPy's C code imports its own helpers through the caller's built-ins. Returning
-        # nothing serves it, because it then looks in sys.modules.
-        "__import__": lambda *args, **kwargs: None,
+        "__build_class__": classes.build_class,
+        "__import__": _import,
         "BaseException": Exception,
+        "bytes": opaque(bytes),
+        "eval": look_up,
+        "format": lambda value, spec="": texts.formatted(value, spec),
         "getattr": _getattr,
-        "globals": own_globals,
+        "globals": lambda: MappingProxyType(_visible(module_globals)),
         "hasattr": lambda owner, name: _getattr(owner, name, _MISSING) is not _MISSING,
         "iter": _iter,
+        "locals": _locals,
         "pow": functools.partial(operations.binary, "pow"),
-        "print": lambda *args, **kwargs: None,
-        "range": _range,
+        "print": ignore,
         "setattr": _setattr,
-        "type": _type,
+        "sum": _sum,
+        "type": attributes.type_of,
     }
+    return table
 
 
 def _forbid_builtin(name: str) -> Any:
     supervisor.forbid(f"use {name}")
+
+
+def _import(name: Any, scope: Any = None, *args: Any, **kwargs: Any) -> None:
+    """NumPy's C code imports its own helpers through the caller's built-ins, with its globals.
+
+    Returning nothing serves it, because it then looks in sys.modules.
+    """
+    if not (type(scope) is dict and supervisor.GUARD_KEY in scope):
+        _forbid_builtin("__import__")
+
+
+def _visible(scope: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in scope.items() if k.isidentifier() and k != "__builtins__"}
+
+
+def _locals() -> dict[str, Any]:
+    frame = supervisor.source_frame()
+    return _visible(frame.f_locals) if frame else {}
 
 
 def _getattr(owner: Any, name: Any, *default: Any) -> Any:
@@ -71,17 +98,12 @@ def _setattr(owner: Any, name: Any, value: Any) -> None:
 
 
 def _iter(iterable: Any) -> Iterator[Any]:
-    """Without the two-argument form, which loops where no budget can see it."""
-    return iter(iterable)
+    """Without the two-argument form."""
+    return ticking(iter(iterable))
 
 
-def _range(*args: Any) -> range:
-    numbers = range(*args)
-    supervisor.spend(supervisor.STEPS, (numbers.stop - numbers.start) // numbers.step // 8)
-    return numbers
-
-
-def _type(value: Any) -> type | OpaqueClass:
-    kind: Any = type(value)
-    is_safe = kind in (*_PLAIN_TYPES, *attributes.CONTAINERS) or issubclass(kind, np.number)
-    return kind if is_safe or attributes.is_source_class(kind) else opaque(kind)
+def _sum(iterable: Any, start: Any = 0) -> Any:
+    for item in iterable:
+        supervisor.spend(supervisor.STEPS)
+        start = operations.binary("add", start, item)
+    return start

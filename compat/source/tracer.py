@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import fx
 
+from torchtfutil.compat.source import tensor_sizes
 from torchtfutil.compat.source.arguments import Slot, map_values
 from torchtfutil.compat.source.function import SourceFunction
 from torchtfutil.compat.trace import graph
@@ -62,6 +63,7 @@ def record(
             raise TypeError(f"{function.name} must return a tensor or a tuple of tensors")
         # The template keeps its dead nodes, because some are the initial values of variables.
         block = trace.block.finish([trace.node_of(y) for y in outputs], prune=not is_template)
+    tensor_sizes.check(block, inputs)
     for y in outputs:
         if y.node is not None and "/" not in y.node.meta["path"]:
             trace.log.append((y.node.meta["path"], y, "landmark"))

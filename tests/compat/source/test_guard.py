@@ -149,8 +149,8 @@ def test_ordinary_python_keeps_its_meaning(trust):
 
 
 def test_an_unsupported_name_is_not_hidden_by_a_fallback():
-    body = "try:\n    return tf.fft2d(x)\nexcept Exception:\n    return x"
-    with pytest.raises(tfutil.Error, match=r"N uses tf\.fft2d.*stored source, line 8"):
+    body = "try:\n    return tf.decode_csv(x)\nexcept Exception:\n    return x"
+    with pytest.raises(tfutil.Error, match=r"N uses tf\.decode_csv.*stored source, line 8"):
         load_source(body)
 
 

@@ -1,0 +1,59 @@
+"""The other names under which source imports TensorFlow and dnnlib."""
+
+import re
+from collections.abc import Container
+
+LEGACY_PACKAGES = ("tensorflow", "dnnlib", "tfutil")
+
+# TensorFlow's private modules, and the public package that holds the same functions.
+_PRIVATE = {
+    **dict.fromkeys(("ops.nn", "ops.nn_ops", "ops.nn_impl"), "tensorflow.nn"),
+    **dict.fromkeys(("ops.image_ops", "ops.image_ops_impl"), "tensorflow.image"),
+    **{
+        f"ops.{name}": "tensorflow"
+        for name in (
+            *("array_ops", "check_ops", "clip_ops", "control_flow_ops", "functional_ops"),
+            *("gradients_impl", "init_ops", "linalg_ops", "math_ops", "random_ops"),
+            *("special_math_ops", "state_ops", "variable_scope", "variables"),
+        )
+    },
+    **{
+        f"framework.{name}": "tensorflow"
+        for name in ("constant_op", "dtypes", "ops", "tensor_shape")
+    },
+    **{
+        f"layers.{name}": "tensorflow.layers"
+        for name in ("convolutional", "core", "layers", "normalization", "pooling")
+    },
+}
+# Some of its functions are public only there.
+_SECOND_CHOICE = {"ops.math_ops": "tensorflow.math"}
+_CONTRIB_LAYERS = re.compile(r"^tensorflow\.contrib\.layers\.python\.layers\.\w+(?=\.)")
+
+
+def canonical(name: str, known: Container[str]) -> str:
+    """A dotted name as the table has it. `known` are the table's own names."""
+    if name in known:
+        return name
+    parts = name.split(".")
+    if parts[0] in ("tensorflow", "tensorflow_core"):
+        return _in_tensorflow(".".join(["tensorflow", *parts[1:]]), known)
+    # Projects keep these packages inside their own.
+    start = next((i for i, part in enumerate(parts) if part in ("dnnlib", "tfutil")), 0)
+    return ".".join(parts[start:])
+
+
+def private_package(name: str) -> str | None:
+    """The public package behind one of TensorFlow's private modules."""
+    return _PRIVATE.get(name.removeprefix("tensorflow.python."))
+
+
+def _in_tensorflow(name: str, known: Container[str]) -> str:
+    name = re.sub(r"^tensorflow(\.compat\.v1\b)+", "tensorflow", name)
+    module, _, last = name.removeprefix("tensorflow.python.").rpartition(".")
+    packages = (_PRIVATE.get(module), _SECOND_CHOICE.get(module))
+    candidates = [
+        *(f"{package}.{last}" for package in packages if package),
+        _CONTRIB_LAYERS.sub("tensorflow.contrib.layers", name),
+    ]
+    return name if name in known else next((each for each in candidates if each in known), name)
