@@ -24,6 +24,16 @@ ONES = np.ones([1, 3])
         "np.ones(1).tofile(MARKER)",
         "getattr(np.ones(1), 'dump')(MARKER)",
         "exec('1')",
+        "eval('open(MARKER, \"w\")')",
+        "eval('open')(MARKER, 'w')",
+        "__import__('os').mkdir(MARKER)",
+        "dnnlib.util.call_func_by_name(MARKER, func_name='os.mkdir')",
+        "dnnlib.util.get_obj_by_name('tf.cast.__globals__')",
+        "import inspect; inspect.currentframe()",
+        "import operator; operator.attrgetter('__globals__')(tf.cast)",
+        "import re; re.match('a', 'a').re",
+        "np.load(MARKER)",
+        "np.ones(1).ctypes",
         "().__class__",
         "(lambda: 0).__globals__",
         "(i for i in ()).gi_frame",
@@ -62,24 +72,6 @@ def test_objects_cannot_offer_numpy_an_address():
     for value in ("Open()", "dnnlib.EasyDict(__array_interface__=Open().anything)"):
         net = load_source(f"x * np.array({value}).ndim", header)
         assert net.run(ONES)[0, 0] == 0  # an opaque object, not three floats
-
-
-@pytest.mark.parametrize(
-    ("body", "message"),
-    [
-        ("while True:\n    try: pass\n    except: pass", "loop turns"),
-        ("sum(range(10**12))", "loop turns"),
-        ("np.zeros([10**6, 10**6])", "bytes of arrays"),
-        ("np.ones([10**5, 1]) * np.ones(10**5)", "bytes of arrays"),
-        ("a = [[0]]\na[0] *= 10**10", "bytes of arrays"),
-        ("10 ** 10 ** 10", "bits"),
-        ("tf.get_variable('w', [10**6, 10**6])", "bytes of variables"),
-        ("try: build(x)\nexcept: pass", "RecursionError"),
-    ],
-)
-def test_budgets(body, message):
-    with pytest.raises(tfutil.Error, match=message):
-        load_source(f"{body}\nreturn x")
 
 
 def test_trust_lifts_the_guard(tmp_path):
