@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from torchtfutil.arrays import as_tensor
+from torchtfutil.compat.passes import plans
 from torchtfutil.compat.source import arguments, tracer
 from torchtfutil.compat.source.arguments import Slot
 from torchtfutil.compat.source.function import SourceFunction
@@ -55,7 +56,9 @@ class TracedModule(GraphStore):
         tensors = input_checks.prepare(self.network_name, program.signature.inputs, inputs, device)
         extras = [as_tensor(value, "An argument").to(device, dtype) for value, dtype in extras]
         try:
-            outputs = program.block(Context(self, device, observer.get()), *tensors, *extras)
+            outputs = plans.run(
+                program.block, Context(self, device, observer.get()), *tensors, *extras
+            )
         except StepFailure as failure:
             raise Error(self._explain(failure, tensors)) from failure.cause
         # An output may be a view of a variable or a constant, and callers work in place.

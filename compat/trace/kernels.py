@@ -1,7 +1,8 @@
 """The run-time primitives that ops lower to, where torch has no function that fits as it is."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -220,44 +221,79 @@ def same_padding(size: int, span: int, stride: int) -> tuple[int, int]:
     return total // 2, total - total // 2
 
 
-def _widths(padding: Padding, sizes: Sizes, spans: Sizes, strides: Sizes) -> Sequence[Sizes]:
+def padding_widths(padding: Padding, sizes: Sizes, spans: Sizes, strides: Sizes) -> Sequence[Sizes]:
     return list(map(same_padding, sizes, spans, strides)) if isinstance(padding, str) else padding
 
 
-def _spans(w: Tensor, dilations: Sizes) -> list[int]:
+def filter_spans(w: Tensor, dilations: Sizes) -> list[int]:
     return [(size - 1) * gap + 1 for size, gap in zip(w.shape[2:], dilations, strict=True)]
 
 
-def convolve(x: Tensor, w: Tensor, strides: Sizes, padding: Padding, dilations: Sizes) -> Tensor:
+def window_counts(sizes: Sizes, widths: Sequence[Sizes], spans: Sizes, strides: Sizes) -> list[int]:
+    axes = zip(sizes, widths, spans, strides, strict=True)
+    return [(size + sum(pair) - span) // stride + 1 for size, pair, span, stride in axes]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A convolution in torch's terms. `spare` is its `output_padding`."""
+
+    transposed: bool
+    strides: Sizes
+    padding: Sizes
+    dilations: Sizes
+    spare: Sizes
+    groups: int
+
+
+def torch_convolution(x: Tensor, w: Tensor, g: Geometry) -> Tensor:
+    if not g.transposed:
+        forwards = (F.conv1d, F.conv2d, F.conv3d)[len(g.strides) - 1]
+        return forwards(x, w, None, g.strides, g.padding, g.dilations, g.groups)
+    backwards = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[len(g.strides) - 1]
+    return backwards(x, w, None, g.strides, g.padding, g.spare, g.groups, g.dilations)
+
+
+def convolve(
+    x: Tensor,
+    w: Tensor,
+    strides: Sizes,
+    padding: Padding,
+    dilations: Sizes,
+    apply: Callable[[Tensor, Tensor, Geometry], Tensor] = torch_convolution,
+) -> Tensor:
     """The filter's depth implies the number of groups."""
-    widths = _widths(padding, x.shape[2:], _spans(w, dilations), strides)
-    even = [before for before, _ in widths]
+    widths = padding_widths(padding, x.shape[2:], filter_spans(w, dilations), strides)
+    even, zeros = [before for before, _ in widths], [0] * len(widths)
     if any(before != after for before, after in widths):
-        x, even = pad(x, widths, 0), [0] * len(widths)
-    function = (F.conv1d, F.conv2d, F.conv3d)[len(strides) - 1]
-    return function(x, w, None, tuple(strides), even, tuple(dilations), x.shape[1] // w.shape[1])
+        x, even = pad(x, widths, 0), zeros
+    return apply(x, w, Geometry(False, strides, even, dilations, zeros, x.shape[1] // w.shape[1]))
 
 
 def convolve_transposed(
-    x: Tensor, w: Tensor, shape: Sizes, strides: Sizes, padding: Padding, dilations: Sizes
+    x: Tensor,
+    w: Tensor,
+    shape: Sizes,
+    strides: Sizes,
+    padding: Padding,
+    dilations: Sizes,
+    apply: Callable[[Tensor, Tensor, Geometry], Tensor] = torch_convolution,
 ) -> Tensor:
     """The adjoint of `convolve` on an input of the given shape."""
-    spans = _spans(w, dilations)
-    widths = _widths(padding, shape[2:], spans, strides)
-    axes = list(zip(shape[2:], widths, spans, strides, strict=True))
-    implied = [(size + sum(pair) - span) // stride + 1 for size, pair, span, stride in axes]
-    if [shape[0], *implied] != [len(x), *x.shape[2:]]:
+    spans = filter_spans(w, dilations)
+    widths = padding_widths(padding, shape[2:], spans, strides)
+    if [shape[0], *window_counts(shape[2:], widths, spans, strides)] != [x.shape[0], *x.shape[2:]]:
         raise ValueError(f"output_shape {list(shape)} does not fit the input {list(x.shape)}")
+    axes = zip(shape[2:], widths, spans, strides, strict=True)
     spare = [(size + sum(pair) - span) % stride for size, pair, span, stride in axes]
     even = [min(pair) for pair in widths]
-    function = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[len(strides) - 1]
-    y = function(x, w, None, tuple(strides), even, spare, shape[1] // w.shape[1], tuple(dilations))
+    y = apply(x, w, Geometry(True, strides, even, dilations, spare, shape[1] // w.shape[1]))
     crops = [(cut - pair[0], cut - pair[1]) for cut, pair in zip(even, widths, strict=True)]
     return pad(y, crops, 0) if any(map(any, crops)) else y
 
 
 def pool(x: Tensor, kind: str, window: Sizes, strides: Sizes, padding: Padding) -> Tensor:
-    widths = _widths(padding, x.shape[2:], window, strides)
+    widths = padding_widths(padding, x.shape[2:], window, strides)
     function = getattr(F, f"{kind}_pool{len(window)}d")
     if not any(map(any, widths)):
         return function(x, window, strides)

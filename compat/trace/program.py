@@ -15,10 +15,11 @@ from torch import fx
 from torchtfutil.compat.trace.dtypes import DType
 from torchtfutil.errors import Error
 from torchtfutil.names import join_path
+from torchtfutil.network.tuning import Tunable
 from torchtfutil.variable_store import VariableStore
 
 
-class GraphStore(VariableStore):
+class GraphStore(VariableStore, Tunable):
     """The variables of a traced network, with its components as children."""
 
     def __init__(self, network_name: str) -> None:
@@ -133,6 +134,10 @@ class Block:
                 if last_use[used] is node and used not in wanted:
                     del values[used]
         return fx.map_arg(results, values.__getitem__)
+
+    def as_function(self) -> Callable[..., Any]:
+        """The generated code, which takes `attributes` ahead of the block's own arguments."""
+        return self._compiled[0]
 
     @functools.cached_property
     def _compiled(self) -> tuple[Any, list[str]]:

@@ -11,7 +11,7 @@ from torchtfutil import summaries, variables
 from torchtfutil.arrays import to_numpy
 from torchtfutil.distributed import same_draws_on_every_rank
 from torchtfutil.errors import Error, listing, suggestion
-from torchtfutil.network import copying, rebuilding, state
+from torchtfutil.network import copying, rebuilding, state, tuning
 from torchtfutil.network.body import Body, Builder, Resolver
 from torchtfutil.network.calls import NetworkCalls
 from torchtfutil.network.copying import CopyReport
@@ -106,6 +106,32 @@ class Network(NetworkCalls):
         for buffer in self.module.buffers():
             buffer.data = buffer.data.to(self._device)  # Module.to would replace it
         self.module.to(self._device)
+        return self
+
+    # Speed
+
+    def freeze(self) -> "Network":
+        """Promise not to write variables through `.data`, NumPy or a fused optimizer.
+
+        Calls without autograd then reuse the prepared weights without reading the variables.
+        """
+        tuning.tune(self.module, frozen=True)
+        return self
+
+    def unfreeze(self) -> "Network":
+        tuning.tune(self.module, frozen=False)
+        return self
+
+    def compile(self, enabled: bool = True, **options: Any) -> "Network":
+        """Have calls without autograd go through `torch.compile(**options)`."""
+        if not isinstance(self.module, tuning.Tunable):
+            raise Error(f"{self.name} is written in torch. Call net.module.compile() on it.")
+        tuning.tune(self.module, compile_options=tuple(options.items()) if enabled else None)
+        return self
+
+    def use_passes(self, enabled: bool = True) -> "Network":
+        """Without the passes, each operation of the source runs as it was written."""
+        tuning.tune(self.module, passes=bool(enabled))
         return self
 
     # Copying

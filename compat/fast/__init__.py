@@ -1,0 +1,1 @@
+"""The kernels that the passes put into graphs."""

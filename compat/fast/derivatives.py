@@ -1,0 +1,97 @@
+"""Convolution whose derivatives, of any order, are convolutions of the usual three kinds.
+
+torch's own second derivative convolves with kernels as large as the image, one group at a time.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchtfutil.compat.trace import kernels
+from torchtfutil.compat.trace.kernels import Geometry
+
+# The sum of `y * convolve(x, w)` is linear in each of x, w and y. Its derivative by one of them is
+# a function of the other two, and the derivatives of these three functions are each other.
+_X, _W, _Y = range(3)
+
+
+def convolve(x: Tensor, w: Tensor, geometry: Geometry) -> Tensor:
+    if torch._C._are_functorch_transforms_active():  # vmap and its like need torch's own rules
+        return kernels.torch_convolution(x, w, geometry)
+    if torch.is_autocast_enabled(device := x.device.type) and x.dtype != torch.float64:
+        x, w = (each.to(torch.get_autocast_dtype(device)) for each in (x, w))
+    return _derivative(_Y, {_X: _laid_out(x), _W: w}, geometry, (x.shape, w.shape))
+
+
+def _laid_out(x: Tensor) -> Tensor:
+    """oneDNN and tensor cores compute channels-last, and would convert at every layer."""
+    if x.ndim == 4 and (x.is_cpu or x.element_size() == 2):
+        return x.contiguous(memory_format=torch.channels_last)
+    return x
+
+
+def _derivative(wanted: int, given: dict[int, Tensor], geometry: Geometry, shapes: Any) -> Tensor:
+    with torch.no_grad(), torch.autocast(next(iter(given.values())).device.type, enabled=False):
+        value = _compute(wanted, given, geometry, shapes)
+    if not torch.is_grad_enabled():
+        return value
+    # One node for each operand, so that autograd skips a gradient that nobody asked for.
+    routes = []
+    for (role, operand), other in zip(given.items(), reversed(given.items()), strict=True):
+        if operand.requires_grad:
+            routes.append(
+                _Route.apply(operand, value.shape, (role, wanted, geometry, shapes), other)
+            )
+    return _Junction.apply((value,), *routes) if routes else value
+
+
+def _compute(wanted: int, given: dict[int, Tensor], geometry: Geometry, shapes: Any) -> Tensor:
+    if wanted == _Y:
+        return kernels.torch_convolution(given[_X], given[_W], geometry)
+    y = given[_Y]
+    if wanted == _X:
+        return _adjoint(y, given[_W], geometry, shapes[_X])
+    g, like_w = geometry, y.new_empty(()).expand(shapes[_W])
+    options = (g.strides, g.padding, g.dilations, g.transposed, g.spare, g.groups)
+    only_w = (False, True, False)
+    return torch.ops.aten.convolution_backward(y, given[_X], like_w, None, *options, only_w)[1]
+
+
+def _adjoint(y: Tensor, w: Tensor, g: Geometry, shape: torch.Size) -> Tensor:
+    if g.transposed:
+        return kernels.torch_convolution(y, w, replace(g, transposed=False))
+    spans = kernels.filter_spans(w, g.dilations)
+    axes = zip(shape[2:], g.padding, spans, g.strides, strict=True)
+    spare = [(size + 2 * padding - span) % stride for size, padding, span, stride in axes]
+    return kernels.torch_convolution(y, w, replace(g, transposed=True, spare=spare))
+
+
+class _Route(torch.autograd.Function):
+    """Stands for the result as a function of one operand. Its value means nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, operand: Tensor, shape: torch.Size, plan: Any, other: Any) -> Tensor:
+        ctx.plan, (ctx.other_role, tensor) = plan, other
+        ctx.save_for_backward(tensor)
+        return operand.new_zeros(()).expand(shape)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+        role, result_role, geometry, shapes = ctx.plan
+        given = {result_role: gradient, ctx.other_role: ctx.saved_tensors[0]}
+        return _derivative(role, given, geometry, shapes), None, None, None
+
+
+class _Junction(torch.autograd.Function):
+    """Gives the result its value, and its gradient to each route."""
+
+    @staticmethod
+    def forward(ctx: Any, held: tuple[Tensor], *routes: Tensor) -> Tensor:
+        ctx.count = len(routes)
+        return held[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+        return None, *[_laid_out(gradient)] * ctx.count

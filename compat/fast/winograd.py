@@ -1,0 +1,65 @@
+"""Winograd's minimal filtering, down the rows only.
+
+Eight rows go through a fixed matrix, each meets a filter of one row, and another matrix gives
+9 - taps rows of the result: for 3 taps, 8 row convolutions in place of 18. Rows are contiguous in
+channels-last memory, so both transforms are plain matrix products. Transforming the columns too
+costs about what it saves.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+TILE = 8
+TAPS = range(2, 6)
+_POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # with infinity; the usual choice for low rounding error
+
+
+class Matrices(NamedTuple):
+    inputs: Tensor  # [TILE, TILE]
+    taps: Tensor  # [TILE, taps]
+    outputs: Tensor  # [rows, TILE]
+
+
+def rows_per_tile(taps: int) -> int:
+    return TILE + 1 - taps
+
+
+@functools.cache
+def matrices(taps: int) -> Matrices:
+    """Correlation is the transpose of a polynomial product by evaluation and interpolation."""
+
+    def evaluation(terms: int) -> np.ndarray:
+        return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
+
+    interpolation = np.linalg.inv(evaluation(TILE)).T
+    parts = interpolation, evaluation(taps), evaluation(rows_per_tile(taps)).T
+    with torch.inference_mode(False):
+        return Matrices(*(torch.tensor(x.copy(), dtype=torch.float32, device="cpu") for x in parts))
+
+
+def transform_filter(w: Tensor) -> list[Tensor]:
+    """`TILE` filters of one row."""
+    rows = w.permute(2, 0, 3, 1)
+    mixed = matrices(len(rows)).taps @ rows.reshape(len(rows), -1)
+    return [each[:, None].permute(0, 3, 1, 2) for each in mixed.view(TILE, *rows.shape[1:])]
+
+
+def transform_rows(x: Tensor, taps: int) -> list[Tensor]:
+    """`TILE` images with one row for each tile of each sample."""
+    batch, channels, _, width = x.shape
+    lines = x.permute(0, 2, 3, 1).flatten(2)
+    tiles = lines.unfold(1, TILE, rows_per_tile(taps)).flatten(0, 1).transpose(1, 2)
+    mixed = torch.bmm(matrices(taps).inputs.expand(len(tiles), -1, -1), tiles)
+    images = mixed.view(batch, -1, TILE, width, channels).permute(2, 0, 4, 1, 3)
+    return [each.contiguous(memory_format=torch.channels_last) for each in images]
+
+
+def restore_rows(products: list[Tensor], taps: int) -> Tensor:
+    batch, channels, _, width = products[0].shape
+    tiles = torch.stack([each.permute(0, 2, 3, 1).flatten(2) for each in products], 2).flatten(0, 1)
+    lines = torch.bmm(matrices(taps).outputs.expand(len(tiles), -1, -1), tiles)
+    return lines.view(batch, -1, width, channels).permute(0, 3, 1, 2)

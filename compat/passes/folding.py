@@ -1,0 +1,121 @@
+"""Computes what depends only on variables once, and again when one of them has changed."""
+
+import operator
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import xxhash
+from torch import fx
+
+from torchtfutil.compat.passes import editing
+from torchtfutil.compat.passes.editing import arguments, calls
+from torchtfutil.compat.passes.flatten import VariableName
+from torchtfutil.compat.trace import kernels
+from torchtfutil.compat.trace.program import Block, Constant, Context, GraphStore
+
+_FREE = (
+    *(kernels.read_variable, kernels.constant, kernels.cast, kernels.reshape, kernels.size_of),
+    *(torch.permute, torch.unsqueeze, torch.detach, operator.getitem),
+)
+
+# By formula and by the state of the variables, so that a network's traces share their values.
+# Each value comes with its block, which keeps the functions alive that a formula names by address.
+_values: weakref.WeakKeyDictionary[GraphStore, dict[Hashable, tuple[Any, Block]]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+@dataclass
+class _Part:
+    block: Block
+    variables: list[VariableName]
+    formula: bytes
+
+
+def content(variable: torch.Tensor) -> Hashable:
+    """A version counter misses writes through `.data`, NumPy and fused optimizers."""
+    memory = variable.detach().contiguous().view(-1).view(torch.uint8).numpy()
+    return variable.dtype, variable.shape, xxhash.xxh3_128_digest(memory.data)
+
+
+def version(variable: torch.Tensor) -> Hashable:
+    """Costs nothing, and sees what autograd would see."""
+    return id(variable), variable.data_ptr(), variable.is_inference() or variable._version
+
+
+class Folded:
+    """The values that `fold` took out of a graph."""
+
+    def __init__(self, parts: list[_Part], state_of: Callable[[torch.Tensor], Hashable]) -> None:
+        self._parts, self._state_of = parts, state_of
+        self._variables = {name for part in parts for name in part.variables}
+
+    def __call__(self, context: Context) -> list[Any]:
+        assert context.store is not None
+        states = {
+            (path, name): self._state_of(context.owner(path).variable(name))
+            for path, name in self._variables
+        }
+        keys = [
+            (part.formula, context.device, *(states[name] for name in part.variables))
+            for part in self._parts
+        ]
+        # Only the latest call's values are kept, and old ones go before new ones are made.
+        previous = _values.pop(context.store, {})
+        current = {key: previous[key] for key in keys if key in previous}
+        del previous
+        for key, part in zip(keys, self._parts, strict=True):
+            if key not in current:
+                current[key] = part.block(context)[0], part.block
+        _values[context.store] = current
+        return [current[key][0] for key in keys]
+
+
+def fold(graph: fx.Graph, context: Context, state_of: Callable[[torch.Tensor], Hashable]) -> None:
+    formulas: dict[fx.Node, bytes] = {}
+    costly: set[fx.Node] = set()
+    for node in graph.nodes:
+        if _is_fixed(node, formulas, context):
+            formulas[node] = _formula(node, formulas)
+            if (node.op == "call_function" and not calls(node, *_FREE)) or costly & {
+                *node.all_input_nodes
+            }:
+                costly.add(node)
+    roots = [node for node in formulas if node in costly and node.users.keys() - formulas.keys()]
+    if not roots:
+        return
+    parts = [_Part(editing.extract([root]), _variables(root), formulas[root]) for root in roots]
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    values = editing.insert(
+        first, operator.call, Folded(parts, state_of), editing.context_of(graph)
+    )
+    for index, root in enumerate(roots):
+        root.replace_all_uses_with(editing.insert(root, operator.getitem, values, index))
+    editing.erase_unused(roots)
+
+
+def _is_fixed(node: fx.Node, formulas: dict[fx.Node, bytes], context: Context) -> bool:
+    if node is editing.context_of(node.graph):
+        return True
+    if calls(node, kernels.read_variable):
+        _, path, name = arguments(node)
+        return name not in context.owner(path).assigned_names
+    return editing.is_pure(node) and all(each in formulas for each in node.all_input_nodes)
+
+
+def _formula(node: fx.Node, formulas: dict[fx.Node, bytes]) -> bytes:
+    described: Any = id(node.target), fx.map_arg(node.args, formulas.__getitem__)
+    if node.op == "placeholder":
+        described = "context"
+    elif node.op == "get_attr":
+        held = editing.attribute_of(node)
+        described = (content(held.value), held.dtype) if isinstance(held, Constant) else id(held)
+    return xxhash.xxh3_128_digest(repr(described).encode())
+
+
+def _variables(root: fx.Node) -> list[VariableName]:
+    reads = [node for node in editing.ancestors([root]) if calls(node, kernels.read_variable)]
+    return [arguments(node)[1:] for node in reads]

@@ -1,0 +1,155 @@
+"""Layers that source spells out in several operations."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+from torchtfutil.compat.fast import pointwise, resampling
+from torchtfutil.compat.ops.neural import kernels as neural_kernels
+from torchtfutil.compat.passes import editing
+from torchtfutil.compat.passes.editing import (
+    Rules,
+    arguments,
+    calls,
+    dims,
+    either_order,
+    feeds_one,
+    insert,
+    number,
+)
+from torchtfutil.compat.trace import dtypes, kernels
+
+rules = Rules()
+#: These change a gradient at a tie, or use kernels that have none.
+inference_rules = Rules()
+
+
+# Activations
+
+
+@rules.on(kernels.maximum)
+def leaky_relu(node: fx.Node, scaled: fx.Node, x: fx.Node) -> fx.Node | None:
+    if not (calls(scaled, torch.mul) and scaled.args[0] is x):
+        return None
+    slope = number(scaled.args[1])
+    return insert(node, F.leaky_relu, x, slope) if slope is not None and 0 < slope < 1 else None
+
+
+@inference_rules.on(kernels.maximum)
+def leaky_relu_reversed(node: fx.Node, x: fx.Node, scaled: fx.Node) -> fx.Node | None:
+    return leaky_relu(node, scaled, x)
+
+
+@rules.on(kernels.maximum)
+def clamp(node: fx.Node, capped: fx.Node, floor: Any) -> fx.Node | None:
+    if not (calls(capped, kernels.minimum) and editing.is_float(node)):
+        return None
+    x, low, high = capped.args[0], number(floor), number(capped.args[1])
+    is_range = low is not None and high is not None and low <= high
+    return insert(node, torch.clamp, x, low, high) if is_range else None
+
+
+# Resampling
+
+
+@rules.on(kernels.reshape)
+def enlarge(node: fx.Node, tiled: fx.Node, sizes: Any) -> fx.Node | None:
+    """Each pixel repeated, as `[N, C, H, 1, W, 1]` tiled along the new axes."""
+    if not (calls(tiled, torch.tile) and len(dims(tiled)) == 6 and editing.is_float(node)):
+        return None
+    spread, counts = arguments(tiled)
+    if len(dims(spread)) != 6 or not all(dims(spread)[1:]) or dims(spread)[3::2] != (1, 1):
+        return None
+    (batch, channels, height, _, width, _), (down, across) = dims(spread), counts[3::2]
+    if counts != (1, 1, 1, down, 1, across) or not {down, across} <= resampling.EXACT_FACTORS:
+        return None
+    if dims(node) != (batch, channels, height * down, width * across):
+        return None
+    x = editing.insert_reshape(node, spread, (batch, channels, height, width))
+    return insert(node, resampling.enlarge, x, (down, across))
+
+
+@rules.on(kernels.convolve)
+def convolve_before_enlarging(
+    node: fx.Node, large: fx.Node, w: fx.Node, strides: Any, padding: Any, dilations: Any
+) -> fx.Node | None:
+    """Repeated pixels meet sums of taps: 4 products for each output, where 3x3 takes 9."""
+    if not (calls(large, resampling.enlarge) and large.args[1] == (2, 2)):
+        return None
+    is_plain = (strides, padding, dilations) == ((1, 1), "SAME", (1, 1))
+    if not is_plain or dims(w)[1:] != (dims(large)[1], 3, 3):
+        return None
+    x, (outputs, inputs, _, _) = large.args[0], dims(w)
+    summed = insert(node, resampling.spread_taps, w, shape=(inputs, outputs, 4, 4))
+    shape = (insert(node, kernels.size_of, x, 0), *dims(node)[1:])
+    return insert(node, kernels.convolve_transposed, x, summed, shape, (2, 2), "SAME", (1, 1))
+
+
+@rules.on(kernels.upfirdn)
+def blur_as_convolution(
+    node: fx.Node, x: fx.Node, taps: fx.Node, up: Any, down: Any, widths: Any
+) -> fx.Node | None:
+    """A depthwise convolution pads by itself, and shares in all that is done for convolutions."""
+    if not calls(taps, kernels.constant) or len(dims(x)) != 4 or None in dims(x)[1:]:
+        return None
+    w = editing.attribute_of(taps.args[1]).value.expand(dims(x)[1], 1, -1, -1)
+    if up == (1, 1) and min(map(min, widths)) >= 0:
+        mirrored = editing.insert_constant(node, w.flip(2, 3))
+        return insert(node, kernels.convolve, x, mirrored, down, widths, (1, 1))
+    axes = zip(widths, w.shape[2:], up, strict=True)
+    crops = [(size - 1 - before, size - factor - after) for (before, after), size, factor in axes]
+    if down != (1, 1) or min(map(min, crops)) < 0:
+        return None
+    shape = (insert(node, kernels.size_of, x, 0), *dims(node)[1:])
+    weights = editing.insert_constant(node, w.contiguous())
+    return insert(node, kernels.convolve_transposed, x, weights, shape, up, crops, (1, 1))
+
+
+# Norms and sums
+
+
+@inference_rules.on(kernels.mean)
+def mean_square(node: fx.Node, squares: fx.Node, axes: Any, keepdims: bool) -> fx.Node | None:
+    if not (feeds_one(squares, torch.square) and len(dims(squares)) == 4 and keepdims):
+        return None
+    is_usual = axes in ((1,), (2, 3)) and editing.is_float(node)
+    return insert(node, pointwise.mean_square, squares.args[0], axes) if is_usual else None
+
+
+@inference_rules.on(torch.mul)
+def pixel_norm(node: fx.Node, a: Any, b: Any) -> fx.Node | None:
+    for x, scale in either_order(a, b):
+        if calls(scale, torch.rsqrt) and calls(shifted := scale.args[0], torch.add):
+            energy, epsilon = shifted.args[0], number(shifted.args[1])
+            if calls(energy, pointwise.mean_square) and energy.args == (x, (1,)) and epsilon:
+                return insert(node, pointwise.normalize_pixels, x, epsilon)
+    return None
+
+
+@inference_rules.on(neural_kernels.batch_norm)
+def fixed_batch_norm(
+    node: fx.Node, x: fx.Node, scale: Any, offset: Any, mean: Any, variance: Any, epsilon: float
+) -> fx.Node | None:
+    """One product and sum for each element, with factors that can be folded."""
+    if mean is None or len(dims(x)) != 4 or node.meta["dtype"] is not dtypes.float32:
+        return None
+
+    def per_channel(function: Any, *args: Any) -> fx.Node:
+        return insert(node, function, *args, shape=dims(x)[1:2])
+
+    spread = per_channel(torch.rsqrt, per_channel(torch.add, variance, epsilon))
+    gain = per_channel(torch.mul, scale, spread)
+    shift = per_channel(torch.sub, offset, per_channel(torch.mul, mean, gain))
+    columns = [editing.insert_reshape(node, v, (1, dims(x)[1], 1, 1)) for v in (shift, gain)]
+    return insert(node, torch.addcmul, columns[0], x, columns[1])
+
+
+@inference_rules.on(torch.add)
+def multiply_add(node: fx.Node, a: Any, b: Any) -> fx.Node | None:
+    for x, product in either_order(a, b):
+        if len(dims(node)) == 4 and editing.is_float(node) and feeds_one(product, torch.mul):
+            if all(isinstance(each, fx.Node) for each in (x, *product.args)):
+                return insert(node, torch.addcmul, x, *product.args)
+    return None

@@ -1,0 +1,166 @@
+"""Chooses kernels: for training, or for a CPU without autograd."""
+
+import math
+from typing import Any
+
+import torch
+from torch import fx
+
+from torchtfutil.compat.fast import bands, convolution, derivatives, pointwise, resampling, winograd
+from torchtfutil.compat.fast.filters import Filter, TransposedFilter
+from torchtfutil.compat.passes import editing
+from torchtfutil.compat.passes.editing import arguments, calls, dims, insert
+from torchtfutil.compat.trace import dtypes, kernels
+
+#: Winograd's transforms cost by the channel, and its savings grow with inputs times outputs.
+WINOGRAD_CHANNELS = 48
+#: Its filters are larger, and reading them outweighs the savings on fewer pixels than this.
+WINOGRAD_PIXELS = 32 * 32
+
+_CONVOLUTIONS = (kernels.convolve, kernels.convolve_transposed)
+_LAYERS = (convolution.convolve, convolution.convolve_transposed)
+_PIXELWISE = (*pointwise.POINTWISE, pointwise.normalize_pixels)
+_MEANS = (kernels.mean, pointwise.mean_square)
+# These give memory of their own, and these keep no hold on their operand.
+_FRESH = (*_PIXELWISE, *_CONVOLUTIONS, *_LAYERS, torch.matmul, resampling.enlarge)
+_GLANCES = (kernels.size_of, *_MEANS)
+
+
+def use_fast_derivatives(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        if calls(node, *_CONVOLUTIONS):
+            with graph.inserting_before(node):
+                node.args = (*node.args, editing.attribute(graph, derivatives.convolve))
+
+
+def prepare_filters(graph: fx.Graph) -> None:
+    """Splits each convolution into preparing its filter, which can be folded, and applying it."""
+    for node in graph.nodes:
+        if calls(node, kernels.pool):
+            _replace(node, _average_as_convolution(node, *arguments(node)))
+    for node in graph.nodes:
+        if calls(node, *_CONVOLUTIONS) and _is_single(node):
+            x, w, *options = arguments(node)
+            if len(dims(x)) == len(dims(w)) == 4 and dims(x)[1] and all(dims(w)):
+                lower = _convolution if node.target is kernels.convolve else _transposed
+                _replace(node, lower(node, x, w, *options))  # type: ignore[operator]
+
+
+def _replace(node: fx.Node, better: fx.Node | None) -> None:
+    if better is not None:
+        node.replace_all_uses_with(better)
+        editing.erase_unused([node])
+
+
+def _is_single(node: fx.Node) -> bool:
+    return node.meta.get("dtype") in (dtypes.float16, dtypes.float32)
+
+
+def _average_as_convolution(
+    node: fx.Node, x: fx.Node, kind: str, window: Any, strides: Any, padding: Any
+) -> fx.Node | None:
+    if kind != "avg" or padding != ((0, 0), (0, 0)) or not (_is_single(node) and dims(node)[1]):
+        return None
+    taps = torch.full((dims(node)[1] or 0, 1, *window), 1 / math.prod(window), device="cpu")
+    w = editing.insert_constant(node, taps)
+    return insert(node, kernels.convolve, x, w, strides, padding, (1, 1))
+
+
+def _winograd_pays(x: fx.Node, inputs: int, outputs: int) -> bool:
+    pixels = math.prod(size or WINOGRAD_PIXELS for size in dims(x)[2:])
+    return pixels >= WINOGRAD_PIXELS and 2 / (1 / inputs + 1 / outputs) >= WINOGRAD_CHANNELS
+
+
+def _convolution(
+    node: fx.Node, x: fx.Node, w: fx.Node, strides: Any, padding: Any, dilations: Any
+) -> fx.Node | None:
+    shape: Any = dims(w)
+    outputs, inputs, taps, columns = shape
+    if not isinstance(padding, str) and min(map(min, padding)) < 0:
+        return None
+    groups = dims(x)[1] // inputs
+    is_dense = (strides[0], dilations[0], groups) == (1, 1, 1) and columns > 1
+    by_winograd = is_dense and taps in winograd.TAPS and _winograd_pays(x, inputs, outputs)
+    prepared = insert(node, Filter, w, strides, dilations, groups, by_winograd, shape=None)
+    return insert(node, convolution.convolve, x, prepared, padding)
+
+
+def _transposed(
+    node: fx.Node, x: fx.Node, w: fx.Node, shape: Any, strides: Any, padding: Any, dilations: Any
+) -> fx.Node | None:
+    sizes: Any = dims(w)
+    inputs, outputs, taps, _ = sizes
+    if dilations != (1, 1) or not isinstance(shape[1], int):
+        return None
+    groups = shape[1] // outputs
+    is_dense = groups == 1 and strides[0] == 2 and taps in (3, 4)
+    # Three taps save half as much as four, and there are more rows to put together.
+    by_winograd = is_dense and _winograd_pays(x, inputs, outputs // (1 if taps == 4 else 4) or 1)
+    prepared = insert(node, TransposedFilter, w, strides, groups, by_winograd, shape=None)
+    return insert(node, convolution.convolve_transposed, x, prepared, shape, padding)
+
+
+def spare_operand(node: fx.Node) -> int | None:
+    """The index of an operand whose memory nothing else will look at."""
+    if not (calls(node, *pointwise.OVERWRITERS) and editing.is_float(node)):
+        return None
+    for index, x in enumerate(node.args):
+        if calls(x, *_FRESH) and dims(x) == dims(node) and node.args.count(x) == 1:
+            if all(each is node or (each < node and _only_glances(each)) for each in x.users):
+                return index
+    return None
+
+
+def _only_glances(node: fx.Node) -> bool:
+    return calls(node, *_GLANCES)
+
+
+def reuse_buffers(graph: fx.Graph, in_bands: bool) -> None:
+    """Has element-wise steps work in place. With `in_bands`, they join the convolutions' bands."""
+    spares = {node: spare_operand(node) for node in graph.nodes}
+    banded = _banded(graph) if in_bands else set()
+    for node in list(graph.nodes):
+        if node in banded and calls(node, *_PIXELWISE):
+            _retarget(node, bands.apply, node.target, spares[node], *node.args)
+        elif spares.get(node) is not None:
+            _retarget(node, pointwise.overwriting, node.target, spares[node], *node.args)
+        elif node in banded and calls(node, torch.cat):
+            _retarget(node, bands.concatenate, node.args[0])
+        elif node in banded and calls(node, resampling.enlarge):
+            _retarget(node, bands.enlarge, *node.args)
+        elif _averages_planes(node) and node.args[0] in banded:
+            _retarget(node, bands.mean_of_planes, node.args[0], node.target is not kernels.mean)
+
+
+def _retarget(node: fx.Node, function: Any, *args: Any) -> None:
+    model = insert(node, function, *args)
+    node.target, node.args = function, model.args
+    node.graph.erase_node(model)
+
+
+def _averages_planes(node: fx.Node) -> bool:
+    return calls(node, *_MEANS) and node.args[1] == (2, 3) and all(node.args[2:])
+
+
+def _passes_bands_on(node: fx.Node) -> bool:
+    if len(dims(node)) != 4 or not _is_single(node):
+        return False
+    joins_channels = calls(node, torch.cat) and node.args[1] == 1
+    return joins_channels or calls(node, *_PIXELWISE, *_LAYERS, resampling.enlarge)
+
+
+def _banded(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes that may yield bands. Where a user needs a tensor, all users get that tensor."""
+    found: set[fx.Node] = set()
+    for node in list(graph.nodes):
+        if calls(node, *_LAYERS) or (_passes_bands_on(node) and found & {*node.all_input_nodes}):
+            found.add(node)
+            if not all(map(_takes_bands, node.users)):
+                joined = insert(node.next, bands.whole, node)
+                joined.meta = dict(node.meta)
+                node.replace_all_uses_with(joined, lambda user: user is not joined)  # noqa: B023
+    return found
+
+
+def _takes_bands(node: fx.Node) -> bool:
+    return _passes_bands_on(node) or _averages_planes(node) or calls(node, kernels.size_of)

@@ -1,0 +1,176 @@
+"""Modulated convolution: scale the activations, and share one filter among all samples.
+
+Source gives each sample a scaled copy of the filter, and convolves with one group a sample. That
+is slow, and ties the graph to a batch size.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from torchtfutil.compat.passes import editing
+from torchtfutil.compat.passes.editing import Rules, arguments, calls, dims, insert, insert_reshape
+from torchtfutil.compat.trace import kernels
+
+rules = Rules()
+
+_BATCH = 1_000_003  # stands for the batch size; a prime, so that it is never part of another size
+_BACKWARDS = slice(None, None, -1)
+
+
+def _unfolded(node: Any) -> fx.Node | None:
+    """The images, if `node` holds them as the channels of one sample."""
+    if not calls(node, kernels.reshape):
+        return None
+    x, sizes = arguments(node)
+    is_batch = len(dims(x)) == 4 and dims(x)[0] is None and None not in dims(x)[1:]
+    return x if is_batch and sizes == (1, -1, *dims(x)[2:]) else None
+
+
+def _folded(place: fx.Node, x: fx.Node) -> fx.Node:
+    return insert_reshape(place, x, (1, None, *dims(x)[2:]))
+
+
+@rules.on(kernels.upfirdn)
+def filter_before_folding(node: fx.Node, folded: fx.Node, *options: Any) -> fx.Node | None:
+    if (x := _unfolded(folded)) is None:
+        return None
+    shape = (*dims(x)[:2], *dims(node)[2:])
+    return _folded(node, insert(node, kernels.upfirdn, x, *options, shape=shape))
+
+
+@dataclass(frozen=True)
+class _Arrangement:
+    """Where reshaping, permuting and mirroring took the axes of `origin`."""
+
+    origin: fx.Node
+    axes: list[list[int]]  # for each axis, those of the origin that it merges; none of size 1
+    mirrored: frozenset[int] = frozenset()
+
+    def size(self, merged: list[int]) -> int:
+        return math.prod(dims(self.origin)[axis] or _BATCH for axis in merged)
+
+
+def _arrangement(node: fx.Node) -> _Arrangement | None:
+    if not calls(node, kernels.reshape, torch.permute, kernels.slice_backwards):
+        if dims(node)[:1] != (None,) or not all(dims(node)[1:]):
+            return None
+        return _Arrangement(node, [[] if n == 1 else [i] for i, n in enumerate(dims(node))])
+    x, *options = arguments(node)
+    if (before := _arrangement(x)) is None:
+        return None
+    if node.target is torch.permute:
+        return replace(before, axes=[before.axes[axis] for axis in options[0]])
+    if node.target is kernels.reshape:
+        return _reshaped(before, [_size(each) for each in options[0]])
+    mirrored = before.mirrored ^ set(before.axes[options[0]])
+    return replace(before, mirrored=mirrored) if options[1] == _BACKWARDS else None
+
+
+def _reshaped(before: _Arrangement, sizes: list[Any]) -> _Arrangement | None:
+    if not all(sizes):
+        return None
+    waiting = [axis for merged in before.axes for axis in merged]
+    free, axes = before.size(waiting) // abs(math.prod(sizes)), []
+    for size in (free if size == -1 else size for size in sizes):
+        merged: list[int] = []
+        while waiting and before.size(merged) < size:
+            merged.append(waiting.pop(0))
+        if before.size(merged) != size:
+            return None
+        axes.append(merged)
+    return None if waiting else replace(before, axes=axes)
+
+
+def _size(value: Any) -> int | None:
+    """What a size comes to for a batch of `_BATCH`, if that is known."""
+    if not isinstance(value, fx.Node):
+        return value
+    if value.target is kernels.size_of:
+        x, axis = arguments(value)
+        return found.size(found.axes[axis]) if (found := _arrangement(x)) else None
+    sizes = [_size(each) for each in value.args]
+    is_arithmetic = getattr(value.target, "__name__", "") in ("mul", "floordiv") and all(sizes)
+    return value.target(*sizes) if is_arithmetic else None  # type: ignore[operator]
+
+
+def _factors(node: Any, shape: Any) -> list[Any]:
+    if calls(node, torch.mul) and dims(node) == shape:
+        return [each for operand in node.args for each in _factors(operand, shape)]
+    return [node]
+
+
+@rules.on(kernels.convolve, kernels.convolve_transposed)
+def share_filter(node: fx.Node, folded: fx.Node, w: fx.Node, *options: Any) -> fx.Node | None:
+    x, found = _unfolded(folded), _arrangement(w)
+    if x is None or found is None or found.axes[0][:1] != [0] or None in dims(node)[2:]:
+        return None
+    # A filter is [outputs, inputs, ...], and a transposed one [inputs, outputs, ...].
+    axes = [found.axes[0][1:], *found.axes[1:]]
+    is_transposed = node.target is kernels.convolve_transposed
+    outputs, inputs = (axes[1], axes[0]) if is_transposed else axes[:2]
+    if found.size(inputs) != dims(x)[1] or found.mirrored - {*axes[2], *axes[3]}:
+        return None
+
+    shape = dims(found.origin)
+    factors = _factors(found.origin, shape)
+    shared = [each for each in factors if dims(each) == (1, *shape[1:])]
+    before, after = [], []
+    for each in factors:
+        if dims(each) == _spanning(shape, inputs):
+            before.append(each)
+        elif dims(each) == _spanning(shape, outputs):
+            after.append(each)
+    if len(shared) != 1 or len(before + after) != len(factors) - 1 or not before:
+        return None
+
+    channels = found.size(outputs)
+    for each in before:
+        x = insert(node, torch.mul, x, _per_channel(node, each, found.size(inputs)), shape=dims(x))
+    if is_transposed:
+        options = ((insert(node, kernels.size_of, x, 0), channels, *dims(node)[2:]), *options[1:])
+    single = _single_filter(node, shared[0], replace(found, axes=axes))
+    y = insert(node, node.target, x, single, *options, shape=(None, channels, *dims(node)[2:]))
+    for each in after:
+        y = insert(node, torch.mul, y, _per_channel(node, each, channels), shape=dims(y))
+    return _folded(node, y)
+
+
+def _spanning(shape: Any, axes: list[int]) -> tuple[int | None, ...] | None:
+    """The shape of a factor with a value for each sample and each place on these axes."""
+    in_order = axes == sorted(axes)
+    return tuple(n if i in (0, *axes) else 1 for i, n in enumerate(shape)) if in_order else None
+
+
+def _per_channel(place: fx.Node, factor: fx.Node, channels: int) -> fx.Node:
+    return insert_reshape(place, factor, (None, channels, 1, 1))
+
+
+def _single_filter(place: fx.Node, shared: fx.Node, found: _Arrangement) -> fx.Node:
+    if found.mirrored:
+        shared = insert(place, torch.flip, shared, sorted(found.mirrored), shape=dims(shared))
+    order = [axis for merged in found.axes for axis in merged]
+    order += [axis for axis in range(len(dims(shared))) if axis not in order]
+    ordered = editing.insert_permute(place, shared, order)
+    return insert_reshape(place, ordered, tuple(map(found.size, found.axes)))
+
+
+@rules.on(torch.sum)
+def factor_the_norm(node: fx.Node, squares: fx.Node, axes: Any, keepdims: bool) -> fx.Node | None:
+    """The sum of (w s)², without the scaled copies: add up w² first along the axes that s lacks."""
+    if not (calls(squares, torch.square) and calls(product := squares.args[0], torch.mul)):
+        return None
+    for w, s in editing.either_order(*product.args):
+        if len(dims(w)) != len(dims(s)) or dims(w)[:1] != (1,) or dims(s)[:1] != (None,):
+            continue
+        early = [axis for axis in axes if dims(s)[axis] == 1]
+        if early and dims(w)[1:] == dims(product)[1:]:
+            kept = [1 if axis in early else size for axis, size in enumerate(dims(w))]
+            w, s = (insert(node, torch.square, each, shape=dims(each)) for each in (w, s))
+            energy = insert(node, torch.sum, w, early, True, shape=kept)
+            terms = insert(node, torch.mul, energy, s, shape=(None, *kept[1:]))
+            return insert(node, torch.sum, terms, axes, keepdims)
+    return None

@@ -1,0 +1,113 @@
+"""Bands, Winograd's method and our derivatives, against torch's convolution in float64."""
+
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from support import assert_close
+
+from torchtfutil.compat.fast import bands, convolution, derivatives, winograd
+from torchtfutil.compat.fast.filters import Filter, TransposedFilter
+from torchtfutil.compat.trace import kernels
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+layers = given(
+    batch=st.integers(1, 3),
+    size=st.tuples(st.integers(1, 30), st.integers(1, 9)),
+    taps=pairs(1, 5),
+    strides=pairs(1, 3),
+    padding=st.just("SAME") | st.tuples(pairs(0, 4), pairs(0, 4)),
+    groups=st.sampled_from([1, 2]),
+    band_bytes=st.sampled_from([1, 700, 3000, 2**20]),
+    source_rows=st.sampled_from([0, 1, 4]),
+)
+
+
+def in_bands(x, rows):
+    parts = (part for sample in x.split(1) for part in sample.split(rows, 2))
+    return bands.stream(x.shape, parts) if rows else x
+
+
+def fits(size, taps, strides, padding):
+    widths = kernels.padding_widths(padding, size, taps, strides)
+    counts = kernels.window_counts(size, widths, taps, strides)
+    assume(min(counts) > 0)
+    return counts
+
+
+@settings(max_examples=300)
+@layers
+def test_convolve(batch, size, taps, strides, padding, groups, band_bytes, source_rows):
+    dilations = (groups, 1)
+    x, w = torch.randn(batch, 4, *size), torch.randn(6, 4 // groups, *taps)
+    fits(size, kernels.filter_spans(w, dilations), strides, padding)
+    expected = kernels.convolve(x.double(), w.double(), strides, padding, dilations)
+    by_winograd = strides[0] == groups == 1 and taps[0] in winograd.TAPS
+    prepared = Filter(w, strides, dilations, groups, by_winograd)
+    with mock.patch.object(bands, "BAND_BYTES", band_bytes):
+        got = bands.whole(convolution.convolve(in_bands(x, source_rows), prepared, padding))
+    assert_close(got.numpy(), expected.numpy())
+
+
+@settings(max_examples=300)
+@layers
+def test_convolve_transposed(batch, size, taps, strides, padding, groups, band_bytes, source_rows):
+    x = torch.randn(batch, 4, *fits(size, taps, strides, padding))
+    w, shape = torch.randn(4, 6 // groups, *taps), (batch, 6, *size)
+    image = torch.zeros(shape, dtype=torch.float64, requires_grad=True)
+    forwards = kernels.convolve(image, w.double(), strides, padding, (1, 1))
+    (expected,) = torch.autograd.grad(forwards, image, x.double())
+    prepared = TransposedFilter(w, strides, groups, strides[0] == 2 and taps[0] in (3, 4))
+    with mock.patch.object(bands, "BAND_BYTES", band_bytes):
+        y = convolution.convolve_transposed(in_bands(x, source_rows), prepared, shape, padding)
+        assert_close(bands.whole(y).numpy(), expected.numpy())
+
+
+def test_a_deep_network_needs_no_deep_recursion():
+    x = torch.randn(1, 2, 6, 3)
+    y = in_bands(x, 2)
+    for _ in range(1000):
+        y = bands.apply(torch.neg, None, y)
+    assert torch.equal(bands.whole(y), x)
+
+
+@pytest.mark.parametrize(("rank", "groups", "gap"), [(1, 1, 2), (2, 1, 1), (2, 2, 1), (3, 1, 1)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_derivatives_match_finite_differences(rank, groups, gap, transposed):
+    options = ([2] * rank, "SAME", [gap] * rank, derivatives.convolve)
+    x = torch.randn(1, 2, *[2 if transposed else 4] * rank, dtype=torch.float64, requires_grad=True)
+    w = torch.randn(2, 2 // groups, *[3] * rank, dtype=torch.float64, requires_grad=True)
+
+    def layer(x, w):
+        if transposed:
+            return kernels.convolve_transposed(x, w, (1, 2, *[4] * rank), *options)
+        return kernels.convolve(x, w, *options)
+
+    assert torch.autograd.gradcheck(layer, (x, w), fast_mode=True)
+    assert torch.autograd.gradgradcheck(layer, (x, w), fast_mode=True)
+
+
+def test_a_gradient_penalty_uses_no_large_kernel_and_no_needless_gradient(critic):
+    x = torch.randn(4, 3, 8, 12, requires_grad=True)
+    scores = critic(x)[0]
+    with torch.profiler.profile() as first:
+        (slope,) = torch.autograd.grad(scores.sum(), x, create_graph=True)
+    with torch.profiler.profile() as second:
+        slope.square().sum().backward()
+    assert "aten::convolution_backward" not in {event.key for event in first.key_averages()}
+    names = {event.key for event in second.key_averages()}
+    assert "aten::convolution_backward" in names
+    assert "ConvolutionBackwardBackward0" not in names
+
+
+def test_torch_func_works_on_a_network(critic):
+    x = torch.randn(4, 3, 8, 12, requires_grad=True)
+    (expected,) = torch.autograd.grad(critic(x)[0].sum(), x)
+    got = torch.func.grad(lambda x: critic(x)[0].sum())(x)
+    assert_close(got.numpy(force=True), expected.numpy())

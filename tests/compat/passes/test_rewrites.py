@@ -1,0 +1,188 @@
+"""Each pass fires where it should, and leaves values and derivatives as the plain graph's."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from support import assert_close, legacy_pickle, op_source, randn
+
+import torchtfutil as tfutil
+from torchtfutil.compat.fast import bands
+from torchtfutil.compat.passes import editing, lowering
+from torchtfutil.compat.trace import kernels
+
+HEADER = """
+def var(name, *shape):
+    return tf.constant(np.random.RandomState(len(name)).randn(*shape), tf.float32)
+def conv(x, w, stride=1, padding="SAME"):
+    return tf.nn.conv2d(x, w, [1, 1, stride, stride], padding, data_format="NCHW")
+def repeat(x, n):
+    _, c, h, w = x.shape.as_list()
+    spread = tf.tile(tf.reshape(x, [-1, c, h, 1, w, 1]), [1, 1, 1, n, 1, n])
+    return tf.reshape(spread, [-1, c, h * n, w * n])
+def modulated(x, apply, size=3, outputs=5, order=(1, 2, 3, 0, 4), demodulate=True, place=None):
+    s = tf.reduce_mean(x, [2, 3]) + 2
+    each = var("w", size, size, 4, outputs)[None] * s[:, None, None, :, None]
+    if demodulate:
+        each *= tf.rsqrt(tf.reduce_sum(tf.square(each), [1, 2, 3]) + 1e-8)[:, None, None, None]
+    if place:
+        each *= s[:, :size, None, None, None]
+    w = tf.reshape(tf.transpose(each, order), [size, size, 4, -1])
+    y = apply(tf.reshape(x, [1, -1, *x.shape[2:]]), w)
+    return tf.reshape(y, [-1, outputs, *y.shape[2:]])
+def unit(x, axes):
+    return x * tf.rsqrt(tf.reduce_mean(tf.square(x), axes, keepdims=True) + 1e-8)
+def smooth(x):
+    return conv(x, var("w", 3, 3, 4, 4))
+"""
+
+# An expression; calls that the optimised graph has; calls that it lacks.
+CASES = [
+    ("tf.maximum(x * 0.2, x)", "leaky_relu", "maximum"),
+    ("tf.maximum(x, 0.3 * x)", "leaky_relu", "maximum"),
+    ("tf.maximum(x * 1.5, x)", "maximum", "leaky_relu"),
+    ("tf.maximum(x * 0.2, -x)", "maximum", "leaky_relu"),
+    ("tf.clip_by_value(x, -0.5, 0.25)", "clamp", "minimum"),
+    ("tf.clip_by_value(x, 0.5, 0.25)", "minimum", "clamp"),
+    (
+        "tf.cast(tf.cast(tf.identity(x) * 1, tf.float16), tf.float32) + 1",
+        "add",
+        "cast identity mul",
+    ),
+    ("tf.cast(tf.cast(x * 3, tf.int32), tf.float32) * x", "cast", ""),
+    ("repeat(smooth(x), 4)", "enlarge", "tile"),
+    ("repeat(x, 3)", "tile", "enlarge"),
+    ("conv(repeat(x, 2), var('w', 3, 3, 4, 5))", "convolve_transposed", "enlarge"),
+    ("conv(repeat(x, 2), var('w', 3, 3, 4, 5), 2)", "enlarge", "convolve_transposed"),
+    ("filter_2d(x, [1, 2, 4]) + x", "convolve", "upfirdn"),
+    ("downsample_2d(smooth(x), [1, 3, 5, 2])", "convolve", "upfirdn"),
+    ("upsample_2d(smooth(x), [1, 3, 5, 2])", "convolve_transposed", "upfirdn"),
+    ("filter_2d(x, [1, 2, 1], padding=-2)", "upfirdn", ""),
+    ("unit(smooth(x), [1])", "normalize_pixels", "square"),
+    (
+        "y = smooth(x); return unit(y - tf.reduce_mean(y, [2, 3], True), [2, 3])",
+        "mean_of_planes",
+        "mean",
+    ),
+    ("smooth(x) * var('a', 4, 1, 1) + var('bb', 11, 9)", "addcmul", "add"),
+    ("tf.nn.avg_pool(smooth(x), [1, 1, 2, 2], [1, 1, 2, 2], 'VALID', 'NCHW')", "convolve", "pool"),
+    ("y = smooth(x); return smooth(tf.concat([y[:, :1], x[:, :1], y[:, 2:]], 1))", "whole", ""),
+    (
+        "y = smooth(x); return conv(tf.concat([x, y, tf.tanh(y)], 1), var('w', 1, 1, 12, 2))",
+        "concatenate",
+        "cat",
+    ),
+    ("y = smooth(x); z = tf.nn.relu(y); return smooth(z + y) * y, z", "relu", ""),
+    ("y = x * 2; z = smooth(y); return (y + 1) * z", "add", ""),
+    ("y = x * 2; z = tf.transpose(y, [0, 1, 3, 2]); return y + 1, z", "add", ""),
+    ("smooth(x[:1]) + smooth(x)", "add", ""),
+    ("smooth(x)[:, :1] * tf.exp(x), tf.shape(smooth(x))", "mul", ""),
+    (
+        """
+        y = tf.nn.conv2d(tf.transpose(x, [0, 2, 3, 1]), var("w", 3, 3, 4, 4), 1, "SAME")
+        y = tf.nn.relu(y + var("b", 4)) * var("rows", 11, 1, 1)
+        y = tf.nn.fused_batch_norm(y, *[tf.exp(var("v" * n, 4)) for n in range(4)], is_training=False)[0]
+        y = tf.concat([y, y - tf.reduce_mean(y, [1, 2], True)], 3)
+        return tf.transpose(tf.nn.conv2d(y, var("w", 3, 3, 8, 2), 2, "SAME"), [0, 3, 1, 2])
+        """,
+        "addcmul concatenate",
+        "permute batch_norm",
+    ),
+]
+
+SHARED = [
+    "modulated(x, conv)",
+    "modulated(x, conv, size=1, outputs=3, demodulate=False)",
+    "modulated(x, conv, size=1, outputs=1)",
+    "modulated(x, lambda x, w: conv(x, w[::-1], 2, 'VALID'))",
+    "modulated(x, lambda x, w: upsample_conv_2d(x, w, [1, 3, 3, 1]))",
+    "modulated(x, lambda x, w: upsample_conv_2d(x, w, [1, 3, 3, 1]), outputs=4)",
+    "modulated(x, lambda x, w: conv_downsample_2d(x, w, [1, 3, 3, 1]))",
+    "modulated(x, conv, order=(2, 1, 3, 0, 4))",
+]
+NOT_SHARED = [
+    "modulated(x, conv, order=(1, 2, 3, 4, 0))",
+    "modulated(x, conv, outputs=4, order=(1, 2, 0, 3, 4))",
+    "modulated(x, lambda x, w: conv(x, w[:, :, ::-1]))",
+    "modulated(x, conv, place=True)",
+]
+
+
+@pytest.fixture(autouse=True)
+def small_bands(monkeypatch):
+    monkeypatch.setattr(bands, "BAND_BYTES", 500)
+    monkeypatch.setattr(lowering, "WINOGRAD_CHANNELS", 0)
+    monkeypatch.setattr(lowering, "WINOGRAD_PIXELS", 1)
+
+
+def network(body):
+    return tfutil.load(legacy_pickle(op_source(body, HEADER, x=(1, 4, 11, 9))), device="cpu")
+
+
+def calls_in_a_run(net, x):
+    with mock.patch.object(editing, "as_block", wraps=editing.as_block) as finished:
+        net.run(x)
+    nodes = finished.call_args[0][0].nodes
+    functions = [node.meta["value"] if node.op == "get_attr" else node.target for node in nodes]
+    return {getattr(each, "__name__", "") for each in functions}
+
+
+def derivatives(net, x):
+    x = torch.tensor(x, requires_grad=True)
+    y = net(x, return_as_list=True)[0]
+    (first,) = torch.autograd.grad(y.mul(0.1).sin().sum(), x, create_graph=True)
+    return [
+        each.numpy(force=True) for each in (y, first, *torch.autograd.grad(first.square().sum(), x))
+    ]
+
+
+def assert_same_as_plain(net):
+    plain = net.clone().use_passes(False)
+    for x in (randn(1, 4, 11, 9), randn(3, 4, 11, 9)):
+        x[0, 0, 0] = 0  # ties
+        results = [
+            (*each.run(x, return_as_list=True), *derivatives(each, x)) for each in (net, plain)
+        ]
+        for got, expected in zip(*results, strict=True):
+            assert_close(got, expected)
+
+
+@pytest.mark.parametrize(("body", "present", "absent"), CASES)
+def test_rewrite(body, present, absent):
+    net = network(body)
+    found = calls_in_a_run(net, randn(2, 4, 11, 9))
+    assert set(present.split()) <= found
+    assert not set(absent.split()) & found
+    assert_same_as_plain(net)
+
+
+@pytest.mark.parametrize("body", SHARED + NOT_SHARED)
+def test_modulated_convolution(body):
+    net = network(body)
+    assert_same_as_plain(net)
+    with mock.patch.object(kernels, "Geometry", wraps=kernels.Geometry) as made:
+        net(torch.ones(3, 4, 11, 9))
+    has_a_group_for_each_sample = any(call.args[-1] == 3 for call in made.call_args_list)
+    assert has_a_group_for_each_sample == (body in NOT_SHARED)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_seed_gives_the_same_noise_with_and_without_passes(styled, grad):
+    def draw(net):
+        torch.manual_seed(1)
+        with torch.set_grad_enabled(grad):
+            return net(randn(3, 5), None).numpy(force=True)
+
+    assert_close(draw(styled), draw(styled.clone().use_passes(False)))
+
+
+def test_branches_that_lod_rules_out_are_dropped(growing):
+    with mock.patch.object(editing, "as_block", wraps=editing.as_block) as finished:
+        for lod in (1.5, 1.25, 1.75):
+            growing.set_var("lod", lod)
+            got = growing(randn(2, 6), np.zeros([2, *growing.input_shapes[1][1:]]))
+    graphs = [call.args[0] for call in finished.call_args_list]
+    (graph,) = [each for each in graphs if len(each.find_nodes(op="placeholder")) > 1]
+    assert not [node for node in graph.nodes if "Stage2" in node.meta.get("path", "")]
+    assert_close(got.numpy(force=True), growing.use_passes(False).run(randn(2, 6), None))

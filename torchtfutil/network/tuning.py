@@ -1,0 +1,26 @@
+"""The settings that trade a traced network's generality for speed."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Tuning:
+    passes: bool = True
+    frozen: bool = False
+    compile_options: tuple[tuple[str, Any], ...] | None = None
+
+
+class Tunable:
+    """For modules that run a traced graph."""
+
+    tuning = Tuning()
+
+
+def tune(module: nn.Module, **changes: Any) -> None:
+    """Components too, and traced networks inside a torch module."""
+    for each in module.modules():
+        if isinstance(each, Tunable):
+            each.tuning = replace(each.tuning, **changes)
