@@ -120,7 +120,7 @@ class _Flattener:
         return node
 
     def _access(self, target: Any, args: Any, meta: dict[str, Any]) -> fx.Node:
-        context, path, name = args[:3]
+        _, path, name = args[:3]
         if target is kernels.assign_variable:
             self._written[path, name] = args[3]
             return self._add(target, args, meta)

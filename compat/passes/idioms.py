@@ -148,8 +148,11 @@ def fixed_batch_norm(
 
 @inference_rules.on(torch.add)
 def multiply_add(node: fx.Node, a: Any, b: Any) -> fx.Node | None:
+    if len(dims(node)) != 4 or not editing.is_float(node):
+        return None
     for x, product in either_order(a, b):
-        if len(dims(node)) == 4 and editing.is_float(node) and feeds_one(product, torch.mul):
-            if all(isinstance(each, fx.Node) for each in (x, *product.args)):
-                return insert(node, torch.addcmul, x, *product.args)
+        if feeds_one(product, torch.mul) and all(
+            isinstance(v, fx.Node) for v in (x, *product.args)
+        ):
+            return insert(node, torch.addcmul, x, *product.args)
     return None

@@ -105,14 +105,12 @@ def spare_operand(node: fx.Node) -> int | None:
     if not (calls(node, *pointwise.OVERWRITERS) and editing.is_float(node)):
         return None
     for index, x in enumerate(node.args):
-        if calls(x, *_FRESH) and dims(x) == dims(node) and node.args.count(x) == 1:
-            if all(each is node or (each < node and _only_glances(each)) for each in x.users):
-                return index
+        fits = calls(x, *_FRESH) and dims(x) == dims(node) and node.args.count(x) == 1
+        if fits and all(
+            each is node or (each < node and calls(each, *_GLANCES)) for each in x.users
+        ):
+            return index
     return None
-
-
-def _only_glances(node: fx.Node) -> bool:
-    return calls(node, *_GLANCES)
 
 
 def reuse_buffers(graph: fx.Graph, in_bands: bool) -> None:

@@ -56,7 +56,7 @@ class _Arrangement:
 
 def _arrangement(node: fx.Node) -> _Arrangement | None:
     if not calls(node, kernels.reshape, torch.permute, kernels.slice_backwards):
-        if dims(node)[:1] != (None,) or not all(dims(node)[1:]):
+        if dims(node).count(None) != 1 or 0 in dims(node):
             return None
         return _Arrangement(node, [[] if n == 1 else [i] for i, n in enumerate(dims(node))])
     x, *options = arguments(node)
@@ -106,7 +106,10 @@ def _factors(node: Any, shape: Any) -> list[Any]:
 @rules.on(kernels.convolve, kernels.convolve_transposed)
 def share_filter(node: fx.Node, folded: fx.Node, w: fx.Node, *options: Any) -> fx.Node | None:
     x, found = _unfolded(folded), _arrangement(w)
-    if x is None or found is None or found.axes[0][:1] != [0] or None in dims(node)[2:]:
+    if x is None or found is None or None in dims(node)[2:]:
+        return None
+    shape = dims(found.origin)
+    if found.axes[0][:1] != (batch := [shape.index(None)]):
         return None
     # A filter is [outputs, inputs, ...], and a transposed one [inputs, outputs, ...].
     axes = [found.axes[0][1:], *found.axes[1:]]
@@ -115,47 +118,50 @@ def share_filter(node: fx.Node, folded: fx.Node, w: fx.Node, *options: Any) -> f
     if found.size(inputs) != dims(x)[1] or found.mirrored - {*axes[2], *axes[3]}:
         return None
 
-    shape = dims(found.origin)
     factors = _factors(found.origin, shape)
-    shared = [each for each in factors if dims(each) == (1, *shape[1:])]
-    before, after = [], []
+    shared, before, after = [], [], []
     for each in factors:
-        if dims(each) == _spanning(shape, inputs):
+        if _spans(each, shape, [axis for merged in axes for axis in merged]):
+            shared.append(each)
+        elif _spans(each, shape, batch + inputs):
             before.append(each)
-        elif dims(each) == _spanning(shape, outputs):
+        elif _spans(each, shape, batch + outputs):
             after.append(each)
     if len(shared) != 1 or len(before + after) != len(factors) - 1 or not before:
         return None
 
     channels = found.size(outputs)
     for each in before:
-        x = insert(node, torch.mul, x, _per_channel(node, each, found.size(inputs)), shape=dims(x))
+        gains = _gathered(node, each, found, [batch, inputs, [], []])
+        x = insert(node, torch.mul, x, gains, shape=dims(x))
     if is_transposed:
         options = ((insert(node, kernels.size_of, x, 0), channels, *dims(node)[2:]), *options[1:])
-    single = _single_filter(node, shared[0], replace(found, axes=axes))
+    single = _gathered(node, shared[0], found, axes)
     y = insert(node, node.target, x, single, *options, shape=(None, channels, *dims(node)[2:]))
     for each in after:
-        y = insert(node, torch.mul, y, _per_channel(node, each, channels), shape=dims(y))
+        gains = _gathered(node, each, found, [batch, outputs, [], []])
+        y = insert(node, torch.mul, y, gains, shape=dims(y))
     return _folded(node, y)
 
 
-def _spanning(shape: Any, axes: list[int]) -> tuple[int | None, ...] | None:
-    """The shape of a factor with a value for each sample and each place on these axes."""
-    in_order = axes == sorted(axes)
-    return tuple(n if i in (0, *axes) else 1 for i, n in enumerate(shape)) if in_order else None
+def _spans(factor: Any, shape: Any, axes: list[int]) -> bool:
+    """Whether it has a value for each place on these axes, and broadcasts along the others."""
+    padded = (1,) * (len(shape) - len(dims(factor))) + dims(factor)
+    return bool(dims(factor)) and all(
+        n == (shape[i] if i in axes else 1) for i, n in enumerate(padded)
+    )
 
 
-def _per_channel(place: fx.Node, factor: fx.Node, channels: int) -> fx.Node:
-    return insert_reshape(place, factor, (None, channels, 1, 1))
-
-
-def _single_filter(place: fx.Node, shared: fx.Node, found: _Arrangement) -> fx.Node:
-    if found.mirrored:
-        shared = insert(place, torch.flip, shared, sorted(found.mirrored), shape=dims(shared))
-    order = [axis for merged in found.axes for axis in merged]
-    order += [axis for axis in range(len(dims(shared))) if axis not in order]
-    ordered = editing.insert_permute(place, shared, order)
-    return insert_reshape(place, ordered, tuple(map(found.size, found.axes)))
+def _gathered(place: fx.Node, x: fx.Node, found: _Arrangement, axes: list[list[int]]) -> fx.Node:
+    """A factor of the origin, with the given axes merged and mirrored as the filter's are."""
+    while len(dims(x)) < len(dims(found.origin)):
+        x = insert(place, torch.unsqueeze, x, 0, shape=(1, *dims(x)))
+    order = [axis for merged in axes for axis in merged]
+    if mirrored := sorted(found.mirrored & set(order)):
+        x = insert(place, torch.flip, x, mirrored, shape=dims(x))
+    order += [axis for axis in range(len(dims(x))) if axis not in order]
+    sizes = tuple(None if size == _BATCH else size for size in map(found.size, axes))
+    return insert_reshape(place, editing.insert_permute(place, x, order), sizes)
 
 
 @rules.on(torch.sum)

@@ -58,7 +58,8 @@ CASES = [
     ("filter_2d(x, [1, 2, 4]) + x", "convolve", "upfirdn"),
     ("downsample_2d(smooth(x), [1, 3, 5, 2])", "convolve", "upfirdn"),
     ("upsample_2d(smooth(x), [1, 3, 5, 2])", "convolve_transposed", "upfirdn"),
-    ("filter_2d(x, [1, 2, 1], padding=-2)", "upfirdn", ""),
+    ("filter_2d(x, [1, 2, 1], padding=-2)", "convolve_transposed", "upfirdn"),
+    ("downsample_2d(x, [1, 2, 1], padding=-2)", "upfirdn", ""),
     ("unit(smooth(x), [1])", "normalize_pixels", "square"),
     (
         "y = smooth(x); return unit(y - tf.reduce_mean(y, [2, 3], True), [2, 3])",
@@ -73,7 +74,7 @@ CASES = [
         "concatenate",
         "cat",
     ),
-    ("y = smooth(x); z = tf.nn.relu(y); return smooth(z + y) * y, z", "relu", ""),
+    ("y = smooth(x / 8); z = tf.nn.relu(y); return smooth(z + y) * y, z", "relu", ""),
     ("y = x * 2; z = smooth(y); return (y + 1) * z", "add", ""),
     ("y = x * 2; z = tf.transpose(y, [0, 1, 3, 2]); return y + 1, z", "add", ""),
     ("smooth(x[:1]) + smooth(x)", "add", ""),
@@ -82,12 +83,13 @@ CASES = [
         """
         y = tf.nn.conv2d(tf.transpose(x, [0, 2, 3, 1]), var("w", 3, 3, 4, 4), 1, "SAME")
         y = tf.nn.relu(y + var("b", 4)) * var("rows", 11, 1, 1)
-        y = tf.nn.fused_batch_norm(y, *[tf.exp(var("v" * n, 4)) for n in range(4)], is_training=False)[0]
+        statistics = [tf.exp(var("v" * n, 4)) for n in range(4)]
+        y = tf.nn.fused_batch_norm(y, *statistics, is_training=False)[0]
         y = tf.concat([y, y - tf.reduce_mean(y, [1, 2], True)], 3)
         return tf.transpose(tf.nn.conv2d(y, var("w", 3, 3, 8, 2), 2, "SAME"), [0, 3, 1, 2])
         """,
         "addcmul concatenate",
-        "permute batch_norm",
+        "batch_norm cat",
     ),
 ]
 
@@ -100,6 +102,11 @@ SHARED = [
     "modulated(x, lambda x, w: upsample_conv_2d(x, w, [1, 3, 3, 1]), outputs=4)",
     "modulated(x, lambda x, w: conv_downsample_2d(x, w, [1, 3, 3, 1]))",
     "modulated(x, conv, order=(2, 1, 3, 0, 4))",
+    """
+        gains = tf.transpose(tf.reduce_mean(x, [2, 3]))[..., None]
+        w = tf.reshape(var("w", 3, 3, 4, 1, 5) * gains, [3, 3, 4, -1])
+        return tf.reshape(conv(tf.reshape(x, [1, -1, 11, 9]), w), [-1, 5, 11, 9])
+    """,
 ]
 NOT_SHARED = [
     "modulated(x, conv, order=(1, 2, 3, 4, 0))",
