@@ -59,7 +59,7 @@ CASES = [
     ("downsample_2d(smooth(x), [1, 3, 5, 2])", "convolve", "upfirdn"),
     ("upsample_2d(smooth(x), [1, 3, 5, 2])", "convolve_transposed", "upfirdn"),
     ("filter_2d(x, [1, 2, 1], padding=-2)", "convolve_transposed", "upfirdn"),
-    ("downsample_2d(x, [1, 2, 1], padding=-2)", "upfirdn", ""),
+    ("downsample_2d(x, [1, 2, 1], padding=-1)", "upfirdn", ""),
     ("unit(smooth(x), [1])", "normalize_pixels", "square"),
     (
         "y = smooth(x); return unit(y - tf.reduce_mean(y, [2, 3], True), [2, 3])",
@@ -74,7 +74,7 @@ CASES = [
         "concatenate",
         "cat",
     ),
-    ("y = smooth(x / 8); z = tf.nn.relu(y); return smooth(z + y) * y, z", "relu", ""),
+    ("y = smooth(x); z = tf.nn.relu(y); return smooth(z + y) * y, z", "relu", ""),
     ("y = x * 2; z = smooth(y); return (y + 1) * z", "add", ""),
     ("y = x * 2; z = tf.transpose(y, [0, 1, 3, 2]); return y + 1, z", "add", ""),
     ("smooth(x[:1]) + smooth(x)", "add", ""),
@@ -138,7 +138,7 @@ def calls_in_a_run(net, x):
 def derivatives(net, x):
     x = torch.tensor(x, requires_grad=True)
     y = net(x, return_as_list=True)[0]
-    (first,) = torch.autograd.grad(y.mul(0.1).sin().sum(), x, create_graph=True)
+    (first,) = torch.autograd.grad((y / y.detach().abs().max()).sin().sum(), x, create_graph=True)
     return [
         each.numpy(force=True) for each in (y, first, *torch.autograd.grad(first.square().sum(), x))
     ]
