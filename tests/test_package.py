@@ -9,6 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 ENTRY_POINTS = ("checkpoints", "cli", "gan", "storage", "resolver", "__init__", "__main__")
+ENTRY_POINTS += ("backend", "video")  # which also offer their originals' checkpoint functions
 
 
 def test_the_wheel_holds_every_file_and_no_top_level_compat(tmp_path):

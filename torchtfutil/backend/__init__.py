@@ -17,20 +17,25 @@ from torchtfutil.backend.state import (
     set_value,
     tied_session,
 )
+from torchtfutil.checkpoints.roles import add_roles, get_roles, restore_variables, save_variables
 from torchtfutil.specs import TensorSpec
 
 __all__ = [
     "Function",
     "Operation",
     "TensorSpec",
+    "add_roles",
     "eval",
     "get_all_operations",
     "get_operationID",
     "get_operation_footprint",
+    "get_roles",
     "get_value",
     "initialize_all_variables",
     "is_training",
+    "restore_variables",
     "save_graph",
+    "save_variables",
     "set_training",
     "set_value",
     "tied_session",

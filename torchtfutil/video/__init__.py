@@ -1,5 +1,6 @@
 """video_prediction's utilities: sequences, TensorBoard summaries and gradients of towers."""
 
+from torchtfutil.checkpoints.saver import get_checkpoint_restore_saver
 from torchtfutil.video.encoding import convert_tensor_to_gif_summary, plot_buf
 from torchtfutil.video.gradients import (
     allreduce_grads,
@@ -53,6 +54,7 @@ __all__ = [
     "convert_tensor_to_gif_summary",
     "dimension",
     "flow_to_rgb",
+    "get_checkpoint_restore_saver",
     "local_device_setter",
     "maybe_pad_or_slice",
     "merge_grad_list",
