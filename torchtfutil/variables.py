@@ -126,9 +126,13 @@ def set_vars(var_to_value_dict: Mapping[torch.Tensor | None, Any]) -> None:
     if not isinstance(var_to_value_dict, Mapping):
         raise Error("set_vars takes a dict from variables to their new values.")
     pairs = enumerate(var_to_value_dict.items())
-    assign(
-        (f"entry {i}", variable, value) for i, (variable, value) in pairs if variable is not None
-    )
+    fill([(f"entry {i}", each, value) for i, (each, value) in pairs if each is not None])
+
+
+def fill(entries: Sequence[tuple[str, torch.Tensor, Any]]) -> None:
+    """`assign`, also for variables on the meta device, which would drop their values."""
+    init_uninited_vars([each for _, each, _ in entries if getattr(each, "is_meta", False)])
+    assign(entries)
 
 
 @torch.no_grad()

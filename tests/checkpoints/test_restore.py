@@ -252,6 +252,17 @@ def test_kernels_behind_a_parametrization(stored):
     nn.utils.parametrize.register_parametrization(module.fc, "weight", nn.Identity())
     tfutil.restore(module, stored({"fc/kernel": W, "fc/bias": B}))
     assert_dense(module)
+    tfutil.restore(module, stored({"fc.weight": W, "fc.bias": B}))
+    assert_dense(module, W)
+
+
+def test_a_lone_layer_under_its_networks_name(stored):
+    net = tfutil.Network("N", nn.Linear(3, 3), input_shapes=[[None, 3]])
+    path = stored({"N/weight": W, "N/bias": B})
+    with pytest.raises(tfutil.Error, match="whether or not it is transposed"):
+        tfutil.restore(net, path)
+    tfutil.restore(net, path, layout="torch")
+    np.testing.assert_array_equal(net.get_var("weight"), W)
 
 
 def test_layers_that_cannot_be_filled(stored):

@@ -133,3 +133,43 @@ def test_restore_saver(tmp_path, w, step, capsys):
     tfutil.save_checkpoint_vars({"old/w": W.T}, path)
     with pytest.raises(tfutil.Error, match=r"old/w is \[3, 2\]"):
         saver.restore(None, path)
+
+
+def test_restoring_gives_a_variable_on_the_meta_device_its_value(tmp_path):
+    prefix = checkpoints.save_variables({"w": torch.from_numpy(W)}, tmp_path / "m")
+    for restore in (
+        lambda w: checkpoints.restore_variables(prefix),
+        lambda w: checkpoints.get_checkpoint_restore_saver(prefix)[0].restore(None, prefix),
+        lambda w: SessionUpdate(None, [w]).update({"w": W}),
+        lambda w: tfutil.set_vars({w: W}),
+    ):
+        with tfutil.create_session({"device": "cpu"}):
+            with torch.device("meta"):
+                w = tfutil.get_variable("w", W.shape)
+            restore(w)
+            tfutil.init_uninited_vars()
+            assert w.tolist() == W.tolist()
+
+
+def test_a_network_and_its_namesake_in_the_session_are_both_restored(tmp_path):
+    prefix = checkpoints.save_variables({"N/bias": torch.ones(3)}, tmp_path / "m")
+    early = tfutil.get_variable("N/bias", [3])
+    net = tfutil.Network("N", torch.nn.Linear(3, 3), input_shapes=[[None, 3]])
+    checkpoints.restore_variables(prefix)
+    assert net.vars["bias"].tolist() == early.tolist() == [1, 1, 1]
+    with pytest.raises(tfutil.Error, match="Two of the variables are called N/bias"):
+        checkpoints.save_variables([early, net.vars["bias"]], prefix)
+
+
+def test_copying_as_stored_does_not_pass_for_a_conversion(tmp_path):
+    net = tfutil.Network("N", torch.nn.Linear(2, 2), input_shapes=[[None, 2]])
+    tfutil.save_checkpoint_vars({"N/kernel": W[:, :2], "N/weight": W[:, 1:]}, tmp_path / "m")
+    with pytest.raises(tfutil.Error, match=r"need N/kernel .* Use torchtfutil\.restore"):
+        checkpoints.get_checkpoint_restore_saver(
+            tmp_path, None, False, lambda name, _: name[:-2].replace("weight", "kernel")
+        )
+    saver, path = checkpoints.get_checkpoint_restore_saver(tmp_path)
+    saver.restore(None, path)
+    assert net.vars["weight"].tolist() == W[:, 1:].tolist()
+    with pytest.warns(tfutil.NetworkWarning, match="no transposition"):
+        SessionUpdate(None, torch.nn.Linear(2, 3)).update({"weight": W})

@@ -150,9 +150,10 @@ class Filling:
         if self._layout is not None:
             return self._layout == "tensorflow"
         source = self._pairs[destination.name]
-        if source.name == destination.attribute and source.key == source.name:
+        is_torchs = destination.is_called_as_in_torch(source.name)
+        if is_torchs is None and source.key == source.name:  # unlike an object checkpoint's key
             return self._decide_by_shape(destination, source)
-        return not source.name.endswith(f".{destination.attribute}")  # as in a state_dict
+        return not is_torchs
 
     def _decide_by_shape(self, destination: Destination, source: Source) -> bool:
         """A variable called just `weight` may come from either side."""

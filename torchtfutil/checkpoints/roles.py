@@ -19,7 +19,7 @@ from torchtfutil.compat.pickles.unpickler import read_pickle
 from torchtfutil.errors import Error, listing
 from torchtfutil.scopes import get_variable_scope
 from torchtfutil.session import Session, get_default_session
-from torchtfutil.variables import assign, get_variable
+from torchtfutil.variables import fill, get_variable
 
 _ENDING = ".collections"
 _ALL, _TRAINABLE = GraphKeys.GLOBAL_VARIABLES, GraphKeys.TRAINABLE_VARIABLES
@@ -82,8 +82,8 @@ def restore_variables(path: str | os.PathLike[str], session: Session | None = No
     session = session_variables.session_or_default(session)
     location = locate(path)
     roles = _stored_roles(location.prefix + _ENDING)
-    known = session_variables.global_variables(session)
-    existing = {name: known[name] for name in roles if name in known}
+    variables = [pair for pair in session_variables.all_variables(session) if pair[0] in roles]
+    known = dict(variables)
     new = [name for name in roles if name not in known]
     scope = get_variable_scope()
     if new and (scope.name or scope.reuse is True):
@@ -92,10 +92,11 @@ def restore_variables(path: str | os.PathLike[str], session: Session | None = No
             "restore_variables outside any."
         )
     with open_reader(location.path) as reader:
-        entries = read_matching(existing, reader)
+        entries = read_matching(known, reader)
+        entries += read_matching({k: v for k, v in variables if known[k] is not v}, reader)
         values = {name: as_tensor(reader[name], f"{name} in {reader.path}") for name in new}
-    assign(entries)
     with session.as_default():
+        fill(entries)
         for name, value in values.items():
             is_trainable = _TRAINABLE in roles[name]
             known[name] = get_variable(name, None, value.dtype, value, trainable=is_trainable)

@@ -1,7 +1,7 @@
 """video_prediction's `get_checkpoint_restore_saver`, and the saver that it gives."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,11 +13,12 @@ from torchtfutil.checkpoints import session_variables
 from torchtfutil.checkpoints.dictionaries import get_checkpoint_path, write_values
 from torchtfutil.checkpoints.opening import open_checkpoint
 from torchtfutil.checkpoints.session_variables import Variables
+from torchtfutil.checkpoints.torch_layers import Destination
 from torchtfutil.compat.checkpoints.reader import CheckpointReader, without_output_index
 from torchtfutil.errors import Error, listing, printable
 from torchtfutil.network import copying
 from torchtfutil.session import Session, current_value, get_default_session
-from torchtfutil.variables import assign
+from torchtfutil.variables import fill
 
 _STEP = "global_step"
 
@@ -25,7 +26,7 @@ _STEP = "global_step"
 def read_matching(
     variables: Variables, reader: CheckpointReader
 ) -> list[tuple[str, torch.Tensor, np.ndarray]]:
-    """Entries for `assign`. As in TensorFlow's Saver, shapes and types must be the same."""
+    """Entries for `fill`. As in TensorFlow's Saver, shapes and types must be the same."""
     stored = reader.tensors
     wrong = [f"{name} is not stored" for name in variables if name not in stored]
     wrong += copying.misfits(variables, stored, "the session", reader.path)
@@ -49,14 +50,20 @@ class Saver:
 
     def restore(self, sess: Session | None, save_path: str | os.PathLike[str]) -> None:
         with open_checkpoint(save_path) as reader:
-            assign(read_matching(self.var_list, reader))
+            fill(read_matching(self.var_list, reader))
 
     def save(
-        self, sess: Session | None, save_path: str | os.PathLike[str], global_step: Any = None
+        self,
+        sess: Session | None,
+        save_path: str | os.PathLike[str],
+        global_step: Any = None,
+        *,
+        write_meta_graph: bool = True,
+        write_state: bool = True,
     ) -> str:
-        """Returns the prefix. Older checkpoints are kept."""
+        """Returns the prefix. Older checkpoints are kept, and no `.meta` file is written."""
         step = "" if global_step is None else f"-{int(current_value(global_step, _STEP))}"
-        return write_values(self.var_list, f"{os.fspath(save_path)}{step}")
+        return write_values(self.var_list, f"{os.fspath(save_path)}{step}", write_state=write_state)
 
 
 def get_checkpoint_restore_saver(
@@ -75,7 +82,7 @@ def get_checkpoint_restore_saver(
     given = {} if var_list is None else session_variables.named(var_list, session)
     rename = restore_to_checkpoint_mapping or (lambda name, _: without_output_index(name))
     wanted: Variables = {}
-    for name, variable in (given or session_variables.global_variables(session)).items():
+    for name, variable in (given or dict(session_variables.all_variables(session))).items():
         key = rename(f"{name}:0", stored.keys())
         if wanted.setdefault(key, variable) is not variable and key in stored:
             raise Error(f"The mapping gives {key!r} for {name} and for another variable.")
@@ -91,4 +98,18 @@ def get_checkpoint_restore_saver(
             print(*map(printable, [heading, *sorted(map(str, names))]), sep="\n  ")
     if not report.copied:
         raise Error(f"{path} has none of the variables. Pass restore_to_checkpoint_mapping.")
-    return Saver({name: wanted[name] for name in report.copied}, path), path
+    variables = {name: wanted[name] for name in report.copied}
+    _refuse_tensorflow_kernels(variables, session_variables.torch_kernels(var_list, session), path)
+    return Saver(variables, path), path
+
+
+def _refuse_tensorflow_kernels(
+    variables: Variables, kernels: Mapping[int, Destination], path: str
+) -> None:
+    """A square one would fit, and be wrong."""
+    layers = {name: kernels[id(each)] for name, each in variables.items() if id(each) in kernels}
+    if wrong := [name for name, x in layers.items() if x.is_called_as_in_torch(name) is False]:
+        raise Error(
+            f"A saver copies values as they are, but torch's layers need {listing(wrong, 4)} of "
+            f"{path} in another layout. Use torchtfutil.restore, which converts them."
+        )

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchtfutil.checkpoints.torch_layers import Destination, destinations
 from torchtfutil.compat.checkpoints.reader import without_output_index
 from torchtfutil.errors import Error
 from torchtfutil.network.module_body import module_variables
@@ -26,12 +27,21 @@ def network_globals(network: Network) -> Variables:
     return {name: local[key] for name, key in network.var_global_to_local.items()}
 
 
-def global_variables(session: Session) -> Variables:
-    """Those of its live networks, and those that `get_variable` made outside networks."""
-    found: Variables = {}
-    for network in session._collections.networks():
-        found |= network_globals(network)
-    return found | session._store.variables()
+def all_variables(session: Session) -> list[tuple[str, torch.Tensor]]:
+    """Those that `get_variable` made outside networks, then those of its live networks.
+
+    A name may come twice, as when `restore_variables` ran before the network was built.
+    """
+    groups = [session._store.variables(), *map(network_globals, session._collections.networks())]
+    return [pair for group in groups for pair in group.items()]
+
+
+def torch_kernels(given: Any, session: Session) -> dict[int, Destination]:
+    """By id, the variables of torch's layers that TensorFlow lays out in another way."""
+    holders = [given] if isinstance(given, Network | nn.Module) else session._collections.networks()
+    modules = [each.module if isinstance(each, Network) else each for each in holders]
+    found = [x for module in modules for x in destinations(module_variables(module), module)]
+    return {id(each.variable): each for each in found if each.is_kernel or each.is_rearranged}
 
 
 def named(given: Any, session: Session) -> Variables:
@@ -45,11 +55,15 @@ def named(given: Any, session: Session) -> Variables:
             raise Error("A dict of variables must lead from names to tensors.")
         return {without_output_index(name): variable for name, variable in given.items()}
     listed = list(given) if isinstance(given, Iterable) and not torch.is_tensor(given) else [given]
-    names = {id(variable): name for name, variable in global_variables(session).items()}
+    names = {id(variable): name for name, variable in all_variables(session)}
     for index, variable in enumerate(listed):
         if id(variable) not in names:
             raise Error(
                 f"Item {index}, a {type(variable).__name__}, is no variable of the session or its "
                 "networks, so it has no name. Pass a dict from names to tensors, or the module."
             )
-    return {names[id(variable)]: variable for variable in listed}
+    found: Variables = {}
+    for variable in listed:
+        if found.setdefault(name := names[id(variable)], variable) is not variable:
+            raise Error(f"Two of the variables are called {name}. Pass only one of them.")
+    return found

@@ -72,6 +72,14 @@ class Destination:
     def is_rearranged(self) -> bool:
         return isinstance(self.layer, _REARRANGED)
 
+    def is_called_as_in_torch(self, stored: str) -> bool | None:
+        """Whether `stored` is a name from a state_dict. `None` if either side might use it."""
+        own = _KERNEL_ATTRIBUTES if self.is_kernel else (self.attribute,)
+        if "." in stored and stored.rpartition(".")[2] in own:
+            return True
+        is_bare = "/" not in stored or not self.scope  # a lone layer's follows its network's name
+        return None if is_bare and stored.rpartition("/")[2] in own else False
+
     def tensorflow_shapes(self) -> list[tuple[int, ...]]:
         shape = tuple(self.variable.shape)
         if not self.is_kernel:

@@ -14,7 +14,9 @@ from torchtfutil.collection_store import GraphKeys
 from torchtfutil.compat.checkpoints.reader import without_output_index
 from torchtfutil.errors import Error, suggestion, warn
 from torchtfutil.session import Session, get_default_session
-from torchtfutil.variables import assign
+from torchtfutil.variables import fill
+
+_NOT_TRANSPOSED = " That is no transposition: to fill torch's layers, use torchtfutil.restore."
 
 
 class ShapeError(Error, ValueError):
@@ -39,10 +41,8 @@ class SessionUpdate:
     def __init__(
         self, sess: Session | None, vars_to_update: Any, ignore_mismatch: bool = False
     ) -> None:
-        self.sess, self.ignore_mismatch = (
-            session_variables.session_or_default(sess),
-            ignore_mismatch,
-        )
+        self.sess = session_variables.session_or_default(sess)
+        self.ignore_mismatch = ignore_mismatch
         variables = session_variables.named(vars_to_update, self.sess)
         self.name_map = {f"{name}:0": variable for name, variable in variables.items()}
 
@@ -61,6 +61,8 @@ class SessionUpdate:
 
     def update(self, prms: Mapping[str, Any]) -> None:
         """All of them, or none if one does not fit. The `:0` of a name is optional."""
+        if not (isinstance(prms, Mapping) and all(isinstance(name, str) for name in prms)):
+            raise Error("prms must be a dict from the variables' names to their values.")
         entries = []
         for given, value in prms.items():
             name = f"{without_output_index(given)}:0"
@@ -68,7 +70,8 @@ class SessionUpdate:
                 raise Error(f"{given} is not in vars_to_update.{suggestion(name, self.name_map)}")
             if (value := _relaxed(value, variable, self.ignore_mismatch, given)) is not None:
                 entries.append((name, variable, value))
-        assign(entries)
+        with self.sess.as_default():
+            fill(entries)
 
 
 def _relaxed(given: Any, var: torch.Tensor, ignore_mismatch: bool, name: str) -> np.ndarray | None:
@@ -80,7 +83,8 @@ def _relaxed(given: Any, var: torch.Tensor, ignore_mismatch: bool, name: str) ->
         warn(f"{shapes}, so it was skipped.")
         return None
     if value.shape != var.shape:
-        warn(f"{shapes}, so it was reshaped.")
+        scrambles = value.squeeze().ndim > 1 and sorted(value.shape) == sorted(var.shape)
+        warn(f"{shapes}, so it was reshaped.{_NOT_TRANSPOSED if scrambles else ''}")
         value = value.reshape(var.shape)
     wanted = np.dtype(dtype_name(var.dtype))
     if value.dtype.name != wanted.name:
@@ -97,10 +101,9 @@ def dump_session_params(path: str | os.PathLike[str]) -> None:
     """Save all variables of the session's networks, and its own trainable and model variables."""
     session = get_default_session()
     store, model = session._store, session._collections.items(GraphKeys.MODEL_VARIABLES)
-    model_ids = set(map(id, model))
-    values = {
-        f"{name}:0": variable
-        for name, variable in session_variables.global_variables(session).items()
-        if not store.has_variable(name) or store.is_trainable(name) or id(variable) in model_ids
+    left_out = {
+        id(each) for name, each in store.variables().items() if not store.is_trainable(name)
     }
-    save_checkpoint_vars(values, path)
+    left_out -= set(map(id, model))
+    variables = session_variables.all_variables(session)
+    save_checkpoint_vars({f"{k}:0": v for k, v in variables if id(v) not in left_out}, path)
