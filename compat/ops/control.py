@@ -143,8 +143,10 @@ def _trace_gradient(
         results = function(*(trace.input("gradient", y.static_shape, y.dtype) for y in outputs))
         pairs = zip(flatten(results), inputs, strict=True)
         nodes = [None if g is None else trace.node_of(convert(g, x.dtype)) for g, x in pairs]
-        return builder.finish(nodes), list(builder.captures)
-    return f"A custom gradient of {trace.store.network_name} cannot be built: {failures[0]}", []
+    if failures:  # also where the trace went on with a guess for something missing
+        network = trace.store.network_name
+        return f"A custom gradient of {network} cannot be built: {failures[0]}", []
+    return builder.finish(nodes), list(builder.captures)
 
 
 @tf("no_op")

@@ -137,7 +137,9 @@ class Importer:
             raise ImportError(f"{dotted!r} is not a dotted name")
         for count in range(len(parts) - 1, 0, -1):
             module = self.module(".".join(parts[:count]))
-            if not isinstance(module, Inert) and not _is_empty_package(module):
+            # Under `trust`, an unrelated package may bear the name of the project's.
+            is_unrelated = not isinstance(module, StandIn) and not hasattr(module, parts[count])
+            if not (isinstance(module, Inert) or is_unrelated or _is_empty_package(module)):
                 assert self._main is not None
                 return functools.reduce(self._main.attribute, parts[count:], module)
         return self.own_function(parts[-1]) or self.module(".".join(parts))

@@ -33,6 +33,8 @@ def execute(source):
     def redirect(name, *args):
         if name.startswith("dnnlib.tflib.ops."):
             return legacy_ops
+        if name.startswith("tensorflow.python"):
+            return builtins.__import__(name, *args)
         return packages.get(name.split(".")[0]) or builtins.__import__(name, *args)
 
     namespace = {"__builtins__": {**vars(builtins), "__import__": redirect}, "_source": source}

@@ -85,5 +85,5 @@ def top_indices(x: Tensor, count: int) -> Tensor:
 
 def with_rows(table: Tensor, indices: Tensor, rows: Tensor, adds: bool) -> Tensor:
     flat = indices.reshape(-1).long()
-    rows = rows.expand(*indices.shape, *table.shape[1:]).reshape(len(flat), *table.shape[1:])
+    rows = rows.expand(indices.shape + table.shape[1:]).reshape(len(flat), *table.shape[1:])
     return table.index_add(0, flat, rows) if adds else table.index_copy(0, flat, rows)

@@ -15,7 +15,8 @@ from torchtfutil.compat.trace.exposed import Exposed, names
 from torchtfutil.compat.trace.tensor import Tensor
 
 _WEIGHTS = names(
-    "kernel bias depthwise_kernel pointwise_kernel gamma beta moving_mean moving_variance embeddings"
+    "kernel bias depthwise_kernel pointwise_kernel gamma beta embeddings "
+    "moving_mean moving_variance"
 )
 _ACTIVATIONS = {
     "linear": lambda x: x,

@@ -73,7 +73,7 @@ def _upsampling(
         if rank != 2:
             return repeated(x, axes, factors)
         sizes = [arrangement.shape_of(x)[axis] * n for axis, n in zip(axes, factors, strict=True)]
-        return resizing.resized(layout, x, sizes, interpolation)
+        return resizing.resized(layout, x, sizes, interpolation, half_pixel_centers=True)
 
     return Plain(apply)
 

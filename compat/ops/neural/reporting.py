@@ -1,4 +1,4 @@
-"""tflib's and tf.contrib's summaries. They have no part in a network's result, so nothing is recorded."""
+"""The summaries of tflib and tf.contrib. They have no part in a result, so none is recorded."""
 
 from typing import Any
 

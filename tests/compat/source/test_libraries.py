@@ -128,7 +128,7 @@ def test_the_result_is_real_pythons(expression):
 
 def test_every_numpy_function_is_compared():
     tested = set(re.findall(r"np\.([\w.]+)\(", " ".join(EXPRESSIONS)))
-    assert numpy_facade._FUNCTIONS <= tested
+    assert tested >= numpy_facade._FUNCTIONS
 
 
 def test_numpy_1_results():

@@ -19,8 +19,8 @@ BY_LIMIT = {
         "max(itertools.count())",
         "list(map(max, map(range, [10**12])))",
         "i = iter([1])\nwhile True:\n    i = map(abs, i)",
-        "np.ones([1000, 1000], int) @ np.ones([1000, 1000], int)",
-        "np.linalg.inv(np.eye(1000))",
+        "np.ones([500, 500], int) @ np.ones([500, 500], int)",
+        "np.linalg.inv(np.eye(400))",
     ],
     "source_bytes": [
         "np.zeros([10**6, 10**6])",
