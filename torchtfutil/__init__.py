@@ -9,6 +9,7 @@ from torchtfutil.easydict import EasyDict
 from torchtfutil.errors import Error, NetworkWarning
 from torchtfutil.images import convert_images_from_uint8, convert_images_to_uint8
 from torchtfutil.importing import call_func_by_name, find_obj_in_module, import_module, import_obj
+from torchtfutil.limits import limits
 from torchtfutil.maths import exp2, flatten, is_tf_expression, lerp, lerp_clip, log2, shape_to_list
 from torchtfutil.network.copying import CopyReport
 from torchtfutil.network.network import Network
@@ -77,6 +78,7 @@ __all__ = [
     "is_tf_expression",
     "lerp",
     "lerp_clip",
+    "limits",
     "load",
     "load_checkpoint_vars",
     "log2",

@@ -52,7 +52,8 @@ def normalized_batch(
             x[:, :, None, None] if x.rank == 2 else x,
             "NCHW" if axes == [1] else "NHWC",
         )
-        args = (*(statistics or (None, None)), epsilon, layout, statistics is None)
+        mean, variance = statistics or (None, None)
+        args = (mean, variance, epsilon, layout, statistics is None)
         y, *found = normalization.fused_batch_norm(images, gamma, beta, *args)
         return y[:, :, 0, 0] if x.rank == 2 else y, *found
 

@@ -7,7 +7,7 @@ import pytest
 from support import legacy_pickle, load_source, op_source
 
 import torchtfutil as tfutil
-from torchtfutil.limits import limits
+from torchtfutil import limits
 
 HEADER = "import itertools, math, re"
 NESTED = "a = (0,)\nfor _ in range(80):\n    a = (a, a)\n"
