@@ -1,0 +1,1 @@
+"""TensorFlow's graph files as networks."""

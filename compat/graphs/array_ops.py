@@ -1,0 +1,269 @@
+"""The ops of arithmetic, arrangement, random numbers and state."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from torchtfutil.compat.graphs.nodes import FLOAT, INT32, INT64
+from torchtfutil.compat.graphs.registry import REQUIRED, member, op, same
+from torchtfutil.compat.ops import arithmetic, arrangement, reductions, slicing, types
+from torchtfutil.compat.trace import conversion
+from torchtfutil.compat.trace.conversion import as_int, as_ints, convert
+from torchtfutil.compat.trace.tensor import Tensor, Variable
+
+#: Called when a trace has to guess what only the sizes of the inputs decide.
+on_guess: ContextVar[Callable[[], None]] = ContextVar("on_guess")
+
+for _op in (
+    *("Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atan2", "Atanh", "Ceil", "Conj", "Cos"),
+    *("Cosh", "Cross", "Digamma", "Div", "Equal", "Erf", "Erfc", "Exp", "Expm1", "Fill", "Floor"),
+    *("Greater", "Less", "Lgamma", "Log", "Log1p", "Maximum", "Minimum", "Pow", "Rank", "Rint"),
+    *("Reciprocal", "Reshape", "Round", "Rsqrt", "Sigmoid", "Sign", "Sin", "Sinh", "Slice", "Tan"),
+    *("Sqrt", "Square", "Tanh", "Tile", "Transpose", "Range", "Roll", "Diag", "Cholesky", "Real"),
+    *("Imag", "Angle", "Complex", "FFT", "FFT2D", "IFFT", "IFFT2D", "TruncateDiv", "TruncateMod"),
+    *("FloorDiv", "FloorMod", "RealDiv", "LinSpace"),
+):
+    same(_op, _op.lower())
+for _op, _function in {
+    **{"Add AddV2": "add", "Sub": "subtract", "Mul": "multiply", "Neg": "negative"},
+    **{"Inv": "reciprocal", "Mod": "truncatemod", "SquaredDifference": "squared_difference"},
+    **{"DivNoNan": "div_no_nan", "MulNoNan": "math.multiply_no_nan", "Xlogy": "math.xlogy"},
+    **{"Xdivy": "math.xdivy", "ClipByValue": "clip_by_value", "NotEqual": "not_equal"},
+    **{"LessEqual": "less_equal", "GreaterEqual": "greater_equal", "LogicalAnd": "logical_and"},
+    **{"LogicalOr": "logical_or", "LogicalNot": "logical_not", "IsFinite": "is_finite"},
+    **{"IsInf": "is_inf", "IsNan": "is_nan", "Select Where": "where", "SelectV2": "where_v2"},
+    **{"ComplexAbs": "abs", "ExpandDims": "expand_dims", "BroadcastTo": "broadcast_to"},
+    **{"BroadcastArgs": "broadcast_dynamic_shape", "ZerosLike": "zeros_like", "Pad": "pad"},
+    **{"OnesLike": "ones_like", "ReverseV2": "reverse", "GatherNd": "gather_nd"},
+    **{"ScatterNd": "scatter_nd", "TensorScatterUpdate": "tensor_scatter_update"},
+    **{"TensorScatterAdd": "tensor_scatter_add", "InvertPermutation": "invert_permutation"},
+    **{"StopGradient": "stop_gradient", "Snapshot PreventGradient ReadVariableOp": "identity"},
+    **{"MatrixDiag": "matrix_diag", "MatrixDiagPart": "matrix_diag_part", "DiagPart": "diag_part"},
+    **{"MatrixBandPart": "matrix_band_part", "MatrixDeterminant": "matrix_determinant"},
+    **{"SegmentSum": "segment_sum", "UnsortedSegmentSum": "unsorted_segment_sum"},
+    **{"BitwiseAnd": "bitwise.bitwise_and", "BitwiseOr": "bitwise.bitwise_or"},
+    **{"BitwiseXor": "bitwise.bitwise_xor", "RandomShuffle": "random_shuffle"},
+    **{"RFFT": "signal.rfft", "RFFT2D": "signal.rfft2d", "IRFFT": "signal.irfft"},
+    **{"IRFFT2D": "signal.irfft2d", "Assign AssignVariableOp": "assign"},
+    **{"AssignAdd AssignAddVariableOp": "assign_add", "AssignSub AssignSubVariableOp": "assign_sub"},
+}.items():
+    same(_op, _function)
+for _op in ("Sum", "Mean", "Max", "Min", "All", "Any"):
+    same(_op, f"reduce_{_op.lower()}", keep_dims=False)
+for _op in ("Cumsum", "Cumprod"):
+    same(_op, _op.lower(), exclusive=False, reverse=False)
+same("ArgMax", "argmax", output_type=INT64)
+same("ArgMin", "argmin", output_type=INT64)
+same("Shape", "shape", out_type=INT32)
+same("Size", "size", out_type=INT32)
+same("Bitcast", "bitcast", type=REQUIRED)
+same("MirrorPad", "pad", mode=REQUIRED)
+same("MatMul", "matmul", transpose_a=False, transpose_b=False)
+same("MatrixInverse", "matrix_inverse", adjoint=False)
+same("MatrixSolve", "matrix_solve", adjoint=False)
+same("OneHot", "one_hot", axis=-1)
+same("Unique", "unique", out_idx=INT32)
+same("CheckNumerics", "check_numerics", message=REQUIRED)
+same("Unpack", "unstack", num=REQUIRED, axis=0)
+same("TopK", "nn.top_k", k=REQUIRED, sorted=True)
+same("TopKV2", "nn.top_k", sorted=True)
+same("RandomStandardNormal", "random_normal", dtype=REQUIRED)
+same("RandomUniform", "random_uniform", dtype=REQUIRED)
+same("TruncatedNormal", "truncated_normal", dtype=REQUIRED)
+same(
+    "StridedSlice",
+    "strided_slice",
+    **{f"{kind}_mask": 0 for kind in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")},
+)
+
+
+@op("Identity RefIdentity")
+def identity(x: Tensor) -> Tensor:
+    """A variable stays one, since TensorFlow hands on its handle or its memory."""
+    return x if isinstance(x, Variable) or x.node is None else types.identity(x)
+
+
+@op("IdentityN")
+def identity_n(*inputs: Tensor) -> list[Tensor]:
+    return list(map(identity, inputs))
+
+
+@op("Assert")
+def assertion(condition: Tensor, *data: Tensor) -> Tensor:
+    return member("Assert")(condition, [])
+
+
+@op("Cast")
+def cast(x: Tensor, *, DstT: int, Truncate: bool = False) -> Tensor:
+    if Truncate:
+        raise ValueError("a cast that truncates is not supported")
+    return types.cast(x, DstT)
+
+
+@op("EnsureShape")
+def ensure_shape(x: Tensor, *, shape: Any) -> Tensor:
+    sizes = [None if each.size < 0 else each.size for each in shape.dim]
+    return member("ensure_shape")(x, None if shape.unknown_rank else sizes)
+
+
+@op("ShapeN")
+def shape_n(*inputs: Tensor, out_type: int = INT32) -> list[Tensor]:
+    return arrangement.shape_n(inputs, out_type)
+
+
+@op("VariableShape")
+def variable_shape(x: Tensor, *, out_type: int = INT32) -> Tensor:
+    return arrangement.shape_of(x, out_type=out_type)
+
+
+@op("AddN AccumulateNV2")
+def add_n(*inputs: Tensor) -> Tensor:
+    return arithmetic.add_n(inputs)
+
+
+@op("BatchMatMul BatchMatMulV2 BatchMatMulV3")
+def batch_matmul(a: Tensor, b: Tensor, *, adj_x: bool = False, adj_y: bool = False) -> Tensor:
+    return arithmetic.matmul(a, b, adjoint_a=adj_x, adjoint_b=adj_y)
+
+
+@op("Einsum")
+def einsum(*inputs: Tensor, equation: str) -> Tensor:
+    return member("einsum")(equation, *inputs)
+
+
+@op("Svd")
+def svd(x: Tensor, *, compute_uv: bool = True, full_matrices: bool = False) -> Any:
+    return member("svd")(x, full_matrices, compute_uv)
+
+
+@op("Prod")
+def product(x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Tensor:
+    if x.sizes is not None and x.rank == 1 and as_ints(axes) in ([0], [-1]):
+        return conversion.from_sizes([conversion.product(x.sizes)], x.dtype, not keep_dims)
+    return reductions.reduce_prod(x, axes, keep_dims)
+
+
+@op("Pack")
+def pack(*inputs: Tensor, axis: int = 0) -> Tensor:
+    return arrangement.stack(inputs, axis)
+
+
+@op("ConcatV2")
+def concat(*inputs: Tensor) -> Tensor:
+    return arrangement.concat(inputs[:-1], inputs[-1])
+
+
+@op("Concat")
+def concat_with_axis_first(axis: Tensor, *parts: Tensor) -> Tensor:
+    return arrangement.concat(parts, axis)
+
+
+@op("Split")
+def split(axis: Tensor, x: Tensor, *, num_split: int) -> list[Tensor]:
+    return arrangement.split(x, num_split, axis)
+
+
+@op("SplitV")
+def split_by_sizes(x: Tensor, sizes: Tensor, axis: Tensor) -> list[Tensor]:
+    return arrangement.split(x, sizes, axis)
+
+
+@op("Squeeze")
+def squeeze(x: Tensor, *, squeeze_dims: Any = ()) -> Tensor:
+    if squeeze_dims:
+        return arrangement.squeeze(x, squeeze_dims)
+    if None in x.dims:
+        on_guess.get()()
+    ones = [axis for axis, size in enumerate(x.dims) if size == 1]
+    return arrangement.squeeze(x, ones) if ones else types.identity(x)
+
+
+@op("PadV2")
+def pad_with(x: Tensor, paddings: Tensor, value: Tensor) -> Tensor:
+    return arrangement.pad(x, paddings, constant_values=value)
+
+
+@op("Reverse")
+def reverse_by_mask(x: Tensor, mask: Tensor) -> Tensor:
+    chosen = as_ints(types.cast(mask, INT32))
+    return slicing.reverse(x, [axis for axis, flag in enumerate(chosen) if flag])
+
+
+@op("Gather GatherV2 ResourceGather")
+def gather(x: Tensor, indices: Tensor, axis: Any = None, *, batch_dims: int = 0) -> Tensor:
+    if x.sizes is not None and indices.value is not None and indices.rank <= 1 <= x.rank:
+        chosen = [x.sizes[index] for index in as_ints(indices)]
+        return conversion.from_sizes(chosen, x.dtype, scalar=indices.rank == 0)
+    axis = batch_dims if axis is None else as_int(axis)
+    return member("gather")(x, indices, axis=axis, batch_dims=batch_dims)
+
+
+@op("DynamicStitch")
+def dynamic_stitch(*inputs: Tensor) -> Tensor:
+    return member("dynamic_stitch")(inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :])
+
+
+@op("ListDiff")
+def list_difference(x: Tensor, y: Tensor, *, out_idx: int = INT32) -> tuple[Tensor, Tensor]:
+    """Of axes, for which `tensordot` used it."""
+    values = np.array(as_ints(x), np.int64)
+    (kept,) = np.nonzero(~np.isin(values, as_ints(y)))
+    return convert(values[kept], x.dtype), convert(kept, out_idx)
+
+
+@op("RandomUniformInt")
+def random_integers(shape: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    return member("random_uniform")(shape, low, high, low.dtype)
+
+
+@op("Multinomial")
+def multinomial(logits: Tensor, count: Tensor, *, output_dtype: int = INT64) -> Tensor:
+    return member("random.categorical")(logits, count, output_dtype)
+
+
+@op("Dequantize")
+def dequantize(
+    x: Tensor,
+    low: Tensor,
+    high: Tensor,
+    *,
+    mode: str = "MIN_COMBINED",
+    axis: int = -1,
+    narrow_range: bool = False,
+    dtype: int = FLOAT,
+) -> Tensor:
+    """For the 8-bit weights that TensorFlow's graph transforms leave."""
+    if x.dtype.name != "uint8" or axis != -1 or mode not in ("MIN_COMBINED", "MIN_FIRST"):
+        raise ValueError("only quint8 with one range, as MIN_COMBINED or MIN_FIRST, is supported")
+    step = (high - low) / 255.0
+    if mode == "MIN_FIRST":  # moves the range so that zero is exact
+        steps = member("floor")(arithmetic.absolute(low / step) + 0.5) * arithmetic.sign(low)
+        low = arithmetic.where_v2(arithmetic.equal(step, 0.0), low, steps * step)
+    return types.cast(types.cast(x, FLOAT) * step + low, dtype)
+
+
+@op("FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel")
+def fake_quantize(
+    x: Tensor, low: Tensor, high: Tensor, *, num_bits: int = 8, narrow_range: bool = False
+) -> Tensor:
+    """Rounding has no gradient of its own, so training sees through it, as in TensorFlow."""
+    if not 2 <= num_bits <= 16:
+        raise ValueError(f"num_bits is {num_bits}")
+    floor, first, last = member("floor"), float(narrow_range), 2.0**num_bits - 1
+    step = (high - low) / (last - first)
+    zero = arithmetic.subtract(first, low / step)
+    zero = floor(arithmetic.clip_by_value(zero, first, last) + 0.5)
+    low, high = (arithmetic.subtract(end, zero) * step for end in (first, last))
+    clipped = arithmetic.clip_by_value(x, low, high)
+    rounded = floor((clipped - low) * arithmetic.truediv(1.0, step) + 0.5) * step + low
+    return types.stop_gradient(rounded) + (clipped - types.stop_gradient(clipped))
+
+
+@op("FakeQuantWithMinMaxArgs")
+def fake_quantize_in_fixed_range(
+    x: Tensor, *, min: float = -6.0, max: float = 6.0, num_bits: int = 8, narrow_range: bool = False
+) -> Tensor:
+    low, high = convert(min), convert(max)
+    return fake_quantize(x, low, high, num_bits=num_bits, narrow_range=narrow_range)

@@ -1,0 +1,91 @@
+"""Recovering the branches of `tf.cond` from its Switch and Merge nodes."""
+
+from dataclasses import dataclass, field
+
+from torchtfutil.compat.graphs.nodes import Damaged, Graph, Node, Ref
+from torchtfutil.compat.trace import supervisor
+
+SWITCHES = ("Switch", "RefSwitch")
+Guards = frozenset[tuple[Ref, int]]  # the outcomes that a tensor needs in order to exist
+
+
+@dataclass(eq=False)
+class Condition:
+    """Merges that share work, which must therefore run as one."""
+
+    predicate: Ref
+    #: For each Merge, its inputs if the predicate is false and if it is true.
+    merges: dict[str, tuple[Ref, Ref]] = field(default_factory=dict)
+    inside: set[str] = field(default_factory=set)
+    #: What the branches take from outside, in order.
+    operands: dict[str, None] = field(default_factory=dict)
+
+
+def find_conditions(graph: Graph) -> dict[str, Condition]:
+    """By the name of each Merge."""
+    guards: dict[str, Guards] = {}
+
+    def guards_of(ref: Ref) -> Guards:
+        node, inherited = graph[ref.node], guards.get(ref.node, frozenset())
+        if node.op in SWITCHES:
+            return inherited | {(_predicate(graph, node), ref.output)}
+        return inherited
+
+    found: dict[str, Condition] = {}
+    owners: dict[tuple[Ref, str], Condition] = {}
+    for node in graph.ordered(graph):
+        sides = list(map(guards_of, node.inputs))
+        after = [guards.get(name, frozenset()) for name in node.controls]
+        if node.op == "Merge" and sides:
+            guards[node.name] = frozenset.intersection(*sides).union(*after)
+            if len(sides) > 1:
+                condition = _condition(graph, node, sides, guards)
+                _join(condition, owners, found)
+        else:
+            guards[node.name] = frozenset().union(*sides, *after)
+        supervisor.spend(supervisor.STEPS, len(guards[node.name]) // 8)
+    return found
+
+
+def _predicate(graph: Graph, switch: Node) -> Ref:
+    return graph.source(switch.input(1))
+
+
+def _condition(
+    graph: Graph, merge: Node, sides: list[Guards], guards: dict[str, Guards]
+) -> Condition:
+    first, second, *others = sides
+    opposed = [(p, side) for p, side in first if (p, 1 - side) in second]
+    if others or not opposed:
+        raise Damaged(f"the inputs of {merge.name} are not the two branches of a condition")
+    predicate, side = min(opposed)
+    condition = Condition(predicate)
+    condition.merges[merge.name] = merge.inputs[side], merge.inputs[1 - side]
+
+    def is_guarded(name: str) -> bool:
+        return not guards.get(name, frozenset()).isdisjoint([(predicate, 0), (predicate, 1)])
+
+    roots = [ref.node for ref in merge.inputs]
+    for node in graph.ordered(roots, lambda n: n.needs if is_guarded(n.name) else ()):
+        supervisor.spend(supervisor.STEPS)
+        if is_guarded(node.name):
+            condition.inside.add(node.name)
+        else:
+            condition.operands[node.name] = None
+    condition.operands.update(dict.fromkeys(merge.controls))
+    return condition
+
+
+def _join(
+    condition: Condition,
+    owners: dict[tuple[Ref, str], Condition],
+    found: dict[str, Condition],
+) -> None:
+    keys = [(condition.predicate, name) for name in sorted(condition.inside)]
+    for other in dict.fromkeys(owners[key] for key in keys if key in owners):
+        condition.merges |= other.merges
+        condition.inside |= other.inside
+        condition.operands |= other.operands
+    supervisor.spend(supervisor.STEPS, len(condition.inside) // 16)
+    owners.update({(condition.predicate, name): condition for name in condition.inside})
+    found.update(dict.fromkeys(condition.merges, condition))

@@ -1,0 +1,98 @@
+"""The part of a graph that a network needs, and its stored form. See docs/format.md."""
+
+import re
+from dataclasses import dataclass, field
+
+from google.protobuf.message import DecodeError
+from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
+
+from torchtfutil.compat.graphs import array_ops, image_ops, nodes, tensors  # noqa: F401  (the ops)
+from torchtfutil.compat.graphs.nodes import Damaged, Graph, Node, Ref
+from torchtfutil.compat.graphs.registry import is_supported
+from torchtfutil.errors import Error, counted, listing
+
+_FLAG_NAME = re.compile(r"(?i)(?<![a-z])(is_?)?(train(ing)?|(learning_)?phase)(?![a-z])")
+_LOOPS = ("Enter", "RefEnter", "Exit", "NextIteration", "LoopCond", "While", "StatelessWhile")
+_OUTSIDE = re.compile(r"PyFunc|File|Save|Restore|Reader|Summary")
+
+
+@dataclass
+class Extract:
+    """It has no functions. Each input is a Placeholder, and each variable has its full shape."""
+
+    graph: Graph
+    producer: int
+    inputs: dict[str, Ref]  # by the names that the network shows
+    outputs: list[tuple[str, Ref]]
+    trainables: list[str] = field(default_factory=list)
+    #: The nodes that move a batch norm's averages.
+    updates: list[str] = field(default_factory=list)
+    initial_values: dict[str, Ref] = field(default_factory=dict)
+
+    @property
+    def variables(self) -> list[Node]:
+        return [node for node in self.graph.values() if node.op in nodes.VARIABLES]
+
+    def to_bytes(self) -> bytes:
+        meta = MetaGraphDef()
+        meta.graph_def.versions.producer = self.producer
+        for node in self.graph.values():
+            node.write(meta.graph_def)
+        lists = {
+            "inputs": [each for pair in self.inputs.items() for each in pair],
+            "outputs": [each for pair in self.outputs for each in pair],
+            "initial_values": [each for pair in self.initial_values.items() for each in pair],
+            "trainables": self.trainables,
+            "updates": self.updates,
+        }
+        for key, values in lists.items():
+            meta.collection_def[key].node_list.value.extend(map(str, values))  # type: ignore[call-overload]
+        return meta.SerializeToString(deterministic=True)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Extract":
+        try:
+            meta = MetaGraphDef.FromString(data)
+        except DecodeError as error:
+            raise Damaged("it cannot be parsed") from error
+
+        def listed(key: str) -> list[str]:
+            return list(meta.collection_def[key].node_list.value)
+
+        def pairs(key: str) -> list[tuple[str, Ref]]:
+            return list(zip(listed(key)[::2], map(Ref.parse, listed(key)[1::2]), strict=False))
+
+        graph, producer = Graph(meta.graph_def.node), meta.graph_def.versions.producer
+        ends = dict(pairs("inputs")), pairs("outputs")
+        state = listed("trainables"), listed("updates"), dict(pairs("initial_values"))
+        if not ends[1] or any(graph[ref.node].op != "Placeholder" for ref in ends[0].values()):
+            raise Damaged("its inputs or outputs are wrong")
+        return cls(graph, producer, *ends, *state)
+
+
+def is_training_flag(graph: Graph, node: Node) -> bool:
+    """A boolean scalar with a name such as `is_training`, `phase` or `keras_learning_phase`."""
+    is_boolean = tensors.type_of(graph, Ref(node.name)) == nodes.BOOL
+    is_scalar = not nodes.shape_from(node.attr("shape"))
+    is_named = bool(_FLAG_NAME.search(node.name.rpartition("/")[2]))
+    return node.op.startswith("Placeholder") and is_boolean and is_scalar and is_named
+
+
+def require_supported(needed: list[Node], title: str) -> None:
+    names: dict[str, list[str]] = {}
+    for node in needed:
+        if not is_supported(node.op):
+            names.setdefault(node.op, []).append(node.name)
+    if not names:
+        return
+    places = "; ".join(f"{op} ({listing(each, 3)})" for op, each in list(names.items())[:100])
+    notes = ""
+    if any(map(_OUTSIDE.search, names)):
+        notes += " A graph never gets to read or write a file or call Python."
+    if any(op in _LOOPS for op in names):
+        notes += " Loops are not supported."
+    raise Error(
+        f"{title} needs {counted(len(names), 'op')} that {'is' if len(names) == 1 else 'are'} not "
+        f"supported: {places}.{notes} Any tensor can be an input or an output, so choose inputs "
+        "after these nodes or outputs before them."
+    )

@@ -1,0 +1,161 @@
+"""Finding and parsing a .meta file, a GraphDef or a SavedModel, in binary or text form."""
+
+import functools
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+from google.protobuf.message import DecodeError
+from tensorboard.compat.proto import meta_graph_pb2
+
+from torchtfutil.compat.checkpoints import paths
+from torchtfutil.compat.checkpoints.opening import open_reader
+from torchtfutil.compat.checkpoints.reader import CheckpointReader
+from torchtfutil.errors import Error, listing, warn
+
+SAVED_MODELS = ("saved_model.pb", "saved_model.pbtxt")
+ENDINGS = (".meta", ".pb", ".pbtxt")
+_LARGEST = 2**31  # protocol buffers end here
+_TEXT_START = re.compile(rb"(?:\s|#[^\n]*\n)*+(\w+)\s*[:{<]")
+_TEXT_KINDS = {
+    **dict.fromkeys((b"saved_model_schema_version", b"meta_graphs"), "SavedModel"),
+    **dict.fromkeys((b"meta_info_def", b"graph_def"), "MetaGraphDef"),
+    **dict.fromkeys((b"node", b"library", b"versions"), "GraphDef"),
+}
+
+
+class NotAGraph(Error):
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            f"{path} is not a TensorFlow graph, or it is cut off or damaged. Check the path, or "
+            "get the file again."
+        )
+        self.path = path
+
+
+@dataclass
+class GraphFile:
+    path: Path
+    kind: str  # the name of the outermost message
+    meta: Any  # a MetaGraphDef; a bare GraphDef is put into an empty one
+
+    @property
+    def producer(self) -> int:
+        return self.meta.graph_def.versions.producer
+
+    @property
+    def name(self) -> str:
+        stem = self.path.absolute().parent.name if self.kind == "SavedModel" else self.path.stem
+        return re.sub(r"\W+", "_", stem) or "graph"
+
+    def open_checkpoint(self) -> CheckpointReader:
+        """The one of the same name, or else the current one of the folder."""
+        folder = self.path.parent
+        if self.kind == "SavedModel":
+            return open_reader(folder / "variables" / "variables")
+        found = paths.checkpoints_in(str(folder))
+        if own := [each for each in found if each.name == self.path.stem]:
+            return open_reader(own[0].path)
+        if self.path.suffix == ".meta" and any(folder.glob(f"{self.path.stem}.data-*")):
+            return open_reader(self.path)  # which says what is missing
+        if not found:
+            raise Error(
+                f"{self.path} needs the values of its variables, but its folder has no "
+                "checkpoint. Put the checkpoint's files there, or name it with checkpoint=."
+            )
+        reader = open_reader(folder)
+        if self.path.suffix == ".meta":
+            warn(f"{self.path} has no checkpoint of the same name. Using {reader.path}.")
+        return reader
+
+
+def read(path: Any) -> GraphFile:
+    found = _locate(Path(paths.path_text(path)))
+    try:
+        if found.stat().st_size >= _LARGEST:
+            raise NotAGraph(found)
+        data = found.read_bytes()
+    except OSError as error:
+        raise Error(f"Cannot read {found}: {error.strerror or error}. Check the path.") from error
+    for kind, meta in _readings(data, found):
+        messages = meta.graph_def.node
+        if messages and all(each.name and each.op.isidentifier() for each in messages[:100]):
+            return GraphFile(found, kind, meta)
+    raise NotAGraph(found)
+
+
+def _locate(path: Path) -> Path:
+    """From the file itself, a SavedModel's folder, or any path of a checkpoint."""
+    if path.is_dir():
+        if models := [path / name for name in SAVED_MODELS if (path / name).is_file()]:
+            return models[0]
+    elif path.suffix in ENDINGS and not os.path.exists(f"{path}.meta"):
+        return path
+    folder = path if path.is_dir() else path.parent
+    graphs = [each for ending in ENDINGS for each in sorted(folder.glob(f"*{ending}"))]
+    if os.path.isfile(f"{path}.meta"):
+        return Path(f"{path}.meta")
+    if path.is_dir() and len(graphs) == 1:
+        return graphs[0]
+    if path.is_dir() and graphs and not paths.checkpoints_in(str(path)):
+        raise Error(f"{path} holds several graphs: {listing(g.name for g in graphs)}. Pass one.")
+    location = paths.locate(path)
+    if os.path.isfile(f"{location.prefix}.meta"):
+        return Path(f"{location.prefix}.meta")
+    if location.kind == "file" and path.is_file():
+        return path
+    others = f" Its folder has {listing(g.name for g in graphs)}; pass one." if graphs else ""
+    raise Error(
+        f"{location.prefix}.meta is missing, so there are variables but no graph.{others} "
+        "torchtfutil.restore fills a network of your own from a checkpoint."
+    )
+
+
+def _readings(data: bytes, path: Path) -> Iterator[tuple[str, Any]]:
+    """The file as each kind of message that it can be parsed as."""
+    text = data.removeprefix(b"\xef\xbb\xbf")
+    start = _TEXT_START.match(text)
+    written = _TEXT_KINDS.get(start[1]) if start else None
+    for kind in [written] if written else ["SavedModel", "MetaGraphDef", "GraphDef"]:
+        meta = meta_graph_pb2.MetaGraphDef()
+        message = {"GraphDef": meta.graph_def, "MetaGraphDef": meta}.get(kind)
+        message = _saved_model_class()() if message is None else message
+        try:
+            if written:
+                text_format.Merge(text.decode(), message, allow_unknown_field=True)
+            else:
+                message.ParseFromString(data)
+        except DecodeError:
+            continue
+        except (text_format.ParseError, ValueError, RecursionError) as error:
+            raise Error(
+                f"{path} is a graph in text form that is cut off or damaged ({error!s:.200}). "
+                "Get the file again."
+            ) from error
+        if kind == "SavedModel" and message.meta_graphs:
+            meta = min(message.meta_graphs, key=_distance_from_serving)
+        yield kind, meta
+
+
+def _distance_from_serving(meta: Any) -> tuple[bool, int]:
+    return "serve" not in meta.meta_info_def.tags, len(meta.meta_info_def.tags)
+
+
+@functools.cache
+def _saved_model_class() -> Any:
+    """tensorboard ships every message but this one."""
+    inner, Field = meta_graph_pb2.MetaGraphDef.DESCRIPTOR, descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(
+        name="torchtfutil/saved_model.proto", package="torchtfutil", dependency=[inner.file.name]
+    )
+    fields = file.message_type.add(name="SavedModel").field
+    fields.add(name="saved_model_schema_version", number=1, type=Field.TYPE_INT64)
+    fields.add(
+        name="meta_graphs", number=2, label=Field.LABEL_REPEATED, type_name=f".{inner.full_name}"
+    )
+    added = descriptor_pool.Default().AddSerializedFile(file.SerializeToString())
+    return message_factory.GetMessageClass(added.message_types_by_name["SavedModel"])

@@ -1,0 +1,155 @@
+"""A graph in the role of a build function."""
+
+import functools
+import itertools
+from collections import ChainMap, Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from torchtfutil.compat.graphs import array_ops, nodes, tensors
+from torchtfutil.compat.graphs.conditions import find_conditions
+from torchtfutil.compat.graphs.evaluation import Frame
+from torchtfutil.compat.graphs.extract import Extract, is_training_flag, require_supported
+from torchtfutil.compat.graphs.nodes import Damaged, Node
+from torchtfutil.compat.ops import types, variables
+from torchtfutil.compat.source.arguments import Slot
+from torchtfutil.compat.trace import dtypes, shapes, supervisor
+from torchtfutil.compat.trace import graph as tracing
+from torchtfutil.compat.trace.conversion import convert
+from torchtfutil.compat.trace.tensor import Tensor, Variable
+from torchtfutil.errors import Error
+
+_MOST_GUESSES = 40
+
+
+@contextmanager
+def guarded(subject: str) -> Iterator[None]:
+    """Under the limits for stored source. No trust lifts them, since a graph has no code."""
+    try:
+        with supervisor.supervised(subject, trusted=False):
+            yield
+    except supervisor.Refusal as refusal:
+        raise Error(str(refusal).replace(supervisor.TRUST_HINT, "").rstrip()) from None
+    except supervisor.SourceFailure as failure:
+        raise Damaged(f"{failure.__cause__ or 'a node has attributes of the wrong kind'}") from None
+
+
+class GraphFunction:
+    """Placeholders that are not inputs are its keyword arguments."""
+
+    name, trusted = "a TensorFlow graph", False
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        with guarded("The graph"):
+            self.extract = extract = Extract.from_bytes(data)
+            self.graph = graph = extract.graph
+            require_supported(list(graph.values()), "The stored graph")
+            self.conditions = find_conditions(graph)
+            self.declared = [_slot(graph[ref.node]) for ref in extract.inputs.values()]
+        self.input_names = list(extract.inputs)
+        fed = {ref.node for ref in extract.inputs.values()}
+        options = [n for n in graph.values() if n.op.startswith("Placeholder") and n.name not in fed]
+        self.flags = [node.name for node in options if is_training_flag(graph, node)]
+        short = Counter(node.name.rpartition("/")[2] for node in options)
+        self.keywords = {
+            word: node.name
+            for node in options
+            for word in (node.name.rpartition("/")[2], node.name)
+            if word == node.name or short[word] == 1
+        }
+        has_modes = bool(self.flags or extract.updates)
+        self.words = frozenset([*self.keywords, *["is_training"] * has_modes])
+        #: Whether a trace for free sizes has had to guess, so that each call needs its own.
+        self.depends_on_sizes = False
+        self._constants: dict[str, Tensor] = {}
+
+    def guesses(self) -> Iterator[list[Slot]]:
+        """The inputs, with ranks to try where the graph gives none: scalars and images first."""
+        vague = [index for index, slot in enumerate(self.declared) if slot.shape is None]
+        tries = (itertools.product(each, repeat=len(vague)) for each in ((0, 4), (0, 2, 3, 1, 5)))
+        tries_in_order = itertools.chain(*(itertools.islice(t, _MOST_GUESSES) for t in tries))
+        for ranks in dict.fromkeys([*tries_in_order, (4,) * len(vague)]):
+            slots = list(self.declared)
+            for index, rank in zip(vague, ranks, strict=True):
+                slots[index] = Slot((None,) * rank, slots[index].dtype)
+            yield slots
+
+    def __call__(
+        self, inputs: Sequence[Tensor], kwargs: dict[str, Any], components: Any, is_template: bool
+    ) -> Any:
+        extract = self.extract
+        values = {ref.node: [x] for ref, x in zip(extract.inputs.values(), inputs, strict=True)}
+        values |= {node.name: [self._variable(node)] for node in extract.variables}
+        values |= self._keyword_values(kwargs)
+        updates = extract.updates if _is_true(kwargs.get("is_training")) else []
+        outputs = self._traced(values, [ref for _, ref in extract.outputs], updates)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _traced(self, values: dict[str, list[Tensor]], *wanted: Any) -> list[Tensor]:
+        token = array_ops.on_guess.set(lambda: setattr(self, "depends_on_sizes", True))
+        try:
+            frame = Frame(self.graph, self.conditions, self._constant, ChainMap(values))
+            return frame.results(*wanted)
+        finally:
+            array_ops.on_guess.reset(token)
+
+    def _variable(self, node: Node) -> Variable:
+        trace, name = tracing.current(), node.name
+        if trace.is_template:
+            trace.initializers[name] = functools.partial(self._initial_value, name)
+            if trace.device is not None and not trace.store.has_variable(name):
+                slot = _slot(node)
+                variables.allocate(name, slot.shape, slot.dtype, name in self._trainables)
+        return Variable(trace.store, name)
+
+    @functools.cached_property
+    def _trainables(self) -> set[str]:
+        return set(self.extract.trainables)
+
+    def _initial_value(self, name: str) -> Tensor:
+        return self._traced({}, [self.extract.initial_values[name]])[0]
+
+    def _constant(self, node: Node) -> Tensor:
+        if node.name not in self._constants:
+            self._constants[node.name] = convert(tensors.constant_value(node))
+        return self._constants[node.name]
+
+    def _keyword_values(self, kwargs: Mapping[str, Any]) -> dict[str, list[Tensor]]:
+        given = {name: False for name in self.flags if self.graph[name].op == "Placeholder"}
+        if kwargs.get("is_training") is not None:
+            given |= dict.fromkeys(self.flags, kwargs["is_training"])
+        given |= {self.keywords[k]: v for k, v in kwargs.items() if k in self.keywords}
+        values = {}
+        for name, value in given.items():
+            slot = _slot(self.graph[name])
+            try:
+                if value is not None:
+                    is_tensor = isinstance(value, Tensor)
+                    x = types.cast(value, slot.dtype) if is_tensor else convert(value, slot.dtype)
+                    shapes.merge(slot.shape, x.static_shape)
+                    values[name] = [x]
+            except (TypeError, ValueError) as error:
+                wanted = f"{slot.dtype.name} {shapes.TensorShape(slot.shape)}"
+                raise Error(f"The value for {name} must be {wanted}: {error}.") from error
+        return values
+
+    def __deepcopy__(self, memo: Any) -> "GraphFunction":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GraphFunction, (self.data,)
+
+
+def _is_true(value: Any) -> bool:
+    return isinstance(value, bool | int | np.bool_) and bool(value)
+
+
+def _slot(node: Node) -> Slot:
+    name = tensors.type_name(node.attr("dtype"))
+    if name not in dtypes.BY_NAME:
+        raise Error(f"{node.name} has the type {name}, which is not supported.")
+    return Slot(nodes.shape_from(node.attr("shape")), dtypes.BY_NAME[name])

@@ -1,0 +1,255 @@
+"""The ops of neural networks and images."""
+
+from typing import Any
+
+from torchtfutil.compat.graphs.nodes import FLOAT, INT64
+from torchtfutil.compat.graphs.registry import REQUIRED, member, op, same
+from torchtfutil.compat.ops import arithmetic, arrangement, convolution, reductions, types
+from torchtfutil.compat.ops.convolution import Layout
+from torchtfutil.compat.ops.neural import normalization, resizing
+from torchtfutil.compat.trace.conversion import convert
+from torchtfutil.compat.trace.tensor import Tensor
+
+_ONES = (1, 1, 1, 1)
+_WINDOW = {"ksize": REQUIRED, "strides": REQUIRED, "padding": REQUIRED}
+_VOLUME = {"strides": REQUIRED, "padding": REQUIRED, "data_format": "NDHWC"}
+_CORNERS = {"align_corners": False, "half_pixel_centers": False}
+
+for _op in ("Relu", "Relu6", "Elu", "Selu", "Softplus", "Softsign", "Softmax"):
+    same(_op, f"nn.{_op.lower()}")
+same("LogSoftmax", "nn.log_softmax")
+same("L2Loss", "nn.l2_loss")
+same("LeakyRelu", "nn.leaky_relu", alpha=0.2)
+same("BiasAdd", "nn.bias_add", data_format="NHWC")
+same("BiasAddV1", "nn.bias_add")
+same("LRN", "nn.lrn", depth_radius=5, bias=1.0, alpha=1.0, beta=0.5)
+same("AvgPool", "nn.avg_pool", **_WINDOW, data_format="NHWC")
+same("AvgPool3D", "nn.avg_pool3d", **_WINDOW, data_format="NDHWC")
+same("MaxPool3D", "nn.max_pool3d", **_WINDOW, data_format="NDHWC")
+same("MaxPoolV2", "nn.max_pool", padding=REQUIRED, data_format="NHWC")
+same(
+    "MaxPoolWithArgmax",
+    "nn.max_pool_with_argmax",
+    **_WINDOW,
+    Targmax=INT64,
+    include_batch_in_index=False,
+)
+same("Conv3D", "nn.conv3d", **_VOLUME, dilations=(1, *_ONES))
+same("Dilation2D", "nn.dilation2d", strides=REQUIRED, rates=REQUIRED, padding=REQUIRED)
+same(
+    "ExtractImagePatches",
+    "extract_image_patches",
+    **dict.fromkeys(("ksizes", "strides", "rates", "padding"), REQUIRED),
+)
+same("DepthToSpace", "depth_to_space", block_size=REQUIRED, data_format="NHWC")
+same("SpaceToDepth", "space_to_depth", block_size=REQUIRED, data_format="NHWC")
+same("SpaceToBatchND", "space_to_batch_nd")
+same("BatchToSpaceND", "batch_to_space_nd")
+same("SpaceToBatch", "space_to_batch", block_size=REQUIRED)
+same("BatchToSpace", "batch_to_space", block_size=REQUIRED)
+same("ResizeBilinear", "image.resize_bilinear", **_CORNERS)
+same("ResizeBicubic", "image.resize_bicubic", **_CORNERS)
+same("ResizeNearestNeighbor", "image.resize_nearest_neighbor", **_CORNERS)
+same("ResizeArea", "image.resize_area", align_corners=False)
+same("CropAndResize", "image.crop_and_resize", method="bilinear", extrapolation_value=0.0)
+same(
+    "BatchNormWithGlobalNormalization",
+    "nn.batch_norm_with_global_normalization",
+    variance_epsilon=REQUIRED,
+    scale_after_normalization=REQUIRED,
+)
+
+
+def _padding(padding: str, widths: Any) -> Any:
+    return list(zip(widths[::2], widths[1::2], strict=True)) if padding == "EXPLICIT" else padding
+
+
+def _with_channels(x: Tensor, count: int | None, data_format: str) -> Tensor:
+    """Or an image with too many channels would pass for the input of a grouped convolution."""
+    layout = Layout(data_format, 2)
+    x.set_shape([None] * 4)
+    if count is None or layout.reorder(x.dims)[1] is not None:
+        return x
+    shape = layout.arrange(None, count, [None, None])
+    if x.node is not None and x.node.op == "placeholder":
+        x.set_shape(shape)  # the network's input, which each call checks
+        x.node.meta["shape"] = x.static_shape
+        return x
+    return member("ensure_shape")(x, shape)
+
+
+@op("Conv2D")
+def conv2d(
+    x: Tensor,
+    w: Tensor,
+    *,
+    strides: Any,
+    padding: str,
+    explicit_paddings: Any = (),
+    data_format: str = "NHWC",
+    dilations: Any = _ONES,
+) -> Tensor:
+    x, widths = _with_channels(x, w.dims[2], data_format), _padding(padding, explicit_paddings)
+    return convolution.convolve(Layout(data_format, 2), x, w, strides, widths, dilations, None)
+
+
+@op("DepthwiseConv2dNative")
+def depthwise_conv2d(
+    x: Tensor,
+    w: Tensor,
+    *,
+    strides: Any,
+    padding: str,
+    explicit_paddings: Any = (),
+    data_format: str = "NHWC",
+    dilations: Any = _ONES,
+) -> Tensor:
+    x, widths = _with_channels(x, w.dims[2], data_format), _padding(padding, explicit_paddings)
+    return convolution.depthwise_conv2d(x, w, strides, widths, dilations, None, data_format)
+
+
+@op("Conv2DBackpropInput")
+def conv2d_transpose(
+    sizes: Tensor,
+    w: Tensor,
+    x: Tensor,
+    *,
+    strides: Any,
+    padding: str,
+    explicit_paddings: Any = (),
+    data_format: str = "NHWC",
+    dilations: Any = _ONES,
+) -> Tensor:
+    layout, widths = Layout(data_format, 2), _padding(padding, explicit_paddings)
+    shape: Any = sizes
+    if sizes.dims == (2,):  # only the height and the width
+        shape = layout.arrange(arrangement.shape_of(x)[0], arrangement.shape_of(w)[2], [*sizes])
+    return convolution.convolve_transposed(layout, x, w, shape, strides, widths, dilations, None)
+
+
+@op("DepthwiseConv2dNativeBackpropInput")
+def depthwise_conv2d_transpose(
+    sizes: Tensor,
+    w: Tensor,
+    x: Tensor,
+    *,
+    strides: Any,
+    padding: str,
+    explicit_paddings: Any = (),
+    data_format: str = "NHWC",
+    dilations: Any = _ONES,
+) -> Tensor:
+    options = (strides, _padding(padding, explicit_paddings), data_format, dilations)
+    return member("nn.depthwise_conv2d_backprop_input")(sizes, w, x, *options)
+
+
+@op("Conv3DBackpropInputV2")
+def conv3d_transpose(
+    sizes: Tensor,
+    w: Tensor,
+    x: Tensor,
+    *,
+    strides: Any,
+    padding: str,
+    data_format: str = "NDHWC",
+    dilations: Any = (1, *_ONES),
+) -> Tensor:
+    layout = Layout(data_format, 3)
+    return convolution.convolve_transposed(layout, x, w, sizes, strides, padding, dilations, None)
+
+
+@op("FusedPadConv2D")
+def pad_and_convolve(
+    x: Tensor, paddings: Tensor, w: Tensor, *, mode: str, strides: Any, padding: str
+) -> Tensor:
+    return conv2d(arrangement.pad(x, paddings, mode), w, strides=strides, padding=padding)
+
+
+@op("FusedResizeAndPadConv2D")
+def resize_pad_and_convolve(
+    x: Tensor,
+    size: Tensor,
+    paddings: Tensor,
+    w: Tensor,
+    *,
+    mode: str,
+    strides: Any,
+    padding: str,
+    resize_align_corners: bool = False,
+) -> Tensor:
+    x = types.cast(resizing.resize_bilinear(x, size, resize_align_corners), w.dtype)
+    return pad_and_convolve(x, paddings, w, mode=mode, strides=strides, padding=padding)
+
+
+@op("MaxPool")
+def max_pool(
+    x: Tensor,
+    *,
+    ksize: Any,
+    strides: Any,
+    padding: str,
+    explicit_paddings: Any = (),
+    data_format: str = "NHWC",
+) -> Tensor:
+    if data_format == "NHWC" and ksize == strides and list(ksize[:3]) == [1, 1, 1] and ksize[3] > 1:
+        batch, height, width, depth = arrangement.shape_of(x)  # maxout, across the channels
+        groups = arrangement.reshape(x, [batch, height, width, depth // ksize[3], ksize[3]])
+        return reductions.reduce_max(groups, 4)
+    widths = _padding(padding, explicit_paddings)
+    return convolution.pool(Layout(data_format, 2), x, "max", ksize, strides, widths, None)
+
+
+@op("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")
+def fused_batch_norm(
+    x: Tensor,
+    scale: Tensor,
+    offset: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float = 0.0001,
+    exponential_avg_factor: float = 1.0,
+    data_format: str = "NHWC",
+    is_training: bool = True,
+) -> list[Tensor]:
+    given = (None, None) if is_training else (mean, variance)
+    layout, share = Layout(data_format, len(data_format) - 2), exponential_avg_factor
+    y, *statistics = normalization.fused(layout, x, scale, offset, *given, epsilon, None)
+    if is_training and share != 1:
+        pairs = zip((mean, variance), statistics, strict=True)
+        statistics = [old * (1 - share) + new * share for old, new in pairs]
+    return [y, *statistics]
+
+
+@op("AdjustContrastv2")
+def adjust_contrast(x: Tensor, factor: Tensor) -> Tensor:
+    mean = reductions.reduce_mean(x, [-3, -2], True)
+    return (x - mean) * types.cast(factor, x.dtype) + mean
+
+
+@op("RGBToHSV")
+def rgb_to_hsv(x: Tensor) -> Tensor:
+    red, green, blue = arrangement.unstack(x, 3, -1)
+    value, divide = reductions.reduce_max(x, -1), member("div_no_nan")
+    spread, pick = value - reductions.reduce_min(x, -1), arithmetic.where_v2
+    sixths = pick(
+        arithmetic.equal(red, value),
+        divide(green - blue, spread),
+        pick(
+            arithmetic.equal(green, value),
+            divide(blue - red, spread) + 2.0,
+            divide(red - green, spread) + 4.0,
+        ),
+    )
+    saturation = pick(arithmetic.greater(value, 0.0), divide(spread, value), 0.0)
+    return arrangement.stack([arithmetic.mod(sixths / 6.0, 1.0), saturation, value], -1)
+
+
+@op("HSVToRGB")
+def hsv_to_rgb(x: Tensor) -> Tensor:
+    hue, saturation, value = arrangement.split(x, 3, -1)
+    centres, reaches, signs = (
+        types.cast(convert(each, FLOAT), x.dtype) for each in ([3, 2, 4], [1, 2, 2], [1, -1, -1])
+    )
+    ramps = (arithmetic.absolute(hue * 6.0 - centres) - reaches) * signs
+    return ((arithmetic.clip_by_value(ramps, 0.0, 1.0) - 1.0) * saturation + 1.0) * value

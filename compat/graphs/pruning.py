@@ -1,0 +1,194 @@
+"""From a graph file to the nodes and the values that its outputs need."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from torchtfutil.compat.checkpoints.opening import open_reader
+from torchtfutil.compat.graphs import inlining, nodes, tensors, weights
+from torchtfutil.compat.graphs.endpoints import WEIGHTED, Endpoints
+from torchtfutil.compat.graphs.extract import Extract, require_supported
+from torchtfutil.compat.graphs.files import GraphFile
+from torchtfutil.compat.graphs.nodes import Graph, Node, Ref, shape_attr, type_attr
+from torchtfutil.compat.graphs.registry import is_supported
+from torchtfutil.compat.trace import dtypes, shapes
+from torchtfutil.errors import Error
+
+Names = str | Sequence[str] | None
+Inputs = Names | Mapping[str, Sequence[int | None] | None]
+
+_LARGEST_INITIAL_VALUE = 4096  # bytes of constants; a larger one is a second set of weights
+
+
+class Pruning:
+    """`fed` and `fetched` are the inputs and outputs under the file's own names."""
+
+    def __init__(self, file: GraphFile, inputs: Inputs, outputs: Names, checkpoint: Any) -> None:
+        self.file, self.title = file, str(file.path)
+        self.graph = graph = inlining.inlined(file.meta.graph_def)
+        self.places = weights.restored_from(file, graph)
+        _drop_messages(graph)
+        self.ends = ends = Endpoints(file, graph)
+        named = [ends.named(name, "outputs") for name in _listed(outputs, "outputs")]
+        if outputs is not None and not named:
+            raise Error("outputs is empty. Name at least one tensor, or leave it out.")
+        named = named or ends.outputs()
+        given = [ends.named(name, "inputs") for name in _listed(inputs, "inputs")]
+        feeds = ends.inputs(ref for _, ref in named) if inputs is None else dict(given)
+        if len(set(feeds.values())) < len(given):
+            raise Error(f"inputs names a tensor twice: {list(inputs or ())}.")
+        self._require_fed([ref for _, ref in named], list(feeds.values()))
+        originals = {ref: original for original, ref in graph.aliases.items()}
+        self.fed = [originals.get(ref, ref) for ref in feeds.values()]
+        self.fetched = [originals.get(ref, ref) for _, ref in named]
+
+        chosen = list(inputs.values()) if isinstance(inputs, Mapping) else [None] * len(feeds)
+        cuts = {ref: self._placeholder(ref, s) for ref, s in zip(feeds.values(), chosen, strict=True)}
+        self._cut(cuts)
+        self.extract = Extract(
+            Graph(),
+            file.producer,
+            {label: Ref(cuts[ref].name) for label, ref in feeds.items()},
+            [(label, Ref(cuts[ref].name) if ref in cuts else ref) for label, ref in named],
+        )
+        ends_of_network = [*self.extract.inputs.values(), *(r for _, r in self.extract.outputs)]
+        self.needed = {n.name: n for n in graph.ordered(ref.node for ref in ends_of_network)}
+        require_supported(list(self.needed.values()), self.title)
+        self.values = self._read_values(checkpoint)
+        self._keep_updates()
+        self._keep_initial_values()
+        self.extract.graph.update({name: n for name, n in graph.items() if name in self.needed})
+
+    def _require_fed(self, outputs: list[Ref], inputs: list[Ref]) -> None:
+        reached = self.ends.reached(outputs, inputs)
+        if unfed := self.ends.sources(reached.difference(inputs)):
+            raise Error(
+                f"The outputs of {self.title} also need {self.ends.describe(unfed)}. Add to inputs "
+                "either that or a tensor between it and the outputs."
+            )
+
+    def _placeholder(self, ref: Ref, chosen: Any) -> Node:
+        code, label = tensors.type_of(self.graph, ref), f"{ref.node}:{ref.output}"
+        if tensors.type_name(code) not in dtypes.BY_NAME:
+            raise Error(
+                f"The input {label} of {self.title} has the type {tensors.type_name(code)}, and a "
+                f"network takes numbers. Name a later tensor in inputs.{self.ends.candidates()}"
+            )
+        shape = tensors.shape_of(self.graph, ref, self.file.producer)
+        try:
+            shape = shape if chosen is None else shapes.as_shape(_without_minus_one(chosen))
+        except (TypeError, ValueError) as error:
+            raise Error(
+                f"The shape of {label} must be a list of sizes, with None for a free one; got "
+                f"{chosen!r:.80}."
+            ) from error
+        attrs = {"dtype": type_attr(code or 0), "shape": shape_attr(shape)}
+        return Node(ref.node, "Placeholder", attrs=attrs)
+
+    def _cut(self, cuts: dict[Ref, Node]) -> None:
+        """An input takes its node's place, unless that has other outputs that are used."""
+        graph = self.graph
+        used = {ref for node in graph.values() for ref in node.inputs}.union(cuts, self.fetched)
+        has_others = {ref.node for ref in used if ref.output}
+        for node in list(graph.values()):
+            if node.op in ("Placeholder", "PlaceholderV2"):  # with the shape that old graphs mean
+                shape = tensors.shape_of(graph, Ref(node.name), self.file.producer)
+                node.op, node.attrs["shape"] = "Placeholder", shape_attr(shape)
+        for ref, node in cuts.items():
+            if ref.node in has_others:
+                node.name = graph.free_name(f"{ref.node}/input_{ref.output}")
+            graph.add(node)
+        moved, replaced = {ref: Ref(n.name) for ref, n in cuts.items()}, {r.node for r in cuts}
+        shared: dict[tuple[Any, Any], Ref] = {}
+        for node in graph.values():
+            if node.op in nodes.VARIABLES and (name := node.attr("shared_name")):
+                key = str(node.attr("container", "")), str(name)
+                moved[Ref(node.name)] = shared.setdefault(key, Ref(node.name))
+        for node in graph.values():
+            node.inputs = [moved.get(ref, ref) for ref in node.inputs]
+            node.controls = [name for name in node.controls if name not in replaced]
+
+    def _read_values(self, checkpoint: Any) -> dict[str, np.ndarray]:
+        variables = [node for node in self.needed.values() if node.op in nodes.VARIABLES]
+        if variables:
+            reader = self.file.open_checkpoint() if checkpoint is None else open_reader(checkpoint)
+            with reader:
+                values = weights.read_variables(variables, self.places, reader, self.title)
+                trained = weights.trainables(self.file, self.graph, self.places, reader)
+            self.checkpoint = reader.path
+        else:
+            part = Graph()
+            part.update(self.needed)
+            frozen = weights.frozen_weights(part)
+            values = {name: tensors.constant_value(part[name]) for name in frozen}
+            trained = {name for name, is_trained in frozen.items() if is_trained}
+        for name, value in values.items():
+            node = self.needed[name]
+            node.op = "VarHandleOp" if node.op == "VarHandleOp" else "VariableV2"
+            node.attrs = {"dtype": node.attrs["dtype"], "shape": shape_attr(value.shape)}
+            node.inputs = []
+        is_float = {n for n in values if self.needed[n].attr("dtype") in nodes.FLOATS}
+        self.extract.trainables = [name for name in self.graph if name in is_float & trained]
+        return values
+
+    def _addition(self, name: str) -> list[Node]:
+        """The nodes that this one needs beyond those that we have."""
+        added = self.graph.ordered([name], lambda n: () if n.name in self.needed else n.needs)
+        return [node for node in added if node.name not in self.needed]
+
+    def _keep_updates(self) -> None:
+        """Those of the layers that we have, and not of another pass through the same weights."""
+        for name in weights.collected(self.file, "update_ops"):
+            added = self._addition(name) if name in self.graph else []
+            if added and not any(_is_foreign(node) or _is_layer(node) for node in added):
+                self.extract.updates.append(name)
+                self.needed.update({node.name: node for node in added})
+
+    def _keep_initial_values(self) -> None:
+        for name, initializer in weights.collected_variables(self.file, "variables"):
+            node = self.graph.get(initializer)
+            if name not in self.values or node is None or len(node.inputs) != 2:
+                continue
+            added = list(self.graph.ordered([node.inputs[1].node], _needs_unless_foreign))
+            size = sum(n.attrs["value"].ByteSize() for n in added if "value" in n.attrs)
+            if size <= _LARGEST_INITIAL_VALUE and not any(map(_is_foreign, added)):
+                self.extract.initial_values[name] = node.inputs[1]
+                self.needed.update({each.name: each for each in added})
+
+
+def _is_foreign(node: Node) -> bool:
+    is_outside = node.op in nodes.VARIABLES or node.op.startswith("Placeholder")
+    return is_outside or not is_supported(node.op)
+
+
+def _needs_unless_foreign(node: Node) -> list[str]:
+    return [] if _is_foreign(node) else node.needs
+
+
+def _is_layer(node: Node) -> bool:
+    return bool(WEIGHTED.search(node.op)) or node.op.startswith("FusedBatchNorm")
+
+
+def _drop_messages(graph: Graph) -> None:
+    """A stranger's graph has no say in our terminal, so what it would print is not computed."""
+    for node in graph.values():
+        if node.op == "Assert":
+            types = type(type_attr(0))(list={"type": [nodes.BOOL]})
+            node.inputs, node.attrs = [node.input(0)] * 2, {"T": types}
+        elif node.op == "Print":
+            node.op, node.inputs = "Identity", [node.input(0)]
+            node.attrs = {k: v for k, v in node.attrs.items() if k in ("T", "_output_shapes")}
+        elif re.fullmatch("PrintV2|ControlTrigger", node.op):
+            node.op, node.inputs, node.attrs = "NoOp", [], {}
+
+
+def _listed(names: Any, what: str) -> list[Any]:
+    if not isinstance(names, str | list | tuple | Mapping | None):
+        raise Error(f"{what} must be a list of tensors' names, not a {type(names).__name__}.")
+    return [names] if isinstance(names, str) else list(names or ())
+
+
+def _without_minus_one(sizes: Any) -> list[Any]:
+    return [None if size == -1 else size for size in sizes]
