@@ -30,6 +30,7 @@ from torchtfutil.session import (
     run,
     run_in_session,
 )
+from torchtfutil.storage.graph_loading import load_graph
 from torchtfutil.storage.loading import load
 from torchtfutil.storage.restoring import restore
 from torchtfutil.storage.safetensors_file import save
@@ -81,6 +82,7 @@ __all__ = [
     "limits",
     "load",
     "load_checkpoint_vars",
+    "load_graph",
     "log2",
     "name_scope",
     "network_import_handlers",

@@ -33,6 +33,10 @@ def from_state(
 ) -> Builder:
     if isinstance(state.get("torch_builder"), TorchBuilder):
         return state["torch_builder"]
+    if isinstance(state.get("tf_graph"), bytes):
+        from torchtfutil.compat.graphs.builder import GraphBuilder  # protobuf is slow to import
+
+        return GraphBuilder(state["tf_graph"])
     return SourceBuilder(SourceFunction.from_state(state, trust, source_path), state)
 
 

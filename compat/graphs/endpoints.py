@@ -1,5 +1,6 @@
 """Choosing a graph's inputs and outputs: by name, from its signature, or from its structure."""
 
+import functools
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -100,15 +101,19 @@ class Endpoints:
 
     def candidates(self) -> str:
         """Lines for a message, each after a line break."""
-        used = {ref for node in self.graph.values() for ref in node.inputs}
+        outputs = self._output_candidates()[0]
+        everything = {ref for node in self.graph.values() for ref in node.inputs}
+        used = self.reached(outputs, ()) if outputs else everything
         inputs = self._numeric({str(ref): ref for ref in self.sources(used)}).values()
         lines = [
             f"Likely {side}: {self.describe(refs)}"
-            for side, refs in (("inputs", inputs), ("outputs", self._output_candidates()[0]))
+            for side, refs in (("inputs", inputs), ("outputs", outputs))
             if refs
         ]
         for name, each in self.signatures.items():
-            sides = (self.describe(self._refs(side).values()) for side in (each.inputs, each.outputs))
+            sides = (
+                self.describe(self._refs(side).values()) for side in (each.inputs, each.outputs)
+            )
             lines.append(f"Signature {name}: {' to '.join(sides)}")
         return "".join(f"\n  {line}" for line in lines)
 
@@ -144,11 +149,26 @@ class Endpoints:
             if forward.get(name) and name not in ends
             if node.op in _ACTIVATIONS or _OUTPUT_NAME.search(name.rpartition("/")[2])
         ]
-        return list(map(Ref, ends + others)), len(ends) == 1 and not others
+        return list(map(Ref, others[:10] + ends + others[10:])), len(ends) == 1 and not others
 
     def _is_result(self, name: str) -> bool:
         op = self.graph[name].op
         return op not in ("Switch", "Shape", "Rank", "Size") and not _SOURCES.match(op)
+
+    @functools.cached_property
+    def _layers(self) -> set[str]:
+        """Where there are variables, a convolution without one belongs to a loss."""
+        weights: set[str] = set()
+        data: set[str] = set()
+        for node in self.graph.ordered(self.graph):
+            before = [ref.node for ref in node.inputs[: 1 if node.op == "Switch" else None]]
+            if _SOURCES.match(node.op) or not data.isdisjoint(before):
+                data.add(node.name)
+            elif node.op in nodes.VARIABLES or not weights.isdisjoint(before):
+                weights.add(node.name)
+        products = [node for node in self.graph.values() if WEIGHTED.search(node.op)]
+        trained = {node.name for node in products if not weights.isdisjoint(node.needs)}
+        return trained or {node.name for node in products}
 
     def _forward(self) -> dict[str, bool]:
         """The numbers that follow from data, and whether they have passed a layer."""
@@ -162,7 +182,7 @@ class Endpoints:
             if _SOURCES.match(node.op) and not is_training_flag(self.graph, node):
                 found[node.name] = False
             elif before and (is_supported(node.op) or not _is_bookkeeping(node)):
-                found[node.name] = any(before) or bool(WEIGHTED.search(node.op))
+                found[node.name] = any(before) or node.name in self._layers
         return found
 
     def _after_last_weights(
@@ -170,11 +190,11 @@ class Endpoints:
     ) -> list[str]:
         leads_to_weights: set[str] = set()
         for name in reversed(forward):
-            if any(u.name in leads_to_weights or WEIGHTED.search(u.op) for u in users[name]):
+            if any(u.name in leads_to_weights or u.name in self._layers for u in users[name]):
                 leads_to_weights.add(name)
         ends: dict[str, None] = {}
         for name in users:
-            if WEIGHTED.search(self.graph[name].op) and name not in leads_to_weights:
+            if name in self._layers and name not in leads_to_weights:
                 seen = {name}
                 while len(onward := users[name]) == 1 and onward[0].op in _FINISHING:
                     if (name := onward[0].name) in seen:

@@ -110,7 +110,9 @@ class Frame:
         frames: list[Frame] = []
 
         def branch(side: int) -> list[Tensor]:
-            frames.append(Frame(self.graph, self.conditions, self.constant, self.values.new_child()))
+            frames.append(
+                Frame(self.graph, self.conditions, self.constant, self.values.new_child())
+            )
             return frames[-1].results([pair[side] for pair in condition.merges.values()])
 
         with self._tracing(node, *condition.merges):

@@ -52,7 +52,9 @@ class GraphFunction:
             self.declared = [_slot(graph[ref.node]) for ref in extract.inputs.values()]
         self.input_names = list(extract.inputs)
         fed = {ref.node for ref in extract.inputs.values()}
-        options = [n for n in graph.values() if n.op.startswith("Placeholder") and n.name not in fed]
+        options = [
+            n for n in graph.values() if n.op.startswith("Placeholder") and n.name not in fed
+        ]
         self.flags = [node.name for node in options if is_training_flag(graph, node)]
         short = Counter(node.name.rpartition("/")[2] for node in options)
         self.keywords = {

@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
+from tensorboard.compat.proto.attr_value_pb2 import AttrValue
+
 from torchtfutil.compat.graphs import nodes
 from torchtfutil.compat.graphs.nodes import CONTROL, Damaged, Graph, Node, Ref, type_attr
 from torchtfutil.compat.trace import supervisor
@@ -58,7 +60,7 @@ class _Inliner:
             name = self.graph.free_name(call.name) if index else call.name
             node = Node(name, "Identity", [ref], list(effects), {"T": type_attr(code)})
             if shapes is not None:
-                node.attrs["_output_shapes"] = type(shapes)(
+                node.attrs["_output_shapes"] = AttrValue(
                     list={"shape": shapes.list.shape[index : index + 1]}
                 )
             self.graph.aliases[Ref(call.name, index)] = self.graph.add(node)
@@ -66,7 +68,7 @@ class _Inliner:
     def _add(self, name: str, op: str, inputs: list[Ref], controls: list[str], code: int) -> Ref:
         node = Node(self.graph.free_name(name), op, inputs, controls, {"T": type_attr(code)})
         if op == "Merge":
-            node.attrs["N"] = type(node.attrs["T"])(i=2)
+            node.attrs["N"] = AttrValue(i=2)
         return self.graph.add(node)
 
     def _branches(self, call: Node, depth: int) -> tuple[list[tuple[Ref, int]], list[str]]:
@@ -138,7 +140,10 @@ class _Inliner:
             self.graph.add(node)
             self.pending.append((node, depth + 1))
         results = [
-            (parse(function.ret.get(x.name, "")), x.type or getattr(bound.get(x.type_attr), "type", 0))
+            (
+                parse(function.ret.get(x.name, "")),
+                x.type or getattr(bound.get(x.type_attr), "type", 0),
+            )
             for x in function.signature.output_arg
         ]
         effects = [parse(f"^{name}").node for name in sorted(function.control_ret.values())]

@@ -47,7 +47,11 @@ def find_layers(
         layer = next(scopes, path)
         if path in ends or layer in outputs or node.op not in _SILENT:
             # A norm's statistics come after its result, and are not the layer's output.
-            if path in ends or layer not in outputs or not _is_statistic(x.static_shape or (), outputs[layer]):
+            if (
+                path in ends
+                or layer not in outputs
+                or not _is_statistic(x.static_shape or (), outputs[layer])
+            ):
                 outputs[layer] = tracer.describe(x, path)
             held[layer] += [unlisted.pop(n) for n in weights[node.name] if n in unlisted]
     layers = [Layer(name, output, held[name]) for name, output in outputs.items()]

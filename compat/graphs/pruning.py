@@ -1,10 +1,10 @@
 """From a graph file to the nodes and the values that its outputs need."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from tensorboard.compat.proto.attr_value_pb2 import AttrValue
 
 from torchtfutil.compat.checkpoints.opening import open_reader
 from torchtfutil.compat.graphs import inlining, nodes, tensors, weights
@@ -23,7 +23,7 @@ _LARGEST_INITIAL_VALUE = 4096  # bytes of constants; a larger one is a second se
 
 
 class Pruning:
-    """`fed` and `fetched` are the inputs and outputs under the file's own names."""
+    """Makes `extract`, and reads the `values` of its variables."""
 
     def __init__(self, file: GraphFile, inputs: Inputs, outputs: Names, checkpoint: Any) -> None:
         self.file, self.title = file, str(file.path)
@@ -40,13 +40,12 @@ class Pruning:
         if len(set(feeds.values())) < len(given):
             raise Error(f"inputs names a tensor twice: {list(inputs or ())}.")
         self._require_fed([ref for _, ref in named], list(feeds.values()))
-        originals = {ref: original for original, ref in graph.aliases.items()}
-        self.fed = [originals.get(ref, ref) for ref in feeds.values()]
-        self.fetched = [originals.get(ref, ref) for _, ref in named]
 
         chosen = list(inputs.values()) if isinstance(inputs, Mapping) else [None] * len(feeds)
-        cuts = {ref: self._placeholder(ref, s) for ref, s in zip(feeds.values(), chosen, strict=True)}
-        self._cut(cuts)
+        cuts = {
+            ref: self._placeholder(ref, s) for ref, s in zip(feeds.values(), chosen, strict=True)
+        }
+        self._cut(cuts, [ref for _, ref in named])
         self.extract = Extract(
             Graph(),
             file.producer,
@@ -87,10 +86,10 @@ class Pruning:
         attrs = {"dtype": type_attr(code or 0), "shape": shape_attr(shape)}
         return Node(ref.node, "Placeholder", attrs=attrs)
 
-    def _cut(self, cuts: dict[Ref, Node]) -> None:
+    def _cut(self, cuts: dict[Ref, Node], outputs: list[Ref]) -> None:
         """An input takes its node's place, unless that has other outputs that are used."""
         graph = self.graph
-        used = {ref for node in graph.values() for ref in node.inputs}.union(cuts, self.fetched)
+        used = {ref for node in graph.values() for ref in node.inputs}.union(cuts, outputs)
         has_others = {ref.node for ref in used if ref.output}
         for node in list(graph.values()):
             if node.op in ("Placeholder", "PlaceholderV2"):  # with the shape that old graphs mean
@@ -117,7 +116,6 @@ class Pruning:
             with reader:
                 values = weights.read_variables(variables, self.places, reader, self.title)
                 trained = weights.trainables(self.file, self.graph, self.places, reader)
-            self.checkpoint = reader.path
         else:
             part = Graph()
             part.update(self.needed)
@@ -128,7 +126,7 @@ class Pruning:
             node = self.needed[name]
             node.op = "VarHandleOp" if node.op == "VarHandleOp" else "VariableV2"
             node.attrs = {"dtype": node.attrs["dtype"], "shape": shape_attr(value.shape)}
-            node.inputs = []
+            node.attrs["shared_name"], node.inputs = AttrValue(s=name.encode()), []
         is_float = {n for n in values if self.needed[n].attr("dtype") in nodes.FLOATS}
         self.extract.trainables = [name for name in self.graph if name in is_float & trained]
         return values
@@ -175,12 +173,12 @@ def _drop_messages(graph: Graph) -> None:
     """A stranger's graph has no say in our terminal, so what it would print is not computed."""
     for node in graph.values():
         if node.op == "Assert":
-            types = type(type_attr(0))(list={"type": [nodes.BOOL]})
+            types = AttrValue(list={"type": [nodes.BOOL]})
             node.inputs, node.attrs = [node.input(0)] * 2, {"T": types}
         elif node.op == "Print":
             node.op, node.inputs = "Identity", [node.input(0)]
             node.attrs = {k: v for k, v in node.attrs.items() if k in ("T", "_output_shapes")}
-        elif re.fullmatch("PrintV2|ControlTrigger", node.op):
+        elif node.op == "PrintV2":
             node.op, node.inputs, node.attrs = "NoOp", [], {}
 
 

@@ -12,9 +12,16 @@ from torchtfutil.compat.trace import supervisor
 from torchtfutil.compat.trace.shapes import Shape
 
 _FIELDS = {
-    **{"float32": "float_val", "float64": "double_val", "int64": "int64_val", "bool": "bool_val"},
-    **{"float16": "half_val", "bfloat16": "half_val", "uint32": "uint32_val"},
-    **{"uint64": "uint64_val", "complex64": "scomplex_val", "complex128": "dcomplex_val"},
+    "float32": "float_val",
+    "float64": "double_val",
+    "int64": "int64_val",
+    "bool": "bool_val",
+    "float16": "half_val",
+    "bfloat16": "half_val",
+    "uint32": "uint32_val",
+    "uint64": "uint64_val",
+    "complex64": "scomplex_val",
+    "complex128": "dcomplex_val",
 }
 # The attributes that give the type of a result, the most telling first.
 _TYPE_LISTS = ("output_types", "component_types", "Tdense", "Tout", "OUT_TYPE", "dtypes")

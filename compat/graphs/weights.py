@@ -78,10 +78,12 @@ def _window(part: str, name: str) -> Any:
     """`10 4 0,5:-` is rows 0 to 5 of a 10 by 4 tensor."""
     if not part:
         return ...
-    *sizes, extents = part.split(" ")
+    extents = part.rpartition(" ")[2]
     if not re.fullmatch(r"(-|\d{1,18},\d{1,18})(:(-|\d{1,18},\d{1,18}))*", extents, re.ASCII):
         raise Damaged(f"{name} is restored from the slice {part!r:.60}")
-    spans = [None if each == "-" else list(map(int, each.split(","))) for each in extents.split(":")]
+    spans = [
+        None if each == "-" else list(map(int, each.split(","))) for each in extents.split(":")
+    ]
     return tuple(slice(None) if span is None else slice(span[0], sum(span)) for span in spans)
 
 

@@ -114,7 +114,7 @@ def declare(
         elif trainable and LOCAL not in keys:
             supervisor.unsupported(f"a weight ({local_name}) in collections that no file stores")
         if trace.device is not None and not store.has_variable(local_name):
-            _allocate(local_name, dims, dtype, trainable and GLOBAL in keys)
+            allocate(local_name, dims, dtype, trainable and GLOBAL in keys)
             if GLOBAL not in keys:
                 _initialize_now(local_name, start)
     if not store.has_variable(local_name):
@@ -171,7 +171,7 @@ def _initial_value(initializer: Any, dims: Any, dtype: dtypes.DType) -> Tensor:
     return convert(initializer(list(dims), dtype=dtype, **extra), dtype)
 
 
-def _allocate(name: str, dims: Any, dtype: dtypes.DType, trainable: bool) -> None:
+def allocate(name: str, dims: Any, dtype: dtypes.DType, trainable: bool) -> None:
     if (count := shapes.element_count(dims)) is None:
         raise ValueError(f"the shape of variable {name} is not fully known: {dims}")
     trace = graph.current()

@@ -1,10 +1,10 @@
-"""The `nn.Module` that stored source becomes."""
+"""The `nn.Module` that stored source, or any other `BuildFunction`, becomes."""
 
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -13,7 +13,6 @@ from torchtfutil.arrays import as_tensor
 from torchtfutil.compat.passes import plans
 from torchtfutil.compat.source import arguments, tracer
 from torchtfutil.compat.source.arguments import Slot
-from torchtfutil.compat.source.function import SourceFunction
 from torchtfutil.compat.source.tracer import Program
 from torchtfutil.compat.trace import dtypes, kernels, supervisor
 from torchtfutil.compat.trace.graph import Trace
@@ -26,13 +25,15 @@ from torchtfutil.network.body import CUSTOMARY_ARGUMENTS, Outputs
 
 MAX_CACHED_TRACES = 16
 
+Function = TypeVar("Function", bound=tracer.BuildFunction)
+
 #: While set, is given the path and value of each operation that runs.
 observer: ContextVar[Callable[[str, torch.Tensor], None] | None] = ContextVar(
     "observer", default=None
 )
 
 
-class TracedModule(GraphStore):
+class TracedModule(GraphStore, Generic[Function]):
     """Holds the variables, and one trace for each set of keyword arguments.
 
     A component is a child module with traces of its own, which its parent's graph calls. So a
@@ -42,7 +43,7 @@ class TracedModule(GraphStore):
     #: Set by `components`: makes the object through which source uses a child module.
     make_handle: Callable[["TracedModule"], Any]
 
-    def __init__(self, name: str, function: SourceFunction, kwargs: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, function: Function, kwargs: Mapping[str, Any]) -> None:
         super().__init__(name)
         self.function, self.static_kwargs = function, EasyDict(kwargs)
         self.component_names: dict[str, str] = {}  # key in `components` to network name
@@ -75,9 +76,8 @@ class TracedModule(GraphStore):
         """Trace the template. Given a device, it creates the variables there, without values."""
         with supervisor.supervised(self.network_name, self.function.trusted):
             handles = self.component_handles()
-            unknown = [Slot(None, dtypes.float32)] * len(self.function.input_names)
             trace, kwargs = Trace(self, is_template=True, device=device), dict(self.static_kwargs)
-            template = tracer.record(trace, self.function, unknown, kwargs, handles)
+            template = tracer.record(trace, self.function, self.template_slots(), kwargs, handles)
             self._keep_components(handles)
         for x in (*template.inputs, *template.outputs):
             if x.static_shape is None:
@@ -88,7 +88,11 @@ class TracedModule(GraphStore):
         self._template = self._fingerprint(), template
         return template
 
-    def redefine(self, function: SourceFunction, kwargs: Mapping[str, Any]) -> None:
+    def template_slots(self) -> list[Slot]:
+        """Source gives its inputs their shapes itself."""
+        return [Slot(None, dtypes.float32)] * len(self.function.input_names)
+
+    def redefine(self, function: Function, kwargs: Mapping[str, Any]) -> None:
         self.function, self.static_kwargs = function, EasyDict(kwargs)
 
     def plan(self, dynamic_kwargs: Mapping[str, Any]) -> tuple[Program, list[Any]]:

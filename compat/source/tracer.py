@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -10,12 +10,27 @@ from torch import fx
 
 from torchtfutil.compat.source import tensor_sizes
 from torchtfutil.compat.source.arguments import Slot, map_values
-from torchtfutil.compat.source.function import SourceFunction
 from torchtfutil.compat.trace import graph
 from torchtfutil.compat.trace.graph import Role, Trace
 from torchtfutil.compat.trace.program import Block, Context, GraphStore, needed_for
 from torchtfutil.compat.trace.tensor import Tensor
 from torchtfutil.network.body import Signature, Template
+
+
+class BuildFunction(Protocol):
+    """Stored source, or a TensorFlow graph."""
+
+    name: str
+    trusted: bool
+    input_names: list[str]
+
+    @property
+    def words(self) -> frozenset[str]:
+        """An argument whose name is not among these cannot have any effect."""
+
+    def __call__(
+        self, inputs: Sequence[Tensor], kwargs: dict[str, Any], components: Any, is_template: bool
+    ) -> Any: ...
 
 
 @dataclass
@@ -42,7 +57,7 @@ def describe(x: Tensor, name: str = "") -> Template:
 
 def record(
     trace: Trace,
-    function: SourceFunction,
+    function: BuildFunction,
     input_slots: Sequence[Slot],
     kwargs: dict[str, Any],
     components: Any,

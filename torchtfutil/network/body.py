@@ -48,10 +48,16 @@ class Body(ABC):
     components: Mapping[str, "Network"]
     # False while the variables are bare memory, which spares loading a random initialisation.
     initialized: bool
+    # In the legacy libraries, `run` repeats a scalar or a single row for each row of the batch.
+    repeats_lone_outputs = True
 
     @abstractmethod
     def signature(self, dynamic_kwargs: Mapping[str, Any] | None = None) -> Signature:
         """The template's inputs and outputs, or those of a call with these arguments."""
+
+    def signature_for(self, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Signature:
+        """That of a call with these inputs, which are not checked yet."""
+        return self.signature(kwargs)
 
     @abstractmethod
     def takes_argument(self, name: str) -> bool:

@@ -122,7 +122,7 @@ class NetworkCalls(NetworkFields):
         dynamic_kwargs = self._with_mode(dynamic_kwargs)
         with self._body.recording(names, dynamic_kwargs, found):
             outputs = self.get_output_for(*in_expr, return_as_list=True, **dynamic_kwargs)
-        templates = self._body.signature(dynamic_kwargs).inputs
+        templates = self._body.signature_for(in_expr, dynamic_kwargs).inputs
         ends = [*inputs.prepare(self.name, templates, in_expr, self.device), *outputs]
         found = dict(zip(self.input_names + self.output_names, ends, strict=False)) | found
         for name in names:
@@ -163,7 +163,7 @@ class NetworkCalls(NetworkFields):
                 store.name_tensor(join_path(scope.name_scope, self.name, name), output)
 
     def _call(self, values: Sequence[Any], kwargs: Mapping[str, Any], inference: bool) -> Outputs:
-        signature, device = self._body.signature(kwargs), self.device
+        signature, device = self._body.signature_for(values, kwargs), self.device
         tensors = inputs.prepare(self.name, signature.inputs, values, device)
         pairs = zip(signature.inputs, tensors, strict=True)
         if any(inputs.has_free_batch(each) and len(tensor) == 0 for each, tensor in pairs):

@@ -19,7 +19,7 @@ def check_count(network: str, templates: Sequence[Template], inputs: Sequence[An
             f"{network} takes {counted(len(templates), 'input')} ({expected}) but was given "
             f"{len(inputs)} ({given}).{hint}"
         )
-    if all(each is None for each in inputs):
+    if inputs and all(each is None for each in inputs):
         raise Error(f"All inputs of {network} are None. At least one must give the batch size.")
 
 

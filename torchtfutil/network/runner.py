@@ -50,10 +50,11 @@ class Run:
                 raise Error(f"{name} must be a whole number of at least 1, not {value!r}.")
         if self.out_dtype is not None:
             self.out_dtype = as_torch_dtype(self.out_dtype)
-        self.signature = self.network._body.signature(self.dynamic_kwargs)
 
     @torch.no_grad()
     def __call__(self, in_arrays: Sequence[Any]) -> list[np.ndarray]:
+        given = in_arrays if self.input_transform is None else [None] * len(in_arrays)
+        self.signature = self.network._body.signature_for(given, self.dynamic_kwargs)
         arrays, is_split, total = self._checked(in_arrays)
         towers = self._towers()
         step = int(self.minibatch_size or max(total, 1))
@@ -168,7 +169,7 @@ class Run:
         templates, known = self.signature.outputs, self.output_transform is None
         shape = templates[index].shape if known and index < len(templates) else [None]
         if part.ndim == 0 or (shape[:1] == [1] and None not in shape):
-            return True
+            return self.network._body.repeats_lone_outputs or (part.ndim > 0 and rows == 1)
         is_fixed = bool(shape) and shape[0] is not None
         return len(part) == rows and not (
             is_fixed and any(map(inputs.has_free_batch, self.signature.inputs))

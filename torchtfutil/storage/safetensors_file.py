@@ -109,6 +109,9 @@ class _Writer:
                 "input_shapes": builder.input_shapes,
                 "input_dtypes": None if dtypes is None else list(map(dtype_name, dtypes)),
             }
+        if "build_module_src" not in state:
+            data = torch.frombuffer(bytearray(state["tf_graph"]), dtype=torch.uint8)
+            return {"kind": "tf_graph", "graph": self._tensor(f"graphs/{len(self.networks)}", data)}
         siblings = state.pop("sibling_sources", {})
         return {
             "kind": "tf1_source",
@@ -203,11 +206,14 @@ def _decode(content: dict[str, Any], tensors: Mapping[str, torch.Tensor]) -> Any
         "large_array": functools.cache(lambda key: to_numpy(tensors[key])),
     }
     decode = values.Decoder(special).decode
+    graph_bytes = functools.cache(lambda key: tensors[key].numpy().tobytes())
     for entry in content["networks"]:
         builder, sources = entry["builder"], content["sources"]
         if builder["kind"] == "torch":
             described = (builder[key] for key in ("function", "input_shapes", "input_dtypes"))
             state: dict[str, Any] = {"torch_builder": NamedTorchBuilder(*described)}
+        elif builder["kind"] == "tf_graph":
+            state = {"tf_graph": graph_bytes(builder["graph"])}
         elif builder["kind"] == "tf1_source":
             state = {
                 **decode(builder["extra_state"]),
