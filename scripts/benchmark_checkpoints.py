@@ -7,7 +7,6 @@ Needs tensorflow-cpu, Linux, and three times that size in the temporary folder.
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -36,7 +35,7 @@ finally:
 """
 
 
-def medians(jobs: dict[str, Callable[[], Any]], rounds: int = 5) -> dict[str, float]:
+def best_times(jobs: dict[str, Callable[[], Any]], rounds: int = 5) -> dict[str, float]:
     """The jobs take turns, after a round that warms the page cache."""
     times: dict[str, list[float]] = {name: [] for name in jobs}
     for _ in range(rounds + 1):
@@ -44,7 +43,7 @@ def medians(jobs: dict[str, Callable[[], Any]], rounds: int = 5) -> dict[str, fl
             start = time.perf_counter()
             job()
             times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(each[1:]) for name, each in times.items()}
+    return {name: min(each[1:]) for name, each in times.items()}
 
 
 def write_with_tensorflow(prefix: Path, values: dict[str, np.ndarray]) -> None:
@@ -75,7 +74,7 @@ def large(folder: Path, megabytes: int) -> None:
     )
     largest = max(each.nbytes for each in open_checkpoint(prefix).tensors.values()) / 2**20
     print(f"{megabytes} MiB in {len(sizes)} tensors; the largest has {largest:.0f} MiB")
-    ours, theirs = medians(
+    ours, theirs = best_times(
         {
             "ours": lambda: tfutil.load_checkpoint_vars(prefix),
             "theirs": lambda: read_with_tensorflow(prefix),
@@ -108,7 +107,7 @@ def scaling(folder: Path) -> None:
     few, many = jobs_for(folder, 1000), jobs_for(folder, 10_000)
     print("1,000 and 10,000 variables")
     for name in few:
-        short, long = medians({"few": few[name], "many": many[name]}).values()
+        short, long = best_times({"few": few[name], "many": many[name]}).values()
         print(f"  {name}: {short:.3f} s and {long:.3f} s: {long / short:.1f} times as long")
 
 

@@ -54,8 +54,8 @@ def main(log_dir, steps=1500):
     backend.tied_session()
     net = tfutil.Network("Predictor", Predictor, input_shapes=[[None, SEEN, SIZE, SIZE, 1]])
     optimizer = tfutil.Optimizer("Train", learning_rate=0.004)
+    backend.save_graph(log_dir, net)  # first, as TensorBoard may follow only the newest file
     writer = tfutil.create_summary_writer(log_dir)
-    backend.save_graph(log_dir, net)
 
     def model(clips):
         predicted = towers.identity(net(clips[:, :SEEN]), "predicted")

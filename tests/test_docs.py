@@ -25,9 +25,11 @@ def test_every_name_of_the_originals_imports():
 
 
 @pytest.mark.parametrize(
-    ("page", "result", "length"), [("towers", "costs", 2), ("backend", "sums", 100)]
+    ("page", "result", "length"),
+    [("towers", "costs", 2), ("backend", "sums", 100), ("checkpoints", "values", 2)],
 )
-def test_the_first_example_runs(page, result, length):
+def test_the_first_example_runs(page, result, length, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     scope = {}
     exec(re.search(r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.S)[1], scope)
     assert len(scope[result]) == length

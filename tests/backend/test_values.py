@@ -118,5 +118,9 @@ second = keras.ops.ones([1]).device
 with tfutil.create_session({"device": "cpu"}):
     backend.tied_session()
 print("devices:", first, second, keras.ops.ones([1]).device)
+layer = keras.layers.Dense(1, use_bias=False)
+layer.build([None, 2])
+backend.set_value(layer.kernel, [[2], [3]])
+assert layer(torch.ones(1, 2)).item() == backend.get_value(layer.kernel).sum() == 5
 """
     assert "devices: meta meta cpu" in finish(start([sys.executable, "-c", script]))

@@ -427,3 +427,19 @@ def test_slots_that_are_unclear_or_absent(stored):
     with pytest.warns(tfutil.NetworkWarning, match="no slots for 1 variable"):
         step(module, optimizer)
     assert optimizer.state_dict()["slots"][0]["beta1_power"] == pytest.approx(0.81)
+
+
+@pytest.mark.parametrize(("size", "kernel", "stride"), [(6, 3, 2), (7, 4, 2), (7, 5, 3), (5, 2, 1)])
+def test_the_documented_ways_to_same_padding(stored, size, kernel, stride):
+    tf, x, w = tensorflow(), randn(1, size, size, 2), randn(kernel, kernel, 2, 2)
+    total = max((-(-size // stride) - 1) * stride + kernel - size, 0)
+    padding = nn.ZeroPad2d((total // 2, total - total // 2) * 2)
+    down = nn.Sequential(padding, nn.Conv2d(2, 2, kernel, stride, bias=False))
+    tfutil.restore(down, stored({"1/kernel": w}))
+    assert_same_output(down, x, tf.nn.conv2d(x, w, stride, "SAME"))
+    start = (kernel - stride) // 2
+    crop = nn.ZeroPad2d((-start, start + stride - kernel) * 2)
+    up = nn.Sequential(nn.ConvTranspose2d(2, 2, kernel, stride, bias=False), crop)
+    tfutil.restore(up, stored({"0/kernel": w}))
+    shape = [1, size * stride, size * stride, 2]
+    assert_same_output(up, x, tf.nn.conv2d_transpose(x, w, shape, stride, "SAME"))

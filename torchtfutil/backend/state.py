@@ -25,7 +25,13 @@ def get_value(x: Any) -> Any:
     """A NumPy copy of a tensor, or of each one in a list, tuple or dict."""
     if any(isinstance(each, str) for each in leaves(x)):
         raise Error("x must be a tensor or a list of tensors. eval takes names.")
-    return arrays(map_leaves(lambda each: each() if callable(each) else each, x))
+    return arrays(map_leaves(lambda each: each() if callable(each) else _tensor_of(each), x))
+
+
+def _tensor_of(x: Any) -> Any:
+    """A variable of Keras on torch holds its tensor as `value`."""
+    held = None if torch.is_tensor(x) else getattr(x, "value", None)
+    return held if torch.is_tensor(held) else x
 
 
 def arrays(tree: Any) -> Any:
@@ -54,6 +60,7 @@ class Assignment:
 
 def set_value(x: torch.Tensor, value: Any, return_ops: bool = False, name: str = "SetValue") -> Any:
     """Set `x` to `value`, cast to its type, and return `x`; or return a callable that will."""
+    x = _tensor_of(x)
     if not isinstance(x, torch.Tensor) or not x.is_leaf:
         found = "a computed tensor" if isinstance(x, torch.Tensor) else type(x).__name__
         raise Error(f"x must be a variable, not {found}.")

@@ -43,4 +43,5 @@ def print_checkpoint(reader: CheckpointReader) -> None:
 
 def _amount(tensors: list[TensorInfo]) -> str:
     values, size = sum(each.size for each in tensors), sum(each.nbytes for each in tensors)
-    return f"{counted(len(tensors), 'tensor')} ({values:,} values, {decimal(size)})"
+    noun = "value" if values == 1 else "values"
+    return f"{counted(len(tensors), 'tensor')} ({values:,} {noun}, {decimal(size)})"

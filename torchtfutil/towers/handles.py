@@ -122,7 +122,7 @@ class TowerTensorHandles:
                 raise _NoSuchIndex(f"There is no tower {name_or_index} among {count}.")
             return self._handles[int(name_or_index)]
         by_name: dict[Any, TowerTensorHandle] = {each.ns_name: each for each in self}
-        if name_or_index not in by_name:
+        if not isinstance(name_or_index, str) or name_or_index not in by_name:
             known = listing(map(repr, by_name)) or "none"
             raise NotFound(f"There is no tower {name_or_index!r}. Those that have run: {known}.")
         return by_name[name_or_index]
