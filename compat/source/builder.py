@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torchtfutil.arrays import to_numpy
-from torchtfutil.compat.source import arguments, tracer, weights
+from torchtfutil.compat.source import arguments, foreign_variables, tracer, weights
 from torchtfutil.compat.source import components as _components  # noqa: F401  (provides tflib.Network)
 from torchtfutil.compat.source.function import SourceFunction
 from torchtfutil.compat.source.traced_module import TracedModule, observer
@@ -37,6 +37,7 @@ class SourceBuilder(Builder):
         self.function, self.func_name = function, function.name
         self.lifts_guard = function.trusted
         self._extra_entries = {k: v for k, v in (state or {}).items() if k not in _KNOWN_ENTRIES}
+        self._foreign = foreign_variables.find((state or {}).get("variables"), function.words)
         if state is not None and not function.trusted:
             _check_size([state.get("static_kwargs"), self._extra_entries], function.name)
 
@@ -52,6 +53,7 @@ class SourceBuilder(Builder):
         kwargs = arguments.map_values(_as_constant, dict(static_kwargs))
         torch.empty(1, device=device)  # so that starting CUDA is not charged to the source
         module = TracedModule(name, self.function, kwargs)
+        module.foreign = self._foreign
         for key, component in components.items():
             if not isinstance(component.module, TracedModule):
                 raise Error(f"Component {key} of {name} is not built from TensorFlow 1 source.")

@@ -3,6 +3,7 @@
 import collections
 import collections.abc
 import contextlib
+import fractions
 import functools
 import inspect
 import itertools
@@ -70,6 +71,7 @@ def _shared_modules() -> dict[str, dict[str, Any]]:
         "contextlib": {"contextmanager": lambda function: contextlib.contextmanager(function)},
         "copy": {"copy": _copy, "deepcopy": _deepcopy},
         "enum": {"Enum": classes.ENUM, "auto": object, "unique": lambda enumeration: enumeration},
+        "fractions": {"Fraction": _fraction, "gcd": math.gcd},
         "functools": {
             "lru_cache": functools.lru_cache,
             "partial": lambda f, /, *a, **k: functools.partial(calls.metered(f), *a, **k),
@@ -128,6 +130,19 @@ def ignore(*args: Any, **kwargs: Any) -> None:
 
 def _silent(title: str, methods: Any) -> Members:
     return Members(title, dict.fromkeys(methods, ignore))
+
+
+def _fraction(numerator: Any = 0, denominator: Any = None) -> Members:
+    """For reducing an aspect ratio. It has no arithmetic, whose integers no limit would see."""
+    if not all(isinstance(each, numbers.Real | None) for each in (numerator, denominator)):
+        supervisor.unsupported("fractions.Fraction of anything but numbers")
+    value = fractions.Fraction(numerator, denominator)
+
+    def limit_denominator(max_denominator: int = 1_000_000) -> Members:
+        return _fraction(value.limit_denominator(max_denominator))
+
+    parts = {"numerator": value.numerator, "denominator": value.denominator}
+    return Members("a fraction", {**parts, "limit_denominator": limit_denominator})
 
 
 def _math() -> dict[str, Any]:

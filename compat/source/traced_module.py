@@ -11,7 +11,7 @@ import torch
 
 from torchtfutil.arrays import as_tensor
 from torchtfutil.compat.passes import plans
-from torchtfutil.compat.source import arguments, tracer
+from torchtfutil.compat.source import arguments, foreign_variables, tracer
 from torchtfutil.compat.source.arguments import Slot
 from torchtfutil.compat.source.tracer import Program
 from torchtfutil.compat.trace import dtypes, kernels, supervisor
@@ -47,6 +47,7 @@ class TracedModule(GraphStore, Generic[Function]):
         super().__init__(name)
         self.function, self.static_kwargs = function, EasyDict(kwargs)
         self.component_names: dict[str, str] = {}  # key in `components` to network name
+        self.foreign: Sequence[foreign_variables.Foreign] = ()
         self._template: tuple[Hashable, Program] | None = None
         self._programs: OrderedDict[Hashable, Program | None] = OrderedDict()
 
@@ -79,6 +80,7 @@ class TracedModule(GraphStore, Generic[Function]):
             trace, kwargs = Trace(self, is_template=True, device=device), dict(self.static_kwargs)
             template = tracer.record(trace, self.function, self.template_slots(), kwargs, handles)
             self._keep_components(handles)
+            template.initializers = foreign_variables.declare(trace, self.foreign)
         for x in (*template.inputs, *template.outputs):
             if x.static_shape is None:
                 raise Error(

@@ -170,3 +170,34 @@ def test_a_trace_with_guesses_is_never_kept():
         with pytest.raises(tfutil.Error, match="decode_csv"):
             net.run(ONES, odd=True)
     assert net.run(ONES)[0, 0] == 1
+
+
+def test_scalars_of_a_forks_library_are_kept_in_their_places(tmp_path):
+    body = "x * tf.get_variable('gain', [])"
+    stored = {"epochs": np.float32(7), "gain": np.float32(2), "epochs_1": np.int64(9)}
+    net = load_source(body, variables=stored.items())
+    tfutil.save(net, tmp_path / "n")
+    for each in (net, net.clone(), tfutil.load(tmp_path / "n")):
+        assert {name: each.get_var(name) for name in each.vars} == stored
+        assert list(each.vars) == list(stored)
+        assert each.run(ONES)[0, 0] == 2
+    net.reset_vars()
+    assert net.get_var("epochs") == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), [("gain_1", ()), ("gain2", ()), ("Conv/epochs", ()), ("epochs", (1,))]
+)
+def test_a_variable_that_may_belong_to_the_source_is_never_left_unused(name, shape):
+    stored = [("gain", np.float32(2)), (name, np.zeros(shape, np.float32))]
+    with pytest.raises(tfutil.Error, match=f"only in the file: {name}"):
+        load_source("x * tf.get_variable('gain', [])", variables=stored)
+
+
+def test_fractions_reduce_an_aspect_ratio():
+    body = """
+        ratio = fractions.Fraction(768, 1280)
+        near = fractions.Fraction(0.333).limit_denominator(10)
+        return x * [ratio.numerator, ratio.denominator, near.denominator]
+    """
+    assert load_source(body, "import fractions").run(ONES).tolist() == [[3, 5, 3]]
