@@ -235,6 +235,13 @@ def test_leftovers_without_strict(stored):
     assert (report.unused, report.nearest("fc.bias")) == (["fc/bais", "zzz"], "fc/bais")
 
 
+def test_a_kernel_is_nearest_to_a_weight():
+    stored = ["sep/bias", "sep/pointwise_kernel"]
+    report = tfutil.RestoreReport(copied=[], missing=["sep.1.weight", "sep.1.bias"], unused=stored)
+    assert list(map(report.nearest, stored)) == ["sep.1.bias", "sep.1.weight"]
+    assert report.nearest("sep.1.weight") == "sep/pointwise_kernel"
+
+
 def test_torchs_own_names_keep_torchs_layout(stored):
     tfutil.restore(module := dense(), stored({"fc.weight": W, "fc.bias": B}))
     assert_dense(module, W)

@@ -30,8 +30,8 @@ class RestoreReport(CopyReport):
     def nearest(self, name: str) -> str | None:
         """For a leftover of one side, the most alike among those of the other."""
         others = self.unused if name in self.missing else self.missing
-        by_key = {_key(naming.plain(each)).lower(): each for each in others}
-        found = difflib.get_close_matches(_key(naming.plain(name)).lower(), by_key, 1, 0.3)
+        by_key = {_comparable(each): each for each in others}
+        found = difflib.get_close_matches(_comparable(name), by_key, 1, 0.3)
         return by_key[found[0]] if found else None
 
     def leftovers(self, target: str = "the target", source: str = "the source") -> list[str]:
@@ -126,6 +126,12 @@ def pair(
 def _key(name: str) -> str:
     """torch separates scopes with dots, and TensorFlow with slashes."""
     return name.replace(".", "/")
+
+
+def _comparable(name: str) -> str:
+    """In torch's words, or a kernel would look more like its layer's bias than its weight."""
+    key = re.sub(r"(kernel|weights|gamma|\bw)$", "weight", _key(naming.plain(name)).lower())
+    return re.sub(r"(biases|beta|\bb)$", "bias", key).replace("moving_", "running_")
 
 
 def _loose_keys(name: str) -> set[str]:

@@ -187,8 +187,8 @@ def _parse(text: str) -> Any:
 def _check_version(metadata: Mapping[str, str], title: str) -> None:
     if _VERSION_KEY not in metadata:
         raise Error(
-            f"{title} is a safetensors file that torchtfutil did not write, so it describes no "
-            "network. Open it with safetensors.torch.load_file."
+            f"{title} is a safetensors file that torchtfutil.save did not write, so it describes "
+            "no network. Read it with torchtfutil.load_checkpoint_vars or torchtfutil.restore."
         )
     if not 1 <= int(metadata[_VERSION_KEY]) <= FORMAT_VERSION:
         raise Error(
