@@ -192,3 +192,20 @@ def mean_of_planes(x: Image, squared: bool) -> Tensor:
 
     sums = [torch.stack(list(map(total, reader.parts(height)))).sum(0) for _ in range(batch)]
     return (torch.stack(sums) / (height * width)).reshape(batch, channels, 1, 1)
+
+
+def moments_of_planes(x: Image) -> tuple[Tensor, Tensor]:
+    """The mean and the variance over height and width, from those of each band's columns."""
+    if 0 in x.shape:
+        return (mean_of_planes(whole(x, is_last=False), squared=False),) * 2
+    (batch, channels, height, width), reader = x.shape, reader_of(x)
+    results = []
+    for _ in range(batch):
+        parts = [part[0].permute(1, 2, 0).flatten(1) for part in reader.parts(height)]
+        columns = [torch.batch_norm_update_stats(part, None, None, 0.0) for part in parts]
+        means, variances = (torch.stack(each).view(-1, width, channels) for each in zip(*columns))  # noqa: B905
+        shares = means.new_tensor([len(part) / height for part in parts])
+        mean = shares @ means.mean(1)
+        results.append(torch.stack([mean, shares @ (variances + (means - mean).square()).mean(1)]))
+    mean, variance = torch.stack(results, 1)[..., None, None]
+    return mean, variance

@@ -1,23 +1,29 @@
 """Convolutions with prepared filters. A large image is taken and given band by band."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchtfutil.compat.fast import bands
+from torchtfutil.compat.fast.affine import NOTHING, Affine, scale_and_shift
 from torchtfutil.compat.fast.bands import Bands, Image, Reader
 from torchtfutil.compat.fast.filters import Filter, TransposedFilter
 from torchtfutil.compat.trace import kernels
 from torchtfutil.compat.trace.kernels import Padding
+
+#: A scale and a shift, as a graph supplies them.
+Parts = Sequence[Image | None]
 
 
 @dataclass
 class _Sweep:
     """A filter's way down an image, in steps. Rows outside the input are zeros."""
 
-    function: Callable[[Tensor], Tensor]  # from the rows that some steps see, to those they give
+    function: Callable[[Tensor, Affine], Tensor]  # from the rows that steps see, to those they give
     filter: Filter | TransposedFilter
     shape: Sequence[int]  # of the result
     top: int  # the first input row that step 0 sees
@@ -27,7 +33,7 @@ class _Sweep:
     skip: int = 0  # rows that are given ahead of the result's first
     margins: Sequence[int] = (0, 0)  # columns of zeros
 
-    def __call__(self, x: Image) -> Image:
+    def __call__(self, x: Image, before: Affine, after: Affine) -> Image:
         if 0 in self.shape:
             return bands.empty(self.shape)
         steps = -(-(self.skip + self.shape[2]) // self.growth)
@@ -38,9 +44,12 @@ class _Sweep:
         if isinstance(x, Bands) or fitting < steps:
             limit = max(1, min(fitting, bands.MAX_BAND_ROWS))
             count = self._whole_grains(-(-steps // -(-steps // limit)))
-            source = self._bands(bands.reader_of(x), x.shape, steps, count)
+            source = self._bands(bands.reader_of(x), x.shape, steps, count, before, after)
             return bands.stream(self.shape, source, x)
-        groups = [self._at_once(each, steps) for each in x.split(fitting // steps)]
+        groups, size = [], fitting // steps
+        for start in range(0, len(x), size):
+            affines = (each.for_samples(start, size) for each in (before, after))
+            groups.append(self._at_once(x[start : start + size], steps, *affines))
         return groups[0] if len(groups) == 1 else torch.cat(groups)
 
     def _whole_grains(self, steps: int) -> int:
@@ -50,9 +59,9 @@ class _Sweep:
         start = self.top + first * self.advance
         return range(start, start + (self._whole_grains(count) - 1) * self.advance + self.span)
 
-    def _given(self, window: Tensor, first: int) -> Tensor:
+    def _given(self, window: Tensor, first: int, after: Affine) -> Tensor:
         row = first * self.growth - self.skip
-        return self.function(window)[:, :, max(-row, 0) : self.shape[2] - row]
+        return self.function(window, after)[:, :, max(-row, 0) : self.shape[2] - row]
 
     def _window(self, shape: Sequence[int], seen: range) -> tuple[Tensor, Tensor]:
         """Memory for these rows with the zeros in place, and the part that lies in the image."""
@@ -67,30 +76,32 @@ class _Sweep:
                 border.zero_()
         return window, window[:, :, start:stop, left : left + width]
 
-    def _at_once(self, x: Tensor, steps: int) -> Tensor:
+    def _at_once(self, x: Tensor, steps: int, before: Affine, after: Affine) -> Tensor:
         seen = self._seen(0, steps)
         if seen == range(x.shape[2]) and not any(self.margins):
-            return self._given(x, 0)
+            return self._given(before(x), 0, after)
         window, inside = self._window(x.shape, seen)
-        inside.copy_(x[:, :, max(seen.start, 0) : max(seen.stop, 0)])
-        return self._given(window, 0)
+        before(x[:, :, max(seen.start, 0) : max(seen.stop, 0)], out=inside)
+        return self._given(window, 0, after)
 
     def _bands(
-        self, reader: Reader, shape: Sequence[int], steps: int, count: int
+        self, reader: Reader, shape: Sequence[int], steps: int, count: int, *affines: Affine
     ) -> Iterator[Tensor]:
-        for _ in range(shape[0]):
-            rows = _Rows(reader, shape[2], max(self.span - self.advance, 0))
+        for sample in range(shape[0]):
+            before, after = (each.for_samples(sample, 1) for each in affines)
+            rows = _Rows(reader, shape[2], max(self.span - self.advance, 0), before)
             for first in range(0, steps, count):
                 seen = self._seen(first, min(count, steps - first))
-                yield self._given(rows.fill(*self._window((1, *shape[1:]), seen), seen), first)
+                size = (1, *shape[1:])  # the window has no name, which would keep it alive
+                yield self._given(rows.fill(*self._window(size, seen), seen), first, after)
             rows.pass_over(shape[2])
 
 
 class _Rows:
     """Hands out one sample's rows for windows that move down and overlap."""
 
-    def __init__(self, reader: Reader, height: int, overlap: int) -> None:
-        self.reader, self.height, self.overlap = reader, height, overlap
+    def __init__(self, reader: Reader, height: int, overlap: int, before: Affine) -> None:
+        self.reader, self.height, self.overlap, self.before = reader, height, overlap, before
         self.position, self.tail = 0, torch.empty(0)
 
     def pass_over(self, row: int) -> None:
@@ -104,7 +115,7 @@ class _Rows:
         if filled:
             inside[:, :, :filled] = self.tail[:, :, -filled:]
         for part in self.reader.parts(count - filled):
-            inside[:, :, filled : filled + part.shape[2]] = part
+            self.before(part, out=inside[:, :, filled : filled + part.shape[2]])
             filled, self.position = filled + part.shape[2], self.position + part.shape[2]
         self.tail = inside[:, :, max(count - self.overlap, 0) :].clone()
         return window
@@ -115,7 +126,48 @@ def _check_channels(x: Image, f: Filter | TransposedFilter) -> None:
         raise ValueError(f"a filter for {f.inputs} channels cannot take {list(x.shape)}")
 
 
-def convolve(x: Image, f: Filter, padding: Padding) -> Image:
+def _between(
+    layer: Callable[..., Image], x: Image, first: Parts, last: Parts, outputs: int
+) -> Image:
+    """Hands the layer each affine map that leaves the shape alone, and applies any other."""
+    before, after = (
+        Affine(*(c if c is None else bands.whole(c, is_last=False) for c in each))
+        for each in (first, last)
+    )
+    if not before.fits(x.shape):
+        x, before = bands.apply(scale_and_shift, None, x, *before), NOTHING
+    if after.fits((x.shape[0], outputs, 1, 1)):
+        return layer(x, before, after)
+    return bands.apply(scale_and_shift, None, layer(x, before, NOTHING), *after)
+
+
+def convolve(
+    x: Image, f: Filter, padding: Padding, before: Parts = NOTHING, after: Parts = NOTHING
+) -> Image:
+    """`before` scales and shifts the input ahead of the padding, and `after` the result."""
+    return _between(functools.partial(_convolve, f, padding), x, before, after, f.outputs)
+
+
+def convolve_transposed(
+    x: Image,
+    f: TransposedFilter,
+    shape: Sequence[int],
+    padding: Padding,
+    before: Parts = NOTHING,
+    after: Parts = NOTHING,
+) -> Image:
+    return _between(functools.partial(_transposed, f, shape, padding), x, before, after, f.outputs)
+
+
+def _mix_channels(
+    f: Filter, x: Tensor, scale: Tensor | None, shift: Tensor | None, *after: Any
+) -> Tensor:
+    if scale is not None and shift is None and f.groups == 1:
+        return f.taking(scale)(x, Affine(*after))
+    return f(scale_and_shift(x, scale, shift), Affine(*after))
+
+
+def _convolve(f: Filter, padding: Padding, x: Image, before: Affine, after: Affine) -> Image:
     _check_channels(x, f)
     widths = kernels.padding_widths(padding, x.shape[2:], f.spans, f.strides)
     sizes = kernels.window_counts(x.shape[2:], widths, f.spans, f.strides)
@@ -123,13 +175,18 @@ def convolve(x: Image, f: Filter, padding: Padding) -> Image:
         raise ValueError(f"a window of {f.spans} does not fit an image of {list(x.shape[2:])}")
     shape = (x.shape[0], f.outputs, *sizes)
     if isinstance(x, Bands) and max(*f.spans, *f.strides) == 1 and not any(map(any, widths)):
-        return bands.mapped(f, [x], shape)
+        return bands.mapped(functools.partial(_mix_channels, f), [x, *before, *after], shape)
     sweep = _Sweep(f, f, shape, -widths[0][0], f.spans[0], f.strides[0], margins=widths[1])
-    return sweep(x)
+    return sweep(x, before, after)
 
 
-def convolve_transposed(
-    x: Image, f: TransposedFilter, shape: Sequence[int], padding: Padding
+def _transposed(
+    f: TransposedFilter,
+    shape: Sequence[int],
+    padding: Padding,
+    x: Image,
+    before: Affine,
+    after: Affine,
 ) -> Image:
     _check_channels(x, f)
     widths = kernels.padding_widths(padding, shape[2:], f.spans, f.strides)
@@ -140,9 +197,10 @@ def convolve_transposed(
     right = (x.shape[3] - 1) * f.strides[1] + f.spans[1] - left - shape[3]
     crop = min(left, max(right, 0))
 
-    def function(window: Tensor) -> Tensor:
-        return f(window, crop, max(-right, 0))[..., left - crop : left - crop + shape[3]]
+    def function(window: Tensor, after: Affine) -> Tensor:
+        return f(window, after, crop, max(-right, 0))[..., left - crop : left - crop + shape[3]]
 
     first, skip = divmod(widths[0][0], f.strides[0])
     top = first - f.reach + 1
-    return _Sweep(function, f, shape, top, f.reach, growth=f.strides[0], skip=skip)(x)
+    sweep = _Sweep(function, f, shape, top, f.reach, growth=f.strides[0], skip=skip)
+    return sweep(x, before, after)

@@ -1,12 +1,13 @@
 """Convolution weights in the form in which a CPU applies them fastest."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtfutil.compat.fast import winograd
+from torchtfutil.compat.fast import products, winograd
+from torchtfutil.compat.fast.affine import NOTHING, Affine
 from torchtfutil.compat.trace import kernels
 
 Pair = Sequence[int]
@@ -32,12 +33,22 @@ class Filter:
         self._parts = list(map(channels_last, winograd.transform_filter(w) if by_winograd else [w]))
         self.nbytes = sum(each.nbytes for each in self._parts)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        options = (None, self.strides, 0, self.dilations, self.groups)
-        if self.grain == 1:
-            return F.conv2d(channels_last(x), self._parts[0], *options)
-        pairs = zip(winograd.transform_rows(x, self.spans[0]), self._parts, strict=True)
-        return winograd.restore_rows([F.conv2d(*pair, *options) for pair in pairs], self.spans[0])
+    def __call__(self, x: Tensor, after: Affine = NOTHING) -> Tensor:
+        inside, outside = _divide(after, self.outputs, _is_light(self.nbytes, x))
+        scale = None if inside.scale is None else inside.scale.transpose(0, 1)
+        rows = [channels_last(x)] if self.grain == 1 else winograd.transform_rows(x, self.spans[0])
+        y = _through(self._convolve, rows, self._parts, Affine(scale, inside.shift), self.spans[0])
+        return outside(y, out=y)
+
+    def taking(self, scale: Tensor) -> "Filter":
+        """For inputs that have yet to be scaled. Not for groups or Winograd's method."""
+        (w,) = self._parts
+        return Filter(w * scale, self.strides, self.dilations, 1, False)
+
+    def _convolve(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+        if self.groups == 1 and max(self.dilations) == 1 and products.pays(x, w):
+            return products.convolve(x, w, bias, self.strides)
+        return F.conv2d(x, w, bias, self.strides, 0, self.dilations, self.groups)
 
 
 class TransposedFilter:
@@ -60,18 +71,57 @@ class TransposedFilter:
         self._phases = [list(map(channels_last, each)) for each in phases]
         self.nbytes = sum(x.nbytes for each in phases for x in each)
 
-    def __call__(self, x: Tensor, crop: int, spare: int) -> Tensor:
+    def __call__(self, x: Tensor, after: Affine, crop: int, spare: int) -> Tensor:
         """`crop` and `spare` are for the columns, as torch's `padding` and `output_padding`."""
         (step, across), reach = self.strides, self.reach
+        strides, crops, spares = (1, across), (0, crop), (0, spare)
         if self.grain == 1:
-            ends = (step * (reach - 1), crop), (step * reach - self.spans[0], spare)
-            w = self._phases[0][0]
-            return F.conv_transpose2d(channels_last(x), w, None, self.strides, *ends, self.groups)
-        options = (None, (1, across), (0, crop), (0, spare), self.groups)
-        transformed, results = winograd.transform_rows(x, reach), []
+            strides, crops = (step, across), (step * (reach - 1), crop)
+            spares = (step * reach - self.spans[0], spare)
+
+        def convolve(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+            if self.groups == 1 and products.pays(x, w):
+                return products.convolve_transposed(x, w, bias, strides, crops, spares)
+            return F.conv_transpose2d(x, w, bias, strides, crops, spares, self.groups)
+
+        is_light = self.groups == 1 and _is_light(self.nbytes, x)
+        inside, outside = _divide(after, self.outputs, is_light)
+        if self.grain == 1:
+            y = _through(convolve, [channels_last(x)], self._phases[0], inside, reach)
+            return outside(y, out=y)
+        mixed, lines = winograd.transform_rows(x, reach), []
         for parts in self._phases:
-            sources = transformed if len(parts) > 1 else [channels_last(x[:, :, reach - 1 :])]
-            ys = [F.conv_transpose2d(*pair, *options) for pair in zip(sources, parts, strict=True)]
-            results.append(winograd.restore_rows(ys, reach) if len(parts) > 1 else ys[0])
-        lines = torch.stack([y.permute(0, 2, 3, 1) for y in results], 2)
-        return lines.flatten(1, 2).permute(0, 3, 1, 2)
+            rows = mixed if len(parts) > 1 else [channels_last(x[:, :, reach - 1 :])]
+            lines.append(_through(convolve, rows, parts, inside, reach).permute(0, 2, 3, 1))
+        y = torch.stack(lines, 2).flatten(1, 2).permute(0, 3, 1, 2)
+        return outside(y, out=y)
+
+
+def _is_light(nbytes: int, x: Tensor) -> bool:
+    """Whether scaling the weights costs much less than scaling the image."""
+    return 4 * nbytes <= x.nbytes
+
+
+def _divide(after: Affine, outputs: int, can_scale: bool) -> tuple[Affine, Affine]:
+    """What goes into the weights and the bias, and what is left to do to the result."""
+    is_shared = after.fits((1, outputs, 1, 1))
+    if is_shared and (can_scale or after.scale is None):
+        return after.map(lambda part: part.expand(1, outputs, 1, 1)), NOTHING
+    return NOTHING, after
+
+
+def _through(
+    convolve: Callable[[Tensor, Tensor, Tensor | None], Tensor],
+    images: list[Tensor],
+    parts: list[Tensor],
+    inside: Affine,
+    taps: int,
+) -> Tensor:
+    """One image and one filter, or the several of Winograd's method."""
+    bias = None if inside.shift is None else inside.shift.flatten().contiguous()
+    weights = parts if inside.scale is None else [w * inside.scale for w in parts]
+    if len(parts) == 1:
+        return convolve(images[0], weights[0], bias)
+    pairs = enumerate(zip(images, weights, strict=True))
+    results = [convolve(x, w, bias if i == winograd.UNIT_POINT else None) for i, (x, w) in pairs]
+    return winograd.restore_rows(results, taps)

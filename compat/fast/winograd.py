@@ -16,6 +16,8 @@ from torch import Tensor
 TILE = 8
 TAPS = range(2, 6)
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # with infinity; the usual choice for low rounding error
+#: What is added to the product at this point is added to every row of the result.
+UNIT_POINT = _POINTS.index(1)
 
 
 class Matrices(NamedTuple):
@@ -53,9 +55,10 @@ def transform_rows(x: Tensor, taps: int) -> list[Tensor]:
     batch, channels, _, width = x.shape
     lines = x.permute(0, 2, 3, 1).flatten(2)
     tiles = lines.unfold(1, TILE, rows_per_tile(taps)).flatten(0, 1).transpose(1, 2)
-    mixed = torch.bmm(matrices(taps).inputs.expand(len(tiles), -1, -1), tiles)
-    images = mixed.view(batch, -1, TILE, width, channels).permute(2, 0, 4, 1, 3)
-    return [each.contiguous(memory_format=torch.channels_last) for each in images]
+    mixed = x.new_empty(TILE, len(tiles), width * channels)
+    for tile, result in zip(tiles, mixed.unbind(1), strict=True):
+        torch.mm(matrices(taps).inputs, tile, out=result)
+    return list(mixed.view(TILE, batch, -1, width, channels).permute(0, 1, 4, 2, 3))
 
 
 def restore_rows(products: list[Tensor], taps: int) -> Tensor:

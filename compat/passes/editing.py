@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import fx
 
-from torchtfutil.compat.trace import kernels
+from torchtfutil.compat.trace import dtypes, kernels
 from torchtfutil.compat.trace.program import Block, Constant
 from torchtfutil.compat.trace.shapes import Dims
 
@@ -76,6 +76,11 @@ def is_float(node: fx.Node) -> bool:
     return "dtype" in node.meta and node.meta["dtype"].is_floating
 
 
+def is_single(node: fx.Node) -> bool:
+    """Whether a CPU computes it in float32."""
+    return node.meta.get("dtype") in (dtypes.float16, dtypes.float32)
+
+
 def either_order(a: Any, b: Any) -> Iterable[tuple[Any, Any]]:
     return (a, b), (b, a)
 
@@ -129,6 +134,12 @@ def insert_constant(place: fx.Node, value: torch.Tensor) -> fx.Node:
 def insert_permute(place: fx.Node, x: fx.Node, axes: Iterable[int]) -> fx.Node:
     order = tuple(axes)
     return insert(place, torch.permute, x, order, shape=[dims(x)[axis] for axis in order])
+
+
+def insert_leading_axes(place: fx.Node, x: fx.Node, rank: int) -> fx.Node:
+    while len(dims(x)) < rank:
+        x = insert(place, torch.unsqueeze, x, 0, shape=(1, *dims(x)))
+    return x
 
 
 def insert_reshape(place: fx.Node, x: fx.Node, shape: Dims) -> fx.Node:

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from torchtfutil.compat.passes import editing
-from torchtfutil.compat.trace import kernels
+from torchtfutil.compat.trace import dtypes, kernels
 from torchtfutil.compat.trace.program import Block, Context, GraphStore
 from torchtfutil.names import join_path
 
@@ -113,7 +113,8 @@ class _Flattener:
         node.meta = meta
         context = editing.context_of(self.graph)
         if target is kernels.constant:
-            meta["shape"] = tuple(editing.attribute_of(args[1]).value.shape)
+            fixed = editing.attribute_of(args[1])
+            meta |= {"shape": tuple(fixed.value.shape), "dtype": dtypes.as_dtype(fixed.dtype)}
         inputs = set(node.all_input_nodes) - {context}
         if editing.is_pure(node) and inputs <= self._known_on_entry:
             self._known_on_entry.add(node)

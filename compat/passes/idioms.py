@@ -24,6 +24,13 @@ from torchtfutil.compat.trace import dtypes, kernels
 rules = Rules()
 #: These change a gradient at a tie, or use kernels that have none.
 inference_rules = Rules()
+#: The last of those, since they hide sums and products from other rules.
+fusing_rules = Rules()
+
+
+@inference_rules.on(torch.detach)
+def drop_detach(node: fx.Node, x: fx.Node) -> fx.Node:
+    return x
 
 
 # Activations
@@ -143,10 +150,10 @@ def fixed_batch_norm(
     gain = per_channel(torch.mul, scale, spread)
     shift = per_channel(torch.sub, offset, per_channel(torch.mul, mean, gain))
     columns = [editing.insert_reshape(node, v, (1, dims(x)[1], 1, 1)) for v in (shift, gain)]
-    return insert(node, torch.addcmul, columns[0], x, columns[1])
+    return insert(node, torch.add, insert(node, torch.mul, x, columns[1]), columns[0])
 
 
-@inference_rules.on(torch.add)
+@fusing_rules.on(torch.add)
 def multiply_add(node: fx.Node, a: Any, b: Any) -> fx.Node | None:
     if len(dims(node)) != 4 or not editing.is_float(node):
         return None

@@ -27,9 +27,7 @@ def _channels_first(place: fx.Node, value: Any) -> Any:
         return value.args[0]
     if not dims(value):
         return value
-    while len(dims(value)) < 4:
-        value = insert(place, torch.unsqueeze, value, 0, shape=(1, *dims(value)))
-    return insert_permute(place, value, _TO_FIRST)
+    return insert_permute(place, editing.insert_leading_axes(place, value, 4), _TO_FIRST)
 
 
 def _ahead_of_the_move(node: fx.Node, *args: Any) -> fx.Node:

@@ -7,10 +7,11 @@ import torch
 from torch import fx
 
 from torchtfutil.compat.fast import bands, convolution, derivatives, pointwise, resampling, winograd
+from torchtfutil.compat.fast.affine import NOTHING, scale_and_shift
 from torchtfutil.compat.fast.filters import Filter, TransposedFilter
 from torchtfutil.compat.passes import editing
-from torchtfutil.compat.passes.editing import arguments, calls, dims, insert
-from torchtfutil.compat.trace import dtypes, kernels
+from torchtfutil.compat.passes.editing import arguments, calls, dims, insert, is_single
+from torchtfutil.compat.trace import kernels
 
 #: Winograd's transforms cost by the channel, and its savings grow with inputs times outputs.
 WINOGRAD_CHANNELS = 48
@@ -19,11 +20,11 @@ WINOGRAD_PIXELS = 32 * 32
 
 _CONVOLUTIONS = (kernels.convolve, kernels.convolve_transposed)
 _LAYERS = (convolution.convolve, convolution.convolve_transposed)
-_PIXELWISE = (*pointwise.POINTWISE, pointwise.normalize_pixels)
+_PIXELWISE = (*pointwise.POINTWISE, pointwise.normalize_pixels, scale_and_shift)
 _MEANS = (kernels.mean, pointwise.mean_square)
 # These give memory of their own, and these keep no hold on their operand.
 _FRESH = (*_PIXELWISE, *_CONVOLUTIONS, *_LAYERS, torch.matmul, resampling.enlarge)
-_GLANCES = (kernels.size_of, *_MEANS)
+_GLANCES = (kernels.size_of, bands.moments_of_planes, *_MEANS)
 
 
 def use_fast_derivatives(graph: fx.Graph) -> None:
@@ -39,7 +40,7 @@ def prepare_filters(graph: fx.Graph) -> None:
         if calls(node, kernels.pool):
             _replace(node, _average_as_convolution(node, *arguments(node)))
     for node in graph.nodes:
-        if calls(node, *_CONVOLUTIONS) and _is_single(node):
+        if calls(node, *_CONVOLUTIONS) and is_single(node):
             x, w, *options = arguments(node)
             if len(dims(x)) == len(dims(w)) == 4 and dims(x)[1] and all(dims(w)):
                 lower = _convolution if node.target is kernels.convolve else _transposed
@@ -52,14 +53,10 @@ def _replace(node: fx.Node, better: fx.Node | None) -> None:
         editing.erase_unused([node])
 
 
-def _is_single(node: fx.Node) -> bool:
-    return node.meta.get("dtype") in (dtypes.float16, dtypes.float32)
-
-
 def _average_as_convolution(
     node: fx.Node, x: fx.Node, kind: str, window: Any, strides: Any, padding: Any
 ) -> fx.Node | None:
-    if kind != "avg" or padding != ((0, 0), (0, 0)) or not (_is_single(node) and dims(node)[1]):
+    if kind != "avg" or padding != ((0, 0), (0, 0)) or not (is_single(node) and dims(node)[1]):
         return None
     taps = torch.full((dims(node)[1] or 0, 1, *window), 1 / math.prod(window), device="cpu")
     w = editing.insert_constant(node, taps)
@@ -82,7 +79,7 @@ def _convolution(
     is_dense = (strides[0], dilations[0], groups) == (1, 1, 1) and columns > 1
     by_winograd = is_dense and taps in winograd.TAPS and _winograd_pays(x, inputs, outputs)
     prepared = insert(node, Filter, w, strides, dilations, groups, by_winograd, shape=None)
-    return insert(node, convolution.convolve, x, prepared, padding)
+    return insert(node, convolution.convolve, x, prepared, padding, NOTHING, NOTHING)
 
 
 def _transposed(
@@ -97,7 +94,9 @@ def _transposed(
     # Three taps save half as much as four, and there are more rows to put together.
     by_winograd = is_dense and _winograd_pays(x, inputs, outputs // (1 if taps == 4 else 4) or 1)
     prepared = insert(node, TransposedFilter, w, strides, groups, by_winograd, shape=None)
-    return insert(node, convolution.convolve_transposed, x, prepared, shape, padding)
+    return insert(
+        node, convolution.convolve_transposed, x, prepared, shape, padding, NOTHING, NOTHING
+    )
 
 
 def spare_operand(node: fx.Node) -> int | None:
@@ -141,7 +140,7 @@ def _averages_planes(node: fx.Node) -> bool:
 
 
 def _passes_bands_on(node: fx.Node) -> bool:
-    if len(dims(node)) != 4 or not _is_single(node):
+    if len(dims(node)) != 4 or not is_single(node):
         return False
     joins_channels = calls(node, torch.cat) and node.args[1] == 1
     return joins_channels or calls(node, *_PIXELWISE, *_LAYERS, resampling.enlarge)
@@ -161,4 +160,5 @@ def _banded(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _takes_bands(node: fx.Node) -> bool:
-    return _passes_bands_on(node) or _averages_planes(node) or calls(node, kernels.size_of)
+    measures = calls(node, kernels.size_of, bands.moments_of_planes)
+    return measures or _passes_bands_on(node) or _averages_planes(node)

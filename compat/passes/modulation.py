@@ -154,8 +154,7 @@ def _spans(factor: Any, shape: Any, axes: list[int]) -> bool:
 
 def _gathered(place: fx.Node, x: fx.Node, found: _Arrangement, axes: list[list[int]]) -> fx.Node:
     """A factor of the origin, with the given axes merged and mirrored as the filter's are."""
-    while len(dims(x)) < len(dims(found.origin)):
-        x = insert(place, torch.unsqueeze, x, 0, shape=(1, *dims(x)))
+    x = editing.insert_leading_axes(place, x, len(dims(found.origin)))
     order = [axis for merged in axes for axis in merged]
     if mirrored := sorted(found.mirrored & set(order)):
         x = insert(place, torch.flip, x, mirrored, shape=dims(x))

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from torchtfutil.compat.passes import (
+    channelwise,
     editing,
     folding,
     idioms,
@@ -112,6 +113,10 @@ def _plan(block: Block, context: Context, mode: Mode) -> _Plan:
 def _lower_for_inference(graph: fx.Graph, context: Context, mode: Mode) -> None:
     if in_bands := _computes_in_float32(graph, mode):
         lowering.prepare_filters(graph)
+        channelwise.share_moments(graph)
+        channelwise.rules(graph)
+        (channelwise.absorbing_rules + channelwise.rules)(graph)
+    idioms.fusing_rules(graph)
     if mode.tuning.frozen:
         folding.fold(graph, context, folding.version)
     elif mode.device == "cpu":  # elsewhere, reading the weights back costs more than it saves

@@ -1,5 +1,6 @@
 """Bands, Winograd's method and our derivatives, against torch's convolution in float64."""
 
+import contextlib
 from unittest import mock
 
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support import assert_close
 
-from torchtfutil.compat.fast import bands, convolution, derivatives, winograd
+from torchtfutil.compat.fast import bands, convolution, derivatives, products, winograd
 from torchtfutil.compat.fast.filters import Filter, TransposedFilter
 from torchtfutil.compat.trace import kernels
 
@@ -26,7 +27,31 @@ layers = given(
     groups=st.sampled_from([1, 2]),
     band_bytes=st.sampled_from([1, 700, 3000, 2**20]),
     source_rows=st.sampled_from([0, 1, 4]),
+    affines=st.tuples(*[st.sampled_from([None, "one", "channel", "sample"])] * 4),
+    as_products=st.booleans(),
 )
+
+
+def coefficients(kinds, batch):
+    """A scale and a shift for 4 inputs, and for 6 outputs."""
+    parts = []
+    for kind, channels in zip(kinds, (4, 4, 6, 6), strict=True):
+        sizes = {"one": (1, 1), "channel": (1, channels), "sample": (batch, channels)}
+        parts.append(kind and torch.randn(*sizes[kind], 1, 1))
+    return parts[:2], parts[2:]
+
+
+def exactly(x, scale, shift):
+    return x.double() * (1 if scale is None else scale) + (0 if shift is None else shift)
+
+
+@contextlib.contextmanager
+def thresholds(band_bytes, as_products):
+    with (
+        mock.patch.object(bands, "BAND_BYTES", band_bytes),
+        mock.patch.object(products, "MIN_WEIGHTS", 0 if as_products else 10**9),
+    ):
+        yield
 
 
 def in_bands(x, rows):
@@ -43,30 +68,45 @@ def fits(size, taps, strides, padding):
 
 @settings(max_examples=300)
 @layers
-def test_convolve(batch, size, taps, strides, padding, groups, band_bytes, source_rows):
+def test_convolve(
+    batch, size, taps, strides, padding, groups, band_bytes, source_rows, affines, as_products
+):
     dilations = (groups, 1)
     x, w = torch.randn(batch, 4, *size), torch.randn(6, 4 // groups, *taps)
     fits(size, kernels.filter_spans(w, dilations), strides, padding)
-    expected = kernels.convolve(x.double(), w.double(), strides, padding, dilations)
+    before, after = coefficients(affines, batch)
+    expected = kernels.convolve(exactly(x, *before), w.double(), strides, padding, dilations)
     by_winograd = strides[0] == groups == 1 and taps[0] in winograd.TAPS
     prepared = Filter(w, strides, dilations, groups, by_winograd)
-    with mock.patch.object(bands, "BAND_BYTES", band_bytes):
-        got = bands.whole(convolution.convolve(in_bands(x, source_rows), prepared, padding))
-    assert_close(got.numpy(), expected.numpy())
+    with thresholds(band_bytes, as_products):
+        y = convolution.convolve(in_bands(x, source_rows), prepared, padding, before, after)
+        assert_close(bands.whole(y).numpy(), exactly(expected, *after).numpy())
 
 
 @settings(max_examples=300)
 @layers
-def test_convolve_transposed(batch, size, taps, strides, padding, groups, band_bytes, source_rows):
+def test_convolve_transposed(
+    batch, size, taps, strides, padding, groups, band_bytes, source_rows, affines, as_products
+):
     x = torch.randn(batch, 4, *fits(size, taps, strides, padding))
     w, shape = torch.randn(4, 6 // groups, *taps), (batch, 6, *size)
     image = torch.zeros(shape, dtype=torch.float64, requires_grad=True)
     forwards = kernels.convolve(image, w.double(), strides, padding, (1, 1))
-    (expected,) = torch.autograd.grad(forwards, image, x.double())
+    before, after = coefficients(affines, batch)
+    (expected,) = torch.autograd.grad(forwards, image, exactly(x, *before))
     prepared = TransposedFilter(w, strides, groups, strides[0] == 2 and taps[0] in (3, 4))
-    with mock.patch.object(bands, "BAND_BYTES", band_bytes):
-        y = convolution.convolve_transposed(in_bands(x, source_rows), prepared, shape, padding)
-        assert_close(bands.whole(y).numpy(), expected.numpy())
+    with thresholds(band_bytes, as_products):
+        x = in_bands(x, source_rows)
+        y = convolution.convolve_transposed(x, prepared, shape, padding, before, after)
+        assert_close(bands.whole(y).numpy(), exactly(expected, *after).numpy())
+
+
+@pytest.mark.parametrize("rows", [0, 1, 4])
+def test_moments_keep_a_small_spread_around_a_large_mean(rows):
+    x = 1000 + torch.randn(2, 3, 9, 5) + torch.arange(9.0)[:, None]
+    expected = torch.var_mean(x.double(), (2, 3), correction=0, keepdim=True)[::-1]
+    for got, exact in zip(bands.moments_of_planes(in_bands(x, rows)), expected, strict=True):
+        assert_close(got.numpy(), exact.numpy())
 
 
 def test_a_deep_network_needs_no_deep_recursion():

@@ -8,8 +8,8 @@ import torch
 from support import assert_close, legacy_pickle, op_source, randn
 
 import torchtfutil as tfutil
-from torchtfutil.compat.fast import bands
-from torchtfutil.compat.passes import editing, lowering
+from torchtfutil.compat.fast import bands, pointwise
+from torchtfutil.compat.passes import channelwise, editing, lowering
 from torchtfutil.compat.trace import kernels
 
 HEADER = """
@@ -46,7 +46,7 @@ CASES = [
     ("tf.clip_by_value(x, -0.5, 0.25)", "clamp", "minimum"),
     ("tf.clip_by_value(x, 0.5, 0.25)", "minimum", "clamp"),
     (
-        "tf.cast(tf.cast(tf.identity(x) * 1, tf.float16), tf.float32) + 1",
+        "tf.cast(tf.cast(tf.identity(x) * 1, tf.float16), tf.float32) + x",
         "add",
         "cast identity mul",
     ),
@@ -63,10 +63,23 @@ CASES = [
     ("unit(smooth(x), [1])", "normalize_pixels", "square"),
     (
         "y = smooth(x); return unit(y - tf.reduce_mean(y, [2, 3], True), [2, 3])",
-        "mean_of_planes",
-        "mean",
+        "moments_of_planes",
+        "mean sub",
     ),
-    ("smooth(x) * var('a', 4, 1, 1) + var('bb', 11, 9)", "addcmul", "add"),
+    ("y = smooth(x); return y - tf.reduce_mean(y, [2, 3], True)", "mean_of_planes", "mean"),
+    ("unit(smooth(x), [2, 3])", "mean_of_planes", "mean_square"),
+    ("smooth(x) * x + var('bb', 11, 9)", "addcmul", "add"),
+    ("(x * var('a', 4, 1, 1) - 2) / 4 + var('bb', 4, 1, 1)", "scale_and_shift", "mul sub div add"),
+    ("2 - x", "sub", "scale_and_shift"),
+    ("smooth((x + 1) * x[:, :, :1, :1]) * 2 - var('a', 4, 1, 1)", "convolve", "scale_and_shift"),
+    ("smooth(x) + var('bb', 11, 9) + var('a', 4, 1, 1)", "add", "scale_and_shift"),
+    ("(smooth(x) + var('bb', 11, 9)) * var('a', 4, 1, 1)", "scale_and_shift", ""),
+    ("y = smooth(x); return (y + 1) * y", "scale_and_shift", ""),
+    ("conv(tf.tanh(smooth(x)) * x[:, :, :1, :1], var('w', 1, 1, 4, 3)) + 1", "tanh", "mul add"),
+    ("conv(tf.tanh(smooth(x)) * x[:, :, :1, :1] + 1, var('w', 1, 1, 4, 3))", "tanh", "mul add"),
+    ("upsample_2d(x[:1] * x[:, :, :1, :1], [1, 3, 3, 1])", "convolve_transposed", "mul"),
+    ("smooth(x[:1]) * x[:, :, :1, :1]", "convolve", "mul"),
+    ("y = smooth(x); return y * conv(y, var('w', 11, 9, 4, 4) / 9, 1, 'VALID')", "convolve", "mul"),
     ("tf.nn.avg_pool(smooth(x), [1, 1, 2, 2], [1, 1, 2, 2], 'VALID', 'NCHW')", "convolve", "pool"),
     ("y = smooth(x); return smooth(tf.concat([y[:, :1], x[:, :1], y[:, 2:]], 1))", "whole", ""),
     (
@@ -75,8 +88,8 @@ CASES = [
         "cat",
     ),
     ("y = smooth(x); z = tf.nn.relu(y); return smooth(z + y) * y, z", "relu", ""),
-    ("y = x * 2; z = smooth(y); return (y + 1) * z", "add", ""),
-    ("y = x * 2; z = tf.transpose(y, [0, 1, 3, 2]); return y + 1, z", "add", ""),
+    ("y = x * 2; z = smooth(y); return (y + x) * z", "add", ""),
+    ("y = x * 2; z = tf.transpose(y, [0, 1, 3, 2]); return y + x, z", "add", ""),
     ("smooth(x[:1]) + smooth(x)", "add", ""),
     ("smooth(x)[:, :1] * tf.exp(x), tf.shape(smooth(x))", "mul", ""),
     (
@@ -85,10 +98,11 @@ CASES = [
         y = tf.nn.relu(y + var("b", 4)) * var("rows", 11, 1, 1)
         statistics = [tf.exp(var("v" * n, 4)) for n in range(4)]
         y = tf.nn.fused_batch_norm(y, *statistics, is_training=False)[0]
-        y = tf.concat([y, y - tf.reduce_mean(y, [1, 2], True)], 3)
+        mean, variance = tf.nn.moments(y, [1, 2], keep_dims=True)
+        y = tf.concat([y, (y - mean) / tf.sqrt(variance + 1e-5)], 3)
         return tf.transpose(tf.nn.conv2d(y, var("w", 3, 3, 8, 2), 2, "SAME"), [0, 3, 1, 2])
         """,
-        "addcmul concatenate",
+        "moments_of_planes concatenate",
         "batch_norm cat",
     ),
 ]
@@ -121,6 +135,7 @@ def small_bands(monkeypatch):
     monkeypatch.setattr(bands, "BAND_BYTES", 500)
     monkeypatch.setattr(lowering, "WINOGRAD_CHANNELS", 0)
     monkeypatch.setattr(lowering, "WINOGRAD_PIXELS", 1)
+    monkeypatch.setattr(channelwise, "MIN_PIXELS", 2)
 
 
 def network(body):
@@ -130,8 +145,12 @@ def network(body):
 def calls_in_a_run(net, x):
     with mock.patch.object(editing, "as_block", wraps=editing.as_block) as finished:
         net.run(x)
-    nodes = finished.call_args[0][0].nodes
-    functions = [node.meta["value"] if node.op == "get_attr" else node.target for node in nodes]
+    functions = []
+    for node in finished.call_args[0][0].nodes:
+        is_wrapped = editing.calls(node, bands.apply, pointwise.overwriting)
+        function = node.args[0].meta["value"] if is_wrapped else node.target
+        if function not in (torch.add, torch.mul) or editing.dims(node)[2:] != (1, 1):
+            functions.append(function)  # and not arithmetic on one value a channel
     return {getattr(each, "__name__", "") for each in functions}
 
 
