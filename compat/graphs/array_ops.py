@@ -10,7 +10,7 @@ from torchtfutil.compat.graphs.nodes import FLOAT, INT32, INT64
 from torchtfutil.compat.graphs.registry import REQUIRED, member, op, same
 from torchtfutil.compat.ops import arithmetic, arrangement, reductions, slicing, types
 from torchtfutil.compat.trace import conversion
-from torchtfutil.compat.trace.conversion import as_int, as_ints, convert
+from torchtfutil.compat.trace.conversion import as_int, as_ints, as_number, convert
 from torchtfutil.compat.trace.tensor import Tensor, Variable
 
 #: Called when a trace has to guess what only the sizes of the inputs decide.
@@ -18,7 +18,7 @@ on_guess: ContextVar[Callable[[], None]] = ContextVar("on_guess")
 
 for _op in (
     *("Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atan2", "Atanh", "Ceil", "Conj", "Cos"),
-    *("Cosh", "Cross", "Digamma", "Div", "Equal", "Erf", "Erfc", "Exp", "Expm1", "Fill", "Floor"),
+    *("Cosh", "Cross", "Digamma", "Equal", "Erf", "Erfc", "Exp", "Expm1", "Fill", "Floor"),
     *("Greater", "Less", "Lgamma", "Log", "Log1p", "Maximum", "Minimum", "Pow", "Rank", "Rint"),
     *("Reciprocal", "Reshape", "Round", "Rsqrt", "Sigmoid", "Sign", "Sin", "Sinh", "Slice", "Tan"),
     *("Sqrt", "Square", "Tanh", "Tile", "Transpose", "Range", "Roll", "Diag", "Cholesky", "Real"),
@@ -128,6 +128,18 @@ def identity_n(*inputs: Tensor) -> list[Tensor]:
 @op("Assert")
 def assertion(condition: Tensor, *data: Tensor) -> Tensor:
     return member("Assert")(condition, [])
+
+
+@op("Div")
+def divide(x: Tensor, y: Tensor) -> Tensor:
+    return member("truncatediv" if x.dtype.is_integer else "truediv")(x, y)
+
+
+@op("MatrixDiagV2 MatrixDiagV3")
+def matrix_diag(x: Tensor, k: Tensor, rows: Tensor, columns: Tensor, padding: Tensor) -> Tensor:
+    if (as_ints(k), as_int(rows), as_int(columns), as_number(padding)) != ([0], -1, -1, 0):
+        raise ValueError("only the main diagonal of a square matrix is supported")
+    return member("matrix_diag")(x)
 
 
 @op("Cast")

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from typing import Any
 
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
@@ -34,6 +35,9 @@ class Extract:
         return [node for node in self.graph.values() if node.op in nodes.VARIABLES]
 
     def to_bytes(self) -> bytes:
+        return self.as_message().SerializeToString(deterministic=True)
+
+    def as_message(self) -> Any:
         meta = MetaGraphDef()
         meta.graph_def.versions.producer = self.producer
         for node in self.graph.values():
@@ -47,7 +51,7 @@ class Extract:
         }
         for key, values in lists.items():
             meta.collection_def[key].node_list.value.extend(map(str, values))  # type: ignore[call-overload]
-        return meta.SerializeToString(deterministic=True)
+        return meta
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Extract":

@@ -72,12 +72,15 @@ class GraphFunction:
     def guesses(self) -> Iterator[list[Slot]]:
         """The inputs, with ranks to try where the graph gives none: scalars and images first."""
         vague = [index for index, slot in enumerate(self.declared) if slot.shape is None]
+        names, users = [ref.node for ref in self.extract.inputs.values()], self.graph.consumers()
+        depths = {index: tensors.channels_of(self.graph, names[index], users) for index in vague}
         tries = (itertools.product(each, repeat=len(vague)) for each in ((0, 4), (0, 2, 3, 1, 5)))
         tries_in_order = itertools.chain(*(itertools.islice(t, _MOST_GUESSES) for t in tries))
         for ranks in dict.fromkeys([*tries_in_order, (4,) * len(vague)]):
             slots = list(self.declared)
-            for index, rank in zip(vague, ranks, strict=True):
-                slots[index] = Slot((None,) * rank, slots[index].dtype)
+            for index, rank in zip(vague[::-1], ranks, strict=True):
+                shape = (None, None, None, depths[index]) if rank == 4 else (None,) * rank
+                slots[index] = Slot(shape, slots[index].dtype)
             yield slots
 
     def __call__(
@@ -120,20 +123,23 @@ class GraphFunction:
             self._constants[node.name] = convert(tensors.constant_value(node))
         return self._constants[node.name]
 
-    def _keyword_values(self, kwargs: Mapping[str, Any]) -> dict[str, list[Tensor]]:
+    def keyword_feeds(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """By placeholder. A training flag with no default of its own is false."""
         given = {name: False for name in self.flags if self.graph[name].op == "Placeholder"}
         if kwargs.get("is_training") is not None:
             given |= dict.fromkeys(self.flags, kwargs["is_training"])
-        given |= {self.keywords[k]: v for k, v in kwargs.items() if k in self.keywords}
+        chosen = {k: v for k, v in kwargs.items() if k in self.keywords and v is not None}
+        return given | {self.keywords[word]: value for word, value in chosen.items()}
+
+    def _keyword_values(self, kwargs: Mapping[str, Any]) -> dict[str, list[Tensor]]:
         values = {}
-        for name, value in given.items():
+        for name, value in self.keyword_feeds(kwargs).items():
             slot = _slot(self.graph[name])
             try:
-                if value is not None:
-                    is_tensor = isinstance(value, Tensor)
-                    x = types.cast(value, slot.dtype) if is_tensor else convert(value, slot.dtype)
-                    shapes.merge(slot.shape, x.static_shape)
-                    values[name] = [x]
+                is_tensor = isinstance(value, Tensor)
+                x = types.cast(value, slot.dtype) if is_tensor else convert(value, slot.dtype)
+                shapes.merge(slot.shape, x.static_shape)
+                values[name] = [x]
             except (TypeError, ValueError) as error:
                 wanted = f"{slot.dtype.name} {shapes.TensorShape(slot.shape)}"
                 raise Error(f"The value for {name} must be {wanted}: {error}.") from error

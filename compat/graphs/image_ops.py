@@ -121,9 +121,11 @@ def conv2d_transpose(
     dilations: Any = _ONES,
 ) -> Tensor:
     layout, widths = Layout(data_format, 2), _padding(padding, explicit_paddings)
-    shape: Any = sizes
-    if sizes.dims == (2,):  # only the height and the width
-        shape = layout.arrange(arrangement.shape_of(x)[0], arrangement.shape_of(w)[2], [*sizes])
+    # Many graphs fix the batch size only here, where it can be no other than that of `x`.
+    channels, *area = [arrangement.shape_of(w)[2], *sizes]
+    if sizes.dims != (2,):
+        _, channels, *area = layout.reorder(area)
+    shape = layout.arrange(arrangement.shape_of(x)[0], channels, area)
     return convolution.convolve_transposed(layout, x, w, shape, strides, widths, dilations, None)
 
 

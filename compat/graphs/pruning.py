@@ -70,6 +70,8 @@ class Pruning:
 
     def _placeholder(self, ref: Ref, chosen: Any) -> Node:
         code, label = tensors.type_of(self.graph, ref), f"{ref.node}:{ref.output}"
+        if ref.output and self.graph[ref.node].op.startswith("Placeholder"):
+            raise Error(f"{self.title} has no tensor {label}: a placeholder has one output.")
         if tensors.type_name(code) not in dtypes.BY_NAME:
             raise Error(
                 f"The input {label} of {self.title} has the type {tensors.type_name(code)}, and a "
@@ -172,6 +174,8 @@ def _is_layer(node: Node) -> bool:
 def _drop_messages(graph: Graph) -> None:
     """A stranger's graph has no say in our terminal, so what it would print is not computed."""
     for node in graph.values():
+        if node.op in ("Assert", "Print"):  # TensorFlow may have left a dependency to the message
+            node.controls += [name for ref in node.inputs[1:] for name in graph[ref.node].controls]
         if node.op == "Assert":
             types = AttrValue(list={"type": [nodes.BOOL]})
             node.inputs, node.attrs = [node.input(0)] * 2, {"T": types}

@@ -34,6 +34,7 @@ _FIXED_TYPES = {
     **dict.fromkeys(("EncodeJpeg", "EncodePng", "AsString", "ScalarSummary"), nodes.STRING),
     "CropAndResize": nodes.FLOAT,
 }
+_ARITHMETIC = ("Add", "AddV2", "Sub", "Mul", "Div", "RealDiv")
 _LAST_WITH_VAGUE_SCALARS = 21  # up to this producer, a placeholder's empty shape is unknown
 
 
@@ -61,7 +62,7 @@ def constant_value(node: Node) -> np.ndarray:
         return np.frombuffer(content, dtype).reshape(sizes).copy()
     listed = np.array(getattr(message, _FIELDS.get(dtype.name, "int_val")))
     if dtype.kind == "c":
-        listed = listed[: len(listed) // 2 * 2].view(np.complex128)
+        listed = listed[: len(listed) // 2 * 2].astype(np.float64).view(np.complex128)
     elif _FIELDS.get(dtype.name) == "half_val":
         listed = listed.astype(np.uint16).view(dtype)
     if len(listed) > count:
@@ -113,8 +114,36 @@ def shape_of(graph: Graph, ref: Ref, producer: int) -> Shape:
     for name in ("_output_shapes", "output_shapes"):
         if isinstance(listed := node.attr(name), list) and ref.output < len(listed):
             return nodes.shape_from(listed[ref.output])
+    if node.op.startswith("QueueDequeue"):
+        listed = graph[graph.source(node.input(0)).node].attr("shapes")
+        if isinstance(listed, list) and ref.output < len(listed):
+            row = nodes.shape_from(listed[ref.output])
+            return row if row is None or len(node.inputs) == 1 else (None, *row)
     if node.op in ("DecodeJpeg", "DecodePng"):
         return None, None, node.attr("channels") or None
+    return None
+
+
+def channels_of(graph: Graph, name: str, consumers: dict[str, list[Node]]) -> int | None:
+    """The depth that a convolution asks of this image, behind steps that keep the channels."""
+
+    def shape(ref: Ref) -> Shape:
+        node = graph[graph.source(ref, ("Identity", "ReadVariableOp")).node]
+        if node.op == "Const":
+            return nodes.shape_from(constant_message(node).tensor_shape)
+        return nodes.shape_from(node.attr("shape")) if node.op in nodes.VARIABLES else None
+
+    def onward(node: Node) -> list[str]:
+        users = [each for each in consumers[node.name] if each.inputs[0] == Ref(node.name)]
+        return [] if node.op == "Conv2D" else [each.name for each in users if keeps(each)]
+
+    def keeps(node: Node) -> bool:
+        by_scalar = node.op in _ARITHMETIC and shape(node.input(1)) == ()
+        return by_scalar or node.op in ("Identity", "Cast", "Conv2D") or "Resize" in node.op
+
+    for node in graph.ordered([name], onward):
+        if node.op == "Conv2D" and node.attr("data_format", "NHWC") == "NHWC":
+            return next(iter((shape(node.input(1)) or ())[2:]), None)
     return None
 
 

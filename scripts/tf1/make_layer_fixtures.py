@@ -11,7 +11,7 @@ import legacy_library
 import numpy as np
 import tensorflow
 from make_fixtures import TESTS
-from real_tensorflow import Overlay, tf
+from real_tensorflow import Overlay, library, tf
 from recording import record
 
 SHAPES = [(3, 6, 6, 4)]
@@ -65,7 +65,7 @@ def record_cases():
 def main():
     source = (TESTS / "networks" / "layered.py").read_text()
     calls = [{}, {"kwargs": {"is_training": False}}]
-    with mock.patch.object(legacy_library, "tf", Overlay(tf, contrib=tensorflow.contrib)):
+    with mock.patch.object(library, "tf", Overlay(tf, contrib=tensorflow.contrib)):
         for func in ("layers", "slim"):
             save(func, *record(source, func, SHAPES, {"is_training": True}, calls))
         save("keras", *record_template(source, "keras"))

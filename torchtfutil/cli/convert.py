@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
@@ -12,8 +12,9 @@ from rich.console import Console
 from rich.filesize import decimal
 
 from torchtfutil.checkpoints import opening
-from torchtfutil.cli import options
+from torchtfutil.cli import models, options
 from torchtfutil.compat.checkpoints import naming, writing
+from torchtfutil.compat.checkpoints.numpy_files import MemoryReader
 from torchtfutil.compat.checkpoints.reader import CheckpointReader
 from torchtfutil.errors import Error, counted, listing, printable, warn
 from torchtfutil.network.network import Network
@@ -35,28 +36,35 @@ def convert(
     ] = False,
     variables_only: Annotated[
         bool,
-        typer.Option("--variables-only", help="Write a pickle's variables, and run no source."),
+        typer.Option("--variables-only", help="Write the variables, and not the networks."),
     ] = False,
+    inputs: models.Inputs = None,
+    outputs: models.Outputs = None,
+    checkpoint: models.Checkpoint = None,
     trust: options.Trust = False,
     source_path: options.SourcePath = None,
 ) -> None:
-    """Convert a pickle to a safetensors file, or variables from one format to another."""
+    """Convert a pickle or a graph to a safetensors file, or variables to another format."""
     out = out.expanduser()
     if not _OUTPUT_ENDING.search(out.name):  # swapped arguments would overwrite the pickle
         raise Error(
             f"The output, {out}, must end in .safetensors, .npz, or .ckpt for a TensorFlow "
             "checkpoint. The input comes first."
         )
+    keeps_networks = out.suffix.lower() == ".safetensors" and not variables_only
+    graph = models.GraphOptions(inputs, outputs, checkpoint)
+    if graph.apply_to(file) and (keeps_networks or graph.are_given or _is_frozen(file)):
+        _convert_graph(graph.load(file, "cpu"), out, keeps_networks)
+        return
     opened = opening.open_any(file, trust)
     _refuse_own_input(opened.path if isinstance(opened, CheckpointReader) else opened.title, out)
     if isinstance(opened, reading.StoredFile):
-        keeps_networks = out.suffix.lower() == ".safetensors" and not variables_only
         if not (keeps_networks and opening.holds_networks(opened)):
             opened = opening.as_reader(opened)
         elif drop_training:
             raise Error("A network needs all its variables. Add --variables-only to drop some.")
         else:
-            _write_networks(Loader(opened, "cpu", trust, source_path), out)
+            _write_networks(Loader(opened, "cpu", trust, source_path).load_all(), out)
             return
     with opened as reader:
         _write_variables(reader, str(out), drop_training)
@@ -69,8 +77,19 @@ def _refuse_own_input(source: str, out: Path) -> None:
                 raise Error(f"{out} is the input itself. Choose another name for the output.")
 
 
-def _write_networks(loader: Loader, out: Path) -> None:
-    content = loader.load_all()
+def _is_frozen(file: str) -> bool:
+    return file.endswith((".pb", ".pbtxt")) and not Path(file).name.startswith("saved_model.")
+
+
+def _convert_graph(network: Network, out: Path, keeps_network: bool) -> None:
+    if keeps_network:
+        _write_networks(network, out)
+        return
+    arrays = [(name, network.get_var(name)[...]) for name in network.vars]
+    _write_variables(MemoryReader(network.name, "network", arrays), str(out), drop_training=False)
+
+
+def _write_networks(content: Any, out: Path) -> None:
     save(content, out)
     names = ", ".join(network.name for _, network in reading.find(content, Network))
     print(printable(f"Wrote {names} to {out} ({decimal(out.stat().st_size)})."))

@@ -13,7 +13,7 @@ import typer
 
 from torchtfutil.arrays import dtype_name, view_as_numpy
 from torchtfutil.checkpoints import opening
-from torchtfutil.cli import options, variable_tables
+from torchtfutil.cli import models, options, variable_tables
 from torchtfutil.compat.checkpoints.reader import CheckpointReader, TensorInfo
 from torchtfutil.compat.pickles.unpickler import StoredNetwork
 from torchtfutil.errors import Error, printable
@@ -32,10 +32,19 @@ def inspect(
         bool, typer.Option("--source", help="Print the stored source instead, without running it.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    inputs: models.Inputs = None,
+    outputs: models.Outputs = None,
+    checkpoint: models.Checkpoint = None,
     trust: options.Trust = False,
     source_path: options.SourcePath = None,
 ) -> None:
     """Show a file's networks with their shapes, arguments and layers, or a checkpoint's tensors."""
+    graph = models.GraphOptions(inputs, outputs, checkpoint)
+    if graph.apply_to(file):
+        if source:
+            raise Error(f"{file} is a graph, which holds no source text.")
+        _print_graph(file, graph, as_json)
+        return
     opened = opening.open_any(file, trust)
     if source:
         if isinstance(opened, CheckpointReader):
@@ -46,11 +55,34 @@ def inspect(
         _print_networks(Loader(opened, "cpu", trust, source_path), as_json)
         return
     with opening.as_reader(opened) as reader:
-        if as_json:
-            variables = variable_tables.described(reader.tensors)
-            _print_json({"path": reader.path, "format": reader.format, "variables": variables})
-        else:
-            variable_tables.print_checkpoint(reader)
+        _print_checkpoint(reader, as_json)
+
+
+def _print_checkpoint(reader: CheckpointReader, as_json: bool, **notes: str) -> None:
+    if as_json:
+        variables = variable_tables.described(reader.tensors)
+        _print_json({"path": reader.path, "format": reader.format, "variables": variables, **notes})
+    else:
+        variable_tables.print_checkpoint(reader)
+
+
+def _print_graph(file: str, graph: models.GraphOptions, as_json: bool) -> None:
+    """Where the network is not clear, its checkpoint can still be shown."""
+    try:
+        network = graph.load(file, "cpu")
+    except Error as error:
+        try:
+            opened = None if graph.are_given else opening.open_any(file)
+        except Error:
+            opened = None
+        if not isinstance(opened, CheckpointReader):
+            raise error from None
+        with opened:
+            _print_checkpoint(opened, as_json, error=str(error))
+        if not as_json:
+            print(f"\nThose are the variables. The layers are unknown: {error}")
+        return
+    _print_built([("0", network)], as_json)
 
 
 def _print_networks(loader: Loader, as_json: bool) -> None:
@@ -67,6 +99,10 @@ def _print_networks(loader: Loader, as_json: bool) -> None:
             raise
         _print_stored(stored, str(error), as_json)
         return
+    _print_built(networks, as_json)
+
+
+def _print_built(networks: list[tuple[str, Network]], as_json: bool) -> None:
     if as_json:
         _print_json({"networks": [{"key": key, **_description(each)} for key, each in networks]})
         return

@@ -9,12 +9,14 @@ from typing import Annotated, Any
 import typer
 
 import torchtfutil
+from torchtfutil.cli.apply import apply
 from torchtfutil.cli.convert import convert
 from torchtfutil.cli.demo import demo
 from torchtfutil.cli.generate import generate
 from torchtfutil.cli.inspect import inspect
 from torchtfutil.cli.run import CONTEXT_SETTINGS, count_own_arguments, run
 from torchtfutil.cli.train import train
+from torchtfutil.cli.verify import verify
 from torchtfutil.network.layers import printable
 
 _TRACEBACK = "--traceback"
@@ -26,7 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (inspect, convert, generate, train, demo):
+for _command in (inspect, convert, generate, apply, verify, train, demo):
     app.command()(_command)
 app.command(context_settings=CONTEXT_SETTINGS)(run)
 
@@ -49,7 +51,7 @@ def _options(
         bool, typer.Option(_TRACEBACK, help="Show the Python traceback of an error.")
     ] = False,
 ) -> None:
-    """Run, convert and train TensorFlow 1 network pickles, without TensorFlow."""
+    """Run, convert and train TensorFlow 1 network pickles and graphs, without TensorFlow."""
 
 
 def main(args: Sequence[str] | None = None) -> None:

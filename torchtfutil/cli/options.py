@@ -9,7 +9,7 @@ File = Annotated[str, typer.Argument(help="A legacy pickle or a converted file."
 FileOrCheckpoint = Annotated[
     str,
     typer.Argument(
-        help="A pickle, a converted file, or a checkpoint by prefix, file or folder.",
+        help="A pickle, a converted file, a graph, or a checkpoint by prefix, file or folder.",
         metavar="FILE",
     ),
 ]

@@ -15,7 +15,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from torchtfutil.errors import Error, listing, warn
 
-_EXTENSIONS = (
+EXTENSIONS = (
     *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif"),
     *(".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif"),
 )
@@ -32,11 +32,11 @@ class ImageFiles:
         self.class_names: list[str] = []  # set by `labels`, if it numbers named sub-folders
         self._zip = None if path.is_dir() else zipfile.ZipFile(path)
         self._files = sorted(filter(_is_visible, self._list()))
-        self.names = [name for name in self._files if name.lower().endswith(_EXTENSIONS)]
+        self.names = [name for name in self._files if name.lower().endswith(EXTENSIONS)]
         if others := [n for n in self._files if n.lower().endswith(_UNREADABLE_EXTENSIONS)]:
             warn(f"Left out of {path}, as their format cannot be read: {listing(others, 3)}.")
         if not self.names:
-            raise Error(f"{path} holds no images ({listing(_EXTENSIONS, 4)}). Check the path.")
+            raise Error(f"{path} holds no images ({listing(EXTENSIONS, 4)}). Check the path.")
         sizes, modes = zip(*map(self._header, self.names), strict=True)
         channels = 1 if set(modes) <= set(_GREY_MODES) else 3
         self.shape = wanted or (channels, *sizes[0])
@@ -61,15 +61,7 @@ class ImageFiles:
     def read(self, index: int) -> np.ndarray:
         name, channels = self.names[index], self.shape[0]
         with self._opened(name) as stored:
-            image = ImageOps.exif_transpose(stored) if _is_photograph(stored) else stored
-            if image.mode.startswith("I"):  # 16 bits, which Pillow would clip
-                image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
-            if channels == 4:
-                return np.asarray(image.convert("RGBA")).transpose(2, 0, 1)
-            if image.has_transparency_data:  # what is hidden under it is often garbage
-                white = Image.new("RGBA", image.size, "white")
-                image = Image.alpha_composite(white, image.convert("RGBA"))
-            pixels = np.asarray(image.convert("RGB")).transpose(2, 0, 1)
+            pixels = np.asarray(upright(stored, channels == 4)).transpose(2, 0, 1)
         if channels == 1 and (pixels != pixels[0]).any():
             raise Error(
                 f"{self.path / name} is in colour, but the network has 1 channel. Convert the "
@@ -146,6 +138,17 @@ class ImageFiles:
             tags = image.getexif() if _is_photograph(image) else {}
             is_turned = tags.get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
             return image.size if is_turned else image.size[::-1], image.mode
+
+
+def upright(stored: Any, keeps_alpha: bool) -> Image.Image:
+    """In 8 bits, as RGBA or as RGB over white."""
+    image = ImageOps.exif_transpose(stored) if _is_photograph(stored) else stored
+    if image.mode.startswith("I"):  # 16 bits, which Pillow would clip
+        image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
+    if image.has_transparency_data and not keeps_alpha:  # what it hides is often garbage
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert("RGBA" if keeps_alpha else "RGB")
 
 
 def _is_photograph(image: Any) -> bool:

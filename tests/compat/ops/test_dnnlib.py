@@ -1,4 +1,4 @@
-"""The expected side builds each operation from its definition: see scripts/tf1/legacy_ops.py."""
+"""The expected side builds each operation from its definition: compat/oracle/cuda_ops.py."""
 
 import numpy as np
 import pytest

@@ -3,8 +3,11 @@
 Resampling is done the long way: insert zeros, filter, convolve, then drop samples.
 """
 
+from typing import Any
+
 import numpy as np
-from real_tensorflow import tf
+
+from .layouts import tf
 
 _ACTIVATIONS = {
     "linear": (tf.identity, 1),
@@ -18,7 +21,16 @@ _ACTIVATIONS = {
 }
 
 
-def fused_bias_act(x, b=None, axis=1, act="linear", alpha=None, gain=None, clamp=None, impl=None):
+def fused_bias_act(
+    x: Any,
+    b: Any = None,
+    axis: Any = 1,
+    act: Any = "linear",
+    alpha: Any = None,
+    gain: Any = None,
+    clamp: Any = None,
+    impl: Any = None,
+) -> Any:
     leaky = (lambda x: tf.nn.leaky_relu(x, 0.2 if alpha is None else alpha), 2**0.5)
     function, default_gain = leaky if act == "lrelu" else _ACTIVATIONS[act]
     if b is not None:
@@ -27,7 +39,7 @@ def fused_bias_act(x, b=None, axis=1, act="linear", alpha=None, gain=None, clamp
     return y if clamp is None else tf.clip_by_value(y, -clamp, clamp)
 
 
-def _spread(x, axis, factor, before, after):
+def _spread(x: Any, axis: Any, factor: Any, before: Any, after: Any) -> Any:
     """Each sample followed by `factor - 1` zeros, in a window widened by `before` and `after`."""
     size = int(x.shape[axis])
     matrix = np.zeros([size, size * factor + before + after], np.float32)
@@ -37,7 +49,19 @@ def _spread(x, axis, factor, before, after):
     return tf.einsum({1: "nhwc,hy->nywc", 2: "nhwc,wx->nhxc"}[axis], x, tf.constant(matrix))
 
 
-def upfirdn_2d(x, k, upx=1, upy=1, downx=1, downy=1, padx0=0, padx1=0, pady0=0, pady1=0, impl=None):
+def upfirdn_2d(
+    x: Any,
+    k: Any,
+    upx: Any = 1,
+    upy: Any = 1,
+    downx: Any = 1,
+    downy: Any = 1,
+    padx0: Any = 0,
+    padx1: Any = 0,
+    pady0: Any = 0,
+    pady1: Any = 0,
+    impl: Any = None,
+) -> Any:
     x = _spread(_spread(x, 1, upy, pady0, pady1), 2, upx, padx0, padx1)
     k = np.array(k, np.float32)[::-1, ::-1]
     height, width = int(x.shape[1]) - k.shape[0] + 1, int(x.shape[2]) - k.shape[1] + 1
@@ -45,7 +69,9 @@ def upfirdn_2d(x, k, upx=1, upy=1, downx=1, downy=1, padx0=0, padx1=0, pady0=0, 
     return tf.add_n(taps)[:, ::downy, ::downx]
 
 
-def _resample(x, w, k, up, down, gain, padding, data_format):
+def _resample(
+    x: Any, w: Any, k: Any, up: Any, down: Any, gain: Any, padding: Any, data_format: Any
+) -> Any:
     k = np.array([1] * max(up, down) if k is None else k, np.float64)
     k = np.outer(k, k) if k.ndim == 1 else k
     k = k / k.sum() * gain * up**2
@@ -62,21 +88,79 @@ def _resample(x, w, k, up, down, gain, padding, data_format):
     return tf.transpose(x, [0, 3, 1, 2]) if data_format == "NCHW" else x
 
 
-def filter_2d(x, k, gain=1, padding=0, data_format="NCHW", impl=None):
+def filter_2d(
+    x: Any, k: Any, gain: Any = 1, padding: Any = 0, data_format: Any = "NCHW", impl: Any = None
+) -> Any:
     return _resample(x, None, k, 1, 1, gain, padding, data_format)
 
 
-def upsample_2d(x, k=None, factor=2, gain=1, padding=0, data_format="NCHW", impl=None):
+def upsample_2d(
+    x: Any,
+    k: Any = None,
+    factor: Any = 2,
+    gain: Any = 1,
+    padding: Any = 0,
+    data_format: Any = "NCHW",
+    impl: Any = None,
+) -> Any:
     return _resample(x, None, k, factor, 1, gain, padding, data_format)
 
 
-def downsample_2d(x, k=None, factor=2, gain=1, padding=0, data_format="NCHW", impl=None):
+def downsample_2d(
+    x: Any,
+    k: Any = None,
+    factor: Any = 2,
+    gain: Any = 1,
+    padding: Any = 0,
+    data_format: Any = "NCHW",
+    impl: Any = None,
+) -> Any:
     return _resample(x, None, k, 1, factor, gain, padding, data_format)
 
 
-def upsample_conv_2d(x, w, k=None, factor=2, gain=1, padding=0, data_format="NCHW", impl=None):
+def upsample_conv_2d(
+    x: Any,
+    w: Any,
+    k: Any = None,
+    factor: Any = 2,
+    gain: Any = 1,
+    padding: Any = 0,
+    data_format: Any = "NCHW",
+    impl: Any = None,
+) -> Any:
     return _resample(x, w, k, factor, 1, gain, padding, data_format)
 
 
-def conv_downsample_2d(x, w, k=None, factor=2, gain=1, padding=0, data_format="NCHW", impl=None):
+def conv_downsample_2d(
+    x: Any,
+    w: Any,
+    k: Any = None,
+    factor: Any = 2,
+    gain: Any = 1,
+    padding: Any = 0,
+    data_format: Any = "NCHW",
+    impl: Any = None,
+) -> Any:
     return _resample(x, w, k, 1, factor, gain, padding, data_format)
+
+
+def _setup_kernel(k: Any) -> Any:
+    k = np.array(k, np.float32)
+    k = np.outer(k, k) if k.ndim == 1 else k
+    return k / k.sum()
+
+
+def _simple_upfirdn_2d(
+    x: Any,
+    k: Any,
+    up: int = 1,
+    down: int = 1,
+    pad0: int = 0,
+    pad1: int = 0,
+    data_format: str = "NCHW",
+    impl: Any = None,
+) -> Any:
+    if data_format == "NCHW":
+        x = tf.transpose(x, [0, 2, 3, 1])
+    x = upfirdn_2d(x, k, up, up, down, down, pad0, pad1, pad0, pad1)
+    return tf.transpose(x, [0, 3, 1, 2]) if data_format == "NCHW" else x

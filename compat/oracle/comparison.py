@@ -1,0 +1,68 @@
+"""One call of a network, here and in real TensorFlow."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchtfutil.arrays import to_numpy
+from torchtfutil.compat.graphs.module import GraphModule
+from torchtfutil.compat.oracle.graphs import GraphSession
+from torchtfutil.compat.oracle.sources import SourceSession
+from torchtfutil.compat.source.traced_module import observer
+from torchtfutil.network.network import Network
+from torchtfutil.variables import set_vars
+
+
+@dataclass
+class Comparison:
+    """Differences by name, as fractions of TensorFlow's largest magnitude."""
+
+    outputs: list[tuple[str, float]]
+    #: In the order in which they ran, without the passes.
+    steps: dict[str, float]
+
+
+def compare(
+    net: Network, inputs: Sequence[np.ndarray], kwargs: Mapping[str, Any], seed: int
+) -> Comparison:
+    start = {name: to_numpy(variable) for name, variable in net.vars.items()}
+    steps: dict[str, np.ndarray] = {}
+
+    def keep(path: str, value: torch.Tensor) -> None:
+        steps[path] = to_numpy(value)
+
+    for watcher in (keep, None):
+        torch.manual_seed(seed)
+        token = observer.set(watcher)
+        try:
+            outputs = net.run(*inputs, return_as_list=True, **kwargs)
+        finally:
+            observer.reset(token)
+            set_vars({net.vars[name]: value for name, value in start.items()})
+    module = net.module
+    is_graph = isinstance(module, GraphModule)
+    oracle = GraphSession(module.function, start) if is_graph else SourceSession(net)
+    with oracle.session:
+        expected, layers = oracle.run(inputs, kwargs, steps)
+    ends = zip(net.output_names, outputs, expected, strict=True)
+    return Comparison(
+        [(name, difference(ours, theirs)) for name, ours, theirs in ends],
+        {path: difference(ours, layers[path]) for path, ours in steps.items() if path in layers},
+    )
+
+
+def difference(ours: np.ndarray, theirs: Any) -> float:
+    """Infinite for another shape, or where only one of the two is finite."""
+    a, b = (np.asarray(x).astype(complex if np.iscomplexobj(x) else float) for x in (ours, theirs))
+    if a.shape != b.shape:
+        return np.inf
+    finite = np.isfinite(b)
+    if not (
+        np.array_equal(a[~finite], b[~finite], equal_nan=True) and np.isfinite(a[finite]).all()
+    ):
+        return np.inf
+    largest = np.abs(a[finite] - b[finite]).max(initial=0)
+    return float(largest / (np.abs(b[finite]).max(initial=0) or 1))

@@ -1,0 +1,120 @@
+"""`torchtfutil verify`."""
+
+import importlib.util
+import os
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+import typer
+
+from torchtfutil.arrays import dtype_name
+from torchtfutil.cli import models, options
+from torchtfutil.errors import Error, counted, printable
+from torchtfutil.names import is_within
+from torchtfutil.network.body import Template
+from torchtfutil.network.network import Network
+
+if TYPE_CHECKING:
+    from torchtfutil.compat.oracle.comparison import Comparison
+
+
+def verify(
+    file: models.Model,
+    inputs: models.Inputs = None,
+    outputs: models.Outputs = None,
+    checkpoint: models.Checkpoint = None,
+    network: models.Choice = None,
+    settings: models.Settings = None,
+    size: Annotated[int, typer.Option(help="For the axes that are free.", min=1)] = 64,
+    batch: Annotated[int, typer.Option(help="For a batch size that is free.", min=1)] = 2,
+    seed: Annotated[int, typer.Option(help="Of the inputs.", min=0, max=2**32 - 1)] = 0,
+    tolerance: Annotated[
+        float, typer.Option(help="As a fraction of an output's largest magnitude.", min=0)
+    ] = 1e-4,
+    trust: options.Trust = False,
+    source_path: options.SourcePath = None,
+) -> None:
+    """Run a graph or a pickle here and in real TensorFlow, and find where they differ."""
+    if importlib.util.find_spec("tensorflow") is None:
+        raise Error("verify needs TensorFlow. Install it with: pip install 'torchtfutil[tf]'")
+    graph = models.GraphOptions(inputs, outputs, checkpoint)
+    networks = models.open_networks(file, graph, network, "cpu", trust, source_path)
+    for net in networks.values():
+        _require_tensorflow_builder(net, file, trust)
+    given, failures = models.parse_settings(settings), []
+    for key, net in networks.items():
+        fixed, kwargs = models.split_settings(net, given)
+        random = np.random.RandomState(seed)
+        arrays = [
+            np.asarray(fixed[index] if index in fixed else _sample(x, batch, size, random))
+            for index, x in enumerate(net.input_templates)
+        ]
+        types = (dtype_name(each.dtype) for each in net.input_templates)
+        arrays = [array.astype(dtype) for array, dtype in zip(arrays, types, strict=True)]
+        shapes = ", ".join(str(list(array.shape)) for array in arrays)
+        print(printable(f"[{key}] {net.name}, on {shapes or 'no input'}"))
+        comparison = _compare(net, arrays, kwargs, seed)
+        for name, difference in comparison.outputs:
+            print(printable(f"  {name}: largest difference {difference:.1e}"))
+        if all(difference <= tolerance for _, difference in comparison.outputs):
+            print(f"  Matches TensorFlow within {tolerance:g}.")
+        else:
+            failures.append(
+                f"{net.name} departs from TensorFlow. {_place(net, comparison, tolerance)}"
+            )
+    if failures:
+        raise Error("\n".join(failures))
+
+
+def _require_tensorflow_builder(net: Network, file: str, trust: bool) -> None:
+    state = net._builder.state()
+    if "torch_builder" in state:
+        raise Error(f"{net.name} in {file} is written in torch, so TensorFlow cannot run it.")
+    if "build_module_src" in state and not trust:
+        raise Error(
+            f"In real TensorFlow the source that {file} stores would run with no guard, and could "
+            "do anything. Read it with `torchtfutil inspect --source`, then add --trust."
+        )
+
+
+def _sample(template: Template, batch: int, size: int, random: np.random.RandomState) -> Any:
+    """A scalar is a rate or a switch more often than not, so it leaves the network as it is."""
+    shape = [(size if axis else batch) if n is None else n for axis, n in enumerate(template.shape)]
+    if len(shape) == 3 and template.shape[0] is None and template.shape[2] in (1, 3, 4):
+        shape[0] = size  # one image
+    if not template.dtype.is_floating_point:
+        return random.randint(256, size=shape) * (dtype_name(template.dtype) == "uint8")
+    if not shape:
+        return 1.0
+    return random.uniform(size=shape) if len(shape) > 2 else random.standard_normal(shape)
+
+
+def _compare(net: Network, arrays: list[np.ndarray], kwargs: Any, seed: int) -> "Comparison":
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # its plain kernels are the reference
+    from torchtfutil.compat.oracle.comparison import compare
+
+    try:
+        return compare(net, arrays, kwargs, seed)
+    except Error:
+        raise
+    except Exception as error:
+        reason = str(getattr(error, "message", error)).strip()[:400].rstrip(".")
+        raise Error(
+            f"The installed TensorFlow cannot run {net.name}, so there is nothing to compare with "
+            f"({type(error).__name__}: {reason})."
+        ) from error
+
+
+def _place(net: Network, comparison: "Comparison", tolerance: float) -> str:
+    steps = comparison.steps
+    first = next((path for path, difference in steps.items() if difference > tolerance), None)
+    if first is None:
+        return (
+            f"The {counted(len(steps), 'step')} that could be compared agree when run one by one, "
+            "so the cause is a later step, or the passes: try net.use_passes(False)."
+        )
+    names = (layer.name for layer in net.list_layers() if is_within(first, layer.name))
+    layer = max(names, key=len, default=first)
+    at = "" if layer == first else f", at {first}"
+    return f"The first layer that departs is {layer}{at}, by {steps[first]:.1e}."
