@@ -55,3 +55,16 @@ def test_torch_kinds(func):
     expected = net.run(randn(2, 3))
     assert net.to("cuda").clone().device.type == "cuda"
     assert_close(net.run(randn(2, 3)), expected)
+
+
+def test_overlapped_copies_bring_each_minibatch_its_own_rows():
+    net = tfutil.Network("N", torch.nn.Identity(), input_shapes=[[None, 2**18]]).to("cuda")
+    x = randn(64, 2**18)
+    np.testing.assert_array_equal(net.run(x, minibatch_size=3), x)
+
+
+@pytest.mark.parametrize("speed", ["freeze", "compile"])
+def test_a_tuned_network_draws_the_same(speed):
+    net, plain = fixture_network("styled", "cuda"), fixture_network("styled").use_passes(False)
+    got = getattr(net, speed)().run(randn(2, 5), None, **QUIET)
+    assert_close(got, plain.run(randn(2, 5), None, **QUIET))

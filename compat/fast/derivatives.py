@@ -78,7 +78,7 @@ class _Route(torch.autograd.Function):
         return operand.new_zeros(()).expand(shape)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Any:
         role, result_role, geometry, shapes = ctx.plan
         given = {result_role: gradient, ctx.other_role: ctx.saved_tensors[0]}
         return _derivative(role, given, geometry, shapes), None, None, None
@@ -93,5 +93,5 @@ class _Junction(torch.autograd.Function):
         return held[0]
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Any:
         return None, *[_laid_out(gradient)] * ctx.count

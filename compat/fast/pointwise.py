@@ -38,7 +38,7 @@ def overwriting(function: Callable[..., Tensor], spare: int | None, *operands: A
     if spare is None or not _covers(operands[spare], operands):
         return function(*operands)
     if function in _IN_PLACE:
-        return _IN_PLACE[function](*operands)  # type: ignore[index, operator]
+        return _IN_PLACE[function](*operands)
     return function(*operands, out=operands[spare])
 
 

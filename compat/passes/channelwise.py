@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from torchtfutil.compat.fast import bands, convolution, pointwise
-from torchtfutil.compat.fast.affine import scale_and_shift
+from torchtfutil.compat.fast.affine import NOTHING, scale_and_shift
 from torchtfutil.compat.passes import editing
 from torchtfutil.compat.passes.editing import Rules, arguments, calls, dims, feeds_one, insert
 from torchtfutil.compat.trace import kernels
@@ -25,7 +25,7 @@ rules = Rules()
 absorbing_rules = Rules()
 
 _LAYERS = (convolution.convolve, convolution.convolve_transposed)
-_NOTHING = (None, None)
+_INVERSES: dict[Any, Any] = {torch.sub: torch.neg, torch.div: torch.reciprocal}
 
 
 def _is_large(x: Any) -> bool:
@@ -67,7 +67,7 @@ def as_affine(node: fx.Node, a: Any, b: Any) -> fx.Node | None:
     for x, other in editing.either_order(a, b) if commutes else [(a, b)]:
         if _is_large(x) and dims(x) == dims(node) and _is_per_channel(other):
             value = _coefficient(node, other)
-            if inverse := {torch.sub: torch.neg, torch.div: torch.reciprocal}.get(node.target):
+            if inverse := _INVERSES.get(node.target):
                 value = insert(node, inverse, value, shape=dims(value))
             parts = (value, None) if calls(node, torch.mul, torch.div) else (None, value)
             return insert(node, scale_and_shift, x, *parts)
@@ -116,7 +116,7 @@ def into_previous_layer(node: fx.Node, layer: fx.Node, *second: Any) -> fx.Node 
 @absorbing_rules.on(*_LAYERS)
 def into_next_layer(node: fx.Node, y: fx.Node, *options: Any) -> fx.Node | None:
     *others, before, after = options
-    if not calls(y, scale_and_shift) or before != _NOTHING:
+    if not calls(y, scale_and_shift) or before != NOTHING:
         return None
     return insert(node, node.target, y.args[0], *others, y.args[1:], after)
 

@@ -65,7 +65,9 @@ class Folded:
         ]
         # Only the latest call's values are kept, and old ones go before new ones are made.
         previous = _values.pop(context.store, {})
-        current = {key: previous[key] for key in keys if key in previous}
+        current: dict[Hashable, tuple[Any, Block]] = {
+            key: previous[key] for key in keys if key in previous
+        }
         del previous
         for key, part in zip(keys, self._parts, strict=True):
             if key not in current:

@@ -44,7 +44,7 @@ def prepare_filters(graph: fx.Graph) -> None:
             x, w, *options = arguments(node)
             if len(dims(x)) == len(dims(w)) == 4 and dims(x)[1] and all(dims(w)):
                 lower = _convolution if node.target is kernels.convolve else _transposed
-                _replace(node, lower(node, x, w, *options))  # type: ignore[operator]
+                _replace(node, lower(node, x, w, *options))
 
 
 def _replace(node: fx.Node, better: fx.Node | None) -> None:
@@ -103,7 +103,7 @@ def spare_operand(node: fx.Node) -> int | None:
     """The index of an operand whose memory nothing else will look at."""
     if not (calls(node, *pointwise.OVERWRITERS) and editing.is_float(node)):
         return None
-    for index, x in enumerate(node.args):
+    for index, x in enumerate(arguments(node)):
         fits = calls(x, *_FRESH) and dims(x) == dims(node) and node.args.count(x) == 1
         if fits and all(
             each is node or (each < node and calls(each, *_GLANCES)) for each in x.users
@@ -142,7 +142,7 @@ def _averages_planes(node: fx.Node) -> bool:
 def _passes_bands_on(node: fx.Node) -> bool:
     if len(dims(node)) != 4 or not is_single(node):
         return False
-    joins_channels = calls(node, torch.cat) and node.args[1] == 1
+    joins_channels = calls(node, torch.cat) and arguments(node)[1] == 1
     return joins_channels or calls(node, *_PIXELWISE, *_LAYERS, resampling.enlarge)
 
 

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import numbers
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -12,12 +13,12 @@ import torch
 from rich import progress
 from rich.console import Console
 
-from torchtfutil.arrays import as_array, as_tensor, as_torch_dtype, view_as_numpy
+from torchtfutil.arrays import as_array, as_tensor, as_torch_dtype
 from torchtfutil.errors import Error
 from torchtfutil.images import shrink_images
 from torchtfutil.importing import import_obj
 from torchtfutil.maths import saturate_cast
-from torchtfutil.network import inputs, probing
+from torchtfutil.network import inputs, probing, transfers
 from torchtfutil.network.body import Template
 
 if TYPE_CHECKING:
@@ -59,16 +60,19 @@ class Run:
         towers = self._towers()
         step = int(self.minibatch_size or max(total, 1))
         results: list[np.ndarray] = []
+        pending: deque[tuple[list[transfers.Download], range]] = deque()
+
+        def collect(leaving: int) -> None:
+            while len(pending) > leaving:
+                self._collect(results, *pending.popleft(), total, any(is_split))
+
         for start in self._with_progress(range(0, max(total, 1), step), total):
             shares = _shares(start, min(start + step, total), len(towers))
-            # Start every tower before reading any result, so that GPUs overlap.
-            pending = [
-                self._evaluate(tower, [_rows(*each, rows) for each in zip(arrays, is_split)])  # noqa: B905
-                for tower, rows in zip(towers, shares, strict=False)
-            ]
-            for rows, outputs in zip(shares, pending, strict=True):
-                self._collect(results, outputs, rows, total, any(is_split))
-            del pending, outputs  # or they would stay alive through the next minibatch
+            for tower, rows in zip(towers, shares, strict=False):
+                parts = [_rows(*each, rows) for each in zip(arrays, is_split, strict=True)]
+                pending.append((list(map(transfers.Download, self._evaluate(tower, parts))), rows))
+            collect(leaving=len(shares) if transfers.runs_ahead(self.network.device) else 0)
+        collect(leaving=0)
         return results
 
     def _checked(self, in_arrays: Sequence[Any]) -> tuple[Arrays, list[bool], int]:
@@ -107,8 +111,7 @@ class Run:
 
     def _evaluate(self, tower: "Network", arrays: Arrays) -> list[torch.Tensor]:
         device = tower.device
-        # Copies, because a module may change its input in place.
-        tensors = [None if a is None else as_tensor(a, "").to(device, copy=True) for a in arrays]
+        tensors = [None if each is None else transfers.upload(each, device) for each in arrays]
         if self.input_transform is not None:
             rows = next(len(each) for each in tensors if each is not None)
             tensors = [
@@ -143,13 +146,13 @@ class Run:
     def _collect(
         self,
         results: list[np.ndarray],
-        outputs: list[torch.Tensor],
+        outputs: list[transfers.Download],
         rows: range,
         total: int,
         is_batched: bool,
     ) -> None:
         for index, output in enumerate(outputs):
-            part = view_as_numpy(output)
+            part = output.wait()
             has_rows = is_batched and self._fills_rows(index, part, len(rows))
             if not has_rows and len(rows) == total:
                 results.append(part.copy())
