@@ -8,7 +8,16 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-ENTRY_POINTS = ("checkpoints", "cli", "gan", "storage", "resolver", "__init__", "__main__")
+ENTRY_POINTS = (
+    "checkpoints",
+    "cli",
+    "exporting",
+    "gan",
+    "storage",
+    "resolver",
+    "__init__",
+    "__main__",
+)
 ENTRY_POINTS += ("backend", "video")  # which also offer their originals' checkpoint functions
 
 

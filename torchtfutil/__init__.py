@@ -7,6 +7,8 @@ from torchtfutil.checkpoints import RestoreReport, load_checkpoint_vars, save_ch
 from torchtfutil.distributed import get_rank, get_world_size
 from torchtfutil.easydict import EasyDict
 from torchtfutil.errors import Error, NetworkWarning
+from torchtfutil.exporting.checking import ExportReport
+from torchtfutil.exporting.formats import export
 from torchtfutil.images import convert_images_from_uint8, convert_images_to_uint8
 from torchtfutil.importing import call_func_by_name, find_obj_in_module, import_module, import_obj
 from torchtfutil.limits import limits
@@ -50,6 +52,7 @@ __all__ = [
     "CopyReport",
     "EasyDict",
     "Error",
+    "ExportReport",
     "Network",
     "NetworkWarning",
     "Optimizer",
@@ -64,6 +67,7 @@ __all__ = [
     "create_session",
     "create_summary_writer",
     "exp2",
+    "export",
     "finalize_autosummaries",
     "find_obj_in_module",
     "flatten",

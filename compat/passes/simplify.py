@@ -46,12 +46,12 @@ def drop_round_trip(node: fx.Node, x: Any, sizes: Any) -> fx.Node | None:
     shape = dims(node)
     if not shape or shape.count(None) > 1 or 0 in shape or (None in shape and -1 not in sizes):
         return None
-    while dims(x) != shape and _only_reshapes(x):
+    while dims(x) != shape and only_reshapes(x):
         x = x.args[0]
     return x if dims(x) == shape else None
 
 
-def _only_reshapes(node: fx.Node) -> bool:
+def only_reshapes(node: fx.Node) -> bool:
     if calls(node, operator.getitem) and isinstance(key := node.args[1], tuple):
         return all(each in (None, _ALL) for each in key)
     return calls(node, kernels.reshape, torch.unsqueeze)

@@ -234,6 +234,17 @@ def window_counts(sizes: Sizes, widths: Sequence[Sizes], spans: Sizes, strides: 
     return [(size + sum(pair) - span) // stride + 1 for size, pair, span, stride in axes]
 
 
+def transposed_padding(
+    sizes: Sizes, widths: Sequence[Sizes], spans: Sizes, strides: Sizes
+) -> tuple[Sizes, Sizes, Sequence[Sizes]]:
+    """torch's `padding` and `output_padding`, and the uneven rest as widths to crop afterwards."""
+    axes = zip(sizes, widths, spans, strides, strict=True)
+    spare = [(size + sum(pair) - span) % stride for size, pair, span, stride in axes]
+    even = [min(pair) for pair in widths]
+    crops = [(cut - pair[0], cut - pair[1]) for cut, pair in zip(even, widths, strict=True)]
+    return even, spare, crops
+
+
 @dataclass(frozen=True)
 class Geometry:
     """A convolution in torch's terms. `spare` is its `output_padding`."""
@@ -284,11 +295,8 @@ def convolve_transposed(
     widths = padding_widths(padding, shape[2:], spans, strides)
     if [shape[0], *window_counts(shape[2:], widths, spans, strides)] != [x.shape[0], *x.shape[2:]]:
         raise ValueError(f"output_shape {list(shape)} does not fit the input {list(x.shape)}")
-    axes = zip(shape[2:], widths, spans, strides, strict=True)
-    spare = [(size + sum(pair) - span) % stride for size, pair, span, stride in axes]
-    even = [min(pair) for pair in widths]
+    even, spare, crops = transposed_padding(shape[2:], widths, spans, strides)
     y = apply(x, w, Geometry(True, strides, even, dilations, spare, shape[1] // w.shape[1]))
-    crops = [(cut - pair[0], cut - pair[1]) for cut, pair in zip(even, widths, strict=True)]
     return pad(y, crops, 0) if any(map(any, crops)) else y
 
 

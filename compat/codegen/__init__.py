@@ -1,0 +1,1 @@
+"""A traced network as Python source that needs only torch."""

@@ -1,0 +1,44 @@
+"""Identifiers and comments made from a stranger's names."""
+
+import builtins
+import itertools
+import keyword
+import re
+from collections.abc import Container
+
+from torch import nn
+
+_RESERVED = {
+    *(keyword.kwlist + dir(builtins) + dir(nn.Module())),
+    *("self", "math", "torch", "nn", "F", "Path", "load", "load_file"),
+}
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[A-Za-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
+
+
+def identifier(name: str, default: str = "x") -> str:
+    """`8x8/ToRGB` gives `layer_8x8_to_rgb`."""
+    text = "_".join(_words(name)).lower() or default
+    return _allowed(f"layer_{text}" if text[0].isdigit() else text)
+
+
+def class_name(name: str) -> str:
+    text = "".join(word[0].upper() + word[1:] for word in _words(name)) or "Network"
+    return _allowed(f"Layer{text}" if text[0].isdigit() else text)
+
+
+def _allowed(name: str) -> str:
+    return f"{name}_" if name in _RESERVED else name
+
+
+def unused(name: str, taken: Container[str]) -> str:
+    joint = "_" if name[-1].isdigit() else ""
+    numbered = (f"{name}{joint}{number}" for number in itertools.count(2))
+    return next(x for x in itertools.chain([name], numbered) if x not in taken and x == _allowed(x))
+
+
+def prose(text: str) -> str:
+    """Text that cannot end the comment or docstring that holds it."""
+    return re.sub(r"[^A-Za-z0-9 _/.,:=+'()\[\]-]", "?", text)

@@ -1,0 +1,221 @@
+"""One flat graph that holds its own weights, and refers to no network."""
+
+import functools
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from torchtfutil.arrays import as_tensor
+from torchtfutil.compat.passes import editing, idioms, plans, simplify
+from torchtfutil.compat.passes.editing import Rules, calls, dims, insert
+from torchtfutil.compat.passes.flatten import VariableName, flatten
+from torchtfutil.compat.source.traced_module import TracedModule
+from torchtfutil.compat.trace import allocation, control_kernels, kernels
+from torchtfutil.compat.trace.program import Constant, Context
+from torchtfutil.errors import listing, warn
+from torchtfutil.names import join_path
+
+rules = Rules()
+rules.on(kernels.maximum)(idioms.leaky_relu_reversed)
+
+
+@dataclass(eq=False)
+class Stored:
+    """A variable or a constant. `layer` is the scope that made it."""
+
+    name: str
+    value: torch.Tensor
+    layer: str = ""
+    is_variable: bool = False
+    trainable: bool = False
+
+
+@dataclass
+class Standalone:
+    """Each `get_attr` node that is still used holds a `Stored`."""
+
+    name: str
+    graph: fx.Graph
+    inputs: list[tuple[str, fx.Node]]
+    returns_tuple: bool
+    layers: set[str]
+
+
+@torch.no_grad()
+def make(
+    module: TracedModule,
+    kwargs: Mapping[str, Any],
+    exposed: Mapping[str, torch.Tensor],
+    folds_weights: bool,
+) -> Standalone:
+    """The inputs are the network's, without those of width 0, and then the `exposed` arguments."""
+    program, extras = module.plan({**kwargs, **exposed})
+    context = Context(module, torch.device("cpu"))
+    graph, assumptions = flatten(program.block, context, differentiable=False, whole=True)
+    _drop_assignments(graph, module.network_name)
+    placeholders = graph.find_nodes(op="placeholder")[1:]
+    pairs = zip(program.signature.inputs, placeholders, strict=False)
+    inputs = _without_empty([(template.name, node) for template, node in pairs])
+    lifted = {}
+    for (value, dtype), node in zip(extras, placeholders[len(program.inputs) :], strict=True):
+        if any(value is each for each in exposed.values()):
+            lifted[id(value)] = node
+        elif node.users:
+            fixed = as_tensor(value, "An argument").to("cpu", dtype)
+            node.replace_all_uses_with(_constant_for(node, fixed))
+    inputs += [(name, lifted[id(value)]) for name, value in exposed.items()]
+    plans.restructure(graph, plans.Mode.of(context), portable=True)
+    rules(graph)
+    layers = {_variable(node, context).layer for node in _reads(graph)} - {""}
+    # Variables such as `lod` have chosen the branches, so they must not look adjustable.
+    decided = set(map(_variable_name, _reads(assumptions.conditions.graph)))
+    _store_values(graph, context, None if folds_weights else decided)
+    return Standalone(module.network_name, graph, inputs, program.returns_tuple, layers)
+
+
+def stored(node: Any) -> Stored | None:
+    value = node.meta.get("value") if isinstance(node, fx.Node) else None
+    return value if isinstance(value, Stored) else None
+
+
+def _reads(graph: fx.Graph) -> list[fx.Node]:
+    return list(graph.find_nodes(op="call_function", target=kernels.read_variable))
+
+
+def _variable_name(node: Any) -> VariableName:
+    return node.args[1], node.args[2]
+
+
+def _variable(node: fx.Node, context: Context) -> Stored:
+    path, name = _variable_name(node)
+    scope, _, last = name.rpartition("/")
+    value = kernels.read_variable(context, path, name).detach()
+    layer = join_path(*path, scope) if scope else ""
+    return Stored(last, value, layer, True, context.owner(path).is_trainable(name))
+
+
+def _drop_assignments(graph: fx.Graph, title: str) -> None:
+    """`flatten` has already passed each assigned value on to those who read it."""
+    changing = []
+    for node in graph.find_nodes(op="call_function", target=kernels.assign_variable):
+        _, path, name, value = editing.arguments(node)
+        if not calls(value, kernels.read_variable):  # a mere copy gives the same at every call
+            changing.append(join_path(*path, name))
+        node.replace_all_uses_with(value)
+        graph.erase_node(node)
+        editing.erase_unused([value])
+    if changing:
+        warn(f"{title} updates {listing(changing)} at each call. The export keeps today's values.")
+
+
+def _first_call(graph: fx.Graph) -> fx.Node:
+    return next(node for node in graph.nodes if node.op != "placeholder")
+
+
+def _in_place_of_input(node: fx.Node, function: Any, *args: Any) -> fx.Node:
+    result = insert(_first_call(node.graph), function, *args)
+    result.meta = {**node.meta, "path": ""}
+    return result
+
+
+def _constant_for(node: fx.Node, value: torch.Tensor) -> fx.Node:
+    fixed = Constant(value, value.dtype)
+    return _in_place_of_input(node, kernels.constant, editing.context_of(node.graph), fixed)
+
+
+def _without_empty(inputs: list[tuple[str, fx.Node]]) -> list[tuple[str, fx.Node]]:
+    kept = [(name, node) for name, node in inputs if 0 not in dims(node)]
+    for _, node in inputs:
+        if 0 in dims(node) and node.users:
+            context, dtype = editing.context_of(node.graph), node.meta["dtype"].torch
+            zeros = _in_place_of_input(node, kernels.fill, context, (), 0, dtype)
+            batch = insert(zeros, kernels.size_of, kept[0][1], 0)
+            zeros.update_arg(1, tuple(batch if size is None else size for size in dims(node)))
+            node.replace_all_uses_with(zeros)
+    return kept
+
+
+@rules.on(torch.cat)
+def drop_empty_parts(node: fx.Node, parts: Any, axis: int) -> fx.Node | None:
+    kept = [each for each in parts if 0 not in dims(each)]
+    if len(kept) == 1:
+        return kept[0]
+    return insert(node, torch.cat, kept, axis) if 0 < len(kept) < len(parts) else None
+
+
+@rules.on(kernels.reshape)
+def reshape_once(node: fx.Node, x: Any, sizes: Any) -> fx.Node | None:
+    is_needless = simplify.only_reshapes(x)
+    if calls(x, torch.permute) and dims(source := x.args[0]):
+        moved = [axis for axis in editing.arguments(x)[1] if dims(source)[axis] != 1]
+        is_needless = moved == sorted(moved)
+    return insert(node, kernels.reshape, x.args[0], sizes) if is_needless else None
+
+
+@rules.on(control_kernels.require_shape)
+def drop_shape_check(node: fx.Node, x: fx.Node, shape: Any) -> fx.Node:
+    return x
+
+
+def _store_values(graph: fx.Graph, context: Context, fixed: set[VariableName] | None) -> None:
+    """Work out all that depends only on constants and the `fixed` variables (None for all)."""
+    for guard in (allocation.require_room, control_kernels.require):
+        for node in graph.find_nodes(op="call_function", target=guard):
+            node.meta["stateful"] = False
+            editing.erase_unused([node])
+    variable = functools.cache(lambda name: _variable(reads[name], context))
+    reads = {_variable_name(node): node for node in _reads(graph)}
+    values: dict[fx.Node, Any] = {editing.context_of(graph): context}
+    origins: dict[fx.Node, Stored] = {}
+    for node in graph.nodes:
+        if node.op == "get_attr":
+            values[node] = editing.attribute_of(node)
+        elif node.target is kernels.read_variable:
+            origins[node] = variable(_variable_name(node))
+            if fixed is None or _variable_name(node) in fixed:
+                values[node] = origins[node].value
+        elif editing.is_pure(node) and all(each in values for each in node.all_input_nodes):
+            values[node] = operator.call(node.target, *fx.map_arg(node.args, values.__getitem__))
+            if origin := next((origins[x] for x in node.all_input_nodes if x in origins), None):
+                origins[node] = origin
+    results = [
+        node
+        for node in graph.nodes
+        if node.op == "call_function"
+        and (node in origins or node in values)
+        and any(user not in values for user in node.users)
+    ]
+    for node in results:
+        if node not in values:
+            _replace(node, origins[node])
+        elif isinstance(values[node], torch.Tensor):
+            origin = origins.get(node) or Stored(_role(node), values[node], _scope(node))
+            _replace(node, Stored(origin.name, values[node], origin.layer))
+        else:  # a size
+            for user in list(node.users):
+                user.args = fx.map_arg(user.args, {**_identities(user), node: values[node]}.get)
+    editing.erase_unused(graph.nodes)
+
+
+def _role(constant: fx.Node) -> str:
+    is_filter = all(calls(x, kernels.convolve, kernels.convolve_transposed) for x in constant.users)
+    return "taps" if is_filter else "const"
+
+
+def _scope(constant: fx.Node) -> str:
+    return next(iter(constant.users)).meta.get("path", "").rpartition("/")[0]
+
+
+def _identities(node: fx.Node) -> dict[fx.Node, Any]:
+    return {each: each for each in node.all_input_nodes}
+
+
+def _replace(node: fx.Node, value: Stored) -> None:
+    with node.graph.inserting_before(node):
+        held = editing.attribute(node.graph, value)
+    held.meta |= {"shape": tuple(value.value.shape)}
+    node.replace_all_uses_with(held)

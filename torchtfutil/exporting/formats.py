@@ -1,0 +1,110 @@
+"""`export`: choosing the format, and checking what is asked of it."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchtfutil.arrays import as_tensor
+from torchtfutil.errors import Error, suggestion
+from torchtfutil.exporting import checking, programs, rosinality, tf_pickle
+from torchtfutil.exporting.checking import ExportReport
+from torchtfutil.network.body import CUSTOMARY_ARGUMENTS
+from torchtfutil.network.network import Network
+from torchtfutil.storage import reading
+
+TOLERANCE = 1e-4
+SUFFIXES = {
+    "pt2": ".pt2",
+    "onnx": ".onnx",
+    "python": ".py",
+    "rosinality": ".pt",
+    "tf-pickle": ".pkl",
+}
+#: The formats that hold one network's computation. The others hold the variables of several.
+PROGRAMS = {"pt2": programs.write_pt2, "onnx": programs.write_onnx, "python": programs.write_python}
+_OPTIONS = {"rosinality": (), "tf-pickle": ("library", "example")}
+
+
+def export(
+    networks: Any,
+    path: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    example: Sequence[Any] | None = None,
+    library: str | None = None,
+    tolerance: float = TOLERANCE,
+    verbose: bool = True,
+) -> ExportReport:
+    """Write a network for other tools, once the result has been compared with `run`.
+
+    `format` is pt2, onnx, python, rosinality or tf-pickle; the default goes by the suffix. The
+    last two also take a tuple such as (G, D, Gs). `kwargs` are fixed in the export, and `inputs`
+    are keyword arguments, each with a typical value, that become its inputs. `example` holds
+    arrays to check with, in place of random ones. `library` is the module of a pickle's `Network`.
+    """
+    path = Path(path).expanduser()
+    format = choose_format(path, format)
+    if not any(reading.find(networks, Network)):
+        raise Error(f"export takes a Network first, not a {type(networks).__name__}.")
+    given = {
+        "kwargs": kwargs or None,
+        "inputs": inputs or None,
+        "example": example,
+        "library": library,
+    }
+    for name, value in given.items():
+        if value is not None and name not in _OPTIONS.get(format, ("kwargs", "inputs", "example")):
+            raise Error(f"The {format} format has no use for {name}. Leave that out.")
+    if not isinstance(example, list | tuple | None):
+        raise Error("example must be a list with an array, or None, for each input.")
+    if format == "rosinality":
+        report = rosinality.write(networks, path, tolerance)
+    elif format == "tf-pickle":
+        report = tf_pickle.write(networks, path, library, example, tolerance)
+    elif not isinstance(networks, Network):
+        raise Error(f"The {format} format holds one network. Pass one, such as the last: Gs.")
+    else:
+        fixed, exposed = _arguments(networks, kwargs or {}, inputs or {})
+        job = programs.Job(checking.on_cpu(networks), path, fixed, exposed, example, tolerance)
+        report = PROGRAMS[format](job)
+    if verbose:
+        print(report)
+    return report
+
+
+def choose_format(path: Path, format: str | None) -> str:
+    known = ", ".join(f"{name} ({suffix})" for name, suffix in SUFFIXES.items())
+    if format is None:
+        format = next((k for k, suffix in SUFFIXES.items() if path.suffix.lower() == suffix), None)
+        if format is None:
+            raise Error(f"The name {path} does not say which format is meant. Choose from {known}.")
+    if format not in SUFFIXES:
+        raise Error(
+            f"There is no format {format!r}.{suggestion(str(format), SUFFIXES)} There are {known}."
+        )
+    if not path.name or path.is_dir():
+        raise Error(f"{path} is a folder. Give the name of the file to write.")
+    return format
+
+
+def _arguments(
+    net: Network, kwargs: Any, inputs: Any
+) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    if not (isinstance(kwargs, Mapping) and isinstance(inputs, Mapping)):
+        raise Error("kwargs and inputs must be dicts, such as {'truncation_psi': 0.7}.")
+    for name in [*kwargs, *inputs]:
+        if name in kwargs and name in inputs:
+            raise Error(f"{name} cannot be both fixed and an input. Give it once.")
+        if name not in CUSTOMARY_ARGUMENTS and not net._body.takes_argument(name):
+            raise Error(f"{net.name} has no argument {name}. Check the spelling, or leave it out.")
+    exposed = {}
+    for name, value in inputs.items():
+        tensor = as_tensor(value, f"The typical value of {name}").detach()
+        dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+        exposed[name] = tensor.to("cpu", dtype, copy=True)
+    return dict(kwargs), exposed

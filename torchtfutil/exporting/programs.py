@@ -1,0 +1,189 @@
+"""The formats that hold a computation: `python`, `pt2` and `onnx`."""
+
+import io
+import logging
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from torchtfutil.compat.codegen import naming, standalone, writing
+from torchtfutil.compat.source.traced_module import TracedModule
+from torchtfutil.errors import Error
+from torchtfutil.exporting import checking, onnx_file
+from torchtfutil.exporting.checking import ExportReport, Trial
+from torchtfutil.files import atomic_write, atomic_writes
+from torchtfutil.network.network import Network
+
+_FILE_NAME = "<exported module>"
+
+
+@dataclass
+class Job:
+    net: Network
+    path: Path
+    kwargs: Mapping[str, Any]
+    exposed: Mapping[str, torch.Tensor]
+    example: Sequence[Any] | None
+    tolerance: float
+
+
+class _Prepared:
+    """The module to export, and the calls to check it with."""
+
+    def __init__(self, job: Job, folds_weights: bool) -> None:
+        self.job, net = job, job.net
+        self.signature = net._body.signature({**job.kwargs, **job.exposed})
+        self.kept = [i for i, x in enumerate(self.signature.inputs) if 0 not in x.shape]
+        self.source, self.is_random, makes_groups = None, False, False
+        if isinstance(net.module, TracedModule):
+            graph = standalone.make(net.module, job.kwargs, job.exposed, folds_weights)
+            self.source = writing.write(graph, job.kwargs)
+            self.is_random = any(node.meta.get("stateful") for node in graph.graph.nodes)
+            makes_groups = any(node.target is min for node in graph.graph.nodes)
+        self.trials = checking.trials(net, job.kwargs, job.exposed, job.example, makes_groups)
+
+    def inputs(self, trial: Trial) -> tuple[torch.Tensor, ...]:
+        return (*(trial.inputs[index] for index in self.kept), *trial.arguments.values())
+
+    def input_names(self) -> list[str]:
+        return [*(self.signature.inputs[index].name for index in self.kept), *self.job.exposed]
+
+    def module(self) -> nn.Module:
+        if self.source is None:
+            return _TorchNetwork(self.job, self.kept).eval()
+        module = _executed(self.source.text)[self.source.class_name]()
+        module.load_state_dict(self.source.weights, assign=True)
+        return module.eval()
+
+    def program(self, module: nn.Module) -> torch.export.ExportedProgram:
+        from torch.fx.experimental import _config as symbolic_sizes
+
+        free = torch.export.Dim.DYNAMIC
+        shapes = [self.signature.inputs[index].shape for index in self.kept]
+        axes: Any = [{i: free for i, size in enumerate(each) if size is None} for each in shapes]
+        axes = (*axes, *({} for _ in self.job.exposed))
+        axes = axes if self.source else (axes,)  # which takes *inputs
+        # Otherwise a size that might be 1, such as a number of groups, is taken not to be.
+        with symbolic_sizes.patch(backed_size_oblivious=True):
+            return torch.export.export(module, self.inputs(self.trials[-1]), dynamic_shapes=axes)
+
+    def checked(self, paths: list[Path], run: Callable[..., Any]) -> ExportReport:
+        found = checking.difference(self.trials, lambda trial: run(*self.inputs(trial)))
+        advice = "Choose arguments that switch its random draws off." * self.is_random
+        checking.require_close(
+            f"The export of {self.job.net.name}", found, self.job.tolerance, advice
+        )
+        report = ExportReport(paths, found, [trial.rows for trial in self.trials])
+        report.notes.append(f"Inputs: {', '.join(self.input_names())}.")
+        if self.is_random:
+            has_switch = self.job.net._body.takes_argument("randomize_noise")
+            remedy = " randomize_noise=False fixes the noise." * has_switch
+            report.notes.append(f"Like `run`, it draws new random numbers at each call.{remedy}")
+        return report
+
+
+class _TorchNetwork(nn.Module):
+    """A network that is written in torch, with the job's arguments."""
+
+    def __init__(self, job: Job, kept: list[int]) -> None:
+        super().__init__()
+        self.network, self._job, self._kept = job.net.module, job, kept
+
+    def train(self, mode: bool = True) -> "_TorchNetwork":
+        self.training = mode  # the user's module keeps its own mode
+        return self
+
+    def forward(self, *values: torch.Tensor) -> Any:
+        job, given = self._job, dict(zip(self._kept, values, strict=False))
+        inputs = [
+            given[i] if i in given else values[0].new_zeros(values[0].shape[0], *x.shape[1:])  # type: ignore[call-overload]
+            for i, x in enumerate(job.net.input_templates)
+        ]
+        arguments = dict(zip(job.exposed, values[len(given) :], strict=True))
+        return job.net._body.call(inputs, {**job.kwargs, **arguments}, inference=True)
+
+
+def weights_path(path: Path) -> Path:
+    return path.with_suffix(writing.WEIGHTS_SUFFIX)
+
+
+def write_python(job: Job) -> ExportReport:
+    if not isinstance(job.net.module, TracedModule):
+        raise Error(f"{job.net.name} is written in torch already. Export it as pt2 or onnx.")
+    prepared, paths = _Prepared(job, False), [job.path, weights_path(job.path)]
+    assert prepared.source is not None
+    with atomic_writes(paths) as (text, weights):
+        text.write_text(prepared.source.text, "utf-8")
+        weights.write_bytes(safetensors.torch.save(prepared.source.weights))
+        with _explained(job, "python"):
+            return prepared.checked(paths, _executed(text.read_text("utf-8"))["load"](weights))
+
+
+def write_pt2(job: Job) -> ExportReport:
+    prepared, buffer = _Prepared(job, False), io.BytesIO()
+    with _explained(job, "pt2"):
+        torch.export.save(prepared.program(prepared.module()), buffer)
+        reloaded = torch.export.load(io.BytesIO(buffer.getvalue())).module()
+        report = prepared.checked([job.path], reloaded)
+    with atomic_write(job.path) as temporary:
+        temporary.write_bytes(buffer.getbuffer())
+    return report
+
+
+def write_onnx(job: Job) -> ExportReport:
+    onnx_file.require_packages()
+    prepared = _Prepared(job, True)  # runtimes expect a convolution's filter as a constant
+    inputs, outputs = prepared.input_names(), [y.name for y in prepared.signature.outputs]
+    names: list[str] = []
+    for name in [*inputs, *outputs]:
+        names.append(name if name not in names else naming.unused(name, names))
+    with _explained(job, "onnx"):
+        module = prepared.module()
+        model = onnx_file.convert(
+            prepared.program(module), names[: len(inputs)], names[len(inputs) :]
+        )
+        report = prepared.checked([job.path], onnx_file.runner(model, module))
+    with atomic_write(job.path) as temporary:
+        temporary.write_bytes(model)
+    return report
+
+
+def _executed(text: str) -> dict[str, Any]:
+    namespace: dict[str, Any] = {"__name__": "exported"}
+    exec(compile(text, _FILE_NAME, "exec"), namespace)
+    return namespace
+
+
+@contextmanager
+def _explained(job: Job, title: str) -> Iterator[None]:
+    """Turns the exporters' pages of logs and errors into one message."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    except (Error, OSError):
+        raise
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        frames = traceback.walk_tb(cause.__traceback__)
+        owners = [f.f_locals.get("self") for f, _ in frames if f.f_code.co_filename == _FILE_NAME]
+        place = "".join([f" in {each.__doc__}" for each in owners if each is not None][-1:])
+        reason = " ".join(str(cause).split())[:300].rstrip(".")
+        remedy = "The python format, which needs no tracing, may take it." * (title != "python")
+        raise Error(
+            f"{job.net.name} cannot be exported as {title}{place}: {reason}. Nothing was written. "
+            f"{remedy}".strip()
+        ) from error
+    finally:
+        logging.disable(level)

@@ -1,0 +1,129 @@
+"""A legacy pickle, as the original libraries read it under TensorFlow 1 and NumPy 1."""
+
+import copyreg
+import io
+import pickle
+import re
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+from torchtfutil.arrays import to_numpy
+from torchtfutil.compat.pickles import allowed
+from torchtfutil.compat.source.builder import SourceBuilder
+from torchtfutil.easydict import EasyDict
+from torchtfutil.errors import Error
+from torchtfutil.exporting import checking
+from torchtfutil.exporting.checking import ExportReport
+from torchtfutil.files import atomic_write
+from torchtfutil.network import state
+from torchtfutil.network.network import Network
+from torchtfutil.storage import reading
+from torchtfutil.storage.loading import Loader
+
+TFUTIL, DNNLIB = "tfutil", "dnnlib.tflib.network"
+_PROTOCOL = 4  # Python 3.4 reads it
+_TENSORFLOW = {
+    "as_dtype": "tensorflow.python.framework.dtypes",
+    "Dimension": "tensorflow.python.framework.tensor_shape",
+    "TensorShape": "tensorflow.python.framework.tensor_shape",
+}
+
+
+class _Pickler(pickle._Pickler):
+    """The one in Python, which can write a class under a name that does not import here."""
+
+    def __init__(self, file: io.BytesIO, library: str) -> None:
+        super().__init__(file, _PROTOCOL)
+        self.library = library
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, Network):
+            entries = _state(obj, self.library)
+            return copyreg.__newobj__, (obj.__class__,), entries  # type: ignore[attr-defined]
+        return NotImplemented
+
+    def save_global(self, obj: Any, name: str | None = None) -> None:
+        module, name = self._old_name(obj)
+        self.write(pickle.GLOBAL + f"{module}\n{name}\n".encode())  # type: ignore[attr-defined]
+        self.memoize(obj)  # type: ignore[attr-defined]
+
+    dispatch = {**pickle._Pickler.dispatch, FunctionType: save_global}  # noqa: RUF012
+
+    def _old_name(self, obj: Any) -> tuple[str, str]:
+        module, name = str(getattr(obj, "__module__", "")), getattr(obj, "__name__", "")
+        if isinstance(obj, type) and issubclass(obj, Network):
+            return self.library, "Network"
+        if obj is EasyDict:
+            return "config" if self.library == TFUTIL else "dnnlib.util", name
+        if module.startswith("torchtfutil.") and name in _TENSORFLOW:
+            return _TENSORFLOW[name], name
+        if allowed.plain_name(module, name) is None:
+            raise Error(
+                f"{module}.{name} is among the values to store, and the original library could "
+                "not read it. Use plain data, and name functions by text."
+            )
+        name = "bool_" if (module, name) == ("numpy", "bool") else name
+        return module.replace("numpy._core", "numpy.core"), name
+
+
+def _builder(net: Network) -> SourceBuilder:
+    if not isinstance(net._builder, SourceBuilder):
+        raise Error(
+            f"{net.name} has no TensorFlow 1 build function, which a legacy pickle must hold. "
+            "torchtfutil.save_checkpoint_vars writes its variables for TensorFlow."
+        )
+    return net._builder
+
+
+def _state(net: Network, library: str) -> state.State:
+    entries = state.export_state(net)
+    entries["variables"] = [(name, to_numpy(value)[()]) for name, value in entries["variables"]]
+    if library == TFUTIL:
+        if net.components:
+            raise Error(f"{net.name} has components, which tfutil lacks. Use the library {DNNLIB}.")
+        entries["version"] = 2  # the only one that it takes
+    if entries["version"] == 2 and not net.components:
+        del entries["components"]
+    if entries["version"] == 5:
+        described = ("input_shapes", "output_shapes", "input_names", "output_names")
+        entries |= {name: getattr(net, name) for name in described}
+    return entries
+
+
+def _usual_library(networks: list[Network]) -> str:
+    functions = [_builder(net).function for net in networks]
+    is_oldest = all(each.version == 2 and "dnnlib" not in each.words for each in functions)
+    return TFUTIL if is_oldest else DNNLIB
+
+
+def write(
+    content: Any, path: Path, library: str | None, example: Any, tolerance: float
+) -> ExportReport:
+    networks = [net for _, net in reading.find(content, Network)]
+    usual, buffer = _usual_library(networks), io.BytesIO()
+    library = library or usual
+    if not re.fullmatch(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*", library, re.ASCII):
+        raise Error(f"library must name a module, such as {TFUTIL} or {DNNLIB}, not {library!r}.")
+    try:
+        _Pickler(buffer, library).dump(content)
+    except (pickle.PicklingError, TypeError) as error:
+        raise Error(f"A value cannot be stored in a pickle: {error}. Use plain data.") from error
+
+    file = reading.read_file(io.BytesIO(buffer.getvalue()), trust=False)
+    file.is_pickle = False  # the import handlers have seen these networks already
+    trust = all(_builder(net).lifts_guard for net in networks)
+    twins = reading.find(Loader(file, "cpu", trust, None).load_all(), Network)
+    report = ExportReport([path], 0.0, [])
+    for net, (_, twin) in zip(networks, twins, strict=True):
+        trials = checking.trials(checking.on_cpu(net), {}, example=example)
+        found = checking.difference(trials, lambda t, x=twin: checking.outputs_of(x, t.inputs, {}))  # type: ignore[misc]
+        checking.require_close(f"The pickle of {net.name}", found, tolerance)
+        report.difference = max(report.difference, found)
+        report.batch_sizes = sorted({*report.batch_sizes, *(trial.rows for trial in trials)})
+    report.notes.append(
+        f"It names {library}.Network. The check reloaded it here, not in TensorFlow."
+    )
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(buffer.getbuffer())
+    return report
