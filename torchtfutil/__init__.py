@@ -3,6 +3,7 @@
 The names listed here are the public interface. Everything in the submodules is internal.
 """
 
+from torchtfutil.blending import blend
 from torchtfutil.checkpoints import RestoreReport, load_checkpoint_vars, save_checkpoint_vars
 from torchtfutil.distributed import get_rank, get_world_size
 from torchtfutil.easydict import EasyDict
@@ -61,6 +62,7 @@ __all__ = [
     "absolute_name_scope",
     "absolute_variable_scope",
     "autosummary",
+    "blend",
     "call_func_by_name",
     "convert_images_from_uint8",
     "convert_images_to_uint8",

@@ -18,10 +18,22 @@ from torchtfutil.compat.passes.editing import dims
 from torchtfutil.compat.trace import autograd_kernels, control_kernels, dtypes, kernels
 
 _INFIX = {
-    **{torch.add: "+", torch.sub: "-", torch.mul: "*", torch.div: "/", torch.matmul: "@"},
-    **{torch.eq: "==", torch.ne: "!=", torch.lt: "<", torch.le: "<="},
-    **{torch.gt: ">", torch.ge: ">=", operator.floordiv: "//", operator.mod: "%"},
-    **{operator.add: "+", operator.sub: "-", operator.mul: "*"},
+    torch.add: "+",
+    torch.sub: "-",
+    torch.mul: "*",
+    torch.div: "/",
+    torch.matmul: "@",
+    torch.eq: "==",
+    torch.ne: "!=",
+    torch.lt: "<",
+    torch.le: "<=",
+    torch.gt: ">",
+    torch.ge: ">=",
+    operator.floordiv: "//",
+    operator.mod: "%",
+    operator.add: "+",
+    operator.sub: "-",
+    operator.mul: "*",
 }
 _METHODS = (torch.square, torch.transpose, torch.unsqueeze, torch.narrow, torch.detach, torch.flip)
 _CONTROL_FLOW = {

@@ -57,7 +57,7 @@ def convert(
         _convert_graph(graph.load(file, "cpu"), out, keeps_networks)
         return
     opened = opening.open_any(file, trust)
-    _refuse_own_input(opened.path if isinstance(opened, CheckpointReader) else opened.title, out)
+    refuse_own_input(opened.path if isinstance(opened, CheckpointReader) else opened.title, out)
     if isinstance(opened, reading.StoredFile):
         if not (keeps_networks and opening.holds_networks(opened)):
             opened = opening.as_reader(opened)
@@ -70,7 +70,7 @@ def convert(
         _write_variables(reader, str(out), drop_training)
 
 
-def _refuse_own_input(source: str, out: Path) -> None:
+def refuse_own_input(source: str, out: Path) -> None:
     for ours in (f"{source}.index", source):
         for theirs in (f"{out}.index", out):
             if os.path.isfile(ours) and os.path.isfile(theirs) and os.path.samefile(ours, theirs):

@@ -3,24 +3,20 @@
 import enum
 import math
 import re
-import secrets
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 import numpy as np
-import torch
 import typer
 from rich.console import Console
 from rich.progress import track
 
 from torchtfutil import pictures
-from torchtfutil.cli import options
+from torchtfutil.cli import choosing, drawing, options
 from torchtfutil.errors import Error, counted, warn
-from torchtfutil.images import convert_images_to_uint8
 from torchtfutil.network.layers import printable
 from torchtfutil.network.network import Network
-from torchtfutil.storage import reading
 from torchtfutil.storage.loading import load
-from torchtfutil.variables import set_vars
 
 _MAX_SEEDS = 10_000_000
 
@@ -36,6 +32,21 @@ def generate(
     seeds: Annotated[str, typer.Option(help="Numbers and ranges, such as 0-15 or 7,20-23.")],
     out: options.OutFolder,
     grid: Annotated[bool, typer.Option("--grid", help="Also write all as grid.png.")] = False,
+    gif: Annotated[
+        bool, typer.Option("--gif", help="Write interpolation.gif, a loop through the seeds.")
+    ] = False,
+    frames: Annotated[int, typer.Option(help="For --gif: from seed to seed.", min=1)] = 25,
+    fps: Annotated[int, typer.Option(help="For --gif: frames a second.", min=1, max=50)] = 25,
+    mix: Annotated[
+        str | None,
+        typer.Option(help="Write mixing.png, with these seeds as its columns.", metavar="SEEDS"),
+    ] = None,
+    styles: Annotated[
+        str | None,
+        typer.Option(
+            help="For --mix: the layers that columns give. The default is the first half."
+        ),
+    ] = None,
     truncation_psi: Annotated[
         float | None,
         typer.Option("--truncation-psi", "--trunc", help="The default is the file's own."),
@@ -47,81 +58,70 @@ def generate(
         int | None, typer.Option("--class", help="The class, for a conditional network.", min=0)
     ] = None,
     noise: Annotated[
-        Noise, typer.Option(help="Drawn from the seed, as stored in the file, or new each time.")
-    ] = Noise.SEED,
-    network: Annotated[
-        str | None,
-        typer.Option(help="Index, key or name. The default is Gs or the last generator."),
+        Noise | None,
+        typer.Option(help="Drawn from the seed, as stored in the file, or new each time."),
     ] = None,
+    network: options.NetworkChoice = None,
     device: options.Device = None,
     trust: options.Trust = False,
     source_path: options.SourcePath = None,
 ) -> None:
     """Write seedNNNN.png for each seed: the pictures that StyleGAN2's own script draws."""
     seed_list = parse_seeds(seeds)
+    columns = None if mix is None else parse_seeds(mix, "--mix")
+    layers = None if styles is None else parse_seeds(styles, "--styles")
+    if sum([grid, gif, mix is not None]) > 1 or (layers and not columns):
+        raise Error("Choose one of --grid, --gif and --mix. --styles goes with --mix.")
+    if gif and len(seed_list) < 2:
+        raise Error("--gif goes from seed to seed. Give it two or more.")
+    noise = noise or (Noise.STORED if gif or columns else Noise.SEED)
     content = load(file, device=device, trust=trust, source_path=source_path)
-    generator = _choose_generator(content, network, file)
+    generator = choosing.choose_generator(content, network, file)
     kwargs = _arguments(generator, truncation_psi, truncation_cutoff, noise)
-    labels = _labels(generator, class_index)
-    noise_variables = _noise_variables(generator) if noise is Noise.SEED else []
+    painter = drawing.Painter(generator, _labels(generator, class_index), kwargs)
 
-    drawn, console = [], Console(stderr=True)
-    for seed in track(seed_list, "", console=console, disable=not console.is_terminal):
-        random = np.random.RandomState(seed)
-        latents = random.standard_normal([1, *generator.input_shape[1:]])  # type: ignore[list-item]
-        set_vars({each: random.standard_normal(tuple(each.shape)) for each in noise_variables})
-        # For networks that draw random numbers of their own.
-        torch.manual_seed(secrets.randbits(63) if noise is Noise.RANDOM else seed)
-        picture = _picture(
-            generator, generator.run(latents, *labels, return_as_list=True, **kwargs)
-        )
-        pictures.save_png(picture, out / f"seed{seed:04d}.png")
+    def start(seed: int) -> np.ndarray:
+        painter.noise_seed = None if noise is Noise.RANDOM else seed
+        return painter.latents(seed, fills_noise=noise is Noise.SEED)
+
+    start(seed_list[0])  # a film or a mixing grid keeps this noise throughout
+    if gif:
+        count, path = len(seed_list) * frames, out / "interpolation.gif"
+        film = drawing.interpolation(painter, seed_list, frames)
+        pictures.save_gif(_with_progress(film, count), path, fps)
+        written = counted(count, "frame")
+    elif columns:
+        written, path = "a style-mixing grid", out / "mixing.png"
+        pictures.save_png(drawing.style_mixing(painter, seed_list, columns, layers), path)
+    else:
+        written, path, drawn = counted(len(seed_list), "picture"), out, []
+        for seed in _with_progress(seed_list, len(seed_list)):
+            picture = painter.from_latents(start(seed))
+            pictures.save_png(picture, out / f"seed{seed:04d}.png")
+            if grid:
+                drawn.append(picture)
         if grid:
-            drawn.append(picture)
-    if grid:
-        pictures.save_png(pictures.tiled(drawn), out / "grid.png")
-    print(printable(f"Wrote {counted(len(seed_list), 'picture')} from {generator.name} to {out}."))
+            pictures.save_png(pictures.tiled(drawn), out / "grid.png")
+    print(printable(f"Wrote {written} from {generator.name} to {path}."))
 
 
-def parse_seeds(text: str) -> list[int]:
+def _with_progress(items: Iterable[Any], total: int) -> Iterable[Any]:
+    console = Console(stderr=True)
+    return track(items, "", total, console=console, disable=not console.is_terminal)
+
+
+def parse_seeds(text: str, option: str = "--seeds") -> list[int]:
     seeds: list[int] = []
     for part in re.sub(r"\s*[-\N{EN DASH}]\s*", "-", text).replace(",", " ").split() or [text]:
         match = re.fullmatch(r"(\d{1,10})(?:-(\d{1,10}))?", part)
         first, last = (int(match[1]), int(match[2] or match[1])) if match else (1, 0)
         if not first <= last < 2**32 or len(seeds) + last - first >= _MAX_SEEDS:
             raise Error(
-                f"--seeds cannot take {part!r}. Give up to {_MAX_SEEDS:,} seeds from 0 to "
+                f"{option} cannot take {part!r}. Give up to {_MAX_SEEDS:,} values from 0 to "
                 f"{2**32 - 1}, as numbers and rising ranges such as 0-15 or 7,20-23."
             )
         seeds += range(first, last + 1)
     return seeds
-
-
-def _is_picture(shape: Any) -> bool:
-    return len(shape) == 4 and any(shape[axis] in pictures.CHANNEL_COUNTS for axis in (1, 3))
-
-
-def _draws_pictures(network: Network) -> bool:
-    latents = network.input_shape
-    takes_latents = len(latents) > 1 and None not in latents[1:] and not _is_picture(latents)
-    return takes_latents and any(map(_is_picture, network.output_shapes))
-
-
-def _choose_generator(content: Any, wanted: str | None, title: str) -> Network:
-    networks = dict(reading.find(content, Network))
-    if wanted is not None:
-        names = {key: each.name for key, each in networks.items()}
-        key = reading.choose(names, wanted, title, "--network")
-        networks = {key: networks[key]}
-    generators = {key: each for key, each in networks.items() if _draws_pictures(each)}
-    if not generators:
-        raise Error(
-            f"None of these networks in {title} makes pictures from latents: "
-            f"{', '.join(map(repr, networks.values()))}. Use Network.run from Python."
-        )
-    # Training scripts store the moving average, which draws best, as Gs and last.
-    averaged = [each for key, each in generators.items() if "Gs" in (key, each.name)]
-    return (averaged or list(generators.values()))[-1]
 
 
 def _arguments(net: Network, psi: float | None, cutoff: int | None, noise: Noise) -> dict[str, Any]:
@@ -153,19 +153,3 @@ def _labels(net: Network, class_index: int | None) -> list[Any]:
         known = f"classes 0 to {classes - 1}" if classes else "no classes"
         raise Error(f"--class {class_index} does not fit {net.name}, which has {known}.")
     return labels
-
-
-def _noise_variables(net: Network) -> list[torch.Tensor]:
-    """The variables that StyleGAN2's script fills from the seed, in its order."""
-    trained = set(map(id, net.trainables.values()))
-    variables = net.components.get("synthesis", net).vars.items()
-    return [v for name, v in variables if name.startswith("noise") and id(v) not in trained]
-
-
-def _picture(net: Network, outputs: list[np.ndarray]) -> np.ndarray:
-    """The largest of the outputs that are pictures, as bytes."""
-    images = max((each for each in outputs if _is_picture(each.shape)), key=np.size)
-    if not np.isfinite(images).all():
-        raise Error(f"{net.name} gave values that are not finite. Its weights may have diverged.")
-    channels_first = images.shape[1] in pictures.CHANNEL_COUNTS
-    return convert_images_to_uint8(images, nchw_to_nhwc=channels_first)[0].numpy()

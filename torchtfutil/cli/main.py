@@ -10,8 +10,10 @@ import typer
 
 import torchtfutil
 from torchtfutil.cli.apply import apply
+from torchtfutil.cli.blend import blend
 from torchtfutil.cli.convert import convert
 from torchtfutil.cli.demo import demo
+from torchtfutil.cli.export import export
 from torchtfutil.cli.generate import generate
 from torchtfutil.cli.inspect import inspect
 from torchtfutil.cli.run import CONTEXT_SETTINGS, count_own_arguments, run
@@ -28,7 +30,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (inspect, convert, generate, apply, verify, train, demo):
+for _command in (inspect, convert, export, generate, blend, apply, verify, train, demo):
     app.command()(_command)
 app.command(context_settings=CONTEXT_SETTINGS)(run)
 

@@ -24,3 +24,7 @@ SourcePath = Annotated[
 Device = Annotated[
     str | None, typer.Option(help="Such as cpu or cuda:1. The default is CUDA if there is any.")
 ]
+NetworkChoice = Annotated[
+    str | None,
+    typer.Option("--network", help="Index, key or name. The default is Gs or the last generator."),
+]

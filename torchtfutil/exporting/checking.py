@@ -39,7 +39,7 @@ class ExportReport:
         sizes = listing(map(str, self.batch_sizes))
         lines = [
             f"Wrote {' and '.join(map(str, self.paths))}.",
-            f"Largest difference from the source network: {self.difference:.1e} (batches of {sizes}).",
+            f"It differs from the source by {self.difference:.1e} at most (batches of {sizes}).",
             *(f"{key}: {call}" for key, call in self.constructors.items()),
             *self.notes,
         ]

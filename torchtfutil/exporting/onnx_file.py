@@ -25,6 +25,7 @@ def convert(program: torch.export.ExportedProgram, inputs: list[str], outputs: l
         raise Error("An ONNX file holds at most 2 GB. Export the components one by one.")
     from onnxscript import optimizer
 
+    _respell_conv3d(program.graph_module)
     # The whole optimizer takes an epsilon of 1e-8 for zero, and drops it.
     options: Any = {"opset_version": OPSET, "optimize": False, "dynamo": True, "verbose": False}
     result = torch.onnx.export(program, input_names=inputs, output_names=outputs, **options)
@@ -43,6 +44,16 @@ def convert(program: torch.export.ExportedProgram, inputs: list[str], outputs: l
             if dim.dim_param in batch:
                 dim.dim_param = "batch"
     return model.SerializeToString()
+
+
+def _respell_conv3d(module: torch.fx.GraphModule) -> None:
+    """onnxscript gives a conv3d without a bias one of the wrong shape."""
+    aten = torch.ops.aten
+    for node in module.graph.find_nodes(op="call_function", target=aten.conv3d.default):
+        defaults = (None, None, None, [1] * 3, [0] * 3, [1] * 3, 1)
+        *leading, groups = (*node.args, *defaults[len(node.args) :])
+        node.target, node.args = aten.convolution.default, (*leading, False, [0] * 3, groups)
+    module.recompile()
 
 
 class _DrawRecorder(TorchFunctionMode):

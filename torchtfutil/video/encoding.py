@@ -12,38 +12,25 @@ from tensorboard.compat.proto import summary_pb2
 from tensorboard.plugins.pr_curve import metadata as curve_metadata
 from tensorboard.util import tensor_util
 
+from torchtfutil import pictures
 from torchtfutil.arrays import as_tensor, to_numpy
 from torchtfutil.errors import Error
 from torchtfutil.video import checks, pixels
 
 Proto: Any = summary_pb2.Summary
 FRAMES_PER_SECOND = 4
-_CLEAR = 255  # the palette index of transparent pixels
 
 
 def picture_value(tag: str, picture: torch.Tensor) -> Any:
     """Bytes of [height, width, channels] as a PNG, or with a time axis first as a looping GIF."""
     *_, height, width, channels = picture.shape
     array = to_numpy(picture).reshape(-1, height, width, channels)
-    first, *rest = (Image.fromarray(each[..., 0] if channels == 1 else each) for each in array)
     file = io.BytesIO()
     if picture.ndim == 3:
-        first.save(file, "PNG")
+        pictures.as_image(array[0]).save(file, "PNG")
     else:
-        options: dict[str, Any] = {"duration": 1000 // FRAMES_PER_SECOND, "loop": 0}
-        if channels in (2, 4):  # clear each frame, or it would show through the next
-            first, *rest = (_with_clear_index(each) for each in (first, *rest))
-            options |= {"disposal": 2, "transparency": _CLEAR, "optimize": False}
-        first.save(file, "GIF", save_all=True, append_images=rest, **options)
+        pictures.write_gif(array, file, FRAMES_PER_SECOND)
     return _image_value(tag, file.getvalue(), height, width, channels)
-
-
-def _with_clear_index(frame: Image.Image) -> Image.Image:
-    """Pillow's own way to a palette with transparency is coarse, even for a few colours."""
-    indexed = frame.convert("RGB").quantize(_CLEAR)
-    indexed.putpalette(bytes(indexed.getpalette() or ()).ljust(3 * 256, b"\0"))
-    indexed.paste(_CLEAR, mask=frame.getchannel("A").point(lambda alpha: 255 * (alpha < 128)))
-    return indexed
 
 
 def plot_value(tag: str, y: np.ndarray, x: np.ndarray | None = None) -> Any:

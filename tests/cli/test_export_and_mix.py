@@ -1,0 +1,116 @@
+"""`export`, `blend`, and the films and grids of `generate`."""
+
+import runpy
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageSequence
+from support import FIXTURES, assert_close, legacy_pickle, op_source, randn
+
+import torchtfutil as tfutil
+
+STYLED, GROWING = FIXTURES / "styled.pkl", FIXTURES / "growing.pkl"
+
+
+def test_export_a_component(command, styled, tmp_path):
+    out = tmp_path / "part.py"
+    printed = command(
+        "export", STYLED, out, "--component", "synthesis", "--set", "randomize_noise=false"
+    )
+    assert "differs from the source by" in printed and "random" not in printed
+    got = runpy.run_path(str(out))["load"]()(torch.tensor(randn(2, 2, 4))).numpy(force=True)
+    assert_close(got, styled.components.synthesis.run(randn(2, 2, 4), randomize_noise=False))
+
+
+def test_export_checks_with_the_users_example(command, tmp_path):
+    file, out, example = tmp_path / "log.pkl", tmp_path / "log.py", tmp_path / "x.npz"
+    file.write_bytes(legacy_pickle(op_source("tf.log(x - 100)", x=(1, 3))).read())
+    command("export", file, out, error="no finite value")
+    np.savez(example, x=[[101, 102, 103]])
+    assert "0.0e+00" in command("export", file, out, "--example", example)
+
+
+@pytest.mark.parametrize(
+    ("args", "error"),
+    [
+        (["m.bin"], "does not say which format"),
+        (["m.bin", "--format", "onx"], "Did you mean 'onnx'"),
+        (["m.py", "--set", "truncaton_psi=1"], "has no argument truncaton_psi"),
+        (["m.py", "--input", "truncation_psi"], "takes NAME=VALUE"),
+        (["m.py", "--component", "painter"], "It has: synthesis, mapping"),
+        (["m.pkl", "--set", "truncation_psi=1"], "has no use for kwargs"),
+        (["styled.pkl"], "is the input itself"),
+    ],
+)
+def test_export_refuses(command, tmp_path, monkeypatch, args, error):
+    monkeypatch.chdir(tmp_path)
+    command("export", shutil.copy(STYLED, "styled.pkl"), *args, error=error)
+    assert [each.name for each in tmp_path.iterdir()] == ["styled.pkl"]
+
+
+@pytest.mark.parametrize("name", ["out.pkl", "out.safetensors"])
+def test_blend_keeps_the_rest_of_the_file(command, growing, critic, tmp_path, name):
+    other = growing.clone()
+    other.reset_vars()
+    files = [tmp_path / each for each in ("a.safetensors", "b.safetensors", name)]
+    tfutil.save((critic, growing), files[0])
+    tfutil.save(other, files[1])
+    assert "Blended 6 variables" in command("blend", *files, "--resolutions", "7-", "--amount", 0.5)
+    _, blended = tfutil.load(files[2])
+    for key, share in (("Stage1/Up/weight", 0), ("Stage2/Up/weight", 0.5)):
+        expected = (1 - share) * growing.get_var(key) + share * other.get_var(key)
+        assert_close(blended.get_var(key), expected)
+
+
+def as_bytes(images):
+    return np.floor(images[0] * 127.5 + 128).clip(0, 255).transpose(1, 2, 0)
+
+
+def styles_of(styled, seed, psi):
+    z = np.random.RandomState(seed).randn(1, 5)
+    centre = styled.get_var("centre")
+    return centre + psi * (styled.components.mapping.run(z, [[0, 1]]) - centre)
+
+
+def painted(styled, styles):
+    styled.set_var("Painter/contrast", styled.get_var("contrast"))
+    return as_bytes(styled.components.synthesis.run(styles, randomize_noise=False))
+
+
+def test_a_style_mixing_grid(command, styled, tmp_path):
+    options = ("--seeds", "1,2", "--mix", "3-5", "--styles", 1, "--class", 1, "--trunc", 0.5)
+    command("generate", STYLED, *options, "--out", tmp_path)
+    cells = np.asarray(Image.open(tmp_path / "mixing.png")).reshape(3, 8, 4, 12, 3)
+    row, column = styles_of(styled, 2, 0.5), styles_of(styled, 3, 0.5)
+    mixed = np.stack([row[:, 0], column[:, 1]], 1)
+    for cell, styles in ((cells[2, :, 0], row), (cells[0, :, 1], column), (cells[2, :, 1], mixed)):
+        np.testing.assert_allclose(cell, painted(styled, styles), atol=1)
+
+
+def frames_of(folder):
+    with Image.open(folder / "interpolation.gif") as film:
+        assert film.info["duration"] == 100 and film.info["loop"] == 0
+        return [np.asarray(frame.convert("RGB")) for frame in ImageSequence.Iterator(film)]
+
+
+def test_a_film_goes_through_styles_and_back(command, styled, tmp_path):
+    options = ("--seeds", "1,2", "--gif", "--frames", 4, "--fps", 10, "--class", 1)
+    command("generate", STYLED, *options, "--out", tmp_path)
+    first, second = styles_of(styled, 1, 0.6), styles_of(styled, 2, 0.6)
+    for frame, share in zip(frames_of(tmp_path), [0, 1, 2, 3, 4, 3, 2, 1], strict=True):
+        expected = painted(styled, first + (second - first) * share / 4)
+        np.testing.assert_allclose(frame, expected, atol=1)
+
+
+@pytest.mark.filterwarnings("ignore:.*without --class")
+def test_without_styles_a_film_follows_an_arc(command, growing, tmp_path):
+    options = ("--seeds", "1,2", "--frames", 2, "--fps", 10, "--out", tmp_path)
+    command("generate", GROWING, *options, "--gif")
+    a, b = (np.random.RandomState(seed).randn(6) for seed in (1, 2))
+    middle = (a + b) / np.sqrt(2 + 2 * a @ b / np.linalg.norm(a) / np.linalg.norm(b))
+    np.testing.assert_allclose(
+        frames_of(tmp_path)[1], as_bytes(growing.run([middle], None)), atol=1
+    )
+    command("generate", GROWING, *options, "--mix", 3, error="has no styles to mix")
