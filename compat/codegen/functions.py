@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torchtfutil.names import UniqueNames
 
 #: What exported source imports.
-MODULES: dict[str, ModuleType] = {"math": math, "torch": torch, "F": F}
+MODULES: dict[str, ModuleType] = {"functools": functools, "math": math, "torch": torch, "F": F}
 _NAMESPACES = {"torch": torch, "F": F} | {
     f"torch.{name}": getattr(torch, name) for name in ("linalg", "special", "fft")
 }

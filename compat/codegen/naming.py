@@ -10,7 +10,7 @@ from torch import nn
 
 _RESERVED = {
     *(keyword.kwlist + dir(builtins) + dir(nn.Module())),
-    *("self", "math", "torch", "nn", "F", "Path", "load", "load_file"),
+    *("self", "functools", "math", "torch", "nn", "F", "Path", "load", "load_file"),
 }
 
 

@@ -91,7 +91,7 @@ class _Writer:
         text = _FILE.format(
             title=naming.prose(self.network.name),
             about=self._about(list(inputs.values()), kwargs),
-            imports="import math\n" * ("math." in code),
+            imports="".join(f"import {x}\n" for x in ("functools", "math") if f"{x}." in code),
             classes=code,
             name=self.name,
             suffix=WEIGHTS_SUFFIX,

@@ -22,6 +22,7 @@ from torchtfutil.network.network import Network
 _BATCH_SIZES = ((1,), (3, 4, 2, 16, 32))
 _BEYOND_A_GROUP = (8, 16, 32)
 _FREE_SIZES = (64, 128)
+_TINY = float(np.finfo(np.float32).tiny)
 
 
 @dataclass
@@ -34,6 +35,10 @@ class ExportReport:
     #: For the `rosinality` format: the call that makes the module for each entry.
     constructors: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+
+    def _include(self, found: float, calls: Sequence["Trial"]) -> None:
+        self.difference = max(self.difference, found)
+        self.batch_sizes = sorted({*self.batch_sizes, *(trial.rows for trial in calls)})
 
     def __str__(self) -> str:
         sizes = listing(map(str, self.batch_sizes))
@@ -134,8 +139,11 @@ def _inputs(
     return made
 
 
-def difference(calls: Sequence[Trial], run: Callable[[Trial], Any]) -> float:
-    """Infinite if the shapes differ, or the places where the values are not finite."""
+def difference(calls: Sequence[Trial], run: Callable[[Trial], Any], least: float = _TINY) -> float:
+    """As a fraction of an output's largest magnitude, which counts as `least` if it is less.
+
+    It is infinite if the shapes differ, or the places where the values are not finite.
+    """
     pairs = []
     for trial in calls:
         with same_draws():
@@ -145,10 +153,10 @@ def difference(calls: Sequence[Trial], run: Callable[[Trial], Any]) -> float:
         if [y.shape for y in arrays] != [y.shape for y in trial.outputs]:
             return math.inf
         pairs.append(list(zip(arrays, trial.outputs, strict=True)))
-    return max(map(_output_difference, zip(*pairs, strict=True)))
+    return max(_output_difference(each, least) for each in zip(*pairs, strict=True))
 
 
-def _output_difference(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> float:
+def _output_difference(pairs: Sequence[tuple[np.ndarray, np.ndarray]], least: float) -> float:
     kind = np.result_type(pairs[0][1].dtype, np.float64)
     got, expected = (
         np.concatenate([x.ravel() for x in xs], dtype=kind) for xs in zip(*pairs, strict=True)
@@ -162,7 +170,7 @@ def _output_difference(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> float:
     is_alike = np.array_equal(got[~finite], expected[~finite], equal_nan=True)
     if not (is_alike and np.isfinite(got[finite]).all()):
         return math.inf
-    largest = np.abs(expected[finite]).max(initial=np.finfo(np.float32).tiny)
+    largest = np.abs(expected[finite]).max(initial=least)
     return float(np.abs(got[finite] - expected[finite]).max(initial=0) / largest)
 
 

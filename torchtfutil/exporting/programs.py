@@ -42,6 +42,8 @@ class _Prepared:
         self.job, net = job, job.net
         self.signature = net._body.signature({**job.kwargs, **job.exposed})
         self.kept = [i for i, x in enumerate(self.signature.inputs) if 0 not in x.shape]
+        if not self.kept:
+            raise Error(f"{net.name} has no inputs. Load it with the tensors that are to be fed.")
         self.source, self.is_random, makes_groups = None, False, False
         if isinstance(net.module, TracedModule):
             graph = standalone.make(net.module, job.kwargs, job.exposed, folds_weights)

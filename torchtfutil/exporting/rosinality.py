@@ -7,7 +7,8 @@ import torch
 
 from torchtfutil.errors import Error
 from torchtfutil.exporting import checking, rosinality_layout, rosinality_model
-from torchtfutil.exporting.checking import ExportReport
+from torchtfutil.exporting.checking import ExportReport, Trial
+from torchtfutil.exporting.rosinality_model import State
 from torchtfutil.files import atomic_write
 from torchtfutil.network.network import Network
 from torchtfutil.storage import reading
@@ -30,6 +31,16 @@ def _roles(content: Any) -> dict[str, Network]:
     return dict(roles) | dict(zip("d", critics, strict=False))
 
 
+def _compare(net: Network, state: State, is_critic: bool) -> tuple[float, list[Trial]]:
+    model = rosinality_model.discriminator if is_critic else rosinality_model.generator
+    kwargs = {k: v for k, v in _PLAIN_CALL.items() if net._body.takes_argument(k) and not is_critic}
+    trials = checking.trials(checking.on_cpu(net), kwargs)
+    for trial in trials:  # scores of shape [N] are as good as [N, 1]
+        trial.outputs = [y[:, None] if y.ndim == 1 else y for y in trial.outputs[:1]]
+    # Pixels and scores have a natural scale, and a few scores may all happen to lie near 0.
+    return checking.difference(trials, lambda t: model(state, t.inputs[0]), least=1), trials
+
+
 def write(content: Any, path: Path, tolerance: float) -> ExportReport:
     roles, report = _roles(content), ExportReport([path], 0.0, [])
     checkpoint: dict[str, Any] = {}
@@ -37,22 +48,14 @@ def write(content: Any, path: Path, tolerance: float) -> ExportReport:
         translate = rosinality_layout.discriminator if key == "d" else rosinality_layout.generator
         checkpoint[key], report.constructors[key] = translate(net)
     for key, net in roles.items():
-        model = rosinality_model.discriminator if key == "d" else rosinality_model.generator
-        kwargs = {
-            k: v for k, v in _PLAIN_CALL.items() if key != "d" and net._body.takes_argument(k)
-        }
-        trials = checking.trials(checking.on_cpu(net), kwargs)
-        for trial in trials:  # scores of shape [N] are as good as [N, 1]
-            trial.outputs = [y[:, None] if y.ndim == 1 else y for y in trial.outputs[:1]]
-        found = checking.difference(trials, lambda t, f=model, k=key: f(checkpoint[k], t.inputs[0]))  # type: ignore[misc]
+        found, trials = _compare(net, checkpoint[key], key == "d")
         if not found <= tolerance:
             rosinality_layout.refuse(
                 net,
                 f"its variables fit, but the results differ by {found:.1e}, so it computes "
                 "something else, such as another activation, normalisation or clamp",
             )
-        report.difference = max(report.difference, found)
-        report.batch_sizes = sorted({*report.batch_sizes, *(trial.rows for trial in trials)})
+        report._include(found, trials)
     checkpoint["latent_avg"] = torch.tensor(roles["g_ema"].get_var("dlatent_avg"))
     with atomic_write(path) as temporary, temporary.open("wb") as file:
         torch.save(checkpoint, file)

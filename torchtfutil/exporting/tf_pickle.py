@@ -1,6 +1,7 @@
 """A legacy pickle, as the original libraries read it under TensorFlow 1 and NumPy 1."""
 
 import copyreg
+import functools
 import io
 import pickle
 import re
@@ -97,6 +98,10 @@ def _usual_library(networks: list[Network]) -> str:
     return TFUTIL if is_oldest else DNNLIB
 
 
+def _rerun(net: Network, trial: checking.Trial) -> Any:
+    return checking.outputs_of(net, trial.inputs, {})
+
+
 def write(
     content: Any, path: Path, library: str | None, example: Any, tolerance: float
 ) -> ExportReport:
@@ -117,10 +122,9 @@ def write(
     report = ExportReport([path], 0.0, [])
     for net, (_, twin) in zip(networks, twins, strict=True):
         trials = checking.trials(checking.on_cpu(net), {}, example=example)
-        found = checking.difference(trials, lambda t, x=twin: checking.outputs_of(x, t.inputs, {}))  # type: ignore[misc]
+        found = checking.difference(trials, functools.partial(_rerun, twin))
         checking.require_close(f"The pickle of {net.name}", found, tolerance)
-        report.difference = max(report.difference, found)
-        report.batch_sizes = sorted({*report.batch_sizes, *(trial.rows for trial in trials)})
+        report._include(found, trials)
     report.notes.append(
         f"It names {library}.Network. The check reloaded it here, not in TensorFlow."
     )
