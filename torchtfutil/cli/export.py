@@ -1,25 +1,22 @@
 """`torchtfutil export`."""
 
-import ast
 import zipfile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import typer
 
-from torchtfutil.cli import choosing, options
+from torchtfutil.cli import choosing, models, options
 from torchtfutil.cli.convert import refuse_own_input
 from torchtfutil.errors import Error
 from torchtfutil.exporting import formats, programs
 from torchtfutil.network.network import Network
 from torchtfutil.storage.loading import load
 
-_WORDS = {"true": True, "false": False, "none": None}
-
 
 def export(
-    file: options.File,
+    file: models.Model,
     out: Annotated[Path, typer.Argument(help="The file to write.", metavar="OUT")],
     format: Annotated[
         str | None,
@@ -36,7 +33,7 @@ def export(
     exposed: Annotated[
         list[str] | None,
         typer.Option(
-            "--input",
+            "--expose",
             help="Make an argument an input, given a typical value: truncation_psi=0.7.",
             metavar="NAME=VALUE",
         ),
@@ -59,7 +56,7 @@ def export(
     format = formats.choose_format(out, format)
     for written in (out, programs.weights_path(out)) if format == "python" else (out,):
         refuse_own_input(str(Path(file).expanduser()), written)
-    kwargs, inputs = _assignments(fixed, "--set"), _assignments(exposed, "--input")
+    kwargs, inputs = _assignments(fixed, "--set"), _assignments(exposed, "--expose")
     content = load(file, device="cpu", trust=trust, source_path=source_path)
     if format in formats.PROGRAMS or network or component or example:
         content = _component(choosing.choose_network(content, network, file), component)
@@ -73,20 +70,6 @@ def export(
         library=library,
         tolerance=tolerance,
     )
-
-
-def _assignments(texts: list[str] | None, option: str) -> dict[str, Any]:
-    """A value is a Python literal, or else text."""
-    values = {}
-    for text in texts or ():
-        name, _, value = (part.strip() for part in text.partition("="))
-        if not (name.isidentifier() and value):
-            raise Error(f"{option} takes NAME=VALUE, such as truncation_psi=0.7, not {text!r}.")
-        try:
-            values[name] = ast.literal_eval(value)
-        except (ValueError, SyntaxError):
-            values[name] = _WORDS.get(value.lower(), value)  # "false" as text would be true
-    return values
 
 
 def _component(net: Network, wanted: str | None) -> Network:
