@@ -1,7 +1,8 @@
-"""Enlarging by repeating pixels."""
+"""Enlarging by whole factors."""
 
 from collections.abc import Sequence
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -11,6 +12,18 @@ EXACT_FACTORS = frozenset(2**power for power in range(16))
 
 def enlarge(x: Tensor, factors: Sequence[int]) -> Tensor:
     return F.interpolate(x, scale_factor=tuple(map(float, factors)))
+
+
+def with_midpoints(x: Tensor) -> Tensor:
+    """TensorFlow 1's bilinear doubling: each pixel stays, and the last row and column repeat."""
+    batch, channels, height, width = x.shape
+    y = x.new_empty(batch, 2 * height, 2 * width, channels).permute(0, 3, 1, 2)
+    rows = y[:, :, ::2]
+    rows[..., ::2], rows[..., -1] = x, x[..., -1]
+    torch.lerp(x[..., :-1], x[..., 1:], 0.5, out=rows[..., 1:-1:2])
+    torch.lerp(rows[:, :, :-1], rows[:, :, 1:], 0.5, out=y[:, :, 1:-1:2])
+    y[:, :, -1] = rows[:, :, -1]
+    return y
 
 
 def spread_taps(w: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from torchtfutil.compat.passes import (
     layout,
     lowering,
     modulation,
+    shortcuts,
     simplify,
 )
 from torchtfutil.compat.passes.flatten import Assumptions, Path, flatten
@@ -112,6 +113,7 @@ def _plan(block: Block, context: Context, mode: Mode) -> _Plan:
 
 def _lower_for_inference(graph: fx.Graph, context: Context, mode: Mode) -> None:
     if in_bands := _computes_in_float32(graph, mode):
+        (simplify.rules + shortcuts.rules)(graph)
         lowering.prepare_filters(graph)
         channelwise.share_moments(graph)
         channelwise.rules(graph)

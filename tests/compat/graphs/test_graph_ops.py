@@ -48,8 +48,8 @@ NORM = "x=x, scale=VECTOR, offset=-VECTOR, mean=VECTOR, variance=VECTOR"
 CASES = {
     "unary": """[getattr(raw, op)(x=tf.sigmoid(x)) for op in (
         'Abs Acos Asin Asinh Atan Atanh Ceil Cos Cosh Erf Erfc Exp Expm1 Floor Inv Lgamma Log '
-        'Log1p Neg Reciprocal Rint Round Rsqrt Sign Sin Sinh Sqrt Square Tan Tanh IsNan IsInf IsFinite '
-        'ZerosLike OnesLike').split()]""",
+        'Log1p Neg Reciprocal Rint Round Rsqrt Sign Sin Sinh Sqrt Square Tan Tanh IsNan IsInf '
+        'IsFinite ZerosLike OnesLike').split()]""",
     "binary": """[getattr(raw, op)(x=tf.abs(x) if op == 'Pow' else x, y=VECTOR) for op in (
         'Add AddV2 Sub Mul Div RealDiv FloorDiv FloorMod Mod Pow Maximum Minimum Atan2 DivNoNan '
         'MulNoNan Xlogy Xdivy SquaredDifference Equal NotEqual Less LessEqual Greater GreaterEqual'

@@ -67,6 +67,35 @@ CASES = [
         "mean sub",
     ),
     ("y = smooth(x); return y - tf.reduce_mean(y, [2, 3], True)", "mean_of_planes", "mean"),
+    (
+        "y = smooth(x) + 3; axes = [1, 2, 3]; s = tf.math.reduce_std(y, axes, True); "
+        "return (y - tf.reduce_mean(y, axes, True)) / s",
+        "moments_of_planes",
+        "mean square",
+    ),
+    ("tf.reduce_mean(tf.square(x - tf.reduce_mean(x, [1], True)), [1, 2, 3], True)", "mean", ""),
+    *(
+        (f"tf.image.resize_bilinear(x, {options})", *calls)
+        for options, *calls in [
+            ("[8, 22]", "_bilinear", "resize"),
+            ("[8, 21]", "_bilinear", "resize"),
+            ("[8, 22], True", "resize", "_bilinear"),
+        ]
+    ),
+    *(
+        (f"conv(tf.pad(x, {widths}), var('w', 3, 3, 4, 2), 2, {padding!r})", *calls)
+        for widths, padding, *calls in [
+            ("[[0, 0], [0, 0], [4, 1], [0, 2]]", "VALID", "convolve", "pad"),
+            ("[[0, 0], [0, 0], [4, 1], [0, 2]]", "SAME", "pad", ""),
+            ("[[1, 0], [0, 0], [4, 1], [0, 2]]", "VALID", "pad", ""),
+            ("[[0, 0], [0, 0], [4, 1], [0, 2]], constant_values=1", "VALID", "pad", ""),
+        ]
+    ),
+    (
+        "tf.reshape(tf.transpose(tf.reshape(x, [-1, 2, 11, 2, 9]), [0, 1, 2, 4, 3]), [-1, 22, 18])",
+        "_by_groups",
+        "",
+    ),
     ("unit(smooth(x), [2, 3])", "mean_of_planes", "mean_square"),
     ("smooth(x) * x + var('bb', 11, 9)", "addcmul", "add"),
     ("(x * var('a', 4, 1, 1) - 2) / 4 + var('bb', 4, 1, 1)", "scale_and_shift", "mul sub div add"),

@@ -1,0 +1,99 @@
+"""Fewer trips through a large image, on a CPU and without autograd."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from torchtfutil.compat.fast import bands, resampling
+from torchtfutil.compat.ops.neural import resizing_kernels
+from torchtfutil.compat.passes import editing
+from torchtfutil.compat.passes.editing import Rules, arguments, calls, dims, insert
+from torchtfutil.compat.trace import kernels
+
+rules = Rules()
+
+_SAMPLE = (1, 2, 3)
+
+
+@rules.on(kernels.mean, torch.sub)
+def reuse_twin(node: fx.Node, x: Any, *args: Any) -> fx.Node | None:
+    """`tf.math.reduce_std` takes the mean again, and subtracts it again."""
+    users = x.users if isinstance(x, fx.Node) else ()
+    twins = (each for each in users if calls(each, node.target) and each.args == node.args)
+    return next((each for each in twins if each < node), None)
+
+
+@rules.on(kernels.mean)
+def moments_of_samples(node: fx.Node, squares: Any, axes: Any, keepdims: bool) -> fx.Node | None:
+    """A layer norm's mean and variance, from those of the planes."""
+    if (axes, keepdims, len(dims(node))) != (_SAMPLE, True, 4) or not editing.is_single(node):
+        return None
+    if not (calls(squares, torch.square) and calls(centred := squares.args[0], torch.sub)):
+        return None
+    x, mean = arguments(centred)
+    if not (calls(mean, kernels.mean) and mean.args == (x, _SAMPLE, True)):
+        return None
+    twins = [each for each in x.users if calls(each, kernels.mean) and each.args == mean.args]
+    first = min(twins)
+    planes = insert(first, bands.moments_of_planes, x, shape=None)
+    moments = insert(first, _pooled, planes, shape=None)
+    shared = insert(first, operator.getitem, moments, 0)
+    for each in twins:
+        each.replace_all_uses_with(shared)
+    editing.erase_unused(twins)
+    return insert(node, operator.getitem, moments, 1)
+
+
+def _pooled(planes: tuple[torch.Tensor, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+    means, variances = planes
+    mean = means.mean(1, keepdim=True)
+    return mean, (variances + (means - mean).square()).mean(1, keepdim=True)
+
+
+@rules.on(kernels.convolve)
+def pad_while_convolving(
+    node: fx.Node, x: fx.Node, w: fx.Node, strides: Any, padding: Any, dilations: Any
+) -> fx.Node | None:
+    is_moved = calls(x, torch.permute)
+    padded, axes = arguments(x) if is_moved else (x, range(len(dims(x))))
+    if isinstance(padding, str) or any(map(any, padding)) or not calls(padded, kernels.pad):
+        return None
+    source, widths, value = arguments(padded)
+    is_fixed = all(isinstance(size, int) and size >= 0 for pair in widths for size in pair)
+    if value != 0 or not is_fixed or not 2 < len(widths) == len(axes) == len(dims(source)):
+        return None
+    batch, channels, *area = (widths[axis] for axis in axes)
+    if any((*batch, *channels)):
+        return None
+    source = editing.insert_permute(node, source, axes)
+    return insert(node, kernels.convolve, source, w, strides, area, dilations)
+
+
+@rules.on(kernels.reshape)
+def shuffle_channels(node: fx.Node, x: fx.Node, sizes: Any) -> fx.Node | None:
+    """torch copies along the last axis, which is slow where that is a handful of groups."""
+    if not (calls(x, torch.permute) and len(dims(x)) == 5 and dims(x)[4] in (2, 3, 4)):
+        return None
+    if arguments(x)[1] != (0, 1, 2, 4, 3):
+        return None
+    return insert(node, kernels.reshape, insert(node, _by_groups, x, shape=dims(x)), sizes)
+
+
+def _by_groups(x: torch.Tensor) -> torch.Tensor:
+    y = x.new_empty(x.shape)
+    for group in range(x.shape[-1]):
+        y[..., group] = x[..., group]
+    return y
+
+
+@rules.on(resizing_kernels.resize)
+def interpolate(node: fx.Node, x: fx.Node, sizes: Any, *options: Any) -> fx.Node | None:
+    return insert(node, _bilinear, x, sizes) if options == ("bilinear", False, False) else None
+
+
+def _bilinear(x: torch.Tensor, sizes: Any) -> torch.Tensor:
+    if x.numel() and tuple(sizes) == (2 * x.shape[2], 2 * x.shape[3]):
+        return resampling.with_midpoints(x)
+    return resizing_kernels.resize(x, sizes, "bilinear", False, False)
