@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchtfutil.compat.fast import bands, convolution, winograd
+from torchtfutil.compat.fast.filters import Filter
 from torchtfutil.compat.trace import kernels
 from torchtfutil.compat.trace.kernels import Geometry
 
@@ -49,7 +51,7 @@ def _derivative(wanted: int, given: dict[int, Tensor], geometry: Geometry, shape
 
 def _compute(wanted: int, given: dict[int, Tensor], geometry: Geometry, shapes: Any) -> Tensor:
     if wanted == _Y:
-        return kernels.torch_convolution(given[_X], given[_W], geometry)
+        return _forwards(given[_X], given[_W], geometry)
     y = given[_Y]
     if wanted == _X:
         return _adjoint(y, given[_W], geometry, shapes[_X])
@@ -59,7 +61,24 @@ def _compute(wanted: int, given: dict[int, Tensor], geometry: Geometry, shapes: 
     return torch.ops.aten.convolution_backward(y, given[_X], like_w, None, *options, only_w)[1]
 
 
+def _suits_winograd(x: Tensor, w: Tensor, g: Geometry) -> bool:
+    is_plain = {*g.strides, *g.dilations, g.groups} == {1} and not g.transposed
+    if not (is_plain and x.is_cpu and x.dtype == w.dtype == torch.float32 and x.numel()):
+        return False
+    return w.shape[2:] == (3, 3) and max(g.padding) < 3 and winograd.pays(x.shape[2:], *w.shape[:2])
+
+
+def _forwards(x: Tensor, w: Tensor, g: Geometry) -> Tensor:
+    if not _suits_winograd(x, w, g):
+        return kernels.torch_convolution(x, w, g)
+    prepared, padding = Filter(w, g.strides, g.dilations, 1, True), [(n, n) for n in g.padding]
+    return bands.whole(convolution.convolve(x, prepared, padding)).detach()  # and so not a view
+
+
 def _adjoint(y: Tensor, w: Tensor, g: Geometry, shape: torch.Size) -> Tensor:
+    if _suits_winograd(y, w, g):
+        full = replace(g, padding=[2 - each for each in g.padding])
+        return _forwards(y, w.flip(2, 3).transpose(0, 1), full)
     if g.transposed:
         return kernels.torch_convolution(y, w, replace(g, transposed=False))
     spans = kernels.filter_spans(w, g.dilations)

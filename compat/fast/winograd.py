@@ -7,6 +7,8 @@ costs about what it saves.
 """
 
 import functools
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +17,10 @@ from torch import Tensor
 
 TILE = 8
 TAPS = range(2, 6)
+#: The transforms cost by the channel, and the savings grow with inputs times outputs.
+MIN_CHANNELS = 48
+#: The filters are larger, and reading them outweighs the savings on fewer pixels than this.
+MIN_PIXELS = 32 * 32
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # with infinity; the usual choice for low rounding error
 #: What is added to the product at this point is added to every row of the result.
 UNIT_POINT = _POINTS.index(1)
@@ -24,6 +30,11 @@ class Matrices(NamedTuple):
     inputs: Tensor  # [TILE, TILE]
     taps: Tensor  # [TILE, taps]
     outputs: Tensor  # [rows, TILE]
+
+
+def pays(size: Sequence[int | None], inputs: float, outputs: float) -> bool:
+    pixels = math.prod(each or MIN_PIXELS for each in size)
+    return pixels >= MIN_PIXELS and 2 / (1 / inputs + 1 / outputs) >= MIN_CHANNELS
 
 
 def rows_per_tile(taps: int) -> int:

@@ -13,11 +13,6 @@ from torchtfutil.compat.passes import editing
 from torchtfutil.compat.passes.editing import arguments, calls, dims, insert, is_single
 from torchtfutil.compat.trace import kernels
 
-#: Winograd's transforms cost by the channel, and its savings grow with inputs times outputs.
-WINOGRAD_CHANNELS = 48
-#: Its filters are larger, and reading them outweighs the savings on fewer pixels than this.
-WINOGRAD_PIXELS = 32 * 32
-
 _CONVOLUTIONS = (kernels.convolve, kernels.convolve_transposed)
 _LAYERS = (convolution.convolve, convolution.convolve_transposed)
 _PIXELWISE = (*pointwise.POINTWISE, pointwise.normalize_pixels, scale_and_shift)
@@ -63,11 +58,6 @@ def _average_as_convolution(
     return insert(node, kernels.convolve, x, w, strides, padding, (1, 1))
 
 
-def _winograd_pays(x: fx.Node, inputs: int, outputs: int) -> bool:
-    pixels = math.prod(size or WINOGRAD_PIXELS for size in dims(x)[2:])
-    return pixels >= WINOGRAD_PIXELS and 2 / (1 / inputs + 1 / outputs) >= WINOGRAD_CHANNELS
-
-
 def _convolution(
     node: fx.Node, x: fx.Node, w: fx.Node, strides: Any, padding: Any, dilations: Any
 ) -> fx.Node | None:
@@ -77,7 +67,7 @@ def _convolution(
         return None
     groups = dims(x)[1] // inputs
     is_dense = (strides[0], dilations[0], groups) == (1, 1, 1) and columns > 1
-    by_winograd = is_dense and taps in winograd.TAPS and _winograd_pays(x, inputs, outputs)
+    by_winograd = is_dense and taps in winograd.TAPS and winograd.pays(dims(x)[2:], inputs, outputs)
     prepared = insert(node, Filter, w, strides, dilations, groups, by_winograd, shape=None)
     return insert(node, convolution.convolve, x, prepared, padding, NOTHING, NOTHING)
 
@@ -92,7 +82,8 @@ def _transposed(
     groups = shape[1] // outputs
     is_dense = groups == 1 and strides[0] == 2 and taps in (3, 4)
     # Three taps save half as much as four, and there are more rows to put together.
-    by_winograd = is_dense and _winograd_pays(x, inputs, outputs // (1 if taps == 4 else 4) or 1)
+    worth = outputs if taps == 4 else outputs / 4
+    by_winograd = is_dense and winograd.pays(dims(x)[2:], inputs, worth)
     prepared = insert(node, TransposedFilter, w, strides, groups, by_winograd, shape=None)
     return insert(
         node, convolution.convolve_transposed, x, prepared, shape, padding, NOTHING, NOTHING

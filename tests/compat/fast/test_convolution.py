@@ -133,6 +133,22 @@ def test_derivatives_match_finite_differences(rank, groups, gap, transposed):
     assert torch.autograd.gradgradcheck(layer, (x, w), fast_mode=True)
 
 
+@pytest.mark.parametrize("padding", ["SAME", ((0, 0), (2, 2)), ((3, 3), (0, 1))])
+def test_derivatives_by_winograd_match_torchs_in_float64(padding):
+    def both_orders(x, w, *apply):
+        y = kernels.convolve(x, w, (1, 1), padding, (1, 1), *apply)
+        first = torch.autograd.grad(y.sin().sum(), (x, w), create_graph=True)
+        return y, *first, *torch.autograd.grad(first[0].square().sum(), (x, w))
+
+    x, w = torch.randn(2, 48, 35, 34), torch.randn(50, 48, 3, 3) / 20
+    expected = both_orders(x.double().requires_grad_(), w.double().requires_grad_())
+    with mock.patch.object(winograd, "restore_rows", wraps=winograd.restore_rows) as used:
+        results = both_orders(x.requires_grad_(), w.requires_grad_(), derivatives.convolve)
+    assert used.called
+    for got, exact in zip(results, expected, strict=True):
+        assert_close(got.numpy(force=True), exact.numpy(force=True))
+
+
 def test_a_gradient_penalty_uses_no_large_kernel_and_no_needless_gradient(critic):
     x = torch.randn(4, 3, 8, 12, requires_grad=True)
     scores = critic(x)[0]

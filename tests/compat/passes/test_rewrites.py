@@ -8,8 +8,8 @@ import torch
 from support import assert_close, legacy_pickle, op_source, randn
 
 import torchtfutil as tfutil
-from torchtfutil.compat.fast import bands, pointwise
-from torchtfutil.compat.passes import channelwise, editing, lowering
+from torchtfutil.compat.fast import bands, pointwise, winograd
+from torchtfutil.compat.passes import channelwise, editing
 from torchtfutil.compat.trace import kernels
 
 HEADER = """
@@ -162,8 +162,8 @@ NOT_SHARED = [
 @pytest.fixture(autouse=True)
 def small_bands(monkeypatch):
     monkeypatch.setattr(bands, "BAND_BYTES", 500)
-    monkeypatch.setattr(lowering, "WINOGRAD_CHANNELS", 0)
-    monkeypatch.setattr(lowering, "WINOGRAD_PIXELS", 1)
+    monkeypatch.setattr(winograd, "MIN_CHANNELS", 0)
+    monkeypatch.setattr(winograd, "MIN_PIXELS", 1)
     monkeypatch.setattr(channelwise, "MIN_PIXELS", 2)
 
 
