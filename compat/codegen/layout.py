@@ -43,13 +43,11 @@ class Layout:
         uses = Counter(self.reads(self._expressions()))
         for section in self.sections:
             self._inline(section, uses)
+        self.uses = Counter(self.reads(self._expressions()))
 
     def reads(self, expressions: Iterable[ast.expr]) -> list[str]:
         """In the order of the text."""
-        found: list[str] = []
-        for each in expressions:
-            substituted(each, lambda key: found.append(key) if key in self.nodes else None)
-        return found
+        return [name for each in expressions for name in _names(each) if name in self.nodes]
 
     def section_of(self, key: str) -> Section:
         return next(each for each in self.sections if key in each.statements)
@@ -134,6 +132,12 @@ class Layout:
     def _width(self, expression: ast.expr) -> int:
         held = [self.stored[key] for key in self.reads([expression]) if key in self.stored]
         return len(ast.unparse(expression)) + sum(len(each.name) + 2 for each in held)
+
+
+def _names(node: ast.AST) -> list[str]:
+    if isinstance(node, ast.Name):
+        return [node.id]
+    return [name for child in ast.iter_child_nodes(node) for name in _names(child)]
 
 
 def substituted(expression: ast.expr, find: Callable[[str], ast.expr | None]) -> ast.expr:

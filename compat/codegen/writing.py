@@ -2,6 +2,7 @@
 
 import ast
 import textwrap
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -126,11 +127,10 @@ class _Writer:
     def _ends(self, section: Section) -> tuple[list[str], list[str]]:
         """What a layer takes, latest first, and what it gives."""
         layout, own = self.layout, {*section.statements, *section.owned}
-        others = [x for s in layout.sections if s is not section for x in s.statements.values()]
-        wanted = set(layout.reads([*others, *layout.results]))
-        taken = set(layout.reads(section.statements.values())) - own
+        inner = Counter(layout.reads(section.statements.values()))
+        taken = inner.keys() - own
         ordered = sorted(taken, key=layout.nodes.__getitem__, reverse=True)
-        return ordered, [key for key in section.statements if key in wanted]
+        return ordered, [key for key in section.statements if layout.uses[key] > inner[key]]
 
     def _steps(self, section: Section, member: str | None) -> list[_Step]:
         if member is None:

@@ -38,7 +38,7 @@ def test_export_checks_with_the_users_example(command, tmp_path):
         (["m.bin"], "does not say which format"),
         (["m.bin", "--format", "onx"], "Did you mean 'onnx'"),
         (["m.py", "--set", "truncaton_psi=1"], "has no argument truncaton_psi"),
-        (["m.py", "--input", "truncation_psi"], "takes NAME=VALUE"),
+        (["m.py", "--expose", "truncation_psi"], "--expose cannot take"),
         (["m.py", "--component", "painter"], "It has: synthesis, mapping"),
         (["m.pkl", "--set", "truncation_psi=1"], "has no use for kwargs"),
         (["styled.pkl"], "is the input itself"),

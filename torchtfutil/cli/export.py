@@ -48,6 +48,9 @@ def export(
     tolerance: Annotated[
         float, typer.Option(help="The largest difference allowed in the check.", min=0)
     ] = formats.TOLERANCE,
+    inputs: models.Inputs = None,
+    outputs: models.Outputs = None,
+    checkpoint: models.Checkpoint = None,
     trust: options.Trust = False,
     source_path: options.SourcePath = None,
 ) -> None:
@@ -56,8 +59,11 @@ def export(
     format = formats.choose_format(out, format)
     for written in (out, programs.weights_path(out)) if format == "python" else (out,):
         refuse_own_input(str(Path(file).expanduser()), written)
-    kwargs, inputs = _assignments(fixed, "--set"), _assignments(exposed, "--expose")
-    content = load(file, device="cpu", trust=trust, source_path=source_path)
+    kwargs, typical = models.parse_settings(fixed), models.parse_settings(exposed, "--expose")
+    if (graph := models.GraphOptions(inputs, outputs, checkpoint)).apply_to(file):
+        content = graph.load(file, "cpu")
+    else:
+        content = load(file, device="cpu", trust=trust, source_path=source_path)
     if format in formats.PROGRAMS or network or component or example:
         content = _component(choosing.choose_network(content, network, file), component)
     formats.export(
@@ -65,7 +71,7 @@ def export(
         out,
         format=format,
         kwargs=kwargs,
-        inputs=inputs,
+        inputs=typical,
         example=example and _arrays(example, content),
         library=library,
         tolerance=tolerance,

@@ -98,7 +98,7 @@ def open_networks(
     return {key: networks[key]}
 
 
-def parse_settings(texts: list[str] | None) -> dict[str, Any]:
+def parse_settings(texts: list[str] | None, option: str = "--set") -> dict[str, Any]:
     settings = {}
     for text in texts or ():
         name, _, value = text.partition("=")
@@ -106,7 +106,7 @@ def parse_settings(texts: list[str] | None) -> dict[str, Any]:
             settings[name] = ast.literal_eval(value.title() if value.isalpha() else value)
         except (ValueError, SyntaxError) as error:
             raise Error(
-                f"--set cannot take {text!r}. Write NAME=VALUE, with a number, true, false or a "
+                f"{option} cannot take {text!r}. Write NAME=VALUE, with a number, true, false or a "
                 "list as the value."
             ) from error
     return settings

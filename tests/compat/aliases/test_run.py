@@ -130,6 +130,16 @@ def test_numpys_unpickling_is_restricted_too(command):
     assert not Path("marker").exists()
 
 
+def test_a_pickle_cannot_ask_for_trust(command):
+    source = op_source("x", "open('note', 'w').close()", x=(1, 3))
+    plain = legacy_pickle(source, protocol=2, _trusted=True).getvalue()
+    asking = plain.replace(b"tfutil\nNetwork", b"torchtfutil.network.network\ntrusted_network")
+    assert asking != plain
+    Path("net").write_bytes(asking)
+    command("run", script("pickle.load(open('net', 'rb'))"), error="open")
+    assert not Path("note").exists()
+
+
 def test_trust_lifts_both_guards(command):
     source = op_source("x", "open('note', 'w').close()", x=(1, 3))
     Path("net").write_bytes(legacy_pickle(source, extra=MakesAFolder()).getvalue())
