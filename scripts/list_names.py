@@ -19,6 +19,9 @@ TensorFlow's have the parameters of version 1.15. `python scripts/list_names.py`
 | Names | Difference |
 |---|---|
 | Random operations | They draw from torch's generator, so `seed=` and `tf.set_random_seed` do nothing. |
+| `float16` | A CPU computes it in float32, so results differ by TensorFlow's own rounding. |
+| `tf.image` colour functions | They take floating-point pixels only. |
+| `nccl_all_reduce` | It takes every device to hold the same value, since one call sees the whole batch. |
 | `tf.svd`, `tf.linalg.eigh` | A vector may have the opposite sign. |
 | `tf.print`, `tf.Print`, `tf.logging` | They write nothing. |
 | `tf.gradients` | Refused with respect to a constant, or to a variable that a branch, a loop or a component reads. |

@@ -29,7 +29,7 @@ class Limits:
 
     # These hold for each call of a network.
 
-    #: One tensor, for each row of the batch. Large inputs raise it in proportion.
+    #: The tensors that exist at once, for each row of the batch. Large inputs raise it.
     tensor_bytes: int = 2**32
     #: Turns of one loop in a graph, such as `tf.while_loop`.
     loop_iterations: int = 100_000

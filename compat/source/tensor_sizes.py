@@ -34,6 +34,10 @@ def check(block: Block, inputs: Sequence[Tensor]) -> None:
 
 
 def _sizes(block: Block) -> Iterator[tuple[fx.Node, int]]:
+    """Each tensor, with the bytes of all that exist when it is made."""
+    last_use = {used: node for node in block.graph.nodes for used in node.all_input_nodes}
+    held: dict[fx.Node, int] = {}
+    total = 0
     integers: dict[fx.Node, int] = {}  # what the run-time sizes are at least
     counts: dict[fx.Node, int] = {}
     for node in block.graph.nodes:
@@ -44,10 +48,14 @@ def _sizes(block: Block) -> Iterator[tuple[fx.Node, int]]:
             integers[node] = 1
         elif "dtype" in node.meta:
             counts[node] = _count(node, integers, counts)
-            yield node, counts[node] * node.meta["dtype"].size
+            held[node] = counts[node] * node.meta["dtype"].size
+            total += held[node]
+            yield node, total
         elif node.target in _ARITHMETIC:
             a, b = (integers.get(x, 1) if isinstance(x, fx.Node) else x for x in node.args)
             integers[node] = min(abs(operator.call(node.target, a, b)), 2**64)
+        ended = (x for x in (node, *node.all_input_nodes) if last_use.get(x, x) is node)
+        total -= sum(held.pop(x, 0) for x in ended)
 
 
 def _count(node: fx.Node, integers: dict[fx.Node, int], counts: dict[fx.Node, int]) -> int:

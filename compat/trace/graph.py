@@ -23,6 +23,10 @@ Role = Literal["compute", "plumbing", "landmark", "variable"]
 CONTEXT = object()
 _FOLDING_CONTEXT = Context(None, torch.device("cpu"))
 _FOLDING_LIMIT = 4096  # elements
+# Their time grows faster than their arguments, and nothing can interrupt them.
+_WINDOWED = (kernels.convolve, kernels.convolve_transposed, kernels.pool, kernels.upfirdn)
+_PRODUCTS = (torch.matmul, torch.einsum, torch.tensordot)
+_CUBIC_LIMIT = 2**18  # elements
 _LITERALS = (int, float, bool, str, type(None), type(...), torch.dtype)
 
 
@@ -178,7 +182,9 @@ def tracing(trace: Trace | None) -> Iterator[None]:
 
 def current() -> Trace:
     if (trace := _active.get()) is None:
-        supervisor.unsupported("variables, scopes or random numbers outside a build function")
+        supervisor.unsupported(
+            "variables, scopes, random numbers or heavy work outside a build function"
+        )
     return trace
 
 
@@ -202,7 +208,7 @@ def emit(
     """
     trace, count = _active.get(), shapes.element_count(shape)
     small = trace is None or (count is not None and count <= _FOLDING_LIMIT and not trace.after)
-    if small and not stateful and _is_constant(args):
+    if small and not stateful and _is_constant(args) and _is_quick(function, args):
         supervisor.spend(supervisor.ARRAY_BYTES, (count or 0) * dtype.size)
         with torch.autocast("cpu", enabled=False), torch.inference_mode(False):
             value = function(*_constant_values(args))
@@ -250,6 +256,19 @@ def _is_constant(value: Any) -> bool:
     if isinstance(value, Tensor):
         return value.value is not None
     return value is CONTEXT or type(value) in _LITERALS
+
+
+def _is_quick(function: Callable[..., Any], args: Sequence[Any]) -> bool:
+    if function in _WINDOWED:
+        return supervisor.current().trusted
+    is_cubic = function in _PRODUCTS or "linalg" in f"{function.__module__}"
+    return not is_cubic or _elements(args) <= _CUBIC_LIMIT or supervisor.current().trusted
+
+
+def _elements(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        return sum(map(_elements, value))
+    return value.value.numel() if isinstance(value, Tensor) and value.value is not None else 0
 
 
 def _constant_values(value: Any) -> Any:

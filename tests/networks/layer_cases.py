@@ -161,6 +161,14 @@ CASES = {
         choose = lambda test: tf.contrib.framework.smart_cond(test, lambda: row, lambda: -row)
         return choose(True), choose(tf.constant(False)), choose(tf.reduce_max(x) > 0)
     """,
+    "warps": """
+        one, each = [0.9, 0.2, -0.3, -0.1, 1.1, 0.4, 0.01, 0.02], tf.stop_gradient(x[:, 0, :2])
+        each = tf.reshape(each, [-1, 8]) * [0.2, 0.2, 1, 0.2, 0.2, 1, 0.01, 0.01] + one
+        return (
+            tf.contrib.image.transform(x, one, output_shape=[4, 6]),
+            tf.contrib.image.transform(x, each, 'BILINEAR', [5, 3]),
+        )
+    """,
     "summaries": """
         notes = [tf.summary.tensor_summary('a', x), tf.summary.audio('b', row, 8000)]
         notes += [tf.summary.merge(notes), tf.summary.merge_all()]

@@ -5,6 +5,7 @@ from torchtfutil.compat.ops.neural import (  # noqa: F401  (importing registers 
     connections,
     cross_entropy,
     normalization,
+    pictures,
     plain_layers,
     reporting,
     resizing,

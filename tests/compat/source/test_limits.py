@@ -1,6 +1,8 @@
 """Source that asks for too much, or whose text is meant for the terminal."""
 
 import traceback
+from dataclasses import fields
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from support import legacy_pickle, load_source, op_source
 import torchtfutil as tfutil
 from torchtfutil import limits
 
+DOCS = Path(__file__).parents[3] / "docs"
 HEADER = "import itertools, math, re"
 NESTED = "a = (0,)\nfor _ in range(80):\n    a = (a, a)\n"
 DOUBLED = "for _ in range(80):\n    "
@@ -59,6 +62,7 @@ BY_LIMIT = {
     "tensor_bytes": [
         "return x * tf.reduce_sum(tf.ones([10**6, 10**6]))",
         "return tf.tile(x, [10**10, 1])",
+        "return tf.add_n([tf.tile(x + i, [10**8, 1]) for i in range(50)])",
         "return tf.fill([tf.shape(x)[0] * 10**10], 1.0)",
         "return tf.cond(x[0, 0] > 0, lambda: x, lambda: x * tf.reduce_sum(tf.ones([10**11])))",
     ],
@@ -97,6 +101,26 @@ def test_work_that_no_limit_could_allow(body, message):
         load_source(f"{body}\nreturn x", HEADER)
 
 
+@pytest.mark.parametrize(
+    "work",
+    [
+        "tf.nn.conv2d(tf.ones([1, 900, 900, 1]), tf.ones([900, 900, 1, 1]), 1, 'SAME')",
+        "tf.ones([600, 600]) @ tf.ones([600, 600])",
+        "tf.linalg.inv(tf.ones([600, 600]))",
+    ],
+)
+def test_heavy_work_on_constants_is_not_done_at_import(work, monkeypatch):
+    monkeypatch.undo()
+    assert load_source("x", f"result = {work}").run(np.ones([1, 3]))[0, 0] == 1
+    with pytest.raises(tfutil.Error, match="heavy work outside a build function"):
+        load_source("x * tf.reduce_sum(result)", f"result = {work}")
+
+
+def test_tensors_that_are_freed_do_not_add_up():
+    body = "y = tf.tile(x, [10**8, 1])\nfor _ in range(9):\n    y += 1\nreturn y"
+    assert load_source(body).output_shape == [None, 3]
+
+
 def test_time_and_length_are_limited(monkeypatch):
     monkeypatch.setattr(limits, "source_characters", 1000)
     with pytest.raises(tfutil.Error, match="source_characters"):
@@ -114,6 +138,11 @@ def test_a_limit_can_be_raised_and_holds_for_saved_files(tmp_path, monkeypatch):
     monkeypatch.undo()
     with pytest.raises(tfutil.Error, match="integer_bits"):
         tfutil.load(tmp_path / "n")
+
+
+def test_the_docs_state_every_limit():
+    pages = "".join((DOCS / name).read_text("utf-8") for name in ("security.md", "files.md"))
+    assert [each.name for each in fields(limits) if f"| `{each.name}` |" not in pages] == []
 
 
 def test_arrays_that_are_freed_do_not_add_up():
