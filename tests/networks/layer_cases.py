@@ -145,7 +145,10 @@ CASES = {
             length = len(tf.contrib.framework.get_name_scope().split('/'))
         with tf.init_scope():
             gain = tf.get_variable('gain', [])
-        return other(shared(shared(row))) * gain + length
+        with tf.variable_scope('inner'):
+            with tf.variable_scope(tf.VariableScope(False, 'N/absolute')):
+                gain *= tf.get_variable('gain', [])
+        return other(shared(shared(row))) * gain + length + int(isinstance(x, tf.Tensor))
     """,
     "updates": """
         a, b, c, d, e, f = (tf.get_variable(name, [4], trainable=False) for name in 'abcdef')
