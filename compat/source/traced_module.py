@@ -162,7 +162,7 @@ class TracedModule(GraphStore, Generic[Function]):
         while len(self._programs) > MAX_CACHED_TRACES:
             self._programs.popitem(last=False)
 
-    def _fingerprint(self) -> Hashable:
+    def _fingerprint(self) -> tuple[Any, ...]:
         """Users change `static_kwargs` in place, a component's too."""
         children = tuple(child._fingerprint() for child in self.children_by_name().values())
         return self.function, arguments.freeze(self.static_kwargs, by_identity=True), children
