@@ -36,7 +36,7 @@ class Endpoints:
         signatures = {k: v for k, v in file.meta.signature_def.items() if not k.startswith("__")}
         self.signatures = dict(sorted(signatures.items()))
         only = next(iter(signatures.values())) if len(signatures) == 1 else None
-        self.signature = signatures.get("serving_default", only)
+        self.signature = signatures.get("serving_default", signatures.get("default", only))
 
     def named(self, name: Any, side: str) -> tuple[str, Ref]:
         """A tensor, a node or a key of the signature, with the name that the network shows."""

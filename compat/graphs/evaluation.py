@@ -116,8 +116,8 @@ class Frame:
             return frames[-1].results([pair[side] for pair in condition.merges.values()])
 
         with self._tracing(node, *condition.merges):
-            branches = (functools.partial(branch, side) for side in (1, 0))
-            results = control.cond(types.cast(predicate, dtypes.bool_), *branches, strict=True)
+            then, other = (functools.partial(branch, side) for side in (1, 0))
+            results = control.cond(types.cast(predicate, dtypes.bool_), then, other, strict=True)
             self.values.update(zip(condition.merges, ([x] for x in results), strict=True))
         if any(frame.effects for frame in frames):
             self.effects.append(results[0])
@@ -156,7 +156,7 @@ class Frame:
             del trace.log[logged:]
         for name in dict.fromkeys([node.name, *others]):
             for index, x in enumerate(self.values[name]):
-                if x.node in made:
+                if x.node is not None and x.node in made:
                     made.remove(x.node)
                     x.node.meta["path"] = path = str(Ref(name, index))
                     trace.log.append((path, x, "compute"))

@@ -67,11 +67,15 @@ class Extract:
             return list(zip(listed(key)[::2], map(Ref.parse, listed(key)[1::2]), strict=False))
 
         graph, producer = Graph(meta.graph_def.node), meta.graph_def.versions.producer
-        ends = dict(pairs("inputs")), pairs("outputs")
-        state = listed("trainables"), listed("updates"), dict(pairs("initial_values"))
-        if not ends[1] or any(graph[ref.node].op != "Placeholder" for ref in ends[0].values()):
+        inputs, outputs = dict(pairs("inputs")), pairs("outputs")
+        if not outputs or any(graph[ref.node].op != "Placeholder" for ref in inputs.values()):
             raise Damaged("its inputs or outputs are wrong")
-        return cls(graph, producer, *ends, *state)
+        trainables, updates, starts = (
+            listed("trainables"),
+            listed("updates"),
+            pairs("initial_values"),
+        )
+        return cls(graph, producer, inputs, outputs, trainables, updates, dict(starts))
 
 
 def is_training_flag(graph: Graph, node: Node) -> bool:

@@ -214,7 +214,7 @@ def fused_batch_norm(
     data_format: str = "NHWC",
     is_training: bool = True,
 ) -> list[Tensor]:
-    given = (None, None) if is_training else (mean, variance)
+    given: tuple[Any, Any] = (None, None) if is_training else (mean, variance)
     layout, share = Layout(data_format, len(data_format) - 2), exponential_avg_factor
     y, *statistics = normalization.fused(layout, x, scale, offset, *given, epsilon, None)
     if is_training and share != 1:

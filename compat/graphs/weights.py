@@ -162,7 +162,7 @@ def frozen_weights(graph: Graph) -> dict[str, bool]:
         if node.op == "Const" and node.attr("dtype") in nodes.FLOATS
         if 0 not in (nodes.shape_from(tensors.constant_message(node).tensor_shape) or ())
     ]
-    chosen = read if read.intersection(floats) else used
+    chosen = read if (read & used).intersection(floats) else read | used
     return {n: n not in statistics and not _STATISTICS.search(n) for n in floats if n in chosen}
 
 

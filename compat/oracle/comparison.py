@@ -42,9 +42,8 @@ def compare(
         finally:
             observer.reset(token)
             set_vars({net.vars[name]: value for name, value in start.items()})
-    module = net.module
-    is_graph = isinstance(module, GraphModule)
-    oracle = GraphSession(module.function, start) if is_graph else SourceSession(net)
+    graph = net.module.function if isinstance(net.module, GraphModule) else None
+    oracle = SourceSession(net) if graph is None else GraphSession(graph, start)
     with oracle.session:
         expected, layers = oracle.run(inputs, kwargs, steps)
     ends = zip(net.output_names, outputs, expected, strict=True)
