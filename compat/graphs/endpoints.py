@@ -10,6 +10,7 @@ from torchtfutil.compat.graphs.extract import is_training_flag
 from torchtfutil.compat.graphs.files import GraphFile
 from torchtfutil.compat.graphs.nodes import Graph, Node, Ref
 from torchtfutil.compat.graphs.registry import EFFECTS, is_supported
+from torchtfutil.compat.trace import supervisor
 from torchtfutil.errors import Error, listing, suggestion
 
 WEIGHTED = re.compile(r"Conv\dD|Depthwise|MatMul|Einsum")
@@ -197,6 +198,7 @@ class Endpoints:
             if name in self._layers and name not in leads_to_weights:
                 seen = {name}
                 while len(onward := users[name]) == 1 and onward[0].op in _FINISHING:
+                    supervisor.spend(supervisor.STEPS)
                     if (name := onward[0].name) in seen:
                         break
                     seen.add(name)

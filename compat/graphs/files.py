@@ -49,7 +49,9 @@ class GraphFile:
 
     @property
     def name(self) -> str:
-        stem = self.path.absolute().parent.name if self.kind == "SavedModel" else self.path.stem
+        stem, folder = self.path.stem, self.path.absolute().parent
+        if self.kind == "SavedModel":  # whose folder may be a version's number
+            stem = folder.parent.name if folder.name.isdigit() else folder.name
         return re.sub(r"\W+", "_", stem) or "graph"
 
     def open_checkpoint(self) -> CheckpointReader:

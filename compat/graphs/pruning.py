@@ -13,7 +13,7 @@ from torchtfutil.compat.graphs.extract import Extract, require_supported
 from torchtfutil.compat.graphs.files import GraphFile
 from torchtfutil.compat.graphs.nodes import Graph, Node, Ref, shape_attr, type_attr
 from torchtfutil.compat.graphs.registry import is_supported
-from torchtfutil.compat.trace import dtypes, shapes
+from torchtfutil.compat.trace import dtypes, shapes, supervisor
 from torchtfutil.errors import Error
 
 Names = str | Sequence[str] | None
@@ -55,9 +55,9 @@ class Pruning:
         ends_of_network = [*self.extract.inputs.values(), *(r for _, r in self.extract.outputs)]
         self.needed = {n.name: n for n in graph.ordered(ref.node for ref in ends_of_network)}
         require_supported(list(self.needed.values()), self.title)
-        self.values = self._read_values(checkpoint)
         self._keep_updates()
         self._keep_initial_values()
+        self.values = self._read_values(checkpoint)  # last, or the limit on memory would count them
         self.extract.graph.update({name: n for name, n in graph.items() if name in self.needed})
 
     def _require_fed(self, outputs: list[Ref], inputs: list[Ref]) -> None:
@@ -134,9 +134,13 @@ class Pruning:
         return values
 
     def _addition(self, name: str) -> list[Node]:
-        """The nodes that this one needs beyond those that we have."""
-        added = self.graph.ordered([name], lambda n: () if n.name in self.needed else n.needs)
-        return [node for node in added if node.name not in self.needed]
+        """The nodes that this one needs beyond those that we have, as far as a foreign one."""
+
+        def needs(node: Node) -> list[str]:
+            is_end = node.name in self.needed or _is_layer(node)
+            return [] if is_end else _needs_unless_foreign(node)
+
+        return [node for node in self.graph.ordered([name], needs) if node.name not in self.needed]
 
     def _keep_updates(self) -> None:
         """Those of the layers that we have, and not of another pass through the same weights."""
@@ -149,7 +153,8 @@ class Pruning:
     def _keep_initial_values(self) -> None:
         for name, initializer in weights.collected_variables(self.file, "variables"):
             node = self.graph.get(initializer)
-            if name not in self.values or node is None or len(node.inputs) != 2:
+            is_kept = name in self.needed and self.needed[name].op in nodes.VARIABLES
+            if not is_kept or node is None or len(node.inputs) != 2:
                 continue
             added = list(self.graph.ordered([node.inputs[1].node], _needs_unless_foreign))
             size = sum(n.attrs["value"].ByteSize() for n in added if "value" in n.attrs)
@@ -164,6 +169,7 @@ def _is_foreign(node: Node) -> bool:
 
 
 def _needs_unless_foreign(node: Node) -> list[str]:
+    supervisor.spend(supervisor.STEPS)
     return [] if _is_foreign(node) else node.needs
 
 

@@ -55,11 +55,11 @@ def constant_value(node: Node) -> np.ndarray:
         raise Damaged(f"the constant {node.name} has no definite shape")
     sizes: Any = shape
     count = math.prod(sizes)
-    supervisor.spend(supervisor.ARRAY_BYTES, math.prod(n or 1 for n in sizes) * dtype.itemsize)
     if content := message.tensor_content:
         if len(content) != count * dtype.itemsize:
             raise Damaged(f"the constant {node.name} {list(shape)} has {len(content)} bytes")
         return np.frombuffer(content, dtype).reshape(sizes).copy()
+    supervisor.spend(supervisor.ARRAY_BYTES, math.prod(n or 1 for n in sizes) * dtype.itemsize)
     listed = np.array(getattr(message, _FIELDS.get(dtype.name, "int_val")))
     if dtype.kind == "c":
         listed = listed[: len(listed) // 2 * 2].astype(np.float64).view(np.complex128)
