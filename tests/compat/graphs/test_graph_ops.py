@@ -125,8 +125,8 @@ CASES = {
         tf.one_hot(tf.argmax(x, 3), 3), tf.broadcast_to(VECTOR, tf.shape(x)),
         tf.setdiff1d([0, 1, 2], [1]), tf.ensure_shape(x, [2, None, 6, 3])""",
     "constants": """[tf.constant(value, dtype, [2, 2]) for value in (1, [3, 0], [0, 1, 2, 3])
-        for dtype in 'float16 float32 float64 int8 uint8 int16 int32 int64 complex64'.split()],
-        tf.constant([True, False])""",
+        for dtype in 'float16 float32 float64 int8 uint8 int16 int32 int64'.split()],
+        tf.constant([True, False]), tf.imag(tf.constant([1 + 2j, 3j], 'complex64', [3]))""",
     "quantized": """tf.fake_quant_with_min_max_args(x, -1.1, 1.7),
         tf.fake_quant_with_min_max_vars(x, -.3, 1.7, 4, True),
         [tf.dequantize(tf.constant(np.uint8([0, 7, 255]), tf.quint8), -.31, 1.7, mode)
