@@ -36,8 +36,7 @@ class Layout:
         self.stored: dict[str, Stored] = {}
         self._short: dict[str, ast.expr] = {}  # what is written out wherever it is used
         self.sections = self._spell(network)
-        results = network.graph.output_node().args[0]
-        self.results = [self._expanded(ast.Name(speller.keys[y])) for y in results]
+        self.results = [self._expanded(ast.Name(speller.keys[y])) for y in network.outputs]
         self._drop_unused()
         self.shared = self._assign_owners(network.layers)
         uses = Counter(self.reads(self._expressions()))

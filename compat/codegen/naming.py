@@ -9,7 +9,7 @@ from collections.abc import Container
 from torch import nn
 
 _RESERVED = {
-    *(keyword.kwlist + dir(builtins) + dir(nn.Module())),
+    *(*keyword.kwlist, *dir(builtins), *dir(nn.Module())),
     *("self", "functools", "math", "torch", "nn", "F", "Path", "load", "load_file"),
 }
 

@@ -17,7 +17,7 @@ from torchtfutil.compat.passes import editing
 from torchtfutil.compat.passes.editing import dims
 from torchtfutil.compat.trace import autograd_kernels, control_kernels, dtypes, kernels
 
-_INFIX = {
+_INFIX: dict[Any, str] = {
     torch.add: "+",
     torch.sub: "-",
     torch.mul: "*",

@@ -44,6 +44,10 @@ class Standalone:
     returns_tuple: bool
     layers: set[str]
 
+    @property
+    def outputs(self) -> tuple[fx.Node, ...]:
+        return editing.arguments(self.graph.output_node())[0]
+
 
 @torch.no_grad()
 def make(

@@ -69,7 +69,7 @@ class _Writer:
         self.names: dict[str, str] = {}  # of the values in the network's own `forward`
 
     def source(self, kwargs: Mapping[str, Any]) -> Source:
-        layout, inputs = self.layout, {}
+        layout, inputs = self.layout, dict[str, str]()
         for name, node in self.network.inputs:
             key = layout.speller.keys[node]
             inputs[key] = naming.unused(naming.identifier(name), inputs.values())
@@ -102,7 +102,7 @@ class _Writer:
     def _about(self, names: list[str], kwargs: Mapping[str, Any]) -> str:
         inputs = zip(names, self.network.inputs, strict=True)
         lines = [f"Takes {name} {_shape(node)}" for name, (_, node) in inputs]
-        lines += [f"Gives {_shape(y)}" for y in self.network.graph.output_node().args[0]]
+        lines += [f"Gives {_shape(y)}" for y in self.network.outputs]
         lines += [f"Fixed {name}={value!r:.60}" for name, value in kwargs.items()]
         return "\n".join(map(naming.prose, lines))
 

@@ -72,7 +72,7 @@ def export(
         format=format,
         kwargs=kwargs,
         inputs=typical,
-        example=example and _arrays(example, content),
+        example=_arrays(example, content) if example else None,
         library=library,
         tolerance=tolerance,
     )
@@ -91,7 +91,7 @@ def _component(net: Network, wanted: str | None) -> Network:
 
 def _arrays(path: Path, net: Network) -> list[np.ndarray | None]:
     try:
-        with np.lib.npyio.NpzFile(path.expanduser()) as file:
+        with path.expanduser().open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
             arrays = dict(file)
     except (OSError, ValueError, zipfile.BadZipFile) as error:
         raise Error(f"Cannot read {path}: {error}. Write it with numpy.savez.") from error

@@ -50,9 +50,9 @@ def _respell_conv3d(module: torch.fx.GraphModule) -> None:
     """onnxscript gives a conv3d without a bias one of the wrong shape."""
     aten = torch.ops.aten
     for node in module.graph.find_nodes(op="call_function", target=aten.conv3d.default):
-        defaults = (None, None, None, [1] * 3, [0] * 3, [1] * 3, 1)
-        *leading, groups = (*node.args, *defaults[len(node.args) :])
-        node.target, node.args = aten.convolution.default, (*leading, False, [0] * 3, groups)
+        defaults: Any = (None, None, None, [1] * 3, [0] * 3, [1] * 3, 1)
+        filled = [*node.args, *defaults[len(node.args) :]]
+        node.target, node.args = aten.convolution.default, (*filled[:6], False, [0] * 3, filled[6])
     module.recompile()
 
 
@@ -97,7 +97,7 @@ def runner(stored: bytes, module: torch.nn.Module) -> Callable[..., Any]:
 
 
 def _session(stored: bytes) -> Any:
-    import onnxruntime
+    import onnxruntime  # type: ignore[import-untyped]
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4

@@ -49,7 +49,7 @@ class _Pickler(pickle._Pickler):
         self.write(pickle.GLOBAL + f"{module}\n{name}\n".encode())  # type: ignore[attr-defined]
         self.memoize(obj)  # type: ignore[attr-defined]
 
-    dispatch = {**pickle._Pickler.dispatch, FunctionType: save_global}  # noqa: RUF012
+    dispatch = {**pickle._Pickler.dispatch, FunctionType: save_global}  # type: ignore[dict-item]  # noqa: RUF012
 
     def _old_name(self, obj: Any) -> tuple[str, str]:
         module, name = str(getattr(obj, "__module__", "")), getattr(obj, "__name__", "")
