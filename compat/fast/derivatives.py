@@ -20,16 +20,19 @@ _X, _W, _Y = range(3)
 
 
 def convolve(x: Tensor, w: Tensor, geometry: Geometry) -> Tensor:
-    if torch._C._are_functorch_transforms_active():  # vmap and its like need torch's own rules
-        return kernels.torch_convolution(x, w, geometry)
     if torch.is_autocast_enabled(device := x.device.type) and x.dtype != torch.float64:
         x, w = (each.to(torch.get_autocast_dtype(device)) for each in (x, w))
     return _derivative(_Y, {_X: _laid_out(x), _W: w}, geometry, (x.shape, w.shape))
 
 
+def _is_mapped(x: Tensor) -> bool:
+    """Whether it is a gradient under vmap, as in a vectorised Jacobian, and so has no layout."""
+    return torch._C._functorch.is_legacy_batchedtensor(x) or torch._C._functorch.is_batchedtensor(x)
+
+
 def _laid_out(x: Tensor) -> Tensor:
     """oneDNN and tensor cores compute channels-last, and would convert at every layer."""
-    if x.ndim == 4 and (x.is_cpu or x.element_size() == 2):
+    if x.ndim == 4 and (x.is_cpu or x.element_size() == 2) and not _is_mapped(x):
         return x.contiguous(memory_format=torch.channels_last)
     return x
 
@@ -62,6 +65,8 @@ def _compute(wanted: int, given: dict[int, Tensor], geometry: Geometry, shapes: 
 
 
 def _suits_winograd(x: Tensor, w: Tensor, g: Geometry) -> bool:
+    if _is_mapped(x) or _is_mapped(w):
+        return False
     is_plain = {*g.strides, *g.dilations, g.groups} == {1} and not g.transposed
     if not (is_plain and x.is_cpu and x.dtype == w.dtype == torch.float32 and x.numel()):
         return False

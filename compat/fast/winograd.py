@@ -32,9 +32,14 @@ class Matrices(NamedTuple):
     outputs: Tensor  # [rows, TILE]
 
 
+def is_allowed() -> bool:
+    """Not if the user lets matrix products round to 16 or 19 bits: the transforms magnify that."""
+    return torch.backends.mkldnn.matmul.fp32_precision not in ("bf16", "tf32")
+
+
 def pays(size: Sequence[int | None], inputs: float, outputs: float) -> bool:
     pixels = math.prod(each or MIN_PIXELS for each in size)
-    return pixels >= MIN_PIXELS and 2 / (1 / inputs + 1 / outputs) >= MIN_CHANNELS
+    return pixels >= MIN_PIXELS and 2 / (1 / inputs + 1 / outputs) >= MIN_CHANNELS and is_allowed()
 
 
 def rows_per_tile(taps: int) -> int:

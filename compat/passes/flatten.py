@@ -10,7 +10,7 @@ from torch import fx
 
 from torchtfutil.compat.passes import editing
 from torchtfutil.compat.trace import dtypes, kernels
-from torchtfutil.compat.trace.program import Block, Context, GraphStore
+from torchtfutil.compat.trace.program import Block, Context, GraphStore, StepFailure
 from torchtfutil.names import join_path
 
 Path = tuple[str, ...]
@@ -25,7 +25,10 @@ class Assumptions:
     outcomes: list[bool]
 
     def hold(self, context: Context) -> bool:
-        return not self.outcomes or list(map(bool, self.conditions(context))) == self.outcomes
+        try:
+            return not self.outcomes or list(map(bool, self.conditions(context))) == self.outcomes
+        except StepFailure:  # an inner condition may make no sense once an outer one has changed
+            return False
 
 
 def flatten(
@@ -127,7 +130,9 @@ class _Flattener:
             return self._add(target, args, meta)
         store = self.context.owner(path)
         meta |= {"shape": tuple(store.variable(name).shape), "dtype": store.declared_dtypes[name]}
-        if (value := self._written.get((path, name))) is not None and not self.differentiable:
+        value = self._written.get((path, name))
+        # A CPU computes float16 in float32, and only the variable rounds it.
+        if value is not None and not self.differentiable and meta["dtype"] is not dtypes.float16:
             return value
         node = self._add(target, args, meta)
         if (path, name) in self._written:

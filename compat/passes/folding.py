@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import xxhash
 from torch import fx
+from torch.multiprocessing.reductions import StorageWeakRef
 
-from torchtfutil.compat.passes import editing
+from torchtfutil.compat.passes import editing, lowering
 from torchtfutil.compat.passes.editing import arguments, calls
 from torchtfutil.compat.passes.flatten import VariableName
 from torchtfutil.compat.trace import kernels
@@ -37,13 +38,24 @@ class _Part:
 
 def content(variable: torch.Tensor) -> Hashable:
     """A version counter misses writes through `.data`, NumPy and fused optimizers."""
-    memory = variable.detach().contiguous().view(-1).view(torch.uint8).numpy()
-    return variable.dtype, variable.shape, xxhash.xxh3_128_digest(memory.data)
+    return _place(variable), _digest(variable)
 
 
 def version(variable: torch.Tensor) -> Hashable:
     """Costs nothing, and sees what autograd would see."""
-    return id(variable), variable.data_ptr(), variable.is_inference() or variable._version
+    if variable.is_inference():  # which counts no versions
+        return content(variable)
+    return _place(variable), id(variable), variable._version
+
+
+def _place(x: torch.Tensor) -> Hashable:
+    """A kept value may be a view of this memory. An address alone could be handed out again."""
+    return StorageWeakRef(x.untyped_storage()), x.storage_offset(), x.stride()
+
+
+def _digest(x: torch.Tensor) -> Hashable:
+    memory = x.detach().contiguous().cpu().as_strided([x.numel()], [1]).view(torch.uint8).numpy()
+    return x.dtype, x.shape, xxhash.xxh3_128_digest(memory.data)
 
 
 class Folded:
@@ -89,7 +101,7 @@ def fold(graph: fx.Graph, context: Context, state_of: Callable[[torch.Tensor], H
     roots = [node for node in formulas if node in costly and node.users.keys() - formulas.keys()]
     if not roots:
         return
-    parts = [_Part(editing.extract([root]), _variables(root), formulas[root]) for root in roots]
+    parts = [_Part(_block_for(root), _variables(root), formulas[root]) for root in roots]
     first = next(node for node in graph.nodes if node.op != "placeholder")
     values = editing.insert(
         first, operator.call, Folded(parts, state_of), editing.context_of(graph)
@@ -97,6 +109,12 @@ def fold(graph: fx.Graph, context: Context, state_of: Callable[[torch.Tensor], H
     for index, root in enumerate(roots):
         root.replace_all_uses_with(editing.insert(root, operator.getitem, values, index))
     editing.erase_unused(roots)
+
+
+def _block_for(root: fx.Node) -> Block:
+    graph = editing.extract([root]).graph
+    lowering.reuse_buffers(graph)  # its convolutions may give bands too
+    return editing.as_block(graph)
 
 
 def _is_fixed(node: fx.Node, formulas: dict[fx.Node, bytes], context: Context) -> bool:
@@ -114,7 +132,7 @@ def _formula(node: fx.Node, formulas: dict[fx.Node, bytes]) -> bytes:
         described = "context"
     elif node.op == "get_attr":
         held = editing.attribute_of(node)
-        described = (content(held.value), held.dtype) if isinstance(held, Constant) else id(held)
+        described = (_digest(held.value), held.dtype) if isinstance(held, Constant) else id(held)
     return xxhash.xxh3_128_digest(repr(described).encode())
 
 

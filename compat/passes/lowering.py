@@ -103,10 +103,10 @@ def spare_operand(node: fx.Node) -> int | None:
     return None
 
 
-def reuse_buffers(graph: fx.Graph, in_bands: bool) -> None:
-    """Has element-wise steps work in place. With `in_bands`, they join the convolutions' bands."""
+def reuse_buffers(graph: fx.Graph) -> None:
+    """Has element-wise steps work in place, and join the bands of prepared convolutions."""
     spares = {node: spare_operand(node) for node in graph.nodes}
-    banded = _banded(graph) if in_bands else set()
+    banded = _banded(graph)
     for node in list(graph.nodes):
         if node in banded and calls(node, *_PIXELWISE):
             _retarget(node, bands.apply, node.target, spares[node], *node.args)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from torchtfutil.compat.fast import winograd
 from torchtfutil.compat.passes import (
     channelwise,
     editing,
@@ -35,13 +36,14 @@ class Mode:
     device: str
     differentiable: bool
     autocast: bool
+    allows_winograd: bool
     tuning: Tuning
     assigned: int  # how many variables are known to be written by a forward pass
 
     @classmethod
     def of(cls, context: Context) -> "Mode":
         store, device = context.owner(()), context.device.type
-        flags = torch.is_grad_enabled(), torch.is_autocast_enabled(device)
+        flags = torch.is_grad_enabled(), torch.is_autocast_enabled(device), winograd.is_allowed()
         return cls(device, *flags, store.tuning, len(store.assigned_names))
 
 
@@ -59,7 +61,7 @@ _planning = threading.Lock()
 def run(block: Block, context: Context, *args: Any) -> Any:
     """What `block(context, *args)` gives, sooner."""
     mode = Mode.of(context)
-    if context.observer is not None or not mode.tuning.passes:
+    if context.observer is not None or not mode.tuning.passes or _is_transformed():
         return block(context, *args)
     known = _plans.get(block, [])
     plan = next((x for x in known if x.mode == mode and x.assumptions.hold(context)), None)
@@ -68,6 +70,12 @@ def run(block: Block, context: Context, *args: Any) -> Any:
             plan = _plan(block, context, mode)
             _plans[block] = [plan, *known][:_MAX_PLANS]
     return plan.function(context, *args)
+
+
+def _is_transformed() -> bool:
+    """vmap, forward derivatives and jit.trace cannot follow our kernels or the kept values."""
+    has_tangents = torch.autograd.forward_ad._current_level >= 0
+    return has_tangents or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
 
 
 def run_component(context: Context, path: Path, label: str, block: Block, *inputs: Any) -> Any:
@@ -99,7 +107,8 @@ def _plan(block: Block, context: Context, mode: Mode) -> _Plan:
     compiles = mode.tuning.compile_options is not None and not mode.differentiable
     graph, assumptions = flatten(block, context, differentiable=mode.differentiable, whole=compiles)
     if any(node.target is autograd_kernels.watch for node in graph.nodes):
-        return _Plan(mode, assumptions, block)  # tf.gradients relies on each step as it is
+        # tf.gradients relies on each step as it is.
+        return _Plan(mode, assumptions, weakref.proxy(block))  # or its entry would never go
     restructure(graph, mode, portable=compiles)
     for node in graph.find_nodes(op="call_function", target=kernels.call_component):
         node.target = run_component
@@ -112,7 +121,7 @@ def _plan(block: Block, context: Context, mode: Mode) -> _Plan:
 
 
 def _lower_for_inference(graph: fx.Graph, context: Context, mode: Mode) -> None:
-    if in_bands := _computes_in_float32(graph, mode):
+    if _computes_in_float32(graph, mode):
         (simplify.rules + shortcuts.rules)(graph)
         lowering.prepare_filters(graph)
         channelwise.share_moments(graph)
@@ -123,7 +132,7 @@ def _lower_for_inference(graph: fx.Graph, context: Context, mode: Mode) -> None:
         folding.fold(graph, context, folding.version)
     elif mode.device == "cpu":  # elsewhere, reading the weights back costs more than it saves
         folding.fold(graph, context, folding.content)
-    lowering.reuse_buffers(graph, in_bands)
+    lowering.reuse_buffers(graph)
 
 
 def _compiled(block: Block, tuning: Tuning) -> Callable[..., Any]:

@@ -240,6 +240,7 @@ class Optimizer:
         for group in self._inner.param_groups:
             group["lr"] = rate
         self._inner.step()
+        torch.autograd.graph.increment_version(self._masters)  # a fused step does not count itself
         for variable, master in narrow:
             variable.copy_(master)
         torch.clear_autocast_cache()  # or an autocast block around the loop would keep old weights

@@ -5,9 +5,10 @@ import gc
 import weakref
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
-from support import assert_close, fixture_network, randn
+from support import assert_close, fixture_network, load_source, randn
 
 import torchtfutil as tfutil
 from torchtfutil.compat.fast.filters import TransposedFilter
@@ -30,8 +31,8 @@ def other():
     return net
 
 
-def our_step(net):
-    optimizer = tfutil.Optimizer(learning_rate=0.5)
+def our_step(net, **options):
+    optimizer = tfutil.Optimizer(learning_rate=0.5, **options)
     optimizer.register_gradients(net(randn(2, 5), None).sum(), net.trainables)
     optimizer.apply_updates()
 
@@ -44,6 +45,7 @@ def swap_two_values(net):
 VERSIONED = {
     "set_var": lambda net: net.set_var(NAME, net.get_var(NAME) + 1),
     "Adam": step,
+    "Optimizer": our_step,
     "copy_vars_from": lambda net: net.copy_vars_from(other()),
     "moving average": lambda net: net.setup_as_moving_average_of(other(), 0.5)(),
     "load_state_dict": lambda net: net.module.load_state_dict(other().module.state_dict()),
@@ -54,7 +56,6 @@ VERSIONED = {
     "a value that the forward pass copies": lambda net: net.set_var("contrast", 2),
 }
 UNVERSIONED = {
-    "Optimizer": our_step,
     "fused Adam": lambda net: step(net, fused=True),
     "data": lambda net: net.vars[NAME].data.add_(1),
     "NumPy": swap_two_values,
@@ -114,3 +115,41 @@ def test_caches_keep_no_network_alive_and_stay_out_of_copies():
     del net
     gc.collect()
     assert weight() is None
+
+
+def test_the_library_s_optimizer_is_seen_when_frozen_even_if_fused(styled):
+    before = draw(styled.freeze())
+    our_step(styled, tf_optimizer=torch.optim.Adam, fused=True)
+    assert abs(draw(styled) - before).max() > 1e-3
+    assert_close(draw(styled), draw(styled.clone().use_passes(False)))
+
+
+def doubling():
+    body = 'x + tf.transpose(tf.get_variable("v", [3, 1]))[:, :] * 2, x + tf.squeeze(v())'
+    header = 'def v(): return tf.split(tf.get_variable("u", [3, 1]), 1)[0]'
+    return load_source(body, header, [(name, np.ones((3, 1), "f")) for name in "vu"])
+
+
+def test_no_kept_value_lives_in_a_variable_s_former_memory():
+    net, zeros = doubling(), np.zeros((1, 3))
+    net.run(zeros)
+    backup = net.vars["u"].data.clone()
+    net.vars["u"].data.fill_(5)
+    net.vars["u"].data = backup
+    assert_close(net.run(zeros)[1], zeros + 1)
+
+
+def test_new_memory_at_an_old_address_is_seen_when_frozen():
+    net, memory = doubling().freeze(), np.ones((3, 1), "f")
+    for value in (1, 2):
+        memory[:] = value
+        net.vars["v"].data = torch.from_numpy(memory)
+        assert_close(net.run(np.zeros((1, 3)))[0], np.full((1, 3), 2.0 * value))
+
+
+def test_a_frozen_copy_from_inference_mode_sees_changes():
+    with torch.inference_mode():
+        net = copy.deepcopy(doubling()).freeze()
+        for value in (1, 2):
+            net.set_var("v", np.full((3, 1), value))
+            assert_close(net.run(np.zeros((1, 3)))[0], np.full((1, 3), 2.0 * value))

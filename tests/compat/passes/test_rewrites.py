@@ -1,11 +1,13 @@
 """Each pass fires where it should, and leaves values and derivatives as the plain graph's."""
 
+from functools import partial
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from support import assert_close, legacy_pickle, op_source, randn
+from support import assert_close, legacy_pickle, load_source, op_source, randn
+from torch.autograd import forward_ad
 
 import torchtfutil as tfutil
 from torchtfutil.compat.fast import bands, pointwise, winograd
@@ -241,3 +243,70 @@ def test_branches_that_lod_rules_out_are_dropped(growing):
     (graph,) = [each for each in graphs if len(each.find_nodes(op="placeholder")) > 1]
     assert not [node for node in graph.nodes if "Stage2" in node.meta.get("path", "")]
     assert_close(got.numpy(force=True), growing.use_passes(False).run(randn(2, 6), None))
+
+
+def test_a_large_image_that_depends_on_no_input():
+    assert_same_as_plain(network("y = smooth(var('z', 2, 4, 11, 9)); return x * smooth(y)[:1], y"))
+
+
+def tangent(function, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.cos()))).tangent
+
+
+TRANSFORMS = {
+    "vmap": lambda function, x: torch.vmap(function)(x[:, None]),
+    "jvp": lambda function, x: torch.func.jvp(function, (x,), (x.cos(),))[1],
+    "dual": tangent,
+    "trace": lambda function, x: torch.jit.trace(function, x[:1], check_trace=False)(x),
+    "jacobian": lambda function, x: torch.autograd.functional.jacobian(
+        lambda x: function(x)[:, 0, 0], x, vectorize=True
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_torch_s_transforms(name, grad):
+    net, x = network("tf.tanh(smooth(x) / 4) * 2 + x"), torch.tensor(randn(2, 4, 11, 9))
+    results = []
+    for each in (net, net.clone().use_passes(False)):
+        each(x)  # the source is traced outside the transform
+        with torch.set_grad_enabled(grad):
+            results.append(TRANSFORMS[name](each.module, x).numpy(force=True))
+    assert_close(*results)
+
+
+def test_winograd_s_method_needs_exact_matrix_products(request):
+    settings = torch.backends.mkldnn.matmul
+    request.addfinalizer(partial(setattr, settings, "fp32_precision", settings.fp32_precision))
+    net, x = network("smooth(x)"), randn(1, 4, 11, 9)
+    for precision, is_used in [("ieee", True), ("bf16", False)]:
+        settings.fp32_precision = precision
+        with mock.patch.object(winograd, "restore_rows", wraps=winograd.restore_rows) as spy:
+            net.run(x)
+            net(x)
+        assert spy.called == is_used
+
+
+def test_a_condition_is_not_judged_outside_its_branch():
+    body = """
+        i = tf.cast(tf.get_variable("i", []), tf.int32)
+        inner = lambda: tf.cond(tf.gather([1.0, 0.0], i) > 0, lambda: x + 1, lambda: x + 2)
+        return tf.cond(i < 2, inner, lambda: x + 3)
+    """
+    net = load_source(body, variables=[("i", np.float32(0))])
+    for i in range(3):
+        net.set_var("i", i)
+        assert_close(net.run(np.zeros((1, 3))), np.full((1, 3), i + 1.0))
+
+
+def test_a_float16_variable_rounds_what_is_assigned():
+    body = """
+        v = tf.get_variable("v", [], tf.float16, trainable=False)
+        with tf.control_dependencies([tf.assign(v, v + 0.25)]):
+            return x + tf.cast(v.read_value(), tf.float32)
+    """
+    net = load_source(body, variables=[("v", np.float16(2048))])
+    assert net.run(np.zeros((1, 3))).tolist() == [[2048] * 3]
