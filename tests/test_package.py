@@ -42,6 +42,6 @@ def test_imports_go_from_entry_points_to_compat_to_the_core():
         parts = path.relative_to(ROOT).with_suffix("").parts
         own = level(parts[0] if parts[0] == "compat" else parts[1])
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("torchtfutil"):
+            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("torchtfutil"):
                 for alias in node.names:
                     assert level(f"{node.module}.{alias.name}".split(".")[1]) <= own, path
