@@ -24,10 +24,12 @@ class _Shared:
 
 
 def get_rank() -> int:
+    """This process's number under torchrun, or else 0."""
     return dist.get_rank() if _has_group() else 0
 
 
 def get_world_size() -> int:
+    """The number of processes under torchrun, or else 1."""
     return dist.get_world_size() if _has_group() else 1
 
 

@@ -38,6 +38,7 @@ def import_module(module_or_obj_name: str) -> tuple[ModuleType, str]:
 
 
 def find_obj_in_module(module: Any, relative_obj_name: str) -> Any:
+    """The member at a dotted path inside a module."""
     def member(owner: Any, name: str) -> Any:
         if not hasattr(owner, name):
             title = getattr(owner, "__name__", type(owner).__name__)
@@ -48,10 +49,12 @@ def find_obj_in_module(module: Any, relative_obj_name: str) -> Any:
 
 
 def import_obj(obj_name: str) -> Any:
+    """The object with this dotted name."""
     return find_obj_in_module(*import_module(obj_name))
 
 
 def call_func_by_name(*args: Any, func: str | None = None, **kwargs: Any) -> Any:
+    """Call the object with the dotted name `func`."""
     if not isinstance(func, str):
         raise Error("call_func_by_name needs func=, a dotted name such as 'math.sqrt'.")
     return import_obj(func)(*args, **kwargs)
