@@ -3,7 +3,7 @@
 import importlib
 import inspect
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -53,8 +53,9 @@ def _entry(name: str, value: Any, indent: str = "") -> str:
     return f"{title}:\n{textwrap.indent(textwrap.fill(summary, 96), indent + '  ')}"
 
 
-def _members(kind: type) -> Iterator[tuple[str, Any]]:
-    bases = [vars(base) for base in kind.__mro__ if _is_ours(base)]
+def _members(kind: type, described: Container[int]) -> Iterator[tuple[str, Any]]:
+    unlisted = [base for base in kind.__mro__[1:] if _is_ours(base) and id(base) not in described]
+    bases = [vars(base) for base in (kind, *unlisted)]
     for name in sorted({name for base in bases for name in base if not name.startswith("_")}):
         value = inspect.getattr_static(kind, name)
         if isinstance(value, property) or inspect.isfunction(value):
@@ -74,7 +75,7 @@ def page() -> str:
             described[id(value)] = f"{module.__name__}.{name}"
             lines.append(_entry(name, value))
             if inspect.isclass(value):
-                lines += [_entry(*member, indent="  ") for member in _members(value)]
+                lines += [_entry(*member, indent="  ") for member in _members(value, described)]
         sections.append("\n".join(lines) + "\n")
     return "\n".join(sections)
 

@@ -36,7 +36,7 @@ def verify(
 ) -> None:
     """Run a graph or a pickle here and in real TensorFlow, and find where they differ."""
     if importlib.util.find_spec("tensorflow") is None:
-        raise Error("verify needs TensorFlow. Install it with: pip install 'torchtfutil[tf]'")
+        raise Error("verify needs TensorFlow. Install torchtfutil with its `tf` extra.")
     graph = models.GraphOptions(inputs, outputs, checkpoint)
     networks = models.open_networks(file, graph, network, "cpu", trust, source_path)
     for net in networks.values():
