@@ -6,10 +6,11 @@ import keyword
 import re
 from collections.abc import Container
 
-from torch import nn
+from torch import fx, nn
 
 _RESERVED = {
-    *(*keyword.kwlist, *dir(builtins), *dir(nn.Module())),
+    *(*keyword.kwlist, *dir(builtins)),
+    *dir(fx.GraphModule(nn.Module(), fx.Graph())),  # torch.export moves the layers into one
     *("self", "functools", "math", "torch", "nn", "F", "Path", "load", "load_file"),
 }
 
