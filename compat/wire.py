@@ -35,6 +35,31 @@ def read_varint(data: bytes | memoryview, position: int) -> tuple[int, int]:
     raise ValueError("a number does not end")
 
 
+def field_span(data: memoryview, numbers: Sequence[int]) -> slice | None:
+    """Where a nested field of bytes lies, found without the copy that parsing makes.
+
+    None unless each of `numbers` occurs once, and all their neighbours are bytes or varints.
+    """
+    span = slice(0, len(data))
+    for number in numbers:
+        found, position = [], span.start
+        while position < span.stop and len(found) < 2:
+            try:
+                tag, position = read_varint(data, position)
+                value, position = read_varint(data, position)
+            except ValueError:
+                return None
+            if tag & 7 not in (0, 2):
+                return None
+            if tag == number << 3 | 2:
+                found.append(slice(position, position + value))
+            position += value if tag & 7 == 2 else 0
+        if len(found) != 1 or position != span.stop:
+            return None
+        (span,) = found
+    return span
+
+
 def message_classes(package: str, layout: Mapping[str, Sequence[str]]) -> dict[str, Any]:
     """Classes for messages whose fields are given as in `repeated int64 value 1`.
 

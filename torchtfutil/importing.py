@@ -39,6 +39,7 @@ def import_module(module_or_obj_name: str) -> tuple[ModuleType, str]:
 
 def find_obj_in_module(module: Any, relative_obj_name: str) -> Any:
     """The member at a dotted path inside a module."""
+
     def member(owner: Any, name: str) -> Any:
         if not hasattr(owner, name):
             title = getattr(owner, "__name__", type(owner).__name__)

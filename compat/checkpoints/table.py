@@ -16,6 +16,8 @@ _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _FOOTER_SIZE, _TRAILER_SIZE = 48, 5
 _RAW, _SNAPPY = 0, 1
 _BLOCK_SIZE = 1 << 18
+#: A longer value is read afresh each time, so its memory is the caller's to keep or change.
+MAX_CACHED = 4 * _BLOCK_SIZE
 #: Snappy's densest element spends 3 bytes on 64.
 MAX_EXPANSION = 22
 # Keys repeat a prefix of the one before, but TensorFlow starts afresh at every 16th.
@@ -66,7 +68,7 @@ class Table:
         cached_number, block = self._cached
         if number != cached_number:
             block = self._block(*self._spans[number])
-            if sum(map(len, block.values())) <= 4 * _BLOCK_SIZE:
+            if sum(map(len, block.values())) <= MAX_CACHED:
                 self._cached = number, block
         return block.get(key)
 

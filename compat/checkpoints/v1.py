@@ -1,5 +1,6 @@
 """V1 checkpoints: tables that hold the values themselves, in one file or several shards."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,8 @@ import numpy as np
 
 from torchtfutil.compat.checkpoints import messages, slices
 from torchtfutil.compat.checkpoints.reader import CheckpointReader, Damage, TensorInfo
-from torchtfutil.compat.checkpoints.table import MAX_EXPANSION, Table
+from torchtfutil.compat.checkpoints.table import MAX_CACHED, MAX_EXPANSION, Table
+from torchtfutil.compat.wire import field_span
 
 _PACKED = {
     "float32": "floats",
@@ -16,6 +18,7 @@ _PACKED = {
     "complex64": "complex64s",
     "complex128": "complex128s",
 }
+_PACKED_NUMBERS = {"float32": 5, "float64": 6, "complex64": 9, "complex128": 12}
 _LISTED = {"int64": "int64s", "uint32": "uint32s", "uint64": "uint64s", "bool": "bools"}
 
 
@@ -61,6 +64,8 @@ class V1Reader(CheckpointReader):
             table, key = places[extents]
             if (stored := table.get(slices.slice_key(key, extents))) is None:
                 raise Damage("lacks its values", table.file.path)
+            if (array := _in_place(stored, info, shape)) is not None:
+                return array
             values = messages.parse("SavedSlices", stored).data.values
             del stored  # as large as the tensor
             try:
@@ -70,6 +75,22 @@ class V1Reader(CheckpointReader):
                 raise Damage(problem, table.file.path) from error
 
         return slices.assemble(info, list(places), read)
+
+
+def _in_place(stored: memoryview, info: TensorInfo, shape: tuple[int, ...]) -> np.ndarray | None:
+    """A large tensor of floats, in the memory that it was read into."""
+    if len(stored) <= MAX_CACHED or stored.readonly or info.dtype_name not in _PACKED:
+        return None
+    span = field_span(stored, (2, 3, _PACKED_NUMBERS[info.dtype_name]))  # data.values.floats
+    size = math.prod(shape) * info.dtype.itemsize
+    if span is None or span.stop - span.start != size:
+        return None
+    address = np.frombuffer(stored, np.uint8).ctypes.data + span.start
+    start = span.start - address % info.dtype.alignment
+    if start < 0:
+        return None
+    stored[start : start + size] = stored[span]  # aligned, or torch would need a copy
+    return np.frombuffer(stored[start : start + size], info.dtype).reshape(shape)
 
 
 def _decoded(values: Any, info: TensorInfo) -> np.ndarray:

@@ -61,8 +61,16 @@ def names_that_pages_take_as_given():
     net = tfutil.Network("net", torch.nn.Linear(3, 1), input_shapes=[[None, 3]])
     tfutil.save(net, "model.safetensors")
     return {
-        **{"tfutil": tfutil, "torchtfutil": tfutil, "G": G, "Gs": Gs, "base": Gs, "other": G},
-        **{"net": net, "latents": np.ones([2, 6]), "steps": 2, "schedule": lambda step: 0.01},
+        "tfutil": tfutil,
+        "torchtfutil": tfutil,
+        "G": G,
+        "Gs": Gs,
+        "base": Gs,
+        "other": G,
+        "net": net,
+        "latents": np.ones([2, 6]),
+        "steps": 2,
+        "schedule": lambda step: 0.01,
         "next_batch": lambda: torch.ones(4, 3),
         "loss_of": lambda net, x: net(x).square(),
     }

@@ -1,9 +1,11 @@
 """Each format against the library that defines it."""
 
+import contextlib
 import os
 import pickle
 import subprocess
 import sys
+from unittest import mock
 
 import cramjam
 import ml_dtypes
@@ -28,8 +30,9 @@ from hypothesis import strategies as st
 import torchtfutil as tfutil
 from torchtfutil.arrays import view_as_numpy
 from torchtfutil.checkpoints import open_checkpoint
-from torchtfutil.compat.checkpoints import messages
-from torchtfutil.compat.wire import masked_crc32c, read_varint, varint
+from torchtfutil.compat.checkpoints import messages, v1
+from torchtfutil.compat.checkpoints.reader import Damage
+from torchtfutil.compat.wire import field_span, masked_crc32c, read_varint, varint
 
 V1_TYPES = (
     *("float16", "float32", "float64", "complex64", "complex128", "bool", "object"),
@@ -78,6 +81,27 @@ def test_bundles_go_both_ways(new_path, values):
 def test_v1_files(new_path, values):
     tf_save(path := new_path(), whole(values), version=1)
     assert_identical(tfutil.load_checkpoint_vars(path), values)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
+def test_large_v1_tensors_are_not_copied(tmp_path, dtype):
+    draws = np.random.RandomState(0).standard_normal((4, 600, 500))
+    values = {"w" * (n + 1): x.astype(dtype) for n, x in enumerate(draws)}  # at each alignment
+    tf_save(path := tmp_path / "v1", whole(values), version=1)
+    with mock.patch.object(v1, "_decoded", side_effect=AssertionError):
+        got = tfutil.load_checkpoint_vars(path)
+    assert_identical(got, values)
+    assert all(x.flags.aligned and x.flags.writeable for x in got.values())
+
+
+@given(st.binary(max_size=12))
+def test_a_field_is_found_where_protobuf_finds_it(noise):
+    for data in (noise, b"\x12\x06\x1a\x04\x2a\x02ab" + noise):
+        if (span := field_span(memoryview(data), (2, 3, 5))) is None:
+            assert data == noise or noise
+            continue
+        with contextlib.suppress(Damage):
+            assert messages.parse("SavedSlices", data).data.values.floats == [data[span]]
 
 
 @given(st.data(), st.sampled_from([1, 2]))
