@@ -42,7 +42,8 @@ def field_span(data: memoryview, numbers: Sequence[int]) -> slice | None:
     """
     span = slice(0, len(data))
     for number in numbers:
-        found, position = [], span.start
+        found: list[slice] = []
+        position = span.start
         while position < span.stop and len(found) < 2:
             try:
                 tag, position = read_varint(data, position)

@@ -82,15 +82,16 @@ def _in_place(stored: memoryview, info: TensorInfo, shape: tuple[int, ...]) -> n
     if len(stored) <= MAX_CACHED or stored.readonly or info.dtype_name not in _PACKED:
         return None
     span = field_span(stored, (2, 3, _PACKED_NUMBERS[info.dtype_name]))  # data.values.floats
-    size = math.prod(shape) * info.dtype.itemsize
+    dtype = np.dtype(info.dtype_name)
+    size = math.prod(shape) * dtype.itemsize
     if span is None or span.stop - span.start != size:
         return None
     address = np.frombuffer(stored, np.uint8).ctypes.data + span.start
-    start = span.start - address % info.dtype.alignment
+    start = span.start - address % dtype.alignment
     if start < 0:
         return None
     stored[start : start + size] = stored[span]  # aligned, or torch would need a copy
-    return np.frombuffer(stored[start : start + size], info.dtype).reshape(shape)
+    return np.frombuffer(stored[start : start + size], dtype).reshape(shape)
 
 
 def _decoded(values: Any, info: TensorInfo) -> np.ndarray:

@@ -34,7 +34,8 @@ class Matrices(NamedTuple):
 
 def is_allowed() -> bool:
     """Not if the user lets matrix products round to 16 or 19 bits: the transforms magnify that."""
-    return torch.backends.mkldnn.matmul.fp32_precision not in ("bf16", "tf32")
+    precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+    return precision not in ("bf16", "tf32")
 
 
 def pays(size: Sequence[int | None], inputs: float, outputs: float) -> bool:
