@@ -113,8 +113,10 @@ class Pruning:
 
     def _read_values(self, checkpoint: Any) -> dict[str, np.ndarray]:
         variables = [node for node in self.needed.values() if node.op in nodes.VARIABLES]
+        self.files_read = [self.title]
         if variables:
             reader = self.file.open_checkpoint() if checkpoint is None else open_reader(checkpoint)
+            self.files_read.append(reader.path)
             with reader:
                 values = weights.read_variables(variables, self.places, reader, self.title)
                 trained = weights.trainables(self.file, self.graph, self.places, reader)

@@ -9,8 +9,8 @@ from support import FIXTURES, assert_matches, fixture_arrays, legacy_pickle
 
 import torchtfutil as tfutil
 from torchtfutil.cli import demo
-from torchtfutil.cli.generate import parse_seeds
 from torchtfutil.cli.main import main
+from torchtfutil.cli.number_lists import parse_numbers
 
 STYLED = FIXTURES / "styled.pkl"
 
@@ -85,6 +85,8 @@ def test_generate_takes_the_moving_average_of_a_snapshot(command, tmp_path):
         ("growing", ["--network", "Gs"], "It holds 0 (N)"),
         ("growing", ["--seeds", "5-2"], "'5-2'"),
         ("growing", ["--seeds", "4294967296"], "4294967295"),
+        ("growing", ["--seeds", "5-"], "'5-'"),
+        ("growing", ["--fps", 10], "go with --gif"),
         ("critic", [], "makes pictures from latents"),
         ("absent", [], "No such file"),
     ],
@@ -95,8 +97,9 @@ def test_generate_refuses_what_would_be_ignored(command, tmp_path, file, options
     assert not list(tmp_path.iterdir())
 
 
-def test_seed_lists():
-    assert parse_seeds(" 7, 1 - 3,9") == [7, 1, 2, 3, 9]
+def test_number_lists():
+    assert parse_numbers(" 7, 1 - 3,9", "--seeds") == [7, 1, 2, 3, 9]
+    assert parse_numbers("7-,2", "--resolutions", open_end=9) == [7, 8, 9, 2]
 
 
 def test_demo(command, tmp_path, monkeypatch):

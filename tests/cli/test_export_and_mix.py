@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from graph_support import FORMS, unpack
 from PIL import Image, ImageSequence
 from support import FIXTURES, assert_close, legacy_pickle, op_source, randn
 
@@ -39,6 +40,8 @@ def test_export_checks_with_the_users_example(command, tmp_path):
         (["m.bin", "--format", "onx"], "Did you mean 'onnx'"),
         (["m.py", "--set", "truncaton_psi=1"], "has no argument truncaton_psi"),
         (["m.py", "--expose", "truncation_psi"], "--expose cannot take"),
+        (["m.py", "--set", "a=1", "--set", "a=2"], "gives a twice"),
+        (["m.py", "--set", "randomize_noise=flase"], "or quoted text"),
         (["m.py", "--component", "painter"], "It has: synthesis, mapping"),
         (["m.pkl", "--set", "truncation_psi=1"], "has no use for kwargs"),
         (["styled.pkl"], "is the input itself"),
@@ -57,7 +60,9 @@ def test_blend_keeps_the_rest_of_the_file(command, growing, critic, tmp_path, na
     files = [tmp_path / each for each in ("a.safetensors", "b.safetensors", name)]
     tfutil.save((critic, growing), files[0])
     tfutil.save(other, files[1])
-    assert "Blended 6 variables" in command("blend", *files, "--resolutions", "7-", "--amount", 0.5)
+    assert "Blended 6 variables" in command(
+        "blend", *files, "--resolutions", "1,7-", "--amount", 0.5
+    )
     _, blended = tfutil.load(files[2])
     for key, share in (("Stage1/Up/weight", 0), ("Stage2/Up/weight", 0.5)):
         expected = (1 - share) * growing.get_var(key) + share * other.get_var(key)
@@ -106,11 +111,27 @@ def test_a_film_goes_through_styles_and_back(command, styled, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*without --class")
 def test_without_styles_a_film_follows_an_arc(command, growing, tmp_path):
-    options = ("--seeds", "1,2", "--frames", 2, "--fps", 10, "--out", tmp_path)
-    command("generate", GROWING, *options, "--gif")
+    options = ("--seeds", "1,2", "--out", tmp_path)
+    command("generate", GROWING, *options, "--gif", "--frames", 2, "--fps", 10)
     a, b = (np.random.RandomState(seed).randn(6) for seed in (1, 2))
     middle = (a + b) / np.sqrt(2 + 2 * a @ b / np.linalg.norm(a) / np.linalg.norm(b))
     np.testing.assert_allclose(
         frames_of(tmp_path)[1], as_bytes(growing.run([middle], None)), atol=1
     )
     command("generate", GROWING, *options, "--mix", 3, error="has no styles to mix")
+
+
+def test_no_output_replaces_a_graphs_checkpoint(command, tmp_path):
+    graph = unpack(tmp_path, "dcgan")[0] / FORMS["meta"]
+    own, weights = tmp_path / "own.ckpt", tmp_path / "g.weights.safetensors"
+    for each in (own, weights):
+        command("convert", graph.with_suffix(""), each)
+    shutil.copy(graph, tmp_path / "own.ckpt.meta")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}
+    for args in (
+        ("convert", tmp_path / "own.ckpt.meta", own),
+        ("convert", graph, weights, "--checkpoint", weights),
+        ("export", graph, tmp_path / "g.py", "--checkpoint", weights),
+    ):
+        command(*args, "--output", "fake", error="is the input itself")
+    assert before == {path: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}

@@ -9,27 +9,27 @@ from typing import Annotated, Any
 import numpy as np
 import torch
 import typer
-from rich.console import Console
-from rich.progress import track
 
 from torchtfutil.cli import image_io, models, options
 from torchtfutil.cli.image_io import Range
+from torchtfutil.cli.progress import with_progress
+from torchtfutil.cli.settings import parse_settings, split_settings
 from torchtfutil.errors import Error, counted, listing, printable
 from torchtfutil.network.body import Template
 from torchtfutil.network.network import Network
 
 
 def apply(
-    model: models.Model,
+    model: options.Model,
     files: Annotated[
         list[Path], typer.Argument(help="Images, .npy arrays, or folders.", metavar="INPUT...")
     ],
     out: options.OutFolder,
-    inputs: models.Inputs = None,
-    outputs: models.Outputs = None,
-    checkpoint: models.Checkpoint = None,
-    network: models.Choice = None,
-    settings: models.Settings = None,
+    inputs: options.Inputs = None,
+    outputs: options.Outputs = None,
+    checkpoint: options.Checkpoint = None,
+    network: options.NetworkChoice = None,
+    settings: options.Settings = None,
     in_range: Annotated[
         str | None,
         typer.Option("--range", help="Black and white, as in 0,255.", metavar="LOW,HIGH"),
@@ -47,7 +47,7 @@ def apply(
     """Run an image-to-image network on images or arrays, and write its outputs."""
     graph, paths = models.GraphOptions(inputs, outputs, checkpoint), image_io.listed(files)
     net = _choose(models.open_networks(model, graph, network, device, trust, source_path), model)
-    fixed, kwargs = models.split_settings(net, models.parse_settings(settings))
+    fixed, kwargs = split_settings(net, parse_settings(settings))
     slots = _file_inputs(net, fixed)
     if len(paths) % len(slots):
         raise Error(
@@ -63,8 +63,8 @@ def apply(
     if in_range is None and not all(map(image_io.is_array, paths)):
         print(f"Taking black and white as {given[0]:g} and {given[1]:g}; --range sets others.")
 
-    console, written = Console(stderr=True), 0
-    for group in track(groups, "", console=console, disable=not console.is_terminal):
+    written = 0
+    for group in with_progress(groups):
         values = dict(fixed)
         for index, path in zip(slots, group, strict=True):
             values[index] = image_io.read(path, templates[index], given, resize)

@@ -1,6 +1,5 @@
 """`torchtfutil blend`."""
 
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -8,13 +7,14 @@ import typer
 
 from torchtfutil import blending
 from torchtfutil.cli import choosing, options
-from torchtfutil.cli.convert import refuse_own_input
+from torchtfutil.cli.number_lists import parse_numbers
+from torchtfutil.cli.overwriting import refuse_overwriting
 from torchtfutil.errors import Error, counted, printable
 from torchtfutil.exporting.formats import export
 from torchtfutil.storage.loading import load
 from torchtfutil.storage.safetensors_file import save
 
-_ANY_SIZE = 10**9
+_LARGEST_SIZE = 2**16
 
 
 def blend(
@@ -24,10 +24,15 @@ def blend(
     amount: Annotated[float, typer.Option(help="0 keeps BASE's values; 1 copies OTHER's.")] = 1.0,
     names: Annotated[
         list[str] | None,
-        typer.Option(help="Choose by a pattern, such as '*/ToRGB/*'. May be repeated."),
+        typer.Option(
+            "--name",
+            help="Choose by a scope, or a pattern such as '*/ToRGB/*'. Repeat for more.",
+            metavar="PATTERN",
+        ),
     ] = None,
     resolutions: Annotated[
-        str | None, typer.Option(help="Choose by size: 32, 8-32, or 32- for 32 and above.")
+        str | None,
+        typer.Option(help="Choose by size: 8,32 or 8-32, or 32- for 32 and above.", metavar="LIST"),
     ] = None,
     network: options.NetworkChoice = None,
     trust: options.Trust = False,
@@ -37,9 +42,10 @@ def blend(
     out = out.expanduser()
     if out.suffix.lower() not in (".safetensors", ".pkl"):
         raise Error(f"The output, {out}, must end in .safetensors, or .pkl for a legacy pickle.")
-    for each in (base, other):
-        refuse_own_input(str(Path(each).expanduser()), out)
-    sizes = None if resolutions is None else _sizes(resolutions)
+    refuse_overwriting([base, other], [out])
+    sizes = None
+    if resolutions is not None:
+        sizes = set(parse_numbers(resolutions, "--resolutions", _LARGEST_SIZE))
     content, donor = (
         load(x, device="cpu", trust=trust, source_path=source_path) for x in (base, other)
     )
@@ -54,13 +60,3 @@ def blend(
     assert blended.copy_report is not None
     count = counted(len(blended.copy_report.copied), "variable")
     print(printable(f"Blended {count} of the {len(ours.vars)} in {ours.name}, and wrote {out}."))
-
-
-def _sizes(text: str) -> range:
-    match = re.fullmatch(r"\s*(\d{1,9})\s*(-\s*(\d{1,9})?)?\s*", text)
-    if not match:
-        raise Error(
-            f"--resolutions takes a size or a range, such as 32, 8-32 or 32-, not {text!r}."
-        )
-    last = (match[3] or _ANY_SIZE) if match[2] else match[1]
-    return range(int(match[1]), int(last) + 1)

@@ -18,7 +18,7 @@ def _draws_pictures(network: Network) -> bool:
     return takes_latents and any(map(is_picture, network.output_shapes))
 
 
-def _candidates(content: Any, wanted: str | None, title: str) -> dict[str, Network]:
+def candidates(content: Any, wanted: str | None, title: str) -> dict[str, Network]:
     networks = dict(reading.find(content, Network))
     if wanted is None:
         return networks
@@ -34,7 +34,7 @@ def _best_generator(networks: dict[str, Network]) -> Network | None:
 
 
 def choose_generator(content: Any, wanted: str | None, title: str) -> Network:
-    networks = _candidates(content, wanted, title)
+    networks = candidates(content, wanted, title)
     if (generator := _best_generator(networks)) is None:
         raise Error(
             f"None of these networks in {title} makes pictures from latents: "
@@ -45,7 +45,7 @@ def choose_generator(content: Any, wanted: str | None, title: str) -> Network:
 
 def choose_network(content: Any, wanted: str | None, title: str) -> Network:
     """Of several, the default is the generator."""
-    networks = _candidates(content, wanted, title)
+    networks = candidates(content, wanted, title)
     if len(networks) == 1:
         return next(iter(networks.values()))
     if (generator := _best_generator(networks)) is None:

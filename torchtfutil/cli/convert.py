@@ -1,6 +1,5 @@
 """`torchtfutil convert`."""
 
-import os
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,6 +12,7 @@ from rich.filesize import decimal
 
 from torchtfutil.checkpoints import opening
 from torchtfutil.cli import models, options
+from torchtfutil.cli.overwriting import refuse_overwriting
 from torchtfutil.compat.checkpoints import naming, writing
 from torchtfutil.compat.checkpoints.numpy_files import MemoryReader
 from torchtfutil.compat.checkpoints.reader import CheckpointReader
@@ -38,9 +38,9 @@ def convert(
         bool,
         typer.Option("--variables-only", help="Write the variables, and not the networks."),
     ] = False,
-    inputs: models.Inputs = None,
-    outputs: models.Outputs = None,
-    checkpoint: models.Checkpoint = None,
+    inputs: options.Inputs = None,
+    outputs: options.Outputs = None,
+    checkpoint: options.Checkpoint = None,
     trust: options.Trust = False,
     source_path: options.SourcePath = None,
 ) -> None:
@@ -54,10 +54,11 @@ def convert(
     keeps_networks = out.suffix.lower() == ".safetensors" and not variables_only
     graph = models.GraphOptions(inputs, outputs, checkpoint)
     if graph.apply_to(file) and (keeps_networks or graph.are_given or _is_frozen(file)):
-        _convert_graph(graph.load(file, "cpu"), out, keeps_networks)
+        _convert_graph(graph.load(file, "cpu", [out]), out, keeps_networks)
         return
     opened = opening.open_any(file, trust)
-    refuse_own_input(opened.path if isinstance(opened, CheckpointReader) else opened.title, out)
+    source = opened.path if isinstance(opened, CheckpointReader) else opened.title
+    refuse_overwriting([source], [out])
     if isinstance(opened, reading.StoredFile):
         if not (keeps_networks and opening.holds_networks(opened)):
             opened = opening.as_reader(opened)
@@ -68,13 +69,6 @@ def convert(
             return
     with opened as reader:
         _write_variables(reader, str(out), drop_training)
-
-
-def refuse_own_input(source: str, out: Path) -> None:
-    for ours in (f"{source}.index", source):
-        for theirs in (f"{out}.index", out):
-            if os.path.isfile(ours) and os.path.isfile(theirs) and os.path.samefile(ours, theirs):
-                raise Error(f"{out} is the input itself. Choose another name for the output.")
 
 
 def _is_frozen(file: str) -> bool:

@@ -8,33 +8,40 @@ import numpy as np
 import typer
 
 from torchtfutil.cli import choosing, models, options
-from torchtfutil.cli.convert import refuse_own_input
+from torchtfutil.cli.settings import parse_settings
 from torchtfutil.errors import Error
 from torchtfutil.exporting import formats, programs
 from torchtfutil.network.network import Network
-from torchtfutil.storage.loading import load
 
 
 def export(
-    file: models.Model,
+    file: options.Model,
     out: Annotated[Path, typer.Argument(help="The file to write.", metavar="OUT")],
     format: Annotated[
         str | None,
-        typer.Option(help=f"{', '.join(formats.SUFFIXES)}. The default goes by OUT's suffix."),
+        typer.Option(
+            help=f"{', '.join(formats.SUFFIXES)}. The default goes by OUT's suffix.", metavar="NAME"
+        ),
     ] = None,
     network: options.NetworkChoice = None,
     component: Annotated[
-        str | None, typer.Option(help="Only this part, such as mapping or synthesis.")
+        str | None,
+        typer.Option(help="Only this part, such as mapping or synthesis.", metavar="KEY"),
     ] = None,
     fixed: Annotated[
         list[str] | None,
-        typer.Option("--set", help="Fix an argument: randomize_noise=False.", metavar="NAME=VALUE"),
+        typer.Option(
+            "--set",
+            help="Fix a keyword argument, such as randomize_noise=false. Repeat for more.",
+            metavar="NAME=VALUE",
+        ),
     ] = None,
     exposed: Annotated[
         list[str] | None,
         typer.Option(
             "--expose",
-            help="Make an argument an input, given a typical value: truncation_psi=0.7.",
+            help="Make a keyword argument an input, of the type of a value: truncation_psi=0.7. "
+            "Repeat for more.",
             metavar="NAME=VALUE",
         ),
     ] = None,
@@ -43,28 +50,24 @@ def export(
         typer.Option(help="An .npz of arrays to check with, by input name.", metavar="FILE"),
     ] = None,
     library: Annotated[
-        str | None, typer.Option(help="For tf-pickle: the module that defines Network.")
+        str | None,
+        typer.Option(help="For tf-pickle: the module that defines Network.", metavar="MODULE"),
     ] = None,
-    tolerance: Annotated[
-        float, typer.Option(help="The largest difference allowed in the check.", min=0)
-    ] = formats.TOLERANCE,
-    inputs: models.Inputs = None,
-    outputs: models.Outputs = None,
-    checkpoint: models.Checkpoint = None,
+    tolerance: options.Tolerance = formats.TOLERANCE,
+    inputs: options.Inputs = None,
+    outputs: options.Outputs = None,
+    checkpoint: options.Checkpoint = None,
     trust: options.Trust = False,
     source_path: options.SourcePath = None,
 ) -> None:
     """Write a network for other tools, and check the result against it."""
     out = out.expanduser()
     format = formats.choose_format(out, format)
-    for written in (out, programs.weights_path(out)) if format == "python" else (out,):
-        refuse_own_input(str(Path(file).expanduser()), written)
-    kwargs, typical = models.parse_settings(fixed), models.parse_settings(exposed, "--expose")
-    if (graph := models.GraphOptions(inputs, outputs, checkpoint)).apply_to(file):
-        content = graph.load(file, "cpu")
-    else:
-        content = load(file, device="cpu", trust=trust, source_path=source_path)
-    if format in formats.PROGRAMS or network or component or example:
+    to_write = [out, programs.weights_path(out)] if format == "python" else [out]
+    kwargs, typical = parse_settings(fixed), parse_settings(exposed, "--expose")
+    graph = models.GraphOptions(inputs, outputs, checkpoint)
+    content = models.open_content(file, graph, "cpu", trust, source_path, to_write)
+    if format in formats.PROGRAMS or network or component:
         content = _component(choosing.choose_network(content, network, file), component)
     formats.export(
         content,
@@ -72,7 +75,7 @@ def export(
         format=format,
         kwargs=kwargs,
         inputs=typical,
-        example=_arrays(example, content) if example else None,
+        example=_arrays(example, choosing.choose_network(content, None, file)) if example else None,
         library=library,
         tolerance=tolerance,
     )

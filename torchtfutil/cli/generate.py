@@ -2,23 +2,20 @@
 
 import enum
 import math
-import re
-from collections.abc import Iterable
 from typing import Annotated, Any
 
 import numpy as np
 import typer
-from rich.console import Console
-from rich.progress import track
 
 from torchtfutil import pictures
 from torchtfutil.cli import choosing, drawing, options
-from torchtfutil.errors import Error, counted, warn
-from torchtfutil.network.layers import printable
+from torchtfutil.cli.number_lists import parse_numbers
+from torchtfutil.cli.progress import with_progress
+from torchtfutil.errors import Error, counted, printable, warn
 from torchtfutil.network.network import Network
 from torchtfutil.storage.loading import load
 
-_MAX_SEEDS = 10_000_000
+_FRAMES = _FPS = 25
 
 
 class Noise(enum.StrEnum):
@@ -29,22 +26,31 @@ class Noise(enum.StrEnum):
 
 def generate(
     file: options.File,
-    seeds: Annotated[str, typer.Option(help="Numbers and ranges, such as 0-15 or 7,20-23.")],
+    seeds: Annotated[
+        str, typer.Option(help="Numbers and ranges, such as 0-15 or 7,20-23.", metavar="LIST")
+    ],
     out: options.OutFolder,
     grid: Annotated[bool, typer.Option("--grid", help="Also write all as grid.png.")] = False,
     gif: Annotated[
         bool, typer.Option("--gif", help="Write interpolation.gif, a loop through the seeds.")
     ] = False,
-    frames: Annotated[int, typer.Option(help="For --gif: from seed to seed.", min=1)] = 25,
-    fps: Annotated[int, typer.Option(help="For --gif: frames a second.", min=1, max=50)] = 25,
+    frames: Annotated[
+        int | None,
+        typer.Option(help=f"For --gif: frames from seed to seed.  [default: {_FRAMES}]", min=1),
+    ] = None,
+    fps: Annotated[
+        int | None,
+        typer.Option(help=f"For --gif: frames a second.  [default: {_FPS}]", min=1, max=50),
+    ] = None,
     mix: Annotated[
         str | None,
-        typer.Option(help="Write mixing.png, with these seeds as its columns.", metavar="SEEDS"),
+        typer.Option(help="Write mixing.png, with these seeds as its columns.", metavar="LIST"),
     ] = None,
     styles: Annotated[
         str | None,
         typer.Option(
-            help="For --mix: the layers that columns give. The default is the first half."
+            help="For --mix: the layers that columns give. The default is the first half.",
+            metavar="LIST",
         ),
     ] = None,
     truncation_psi: Annotated[
@@ -59,7 +65,10 @@ def generate(
     ] = None,
     noise: Annotated[
         Noise | None,
-        typer.Option(help="Drawn from the seed, as stored in the file, or new each time."),
+        typer.Option(
+            help="Drawn from the seed, as stored in the file, or new each time. The default is "
+            "seed, but stored for --gif and --mix."
+        ),
     ] = None,
     network: options.NetworkChoice = None,
     device: options.Device = None,
@@ -67,11 +76,14 @@ def generate(
     source_path: options.SourcePath = None,
 ) -> None:
     """Write seedNNNN.png for each seed: the pictures that StyleGAN2's own script draws."""
-    seed_list = parse_seeds(seeds)
-    columns = None if mix is None else parse_seeds(mix, "--mix")
-    layers = None if styles is None else parse_seeds(styles, "--styles")
-    if sum([grid, gif, mix is not None]) > 1 or (layers and not columns):
-        raise Error("Choose one of --grid, --gif and --mix. --styles goes with --mix.")
+    seed_list = parse_numbers(seeds, "--seeds")
+    columns = None if mix is None else parse_numbers(mix, "--mix")
+    layers = None if styles is None else parse_numbers(styles, "--styles")
+    if sum([grid, gif, mix is not None]) > 1:
+        raise Error("Choose one of --grid, --gif and --mix.")
+    if (layers and not columns) or ((frames or fps) and not gif):
+        raise Error("--styles goes with --mix, and --frames and --fps go with --gif.")
+    frames, fps = frames or _FRAMES, fps or _FPS
     if gif and len(seed_list) < 2:
         raise Error("--gif goes from seed to seed. Give it two or more.")
     noise = noise or (Noise.STORED if gif or columns else Noise.SEED)
@@ -88,14 +100,14 @@ def generate(
     if gif:
         count, path = len(seed_list) * frames, out / "interpolation.gif"
         film = drawing.interpolation(painter, seed_list, frames)
-        pictures.save_gif(_with_progress(film, count), path, fps)
+        pictures.save_gif(with_progress(film, count), path, fps)
         written = counted(count, "frame")
     elif columns:
         written, path = "a style-mixing grid", out / "mixing.png"
         pictures.save_png(drawing.style_mixing(painter, seed_list, columns, layers), path)
     else:
         written, path, drawn = counted(len(seed_list), "picture"), out, []
-        for seed in _with_progress(seed_list, len(seed_list)):
+        for seed in with_progress(seed_list):
             picture = painter.from_latents(start(seed))
             pictures.save_png(picture, out / f"seed{seed:04d}.png")
             if grid:
@@ -103,25 +115,6 @@ def generate(
         if grid:
             pictures.save_png(pictures.tiled(drawn), out / "grid.png")
     print(printable(f"Wrote {written} from {generator.name} to {path}."))
-
-
-def _with_progress(items: Iterable[Any], total: int) -> Iterable[Any]:
-    console = Console(stderr=True)
-    return track(items, "", total, console=console, disable=not console.is_terminal)
-
-
-def parse_seeds(text: str, option: str = "--seeds") -> list[int]:
-    seeds: list[int] = []
-    for part in re.sub(r"\s*[-\N{EN DASH}]\s*", "-", text).replace(",", " ").split() or [text]:
-        match = re.fullmatch(r"(\d{1,10})(?:-(\d{1,10}))?", part)
-        first, last = (int(match[1]), int(match[2] or match[1])) if match else (1, 0)
-        if not first <= last < 2**32 or len(seeds) + last - first >= _MAX_SEEDS:
-            raise Error(
-                f"{option} cannot take {part!r}. Give up to {_MAX_SEEDS:,} values from 0 to "
-                f"{2**32 - 1}, as numbers and rising ranges such as 0-15 or 7,20-23."
-            )
-        seeds += range(first, last + 1)
-    return seeds
 
 
 def _arguments(net: Network, psi: float | None, cutoff: int | None, noise: Noise) -> dict[str, Any]:

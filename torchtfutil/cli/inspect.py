@@ -2,10 +2,6 @@
 
 import json
 import math
-import os
-import stat
-import sys
-from collections.abc import Iterator
 from typing import Annotated, Any
 
 import numpy as np
@@ -13,7 +9,7 @@ import typer
 
 from torchtfutil.arrays import dtype_name, view_as_numpy
 from torchtfutil.checkpoints import opening
-from torchtfutil.cli import models, options, variable_tables
+from torchtfutil.cli import models, options, stored_sources, variable_tables
 from torchtfutil.compat.checkpoints.reader import CheckpointReader, TensorInfo
 from torchtfutil.compat.pickles.unpickler import StoredNetwork
 from torchtfutil.errors import Error, printable
@@ -32,9 +28,9 @@ def inspect(
         bool, typer.Option("--source", help="Print the stored source instead, without running it.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    inputs: models.Inputs = None,
-    outputs: models.Outputs = None,
-    checkpoint: models.Checkpoint = None,
+    inputs: options.Inputs = None,
+    outputs: options.Outputs = None,
+    checkpoint: options.Checkpoint = None,
     trust: options.Trust = False,
     source_path: options.SourcePath = None,
 ) -> None:
@@ -196,40 +192,8 @@ def _plain(value: Any) -> Any:
 
 
 def _print_sources(file: StoredFile, as_json: bool) -> None:
-    users: dict[str, list[str]] = {}
-    for _, stored in reading.find(file.content, StoredNetwork):
-        for user, text in _sources(stored):
-            if user not in users.setdefault(text, []):
-                users[text].append(user)
-    if not users:
-        raise Error(f"{file.title} holds no source text.")
+    users = stored_sources.by_text(file)
     if as_json:
-        listed = [{"used_by": names, "text": text} for text, names in users.items()]
-        _print_json({"sources": listed})
-        return
-    for text, names in users.items():
-        # A lone source gets no heading, so that its line numbers are those of error messages.
-        if len(users) > 1:
-            text = f"# ===== {printable(', '.join(names))} =====\n{text}\n"
-        if not _writes_to_file():  # a pipe may end at a terminal
-            text = "\r\n".join(printable(part, keep="\n\t") for part in text.split("\r\n"))
-        sys.stdout.buffer.write(text.encode("utf-8", "backslashreplace"))
-    sys.stdout.buffer.flush()
-
-
-def _writes_to_file() -> bool:
-    try:
-        return stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode)
-    except OSError:
-        return False
-
-
-def _sources(stored: StoredNetwork) -> Iterator[tuple[str, str]]:
-    state = reading.state_of(stored)
-    if "build_module_src" in state:
-        yield str(state.get("name")), field(state, "build_module_src", str)
-    for name, text in state.get("sibling_sources", {}).items():
-        if text:
-            yield f"module {name}", text
-    for component in reading.components_of(stored):
-        yield from _sources(component)
+        _print_json({"sources": [{"used_by": names, "text": k} for k, names in users.items()]})
+    else:
+        stored_sources.print_texts(users)

@@ -19,7 +19,7 @@ from torchtfutil.cli.inspect import inspect
 from torchtfutil.cli.run import CONTEXT_SETTINGS, count_own_arguments, run
 from torchtfutil.cli.train import train
 from torchtfutil.cli.verify import verify
-from torchtfutil.network.layers import printable
+from torchtfutil.errors import printable
 
 _TRACEBACK = "--traceback"
 
@@ -53,7 +53,7 @@ def _options(
         bool, typer.Option(_TRACEBACK, help="Show the Python traceback of an error.")
     ] = False,
 ) -> None:
-    """Run, convert and train TensorFlow 1 network pickles and graphs, without TensorFlow."""
+    """Run, convert, export and train TensorFlow 1 pickles and graphs, without TensorFlow."""
 
 
 def main(args: Sequence[str] | None = None) -> None:

@@ -1,49 +1,19 @@
 """Opening a graph or a file of networks, for the commands that take either."""
 
-import ast
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from torchtfutil.checkpoints import opening
+from torchtfutil.cli import choosing
+from torchtfutil.cli.overwriting import refuse_overwriting
 from torchtfutil.errors import Error
 from torchtfutil.network.network import Network
-from torchtfutil.storage import reading
-from torchtfutil.storage.graph_loading import load_graph
+from torchtfutil.session import checked_device
+from torchtfutil.storage import graph_loading, reading
 from torchtfutil.storage.loading import Loader
-
-Model = Annotated[
-    str,
-    typer.Argument(
-        help="A .meta, .pb or .pbtxt file, a SavedModel, a pickle or a converted file.",
-        metavar="MODEL",
-    ),
-]
-Inputs = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--input",
-        help="A tensor of a graph, with a shape if you like: x:0=?,256,256,3. Repeat for more.",
-        metavar="TENSOR",
-    ),
-]
-Outputs = Annotated[
-    list[str] | None,
-    typer.Option("--output", help="A tensor of a graph. Repeat for more.", metavar="TENSOR"),
-]
-Checkpoint = Annotated[
-    str | None, typer.Option(help="A graph's variables, if not beside it.", metavar="PATH")
-]
-Choice = Annotated[str | None, typer.Option("--network", help="Index, key or name.")]
-Settings = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--set", help="An input or a keyword argument, such as keep_prob=1.", metavar="NAME=VALUE"
-    ),
-]
 
 
 @dataclass
@@ -63,10 +33,11 @@ class GraphOptions:
         is_named = path.endswith((".meta", ".pb", ".pbtxt"))
         return is_model or is_named or self.are_given
 
-    def load(self, path: str, device: str | None) -> Network:
+    def load(self, path: str, device: str | None, to_write: Sequence[Path] = ()) -> Network:
         inputs = dict(map(_with_shape, self.inputs)) if self.inputs else None
-        options: dict[str, Any] = {"outputs": self.outputs or None, "checkpoint": self.checkpoint}
-        return load_graph(path, inputs=inputs, device=device, **options)
+        pruned = graph_loading.prune(path, inputs, self.outputs or None, self.checkpoint)
+        refuse_overwriting(pruned.files_read, to_write)
+        return graph_loading.network_of(pruned, checked_device(device))
 
 
 def _with_shape(text: str) -> tuple[str, list[int | None] | None]:
@@ -75,6 +46,22 @@ def _with_shape(text: str) -> tuple[str, list[int | None] | None]:
     if not all(part.isdecimal() or part in ("?", "None", "-1") for part in parts):
         raise Error(f"--input cannot take {text!r}. Write a shape as in x:0=?,256,256,3.")
     return name, [int(part) if part.isdecimal() else None for part in parts] if has_shape else None
+
+
+def open_content(
+    path: str,
+    graph: GraphOptions,
+    device: str | None,
+    trust: bool,
+    source_path: Path | None,
+    to_write: Sequence[Path] = (),
+) -> Any:
+    """A graph's network, or all that a file holds. `to_write` must not be among what is read."""
+    opened = None if graph.apply_to(path) else opening.open_any(path, trust)
+    if not isinstance(opened, reading.StoredFile):
+        return graph.load(path, device, to_write)
+    refuse_overwriting([opened.title], to_write)
+    return Loader(opened, device, trust, source_path).load_all()
 
 
 def open_networks(
@@ -86,43 +73,4 @@ def open_networks(
     source_path: Path | None,
 ) -> dict[str, Network]:
     """By their keys in the file: all, or the chosen one."""
-    opened = None if graph.apply_to(path) else opening.open_any(path, trust)
-    if isinstance(opened, reading.StoredFile):
-        content = Loader(opened, device, trust, source_path).load_all()
-    else:
-        content = graph.load(path, device)
-    networks = dict(reading.find(content, Network))
-    if choice is None:
-        return networks
-    key = reading.choose({k: net.name for k, net in networks.items()}, choice, path, "--network")
-    return {key: networks[key]}
-
-
-def parse_settings(texts: list[str] | None, option: str = "--set") -> dict[str, Any]:
-    settings = {}
-    for text in texts or ():
-        name, _, value = text.partition("=")
-        try:
-            settings[name] = ast.literal_eval(value.title() if value.isalpha() else value)
-        except (ValueError, SyntaxError) as error:
-            raise Error(
-                f"{option} cannot take {text!r}. Write NAME=VALUE, with a number, true, false or a "
-                "list as the value."
-            ) from error
-    return settings
-
-
-def split_settings(net: Network, settings: dict[str, Any]) -> tuple[dict[int, Any], dict[str, Any]]:
-    """Those that are inputs, by position, and those that are keyword arguments."""
-    inputs, kwargs = {}, {}
-    for name, value in settings.items():
-        if name.removesuffix(":0") in net.input_names:
-            inputs[net.input_names.index(name.removesuffix(":0"))] = value
-        elif net._body.takes_argument(name):
-            kwargs[name] = value
-        else:
-            raise Error(
-                f"{net.name} has no input or argument {name!r}. Its inputs are "
-                f"{', '.join(net.input_names) or 'none'}."
-            )
-    return inputs, kwargs
+    return choosing.candidates(open_content(path, graph, device, trust, source_path), choice, path)

@@ -22,9 +22,52 @@ SourcePath = Annotated[
     typer.Option(help="A folder of the modules that the stored source imports.", metavar="DIR"),
 ]
 Device = Annotated[
-    str | None, typer.Option(help="Such as cpu or cuda:1. The default is CUDA if there is any.")
+    str | None,
+    typer.Option(
+        "--device",
+        help="Such as cpu or cuda:1. The default is CUDA if there is any.",
+        metavar="DEVICE",
+    ),
 ]
 NetworkChoice = Annotated[
     str | None,
-    typer.Option("--network", help="Index, key or name. The default is Gs or the last generator."),
+    typer.Option(
+        "--network", help="One of a file's networks, by index, key or name.", metavar="KEY"
+    ),
+]
+Model = Annotated[
+    str,
+    typer.Argument(
+        help="A .meta, .pb or .pbtxt file, a SavedModel, a pickle or a converted file.",
+        metavar="MODEL",
+    ),
+]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        help="A tensor of a graph, with a shape if you like: x:0=?,256,256,3. Repeat for more.",
+        metavar="TENSOR",
+    ),
+]
+Outputs = Annotated[
+    list[str] | None,
+    typer.Option("--output", help="A tensor of a graph. Repeat for more.", metavar="TENSOR"),
+]
+Checkpoint = Annotated[
+    str | None, typer.Option(help="A graph's variables, if not beside it.", metavar="PATH")
+]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        help="Fix an input or a keyword argument, such as keep_prob=1. Repeat for more.",
+        metavar="NAME=VALUE",
+    ),
+]
+Tolerance = Annotated[
+    float,
+    typer.Option(
+        help="The difference allowed, as a fraction of an output's largest magnitude.", min=0
+    ),
 ]

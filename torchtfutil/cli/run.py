@@ -31,6 +31,7 @@ def run(
     """Run an old script, with tfutil, dnnlib and tensorflow replaced."""
     from torchtfutil.compat.aliases.network import for_script
 
+    script = script.expanduser()
     if not script.is_file():
         raise Error(f"There is no script {script}. Give the path of a Python file.")
     home = script.resolve().parent

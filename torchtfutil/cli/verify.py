@@ -9,6 +9,7 @@ import typer
 
 from torchtfutil.arrays import dtype_name
 from torchtfutil.cli import models, options
+from torchtfutil.cli.settings import parse_settings, split_settings
 from torchtfutil.errors import Error, counted, printable
 from torchtfutil.names import is_within
 from torchtfutil.network.body import Template
@@ -19,18 +20,16 @@ if TYPE_CHECKING:
 
 
 def verify(
-    file: models.Model,
-    inputs: models.Inputs = None,
-    outputs: models.Outputs = None,
-    checkpoint: models.Checkpoint = None,
-    network: models.Choice = None,
-    settings: models.Settings = None,
+    file: options.Model,
+    inputs: options.Inputs = None,
+    outputs: options.Outputs = None,
+    checkpoint: options.Checkpoint = None,
+    network: options.NetworkChoice = None,
+    settings: options.Settings = None,
     size: Annotated[int, typer.Option(help="For the axes that are free.", min=1)] = 64,
     batch: Annotated[int, typer.Option(help="For a batch size that is free.", min=1)] = 2,
     seed: Annotated[int, typer.Option(help="Of the inputs.", min=0, max=2**32 - 1)] = 0,
-    tolerance: Annotated[
-        float, typer.Option(help="As a fraction of an output's largest magnitude.", min=0)
-    ] = 1e-4,
+    tolerance: options.Tolerance = 1e-4,
     trust: options.Trust = False,
     source_path: options.SourcePath = None,
 ) -> None:
@@ -41,9 +40,9 @@ def verify(
     networks = models.open_networks(file, graph, network, "cpu", trust, source_path)
     for net in networks.values():
         _require_tensorflow_builder(net, file, trust)
-    given, failures = models.parse_settings(settings), []
+    given, failures = parse_settings(settings), []
     for key, net in networks.items():
-        fixed, kwargs = models.split_settings(net, given)
+        fixed, kwargs = split_settings(net, given)
         random = np.random.RandomState(seed)
         arrays = [
             np.asarray(fixed[index] if index in fixed else _sample(x, batch, size, random))
