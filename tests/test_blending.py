@@ -56,6 +56,7 @@ def test_counters_are_not_interpolated():
 def test_what_would_be_ignored_is_refused(growing, styled):
     for other, options, message in [
         (growing, {"names": ["Stage1", "Stage9"]}, "matches 'Stage9'"),
+        (growing, {"names": []}, "chooses nothing"),
         (growing, {"resolutions": [5]}, "resolutions are: 3, 6, 12"),
         (growing, {"amount": np.nan}, "finite number"),
         (styled, {}, "it lacks lod"),

@@ -12,6 +12,7 @@ from torchtfutil.errors import Error, listing
 from torchtfutil.names import is_within
 from torchtfutil.network import copying
 from torchtfutil.network.network import Network
+from torchtfutil.pictures import CHANNEL_COUNTS
 from torchtfutil.variables import assign
 
 
@@ -70,12 +71,14 @@ def _chosen(
                     f"name, such as {listing(chosen[-2:])}; * stands for any text."
                 )
             matching |= found
+        if not matching:
+            raise Error("names is empty, so it chooses nothing. Leave it out to blend all.")
         chosen = [name for name in chosen if name in matching]
     if resolutions is not None:
         wanted = [resolutions] if isinstance(resolutions, numbers.Integral) else resolutions
         if isinstance(wanted, str) or not isinstance(wanted, Container):
             raise Error(f"resolutions must be sizes, such as [32, 64], not {resolutions!r}.")
-        sizes = resolutions_of(net)
+        sizes = _resolutions(net)
         chosen = [name for name in chosen if name in sizes and sizes[name] in wanted]
         if not chosen:
             known = listing(map(str, sorted(set(sizes.values()))), 12) or "none"
@@ -83,7 +86,7 @@ def _chosen(
     return chosen
 
 
-def resolutions_of(net: Network) -> dict[str, int]:
+def _resolutions(net: Network) -> dict[str, int]:
     """The longer side of the pictures that each variable works on, for those that have one."""
     variables = net.vars
     layers = {id(v): layer.output.shape for layer in net.list_layers() for v in layer.trainables}
@@ -103,4 +106,4 @@ def resolutions_of(net: Network) -> dict[str, int]:
 
 
 def _is_channels_last(shape: list[int | None]) -> bool:
-    return len(shape) == 4 and shape[3] in (1, 3, 4) and shape[1] not in (1, 3, 4)
+    return len(shape) == 4 and shape[3] in CHANNEL_COUNTS and shape[1] not in CHANNEL_COUNTS

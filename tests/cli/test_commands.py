@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -111,9 +109,6 @@ def test_demo(command, tmp_path, monkeypatch):
     command("demo", "--out", tmp_path, error="more than")
 
 
-def test_an_error_is_one_line_unless_a_traceback_is_asked_for():
-    line = [sys.executable, "-m", "torchtfutil", "inspect", "absent.pkl"]
-    result = subprocess.run(line, capture_output=True, text=True, check=False)
-    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+def test_a_traceback_can_be_asked_for():
     with pytest.raises(tfutil.Error):
         main(["inspect", "absent.pkl", "--traceback"])

@@ -33,6 +33,16 @@ def test_export_checks_with_the_users_example(command, tmp_path):
     assert "0.0e+00" in command("export", file, out, "--example", example)
 
 
+def test_an_example_leaves_a_pickle_all_its_networks(command, critic, growing, tmp_path):
+    file, out, example = tmp_path / "in.safetensors", tmp_path / "out.pkl", tmp_path / "x.npz"
+    tfutil.save((critic, growing), file)
+    np.savez(example, **{growing.input_names[0]: randn(2, 5)})
+    command("export", file, out, "--example", example, error=growing.input_names[0])
+    np.savez(example, **{growing.input_names[0]: randn(2, 6)})
+    command("export", file, out, "--example", example)
+    assert len(tfutil.load(out)) == 2
+
+
 @pytest.mark.parametrize(
     ("args", "error"),
     [
@@ -42,8 +52,10 @@ def test_export_checks_with_the_users_example(command, tmp_path):
         (["m.py", "--expose", "truncation_psi"], "--expose cannot take"),
         (["m.py", "--set", "a=1", "--set", "a=2"], "gives a twice"),
         (["m.py", "--set", "randomize_noise=flase"], "or quoted text"),
+        (["m.py", "--expose", "truncation_psi=1"], "write it as in 1.0"),
         (["m.py", "--component", "painter"], "It has: synthesis, mapping"),
-        (["m.pkl", "--set", "truncation_psi=1"], "has no use for kwargs"),
+        (["m.pkl", "--set", "truncation_psi=1"], "has no use for kwargs= (--set)"),
+        (["m.py", "--set", "labels_in=1"], "is an input of"),
         (["styled.pkl"], "is the input itself"),
     ],
 )

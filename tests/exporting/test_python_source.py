@@ -1,6 +1,7 @@
 """The python format, whose text the pt2 and onnx formats are traced from too."""
 
 import ast
+import builtins
 import json
 import runpy
 import sys
@@ -12,14 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import (
     assert_close,
-    finish,
     fixture_arrays,
     fixture_network,
     legacy_pickle,
     load_source,
     op_source,
     randn,
-    start,
 )
 
 import torchtfutil as tfutil
@@ -49,16 +48,16 @@ def test_it_gives_what_tensorflow_recorded(name, exported):
             assert_close(got.numpy(), recorded[f"{number}/out{index}"], what=f"call {number}")
 
 
-def test_it_runs_without_the_library(styled, tmp_path):
-    tfutil.export(styled, tmp_path / "model.py", kwargs={"randomize_noise": False})
-    script = f"""
-import sys
-sys.modules["torchtfutil"] = None
-sys.path.insert(0, {str(tmp_path)!r})
-import model, torch
-print(model.load()(torch.ones(5, 5), torch.ones(5, 2)).tolist())
-"""
-    got = np.array(ast.literal_eval(finish(start([sys.executable, "-c", script])).splitlines()[-1]))
+def test_it_needs_only_torch_and_safetensors(styled, tmp_path):
+    def only_those(name, *args):
+        assert name.partition(".")[0] in ("torch", "safetensors", *sys.stdlib_module_names)
+        return __import__(name, *args)
+
+    tfutil.export(styled, path := tmp_path / "model.py", kwargs={"randomize_noise": False})
+    model = {"__file__": path, "__name__": "model"}
+    model["__builtins__"] = vars(builtins) | {"__import__": only_those}
+    exec(path.read_text(), model)
+    got = model["load"]()(torch.ones(5, 5), torch.ones(5, 2)).numpy(force=True)
     assert_close(got, styled.run(np.ones([5, 5]), np.ones([5, 2]), randomize_noise=False))
 
 
@@ -110,9 +109,36 @@ def test_operations_at_fixed_and_free_sizes(body, size, exported):
 
 def test_an_array_argument_is_fixed_and_another_is_an_input(exported):
     net = load_source("x * kwargs.get('a', 1) + kwargs.get('b', 0) - kwargs.get('c', 0)")
-    module = exported(net, kwargs={"b": np.arange(3.0)}, inputs={"c": 0.5, "a": [1.0, 1, 1]})
+    module = exported(net, kwargs={"b": np.arange(3.0)}, expose={"c": 0.5, "a": [1.0, 1, 1]})
     got = module(torch.ones(1, 3), torch.tensor(10.0), torch.tensor([2.0, 3, 4]))
     assert got.tolist() == [[-8, -6, -4]]
+
+
+def test_an_input_that_is_no_float_is_shown_with_its_type(exported, capsys):
+    module = exported(load_source("x * tf.to_float(kwargs.get('n', 1))"), expose={"n": 2})
+    assert "Inputs: x, n (int64)." in capsys.readouterr().out
+    assert module(torch.ones(1, 3), torch.tensor(5)).tolist() == [[5, 5, 5]]
+
+
+@pytest.mark.parametrize("option", ["kwargs", "expose"])
+def test_an_argument_that_a_component_ignores_is_pointed_out(option, styled, exported):
+    with pytest.warns(tfutil.NetworkWarning, match="Changing truncation_psi did not change"):
+        exported(styled.components.synthesis, **{option: {"truncation_psi": 0.7}})
+
+
+def test_the_check_moves_an_exposed_zero(exported, monkeypatch):
+    wrong = "lambda x, shift: network(x, shift * 0)"
+    monkeypatch.setattr(writing, "_FILE", writing._FILE.replace("network.to(device).eval()", wrong))
+    with pytest.raises(tfutil.Error, match="differs from the source"):
+        exported(load_source("x + kwargs.get('shift', 0)"), expose={"shift": 0.0})
+
+
+def test_no_tolerance_admits_another_shape(exported, monkeypatch):
+    wrong = "lambda x: network(x)[:1]"
+    monkeypatch.setattr(writing, "_FILE", writing._FILE.replace("network.to(device).eval()", wrong))
+    for tolerance, error in ((1e30, "gives other shapes"), (np.inf, "must be a finite number")):
+        with pytest.raises(tfutil.Error, match=error):
+            exported(load_source("-x"), tolerance=tolerance)
 
 
 def test_updates_are_left_out_and_the_network_is_untouched(styled, exported):

@@ -30,7 +30,7 @@ def path(request, tmp_path):
 
 def test_a_generator_with_truncation_as_an_input(styled, path):
     fixed = {"randomize_noise": False}
-    report = tfutil.export(styled, path, kwargs=fixed, inputs={"truncation_psi": 0.7})
+    report = tfutil.export(styled, path, kwargs=fixed, expose={"truncation_psi": 0.7})
     assert report.paths == [path] and report.batch_sizes == [1, 3]
     z, labels = randn(5, 5), randn(5, 2)
     expected = styled.run(z, labels, truncation_psi=-0.25, **fixed)

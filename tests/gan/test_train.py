@@ -39,7 +39,7 @@ def data(tmp_path):
 def pair(tmp_path, styled):
     critic = tfutil.Network("D", "critics.conditional")
     tfutil.save((styled, critic), tmp_path / "pair")
-    return ["--network", tmp_path / "pair"]
+    return ["--fine-tune", tmp_path / "pair"]
 
 
 def final(folder):
@@ -173,10 +173,10 @@ def test_snapshot_version_1_still_resumes(command, data, tmp_path):
         (["--batch", 9, "--accumulate", 2], "multiple of 2"),
         (["--kimg", 0], "--kimg must be more than 0"),
         (["--initial-resolution", 4], "no lod"),
-        (["--generator", "x"], "either --network"),
+        (["--generator", "x"], "either --fine-tune"),
         (["--conditional"], "for use with --generator"),
         (["--data", "absent"], "Cannot read the training set"),
-        (["--network", FIXTURES / "styled.pkl"], "needs (G, D, Gs)"),
+        (["--fine-tune", FIXTURES / "styled.pkl"], "needs (G, D, Gs)"),
         (["--resume", FIXTURES / "styled.pkl"], "not a training snapshot"),
         (["--resume", FIXTURES.parent], "holds no snapshot"),
     ],

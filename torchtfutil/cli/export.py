@@ -74,7 +74,7 @@ def export(
         out,
         format=format,
         kwargs=kwargs,
-        inputs=typical,
+        expose=typical,
         example=_arrays(example, choosing.choose_network(content, None, file)) if example else None,
         library=library,
         tolerance=tolerance,

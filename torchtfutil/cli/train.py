@@ -34,7 +34,13 @@ def train(
         Path | None, typer.Option(help="An .npy with a label for each image.")
     ] = None,
     network: Annotated[
-        str | None, typer.Option(help="Fine-tune the (G, D, Gs) in this file.", metavar="FILE")
+        str | None,
+        typer.Option(
+            "--fine-tune",
+            "--network",
+            help="Start from the (G, D, Gs) in this file.",
+            metavar="FILE",
+        ),
     ] = None,
     generator: Annotated[
         str | None, typer.Option(help="Start afresh from this function or module.", metavar="NAME")
@@ -75,9 +81,11 @@ def train(
 ) -> None:
     """Train or fine-tune a GAN, in one process or under torchrun."""
     if bool(generator) != bool(discriminator) or (network and generator):
-        raise Error("Give either --network, or both --generator and --discriminator.")
+        raise Error("Give either --fine-tune, or both --generator and --discriminator.")
     if not (network or generator or resume):
-        raise Error("Say what to train: --network, --generator with --discriminator, or --resume.")
+        raise Error(
+            "Say what to train: --fine-tune, --generator with --discriminator, or --resume."
+        )
     if not generator and (conditional or latent_size or (g_kwargs, d_kwargs) != ("{}", "{}")):
         raise Error("--conditional, --latent-size and the kwargs are for use with --generator.")
     if out is None and resume is None:

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -97,7 +97,7 @@ def trials(
     given = (
         None if example is None else input_checks.prepare(net.name, templates, example, net.device)
     )
-    others = {name: x * 0.75 if x.is_floating_point() else x for name, x in exposed.items()}
+    others = {name: _other_value(x) for name, x in exposed.items()}
     found: list[Trial] = []
     failures: list[Error] = []
     for choices in (*_BATCH_SIZES, *[_BEYOND_A_GROUP] * beyond_a_group):
@@ -118,6 +118,28 @@ def trials(
             "example= (--example)."
         )
     return found
+
+
+def _other_value(value: torch.Tensor) -> torch.Tensor:
+    """Near enough to be valid. Whole numbers may be indices or sizes, so they stay."""
+    return torch.where(value == 0, 0.25, value * 0.75) if value.is_floating_point() else value
+
+
+def idle_arguments(net: Network, kwargs: Mapping[str, Any], trial: Trial) -> list[str]:
+    """The real-valued arguments that leave the outputs as they are when they change."""
+    given, idle = {**kwargs, **trial.arguments}, []
+    for name, value in given.items():
+        if isinstance(value, float):
+            other = _other_value(torch.tensor(value, dtype=torch.float64)).item()
+        elif name in trial.arguments and value.is_floating_point():
+            other = _other_value(value)
+        else:
+            continue
+        with suppress(Error):  # a value that is refused has been looked at
+            outputs = outputs_of(net, trial.inputs, {**given, name: other})
+            if all(map(np.array_equal, outputs, trial.outputs)):
+                idle.append(name)
+    return idle
 
 
 def _inputs(
@@ -175,9 +197,14 @@ def _output_difference(pairs: Sequence[tuple[np.ndarray, np.ndarray]], least: fl
 
 
 def require_close(what: str, found: float, tolerance: float, advice: str = "") -> None:
+    if found == math.inf:
+        raise Error(
+            f"{what} gives other shapes than the source network, or values that are not finite "
+            f"where its are, so nothing was written. {advice or 'Try another format.'}"
+        )
     if not found <= tolerance:
         advice = advice or "If that is rounding and acceptable, raise tolerance= (--tolerance)."
         raise Error(
-            f"{what} differs from the source network by {found:.1e}, where {tolerance:.0e} is "
+            f"{what} differs from the source network by {found:.1e}, where {tolerance:g} is "
             f"allowed, so nothing was written. {advice}"
         )

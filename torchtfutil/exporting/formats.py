@@ -1,5 +1,7 @@
 """`export`: choosing the format, and checking what is asked of it."""
 
+import math
+import numbers
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,7 +10,7 @@ from typing import Any
 import torch
 
 from torchtfutil.arrays import as_tensor
-from torchtfutil.errors import Error, suggestion
+from torchtfutil.errors import Error, listing, suggestion
 from torchtfutil.exporting import checking, programs, rosinality, tf_pickle
 from torchtfutil.exporting.checking import ExportReport
 from torchtfutil.network.body import CUSTOMARY_ARGUMENTS
@@ -34,7 +36,7 @@ def export(
     *,
     format: str | None = None,
     kwargs: Mapping[str, Any] | None = None,
-    inputs: Mapping[str, Any] | None = None,
+    expose: Mapping[str, Any] | None = None,
     example: Sequence[Any] | None = None,
     library: str | None = None,
     tolerance: float = TOLERANCE,
@@ -43,8 +45,8 @@ def export(
     """Write a network for other tools, once the result has been compared with `run`.
 
     `format` is pt2, onnx, python, rosinality or tf-pickle; the default goes by the suffix. The
-    last two also take a tuple such as (G, D, Gs). `kwargs` are fixed in the export, and `inputs`
-    are keyword arguments, each with a typical value, that become its inputs. `example` holds
+    last two also take a tuple such as (G, D, Gs). `kwargs` are fixed in the export, and `expose`
+    holds keyword arguments, each with a typical value, that become its inputs. `example` holds
     arrays to check with, in place of random ones. `library` is the module of a pickle's `Network`.
     """
     path = Path(path).expanduser()
@@ -53,13 +55,16 @@ def export(
         raise Error(f"export takes a Network first, not a {type(networks).__name__}.")
     given = {
         "kwargs": kwargs or None,
-        "inputs": inputs or None,
+        "expose": expose or None,
         "example": example,
         "library": library,
     }
     for name, value in given.items():
-        if value is not None and name not in _OPTIONS.get(format, ("kwargs", "inputs", "example")):
-            raise Error(f"The {format} format has no use for {name}. Leave that out.")
+        if value is not None and name not in _OPTIONS.get(format, ("kwargs", "expose", "example")):
+            flag = "set" if name == "kwargs" else name
+            raise Error(f"The {format} format has no use for {name}= (--{flag}). Leave that out.")
+    if not (isinstance(tolerance, numbers.Real) and 0 <= tolerance < math.inf):
+        raise Error(f"The tolerance must be a finite number, such as 1e-3, not {tolerance!r}.")
     if not isinstance(example, list | tuple | None):
         raise Error("example must be a list with an array, or None, for each input.")
     if format == "rosinality":
@@ -69,7 +74,7 @@ def export(
     elif not isinstance(networks, Network):
         raise Error(f"The {format} format holds one network. Pass one, such as the last: Gs.")
     else:
-        fixed, exposed = _arguments(networks, kwargs or {}, inputs or {})
+        fixed, exposed = _arguments(networks, kwargs or {}, expose or {})
         job = programs.Job(checking.on_cpu(networks), path, fixed, exposed, example, tolerance)
         report = PROGRAMS[format](job)
     if verbose:
@@ -93,18 +98,32 @@ def choose_format(path: Path, format: str | None) -> str:
 
 
 def _arguments(
-    net: Network, kwargs: Any, inputs: Any
+    net: Network, kwargs: Any, expose: Any
 ) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    if not (isinstance(kwargs, Mapping) and isinstance(inputs, Mapping)):
-        raise Error("kwargs and inputs must be dicts, such as {'truncation_psi': 0.7}.")
-    for name in [*kwargs, *inputs]:
-        if name in kwargs and name in inputs:
+    if not (isinstance(kwargs, Mapping) and isinstance(expose, Mapping)):
+        raise Error("kwargs and expose must be dicts, such as {'truncation_psi': 0.7}.")
+    for name in [*kwargs, *expose]:
+        if name in kwargs and name in expose:
             raise Error(f"{name} cannot be both fixed and an input. Give it once.")
+        if name in net.input_names:
+            raise Error(
+                f"{name} is an input of {net.name}, and stays one in the export. To check the "
+                "export with a certain value of it, give that in example= (--example)."
+            )
         if name not in CUSTOMARY_ARGUMENTS and not net._body.takes_argument(name):
             raise Error(f"{net.name} has no argument {name}. Check the spelling, or leave it out.")
     exposed = {}
-    for name, value in inputs.items():
+    for name, value in expose.items():
         tensor = as_tensor(value, f"The typical value of {name}").detach()
         dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
         exposed[name] = tensor.to("cpu", dtype, copy=True)
+    try:
+        net._body.signature({**kwargs, **exposed})
+    except Error as error:
+        if whole := [name for name, x in exposed.items() if x.dtype == torch.int64]:
+            raise Error(
+                f"A whole number makes an integer input of {listing(whole)}; for a real one, "
+                f"write it as in 1.0. {error}"
+            ) from error
+        raise
     return dict(kwargs), exposed

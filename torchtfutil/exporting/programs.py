@@ -15,9 +15,10 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from torchtfutil.arrays import dtype_name
 from torchtfutil.compat.codegen import naming, standalone, writing
 from torchtfutil.compat.source.traced_module import TracedModule
-from torchtfutil.errors import Error
+from torchtfutil.errors import Error, warn
 from torchtfutil.exporting import checking, onnx_file
 from torchtfutil.exporting.checking import ExportReport, Trial
 from torchtfutil.files import atomic_write, atomic_writes
@@ -52,6 +53,11 @@ class _Prepared:
             self.is_random = any(node.meta.get("stateful") for node in graph.graph.nodes)
             makes_groups = any(node.target is min for node in graph.graph.nodes)
         self.trials = checking.trials(net, job.kwargs, job.exposed, job.example, makes_groups)
+        for name in checking.idle_arguments(net, job.kwargs, self.trials[0]):
+            warn(
+                f"Changing {name} did not change what {net.name} gives, so it may have no effect "
+                "in the export. An argument of a whole network may be unused in a component."
+            )
 
     def inputs(self, trial: Trial) -> tuple[torch.Tensor, ...]:
         return (*(trial.inputs[index] for index in self.kept), *trial.arguments.values())
@@ -86,7 +92,9 @@ class _Prepared:
         )
         report = ExportReport(paths, 0.0, [])
         report._include(found, self.trials)
-        report.notes.append(f"Inputs: {', '.join(self.input_names())}.")
+        inputs = zip(self.input_names(), self.inputs(self.trials[0]), strict=True)
+        typed = (k + f" ({dtype_name(x.dtype)})" * (x.dtype != torch.float32) for k, x in inputs)
+        report.notes.append(f"Inputs: {', '.join(typed)}.")
         if self.is_random:
             has_switch = self.job.net._body.takes_argument("randomize_noise")
             remedy = " randomize_noise=False fixes the noise." * has_switch

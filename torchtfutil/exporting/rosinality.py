@@ -19,8 +19,8 @@ _PLAIN_CALL = {"randomize_noise": False, "truncation_psi": None}
 def _roles(content: Any) -> dict[str, Network]:
     """Training scripts store (G, D, Gs). A lone generator is taken for the moving average."""
     networks = dict(reading.find(content, Network))
-    critics = [net for net in networks.values() if len(net.input_shape) == 4]
-    generators = [(key, net) for key, net in networks.items() if len(net.input_shape) != 4]
+    critics = [net for net in networks.values() if rosinality_layout.is_critic(net)]
+    generators = [(key, net) for key, net in networks.items() if net not in critics]
     generators.sort(key=lambda pair: "Gs" in (pair[0], pair[1].name))
     if not 1 <= len(generators) <= 2 or len(critics) > 1:
         raise Error(

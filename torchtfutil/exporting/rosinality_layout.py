@@ -14,11 +14,16 @@ _WIDEST = 512
 _TAPS = (1, 3, 3, 1)
 
 
+def is_critic(net: Network) -> bool:
+    return len(net.input_shape) == 4
+
+
 def refuse(net: Network, reason: str) -> NoReturn:
+    remedy = "Choose the python, pt2 or onnx format."
     raise Error(
         f"The rosinality layout cannot express {net.name}: {reason}. It holds unconditional "
-        "StyleGAN2 networks, of config e or f. Export Gs alone (--network Gs) if only the "
-        "discriminator is at fault, or else choose the python, pt2 or onnx format."
+        "StyleGAN2 networks, of config e or f. "
+        + ("Export the generator alone (--network Gs)." if is_critic(net) else remedy)
     )
 
 

@@ -17,7 +17,7 @@ from torchtfutil.errors import Error
 from torchtfutil.exporting import checking
 from torchtfutil.exporting.checking import ExportReport
 from torchtfutil.files import atomic_write
-from torchtfutil.network import state
+from torchtfutil.network import inputs, state
 from torchtfutil.network.network import Network
 from torchtfutil.storage import reading
 from torchtfutil.storage.loading import Loader
@@ -102,6 +102,22 @@ def _rerun(net: Network, trial: checking.Trial) -> Any:
     return checking.outputs_of(net, trial.inputs, {})
 
 
+def _examples(networks: list[Network], example: Any) -> list[Any]:
+    """Of several networks, those that the example fits get it."""
+    examples, misfits = [], []
+    for net in networks:
+        try:
+            if example is not None:
+                inputs.prepare(net.name, net.input_templates, example, net.device)
+            examples.append(example)
+        except Error as error:
+            examples.append(None)
+            misfits.append(error)
+    if len(misfits) == len(networks):
+        raise misfits[-1]
+    return examples
+
+
 def write(
     content: Any, path: Path, library: str | None, example: Any, tolerance: float
 ) -> ExportReport:
@@ -120,8 +136,9 @@ def write(
     trust = all(_builder(net).lifts_guard for net in networks)
     twins = reading.find(Loader(file, "cpu", trust, None).load_all(), Network)
     report = ExportReport([path], 0.0, [])
-    for net, (_, twin) in zip(networks, twins, strict=True):
-        trials = checking.trials(checking.on_cpu(net), {}, example=example)
+    examples = _examples(networks, example)
+    for net, (_, twin), own_example in zip(networks, twins, examples, strict=True):
+        trials = checking.trials(checking.on_cpu(net), {}, example=own_example)
         found = checking.difference(trials, functools.partial(_rerun, twin))
         checking.require_close(f"The pickle of {net.name}", found, tolerance)
         report._include(found, trials)

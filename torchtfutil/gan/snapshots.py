@@ -55,7 +55,7 @@ def read(path: Path) -> Snapshot:
     file = reading.read_file(path, trust=False)
     state = file.content.get("training") if isinstance(file.content, dict) else None
     if not isinstance(state, dict):
-        raise Error(f"{path} is not a training snapshot. To fine-tune it, pass it as --network.")
+        raise Error(f"{path} is not a training snapshot. To start from it, use --fine-tune.")
     if state.get("version") != SNAPSHOT_VERSION:
         raise Error(f"{path} is a snapshot of version {state.get('version')}. Upgrade torchtfutil.")
     return Snapshot(path, file, state)

@@ -3,6 +3,7 @@
 import gzip
 import os
 import pickle
+import subprocess
 import sys
 import textwrap
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 import pytest
-from support import FIXTURES, finish, fixture_arrays, legacy_pickle, op_source, start
+from support import FIXTURES, fixture_arrays, legacy_pickle, op_source
 
 import torchtfutil as tfutil
 from torchtfutil.cli.main import main
@@ -54,13 +55,17 @@ def test_a_script_that_submits_a_run_and_sets_noise(styled):
             config.run_dir_root, config.run_desc = "results", "paint"
             dnnlib.submit_run(config, "painter.paint", source=sys.argv[1], seeds=[3, 4])
             assert dnnlib.submit_config is None
+            tf.placeholder(tf.float32)  # how a real process ends on an error
         """,
         "old/painter.py",
     )
     for name in ("dnnlib", "tfutil", "tensorflow"):
         Path(f"old/{name}.py").write_text("raise SystemExit('the copy beside the script')")
     os.makedirs("results/00006-earlier")
-    finish(start([sys.executable, "-m", "torchtfutil", "run", "old/painter.py", STYLED]))
+    line = [sys.executable, "-m", "torchtfutil", "run", "old/painter.py", STYLED]
+    result = subprocess.run(line, capture_output=True, text=True, check=False, timeout=120)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1), result.stderr
+    assert "uses tf.placeholder" in result.stderr and result.stdout.endswith("painted 4\n")
     assert "painted 4" in Path("results/00007-paint/log.txt").read_text()
     for seed in (3, 4):
         draw = np.random.RandomState(seed).randn
