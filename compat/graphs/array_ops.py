@@ -130,6 +130,11 @@ def assertion(condition: Tensor, *data: Tensor) -> Tensor:
     return member("Assert")(condition, [])
 
 
+@op("IsVariableInitialized VarIsInitializedOp")
+def is_initialized(variable: Tensor) -> Tensor:
+    return convert(True)
+
+
 @op("Div")
 def divide(x: Tensor, y: Tensor) -> Tensor:
     return member("truncatediv" if x.dtype.is_integer else "truediv")(x, y)

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from torchtfutil.compat.graphs.nodes import Damaged, Graph, Node, Ref
+from torchtfutil.compat.graphs.nodes import SWITCHES, Damaged, Graph, Node, Ref
 from torchtfutil.compat.trace import supervisor
 
-SWITCHES = ("Switch", "RefSwitch")
 Guards = frozenset[tuple[Ref, int]]  # the outcomes that a tensor needs in order to exist
 
 

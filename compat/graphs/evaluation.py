@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from torchtfutil.compat.graphs import array_ops
-from torchtfutil.compat.graphs.conditions import SWITCHES, Condition
-from torchtfutil.compat.graphs.nodes import Damaged, Graph, Node, Ref
+from torchtfutil.compat.graphs.conditions import Condition
+from torchtfutil.compat.graphs.nodes import SWITCHES, Damaged, Graph, Node, Ref
 from torchtfutil.compat.graphs.registry import CONVERTERS, EFFECTS
 from torchtfutil.compat.ops import control, types
 from torchtfutil.compat.trace import dtypes, supervisor

@@ -7,12 +7,15 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
 
-from torchtfutil.compat.graphs import array_ops, image_ops, nodes, tensors  # noqa: F401  (the ops)
+from torchtfutil.compat.graphs import array_ops, image_ops, nodes, resampling, tensors  # noqa: F401
 from torchtfutil.compat.graphs.nodes import Damaged, Graph, Node, Ref
 from torchtfutil.compat.graphs.registry import is_supported
 from torchtfutil.errors import Error, counted, listing
 
 _FLAG_NAME = re.compile(r"(?i)(?<![a-z])(is_?)?(train(ing)?|(learning_)?phase)(?![a-z])")
+_OPPOSITE = re.compile(
+    r"(?i)test|infer|eval|valid|predict|freeze|frozen|(?<![a-z])no[tn]?(?![a-z])"
+)
 _LOOPS = ("Enter", "RefEnter", "Exit", "NextIteration", "LoopCond", "While", "StatelessWhile")
 _OUTSIDE = re.compile(r"PyFunc|File|Save|Restore|Reader|Summary")
 
@@ -82,7 +85,8 @@ def is_training_flag(graph: Graph, node: Node) -> bool:
     """A boolean scalar with a name such as `is_training`, `phase` or `keras_learning_phase`."""
     is_boolean = tensors.type_of(graph, Ref(node.name)) == nodes.BOOL
     is_scalar = not nodes.shape_from(node.attr("shape"))
-    is_named = bool(_FLAG_NAME.search(node.name.rpartition("/")[2]))
+    name = node.name.rpartition("/")[2]
+    is_named = bool(_FLAG_NAME.search(name)) and not _OPPOSITE.search(name)  # as in test_phase
     return node.op.startswith("Placeholder") and is_boolean and is_scalar and is_named
 
 

@@ -90,7 +90,8 @@ class GraphFunction:
         values = {ref.node: [x] for ref, x in zip(extract.inputs.values(), inputs, strict=True)}
         values |= {node.name: [self._variable(node)] for node in extract.variables}
         values |= self._keyword_values(kwargs)
-        updates = extract.updates if _is_true(kwargs.get("is_training")) else []
+        modes = [kwargs.get("is_training"), *map(self.keyword_feeds(kwargs).get, self.flags)]
+        updates = extract.updates if any(map(_is_true, modes)) else []
         outputs = self._traced(values, [ref for _, ref in extract.outputs], updates)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 

@@ -201,6 +201,25 @@ def max_pool(
     return convolution.pool(Layout(data_format, 2), x, "max", ksize, strides, widths, None)
 
 
+@op("MaxPoolGrad")
+def unpool(
+    x: Tensor,
+    pooled: Tensor,
+    values: Tensor,
+    *,
+    ksize: Any,
+    strides: Any,
+    padding: str,
+    explicit_paddings: Any = (),
+    data_format: str = "NHWC",
+) -> Tensor:
+    """Decoders use it to put values back where the maxima were."""
+    layout, widths = Layout(data_format, 2), _padding(padding, explicit_paddings)
+    x = types.stop_gradient(x)
+    y = convolution.pool(layout, x, "max", ksize, strides, widths, None)
+    return member("gradients")(y, x, values)[0]
+
+
 @op("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")
 def fused_batch_norm(
     x: Tensor,

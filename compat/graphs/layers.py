@@ -5,16 +5,14 @@ from collections.abc import Mapping
 
 import torch
 
-from torchtfutil.compat.graphs.conditions import SWITCHES
-from torchtfutil.compat.graphs.endpoints import WEIGHTED
 from torchtfutil.compat.graphs.extract import Extract
-from torchtfutil.compat.graphs.nodes import VARIABLES, Ref
+from torchtfutil.compat.graphs.forward_pass import WEIGHTED
+from torchtfutil.compat.graphs.nodes import RANDOM, SWITCHES, VARIABLES, Ref
 from torchtfutil.compat.source import tracer
 from torchtfutil.compat.source.tracer import Program
 from torchtfutil.network import probing
 from torchtfutil.network.body import Layer, Template
 
-_RANDOM = ("RandomStandardNormal", "RandomUniform", "TruncatedNormal")
 _SILENT = ("Identity", "Merge")  # no layers by themselves
 
 
@@ -70,7 +68,7 @@ def _weights_of_activations(extract: Extract) -> dict[str, list[str]]:
     for node in graph.ordered(graph):
         before = [ref.node for ref in (node.inputs[:1] if node.op in SWITCHES else node.inputs)]
         names = {name: None for each in before for name in carried.get(each, ())}
-        if node.name in inputs or node.op in _RANDOM or any(each in found for each in before):
+        if node.name in inputs or node.op in RANDOM or any(each in found for each in before):
             found[node.name] = list(names)
         else:
             carried[node.name] = {node.name: None} if node.op in VARIABLES else names

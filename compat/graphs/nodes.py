@@ -11,6 +11,12 @@ from torchtfutil.errors import Error
 from torchtfutil.limits import limits
 
 VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
+ASSIGNMENTS = (
+    *("Assign", "AssignAdd", "AssignSub"),
+    *("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"),
+)
+SWITCHES = ("Switch", "RefSwitch")
+RANDOM = ("RandomStandardNormal", "RandomUniform", "TruncatedNormal")
 #: Numbers of TensorFlow's DataType enumeration. References are numbered from 101.
 FLOAT, INT32, UINT8, STRING, INT64, BOOL = 1, 3, 4, 7, 9, 10
 FLOATS = (FLOAT, 2, 14, 19)
@@ -127,6 +133,11 @@ class Graph(dict[str, Node]):
                 break
             ref = node.inputs[0]
         return ref
+
+    def assigned(self, among: Iterable[Node]) -> set[str]:
+        """The variables that these nodes write to."""
+        targets = (node.input(0) for node in among if node.op in ASSIGNMENTS)
+        return {self.source(ref, ("Identity", *SWITCHES)).node for ref in targets}
 
     def ordered(
         self, roots: Iterable[str], needs: Callable[[Node], Iterable[str]] = lambda n: n.needs

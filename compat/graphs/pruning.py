@@ -8,9 +8,10 @@ from tensorboard.compat.proto.attr_value_pb2 import AttrValue
 
 from torchtfutil.compat.checkpoints.opening import open_reader
 from torchtfutil.compat.graphs import inlining, nodes, tensors, weights
-from torchtfutil.compat.graphs.endpoints import WEIGHTED, Endpoints
+from torchtfutil.compat.graphs.endpoints import Endpoints
 from torchtfutil.compat.graphs.extract import Extract, require_supported
 from torchtfutil.compat.graphs.files import GraphFile
+from torchtfutil.compat.graphs.forward_pass import WEIGHTED
 from torchtfutil.compat.graphs.nodes import Graph, Node, Ref, shape_attr, type_attr
 from torchtfutil.compat.graphs.registry import is_supported
 from torchtfutil.compat.trace import dtypes, shapes, supervisor
@@ -29,8 +30,7 @@ class Pruning:
         self.file, self.title = file, str(file.path)
         self.graph = graph = inlining.inlined(file.meta.graph_def)
         self.places = weights.restored_from(file, graph)
-        _drop_messages(graph)
-        self.ends = ends = Endpoints(file, graph)
+        self.ends = ends = Endpoints(file, graph, _drop_messages(graph))
         named = [ends.named(name, "outputs") for name in _listed(outputs, "outputs")]
         if outputs is not None and not named:
             raise Error("outputs is empty. Name at least one tensor, or leave it out.")
@@ -146,9 +146,20 @@ class Pruning:
 
     def _keep_updates(self) -> None:
         """Those of the layers that we have, and not of another pass through the same weights."""
-        for name in weights.collected(self.file, "update_ops"):
-            added = self._addition(name) if name in self.graph else []
-            if added and not any(_is_foreign(node) or _is_layer(node) for node in added):
+        graph = self.graph
+        # Keras keeps its updates in no collection.
+        listed = weights.collected(self.file, "update_ops") or [
+            name
+            for name, node in graph.items()
+            if node.op in nodes.ASSIGNMENTS and "AssignMovingAvg" in name
+        ]
+        trained = {n for n, _ in weights.collected_variables(self.file, "trainable_variables")}
+        statistics = self.needed.keys() - trained
+        state = self.places.keys() - trained  # such as the step count of a debiased average
+        for name in listed:
+            added = self._addition(name) if name in graph else []
+            is_apart = any(n.name not in state and (_is_foreign(n) or _is_layer(n)) for n in added)
+            if not is_apart and graph.assigned(added) & statistics:
                 self.extract.updates.append(name)
                 self.needed.update({node.name: node for node in added})
 
@@ -179,11 +190,13 @@ def _is_layer(node: Node) -> bool:
     return bool(WEIGHTED.search(node.op)) or node.op.startswith("FusedBatchNorm")
 
 
-def _drop_messages(graph: Graph) -> None:
-    """A stranger's graph has no say in our terminal, so what it would print is not computed."""
+def _drop_messages(graph: Graph) -> set[str]:
+    """A stranger's graph has no say in our terminal. Gives the nodes that it would have printed."""
+    printed = set()
     for node in graph.values():
         if node.op in ("Assert", "Print"):  # TensorFlow may have left a dependency to the message
             node.controls += [name for ref in node.inputs[1:] for name in graph[ref.node].controls]
+            printed.update(ref.node for ref in node.inputs[1:])
         if node.op == "Assert":
             types = AttrValue(list={"type": [nodes.BOOL]})
             node.inputs, node.attrs = [node.input(0)] * 2, {"T": types}
@@ -192,6 +205,7 @@ def _drop_messages(graph: Graph) -> None:
             node.attrs = {k: v for k, v in node.attrs.items() if k in ("T", "_output_shapes")}
         elif node.op == "PrintV2":
             node.op, node.inputs, node.attrs = "NoOp", [], {}
+    return printed
 
 
 def _listed(names: Any, what: str) -> list[Any]:

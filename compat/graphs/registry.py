@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchtfutil.compat import ops
-from torchtfutil.compat.graphs.nodes import VARIABLES, Node
+from torchtfutil.compat.graphs.nodes import ASSIGNMENTS, VARIABLES, Node
 from torchtfutil.compat.ops import neural  # noqa: F401  (importing registers the operations)
 
 #: As an attribute's default: it has none.
@@ -35,10 +35,7 @@ STRUCTURAL = (
     *("Const", "Placeholder", "PlaceholderWithDefault", "NoOp", "Switch", "RefSwitch", "Merge"),
 )
 #: These matter even where nothing uses their result.
-EFFECTS = (
-    *("Assign", "AssignAdd", "AssignSub", "Assert", "CheckNumerics"),
-    *("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"),
-)
+EFFECTS = (*ASSIGNMENTS, "Assert", "CheckNumerics")
 
 
 def is_supported(op: str) -> bool:

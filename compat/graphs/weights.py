@@ -11,16 +11,18 @@ from tensorboard.compat.proto.variable_pb2 import VariableDef
 from torchtfutil.compat.checkpoints import messages, naming
 from torchtfutil.compat.checkpoints.reader import STRING, CheckpointReader, Damage
 from torchtfutil.compat.graphs import nodes, tensors
-from torchtfutil.compat.graphs.endpoints import WEIGHTED
 from torchtfutil.compat.graphs.files import GraphFile
+from torchtfutil.compat.graphs.forward_pass import WEIGHTED
 from torchtfutil.compat.graphs.nodes import Damaged, Graph, Node, Ref
 from torchtfutil.errors import Error, counted, listing
 
 #: A checkpoint's key, and for a partitioned variable TensorFlow's text for its slice.
 Place = tuple[str, str]
 
-_STATISTICS = re.compile(r"(?i)moving|running|(^|/)(pop_)?(mean|var|variance)(/ema)?$|(^|/)u$")
-_READ = re.compile(r"/(read|ReadVariableOp(_\d+)?)$")
+_STATISTICS = re.compile(
+    r"(?i)moving|running|renorm_|(^|/)(pop_)?(mean|var|variance)(/ema)?$|(^|/)u$"
+)
+_READ = re.compile(r"(^|/)(read|ReadVariableOp|embedding_lookup)(_\d+)*$")
 
 
 def restored_from(file: GraphFile, graph: Graph) -> dict[str, Place]:
@@ -138,14 +140,15 @@ def collected_variables(file: GraphFile, key: str) -> Iterator[tuple[str, str]]:
 def frozen_weights(graph: Graph) -> dict[str, bool]:
     """The constants that were variables, and whether each looks trainable.
 
-    Freezing leaves a variable's `read` node behind. Where those are gone too, a weight is what a
-    layer takes as one.
+    Freezing leaves a variable's `read` node behind, and its assignments. Where the former are gone
+    too, a weight is what a layer takes as one.
     """
-    read, used, statistics = set(), set(), set()
+    assigned = graph.assigned(graph.values())
+    read, used, statistics = set(), set(), set(assigned)
     for node in graph.values():
-        sources = [graph.source(ref, ("Identity", "Switch")).node for ref in node.inputs]
-        if node.op == "Identity" and _READ.search(node.name):
-            read.update(sources)
+        sources = [graph.source(ref, ("Identity", *nodes.SWITCHES)).node for ref in node.inputs]
+        if node.op in ("Identity", "ReadVariableOp", "GatherV2") and _READ.search(node.name):
+            read.update(sources[:1])
         elif WEIGHTED.search(node.op) or node.op == "BiasAdd":
             used.update(sources[1:])
         elif node.op.startswith("FusedBatchNorm"):
@@ -163,6 +166,7 @@ def frozen_weights(graph: Graph) -> dict[str, bool]:
         if 0 not in (nodes.shape_from(tensors.constant_message(node).tensor_shape) or ())
     ]
     chosen = read if (read & used).intersection(floats) else read | used
+    chosen |= assigned
     return {n: n not in statistics and not _STATISTICS.search(n) for n in floats if n in chosen}
 
 

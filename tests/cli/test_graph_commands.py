@@ -153,3 +153,14 @@ def test_verify_locates_an_error_planted_in_a_pickles_op(tmp_path, command, monk
     assert "Matches TensorFlow" in command("verify", path, "--trust")
     monkeypatch.setitem(MEMBERS, "tensorflow.nn.elu", MEMBERS["tensorflow.nn.relu"])
     command("verify", path, "--trust", error="The first layer that departs is B")
+
+
+@pytest.mark.parametrize(
+    ("op", "span", "level"), [("Sigmoid", "-1,1", 69), ("Tanh", "0,255", 128), ("Tanh", "0,1", 0)]
+)
+def test_apply_keeps_to_the_range_that_the_last_op_can_reach(tmp_path, command, op, span, level):
+    path = text_graph(tmp_path, placeholder("x", None, None, None, 3), node("y", op, "x"))
+    Image.new("RGB", (2, 2)).save(tmp_path / "black.png")
+    command("apply", path, tmp_path / "black.png", "--out", tmp_path / "out", f"--range={span}")
+    with Image.open(tmp_path / "out" / "black.png") as image:
+        assert image.getpixel((0, 0)) == (level,) * 3

@@ -18,6 +18,8 @@ from torchtfutil.errors import Error, counted, listing, printable
 from torchtfutil.network.body import Template
 from torchtfutil.network.network import Network
 
+_BOUNDED: dict[str | None, Range] = {"Tanh": (-1.0, 1.0), "Sigmoid": (0.0, 1.0)}
+
 
 def apply(
     model: options.Model,
@@ -57,9 +59,9 @@ def apply(
     groups = [paths[start : start + len(slots)] for start in range(0, len(paths), len(slots))]
     _refuse_clashes([group[0] for group in groups], paths, out)
     templates = net.input_templates
-    given = _parse_range(in_range) or _usual_range(net, templates[slots[0]])
-    is_tanh = in_range is None and _last_activation(net) == "Tanh"
-    made = _parse_range(out_range) or ((-1.0, 1.0) if is_tanh else given)
+    last_op = _last_op(net)
+    given = _parse_range(in_range) or _usual_range(last_op, templates[slots[0]])
+    made = _parse_range(out_range) or _output_range(last_op, given)
     if in_range is None and not all(map(image_io.is_array, paths)):
         print(f"Taking black and white as {given[0]:g} and {given[1]:g}; --range sets others.")
 
@@ -133,16 +135,21 @@ def _parse_range(text: str | None) -> Range | None:
     return low, high
 
 
-def _usual_range(net: Network, template: Template) -> Range:
+def _usual_range(last_op: str | None, template: Template) -> Range:
     """The legacy libraries' range; for a graph, that of a last Tanh, or else 0 to 1."""
     if not template.dtype.is_floating_point:
         return 0.0, 255.0
-    is_graph = "tf_graph" in net._builder.state()
-    return (0.0, 1.0) if is_graph and _last_activation(net) != "Tanh" else (-1.0, 1.0)
+    return (-1.0, 1.0) if last_op in (None, "Tanh") else (0.0, 1.0)
 
 
-def _last_activation(net: Network) -> str | None:
-    """The op that makes a graph's first output."""
+def _output_range(last_op: str | None, given: Range) -> Range:
+    """That of the inputs, unless the last op cannot reach it."""
+    low, high = _BOUNDED.get(last_op, given)
+    return given if low <= given[0] and given[1] <= high else (low, high)
+
+
+def _last_op(net: Network) -> str | None:
+    """The op that makes a graph's first output, or None for another kind of network."""
     extract = getattr(getattr(net.module, "function", None), "extract", None)
     if extract is None:
         return None

@@ -93,6 +93,12 @@ CASES = {
         tf.image.resize_nearest_neighbor, tf.image.resize_bicubic) for options in ({},
         {'align_corners': True}, {'half_pixel_centers': True})], tf.image.resize_area(x, [3, 4]),
         tf.image.crop_and_resize(x, [[.1, .2, .9, 1.1]], [1], [4, 5])""",
+    "filtered resizing": """[raw.ScaleAndTranslate(images=x, size=[5, 13], scale=[.6, 2.1],
+        translation=[.3, -1.2], kernel_type=kernel, antialias=wide) for wide in (False, True)
+        for kernel in 'lanczos1 lanczos3 lanczos5 gaussian box triangle keyscubic'.split()],
+        tf.compat.v2.image.resize(x, tf.shape(x)[1:3] // 2, 'mitchellcubic', antialias=True)""",
+    "unpooling": """[tf.gradients(y, z, tf.sin(y)) for z in (x, tf.round(x))
+        for y in (tf.nn.max_pool(z, 2, 2, 'SAME'), tf.nn.max_pool(z, 3, 2, 'VALID'))]""",
     "images": """tf.image.rgb_to_hsv(tf.sigmoid(x)), tf.image.hsv_to_rgb(tf.sigmoid(x)),
         tf.image.rgb_to_yuv(x), tf.image.rgb_to_grayscale(x), tf.image.adjust_contrast(x, 2.),
         tf.image.convert_image_dtype(x, 'uint8', True), tf.image.flip_left_right(x),
