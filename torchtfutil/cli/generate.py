@@ -55,7 +55,11 @@ def generate(
     ] = None,
     truncation_psi: Annotated[
         float | None,
-        typer.Option("--truncation-psi", "--trunc", help="The default is the file's own."),
+        typer.Option(
+            "--truncation-psi",
+            "--trunc",
+            help="0 gives the average picture, and 1 no truncation. The default is the file's own.",
+        ),
     ] = None,
     truncation_cutoff: Annotated[
         int | None, typer.Option(help="Truncate only this many layers.", min=0)

@@ -84,14 +84,18 @@ def export(
 
 def choose_format(path: Path, format: str | None) -> str:
     known = ", ".join(f"{name} ({suffix})" for name, suffix in SUFFIXES.items())
-    if format is None:
-        format = next((k for k, suffix in SUFFIXES.items() if path.suffix.lower() == suffix), None)
-        if format is None:
-            raise Error(f"The name {path} does not say which format is meant. Choose from {known}.")
+    named = next((k for k, suffix in SUFFIXES.items() if path.suffix.lower() == suffix), None)
+    if (format := format or named) is None:
+        raise Error(
+            f"The name {path} does not say which format is meant. Choose from {known}. "
+            "`torchtfutil convert` and torchtfutil.save write .safetensors."
+        )
     if format not in SUFFIXES:
         raise Error(
             f"There is no format {format!r}.{suggestion(str(format), SUFFIXES)} There are {known}."
         )
+    if named not in (None, format):
+        raise Error(f"{path} is named like the {named} format. End it in {SUFFIXES[format]}.")
     if not path.name or path.is_dir():
         raise Error(f"{path} is a folder. Give the name of the file to write.")
     return format
@@ -117,13 +121,20 @@ def _arguments(
         tensor = as_tensor(value, f"The typical value of {name}").detach()
         dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
         exposed[name] = tensor.to("cpu", dtype, copy=True)
+    _require_exposable(net, kwargs, exposed)
+    return dict(kwargs), exposed
+
+
+def _require_exposable(net: Network, kwargs: Any, exposed: dict[str, torch.Tensor]) -> None:
     try:
         net._body.signature({**kwargs, **exposed})
     except Error as error:
-        if whole := [name for name, x in exposed.items() if x.dtype == torch.int64]:
-            raise Error(
-                f"A whole number makes an integer input of {listing(whole)}; for a real one, "
-                f"write it as in 1.0. {error}"
-            ) from error
-        raise
-    return dict(kwargs), exposed
+        if not exposed:
+            raise
+        net._body.signature(kwargs)  # or the fault lies with these
+        is_whole = any(x.dtype == torch.int64 for x in exposed.values())
+        hint = " A whole number makes an integer input; write a real one as in 1.0." * is_whole
+        raise Error(
+            f"{net.name} cannot take {listing(exposed)} as inputs.{hint} Fix what it must know in "
+            f"advance with kwargs= (--set). {error}"
+        ) from error
