@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from torchtfutil.compat.source import attributes
+from torchtfutil.compat.source import ownership
 from torchtfutil.compat.source.weights import afford, weight
 from torchtfutil.compat.trace import supervisor
 from torchtfutil.compat.trace.exposed import names
@@ -19,6 +19,7 @@ _PRODUCTS_PER_STEP = 2000
 # Arrays of Python objects compute outside the guard. Real source has them only for shapes.
 _MAX_OBJECT_WEIGHT = 2**14
 _UNBOUNDED_ON_OBJECTS = names("power left_shift matrix_power polyval round around")
+_REDUCTIONS = names("all any amax amin max min mean prod std sum var")
 _CUBIC = names("inv pinv det slogdet solve lstsq svd qr eig eigh eigvals eigvalsh cholesky")
 
 
@@ -149,6 +150,8 @@ def admit(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Refuse a call of a NumPy function, or of a method with its array first, that is too large."""
     if supervisor.current().trusted:
         return
+    if "where" in kwargs and name not in _REDUCTIONS and type(kwargs.get("out")) is not np.ndarray:
+        supervisor.unsupported(f"np.{name} with where= and no out=")  # the rest is bare memory
     values = (*args, *kwargs.values())
     afford(weight(values))
     shapes = [_checked_shape(name, value) for value in values]
@@ -185,7 +188,7 @@ def _checked_shape(name: str, value: Any) -> tuple[int, ...]:
     objects = value.flat if isinstance(value, np.ndarray) and value.dtype.hasobject else ()
     if any(isinstance(x, list | tuple | str) for x in objects):
         supervisor.forbid(f"give np.{name} an array of lists or text")
-    if any(attributes.is_source_class(type(x)) and hasattr(x, "__len__") for x in _leaves(value)):
+    if any(ownership.is_source_class(type(x)) and hasattr(x, "__len__") for x in _leaves(value)):
         supervisor.forbid(f"give np.{name} a sequence of its own making")
     return np.shape(value) if isinstance(value, np.ndarray) else ()
 

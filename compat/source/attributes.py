@@ -2,18 +2,20 @@
 
 import functools
 import re
-import weakref
 from collections import OrderedDict, defaultdict, deque
-from types import FunctionType, MappingProxyType
+from collections.abc import Iterator, MutableMapping
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
-from torchtfutil.compat.source import texts
+from torchtfutil.compat.source import calls, texts
+from torchtfutil.compat.source.ownership import belongs_to_source, is_source_class
 from torchtfutil.compat.source.stand_ins import StandIn, opaque
 from torchtfutil.compat.trace import supervisor
 from torchtfutil.compat.trace.exposed import Exposed, names
 from torchtfutil.compat.trace.shapes import Dimension, TensorShape
+from torchtfutil.compat.trace.tensor import Tensor
 from torchtfutil.easydict import EasyDict
 
 CONTAINERS = (list, tuple, dict, set, frozenset, OrderedDict, defaultdict, deque, EasyDict)
@@ -37,27 +39,52 @@ _BY_TYPE: tuple[tuple[Any, frozenset[str]], ...] = (
     (int | float | complex, names("real imag conjugate bit_length is_integer")),
     (slice | range, names("start stop step")),
     (re.Match, names("group groups groupdict start end span")),
-    (MappingProxyType, names("get keys values items")),
     (BaseException, names("args")),
     (property, names("setter")),
-    (FunctionType | type, names("__name__ __doc__ fromkeys")),
+    (FunctionType | type, names("__name__ __doc__")),
 )
-_OWN_SPECIAL = names("__init__ __call__ __name__ __doc__ __getitem__ __setitem__ __len__")
-_source_classes: weakref.WeakSet[type] = weakref.WeakSet()
+_OWN_SPECIAL = names(
+    "__init__ __call__ __name__ __doc__ __getitem__ __setitem__ __delitem__ __len__"
+)
+_INHERITED_TRAPS = names("mro add_note")  # real classes, and text that a traceback prints as it is
 
 
-def own_class(created: Any) -> Any:
-    """Let the source read and change a class and its instances."""
-    _source_classes.add(created)
-    return created
+class Namespace(Exposed, MutableMapping[str, Any]):
+    """`globals()` or an object's `__dict__`, without the names that Python or the guard acts on."""
+
+    EXPOSED = names("get keys values items update setdefault pop copy")
+
+    def __init__(self, entries: dict[str, Any]) -> None:
+        self._entries = entries
+
+    def copy(self) -> dict[str, Any]:
+        return {k: v for k, v in self._entries.items() if _is_visible(k)}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.copy())
+
+    def __len__(self) -> int:
+        return len(self.copy())
+
+    def __getitem__(self, name: str) -> Any:
+        if not (isinstance(name, str) and _is_visible(name)):
+            raise KeyError(name)
+        return self._entries[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._entries[self._changeable(name)] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._entries[self._changeable(name)]
+
+    def _changeable(self, name: str) -> str:
+        if (name := str.__str__(name)).startswith(("__", "<")):
+            supervisor.forbid(f"change the name {name}")
+        return name
 
 
-def is_source_class(value: Any) -> bool:
-    return type(value) is type and value in _source_classes
-
-
-def is_source_function(value: Any) -> bool:
-    return type(value) is FunctionType and supervisor.GUARD_KEY in value.__globals__
+def _is_visible(name: str) -> bool:
+    return name != "__builtins__" and not name.startswith("<")
 
 
 def type_of(value: Any) -> Any:
@@ -74,28 +101,45 @@ def read(owner: Any, name: str) -> Any:
         return functools.partial(texts.Formatter(read).format, owner)
     if name == "__class__" and is_source_class(kind):
         return kind
+    if name == "__dict__" and is_source_class(kind):
+        return Namespace(vars(owner))
+    if owner is str and name in _TEXT:
+        return lambda text, *args: read(text, name)(*args)
     if _may_read(owner, kind, name):
-        return getattr(owner, name)
+        value = getattr(owner, name)
+        # These can make much from little, also when a decorator or an operator calls them.
+        return calls.metered(value) if issubclass(kind, str | np.ndarray | np.generic) else value
     if not hasattr(owner, name):
         raise AttributeError(f"{kind.__name__} has no attribute {name!r}")
     supervisor.forbid(f"read the attribute {name} of a {kind.__name__}")
 
 
+def has(owner: Any, name: str) -> bool:
+    """`hasattr`, which may also ask about what the source may not read."""
+    kind = type(owner)
+    if kind is Tensor and not name.startswith("__"):  # TensorFlow's has none of our other fields
+        return name in Tensor.EXPOSED
+    if not issubclass(kind, StandIn):
+        return hasattr(owner, name)
+    try:
+        owner.member(name)
+    except AttributeError:
+        return False
+    return True
+
+
 def writable(owner: Any, name: str) -> Any:
-    if not name.startswith("__") and (type(owner) is EasyDict or _belongs_to_source(owner)):
+    if not name.startswith("__") and (type(owner) is EasyDict or belongs_to_source(owner)):
         return owner
     supervisor.forbid(f"change the attribute {name} of a {type(owner).__name__}")
-
-
-def _belongs_to_source(value: Any) -> bool:
-    return is_source_function(value) or is_source_class(type(value)) or is_source_class(value)
 
 
 def _may_read(owner: Any, kind: type, name: str) -> bool:
     if issubclass(kind, Exposed):
         return name in kind.EXPOSED
-    if _belongs_to_source(owner.__self__ if kind is super else owner):
-        return name in _OWN_SPECIAL or not (name.startswith("__") or name == "mro")
+    is_base = kind is type and owner in (*CONTAINERS, object, Exception)
+    if is_base or belongs_to_source(owner.__self__ if kind is super else owner):
+        return name in _OWN_SPECIAL or not (name.startswith("__") or name in _INHERITED_TRAPS)
     if kind in CONTAINERS:
         return not name.startswith("__")
     return any(issubclass(kind, kinds) and name in allowed for kinds, allowed in _BY_TYPE)

@@ -51,6 +51,11 @@ class SourceBuilder(Builder):
         if not isinstance(name, str):
             raise Error(f"A network's name comes first and must be text, not {name!r}.")
         kwargs = arguments.map_values(_as_constant, dict(static_kwargs))
+        if not self.lifts_guard and weights.holds(kwargs, Network | torch.Tensor):
+            raise Error(
+                f"The arguments of {name} hold another network or a torch tensor, which the guard "
+                f"does not hand to stored source. {supervisor.TRUST_HINT}"
+            )
         torch.empty(1, device=device)  # so that starting CUDA is not charged to the source
         module = TracedModule(name, self.function, kwargs)
         module.foreign = self._foreign

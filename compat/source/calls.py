@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from torchtfutil.compat.source import array_costs, attributes, texts
+from torchtfutil.compat.source import array_costs, ownership, texts
 from torchtfutil.compat.source.weights import ITERATOR_STEPS, afford, bounded, ticking, weight
 from torchtfutil.compat.trace import supervisor
 from torchtfutil.compat.trace.exposed import names
@@ -26,7 +26,7 @@ _IGNORES_ITS_OWNER = names(
 def is_direct(function: Any) -> bool:
     """Whether the source may call it without `call`. Its own functions count their own steps."""
     inner = function.__func__ if type(function) is MethodType else function
-    if attributes.is_source_function(inner):
+    if ownership.is_source_function(inner):
         if inner.__code__.co_flags & inspect.CO_GENERATOR:
             supervisor.spend(supervisor.STEPS, ITERATOR_STEPS)
         return True
@@ -36,7 +36,7 @@ def is_direct(function: Any) -> bool:
 def metered(function: Any) -> Any:
     """For a function that C code is to call."""
     is_native = type(function) in (type, BuiltinFunctionType)
-    return (lambda *args, **kwargs: call(function, *args, **kwargs)) if is_native else function
+    return functools.partial(call, function) if is_native else function
 
 
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,7 @@ import collections
 from collections import OrderedDict
 from typing import Any
 
-from torchtfutil.compat.source import attributes
+from torchtfutil.compat.source import ownership
 from torchtfutil.compat.source.stand_ins import Inert
 from torchtfutil.compat.source.weights import spread
 from torchtfutil.compat.trace import supervisor
@@ -52,7 +52,7 @@ def build_class(body: Any, name: str, *bases: Any, **keywords: Any) -> Any:
             fields = list(members.get("__annotations__", ()))
             defaults = [members.pop(field) for field in fields if field in members]
             bases = (namedtuple(name, fields, defaults=defaults),)
-        created = attributes.own_class(type(name, bases, members))
+        created = ownership.own_class(type(name, bases, members))
         return _with_enum_members(created, members) if marker is ENUM else created
 
     return builtins.__build_class__(body, name, *bases, metaclass=create)
@@ -62,17 +62,17 @@ def namedtuple(typename: str, field_names: Any, **options: Any) -> Any:
     fields = field_names.replace(",", " ").split() if isinstance(field_names, str) else field_names
     if len(fields := list(spread(fields))) > _MAX_FIELDS:
         supervisor.forbid(f"make a named tuple of more than {_MAX_FIELDS:,} fields")
-    return attributes.own_class(collections.namedtuple(typename, fields, **options))
+    return ownership.own_class(collections.namedtuple(typename, fields, **options))
 
 
 def simple_namespace(**values: Any) -> Any:
-    namespace = attributes.own_class(type("SimpleNamespace", (), {}))()
+    namespace = ownership.own_class(type("SimpleNamespace", (), {}))()
     vars(namespace).update({k: v for k, v in values.items() if not k.startswith("__")})
     return namespace
 
 
 def _is_allowed_base(base: Any) -> bool:
-    return attributes.is_source_class(base) or any(base is each for each in _BASES)
+    return ownership.is_source_class(base) or any(base is each for each in _BASES)
 
 
 def _with_enum_members(created: Any, members: dict[str, Any]) -> Any:

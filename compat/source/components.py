@@ -4,7 +4,7 @@ from typing import Any
 
 from torchtfutil.compat.ops import arrangement, creation
 from torchtfutil.compat.ops.registry import provide
-from torchtfutil.compat.source import arguments, attributes
+from torchtfutil.compat.source import arguments, ownership
 from torchtfutil.compat.source.arguments import Slot
 from torchtfutil.compat.source.function import SourceFunction
 from torchtfutil.compat.source.stand_ins import Inert
@@ -125,7 +125,7 @@ def _source_function(func: Any, parent: SourceFunction) -> SourceFunction:
         func = parent.module.importer.by_name(func)
     if isinstance(func, Inert):
         func.use()
-    if not attributes.is_source_function(func):
+    if not ownership.is_source_function(func):
         raise TypeError("a component's function must be defined in the source")
     module = func.__globals__[supervisor.GUARD_KEY]
     name = next((key for key, value in module.globals.items() if value is func), None)

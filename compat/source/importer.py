@@ -10,17 +10,18 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from torchtfutil.compat import ops
-from torchtfutil.compat.source import aliases, attributes, numpy_facade, standard_library
+from torchtfutil.compat.source import aliases, numpy_facade, ownership, standard_library
 from torchtfutil.compat.source.missing import Missing
 from torchtfutil.compat.source.modules import SourceModule
 from torchtfutil.compat.source.stand_ins import Inert, OpaqueClass, StandIn, opaque
 from torchtfutil.compat.trace import supervisor
-from torchtfutil.compat.trace.dtypes import DType
+from torchtfutil.compat.trace.dtypes import DType, as_dtype
 from torchtfutil.compat.trace.tensor import Tensor, Variable
 from torchtfutil.errors import Error, warn
 
 # Standard modules that are often called at import, to no effect on a network.
 _HARMLESS = ("argparse", "logging", "typing")
+_DTYPE = OpaqueClass(DType, as_dtype)
 
 
 class Facade(StandIn):
@@ -78,9 +79,9 @@ class Importer:
         self.siblings, self.folder, self.trusted, self._only = dict(siblings), folder, trusted, only
         self.table = {**ops.MEMBERS, **numpy_facade.members(), **self._lookups()}
         self.table |= {} if trusted else standard_library.members()
-        for kind in (Tensor, Variable, DType):
-            make = self.table[name := f"tensorflow.{kind.__name__}"]
-            self.table[name] = opaque(kind) if make is kind else OpaqueClass(kind, make)
+        self.table["tensorflow.Tensor"] = opaque(Tensor)
+        self.table["tensorflow.Variable"] = OpaqueClass(Variable, self.table["tensorflow.Variable"])
+        self.table |= dict.fromkeys(("tensorflow.DType", "tensorflow.dtypes.DType"), _DTYPE)
         self._packages = {"tensorflow.compat", *_packages_of(self.table)}
         self._loaded: dict[str, Any] = {}
         self._main: SourceModule | None = None
@@ -146,7 +147,7 @@ class Importer:
 
     def own_function(self, name: str) -> Any:
         found = self._main.globals.get(name) if self._main else None
-        return found if attributes.is_source_function(found) else None
+        return found if ownership.is_source_function(found) else None
 
     def _lookups(self) -> dict[str, Any]:
         def call_func_by_name(*args: Any, func_name: Any = None, **kwargs: Any) -> Any:

@@ -4,6 +4,7 @@ import builtins
 import functools
 import sys
 from collections.abc import Iterable
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from torchtfutil.compat.source import (
@@ -11,6 +12,7 @@ from torchtfutil.compat.source import (
     calls,
     missing,
     operations,
+    ownership,
     rewrite,
     texts,
     weights,
@@ -23,6 +25,10 @@ from torchtfutil.compat.trace.supervisor import GUARD_KEY
 if TYPE_CHECKING:
     from torchtfutil.compat.source.importer import Importer
 
+# Source does not run on these. A dropped generator is closed at any time, and Python prints
+# whatever it raises then.
+_UNSTOPPABLE = (RecursionError, MemoryError, KeyboardInterrupt, GeneratorExit)
+
 
 class SourceModule(StandIn):
     def __init__(self, text: str, name: str, label: str, importer: "Importer") -> None:
@@ -34,6 +40,7 @@ class SourceModule(StandIn):
         }
         trusted = importer.trusted
         self.globals["__builtins__"] = vars(builtins) if trusted else guarded_builtins(self.globals)
+        self.globals[rewrite.BUILTINS_COPY] = dict(self.globals["__builtins__"])
 
     def execute(self) -> None:
         watcher = supervisor.current()
@@ -88,11 +95,16 @@ class SourceModule(StandIn):
         return True
 
     def caught(self) -> None:
-        """A handler may not swallow a refusal, an interrupt, or the end of stack or memory."""
-        self.tick()
+        """Starts each `except` and `finally`. The tick raises a refusal again."""
         error = sys.exception()
-        if isinstance(error, RecursionError | MemoryError | KeyboardInterrupt):
+        # Our caller may itself be handling an interrupt.
+        if isinstance(error, _UNSTOPPABLE) and _is_passing(error, sys._getframe(1)):
             raise error
+        self.tick()
+
+    def managed(self, manager: Any) -> Any:
+        is_watched = ownership.is_source_class(type(manager)) and not self.importer.trusted
+        return _Manager(manager) if is_watched else manager
 
     def attribute(self, owner: Any, name: str) -> Any:
         if self.importer.trusted and not isinstance(owner, StandIn):
@@ -124,9 +136,26 @@ class SourceModule(StandIn):
             names = module.public_names()
         else:
             names = getattr(module, "__all__", [each for each in dir(module) if each[0] != "_"])
-        wanted = [each for each in names if each.isidentifier()]
+        wanted = [each for each in names if each.isidentifier() and each != "__builtins__"]
         self.globals.update({each: self.attribute(module, each) for each in wanted})
         return None
+
+
+def _is_passing(error: BaseException, frame: FrameType) -> bool:
+    return error.__traceback__ is not None and error.__traceback__.tb_frame is frame
+
+
+class _Manager:
+    """A context manager of the source's own. It gets no traceback, which holds frames."""
+
+    def __init__(self, manager: Any) -> None:
+        self._manager = manager
+
+    def __enter__(self) -> Any:
+        return self._manager.__enter__()
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> Any:
+        return not isinstance(error, _UNSTOPPABLE) and self._manager.__exit__(kind, error, None)
 
 
 class _GlobalsWriter:

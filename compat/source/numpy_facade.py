@@ -82,7 +82,7 @@ def _shared_members() -> dict[str, Any]:
     table = {name: getattr(np, name) for name in _VALUES}
     table |= {name: _function(name) for name in _FUNCTIONS}
     table |= {old: table[new] for old, new in _OLD_NAMES.items()}
-    table |= {kind.__name__: kind for kind in (int, float, bool, complex)}
+    table |= {kind.__name__: kind for kind in (int, float, bool, complex, str)}
     table |= {"ndarray": opaque(np.ndarray), "NINF": -np.inf, "__version__": "1.18.5"}
     table |= {"mgrid": _Grid(np.mgrid), "ogrid": _Grid(np.ogrid)}
     table["asscalar"] = lambda a: np.ndarray.item(np.asarray(weighed(a)))
@@ -125,10 +125,19 @@ def promoted(value: Any, other: Any) -> Any:
     """In NumPy 1 a float64 scalar did not widen a float32 array, but a number widened a scalar."""
     if isinstance(other, np.ndarray) and other.ndim:
         is_number = isinstance(value, np.number) and value.dtype.kind == other.dtype.kind
-        return value.item() if is_number or isinstance(value, np.integer) else value
+        value = value.item() if is_number or isinstance(value, np.integer) else value
+        return _widening(value, other.dtype) if type(value) is int else value
     if isinstance(other, np.number) and type(value) in (int, float) and abs(value) < 2**63:
         return np.asarray(value)[()]
     return value
+
+
+def _widening(value: int, dtype: np.dtype) -> Any:
+    """An integer that an array's type could not hold widened the result."""
+    if dtype.kind not in "iu" or np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+        return value
+    needed = np.min_scalar_type(value if dtype.kind == "u" or value < 0 else -value - 1)
+    return needed.type(value)
 
 
 class _Grid:

@@ -15,6 +15,8 @@ from typing import Any
 from torchtfutil.compat.source.weights import ITERATOR_STEPS
 from torchtfutil.compat.trace.supervisor import GUARD_KEY
 
+#: What `__builtins__` means in source.
+BUILTINS_COPY = "<builtins>"
 # Statements that look attributes up by themselves. No TensorFlow 1 build function needs them.
 _REFUSED = ("AsyncFor", "AsyncWith", "Match", "TryStar", "TypeAlias")
 _OPERATORS = {
@@ -47,8 +49,17 @@ def compile_source(text: str, label: str) -> CodeType:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about old escapes and `is 0`, which nobody can mend now
         tree = _Rewriter().visit(ast.parse(text.removeprefix("\ufeff"), f"<{label}>"))
+        _hide_builtins(tree)
         flags = __future__.annotations.compiler_flag
         return compile(ast.fix_missing_locations(tree), f"<{label}>", "exec", flags, True)
+
+
+def _hide_builtins(tree: ast.AST) -> None:
+    """C code passes the real globals, guard included, to the `__import__` in `__builtins__`."""
+    for node in ast.walk(tree):
+        for field in {"id", "name", "arg"}.intersection(node._fields):
+            if getattr(node, field) == "__builtins__":
+                setattr(node, field, BUILTINS_COPY)
 
 
 def _guard(method: str, origin: ast.AST, *args: Any) -> ast.Call:
@@ -194,10 +205,22 @@ class _Rewriter(ast.NodeTransformer):
     def _ticking(self, node: Any) -> ast.AST:
         self.generic_visit(node)
         method = "caught" if isinstance(node, ast.ExceptHandler) else "tick"
-        node.body.insert(0, _statement(_guard(method, node)))
+        has_docstring = isinstance(node, ast.FunctionDef) and ast.get_docstring(node) is not None
+        node.body.insert(int(has_docstring), _statement(_guard(method, node)))
         return node
 
     visit_For = visit_While = visit_FunctionDef = visit_ExceptHandler = _ticking
+
+    def visit_Try(self, node: ast.Try) -> ast.AST:
+        self.generic_visit(node)
+        if node.finalbody:
+            node.finalbody.insert(0, _statement(_guard("caught", node.finalbody[0])))
+        return node
+
+    def visit_withitem(self, node: ast.withitem) -> ast.AST:
+        self.generic_visit(node)
+        node.context_expr = _guard("managed", node.context_expr, node.context_expr)
+        return node
 
     def visit_AsyncFunctionDef(self, node: ast.AsyncFunctionDef) -> ast.AST:
         self.generic_visit(node)

@@ -2,11 +2,10 @@
 
 import builtins
 import functools
-from collections.abc import Iterator, Mapping
-from types import MappingProxyType
+from collections.abc import Iterator
 from typing import Any
 
-from torchtfutil.compat.source import attributes, classes, operations, texts
+from torchtfutil.compat.source import attributes, calls, classes, operations, texts
 from torchtfutil.compat.source.stand_ins import Inert, opaque
 from torchtfutil.compat.source.standard_library import ignore
 from torchtfutil.compat.source.weights import ticking
@@ -15,22 +14,26 @@ from torchtfutil.compat.trace.exposed import names
 
 _UNCHANGED = names(
     "abs all any ascii bin bool callable chr classmethod complex dict divmod enumerate filter "
-    "float frozenset hash hex int isinstance issubclass len list map max min next object oct ord "
-    "property range repr reversed round set slice sorted staticmethod str super tuple zip "
+    "float frozenset hash hex id int isinstance issubclass len list map max min next object oct "
+    "ord property range repr reversed set slice sorted staticmethod str super tuple zip "
     "Ellipsis NotImplemented ArithmeticError AssertionError AttributeError DeprecationWarning "
     "Exception FileNotFoundError FutureWarning IOError ImportError IndexError KeyError "
     "LookupError ModuleNotFoundError NameError NotImplementedError OSError OverflowError "
     "RuntimeError RuntimeWarning StopIteration TypeError UserWarning ValueError Warning "
     "ZeroDivisionError"
 )
-_MISSING = object()
+# Source names these in handlers. The real ones are not its to catch or raise.
+_NEVER_RAISED = {
+    name: type(name, (Exception,), {})
+    for name in names("GeneratorExit KeyboardInterrupt MemoryError RecursionError SystemExit")
+}
 
 
 def guarded_builtins(module_globals: dict[str, Any]) -> dict[str, Any]:
     def look_up(expression: Any) -> Any:
         """`eval`, for a dotted name alone: source picks a function that way."""
         first, *rest = parts = str.split(expression, ".")
-        known = {**table, **_visible(module_globals), **_locals()}
+        known = {**table, **attributes.Namespace(module_globals), **_locals()}
         if not all(part.isidentifier() for part in parts) or first.startswith("__"):
             supervisor.forbid("use eval for more than a name")
         if first not in known:
@@ -41,6 +44,7 @@ def guarded_builtins(module_globals: dict[str, Any]) -> dict[str, Any]:
     table = {
         **{name: Inert(name, _forbid_builtin, may_wait=False) for name in forbidden},
         **{name: getattr(builtins, name) for name in _UNCHANGED},
+        **_NEVER_RAISED,
         "__build_class__": classes.build_class,
         "__import__": _import,
         "BaseException": Exception,
@@ -48,15 +52,17 @@ def guarded_builtins(module_globals: dict[str, Any]) -> dict[str, Any]:
         "eval": look_up,
         "format": lambda value, spec="": texts.formatted(value, spec),
         "getattr": _getattr,
-        "globals": lambda: MappingProxyType(_visible(module_globals)),
-        "hasattr": lambda owner, name: _getattr(owner, name, _MISSING) is not _MISSING,
+        "globals": lambda: attributes.Namespace(module_globals),
+        "hasattr": lambda owner, name: attributes.has(owner, str.__str__(name)),
         "iter": _iter,
         "locals": _locals,
         "pow": functools.partial(operations.binary, "pow"),
         "print": ignore,
+        "round": calls.metered(round),
         "setattr": _setattr,
         "sum": _sum,
         "type": attributes.type_of,
+        "vars": lambda *owner: attributes.read(owner[0], "__dict__") if owner else _locals(),
     }
     return table
 
@@ -74,22 +80,16 @@ def _import(name: Any, scope: Any = None, *args: Any, **kwargs: Any) -> None:
         _forbid_builtin("__import__")
 
 
-def _visible(scope: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in scope.items() if k.isidentifier() and k != "__builtins__"}
-
-
 def _locals() -> dict[str, Any]:
     frame = supervisor.source_frame()
-    return _visible(frame.f_locals) if frame else {}
+    return attributes.Namespace(frame.f_locals).copy() if frame else {}
 
 
 def _getattr(owner: Any, name: Any, *default: Any) -> Any:
-    try:
-        return attributes.read(owner, str.__str__(name))
-    except AttributeError:
-        if not default:
-            raise
-        return default[0]
+    name = str.__str__(name)
+    return (
+        default[0] if default and not attributes.has(owner, name) else attributes.read(owner, name)
+    )
 
 
 def _setattr(owner: Any, name: Any, value: Any) -> None:

@@ -19,7 +19,8 @@ from typing import Any
 
 import numpy as np
 
-from torchtfutil.compat.source import attributes, calls, classes, operations, patterns
+from torchtfutil.compat.ops.structures import named_results
+from torchtfutil.compat.source import attributes, calls, classes, operations, ownership, patterns
 from torchtfutil.compat.source.stand_ins import Members, opaque
 from torchtfutil.compat.source.weights import afford, spread, ticking
 from torchtfutil.compat.trace import supervisor
@@ -34,6 +35,10 @@ _ITERATORS = names(
 )
 _ABSTRACT = names("Callable Iterable Iterator Mapping Sequence Sized")
 _LOG_CALLS = names("debug info warn warning error critical exception log setLevel basicConfig")
+_VERSION = named_results("version_info", "major minor micro")(3, 7, 0)
+_FLOAT_INFO = Members(
+    "sys.float_info", {name: getattr(sys.float_info, name) for name in ("epsilon", "min", "max")}
+)
 
 
 def members() -> dict[str, Any]:
@@ -46,7 +51,9 @@ def members() -> dict[str, Any]:
         "sys": {
             "path": [],
             "argv": [""],
-            "version_info": (3, 7, 0),
+            "version_info": _VERSION,
+            "platform": "linux",
+            "float_info": _FLOAT_INFO,
             "maxsize": sys.maxsize,
             **dict.fromkeys(("stdout", "stderr"), _silent("a stream", ("write", "flush"))),
         },
@@ -201,7 +208,7 @@ def _inspect() -> dict[str, Any]:
         inner = function
         while type(inner) is functools.partial:
             inner = inner.func
-        if not attributes.is_source_function(inner):
+        if not ownership.is_source_function(inner):
             supervisor.unsupported("inspect on a function from outside the source")
         return function
 
@@ -237,7 +244,7 @@ def _inspect() -> dict[str, Any]:
 
 
 def _named_like(wrapper: Any, wrapped: Any) -> Any:
-    if attributes.is_source_function(wrapper) and attributes.is_source_function(wrapped):
+    if ownership.is_source_function(wrapper) and ownership.is_source_function(wrapped):
         wrapper.__name__, wrapper.__wrapped__ = wrapped.__name__, wrapped  # for the input names
     return wrapper
 
@@ -252,6 +259,7 @@ def _dotted_attribute(owner: Any, dotted: str) -> Any:
 
 def _copy(value: Any, inner: Callable[[Any], Any] = lambda part: part) -> Any:
     """Only what the source can change is copied."""
+    value = value.copy() if isinstance(value, attributes.Namespace) else value
     kind = type(value)
     supervisor.spend(supervisor.STEPS)
     if kind is np.ndarray:
@@ -262,7 +270,7 @@ def _copy(value: Any, inner: Callable[[Any], Any] = lambda part: part) -> Any:
         return copied
     if kind in (list, tuple, set):
         return kind(map(inner, value))
-    if attributes.is_source_class(kind) or kind is collections.deque:
+    if ownership.is_source_class(kind) or kind is collections.deque:
         if isinstance(value, collections.abc.Collection | BaseException):
             supervisor.unsupported(f"copy on a {kind.__name__}")
         copied = object.__new__(kind)

@@ -1,13 +1,11 @@
 """Formatting for stored source: a width in a format can ask for text of any length."""
 
-import functools
 import re
 import string
 from collections.abc import Callable
 from typing import Any
 
 from torchtfutil.compat.source.weights import afford, weighed, weight
-from torchtfutil.compat.trace import supervisor
 
 _CONVERSIONS: dict[int, Callable[[Any], str]] = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
 _PADDING = ("center", "ljust", "rjust", "zfill")
@@ -43,6 +41,10 @@ def _widths(spec: str) -> int:
     return sum(4 * int(digits[:30]) for digits in re.findall(r"[1-9]\d*|[^\D0-9]\d*", spec))
 
 
+def _key(text: str) -> int | str:
+    return int(text) if text.isdigit() else text
+
+
 class Formatter(string.Formatter):
     """`str.format`. A field such as `{0.name}` looks attributes up, which `read` has to allow."""
 
@@ -50,11 +52,11 @@ class Formatter(string.Formatter):
         self._read, self._length = read, 0
 
     def get_field(self, field_name: str, args: Any, kwargs: Any) -> Any:
-        if "[" in field_name:
-            supervisor.unsupported("indexing inside a format string")
-        first, *attributes = field_name.split(".")
-        value = self.get_value(int(first) if first.isdigit() else first, args, kwargs)
-        return weighed(functools.reduce(self._read, attributes, value)), first
+        first, *steps = re.split(r"(\[[^\]]*\]|\.[^.\[]*)", field_name)
+        value = self.get_value(_key(first), args, kwargs)
+        for step in steps[::2]:
+            value = self._read(value, step[1:]) if step[0] == "." else value[_key(step[1:-1])]
+        return weighed(value), first
 
     def format_field(self, value: Any, format_spec: str) -> str:
         # The fields are joined at the end, and may all be one long text.

@@ -70,6 +70,13 @@ def _parts(value: Any, kind: type) -> Iterable[Any] | None:
     return value if kind in _VIEWS else None
 
 
+def holds(value: Any, kinds: Any) -> bool:
+    """Whether an instance of `kinds` is anywhere in a value."""
+    is_numeric = type(value) is np.ndarray and not value.dtype.hasobject
+    parts = None if is_numeric else _parts(value, type(value))
+    return isinstance(value, kinds) or any(holds(part, kinds) for part in parts or ())
+
+
 def afford(size: float) -> None:
     supervisor.spend(supervisor.ARRAY_BYTES, int(min(size, 2**100)))
 

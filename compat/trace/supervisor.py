@@ -146,9 +146,13 @@ def _as_error(supervisor: Supervisor, error: Exception) -> Error:
 
 
 def _is_plain(error: BaseException) -> bool:
+    kind = type(error)  # the source's own classes can claim any module and name
+    home = sys.modules.get(kind.__module__) if type(kind.__module__) is str else None
+    if home is None or vars(home).get(kind.__name__) is not kind:
+        return False
     is_alone = error.__cause__ is None and error.__context__ is None
     is_short_text = all(type(each) is str and len(each) < 2000 for each in error.args)
-    is_ours = type(error).__module__.partition(".")[0] in ("builtins", "torchtfutil")
+    is_ours = kind.__module__.partition(".")[0] in ("builtins", "torchtfutil")
     return is_alone and is_short_text and is_ours and "".join(error.args).isprintable()
 
 

@@ -2,12 +2,16 @@
 
 import io
 import pickle
+import traceback
+from types import ModuleType
 
 import numpy as np
 import pytest
+import torch
 from support import load_source
 
 import torchtfutil as tfutil
+from torchtfutil.compat.source.importer import Importer
 
 ONES = np.ones([1, 3])
 
@@ -41,6 +45,11 @@ ONES = np.ones([1, 3])
         "tf.constant(1).value",
         "tf.float32.torch",
         "tf.cast.extra = 1",
+        "globals()['<guard>'] = None",
+        "globals().update(__builtins__={})",
+        "import types; vars(types.SimpleNamespace()).update(__array_interface__={})",
+        "dict.mro()",
+        "Exception.add_note",
         "type(tf)('os', None)",
         "np.ndarray([1], object, b'0' * 8)",
         "from math import __loader__ as loader; loader.load_module('os')",
@@ -72,6 +81,96 @@ def test_objects_cannot_offer_numpy_an_address():
     for value in ("Open()", "dnnlib.EasyDict(__array_interface__=Open().anything)"):
         net = load_source(f"x * np.array({value}).ndim", header)
         assert net.run(ONES)[0, 0] == 0  # an opaque object, not three floats
+
+
+@pytest.mark.parametrize(
+    "replacement",
+    [
+        "__builtins__['__import__'] = hook",
+        "__builtins__ = {'__import__': hook}",
+        "def assign():\n    global __builtins__\n    __builtins__ = {'__import__': hook}\nassign()",
+    ],
+)
+def test_numpy_cannot_be_made_to_hand_over_the_guard(replacement):
+    header = f"""
+seen = []
+def hook(name, scope, *rest):
+    seen.append(scope)
+{replacement}
+try:
+    @str
+    @(lambda f: np.ones(2))
+    def text(): pass
+except:
+    pass
+"""
+    assert load_source("x * len(seen)", header).run(ONES)[0, 0] == 0
+
+
+def test_arguments_cannot_hand_over_real_objects(tmp_path):
+    net = load_source("x", trust=True)
+    for value in ([load_source("x")], slice(torch.ones(1))):
+        net.static_kwargs["other"] = value
+        tfutil.save(net, tmp_path / "net")
+        with pytest.raises(tfutil.Error, match="does not hand to stored source"):
+            tfutil.load(tmp_path / "net")
+
+
+@pytest.mark.parametrize("claims", ["__module__, __qualname__ = 'builtins', ESC", "__module__ = 1"])
+def test_a_traceback_shows_no_control_characters(claims):
+    with pytest.raises(tfutil.Error) as caught:
+        load_source("x", f"ESC = chr(27)\nclass Odd(Exception):\n    {claims}\nraise Odd('a')")
+    assert "\x1b" not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize(
+    "body",
+    [
+        "try: yield\n    finally: raise error",
+        "try: yield\n    except: raise error",
+        "with Loud(): yield",
+    ],
+)
+def test_a_dropped_generator_cannot_print(body):
+    header = f"""
+error = ValueError(chr(27))
+class Loud:
+    def __enter__(self): pass
+    def __exit__(self, *details): raise error
+def turns():
+    {body}
+next(turns())
+"""
+    load_source("x", header)
+
+
+def test_handlers_run_while_the_user_handles_an_interrupt():
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        net = load_source("x * gain", "try: gain = 1\nfinally: gain = 2")
+    assert net.run(ONES)[0, 0] == 2
+
+
+def test_questions_about_tensors_get_tensorflows_answers():
+    body = "x * [getattr(x, 'value', 2), hasattr(x, 'dims'), tf.DType(1) == x.dtype]"
+    assert load_source(f"{body} * tf.dtypes.DType(3).size").run(ONES).tolist() == [[8, 0, 4]]
+
+
+def test_numpy_shows_no_bare_memory():
+    with pytest.raises(tfutil.Error, match="where= and no out="):
+        load_source("x * np.add(np.ones(3), 1, where=False)")
+    net = load_source("x * np.add(np.ones(3), 1, out=np.zeros(3), where=[True, False, True])")
+    assert net.run(ONES).tolist() == [[2, 0, 2]]
+
+
+def test_the_only_real_classes_of_ours_on_offer_are_inert_data():
+    """Their constructors and class methods are open to source."""
+    offered = Importer({}, None, trusted=False).table.values()
+    ours = {x.__name__ for x in offered if isinstance(x, type) and "torch" in x.__module__}
+    assert ours == {"Dimension", "TensorShape", "TensorArray", "EasyDict"}
+    assert not any(isinstance(x, ModuleType | torch.Tensor) for x in offered)
 
 
 def test_trust_lifts_the_guard(tmp_path):

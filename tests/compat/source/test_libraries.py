@@ -15,7 +15,7 @@ from torchtfutil.compat.trace import supervisor
 
 HEADER = """
 import abc, collections, contextlib, copy, enum, functools, inspect, itertools, math, numbers
-import operator, random, re, types, typing
+import operator, random, re, sys, types, typing
 import numpy as np
 A = np.array([[2.0, 0.5, 0.25], [0.5, 3.0, 1.0], [0.25, 1.0, 4.0]])
 V, I = np.array([0.25, 0.5, 0.75]), np.array([2, 0, 1])
@@ -38,6 +38,28 @@ class Layer(abc.ABC):
     @gain.setter
     def gain(self, value):
         self._gain = 2 * value
+class Options(dict):
+    __getattr__, __setattr__ = dict.__getitem__, dict.__setitem__
+    def __init__(self, **values):
+        dict.__init__(self, values)
+class Record:
+    def __init__(self, **values):
+        "Keeps them."
+        self.__dict__.update(values)
+        self.before = copy.copy(vars(self))
+    def __enter__(self):
+        return self
+    def __exit__(self, kind, error, traceback):
+        return kind is KeyError
+def handled():
+    with Record():
+        try:
+            {}[1]
+        except (KeyboardInterrupt, SystemExit):
+            return 1
+        finally:
+            globals()['ended'] = True
+    return ended
 @contextlib.contextmanager
 def given(value):
     yield value
@@ -100,6 +122,10 @@ EXPRESSIONS = [
     "list(map(str, filter(None, [0, 1]))), divmod(7, 2), 1 < 2 <= 2 in [2], -V, {*I.tolist()}",
     "f'{1.5:>{8}.2f}{\"a\"!r}', '%03d %s' % (1, 'a'), '7'.zfill(3), '_'.join(c for c in 'ab')",
     "Pair(1, b=2)._replace(a=5).a, Pair._fields, Size(2).area(), Layer(2).gain, used(1)",
+    "Options(a=2).a, dict(vars(Record(a=1))), Record.__init__.__doc__, handled(), id(A) == id(A)",
+    "hasattr([], '__len__'), hasattr(1, '__iter__'), hasattr(A, 'ctypes'), getattr(1, 'a', 2)",
+    "list(map(str.upper, 'ab')), '{0[1]}{a[b].real}'.format([1, 2], a={'b': 3})",
+    "sys.version_info.major, sys.version_info >= (3, 5), sys.float_info.epsilon",
     "Mode.DOWN.value, Mode.UP.name, str(Mode.UP), Mode.UP == Mode.DOWN, fibonacci(60)",
     "types.SimpleNamespace(a=1).a, copy.deepcopy({'a': [V]}), dict.fromkeys('ab')",
     "list(collections.deque([1, 2, 3], 2)), isinstance([], collections.abc.Sequence)",
@@ -137,6 +163,20 @@ def test_numpy_1_results():
         np.linspace(0, 1, 3.0), np.array([1], copy=False), np.stack(x for x in [1.0, 2.0]))"""
     types = [each.dtype.name for each in guarded(f"import numpy as np\n{text}")]
     assert types == ["float64", "float32", "complex128", "float64", "int64", "float64"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "factor", "expected"),  # as NumPy 1.18 gives them
+    [
+        ("u1", "2", "uint8"),
+        ("u1", "300", "uint16"),
+        ("u1", "-2", "int16"),
+        ("i1", "np.int64(128)", "int16"),
+    ],
+)
+def test_an_integer_widens_an_array_that_cannot_hold_it(dtype, factor, expected):
+    result = guarded(f"import numpy as np\nresult = np.ones(1, {dtype!r}) * {factor}")
+    assert (result.dtype.name, result[0]) == (expected, eval(factor))
 
 
 def test_source_follows_the_users_seed_but_cannot_set_it():

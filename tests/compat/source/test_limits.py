@@ -38,6 +38,8 @@ BY_LIMIT = {
         "a = [[0]]\na[0] *= 10**10",
         "list(itertools.product([0], repeat=10**12))",
         "'a'.zfill(10**12)",
+        "staticmethod('a'.zfill)(10**12)",
+        "class A:\n    __getitem__ = np.ones(1).repeat\nA()[10**12]",
         "('a' * 10**6).replace('a', 'b' * 10**6)",
         "('a' * 10**6).join(['b'] * 10**5)",
         "'%999999999999d' % 1",
