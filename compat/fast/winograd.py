@@ -1,9 +1,9 @@
 """Winograd's minimal filtering, down the rows only.
 
-Eight rows go through a fixed matrix, each meets a filter of one row, and another matrix gives
-9 - taps rows of the result: for 3 taps, 8 row convolutions in place of 18. Rows are contiguous in
+Six rows go through a fixed matrix, each meets a filter of one row, and another matrix gives
+7 - taps rows of the result: for 3 taps, 6 row convolutions in place of 12. Rows are contiguous in
 channels-last memory, so both transforms are plain matrix products. Transforming the columns too
-costs about what it saves.
+costs about what it saves, and eight rows would more than double the largest rounding error.
 """
 
 import functools
@@ -15,13 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-TILE = 8
+TILE = 6
 TAPS = range(2, 6)
 #: The transforms cost by the channel, and the savings grow with inputs times outputs.
 MIN_CHANNELS = 48
 #: The filters are larger, and reading them outweighs the savings on fewer pixels than this.
 MIN_PIXELS = 32 * 32
-_POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # with infinity; the usual choice for low rounding error
+_POINTS = (0, 1, -1, 0.5, -2)  # with infinity; these round less than a symmetrical set
 #: What is added to the product at this point is added to every row of the result.
 UNIT_POINT = _POINTS.index(1)
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from torchtfutil.compat import ops
 from torchtfutil.compat.graphs.nodes import ASSIGNMENTS, VARIABLES, Node
-from torchtfutil.compat.ops import neural  # noqa: F401  (importing registers the operations)
 
 #: As an attribute's default: it has none.
 REQUIRED: Any = inspect.Parameter.empty

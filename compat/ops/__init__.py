@@ -16,6 +16,7 @@ from torchtfutil.compat.ops import (  # noqa: F401  (importing registers the ope
     initializers,
     linalg,
     loops,
+    neural,
     operators,
     reductions,
     reordering,

@@ -263,6 +263,3 @@ def _simple_upfirdn_2d(
 ) -> Tensor:
     factors, widths = (as_ints([up, up]), as_ints([down, down])), as_ints([pad0, pad1])
     return _upfirdn(Layout(data_format, 2), x, np.asarray(k, np.float32), *factors, [widths] * 2)
-
-
-from torchtfutil.compat.ops import neural  # noqa: E402, F401  (importing registers the operations)

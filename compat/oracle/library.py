@@ -29,7 +29,8 @@ class EasyDict(dict):
 
 
 def _absolute_variable_scope(scope: str, **kwargs: Any) -> Any:
-    return tf.variable_scope(tf.VariableScope(name=scope, **kwargs), auxiliary_name_scope=False)
+    rooted = tf.VariableScope(**{"reuse": False, **kwargs, "name": scope})
+    return tf.variable_scope(rooted, auxiliary_name_scope=False)
 
 
 def _tflib() -> SimpleNamespace:

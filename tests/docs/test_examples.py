@@ -81,7 +81,7 @@ def test_python(page):
     scope = names_that_pages_take_as_given()
     handlers = list(tfutil.network_import_handlers)
     try:
-        with mock.patch.dict(ops.MEMBERS):
+        with mock.patch("torchtfutil.compat.ops.registry.MEMBERS", dict(ops.MEMBERS)):
             for text in examples(page, "python"):
                 if "compat.install()" in text:  # it lasts for the whole process
                     subprocess.run([sys.executable, "-c", text], check=True)
