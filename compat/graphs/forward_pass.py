@@ -26,7 +26,6 @@ _OUTPUT_NAME = re.compile(r"(?i)(?<![a-z])(out|outputs?|pred(s|ictions?)?|fake|g
 _BOOKKEEPING = re.compile(r"Summary|Apply|Enqueue|Save|Encode|Print|Dataset")
 _PLUMBING = re.compile(r"/(pred_id|switch_[tf])$|AssertGuard/")  # of tf.cond
 _SINKS = (*nodes.ASSIGNMENTS, "Assert", "StringFormat")
-_SIZES = ("Shape", "ShapeN", "Rank", "Size")
 
 
 def is_data(graph: Graph, node: Node) -> bool:
@@ -98,7 +97,7 @@ class ForwardPass:
         found: dict[str, bool] = {}
         for node in self.order:
             before = [found[ref.node] for ref in node.inputs if ref.node in found]
-            if node.name in self.gradients or node.op in (*_SINKS, *_SIZES):
+            if node.name in self.gradients or node.op in (*_SINKS, *nodes.SIZES):
                 continue
             if tensors.type_of(self.graph, Ref(node.name)) == nodes.STRING:
                 continue

@@ -7,7 +7,7 @@ import torch
 
 from torchtfutil.compat.graphs.extract import Extract
 from torchtfutil.compat.graphs.forward_pass import WEIGHTED
-from torchtfutil.compat.graphs.nodes import RANDOM, SWITCHES, VARIABLES, Ref
+from torchtfutil.compat.graphs.nodes import RANDOM, SIZES, SWITCHES, VARIABLES, Ref
 from torchtfutil.compat.source import tracer
 from torchtfutil.compat.source.tracer import Program
 from torchtfutil.network import probing
@@ -67,6 +67,7 @@ def _weights_of_activations(extract: Extract) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for node in graph.ordered(graph):
         before = [ref.node for ref in (node.inputs[:1] if node.op in SWITCHES else node.inputs)]
+        before = [] if node.op in SIZES else before
         names = {name: None for each in before for name in carried.get(each, ())}
         if node.name in inputs or node.op in RANDOM or any(each in found for each in before):
             found[node.name] = list(names)

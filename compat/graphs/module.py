@@ -32,6 +32,7 @@ class GraphModule(TracedModule[GraphFunction]):
         self, inputs: Sequence[Any], kwargs: Mapping[str, Any], exactly: bool = False
     ) -> Mapping[str, Any]:
         """The arguments, with the shapes to trace for if the template's will not do."""
+        kwargs = {name: bool(x) if _is_flag(x) else x for name, x in kwargs.items()}
         usual = [x.dims for x in self.template.inputs]
         if len(inputs) != len(usual):
             return kwargs
@@ -90,6 +91,12 @@ class GraphModule(TracedModule[GraphFunction]):
             f"{self.network_name} cannot be built: {failure}. Check the inputs and their shapes, "
             "which inputs={name: shape} sets."
         )
+
+
+def _is_flag(value: Any) -> bool:
+    """The updates to run are chosen while tracing, where an array has no value."""
+    is_array = isinstance(value, np.ndarray | torch.Tensor)
+    return is_array and value.ndim == 0 and isinstance(value.item(), bool)
 
 
 def _shape_of(value: Any) -> tuple[int, ...] | None:

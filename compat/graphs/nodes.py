@@ -16,6 +16,7 @@ ASSIGNMENTS = (
     *("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"),
 )
 SWITCHES = ("Switch", "RefSwitch")
+SIZES = ("Shape", "ShapeN", "Rank", "Size")
 RANDOM = ("RandomStandardNormal", "RandomUniform", "TruncatedNormal")
 #: Numbers of TensorFlow's DataType enumeration. References are numbered from 101.
 FLOAT, INT32, UINT8, STRING, INT64, BOOL = 1, 3, 4, 7, 9, 10

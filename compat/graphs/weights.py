@@ -144,7 +144,7 @@ def frozen_weights(graph: Graph) -> dict[str, bool]:
     too, a weight is what a layer takes as one.
     """
     assigned = graph.assigned(graph.values())
-    read, used, statistics = set(), set(), set(assigned)
+    read, used, statistics = set(), set(), assigned | _unfused_statistics(graph)
     for node in graph.values():
         sources = [graph.source(ref, ("Identity", *nodes.SWITCHES)).node for ref in node.inputs]
         if node.op in ("Identity", "ReadVariableOp", "GatherV2") and _READ.search(node.name):
@@ -168,6 +168,30 @@ def frozen_weights(graph: Graph) -> dict[str, bool]:
     chosen = read if (read & used).intersection(floats) else read | used
     chosen |= assigned
     return {n: n not in statistics and not _STATISTICS.search(n) for n in floats if n in chosen}
+
+
+def _unfused_statistics(graph: Graph) -> set[str]:
+    """The means and variances in `offset - mean * rsqrt(variance + epsilon) * scale`.
+
+    Freezing in TensorFlow 2 leaves them no name that would tell.
+    """
+
+    def operands(node: Node, *ops: str) -> list[Node]:
+        through = ("Identity", "Reshape", "Cast", *nodes.SWITCHES)
+        return [graph[graph.source(ref, through).node] for ref in node.inputs if node.op in ops]
+
+    def is_factor(node: Node) -> bool:
+        return any(each.op == "Rsqrt" for each in [node, *operands(node, "Mul")])
+
+    found = []
+    for node in graph.values():
+        found += [x for each in operands(node, "Rsqrt") for x in operands(each, "Add", "AddV2")]
+        if any(map(is_factor, factors := operands(node, "Mul"))):
+            found += [x for each in factors for x in operands(each, "Neg")]
+        for subtracted in operands(node, "Sub")[1:]:
+            if any(map(is_factor, factors := operands(subtracted, "Mul"))):
+                found += factors
+    return {node.name for node in found}
 
 
 def _rank(node: Node) -> int:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from graph_support import FORMS, constant, node, placeholder, text_graph, unpack
 from real_tensorflow import v1 as tf
 from support import assert_close, randn
@@ -99,8 +100,8 @@ def test_updates_run_in_training_with_the_state_that_they_need(tmp_path, keyword
 
     net = tfutil.load_graph(exported(tmp_path, build))
     assert_close(net.run(X), X @ W)
-    for batch in (X[:2], X[2:]):
-        net.run(batch, **{keyword: True})
+    for batch, flag in ((X[:2], True), (X[2:], torch.tensor(True))):
+        net.run(batch, **{keyword: flag})
     assert_close(net.run(X), X @ W - (X @ W).mean(0))
 
 
@@ -121,3 +122,29 @@ def test_frozen_state_and_embeddings_become_variables(tmp_path):
     )
     assert (list(net.vars), list(net.trainables)) == (["table", "calls"], ["table"])
     assert [net.run([1, 0]).tolist() for _ in range(2)] == [[2, 1], [4, 2]]
+
+
+@pytest.mark.parametrize("is_negated", [False, True])
+def test_the_frozen_statistics_of_an_unfused_norm_are_not_trained(tmp_path, is_negated):
+    with tf.Graph().as_default() as graph:
+        mean, variance, offset, scale = (
+            tf.identity(tf.constant(abs(W[0]), name=name), f"{name}/ReadVariableOp")
+            for name in "abcd"
+        )
+        if is_negated:  # as Keras 3 has it
+            factor = tf.rsqrt(variance + 0.1) * scale
+            source() * factor + (-mean * factor + offset)
+        else:
+            tf.nn.batch_normalization(source(), mean, variance, offset, scale, 0.1)
+    (tmp_path / "graph.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    net = tfutil.load_graph(tmp_path / "graph.pb")
+    assert (list(net.vars), list(net.trainables)) == (list("abcd"), list("cd"))
+
+
+def test_arithmetic_on_sizes_is_no_layer(tmp_path):
+    def build(layer):
+        y = layer(source())
+        tf.reshape(y, tf.shape(y) * [1, 1], "last")
+
+    layers = tfutil.load_graph(exported(tmp_path, build)).list_layers()
+    assert [each.name for each in layers] == ["x", "product", "last"]
