@@ -153,7 +153,8 @@ def ensure_shape(x: Any, shape: Any, name: str | None = None) -> Tensor:
     x, wanted = convert(x), shapes.as_shape(shape)
     dims = shapes.merge(x.static_shape, wanted)
     args = (control_kernels.require_shape, x, wanted)
-    return emit("EnsureShape", *args, shape=dims, dtype=x.dtype, name=name)
+    may_fail = dims != x.static_shape  # so it must run where only a control dependency needs it
+    return emit("EnsureShape", *args, shape=dims, dtype=x.dtype, name=name, stateful=may_fail)
 
 
 # A stranger's source has no say in our terminal or our logs.

@@ -9,7 +9,11 @@ from typing import Any
 import tensorflow.compat.v1 as v1
 
 v1.logging.set_verbosity(v1.logging.ERROR)
-v1.disable_v2_behavior()
+# Eager mode stays on for the rest of the process; all that is done here is inside a graph.
+v1.disable_v2_tensorshape()
+v1.disable_resource_variables()
+v1.disable_control_flow_v2()
+v1.disable_tensor_equality()
 
 
 class Overlay:
@@ -69,6 +73,8 @@ def _grouped_conv2d_transpose(x: Any, w: Any, output_shape: Any, *args: Any, **k
 
 tf = Overlay(
     v1,
+    disable_eager_execution=lambda: None,
+    disable_v2_behavior=lambda: None,
     nn=Overlay(
         v1.nn,
         conv2d=_in_any_layout(_grouped_conv2d, None, "strides", "padding"),

@@ -85,7 +85,7 @@ def test_a_model_gives_tensorflows_outputs(tmp_path, command):
 
 def _transposed(tf, x, w):
     field = [size + k - 1 for size, k in zip(x.shape[1:-1], w.shape[:-2], strict=True)]
-    return tensorflow().nn.conv_transpose(x, w, [2, *field, w.shape[-2]], 1, "VALID")
+    return tensorflow().nn.conv_transpose(x, w, [2, *map(int, [*field, w.shape[-2]])], 1, "VALID")
 
 
 def _convolved(tf, x, w):

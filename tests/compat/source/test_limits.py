@@ -157,7 +157,8 @@ def test_the_limit_on_tensors_grows_with_the_inputs():
     assert tfutil.load(legacy_pickle(source)).output_shape == [None, 512, 16384, 16384]
 
 
-def test_arguments_cannot_multiply_themselves():
+def test_arguments_cannot_multiply_themselves(monkeypatch):
+    monkeypatch.setattr(tfutil.limits, "unpickled_objects", 20_000)
     value = [0]
     for _ in range(80):
         value = [value, value]
