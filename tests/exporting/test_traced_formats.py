@@ -1,5 +1,7 @@
 """pt2 and onnx, run at batch sizes that the export has not seen."""
 
+import functools
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -7,6 +9,17 @@ import torch
 from support import assert_close, legacy_pickle, load_source, op_source, randn
 
 import torchtfutil as tfutil
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_table_of_onnx_operations():
+    """torch builds the same table for every export, which takes longer than these exports."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    with pytest.MonkeyPatch.context() as patch:
+        once = functools.cache(ONNXRegistry.from_torchlib)
+        patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(once))
+        yield
 
 
 def runner(path):

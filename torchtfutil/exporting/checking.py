@@ -130,7 +130,7 @@ def idle_arguments(net: Network, kwargs: Mapping[str, Any], trial: Trial) -> lis
     given, idle = {**kwargs, **trial.arguments}, []
     for name, value in given.items():
         if isinstance(value, float):
-            other = _other_value(torch.tensor(value, dtype=torch.float64)).item()
+            other: Any = _other_value(torch.tensor(value, dtype=torch.float64)).item()
         elif name in trial.arguments and value.is_floating_point():
             other = _other_value(value)
         else:
