@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchtfutil.errors import printable
+
 
 class VariableStore(nn.Module):
     """Trainables are parameters and the rest are buffers, keyed like `4x4/Conv/weight`."""
@@ -53,7 +55,7 @@ class VariableStore(nn.Module):
 
     def _free_key(self, name: str) -> str:
         """torch forbids dots, and names that the module has already, such as `training`."""
-        key = name.replace(".", "_")
+        key = printable(name).replace(".", "_")  # printing a module shows its keys
         while not key or hasattr(self, key):
             key += "_"
         return key

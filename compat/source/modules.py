@@ -98,9 +98,10 @@ class SourceModule(StandIn):
         """Starts each `except` and `finally`. The tick raises a refusal again."""
         error = sys.exception()
         # Our caller may itself be handling an interrupt.
-        if isinstance(error, _UNSTOPPABLE) and _is_passing(error, sys._getframe(1)):
+        if not (isinstance(error, _UNSTOPPABLE) and _is_passing(error, sys._getframe(1))):
+            self.tick()
+        elif not self.importer.trusted:
             raise error
-        self.tick()
 
     def managed(self, manager: Any) -> Any:
         is_watched = ownership.is_source_class(type(manager)) and not self.importer.trusted

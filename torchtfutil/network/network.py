@@ -10,7 +10,7 @@ import torch
 from torchtfutil import summaries, variables
 from torchtfutil.arrays import to_numpy
 from torchtfutil.distributed import same_draws_on_every_rank
-from torchtfutil.errors import Error, listing, suggestion
+from torchtfutil.errors import Error, listing, printable, suggestion
 from torchtfutil.network import copying, rebuilding, state, tuning
 from torchtfutil.network.body import Body, Builder, Resolver
 from torchtfutil.network.calls import NetworkCalls
@@ -254,7 +254,7 @@ class Network(NetworkCalls):
         summaries.watch_weights(self, self.name if title is None else title)
 
     def __repr__(self) -> str:
-        return f"<Network {self.name}: {self.input_shapes} -> {self.output_shapes}>"
+        return f"<Network {printable(self.name)}: {self.input_shapes} -> {self.output_shapes}>"
 
     # Pickling
 

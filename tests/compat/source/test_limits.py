@@ -182,3 +182,14 @@ def test_text_cannot_steer_the_terminal(body, capsys):
         load_source(f"print(TEXT)\n{body}\nreturn x", r"TEXT = '\x1b[2J\x07\r\x9b\u202e'")
     shown = "".join(traceback.format_exception(caught.value)) + "".join(capsys.readouterr())
     assert shown.replace("\n", "").isprintable()
+
+
+def test_printing_a_network_cannot_steer_the_terminal():
+    header = "def part(z, **kwargs):\n    z.set_shape([None, 3])\n    return z"
+    body = """
+        if 'part' not in kwargs['components']:
+            kwargs['components'].part = tflib.Network(chr(27), func_name=part)
+        return x
+    """
+    net = tfutil.load(legacy_pickle(op_source(body, header, x=(1, 3)), name="\x1b", version=4))
+    assert "\x1b" not in f"{net!r} {net.components!r} {net.module!r}"
