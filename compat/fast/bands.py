@@ -14,7 +14,7 @@ from torch import Tensor
 from torchtfutil.compat.fast import pointwise, resampling
 from torchtfutil.compat.trace import kernels
 
-BAND_BYTES = 4 * 2**20
+BAND_BYTES = 8 * 2**20
 MAX_BAND_ROWS = 128  # or a thin image would make its wide sources run far ahead
 _MAX_DEPTH = 100  # pulling a band nests three Python calls for each layer
 

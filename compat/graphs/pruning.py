@@ -192,7 +192,7 @@ def _is_layer(node: Node) -> bool:
 
 def _drop_messages(graph: Graph) -> set[str]:
     """A stranger's graph has no say in our terminal. Gives the nodes that it would have printed."""
-    printed = set()
+    printed: set[str] = set()
     for node in graph.values():
         if node.op in ("Assert", "Print"):  # TensorFlow may have left a dependency to the message
             node.controls += [name for ref in node.inputs[1:] for name in graph[ref.node].controls]

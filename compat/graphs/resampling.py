@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 from torchtfutil.compat.graphs.nodes import FLOAT
 from torchtfutil.compat.graphs.registry import member, op
@@ -11,13 +12,13 @@ from torchtfutil.compat.ops.arithmetic import where_v2
 from torchtfutil.compat.trace.tensor import Tensor
 
 
-def _lanczos(radius: float, d: Tensor) -> Tensor:
+def _lanczos(radius: float, d: Any) -> Tensor:
     sin, angle = member("sin"), arithmetic.maximum(d, 1e-3) * math.pi
     wave = sin(angle) * sin(angle / radius) * radius / (angle * angle)
     return where_v2(d > radius, 0.0, where_v2(d > 1e-3, wave, 1.0))
 
 
-def _cubic(b: float, c: float, d: Tensor) -> Tensor:
+def _cubic(b: float, c: float, d: Any) -> Tensor:
     """Mitchell and Netravali's family."""
     near = (d * (12 - 9 * b - 6 * c) + (12 * b + 6 * c - 18)) * d * d + (6 - 2 * b)
     far = ((d * (-b - 6 * c) + (6 * b + 30 * c)) * d - (12 * b + 48 * c)) * d + (8 * b + 24 * c)
@@ -25,13 +26,13 @@ def _cubic(b: float, c: float, d: Tensor) -> Tensor:
 
 
 # Weights by distance, in pixels.
-_KERNELS: dict[str, Callable[[Tensor], Tensor]] = {
+_KERNELS: dict[str, Callable[[Any], Tensor]] = {
     **{f"lanczos{radius}": functools.partial(_lanczos, float(radius)) for radius in (1, 3, 5)},
     "keyscubic": functools.partial(_cubic, 0.0, 0.5),
     "mitchellcubic": functools.partial(_cubic, 1 / 3, 1 / 3),
     "gaussian": lambda d: where_v2(d < 1.5, member("exp")(d * d * -2.0), 0.0),
     "triangle": lambda d: arithmetic.maximum(1.0 - d, 0.0),
-    "box": lambda d: (1.0 - arithmetic.sign(d - 0.5)) / 2.0,
+    "box": lambda d: (arithmetic.sign(0.5 - d) + 1.0) / 2.0,
 }
 
 
@@ -39,8 +40,8 @@ _KERNELS: dict[str, Callable[[Tensor], Tensor]] = {
 def scale_and_translate(
     images: Tensor,
     size: Tensor,
-    scale: Tensor,
-    translation: Tensor,
+    scale: Any,
+    translation: Any,
     *,
     kernel_type: str = "lanczos3",
     antialias: bool = True,
@@ -51,9 +52,11 @@ def scale_and_translate(
     for axis, equation in enumerate(("nhwc,yh->nywc", "nhwc,xw->nhxc")):
         length, step = arrangement.shape_of(x)[axis + 1], 1.0 / scale[axis]
         places = (_centres(size[axis]) * step - translation[axis] * step)[:, None]
-        distances = arithmetic.absolute(_centres(length) - places)
+        distances: Any = arithmetic.absolute(_centres(length) - places)
         weights = kernel(
-            distances * (1.0 / arithmetic.maximum(step, 1.0)) if antialias else distances
+            distances * (arithmetic.divide(1.0, arithmetic.maximum(step, 1.0)))
+            if antialias
+            else distances
         )
         weights = member("div_no_nan")(weights, reductions.reduce_sum(weights, 1, True))
         is_inside = (places >= 0.0) & (places <= types.cast(length, FLOAT))
@@ -61,5 +64,5 @@ def scale_and_translate(
     return x
 
 
-def _centres(count: Tensor) -> Tensor:
+def _centres(count: Tensor) -> Any:
     return types.cast(member("range")(count), FLOAT) + 0.5

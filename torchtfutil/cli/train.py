@@ -37,7 +37,6 @@ def train(
         str | None,
         typer.Option(
             "--fine-tune",
-            "--network",
             help="Start from the (G, D, Gs) in this file.",
             metavar="FILE",
         ),
