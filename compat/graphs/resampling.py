@@ -54,7 +54,7 @@ def scale_and_translate(
         places = (_centres(size[axis]) * step - translation[axis] * step)[:, None]
         distances: Any = arithmetic.absolute(_centres(length) - places)
         weights = kernel(
-            distances * (arithmetic.divide(1.0, arithmetic.maximum(step, 1.0)))
+            distances * (arithmetic.truediv(1.0, arithmetic.maximum(step, 1.0)))
             if antialias
             else distances
         )
