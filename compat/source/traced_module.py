@@ -1,10 +1,11 @@
 """The `nn.Module` that stored source, or any other `BuildFunction`, becomes."""
 
+import functools
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -25,12 +26,26 @@ from torchtfutil.network.body import CUSTOMARY_ARGUMENTS, Outputs
 
 MAX_CACHED_TRACES = 16
 
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
 Function = TypeVar("Function", bound=tracer.BuildFunction)
 
 #: While set, is given the path and value of each operation that runs.
 observer: ContextVar[Callable[[str, torch.Tensor], None] | None] = ContextVar(
     "observer", default=None
 )
+
+
+def _hidden_from_dynamo(method: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Or a user's `torch.compile` would compile the tracer. `disable` imports dynamo, so late."""
+
+    @functools.wraps(method)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        is_watched = torch.compiler.is_dynamo_compiling()
+        return (torch.compiler.disable(method) if is_watched else method)(*args, **kwargs)
+
+    return call
 
 
 class TracedModule(GraphStore, Generic[Function]):
@@ -51,6 +66,7 @@ class TracedModule(GraphStore, Generic[Function]):
         self._template: tuple[Hashable, Program] | None = None
         self._programs: OrderedDict[Hashable, Program | None] = OrderedDict()
 
+    @_hidden_from_dynamo
     def forward(self, *inputs: Any, **dynamic_kwargs: Any) -> Outputs:
         program, extras = self.plan(dynamic_kwargs)
         held = itertools.chain(self.parameters(), self.buffers(), filter(torch.is_tensor, inputs))
@@ -73,6 +89,7 @@ class TracedModule(GraphStore, Generic[Function]):
             return self.build(None)
         return self._template[1]
 
+    @_hidden_from_dynamo
     def build(self, device: torch.device | None) -> Program:
         """Trace the template. Given a device, it creates the variables there, without values."""
         with supervisor.supervised(self.network_name, self.function.trusted):
@@ -97,6 +114,7 @@ class TracedModule(GraphStore, Generic[Function]):
     def redefine(self, function: Function, kwargs: Mapping[str, Any]) -> None:
         self.function, self.static_kwargs = function, EasyDict(kwargs)
 
+    @_hidden_from_dynamo
     def plan(self, dynamic_kwargs: Mapping[str, Any]) -> tuple[Program, list[Any]]:
         """The program for a call, and the (value, dtype) of each argument that is its input."""
         kwargs, lifted = arguments.lift(dict(dynamic_kwargs), lifts_arrays=True)

@@ -38,10 +38,12 @@ def test_a_network_is_one_graph_and_sees_changes(name, variable, kwargs):
 
 def test_torch_compile_of_the_module_stays_right(growing):
     inputs = [torch.tensor(randn(2, *shape[1:])) for shape in growing.input_shapes]
-    compiled = torch.compile(growing.module, backend="eager")
+    graphs = []
+    compiled = torch.compile(growing.module, backend=lambda graph, _: graphs.append(graph) or graph)
     for lod in (0, 1.5):
         growing.set_var("lod", lod)
         assert_close(compiled(*inputs).numpy(force=True), growing.run(*inputs))
+    assert not graphs  # such as pieces of the tracer or of the kernels
 
 
 def test_a_torch_network_is_pointed_to_torch():
