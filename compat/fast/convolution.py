@@ -204,3 +204,7 @@ def _transposed(
     top = first - f.reach + 1
     sweep = _Sweep(function, f, shape, top, f.reach, growth=f.strides[0], skip=skip)
     return sweep(x, before, after)
+
+
+#: What the passes put in place of a plain convolution.
+LAYERS = (convolve, convolve_transposed)

@@ -24,7 +24,6 @@ rules = Rules()
 #: These follow, so that a whole chain goes into its convolution at once.
 absorbing_rules = Rules()
 
-_LAYERS = (convolution.convolve, convolution.convolve_transposed)
 _INVERSES: dict[Any, Any] = {torch.sub: torch.neg, torch.div: torch.reciprocal}
 
 
@@ -100,20 +99,20 @@ def shift_before_noise(node: fx.Node, noisy: fx.Node, scale: Any, shift: Any) ->
     if scale is not None or not feeds_one(noisy, torch.add):
         return None
     for y, noise in editing.either_order(*noisy.args):
-        if feeds_one(y, *_LAYERS) and dims(y) == dims(node):
+        if feeds_one(y, *convolution.LAYERS) and dims(y) == dims(node):
             return insert(node, torch.add, insert(node, scale_and_shift, y, None, shift), noise)
     return None
 
 
 @absorbing_rules.on(scale_and_shift)
 def into_previous_layer(node: fx.Node, layer: fx.Node, *second: Any) -> fx.Node | None:
-    if not feeds_one(layer, *_LAYERS):
+    if not feeds_one(layer, *convolution.LAYERS):
         return None
     *others, after = arguments(layer)
     return insert(node, layer.target, *others, _composed(node, after, second))
 
 
-@absorbing_rules.on(*_LAYERS)
+@absorbing_rules.on(*convolution.LAYERS)
 def into_next_layer(node: fx.Node, y: fx.Node, *options: Any) -> fx.Node | None:
     *others, before, after = options
     if not calls(y, scale_and_shift) or before != NOTHING:

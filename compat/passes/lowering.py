@@ -14,11 +14,10 @@ from torchtfutil.compat.passes.editing import arguments, calls, dims, insert, is
 from torchtfutil.compat.trace import kernels
 
 _CONVOLUTIONS = (kernels.convolve, kernels.convolve_transposed)
-_LAYERS = (convolution.convolve, convolution.convolve_transposed)
 _PIXELWISE = (*pointwise.POINTWISE, pointwise.normalize_pixels, scale_and_shift)
 _MEANS = (kernels.mean, pointwise.mean_square)
 # These give memory of their own, and these keep no hold on their operand.
-_FRESH = (*_PIXELWISE, *_CONVOLUTIONS, *_LAYERS, torch.matmul, resampling.enlarge)
+_FRESH = (*_PIXELWISE, *_CONVOLUTIONS, *convolution.LAYERS, torch.matmul, resampling.enlarge)
 _GLANCES = (kernels.size_of, bands.moments_of_planes, *_MEANS)
 
 
@@ -134,14 +133,16 @@ def _passes_bands_on(node: fx.Node) -> bool:
     if len(dims(node)) != 4 or not is_single(node):
         return False
     joins_channels = calls(node, torch.cat) and arguments(node)[1] == 1
-    return joins_channels or calls(node, *_PIXELWISE, *_LAYERS, resampling.enlarge)
+    return joins_channels or calls(node, *_PIXELWISE, *convolution.LAYERS, resampling.enlarge)
 
 
 def _banded(graph: fx.Graph) -> set[fx.Node]:
     """The nodes that may yield bands. Where a user needs a tensor, all users get that tensor."""
     found: set[fx.Node] = set()
     for node in list(graph.nodes):
-        if calls(node, *_LAYERS) or (_passes_bands_on(node) and found & {*node.all_input_nodes}):
+        if calls(node, *convolution.LAYERS) or (
+            _passes_bands_on(node) and found & {*node.all_input_nodes}
+        ):
             found.add(node)
             if not all(map(_takes_bands, node.users)):
                 joined = insert(node.next, bands.whole, node)
