@@ -1,9 +1,11 @@
 """The library's error and warning, and helpers that keep their wording alike."""
 
 import difflib
+import dis
 import sys
 import warnings
 from collections.abc import Iterable
+from types import FrameType
 
 
 class Error(Exception):
@@ -13,15 +15,49 @@ class Error(Exception):
         return printable(super().__str__(), keep="\n")  # messages quote strangers' files
 
 
+class InternalError(Error):
+    """Something failed that no check of the file or the call accounts for. See `own_fault`."""
+
+
 class NetworkWarning(UserWarning):
     """A call went through, but its result may not be what was meant."""
+
+
+def own_fault(doing: str, error: BaseException) -> InternalError:
+    """For an exception that no check raised. `doing` is such as "reading model.pb"."""
+    text = f"{type(error).__name__}: {str(error)[:300]}".rstrip(".: ")
+    return InternalError(
+        f"torchtfutil failed while {doing} ({text}). No check found anything wrong with your file "
+        "or call, so this is a bug in torchtfutil. Please report it, with the traceback and the "
+        "version of torch."
+    )
+
+
+def is_from_check(error: BaseException) -> bool:
+    """Whether the library raised it on purpose, with a `raise` statement.
+
+    Ops reject their arguments with TensorFlow's ValueError and TypeError, which stored source
+    catches, so the type alone does not tell a check from an accident.
+    """
+    if isinstance(error, Error):
+        return not isinstance(error, InternalError)
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None or isinstance(error, AssertionError):
+        return False
+    instruction = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]]
+    return _package(last.tb_frame) == "torchtfutil" and instruction == "RAISE_VARARGS"
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def warn(message: str) -> None:
     """Issue a NetworkWarning that points at the first caller outside the library and torch."""
     frame, level = sys._getframe(), 1
-    ours = ("torchtfutil", "torch")
-    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in ours:
+    while frame.f_back and _package(frame) in ("torchtfutil", "torch"):
         frame, level = frame.f_back, level + 1
     warnings.warn(printable(message), NetworkWarning, stacklevel=level)
 

@@ -134,7 +134,7 @@ class Frame:
         """The steps of a node get its name as their scope, and its results the name itself."""
         trace = tracing.current()
         steps, logged = trace.block.graph.nodes, len(trace.log)
-        last = next(reversed(steps))
+        last = next(iter(reversed(steps)))
         try:
             with trace.changed(name_scope=node.name):
                 yield
