@@ -26,6 +26,27 @@ def unwritable(tensors: Mapping[str, TensorInfo], path: str) -> list[str]:
     return [name for name, info in tensors.items() if info.dtype not in known]
 
 
+def prefix_of(path: str) -> str | None:
+    """`None` for the formats that are one file."""
+    return None if _ending(path) in (".npz", ".safetensors") else _MEMBER_ENDING.sub("", path)
+
+
+def files_of(path: str) -> list[Path]:
+    """Those that `write_tensors` puts the tensors in."""
+    prefix = prefix_of(path)
+    return [Path(path)] if prefix is None else [Path(f"{prefix}.index"), shard_path(prefix, 0, 1)]
+
+
+def hidden_by(path: str) -> list[Path]:
+    """A file or V1 shards with the same name as the prefix, which readers would no longer find."""
+    prefix = prefix_of(path)
+    if prefix is None or os.path.exists(f"{prefix}.index"):
+        return []
+    folder, name = os.path.split(prefix)
+    old = [each for each in paths.checkpoints_in(folder) if each.name == name]
+    return [Path(prefix), *(shard for each in old for shard in each.shards())]
+
+
 def write_tensors(
     path: str,
     tensors: Mapping[str, TensorInfo],
@@ -53,8 +74,7 @@ def write_tensors(
         raise Error(f"The format of {path} cannot hold {described}. Write .npz, or leave that out.")
     if wrong := [name for name in tensors if not re.fullmatch("[^\0\ud800-\udfff]+", name)]:
         raise Error(f"{wrong[0]!r} cannot be the name of a tensor. Rename it.")
-    if ending not in (".npz", ".safetensors"):
-        prefix = _MEMBER_ENDING.sub("", path)
+    if (prefix := prefix_of(path)) is not None:
         extras = {Path(prefix + key): content for key, content in (extra_files or {}).items()}
         _write_checkpoint(prefix, tensors, fetch, extras | (_state(prefix) if write_state else {}))
         return prefix

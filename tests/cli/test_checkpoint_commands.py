@@ -55,7 +55,7 @@ def test_convert_keeps_its_input_and_an_earlier_output(command, prefix, tmp_path
     data = prefix.with_name("m.ckpt.data-00000-of-00001")
     data.write_bytes(data.read_bytes()[:-1])
     (tmp_path / "out.npz").write_text("old")
-    command("convert", prefix, tmp_path / "out.npz", error="cut off")
+    command("convert", prefix, tmp_path / "out.npz", "--force", error="cut off")
     assert (tmp_path / "out.npz").read_text() == "old"
 
 
@@ -105,7 +105,7 @@ def test_a_file_steers_neither_the_terminal_nor_a_path(command, tmp_path):
     texts = [command("inspect", "--source", tmp_path / "in/net")]
     for file in (tmp_path / "in/net", tmp_path / "in/dict"):
         texts += [command("inspect", file), command("inspect", "--json", file)]
-        texts.append(command("convert", file, tmp_path / "out/m.ckpt"))
+        texts.append(command("convert", file, tmp_path / "out/m.ckpt", "--force"))
         command("convert", file, tmp_path / "out/m.npz", error="out of the folder")
     assert all(text.replace("\n", "").isprintable() for text in texts)
     assert "\nforged" not in command("inspect", tmp_path / "in/dict")

@@ -8,7 +8,7 @@ import typer
 from torchtfutil import blending
 from torchtfutil.cli import choosing, options
 from torchtfutil.cli.number_lists import parse_numbers
-from torchtfutil.cli.overwriting import refuse_overwriting
+from torchtfutil.cli.overwriting import Outputs
 from torchtfutil.errors import Error, counted, printable
 from torchtfutil.exporting.formats import export
 from torchtfutil.storage.loading import load
@@ -35,6 +35,7 @@ def blend(
         typer.Option(help="Choose by size: 8,32 or 8-32, or 32- for 32 and above.", metavar="LIST"),
     ] = None,
     network: options.NetworkChoice = None,
+    force: options.Force = False,
     trust: options.Trust = False,
     source_path: options.SourcePath = None,
 ) -> None:
@@ -42,7 +43,8 @@ def blend(
     out = out.expanduser()
     if out.suffix.lower() not in (".safetensors", ".pkl"):
         raise Error(f"The output, {out}, must end in .safetensors, or .pkl for a legacy pickle.")
-    refuse_overwriting([base, other], [out])
+    files = Outputs("blend", [base, other], force)
+    files.check([out])
     sizes = None
     if resolutions is not None:
         sizes = set(parse_numbers(resolutions, "--resolutions", _LARGEST_SIZE))
@@ -57,6 +59,7 @@ def blend(
         export(content, out, verbose=False)
     else:
         save(content, out)
+    files.record([out])
     assert blended.copy_report is not None
     count = counted(len(blended.copy_report.copied), "variable")
     print(printable(f"Blended {count} of the {len(ours.vars)} in {ours.name}, and wrote {out}."))

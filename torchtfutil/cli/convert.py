@@ -1,5 +1,6 @@
 """`torchtfutil convert`."""
 
+import functools
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,7 +13,7 @@ from rich.filesize import decimal
 
 from torchtfutil.checkpoints import opening
 from torchtfutil.cli import models, options
-from torchtfutil.cli.overwriting import refuse_overwriting
+from torchtfutil.cli.overwriting import Outputs
 from torchtfutil.compat.checkpoints import naming, writing
 from torchtfutil.compat.checkpoints.numpy_files import MemoryReader
 from torchtfutil.compat.checkpoints.reader import CheckpointReader
@@ -20,6 +21,7 @@ from torchtfutil.errors import Error, counted, listing, printable, warn
 from torchtfutil.network.network import Network
 from torchtfutil.storage import reading
 from torchtfutil.storage.loading import Loader
+from torchtfutil.storage.reading import StoredFile
 from torchtfutil.storage.safetensors_file import save
 
 _OUTPUT_ENDING = re.compile(r"\.((?i:safetensors|npz)|index|ckpt(-\d+)?)$")
@@ -41,6 +43,7 @@ def convert(
     inputs: options.Inputs = None,
     outputs: options.Outputs = None,
     checkpoint: options.Checkpoint = None,
+    force: options.Force = False,
     trust: options.Trust = False,
     source_path: options.SourcePath = None,
 ) -> None:
@@ -53,43 +56,43 @@ def convert(
         )
     keeps_networks = out.suffix.lower() == ".safetensors" and not variables_only
     graph = models.GraphOptions(inputs, outputs, checkpoint)
+    files, to_write = Outputs("convert", [file, checkpoint], force), writing.files_of(str(out))
+    check = functools.partial(files.check, [*to_write, *writing.hidden_by(str(out))])
     if graph.apply_to(file) and (keeps_networks or graph.are_given or _is_frozen(file)):
-        _convert_graph(graph.load(file, "cpu", [out]), out, keeps_networks)
-        return
-    opened = opening.open_any(file, trust)
-    source = opened.path if isinstance(opened, CheckpointReader) else opened.title
-    refuse_overwriting([source], [out])
-    if isinstance(opened, reading.StoredFile):
-        if not (keeps_networks and opening.holds_networks(opened)):
-            opened = opening.as_reader(opened)
-        elif drop_training:
-            raise Error("A network needs all its variables. Add --variables-only to drop some.")
+        summary = _convert_graph(graph.load(file, "cpu", check), out, keeps_networks)
+    else:
+        opened = opening.open_any(file, trust)
+        check([opened.path if isinstance(opened, CheckpointReader) else opened.title])
+        if keeps_networks and isinstance(opened, StoredFile) and opening.holds_networks(opened):
+            if drop_training:
+                raise Error("A network needs all its variables. Add --variables-only to drop some.")
+            summary = _write_networks(Loader(opened, "cpu", trust, source_path).load_all(), out)
         else:
-            _write_networks(Loader(opened, "cpu", trust, source_path).load_all(), out)
-            return
-    with opened as reader:
-        _write_variables(reader, str(out), drop_training)
+            with opening.as_reader(opened) as reader:
+                summary = _write_variables(reader, str(out), drop_training)
+    files.record(to_write)
+    print(printable(summary))
 
 
 def _is_frozen(file: str) -> bool:
     return file.endswith((".pb", ".pbtxt")) and not Path(file).name.startswith("saved_model.")
 
 
-def _convert_graph(network: Network, out: Path, keeps_network: bool) -> None:
+def _convert_graph(network: Network, out: Path, keeps_network: bool) -> str:
     if keeps_network:
-        _write_networks(network, out)
-        return
+        return _write_networks(network, out)
     arrays = [(name, network.get_var(name)[...]) for name in network.vars]
-    _write_variables(MemoryReader(network.name, "network", arrays), str(out), drop_training=False)
+    reader = MemoryReader(network.name, "network", arrays)
+    return _write_variables(reader, str(out), drop_training=False)
 
 
-def _write_networks(content: Any, out: Path) -> None:
+def _write_networks(content: Any, out: Path) -> str:
     save(content, out)
     names = ", ".join(network.name for _, network in reading.find(content, Network))
-    print(printable(f"Wrote {names} to {out} ({decimal(out.stat().st_size)})."))
+    return f"Wrote {names} to {out} ({decimal(out.stat().st_size)})."
 
 
-def _write_variables(reader: CheckpointReader, out: str, drop_training: bool) -> None:
+def _write_variables(reader: CheckpointReader, out: str, drop_training: bool) -> str:
     dropped = naming.training_only(reader) if drop_training else set()
     kept = {name: info for name, info in reader.tensors.items() if name not in dropped}
     if left_out := writing.unwritable(kept, out):
@@ -110,4 +113,4 @@ def _write_variables(reader: CheckpointReader, out: str, drop_training: bool) ->
 
         written = writing.write_tensors(out, kept, fetch)
     note = f" Dropped {len(dropped)} that only training needs." if drop_training else ""
-    print(printable(f"Wrote {counted(len(kept), 'tensor')} ({decimal(total)}) to {written}.{note}"))
+    return f"Wrote {counted(len(kept), 'tensor')} ({decimal(total)}) to {written}.{note}"

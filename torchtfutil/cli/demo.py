@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from torchtfutil import pictures
+from torchtfutil.checkpoints import load_checkpoint_vars
 from torchtfutil.cli import options
+from torchtfutil.cli.overwriting import Outputs
 from torchtfutil.errors import Error
 from torchtfutil.images import convert_images_to_uint8
 from torchtfutil.storage.loading import load
@@ -17,14 +19,15 @@ TOLERANCE = 1e-4
 _ZOOM = 2
 
 
-def demo(out: options.OutFolder = Path("demo-output")) -> None:
+def demo(out: options.OutFolder = Path("demo-output"), force: options.Force = False) -> None:
     """Convert a small digit GAN from TensorFlow 1.15, check it, and draw with it."""
+    converted = out / "digits.safetensors"
+    Outputs("demo", [], force or _holds_the_digits(converted)).check([converted])
     # On the CPU, because a GPU's TF32 convolutions are less exact than the tolerance.
     with (DATA / "digits.pkl").open("rb") as file:
         networks = load(file, device="cpu")
     print(f"Loaded {', '.join(each.name for each in networks)} from a TensorFlow 1.15 pickle.")
 
-    converted = out / "digits.safetensors"
     save(networks, converted)
     print(f"Converted them to {converted}.")
 
@@ -39,3 +42,14 @@ def demo(out: options.OutFolder = Path("demo-output")) -> None:
     grid = pictures.tiled(convert_images_to_uint8(images, nchw_to_nhwc=True).numpy(), columns=10)
     pictures.save_png(grid.repeat(_ZOOM, axis=0).repeat(_ZOOM, axis=1), out / "digits.png")
     print(f"Drew {len(images)} digits to {out / 'digits.png'}.")
+
+
+def _holds_the_digits(path: Path) -> bool:
+    """The demo always converts the same networks, so it knows its file on any machine."""
+    try:
+        found = load_checkpoint_vars(path)
+    except Error:
+        return False
+    with (DATA / "digits.pkl").open("rb") as file:
+        own = load_checkpoint_vars(file)
+    return found.keys() == own.keys() and all(np.array_equal(found[k], own[k]) for k in own)

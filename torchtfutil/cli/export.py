@@ -1,5 +1,6 @@
 """`torchtfutil export`."""
 
+import functools
 import zipfile
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +9,7 @@ import numpy as np
 import typer
 
 from torchtfutil.cli import choosing, models, options
+from torchtfutil.cli.overwriting import Outputs
 from torchtfutil.cli.settings import parse_settings
 from torchtfutil.errors import Error
 from torchtfutil.exporting import formats, programs
@@ -57,6 +59,7 @@ def export(
     inputs: options.Inputs = None,
     outputs: options.Outputs = None,
     checkpoint: options.Checkpoint = None,
+    force: options.Force = False,
     trust: options.Trust = False,
     source_path: options.SourcePath = None,
 ) -> None:
@@ -66,10 +69,12 @@ def export(
     to_write = [out, programs.weights_path(out)] if format == "python" else [out]
     kwargs, typical = parse_settings(fixed), parse_settings(exposed, "--expose")
     graph = models.GraphOptions(inputs, outputs, checkpoint)
-    content = models.open_content(file, graph, "cpu", trust, source_path, to_write)
+    files = Outputs("export", [file, checkpoint], force)
+    check = functools.partial(files.check, to_write)
+    content = models.open_content(file, graph, "cpu", trust, source_path, check)
     if format in formats.PROGRAMS or network or component:
         content = _component(choosing.choose_network(content, network, file), component)
-    formats.export(
+    report = formats.export(
         content,
         out,
         format=format,
@@ -78,7 +83,10 @@ def export(
         example=_arrays(example, choosing.choose_network(content, None, file)) if example else None,
         library=library,
         tolerance=tolerance,
+        verbose=False,
     )
+    files.record(to_write)
+    print(report)
 
 
 def _component(net: Network, wanted: str | None) -> Network:

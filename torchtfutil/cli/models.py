@@ -1,19 +1,21 @@
 """Opening a graph or a file of networks, for the commands that take either."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torchtfutil.checkpoints import opening
 from torchtfutil.cli import choosing
-from torchtfutil.cli.overwriting import refuse_overwriting
 from torchtfutil.errors import Error
 from torchtfutil.network.network import Network
 from torchtfutil.session import checked_device
 from torchtfutil.storage import graph_loading, reading
 from torchtfutil.storage.loading import Loader
+
+#: Gets the files that were read, before the slow work of building networks from them.
+Check = Callable[[Sequence[str]], None]
 
 
 @dataclass
@@ -33,10 +35,11 @@ class GraphOptions:
         is_named = path.endswith((".meta", ".pb", ".pbtxt"))
         return is_model or is_named or self.are_given
 
-    def load(self, path: str, device: str | None, to_write: Sequence[Path] = ()) -> Network:
+    def load(self, path: str, device: str | None, check: Check | None = None) -> Network:
         inputs = dict(map(_with_shape, self.inputs)) if self.inputs else None
         pruned = graph_loading.prune(path, inputs, self.outputs or None, self.checkpoint)
-        refuse_overwriting(pruned.files_read, to_write)
+        if check:
+            check(pruned.files_read)
         return graph_loading.network_of(pruned, checked_device(device))
 
 
@@ -54,13 +57,14 @@ def open_content(
     device: str | None,
     trust: bool,
     source_path: Path | None,
-    to_write: Sequence[Path] = (),
+    check: Check | None = None,
 ) -> Any:
-    """A graph's network, or all that a file holds. `to_write` must not be among what is read."""
+    """A graph's network, or all that a file holds."""
     opened = None if graph.apply_to(path) else opening.open_any(path, trust)
     if not isinstance(opened, reading.StoredFile):
-        return graph.load(path, device, to_write)
-    refuse_overwriting([opened.title], to_write)
+        return graph.load(path, device, check)
+    if check:
+        check([opened.title])
     return Loader(opened, device, trust, source_path).load_all()
 
 

@@ -14,6 +14,9 @@ FileOrCheckpoint = Annotated[
     ),
 ]
 OutFolder = Annotated[Path, typer.Option("--out", help="The folder to write to.", metavar="DIR")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Replace files that this command did not write.")
+]
 Trust = Annotated[
     bool, typer.Option("--trust", help="Lift the guard: let the file's code do anything.")
 ]
