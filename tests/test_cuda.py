@@ -10,12 +10,6 @@ pytestmark = needs_cuda
 QUIET = {"randomize_noise": False}
 
 
-@pytest.fixture(autouse=True)
-def full_precision():
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
-
-
 @pytest.mark.parametrize("case", ["growing", "critic", "styled"])
 def test_matches_tensorflow(case):
     assert_matches(fixture_network(case, "cuda"), fixture_arrays(case))

@@ -58,6 +58,29 @@ def as_tensor(value: Any, what: str) -> torch.Tensor:
     return torch.from_numpy(array.view(array.dtype.name))
 
 
+def as_type(tensor: torch.Tensor, dtype: torch.dtype, what: str) -> torch.Tensor:
+    """A cast that may round a float to a narrower one, but refuses any other change of a value."""
+    if tensor.dtype == dtype:
+        return tensor
+    if tensor.is_complex() and not dtype.is_complex:
+        raise Error(f"{what} must be real, but is complex.")
+    cast = tensor.to(dtype)
+    if dtype.is_floating_point or dtype.is_complex:
+        return cast
+    # The way back misses a change of sign between integers of one width, so look at that too.
+    changed = cast.to(tensor.dtype) != tensor
+    if tensor.dtype.is_signed != dtype.is_signed:
+        changed |= (tensor if tensor.dtype.is_signed else cast) < 0
+    if changed.any():
+        raise Error(
+            f"{what} must be {dtype_name(dtype)}, which cannot hold its value "
+            f"{tensor.reshape(-1)[changed.reshape(-1).byte().argmax()].item():.7g}. Scale the "
+            f"values to that type's range and round them, or cast them to {dtype_name(dtype)} "
+            "yourself."
+        )
+    return cast
+
+
 def view_as_numpy(tensor: torch.Tensor) -> np.ndarray:
     """Shares the tensor's memory if that is on the CPU."""
     if tensor.dtype == torch.bfloat16:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchtfutil.arrays import as_tensor, as_torch_dtype, dtype_name
+from torchtfutil.arrays import as_tensor, as_torch_dtype, as_type
 from torchtfutil.errors import Error
 from torchtfutil.network.body import Template
 from torchtfutil.network.inputs import fits
@@ -63,6 +63,4 @@ def fed(spec: TensorSpec, value: Any, what: str) -> torch.Tensor:
     """A copy of `value` as a placeholder would hold it: of its type, on the session's device."""
     tensor = as_tensor(value, what)
     check_shape(spec, tensor.shape, what)
-    if tensor.is_complex() and not spec.dtype.is_complex:
-        raise Error(f"{what} must be {dtype_name(spec.dtype)}, but is complex.")
-    return tensor.to(get_default_session().device, spec.dtype, copy=True)
+    return as_type(tensor, spec.dtype, what).to(get_default_session().device, copy=True)

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from torchtfutil import history, modes
-from torchtfutil.arrays import as_tensor, as_torch_dtype
+from torchtfutil.arrays import as_tensor, as_torch_dtype, as_type
+from torchtfutil.claims import claim
 from torchtfutil.errors import Error, suggestion
 from torchtfutil.names import join_path
 from torchtfutil.scopes import get_variable_scope
@@ -147,13 +148,22 @@ def assign(entries: Iterable[tuple[str, torch.Tensor, Any]]) -> None:
                 f"The value for {name} has shape {list(value.shape)}, but the variable has shape "
                 f"{list(variable.shape)}. Nothing was changed."
             )
+        if value.is_complex() or not variable.is_floating_point():  # else `copy_` only rounds
+            as_type(value, variable.dtype, f"The value for {name}")
         checked.append((variable, value))
-    # A value that is itself being set, as in a swap, must be read before any write.
-    written = {variable.untyped_storage().data_ptr() for variable, _ in checked}
-    values = [v.clone() if v.untyped_storage().data_ptr() in written else v for _, v in checked]
-    for (variable, _), value in zip(checked, values, strict=True):
-        variable.copy_(value)
-    history.note_writes(variable for variable, _ in checked)
+    variables, given = [variable for variable, _ in checked], [value for _, value in checked]
+    with claim(reads=given, writes=variables):
+        # A value that is itself being set, as in a swap, must be read before any write.
+        written = {variable.untyped_storage().data_ptr() for variable in variables}
+        values = [x.clone() if x.untyped_storage().data_ptr() in written else x for x in given]
+        for variable, value in zip(variables, values, strict=True):
+            variable.copy_(value)
+    history.note_writes(variables)
+
+
+def catch_up(exact: torch.Tensor, variable: torch.Tensor) -> None:
+    """Give the float32 copy of a 16-bit variable any values that the user has set since."""
+    exact.copy_(torch.where(exact.to(variable.dtype) == variable, exact, variable))
 
 
 def _require_tensor(variable: Any, caller: str) -> None:

@@ -97,7 +97,18 @@ def test_training_mode_lasts_for_the_call():
     assert not K.is_training()
     dropout = torch.nn.Dropout(1.0)
     assert K.Function(X, dropout, training=False)(randn(1, 3)).all()
-    assert not K.Function(X, dropout)(randn(1, 3)).any()
+    assert not K.Function(X, dropout, training=True)(randn(1, 3)).any()
+
+
+def test_networks_and_modules_follow_the_flag_from_the_start():
+    module = torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.Dropout(1.0))
+    net, x = tfutil.Network("N", module, input_shapes=[[None, 3]]), randn(4, 3)
+    for output in (net, module, lambda input: net(input)):
+        assert_close(K.Function(X, output)(x), x / np.sqrt(1 + 1e-5))
+        assert_close(K.eval(output, {"input": x}), x / np.sqrt(1 + 1e-5))
+    assert module[0].num_batches_tracked == 0
+    start = K.set_training(True, return_ops=True)
+    assert not K.eval(net, {"input": x}, update_before=start).any()
 
 
 def test_an_update_may_train():

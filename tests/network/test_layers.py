@@ -42,7 +42,8 @@ def test_activations_inside_a_component_are_differentiable(styled):
 
 def test_activations_inside_a_branch(growing):
     z = randn(2, 6)
-    half = growing.clone_and_update(kwargs={"last": 1}, func="growing.part")
+    with pytest.warns(tfutil.NetworkWarning, match="no place"):
+        half = growing.clone_and_update(kwargs={"last": 1}, func="growing.part")
     found = growing.get_activations(z, None, layers=["Stage1", "Stage1/Mix"])
     for value in found.values():
         assert_close(value.detach().numpy(), half.run(z)[0])

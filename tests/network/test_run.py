@@ -3,10 +3,12 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from graph_support import assert_graph_parity
 from support import assert_close, fixture_arrays, load_source, randn
 from torch import nn
 
 import torchtfutil as tfutil
+from torchtfutil import backend as K
 from torchtfutil.network import transfers
 
 RECORDED = fixture_arrays("growing")
@@ -183,3 +185,51 @@ def test_results_keep_their_rows_when_they_are_taken_in_late(styled, towers, mon
     monkeypatch.setattr(transfers, "runs_ahead", lambda device: True)
     got = styled.run(randn(9, 5), None, randomize_noise=False, minibatch_size=4, num_gpus=towers)
     assert_close(got, expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "shown"),
+    [
+        ("uint8", 0.5, "0.5"),
+        ("uint8", 256.0, "256"),
+        ("uint8", -1, "-1"),
+        ("int8", np.uint8(200), "200"),
+        ("int32", np.nan, "nan"),
+        ("int32", 2**40, "1.099512e"),
+        ("uint16", 0.5, "0.5"),
+        ("bool", 0.25, "0.25"),
+    ],
+)
+def test_a_value_that_an_integer_cannot_hold_is_refused(dtype, value, shown):
+    net = tfutil.Network("N", torch.nn.Identity(), input_shapes=[[None]], input_dtypes=[dtype])
+    variable = tfutil.get_variable("v", [2], dtype, trainable=False)
+    function = K.Function(K.TensorSpec([None], dtype), lambda x: x)
+    np.testing.assert_array_equal(net.run([1.0, 0.0]), np.array([1, 0], dtype), strict=True)
+    for call in (
+        net,
+        net.run,
+        function,
+        lambda x: net.run(x, input_transform=lambda x: x),
+        lambda x: tfutil.set_vars({variable: x}),
+    ):
+        with pytest.raises(tfutil.Error, match=f"must be {dtype}, .* its value {shown}"):
+            call(np.array([1, value], np.asarray(value).dtype))
+
+
+def test_zero_rows_with_free_sizes(tmp_path):
+    def build(tf, x):
+        y = tf.nn.conv2d(x, randn(3, 3, 2, 4), [1, 2, 2, 1], "SAME")
+        return y, tf.reduce_sum(y, [0, 1, 2]) + 1, tf.shape(y)
+
+    assert_graph_parity(tmp_path, build, randn(0, 6, 10, 2), shapes=[[None, None, None, 2]])
+
+
+def test_zero_rows_that_a_module_cannot_take():
+    def enlarged(x, total=False):
+        x = x.reshape(len(x), -1).view_as(x)  # -1 is ambiguous without rows
+        return x.sum() if total else x.repeat(1, 2)
+
+    net = tfutil.Network("N", enlarged, input_shapes=[[None, None]])
+    assert net.run(np.zeros([0, 5])).shape == (0, 10)
+    with pytest.raises(tfutil.Error, match="cannot compute on no rows"):
+        net.clone(total=True).run(np.zeros([0, 5]))

@@ -61,7 +61,13 @@ def test_copies_reach_what_they_name(styled):
 
 
 def test_copying_reports_both_sides(growing):
-    small = growing.clone(stages=2)
+    with pytest.warns(tfutil.NetworkWarning, match="no place for 6 variables.*Stage2/Up/weight"):
+        small = growing.clone(stages=2)
+    for method in (small.copy_vars_from, small.copy_own_vars_from, small.copy_trainables_from):
+        with pytest.warns(tfutil.NetworkWarning, match="not copied: Stage2/Up/weight"):
+            method(growing)
+    with pytest.warns(tfutil.NetworkWarning, match="will not average .* Stage2/Up/weight"):
+        small.setup_as_moving_average_of(growing)
     assert small.copy_report.missing == []
     assert {name.partition("/")[0] for name in small.copy_report.unused} == {"Stage2", "Paint2"}
     before = tfutil.run(growing.vars)
@@ -83,7 +89,8 @@ def test_new_variables_of_a_clone_are_initialised(growing):
 
 
 def test_convert_in_both_libraries_forms(styled, growing):
-    assert growing.convert("Half", "growing.part", last=1).output_shapes[1] == [None, 3, 4, 6]
+    with pytest.warns(tfutil.NetworkWarning, match="Half has no place"):
+        assert growing.convert("Half", "growing.part", last=1).output_shapes[1] == [None, 3, 4, 6]
     again = styled.convert("styled.generator", new_name="Again", truncation_psi=1)
     assert (again.name, again.static_kwargs) == ("Again", {"label_size": 2, "truncation_psi": 1})
     assert_same_variables(again, styled)
@@ -105,9 +112,10 @@ def test_moving_average(styled):
 
 def test_two_halves_make_the_whole_and_the_second_takes_any_field(growing):
     recorded = fixture_arrays("growing")
-    a = growing.clone_and_update("A", {"last": 0}, "growing.part")
     kwargs = {"first": 1, "latent_depth": 4, "latent_size": [None, 4, 2, 3]}
-    b = growing.clone_and_update("B", kwargs=kwargs, func="growing.part")
+    with pytest.warns(tfutil.NetworkWarning, match="no place"):
+        a = growing.clone_and_update("A", {"last": 0}, "growing.part")
+        b = growing.clone_and_update("B", kwargs=kwargs, func="growing.part")
     field = a.run(recorded["in0"])[0]
     assert_close(b.run(field)[1], recorded["0/out0"])
 

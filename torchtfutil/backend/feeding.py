@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchtfutil import history, specs
+from torchtfutil import history, modes, specs
 from torchtfutil.arrays import as_tensor
-from torchtfutil.backend.state import Assignment
+from torchtfutil.backend.state import Assignment, is_training
+from torchtfutil.claims import claim
 from torchtfutil.errors import Error, listing
+from torchtfutil.network.module_modes import in_mode, is_frozen
 from torchtfutil.network.network import Network
-from torchtfutil.network.probing import in_mode
-from torchtfutil.session import current_mode, get_default_session
+from torchtfutil.session import get_default_session
 from torchtfutil.specs import TensorSpec
 from torchtfutil.structures import leaves, map_leaves
 from torchtfutil.variables import assign
@@ -97,8 +98,10 @@ class Step:
         if id(function) not in self._results:
             args, kwargs = bind(function, self._feeds, self._positional)
             named = {name: self._feeds[name] for name in kwargs}
-            mode = current_mode() if isinstance(function, torch.nn.Module) else None
-            with nullcontext() if mode is None else in_mode(function, mode):
+            mode = is_training()
+            follows = isinstance(function, torch.nn.Module) and not is_frozen(function)
+            own_mode = in_mode(function, mode) if follows else nullcontext()
+            with modes.holding(modes.training, mode), own_mode:
                 self._results[id(function)] = function(*(self._feeds[x] for x in args), **named)
         return self._results[id(function)]
 
@@ -141,12 +144,13 @@ def feeding(values: Mapping[Slot, Any]) -> Iterator[dict[str, Any]]:
     """Yields the feeds by name. A fed variable has its fed value during the block."""
     feeds = {slot.name: slot.convert(value) for slot, value in values.items()}
     held = [(slot.name, slot.variable) for slot in values if slot.variable is not None]
-    before = [(name, variable, variable.detach().clone()) for name, variable in held]
-    assign((name, variable, feeds[name]) for name, variable in held)
-    try:
-        yield feeds
-    finally:
-        assign(before)
+    with claim(writes=[variable for _, variable in held]):
+        before = [(name, variable, variable.detach().clone()) for name, variable in held]
+        assign((name, variable, feeds[name]) for name, variable in held)
+        try:
+            yield feeds
+        finally:
+            assign(before)
 
 
 def refuse_computed(fetches: Any, changing: list[torch.Tensor], what: str) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torchtfutil import modes
+from torchtfutil.arrays import as_tensor
 from torchtfutil.errors import Error
 from torchtfutil.network.network import Network
 from torchtfutil.session import Session, get_default_session, run
@@ -54,7 +55,8 @@ class Assignment:
     name: str
 
     def __call__(self) -> torch.Tensor:
-        assign([(self.name, self.variable, self.value() if callable(self.value) else self.value)])
+        value = as_tensor(self.value() if callable(self.value) else self.value, self.name)
+        assign([(self.name, self.variable, value.to(self.variable.dtype))])
         return self.variable
 
 

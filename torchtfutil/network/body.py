@@ -67,13 +67,17 @@ class Body(ABC):
         """Whether `is_training` can change what a call does."""
         return self.takes_argument("is_training")
 
+    def writes_in_calls(self) -> bool:
+        """Whether a call may change the module, so that threads must take turns to call it."""
+        return True
+
     @abstractmethod
     def own_vars(self) -> dict[str, torch.Tensor]:
         """The live variables, without those of components."""
 
     @abstractmethod
     def is_trainable(self, name: str) -> bool:
-        """As declared; switching `requires_grad` off for a while does not change it."""
+        """Switching `requires_grad` off for a while, as GAN loops do, does not change this."""
 
     @abstractmethod
     def reset(self, names: Collection[str]) -> None:

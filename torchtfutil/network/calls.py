@@ -1,6 +1,7 @@
 """The ways to call a `Network`, and to look at its layers."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
@@ -8,9 +9,10 @@ import torch
 from torchtfutil import modes
 from torchtfutil.errors import Error, suggestion
 from torchtfutil.names import join_path
-from torchtfutil.network import inputs, layers, probing
+from torchtfutil.network import empty_batch, inputs, layers, probing
 from torchtfutil.network.body import Layer, Outputs
 from torchtfutil.network.fields import NetworkFields
+from torchtfutil.network.module_modes import is_frozen
 from torchtfutil.network.runner import Run, Transform
 from torchtfutil.scopes import get_variable_scope
 from torchtfutil.session import Session, current_mode, get_default_session
@@ -120,7 +122,7 @@ class NetworkCalls(NetworkFields):
         names = [layers] if isinstance(layers, str) else list(map(str, names))
         found: dict[str, torch.Tensor] = {}
         dynamic_kwargs = self._with_mode(dynamic_kwargs)
-        with self._body.recording(names, dynamic_kwargs, found):
+        with self._turn(writes=True), self._body.recording(names, dynamic_kwargs, found):
             outputs = self.get_output_for(*in_expr, return_as_list=True, **dynamic_kwargs)
         templates = self._body.signature_for(in_expr, dynamic_kwargs).inputs
         ends = [*inputs.prepare(self.name, templates, in_expr, self.device), *outputs]
@@ -145,7 +147,7 @@ class NetworkCalls(NetworkFields):
         chosen = {**self.static_kwargs, **kwargs}
         if "is_training" in chosen or chosen.get("is_validation"):
             return kwargs
-        moded = {**kwargs, "is_training": mode}
+        moded = {**kwargs, "is_training": mode and not is_frozen(self.module)}
         try:
             self._body.signature(moded)
         except Error as error:
@@ -162,15 +164,24 @@ class NetworkCalls(NetworkFields):
             for name, output in zip(self.output_names, outputs, strict=False):
                 store.name_tensor(join_path(scope.name_scope, self.name, name), output)
 
+    def _calling(self) -> AbstractContextManager[None]:
+        """Only after `signature_for`, whose trace shows whether the call writes."""
+        return self._turn(writes=self._body.writes_in_calls() or probing.is_probing())
+
     def _call(self, values: Sequence[Any], kwargs: Mapping[str, Any], inference: bool) -> Outputs:
         signature, device = self._body.signature_for(values, kwargs), self.device
         tensors = inputs.prepare(self.name, signature.inputs, values, device)
-        pairs = zip(signature.inputs, tensors, strict=True)
-        if any(inputs.has_free_batch(each) and len(tensor) == 0 for each, tensor in pairs):
-            # Grouped convolutions and batch statistics cannot take an empty batch.
-            shapes = [([size or 0 for size in y.shape], y.dtype) for y in signature.outputs]
-            empty = tuple(torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in shapes)
-            return empty[0] if len(empty) == 1 else empty
+        with nullcontext() if inference else self._calling():  # `run` has its turn already
+            if empty_batch.is_given(signature, tensors):
+                with probing.buffers_preserved(self.module):  # the statistics of no rows are NaN
+                    return empty_batch.outputs(
+                        self.name, signature, tensors, lambda x: self._compute(x, kwargs, inference)
+                    )
+            return self._compute(tensors, kwargs, inference)
+
+    def _compute(
+        self, tensors: Sequence[torch.Tensor], kwargs: Mapping[str, Any], inference: bool
+    ) -> Outputs:
         if probing.is_probing():  # as a component of a network that is being looked at
             with probing.buffers_preserved(self.module):
                 return self._body.call(tensors, kwargs, inference=True)

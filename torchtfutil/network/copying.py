@@ -1,17 +1,13 @@
 """Moving values between networks by variable name."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from torchtfutil.errors import Error, counted, listing, warn
-from torchtfutil.session import current_value
 from torchtfutil.variables import assign
-
-if TYPE_CHECKING:
-    from torchtfutil.network.network import Network
 
 
 @dataclass(frozen=True)
@@ -66,6 +62,11 @@ def copy_by_name(
         raise mismatch_error(problems, target_name, source_name)
     assign((name, target[name], source[name]) for name in report.copied)
     warn_of_missing(report, target_name, source_name)
+    if report.unused:
+        warn(
+            f"{target_name} has no place for {counted(len(report.unused), 'variable')} of "
+            f"{source_name}, which were not copied: {listing(report.unused)}."
+        )
     return report
 
 
@@ -82,27 +83,3 @@ def warn_of_missing(report: CopyReport, target_name: str, source_name: str) -> N
             f"{source_name} has no value for {counted(len(report.missing), 'variable')} of "
             f"{target_name}, left as before or as initialised: {listing(report.missing)}."
         )
-
-
-def moving_average(
-    target: "Network", source: "Network", default: Any, default_nontrainable: Any
-) -> Callable[..., None]:
-    if wrong := misfits(target.vars, source.vars, target.name, source.name):
-        raise Error(f"{target.name} cannot average {source.name}: {listing(wrong, 4)}.")
-    if missing := match(target.vars, source.vars).missing:
-        warn(f"{source.name} lacks {listing(missing)}; {target.name} will not average those.")
-
-    @torch.no_grad()
-    def update(beta: Any = default, beta_nontrainable: Any = default_nontrainable) -> None:
-        values, trainables = source.vars, target.trainables
-        kept = [current_value(beta_nontrainable, "beta_nontrainable"), current_value(beta, "beta")]
-        for name, variable in target.vars.items():
-            if name not in values:
-                continue
-            share = kept[name in trainables]
-            if share == 0 or not (variable.is_floating_point() or variable.is_complex()):
-                variable.copy_(values[name])
-            else:
-                variable.lerp_(values[name].to(variable), 1 - share)
-
-    return update

@@ -2,11 +2,13 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import torch
 from torch import nn
 
+from torchtfutil.claims import claim
 from torchtfutil.easydict import EasyDict
 from torchtfutil.errors import Error
 from torchtfutil.network.body import Body, Builder, Template
@@ -45,7 +47,15 @@ class NetworkFields:
         self.name = name
         self.scope = scope or get_default_session()._network_scopes.take(name.replace("/", "_"))
         self.copy_report = None
+        self._exact_averages: Variables = {}  # of 16-bit variables, in float32
         self._builder, self._body, self._device = builder, body, device
+
+    def _turn(self, writes: bool) -> AbstractContextManager[None]:
+        """A block in which no other thread writes the network, or with `writes`, uses it."""
+        layers = list(self.module.modules())
+        own = (held for x in layers for held in (x._parameters, x._buffers))
+        parts = [*layers, *(x for held in own for x in held.values() if x is not None)]
+        return claim(writes=parts) if writes else claim(reads=parts)
 
     @property
     def module(self) -> nn.Module:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torchtfutil.arrays import as_tensor
+from torchtfutil.arrays import as_tensor, as_type
 from torchtfutil.errors import Error, counted
 from torchtfutil.network.body import Template
 
@@ -67,14 +67,13 @@ def prepare(
         if value is None:
             tensors.append(None)
             continue
-        tensor = as_tensor(value, f"Input {template.name} of {network}")
+        what = f"Input {template.name} of {network}"
+        tensor = as_tensor(value, what)
         check_shape(network, template, tensor.shape)
-        if tensor.is_complex() and not template.dtype.is_complex:
-            raise Error(f"Input {template.name} of {network} must be real, but is complex.")
         # Labels of width 0 hold nothing, so their row count does not matter.
         if has_free_batch(template) and 0 not in template.shape:
             rows[template.name] = len(tensor)
-        tensors.append(tensor.to(device, template.dtype))
+        tensors.append(as_type(tensor, template.dtype, what).to(device))
     batch = common_rows(network, rows)
     if batch is None:
         batch = next((len(each) for each in tensors if each is not None and each.ndim), 1)

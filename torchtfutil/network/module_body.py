@@ -15,6 +15,7 @@ from torchtfutil.easydict import EasyDict
 from torchtfutil.errors import Error, listing
 from torchtfutil.network import probing
 from torchtfutil.network.body import Body, Layer, Outputs, Signature, Template
+from torchtfutil.network.module_modes import copy_modes, in_mode
 from torchtfutil.variables import assign
 
 if TYPE_CHECKING:
@@ -33,6 +34,9 @@ class ModuleBody(Body):
         self.name, self.static_kwargs, self.components = name, EasyDict(kwargs), {}
         self._factory = None if isinstance(builder.func, nn.Module) else builder.func
         self.module = (self._construct() if self._factory else builder.func).to(device)
+        self._trainables = set(builder.trainables or ())
+        if self._factory is None:  # its copies may be made while it is frozen for a step
+            builder.trainables = self._trainables
         self._follows_parameters = builder.input_dtypes is None
         self._inputs = probing.input_templates(
             name,
@@ -43,9 +47,6 @@ class ModuleBody(Body):
         )
         small, large = self._probe(device, lambda result: probing.describe_outputs(name, result))
         self._outputs = list(map(probing.generalize, small, large))
-        self._trainables = {k for k, p in self.module.named_parameters() if p.requires_grad}
-        if self._factory is None:  # its copies may be made while it is frozen for a step
-            self._trainables = builder.trainables = builder.trainables or self._trainables
 
     def signature(self, dynamic_kwargs: Mapping[str, Any] | None = None) -> Signature:
         if self._follows_parameters and self._inputs[0].dtype != self._float_type():
@@ -64,16 +65,22 @@ class ModuleBody(Body):
         return True  # `module.training`, if nothing else
 
     def own_vars(self) -> dict[str, torch.Tensor]:
+        self._note_trainables()
         return module_variables(self.module)
 
     def is_trainable(self, name: str) -> bool:
         return name in self._trainables
+
+    def _note_trainables(self) -> None:
+        """A parameter is trainable from the time that it is first seen to require gradients."""
+        self._trainables.update(k for k, p in self.module.named_parameters() if p.requires_grad)
 
     def call(
         self, inputs: Sequence[torch.Tensor], kwargs: Mapping[str, Any], inference: bool
     ) -> Outputs:
         kwargs = {**({} if self._factory else self.static_kwargs), **kwargs}
         module = self.module
+        self._note_trainables()
         return probing.call_in_mode(self.name, module, module.forward, inputs, kwargs, inference)
 
     def reset(self, names: Collection[str]) -> None:
@@ -81,7 +88,7 @@ class ModuleBody(Body):
         if self._factory:
             fresh = self._construct()
             if any(map(nn.parameter.is_lazy, module_variables(fresh).values())):
-                with probing.in_mode(fresh, False):
+                with in_mode(fresh, False):
                     probing.probe(self.name, self._inputs, _device(fresh), lambda x: fresh(*x))
         else:
             fresh = self._reset_copy(names)
@@ -100,7 +107,7 @@ class ModuleBody(Body):
         def note(name: str, output: torch.Tensor) -> None:
             seen[name] = probing.describe(name, output)
 
-        with self._watching(names, note):
+        with network._turn(writes=True), self._watching(names, note):
             small, large = self._probe(network.device, lambda _: dict(seen))
         layers = [Layer(each.name, each, []) for each in self._inputs]
         for name in small:
@@ -131,7 +138,8 @@ class ModuleBody(Body):
                 if id(value) in names:  # under each of its names, if it is tied
                     owner, _, attribute = key.rpartition(".")
                     setattr(fresh.module.get_submodule(owner), attribute, own[names[id(value)]])
-            self.module = fresh.module.train(self.module.training)
+            copy_modes(fresh.module, self.module)
+            self.module = fresh.module
         self.static_kwargs = fresh.static_kwargs
         self._inputs, self._outputs = fresh._inputs, fresh._outputs
 

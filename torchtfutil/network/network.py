@@ -9,12 +9,15 @@ import torch
 
 from torchtfutil import summaries, variables
 from torchtfutil.arrays import to_numpy
+from torchtfutil.claims import claim
 from torchtfutil.distributed import same_draws_on_every_rank
 from torchtfutil.errors import Error, listing, printable, suggestion
 from torchtfutil.network import copying, rebuilding, state, tuning
 from torchtfutil.network.body import Body, Builder, Resolver
 from torchtfutil.network.calls import NetworkCalls
 from torchtfutil.network.copying import CopyReport
+from torchtfutil.network.module_modes import copy_modes
+from torchtfutil.network.moving_average import moving_average
 from torchtfutil.session import checked_device, get_default_session
 
 
@@ -67,7 +70,9 @@ class Network(NetworkCalls):
 
     def get_var(self, var_or_localname: torch.Tensor | str) -> Any:
         """A NumPy copy of the variable's value."""
-        return to_numpy(self._existing_var(var_or_localname))[()]
+        variable = self._existing_var(var_or_localname)
+        with claim(reads=[variable]):
+            return to_numpy(variable)[()]
 
     def set_var(self, var_or_localname: torch.Tensor | str, new_value: Any) -> None:
         name = var_or_localname if isinstance(var_or_localname, str) else "the variable"
@@ -85,27 +90,30 @@ class Network(NetworkCalls):
         self._reset(list(self.own_vars))
 
     def reset_vars(self) -> None:
-        for component in self.components.values():
-            component.reset_vars()
-        self.reset_own_vars()
+        with self._turn(writes=True):
+            for component in self.components.values():
+                component.reset_vars()
+            self.reset_own_vars()
 
     def reset_trainables(self) -> None:
-        for component in self.components.values():
-            component.reset_trainables()
-        self._reset([name for name in self.own_vars if self._body.is_trainable(name)])
+        with self._turn(writes=True):
+            for component in self.components.values():
+                component.reset_trainables()
+            self._reset([name for name in self.own_vars if self._body.is_trainable(name)])
 
     def _reset(self, names: list[str]) -> None:
-        with same_draws_on_every_rank(self.name, self.device):
+        with self._turn(writes=True), same_draws_on_every_rank(self.name, self.device):
             self._body.reset(names)
 
     def to(self, device: torch.device | str | int) -> "Network":
         """Move in place. The tensors in `vars` stay the same objects."""
         self._device = checked_device(device)
-        for component in self.components.values():
-            component.to(self._device)
-        for buffer in self.module.buffers():
-            buffer.data = buffer.data.to(self._device)  # Module.to would replace it
-        self.module.to(self._device)
+        with self._turn(writes=True):
+            for component in self.components.values():
+                component.to(self._device)
+            for buffer in self.module.buffers():
+                buffer.data = buffer.data.to(self._device)  # Module.to would replace it
+            self.module.to(self._device)
         return self
 
     # Speed
@@ -137,7 +145,7 @@ class Network(NetworkCalls):
     # Copying
 
     def copy_vars_from(self, src_net: "Network", *, strict: bool = False) -> CopyReport:
-        """Copy namesakes, and report the rest. With `strict`, any leftover is an error."""
+        """Copy the variables whose names match. Any others are a warning, or a `strict` error."""
         return self._copy(self.vars, _network(src_net).vars, src_net, strict)
 
     def copy_own_vars_from(self, src_net: "Network", *, strict: bool = False) -> CopyReport:
@@ -162,7 +170,7 @@ class Network(NetworkCalls):
 
         Each beta is a number, a tensor or a callable, and is read at every call.
         """
-        return copying.moving_average(self, _network(src_net), beta, beta_nontrainable)
+        return moving_average(self, _network(src_net), beta, beta_nontrainable)
 
     # Rebuilding
 
@@ -190,7 +198,8 @@ class Network(NetworkCalls):
         if kwargs is None:  # an exact copy, with whatever was changed since the network was built
             with suppress(RuntimeError, TypeError):  # some modules cannot be deep-copied
                 return rebuilding.renamed(copy.deepcopy(self), name)
-        return self._rebuilt(name, self._builder.variant(static), static, strict)
+        with self._turn(writes=False):
+            return self._rebuilt(name, self._builder.variant(static), static, strict)
 
     def _new_kwargs(self, kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
         if not isinstance(kwargs, Mapping | None):
@@ -218,7 +227,8 @@ class Network(NetworkCalls):
         if not net._body.initialized and not net.vars.keys() <= self.vars.keys():
             net.reset_vars()
         net.copy_vars_from(self, strict=strict)
-        net.module.train(self.module.training)
+        with self._turn(writes=False):
+            copy_modes(net.module, self.module)
         return net
 
     def update(self, kwargs: Mapping[str, Any] | None = None) -> None:
@@ -235,7 +245,8 @@ class Network(NetworkCalls):
                 f"({listing(problems, 4)}), so it was left as it is. Use "
                 "clone_and_update to build a network with new variables."
             )
-        rebuilding.adopt(self, needed)
+        with self._turn(writes=True):
+            rebuilding.adopt(self, needed)
 
     def update_latent_size(self, height: int, width: int) -> None:
         """For TileGAN's generators: take a field of latents of this size."""
@@ -259,8 +270,9 @@ class Network(NetworkCalls):
     # Pickling
 
     def __getstate__(self) -> state.State:
-        exported = state.export_state(self)
-        return {**exported, "variables": [(k, to_numpy(v)) for k, v in exported["variables"]]}
+        with self._turn(writes=False):
+            exported = state.export_state(self)
+            return {**exported, "variables": [(k, to_numpy(v)) for k, v in exported["variables"]]}
 
     def __setstate__(self, stored: state.State) -> None:
         stored = state.apply_import_handlers(stored)
@@ -275,7 +287,8 @@ class Network(NetworkCalls):
     def __deepcopy__(self, memo: dict[int, Any]) -> "Network":
         # Unlike pickling, this keeps the device and runs no import handlers.
         memo[id(self)] = twin = self.__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo))
+        with self._turn(writes=False):
+            vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
 

@@ -9,8 +9,11 @@ import torch
 from torch import nn
 
 from torchtfutil import modes
+from torchtfutil.claims import claim
 from torchtfutil.errors import Error, counted
 from torchtfutil.network.body import CUSTOMARY_ARGUMENTS, Outputs, Template
+from torchtfutil.network.module_modes import in_mode
+from torchtfutil.precision import cover_derivatives, true_float32
 
 # Pairs of (batch size, size of any other free axis). The second serves deep or grouping networks.
 _ATTEMPTS = (((2, 32), (4, 64)), ((16, 256), (32, 512)))
@@ -109,8 +112,10 @@ def call_in_mode(
         dropped = () if takes_any else set(CUSTOMARY_ARGUMENTS) - signature.parameters.keys()
         kwargs = {key: value for key, value in kwargs.items() if key not in dropped}
         check_arguments(name, signature.bind_partial, *inputs, **kwargs)
-    with nullcontext() if training is None else in_mode(module, bool(training)):
-        return checked_outputs(name, module(*inputs, **kwargs))
+    with nullcontext() if training is None else in_mode(module, bool(training)), true_float32():
+        outputs = checked_outputs(name, module(*inputs, **kwargs))
+    cover_derivatives(module, inputs, outputs)
+    return outputs
 
 
 def check_arguments(name: str, bind: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
@@ -121,25 +126,16 @@ def check_arguments(name: str, bind: Callable[..., Any], /, *args: Any, **kwargs
 
 
 @contextmanager
-def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
-    before = [(each, each.training) for each in module.modules()]
-    module.train(training)
-    try:
-        yield
-    finally:
-        for each, was_training in before:
-            each.training = was_training
-
-
-@contextmanager
 def buffers_preserved(module: nn.Module) -> Iterator[None]:
     """Looking at a network must not advance its counters and running statistics."""
-    saved = [(b, b.clone()) for b in module.buffers() if not nn.parameter.is_lazy(b)]
-    try:
-        yield
-    finally:
-        for buffer, value in saved:
-            buffer.data.copy_(value)
+    buffers = [b for b in module.buffers() if not nn.parameter.is_lazy(b)]
+    with claim(writes=[*module.modules(), *buffers]):
+        saved = [b.clone() for b in buffers]
+        try:
+            yield
+        finally:
+            for buffer, value in zip(buffers, saved, strict=True):
+                buffer.data.copy_(value)
 
 
 def _zeros(template: Template, batch: int, other: int, device: torch.device) -> torch.Tensor:

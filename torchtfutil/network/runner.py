@@ -13,7 +13,7 @@ import torch
 from rich import progress
 from rich.console import Console
 
-from torchtfutil.arrays import as_array, as_tensor, as_torch_dtype
+from torchtfutil.arrays import as_array, as_tensor, as_torch_dtype, as_type
 from torchtfutil.errors import Error
 from torchtfutil.images import shrink_images
 from torchtfutil.importing import import_obj
@@ -56,6 +56,11 @@ class Run:
     def __call__(self, in_arrays: Sequence[Any]) -> list[np.ndarray]:
         given = in_arrays if self.input_transform is None else [None] * len(in_arrays)
         self.signature = self.network._body.signature_for(given, self.dynamic_kwargs)
+        # One turn for all minibatches, so that they see the same variables.
+        with self.network._calling():
+            return self._results(in_arrays)
+
+    def _results(self, in_arrays: Sequence[Any]) -> list[np.ndarray]:
         arrays, is_split, total = self._checked(in_arrays)
         towers = self._towers()
         step = int(self.minibatch_size or max(total, 1))
@@ -117,7 +122,7 @@ class Run:
             tensors = [
                 inputs.zeros(tower.name, template, rows, device)
                 if x is None
-                else x.to(template.dtype)
+                else as_type(x, template.dtype, f"Input {template.name} of {tower.name}")
                 for x, template in zip(tensors, self.signature.inputs, strict=True)
             ]
             tensors = _transformed("input_transform", self.input_transform, tensors)

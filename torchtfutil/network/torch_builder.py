@@ -27,7 +27,7 @@ class TorchBuilder(Builder):
     func: Any
     input_shapes: list[list[int | None]]
     input_dtypes: list[torch.dtype] | None
-    trainables: set[str] | None = None  # of an instance, when it was first wrapped
+    trainables: set[str] | None = None  # of an instance: see `ModuleBody`
 
     def __post_init__(self) -> None:
         self.func_name = getattr(self.func, "__name__", type(self.func).__name__)
@@ -73,7 +73,9 @@ class TorchBuilder(Builder):
         return replace(self.from_kwargs(func, kwargs, self), trainables=self.trainables)
 
     def updated(self, variant: "TorchBuilder") -> "TorchBuilder":
-        return replace(variant, func=self.func) if isinstance(self.func, nn.Module) else variant
+        if isinstance(self.func, nn.Module):
+            return replace(variant, func=self.func, trainables=self.trainables)
+        return variant
 
     def dtypes(self, default: torch.dtype = torch.float32) -> list[torch.dtype]:
         return self.input_dtypes or [default] * len(self.input_shapes)

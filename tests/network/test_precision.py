@@ -1,0 +1,67 @@
+"""The TF32 switch, as each convolution finds it. It exists without a GPU too."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import torchtfutil as tfutil
+
+cudnn = torch.backends.cudnn
+
+
+class Switches(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if "convolution" in str(func):
+            self.seen.add(cudnn.conv.fp32_precision == "tf32")
+        return func(*args, **(kwargs or {}))
+
+
+def rounds(action):
+    with Switches() as switches:
+        result = action()
+    assert cudnn.allow_tf32
+    return switches.seen, result
+
+
+@pytest.fixture(params=["torch"])
+def net(request, critic):
+    if request.param == "torch":
+        layers = nn.Sequential(nn.Conv2d(3, 2, 3), nn.Tanh(), nn.Conv2d(2, 1, 3), nn.Tanh())
+        return tfutil.Network("N", layers, input_shapes=[[None, 3, 8, 12]])
+    return critic.use_passes(request.param == "passes")
+
+
+@pytest.mark.parametrize("by", ["leaf", "computed", "weight"])
+def test_calls_and_their_derivatives_are_true_float32(net, by):
+    x, weights = torch.randn(4, 3, 8, 12, requires_grad=True), list(net.trainables.values())
+    assert rounds(lambda: net.run(x))[0] == {False}
+    seen, y = rounds(lambda: net(x if by == "leaf" else x * 2, return_as_list=True)[0].sin().sum())
+    assert seen == {False}
+    for _ in range(2):
+        source = weights[0] if by == "weight" else x
+        seen, (slope,) = rounds(lambda: torch.autograd.grad(y, source, create_graph=True))  # noqa: B023
+        assert seen == {False}
+        y = slope.square().sum()
+    assert rounds(y.backward)[0] == {False}
+    assert rounds(lambda: nn.Conv2d(3, 1, 3)(x).sum().backward())[0] == {True}
+
+
+def test_the_switch_is_put_back_after_a_failure(net):
+    x = torch.randn(4, 3, 8, 12, requires_grad=True)
+    x.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        net(x, return_as_list=True)[0].sum().backward()
+    assert cudnn.allow_tf32
+
+
+def test_the_user_can_ask_for_tf32(net):
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        assert rounds(lambda: net.run(torch.randn(4, 3, 8, 12)))[0] == {True}
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False

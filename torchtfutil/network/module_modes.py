@@ -1,0 +1,48 @@
+"""Training and evaluation mode of torch modules, set for one call."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from torch import nn
+
+from torchtfutil import modes
+from torchtfutil.claims import claim
+
+# The frozen layers of the calls around this one. A component may be one of them.
+_frozen: ContextVar[frozenset[nn.Module]] = ContextVar("frozen", default=frozenset())
+
+
+@contextmanager
+def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
+    """A layer in `eval()` inside a module that trains was frozen by its owner, and stays so."""
+    layers = list(module.modules())
+    with claim(writes=layers):
+        before = [each.training for each in layers]
+        frozen = _frozen.get().union(
+            child for x in layers if x.training for child in x.children() if not child.training
+        )
+        try:
+            module.train(training)
+            for each in frozen.intersection(layers):
+                each.eval()
+            with modes.holding(_frozen, frozen):
+                yield
+        finally:
+            if module.training != before[0]:
+                module.train(before[0])  # its own `train` may do more than set the flags
+            for each, was_training in zip(layers, before, strict=True):
+                each.training = was_training
+
+
+def is_frozen(module: nn.Module) -> bool:
+    """Whether its owner has frozen it as a whole, with `eval()` and `requires_grad_(False)`."""
+    return not module.training and {p.requires_grad for p in module.parameters()} == {False}
+
+
+def copy_modes(target: nn.Module, source: nn.Module) -> None:
+    """Layer by layer, by name. A new layer follows the one that holds it."""
+    known = dict(source.named_modules())
+    for name, layer in target.named_modules():  # parents come first
+        if name in known and layer.training != known[name].training:
+            layer.train(known[name].training)
