@@ -171,5 +171,58 @@ def test_copying_as_stored_does_not_pass_for_a_conversion(tmp_path):
     saver, path = checkpoints.get_checkpoint_restore_saver(tmp_path)
     saver.restore(None, path)
     assert net.vars["weight"].tolist() == W[:, 1:].tolist()
-    with pytest.warns(tfutil.NetworkWarning, match="no transposition"):
-        SessionUpdate(None, torch.nn.Linear(2, 3)).update({"weight": W})
+
+
+def test_a_square_kernel_under_tensorflows_name_is_not_copied_as_it_is(tmp_path):
+    own = torch.nn.ParameterDict({"w": torch.zeros(2, 2)})
+    given = {"fc/kernel": own["w"]}
+    tfutil.save_checkpoint_vars({"fc/kernel": W[:, :2]}, tmp_path / "m")
+    for arguments in ((given,), (own, False, lambda *_: "fc/kernel")):
+        with pytest.raises(tfutil.Error, match="need fc/kernel"):
+            checkpoints.get_checkpoint_restore_saver(tmp_path, *arguments)
+    with pytest.raises(tfutil.Error, match="whether or not it is transposed"):
+        SessionUpdate(None, given).update({"fc/kernel": W[:, :2]})
+    assert not own["w"].any()
+    SessionUpdate(None, own).update({"w": W[:, :2]})
+    assert own["w"].tolist() == W[:, :2].tolist()
+
+
+@pytest.mark.parametrize(
+    ("given", "wanted", "fits"),
+    [
+        ([3, 2], [2, 3], None),
+        ([2, 6], [3, 4], None),
+        ([2, 3, 4], [4, 6], None),
+        ([1, 1, 4, 4], [4, 4, 1, 1], None),
+        ([3, 3, 3, 1], [3, 1, 3, 3], None),
+        ([1, 1, 3, 2], [2, 3], None),
+        ([6], [2, 3], "scoped"),
+        ([2, 3, 4], [6, 4], "scoped"),
+        ([1, 1, 2, 3], [2, 3], "any"),
+        ([3], [1, 3, 1, 1], "any"),
+        ([3, 1], [1, 3], "any"),
+        ([], [1], "any"),
+    ],
+)
+def test_a_reshape_must_keep_the_meaning(given, wanted, fits):
+    value = np.arange(1, np.prod(given) + 1, dtype=np.float32).reshape(given)
+    scoped = tfutil.get_variable("w", wanted, initializer=0)
+    for kind, w in (("scoped", scoped), ("layer's", torch.nn.Parameter(torch.zeros(wanted)))):
+        if fits in (kind, "any"):
+            with pytest.warns(tfutil.NetworkWarning, match="reshaped"):
+                SessionUpdate(None, {"w": w}).update({"w": value})
+            assert w.flatten().tolist() == value.ravel().tolist()
+            continue
+        with pytest.raises(ValueError, match="scramble"):
+            SessionUpdate.relaxed_value_for_var(value, w)
+        with pytest.warns(tfutil.NetworkWarning, match="skipped"):
+            SessionUpdate(None, {"w": w}, ignore_mismatch=True).update({"w": value})
+        assert not w.any()
+
+
+def test_session_update_refuses_what_would_change_values():
+    layer = torch.nn.Linear(2, 2).half()
+    with pytest.raises(ValueError, match="scramble"):
+        SessionUpdate(None, layer).update({"weight": W[None, None, :, :2]})
+    with pytest.raises(tfutil.Error, match="beyond that type's range"):
+        SessionUpdate(None, layer).update({"bias": [1, 1e5]})

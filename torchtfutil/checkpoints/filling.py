@@ -6,19 +6,20 @@ from torch import nn
 from torchtfutil.arrays import DTYPE_NAMES, as_tensor, as_torch_dtype, dtype_name
 from torchtfutil.checkpoints import mapping as mappings
 from torchtfutil.checkpoints import pairing
-from torchtfutil.checkpoints.pairing import RestoreReport, Source
+from torchtfutil.checkpoints.axes import rival_orders
+from torchtfutil.checkpoints.casts import survives_cast
+from torchtfutil.checkpoints.layouts import Layouts, Transpose
+from torchtfutil.checkpoints.pairing import RestoreReport
 from torchtfutil.checkpoints.slots import StoredSlots
 from torchtfutil.checkpoints.torch_layers import Destination, destinations
 from torchtfutil.compat.checkpoints import naming
 from torchtfutil.compat.checkpoints.reader import CheckpointReader
 from torchtfutil.errors import Error, listing
 from torchtfutil.network.copying import mismatch_error, warn_of_missing
-from torchtfutil.network.module_body import module_variables
 from torchtfutil.network.network import Network
 from torchtfutil.training.optimizer import Optimizer
 from torchtfutil.variables import assign
 
-LAYOUTS = (None, "tensorflow", "torch")
 _NO_SCALE = (
     "TensorFlow's norms may have no gamma (scale=False); if so, pass strict=False to keep the ones"
 )
@@ -29,7 +30,7 @@ def target_name(target: Network | nn.Module) -> str:
 
 
 class Filling:
-    """`layout` is that of the stored kernels; with `None`, each one's name decides."""
+    """The options are `restore`'s. `origin` is whose network a file says it holds."""
 
     def __init__(
         self,
@@ -38,10 +39,12 @@ class Filling:
         *,
         mapping: mappings.NameMapping = None,
         layout: str | None = None,
+        origin: str | None = None,
+        transpose: Transpose = None,
         average: str | None = None,
         scope: str = "",
     ) -> None:
-        self._name, self._reader, self._layout = target_name(target), reader, layout
+        self._name, self._reader = target_name(target), reader
         self._destinations = _destinations(target)
         prefix = f"{scope}/" if scope else ""
         stored = [name for key in reader if (name := naming.plain(key)).startswith(prefix)]
@@ -58,6 +61,8 @@ class Filling:
         sources, self._spare = pairing.list_sources(reader, self._rename, average, scope)
         self._pairs = pairing.pair(self._destinations, sources, _global_names(target))
         self._paired = [each for each in self._destinations if each.name in self._pairs]
+        self._layouts = Layouts(self._destinations, self._pairs, reader, layout, origin, transpose)
+        self._conversions = {each.name: self._layouts.conversion(each) for each in self._paired}
 
     def run(self, strict: bool, optimizer: Optimizer | None = None) -> RestoreReport:
         slots = None if optimizer is None else StoredSlots(self._reader, optimizer, self._rename)
@@ -67,6 +72,7 @@ class Filling:
             if slots and (keys := slots.keys_for(self._pairs[each.name].name))
         }
         self._check(self._report(set()), strict, slot_keys)
+        self._refuse_guesses(slot_keys)
         values = [self._value(each, self._pairs[each.name].key) for each in self._paired]
         if optimizer is not None and slots is not None:
             if not slot_keys:
@@ -124,17 +130,38 @@ class Filling:
             all_problems = [*problems, listing(wrong, 4)] if wrong else problems
             raise mismatch_error(all_problems, self._name, self._reader.path)
 
+    def _refuse_guesses(self, slot_keys: dict[str, dict[str, str]]) -> None:
+        doubts = []
+        for each in self._paired:
+            keys = (self._pairs[each.name].key, *slot_keys.get(each.name, {}).values())
+            values = (as_tensor(self._reader[key], key) for key in keys)
+            if axes := self._layouts.doubt(each, values):
+                doubts.append((each, axes))
+        if doubts:
+            names = (f"{each.name} {list(each.shape)}" for each, _ in doubts)
+            raise Error(
+                f"The values in {self._reader.path} fit {listing(names)} whether or not they are "
+                f"transposed, and nothing shows which layout {self._name} needs. Nothing was "
+                "copied. To convert between TensorFlow's [..., in, out] and torch's [out, in, "
+                f"...], pass {self._layouts.advice(doubts)}; give False to copy one as it is "
+                "stored. A key may also be a layer or its class, and a lone True or False speaks "
+                "for all."
+            )
+
     def _misfit(self, destination: Destination, key: str) -> str | None:
         info, variable = self._reader.tensors[key], destination.variable
         title = key if key == destination.name else f"{key} (for {destination.name})"
-        is_tensorflows = self._has_tensorflow_layout(destination)
-        if destination.is_rearranged and is_tensorflows:
+        if (conversion := self._conversions[destination.name]) is None:
             layer = type(destination.layer).__name__
             return f"{title} cannot be converted: TensorFlow arranges a {layer} in another way"
-        shapes = destination.tensorflow_shapes() if is_tensorflows else [tuple(variable.shape)]
-        if info.shape not in shapes:
-            converts = is_tensorflows and destination.is_kernel
-            note = f", which takes {list(shapes[0])} in TensorFlow's layout" if converts else ""
+        if info.shape not in conversion.shapes:
+            note = ""
+            if conversion.axes is not None:
+                note = f", which takes {list(conversion.shapes[0])} to transpose"
+            if info.shape == destination.shape:
+                note += f" (transpose={{{destination.name!r}: False}} copies it as it is)"
+            elif orders := rival_orders(info.shape, destination.shape, harmless_too=True):
+                note += f" ({self._layouts.advice([(destination, orders[0])])} makes it fit)"
             return (
                 f"{title} is {list(info.shape)} in {self._reader.path} but "
                 f"{list(variable.shape)} in {self._name}{note}"
@@ -144,57 +171,24 @@ class Filling:
             return f"{title} is {info.dtype_name}, which {dtype_name(variable.dtype)} cannot hold"
         return None
 
-    def _has_tensorflow_layout(self, destination: Destination) -> bool:
-        if not (destination.is_kernel or destination.is_rearranged):
-            return False
-        if self._layout is not None:
-            return self._layout == "tensorflow"
-        source = self._pairs[destination.name]
-        is_torchs = destination.is_called_as_in_torch(source.name)
-        if is_torchs is None and source.key == source.name:  # unlike an object checkpoint's key
-            return self._decide_by_shape(destination, source)
-        return not is_torchs
-
-    def _decide_by_shape(self, destination: Destination, source: Source) -> bool:
-        """A variable called just `weight` may come from either side."""
-        shape = self._reader.tensors[source.key].shape
-        if shape != destination.variable.shape:
-            return True
-        if destination.is_kernel and shape in destination.tensorflow_shapes():
-            raise Error(
-                f"{source.name} {list(shape)} in {self._reader.path} fits {destination.name} "
-                "whether or not it is transposed. Pass layout='tensorflow' or layout='torch'."
-            )
-        return False
-
     def _value(self, destination: Destination, key: str) -> torch.Tensor:
         value, dtype = as_tensor(self._reader[key], key), destination.variable.dtype
-        if not _survives_cast(value, dtype):
+        if not survives_cast(value, dtype):
             problem = f"{key} has values beyond the range of {dtype_name(dtype)}"
             raise mismatch_error([problem], self._name, self._reader.path)
-        is_tensorflows = self._has_tensorflow_layout(destination)
-        return destination.from_tensorflow(value) if is_tensorflows else value
-
-
-def _survives_cast(value: torch.Tensor, dtype: torch.dtype) -> bool:
-    """Rounding is accepted, and overflow is not."""
-    if value.dtype == dtype:
-        return True
-    cast = value.to(dtype)
-    if dtype.is_floating_point or dtype.is_complex:
-        return torch.equal(cast.isfinite(), value.isfinite())
-    return torch.equal(cast.double(), value.double())
+        conversion = self._conversions[destination.name]
+        assert conversion is not None
+        return conversion(value)
 
 
 def _destinations(target: Network | nn.Module) -> list[Destination]:
-    root = target.module if isinstance(target, Network) else target
-    variables = target.vars if isinstance(target, Network) else module_variables(target)
-    if empty := [k for k, v in variables.items() if nn.parameter.is_lazy(v) or v.is_meta]:
+    found = destinations(target)
+    if empty := [x.name for x in found if nn.parameter.is_lazy(x.variable) or x.variable.is_meta]:
         raise Error(
             f"{target_name(target)} has variables without memory: {listing(empty)}. Call a lazy "
             "module once, or move it off the meta device with to_empty, and then restore it."
         )
-    return destinations(variables, root)
+    return found
 
 
 def _global_names(target: Network | nn.Module) -> dict[str, list[str]]:

@@ -34,7 +34,7 @@ def _checked(result: Any, name: str) -> str | None:
     return result
 
 
-def _scopes(name: str) -> Iterator[str]:
+def scopes_of(name: str) -> Iterator[str]:
     """The name and the scopes around it, innermost first."""
     yield name
     for separator in reversed(list(re.finditer(r"[/.]", name))):
@@ -42,7 +42,7 @@ def _scopes(name: str) -> Iterator[str]:
 
 
 def _from_dict(mapping: Mapping[str, str | None], names: Collection[str], title: str) -> Rename:
-    known = {scope for name in names for scope in _scopes(name)}
+    known = {scope for name in names for scope in scopes_of(name)}
     table = {}
     for key, value in mapping.items():
         if not isinstance(key, str) or (scope := plain(key).rstrip("/")) not in known:
@@ -54,7 +54,7 @@ def _from_dict(mapping: Mapping[str, str | None], names: Collection[str], title:
         table[scope] = _checked(value, key)
 
     def rename(name: str) -> str | None:
-        scope = next((each for each in _scopes(name) if each in table), None)
+        scope = next((each for each in scopes_of(name) if each in table), None)
         if scope is None:
             return name
         if (new := table[scope]) is None:

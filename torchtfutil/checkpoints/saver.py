@@ -1,7 +1,7 @@
 """video_prediction's `get_checkpoint_restore_saver`, and the saver that it gives."""
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,7 +13,6 @@ from torchtfutil.checkpoints import session_variables
 from torchtfutil.checkpoints.dictionaries import get_checkpoint_path, write_values
 from torchtfutil.checkpoints.opening import open_checkpoint
 from torchtfutil.checkpoints.session_variables import Variables
-from torchtfutil.checkpoints.torch_layers import Destination
 from torchtfutil.compat.checkpoints.reader import CheckpointReader, without_output_index
 from torchtfutil.errors import Error, listing, printable
 from torchtfutil.network import copying
@@ -99,17 +98,12 @@ def get_checkpoint_restore_saver(
     if not report.copied:
         raise Error(f"{path} has none of the variables. Pass restore_to_checkpoint_mapping.")
     variables = {name: wanted[name] for name in report.copied}
-    _refuse_tensorflow_kernels(variables, session_variables.torch_kernels(var_list, session), path)
-    return Saver(variables, path), path
-
-
-def _refuse_tensorflow_kernels(
-    variables: Variables, kernels: Mapping[int, Destination], path: str
-) -> None:
-    """A square one would fit, and be wrong."""
-    layers = {name: kernels[id(each)] for name, each in variables.items() if id(each) in kernels}
-    if wrong := [name for name, x in layers.items() if x.is_called_as_in_torch(name) is False]:
+    layers = session_variables.layers_of(var_list, session)
+    if wrong := [
+        k for k, v in variables.items() if session_variables.needs_conversion(k, v, layers)
+    ]:
         raise Error(
-            f"A saver copies values as they are, but torch's layers need {listing(wrong, 4)} of "
-            f"{path} in another layout. Use torchtfutil.restore, which converts them."
+            f"A saver copies values as they are, but torch's layers may need {listing(wrong, 4)} "
+            f"of {path} in another layout. Use torchtfutil.restore, which converts them."
         )
+    return Saver(variables, path), path

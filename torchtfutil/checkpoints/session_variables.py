@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchtfutil.checkpoints.axes import rival_orders
 from torchtfutil.checkpoints.torch_layers import Destination, destinations
 from torchtfutil.compat.checkpoints.reader import without_output_index
 from torchtfutil.errors import Error
@@ -36,12 +37,24 @@ def all_variables(session: Session) -> list[tuple[str, torch.Tensor]]:
     return [pair for group in groups for pair in group.items()]
 
 
-def torch_kernels(given: Any, session: Session) -> dict[int, Destination]:
-    """By id, the variables of torch's layers that TensorFlow lays out in another way."""
+def layers_of(given: Any, session: Session) -> dict[int, Destination]:
+    """By id, the session's own variables, and those of `given` or else of its networks."""
     holders = [given] if isinstance(given, Network | nn.Module) else session._collections.networks()
-    modules = [each.module if isinstance(each, Network) else each for each in holders]
-    found = [x for module in modules for x in destinations(module_variables(module), module)]
-    return {id(each.variable): each for each in found if each.is_kernel or each.is_rearranged}
+    found = [x for each in (*holders, session._store) for x in destinations(each)]
+    return {id(each.variable): each for each in found}
+
+
+def needs_conversion(name: str, variable: torch.Tensor, layers: Mapping[int, Destination]) -> bool:
+    """Whether `name` is TensorFlow's for a variable that torch may lay out in another way."""
+    shape = tuple(variable.shape)
+    if (known := layers.get(id(variable))) is None:  # it may be any layer's
+        is_doubtful = isinstance(variable, nn.Parameter) and bool(rival_orders(shape, shape))
+        return is_doubtful and "/" in name and "." not in name.rpartition("/")[2]
+    if known.is_scoped or known.is_called_as_in_torch(name) is not False:
+        return False
+    if known.is_kernel or known.is_rearranged:
+        return True
+    return not known.has_known_layout and bool(rival_orders(shape, shape))
 
 
 def named(given: Any, session: Session) -> Variables:

@@ -1,10 +1,15 @@
 """What TensorFlow calls the variables of torch's layers, and how it lays them out."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations
+
+from torchtfutil.compat.trace.program import GraphStore
+from torchtfutil.network.module_body import module_variables
+from torchtfutil.network.network import Network
+from torchtfutil.variable_store import VariableStore
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -29,6 +34,8 @@ _TABLE = ("embeddings", "_embeddings", "embedding", "weights", "w", "")
 _SLOPE = ("alpha", "alphas", "")
 # Weight normalisation and spectral normalisation keep the kernel under these names.
 _KERNEL_ATTRIBUTES = ("weight", "weight_orig", "weight_v", "original", "original1")
+# The parametrizations whose original is a kernel like the layer's own.
+_RESCALING = (parametrizations._WeightNorm, parametrizations._SpectralNorm, nn.Identity)
 
 
 @dataclass
@@ -40,6 +47,11 @@ class Destination:
     layer: nn.Module | None = None
     scope: str = ""
     attribute: str = ""
+    parametrizations: tuple[nn.Module, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.variable.shape)
 
     @property
     def other_names(self) -> tuple[str, ...]:
@@ -51,7 +63,7 @@ class Destination:
         if isinstance(self.layer, _NORMS):
             return _NORM_NAMES.get(self.attribute, ())
         if isinstance(self.layer, nn.Embedding | nn.EmbeddingBag):
-            return _TABLE
+            return _TABLE if self.is_table else ()
         return _SLOPE if isinstance(self.layer, nn.PReLU) else ()
 
     @property
@@ -65,50 +77,70 @@ class Destination:
 
     @property
     def is_kernel(self) -> bool:
-        is_linear = isinstance(self.layer, (nn.Linear, *_CONVOLUTIONS, *_TRANSPOSED))
-        return is_linear and self.attribute in _KERNEL_ATTRIBUTES
+        return self._is_weight_of(nn.Linear, *_CONVOLUTIONS, *_TRANSPOSED)
+
+    @property
+    def is_table(self) -> bool:
+        return self._is_weight_of(nn.Embedding, nn.EmbeddingBag)
+
+    def _is_weight_of(self, *kinds: type) -> bool:
+        is_weight = self.attribute in _KERNEL_ATTRIBUTES and len(self.shape) > 1
+        return is_weight and isinstance(self.layer, kinds)
 
     @property
     def is_rearranged(self) -> bool:
-        return isinstance(self.layer, _REARRANGED)
+        is_coded = any(isinstance(x, parametrizations._Orthogonal) for x in self.parametrizations)
+        return is_coded or isinstance(self.layer, _REARRANGED)
+
+    @property
+    def has_known_layout(self) -> bool:
+        if len(self.shape) < 2 or self.is_rearranged:
+            return True
+        is_plain = all(isinstance(each, _RESCALING) for each in self.parametrizations)
+        return is_plain and (self.is_kernel or self.is_table)
+
+    @property
+    def is_scoped(self) -> bool:
+        """Whether `get_variable` made it, so that its name is in TensorFlow's style."""
+        return isinstance(self.layer, VariableStore)
+
+    @property
+    def is_traced(self) -> bool:
+        """Whether TensorFlow's operations use it."""
+        return isinstance(self.layer, GraphStore)
 
     def is_called_as_in_torch(self, stored: str) -> bool | None:
         """Whether `stored` is a name from a state_dict. `None` if either side might use it."""
-        own = _KERNEL_ATTRIBUTES if self.is_kernel else (self.attribute,)
-        if "." in stored and stored.rpartition(".")[2] in own:
+        last, own_last = stored.rpartition("/")[2], self.name.rpartition("/")[2]
+        if self.is_scoped:
+            is_dotted = "." in last and last.rpartition(".")[2] in _KERNEL_ATTRIBUTES
+            return is_dotted and last != own_last
+        own = (*(_KERNEL_ATTRIBUTES if self.is_kernel else ()), own_last.rpartition(".")[2])
+        if "." in last and last.rpartition(".")[2] in own:
             return True
-        is_bare = "/" not in stored or not self.scope  # a lone layer's follows its network's name
-        return None if is_bare and stored.rpartition("/")[2] in own else False
+        is_bare = "/" not in stored or "." not in own_last  # a lone layer's follows its network's
+        return None if is_bare and last in own else False
 
     def tensorflow_shapes(self) -> list[tuple[int, ...]]:
-        shape = tuple(self.variable.shape)
-        if not self.is_kernel:
-            return [shape]
-        first, second, *field = shape
+        """A depthwise kernel's [..., in, multiplier] has its outputs in the order of the last."""
+        first, second, *field = self.shape
         shapes = [(*field, second, first)]
         if isinstance(self.layer, _CONVOLUTIONS) and self.layer.groups > 1 and second == 1:
             shapes.insert(0, (*field, self.layer.groups, first // self.layer.groups))
         return shapes
 
-    def from_tensorflow(self, value: torch.Tensor) -> torch.Tensor:
-        """`value` has one of `tensorflow_shapes`.
 
-        A kernel's last two axes come first, swapped: [..., in, out] becomes [out, in, ...], and a
-        transposed convolution's [..., out, in] becomes [in, out, ...]. A depthwise kernel's
-        [..., in, multiplier] numbers its outputs in the order of [..., 1, out].
-        """
-        if not self.is_kernel:
-            return value
-        return value.reshape(self.tensorflow_shapes()[-1]).permute(-1, -2, *range(value.ndim - 2))
-
-
-def destinations(variables: Mapping[str, torch.Tensor], root: nn.Module) -> list[Destination]:
-    owners: dict[int, tuple[nn.Module, str, str]] = {}
+def destinations(target: Network | nn.Module) -> list[Destination]:
+    root = target.module if isinstance(target, Network) else target
+    variables = target.vars if isinstance(target, Network) else module_variables(target)
+    owners: dict[int, tuple[nn.Module, str, str, tuple[nn.Module, ...]]] = {}
     modules = dict(root.named_modules())
     for scope, module in modules.items():
         own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+        steps: tuple[nn.Module, ...] = ()
         if scope.endswith("parametrizations.weight"):
+            steps = tuple(module.children())
             scope = scope.removesuffix("parametrizations.weight").removesuffix(".")
         for attribute, tensor in own:
-            owners.setdefault(id(tensor), (modules[scope], scope, attribute))
+            owners.setdefault(id(tensor), (modules[scope], scope, attribute, steps))
     return [Destination(name, each, *owners.get(id(each), ())) for name, each in variables.items()]

@@ -6,7 +6,8 @@ from torch import nn
 
 from torchtfutil.arrays import view_as_numpy
 from torchtfutil.checkpoints import opening
-from torchtfutil.checkpoints.filling import LAYOUTS, Filling, target_name
+from torchtfutil.checkpoints.filling import Filling, target_name
+from torchtfutil.checkpoints.layouts import LAYOUTS, Transpose
 from torchtfutil.checkpoints.mapping import NameMapping
 from torchtfutil.checkpoints.pairing import AVERAGE, RestoreReport
 from torchtfutil.compat.checkpoints.numpy_files import MemoryReader
@@ -29,6 +30,7 @@ def restore(
     ema: bool | str = False,
     optimizer: Optimizer | None = None,
     layout: Literal["tensorflow", "torch"] | None = None,
+    transpose: Transpose = None,
 ) -> RestoreReport:
     """Fill `target` from a checkpoint, a saved file or a pickle, running none of its code.
 
@@ -42,41 +44,45 @@ def restore(
     - `ema` prefers `NAME/ExponentialMovingAverage` to `NAME`; text gives another suffix.
     - `optimizer` receives the stored Adam or Momentum slots.
     - `layout` says whose layout the kernels have, where their names would mislead.
+    - `transpose` is for variables whose own layout is not known, as in a layer of your own. From a
+      variable, layer or class to `True` (convert as a kernel), `False` or an order of axes.
     """
     if not isinstance(target, Network | nn.Module):
         raise Error(f"restore fills a Network or an nn.Module, not a {type(target).__name__}.")
     if layout not in LAYOUTS:
         raise Error(f"layout must be 'tensorflow' or 'torch', not {layout!r}.")
-    opened, scope, own_layout = opening.open_any(path), "", None
+    opened, scope, origin = opening.open_any(path), "", None
     if isinstance(opened, StoredFile) and not opening.holds_networks(opened):
         opened = opening.as_reader(opened)
     if isinstance(opened, StoredFile):
-        opened, own_layout = _one_network(opened, target, network)
+        opened, origin = _one_network(opened, target, network)
     elif network is not None:
         scope = str(network).rstrip("/")
     average = ema if isinstance(ema, str) else AVERAGE if ema else None
     with opened as reader:
-        options = {"layout": layout or own_layout, "average": average}
-        filling = Filling(target, reader, mapping=mapping, scope=scope, **options)
+        options = {"layout": layout, "origin": origin, "average": average}
+        filling = Filling(
+            target, reader, mapping=mapping, scope=scope, transpose=transpose, **options
+        )
         return filling.run(strict, optimizer)
 
 
 def restore_from(
     target: Network | nn.Module, file: StoredFile, strict: bool, network: str | int | None
 ) -> RestoreReport:
-    reader, layout = _one_network(file, target, network)
-    return Filling(target, reader, layout=layout).run(strict)
+    reader, origin = _one_network(file, target, network)
+    return Filling(target, reader, origin=origin).run(strict)
 
 
 def _one_network(
     file: StoredFile, target: Network | nn.Module, network: str | int | None
 ) -> tuple[CheckpointReader, str]:
-    """Its variables, and their layout."""
+    """Its variables, and whose network it is."""
     stored = dict(reading.find(file.content, StoredNetwork))
     names = {label: opening.name_of(each) for label, each in stored.items()}
     if network is None:
         network = next(iter(stored)) if len(stored) == 1 else target_name(target)
     chosen = stored[reading.choose(names, str(network), file.title, "network=")]
     arrays = [(k, view_as_numpy(v)) for k, v in opening.stored_variables(chosen).items()]
-    layout = "torch" if "torch_builder" in reading.state_of(chosen) else "tensorflow"
-    return MemoryReader(file.title, "network", arrays), layout
+    origin = "torch" if "torch_builder" in reading.state_of(chosen) else "tensorflow"
+    return MemoryReader(file.title, "network", arrays), origin

@@ -1,0 +1,42 @@
+"""The orders of axes that lead from TensorFlow's layouts to torch's, and back."""
+
+import itertools
+
+Shape = tuple[int, ...]
+Axes = tuple[int, ...]
+
+
+def to_torch(rank: int) -> Axes:
+    """A kernel's last two axes come first, swapped: [..., in, out] becomes [out, in, ...].
+
+    A transposed convolution's [..., out, in] becomes [in, out, ...] in the same way.
+    """
+    return (rank - 1, rank - 2, *range(rank - 2))
+
+
+def inverse(axes: Axes) -> Axes:
+    return tuple(map(axes.index, range(len(axes))))
+
+
+def permuted(shape: Shape, axes: Axes) -> Shape:
+    return tuple(shape[axis] for axis in axes)
+
+
+def rival_orders(stored: Shape, wanted: Shape, harmless_too: bool = False) -> list[Axes]:
+    """The likely orders that lead from one shape to the other, and that move values.
+
+    `harmless_too` adds those that move only axes of size 1.
+    """
+    rank = len(stored)
+    if rank < 2:
+        return []
+    # A kernel, a kernel whose inputs and outputs keep their order, and pictures.
+    likely = [to_torch(rank), (rank - 2, rank - 1, *range(rank - 2))]
+    likely += [(0, rank - 1, *range(1, rank - 1))]
+    likely += [*map(inverse, likely), *(itertools.permutations(range(3)) if rank == 3 else ())]
+
+    def moves(axes: Axes) -> bool:
+        long = [axis for axis in axes if harmless_too or stored[axis] > 1]
+        return long != sorted(long)
+
+    return [x for x in dict.fromkeys(likely) if permuted(stored, x) == wanted and moves(x)]

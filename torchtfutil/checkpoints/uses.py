@@ -1,0 +1,73 @@
+"""Watching what torch code does with its variables, which can show their layout."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from torchtfutil.network import probing
+from torchtfutil.network.fields import live_networks
+
+Uses = frozenset[tuple[str, ...]]  # each is a function's name and the kinds of its arguments
+
+# `x @ variable`, as in TensorFlow's dense layers.
+_DENSE = {
+    ("matmul", "tensor", "variable"),
+    ("mm", "tensor", "variable"),
+    ("addmm", "tensor", "tensor", "variable"),
+}
+# These leave every element in its place, so their result stands for the variable.
+_SCALING = {"mul", "__rmul__", "div", "to", "type_as", "float", "double", "half", "clone"}
+
+
+def are_tensorflows(uses: Uses | None) -> bool:
+    return bool(uses and uses <= _DENSE)
+
+
+def watch(layer: nn.Module, variables: Iterable[torch.Tensor]) -> dict[int, Uses]:
+    """By id, in a call on zeros of a `Linear` or of a network's module. Empty if it fails."""
+    watcher = _Watcher(variables)
+    with suppress(Exception):  # then nothing is known, which the caller must allow for anyway
+        call = _call_on_zeros(layer)
+        devices = {each.device for each in layer.parameters() if each.is_cuda}
+        with torch.random.fork_rng(devices), probing.buffers_preserved(layer), watcher:
+            call()
+        return {key: frozenset(uses) for key, uses in watcher.uses.items()}
+    return {}
+
+
+def _call_on_zeros(layer: nn.Module) -> Callable[[], Any]:
+    if isinstance(layer, nn.Linear):
+        zeros = layer.weight.new_zeros(2, layer.in_features)
+        return lambda: layer.forward(zeros)
+    net = next(each for each in live_networks() if each.module is layer)
+    return lambda: probing.probe(net.name, net.input_templates, net.device, lambda x: net(*x))
+
+
+class _Watcher(TorchFunctionMode):
+    def __init__(self, variables: Iterable[torch.Tensor]) -> None:
+        super().__init__()
+        self.uses: dict[int, set[tuple[str, ...]]] = {}
+        # From a tensor's id to its variable's. Holding the tensor keeps its id unique.
+        self._origins = {id(each): (id(each), each) for each in variables}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        leaves, name = tree_leaves((args, kwargs or {})), getattr(func, "__name__", "")
+        for leaf in leaves if isinstance(result, torch.Tensor) else ():
+            if id(leaf) not in self._origins:
+                continue
+            origin = self._origins[id(leaf)][0]
+            if name in _SCALING and result.shape == leaf.shape:
+                self._origins.setdefault(id(result), (origin, result))
+            else:
+                kinds = (
+                    "variable" if x is leaf else "tensor" if torch.is_tensor(x) else repr(x)
+                    for x in leaves
+                )
+                self.uses.setdefault(origin, set()).add((name, *kinds))
+        return result
