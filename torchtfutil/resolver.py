@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torchtfutil import compat
 from torchtfutil.compat.source.builder import SourceBuilder
 from torchtfutil.compat.source.function import SourceFunction
 from torchtfutil.compat.source.locate import find_tf1_function
@@ -40,4 +41,11 @@ def from_state(
     return SourceBuilder(SourceFunction.from_state(state, trust, source_path), state)
 
 
+def restrict_pickle() -> None:
+    from torchtfutil.storage import guarded_pickle  # it imports the stand-ins, so only on request
+
+    guarded_pickle.restrict()
+
+
 Resolver.from_func, Resolver.from_state = from_func, from_state
+compat._Storage.restrict_pickle = restrict_pickle

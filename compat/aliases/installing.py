@@ -1,6 +1,7 @@
 """Putting the stand-ins in place."""
 
 import functools
+import multiprocessing.spawn
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -36,7 +37,7 @@ def install(trust: bool, source_path: str | os.PathLike[str] | None) -> None:
     folder = None if source_path is None else Path(source_path).expanduser().absolute()
     if folder is not None and not folder.is_dir():
         raise Error(f"source_path must be a folder of Python modules; {source_path} is not.")
-    Unpickling.trust, Unpickling.source_path = trust, folder
+    Unpickling.trust, Unpickling.source_path = trust, folder or Unpickling.source_path
     if any(isinstance(each, Finder) for each in sys.meta_path):
         return
     for name in [name for name in sys.modules if name.partition(".")[0] in PACKAGES]:
@@ -48,6 +49,20 @@ def install(trust: bool, source_path: str | os.PathLike[str] | None) -> None:
         vars(module).update({k: v for k, v in members.items() if k not in vars(module)})
     for name in _TOOK_GENERATORS:
         setattr(np, name, _taking_generators(getattr(np, name)))
+    prepare = multiprocessing.spawn.get_preparation_data
+    multiprocessing.spawn.get_preparation_data = lambda name: prepare(name) | {"_": _Heritage()}
+
+
+class _Heritage:
+    """Unpickling it repeats `install` in a spawned worker, before that imports the script."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The worker takes over `sys.path` only later, and may need it to find torchtfutil.
+        text = (
+            "import sys; sys.path[:] = path; import torchtfutil; torchtfutil.compat.install(**it)"
+        )
+        options = {"trust": Unpickling.trust, "source_path": Unpickling.source_path}
+        return exec, (text, {"path": sys.path, "it": options})
 
 
 def _taking_generators(function: Callable[..., Any]) -> Callable[..., Any]:

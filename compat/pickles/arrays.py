@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from torchtfutil.compat.pickles.records import NotPlain
+
 _TYPE_CODE = re.compile(r"[biufcSUO]\d{0,9}")
 _MAX_RANK = 64
 
@@ -19,9 +21,9 @@ def make_dtype(state: Any, code: Any, *flags: Any) -> np.dtype:
     if isinstance(code, bytes):  # Python 2's strings, read with encoding="bytes"
         code, byte_order = code.decode(), byte_order.decode()
     if subarray is not None or fields is not None:
-        raise UnpicklingError("it holds a structured array")
+        raise NotPlain("it holds a structured array")
     if not isinstance(code, str) or not _TYPE_CODE.fullmatch(code):
-        raise UnpicklingError(f"it holds an array of type {code[:20]!r}")
+        raise NotPlain(f"it holds an array of type {code[:20]!r}")
     dtype = np.dtype("O" if code[0] == "O" else code)
     return dtype.newbyteorder(byte_order) if byte_order in ("<", ">") else dtype
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from torchtfutil.compat.pickles.records import Call, StoredNetwork
+from torchtfutil.compat.trace.supervisor import TRUST_HINT
 from torchtfutil.limits import limits
 
 MAX_DEPTH = 100
@@ -53,10 +54,12 @@ class _Walk:
         if depth > MAX_DEPTH:
             raise Excess(
                 f"has values that contain themselves or are nested more than {MAX_DEPTH} deep, "
-                "which no network needs, so it was not opened."
+                f"which no network needs, so it was not opened. {TRUST_HINT}"
             )
         if isinstance(value, int) and value.bit_length() > _MAX_INTEGER_BITS:
-            raise Excess(f"holds a number of {value.bit_length():,} bits, so it was not opened.")
+            raise Excess(
+                f"holds a number of {value.bit_length():,} bits, so it was not opened. {TRUST_HINT}"
+            )
         if isinstance(value, Call) and value.name.make is range:
             value = range(*value.args)
         if isinstance(value, range):

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from torchtfutil.compat.pickles import allowed
 from torchtfutil.compat.pickles.extent import too_many_objects
-from torchtfutil.compat.pickles.records import Call, Name
+from torchtfutil.compat.pickles.records import Call, Name, NotPlain
 from torchtfutil.limits import limits
 
 _LARGEST_READ = 2**28
@@ -92,7 +92,7 @@ def _call(machine: Any) -> None:
 
 def _call_with_keywords(machine: Any) -> None:
     if machine.stack.pop().items:
-        raise pickle.UnpicklingError("it passes keywords to a class")
+        raise NotPlain("it passes keywords to a class")
     _call(machine)
 
 
@@ -109,7 +109,7 @@ def _bytearray(machine: Any) -> None:
 
 
 def _unsupported(machine: Any) -> None:
-    raise pickle.UnpicklingError("it refers to something outside the file")
+    raise NotPlain("it refers to something outside the file")
 
 
 _OUTSIDE = (pickle.EXT1, pickle.EXT2, pickle.EXT4, pickle.PERSID, pickle.BINPERSID)

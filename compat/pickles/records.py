@@ -8,6 +8,10 @@ from typing import Any
 _MAX_ARGUMENTS = 8
 
 
+class NotPlain(UnpicklingError):
+    """The pickle may be sound, but only trust opens it."""
+
+
 @dataclass(eq=False)
 class StoredNetwork:
     """A network's state, before any of its source has run."""
@@ -33,7 +37,7 @@ class Name:
 
     def __call__(self, *args: Any) -> "Call":
         if self.make is None or len(args) > _MAX_ARGUMENTS:
-            raise UnpicklingError(f"it calls {self.title} in a way that plain data does not")
+            raise NotPlain(f"it calls {self.title} in a way that plain data does not")
         return Call(self, args)
 
     def __setstate__(self, state: Any) -> None:

@@ -1,16 +1,18 @@
 """Reading a pickle as plain data and nothing else: note it down, measure it, then make it."""
 
 import pickle
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import IO, Any
 
 from torchtfutil.compat.pickles import allowed
 from torchtfutil.compat.pickles.extent import Excess, Tables, check_extent
 from torchtfutil.compat.pickles.machine import FindName, read_records
-from torchtfutil.compat.pickles.records import Call, Name, StoredNetwork
+from torchtfutil.compat.pickles.records import Call, Name, NotPlain, StoredNetwork
 from torchtfutil.compat.trace.supervisor import TRUST_HINT
 from torchtfutil.easydict import EasyDict
-from torchtfutil.errors import Error
+from torchtfutil.errors import Error, own_fault
 
 __all__ = ["StoredNetwork", "find_name", "read_pickle"]
 
@@ -42,27 +44,49 @@ def read_pickle(
     """
     find = find or (lambda module, name: find_name(module, name, title, trust))
     try:
-        if trust:
-            return _TrustingUnpickler(file, find, encoding).load()
-        records = read_records(file, find, encoding)
-        check_extent(records)
+        with _parsing():
+            if trust:
+                return _TrustingUnpickler(file, find, encoding).load()
+            records = read_records(file, find, encoding)
+            check_extent(records)
         content = _Maker().make(records)
         check_extent(content)  # empty arrays show their size only now
         return content
-    except Error:
+    except (Error, OSError):
         raise
     except Excess as excess:
         raise Error(f"{title} {excess}") from None
-    except Exception as error:
+    except NotPlain as error:
+        raise Error(f"{title} is not plain data: {error}. {TRUST_HINT}") from None
+    except ImportError as error:
+        message = f"needs a module that is missing ({error}). Put that on sys.path."
+        raise Error(f"{title} {message}") from error
+    except (EOFError, pickle.UnpicklingError) as error:
         if isinstance(error, EOFError) or "data was truncated" in str(error):
             message = "is cut off. The download or copy probably stopped early; get it again."
             raise CutOff(f"{title} {message}") from error
-        if isinstance(error, ImportError):
-            message = f"needs a module that is missing ({error}). Put that on sys.path."
-        else:
-            reason = f"{type(error).__name__}: {str(error)[:200]}"
-            message = f"is not a readable pickle ({reason}). Get a fresh copy."
+        message = f"is not a readable pickle ({str(error)[:200]}). Get a fresh copy."
         raise Error(f"{title} {message}") from error
+    except Exception as error:
+        if trust:  # then any code that the file names has run
+            raise Error(f"Unpickling {title} raised {error!r:.200}.") from error
+        raise own_fault(f"reading {title}", error) from error
+
+
+@contextmanager
+def _parsing() -> Iterator[None]:
+    """Python's unpickler and the constructors that it calls reject bad input with these."""
+    try:
+        yield
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        OverflowError,
+        struct.error,
+    ) as error:
+        raise pickle.UnpicklingError(f"{type(error).__name__}: {error}") from error
 
 
 def find_name(module: str, name: str, title: str, trust: bool) -> Name | None:
@@ -122,7 +146,7 @@ class _Maker:
     def make(self, value: Any) -> Any:
         if isinstance(value, Name):
             if value.value is None:
-                raise pickle.UnpicklingError(f"it holds the function or class {value.title}")
+                raise NotPlain(f"it holds the function or class {value.title}")
             return value.value
         if type(value) is tuple:  # not remembered, since an array's state is one
             return tuple(map(self.make, value))
@@ -134,9 +158,13 @@ class _Maker:
         return self._made[id(value)][1]
 
     def _call(self, call: Call) -> Any:
-        make: Callable[..., Any] = call.name.make  # type: ignore[assignment]
         args, state, items = self.make((call.args, call.state, tuple(call.items)))
         call.args, call.state = (), None  # an array's bytes can go once it is made
+        with _parsing():
+            return self._construct(call, args, state, items)
+
+    def _construct(self, call: Call, args: Any, state: Any, items: Any) -> Any:
+        make: Callable[..., Any] = call.name.make  # type: ignore[assignment]
         if call.name not in allowed.TABLES:
             if items:
                 raise pickle.UnpicklingError(f"it puts items into {call.name.title}")

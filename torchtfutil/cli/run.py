@@ -5,16 +5,13 @@ import runpy
 import sys
 import traceback
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from torchtfutil import compat
 from torchtfutil.cli import options
 from torchtfutil.errors import Error
-from torchtfutil.storage import guarded_pickle
-from torchtfutil.storage.loading import Loader
-from torchtfutil.storage.reading import StoredFile
 
 #: Whatever follows the script's name is the script's, `--help` included.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
@@ -29,20 +26,11 @@ def run(
     source_path: options.SourcePath = None,
 ) -> None:
     """Run an old script, with tfutil, dnnlib and tensorflow replaced."""
-    from torchtfutil.compat.aliases.network import for_script
-
     script = script.expanduser()
     if not script.is_file():
         raise Error(f"There is no script {script}. Give the path of a Python file.")
     home = script.resolve().parent
-    folder = (source_path or home).expanduser().absolute()
-    compat.install(trust=trust, source_path=folder)
-
-    def build(file: StoredFile) -> Any:
-        return for_script(Loader(file, None, False, folder).build(file.content))
-
-    if not trust:
-        guarded_pickle.restrict(build)
+    compat.install(trust=trust, source_path=source_path or home)
     sys.argv = [str(script), *(args or [])]
     sys.path.insert(0, str(home))
     try:

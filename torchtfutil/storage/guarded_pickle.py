@@ -1,71 +1,165 @@
-"""The `pickle` module's readers, restricted as `load` is. For scripts that call them."""
+"""The `pickle` module's readers after `compat.install`: restricted as `load` is."""
 
-import _pickle
+import functools
 import io
 import pickle
+import sys
 from collections.abc import Callable
+from contextlib import suppress
+from types import ModuleType
 from typing import IO, Any
 
+from torchtfutil.compat.aliases import pickle_callers
+from torchtfutil.compat.aliases.network import Unpickling, for_script
 from torchtfutil.compat.pickles import allowed
 from torchtfutil.compat.pickles.records import Name
 from torchtfutil.compat.pickles.unpickler import CutOff, find_name, read_pickle
-from torchtfutil.errors import Error
+from torchtfutil.compat.trace.supervisor import TRUST_HINT
+from torchtfutil.errors import Error, InternalError
 from torchtfutil.network.network import Network
-from torchtfutil.storage import identifying, reading
+from torchtfutil.storage import identifying, reading, unpacking
+from torchtfutil.storage.loading import Loader
 from torchtfutil.storage.reading import StoredFile
 
-_SCALAR_OPCODES = tuple(bytes([code]) for code in b"FGIJKLMNSUVX")
+_HINT = (
+    "If you trust the file, call torchtfutil.compat.install(trust=True) first, or use `torchtfutil "
+    "run --trust`."
+)
+# Its unpickler runs only for `torch.load(weights_only=False)`, which is torch's word for trust.
+_TORCH_LOAD = "torch.serialization"
 
 
-class _Ended(Error, EOFError):
+class RefusedPickle(Error, pickle.UnpicklingError):
+    """Code that expects a bad pickle catches this one too."""
+
+
+class EndOfPickles(Error, EOFError):
     """A loop over the pickles of one file ends on an `EOFError`."""
 
 
-def restrict(build: Callable[[StoredFile], Any]) -> None:
-    """For the rest of the process. `build` turns a file's records into what is returned."""
+class _Guarded(pickle.Unpickler):
+    __slots__ = ()  # so that it can become the base of a class that exists already
 
-    class Unpickler:
-        def __init__(self, file: IO[bytes], *, encoding: str = "ASCII", **options: Any) -> None:
-            self._file, self._title = file, reading.title_of(file)
-            self._encoding = "latin-1" if encoding.lower() == "ascii" else encoding
+    def __init__(self, file: IO[bytes], *, encoding: str = "ASCII", **options: Any) -> None:
+        super().__init__(file, encoding=encoding, **options)
+        encoding = "latin-1" if encoding.lower() == "ascii" else encoding
+        vars(self)["_guarded_input"] = file, encoding
 
-        def find_class(self, module: str, name: str) -> Any:
-            return find_name(module, name, self._title, trust=False)
+    def load(self) -> Any:
+        own, is_torchs = vars(self), type(self).__module__ == _TORCH_LOAD
+        if is_torchs or pickle_callers.is_self_contained() or "_guarded_input" not in own:
+            return super().load()  # under the audit hook
+        file, encoding = own["_guarded_input"]
+        if Unpickling.trust and not _is_wrapped(file):
+            return super().load()
+        own["_is_restricted"] = not Unpickling.trust
+        try:
+            stored = _read(file, self, encoding)
+            loader = Loader(stored, None, Unpickling.trust, Unpickling.source_path)
+            return for_script(loader.build(stored.content))
+        except InternalError:
+            raise
+        except Error as error:
+            kind = EndOfPickles if isinstance(error, CutOff) else RefusedPickle
+            reworded = kind(str(error).replace(TRUST_HINT, _HINT))
+            raise reworded.with_traceback(error.__traceback__) from error.__cause__
+        finally:
+            own["_is_restricted"] = False
 
-        def load(self) -> Any:
-            if _is_something_else(self._file):
-                return build(reading.read_file(self._file, trust=False))
-            try:
-                content = read_pickle(self._file, self._title, False, self._find, self._encoding)
-            except CutOff as error:
-                raise _Ended(str(error)) from None
-            return build(StoredFile(self._title, True, content))
-
-        def _find(self, module: str, name: str) -> Name | None:
-            """A subclass may send old names to `Network`. No real class reaches the pickle."""
-            found = self.find_class(module, name)
-            if isinstance(found, Name):
-                return found
-            if isinstance(found, type) and issubclass(found, Network):
-                return allowed.NETWORK
-            real = getattr(found, "__module__", module), getattr(found, "__name__", name)
-            return find_name(*real, self._title, trust=False)
-
-    def load(file: IO[bytes], **options: Any) -> Any:
-        return Unpickler(file, **options).load()
-
-    def loads(data: bytes, /, **options: Any) -> Any:
-        return load(io.BytesIO(data), **options)
-
-    for module in (pickle, _pickle):
-        vars(module).update(Unpickler=Unpickler, load=load, loads=loads)
+    def find_class(self, module: str, name: str) -> Any:
+        if not vars(self).get("_is_restricted"):
+            return super().find_class(module, name)
+        return find_name(module, name, reading.title_of(vars(self)["_guarded_input"][0]), False)
 
 
-def _is_something_else(file: Any) -> bool:
-    """Such as a converted or compressed file, which then opens, or a web page, which is named."""
-    if not (hasattr(file, "seekable") and file.seekable() and file.tell() == 0):
-        return False
-    head = identifying.peek(file)
-    is_tiny = head.startswith((*_SCALAR_OPCODES, b"(", b")", b"]", b"}")) and head.endswith(b".")
-    is_pickle = identifying.is_pickle(head) or is_tiny or not head
-    return identifying.is_safetensors(head) or not is_pickle
+class Unpickler(_Guarded):
+    __module__ = pickle.Unpickler.__module__
+
+
+class _Reader:
+    """Stands for a built-in function: a class that holds it does not make it a method."""
+
+    def __init__(self, plain: Callable[..., Any], as_file: Callable[[Any], IO[bytes]]) -> None:
+        functools.update_wrapper(self, plain)
+        self._as_file = as_file
+
+    def __call__(self, file: Any, **options: Any) -> Any:
+        return Unpickler(self._as_file(file), **options).load()
+
+    def __reduce__(self) -> str:
+        return vars(self)["__name__"]
+
+
+_REPLACEMENTS = [
+    (pickle.load, _Reader(pickle.load, lambda file: file)),
+    (pickle.loads, _Reader(pickle.loads, io.BytesIO)),
+    (pickle.Unpickler, Unpickler),
+]
+
+
+def restrict() -> None:
+    """For the rest of the process, also in modules and subclasses that are older than this call."""
+    ours = {id(plain): replacement for plain, replacement in _REPLACEMENTS}
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            members = object.__getattribute__(module, "__dict__")  # which wakes no lazy module
+            members.update({k: ours[id(v)] for k, v in members.copy().items() if id(v) in ours})
+    plain: Any = _Guarded.__base__
+    for kind in plain.__subclasses__():
+        if kind.__dictoffset__:  # its instances have room for our attributes
+            with suppress(TypeError):  # a class written in C, which is left to the audit hook
+                kind.__bases__ = tuple(_Guarded if x is plain else x for x in kind.__bases__)
+    _watch_other_unpicklers()
+
+
+@functools.cache
+def _watch_other_unpicklers() -> None:
+    """Python reports each class that any unpickler looks up, even one that we cannot replace."""
+
+    def audit(event: str, args: tuple[Any, ...]) -> None:
+        if event != "pickle.find_class" or Unpickling.trust or pickle_callers.is_self_contained():
+            return
+        if (caller := pickle_callers.caller()) != _TORCH_LOAD:
+            raise RefusedPickle(
+                f"A pickle refers to {'.'.join(args)!r:.120}, and {caller} reads it with an "
+                "unpickler that cannot be restricted, so it was not opened. pickle.load opens "
+                f"networks and plain data. {_HINT}"
+            )
+
+    sys.addaudithook(audit)
+
+
+def _read(file: IO[bytes], unpickler: pickle.Unpickler, encoding: str) -> StoredFile:
+    title = reading.title_of(file)
+
+    def find(module: str, name: str) -> Name | None:
+        """A subclass may send old names to `Network`. No real class reaches the pickle."""
+        found = unpickler.find_class(module, name)
+        if isinstance(found, Name):
+            return found
+        if isinstance(found, type) and issubclass(found, Network):
+            return allowed.NETWORK
+        real = getattr(found, "__module__", module), getattr(found, "__name__", name)
+        return find_name(*real, title, trust=False)
+
+    if isinstance(file, io.TextIOBase) or _is_wrapped(file):
+        return reading.read_file(file, Unpickling.trust)
+    head = _head(file)
+    try:
+        return StoredFile(title, True, read_pickle(file, title, False, find, encoding))
+    except Error as error:
+        if not head or identifying.is_pickle(head) or TRUST_HINT in str(error):
+            raise
+    file.seek(0)
+    return reading.read_file(file, trust=False)  # which says what it is, such as a web page
+
+
+def _is_wrapped(file: Any) -> bool:
+    """Whether it is a converted or compressed file."""
+    head = _head(file)
+    return identifying.is_safetensors(head) or unpacking.is_packed(head)
+
+
+def _head(file: Any) -> bytes:
+    is_at_start = hasattr(file, "seekable") and file.seekable() and file.tell() == 0
+    return identifying.peek(file) if is_at_start and not isinstance(file, io.TextIOBase) else b""

@@ -8,6 +8,7 @@ import torch
 
 from torchtfutil import resolver
 from torchtfutil.compat.pickles.unpickler import THEANO_ERA, StoredNetwork
+from torchtfutil.compat.trace.supervisor import TRUST_HINT
 from torchtfutil.errors import Error
 from torchtfutil.importing import import_obj
 from torchtfutil.network import state
@@ -40,7 +41,9 @@ class Loader:
     """Turns the records of a file into networks, components first."""
 
     def __init__(self, file: StoredFile, device: Any, trust: bool, source_path: Any) -> None:
-        self.file, self.device, self.trust = file, checked_device(device), trust
+        self.file, self.trust = file, trust
+        # Asking for the session's device makes a session, which plain data must not do.
+        self.device = None if device is None else checked_device(device)
         self.folder = None if source_path is None else Path(source_path).expanduser().absolute()
         if self.folder is not None and not self.folder.is_dir():
             raise Error(f"source_path must be a folder of Python modules; {source_path} is not.")
@@ -87,7 +90,7 @@ class Loader:
             entries["torch_builder"] = self._torch_builder(named, entries["name"])
         network = Network.__new__(Network)
         builder = resolver.from_state(entries, self.trust, self.folder)
-        state.import_state(network, entries, builder, self.device)
+        state.import_state(network, entries, builder, checked_device(self.device))
         self._has_network = True
         return network
 
@@ -103,7 +106,7 @@ class Loader:
     def _import(self, name: str) -> Any:
         if not self.trust:
             raise Error(
-                f"{self.file.title} needs {name}, and importing that runs code. Load it with "
-                f"trust=True (--trust on the command line), or {_RESTORE_HINT}"
+                f"{self.file.title} needs {name}, and importing that runs code. {TRUST_HINT} Or "
+                f"{_RESTORE_HINT}"
             )
         return import_obj(name)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from torchtfutil.compat.pickles.unpickler import StoredNetwork, read_pickle
-from torchtfutil.errors import Error
+from torchtfutil.errors import Error, own_fault
 from torchtfutil.network.state import field
 from torchtfutil.storage import identifying, unpacking
 from torchtfutil.storage.safetensors_file import read_safetensors
@@ -34,6 +34,8 @@ def read_file(path_or_file: PathOrFile, trust: bool) -> StoredFile:
         with path.open("rb") as file:
             return _read(file, path, title, trust)
     except (OSError, ValueError) as error:
+        if isinstance(error, ValueError) and "\0" not in title:
+            raise own_fault(f"reading {title}", error) from error
         if description := identifying.describe_path(path):
             raise Error(f"{title} {description}") from None
         reason = getattr(error, "strerror", None) or error

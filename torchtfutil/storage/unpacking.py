@@ -63,6 +63,10 @@ def unpacked(file: IO[bytes], title: str) -> Iterator[IO[bytes]]:
         yield file
 
 
+def is_packed(head: bytes) -> bool:
+    return head.startswith(_ZIP_MARKS) or _compression(head) is not None
+
+
 def remaining_bytes(file: IO[bytes]) -> int:
     start = file.tell()
     file.seek(0, os.SEEK_END)

@@ -1,5 +1,4 @@
-import _pickle
-import pickle
+import multiprocessing.spawn
 import sys
 
 import numpy as np
@@ -20,7 +19,7 @@ def undo_installing(monkeypatch, tmp_path):
         return is_local or name.partition(".")[0] in PACKAGES
 
     modules = {k: v for k, v in sys.modules.items() if k.partition(".")[0] in PACKAGES}
-    members = {module: dict(vars(module)) for module in (np, PIL.Image, pickle, _pickle)}
+    members = {module: dict(vars(module)) for module in (np, PIL.Image, multiprocessing.spawn)}
     for name in ("argv", "meta_path", "path"):
         monkeypatch.setattr(sys, name, list(getattr(sys, name)))
     monkeypatch.setattr(session._Process, "session", None)
@@ -28,6 +27,7 @@ def undo_installing(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     network.held.clear()
     yield
+    network.Unpickling.trust, network.Unpickling.source_path = True, None  # pickle as it was
     for name, module in list(sys.modules.items()):
         if hasattr(module, "__dict__") and is_replaced(name, module):
             del sys.modules[name]

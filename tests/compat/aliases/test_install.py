@@ -1,8 +1,12 @@
 """`compat.install`, as a notebook uses it."""
 
 import copy
+import gzip
+import io
 import pickle
 import sys
+from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -163,3 +167,49 @@ def test_format_time(seconds, text, tf):
     from dnnlib.util import format_time
 
     assert format_time(seconds) == text
+
+
+def test_every_reader_is_restricted_and_libraries_keep_their_own_pickling():
+    program = Path(__file__).with_name("notebook_session.py")
+    finish(start([sys.executable, program, FIXTURES / "critic.pkl"]))
+
+
+def _holding_itself():
+    value = []
+    value.append(value)
+    return value
+
+
+@pytest.mark.parametrize(
+    "value",
+    [Fraction(1, 3), np.zeros(2, "i4,f4"), np.datetime64("2020"), _holding_itself(), dict],
+    ids=["class", "structured", "date", "cycle", "type"],
+)
+@pytest.mark.parametrize("protocol", [0, 5])
+def test_the_advice_in_a_refusal_works(value, protocol, tf):
+    data = pickle.dumps([value, range], protocol)
+    with pytest.raises(torchtfutil.Error, match=r"compat\.install\(trust=True\)"):
+        pickle.loads(data)
+    torchtfutil.compat.install(trust=True)
+    assert repr(pickle.loads(data)) == repr([value, range])
+    torchtfutil.compat.install()
+    with pytest.raises(torchtfutil.Error):
+        pickle.loads(data)
+
+
+def test_trust_opens_what_the_guard_refused_and_keeps_the_source_path(tmp_path):
+    (tmp_path / "gains.py").write_text("import io; GAIN = int(io.StringIO('2').read())")
+    torchtfutil.compat.install(source_path=tmp_path)
+    data = legacy_pickle(op_source("x * gains.GAIN", "import gains", x=(1, 3))).getvalue()
+    with pytest.raises(torchtfutil.Error, match=r"compat\.install\(trust=True\)"):
+        pickle.loads(data)
+    assert torchtfutil.load(io.BytesIO(data), trust=True, source_path=tmp_path).name == "N"
+    torchtfutil.compat.install(trust=True)
+    for each in (data, gzip.compress(data)):
+        assert pickle.loads(each).run([[1, 2, 3]]).tolist() == [[2, 4, 6]]
+
+
+@pytest.mark.parametrize("protocol", range(6))
+def test_plain_data_comes_back_whatever_it_starts_with(protocol, tf):
+    for value in ("text" * 5000, 7, None, (), 0.5, b"\x1f\x8b", {"a": [np.float32(1)]}):
+        assert pickle.loads(pickle.dumps(value, protocol)) == value
