@@ -3,6 +3,7 @@
 import difflib
 import dis
 import sys
+import traceback
 import warnings
 from collections.abc import Iterable
 from types import FrameType
@@ -25,7 +26,7 @@ class NetworkWarning(UserWarning):
 
 def own_fault(doing: str, error: BaseException) -> InternalError:
     """For an exception that no check raised. `doing` is such as "reading model.pb"."""
-    text = f"{type(error).__name__}: {str(error)[:300]}".rstrip(".: ")
+    text = traceback.format_exception_only(error)[0][:300].rstrip(".\n")
     return InternalError(
         f"torchtfutil failed while {doing} ({text}). No check found anything wrong with your file "
         "or call, so this is a bug in torchtfutil. Please report it, with the traceback and the "

@@ -103,7 +103,6 @@ same("Unique", "unique", out_idx=INT32)
 same("CheckNumerics", "check_numerics", message=REQUIRED)
 same("Unpack", "unstack", num=REQUIRED, axis=0)
 same("TopK", "nn.top_k", k=REQUIRED, sorted=True)
-same("TopKV2", "nn.top_k", sorted=True)
 same("RandomStandardNormal", "random_normal", dtype=REQUIRED)
 same("RandomUniform", "random_uniform", dtype=REQUIRED)
 same("TruncatedNormal", "truncated_normal", dtype=REQUIRED)
@@ -176,8 +175,18 @@ def add_n(*inputs: Tensor) -> Tensor:
 
 
 @op("BatchMatMul BatchMatMulV2 BatchMatMulV3")
-def batch_matmul(a: Tensor, b: Tensor, *, adj_x: bool = False, adj_y: bool = False) -> Tensor:
+def batch_matmul(
+    a: Tensor, b: Tensor, *, adj_x: bool = False, adj_y: bool = False, Tout: int | None = None
+) -> Tensor:
+    if Tout is not None:
+        a, b = types.cast(a, Tout), types.cast(b, Tout)
     return arithmetic.matmul(a, b, adjoint_a=adj_x, adjoint_b=adj_y)
+
+
+@op("TopKV2")
+def top_k(x: Tensor, k: Tensor, *, sorted: bool = True, index_type: int = INT32) -> list[Tensor]:
+    values, indices = member("nn.top_k")(x, k, sorted)
+    return [values, types.cast(indices, index_type)]
 
 
 @op("Einsum")

@@ -59,7 +59,7 @@ class GraphBody(SourceBody):
         try:
             super().reset(names)
         except NodeFailure as failure:
-            raise Error(f"An initial value cannot be computed: {failure}.") from failure
+            raise failure.reported(f"An initial value cannot be computed: {failure}.") from failure
 
     def layers(self, network: Network) -> list[Layer]:
         return find_layers(self.module.function.extract, self.module.template, network.trainables)

@@ -13,13 +13,23 @@ from torchtfutil.compat.ops import control, types
 from torchtfutil.compat.trace import dtypes, supervisor
 from torchtfutil.compat.trace import graph as tracing
 from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.errors import Error
+from torchtfutil.errors import Error, is_from_check, own_fault
 
 _DEEPEST_BRANCH = 32
 
 
 class NodeFailure(Error):
-    """A node cannot be traced with the shapes, types or attributes that it has."""
+    """A node cannot be traced. Without `accident`, a check has refused its inputs or attributes."""
+
+    def __init__(self, message: str, accident: Exception | None = None) -> None:
+        super().__init__(message)
+        self.accident = accident
+
+    def reported(self, message: str) -> Error:
+        """For the user: `message` if a check has failed, and otherwise a fault of ours."""
+        if self.accident is None:
+            return Error(message)
+        return own_fault(f"tracing {self}", self.accident)
 
 
 class Frame:
@@ -140,11 +150,14 @@ class Frame:
                 yield
         except supervisor.Unsupported:
             problem = f"it has {supervisor.current().missing.popitem()[0]}, which is not supported"
-            raise self._failure(node, problem) from None
+            raise NodeFailure(f"{self._described(node)} fails: {problem}") from None
         except Error:
             raise
-        except Exception as error:  # the file chooses every argument, so anything can be raised
-            raise self._failure(node, str(error).rstrip(".")[:300]) from error
+        except Exception as error:  # also an accident may come from a wrong guess of a rank
+            if not is_from_check(error):
+                raise NodeFailure(self._described(node), error) from error
+            problem = str(error).rstrip(".")[:300]
+            raise NodeFailure(f"{self._described(node)} fails: {problem}") from error
         made = set()
         for step in reversed(steps):
             if step is last:
@@ -161,7 +174,7 @@ class Frame:
                     x.node.meta["path"] = path = str(Ref(name, index))
                     trace.log.append((path, x, "compute"))
 
-    def _failure(self, node: Node, problem: str) -> NodeFailure:
+    def _described(self, node: Node) -> str:
         given = [self._value(ref) for ref in node.inputs if ref.node in self.values]
         shapes = ", ".join(f"{x.dtype.name} {x.shape}" for x in given[:6])
-        return NodeFailure(f"{node.name} ({node.op}{shapes and ' of '}{shapes}) fails: {problem}")
+        return f"{node.name} ({node.op}{shapes and ' of '}{shapes})"

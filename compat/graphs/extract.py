@@ -7,7 +7,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
 
-from torchtfutil.compat.graphs import array_ops, image_ops, nodes, resampling, tensors  # noqa: F401
+from torchtfutil.compat.graphs import array_ops, attributes, image_ops, nodes, resampling, tensors  # noqa: F401
 from torchtfutil.compat.graphs.nodes import Damaged, Graph, Node, Ref
 from torchtfutil.compat.graphs.registry import is_supported
 from torchtfutil.errors import Error, counted, listing
@@ -95,6 +95,9 @@ def require_supported(needed: list[Node], title: str) -> None:
     for node in needed:
         if not is_supported(node.op):
             names.setdefault(node.op, []).append(node.name)
+        elif unread := attributes.unread(node):
+            given = listing(f"{name}={node.attr(name)!r:.40}" for name in unread)
+            names.setdefault(f"{node.op} with the attribute {given}", []).append(node.name)
     if not names:
         return
     places = "; ".join(f"{op} ({listing(each, 3)})" for op, each in list(names.items())[:100])

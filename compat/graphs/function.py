@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import torch
 
 from torchtfutil.compat.graphs import array_ops, nodes, tensors
 from torchtfutil.compat.graphs.conditions import find_conditions
@@ -22,6 +23,8 @@ from torchtfutil.compat.trace.conversion import convert
 from torchtfutil.compat.trace.tensor import Tensor, Variable
 from torchtfutil.errors import Error
 
+#: Among a call's arguments: also run the graph's updates. No node can have this name.
+UPDATES = "<updates>"
 _MOST_GUESSES = 40
 
 
@@ -33,7 +36,7 @@ def guarded(subject: str) -> Iterator[None]:
             yield
     except supervisor.Refusal as refusal:
         raise Error(str(refusal).replace(supervisor.TRUST_HINT, "").rstrip()) from None
-    except supervisor.SourceFailure as failure:
+    except supervisor.SourceFailure as failure:  # only a check's exception arrives as this
         raise Damaged(f"{failure.__cause__ or 'a node has attributes of the wrong kind'}") from None
 
 
@@ -90,10 +93,18 @@ class GraphFunction:
         values = {ref.node: [x] for ref, x in zip(extract.inputs.values(), inputs, strict=True)}
         values |= {node.name: [self._variable(node)] for node in extract.variables}
         values |= self._keyword_values(kwargs)
-        modes = [kwargs.get("is_training"), *map(self.keyword_feeds(kwargs).get, self.flags)]
-        updates = extract.updates if any(map(_is_true, modes)) else []
+        updates = extract.updates if kwargs.get(UPDATES) else []
         outputs = self._traced(values, [ref for _, ref in extract.outputs], updates)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def updates_in(self, kwargs: Mapping[str, Any], inputs: Sequence[Any]) -> bool:
+        """Whether there are updates, and a keyword or an input turns the training mode on."""
+        if not self.extract.updates:
+            return False
+        pairs = zip(self.extract.inputs.values(), inputs, strict=False)
+        fed = [x for ref, x in pairs if is_training_flag(self.graph, self.graph[ref.node])]
+        keywords = map(self.keyword_feeds(kwargs).get, self.flags)
+        return any(map(_is_true, [kwargs.get("is_training"), *keywords, *fed]))
 
     def _traced(self, values: dict[str, list[Tensor]], *wanted: Any) -> list[Tensor]:
         token = array_ops.on_guess.set(lambda: setattr(self, "depends_on_sizes", True))
@@ -154,7 +165,8 @@ class GraphFunction:
 
 
 def _is_true(value: Any) -> bool:
-    return isinstance(value, bool | int | np.bool_) and bool(value)
+    is_array = isinstance(value, np.generic | np.ndarray | torch.Tensor)
+    return bool(value.all() if is_array else isinstance(value, int | float) and value)
 
 
 def _slot(node: Node) -> Slot:

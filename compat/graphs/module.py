@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchtfutil import modes
 from torchtfutil.compat.graphs.evaluation import NodeFailure
-from torchtfutil.compat.graphs.function import GraphFunction, guarded
+from torchtfutil.compat.graphs.function import UPDATES, GraphFunction, guarded
 from torchtfutil.compat.source.arguments import Slot
-from torchtfutil.compat.source.traced_module import TracedModule
+from torchtfutil.compat.source.traced_module import TracedModule, observer
 from torchtfutil.compat.source.tracer import Program
 from torchtfutil.compat.trace.shapes import Dims
 from torchtfutil.errors import Error, listing, warn
@@ -26,7 +27,10 @@ class GraphModule(TracedModule[GraphFunction]):
     _slots: list[Slot]
 
     def forward(self, *inputs: Any, **dynamic_kwargs: Any) -> Outputs:
-        return super().forward(*inputs, **self.fitted(inputs, dynamic_kwargs, exactly=True))
+        kwargs = self.fitted(inputs, dynamic_kwargs, exactly=True)
+        if _may_update() and self.function.updates_in({**self.static_kwargs, **kwargs}, inputs):
+            kwargs = {**kwargs, UPDATES: True}
+        return super().forward(*inputs, **kwargs)
 
     def fitted(
         self, inputs: Sequence[Any], kwargs: Mapping[str, Any], exactly: bool = False
@@ -56,7 +60,8 @@ class GraphModule(TracedModule[GraphFunction]):
                     return self._labelled(super().build(device))
                 except NodeFailure as failure:
                     failures.append((sum(len(x.shape or ()) == 4 for x in self._slots), failure))
-        raise self._explained(max(failures, key=lambda pair: pair[0])[1])
+        likeliest = max(failures, key=lambda pair: pair[0])[1]
+        raise self._explained(likeliest) from likeliest.accident
 
     def template_slots(self) -> list[Slot]:
         return self._slots
@@ -65,7 +70,7 @@ class GraphModule(TracedModule[GraphFunction]):
         inputs, kwargs = self.template.inputs, dict(kwargs)
         shapes = kwargs.pop(_SHAPES, [x.static_shape for x in inputs])
         for name in kwargs:
-            if name not in CUSTOMARY_ARGUMENTS and not self.mentions(name):
+            if name not in (*CUSTOMARY_ARGUMENTS, UPDATES) and not self.mentions(name):
                 known = listing(sorted(self.function.words)) or "none"
                 warn(f"{name} has no effect: the arguments of {self.network_name} are {known}.")
         slots = [Slot(shape, x.dtype) for shape, x in zip(shapes, inputs, strict=True)]
@@ -87,14 +92,22 @@ class GraphModule(TracedModule[GraphFunction]):
         return program
 
     def _explained(self, failure: NodeFailure) -> Error:
-        return Error(
+        return failure.reported(
             f"{self.network_name} cannot be built: {failure}. Check the inputs and their shapes, "
             "which inputs={name: shape} sets."
         )
 
 
+def _may_update() -> bool:
+    """TensorFlow runs `update_ops` with a training step, and not to fetch outputs or layers."""
+    tower = modes.tower.get()
+    is_frozen = tower is not None and "update_ops" in tower.frozen_keys
+    is_looked_at = modes.probing.get() or observer.get() is not None
+    return torch.is_grad_enabled() and not (is_frozen or is_looked_at)
+
+
 def _is_flag(value: Any) -> bool:
-    """The updates to run are chosen while tracing, where an array has no value."""
+    """Branches are chosen while tracing, where an array has no value."""
     is_array = isinstance(value, np.ndarray | torch.Tensor)
     return is_array and value.ndim == 0 and isinstance(value.item(), bool)
 

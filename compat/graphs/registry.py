@@ -7,6 +7,7 @@ from typing import Any
 
 from torchtfutil.compat import ops
 from torchtfutil.compat.graphs.nodes import ASSIGNMENTS, VARIABLES, Node
+from torchtfutil.errors import counted
 
 #: As an attribute's default: it has none.
 REQUIRED: Any = inspect.Parameter.empty
@@ -23,6 +24,10 @@ class Converter:
         attrs = {name: node.attr(name, default) for name, default in self.defaults.items()}
         if missing := [name for name, value in attrs.items() if value is REQUIRED]:
             raise ValueError(f"its attribute {missing[0]} is missing")
+        try:
+            inspect.signature(self.function).bind(*inputs, **attrs)
+        except TypeError:
+            raise ValueError(f"it cannot take {counted(len(inputs), 'input')}") from None
         result = self.function(*inputs, **attrs)
         return list(result) if isinstance(result, list | tuple) else [result]
 

@@ -119,6 +119,8 @@ def as_sizes(value: Any) -> list[Size]:
 
 def as_size(value: Any) -> Size:
     if not isinstance(value, Tensor):
+        if not hasattr(value, "__index__"):
+            raise TypeError(f"expected an integer, got {value!r:.80}")
         return operator.index(value)
     if value.static_shape != ():
         raise TypeError(f"expected an integer, got {value!r}")

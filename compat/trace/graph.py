@@ -211,7 +211,7 @@ def emit(
     if small and not stateful and _is_constant(args) and _is_quick(function, args):
         supervisor.spend(supervisor.ARRAY_BYTES, (count or 0) * dtype.size)
         with torch.autocast("cpu", enabled=False), torch.inference_mode(False):
-            value = function(*_constant_values(args))
+            value = _folded(function, args)
         return Tensor(tuple(value.shape), dtype, f"{name or op}:0", value=value)
     trace = current()
     path = trace.unique_path(name or op)
@@ -246,6 +246,15 @@ def emit_many(
 ) -> list[Tensor]:
     """Like `emit`, for a function that returns a tuple of tensors."""
     return emit_results(op, current().call(function, *args), results, name)
+
+
+def _folded(function: Callable[..., Any], args: Sequence[Any]) -> torch.Tensor:
+    try:
+        return function(*_constant_values(args))
+    except NotImplementedError:
+        raise
+    except (RuntimeError, IndexError) as error:  # torch has checked the constants
+        raise ValueError(str(error)) from None
 
 
 def _is_constant(value: Any) -> bool:

@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from torchtfutil.compat.trace.dtypes import DType
-from torchtfutil.errors import Error
+from torchtfutil.errors import Error, is_from_check, own_fault
 from torchtfutil.names import join_path
 from torchtfutil.network.tuning import Tunable
 from torchtfutil.variable_store import VariableStore
@@ -167,4 +167,7 @@ def _located(error: Exception, node: fx.Node, context: Context) -> Exception:
     if isinstance(error, torch.OutOfMemoryError):  # callers catch this one to shrink the batch
         return torch.OutOfMemoryError(*error.args)
     path = join_path(context.prefix, node.meta.get("path", ""))
+    # torch rejects shapes and values with the other types. A TypeError means a wrong call of ours.
+    if isinstance(error, TypeError | NotImplementedError) and not is_from_check(error):
+        return own_fault(f"running {path}", error)
     return StepFailure(error, path, node.meta.get("line", ""))

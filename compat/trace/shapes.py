@@ -151,6 +151,8 @@ class TensorShape(Exposed):
         return map(Dimension, known_rank(self.sizes))
 
     def __getitem__(self, key: Any) -> Any:
+        if self.sizes is not None and type(key) is int and not -len(self) <= key < len(self):
+            raise IndexError(f"shape {self} has no axis {key}")
         part = None if self.sizes is None else self.sizes[key]
         return TensorShape(part) if isinstance(key, slice) else Dimension(part)
 

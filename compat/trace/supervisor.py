@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import NoReturn
 
-from torchtfutil.errors import Error, printable
+from torchtfutil.errors import Error, InternalError, is_from_check, own_fault, printable
 from torchtfutil.limits import limits
 
 # Marks the globals of stored source. It is no identifier, so the source cannot name it.
@@ -31,6 +31,7 @@ _UNITS = {
 }
 STEPS, OPERATIONS, ARRAY_BYTES, VARIABLE_BYTES, SECONDS, INTEGER_BITS, CHARACTERS = _UNITS
 TRUST_HINT = "If you trust the file, load it with trust=True (--trust on the command line)."
+_GUARD_PACKAGE = "torchtfutil.compat.source."
 _SOURCE_HINT = "`torchtfutil inspect --source FILE` prints that source."
 _LOOK_INTERVAL = 0.02  # seconds between readings of processor time and memory
 _LARGE = 2**20  # bytes of an allocation that calls for a reading at once
@@ -142,7 +143,25 @@ def _as_error(supervisor: Supervisor, error: Exception) -> Error:
         return supervisor.report()
     if isinstance(error, Error):
         return error
+    if not _blames_source(error):
+        frames = _source_frames(error)
+        place = f" at {_place(*frames[-1])}" if frames else ""
+        return own_fault(f"building {supervisor.subject}{place}", error)
     return SourceFailure(f"{supervisor.subject} cannot be built: {explain(error)}")
+
+
+def _blames_source(error: Exception) -> bool:
+    """Whether a check raised it, or the source did: by itself, or in a call that the guard made."""
+    if is_from_check(error) or isinstance(error, RecursionError | MemoryError | SyntaxError):
+        return True
+    callers: list[str] = []
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if GUARD_KEY in frame.f_globals:
+            return all(name.startswith(_GUARD_PACKAGE) for name in callers)
+        if (name := str(frame.f_globals.get("__name__"))).startswith("torchtfutil."):
+            callers.append(name)
+    # The arguments do not fit the build function, so that no source has run yet.
+    return isinstance(error, TypeError) and callers[:1] == [f"{_GUARD_PACKAGE}function"]
 
 
 def _is_plain(error: BaseException) -> bool:
@@ -227,8 +246,9 @@ def postponing_failure() -> Iterator[list[str]]:
     except Exception as error:
         if supervisor.exhausted:  # a spent budget is never forgiven
             raise
-        is_refused = supervisor.refusal or supervisor.missing
-        failures.append(str(_as_error(supervisor, error)) if is_refused else explain(error))
+        failure = _as_error(supervisor, error)
+        is_complete = isinstance(failure, Refusal | InternalError)
+        failures.append(str(failure) if is_complete else explain(error))
         supervisor.refusal = None
     finally:
         supervisor.missing = missing

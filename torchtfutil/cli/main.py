@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Annotated, Any
 
+import torch
 import typer
 
 import torchtfutil
@@ -19,7 +20,7 @@ from torchtfutil.cli.inspect import inspect
 from torchtfutil.cli.run import CONTEXT_SETTINGS, count_own_arguments, run
 from torchtfutil.cli.train import train
 from torchtfutil.cli.verify import verify
-from torchtfutil.errors import printable
+from torchtfutil.errors import InternalError, own_fault, printable
 
 _TRACEBACK = "--traceback"
 
@@ -70,10 +71,15 @@ def main(args: Sequence[str] | None = None) -> None:
     except Exception as error:
         if _TRACEBACK in own:
             raise
-        message = str(error)
-        if not isinstance(error, torchtfutil.Error):
-            message = f"{type(error).__name__}: {error}. Add {_TRACEBACK} to see where."
-        sys.exit(f"error: {printable(message)}")
+        sys.exit(f"error: {printable(_message(error))}")
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, OSError | MemoryError | torch.OutOfMemoryError):  # the machine's
+        return f"{type(error).__name__}: {error}. Add {_TRACEBACK} to see where."
+    if not isinstance(error, torchtfutil.Error):
+        error = own_fault("running the command", error)
+    return f"{error} {_TRACEBACK} shows it." if isinstance(error, InternalError) else str(error)
 
 
 def _show_warning(message: Any, *args: Any, **kwargs: Any) -> None:

@@ -101,7 +101,7 @@ def test_updates_run_in_training_with_the_state_that_they_need(tmp_path, keyword
     net = tfutil.load_graph(exported(tmp_path, build))
     assert_close(net.run(X), X @ W)
     for batch, flag in ((X[:2], True), (X[2:], torch.tensor(True))):
-        net.run(batch, **{keyword: flag})
+        net.get_output_for(batch, **{keyword: flag})
     assert_close(net.run(X), X @ W - (X @ W).mean(0))
 
 

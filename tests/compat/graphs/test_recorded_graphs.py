@@ -10,6 +10,7 @@ from graph_support import FORMS, unpack
 from support import FIXTURES, GRADIENT_TOLERANCE, assert_close, assert_same_variables
 
 import torchtfutil as tfutil
+from torchtfutil.towers import TowerContext
 
 
 def recorded(folder, name, form="meta", **options):
@@ -50,6 +51,34 @@ def test_the_flag_can_be_an_input(tmp_path, name, flag, passes):
     assert_close(net.run(expected["x"], False, minibatch_size=1), expected["inference"])
     assert_close(net.run(expected["x"], True), expected["training"])
     for each in net.vars.keys() - net.trainables.keys() if name == "dcgan" else ():
+        assert_close(net.get_var(each), expected[f"after/{each}"], what=each)
+
+
+def test_only_a_call_that_is_trained_runs_the_updates(tmp_path):
+    net, expected = recorded(tmp_path, "pix2pix")
+    start, x = net.clone(), expected["x"]
+    assert_close(net.run(x, is_training=True), expected["training"])
+    net.get_activations(x, layers="fake", is_training=True)
+    net.get_output_for(x, is_training=False)
+    with torch.no_grad():
+        net.get_output_for(x, is_training=True)
+    with TowerContext("predict", is_training=False):
+        net.get_output_for(x, is_training=True)
+    assert_same_variables(net, start)
+    with TowerContext("", is_training=True):
+        net.get_output_for(x)
+    for each in net.vars.keys() - net.trainables.keys():
+        assert_close(net.get_var(each), expected[f"after/{each}"], what=each)
+
+
+def test_a_flag_that_is_an_input_runs_the_updates_too(tmp_path):
+    net, expected = recorded(tmp_path, "cyclegan", inputs=["real_A", "phase"])
+    start = net.clone()
+    net.run(expected["x"], True)
+    net.get_output_for(expected["x"], False)
+    assert_same_variables(net, start)
+    net.get_output_for(expected["x"], True)
+    for each in net.vars.keys() - net.trainables.keys():
         assert_close(net.get_var(each), expected[f"after/{each}"], what=each)
 
 
@@ -168,6 +197,7 @@ def test_the_stored_form_of_version_1_opens(tmp_path):
     expected = unpack(tmp_path, "pix2pix")[1]
     assert_close(net.run(expected["x"]), expected["inference"])
     assert_close(net.run(expected["x"], is_training=True), expected["training"])
+    net.get_output_for(expected["x"], is_training=True)
     name = "generator/batch_normalization/moving_mean"
     assert_close(net.get_var(name), expected[f"after/{name}"])
     net.reset_vars()
