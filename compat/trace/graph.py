@@ -38,6 +38,7 @@ class BlockBuilder:
         self.attributes: dict[str, Any] = {}
         self.captures: dict[fx.Node, fx.Node] = {}
         self.constants: dict[Tensor, fx.Node] = {}
+        self.summaries: list[fx.Node] = []  # kept although no result needs them
         self.context = self._last_input = self.graph.placeholder("context")
 
     def placeholder(self) -> fx.Node:
@@ -76,11 +77,19 @@ class BlockBuilder:
 
     def finish(self, results: Sequence[fx.Node | None], prune: bool = True) -> Block:
         needed = needed_for([self.graph.output(tuple(results))])
+        for summary in self.summaries:
+            further = needed_for(summary.all_input_nodes, needed)
+            if not any(map(self._may_change_state, further)):
+                needed |= {summary, *further}
         if prune:
             for node in reversed(self.graph.nodes):
                 if node not in needed and node.op != "placeholder":
                     self.graph.erase_node(node)
         return Block(self.graph, self.attributes)
+
+    def _may_change_state(self, node: fx.Node) -> bool:
+        held = self.attributes.get(str(node.target)) if node.op == "get_attr" else None
+        return node.meta.get("stateful", False) or isinstance(held, Block)
 
 
 @dataclass

@@ -4,7 +4,7 @@ import functools
 import operator
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -149,12 +149,12 @@ class Block:
         return namespace["forward"], code.src.splitlines()
 
 
-def needed_for(results: Iterable[fx.Node]) -> set[fx.Node]:
-    """What TensorFlow would run to fetch these nodes."""
+def needed_for(results: Iterable[fx.Node], given: Container[fx.Node] = ()) -> set[fx.Node]:
+    """What TensorFlow would run to fetch these nodes, if it had the `given` ones."""
     needed: set[fx.Node] = set()
     pending = list(results)
     while pending:
-        if (node := pending.pop()) not in needed:
+        if (node := pending.pop()) not in needed and node not in given:
             needed.add(node)
             pending += [*node.all_input_nodes, *node.meta.get("after", ())]
     return needed
