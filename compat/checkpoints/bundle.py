@@ -27,6 +27,15 @@ def shard_path(prefix: str, number: int, count: int) -> Path:
     return Path(f"{prefix}.data-{number:05d}-of-{count:05d}")
 
 
+def is_converted(prefix: str) -> bool:
+    """Whether `torchtfutil convert` wrote it. Damage is left for the reader to report."""
+    try:
+        header = Table(Path(f"{prefix}.index")).get(b"")
+        return messages.parse("BundleHeader", header or b"").is_converted
+    except Damage:
+        return False
+
+
 class BundleReader(CheckpointReader):
     format = "TensorFlow V2 checkpoint"
 
@@ -144,9 +153,12 @@ def write_bundle(
     index: IO[bytes],
     tensors: Mapping[str, TensorInfo],
     fetch: Callable[[str], np.ndarray],
+    converted: bool = False,
 ) -> None:
     """One shard. Only one tensor is in memory at a time."""
     header = messages.new("BundleHeader", num_shards=1, version={"producer": _VERSION})
+    if converted:
+        header.is_converted = True
     items = [(b"", header.SerializeToString())]
     for name, info in tensors.items():
         assert info.dtype is not None

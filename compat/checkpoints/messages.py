@@ -16,7 +16,10 @@ _LAYOUT = {
     "Slice": ["repeated Extent extent 1"],
     "Version": ["int32 producer 1", "int32 min_consumer 2"],
     # tensor_bundle.proto
-    "BundleHeader": ["int32 num_shards 1", "int32 endianness 2", "Version version 3"],
+    "BundleHeader": [
+        *("int32 num_shards 1", "int32 endianness 2", "Version version 3"),
+        "bool is_converted 1000",  # ours: TensorFlow skips a field that it does not know
+    ],
     "BundleEntry": [
         *("int32 dtype 1", "Shape shape 2", "int32 shard_id 3", "int64 offset 4", "int64 size 5"),
         *("fixed32 crc32c 6", "repeated Slice slices 7"),
@@ -68,10 +71,12 @@ def new(kind: str, **fields: Any) -> Any:
 
 
 def parse(kind: str, data: bytes | memoryview) -> Any:
+    from google.protobuf.message import DecodeError  # slow to import
+
     message = new(kind)
     try:
         message.ParseFromString(data)
-    except Exception as error:  # protobuf's DecodeError, which is not imported until now
+    except DecodeError as error:
         raise Damage("holds an entry that cannot be parsed") from error
     return message
 

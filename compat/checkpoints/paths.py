@@ -1,4 +1,4 @@
-"""Finding the checkpoint that a path stands for."""
+"""Finding the checkpoint that a path stands for. Every entry point asks `locate`."""
 
 import os
 import re
@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from torchtfutil.compat.checkpoints import state_file
+from torchtfutil.compat.checkpoints.bundle import is_converted
+from torchtfutil.compat.checkpoints.series import model, series, step
 from torchtfutil.compat.checkpoints.table import is_table
 from torchtfutil.errors import Error, listing, suggestion, warn
 
 _MEMBER = re.compile(r"(.+)\.(?:index|meta|collections|data-[\d?]{5}-of-[\d?]{5})", re.DOTALL)
 _V1_SHARD = re.compile(r"(.+)-[\d?]{5}-of-(\d{5})", re.DOTALL)
-_STEP = re.compile(r"(.*)-(\d+)(\.ckpt)?", re.DOTALL)
-_SAVED_MODELS = ("saved_model.pb", "saved_model.pbtxt")
+SAVED_MODELS = ("saved_model.pb", "saved_model.pbtxt")
 _ARRAY_FILES = (".npz", ".npy", ".safetensors")
 
 
@@ -37,6 +38,10 @@ class Location:
     @property
     def name(self) -> str:
         return os.path.basename(self.prefix)
+
+    @property
+    def is_converted(self) -> bool:
+        return self.kind == "bundle" and is_converted(self.prefix)
 
     def shards(self) -> list[Path]:
         count = self.shard_count
@@ -63,7 +68,7 @@ def locate(path: Any) -> Location:
     if os.path.isdir(text):
         return _in_folder(text)
     if os.path.isfile(text):
-        if name in _SAVED_MODELS:
+        if name in SAVED_MODELS:
             return _in_folder(folder)
         if name == state_file.NAME or _begins_as_state(text):
             return _in_folder(folder, text)
@@ -71,8 +76,14 @@ def locate(path: Any) -> Location:
         return found
     if member := _MEMBER.fullmatch(name):
         name = member[1]
-    beside = _names_in(folder)
-    if parts := [each for each in beside if (m := _MEMBER.fullmatch(each)) and m[1] == name]:
+    beside = names_in(folder)
+    parts = [each for each in beside if (m := _MEMBER.fullmatch(each)) and m[1] == name]
+    if parts == [f"{name}.meta"]:
+        # The prefix of a run stands for its graph too, but that of a step stands only for itself.
+        is_run = any(series(each.name) == (name, True) for each in checkpoints_in(folder))
+        if text.endswith(".meta") or (is_run and not member):
+            return for_graph(os.path.join(folder, parts[0]))
+    if parts:
         raise Error(
             f"{os.path.join(folder, name)}.index is missing, and {listing(parts)} cannot be read "
             "without it. Copy or download all the files of the checkpoint."
@@ -82,6 +93,55 @@ def locate(path: Any) -> Location:
     known = [each.name for each in checkpoints_in(folder)]
     hint = suggestion(name, known) or (f" Its folder has {listing(known)}." if known else "")
     raise Error(f"Cannot read {text}: No such file or checkpoint.{hint or ' Check the path.'}")
+
+
+def for_graph(path: str) -> Location:
+    """The checkpoint of the same name, or else the latest that can belong to the graph."""
+    folder, name = os.path.split(path)
+    stem, ending = os.path.splitext(name)
+    present = checkpoints_in(folder)
+    if any(each.name == stem for each in present) and (own := _named(folder, stem)):
+        return own
+    current = current_in(folder)
+    if not (present or current):
+        raise Error(
+            f"{path} has no checkpoint in its folder. Put the checkpoint's files there, or name it "
+            "with load_graph's checkpoint= (--checkpoint)."
+        )
+    related = [each for each in present if model(each.name) == model(stem)]
+    others = {model(each.name) for each in present} - {model(stem)}
+    if related and others and not (current and _can_follow(current, stem)):
+        chosen = _newest(_originals(related), folder, "")
+    else:
+        chosen = _in_folder(folder)
+    if ending == ".meta":
+        if not _stands_for(stem, chosen):
+            raise Error(
+                f"{path} is the graph of a checkpoint that is gone. To use {chosen.path}, pass "
+                "that, or give it to load_graph as checkpoint= (--checkpoint)."
+            )
+        warn(f"{path} has no checkpoint of the same name. Using {chosen.path}.")
+    return chosen
+
+
+def _stands_for(graph: str, location: Location) -> bool:
+    """The .meta of a deleted step is still the graph of later steps that wrote none."""
+    if model(graph) != model(location.name):
+        return model(graph) == graph or not _has_graph(location)
+    ours, theirs = step(graph), step(location.name)
+    is_later = ours is None or theirs is None or theirs > ours
+    return ours is None or (is_later and not os.path.isfile(f"{location.prefix}.meta"))
+
+
+def _can_follow(location: Location, graph: str) -> bool:
+    """A step of the graph's model, or a save such as `best` that has no graph of its own."""
+    is_stray = step(location.name) is None and not _has_graph(location)
+    return is_stray or model(location.name) == model(graph)
+
+
+def _has_graph(location: Location) -> bool:
+    stems = (os.path.splitext(name) for name in names_in(os.path.dirname(location.prefix)))
+    return any(end == ".meta" and model(stem) == model(location.name) for stem, end in stems)
 
 
 def _begins_as_state(path: str) -> bool:
@@ -104,7 +164,7 @@ def _named(folder: str, name: str) -> Location | None:
     if not shard and os.path.isfile(os.path.join(folder, stem)):
         return Location("file", os.path.join(folder, stem))
     stem = shard[1] if shard else stem
-    found = [m for each in _names_in(folder) if (m := _V1_SHARD.fullmatch(each)) and m[1] == stem]
+    found = [m for each in names_in(folder) if (m := _V1_SHARD.fullmatch(each)) and m[1] == stem]
     counts = {int(m[2]) for m in found if not shard or m[2] == shard[2]} - {0}
     if len(counts) > 1:
         names = listing(m[0] for m in found)
@@ -121,7 +181,7 @@ def _named(folder: str, name: str) -> Location | None:
     return None
 
 
-def _names_in(folder: str) -> list[str]:
+def names_in(folder: str) -> list[str]:
     try:
         return sorted(name for name in os.listdir(folder or ".") if not name.startswith("._"))
     except (OSError, ValueError):
@@ -131,7 +191,7 @@ def _names_in(folder: str) -> list[str]:
 def checkpoints_in(folder: str) -> list[Location]:
     """TensorFlow's checkpoints directly in a folder."""
     found: dict[Location, None] = {}
-    for name in _names_in(folder):
+    for name in names_in(folder):
         path = os.path.join(folder, name)
         if not os.path.isfile(path):
             continue
@@ -146,6 +206,17 @@ def checkpoints_in(folder: str) -> list[Location]:
     return list(found)
 
 
+def current_in(folder: str) -> Location | None:
+    """What the folder's state file names, if that is there."""
+    entries = state_file.read_state(Path(folder, state_file.NAME))
+    return _listed(folder, entries[0]) if entries else None
+
+
+def _originals(found: list[Location]) -> list[Location]:
+    """A converted copy is not a step of the run whose folder it is in, whatever its name."""
+    return [each for each in found if not each.is_converted] or found
+
+
 def _in_folder(folder: str, state: str | None = None) -> Location:
     variables = os.path.join(folder, "variables", "variables")
     if state is None and os.path.isfile(f"{variables}.index"):
@@ -158,12 +229,12 @@ def _in_folder(folder: str, state: str | None = None) -> Location:
         if is_table(Path(state)):
             return Location("file", state)
         warn(f"{state} names no checkpoint, so it was ignored.")
-    candidates = checkpoints_in(folder)
+    candidates = _originals(checkpoints_in(folder))
     if entries:
         gone = last_part(entries[0][0])
         shard = _V1_SHARD.fullmatch(gone)
-        series = _series(shard[1] if shard else gone)
-        related = [each for each in candidates if _series(each.name) == series]
+        run = series(shard[1] if shard else gone)
+        related = [each for each in candidates if series(each.name) == run]
         older = (each for entry in entries[1:] if (each := _listed(folder, entry)))
         chosen = None if related else next(older, None)
         chosen = chosen or _newest(
@@ -171,8 +242,8 @@ def _in_folder(folder: str, state: str | None = None) -> Location:
         )
         warn(f"{state} names {gone!r}, which is gone. Using {chosen.name!r}, the newest there is.")
         return chosen
-    arrays = [name for name in _names_in(folder) if name.lower().endswith(_ARRAY_FILES)]
-    is_saved_model = any(name in _SAVED_MODELS for name in _names_in(folder))
+    arrays = [name for name in names_in(folder) if name.lower().endswith(_ARRAY_FILES)]
+    is_saved_model = any(name in SAVED_MODELS for name in names_in(folder))
     if not candidates and not is_saved_model:
         candidates = [Location("file", os.path.join(folder, name)) for name in arrays]
     chosen = _newest(candidates, folder, "")
@@ -198,23 +269,12 @@ def last_part(path: str) -> str:
     return path.replace("\\", "/").rpartition("/")[2]
 
 
-def _series(name: str) -> tuple[str, bool]:
-    """What the checkpoints of one run share, and whether a step follows that."""
-    numbered = _STEP.fullmatch(name)
-    return (numbered[1], True) if numbered else (name, False)
-
-
-def _step(location: Location) -> int:
-    numbered = _STEP.fullmatch(location.name)
-    return int(numbered[2]) if numbered else 0
-
-
 def _newest(candidates: list[Location], folder: str, context: str) -> Location:
     title = folder or "."
     if not candidates:
         raise Error(f"{context}{title} holds no checkpoint. {_advice(folder)}")
-    by_step = sorted(candidates, key=_step)
-    newest = {_series(each.name): each for each in by_step}
+    by_step = sorted(candidates, key=lambda each: step(each.name) or 0)
+    newest = {series(each.name): each for each in by_step}
     if len(newest) > 1:
         names = listing((each.name for each in newest.values()), 20)
         raise Error(f"{context}{title} holds unrelated checkpoints: {names}. Pass one of them.")
@@ -222,8 +282,8 @@ def _newest(candidates: list[Location], folder: str, context: str) -> Location:
 
 
 def _advice(folder: str) -> str:
-    names = _names_in(folder)
-    if any(name in _SAVED_MODELS for name in names):
+    names = names_in(folder)
+    if any(name in SAVED_MODELS for name in names):
         return "It is a SavedModel without variables/variables.index; it may have only constants."
     if parts := [name for name in names if _MEMBER.fullmatch(name)]:
         return f"The .index file that belongs with {listing(parts)} is missing."

@@ -11,6 +11,7 @@ from torchtfutil.compat.checkpoints import messages, paths, safetensors, state_f
 from torchtfutil.compat.checkpoints.bundle import shard_path, write_bundle
 from torchtfutil.compat.checkpoints.numpy_files import write_npz
 from torchtfutil.compat.checkpoints.reader import TensorInfo
+from torchtfutil.compat.checkpoints.series import series, step
 from torchtfutil.errors import Error, listing, warn
 from torchtfutil.files import atomic_write, atomic_writes
 
@@ -54,11 +55,13 @@ def write_tensors(
     *,
     compress: bool = False,
     write_state: bool = True,
+    converted: bool = False,
     extra_files: Mapping[str, bytes] | None = None,
 ) -> str:
     """Atomically, fetching one tensor at a time. Returns the file's path or the prefix.
 
     `compress` is for .npz. `extra_files`, by their endings, appear together with a V2 checkpoint.
+    One that is `converted` does not take the place of its folder's latest step.
     """
     ending = _ending(path)
     if ending in _OTHER_FORMATS:
@@ -76,7 +79,9 @@ def write_tensors(
         raise Error(f"{wrong[0]!r} cannot be the name of a tensor. Rename it.")
     if (prefix := prefix_of(path)) is not None:
         extras = {Path(prefix + key): content for key, content in (extra_files or {}).items()}
-        _write_checkpoint(prefix, tensors, fetch, extras | (_state(prefix) if write_state else {}))
+        if write_state and (not converted or _may_lead(prefix)):
+            extras |= _state(prefix)
+        _write_checkpoint(prefix, tensors, fetch, extras, converted)
         return prefix
     with atomic_write(path) as temporary, temporary.open("wb") as file:
         if ending == ".npz":
@@ -91,14 +96,44 @@ def _ending(path: str) -> str:
 
 
 def _write_checkpoint(
-    prefix: str, tensors: Mapping[str, TensorInfo], fetch: Fetch, extras: dict[Path, bytes]
+    prefix: str,
+    tensors: Mapping[str, TensorInfo],
+    fetch: Fetch,
+    extras: dict[Path, bytes],
+    converted: bool,
 ) -> None:
     targets = [shard_path(prefix, 0, 1), Path(f"{prefix}.index"), *extras]
     with atomic_writes(targets) as (data, index, *others):
         with data.open("wb") as data_file, index.open("wb") as index_file:
-            write_bundle(data_file, index_file, tensors, fetch)
+            write_bundle(data_file, index_file, tensors, fetch, converted)
         for temporary, content in zip(others, extras.values(), strict=True):
             temporary.write_bytes(content)
+
+
+def _may_lead(prefix: str) -> bool:
+    """If it is its folder's first checkpoint, or the last step of a run that is being converted."""
+    folder, name = os.path.split(prefix)
+    current = paths.current_in(folder)
+    if current is None and os.path.exists(os.path.join(folder, state_file.NAME)):
+        return False  # someone else's, as far as we can tell
+    return all(
+        each.is_converted
+        and series(each.name) == series(name)
+        and (step(each.name) or 0) <= (step(name) or 0)
+        for each in filter(None, [current, *paths.checkpoints_in(folder)])
+    )
+
+
+def takes_lost_step(path: str) -> bool:
+    """Whether the state file names it already, so that it would displace the step that is used."""
+    if (prefix := prefix_of(path)) is None:
+        return False
+    folder, name = os.path.split(prefix)
+    entries = state_file.read_state(Path(folder, state_file.NAME))
+    if not entries or name not in map(paths.last_part, entries[0]):
+        return False
+    originals = (each for each in paths.checkpoints_in(folder) if not each.is_converted)
+    return not os.path.exists(f"{prefix}.index") and any(originals)
 
 
 def _state(prefix: str) -> dict[Path, bytes]:

@@ -1,7 +1,6 @@
-"""Finding and parsing a .meta file, a GraphDef or a SavedModel, in binary or text form."""
+"""Parsing a .meta file, a GraphDef or a SavedModel, in binary or text form."""
 
 import functools
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,10 +14,9 @@ from tensorboard.compat.proto import meta_graph_pb2
 from torchtfutil.compat.checkpoints import paths
 from torchtfutil.compat.checkpoints.opening import open_reader
 from torchtfutil.compat.checkpoints.reader import CheckpointReader
-from torchtfutil.errors import Error, listing, warn
+from torchtfutil.compat.graphs.nodes import VARIABLES
+from torchtfutil.errors import Error
 
-SAVED_MODELS = ("saved_model.pb", "saved_model.pbtxt")
-ENDINGS = (".meta", ".pb", ".pbtxt")
 _LARGEST = 2**31  # protocol buffers end here
 _TEXT_START = re.compile(rb"(?:\s|#[^\n]*\n)*+(\w+)\s*[:{<]")
 _TEXT_KINDS = {
@@ -42,6 +40,7 @@ class GraphFile:
     path: Path
     kind: str  # the name of the outermost message
     meta: Any  # a MetaGraphDef; a bare GraphDef is put into an empty one
+    step: paths.Location | None = None  # if the user's path chose one
 
     @property
     def producer(self) -> int:
@@ -54,67 +53,31 @@ class GraphFile:
             stem = folder.parent.name if folder.name.isdigit() else folder.name
         return re.sub(r"\W+", "_", stem) or "graph"
 
+    @property
+    def has_variables(self) -> bool:
+        return any(node.op in VARIABLES for node in self.meta.graph_def.node)
+
     def open_checkpoint(self) -> CheckpointReader:
-        """The one of the same name, or else the current one of the folder."""
-        folder = self.path.parent
+        if self.step is not None:
+            return open_reader(self.step.path)
         if self.kind == "SavedModel":
-            return open_reader(folder / "variables" / "variables")
-        found = paths.checkpoints_in(str(folder))
-        if own := [each for each in found if each.name == self.path.stem]:
-            return open_reader(own[0].path)
-        if self.path.suffix == ".meta" and any(folder.glob(f"{self.path.stem}.data-*")):
-            return open_reader(self.path)  # which says what is missing
-        if not found:
-            raise Error(
-                f"{self.path} needs the values of its variables, but its folder has no "
-                "checkpoint. Put the checkpoint's files there, or name it with checkpoint=."
-            )
-        reader = open_reader(folder)
-        if self.path.suffix == ".meta":
-            warn(f"{self.path} has no checkpoint of the same name. Using {reader.path}.")
-        return reader
+            return open_reader(self.path.parent / "variables" / "variables")
+        is_member = self.path.suffix == ".meta"
+        return open_reader(self.path if is_member else paths.for_graph(str(self.path)).path)
 
 
-def read(path: Any) -> GraphFile:
-    found = _locate(Path(paths.path_text(path)))
+def parse(path: Path) -> GraphFile:
     try:
-        if found.stat().st_size >= _LARGEST:
-            raise NotAGraph(found)
-        data = found.read_bytes()
+        if path.stat().st_size >= _LARGEST:
+            raise NotAGraph(path)
+        data = path.read_bytes()
     except OSError as error:
-        raise Error(f"Cannot read {found}: {error.strerror or error}. Check the path.") from error
-    for kind, meta in _readings(data, found):
+        raise Error(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
+    for kind, meta in _readings(data, path):
         messages = meta.graph_def.node
         if messages and all(each.name and each.op.isidentifier() for each in messages[:100]):
-            return GraphFile(found, kind, meta)
-    raise NotAGraph(found)
-
-
-def _locate(path: Path) -> Path:
-    """From the file itself, a SavedModel's folder, or any path of a checkpoint."""
-    if path.is_dir():
-        if models := [path / name for name in SAVED_MODELS if (path / name).is_file()]:
-            return models[0]
-    elif path.suffix in ENDINGS and not os.path.exists(f"{path}.meta"):
-        return path
-    folder = path if path.is_dir() else path.parent
-    graphs = [each for ending in ENDINGS for each in sorted(folder.glob(f"*{ending}"))]
-    if os.path.isfile(f"{path}.meta"):
-        return Path(f"{path}.meta")
-    if path.is_dir() and len(graphs) == 1:
-        return graphs[0]
-    if path.is_dir() and graphs and not paths.checkpoints_in(str(path)):
-        raise Error(f"{path} holds several graphs: {listing(g.name for g in graphs)}. Pass one.")
-    location = paths.locate(path)
-    if os.path.isfile(f"{location.prefix}.meta"):
-        return Path(f"{location.prefix}.meta")
-    if location.kind == "file" and path.is_file():
-        return path
-    others = f" Its folder has {listing(g.name for g in graphs)}; pass one." if graphs else ""
-    raise Error(
-        f"{location.prefix}.meta is missing, so there are variables but no graph.{others} "
-        "torchtfutil.restore fills a network of your own from a checkpoint."
-    )
+            return GraphFile(path, kind, meta)
+    raise NotAGraph(path)
 
 
 def _readings(data: bytes, path: Path) -> Iterator[tuple[str, Any]]:

@@ -1,7 +1,7 @@
 """`torchtfutil convert`."""
 
-import functools
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -57,7 +57,15 @@ def convert(
     keeps_networks = out.suffix.lower() == ".safetensors" and not variables_only
     graph = models.GraphOptions(inputs, outputs, checkpoint)
     files, to_write = Outputs("convert", [file, checkpoint], force), writing.files_of(str(out))
-    check = functools.partial(files.check, [*to_write, *writing.hidden_by(str(out))])
+
+    def check(read: Sequence[str]) -> None:
+        files.check([*to_write, *writing.hidden_by(str(out))], read)
+        if not force and writing.takes_lost_step(str(out)):
+            raise Error(
+                f"{out} would become its folder's latest step, as the state file has that name. "
+                "Choose another name, or add --force."
+            )
+
     if graph.apply_to(file) and (keeps_networks or graph.are_given or _is_frozen(file)):
         summary = _convert_graph(graph.load(file, "cpu", check), out, keeps_networks)
     else:
@@ -111,6 +119,6 @@ def _write_variables(reader: CheckpointReader, out: str, drop_training: bool) ->
             bar.advance(task, kept[name].nbytes)
             return values
 
-        written = writing.write_tensors(out, kept, fetch)
+        written = writing.write_tensors(out, kept, fetch, converted=True)
     note = f" Dropped {len(dropped)} that only training needs." if drop_training else ""
     return f"Wrote {counted(len(kept), 'tensor')} ({decimal(total)}) to {written}.{note}"

@@ -35,10 +35,10 @@ def load_graph(
 
 
 def prune(path: Any, inputs: Any, outputs: Any, checkpoint: Any = None) -> "Pruning":
-    from torchtfutil.compat.graphs import files, function, pruning  # protobuf is slow to import
+    from torchtfutil.compat.graphs import files, function, lookup, pruning  # slow to import
 
     try:
-        file = files.read(path)
+        file = lookup.find(path, checkpoint)
     except files.NotAGraph as error:
         raise Error(_what_else(error.path) or str(error)) from None
     with function.guarded(str(file.path)):

@@ -185,9 +185,11 @@ def test_any_path_of_a_checkpoint_leads_to_its_graph(tmp_path):
     (folder / "model-100.meta").rename(folder / "other.meta")
     with pytest.warns(tfutil.NetworkWarning, match="no checkpoint of the same name"):
         tfutil.load_graph(folder / "other.meta", outputs="fake")
-    with pytest.raises(tfutil.Error, match=r"model-100\.meta is missing.*other\.meta"):
-        tfutil.load_graph(folder / "model-100")
+    with pytest.warns(tfutil.NetworkWarning, match="no graph of the same name"):
+        tfutil.load_graph(folder / "model-100", outputs="fake")
     (folder / "other.meta").rename(tmp_path / "other.meta")
+    with pytest.raises(tfutil.Error, match=r"model-100\.meta is missing"):
+        tfutil.load_graph(folder / "model-100")
     with pytest.raises(tfutil.Error, match="has no checkpoint"):
         tfutil.load_graph(tmp_path / "other.meta", outputs="fake")
 
