@@ -11,7 +11,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import meta_graph_pb2
 
-from torchtfutil.compat.checkpoints import paths
+from torchtfutil.compat.checkpoints import paths, series
 from torchtfutil.compat.checkpoints.opening import open_reader
 from torchtfutil.compat.checkpoints.reader import CheckpointReader
 from torchtfutil.compat.graphs.nodes import VARIABLES
@@ -51,6 +51,8 @@ class GraphFile:
         stem, folder = self.path.stem, self.path.absolute().parent
         if self.kind == "SavedModel":  # whose folder may be a version's number
             stem = folder.parent.name if folder.name.isdigit() else folder.name
+        elif self.step and series.step(stem) is not None:  # the graph may be another step's
+            stem = self.step.name
         return re.sub(r"\W+", "_", stem) or "graph"
 
     @property

@@ -77,6 +77,7 @@ def test_a_graph_that_was_written_once(folder):
         for ending in ("", ".index", ".data-00000-of-00001"):
             assert_step(f"m-100{ending}", 100)
         assert_step("m-0.meta", 0)
+        assert tfutil.load_graph(".").name == "m_200"
         assert output("m-0.meta", checkpoint=".") == 200
         assert output(".", checkpoint="m-100.index") == output("m-0", checkpoint="m-100") == 100
     delete("m-0.[di]*")
