@@ -1,5 +1,6 @@
 """NumPy's .npz archives, and .npy files that hold a pickled dict of arrays."""
 
+import io
 import tokenize
 import zipfile
 import zlib
@@ -38,6 +39,7 @@ _FAULTS = (
 
 @contextmanager
 def _as_damage() -> Iterator[None]:
+    """Only for calls of those two libraries, or a fault of ours would be blamed on the file."""
     try:
         yield
     except _FAULTS as error:
@@ -100,7 +102,7 @@ class MemoryReader(CheckpointReader):
 
 def read_npy(path: Path) -> CheckpointReader:
     """A lone array takes the file's name."""
-    with _as_damage(), path.open("rb") as file:
+    with path.open("rb") as file:
         header = _Header(file, path.stat().st_size, path.stem)
         content = header.unpickled(file, str(path)) if header.is_pickled else header.array(file)
     arrays = [(name or path.stem, array) for name, array in named_arrays(content)]
@@ -132,17 +134,21 @@ class NpzReader(MemoryReader):
         count = int.from_bytes(end[10:12], "little")
         if end.startswith(b"PK\x05\x06") and count not in (len(members), 0xFFFF):
             raise Damage(f"should list {count} arrays, but lists {len(members)}")
+        for member in members:
+            if not is_array_member(member.filename):
+                self._open(member).close()  # compares the name with its second copy
+
+    def _open(self, member: zipfile.ZipInfo) -> IO[bytes]:
         with _as_damage():
-            for member in members:
-                if not is_array_member(member.filename):
-                    self._archive.open(member).close()  # compares the name with its second copy
+            return self._archive.open(member)
 
     def _list(self, name: str, member: zipfile.ZipInfo) -> None:
-        with _as_damage(), self._archive.open(member) as file:
+        with self._open(member) as file:
             header = _Header(file, member.file_size, name)
             if header.is_pickled:
-                content = header.unpickled(file, f"{name!r} in {self.path}")
-                file.read()  # the checksum is compared at the end
+                with _as_damage():
+                    stored = io.BytesIO(file.read())  # which compares the checksum
+                content = header.unpickled(stored, f"{name!r} in {self.path}")
                 self._hold(named_arrays(content, name))
                 return
         empty = canonical(np.empty(0, header.dtype))
@@ -152,7 +158,7 @@ class NpzReader(MemoryReader):
     def _read(self, name: str) -> np.ndarray:
         if (member := self._members.get(name)) is None:
             return super()._read(name)
-        with _as_damage(), self._archive.open(member) as file:
+        with self._open(member) as file:
             array = canonical(_Header(file, member.file_size, name).array(file))
         assert array is not None
         return array
@@ -167,9 +173,12 @@ def is_array_member(name: str) -> bool:
 
 class _Header:
     def __init__(self, file: IO[bytes], size: int, name: str) -> None:
-        is_first_version = npy.read_magic(file) == (1, 0)
-        read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-        shape, self._is_fortran, self.dtype = read(file)
+        with _as_damage():
+            is_first_version = npy.read_magic(file) == (1, 0)
+            read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+            shape, self._is_fortran, self.dtype = read(file)
+        if self.dtype.shape:
+            raise Damage(f"gives {name!r} the impossible type {self.dtype}")
         self.shape, self.is_pickled = checked_shape(shape, name), self.dtype.hasobject
         self._size = TensorInfo(self.shape, None).size * self.dtype.itemsize
         if not self.is_pickled and (self._size != size - file.tell() or not self.dtype.itemsize):
@@ -185,7 +194,9 @@ class _Header:
         data = np.empty(self._size, np.uint8)
         for start in range(0, self._size, _CHUNK):  # zipfile would make a second copy of it all
             chunk = data[start : start + _CHUNK]
-            if file.readinto(chunk.data) != len(chunk):
+            with _as_damage():
+                count = file.readinto(chunk.data)
+            if count != len(chunk):
                 raise Damage("is cut off")
         return data.view(self.dtype).reshape(self.shape, order="F" if self._is_fortran else "C")
 

@@ -47,12 +47,15 @@ class SafetensorsReader(CheckpointReader):
         self._file = BinaryFile(path)
         length = int.from_bytes(self._file.read(0, 8).tobytes(), "little")
         self._offsets: dict[str, int] = {}
+        text = self._file.read(8, length).tobytes()
         try:
-            header = json.loads(self._file.read(8, length).tobytes())
-            self.metadata = dict(header.pop(_METADATA, None) or {})
-            self._list(header, 8 + length)
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            header = json.loads(text)  # a dict, as the text starts with a brace
+        except (ValueError, RecursionError) as error:
             raise Damage(f"has a damaged header ({str(error)[:100]})") from error
+        self.metadata = header.pop(_METADATA, None) or {}
+        if not (isinstance(self.metadata, dict) and all(map(_is_entry, header.values()))):
+            raise Damage("has a damaged header: an entry is malformed")
+        self._list(header, 8 + length)
 
     def _list(self, header: dict[str, Any], data_start: int) -> None:
         end = 0
@@ -63,7 +66,7 @@ class SafetensorsReader(CheckpointReader):
             if start != end or stop < start or (info.is_numeric and stop - start != info.nbytes):
                 raise Damage(f"has a damaged header: the bytes of {name!r} are misplaced")
             self._add(name, info)
-            self._offsets[name], end = data_start + int(start), stop
+            self._offsets[name], end = data_start + start, stop
         self.tensors = dict(sorted(self.tensors.items()))
 
     def _read(self, name: str) -> np.ndarray:
@@ -73,6 +76,13 @@ class SafetensorsReader(CheckpointReader):
             .view(np.dtype(info.dtype))
             .reshape(info.shape)
         )
+
+
+def _is_entry(entry: Any) -> bool:
+    match entry:
+        case {"dtype": str(), "shape": list(), "data_offsets": [int(), int()]}:
+            return True
+    return False
 
 
 def write_safetensors(

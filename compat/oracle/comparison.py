@@ -12,6 +12,7 @@ from torchtfutil.compat.graphs.module import GraphModule
 from torchtfutil.compat.oracle.graphs import GraphSession
 from torchtfutil.compat.oracle.sources import SourceSession
 from torchtfutil.compat.source.traced_module import observer
+from torchtfutil.errors import Error
 from torchtfutil.network.network import Network
 from torchtfutil.variables import set_vars
 
@@ -43,9 +44,18 @@ def compare(
             observer.reset(token)
             set_vars({net.vars[name]: value for name, value in start.items()})
     graph = net.module.function if isinstance(net.module, GraphModule) else None
-    oracle = SourceSession(net) if graph is None else GraphSession(graph, start)
-    with oracle.session:
-        expected, layers = oracle.run(inputs, kwargs, steps)
+    try:
+        oracle = SourceSession(net) if graph is None else GraphSession(graph, start)
+        with oracle.session:
+            expected, layers = oracle.run(inputs, kwargs, steps)
+    except Error:
+        raise
+    except Exception as error:  # stored source can raise anything
+        reason = str(getattr(error, "message", error)).strip()[:400].rstrip(".")
+        raise Error(
+            f"The installed TensorFlow cannot run {net.name}, so there is nothing to compare with "
+            f"({type(error).__name__}: {reason})."
+        ) from error
     ends = zip(net.output_names, outputs, expected, strict=True)
     return Comparison(
         [(name, difference(ours, theirs)) for name, ours, theirs in ends],

@@ -2,6 +2,7 @@
 
 import functools
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Annotated
 
@@ -104,7 +105,7 @@ def _arrays(path: Path, net: Network) -> list[np.ndarray | None]:
     try:
         with path.expanduser().open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
             arrays = dict(file)
-    except (OSError, ValueError, zipfile.BadZipFile) as error:
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise Error(f"Cannot read {path}: {error}. Write it with numpy.savez.") from error
     if not arrays or arrays.keys() - set(net.input_names):
         raise Error(

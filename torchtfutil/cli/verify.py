@@ -93,16 +93,7 @@ def _compare(net: Network, arrays: list[np.ndarray], kwargs: Any, seed: int) -> 
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # its plain kernels are the reference
     from torchtfutil.compat.oracle.comparison import compare
 
-    try:
-        return compare(net, arrays, kwargs, seed)
-    except Error:
-        raise
-    except Exception as error:
-        reason = str(getattr(error, "message", error)).strip()[:400].rstrip(".")
-        raise Error(
-            f"The installed TensorFlow cannot run {net.name}, so there is nothing to compare with "
-            f"({type(error).__name__}: {reason})."
-        ) from error
+    return compare(net, arrays, kwargs, seed)
 
 
 def _place(net: Network, comparison: "Comparison", tolerance: float) -> str:

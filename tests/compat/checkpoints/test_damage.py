@@ -185,6 +185,38 @@ def test_array_headers_that_claim_too_much(tmp_path):
             tfutil.load_checkpoint_vars(tmp_path / name)
 
 
+@pytest.mark.parametrize(
+    ("kind", "culprit"),
+    [
+        ("npz", "numpy_files.canonical"),
+        ("npz", "numpy_files.checked_shape"),
+        ("safetensors", "safetensors.checked_shape"),
+    ],
+)
+def test_a_fault_of_ours_is_not_called_damage(tmp_path, monkeypatch, kind, culprit):
+    path, _ = write(tmp_path, kind)
+    monkeypatch.setattr(f"torchtfutil.compat.checkpoints.{culprit}", None)
+    with pytest.raises(TypeError, match="not callable"):
+        tfutil.load_checkpoint_vars(path)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        {"w": 1},
+        {"__metadata__": [1]},
+        {"w": {"dtype": [], "shape": [], "data_offsets": [0, 0]}},
+        {"w": {"dtype": "U8", "shape": 0, "data_offsets": [0, 0]}},
+        {"w": {"dtype": "U8", "shape": [0], "data_offsets": [0, "0"]}},
+    ],
+)
+def test_malformed_safetensors_entries(tmp_path, header):
+    text = json.dumps(header).encode()
+    (tmp_path / "m").write_bytes(len(text).to_bytes(8, "little") + text)
+    with pytest.raises(tfutil.Error, match="has a damaged header"):
+        tfutil.load_checkpoint_vars(tmp_path / "m")
+
+
 def test_a_file_that_is_replaced_while_open(tmp_path):
     path, _ = write(tmp_path, "safetensors")
     reader = open_checkpoint(path)
