@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import shutil
 
 import numpy as np
@@ -31,7 +32,7 @@ def write_folder(path):
         file.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(image.transpose(1, 2, 0)).save(file)
     (path / "__MACOSX").mkdir()
-    for stray in (".DS_Store", "Thumbs.db", "notes.txt", "ant/._0.png", "__MACOSX/0.png"):
+    for stray in (".DS_Store", "Thumbs.db", "Desktop.ini", "ant/._0.png", "__MACOSX/0.png"):
         (path / stray).write_text("stray")
     return path
 
@@ -184,3 +185,52 @@ def test_ranks_interleave_one_stream_that_shows_each_image_once_an_epoch(count, 
         batches = training_set.batches(start, size, rank, ranks)
         got = np.concatenate([next(batches)[0] for _ in range(2)])
         np.testing.assert_array_equal(got, stream[start + rank : start + 2 * size : ranks])
+
+
+def write_npy(path, order="C"):
+    np.save(f"{path}.npy", np.array(PIXELS.transpose(0, 2, 3, 1), ">i2", order=order))
+    return path.with_suffix(".npy")
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_an_array_is_read_in_either_order(order, tmp_path):
+    images = data.open_images(write_npy(tmp_path / "set", order), None)
+    np.testing.assert_array_equal(contents(images), PIXELS, strict=True)
+
+
+@pytest.mark.parametrize("write", [write_npy, write_npz, write_zip, write_records])
+@pytest.mark.parametrize("change", ["shrink", "rewrite", "remove"])
+def test_a_set_that_changes_in_mid_run_is_named(write, change, tmp_path):
+    path = write(tmp_path / "set")
+    file = path / "set-r03.tfrecords" if path.is_dir() else path
+    os.utime(file, (0, 0))
+    training_set = data.TrainingSet(data.open_images(path, SHAPE), None, 0, 0)
+    if change == "remove":
+        file.unlink()
+    else:
+        file.write_bytes(b"" if change == "shrink" else file.read_bytes()[::-1])
+    with pytest.raises(tfutil.Error, match=f"{file.name} (has changed|is gone)"):
+        next(training_set.batches(0, 6, 0, 1))
+
+
+def test_an_image_or_labels_that_change_in_mid_run(tmp_path):
+    images = data.open_images(write_folder(tmp_path / "set"), SHAPE)
+    np.save(tmp_path / "labels.npy", np.eye(6))
+    training_set = data.TrainingSet(images, data.read_labels(images, tmp_path / "labels.npy"), 6, 0)
+    (tmp_path / "labels.npy").write_bytes(b"")
+    assert (training_set.batch(range(6))[1].sum(0) == 1).all()
+    (file := tmp_path / "set" / "ant" / "0.png").write_bytes(png(5, 5))
+    with pytest.raises(tfutil.Error, match=r"0\.png is now 5x5, but the images must be 8x4"):
+        training_set.batch(range(6))
+    file.unlink()
+    with pytest.raises(tfutil.Error, match=r"0\.png: No such file"):
+        training_set.batch(range(6))
+
+
+def test_a_record_set_never_takes_the_labels_of_another(tmp_path):
+    folder = write_records(tmp_path / "set")
+    (folder / "set-rxx.labels").rename(folder / "other-rxx.LABELS")
+    assert data.read_labels(data.open_images(folder, SHAPE), None).shape == (6, 3)
+    (folder / "set-r02.tfrecords").rename(folder / "other-r02.tfrecords")
+    with pytest.raises(tfutil.Error, match="has none"):
+        data.read_labels(data.open_images(folder, SHAPE), None)

@@ -1,8 +1,8 @@
 """`torchtfutil apply`."""
 
-import math
+import os
 import re
-from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,21 +10,24 @@ import numpy as np
 import torch
 import typer
 
-from torchtfutil.cli import image_io, models, options
-from torchtfutil.cli.image_io import Range
+from torchtfutil import viewer
+from torchtfutil.cli import image_io, models, options, pairs, ranges
+from torchtfutil.cli.overwriting import Outputs
+from torchtfutil.cli.pairs import Group
 from torchtfutil.cli.progress import with_progress
+from torchtfutil.cli.ranges import Range
 from torchtfutil.cli.settings import parse_settings, split_settings
-from torchtfutil.errors import Error, counted, listing, printable
-from torchtfutil.network.body import Template
+from torchtfutil.errors import Error, counted, listing, printable, warn
 from torchtfutil.network.network import Network
 
-_BOUNDED: dict[str | None, Range] = {"Tanh": (-1.0, 1.0), "Sigmoid": (0.0, 1.0)}
+_KEEPING_VALUES = ("Identity", "Transpose", "Reshape", "Squeeze", "ExpandDims", "DepthToSpace")
 
 
 def apply(
     model: options.Model,
     files: Annotated[
-        list[Path], typer.Argument(help="Images, .npy arrays, or folders.", metavar="INPUT...")
+        list[Path],
+        typer.Argument(help="Images, .npy arrays, or a folder for each input.", metavar="INPUT..."),
     ],
     out: options.OutFolder,
     inputs: options.Inputs = None,
@@ -42,39 +45,95 @@ def apply(
     resize: Annotated[
         bool, typer.Option("--resize", help="Scale images to a network's fixed size.")
     ] = False,
+    force: options.Force = False,
     device: options.Device = None,
     trust: options.Trust = False,
     source_path: options.SourcePath = None,
 ) -> None:
     """Run an image-to-image network on images or arrays, and write its outputs."""
-    graph, paths = models.GraphOptions(inputs, outputs, checkpoint), image_io.listed(files)
+    paths, out = [path.expanduser() for path in files], out.expanduser()
+    if missing := [path for path in paths if not path.exists()]:
+        raise Error(f"There is no file {missing[0]}. Check the path.")
+    taken, stated = ranges.parse(in_range), ranges.parse(out_range)
+    graph = models.GraphOptions(inputs, outputs, checkpoint)
     net = _choose(models.open_networks(model, graph, network, device, trust, source_path), model)
     fixed, kwargs = split_settings(net, parse_settings(settings))
-    slots = _file_inputs(net, fixed)
-    if len(paths) % len(slots):
-        raise Error(
-            f"{net.name} takes {len(slots)} files at a time, for "
-            f"{listing(net.input_names[i] for i in slots)}, but there are {len(paths)}."
-        )
-    groups = [paths[start : start + len(slots)] for start in range(0, len(paths), len(slots))]
-    _refuse_clashes([group[0] for group in groups], paths, out)
-    templates = net.input_templates
-    last_op = _last_op(net)
-    given = _parse_range(in_range) or _usual_range(last_op, templates[slots[0]])
-    made = _parse_range(out_range) or _output_range(last_op, given)
-    if in_range is None and not all(map(image_io.is_array, paths)):
-        print(f"Taking black and white as {given[0]:g} and {given[1]:g}; --range sets others.")
+    job = _Job(net, _file_inputs(net, fixed), fixed, kwargs, resize)
+    groups = pairs.grouped(paths, [net.input_names[i] for i in job.slots], out)
+    _refuse_clashes(groups, net, out)
+    arrays = Outputs("apply", [model, checkpoint], force)
+    from_arrays = [lead for lead, _ in groups if image_io.is_array(lead)]
+    arrays.check([out / f"{stem}.npy" for lead in from_arrays for stem in _stems(net, lead.stem)])
+    with_pictures = {p: group for _, group in groups for p in group if not image_io.is_array(p)}
+    viewer.name_lost_frames({path: viewer.header(path) for path in with_pictures})
 
-    written = 0
-    for group in with_progress(groups):
-        values = dict(fixed)
-        for index, path in zip(slots, group, strict=True):
-            values[index] = image_io.read(path, templates[index], given, resize)
-        results = _run(net, values, slots, kwargs, group[0])
-        for stem, result in zip(_stems(net, group[0].stem), results, strict=True):
-            image_io.write(result, out / stem, made, as_array=image_io.is_array(group[0]))
-            written += 1
-    print(printable(f"Wrote {counted(written, 'file')} from {net.name} to {out}."))
+    made = stated
+    if taken is None and with_pictures:
+        taken, made = _find_ranges(job, next(iter(with_pictures.values())), stated)
+        print(f"Taking black and white as {taken[0]:g} and {taken[1]:g}; --range sets others.")
+    last_ops = _last_ops(net)
+    for lead, group in with_progress(groups):
+        contents = job.read(group)
+        results = job.run(group, contents, taken)
+        for stem, result, op in zip(_stems(net, lead.stem), results, last_ops, strict=True):
+            picture = None if image_io.is_array(lead) else image_io.as_picture(result)
+            if picture is None or taken is None:
+                arrays.check([path := out / f"{stem}.npy"])
+                image_io.write_array(result, path)
+                arrays.record([path])
+                continue
+            span = ranges.reachable(made or taken, op, picture.dtype)
+            span = stated if stated and picture.dtype != np.uint8 else span
+            _check_picture(picture, span, stem, stated is not None, contents)
+            image_io.write_picture(ranges.as_levels(picture, span), out / f"{stem}.png")
+    written = counted(len(groups) * net.num_outputs, "file")
+    print(printable(f"Wrote {written} from {net.name} to {out}."))
+
+
+@dataclass
+class _Job:
+    """A network, with all that it is given but the files."""
+
+    net: Network
+    slots: list[int]  # the inputs that files fill
+    fixed: dict[int, Any]
+    kwargs: dict[str, Any]
+    resize: bool
+
+    def read(self, group: Group) -> list[np.ndarray]:
+        templates = self.net.input_templates
+        return [
+            image_io.read_array(path, templates[index])
+            if image_io.is_array(path)
+            else image_io.read_picture(path, templates[index], self.resize)
+            for index, path in zip(self.slots, group, strict=True)
+        ]
+
+    def run(self, group: Group, contents: list[np.ndarray], span: Range | None) -> list[np.ndarray]:
+        """A network with a fixed batch size gets copies of one image; we keep the first result."""
+        net, values, copies = self.net, dict(self.fixed), 1
+        for index, path, array in zip(self.slots, group, contents, strict=True):
+            template = net.input_templates[index]
+            if span and not image_io.is_array(path):
+                is_lone_integer = self.has_floats and not template.dtype.is_floating_point
+                array = image_io.as_input(
+                    array, template, ranges.BYTES if is_lone_integer else span
+                )
+            rows = next(iter(template.shape), None) or 1
+            if array.shape[:1] == (1,) and rows > 1 and array.ndim > 3:
+                array, copies = np.repeat(array, rows, 0), rows
+            values[index] = array
+        torch.manual_seed(0)
+        try:
+            given = map(values.get, range(net.num_inputs))
+            results = net.run(*given, return_as_list=True, **self.kwargs)
+        except Error as error:
+            raise Error(f"{listing(map(str, group))}: {error}") from error
+        return [y[:1] if copies > 1 and y.shape[:1] == (copies,) else y for y in results]
+
+    @property
+    def has_floats(self) -> bool:
+        return any(self.net.input_templates[i].dtype.is_floating_point for i in self.slots)
 
 
 def _choose(networks: dict[str, Network], title: str) -> Network:
@@ -109,68 +168,78 @@ def _file_inputs(net: Network, fixed: dict[int, Any]) -> list[int]:
     return slots
 
 
-def _refuse_clashes(named: list[Path], paths: list[Path], out: Path) -> None:
-    if twice := [stem for stem, n in Counter(p.stem.casefold() for p in named).items() if n > 1]:
-        raise Error(
-            f"Several inputs are called {twice[0]}, so their outputs would overwrite each other. "
-            "Rename them, or run them with different --out folders."
-        )
-    if out.expanduser().resolve() in {each for p in paths for each in _folders_of(p)}:
+def _refuse_clashes(groups: list[tuple[Path, Group]], net: Network, out: Path) -> None:
+    leads: dict[str, int] = {}
+    for index, (lead, _) in enumerate(groups):
+        if (first := leads.setdefault(pairs.folded(lead.stem), index)) != index:
+            raise Error(
+                f"The outputs for {groups[first][0]} and {lead} would overwrite each other. "
+                "Rename one, or run them with different --out folders."
+            )
+    if not out.is_dir():
+        return
+    files = {path for _, group in groups for path in group}
+    folders = {each for path in files for each in (path.parent, path.resolve().parent)}
+    stems = (stem for lead, _ in groups for stem in _stems(net, lead.stem))
+    links = {os.path.realpath(out / f"{stem}.{kind}") for stem in stems for kind in ("png", "npy")}
+    if any(map(out.samefile, folders)) or not links.isdisjoint(map(os.path.realpath, files)):
         raise Error(f"{out} holds inputs, which the outputs could overwrite. Choose another --out.")
 
 
-def _folders_of(path: Path) -> tuple[Path, Path]:
-    return path.parent.resolve(), path.resolve().parent
+def _find_ranges(job: _Job, group: Group, stated: Range | None) -> tuple[Range, Range | None]:
+    """That of the inputs, and that of the outputs if it is another."""
+    contents, last_ops = job.read(group), _last_ops(job.net)
+    places = [index for index, path in enumerate(group) if not image_io.is_array(path)]
+    for index in places:
+        contents[index] = ranges.card(*contents[index].shape)
+    choices = ranges.choices(last_ops[0]) if job.has_floats else [ranges.BYTES]
+    tried = {
+        span: list(map(image_io.as_picture, job.run(group, contents, span))) for span in choices
+    }
+    shown = [(i, each) for i, each in enumerate(tried[choices[0]]) if each is not None]
+    if not job.has_floats and (stated or all(each.dtype == np.uint8 for _, each in shown)):
+        return ranges.BYTES, stated
+    if shown:
+        (index, first), size = shown[0], contents[places[0]].shape[:2]
+        outputs = {span: each[index] for span, each in tried.items()}
+        if found := ranges.find(outputs, size, stated, last_ops[index]):
+            taken, made = found
+            return taken, None if made == ranges.reachable(
+                taken, last_ops[index], first.dtype
+            ) else made
+    raise Error(
+        f"No file records which values {job.net.name} takes for black and white, and its output "
+        "for a test picture leaves them in doubt. Look up how it was trained, and add --range 0,1, "
+        "--range -1,1, --range 0,255 or another."
+    )
 
 
-def _parse_range(text: str | None) -> Range | None:
-    if text is None:
-        return None
-    try:
-        low, high = map(float, text.split(","))
-    except ValueError:
-        low = high = math.nan
-    if not (math.isfinite(high - low) and low < high):
-        raise Error(f"{text!r} is no range. Write black and white, as in -1,1 or 0,255.")
-    return low, high
+def _check_picture(
+    picture: np.ndarray, span: Range, name: str, is_stated: bool, inputs: list[np.ndarray]
+) -> None:
+    """Only a range that the user has stated for the outputs may spoil one."""
+    levels = ranges.as_levels(picture, span)
+    if not np.isfinite(levels).all():
+        raise Error(f"The output for {name} is not finite. Check --range and --set.")
+    found = f"The output for {name} runs from {picture.min():.3g} to {picture.max():.3g}"
+    advice = "Check --range, or give the outputs' black and white with --out-range."
+    if ranges.outside(levels, 64) > 0.1:
+        if not is_stated:
+            raise Error(f"{found}, far outside {span[0]:g} to {span[1]:g}. {advice}")
+        warn(f"{found}, far outside {span[0]:g} to {span[1]:g}, and was clipped.")
+    # As when a network takes 0 to 255 and gives 0 to 1.
+    is_tiny = picture.dtype.kind == "f" and 0 < np.abs(picture).max() < (span[1] - span[0]) / 128
+    if is_tiny and not is_stated and span[1] > 2 and all(each.max() > 8 for each in inputs):
+        raise Error(f"{found}, which is blank between {span[0]:g} and {span[1]:g}. {advice}")
 
 
-def _usual_range(last_op: str | None, template: Template) -> Range:
-    """The legacy libraries' range; for a graph, that of a last Tanh, or else 0 to 1."""
-    if not template.dtype.is_floating_point:
-        return 0.0, 255.0
-    return (-1.0, 1.0) if last_op in (None, "Tanh") else (0.0, 1.0)
-
-
-def _output_range(last_op: str | None, given: Range) -> Range:
-    """That of the inputs, unless the last op cannot reach it."""
-    low, high = _BOUNDED.get(last_op, given)
-    return given if low <= given[0] and given[1] <= high else (low, high)
-
-
-def _last_op(net: Network) -> str | None:
-    """The op that makes a graph's first output, or None for another kind of network."""
+def _last_ops(net: Network) -> list[str | None]:
+    """The op that makes each output's values, or None if the network is no graph."""
     extract = getattr(getattr(net.module, "function", None), "extract", None)
     if extract is None:
-        return None
-    return extract.graph[extract.graph.source(extract.outputs[0][1]).node].op
-
-
-def _run(
-    net: Network, values: dict[int, Any], slots: list[int], kwargs: dict[str, Any], path: Path
-) -> list[np.ndarray]:
-    """A network with a fixed batch size gets copies of one image, and we keep the first result."""
-    copies = 1
-    for index in slots:
-        rows, array = net.input_shapes[index][:1], values[index]
-        if array.shape[:1] == (1,) and rows and (rows[0] or 1) > 1 and array.ndim > 3:
-            values[index], copies = np.repeat(array, rows[0] or 1, 0), rows[0] or 1
-    torch.manual_seed(0)
-    try:
-        results = net.run(*map(values.get, range(net.num_inputs)), return_as_list=True, **kwargs)
-    except Error as error:
-        raise Error(f"{path}: {error}") from error
-    return [y[:1] if copies > 1 and y.shape[:1] == (copies,) else y for y in results]
+        return [None] * net.num_outputs
+    graph = extract.graph
+    return [graph[graph.source(ref, _KEEPING_VALUES).node].op for _, ref in extract.outputs]
 
 
 def _stems(net: Network, stem: str) -> list[str]:

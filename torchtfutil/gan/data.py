@@ -25,7 +25,8 @@ def open_images(path: Path, wanted: tuple[int, ...] | None) -> Images:
         images = _kind_of(path)(path, wanted)
     except (OSError, zipfile.BadZipFile, ValueError, EOFError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise Error(f"Cannot read the training set {path}: {reason}.") from error
+        where = getattr(error, "filename", None) or path
+        raise Error(f"Cannot read the training set {where}: {reason}.") from error
     if not len(images):
         raise Error(f"{path} holds no images. Check the path.")
     if wanted is not None and images.shape != wanted:
@@ -55,12 +56,12 @@ def read_labels(images: Images, file: Path | None, width: int | None = None) -> 
     if file is not None and isinstance(images, ImageFiles):
         images.require_one_order()
     labels = images.labels() if file is None else image_arrays.read_array(file)
-    if labels is None or labels.size == 0:
-        raise Error(
-            f"The networks take labels, and {images.path} has none. Put each class in a "
-            "sub-folder, or pass --labels FILE.npy."
-        )
     where = file or images.path
+    if labels is None or labels.size == 0:
+        way = (
+            "Put each class in a sub-folder, or pass" if isinstance(images, ImageFiles) else "Pass"
+        )
+        raise Error(f"The networks take labels, and {where} has none. {way} --labels FILE.npy.")
     if labels.dtype.kind not in "biuf" or labels.ndim not in (1, 2) or len(labels) != len(images):
         raise Error(
             f"The labels of {where} are {labels.dtype} of shape {list(labels.shape)}. There must "
@@ -95,12 +96,22 @@ class TrainingSet:
         if labels is None:
             return
         if self.width is None:
-            self.labels = labels if labels.ndim == 1 else labels.argmax(1)
+            self.labels = labels if labels.ndim == 1 else self._classes(labels)
         elif label_width(labels) > self.width or labels.shape[1:] not in ((), (self.width,)):
             raise Error(
                 f"The labels of {self.images.path} have width {label_width(labels)}, but the "
                 f"networks take width {self.width}. Relabel the images, or use other networks."
             )
+
+    def _classes(self, rows: np.ndarray) -> np.ndarray:
+        if rows.shape[1] == 1 and (rows >= 0).all() and not (rows % 1).any():
+            return rows[:, 0].astype(np.int64)
+        if (np.count_nonzero(rows, axis=1) != 1).any() or (rows.sum(1) != 1).any():
+            raise Error(
+                f"The networks take a class number, but the labels of {self.images.path} are rows "
+                "that do not each mark one class. Give class numbers, or use other networks."
+            )
+        return rows.argmax(1)
 
     def identity(self) -> dict[str, Any]:
         """What a resumed run must find again."""

@@ -1,66 +1,93 @@
 """Images that are stored as arrays: .npy, .npz, and the TFRecord sets of `dataset_tool.py`."""
 
 import math
+import re
 import shutil
 import tempfile
 import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
 from torchtfutil.compat.tfrecords import RecordFile
 from torchtfutil.errors import Error, listing
+from torchtfutil.gan.file_trees import Archive
+from torchtfutil.gan.watched_file import WatchedFile
 
 _IMAGE_KEYS = ("images", "x", "x_train", "data")
 _LABEL_KEYS = ("labels", "y", "y_train")
 
 
 class NumpyImages:
-    """Memory-mapped. The images of an .npz are unpacked to a temporary file for that."""
+    """Reads one image at a time. Only a private copy of a file is read through a mapping, since
+    a mapped file that shrinks kills the process.
+    """
 
     def __init__(self, path: Path, wanted: tuple[int, ...] | None) -> None:
-        self.path, self._labels = path, None
-        images = self._unpack() if zipfile.is_zipfile(path) else read_array(path)
+        self.path, self._file = path, WatchedFile(path)
+        with path.open("rb") as file:
+            self._archive = Archive(path) if file.read(2) == b"PK" else None
+        images = _mapped(path, path) if self._archive is None else self._unpack(self._archive)
+        self._is_copy = self._archive is not None
+        if not self._is_copy and not images.flags.c_contiguous:  # each image is spread over it
+            with path.open("rb") as file:
+                images, self._is_copy = _mapped_copy(file, path), True
         if images.dtype.kind not in "iu" or images.ndim not in (3, 4):
             raise Error(
                 f"{path} holds {images.dtype} values of shape {list(images.shape)}. Store images "
                 "as uint8 from 0 to 255: [count, height, width], with any channels second or last."
             )
-        if images.dtype != np.uint8 and images.size and not 0 <= images.min() <= images.max() < 256:
+        self._images = images
+        rows = map(self._stored, range(len(images))) if images.dtype != np.uint8 else ()
+        if any((row != row.astype(np.uint8)).any() for row in rows):
             raise Error(f"{path} has pixels outside 0 to 255. Scale them, and store them as uint8.")
-        layouts = [images[:, None]] if images.ndim == 3 else [images, np.moveaxis(images, 3, 1)]
-        fitting = [each for each in layouts if each.shape[1:] == wanted]
-        plausible = [each for count in (3, 1, 4) for each in layouts if each.shape[1] == count]
-        self._images = (fitting or plausible or layouts)[0]
-        self.shape = self._images.shape[1:]
+        sizes = (*images.shape[1:], 1)[:3]
+        layouts = [(2, 0, 1)] if images.ndim == 3 else [(0, 1, 2), (2, 0, 1)]
+        shapes = {axes: tuple(sizes[axis] for axis in axes) for axes in layouts}
+        fitting = [axes for axes in layouts if shapes[axes] == wanted]
+        plausible = [axes for count in (3, 1, 4) for axes in layouts if shapes[axes][0] == count]
+        self._axes = (fitting or plausible or layouts)[0]
+        self.shape = shapes[self._axes]
 
     def __len__(self) -> int:
         return len(self._images)
 
     def read(self, index: int) -> np.ndarray:
-        return np.array(self._images[index], np.uint8)
+        return np.array(np.atleast_3d(self._stored(index)).transpose(self._axes), np.uint8)
 
     def labels(self) -> np.ndarray | None:
-        return self._labels
+        if self._archive is None:
+            return None
+        names = _with_keys(self._archive, _LABEL_KEYS)
+        if _with_keys(self._archive, ("x_train",)):  # `y` may be the labels before a split
+            names = _with_keys(self._archive, ("y_train",)) or names
+        found = [read_array(self.path / name, self._archive.open(name)) for name in names]
+        if not all(np.array_equal(each, found[0]) for each in found[1:]):
+            raise Error(f"{self.path} has different labels in {listing(names)}. Keep one of them.")
+        return found[0] if found else None
 
-    def _unpack(self) -> np.ndarray:
-        with zipfile.ZipFile(self.path) as archive:
-            members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
-            keys = [key for key in _IMAGE_KEYS if key in members] or list(members)
-            if len(keys) != 1:
-                raise Error(
-                    f"{self.path} holds {listing(members) or 'nothing'}. Store the images under "
-                    "the key 'images', and any labels under 'labels'."
-                )
-            for key in reversed([key for key in _LABEL_KEYS if key in members]):
-                with archive.open(members[key]) as file:
-                    self._labels = np.load(file)
-            # An open mapping outlives its file's name, except on Windows.
-            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-                unpacked = Path(folder, "images.npy")
-                with archive.open(members[keys[0]]) as source, unpacked.open("wb") as target:
-                    shutil.copyfileobj(source, target)
-                return read_array(unpacked, self.path)
+    def _stored(self, index: int) -> np.ndarray:
+        images = self._images
+        with self._file.reading():
+            if self._is_copy:
+                return images[index]
+            count = math.prod(images.shape[1:])
+            start = images.offset + index * count * images.itemsize
+            return np.fromfile(self.path, images.dtype, count, "", start).reshape(images.shape[1:])
+
+    def _unpack(self, archive: Archive) -> np.memmap:
+        names = _with_keys(archive, _IMAGE_KEYS) or archive.names
+        if len(names) != 1:
+            raise Error(
+                f"{self.path} holds {listing(map(_key, archive.names)) or 'nothing'}. Store the "
+                "images under the key 'images', and any labels under 'labels'."
+            )
+        with archive.open(names[0]) as file:
+            return _mapped_copy(file, self.path)
 
 
 class RecordImages:
@@ -80,13 +107,14 @@ class RecordImages:
         if len(chosen) > 1:
             names = listing(file.name for file in chosen)
             raise Error(f"{path} has several files of the same resolution ({names}). Name one.")
-        self._records = RecordFile(chosen[0])
+        self._file, self._records = WatchedFile(chosen[0]), RecordFile(chosen[0])
 
     def __len__(self) -> int:
         return len(self._records)
 
     def read(self, index: int) -> np.ndarray:
-        image = _image(self._records, index)
+        with self._file.reading():
+            image = _image(self._records, index)
         if image.shape != self.shape:
             raise Error(
                 f"Record {index} of {self._records.path} has shape {list(image.shape)}, but the "
@@ -95,12 +123,18 @@ class RecordImages:
         return image
 
     def labels(self) -> np.ndarray | None:
-        file = self._records.path
-        found = sorted(each for each in file.parent.glob("*.labels") if each.name[0] != ".")
-        own = [
-            each for each in found if each.stem.rpartition("-")[0] == file.stem.rpartition("-")[0]
-        ]
-        return read_array(own[0] if own else found[0]) if own or len(found) == 1 else None
+        """The set's own file; or one that was renamed, if the folder holds no other set."""
+        folder, name = self._records.path.parent, _set_name(self._records.path)
+        found = sorted(each for each in folder.glob("[!.]*") if each.suffix.lower() == ".labels")
+        own = [each for each in found if _set_name(each) == name]
+        if not own and {*map(_set_name, record_files(folder))} <= {name}:
+            own = found
+        if len(own) > 1:
+            raise Error(
+                f"{folder} has several files of labels ({listing(each.name for each in own)}). "
+                "Name one with --labels."
+            )
+        return read_array(own[0]) if own else None
 
 
 def record_files(folder: Path) -> list[Path]:
@@ -111,13 +145,49 @@ def is_record_file(path: Path) -> bool:
     return path.suffix.lower() in (".tfrecords", ".tfrecord")
 
 
-def read_array(path: Path, title: Path | None = None) -> np.ndarray:
-    try:
+def read_array(path: Path, opened: IO[bytes] | None = None) -> np.ndarray:
+    """Whole, so that the file may change afterwards."""
+    with _as_array(path), opened or path.open("rb") as file:
+        return np.lib.format.read_array(file)
+
+
+def _mapped(path: Path, title: Path) -> np.memmap:
+    with _as_array(title):
         return np.lib.format.open_memmap(path, "r")
-    except (ValueError, OSError) as error:
+
+
+def _mapped_copy(source: IO[bytes], title: Path) -> np.memmap:
+    # An open mapping outlives its file's name, except on Windows.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, _as_array(title):
+        copy = Path(folder, "images.npy")
+        with copy.open("wb") as target:
+            shutil.copyfileobj(source, target)
+        return _mapped(copy, title)
+
+
+@contextmanager
+def _as_array(title: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Error(f"Cannot read {title}: {error.strerror or error}.") from error
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise Error(
-            f"Cannot read {title or path} as a NumPy array ({error}). Write it with np.save."
+            f"Cannot read {title} as a NumPy array ({error}). Write it with np.save."
         ) from error
+
+
+def _key(name: str) -> str:
+    return name.removesuffix(".npy").lower()
+
+
+def _with_keys(archive: Archive, keys: tuple[str, ...]) -> list[str]:
+    return [name for name in archive.names if _key(name) in keys]
+
+
+def _set_name(file: Path) -> str:
+    """`dataset_tool.py` writes NAME-r05.tfrecords and NAME-rxx.labels."""
+    return re.sub(r"-r(\d+|xx)$", "", file.stem)
 
 
 def _image(records: RecordFile, index: int) -> np.ndarray:

@@ -1,0 +1,69 @@
+"""The files in a folder or a zip, by names with forward slashes."""
+
+import os
+import posixpath
+import unicodedata
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from torchtfutil.errors import Error
+from torchtfutil.gan.watched_file import WatchedFile
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.names = list(_walk(path, "", (path.resolve(),)))
+
+    def open(self, name: str) -> IO[bytes]:
+        return (self.path / name).open("rb")
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        yield
+
+
+class Archive:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.reading = WatchedFile(path).reading
+        try:  # macOS and Linux write UTF-8 without the flag that says so
+            self._zip = zipfile.ZipFile(path, metadata_encoding="utf-8")
+        except UnicodeDecodeError:  # Windows writes its code page, as the format has it
+            self._zip = zipfile.ZipFile(path)
+        self._members: dict[str, zipfile.ZipInfo] = {}
+        for member in self._zip.infolist():
+            if member.filename.endswith(("/", "\\")):
+                continue
+            name = tidy(member.filename).lstrip("/")
+            if self._members.setdefault(name, member).CRC != member.CRC:
+                raise Error(f"{path} holds two different files called {name}. Make it again.")
+        self.names = list(self._members)
+
+    def open(self, name: str) -> IO[bytes]:
+        return self._zip.open(self._members[name])
+
+
+Tree = Folder | Archive
+
+
+def tidy(name: str) -> str:
+    return posixpath.normpath(name.replace("\\", "/"))
+
+
+def composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)  # macOS stores accents decomposed
+
+
+def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
+    """Follows links, but not round a circle. Unlike `os.walk`, it skips no unreadable folder."""
+    for entry in list(os.scandir(folder)):
+        if not entry.is_dir():
+            yield prefix + entry.name
+        elif entry.name.startswith(".") or (real := Path(entry).resolve()) in above:
+            yield f"{prefix}{entry.name}/"
+        else:
+            yield from _walk(Path(entry), f"{prefix}{entry.name}/", (*above, real))
