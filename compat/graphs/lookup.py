@@ -1,6 +1,7 @@
 """Finding the graph that a path stands for. A checkpoint's path chooses the step first."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -111,10 +112,14 @@ def _distance(graph: str, checkpoint: str) -> tuple[bool, float]:
 
 
 def _is_anothers(graph: str, checkpoint: str, beside: list[str]) -> bool:
-    """Whether it has checkpoints of another model. A save such as `best` can be part of a run."""
+    """Whether it has checkpoints of another model.
+
+    A run may also save under names of its own making, such as `best` or `epoch_2`.
+    """
     owners = [name for name in beside if model(name) == model(graph) != model(checkpoint)]
-    is_part_of_run = step(checkpoint) is None and any(step(name) is not None for name in owners)
-    return bool(owners) and not is_part_of_run
+    is_run = any(step(name) is not None for name in owners)
+    is_alike = re.split(r"\d+", graph) == re.split(r"\d+", checkpoint)
+    return bool(owners) and not (step(checkpoint) is None and (is_run or is_alike))
 
 
 def _with_variables(graphs: list[Path]) -> list[GraphFile]:

@@ -140,6 +140,17 @@ def test_the_prefix_of_a_run_with_one_graph():
     assert_step("m", 200)
 
 
+def test_steps_that_a_script_numbered_itself():
+    graph("epoch_0.ckpt.meta")
+    for step in (0, 10, 20):
+        save(f"epoch_{step}.ckpt", step)
+    assert_step(".", 20)
+    assert_step("epoch_10.ckpt", 10)
+    save("other.ckpt", 5)
+    with pytest.raises(tfutil.Error, match=r"other\.ckpt\.meta is missing"):
+        output(".")
+
+
 def test_a_frozen_graph_is_no_step():
     graph("frozen.pb", weight=constant("w", 7, 1))
     assert output(".") == 7
