@@ -13,6 +13,7 @@ from torchtfutil.compat.trace import dtypes
 from torchtfutil.compat.trace.dtypes import DType
 from torchtfutil.compat.trace.shapes import Dimension, Shape, TensorShape
 from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.network import keywords
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,9 @@ def map_values(function: Callable[[Any], Any], value: Any) -> Any:
     """A copy of nested lists, tuples and dicts, with `function` applied to all else."""
     if isinstance(value, dict) and type(value).__module__.partition(".")[0] in _PLAIN_MODULES:
         copied = value.copy() if hasattr(type(value), "default_factory") else type(value)()
-        copied.update({key: map_values(function, each) for key, each in value.items()})
+        keywords.note_read(value)  # a `**kwargs` inside an argument is not followed further
+        for key, each in value.items():
+            copied[str(key) if type(key) is keywords.Keyword else key] = map_values(function, each)
         return copied
     if type(value) in (list, tuple):
         return type(value)(map_values(function, each) for each in value)

@@ -17,6 +17,7 @@ from torchtfutil.compat.trace.exposed import Exposed, names
 from torchtfutil.compat.trace.shapes import Dimension, TensorShape
 from torchtfutil.compat.trace.tensor import Tensor
 from torchtfutil.easydict import EasyDict
+from torchtfutil.network.keywords import Keyword
 
 CONTAINERS = (list, tuple, dict, set, frozenset, OrderedDict, defaultdict, deque, EasyDict)
 _PLAIN_TYPES = (bool, int, float, complex, str, range, slice, type(None), Dimension, TensorShape)
@@ -88,7 +89,7 @@ def _is_visible(name: str) -> bool:
 
 
 def type_of(value: Any) -> Any:
-    kind: Any = type(value)
+    kind: Any = str if type(value) is Keyword else type(value)
     is_safe = kind in (*_PLAIN_TYPES, *CONTAINERS) or issubclass(kind, np.number)
     return kind if is_safe or is_source_class(kind) else opaque(kind)
 

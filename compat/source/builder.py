@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torchtfutil.arrays import to_numpy
-from torchtfutil.compat.source import arguments, foreign_variables, tracer, weights
+from torchtfutil.compat.source import arguments, consumption, foreign_variables, tracer, weights
 from torchtfutil.compat.source import components as _components  # noqa: F401  (provides tflib.Network)
 from torchtfutil.compat.source.function import SourceFunction
 from torchtfutil.compat.source.traced_module import TracedModule, observer
@@ -94,7 +94,39 @@ class SourceBody(Body):
         return self.module.plan(dynamic_kwargs)[0].signature
 
     def takes_argument(self, name: str) -> bool:
-        return self.module.mentions(name)
+        return self._reads(name, {})
+
+    def unread_arguments(self, kwargs: Mapping[str, Any]) -> list[str]:
+        return [name for name in kwargs if not self._reads(name, kwargs)]
+
+    def unread_static_arguments(self, names: Collection[str]) -> list[str]:
+        calls: list[dict[str, Any]] = [{}, {"is_training": True}]
+        suspects = (name for name in names if name in self.module.template.unread)
+        return [name for name in suspects if not any(self._reads(name, each) for each in calls)]
+
+    def _reads(self, name: str, kwargs: Mapping[str, Any]) -> bool:
+        """Whether a call with `kwargs` reads `name`, to which they need not give a value."""
+        function, question = self.module.function, consumption.Question()
+        if not isinstance(function, SourceFunction):
+            return name in function.words  # a graph's are exactly its keywords
+        if function.reads(name) is False:
+            return False
+        try:
+            return name not in self.module.plan({name: question, **kwargs})[0].unread
+        except Error as error:  # any other failure is for the call itself to report
+            return question.is_read or f"unexpected keyword argument {name!r}" not in str(error)
+
+    def known_arguments(self) -> Collection[str]:
+        return self.module.known_arguments()
+
+    def has_modes(self) -> bool:
+        """A guess from the text is enough: it costs no trace, and `is_training` does no harm."""
+        return self.module.mentions("is_training")
+
+    def writes_in_calls(self) -> bool:
+        return any(
+            each.assigned_names for each in self.module.modules() if isinstance(each, TracedModule)
+        )
 
     def own_vars(self) -> dict[str, torch.Tensor]:
         return {name: self.module.variable(name) for name in self.module.template.initializers}

@@ -12,6 +12,7 @@ from torchtfutil.compat.source import array_costs, ownership, texts
 from torchtfutil.compat.source.weights import ITERATOR_STEPS, afford, bounded, ticking, weight
 from torchtfutil.compat.trace import supervisor
 from torchtfutil.compat.trace.exposed import names
+from torchtfutil.network import keywords
 
 # By identity, because a stand-in refuses to be compared.
 _READS_ITS_CALLER = frozenset(map(id, (super, globals, locals, vars, dir, eval, exec)))
@@ -40,6 +41,7 @@ def metered(function: Any) -> Any:
 
 
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    keywords.note_read(args[:2])  # as in `kwargs.pop(key)` and `setattr(self, key, value)`
     if supervisor.current().trusted:
         return function(*args, **kwargs)
     if type(function) not in (type, BuiltinFunctionType):

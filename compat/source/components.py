@@ -16,6 +16,7 @@ from torchtfutil.compat.trace.graph import CONTEXT
 from torchtfutil.compat.trace.tensor import Tensor, Variable
 from torchtfutil.easydict import EasyDict
 from torchtfutil.names import join_path
+from torchtfutil.network import keywords
 
 
 class Component(Exposed):
@@ -65,9 +66,10 @@ class Component(Exposed):
         trace, inputs = graph.current(), self._filled(in_expr)
         for reserved in ("components", "is_template_graph"):
             kwargs.pop(reserved, None)
-        kwargs, lifted = arguments.lift(kwargs, lifts_arrays=False)
+        slotted, lifted = arguments.lift(keywords.plain(kwargs), lifts_arrays=False)
         slots = [Slot(x.static_shape, x.dtype) for x in inputs]
-        program = self.module.program(slots, kwargs, trace.has_array_inputs)
+        program = self.module.program(slots, slotted, trace.has_array_inputs)
+        keywords.pass_back(kwargs, program.unread)
         for outer, inner in zip(inputs, program.inputs, strict=True):
             outer.set_shape(inner.static_shape)
 
@@ -110,12 +112,13 @@ def create_component(name: Any = None, func_name: Any = None, **static_kwargs: A
     name = function.name if name is None else f"{name}"
     if name in parent.children_by_name():
         raise ValueError(f"two components are named {name}")
-    if arguments.lift(static_kwargs, lifts_arrays=False)[1]:
-        raise TypeError(f"a static argument of the component {name} is a tensor")
     for reserved in ("components", "is_template_graph"):
         static_kwargs.pop(reserved, None)
-    module = TracedModule(name, function, arguments.map_values(lambda x: x, static_kwargs))
-    module.build(trace.device)
+    kwargs = arguments.map_values(lambda x: x, keywords.plain(static_kwargs))
+    if arguments.lift(kwargs, lifts_arrays=False)[1]:
+        raise TypeError(f"a static argument of the component {name} is a tensor")
+    module = TracedModule(name, function, kwargs)
+    keywords.pass_back(static_kwargs, module.build(trace.device).unread)
     parent.add_child(name, module)
     return Component(module)
 

@@ -10,12 +10,14 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any
 
+from torchtfutil.compat.source import consumption
 from torchtfutil.compat.source.importer import Importer
 from torchtfutil.compat.source.modules import SourceModule
 from torchtfutil.compat.source.stand_ins import Inert
 from torchtfutil.compat.trace import supervisor
 from torchtfutil.compat.trace.tensor import Tensor
 from torchtfutil.errors import Error, suggestion
+from torchtfutil.network.keywords import optional_parameters, uses_of
 from torchtfutil.network.state import field
 
 VERSIONS = (2, 3, 4, 5)
@@ -127,11 +129,20 @@ class SourceFunction:
         takes_flag = takes_any or "is_template_graph" in self._parameters
         if takes_flag and (is_template or self.version > 2):
             kwargs["is_template_graph"] = is_template
-        return self._function(*inputs, **kwargs)
+        with consumption.watching(self._function, kwargs):
+            return self._function(*inputs, **kwargs)
+
+    @property
+    def keywords(self) -> list[str]:
+        return optional_parameters(self._function)
+
+    def reads(self, name: str) -> bool | None:
+        """`None` if only a trace can tell."""
+        return uses_of(self._function).reads(name)
 
     @functools.cached_property
     def words(self) -> frozenset[str]:
-        """An argument whose name is not among these cannot have any effect."""
+        """Every word in the text, its comments included."""
         texts = [self.module.text, *self.module.importer.siblings.values()]
         return frozenset(word for text in texts for word in re.findall(r"\w+", text))
 

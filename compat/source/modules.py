@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from torchtfutil.compat.source import (
     attributes,
     calls,
+    consumption,
     missing,
     operations,
     ownership,
@@ -21,6 +22,7 @@ from torchtfutil.compat.source.safe_builtins import guarded_builtins
 from torchtfutil.compat.source.stand_ins import StandIn
 from torchtfutil.compat.trace import graph, supervisor
 from torchtfutil.compat.trace.supervisor import GUARD_KEY
+from torchtfutil.network import keywords
 
 if TYPE_CHECKING:
     from torchtfutil.compat.source.importer import Importer
@@ -73,6 +75,7 @@ class SourceModule(StandIn):
 
     compared = staticmethod(operations.compared)
     items = operations.Items
+    loaded = staticmethod(consumption.loaded)
     spread = staticmethod(weights.spread)
     weighed = staticmethod(weights.weighed)
 
@@ -108,6 +111,8 @@ class SourceModule(StandIn):
         return _Manager(manager) if is_watched else manager
 
     def attribute(self, owner: Any, name: str) -> Any:
+        if name in ("items", "values") and isinstance(owner, dict):
+            keywords.note_read(dict.keys(owner))  # its values are taken without their names
         if self.importer.trusted and not isinstance(owner, StandIn):
             return getattr(owner, name)
         return attributes.read(owner, name)

@@ -12,6 +12,7 @@ from torchtfutil.compat.source.stand_ins import Inert
 from torchtfutil.compat.source.weights import afford, bounded, spread, weighed, weight
 from torchtfutil.compat.trace import supervisor
 from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.network import keywords
 
 _SEQUENCES = (list, tuple, str, bytes)
 _ARRAYS = (np.ndarray, np.generic)
@@ -91,6 +92,7 @@ class Items:
         if type(key) is int:
             return key
         weighed(key)
+        keywords.note_read([key])  # a dict finds its own key without comparing it
         if isinstance(owner, np.ndarray):
             afford(8 * _picked_count(owner, key if isinstance(key, tuple) else (key,)))
         elif isinstance(key, slice) and isinstance(owner, _SEQUENCES):

@@ -84,6 +84,8 @@ def _assign(target: str | ast.expr, value: ast.expr, origin: ast.AST) -> ast.stm
 class _Rewriter(ast.NodeTransformer):
     def __init__(self) -> None:
         self._class_name = ""
+        self._function_name = ""  # of the outermost function
+        self._reassigned: set[str] = set()  # those of its parameters that it assigns to
 
     def visit(self, node: ast.AST) -> Any:
         if type(node).__name__ in _REFUSED:
@@ -94,6 +96,23 @@ class _Rewriter(ast.NodeTransformer):
         outer, self._class_name = self._class_name, node.name.lstrip("_")
         self.generic_visit(node)
         self._class_name = outer
+        return node
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        if self._function_name:
+            return self._ticking(node)
+        names = (each for each in ast.walk(node) if isinstance(each, ast.Name))
+        stored = {each.id for each in names if isinstance(each.ctx, ast.Store)}
+        defaulted = node.args.args[len(node.args.args) - len(node.args.defaults) :]
+        self._reassigned = stored & {each.arg for each in (*defaulted, *node.args.kwonlyargs)}
+        self._function_name = node.name
+        self._ticking(node)
+        self._function_name, self._reassigned = "", set()
+        return node
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        if isinstance(node.ctx, ast.Load) and node.id in self._reassigned:
+            return _guard("loaded", node, self._function_name, node.id, node)
         return node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
@@ -169,7 +188,7 @@ class _Rewriter(ast.NodeTransformer):
         target, setup = node.target, []
         current: ast.expr
         if isinstance(target, ast.Name):
-            current = ast.Name(target.id, ast.Load())
+            current = self.visit_Name(ast.copy_location(ast.Name(target.id, ast.Load()), target))
         else:  # the owner and the key are evaluated once, into names that source cannot write
             setup.append(_assign("<owner>", self.visit(target.value), node))
             target.value = ast.Name("<owner>", ast.Load())
@@ -209,7 +228,7 @@ class _Rewriter(ast.NodeTransformer):
         node.body.insert(int(has_docstring), _statement(_guard(method, node)))
         return node
 
-    visit_For = visit_While = visit_FunctionDef = visit_ExceptHandler = _ticking
+    visit_For = visit_While = visit_ExceptHandler = _ticking
 
     def visit_Try(self, node: ast.Try) -> ast.AST:
         self.generic_visit(node)

@@ -10,7 +10,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import numpy as np
 import torch
 
-from torchtfutil.arrays import as_tensor
+from torchtfutil.arrays import as_tensor, as_type
 from torchtfutil.compat.passes import plans
 from torchtfutil.compat.source import arguments, foreign_variables, tracer
 from torchtfutil.compat.source.arguments import Slot
@@ -20,9 +20,11 @@ from torchtfutil.compat.trace.graph import Trace
 from torchtfutil.compat.trace.program import Context, GraphStore, StepFailure
 from torchtfutil.compat.trace.shapes import ShapeConflict
 from torchtfutil.easydict import EasyDict
-from torchtfutil.errors import Error, suggestion, warn
+from torchtfutil.errors import Error
 from torchtfutil.network import inputs as input_checks
-from torchtfutil.network.body import CUSTOMARY_ARGUMENTS, Outputs
+from torchtfutil.network import keywords
+from torchtfutil.network.body import Outputs
+from torchtfutil.precision import cover_derivatives, true_float32
 
 MAX_CACHED_TRACES = 16
 
@@ -69,25 +71,27 @@ class TracedModule(GraphStore, Generic[Function]):
     @_hidden_from_dynamo
     def forward(self, *inputs: Any, **dynamic_kwargs: Any) -> Outputs:
         program, extras = self.plan(dynamic_kwargs)
+        by = f"this call of {self.network_name}"
+        keywords.warn_of_unread(dynamic_kwargs, program.unread, by, self.known_arguments)
         held = itertools.chain(self.parameters(), self.buffers(), filter(torch.is_tensor, inputs))
         device = next((tensor.device for tensor in held), torch.device("cpu"))
         tensors = input_checks.prepare(self.network_name, program.signature.inputs, inputs, device)
-        extras = [as_tensor(value, "An argument").to(device, dtype) for value, dtype in extras]
+        what = f"An argument of {self.network_name}"
+        tensors += [as_type(as_tensor(x, what), dtype, what).to(device) for x, dtype in extras]
         try:
-            outputs = plans.run(
-                program.block, Context(self, device, observer.get()), *tensors, *extras
-            )
+            with true_float32():
+                outputs = plans.run(program.block, Context(self, device, observer.get()), *tensors)
         except StepFailure as failure:
-            raise Error(self._explain(failure, tensors)) from failure.cause
+            raise Error(self._explain(failure, tensors[: len(inputs)])) from failure.cause
         # An output may be a view of a variable or a constant, and callers work in place.
         outputs = tuple(y.clone(memory_format=torch.contiguous_format) for y in outputs)
+        cover_derivatives(self, tensors, outputs)
         return outputs if program.returns_tuple else outputs[0]
 
     @property
     def template(self) -> Program:
-        if self._template is None or self._template[0] != self._fingerprint():
-            return self.build(None)
-        return self._template[1]
+        known = self._template
+        return known[1] if known and known[0] == self._fingerprint() else self.build(None)
 
     @_hidden_from_dynamo
     def build(self, device: torch.device | None) -> Program:
@@ -117,13 +121,14 @@ class TracedModule(GraphStore, Generic[Function]):
     @_hidden_from_dynamo
     def plan(self, dynamic_kwargs: Mapping[str, Any]) -> tuple[Program, list[Any]]:
         """The program for a call, and the (value, dtype) of each argument that is its input."""
-        kwargs, lifted = arguments.lift(dict(dynamic_kwargs), lifts_arrays=True)
+        given = keywords.plain(dynamic_kwargs)
+        kwargs, lifted = arguments.lift(given, lifts_arrays=True)
         program = None
         with supervisor.lock:
             if any(isinstance(value, np.ndarray) for value in lifted):
                 program = self._try_array_inputs(kwargs)
                 if program is None:
-                    kwargs, lifted = arguments.lift(dict(dynamic_kwargs), lifts_arrays=False)
+                    kwargs, lifted = arguments.lift(given, lifts_arrays=False)
             program = program or self._top_level_program(kwargs, has_array_inputs=False)
         types = [slot.dtype.torch for slot in arguments.slots(kwargs)]
         return program, list(zip(lifted, types, strict=True))
@@ -142,6 +147,10 @@ class TracedModule(GraphStore, Generic[Function]):
         self._remember(key, program)
         return program
 
+    def known_arguments(self) -> set[str]:
+        parts = self.children_by_name().values()
+        return set(self.function.keywords).union(*(part.known_arguments() for part in parts))
+
     def mentions(self, argument: str) -> bool:
         parts = self.children_by_name().values()
         return argument in self.function.words or any(part.mentions(argument) for part in parts)
@@ -158,10 +167,6 @@ class TracedModule(GraphStore, Generic[Function]):
         return None
 
     def _top_level_program(self, kwargs: dict[str, Any], has_array_inputs: bool) -> Program:
-        for name in kwargs:
-            if name not in CUSTOMARY_ARGUMENTS and not self.mentions(name):
-                hint = suggestion(name, (word for word in self.function.words if "_" in word))
-                warn(f"{name} has no effect: the source of {self.network_name} lacks it.{hint}")
         slots = [Slot(x.static_shape, x.dtype) for x in self.template.inputs]
         reshaped = ("sets other shapes", arguments.freeze(kwargs), self._fingerprint())
         if reshaped not in self._programs:

@@ -1,6 +1,6 @@
 """One call of a build function, recorded as a `Program`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -14,6 +14,7 @@ from torchtfutil.compat.trace import graph
 from torchtfutil.compat.trace.graph import Role, Trace
 from torchtfutil.compat.trace.program import Block, Context, GraphStore, needed_for
 from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.network import keywords
 from torchtfutil.network.body import Signature, Template
 
 
@@ -26,7 +27,11 @@ class BuildFunction(Protocol):
 
     @property
     def words(self) -> frozenset[str]:
-        """An argument whose name is not among these cannot have any effect."""
+        """The names that occur in it."""
+
+    @property
+    def keywords(self) -> Collection[str]:
+        """The keyword arguments that it declares."""
 
     def __call__(
         self, inputs: Sequence[Tensor], kwargs: dict[str, Any], components: Any, is_template: bool
@@ -43,6 +48,8 @@ class Program:
     returns_tuple: bool
     log: list[tuple[str, Tensor, Role]]
     initializers: dict[str, Any]
+    #: The keyword arguments, static or not, that nothing read.
+    unread: frozenset[str]
 
     def __post_init__(self) -> None:
         self.signature = Signature(
@@ -72,7 +79,8 @@ def record(
         pairs = zip(function.input_names, input_slots, strict=True)
         inputs = [trace.input(name, slot.shape, slot.dtype) for name, slot in pairs]
         trace.log += [(n, x, "landmark") for n, x in zip(function.input_names, inputs, strict=True)]
-        result = function(inputs, map_values(supply, kwargs), components, is_template)
+        supplied = keywords.followed(map_values(supply, kwargs))
+        result = function(inputs, dict(supplied), components, is_template)
         outputs = list(result) if isinstance(result, tuple | list) else [result]
         if not outputs or not all(isinstance(each, Tensor) for each in outputs):
             raise TypeError(f"{function.name} must return a tensor or a tuple of tensors")
@@ -82,8 +90,8 @@ def record(
     for y in outputs:
         if y.node is not None and "/" not in y.node.meta["path"]:
             trace.log.append((y.node.meta["path"], y, "landmark"))
-    returns_tuple = not isinstance(result, Tensor)
-    return Program(block, inputs, outputs, returns_tuple, trace.log, trace.initializers)
+    returns_tuple, unread = not isinstance(result, Tensor), keywords.unread_among(supplied)
+    return Program(block, inputs, outputs, returns_tuple, trace.log, trace.initializers, unread)
 
 
 def initial_value(store: GraphStore, template: Program, name: str) -> torch.Tensor:

@@ -28,7 +28,7 @@ def rounds(action):
     return switches.seen, result
 
 
-@pytest.fixture(params=["torch"])
+@pytest.fixture(params=["torch", "passes", "plain"])
 def net(request, critic):
     if request.param == "torch":
         layers = nn.Sequential(nn.Conv2d(3, 2, 3), nn.Tanh(), nn.Conv2d(2, 1, 3), nn.Tanh())

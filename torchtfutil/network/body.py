@@ -63,6 +63,18 @@ class Body(ABC):
     def takes_argument(self, name: str) -> bool:
         """Whether a dynamic argument of this name can have an effect."""
 
+    def unread_arguments(self, kwargs: Mapping[str, Any]) -> list[str]:
+        """Those that a call with these dynamic arguments is known not to read."""
+        return []
+
+    def unread_static_arguments(self, names: Collection[str]) -> list[str]:
+        """Those that neither the build nor a call is going to read."""
+        return []
+
+    def known_arguments(self) -> Collection[str]:
+        """The names to suggest for a misspelt argument."""
+        return ()
+
     def has_modes(self) -> bool:
         """Whether `is_training` can change what a call does."""
         return self.takes_argument("is_training")

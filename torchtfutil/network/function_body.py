@@ -11,7 +11,7 @@ from torchtfutil import scopes, variables
 from torchtfutil.easydict import EasyDict
 from torchtfutil.errors import Error, counted, warn
 from torchtfutil.names import is_within, join_path
-from torchtfutil.network import probing
+from torchtfutil.network import keywords, probing
 from torchtfutil.network.body import Body, Layer, Outputs, Signature
 from torchtfutil.network.layers import Operation, group_into_layers
 from torchtfutil.variable_store import VariableStore
@@ -96,6 +96,15 @@ class FunctionBody(Body):
 
     def takes_argument(self, name: str) -> bool:
         return name in inspect.signature(self.module.function).parameters
+
+    def unread_arguments(self, kwargs: Mapping[str, Any]) -> list[str]:
+        return keywords.never_read(self.module.function, kwargs)
+
+    def unread_static_arguments(self, names: Collection[str]) -> list[str]:
+        return keywords.never_read(self.module.function, names)
+
+    def known_arguments(self) -> Collection[str]:
+        return keywords.optional_parameters(self.module.function)
 
     def has_modes(self) -> bool:
         return True  # `module.training`, if nothing else

@@ -11,6 +11,7 @@ from torch import nn
 from torchtfutil import modes
 from torchtfutil.claims import claim
 from torchtfutil.errors import Error, counted
+from torchtfutil.network import keywords
 from torchtfutil.network.body import CUSTOMARY_ARGUMENTS, Outputs, Template
 from torchtfutil.network.module_modes import in_mode
 from torchtfutil.precision import cover_derivatives, true_float32
@@ -113,7 +114,8 @@ def call_in_mode(
         kwargs = {key: value for key, value in kwargs.items() if key not in dropped}
         check_arguments(name, signature.bind_partial, *inputs, **kwargs)
     with nullcontext() if training is None else in_mode(module, bool(training)), true_float32():
-        outputs = checked_outputs(name, module(*inputs, **kwargs))
+        result = keywords.call_watched(module, function, inputs, kwargs, f"this call of {name}")
+    outputs = checked_outputs(name, result)
     cover_derivatives(module, inputs, outputs)
     return outputs
 
