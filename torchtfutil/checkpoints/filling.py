@@ -9,16 +9,19 @@ from torchtfutil.checkpoints import pairing
 from torchtfutil.checkpoints.axes import rival_orders
 from torchtfutil.checkpoints.casts import survives_cast
 from torchtfutil.checkpoints.layouts import Layouts, Transpose
+from torchtfutil.checkpoints.other_state import OtherState
 from torchtfutil.checkpoints.pairing import RestoreReport
 from torchtfutil.checkpoints.slots import StoredSlots
 from torchtfutil.checkpoints.torch_layers import Destination, destinations
 from torchtfutil.compat.checkpoints import naming
 from torchtfutil.compat.checkpoints.reader import CheckpointReader
 from torchtfutil.errors import Error, listing
+from torchtfutil.network import module_state
 from torchtfutil.network.copying import mismatch_error, warn_of_missing
+from torchtfutil.network.module_state import ModuleState
 from torchtfutil.network.network import Network
+from torchtfutil.network.spectral_norms import refit_spectral_norms
 from torchtfutil.training.optimizer import Optimizer
-from torchtfutil.variables import assign
 
 _NO_SCALE = (
     "TensorFlow's norms may have no gamma (scale=False); if so, pass strict=False to keep the ones"
@@ -30,7 +33,9 @@ def target_name(target: Network | nn.Module) -> str:
 
 
 class Filling:
-    """The options are `restore`'s. `origin` is whose network a file says it holds."""
+    """The options are `restore`'s. `origin` is whose network a file says it holds, and `state`
+    what that has besides variables.
+    """
 
     def __init__(
         self,
@@ -43,6 +48,7 @@ class Filling:
         transpose: Transpose = None,
         average: str | None = None,
         scope: str = "",
+        state: ModuleState | None = None,
     ) -> None:
         self._name, self._reader = target_name(target), reader
         self._destinations = _destinations(target)
@@ -57,14 +63,24 @@ class Filling:
         local = [name.removeprefix(prefix) for name in stored]
         if average:  # a file may hold the averages alone
             local += [name.removesuffix(f"/{average}") for name in local]
+        local += [name for values in (state or {}).values() for name in values]
         self._rename = mappings.as_function(mapping, local, reader.path)
         sources, self._spare = pairing.list_sources(reader, self._rename, average, scope)
+        self._parts = module_state.parts_of(target)
+        self._entries = {
+            x.renamed: x.key for x in sources if module_state.is_extra_state(x.renamed)
+        }
+        entries = {name: as_tensor(reader[key], key) for name, key in self._entries.items()}
+        self._other = OtherState(self._parts, state or {}, self._rename, entries)
         self._pairs = pairing.pair(self._destinations, sources, _global_names(target))
         self._paired = [each for each in self._destinations if each.name in self._pairs]
         self._layouts = Layouts(self._destinations, self._pairs, reader, layout, origin, transpose)
         self._conversions = {each.name: self._layouts.conversion(each) for each in self._paired}
 
-    def run(self, strict: bool, optimizer: Optimizer | None = None) -> RestoreReport:
+    def run(
+        self, strict: bool, optimizer: Optimizer | None = None, exact: bool = False
+    ) -> RestoreReport:
+        """`exact` is for a run that goes on: it also unfreezes layers and resizes buffers."""
         slots = None if optimizer is None else StoredSlots(self._reader, optimizer, self._rename)
         slot_keys = {
             each.name: keys
@@ -89,22 +105,45 @@ class Filling:
                 if each.name in slot_keys
             ]
             optimizer._take_slots(carried, slots.shared())
-        assign((d.name, d.variable, v) for d, v in zip(self._paired, values, strict=True))
         report = self._report(slots.used if slots else set())
+        assignments = [(d.name, d.variable, v) for d, v in zip(self._paired, values, strict=True)]
+        module_state.fill(
+            self._parts, assignments, self._other.chosen(not report.missing, exact), exact
+        )
+        self._refit_spectral_norms()
+        # No checkpoint of TensorFlow's has extra state, so its absence is no error.
+        report.missing.extend(self._other.report.missing)
         warn_of_missing(report, self._name, self._reader.path)
         return report
 
+    def _refit_spectral_norms(self) -> None:
+        """Only singular vectors that came from torch with their kernel still suit it."""
+        filled = {id(each.variable) for each in self._paired}
+        for each in self._paired:
+            conversion = self._conversions[each.name]
+            if (
+                each.layer is None
+                or not conversion
+                or each.attribute not in ("weight_orig", "original")
+            ):
+                continue
+            if conversion.axes or not filled.issuperset(map(id, each.layer.buffers())):
+                refit_spectral_norms(each.layer)
+
     def _report(self, used_slots: set[str]) -> RestoreReport:
         sources = {each.name: self._pairs[each.name].key for each in self._paired}
-        used = {*sources.values(), *used_slots}
+        used = {*sources.values(), *used_slots, *self._entries.values()}
         rest = [key for key in self._reader if key not in used]
         return RestoreReport(
-            copied=list(sources),
+            copied=[*sources, *self._other.report.copied],
             missing=[
                 d.name for d in self._destinations if not (d.name in sources or d.is_optional)
             ],
-            unused=[key for key in rest if key not in self._spare],
-            sources=sources,
+            unused=[key for key in rest if key not in self._spare] + self._other.report.unused,
+            sources=sources
+            | {
+                k: self._other.sources.get(k) or self._entries[k] for k in self._other.report.copied
+            },
             ignored=[key for key in rest if key in self._spare],
         )
 

@@ -17,6 +17,7 @@ from torchtfutil.compat.checkpoints.paths import locate
 from torchtfutil.compat.checkpoints.reader import without_output_index
 from torchtfutil.compat.pickles.unpickler import read_pickle
 from torchtfutil.errors import Error, listing
+from torchtfutil.network import carried_state
 from torchtfutil.scopes import get_variable_scope
 from torchtfutil.session import Session, get_default_session
 from torchtfutil.variables import fill, get_variable
@@ -84,6 +85,7 @@ def restore_variables(path: str | os.PathLike[str], session: Session | None = No
     roles = _stored_roles(location.prefix + _ENDING)
     variables = [pair for pair in session_variables.all_variables(session) if pair[0] in roles]
     known = dict(variables)
+    session_variables.require_writable(known, None, session, "restore_variables")
     new = [name for name in roles if name not in known]
     scope = get_variable_scope()
     if new and (scope.name or scope.reuse is True):
@@ -100,6 +102,7 @@ def restore_variables(path: str | os.PathLike[str], session: Session | None = No
         for name, value in values.items():
             is_trainable = _TRAINABLE in roles[name]
             known[name] = get_variable(name, None, value.dtype, value, trainable=is_trainable)
+            carried_state.unclaimed.setdefault(session, {})[name] = known[name]
         for name, names in roles.items():
             add_roles(known[name], names)
 
@@ -107,13 +110,15 @@ def restore_variables(path: str | os.PathLike[str], session: Session | None = No
 def _stored_roles(path: str) -> dict[str, list[str]]:
     try:
         with open(path, "rb") as file:
-            collections, described = read_pickle(file, path, trust=False)
-        by_name = {without_output_index(name): roles for name, roles in collections.items()}
-        return {name: sorted(_role_names(by_name[name])) for name, _, _ in described}
+            content = read_pickle(file, path, trust=False)
     except OSError as error:
         raise Error(
             f"Cannot read {path}: {error.strerror}. For a checkpoint that save_variables did not "
             "write, use torchtfutil.restore."
         ) from error
-    except (TypeError, ValueError, KeyError, AttributeError) as error:
+    try:
+        collections, described = content
+        by_name = {without_output_index(name): roles for name, roles in dict(collections).items()}
+        return {name: sorted(_role_names(by_name[name])) for name, _, _ in described}
+    except (TypeError, ValueError, KeyError) as error:
         raise Error(f"{path} does not list variables and their roles. Get a fresh copy.") from error

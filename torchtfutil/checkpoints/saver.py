@@ -81,7 +81,9 @@ def get_checkpoint_restore_saver(
     given = {} if var_list is None else session_variables.named(var_list, session)
     rename = restore_to_checkpoint_mapping or (lambda name, _: without_output_index(name))
     wanted: Variables = {}
-    for name, variable in (given or dict(session_variables.all_variables(session))).items():
+    given = given or dict(session_variables.all_variables(session))
+    session_variables.require_writable(given, var_list, session, "A saver")
+    for name, variable in given.items():
         key = rename(f"{name}:0", stored.keys())
         if wanted.setdefault(key, variable) is not variable and key in stored:
             raise Error(f"The mapping gives {key!r} for {name} and for another variable.")

@@ -1,6 +1,6 @@
 """A session's variables by their global names, which torch's tensors do not carry."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torchtfutil.checkpoints.torch_layers import Destination, destinations
 from torchtfutil.compat.checkpoints.reader import without_output_index
 from torchtfutil.errors import Error
 from torchtfutil.network.module_body import module_variables
+from torchtfutil.network.module_state import refuse_computed
 from torchtfutil.network.network import Network
 from torchtfutil.session import Session, get_default_session
 
@@ -39,9 +40,18 @@ def all_variables(session: Session) -> list[tuple[str, torch.Tensor]]:
 
 def layers_of(given: Any, session: Session) -> dict[int, Destination]:
     """By id, the session's own variables, and those of `given` or else of its networks."""
-    holders = [given] if isinstance(given, Network | nn.Module) else session._collections.networks()
-    found = [x for each in (*holders, session._store) for x in destinations(each)]
+    found = [x for each in (*_holders(given, session), session._store) for x in destinations(each)]
     return {id(each.variable): each for each in found}
+
+
+def require_writable(names: Collection[str], given: Any, session: Session, writer: str) -> None:
+    for each in _holders(given, session):
+        local = each.var_global_to_local if isinstance(each, Network) else {k: k for k in names}
+        refuse_computed(each, [local[name] for name in names if name in local], writer)
+
+
+def _holders(given: Any, session: Session) -> list[Network | nn.Module]:
+    return [given] if isinstance(given, Network | nn.Module) else session._collections.networks()
 
 
 def needs_conversion(name: str, variable: torch.Tensor, layers: Mapping[int, Destination]) -> bool:

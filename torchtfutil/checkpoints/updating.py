@@ -49,6 +49,7 @@ class SessionUpdate:
         self.sess = session_variables.session_or_default(sess)
         self.ignore_mismatch = ignore_mismatch
         variables = session_variables.named(vars_to_update, self.sess)
+        session_variables.require_writable(variables, vars_to_update, self.sess, "SessionUpdate")
         self.name_map = {f"{name}:0": variable for name, variable in variables.items()}
         self._layers = session_variables.layers_of(vars_to_update, self.sess)
 

@@ -50,6 +50,8 @@ class Body(ABC):
     initialized: bool
     # In the legacy libraries, `run` repeats a scalar or a single row for each row of the batch.
     repeats_lone_outputs = True
+    # Whether the builder freezes layers itself, so that a file must say if they no longer are.
+    starts_frozen = False
 
     @abstractmethod
     def signature(self, dynamic_kwargs: Mapping[str, Any] | None = None) -> Signature:

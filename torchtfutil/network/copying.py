@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torchtfutil.errors import Error, counted, listing, warn
-from torchtfutil.variables import assign
+from torchtfutil.network.module_state import ModuleState, Parts, fill
 
 
 @dataclass(frozen=True)
@@ -52,15 +52,20 @@ def copy_by_name(
     target_name: str,
     source_name: str,
     strict: bool,
+    parts: Parts,
+    state: ModuleState,
 ) -> CopyReport:
-    """Copy all that match, or nothing if a shape differs or `strict` finds a leftover."""
+    """Copy all that match, or nothing if a shape differs or `strict` finds a leftover.
+
+    `state` goes into `parts`, the target's torch modules.
+    """
     report = match(target, source)
     problems = report.leftovers(target_name, source_name) if strict else []
     if wrong := misfits(target, source, target_name, source_name):
         problems.append(listing(wrong, 4))
     if problems:
         raise mismatch_error(problems, target_name, source_name)
-    assign((name, target[name], source[name]) for name in report.copied)
+    fill(parts, [(name, target[name], source[name]) for name in report.copied], state)
     warn_of_missing(report, target_name, source_name)
     if report.unused:
         warn(

@@ -16,6 +16,7 @@ from torchtfutil.errors import Error, listing
 from torchtfutil.network import probing
 from torchtfutil.network.body import Body, Layer, Outputs, Signature, Template
 from torchtfutil.network.module_modes import copy_modes, in_mode
+from torchtfutil.network.module_state import has_frozen_parts, is_extra_state
 from torchtfutil.variables import assign
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class ModuleBody(Body):
         self.name, self.static_kwargs, self.components = name, EasyDict(kwargs), {}
         self._factory = None if isinstance(builder.func, nn.Module) else builder.func
         self.module = (self._construct() if self._factory else builder.func).to(device)
+        self.starts_frozen = has_frozen_parts(self.module)
         self._trainables = set(builder.trainables or ())
         if self._factory is None:  # its copies may be made while it is frozen for a step
             builder.trainables = self._trainables
@@ -204,7 +206,7 @@ def module_variables(module: nn.Module) -> dict[str, torch.Tensor]:
     """Parameters and persistent buffers under torch's names; a tied one under its first."""
     first: dict[int, tuple[str, torch.Tensor]] = {}
     for name, value in module.state_dict(keep_vars=True).items():
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor) and not is_extra_state(name):
             first.setdefault(id(value), (name, value))
     return dict(first.values())
 

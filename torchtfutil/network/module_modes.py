@@ -1,6 +1,6 @@
 """Training and evaluation mode of torch modules, set for one call."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -42,7 +42,12 @@ def is_frozen(module: nn.Module) -> bool:
 
 def copy_modes(target: nn.Module, source: nn.Module) -> None:
     """Layer by layer, by name. A new layer follows the one that holds it."""
-    known = dict(source.named_modules())
-    for name, layer in target.named_modules():  # parents come first
-        if name in known and layer.training != known[name].training:
-            layer.train(known[name].training)
+    known = {name: layer.training for name, layer in source.named_modules()}
+    set_modes((layer, known.get(name)) for name, layer in target.named_modules())
+
+
+def set_modes(wanted: Iterable[tuple[nn.Module, bool | None]]) -> None:
+    """Parents must come first. `None` lets a layer follow the one that holds it."""
+    for layer, training in wanted:
+        if training is not None and layer.training != training:
+            layer.train(training)

@@ -12,7 +12,7 @@ from torchtfutil.arrays import to_numpy
 from torchtfutil.claims import claim
 from torchtfutil.distributed import same_draws_on_every_rank
 from torchtfutil.errors import Error, listing, printable, suggestion
-from torchtfutil.network import copying, rebuilding, state, tuning
+from torchtfutil.network import carried_state, copying, module_state, rebuilding, state, tuning
 from torchtfutil.network.body import Body, Builder, Resolver
 from torchtfutil.network.calls import NetworkCalls
 from torchtfutil.network.copying import CopyReport
@@ -43,6 +43,7 @@ class Network(NetworkCalls):
             self._attach(name, builder, builder.build(name, static_kwargs, device, {}), device)
             if not self._body.initialized:
                 self.reset_vars()
+        carried_state.take_restored(self)
 
     # Variables
 
@@ -146,21 +147,30 @@ class Network(NetworkCalls):
 
     def copy_vars_from(self, src_net: "Network", *, strict: bool = False) -> CopyReport:
         """Copy the variables whose names match. Any others are a warning, or a `strict` error."""
-        return self._copy(self.vars, _network(src_net).vars, src_net, strict)
+        other = carried_state.between(self, _network(src_net))
+        return self._copy(self.vars, src_net.vars, other, src_net, strict)
 
     def copy_own_vars_from(self, src_net: "Network", *, strict: bool = False) -> CopyReport:
-        return self._copy(self.own_vars, _network(src_net).own_vars, src_net, strict)
+        other = carried_state.between(self, _network(src_net), components=False)
+        return self._copy(self.own_vars, src_net.own_vars, other, src_net, strict)
 
     def copy_trainables_from(self, src_net: "Network", *, strict: bool = False) -> CopyReport:
         ours, theirs = self.trainables, _network(src_net).trainables
         source = {k: v for k, v in src_net.vars.items() if k in ours or k in theirs}
-        return self._copy(ours, source, src_net, strict)
+        return self._copy(ours, source, {}, src_net, strict)
 
     def _copy(
-        self, target: Mapping[str, Any], source: Mapping[str, Any], owner: "Network", strict: bool
+        self,
+        target: Mapping[str, Any],
+        source: Mapping[str, Any],
+        other_state: module_state.ModuleState,
+        owner: "Network",
+        strict: bool,
     ) -> CopyReport:
         other = owner.name if owner.name != self.name else f"the other {owner.name}"
-        self.copy_report = copying.copy_by_name(target, source, self.name, other, strict)
+        self.copy_report = copying.copy_by_name(
+            target, source, self.name, other, strict, module_state.parts_of(self), other_state
+        )
         return self.copy_report
 
     def setup_as_moving_average_of(
@@ -246,6 +256,8 @@ class Network(NetworkCalls):
                 "clone_and_update to build a network with new variables."
             )
         with self._turn(writes=True):
+            other = carried_state.between(needed, self)
+            module_state.fill(module_state.parts_of(needed), [], other)
             rebuilding.adopt(self, needed)
 
     def update_latent_size(self, height: int, width: int) -> None:

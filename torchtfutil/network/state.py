@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchtfutil.arrays import as_tensor
-from torchtfutil.errors import Error, listing
-from torchtfutil.network import copying
+from torchtfutil.errors import Error, listing, warn
+from torchtfutil.network import copying, module_state
 from torchtfutil.network.body import Builder
-from torchtfutil.variables import assign
+from torchtfutil.network.module_state import FLAGS, KINDS, ModuleState
 
 if TYPE_CHECKING:
     from torchtfutil.network.network import Network
@@ -31,13 +31,28 @@ def apply_import_handlers(state: State) -> State:
 
 def export_state(network: "Network") -> State:
     """The variables are the live tensors, and the components are networks."""
+    other = _other_state(network)
     return {
         **network._builder.state(),
+        **({"module_state": other} if other else {}),
         "name": network.name,
         "static_kwargs": dict(network.static_kwargs),
         "components": dict(network.components),
         "variables": list(network.own_vars.items()),
     }
+
+
+def _other_state(network: "Network") -> ModuleState:
+    """Only the kinds that have something to say."""
+    state = module_state.capture(module_state.parts_of(network, components=False))
+    tensors = {k: v for k, v in state["tensors"].items() if v is not None}
+    if odd := [k for k, v in tensors.items() if v.layout != torch.strided or v.is_meta]:
+        warn(f"Only dense buffers are stored, so {network.name} must rebuild {listing(odd)}.")
+    state["tensors"] = {k: v.detach().cpu() for k, v in tensors.items() if k not in odd}
+    for kind in () if network._body.starts_frozen else FLAGS:
+        if all(state[kind].values()):
+            del state[kind]
+    return {kind: values for kind, values in state.items() if values}
 
 
 def import_state(network: "Network", state: State, builder: Builder, device: torch.device) -> None:
@@ -49,9 +64,12 @@ def import_state(network: "Network", state: State, builder: Builder, device: tor
         raise Error(f"The stored network {name} is damaged: one of its keywords is not text.")
     if not all(hasattr(component, "_body") for component in components.values()):
         raise Error(f"The stored network {name} is damaged: a component is not a network.")
-    values = stored_variables(state)
+    values, other = stored_variables(state), stored_module_state(state)
     network._attach(name, builder, builder.build(name, kwargs, device, components), device)
 
+    parts = module_state.parts_of(network, components=False)
+    for key in list(filter(module_state.is_extra_state, values)) if parts else ():
+        other["entries"][key] = values.pop(key)  # version 1 has a tensor among the variables
     expected = network.own_vars
     for key, component in network.components.items():
         if component is not components.get(key):  # made by the source just now, so still empty
@@ -65,7 +83,28 @@ def import_state(network: "Network", state: State, builder: Builder, device: tor
             "source or its arguments were changed after training, put them right with a function "
             "in network_import_handlers."
         )
-    assign((key, variable, values[key]) for key, variable in expected.items())
+    wanted = module_state.capture(parts)["entries"]
+    entries = copying.match(wanted, other["entries"])
+    if entries.unused and not any(map(module_state.loads_its_own_way, parts.values())):
+        raise Error(
+            f"{name} has no place for its stored {listing(entries.unused)}. Give its class back "
+            "the set_extra_state that it had."
+        )
+    for key, variable in expected.items() if parts else ():
+        if variable.is_floating_point() and values[key].is_floating_point():
+            variable.data = variable.data.to(values[key].dtype)  # as after `module.double()`
+    module_state.fill(parts, [(k, v, values[k]) for k, v in expected.items()], other, exact=True)
+    copying.warn_of_missing(entries, name, "The file")
+
+
+def stored_module_state(state: State) -> ModuleState:
+    """With every kind, empty if the state has none."""
+    stored = field(state, "module_state", dict, optional=True) if "torch_builder" in state else {}
+    found = {kind: dict(field(stored, kind, dict, optional=True)) for kind in KINDS}
+    for kind, values in found.items():
+        if not all(isinstance(k, str) and isinstance(v, KINDS[kind]) for k, v in values.items()):
+            raise Error(f"A stored network is damaged: its {kind!r} has a value of another type.")
+    return found
 
 
 def stored_variables(state: State) -> dict[str, torch.Tensor]:

@@ -14,7 +14,9 @@ from torchtfutil.compat.checkpoints.numpy_files import MemoryReader
 from torchtfutil.compat.checkpoints.reader import CheckpointReader
 from torchtfutil.compat.pickles.unpickler import StoredNetwork
 from torchtfutil.errors import Error
+from torchtfutil.network.module_state import ModuleState
 from torchtfutil.network.network import Network
+from torchtfutil.network.state import stored_module_state
 from torchtfutil.storage import reading
 from torchtfutil.storage.reading import PathOrFile, StoredFile
 from torchtfutil.training.optimizer import Optimizer
@@ -51,18 +53,25 @@ def restore(
         raise Error(f"restore fills a Network or an nn.Module, not a {type(target).__name__}.")
     if layout not in LAYOUTS:
         raise Error(f"layout must be 'tensorflow' or 'torch', not {layout!r}.")
-    opened, scope, origin = opening.open_any(path), "", None
+    opened, scope, origin, other = opening.open_any(path), "", None, None
     if isinstance(opened, StoredFile) and not opening.holds_networks(opened):
         opened = opening.as_reader(opened)
     if isinstance(opened, StoredFile):
-        opened, origin = _one_network(opened, target, network)
+        opened, origin, other = _one_network(opened, target, network)
     elif network is not None:
         scope = str(network).rstrip("/")
     average = ema if isinstance(ema, str) else AVERAGE if ema else None
     with opened as reader:
-        options = {"layout": layout, "origin": origin, "average": average}
         filling = Filling(
-            target, reader, mapping=mapping, scope=scope, transpose=transpose, **options
+            target,
+            reader,
+            mapping=mapping,
+            layout=layout,
+            origin=origin,
+            transpose=transpose,
+            average=average,
+            scope=scope,
+            state=other,
         )
         return filling.run(strict, optimizer)
 
@@ -70,14 +79,15 @@ def restore(
 def restore_from(
     target: Network | nn.Module, file: StoredFile, strict: bool, network: str | int | None
 ) -> RestoreReport:
-    reader, origin = _one_network(file, target, network)
-    return Filling(target, reader, origin=origin).run(strict)
+    """For a run that goes on, so the networks become just what they were."""
+    reader, origin, other = _one_network(file, target, network)
+    return Filling(target, reader, origin=origin, state=other).run(strict, exact=True)
 
 
 def _one_network(
     file: StoredFile, target: Network | nn.Module, network: str | int | None
-) -> tuple[CheckpointReader, str]:
-    """Its variables, and whose network it is."""
+) -> tuple[CheckpointReader, str, ModuleState]:
+    """Its variables, whose network it is, and the rest of its state."""
     stored = dict(reading.find(file.content, StoredNetwork))
     names = {label: opening.name_of(each) for label, each in stored.items()}
     if network is None:
@@ -85,4 +95,13 @@ def _one_network(
     chosen = stored[reading.choose(names, str(network), file.title, "network=")]
     arrays = [(k, view_as_numpy(v)) for k, v in opening.stored_variables(chosen).items()]
     origin = "torch" if "torch_builder" in reading.state_of(chosen) else "tensorflow"
-    return MemoryReader(file.title, "network", arrays), origin
+    return MemoryReader(file.title, "network", arrays), origin, _module_state(chosen)
+
+
+def _module_state(stored: StoredNetwork) -> ModuleState:
+    """With that of its components, under the prefixes of their variables."""
+    found = stored_module_state(reading.state_of(stored))
+    for part in reading.components_of(stored):
+        for kind, values in _module_state(part).items():
+            found[kind] |= {f"{opening.name_of(part)}/{k}": v for k, v in values.items()}
+    return found

@@ -4,7 +4,8 @@ import functools
 import inspect
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -17,7 +18,7 @@ import torch
 from torchtfutil.arrays import DTYPE_NAMES, as_tensor, dtype_name, to_numpy
 from torchtfutil.compat.pickles.extent import Excess, check_extent, too_many_objects
 from torchtfutil.compat.pickles.unpickler import StoredNetwork
-from torchtfutil.errors import Error
+from torchtfutil.errors import Error, own_fault
 from torchtfutil.files import atomic_write
 from torchtfutil.importing import import_obj
 from torchtfutil.limits import limits
@@ -26,9 +27,11 @@ from torchtfutil.network.state import export_state
 from torchtfutil.network.torch_builder import TorchBuilder
 from torchtfutil.storage import values
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _VERSION_KEY, _CONTENT_KEY = "torchtfutil.version", "torchtfutil.content"
 _LARGEST_INLINE_ARRAY = 2**16  # bytes; the header cannot exceed 100 MB
+# What reading JSON of another structure than the format's raises.
+_MISSHAPEN = (LookupError, TypeError, ValueError, OverflowError, RecursionError)
 _NO_TENSOR = {"complex64", "complex128"}  # not in every version of safetensors
 
 
@@ -52,21 +55,28 @@ def save(networks: Any, path: str | os.PathLike[str]) -> None:
     """Write a `Network`, or a tuple, list or dict of networks and plain values. Atomic."""
     if not isinstance(path, str | os.PathLike):
         raise Error(f"save takes the networks, then a path; got a {type(path).__name__} as path.")
-    writer = _Writer()
-    root = values.encode(networks, "networks", writer.special)
-    if not writer.networks:
-        raise Error("There is no Network in what was given to save. Wrap a module in one first.")
-    content = {"root": root, "networks": writer.networks, "sources": list(writer.sources)}
-    metadata = {_VERSION_KEY: str(FORMAT_VERSION), _CONTENT_KEY: json.dumps(content)}
-    with atomic_write(path) as temporary:
-        try:
-            safetensors.torch.save_file(writer.tensors, temporary, metadata)
-        except (safetensors.SafetensorError, KeyError) as error:
-            raise Error(f"Cannot write {os.fspath(path)}: {error}.") from error
+    with ExitStack() as turns:
+        writer = _Writer(turns)
+        root = values.encode(networks, "networks", writer.special)
+        if not writer.networks:
+            raise Error(
+                "There is no Network in what was given to save. Wrap a module in one first."
+            )
+        content = {"root": root, "networks": writer.networks, "sources": list(writer.sources)}
+        metadata = {_VERSION_KEY: str(writer.version), _CONTENT_KEY: json.dumps(content)}
+        with atomic_write(path) as temporary:
+            try:
+                safetensors.torch.save_file(writer.tensors, temporary, metadata)
+            except (safetensors.SafetensorError, KeyError) as error:
+                raise Error(f"Cannot write {os.fspath(path)}: {error}.") from error
 
 
 class _Writer:
-    def __init__(self) -> None:
+    """`turns` keeps other threads from writing the networks until the file is written."""
+
+    def __init__(self, turns: ExitStack) -> None:
+        self._turns = turns
+        self.version = 1  # the lowest that can hold the content
         self.networks: list[dict[str, Any]] = []
         self.sources: dict[str, int] = {}
         self.tensors: dict[str, torch.Tensor] = {}
@@ -88,6 +98,7 @@ class _Writer:
 
     def _network(self, network: Network) -> int:
         if id(network) not in self._indices:
+            self._turns.enter_context(network._turn(writes=False))
             state = export_state(network)
             # Parts come first, so that a reader never meets a network that it has not read.
             components = {key: self._network(c) for key, c in state.pop("components").items()}
@@ -96,9 +107,27 @@ class _Writer:
             builder, index = self._builder(state, name), len(self.networks)
             keys = [[key, self._tensor(f"{index}/{name}/{key}", v)] for key, v in variables]
             entry = {"name": name, "builder": builder, "static_kwargs": kwargs}
+            if "torch_builder" in state and "module_state" in state:
+                entry["module_state"] = self._module_state(state["module_state"], name)
             self.networks.append({**entry, "components": components, "variables": keys})
             self._indices[id(network)] = index
         return self._indices[id(network)]
+
+    def _module_state(self, state: dict[str, dict[str, Any]], network: str) -> dict[str, Any]:
+        def special(value: Any) -> Any:
+            dtype = value.dtype if isinstance(value, torch.Tensor) else value
+            if isinstance(dtype, torch.dtype) and dtype_name(dtype) not in DTYPE_NAMES:
+                raise Error(f"Cannot save {network}: a file holds no {dtype}. Use torch.save.")
+            if isinstance(value, torch.Tensor) and value.is_complex():
+                pairs = torch.view_as_real(value.resolve_conj())
+                return {"complex_tensor": self.special(pairs)["tensor"]}
+            return self.special(value)
+
+        self.version = 2
+        return {
+            kind: {k: values.encode(v, f"{k} of {network}", special) for k, v in held.items()}
+            for kind, held in state.items()
+        }
 
     def _builder(self, state: dict[str, Any], name: str) -> dict[str, Any]:
         if isinstance(builder := state.get("torch_builder"), TorchBuilder):
@@ -156,25 +185,39 @@ def _importable_name(func: Any) -> str | None:
 
 def read_safetensors(file: IO[bytes], path: Path | None, title: str) -> Any:
     """The file's content, with a `StoredNetwork` for each network. A `path` is memory-mapped."""
-    try:
-        start = file.tell()
+    start = file.tell()
+    with _checking(title, ValueError, RecursionError, OverflowError):
         header = _parse(file.read(int.from_bytes(file.read(8), "little")).decode())
-        metadata = header.get("__metadata__") or {}
+    file.seek(start)
+    with _checking(title, *_MISSHAPEN):
+        metadata = dict(dict(header).get("__metadata__") or {})
         _check_version(metadata, title)
-        file.seek(start)
+        described = _parse(metadata[_CONTENT_KEY])
+    with _checking(title, safetensors.SafetensorError, KeyError):  # the latter for a strange type
         tensors = safetensors.torch.load_file(path) if path else safetensors.torch.load(file.read())
-        content = _decode(_parse(metadata[_CONTENT_KEY]), tensors)
+    with _checking(title, *_MISSHAPEN):
+        content = _decode(described, tensors)
+    with _checking(title):
         check_extent(content)
-        return content
-    except Error:
+    return content
+
+
+@contextmanager
+def _checking(title: str, *damage: type[Exception]) -> Iterator[None]:
+    """`damage` is what this step raises for a bad file. Anything else is not the file's fault."""
+    try:
+        yield
+    except (Error, OSError, MemoryError):
         raise
     except Excess as excess:
         raise Error(f"{title} {excess}") from None
-    except Exception as error:
+    except damage as error:
         raise Error(
             f"{title} is a damaged or cut-off safetensors file ({type(error).__name__}: "
             f"{str(error)[:200]}). Copy or convert it again."
         ) from error
+    except Exception as error:
+        raise own_fault(f"reading {title}", error) from error
 
 
 def _parse(text: str) -> Any:
@@ -197,12 +240,19 @@ def _check_version(metadata: Mapping[str, str], title: str) -> None:
         )
 
 
+def _as_complex(pairs: torch.Tensor) -> torch.Tensor:
+    if pairs.shape[-1:] != (2,) or pairs.dtype not in (torch.float32, torch.float64):
+        raise ValueError("a complex tensor is not stored as pairs of floats")
+    return torch.view_as_complex(pairs.clone())
+
+
 def _decode(content: dict[str, Any], tensors: Mapping[str, torch.Tensor]) -> Any:
     networks: list[StoredNetwork] = []
     special: dict[str, Any] = {
         "import": NamedObject,
         "network": networks.__getitem__,
         "tensor": functools.cache(lambda key: tensors[key].clone()),
+        "complex_tensor": functools.cache(lambda key: _as_complex(tensors[key])),
         "large_array": functools.cache(lambda key: to_numpy(tensors[key])),
     }
     decode = values.Decoder(special).decode
@@ -212,6 +262,10 @@ def _decode(content: dict[str, Any], tensors: Mapping[str, torch.Tensor]) -> Any
         if builder["kind"] == "torch":
             described = (builder[key] for key in ("function", "input_shapes", "input_dtypes"))
             state: dict[str, Any] = {"torch_builder": NamedTorchBuilder(*described)}
+            state["module_state"] = {
+                kind: {name: decode(value) for name, value in dict(held).items()}
+                for kind, held in dict(entry.get("module_state", {})).items()
+            }
         elif builder["kind"] == "tf_graph":
             state = {"tf_graph": graph_bytes(builder["graph"])}
         elif builder["kind"] == "tf1_source":
@@ -221,14 +275,18 @@ def _decode(content: dict[str, Any], tensors: Mapping[str, torch.Tensor]) -> Any
                 "build_module_src": sources[builder["source"]],
                 "build_func_name": builder["function"],
                 "build_module_name": builder["module"],
-                "sibling_sources": {key: sources[i] for key, i in builder["siblings"].items()},
+                "sibling_sources": {
+                    key: sources[i] for key, i in dict(builder["siblings"]).items()
+                },
             }
         else:
             raise ValueError(f"unknown builder {builder['kind']!r}")
         common = {
             "name": entry["name"],
             "static_kwargs": decode(entry["static_kwargs"]),
-            "components": {key: networks[index] for key, index in entry["components"].items()},
+            "components": {
+                key: networks[index] for key, index in dict(entry["components"]).items()
+            },
             "variables": [(name, tensors[key]) for name, key in entry["variables"]],
         }
         networks.append(StoredNetwork({**state, **common}))

@@ -1,0 +1,211 @@
+"""What a torch module holds besides its variables. docs/format.md describes each kind."""
+
+import copy
+import inspect
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from torchtfutil.claims import claim
+from torchtfutil.errors import Error, listing, warn
+from torchtfutil.network.module_modes import set_modes
+from torchtfutil.variable_store import VariableStore
+from torchtfutil.variables import assign
+
+if TYPE_CHECKING:
+    from torchtfutil.network.network import Network
+
+#: From each of `KINDS` to names and their values.
+ModuleState = dict[str, dict[str, Any]]
+#: Torch modules, by the prefix that their variables' names have.
+Parts = Mapping[str, nn.Module]
+Assignment = tuple[str, torch.Tensor, torch.Tensor]
+
+KINDS = {"entries": object, "tensors": torch.Tensor, "training": bool, "requires_grad": bool}
+FLAGS = ("training", "requires_grad")
+_HOOKS = ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+_METHODS = ("state_dict", "_save_to_state_dict", "load_state_dict", "_load_from_state_dict")
+
+
+def is_extra_state(name: str) -> bool:
+    """Whether it is torch's key for what `get_extra_state` gives."""
+    return name.rpartition("/")[2].rpartition(".")[2] == "_extra_state"
+
+
+def parts_of(target: "Network | nn.Module", components: bool = True) -> dict[str, nn.Module]:
+    if isinstance(target, nn.Module):
+        return {"": target}
+    parts = {"": target.module} if "torch_builder" in target._builder.state() else {}
+    for each in target.components.values() if components else ():
+        parts |= {f"{each.name}/{prefix}": module for prefix, module in parts_of(each).items()}
+    return parts
+
+
+def capture(parts: Parts) -> ModuleState:
+    """With live values. A buffer that is not set yet is `None`."""
+    state: ModuleState = {kind: {} for kind in KINDS}
+    listed = {
+        prefix + key: value
+        for prefix, module in parts.items()
+        for key, value in _state_dict(module).items()
+    }
+    state["entries"] = {
+        k: v for k, v in listed.items() if is_extra_state(k) or not torch.is_tensor(v)
+    }
+    variables = {_place(v) for k, v in listed.items() if k not in state["entries"]}
+    for prefix, layer in _layers(parts):
+        state["training"][f"{prefix}training"] = layer.training
+        parameters = {prefix + k: v for k, v in layer._parameters.items() if v is not None}
+        state["requires_grad"] |= {k: v.requires_grad for k, v in parameters.items()}
+        if not isinstance(layer, VariableStore):
+            held = parameters | {prefix + k: v for k, v in layer._buffers.items()}
+            state["tensors"] |= {k: v for k, v in held.items() if _place(v) not in variables}
+    return state
+
+
+def has_frozen_parts(module: nn.Module) -> bool:
+    trains = all(each.training for each in module.modules())
+    return not (trains and all(each.requires_grad for each in module.parameters()))
+
+
+def refuse_computed(target: "Network | nn.Module", names: Sequence[str], writer: str) -> None:
+    """A hook may put a copy into `state_dict`, and a write to that would be lost."""
+    computed = set()
+    for prefix, module in parts_of(target).items():
+        live = set(map(_place, (*module.parameters(), *module.buffers())))
+        computed |= {prefix + k for k, v in _state_dict(module).items() if _place(v) not in live}
+    if found := [name for name in names if name in computed]:
+        raise Error(
+            f"{writer} cannot set {listing(found)}, which the module's state_dict computes afresh. "
+            "Remove that hook, or use torchtfutil.restore or copy_vars_from."
+        )
+
+
+def fill(
+    parts: Parts, variables: Sequence[Assignment], state: ModuleState, exact: bool = False
+) -> None:
+    """Assign `variables`, and whatever in `state` has a place. The modules' load hooks run.
+
+    With `exact`, a buffer takes the stored shape and type too.
+    """
+    layers = dict(_layers(parts))
+    tensors = [x for each in parts.values() for x in (*each.parameters(), *each.buffers())]
+    hooked = {prefix: module for prefix, module in parts.items() if loads_its_own_way(module)}
+    modes = state.get("training", {})
+    with claim(writes=[*layers.values(), *tensors]), _undone_on_failure(hooked):
+        # Modes come first, because a layer's own `train` may change its weights.
+        set_modes((layer, modes.get(f"{prefix}training")) for prefix, layer in layers.items())
+        assign(variables)
+        for prefix, module in hooked.items():
+            _load(module, prefix, variables, state.get("entries", {}))
+        for prefix, layer in layers.items():
+            for key, held in [*layer._parameters.items(), *layer._buffers.items()]:
+                if (value := state.get("tensors", {}).get(prefix + key)) is not None:
+                    _put(layer, prefix, key, value, exact)
+                wanted = state.get("requires_grad", {}).get(prefix + key)
+                if wanted is not None and isinstance(held, nn.Parameter):
+                    held.requires_grad_(wanted and (held.is_floating_point() or held.is_complex()))
+
+
+def _layers(parts: Parts) -> Iterator[tuple[str, nn.Module]]:
+    """With the prefix of their names, parents first. A function's components are parts already."""
+    for prefix, module in parts.items():
+        own = [("", module)] if isinstance(module, VariableStore) else module.named_modules()
+        yield from ((f"{prefix}{name}." if name else prefix, layer) for name, layer in own)
+
+
+def _place(value: Any) -> Any:
+    """The same for a tensor and what `detach` makes of it."""
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    has_memory = is_dense and not nn.parameter.is_lazy(value) and value.data_ptr()
+    return (value.data_ptr(), value.shape) if has_memory else id(value)
+
+
+def _state_dict(module: nn.Module) -> dict[str, Any]:
+    return {} if isinstance(module, VariableStore) else module.state_dict(keep_vars=True)
+
+
+def loads_its_own_way(module: nn.Module) -> bool:
+    return not isinstance(module, VariableStore) and any(
+        any(getattr(layer, name) for name in _HOOKS)
+        or not all(
+            str(getattr(type(layer), name).__module__).startswith("torch.nn.modules.")
+            for name in (*_METHODS, "set_extra_state")
+        )
+        for layer in module.modules()
+    )
+
+
+def _load(
+    module: nn.Module, prefix: str, variables: Sequence[Assignment], entries: Mapping[str, Any]
+) -> None:
+    current = module.state_dict(keep_vars=True)
+    by_name = {name: value for name, _, value in variables}
+    by_id = {id(variable): value for _, variable, value in variables}  # a tied one has more names
+    given = {k: by_name.get(prefix + k, by_id.get(id(v))) for k, v in current.items()}
+    given = {key: value for key, value in given.items() if value is not None}
+    given |= {k.removeprefix(prefix): v for k, v in entries.items() if k.startswith(prefix)}
+    result = _load_state_dict(module, _independent(given), current)
+    if lost := [key for key in getattr(result, "unexpected_keys", ()) if key not in current]:
+        raise KeyError(f"it has no use for {listing(lost)}")
+
+
+def _load_state_dict(module: nn.Module, values: dict[str, Any], like: dict[str, Any]) -> Any:
+    ordered: Any = OrderedDict(values)
+    ordered._metadata = getattr(like, "_metadata", None)  # or layers take it for an old version's
+    is_plain = len(inspect.signature(module.load_state_dict).parameters) == 1
+    return module.load_state_dict(ordered, **({} if is_plain else {"strict": False}))
+
+
+def _independent(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A module may keep or change what it is given."""
+    return copy.deepcopy(tree_map_only(torch.Tensor, torch.Tensor.detach, dict(values)))
+
+
+@contextmanager
+def _undone_on_failure(hooked: Parts) -> Iterator[None]:
+    modes = [(layer, layer.training) for _, layer in _layers(hooked)]
+    before = [(each, _independent(each.state_dict())) for each in hooked.values()]
+    try:
+        yield
+    except Exception as error:
+        if not hooked:
+            raise
+        set_modes(modes)
+        for module, values in before:
+            current = module.state_dict(keep_vars=True)
+            with suppress(Exception):  # what failed just now may always fail
+                _load_state_dict(module, _independent(values), current)
+            tensors = [
+                k for k, v in current.items() if torch.is_tensor(v) and not is_extra_state(k)
+            ]
+            assign((key, current[key], values[key]) for key in tensors)
+        raise Error(
+            f"{listing(type(each).__name__ for each in hooked.values())} did not accept the state "
+            f"that it was given, and was left as it was ({type(error).__name__}: {error}). Check "
+            "that it is built as the module that the state came from."
+        ) from error
+
+
+def _put(layer: nn.Module, prefix: str, key: str, value: torch.Tensor, exact: bool) -> None:
+    held = getattr(layer, key)
+    fits = held is not None and (held.shape, held.dtype) == (value.shape, value.dtype)
+    if fits and held.is_contiguous() and not held.is_inference():
+        assign([(prefix + key, held, value)])
+    elif key in layer._parameters:
+        if held.shape == value.shape:
+            assign([(prefix + key, held, value)])
+    elif exact or held is None or not held.numel() or held.shape == value.shape:
+        like = next(layer.parameters(), value) if held is None else held
+        dtype = value.dtype if exact or held is None else held.dtype
+        layer._buffers[key] = value.detach().to(like.device, dtype, copy=True)
+    else:
+        warn(
+            f"The non-persistent buffer {prefix}{key} is {list(held.shape)}, so it was taken for a "
+            f"cache, and did not get the value of shape {list(value.shape)}."
+        )
