@@ -91,6 +91,21 @@ def _add_up(module, _):
     module.total = module.weight.sum().item()
 
 
+class Bank(nn.Module):
+    """Its buffer grows, and takes the stored size when it is loaded."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows", torch.zeros(0, 3))
+
+    def _load_from_state_dict(self, state, prefix, *rest):
+        self.rows = torch.empty_like(state[f"{prefix}rows"])
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def forward(self, x):
+        return x + self.rows.sum(0)
+
+
 def around(x, components):
     if not components:
         components.inner = tfutil.Network("Inner", Whole, input_shapes=[[None, 3]])

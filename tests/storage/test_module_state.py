@@ -8,7 +8,7 @@ import pytest
 import safetensors
 import safetensors.torch
 import torch
-from stateful import Fading, Hooked, Shifting, Whole, around
+from stateful import Bank, Fading, Hooked, Shifting, Whole, around
 from support import FIXTURES, randn
 from torch import nn
 from torch.nn.utils import parametrizations
@@ -32,6 +32,8 @@ def used(func=Whole, **kwargs):
             each.use()
         if isinstance(each, Hooked):
             each.label = "7"
+        if isinstance(each, Bank):
+            each.rows = torch.ones(2, 3)
     return net
 
 
@@ -53,7 +55,7 @@ def metadata(path):
         return file.metadata()
 
 
-@pytest.mark.parametrize("func", [Whole, Hooked, around])
+@pytest.mark.parametrize("func", [Whole, Hooked, Bank, around])
 def test_every_way_gives_the_same_network(saved, func):
     net = used(func)
     restored, resumed, copied, path = network(func), network(func), network(func), saved(net)

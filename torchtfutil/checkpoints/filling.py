@@ -67,6 +67,7 @@ class Filling:
         self._rename = mappings.as_function(mapping, local, reader.path)
         sources, self._spare = pairing.list_sources(reader, self._rename, average, scope)
         self._parts = module_state.parts_of(target)
+        self._resizable = module_state.resizable(self._parts)
         self._entries = {
             x.renamed: x.key for x in sources if module_state.is_extra_state(x.renamed)
         }
@@ -193,7 +194,8 @@ class Filling:
         if (conversion := self._conversions[destination.name]) is None:
             layer = type(destination.layer).__name__
             return f"{title} cannot be converted: TensorFlow arranges a {layer} in another way"
-        if info.shape not in conversion.shapes:
+        may_resize = conversion.axes is None and destination.name in self._resizable
+        if info.shape not in conversion.shapes and not may_resize:
             note = ""
             if conversion.axes is not None:
                 note = f", which takes {list(conversion.shapes[0])} to transpose"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torchtfutil.errors import Error, counted, listing, warn
-from torchtfutil.network.module_state import ModuleState, Parts, fill
+from torchtfutil.network.module_state import ModuleState, Parts, fill, resizable
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,11 @@ def misfits(
     ]
 
 
+def of_fixed_size(variables: Mapping[str, torch.Tensor], parts: Parts) -> dict[str, torch.Tensor]:
+    growing = resizable(parts)
+    return {name: each for name, each in variables.items() if name not in growing}
+
+
 def copy_by_name(
     target: Mapping[str, torch.Tensor],
     source: Mapping[str, Any],
@@ -61,7 +66,7 @@ def copy_by_name(
     """
     report = match(target, source)
     problems = report.leftovers(target_name, source_name) if strict else []
-    if wrong := misfits(target, source, target_name, source_name):
+    if wrong := misfits(of_fixed_size(target, parts), source, target_name, source_name):
         problems.append(listing(wrong, 4))
     if problems:
         raise mismatch_error(problems, target_name, source_name)

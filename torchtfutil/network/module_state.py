@@ -73,6 +73,16 @@ def has_frozen_parts(module: nn.Module) -> bool:
     return not (trains and all(each.requires_grad for each in module.parameters()))
 
 
+def resizable(parts: Parts) -> set[str]:
+    """The buffers of layers with a loader of their own, which may give them the stored size."""
+    return {
+        prefix + key
+        for prefix, layer in _layers(parts)
+        if layer._load_state_dict_pre_hooks or _overrides(layer, "_load_from_state_dict")
+        for key in layer._buffers
+    }
+
+
 def refuse_computed(target: "Network | nn.Module", names: Sequence[str], writer: str) -> None:
     """A hook may put a copy into `state_dict`, and a write to that would be lost."""
     computed = set()
@@ -96,11 +106,11 @@ def fill(
     layers = dict(_layers(parts))
     tensors = [x for each in parts.values() for x in (*each.parameters(), *each.buffers())]
     hooked = {prefix: module for prefix, module in parts.items() if loads_its_own_way(module)}
-    modes = state.get("training", {})
+    modes, growing = state.get("training", {}), resizable(hooked)
     with claim(writes=[*layers.values(), *tensors]), _undone_on_failure(hooked):
         # Modes come first, because a layer's own `train` may change its weights.
         set_modes((layer, modes.get(f"{prefix}training")) for prefix, layer in layers.items())
-        assign(variables)
+        assign(x for x in variables if x[1].shape == x[2].shape or x[0] not in growing)
         for prefix, module in hooked.items():
             _load(module, prefix, variables, state.get("entries", {}))
         for prefix, layer in layers.items():
@@ -133,12 +143,13 @@ def _state_dict(module: nn.Module) -> dict[str, Any]:
 def loads_its_own_way(module: nn.Module) -> bool:
     return not isinstance(module, VariableStore) and any(
         any(getattr(layer, name) for name in _HOOKS)
-        or not all(
-            str(getattr(type(layer), name).__module__).startswith("torch.nn.modules.")
-            for name in (*_METHODS, "set_extra_state")
-        )
+        or any(_overrides(layer, name) for name in (*_METHODS, "set_extra_state"))
         for layer in module.modules()
     )
+
+
+def _overrides(layer: nn.Module, method: str) -> bool:
+    return not str(getattr(type(layer), method).__module__).startswith("torch.nn.modules.")
 
 
 def _load(

@@ -75,7 +75,9 @@ def import_state(network: "Network", state: State, builder: Builder, device: tor
         if component is not components.get(key):  # made by the source just now, so still empty
             expected.update({f"{component.name}/{k}": v for k, v in component.vars.items()})
     problems = copying.match(expected, values).leftovers("the source", "the file")
-    if wrong := copying.misfits(expected, values, "the source", "the file"):
+    if wrong := copying.misfits(
+        copying.of_fixed_size(expected, parts), values, "the source", "the file"
+    ):
         problems.append(listing(wrong))
     if problems:
         raise Error(

@@ -31,7 +31,7 @@ FORMAT_VERSION = 2
 _VERSION_KEY, _CONTENT_KEY = "torchtfutil.version", "torchtfutil.content"
 _LARGEST_INLINE_ARRAY = 2**16  # bytes; the header cannot exceed 100 MB
 # What reading JSON of another structure than the format's raises.
-_MISSHAPEN = (LookupError, TypeError, ValueError, OverflowError, RecursionError)
+_MISSHAPEN = (LookupError, TypeError, ValueError, SyntaxError, OverflowError, RecursionError)
 _NO_TENSOR = {"complex64", "complex128"}  # not in every version of safetensors
 
 

@@ -54,7 +54,7 @@ def encode(value: Any, where: str, special: Callable[[Any], Any]) -> Any:
             return {tag: write(value)}
     raise Error(
         f"Cannot save {where}, which is a {kind.__name__}. A file holds networks, arrays, tensors, "
-        "numbers, text, importable names and containers of those. Pass a name in its place."
+        "numbers, text, importable names and containers of those. Use one of those in its place."
     )
 
 
