@@ -1,7 +1,9 @@
 """Run by training/test_ranks.py, alone and under torchrun. Each rank saves what it ends with."""
 
+import copy
 import math
 import sys
+import warnings
 from pathlib import Path
 
 import torch
@@ -10,6 +12,7 @@ from torch import nn
 from torch_networks import Classifier
 
 import torchtfutil as tfutil
+from torchtfutil import video
 
 SGD = "tf.train.GradientDescentOptimizer"
 
@@ -109,6 +112,91 @@ def own_draws(precision=None):
     return {"start": start, "end": end, "draw": torch.randn(()).item()}
 
 
+def lone_changes(dtype, changer):
+    """After each change by one rank: its outcome, and that of every rank making the change.
+
+    The ranks have the same data, so leaving out one rank's gradients makes no difference.
+    """
+    x = torch.linspace(-1, 2, 12).reshape(4, 3).to(dtype)
+
+    def start():
+        torch.manual_seed(0)
+        net = tfutil.Network("N", Classifier().to(dtype), input_shapes=[[None, 3]])
+        optimizer = tfutil.Optimizer("T", "tf.train.AdamOptimizer", 0.01, True, 4, 1)
+        average, first = net.clone("Average"), net.clone("First")
+        update, states = average.setup_as_moving_average_of(net, 0.5), []
+        changes = {
+            "nothing": lambda: states.append(optimizer.state_dict()),
+            "keep": lambda: states.append(optimizer.state_dict()),
+            "copy": lambda: [each.copy_vars_from(first) for each in (net, average)],
+            "state": lambda: optimizer.load_state_dict(states[-1]),
+            "data": lambda: net.module.head.weight.data.neg_(),
+            "scale": lambda: optimizer.get_loss_scaling_var().sub_(3),
+            "late set": lambda: net.set_var("head.bias", [1, 2]),
+            "late reset": optimizer.reset_optimizer_state,
+            "late state": lambda: optimizer.load_state_dict(states[-1]),
+        }
+        return net, average, optimizer, update, changes
+
+    def outcomes(is_changer):
+        net, average, optimizer, update, changes = start()
+        for name, change in changes.items():
+            if is_changer and "late" not in name:
+                change()
+            optimizer.register_gradients(net(x, is_training=True).float().sin().mean(), net)
+            if is_changer and "late" in name:
+                change()
+            assert optimizer.apply_updates()
+            update()
+            state = [optimizer.state_dict() | {"rule": 0, "names": 0}, net.vars, average.vars]
+            yield name, copy.deepcopy(state)
+
+    return dict(outcomes(tfutil.get_rank() == changer)), dict(outcomes(True))
+
+
+def frozen_layers():
+    """Each rank has its own weights and data, and the optimizer is given only a list."""
+    torch.manual_seed(tfutil.get_rank())
+    module, optimizer, ends = Classifier(), tfutil.Optimizer(), []
+    module.hidden.requires_grad_(False)
+    for step in range(4):
+        if step == 1 and tfutil.get_rank() == 0:
+            module.hidden.bias.data.fill_(5)
+        module.hidden.requires_grad_(step == 2)
+        trained = [each for each in module.parameters() if each.requires_grad]
+        loss = module(torch.randn(4, 3)).sin().mean()
+        video.apply_gradients(
+            optimizer,
+            video.compute_averaged_gradients(optimizer, [loss], var_list=trained),
+            trained,
+        )
+        ends.append(copy.deepcopy(module.state_dict()))
+    return ends
+
+
+def weights_that_differ_at_every_step():
+    w, optimizer = torch.zeros((), requires_grad=True), tfutil.Optimizer("T", SGD, 1)
+    for _ in range(3):
+        optimizer.register_gradients(w * [1, 3][tfutil.get_rank()], [w])
+        if tfutil.get_rank() == 0:
+            w.data.fill_(10)
+        optimizer.apply_updates()
+    return w.item()
+
+
+def disagreements():
+    rank, errors = tfutil.get_rank(), []
+    for options, frozen in [({"learning_rate": rank + 1}, 0), ({"beta1": rank / 2}, 0), ({}, rank)]:
+        pair = [nn.Parameter(torch.zeros(()), index != frozen) for index in range(2)]
+        optimizer = tfutil.Optimizer(**options)
+        optimizer.register_gradients(sum(pair), pair)
+        try:
+            optimizer.apply_updates()
+        except tfutil.Error as error:
+            errors.append(str(error))
+    return errors
+
+
 def summaries(folder):
     tfutil.save_summaries(None)
     rank, writer = tfutil.get_rank(), tfutil.create_summary_writer(folder / "log")
@@ -128,6 +216,10 @@ def main(folder, device):
         results = {"wgan_gp": wgan_gp(), "penalty_only": penalty_only()}
     if device == "cpu" and tfutil.get_world_size() > 1:
         results |= {each.__name__: each() for each in (uneven_calls, nan_on_one_rank, own_draws)}
+        for each in (frozen_layers, weights_that_differ_at_every_step, disagreements):
+            results[each.__name__] = each()
+        with warnings.catch_warnings(action="error", category=tfutil.NetworkWarning):
+            results["lone"] = [lone_changes(torch.float32, 0), lone_changes(torch.bfloat16, 1)]
         results["summaries"] = summaries(folder)
     torch.save(results, folder / f"{tfutil.get_rank()}.pt")
 

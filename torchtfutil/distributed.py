@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import weakref
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,22 @@ class _Shared:
 
     seed: int | None = None
     initializations: ClassVar[Counter[str]] = Counter()
+
+
+class _Averages:
+    """Networks that are moving averages of others, which optimizers keep equal on all ranks."""
+
+    def __init__(self) -> None:
+        self.sources: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self.count = 0  # of all that were ever set up
+
+    def add(self, target: Any, source: Any) -> None:
+        if target not in self.sources or self.sources[target]() is not source:
+            self.sources[target] = weakref.ref(source)
+            self.count += 1
+
+
+averages = _Averages()
 
 
 def get_rank() -> int:
@@ -74,28 +91,61 @@ def leave() -> None:
         dist.destroy_process_group()
 
 
+@contextmanager
+def in_contact() -> Iterator[None]:
+    """Around an exchange with the other ranks."""
+    try:
+        yield
+    except RuntimeError as error:
+        # Gloo has no error class of its own, but names its source file.
+        if not (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
+            raise
+        raise Error(
+            f"Rank {get_rank()} has lost contact with another, which has died or stopped."
+        ) from error
+
+
 def gather(value: Value) -> list[Value]:
     """Every rank's value, in order of rank. Every rank must call this."""
     if get_world_size() == 1:
         return [value]
     values: list[Any] = [None] * get_world_size()
-    dist.all_gather_object(values, value)
+    with in_contact():
+        dist.all_gather_object(values, value)
     return values
+
+
+def gather_numbers(numbers: torch.Tensor) -> list[Any]:
+    """`gather` for a row of one length and type on every rank, in a single message."""
+    rows = numbers.new_empty(get_world_size(), len(numbers))
+    with in_contact():
+        dist.all_gather(list(rows), numbers)
+    return rows.tolist()
+
+
+def value_of(rank: int, value: Value) -> Value:
+    """What that rank gives. Every rank must call this."""
+    box = [value]
+    if get_world_size() > 1:
+        with in_contact():
+            dist.broadcast_object_list(box, src=rank)
+    return box[0]
 
 
 def on_any_rank(flag: bool, device: torch.device) -> bool:
     """Every rank must call this."""
     if get_world_size() == 1:
         return flag
-    count = torch.tensor(int(flag), device=device)
-    dist.all_reduce(count)
-    return bool(count)
+    return bool(summed([torch.tensor(int(flag), device=device)], device)[0])
 
 
-def rank_0_values(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Rank 0's copy of each tensor, sent as one message a type. Every rank must call this."""
+def values_of(
+    rank: int, tensors: Sequence[torch.Tensor], device: torch.device
+) -> list[torch.Tensor]:
+    """That rank's copy of each tensor, sent as one message a type. Every rank must call this."""
     # As bytes, because backends lack some types.
-    return _in_messages(tensors, lambda flat: dist.broadcast(flat.view(torch.uint8), src=0))
+    moved = [each.to(device) for each in tensors]
+    return _in_messages(moved, lambda flat: dist.broadcast(flat.view(torch.uint8), src=rank))
 
 
 def summed(tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
@@ -113,7 +163,8 @@ def _in_messages(
         chosen = {i: each.detach() for i, each in enumerate(tensors) if each.dtype == dtype}
         flat = torch.cat([each.reshape(-1) for each in chosen.values()])
         if flat.numel():
-            exchange(flat)
+            with in_contact():
+                exchange(flat)
         parts = flat.split([each.numel() for each in chosen.values()])
         values |= {i: part.view(chosen[i].shape) for i, part in zip(chosen, parts, strict=True)}
     return [values[index] for index in range(len(tensors))]

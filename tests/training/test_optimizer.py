@@ -8,6 +8,7 @@ from support import FIXTURES, load_source
 from torch import nn
 
 import torchtfutil as tfutil
+from torchtfutil.training.checksums import weighted_sums
 
 SGD = "tf.train.GradientDescentOptimizer"
 
@@ -179,6 +180,112 @@ def test_state_version_1_still_loads():
     assert optimizer.get_loss_scaling_var() == 3
     step(optimizer, 0 * w.sum(), [w])
     assert w.tolist() == [0.5, 0.5]
+
+
+def two_layers():
+    """Of one shape, so that only names or order can tell their slots apart."""
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    module[0].requires_grad_(False)
+    return module
+
+
+def unfrozen(module):
+    return {name: each for name, each in module.named_parameters() if each.requires_grad}
+
+
+def loss_at(module, index):
+    return (module(torch.full([2], index + 1.0).to(module[0].weight)) - 3).square().sum()
+
+
+THAWED = (2, 3, 6)  # the steps in which the first layer is trained
+WAYS_TO_GIVE = [lambda m: m, nn.Module.parameters, unfrozen, lambda m: unfrozen(m).values()]
+
+
+@pytest.mark.parametrize("kind", ["tf.train.AdamOptimizer", torch.optim.Adam])
+@pytest.mark.parametrize("given", WAYS_TO_GIVE)
+def test_a_layer_is_trained_while_it_is_not_frozen_with_its_own_bias_correction(kind, given):
+    module, twin = two_layers(), two_layers()
+    epsilon = {"eps" if kind is torch.optim.Adam else "epsilon": 1e-12}  # so the rules agree
+    ours = tfutil.Optimizer("T", kind, 0.1, **epsilon)
+    theirs = torch.optim.Adam(twin.parameters(), 0.1, eps=1e-12)
+    module[0].weight.grad = torch.ones(2, 2)  # the user's, which must not be stepped along
+    for index in range(8):
+        for each in (module, twin):
+            each[0].requires_grad_(index in THAWED)
+        step(ours, loss_at(module, index), given(module))
+        theirs.zero_grad()
+        loss_at(twin, index).backward()
+        theirs.step()
+        torch.testing.assert_close(module.state_dict(), twin.state_dict(), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("given", WAYS_TO_GIVE[:3])
+def test_state_carries_a_run_on_wherever_layers_are_frozen_and_unfrozen(given, dtype):
+    def train(resumes):
+        module, optimizer = two_layers().to(dtype), tfutil.Optimizer(learning_rate=0.1)
+        for index in range(8):
+            if resumes:
+                state, optimizer = optimizer.state_dict(), tfutil.Optimizer(learning_rate=0.1)
+                optimizer.load_state_dict(state)
+            module[0].requires_grad_(index in THAWED)
+            step(optimizer, loss_at(module, index), given(module))
+        return module.state_dict()
+
+    torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
+
+
+def test_a_network_may_be_switched_off_between_its_gradients_and_its_step():
+    (w,), optimizer = leaves(1), tfutil.Optimizer("T", SGD, 1)
+    optimizer.register_gradients(w.sum(), [w])
+    w.requires_grad_(False)
+    optimizer.apply_updates()
+    assert w.tolist() == [0, 0]
+    with pytest.raises(tfutil.Error, match="do not require gradients"):
+        optimizer.register_gradients(w.sum(), [w])
+
+
+def test_a_loss_scale_that_is_set_within_a_step_does_not_change_the_step():
+    (w,), optimizer = leaves(1), tfutil.Optimizer("T", SGD, 1, True, 4)
+    for log2 in (7, 2):
+        optimizer.register_gradients(w.sum(), [w])
+        optimizer.get_loss_scaling_var().fill_(log2)
+    optimizer.apply_updates()
+    assert w.tolist() == [0, 0]
+
+
+def test_state_version_1_of_adam_goes_to_the_layers_that_were_not_frozen():
+    module, optimizer = two_layers(), tfutil.Optimizer()
+    slots = {i: {"m": 0 * x, "v": 0 * x} for i, x in enumerate(module[1].state_dict().values())}
+    slots[0] |= {"beta1_power": 0.5, "beta2_power": 0.5}
+    state = {"version": 1, "rule": "AdamOptimizer", "shapes": [[2, 2], [2]], "slots": slots}
+    optimizer.load_state_dict({**state, "masters": {}, "loss_scaling_log2": None})
+    step(optimizer, loss_at(module, 0), module)
+    slots = optimizer.state_dict()["slots"]
+    assert {index: each["beta1_power"] for index, each in slots.items()} == {2: 0.45, 3: 0.45}
+
+
+def test_state_version_2_still_loads():
+    """The fixture had one momentum step with gradient 1 for "b", while "a" was frozen."""
+    (a, b), kind = leaves(2), "tf.train.MomentumOptimizer"
+    optimizer = tfutil.Optimizer("T", kind, 1, momentum=0.5)
+    optimizer.load_state_dict(torch.load(FIXTURES / "optimizer_v2.pt"))
+    step(optimizer, 0 * (a + b).sum(), {"b": b, "a": a})
+    assert (a.tolist(), b.tolist()) == ([1, 1], [0.5, 0.5])
+
+
+def test_the_checksums_of_a_gpu_see_each_change_and_do_not_depend_on_neighbours():
+    def sums(*tensors):
+        return weighted_sums([each.flatten().view(torch.uint8) for each in tensors]).tolist()
+
+    x, ones = torch.randn(256, 256), torch.ones(512, 256)
+    nudged = x.clone()
+    nudged[7, 9] = torch.nextafter(x[7, 9], x[7, 9] + 1)
+    changed = [x, -x, x.T, x.flip(0), x.flip(1), nudged, ones, 0 * ones, ones[0, :3].half()]
+    together = sums(*changed)
+    assert len(set(together)) == len(changed)
+    assert together == [sums(torch.empty(0), each)[1] for each in changed]
 
 
 def test_reset_forgets_the_slots():

@@ -59,6 +59,33 @@ def test_replicas_stay_identical_with_their_state_and_averages(ranks):
     assert_identical_replicas(ranks)
 
 
+@pytest.mark.parametrize("changer", [0, 1])
+def test_a_change_by_one_rank_ends_as_if_every_rank_had_made_it(ranks, changer):
+    for each in ranks:
+        lone, together = ({k: v[:2] for k, v in run.items()} for run in each["lone"][changer])
+        torch.testing.assert_close(lone, together, rtol=0, atol=0)
+
+
+def test_frozen_layers_and_buffers_are_found_from_a_list_of_parameters(ranks):
+    first, second = (each["frozen_layers"] for each in ranks)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert first[1]["hidden.bias"].tolist() == [5] * 4
+    weights = [each["hidden.weight"] for each in first]
+    assert list(map(torch.equal, weights, weights[1:])) == [True, False, True]
+
+
+def test_all_gradients_count_when_the_weights_differ_at_every_step(ranks):
+    assert [each["weights_that_differ_at_every_step"] for each in ranks] == [8, 8]
+
+
+def test_other_settings_or_variables_stop_every_rank(ranks):
+    for each in ranks:
+        rate, beta, frozen = each["disagreements"]
+        assert "learning_rate=1.0 on rank 0, but 2.0 on rank 1" in rate
+        assert "beta1=0.0 on rank 0, but 0.5 on rank 1" in beta
+        assert "other variables on rank 1" in frozen
+
+
 def test_summaries_join_ranks_that_saw_different_names(ranks, folder):
     expected = {"shared": 3, "rank0": 7, "rank1": 8}
     assert [each["summaries"] for each in ranks] == [

@@ -54,6 +54,15 @@ def test_an_optimizer_can_train_variables_that_join_later_but_never_inputs():
         video.apply_gradients(opt, [(x, x)])
 
 
+def test_without_var_list_a_variable_is_trained_once_it_is_unfrozen():
+    w, late = torch.nn.Parameter(torch.zeros(())), torch.nn.Parameter(torch.zeros(()))
+    opt = tfutil.Optimizer("T", torch.optim.SGD, 1)
+    for is_trained in (False, True, False):
+        late.requires_grad_(is_trained)
+        video.apply_gradients(opt, video.compute_averaged_gradients(opt, [w + late]))
+    assert (w.item(), late.item()) == (-3, -1)
+
+
 def test_allreduce_gives_each_tower_its_own_copy():
     grad_list = [[(torch.full([2], k), f"a{k}"), (torch.tensor(-k), f"b{k}")] for k in (1.0, 2.0)]
     grads, variables = video.split_grad_list(grad_list)

@@ -1,6 +1,7 @@
 """Which variables get gradients, and getting those into a form that can be summed in place."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ def named_variables(given: Any, optimizer: str) -> Mapping[str, torch.Tensor]:
     if isinstance(given, Network):
         given = given.trainables
     elif isinstance(given, nn.Module):
-        given = {name: each for name, each in given.named_parameters() if each.requires_grad}
+        given = dict(given.named_parameters())
     elif isinstance(given, torch.Tensor):
         given = [given]
     if isinstance(given, Iterable) and not isinstance(given, Mapping):
@@ -45,6 +46,19 @@ def dense(gradient: torch.Tensor | None, master: torch.Tensor) -> torch.Tensor:
     if gradient.dtype == master.dtype and gradient.stride() == master.stride():
         return gradient
     return torch.empty_like(master).copy_(gradient)  # fused kernels need the variable's layout
+
+
+@contextmanager
+def lent_gradients(variables: Tensors, lent: Sequence[torch.Tensor | None]) -> Iterator[None]:
+    """For a torch optimizer's step. Afterwards each `.grad` is the user's again."""
+    theirs = [each.grad for each in variables]
+    try:
+        for variable, gradient in zip(variables, lent, strict=True):
+            variable.grad = gradient
+        yield
+    finally:
+        for variable, gradient in zip(variables, theirs, strict=True):
+            variable.grad = gradient
 
 
 def distinct(tensors: Iterable[torch.Tensor]) -> Tensors:

@@ -14,6 +14,8 @@ class LossScale:
 
     def __init__(self, log2: float) -> None:
         self.log2 = torch.tensor(float(log2), dtype=torch.float64, device="cpu")
+        #: Where the schedule left `log2`, which the user may set.
+        self.scheduled = float(log2)
         self._scaler: torch.amp.GradScaler | None = None
         self._applied = 1.0
 
@@ -21,7 +23,7 @@ class LossScale:
         return 2.0 ** min(max(self.log2.item(), _LOWEST), _HIGHEST)
 
     def shift(self, amount: float) -> None:
-        self.log2.add_(amount).clamp_(_LOWEST, _HIGHEST)
+        self.scheduled = self.log2.add_(amount).clamp_(_LOWEST, _HIGHEST).item()
 
     def scale(self, value: torch.Tensor) -> torch.Tensor:
         return self._current(value.device).scale(at_least_float32(value))

@@ -11,17 +11,20 @@ from torch import nn
 from torchtfutil import distributed
 from torchtfutil.arrays import as_tensor
 from torchtfutil.errors import Error, listing, warn
+from torchtfutil.network.network import Network
 from torchtfutil.network.probing import check_arguments
 from torchtfutil.session import current_value, get_default_session
+from torchtfutil.structures import leaves, map_leaves
 from torchtfutil.summaries import autosummary
 from torchtfutil.training import gradients
-from torchtfutil.training.carried_slots import CarriedSlots
 from torchtfutil.training.gradients import Tensors
+from torchtfutil.training.holders import poisoned_state
 from torchtfutil.training.loss_scale import LossScale, at_least_float32
-from torchtfutil.training.replicas import Replicas, poisoned_state
+from torchtfutil.training.replicas import Replicas
+from torchtfutil.training.slots import Slots
 from torchtfutil.training.update_rules import UpdateRule, find_optimizer_class
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 _SKIPS_BEFORE_WARNING = 100  # without loss scaling; with it, the scale's collapse is the sign
 
 
@@ -62,14 +65,12 @@ class Optimizer:
             check_arguments(self.optimizer_class.__name__, bind, **kwargs)
 
         self._scale = LossScale(loss_scaling_init if use_loss_scaling else 0.0)
-        self._variables: Tensors = []
-        self._masters: Tensors = []  # each variable itself, or a float32 copy of a narrower one
-        self._owner: Any = None
-        self._inner: torch.optim.Optimizer | None = None
+        self._slots = Slots(name)
+        self._owner: nn.Module | None = None
         self._replicas: Replicas | None = None
-        self._pending_state: dict[str, Any] | None = None
-        self._carried: CarriedSlots | None = None
-        self._sums: Tensors = []
+        self._trained: Tensors = []  # in the latest step
+        self._sums: dict[torch.Tensor, torch.Tensor] = {}  # by variable
+        self._sums_scale = 1.0
         self._count = 0
         self._skips_in_a_row = 0
 
@@ -78,32 +79,35 @@ class Optimizer:
     ) -> None:
         """Run the backward pass now, and keep the gradients for `apply_updates`.
 
-        `vars` is a list or dict of variables, a `Network` or an `nn.Module`, and the same in
-        every call. Their `.grad` is left alone. Ranks do not communicate here, so several calls
-        accumulate at no cost. Pass `retain_graph=True` if another loss shares the forward pass.
+        `vars` is a list or dict of variables, a `Network` or an `nn.Module`. It may grow from call
+        to call, and parameters that are frozen now are not trained. `.grad` is left alone. Ranks
+        do not communicate here, so several calls accumulate at no cost. Pass `retain_graph=True`
+        if another loss shares the forward pass.
         """
         if not isinstance(loss, torch.Tensor):
             raise Error(f"The loss for {self.name} must be a tensor, not {type(loss).__name__}.")
-        self._accept(vars)
+        variables = self._accept(vars)
         if not self._count:
             # The last step's memory is freed only now, so that this backward pass reuses it.
-            self._sums = []
-        found: Iterable[torch.Tensor | None] = [None] * len(self._variables)
+            self._sums = {}
+        self._follow_scale()
+        found: Iterable[torch.Tensor | None] = [None] * len(variables)
         if loss.requires_grad:
             with torch.enable_grad(), torch.autocast(loss.device.type, enabled=False):
                 total = self.apply_loss_scaling(at_least_float32(loss).sum() if loss.ndim else loss)
                 found = torch.autograd.grad(
-                    total, self._variables, retain_graph=retain_graph, allow_unused=True
+                    total, variables, retain_graph=retain_graph, allow_unused=True
                 )
-            if self._inner is None and any(each is None for each in found):
+            if len(variables) != len(self._trained) and any(each is None for each in found):
                 gradients.refuse_reentrant_checkpoints(loss)
         else:
             warn(f"The loss for {self.name} has no gradient: it is detached, or made in no_grad.")
-        dense = [gradients.dense(*pair) for pair in zip(found, self._masters, strict=True)]
-        if self._count:
-            torch._foreach_add_(self._sums, dense)
-        else:
-            self._sums = gradients.unshared(dense)
+        masters = map(self._slots.master, variables)
+        dense = [gradients.dense(*pair) for pair in zip(found, masters, strict=True)]
+        new = dict(zip(variables, gradients.unshared(dense), strict=True))
+        if known := [each for each in variables if each in self._sums]:
+            torch._foreach_add_([self._sums[each] for each in known], [new[each] for each in known])
+        self._sums = new | self._sums
         self._count += 1
 
     def apply_updates(self) -> bool:
@@ -111,27 +115,24 @@ class Optimizer:
 
         Returns False, on every rank, if a gradient was not finite and the step was skipped.
         """
-        if not self._count and not (self._variables and distributed.get_world_size() > 1):
+        if not self._count and not (self._trained and distributed.get_world_size() > 1):
             raise Error(f"{self.name} has no gradients. Call register_gradients before each step.")
         distributed.require_group()
-        rate = current_value(self.learning_rate, "learning_rate")
-        averages = self._averaged_gradients()
-        theirs = [each.grad for each in self._masters]
-        try:
-            for master, gradient in zip(self._masters, averages, strict=True):
-                master.grad = gradient
-            stepped = self._scale.step_if_finite(self._masters, lambda: self._step(rate))
-        finally:
-            for master, previous in zip(self._masters, theirs, strict=True):
-                master.grad = previous
+        settings = self._settings()
+        if self._count:
+            self._trained = [each for each in self._slots.variables if each in self._sums]
+        masters = list(map(self._slots.master, self._trained))
+        averages = self._averaged_gradients(masters, settings)
+        with gradients.lent_gradients(masters, averages):
+            stepped = self._scale.step_if_finite(masters, lambda: self._step(settings))
         if self._replicas is not None:
-            self._replicas.share_state()
-        self._report(stepped, rate)
+            self._replicas.note_step(self._trained)
+        self._report(stepped, settings["learning_rate"])
         return stepped
 
     def reset_optimizer_state(self) -> None:
         """Forget the slots, such as Adam's moments. The loss scale stays."""
-        self._inner = self._pending_state = self._carried = None
+        self._slots.forget()
 
     def get_loss_scaling_var(self, device: Any = None) -> torch.Tensor | None:
         """The live log2 of the loss scale, or `None` without scaling. One serves every device."""
@@ -146,128 +147,117 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the slots and the loss scale, which `save` and `torch.save` can store."""
-        state = self._pending_state or {
+        return {
             "version": STATE_VERSION,
             "rule": self.optimizer_class.__name__,
-            "shapes": [list(each.shape) for each in self._variables],
-            "slots": {} if self._inner is None else self._inner.state_dict()["state"],
-            "masters": {i: master for i, (_, master) in self._narrow().items()},
+            **_copied(self._slots.state()),
+            "loss_scaling_log2": self._scale.log2.item() if self.use_loss_scaling else None,
         }
-        if self._carried is not None:
-            state = {**state, **self._carried.state(self._variables)}
-        log2 = self._scale.log2.item() if self.use_loss_scaling else None
-        return {**copy.deepcopy(state), "loss_scaling_log2": log2}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Also before the first `register_gradients`. The settings stay this optimizer's own."""
-        if not isinstance(state, Mapping) or state.get("version") != STATE_VERSION:
+        if not isinstance(state, Mapping) or state.get("version") not in (1, STATE_VERSION):
             raise Error(
-                f"That is no Optimizer state of version {STATE_VERSION}. Pass what state_dict() "
-                "returned; upgrade torchtfutil if a newer one wrote it."
+                f"That is no Optimizer state up to version {STATE_VERSION}. Pass what "
+                "state_dict() returned; upgrade torchtfutil if a newer one wrote it."
             )
         if state["rule"] != self.optimizer_class.__name__:
             own = self.optimizer_class.__name__
             raise Error(f"{self.name} uses {own}, but the state comes from {state['rule']}.")
-        self._check_shapes(state, self._variables)
-        self.reset_optimizer_state()
-        self._pending_state = copy.deepcopy(dict(state))
+        state = _copied(dict(state))
+        if state["version"] == 1:  # it has no names, and Adam's powers only at index 0
+            first = state["slots"].get(0, {})
+            powers = {key: first[key] for key in ("beta1_power", "beta2_power") if key in first}
+            state |= {"names": None, "slots": {k: v | powers for k, v in state["slots"].items()}}
+        self._slots.load(state)
         if self.use_loss_scaling and state["loss_scaling_log2"] is not None:
             self._scale.log2.fill_(state["loss_scaling_log2"])
 
     def _take_slots(
         self, slots: list[tuple[torch.Tensor, dict[str, torch.Tensor]]], shared: dict[str, float]
     ) -> None:
-        """From a checkpoint. They join those of other networks that were restored just before."""
-        carried = CarriedSlots(self.name, slots, shared, self._carried)
-        if self._variables:
-            carried.require_some(self._variables)
-        self.reset_optimizer_state()
-        self._carried = carried
+        """From a checkpoint. `shared` is what it keeps once for all variables."""
+        self._slots.carry(
+            {each: {k: v.contiguous() for k, v in own.items()} for each, own in slots}, shared
+        )
 
-    def _accept(self, given: Any) -> None:
+    def _accept(self, given: Any) -> Tensors:
+        """The variables that are not frozen."""
         named = gradients.named_variables(given, self.name)
-        if frozen := [name for name, variable in named.items() if not variable.requires_grad]:
+        frozen = [name for name, variable in named.items() if not variable.requires_grad]
+        if len(frozen) < len(named):  # then only what was never meant to be trained is a mistake
+            frozen = [name for name in frozen if not isinstance(named[name], nn.Parameter)]
+            frozen = [name for name in frozen if named[name] not in self._slots.variables]
+        if frozen:
             raise Error(
                 f"{self.name} cannot train variables that do not require gradients: "
-                f"{listing(frozen)}. Pass net.trainables, and undo any requires_grad_(False)."
+                f"{listing(map(str, frozen))}. Pass net.trainables, and undo any "
+                "requires_grad_(False)."
             )
-        variables = gradients.distinct(named.values())
-        if self._variables:
-            if set(map(id, variables)) != set(map(id, self._variables)):
-                raise Error(
-                    f"{self.name} was first given other variables. An Optimizer trains one set: "
-                    "make another for these. For several GPUs, start a process each with torchrun."
-                )
-            return
-        if any(each.is_complex() or not each.is_leaf for each in variables):
-            raise Error(f"{self.name} trains real leaf tensors, not complex or computed ones.")
-        self._check_shapes(self._pending_state, variables)
-        if self._carried is not None:
-            self._carried.require_some(variables)
-        self._variables, self._owner = variables, given if isinstance(given, nn.Module) else None
-        self._masters = [
-            each if each.itemsize >= 4 else each.detach().float() for each in variables
-        ]
+        has_names = isinstance(given, Network | nn.Module | Mapping)
+        variables = {each: str(name) if has_names else None for name, each in named.items()}
+        is_first = not self._slots.variables
+        self._slots.accept(variables)
+        if is_first and isinstance(given, nn.Module):
+            self._owner = given
+        return [each for each in variables if each.requires_grad]
 
-    def _check_shapes(self, state: Mapping[str, Any] | None, variables: Tensors) -> None:
-        shapes = [list(each.shape) for each in variables]
-        if state and state["shapes"] and shapes and state["shapes"] != shapes:
-            raise Error(
-                f"The state for {self.name} belongs to other variables: it has shapes "
-                f"{listing(map(str, state['shapes']))}, not {listing(map(str, shapes))}."
-            )
+    def _settings(self) -> dict[str, Any]:
+        """The learning rate, and the settings of a `tf.train` rule, each read once for a step."""
+        settings = {"learning_rate": self.learning_rate}
+        if issubclass(self.optimizer_class, UpdateRule):
+            settings |= self.optimizer_class.checked(self.optimizer_kwargs)
+        return {name: current_value(value, name) for name, value in settings.items()}
 
-    def _averaged_gradients(self) -> Tensors:
-        sums, count, self._count = self._sums, self._count, 0
+    def _follow_scale(self) -> None:
+        """The loss scale may have been set or loaded since gradients were registered."""
+        earlier, self._sums_scale = self._sums_scale, self._scale.factor()
+        if self._sums and earlier != self._sums_scale:
+            torch._foreach_mul_(list(self._sums.values()), self._sums_scale / earlier)
+
+    def _averaged_gradients(self, masters: Tensors, settings: dict[str, Any]) -> Tensors:
+        count, self._count = self._count, 0
+        sums = [self._sums[each] for each in self._trained] if count else []
         if distributed.get_world_size() == 1:
+            self._follow_scale()
             if count > 1:
                 torch._foreach_div_(sums, count)
             return sums
         if self._replicas is None:
-            self._replicas = Replicas(self.name, self._variables, self._masters, self._owner)
-            count = 0 if self._replicas.were_replaced else count
-        return self._replicas.average(
-            sums if count else list(map(torch.zeros_like, self._masters)), count
-        )
+            device = masters[0].device
+            self._replicas = Replicas(self.name, self._slots, self._scale, self._owner, device)
+        counts = self._replicas.align(self._trained, self._fixed_settings() | settings, count)
+        self._follow_scale()
+        if not counts[distributed.get_rank()]:
+            sums = list(map(torch.zeros_like, masters))
+        return self._replicas.average(self._trained, sums, counts)
 
-    @torch.no_grad()
-    def _step(self, rate: float) -> None:
-        if self._inner is None:
-            self._inner = self._new_inner(rate)
-        narrow = self._narrow().values()
-        for variable, master in narrow:  # the user may have set the variable since the last step
-            master.copy_(torch.where(master.to(variable.dtype) == variable, master, variable))
-        for group in self._inner.param_groups:
-            group["lr"] = rate
-        self._inner.step()
-        torch.autograd.graph.increment_version(self._masters)  # a fused step does not count itself
-        for variable, master in narrow:
-            variable.copy_(master)
-        torch.clear_autocast_cache()  # or an autocast block around the loop would keep old weights
+    def _fixed_settings(self) -> dict[str, Any]:
+        """What else all ranks must have alike, as far as it can be compared."""
+        schedule = ("use_loss_scaling", "loss_scaling_inc", "loss_scaling_dec")
+        settings = {name: float(getattr(self, name)) for name in schedule}
+        plain = {
+            name: value
+            for name, value in self.optimizer_kwargs.items()
+            if all(isinstance(each, int | float | str) for each in leaves(value))
+        }
+        return {"tf_optimizer": self.optimizer_class.__name__, **settings, **plain}
 
-    def _new_inner(self, rate: float) -> torch.optim.Optimizer:
-        # Some torch classes refuse a rate of 0, which a warm-up starts with; each step sets it.
-        inner = self.optimizer_class(self._masters, lr=rate or 1e-3, **self.optimizer_kwargs)  # type: ignore[call-arg]
-        if self._carried is not None:
-            self._carried.warn_of_missing(self._variables)
-            self._pending_state, self._carried = self.state_dict(), None
-        if state := self._pending_state:
-            if state["slots"]:
-                inner.load_state_dict({**inner.state_dict(), "state": state["slots"]})
-            for index, (_, master) in self._narrow().items():
-                master.copy_(state["masters"].get(index, master))
-        self._pending_state = None
-        return inner
+    def _step(self, settings: dict[str, Any]) -> None:
+        settings = dict(settings)
+        rate = settings.pop("learning_rate")
 
-    def _narrow(self) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
-        pairs = enumerate(zip(self._variables, self._masters, strict=True))
-        return {index: pair for index, pair in pairs if pair[0] is not pair[1]}
+        def new_optimizer(masters: Tensors) -> torch.optim.Optimizer:
+            # Some torch classes refuse a rate of 0, which a warm-up starts with; each step sets it.
+            return self.optimizer_class(masters, lr=rate or 1e-3, **self.optimizer_kwargs)  # type: ignore[call-arg]
+
+        self._slots.step(self._trained, {"lr": rate, **settings}, new_optimizer)
 
     def _report(self, stepped: bool, rate: float) -> None:
         autosummary(f"{self.id}/learning_rate", rate)
         autosummary(f"{self.id}/overflow_frequency", float(not stepped))
         self._skips_in_a_row = 0 if stepped else self._skips_in_a_row + 1
-        if self._skips_in_a_row == 1 and (names := poisoned_state(self._variables, self._owner)):
+        if self._skips_in_a_row == 1 and (names := poisoned_state(self._trained, self._owner)):
             warn(
                 f"{self.name} skipped a step, but its forward pass has left NaN in "
                 f"{listing(names)}. Reset those, or go back to a snapshot."
@@ -281,6 +271,12 @@ class Optimizer:
         after = autosummary(f"{self.id}/loss_scaling_log2", self._scale.log2.item())
         if after < 0 <= before:
             warn(f"The loss scale of {self.name} has collapsed below 1. {_ADVICE}")
+
+
+def _copied(state: dict[str, Any]) -> dict[str, Any]:
+    return map_leaves(
+        lambda x: x.detach().clone() if torch.is_tensor(x) else copy.deepcopy(x), state
+    )
 
 
 _ADVICE = "Its gradients are not finite: look for NaNs in the loss and the weights."

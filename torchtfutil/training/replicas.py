@@ -1,5 +1,6 @@
-"""Keeping each rank's copy of the variables equal to the others."""
+"""Keeping each rank's copy of the variables and of the optimizer equal to the others."""
 
+import itertools
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -9,14 +10,23 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torchtfutil import distributed
+from torchtfutil.claims import claim
 from torchtfutil.errors import Error, warn
-from torchtfutil.network.fields import live_networks
-from torchtfutil.network.module_body import module_variables
+from torchtfutil.structures import map_leaves
+from torchtfutil.training import holders
+from torchtfutil.training.checksums import checksum, checksums
 from torchtfutil.training.gradients import Tensors, distinct
+from torchtfutil.training.holders import Holders
+from torchtfutil.training.loss_scale import LossScale
+from torchtfutil.training.slots import Slots
 
-# The modules and frozen parameters of the latest optimizers, since one's loss may run another's
-# network. Held strongly, because garbage collection would drop them at other times on each rank.
-_recent: deque[tuple[list[nn.Module], list[nn.Parameter]]] = deque(maxlen=8)
+# Those of the latest optimizers, since one's loss may run another's network. Held strongly,
+# because garbage collection would drop them at other times on each rank.
+_recent: deque[Holders] = deque(maxlen=8)
+# By id: the checksum that a tensor had when it was last the same on all ranks, as a place in a
+# tensor of checksums. It tells which rank has changed the tensor since.
+_agreed: dict[int, tuple[torch.Tensor, int]] = {}
+_numbers = itertools.count()
 
 
 class _Mailbox(nn.Module):
@@ -37,92 +47,197 @@ class _Mailbox(nn.Module):
 class Replicas:
     """Every rank must make this, and call its methods, in the same order."""
 
-    def __init__(self, name: str, variables: Tensors, masters: Tensors, owner: Any) -> None:
-        modules = _owners(variables, owner)
-        everything = distinct([*variables, *_variables_of(modules)])
-        layouts = distributed.gather([(tuple(each.shape), each.dtype) for each in everything])
-        if odd := [rank for rank, layout in enumerate(layouts) if layout != layouts[0]]:
-            raise Error(
-                f"Optimizer {name} has other variables on rank {odd[0]} than on rank 0. Build the "
-                "same networks on every rank, and step their optimizers in the same order."
-            )
-        #: Whether this rank's first gradients were taken at weights that it no longer has.
-        self.were_replaced = _adopt_rank_0(everything, modules)
-        if self.were_replaced:
-            warn(
-                f"The ranks began {name} with different weights, and now all have rank 0's. Copies "
-                "that you made yourself, other than by Network.clone, still differ."
-            )
-        self._holders = (
-            modules,
-            [each for m in modules for each in m.parameters() if not each.requires_grad],
-        )
-        self._count = torch.zeros((), device=masters[0].device)
-        self._mailbox = _Mailbox([*masters, self._count])
-        self._ddp = DistributedDataParallel(self._mailbox, init_sync=False)
+    def __init__(
+        self, name: str, slots: Slots, scale: LossScale, owner: Any, device: torch.device
+    ) -> None:
+        self._name, self._slots, self._scale, self._owner = name, slots, scale, owner
+        self._number = next(_numbers)
+        self._device = device
+        self._holders = Holders()
+        self._searched_at: tuple[int, int] | None = None
+        self._has_stepped = self._differed = False
+        self._mailed: list[int] = []
 
-    def average(self, sums: Tensors, count: int) -> Tensors:
-        """Over all gradients of all ranks; this rank's `sums` are of `count` gradients."""
-        with torch.enable_grad():
-            torch.autograd.backward(self._ddp(), [*sums, torch.full_like(self._count, count)])
-        *means, mean_count = (box.grad for box in self._mailbox.boxes)
+    def align(self, trained: Tensors, settings: dict[str, Any], count: int) -> list[int]:
+        """Make the replicas equal before a step. Gives the number of gradients of each rank to use.
+
+        As a rule that takes one small message, of checksums, and one with the buffers.
+        """
+        if self._searched_at and self._holders not in _recent:
+            _recent.append(self._holders)
+        chosen = set(map(id, trained))
+        plan = self._number, [(x.shape, x.dtype, id(x) in chosen) for x in self._slots.variables]
+        watched, buffers = self._tensors()
+        sums = checksums(watched, self._device)
+        facts = repr([plan, settings, _layout(watched + buffers), self._scale.log2.item()])
+        has_news = self._slots.were_replaced or self._searched_at != self._search_key()
+        header = sums.new_tensor([count, has_news, checksum(facts)])
+        weighted = sums * torch.arange(1, 2 * len(sums), 2, device=self._device)
+        rows = distributed.gather_numbers(torch.cat([header, weighted.sum(0, keepdim=True)]))
+        counts = [row[0] for row in rows]
+        if all(row[1:] == [False, *rows[0][2:]] for row in rows):
+            _remember(watched, sums)
+            _copy_from(0, buffers, self._device)
+            self._differed = False
+            return counts
+
+        self._require_same(plan, settings)
+        self._find_holders()
+        behind = self._align_variables(chosen)
+        self._align_optimizers()
+        # Gradients taken at other weights are left out. Not so if the weights differ at every step:
+        # then that is the method, as with an Embedding's max_norm, and each rank's data must count.
+        kept = [0 if rank in behind else each for rank, each in enumerate(counts)]
+        is_habit, self._differed = self._differed, bool(behind)
+        return kept if any(kept) and not is_habit else counts
+
+    def average(self, trained: Tensors, sums: Tensors, counts: list[int]) -> Tensors:
+        """Over all gradients of all ranks, of which `sums` are this rank's."""
+        if self._mailed != list(map(id, trained)):
+            self._mailbox = _Mailbox(list(map(self._slots.master, trained)))
+            self._ddp = DistributedDataParallel(self._mailbox, init_sync=False)
+            self._mailed = list(map(id, trained))
+        with torch.enable_grad(), distributed.in_contact():
+            torch.autograd.backward(self._ddp(), sums)
+        means: Any = [box.grad for box in self._mailbox.boxes]
         self._mailbox.zero_grad()
-        torch._foreach_div_(means, mean_count)
+        if sum(counts) != len(counts):
+            torch._foreach_div_(means, sum(counts) / len(counts))
         return means
 
-    def share_state(self) -> None:
-        """Give all ranks rank 0's non-trainables, which forward passes change."""
-        if not any(each is self._holders for each in _recent):
+    def note_step(self, trained: Tensors) -> None:
+        """Every rank has made the same changes."""
+        _remember(trained, checksums(trained, self._device))
+        self._has_stepped = True
+
+    def _tensors(self) -> tuple[Tensors, Tensors]:
+        """Those that are compared, and the buffers, which forward passes change as a rule."""
+        parameters, buffers = holders.split_variables(self._holders.modules)
+        others = [each for each in _recent if each is not self._holders]
+        buffers += holders.split_variables(m for each in others for m in each.modules)[1]
+        frozen = [variable for each in others for variable in each.frozen]
+        averages = holders.variables_of(each.module for each in self._holders.averages)
+        return distinct([*self._slots.variables, *parameters, *frozen, *averages]), distinct(
+            buffers
+        )
+
+    def _search_key(self) -> tuple[int, int]:
+        return len(self._slots.variables), distributed.averages.count
+
+    def _find_holders(self) -> None:
+        if any(distributed.gather(self._searched_at != self._search_key())):
+            if self._holders in _recent:
+                _recent.remove(self._holders)
+            self._holders = Holders()  # or this would keep alive what the program has let go of
+            self._holders = holders.common_holders(list(self._slots.variables), self._owner)
+            self._searched_at = self._search_key()
             _recent.append(self._holders)
-        state = distinct([x for modules, frozen in _recent for x in (*_buffers(modules), *frozen)])
-        for variable, value in zip(state, distributed.rank_0_values(state), strict=True):
+
+    def _require_same(self, plan: Any, settings: dict[str, Any]) -> None:
+        (first_plan, first), *others = distributed.gather((plan, settings))
+        for rank, (plan, settings) in enumerate(others, 1):
+            if plan != first_plan:
+                raise self._other_variables(rank)
+            for key in first | settings:
+                if first.get(key) != settings.get(key):
+                    raise Error(
+                        f"Optimizer {self._name} has {key}={first.get(key)} on rank 0, but "
+                        f"{settings.get(key)} on rank {rank}, so the replicas would drift apart. "
+                        "Give every rank the same, in every step."
+                    )
+
+    def _other_variables(self, rank: int) -> Error:
+        return Error(
+            f"Optimizer {self._name} has other variables on rank {rank} than on rank 0. Build the "
+            "same networks on every rank, freeze the same layers, and step their optimizers in "
+            "the same order."
+        )
+
+    def _align_variables(self, trained: set[int]) -> set[int]:
+        """Each that differs comes from the rank that changed it. Gives the ranks that lagged."""
+        watched, buffers = self._tensors()
+        own = checksums(watched, self._device).tolist()
+        layouts, sums, earlier = zip(
+            *distributed.gather((_layout(watched + buffers), own, _recalled(watched))), strict=True
+        )
+        if odd := [rank for rank, layout in enumerate(layouts) if layout != layouts[0]]:
+            raise self._other_variables(odd[0])
+        ranks = range(len(sums))
+        changers = {
+            i: [rank for rank in ranks if sums[rank][i] != earlier[rank][i]] or list(ranks)
+            for i in range(len(watched))
+            if any(each[i] != own[i] for each in sums)
+        }
+        stepped = [i for i in changers if id(watched[i]) in trained]
+        # A rank that alone has loaded weights has also loaded the buffers and averages for them.
+        leader = min((changers[i][0] for i in stepped if len(changers[i]) == 1), default=0)
+        source = {i: leader if leader in found else found[0] for i, found in changers.items()}
+        behind = {rank for i in stepped for rank in ranks if sums[rank][i] != sums[source[i]][i]}
+        is_start = stepped and not self._has_stepped
+        clones = holders.untouched_clones(list(self._slots.variables)) if is_start else []
+
+        for rank in sorted(set(source.values())):
+            _copy_from(rank, [watched[i] for i in source if source[i] == rank], self._device)
+        _copy_from(leader, buffers, self._device)
+        for clone, module in clones:  # they would otherwise keep this rank's own start
+            _write(holders.variables_of([clone]), holders.variables_of([module]))
+        contested = {id(watched[i]) for i, found in changers.items() if len(found) > 1}
+        for average in self._holders.averages:
+            variables = holders.variables_of([average.module])
+            torch.autograd.graph.increment_version(variables)
+            if not contested.isdisjoint(map(id, variables)):  # its float32 copies differ too
+                average._exact_averages.clear()
+        _remember(watched, checksums(watched, self._device))
+        if any(sums[rank][i] != sums[source[i]][i] for i in stepped for rank in changers[i]):
+            warn(
+                f"The ranks gave {self._name} different weights, and now all have rank {leader}'s. "
+                "Copies that you made yourself, other than by Network.clone, still differ."
+            )
+        return behind
+
+    def _align_optimizers(self) -> None:
+        """The slots and the loss scale come from the first rank that has replaced them."""
+        log2 = self._scale.log2
+        own = self._slots.were_replaced, log2.item(), log2.item() != self._scale.scheduled
+        replaced, scales, rescaled = zip(*distributed.gather(own), strict=True)
+        log2.fill_(scales[rescaled.index(True) if any(rescaled) else 0])
+        if any(replaced):
+            state, source = self._slots.state(), replaced.index(True)
+            outline = _with_tensors(state, lambda x: checksums([x], x.device).item())
+            if any(each != outline for each in distributed.gather(outline)):
+                is_source = distributed.get_rank() == source
+                sent: Any = _with_tensors(state, torch.Tensor.cpu) if is_source else None
+                received = distributed.value_of(source, sent)
+                if not is_source:
+                    self._slots.load(received)
+        self._slots.were_replaced = False
+
+
+def _with_tensors(state: Any, function: Any) -> Any:
+    return map_leaves(lambda each: function(each) if torch.is_tensor(each) else each, state)
+
+
+def _layout(tensors: Tensors) -> list[Any]:
+    return [(each.shape, each.dtype) for each in tensors]
+
+
+def _remember(tensors: Tensors, sums: torch.Tensor) -> None:
+    _agreed.update({id(each): (sums, index) for index, each in enumerate(tensors)})
+
+
+def _recalled(tensors: Tensors) -> list[int | None]:
+    places = [_agreed.get(id(each)) for each in tensors]
+    lists = {id(sums): sums.tolist() for sums in distinct(each[0] for each in places if each)}
+    return [lists[id(each[0])][each[1]] if each else None for each in places]
+
+
+def _copy_from(rank: int, tensors: Tensors, device: torch.device) -> None:
+    values = distributed.values_of(rank, tensors, device)
+    if rank != distributed.get_rank():
+        _write(tensors, values)
+
+
+def _write(variables: Tensors, values: Tensors) -> None:
+    with claim(writes=variables):
+        for variable, value in zip(variables, values, strict=True):
             variable.data.copy_(value)  # unseen by a backward pass that is still to come
-
-
-def poisoned_state(variables: Tensors, owner: Any) -> list[str]:
-    """The names of the non-trainables beside these variables that hold NaN."""
-    held = {k: v for m in _owners(variables, owner) for k, v in module_variables(m).items()}
-    return [name for name, each in held.items() if not each.requires_grad and each.isnan().any()]
-
-
-def _buffers(modules: list[nn.Module]) -> Tensors:
-    return [each for each in _variables_of(modules) if not isinstance(each, nn.Parameter)]
-
-
-def _owners(variables: Tensors, given: Any) -> list[nn.Module]:
-    """The modules of the networks that hold these variables, in an order that all ranks share."""
-    position = {id(variable): index for index, variable in enumerate(variables)}
-    found = []
-    for network in live_networks():
-        held = [position[id(each)] for each in network.module.parameters() if id(each) in position]
-        if held:
-            found.append((min(held), -len(network.vars), network.module))
-    modules = [module for *_, module in sorted(found, key=lambda entry: entry[:2])]
-    return [given, *modules] if isinstance(given, nn.Module) else modules
-
-
-@torch.no_grad()
-def _adopt_rank_0(variables: Tensors, modules: list[nn.Module]) -> bool:
-    values = distributed.rank_0_values(variables)
-    trained = [(v, x) for v, x in zip(variables, values, strict=True) if v.requires_grad]
-    differ = not all(torch.equal(variable, value) for variable, value in trained)
-    # Untouched clones, such as a moving average, would otherwise keep this rank's own start.
-    others = [net.module for net in live_networks()] if differ else []
-    twins = [(twin, module) for module in modules for twin in others if _is_twin(twin, module)]
-    for variable, value in zip(variables, values, strict=True):
-        variable.data.copy_(value)
-    for twin, module in twins:
-        for variable, value in zip(_variables_of([twin]), _variables_of([module]), strict=True):
-            variable.data.copy_(value)
-    return differ
-
-
-def _is_twin(a: nn.Module, b: nn.Module) -> bool:
-    if a is b or module_variables(a).keys() != module_variables(b).keys():
-        return False
-    pairs = zip(a.parameters(), b.parameters(), strict=False)
-    return all(torch.equal(x, y.to(x.device)) for x, y in pairs)
-
-
-def _variables_of(modules: Sequence[nn.Module]) -> Tensors:
-    return [each for module in modules for each in module_variables(module).values()]

@@ -8,12 +8,11 @@ import torch
 
 from torchtfutil.errors import Error, listing, suggestion
 from torchtfutil.importing import import_obj
-from torchtfutil.session import current_value
 from torchtfutil.training.gradients import Tensors
 
 
 class UpdateRule(torch.optim.Optimizer):
-    """Settings have TensorFlow's names. Each is a number, a tensor or a callable.
+    """Settings have TensorFlow's names. `Optimizer` puts their values into the group at each step.
 
     A step may overwrite the gradients, which belong to `Optimizer`.
     """
@@ -21,8 +20,7 @@ class UpdateRule(torch.optim.Optimizer):
     SETTINGS: ClassVar[dict[str, Any]] = {}  # with their defaults; None marks a required one
 
     def __init__(self, params: Iterable[torch.Tensor], lr: float, **settings: Any) -> None:
-        super().__init__(params, {"lr": lr})
-        self.settings = self.checked(settings)
+        super().__init__(params, {"lr": lr, **self.checked(settings)})
 
     @classmethod
     def checked(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -38,19 +36,23 @@ class UpdateRule(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
-        values = {name: current_value(value, name) for name, value in self.settings.items()}
-        self.update(group["params"], [each.grad for each in group["params"]], group["lr"], **values)
+        params, values = self._trained(), {name: group[name] for name in self.SETTINGS}
+        self.update(params, [each.grad for each in params], group["lr"], **values)
+
+    def _trained(self) -> Tensors:
+        return [each for each in self.param_groups[0]["params"] if each.grad is not None]
 
     def update(self, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError
 
     def slot(self, name: str, start: float = 0.0) -> Tensors:
         """One tensor a variable, made when first asked for."""
-        params = self.param_groups[0]["params"]
-        if name not in self.state[params[0]]:
-            for each in params:
-                self.state[each][name] = torch.full_like(each, start)
-        return [self.state[each][name] for each in params]
+        params = self._trained()
+        states = [self.state[each] for each in params]
+        for each, state in zip(params, states, strict=True):
+            if name not in state:
+                state[name] = torch.full_like(each, start)
+        return [state[name] for state in states]
 
 
 def _average_in_squares(averages: Tensors, values: Tensors, decay: float) -> None:
@@ -98,18 +100,20 @@ class AdamOptimizer(UpdateRule):
     ) -> None:
         if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
             raise Error(f"Adam's beta1 and beta2 must be from 0 to below 1, not {beta1}, {beta2}.")
-        mean, square, shared = self.slot("m"), self.slot("v"), self.state[params[0]]
-        shared["beta1_power"] = shared.get("beta1_power", 1.0) * beta1
-        shared["beta2_power"] = shared.get("beta2_power", 1.0) * beta2
+        mean, square, sizes = self.slot("m"), self.slot("v"), []
+        for each in params:  # one that was frozen for a while has taken fewer steps
+            state = self.state[each]
+            state["beta1_power"] = state.get("beta1_power", 1.0) * beta1
+            state["beta2_power"] = state.get("beta2_power", 1.0) * beta2
+            sizes.append(-rate * math.sqrt(1 - state["beta2_power"]) / (1 - state["beta1_power"]))
         torch._foreach_lerp_(mean, grads, 1 - beta1)
         _average_in_squares(square, grads, beta2)
         # Epsilon meets the root before the bias correction; in torch it comes after.
-        size = rate * math.sqrt(1 - shared["beta2_power"]) / (1 - shared["beta1_power"])
         roots = grads  # spent by now, and fresh memory would cost more than the arithmetic
         torch._foreach_copy_(roots, square)
         torch._foreach_sqrt_(roots)
         torch._foreach_add_(roots, epsilon)
-        torch._foreach_addcdiv_(params, mean, roots, -size)
+        torch._foreach_addcdiv_(params, mean, roots, sizes)
 
 
 class RMSPropOptimizer(UpdateRule):

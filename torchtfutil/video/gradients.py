@@ -1,20 +1,24 @@
 """Gradients of several towers."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from torchtfutil import distributed, history
+from torchtfutil.claims import claim
 from torchtfutil.errors import Error, counted, listing
 from torchtfutil.session import get_default_session
-from torchtfutil.training.gradients import Tensors, distinct, named_variables
+from torchtfutil.training.gradients import Tensors, distinct, lent_gradients, named_variables
 from torchtfutil.training.optimizer import Optimizer
 
 Pairs = list[tuple[torch.Tensor, torch.Tensor]]
 
 # Options of TensorFlow's `compute_gradients` that only steered its scheduling.
 _WITHOUT_EFFECT = ("gate_gradients", "aggregation_method", "colocate_gradients_with_ops")
+# Optimizers that were never told their variables train all that their losses come to use.
+_untold: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def compute_averaged_gradients(opt: Any, tower_loss: Sequence[Any], **kwargs: Any) -> Pairs:
@@ -44,7 +48,9 @@ def _gradients(
     if unknown := [name for name in options if name not in _WITHOUT_EFFECT]:
         raise Error(f"compute_averaged_gradients takes var_list and grad_loss, not {unknown[0]}.")
     if var_list is None:
-        variables = _trained_by(opt) or _trainables_behind(loss)
+        variables = _trained_by(opt)
+        if not variables or opt in _untold:
+            variables = distinct([*variables, *_trainables_behind(loss)])
     else:
         variables = distinct(named_variables(var_list, "var_list").values())
     variables = [each for each in variables if each.requires_grad]
@@ -69,14 +75,18 @@ def apply_gradients(opt: Any, grads_and_vars: Any, var_list: Any = None) -> bool
     """Step along these gradients now. False if an `Optimizer` skipped the step.
 
     An `Optimizer` first averages them over the ranks, so every rank must call this. It trains
-    one set of variables: `var_list`, or else those that have a gradient in its first step.
+    `var_list`, or else those of its earlier steps, and with none ever given, all with a gradient.
     """
     _check_optimizer(opt)
     given = {v: g for g, v in _pairs(grads_and_vars, "grads_and_vars") if g is not None}
     if not given:
         raise Error("grads_and_vars holds no gradient. Check that the loss uses the variables.")
-    trained = _trained_by(opt) or list(given)
-    if var_list is not None and isinstance(opt, Optimizer):
+    trained = _trained_by(opt)
+    if var_list is None and (not trained or opt in _untold):
+        _untold.add(opt)
+        trained = distinct([*trained, *given])
+    elif var_list is not None and isinstance(opt, Optimizer):
+        _untold.discard(opt)
         trained = distinct(named_variables(var_list, "var_list").values())
     if strangers := set(given).difference(trained):
         raise Error(
@@ -92,14 +102,9 @@ def apply_gradients(opt: Any, grads_and_vars: Any, var_list: Any = None) -> bool
             terms = [(v * g.detach().to(v.device)).sum() for v, g in given.items()]
             opt.register_gradients(_total(terms, terms[0].device), trained)
         return opt.apply_updates()
-    before = [each.grad for each in trained]
-    try:
-        for each in trained:
-            each.grad = given[each].detach().to(each, copy=True) if each in given else None
+    lent = [given[each].detach().to(each, copy=True) if each in given else None for each in trained]
+    with claim(writes=trained), lent_gradients(trained, lent):
         opt.step()
-    finally:
-        for each, gradient in zip(trained, before, strict=True):
-            each.grad = gradient
     return True
 
 
@@ -162,7 +167,7 @@ def _check_optimizer(opt: Any) -> None:
 def _trained_by(opt: Any) -> Tensors:
     """Empty for an `Optimizer` that has not been given variables yet."""
     if isinstance(opt, Optimizer):
-        return opt._variables
+        return list(opt._slots.variables)
     return [variable for group in opt.param_groups for variable in group["params"]]
 
 

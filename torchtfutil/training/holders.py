@@ -1,0 +1,104 @@
+"""The modules around an optimizer's variables, which are part of each rank's replica."""
+
+import gc
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchtfutil import distributed
+from torchtfutil.network.fields import live_networks
+from torchtfutil.network.module_body import module_variables
+from torchtfutil.network.network import Network
+from torchtfutil.training.gradients import Tensors, distinct
+
+
+@dataclass(eq=False)
+class Holders:
+    modules: list[nn.Module] = field(default_factory=list)
+    #: Their parameters that were frozen when they were found. A forward pass may write to those.
+    frozen: Tensors = field(default_factory=list)
+    #: The networks that are set up as their moving averages.
+    averages: list[Network] = field(default_factory=list)
+
+
+def common_holders(variables: Tensors, given: nn.Module | None) -> Holders:
+    """Those that every rank has, in one order. Every rank must call this."""
+    position = {id(variable): index for index, variable in enumerate(variables)}
+    names = {id(network.module): network.name for network in live_networks()}
+    found = [each for each in _live_modules() if each is not given and _holds(each, position)]
+    sources = {target: source() for target, source in distributed.averages.sources.items()}
+    averages = [k for k, v in sources.items() if v and _holds(v.module, position)]
+
+    def on_every_rank(items: list[Any], keys: list[Hashable]) -> list[Any]:
+        # Two of one description could not be told apart on another rank.
+        everywhere = [Counter(each) for each in distributed.gather(keys)]
+        common = [key for key in everywhere[0] if all(each[key] == 1 for each in everywhere)]
+        return [items[keys.index(key)] for key in common]
+
+    def description(module: nn.Module) -> Hashable:
+        held = [(k, v.shape, v.dtype, position.get(id(v))) for k, v in _named(module).items()]
+        return type(module).__name__, names.get(id(module)), tuple(held)
+
+    modules = [] if given is None else [given]
+    modules += on_every_rank(found, list(map(description, found)))
+    inner = {id(part) for module in modules for part in module.modules() if part is not module}
+    modules = [each for each in modules if id(each) not in inner]
+    frozen = [each for each in split_variables(modules)[0] if not each.requires_grad]
+    keys = [description(each.module) for each in averages]  # in the order of their setting up
+    numbered: list[Hashable] = [(key, keys[:i].count(key)) for i, key in enumerate(keys)]
+    return Holders(modules, frozen, on_every_rank(averages, numbered))
+
+
+def variables_of(modules: Iterable[nn.Module]) -> Tensors:
+    return distinct(each for module in modules for each in _named(module).values())
+
+
+def split_variables(modules: Iterable[nn.Module]) -> tuple[Tensors, Tensors]:
+    """The parameters, and the persistent buffers."""
+    found = variables_of(modules)
+    parameters: Tensors = [each for each in found if isinstance(each, nn.Parameter)]
+    return parameters, [each for each in found if not isinstance(each, nn.Parameter)]
+
+
+def untouched_clones(variables: Tensors) -> list[tuple[nn.Module, nn.Module]]:
+    """Each network that equals one which holds these variables, with that one."""
+    modules, ids = [network.module for network in live_networks()], set(map(id, variables))
+    return [(a, b) for b in modules if _holds(b, ids) for a in modules if _is_clone(a, b)]
+
+
+def poisoned_state(variables: Tensors, given: nn.Module | None) -> list[str]:
+    """The names of the non-trainables beside these variables that hold NaN."""
+    ids = set(map(id, variables))
+    modules = [network.module for network in live_networks() if _holds(network.module, ids)]
+    held = {k: v for m in [given, *modules] if m is not None for k, v in _named(m).items()}
+    return [name for name, each in held.items() if not each.requires_grad and each.isnan().any()]
+
+
+def _live_modules() -> list[nn.Module]:
+    """A parameter does not know its module, so for a list of them only the collector can tell."""
+    modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
+    return [each for each in modules if "_modules" in vars(each)]  # not those that failed to build
+
+
+def _holds(module: nn.Module, ids: Any) -> bool:
+    return any(id(each) in ids for each in nn.Module.parameters(module))
+
+
+def _named(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The variables that have plain values."""
+    return {
+        name: each
+        for name, each in module_variables(module).items()
+        if not (nn.parameter.is_lazy(each) or each.is_meta) and each.layout == torch.strided
+    }
+
+
+def _is_clone(a: nn.Module, b: nn.Module) -> bool:
+    if a is b or _named(a).keys() != _named(b).keys():
+        return False
+    pairs = zip(a.parameters(), b.parameters(), strict=False)
+    return all(torch.equal(x, y.to(x.device)) for x, y in pairs)
