@@ -47,6 +47,10 @@ _MOST_NAMED = 100  # of the stray files with one extension
 Opener = Callable[[], IO[bytes]]
 
 
+class _UnknownLevels(Exception):
+    pass
+
+
 class Header(NamedTuple):
     size: tuple[int, int]  # width and height, once it is upright
     is_grey: bool
@@ -76,13 +80,15 @@ def read(path: Path, keeps_alpha: bool, opener: Opener | None = None) -> Image.I
         if (turn := _TURNS.get(_orientation(stored))) is not None:
             image = image.transpose(turn)
         if image.mode == "RGBA" and not keeps_alpha:  # what it hides is often garbage
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-        return image.convert("RGBA" if keeps_alpha else "RGB")
+            white = Image.new("RGBA", image.size, "white")
+            return Image.alpha_composite(white, image).convert("RGB")
+        return image.convert("RGBA") if keeps_alpha else image
 
 
 def has_colour(image: Image.Image) -> bool:
     """Beyond the one level by which a colour profile can tint grey."""
-    return bool((np.ptp(np.asarray(image)[:, :, :3], axis=2) > 1).any())
+    red, *others = (np.asarray(band, np.int16) for band in image.split()[:3])
+    return any(np.abs(red - other).max() > 1 for other in others)
 
 
 def is_picture(name: str) -> bool:
@@ -138,6 +144,8 @@ def _opened(path: Path, opener: Opener | None) -> Iterator[Any]:
             f"Cannot read {path}: it is no image, or one of a kind that cannot be read (such as "
             "HEIC, or colour in floats). Save it as a PNG, or remove it."
         ) from error
+    except _UnknownLevels as error:
+        raise Error(f"Cannot read {path}: {error}. Scale it, and save it as a PNG.") from error
     except Exception as error:  # decoders raise errors of many kinds
         reason = getattr(error, "strerror", None) or error
         raise Error(f"Cannot read {path}: {reason}. Replace or remove it.") from error
@@ -168,7 +176,7 @@ def _scale_clear_colour(image: Any) -> None:
 def _in_8_bits(image: Any) -> Image.Image:
     """Pillow would clip deeper grey."""
     if _tag(image, "SampleFormat", 1) == 2:
-        raise ValueError("its pixels are signed integers, for which no black and white are agreed")
+        raise _UnknownLevels("its pixels are signed integers, with no agreed black and white")
     if image.mode == "La":
         return image.convert("LA")
     if not image.mode.startswith(("I", "F")):
@@ -181,7 +189,7 @@ def _in_8_bits(image: Any) -> Image.Image:
         white = 2**bits - 1
         is_clear = bits <= 16 or not 0 < values.max() < 2**24  # or else counts, which show as black
     if not is_clear:
-        raise ValueError(
+        raise _UnknownLevels(
             f"its pixels run from {values.min():g} to {values.max():g}, where black is 0 and white "
             f"is {white}"
         )

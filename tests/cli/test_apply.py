@@ -96,7 +96,7 @@ def scrambled(x):
     ("function", "last_op", "expected"),
     [
         (lambda x: x, "Add", (UNIT, UNIT)),
-        (lambda x: x.repeat(2, 0).repeat(2, 1), "Add", (UNIT, UNIT)),
+        (lambda x: x.repeat(2, 0).repeat(32, 1), "Add", (UNIT, UNIT)),
         (lambda x: x[6:-6, 6:-6], "Add", (UNIT, UNIT)),
         (lambda x: x * x, "Mul", (UNIT, UNIT)),
         (lambda x: 1 - x, "Sub", (UNIT, UNIT)),

@@ -132,14 +132,16 @@ def _trials(
 ) -> Iterator[Trial]:
     """One for each range in which the output is a picture: neither clipped nor blank."""
     spans = [reachable(span, op, output.dtype) for span in (taken, *COMMON)]
+    # A sample will do. An odd step meets every phase of a checkerboard.
+    steps = tuple(slice(None, None, length // 256 | 1) for length in output.shape[:2])
+    cards = [each[steps].copy() for each in _cards_like(output.shape, size)]
     for made in [stated] if stated else dict.fromkeys(spans):
-        levels = as_levels(output[:, :, :3], made)
+        levels = as_levels(output[steps][:, :, :3], made)
         if not np.isfinite(levels).all() or outside(levels, _MARGIN) > 0.05:
             continue
-        levels = levels.clip(0, 255).astype(np.float32)
+        levels = levels.clip(0, 255)
         if levels.std((0, 1)).max() >= _FLAT:
-            grey = levels.mean(2)
-            error, likeness = min(_compare(grey, each) for each in _cards_like(grey.shape, size))
+            error, likeness = min(_compare(levels.mean(2), each) for each in cards)
             yield Trial(taken, made, levels, error, likeness)
 
 
