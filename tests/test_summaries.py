@@ -63,3 +63,13 @@ def test_mistakes_lose_nothing():
     with pytest.raises(tfutil.Error, match="create_summary_writer"):
         tfutil.save_summaries("folder")
     assert tfutil.save_summaries(None) == {"x": 1}
+
+
+def test_passthru_and_condition():
+    x = torch.tensor([1.0, 3.0])
+    for value in (x, 2.0):
+        assert tfutil.autosummary("a", value, passthru="other") == "other"
+        for never in (False, torch.tensor(False)):
+            tfutil.autosummary("a", value * 10, condition=never)
+            tfutil.autosummary("b", value, condition=never)
+    assert tfutil.save_summaries(None) == {"a": 2}

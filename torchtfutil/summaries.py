@@ -6,10 +6,10 @@ import re
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,8 +19,6 @@ from torchtfutil.arrays import as_array
 from torchtfutil.collection_store import GraphKeys
 from torchtfutil.errors import Error
 from torchtfutil.session import Session, get_default_session
-
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,34 +59,46 @@ def _summaries() -> _Summaries:
     return _by_session.get(session) or _by_session.setdefault(session, _Summaries())
 
 
-def autosummary(name: str, value: Value) -> Value:
-    """Add `value`'s elements to the average called `name`, and return `value` itself.
+def is_recording() -> bool:
+    return not (modes.probing.get() or GraphKeys.SUMMARIES in _frozen_keys())
+
+
+def autosummary(name: str, value: Any, passthru: Any = None, condition: Any = True) -> Any:
+    """Add `value`'s elements to the average called `name`, if `condition` holds.
+
+    Returns `passthru` if there is one, and otherwise `value` itself.
 
     A tensor is summed on its device, without waiting. A value whose sum is not finite is ignored,
     and so is any in a tower other than the main training tower.
     """
     if not isinstance(name, str):
         raise Error(f"autosummary takes a name first, then the value; got {type(name).__name__}.")
-    if modes.probing.get() or GraphKeys.SUMMARIES in _frozen_keys():
-        return value
+    if is_recording():
+        _add_to_average(name, value, condition)
+    return value if passthru is None else passthru
+
+
+def _add_to_average(name: str, value: Any, condition: Any) -> None:
     summaries = _summaries()
     if isinstance(value, torch.Tensor):
+        is_wanted = (
+            condition.bool().to(value.device) if torch.is_tensor(condition) else bool(condition)
+        )
         total = value.detach().sum(dtype=torch.float32).double()
         pair = torch.stack([total, torch.full_like(total, value.numel())])
-        pair = torch.where(total.isfinite(), pair, 0.0)
+        pair = torch.where(total.isfinite() & is_wanted, pair, 0.0)
         with _lock:
             earlier = summaries.on_devices.get((name, value.device))
             summaries.on_devices[name, value.device] = pair if earlier is None else earlier + pair
-        return value
+        return
     if isinstance(value, int | float):
         amount, count = float(value), 1
     else:
         array = as_array(value, f"The value for the summary {name}")
         amount, count = float(array.sum(dtype=np.float64)), array.size
-    if math.isfinite(amount):
+    if condition and math.isfinite(amount):
         with _lock:
             summaries.add(name, amount, count)
-    return value
 
 
 def add_summary(name: str, encode: Callable[[], Any], collections: Any) -> Summary:
@@ -103,6 +113,27 @@ def add_summary(name: str, encode: Callable[[], Any], collections: Any) -> Summa
             # Towers may share a name, and a muted one must not displace the main tower's summary.
             summaries.pending[f"{name}:muted" if summary.muted else name] = summary
     return summary
+
+
+def channels_last(
+    x: torch.Tensor, what: str, depths: Container[int] = (1, 3)
+) -> torch.Tensor | None:
+    """Pictures in TensorFlow's layout, from that or torch's. `None` if neither fits.
+
+    The axes are [batch, (time,) height, width, channels, (samples)].
+    """
+    last = min(x.ndim - 1, 4)
+    first, second, third = x.shape[last - 2 : last + 1]
+    if third in (1, 3) or (third in depths and first not in (1, 3)):
+        return x
+    if first not in depths:
+        return None
+    if first == second != third:
+        raise Error(
+            f"{what} has shape {list(x.shape)}, which may be thin pictures or {first} x {first} "
+            "feature maps. Move the channels of pictures behind the width, and leave maps out."
+        )
+    return x.movedim(last - 2, last)
 
 
 def _frozen_keys() -> frozenset[str]:

@@ -10,7 +10,9 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import numpy as np
 import torch
 
+from torchtfutil import modes
 from torchtfutil.arrays import as_tensor, as_type
+from torchtfutil.compat.ops.neural import reporting
 from torchtfutil.compat.passes import plans
 from torchtfutil.compat.source import arguments, foreign_variables, tracer
 from torchtfutil.compat.source.arguments import Slot
@@ -119,12 +121,14 @@ class TracedModule(GraphStore, Generic[Function]):
         self.function, self.static_kwargs = function, EasyDict(kwargs)
 
     @_hidden_from_dynamo
-    def plan(self, dynamic_kwargs: Mapping[str, Any]) -> tuple[Program, list[Any]]:
+    def plan(
+        self, dynamic_kwargs: Mapping[str, Any], summaries: bool = True
+    ) -> tuple[Program, list[Any]]:
         """The program for a call, and the (value, dtype) of each argument that is its input."""
         given = keywords.plain(dynamic_kwargs)
         kwargs, lifted = arguments.lift(given, lifts_arrays=True)
         program = None
-        with supervisor.lock:
+        with supervisor.lock, modes.holding(reporting.is_recorded, summaries):
             if any(isinstance(value, np.ndarray) for value in lifted):
                 program = self._try_array_inputs(kwargs)
                 if program is None:
@@ -136,7 +140,8 @@ class TracedModule(GraphStore, Generic[Function]):
     def program(
         self, input_slots: Sequence[Slot], kwargs: dict[str, Any], has_array_inputs: bool
     ) -> Program:
-        key = (tuple(input_slots), arguments.freeze(kwargs), has_array_inputs, self._fingerprint())
+        flags = has_array_inputs, reporting.is_recorded.get()
+        key = (tuple(input_slots), arguments.freeze(kwargs), flags, self._fingerprint())
         if (program := self._programs.get(key)) is None:
             # Dynamic arguments go last, in order, so that their slots become inputs in order.
             static = {k: v for k, v in self.static_kwargs.items() if k not in kwargs}

@@ -122,8 +122,10 @@ def test_an_input_that_is_no_float_is_shown_with_its_type(exported, capsys):
 
 @pytest.mark.parametrize("option", ["kwargs", "expose"])
 def test_an_argument_that_a_component_ignores_is_pointed_out(option, styled, exported):
-    with pytest.warns(tfutil.NetworkWarning, match="Changing truncation_psi did not change"):
+    with pytest.raises(tfutil.Error, match="no argument truncation_psi"):
         exported(styled.components.synthesis, **{option: {"truncation_psi": 0.7}})
+    with pytest.warns(tfutil.NetworkWarning, match="Changing gain did not change"):
+        exported(load_source("x + 0 * kwargs.get('gain', 1.0)"), **{option: {"gain": 0.7}})
 
 
 def test_the_check_moves_an_exposed_zero(exported, monkeypatch):

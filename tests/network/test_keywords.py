@@ -144,3 +144,12 @@ def test_torch_code_with_any_keywords():
     assert adding.run(X, a=1, b=2).tolist() == [[3, 3, 3]]
     assert parent.run(X, gain=2, bias=1).tolist() == [[3, 3, 3]]
     assert unread(parent.run, X, gain=2, other=1) == ["other"]
+
+
+def test_commands_judge_as_the_call_does(command, tmp_path):
+    body = "x[:, :, None, None] * (kwargs.get('b', 1) if kwargs.get('a') else 1)  # truncation_psi"
+    tfutil.save(load_source(body), file := tmp_path / "net.safetensors")
+    options = "--seeds", 1, "--truncation-psi", 0.5, "--out", tmp_path
+    command("generate", file, *options, error="no truncation_psi")
+    command("export", file, tmp_path / "out.py", "--set", "b=2", error="argument 'b' that")
+    command("export", file, tmp_path / "out.py", "--set", "a=true", "--set", "b=2")

@@ -38,13 +38,22 @@ def test_add_summaries_chooses_by_rank_and_keeps_copies(saved):
     clips, images = torch.rand(9, 3, 2, 2, 3), torch.randint(256, [4, 5, 6, 1], dtype=torch.uint8)
     clip, picture = video.tensor_to_clip(clips[:8]).numpy(), images[2, ..., 0].tolist()
     loss = torch.tensor(2.5, requires_grad=True)
-    skipped = {"vector": torch.ones(3), "maps": torch.ones(1, 2, 2, 2, 5), "number": 1.0}
+    skipped = {"vector": torch.ones(3), "maps": torch.ones(1, 2, 2, 2, 5)}
     video.add_summaries({"loss": loss * 0})
-    video.add_summaries({"loss": loss, "gen/clips": clips, "images": images, **skipped})
+    with pytest.warns(tfutil.NetworkWarning, match="No summary.*(vector|maps)") as caught:
+        video.add_summaries({"loss": loss, "gen/clips": clips, "images": images, **skipped})
+    assert len(caught) == 2
+    video.add_summaries({"number": 1.0, "array": np.array(2)})
     tfutil.set_vars({loss: 0, clips: 0 * clips, images: 0 * images})
     events = saved()
     pictures = {f"images/images/image/{index}" for index in range(3)}
-    assert tags(events) == {"loss/loss", "gen/gen/clips/gif/0", *pictures}
+    assert tags(events) == {
+        "loss/loss",
+        "number/number",
+        "array/array",
+        "gen/gen/clips/gif/0",
+        *pictures,
+    }
     assert [(each.step, each.value) for each in events.Scalars("loss/loss")] == [(7, 2.5)]
     png = events.Images("images/images/image/2")[0].encoded_image_string
     assert frames(png, "L")[0].tolist() == picture
@@ -163,3 +172,23 @@ def test_the_example_learns_and_writes_every_kind(tmp_path, monkeypatch):
     assert len(frames(events.Images("clips/clips/gif/0")[-1].encoded_image_string)) == 7
     assert {"frames/frames/image/0", "explained_variance/pr_curves"} <= tags(events)
     assert "Predictor/cell/weight_hh" in [node.name for node in events.Graph().node]
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("shape", [(2, 4, 6), (2, 2, 4, 6), (2, 2, 4, 6, 2)])
+def test_channels_may_come_before_the_height(shape, channels, saved):
+    axis = min(len(shape), 4)
+    x = torch.rand(*shape[:axis], channels, *shape[axis:])
+    for add in (video.add_image_summaries, video.add_gif_summaries):
+        add({"last": x, "first": x.movedim(axis, axis - 2)})
+    events = saved()
+    for end in ("image/1", "gif/0"):
+        first, last = (events.Images(f"{k}/{k}/{end}")[0] for k in ("first", "last"))
+        assert first.encoded_image_string == last.encoded_image_string
+
+
+def test_a_layout_in_doubt_is_refused():
+    with pytest.raises(tfutil.Error, match="thin pictures or 3 x 3 feature maps"):
+        video.add_image_summaries({"x": torch.ones(2, 3, 3, 16)})
+    with pytest.warns(tfutil.NetworkWarning, match=r"No summary.*\[2, 3, 3, 16\]"):
+        video.add_summaries({"x": torch.ones(2, 3, 3, 16)})

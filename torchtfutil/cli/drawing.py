@@ -81,7 +81,7 @@ class Painter:
     def from_styles(self, styles: list[np.ndarray]) -> np.ndarray:
         part = self.net.components.synthesis
         kwargs = {name: x for name, x in self.kwargs.items() if name == "randomize_noise"}
-        return self._draw(part, styles, kwargs)
+        return self._draw(part, styles, {} if part._body.unread_arguments(kwargs) else kwargs)
 
 
 def interpolation(painter: Painter, seeds: Sequence[int], frames: int) -> Iterator[np.ndarray]:

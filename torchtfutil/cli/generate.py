@@ -126,11 +126,12 @@ def _arguments(net: Network, psi: float | None, cutoff: int | None, noise: Noise
         raise Error(f"--truncation-psi must be a finite number, not {psi}.")
     given = {"truncation_psi": psi, "truncation_cutoff": cutoff}
     kwargs: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    for name in kwargs:
-        if not net._body.takes_argument(name):
-            raise Error(f"{net.name} has no {name}. Leave out --{name.replace('_', '-')}.")
     if net._body.takes_argument("randomize_noise"):
         kwargs["randomize_noise"] = noise is Noise.RANDOM
+    for name in net._body.unread_arguments(kwargs):
+        if name in given:
+            raise Error(f"{net.name} has no {name}. Leave out --{name.replace('_', '-')}.")
+        del kwargs[name]
     return kwargs
 
 

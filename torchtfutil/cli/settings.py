@@ -3,7 +3,7 @@
 import ast
 from typing import Any
 
-from torchtfutil.errors import Error
+from torchtfutil.errors import Error, suggestion
 from torchtfutil.network.network import Network
 
 
@@ -30,11 +30,12 @@ def split_settings(net: Network, settings: dict[str, Any]) -> tuple[dict[int, An
     for name, value in settings.items():
         if name.removesuffix(":0") in net.input_names:
             inputs[net.input_names.index(name.removesuffix(":0"))] = value
-        elif net._body.takes_argument(name):
-            kwargs[name] = value
         else:
-            raise Error(
-                f"{net.name} has no input or argument {name!r}. Its inputs are "
-                f"{', '.join(net.input_names) or 'none'}."
-            )
+            kwargs[name] = value
+    if unread := net._body.unread_arguments(kwargs):
+        raise Error(
+            f"{net.name} has no input or argument {unread[0]!r} that this call would read. Its "
+            f"inputs are {', '.join(net.input_names) or 'none'}."
+            f"{suggestion(unread[0], set(net._body.known_arguments()) - {unread[0]})}"
+        )
     return inputs, kwargs

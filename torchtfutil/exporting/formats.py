@@ -114,13 +114,17 @@ def _arguments(
                 f"{name} is an input of {net.name}, and stays one in the export. To check the "
                 "export with a certain value of it, give that in example= (--example)."
             )
-        if name not in CUSTOMARY_ARGUMENTS and not net._body.takes_argument(name):
-            raise Error(f"{net.name} has no argument {name}. Check the spelling, or leave it out.")
     exposed = {}
     for name, value in expose.items():
         tensor = as_tensor(value, f"The typical value of {name}").detach()
         dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
         exposed[name] = tensor.to("cpu", dtype, copy=True)
+    for name in net._body.unread_arguments({**kwargs, **exposed}):
+        if name not in CUSTOMARY_ARGUMENTS:
+            raise Error(
+                f"{net.name} has no argument {name} that this call would read. Check the "
+                "spelling, or leave it out."
+            )
     _require_exposable(net, kwargs, exposed)
     return dict(kwargs), exposed
 

@@ -56,7 +56,7 @@ class _Prepared:
         for name in checking.idle_arguments(net, job.kwargs, self.trials[0]):
             warn(
                 f"Changing {name} did not change what {net.name} gives, so it may have no effect "
-                "in the export. An argument of a whole network may be unused in a component."
+                "in the export."
             )
 
     def inputs(self, trial: Trial) -> tuple[torch.Tensor, ...]:

@@ -67,7 +67,7 @@ class Body(ABC):
 
     def unread_arguments(self, kwargs: Mapping[str, Any]) -> list[str]:
         """Those that a call with these dynamic arguments is known not to read."""
-        return []
+        return [name for name in kwargs if not self.takes_argument(name)]
 
     def unread_static_arguments(self, names: Collection[str]) -> list[str]:
         """Those that neither the build nor a call is going to read."""

@@ -6,19 +6,21 @@ write, so a summary that a later step replaces costs little.
 
 # mypy: disable-error-code="import-untyped"
 import importlib.util
+import numbers
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from tensorboard.util import tensor_util
 
 from torchtfutil.arrays import as_tensor, to_numpy
 from torchtfutil.collection_store import GraphKeys
-from torchtfutil.errors import Error
+from torchtfutil.errors import Error, listing, warn
 from torchtfutil.names import join_path
 from torchtfutil.scopes import scoped_name
-from torchtfutil.summaries import Summary, add_summary
+from torchtfutil.summaries import Summary, add_summary, channels_last
 from torchtfutil.video import checks, encoding, pixels
 from torchtfutil.video.encoding import Proto
 
@@ -39,24 +41,30 @@ def add_scalar_summaries(losses_or_metrics: Values, collections: Any = None) -> 
 
 
 def add_image_summaries(outputs: Values, max_outputs: int = 8, collections: Any = None) -> None:
-    """One picture a batch entry, up to 3. Tensors without 1 or 3 channels are skipped."""
+    """One picture a batch entry, up to 3. Channels may be last, or before the height."""
     _add(_images(outputs, max_outputs), collections, _PICTURE_KEYS)
 
 
 def add_gif_summaries(outputs: Values, max_outputs: int = 8, collections: Any = None) -> None:
-    """One GIF of up to `max_outputs` clips. Tensors without 1 or 3 channels are skipped."""
+    """One GIF of up to `max_outputs` clips, whose channels may come before the height too."""
     _add(_gifs(outputs, max_outputs), collections, _PICTURE_KEYS)
 
 
 def add_summaries(outputs: Values, collections: Any = None) -> None:
-    """By rank: 0 is a scalar, 4 a batch of images, and 5 or 6 a GIF. All else is skipped."""
+    """By rank: 0 is a scalar, 4 a batch of images, and 5 or 6 a GIF. A warning names the rest."""
+    kinds: Any = torch.Tensor | np.ndarray | numbers.Real
+    ranks = {
+        k: np.ndim(v) if isinstance(v, kinds) else None
+        for k, v in checks.named(outputs, "outputs").items()
+    }
 
-    def of_rank(*ranks: int) -> Values:
-        items = checks.named(outputs, "outputs").items()
-        return {k: v for k, v in items if isinstance(v, torch.Tensor) and v.ndim in ranks}
+    def of_rank(*wanted: int) -> Values:
+        return {name: outputs[name] for name, rank in ranks.items() if rank in wanted}
 
-    scalars, pictures = _scalars(of_rank(0), "outputs"), _images(of_rank(4), 8)
-    pictures |= _gifs(of_rank(5, 6), 8)
+    scalars, pictures = _scalars(of_rank(0), "outputs"), _images(of_rank(4), 8, picks=True)
+    pictures |= _gifs(of_rank(5, 6), 8, picks=True)
+    if others := [repr(name) for name, rank in ranks.items() if rank not in (0, 4, 5, 6)]:
+        warn(f"No summary is written of {listing(others)}: only ranks 0, 4, 5 and 6 have one.")
     _add(scalars, collections)
     _add(pictures, collections, _PICTURE_KEYS)
 
@@ -149,26 +157,40 @@ def _scalars(values: Values, argument: str) -> Encoders:
     return encoders
 
 
-def _images(outputs: Values, max_outputs: int) -> Encoders:
+def _images(outputs: Values, max_outputs: int, picks: bool = False) -> Encoders:
     return {
         tag: partial(_encode_pictures, tag, batch[:_MOST_IMAGES])
-        for tag, batch in _pictures(outputs, max_outputs, "image", axis=1).items()
+        for tag, batch in _pictures(outputs, max_outputs, "image", 1, picks).items()
     }
 
 
-def _gifs(outputs: Values, max_outputs: int) -> Encoders:
-    clips = _pictures(outputs, max_outputs, "gif", axis=0)
+def _gifs(outputs: Values, max_outputs: int, picks: bool = False) -> Encoders:
+    clips = _pictures(outputs, max_outputs, "gif", 0, picks)
     return {tag: partial(_encode_pictures, tag, clip[None]) for tag, clip in clips.items()}
 
 
-def _pictures(outputs: Values, limit: int, suffix: str, axis: int) -> dict[str, torch.Tensor]:
+def _pictures(
+    outputs: Values, limit: int, suffix: str, axis: int, picks: bool
+) -> dict[str, torch.Tensor]:
+    """A caller that `picks` pictures from all of a model's outputs gets no error for a layout."""
     count = checks.whole_number(limit, "max_outputs", 0) if limit else None
     found = {}
     for tag, what, value in _entries(outputs, "outputs", suffix):
-        frames = pixels.checked_frames(value, what)[:count]
-        channels = frames.shape[min(frames.ndim - 1, 4)]
-        if channels in (1, 3) and frames.numel():
-            found[tag] = pixels.side_by_side(frames, what, axis)
+        given = pixels.checked_frames(value, what)
+        try:
+            frames = channels_last(given, what)
+        except Error:
+            if not picks:
+                raise
+            frames = None
+        if frames is None or not frames.numel():  # feature maps, which the original skips too
+            shape = list(given.shape)
+            warn(
+                f"No summary is written of {what}, of shape {shape}. Pictures need 1 or 3 "
+                "channels, just before the height or just after the width."
+            )
+        else:
+            found[tag] = pixels.side_by_side(frames[:count], what, axis)
     return found
 
 

@@ -1,10 +1,14 @@
 """The summaries of tflib and tf.contrib. They have no part in a result, so none is recorded."""
 
+from contextvars import ContextVar
 from typing import Any
 
 from torchtfutil.compat.ops.registry import provide, tf
 from torchtfutil.compat.trace.conversion import convert
 from torchtfutil.compat.trace.tensor import Tensor
+
+#: False while tracing for an export, which has no session to record in.
+is_recorded = ContextVar("summaries are recorded", default=True)
 
 
 @tf("summary.audio", "summary.merge", "summary.tensor_summary", "summary.merge_all")
