@@ -6,6 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchtfutil.compat.fast.magnitudes import is_moderate, peak
+
+#: How much larger than the last summand another may grow, when both are merged into one.
+MAX_CANCELLATION = 256
+
 
 def scale_and_shift(
     x: Tensor, scale: Tensor | None, shift: Tensor | None, out: Tensor | None = None
@@ -39,5 +44,36 @@ class Affine(NamedTuple):
     def for_samples(self, start: int, count: int) -> "Affine":
         return self.map(lambda part: part if len(part) == 1 else part[start : start + count])
 
+    def then(self, other: "Affine") -> "Affine":
+        scale = (
+            other.scale if self.scale is None else scale_and_shift(self.scale, other.scale, None)
+        )
+        return Affine(scale, other.shift if self.shift is None else other(self.shift))
+
 
 NOTHING = Affine()
+
+
+def merge(steps: Sequence[tuple[Tensor | None, Tensor | None]]) -> list[Affine]:
+    """As few maps as do what these factors and summands do in turn.
+
+    A convolution may take over the first or the last of them.
+    """
+    maps = [Affine(*each) for each in steps]
+    if not all(is_moderate(part) for each in maps for part in each if part is not None):
+        return [NOTHING, *maps, NOTHING]
+    runs = maps[:1]  # factors, and then summands
+    for each in maps[1:]:
+        if each.scale is None or runs[-1].shift is None:
+            runs[-1] = runs[-1].then(each)
+        else:
+            runs.append(each)
+    merged = runs[:1]
+    for each in runs[1:]:
+        # (x - m) s is 0 where x is m, and x s - m s is noise, unless a summand drowns that.
+        carried = peak(scale_and_shift(merged[-1].shift, each.scale, None))  # type: ignore[arg-type]
+        if carried <= MAX_CANCELLATION * (0 if each.shift is None else peak(each.shift)):
+            merged[-1] = merged[-1].then(each)
+        else:
+            merged.append(each)
+    return merged

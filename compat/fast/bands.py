@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torchtfutil.compat.fast import pointwise, resampling
+from torchtfutil.compat.fast.affine import Affine, scale_and_shift
 from torchtfutil.compat.trace import kernels
 
 BAND_BYTES = 8 * 2**20
@@ -158,6 +159,13 @@ def apply(function: Callable[..., Tensor], spare: int | None, *operands: Any) ->
     return mapped(functools.partial(pointwise.overwriting, function, spare), operands, shape)
 
 
+def transform(x: Image, maps: Sequence[Affine], is_spare: bool = False) -> Image:
+    for scale, shift in maps:
+        if scale is not None or shift is not None:
+            x, is_spare = apply(scale_and_shift, 0 if is_spare else None, x, scale, shift), True
+    return x
+
+
 def concatenate(parts: Sequence[Image]) -> Image:
     """Along the channels."""
     if len({(x.shape[0], *x.shape[2:]) for x in parts}) > 1:
@@ -204,8 +212,9 @@ def moments_of_planes(x: Image) -> tuple[Tensor, Tensor]:
         parts = [part[0].permute(1, 2, 0).flatten(1) for part in reader.parts(height)]
         columns = [torch.batch_norm_update_stats(part, None, None, 0.0) for part in parts]
         means, variances = (torch.stack(each).view(-1, width, channels) for each in zip(*columns))  # noqa: B905
-        shares = means.new_tensor([len(part) / height for part in parts])
-        mean = shares @ means.mean(1)
-        results.append(torch.stack([mean, shares @ (variances + (means - mean).square()).mean(1)]))
+        counts = means.new_tensor([len(part) for part in parts])
+        mean = counts @ means.mean(1) / height  # dividing last keeps a flat plane's mean exact
+        spreads = (variances + (means - mean).square()).mean(1)
+        results.append(torch.stack([mean, counts @ spreads / height]))
     mean, variance = torch.stack(results, 1)[..., None, None]
     return mean, variance

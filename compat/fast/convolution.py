@@ -1,6 +1,7 @@
 """Convolutions with prepared filters. A large image is taken and given band by band."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,22 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtfutil.compat.fast import bands
+from torchtfutil.compat.fast import bands, winograd
 from torchtfutil.compat.fast.affine import NOTHING, Affine, scale_and_shift
 from torchtfutil.compat.fast.bands import Bands, Image, Reader
 from torchtfutil.compat.fast.filters import Filter, TransposedFilter
 from torchtfutil.compat.trace import kernels
 from torchtfutil.compat.trace.kernels import Padding
 
-#: A scale and a shift, as a graph supplies them.
-Parts = Sequence[Image | None]
+#: What `affine.merge` gives.
+Maps = Sequence[Affine]
 
 
 @dataclass
 class _Sweep:
     """A filter's way down an image, in steps. Rows outside the input are zeros."""
 
-    function: Callable[[Tensor, Affine], Tensor]  # from the rows that steps see, to those they give
+    function: Callable[..., Tensor]  # applies a filter to the rows that steps see
     filter: Filter | TransposedFilter
     shape: Sequence[int]  # of the result
     top: int  # the first input row that step 0 sees
@@ -59,9 +60,11 @@ class _Sweep:
         start = self.top + first * self.advance
         return range(start, start + (self._whole_grains(count) - 1) * self.advance + self.span)
 
-    def _given(self, window: Tensor, first: int, after: Affine) -> Tensor:
-        row = first * self.growth - self.skip
-        return self.function(window, after)[:, :, max(-row, 0) : self.shape[2] - row]
+    def _given(self, window: Tensor, inside: Tensor, first: int, after: Affine) -> Tensor:
+        f, row = self.filter, first * self.growth - self.skip
+        if f.directly and not winograd.suits_image(inside):
+            f = f.directly()
+        return self.function(f, window, after)[:, :, max(-row, 0) : self.shape[2] - row]
 
     def _window(self, shape: Sequence[int], seen: range) -> tuple[Tensor, Tensor]:
         """Memory for these rows with the zeros in place, and the part that lies in the image."""
@@ -79,10 +82,11 @@ class _Sweep:
     def _at_once(self, x: Tensor, steps: int, before: Affine, after: Affine) -> Tensor:
         seen = self._seen(0, steps)
         if seen == range(x.shape[2]) and not any(self.margins):
-            return self._given(before(x), 0, after)
+            x = before(x)
+            return self._given(x, x, 0, after)
         window, inside = self._window(x.shape, seen)
         before(x[:, :, max(seen.start, 0) : max(seen.stop, 0)], out=inside)
-        return self._given(window, 0, after)
+        return self._given(window, inside, 0, after)
 
     def _bands(
         self, reader: Reader, shape: Sequence[int], steps: int, count: int, *affines: Affine
@@ -93,7 +97,7 @@ class _Sweep:
             for first in range(0, steps, count):
                 seen = self._seen(first, min(count, steps - first))
                 size = (1, *shape[1:])  # the window has no name, which would keep it alive
-                yield self._given(rows.fill(*self._window(size, seen), seen), first, after)
+                yield self._given(*rows.fill(*self._window(size, seen), seen), first, after)
             rows.pass_over(shape[2])
 
 
@@ -108,7 +112,7 @@ class _Rows:
         for part in self.reader.parts(min(row, self.height) - self.position):
             self.position += part.shape[2]
 
-    def fill(self, window: Tensor, inside: Tensor, seen: range) -> Tensor:
+    def fill(self, window: Tensor, inside: Tensor, seen: range) -> tuple[Tensor, Tensor]:
         start, count = max(seen.start, 0), inside.shape[2]
         self.pass_over(start)
         filled = min(max(self.position - start, 0), count)
@@ -118,7 +122,7 @@ class _Rows:
             self.before(part, out=inside[:, :, filled : filled + part.shape[2]])
             filled, self.position = filled + part.shape[2], self.position + part.shape[2]
         self.tail = inside[:, :, max(count - self.overlap, 0) :].clone()
-        return window
+        return window, inside
 
 
 def _check_channels(x: Image, f: Filter | TransposedFilter) -> None:
@@ -126,24 +130,19 @@ def _check_channels(x: Image, f: Filter | TransposedFilter) -> None:
         raise ValueError(f"a filter for {f.inputs} channels cannot take {list(x.shape)}")
 
 
-def _between(
-    layer: Callable[..., Image], x: Image, first: Parts, last: Parts, outputs: int
-) -> Image:
-    """Hands the layer each affine map that leaves the shape alone, and applies any other."""
-    before, after = (
-        Affine(*(c if c is None else bands.whole(c, is_last=False) for c in each))
-        for each in (first, last)
-    )
+def _between(layer: Callable[..., Image], x: Image, first: Maps, last: Maps, outputs: int) -> Image:
+    """Hands the layer the map on each side, if it leaves the shape alone, and applies any other."""
+    *earlier, before = first or [NOTHING]
+    after, *later = last or [NOTHING]
+    x = bands.transform(x, earlier)
     if not before.fits(x.shape):
-        x, before = bands.apply(scale_and_shift, None, x, *before), NOTHING
-    if after.fits((x.shape[0], outputs, 1, 1)):
-        return layer(x, before, after)
-    return bands.apply(scale_and_shift, None, layer(x, before, NOTHING), *after)
+        x, before = bands.transform(x, [before]), NOTHING
+    if not after.fits((x.shape[0], outputs, 1, 1)):
+        after, later = NOTHING, [after, *later]
+    return bands.transform(layer(x, before, after), later, is_spare=True)
 
 
-def convolve(
-    x: Image, f: Filter, padding: Padding, before: Parts = NOTHING, after: Parts = NOTHING
-) -> Image:
+def convolve(x: Image, f: Filter, padding: Padding, before: Maps = (), after: Maps = ()) -> Image:
     """`before` scales and shifts the input ahead of the padding, and `after` the result."""
     return _between(functools.partial(_convolve, f, padding), x, before, after, f.outputs)
 
@@ -153,8 +152,8 @@ def convolve_transposed(
     f: TransposedFilter,
     shape: Sequence[int],
     padding: Padding,
-    before: Parts = NOTHING,
-    after: Parts = NOTHING,
+    before: Maps = (),
+    after: Maps = (),
 ) -> Image:
     return _between(functools.partial(_transposed, f, shape, padding), x, before, after, f.outputs)
 
@@ -176,7 +175,8 @@ def _convolve(f: Filter, padding: Padding, x: Image, before: Affine, after: Affi
     shape = (x.shape[0], f.outputs, *sizes)
     if isinstance(x, Bands) and max(*f.spans, *f.strides) == 1 and not any(map(any, widths)):
         return bands.mapped(functools.partial(_mix_channels, f), [x, *before, *after], shape)
-    sweep = _Sweep(f, f, shape, -widths[0][0], f.spans[0], f.strides[0], margins=widths[1])
+    top, margins = -widths[0][0], widths[1]
+    sweep = _Sweep(operator.call, f, shape, top, f.spans[0], f.strides[0], margins=margins)
     return sweep(x, before, after)
 
 
@@ -197,7 +197,7 @@ def _transposed(
     right = (x.shape[3] - 1) * f.strides[1] + f.spans[1] - left - shape[3]
     crop = min(left, max(right, 0))
 
-    def function(window: Tensor, after: Affine) -> Tensor:
+    def function(f: TransposedFilter, window: Tensor, after: Affine) -> Tensor:
         return f(window, after, crop, max(-right, 0))[..., left - crop : left - crop + shape[3]]
 
     first, skip = divmod(widths[0][0], f.strides[0])

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchtfutil.compat.fast import bands, convolution, winograd
 from torchtfutil.compat.fast.filters import Filter
+from torchtfutil.compat.fast.magnitudes import is_moderate
 from torchtfutil.compat.trace import kernels
 from torchtfutil.compat.trace.kernels import Geometry
 
@@ -19,10 +20,22 @@ from torchtfutil.compat.trace.kernels import Geometry
 _X, _W, _Y = range(3)
 
 
+class _Direct(Geometry):
+    """Rules out Winograd's method, for the derivatives too."""
+
+
 def convolve(x: Tensor, w: Tensor, geometry: Geometry) -> Tensor:
+    if w.is_cpu and not geometry.transposed and any(geometry.padding) and not is_moderate(w):
+        # torch skips the padding. TensorFlow multiplies it, and 0 times an infinity is NaN.
+        x = kernels.pad(x, [(each, each) for each in geometry.padding], 0)
+        geometry = replace(geometry, padding=[0] * len(geometry.padding))
     if torch.is_autocast_enabled(device := x.device.type) and x.dtype != torch.float64:
         x, w = (each.to(torch.get_autocast_dtype(device)) for each in (x, w))
     return _derivative(_Y, {_X: _laid_out(x), _W: w}, geometry, (x.shape, w.shape))
+
+
+def convolve_directly(x: Tensor, w: Tensor, geometry: Geometry) -> Tensor:
+    return convolve(x, w, _Direct(**vars(geometry)))
 
 
 def _is_mapped(x: Tensor) -> bool:
@@ -65,7 +78,7 @@ def _compute(wanted: int, given: dict[int, Tensor], geometry: Geometry, shapes: 
 
 
 def _suits_winograd(x: Tensor, w: Tensor, g: Geometry) -> bool:
-    if _is_mapped(x) or _is_mapped(w):
+    if isinstance(g, _Direct) or _is_mapped(x) or _is_mapped(w):
         return False
     is_plain = {*g.strides, *g.dilations, g.groups} == {1} and not g.transposed
     if not (is_plain and x.is_cpu and x.dtype == w.dtype == torch.float32 and x.numel()):

@@ -1,5 +1,6 @@
 """Convolution weights in the form in which a CPU applies them fastest."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -20,12 +21,15 @@ def channels_last(x: Tensor) -> Tensor:
 class Filter:
     """Takes `(steps - 1) * strides[0] + spans[0]` padded rows, and gives `steps` rows.
 
-    `steps` must be a multiple of `grain`.
+    `steps` must be a multiple of `grain`. With Winograd's method, `directly` makes one without.
     """
 
     def __init__(
         self, w: Tensor, strides: Pair, dilations: Pair, groups: int, by_winograd: bool
     ) -> None:
+        by_winograd = by_winograd and winograd.suits_filter(w)
+        directly = functools.partial(Filter, w, strides, dilations, groups, False)
+        self.directly: Callable[[], Filter] | None = directly if by_winograd else None
         self.strides, self.dilations, self.groups = strides, dilations, groups
         self.inputs, self.outputs = w.shape[1] * groups, len(w)
         self.spans = kernels.filter_spans(w, dilations)
@@ -59,6 +63,9 @@ class TransposedFilter:
     """
 
     def __init__(self, w: Tensor, strides: Pair, groups: int, by_winograd: bool) -> None:
+        by_winograd = by_winograd and winograd.suits_filter(w)
+        directly = functools.partial(TransposedFilter, w, strides, groups, False)
+        self.directly: Callable[[], TransposedFilter] | None = directly if by_winograd else None
         self.strides, self.groups = strides, groups
         self.inputs, self.outputs = len(w), w.shape[1] * groups
         self.spans, step = w.shape[2:], strides[0]

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtfutil.compat.fast.affine import scale_and_shift
 from torchtfutil.compat.trace import kernels
 
 _TAKE_OUT = (
@@ -30,7 +29,7 @@ def normalize_pixels(x: Tensor, epsilon: float, out: Tensor | None = None) -> Te
     return torch.mul(x, mean_square(x, (1,)).add_(epsilon).rsqrt_(), out=out)
 
 
-OVERWRITERS = (*_TAKE_OUT, *_IN_PLACE, normalize_pixels, scale_and_shift)
+OVERWRITERS = (*_TAKE_OUT, *_IN_PLACE, normalize_pixels)
 
 
 def overwriting(function: Callable[..., Tensor], spare: int | None, *operands: Any) -> Tensor:

@@ -19,7 +19,8 @@ def with_midpoints(x: Tensor) -> Tensor:
     batch, channels, height, width = x.shape
     y = x.new_empty(batch, 2 * height, 2 * width, channels).permute(0, 3, 1, 2)
     rows = y[:, :, ::2]
-    rows[..., ::2], rows[..., -1] = x, x[..., -1]
+    torch.lerp(x, x, 0.0, out=rows[..., ::2])  # as in TensorFlow, an infinity becomes NaN
+    rows[..., -1] = rows[..., -2]
     torch.lerp(x[..., :-1], x[..., 1:], 0.5, out=rows[..., 1:-1:2])
     torch.lerp(rows[:, :, :-1], rows[:, :, 1:], 0.5, out=y[:, :, 1:-1:2])
     y[:, :, -1] = rows[:, :, -1]

@@ -15,12 +15,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtfutil.compat.fast.magnitudes import MODERATE
+
 TILE = 6
 TAPS = range(2, 6)
 #: The transforms cost by the channel, and the savings grow with inputs times outputs.
 MIN_CHANNELS = 48
 #: The filters are larger, and reading them outweighs the savings on fewer pixels than this.
 MIN_PIXELS = 32 * 32
+#: Each row gets noise in proportion to the largest of its tile, which drowns a much fainter one.
+MAX_CONTRAST = 2**14
 _POINTS = (0, 1, -1, 0.5, -2)  # with infinity; these round less than a symmetrical set
 #: What is added to the product at this point is added to every row of the result.
 UNIT_POINT = _POINTS.index(1)
@@ -41,6 +45,20 @@ def is_allowed() -> bool:
 def pays(size: Sequence[int | None], inputs: float, outputs: float) -> bool:
     pixels = math.prod(each or MIN_PIXELS for each in size)
     return pixels >= MIN_PIXELS and 2 / (1 / inputs + 1 / outputs) >= MIN_CHANNELS and is_allowed()
+
+
+def suits_filter(w: Tensor) -> bool:
+    """Not one of round numbers, such as ones or Sobel's: its sums may be exact, or cancel."""
+    sample = w[:, :4]
+    return not torch.equal(sample, sample.bfloat16().to(w.dtype))
+
+
+def suits_image(x: Tensor) -> bool:
+    """Not one with a hole or a value that is not finite, which would not stay in its place."""
+    if not x.numel():
+        return True
+    faintest, strongest = map(float, torch.linalg.vector_norm(x, dim=1).aminmax())
+    return 0 < strongest <= min(faintest * MAX_CONTRAST, MODERATE)
 
 
 def rows_per_tile(taps: int) -> int:

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchtfutil.compat.fast import bands, convolution, pointwise
-from torchtfutil.compat.fast.affine import NOTHING, scale_and_shift
+from torchtfutil.compat.fast import affine, bands, convolution, pointwise
+from torchtfutil.compat.fast.magnitudes import is_power_of_two
 from torchtfutil.compat.passes import editing
-from torchtfutil.compat.passes.editing import Rules, arguments, calls, dims, feeds_one, insert
+from torchtfutil.compat.passes.editing import Need, Rules, arguments, calls, dims, feeds_one, insert
 from torchtfutil.compat.trace import kernels
 
 MIN_PIXELS = 32 * 32
@@ -46,22 +46,19 @@ def _coefficient(place: fx.Node, value: Any) -> fx.Node:
     return editing.insert_leading_axes(place, value, 4)
 
 
-def _combined(place: fx.Node, function: Any, a: Any, b: Any) -> Any:
-    """None stands for the function's neutral element."""
-    if a is None or b is None:
-        return a or b
-    shape = [m if n == 1 else n for m, n in zip(dims(a), dims(b), strict=True)]
-    return insert(place, function, a, b, shape=shape)
+def _steps(maps: Any) -> tuple[Any, ...]:
+    """Each is a factor and None, or None and a summand."""
+    return maps.args[0] if maps else ()
 
 
-def _composed(place: fx.Node, first: Any, second: Any) -> tuple[Any, Any]:
-    carried = first[1] and _combined(place, torch.mul, first[1], second[0])
-    scale = _combined(place, torch.mul, first[0], second[0])
-    return scale, _combined(place, torch.add, carried, second[1])
+def _merged(place: fx.Node, *steps: Any) -> fx.Node:
+    return insert(place, affine.merge, steps, shape=None)
 
 
-@rules.on(torch.mul, torch.add, torch.sub, torch.div)
+@rules.on(torch.mul, torch.add, torch.sub, torch.div, meets=Need.INFINITIES)
 def as_affine(node: fx.Node, a: Any, b: Any) -> fx.Node | None:
+    if calls(node, torch.div) and (divisor := editing.number(b)) and not is_power_of_two(divisor):
+        return None  # 255 / 255 is 1, and a product with a rounded reciprocal need not be
     commutes = calls(node, torch.mul, torch.add)
     for x, other in editing.either_order(a, b) if commutes else [(a, b)]:
         if _is_large(x) and dims(x) == dims(node) and _is_per_channel(other):
@@ -69,24 +66,25 @@ def as_affine(node: fx.Node, a: Any, b: Any) -> fx.Node | None:
             if inverse := _INVERSES.get(node.target):
                 value = insert(node, inverse, value, shape=dims(value))
             parts = (value, None) if calls(node, torch.mul, torch.div) else (None, value)
-            return insert(node, scale_and_shift, x, *parts)
+            return insert(node, bands.transform, x, _merged(node, parts))
     return None
 
 
-@rules.on(scale_and_shift)
-def join(node: fx.Node, inner: fx.Node, *second: Any) -> fx.Node | None:
-    if not calls(inner, scale_and_shift):
+@rules.on(bands.transform)
+def join(node: fx.Node, inner: fx.Node, second: fx.Node) -> fx.Node | None:
+    if not calls(inner, bands.transform):
         return None
-    x, *first = arguments(inner)
-    return insert(node, scale_and_shift, x, *_composed(node, first, second))
+    x, first = arguments(inner)
+    return insert(node, bands.transform, x, _merged(node, *_steps(first), *_steps(second)))
 
 
 @rules.on(kernels.size_of)
 def measure_first(node: fx.Node, y: fx.Node, axis: int) -> fx.Node | None:
     """A size is no reason to compute the image."""
-    if not calls(y, scale_and_shift):
+    if not calls(y, bands.transform):
         return None
-    sizes = [insert(node, kernels.size_of, each, axis) for each in y.args if each is not None]
+    x, maps = arguments(y)
+    sizes = [insert(node, kernels.size_of, each, axis) for each in (x, *maps.all_input_nodes)]
     return insert(node, _broadcast_size, *sizes)
 
 
@@ -94,30 +92,30 @@ def _broadcast_size(*sizes: int) -> int:
     return pointwise.broadcast([[size] for size in sizes])[0]
 
 
-@absorbing_rules.on(scale_and_shift)
-def shift_before_noise(node: fx.Node, noisy: fx.Node, scale: Any, shift: Any) -> fx.Node | None:
-    if scale is not None or not feeds_one(noisy, torch.add):
+@absorbing_rules.on(bands.transform)
+def shift_before_noise(node: fx.Node, noisy: fx.Node, maps: fx.Node) -> fx.Node | None:
+    if any(scale for scale, _ in _steps(maps)) or not feeds_one(noisy, torch.add):
         return None
     for y, noise in editing.either_order(*noisy.args):
         if feeds_one(y, *convolution.LAYERS) and dims(y) == dims(node):
-            return insert(node, torch.add, insert(node, scale_and_shift, y, None, shift), noise)
+            return insert(node, torch.add, insert(node, bands.transform, y, maps), noise)
     return None
 
 
-@absorbing_rules.on(scale_and_shift)
-def into_previous_layer(node: fx.Node, layer: fx.Node, *second: Any) -> fx.Node | None:
+@absorbing_rules.on(bands.transform)
+def into_previous_layer(node: fx.Node, layer: fx.Node, maps: fx.Node) -> fx.Node | None:
     if not feeds_one(layer, *convolution.LAYERS):
         return None
     *others, after = arguments(layer)
-    return insert(node, layer.target, *others, _composed(node, after, second))
+    return insert(node, layer.target, *others, _merged(node, *_steps(after), *_steps(maps)))
 
 
 @absorbing_rules.on(*convolution.LAYERS)
 def into_next_layer(node: fx.Node, y: fx.Node, *options: Any) -> fx.Node | None:
     *others, before, after = options
-    if not calls(y, scale_and_shift) or before != NOTHING:
+    if not calls(y, bands.transform) or before:
         return None
-    return insert(node, node.target, y.args[0], *others, y.args[1:], after)
+    return insert(node, node.target, y.args[0], *others, y.args[1], after)
 
 
 def share_moments(graph: fx.Graph) -> None:
@@ -127,7 +125,8 @@ def share_moments(graph: fx.Graph) -> None:
         if axes != (2, 3) or not (calls(centred, torch.sub) and _is_large(centred)):
             continue
         x, mean = arguments(centred)
-        if calls(mean, kernels.mean) and mean.args == (x, axes, True):
+        is_mean = calls(mean, kernels.mean) and mean.args == (x, axes, True)
+        if is_mean and editing.need_of(mean) < Need.EXACT:
             moments = insert(mean, bands.moments_of_planes, x, shape=None)
             for index, each in enumerate((mean, node)):
                 each.replace_all_uses_with(insert(each, operator.getitem, moments, index))

@@ -1,5 +1,6 @@
 """Looking at and changing the graphs that `flatten` makes."""
 
+import enum
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeGuard
@@ -15,18 +16,34 @@ from torchtfutil.compat.trace.shapes import Dims
 Rule = Callable[..., fx.Node | None]
 
 _LITERALS = (fx.Node, int, float, str, type(None), type(...), slice, torch.dtype)
+_INHERITED = ("path", "line", "dtype", "shape", "need")
+
+
+class Need(enum.IntEnum):
+    """What a value must have in common with TensorFlow's. Each includes those before it."""
+
+    CLOSE = 0  # all but its rounding; it may be infinite in place of NaN
+    INFINITIES = 1  # which elements are infinite, since `relu` or `tanh` makes numbers of those
+    EXACT = 2  # each digit that TensorFlow computes without rounding
+    VERBATIM = 3  # also the order of its products, once a call has met a value that is not finite
+
+
+def need_of(node: fx.Node) -> Need:
+    return node.meta.get("need", Need.VERBATIM)
 
 
 class Rules:
     """A set of local rewrites, applied until none matches."""
 
     def __init__(self) -> None:
-        self._by_target: dict[Any, list[Rule]] = defaultdict(list)
+        self._by_target: dict[Any, list[tuple[Rule, Need]]] = defaultdict(list)
 
-    def on(self, *targets: Any) -> Callable[[Rule], Rule]:
+    def on(self, *targets: Any, meets: Need = Need.VERBATIM) -> Callable[[Rule], Rule]:
+        """A rule that changes any digit says which need it still `meets`."""
+
         def register(rule: Rule) -> Rule:
             for target in targets:
-                self._by_target[target].append(rule)
+                self._by_target[target].append((rule, meets))
             return rule
 
         return register
@@ -42,8 +59,9 @@ class Rules:
             pass
 
     def _rewrite(self, node: fx.Node) -> bool:
-        for rule in self._by_target.get(node.target, ()):
-            if (better := rule(node, *node.args)) is not None:
+        for rule, meets in self._by_target.get(node.target, ()):
+            if need_of(node) <= meets and (better := rule(node, *node.args)) is not None:
+                better.meta["need"] = max(need_of(better), need_of(node))
                 node.replace_all_uses_with(better)
                 erase_unused([node])
                 return True
@@ -109,7 +127,7 @@ def attribute(graph: fx.Graph, value: Any) -> fx.Node:
 
 
 def insert(place: fx.Node, function: Any, *args: Any, shape: Any = ...) -> fx.Node:
-    """A call ahead of `place`, whose location and type it takes, and by default its shape."""
+    """A call ahead of `place`, whose location, type and need it takes, and by default its shape."""
 
     def as_argument(value: Any) -> Any:
         if isinstance(value, _LITERALS):
@@ -120,7 +138,7 @@ def insert(place: fx.Node, function: Any, *args: Any, shape: Any = ...) -> fx.No
 
     with place.graph.inserting_before(place):
         node = place.graph.create_node("call_function", function, as_argument(args))
-    node.meta = {k: place.meta[k] for k in ("path", "line", "dtype", "shape") if k in place.meta}
+    node.meta = {key: place.meta[key] for key in _INHERITED if key in place.meta}
     if shape is not ...:
         node.meta["shape"] = None if shape is None else tuple(shape)
     return node

@@ -44,17 +44,23 @@ def flatten(
     return graph, assumptions
 
 
-def assignments(block: Block, path: Path = ()) -> Iterator[VariableName]:
-    """The variables that a block may write."""
+def nodes_within(block: Block, path: Path = ()) -> Iterator[tuple[Path, fx.Node]]:
+    """Those of branches, loops and components too, each with the path to its component."""
     for node in block.graph.nodes:
-        args: Any = node.args
-        if node.target is kernels.assign_variable:
-            yield path + args[1], args[2]
-        inner = path + args[1] if node.target is kernels.call_component else path
+        yield path, node
+        inner = path + editing.arguments(node)[1] if node.target is kernels.call_component else path
         for each in node.all_input_nodes:
             held = getattr(block.attributes, str(each.target)) if each.op == "get_attr" else None
             if isinstance(held, Block):
-                yield from assignments(held, inner)
+                yield from nodes_within(held, inner)
+
+
+def assignments(block: Block, path: Path = ()) -> Iterator[VariableName]:
+    """The variables that a block may write."""
+    for owner, node in nodes_within(block, path):
+        if node.target is kernels.assign_variable:
+            _, inner, name, _ = editing.arguments(node)
+            yield owner + inner, name
 
 
 def call_inside(context: Context, path: Path, label: str, function: Any, *args: Any) -> Any:

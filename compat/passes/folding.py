@@ -1,9 +1,10 @@
 """Computes what depends only on variables once, and again when one of them has changed."""
 
 import operator
+import threading
 import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -22,11 +23,19 @@ _FREE = (
     *(torch.permute, torch.unsqueeze, torch.detach, operator.getitem),
 )
 
-# By formula and by the state of the variables, so that a network's traces share their values.
-# Each value comes with its block, which keeps the functions alive that a formula names by address.
-_values: weakref.WeakKeyDictionary[GraphStore, dict[Hashable, tuple[Any, Block]]] = (
-    weakref.WeakKeyDictionary()
-)
+
+@dataclass
+class _Kept:
+    """By formula and by the state of the variables, so that a network's traces share their values.
+
+    Each value comes with its block, which keeps alive the functions that a formula names by id.
+    """
+
+    values: dict[Hashable, tuple[Any, Block]] = field(default_factory=dict)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+_kept: weakref.WeakKeyDictionary[GraphStore, _Kept] = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -75,17 +84,14 @@ class Folded:
             (part.formula, context.device, *(states[name] for name in part.variables))
             for part in self._parts
         ]
-        # Only the latest call's values are kept, and old ones go before new ones are made.
-        previous = _values.pop(context.store, {})
-        current: dict[Hashable, tuple[Any, Block]] = {
-            key: previous[key] for key in keys if key in previous
-        }
-        del previous
-        for key, part in zip(keys, self._parts, strict=True):
-            if key not in current:
-                current[key] = part.block(context)[0], part.block
-        _values[context.store] = current
-        return [current[key][0] for key in keys]
+        kept = _kept.setdefault(context.store, _Kept())
+        with kept.lock:  # or each thread would prepare all the weights for itself
+            # Only the latest call's values are kept, and old ones go before new ones are made.
+            kept.values = {key: kept.values[key] for key in keys if key in kept.values}
+            for key, part in zip(keys, self._parts, strict=True):
+                if key not in kept.values:
+                    kept.values[key] = part.block(context)[0], part.block
+            return [kept.values[key][0] for key in keys]
 
 
 def fold(graph: fx.Graph, context: Context, state_of: Callable[[torch.Tensor], Hashable]) -> None:

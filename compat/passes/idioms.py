@@ -10,6 +10,7 @@ from torchtfutil.compat.fast import pointwise, resampling
 from torchtfutil.compat.ops.neural import kernels as neural_kernels
 from torchtfutil.compat.passes import editing
 from torchtfutil.compat.passes.editing import (
+    Need,
     Rules,
     arguments,
     calls,
@@ -78,7 +79,7 @@ def enlarge(node: fx.Node, tiled: fx.Node, sizes: Any) -> fx.Node | None:
     return insert(node, resampling.enlarge, x, (down, across))
 
 
-@rules.on(kernels.convolve)
+@rules.on(kernels.convolve, meets=Need.CLOSE)
 def convolve_before_enlarging(
     node: fx.Node, large: fx.Node, w: fx.Node, strides: Any, padding: Any, dilations: Any
 ) -> fx.Node | None:
@@ -117,7 +118,7 @@ def blur_as_convolution(
 # Norms and sums
 
 
-@inference_rules.on(kernels.mean)
+@inference_rules.on(kernels.mean, meets=Need.INFINITIES)
 def mean_square(node: fx.Node, squares: fx.Node, axes: Any, keepdims: bool) -> fx.Node | None:
     if not (feeds_one(squares, torch.square) and len(dims(squares)) == 4 and keepdims):
         return None
@@ -125,7 +126,7 @@ def mean_square(node: fx.Node, squares: fx.Node, axes: Any, keepdims: bool) -> f
     return insert(node, pointwise.mean_square, squares.args[0], axes) if is_usual else None
 
 
-@inference_rules.on(torch.mul)
+@inference_rules.on(torch.mul, meets=Need.INFINITIES)
 def pixel_norm(node: fx.Node, a: Any, b: Any) -> fx.Node | None:
     for x, scale in either_order(a, b):
         if calls(scale, torch.rsqrt) and calls(shifted := scale.args[0], torch.add):
@@ -139,7 +140,7 @@ def pixel_norm(node: fx.Node, a: Any, b: Any) -> fx.Node | None:
 def fixed_batch_norm(
     node: fx.Node, x: fx.Node, scale: Any, offset: Any, mean: Any, variance: Any, epsilon: float
 ) -> fx.Node | None:
-    """One product and sum for each element, with factors that can be folded."""
+    """In TensorFlow's order, and as steps that can be merged and folded."""
     if mean is None or len(dims(x)) != 4 or node.meta["dtype"] is not dtypes.float32:
         return None
 
@@ -148,12 +149,12 @@ def fixed_batch_norm(
 
     spread = per_channel(torch.rsqrt, per_channel(torch.add, variance, epsilon))
     gain = per_channel(torch.mul, scale, spread)
-    shift = per_channel(torch.sub, offset, per_channel(torch.mul, mean, gain))
-    columns = [editing.insert_reshape(node, v, (1, dims(x)[1], 1, 1)) for v in (shift, gain)]
-    return insert(node, torch.add, insert(node, torch.mul, x, columns[1]), columns[0])
+    for function, operand in ((torch.sub, mean), (torch.mul, gain), (torch.add, offset)):
+        x = insert(node, function, x, editing.insert_reshape(node, operand, (1, dims(x)[1], 1, 1)))
+    return x
 
 
-@fusing_rules.on(torch.add)
+@fusing_rules.on(torch.add, meets=Need.INFINITIES)
 def multiply_add(node: fx.Node, a: Any, b: Any) -> fx.Node | None:
     if len(dims(node)) != 4 or not editing.is_float(node):
         return None

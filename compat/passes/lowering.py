@@ -7,25 +7,35 @@ import torch
 from torch import fx
 
 from torchtfutil.compat.fast import bands, convolution, derivatives, pointwise, resampling, winograd
-from torchtfutil.compat.fast.affine import NOTHING, scale_and_shift
 from torchtfutil.compat.fast.filters import Filter, TransposedFilter
+from torchtfutil.compat.fast.magnitudes import is_power_of_two
 from torchtfutil.compat.passes import editing
-from torchtfutil.compat.passes.editing import arguments, calls, dims, insert, is_single
+from torchtfutil.compat.passes.editing import (
+    Need,
+    arguments,
+    calls,
+    dims,
+    insert,
+    is_single,
+    need_of,
+)
 from torchtfutil.compat.trace import kernels
 
 _CONVOLUTIONS = (kernels.convolve, kernels.convolve_transposed)
-_PIXELWISE = (*pointwise.POINTWISE, pointwise.normalize_pixels, scale_and_shift)
+_PIXELWISE = (*pointwise.POINTWISE, pointwise.normalize_pixels, bands.transform)
 _MEANS = (kernels.mean, pointwise.mean_square)
 # These give memory of their own, and these keep no hold on their operand.
 _FRESH = (*_PIXELWISE, *_CONVOLUTIONS, *convolution.LAYERS, torch.matmul, resampling.enlarge)
 _GLANCES = (kernels.size_of, bands.moments_of_planes, *_MEANS)
 
 
-def use_fast_derivatives(graph: fx.Graph) -> None:
+def use_our_convolution(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if calls(node, *_CONVOLUTIONS):
+            is_exact = need_of(node) >= Need.EXACT
+            apply = derivatives.convolve_directly if is_exact else derivatives.convolve
             with graph.inserting_before(node):
-                node.args = (*node.args, editing.attribute(graph, derivatives.convolve))
+                node.args = (*node.args, editing.attribute(graph, apply))
 
 
 def prepare_filters(graph: fx.Graph) -> None:
@@ -52,9 +62,15 @@ def _average_as_convolution(
 ) -> fx.Node | None:
     if kind != "avg" or padding != ((0, 0), (0, 0)) or not (is_single(node) and dims(node)[1]):
         return None
+    if need_of(node) == Need.VERBATIM or not is_power_of_two(math.prod(window)):
+        return None  # 49 rounded 49ths do not add up to 1
     taps = torch.full((dims(node)[1] or 0, 1, *window), 1 / math.prod(window), device="cpu")
     w = editing.insert_constant(node, taps)
     return insert(node, kernels.convolve, x, w, strides, padding, (1, 1))
+
+
+def _allows_winograd(node: fx.Node, inputs: float, outputs: float) -> bool:
+    return need_of(node) < Need.EXACT and winograd.pays(dims(node.args[0])[2:], inputs, outputs)
 
 
 def _convolution(
@@ -66,9 +82,9 @@ def _convolution(
         return None
     groups = dims(x)[1] // inputs
     is_dense = (strides[0], dilations[0], groups) == (1, 1, 1) and columns > 1
-    by_winograd = is_dense and taps in winograd.TAPS and winograd.pays(dims(x)[2:], inputs, outputs)
+    by_winograd = is_dense and taps in winograd.TAPS and _allows_winograd(node, inputs, outputs)
     prepared = insert(node, Filter, w, strides, dilations, groups, by_winograd, shape=None)
-    return insert(node, convolution.convolve, x, prepared, padding, NOTHING, NOTHING)
+    return insert(node, convolution.convolve, x, prepared, padding, (), ())
 
 
 def _transposed(
@@ -82,16 +98,14 @@ def _transposed(
     is_dense = groups == 1 and strides[0] == 2 and taps in (3, 4)
     # Three taps save half as much as four, and there are more rows to put together.
     worth = outputs if taps == 4 else outputs / 4
-    by_winograd = is_dense and winograd.pays(dims(x)[2:], inputs, worth)
+    by_winograd = is_dense and _allows_winograd(node, inputs, worth)
     prepared = insert(node, TransposedFilter, w, strides, groups, by_winograd, shape=None)
-    return insert(
-        node, convolution.convolve_transposed, x, prepared, shape, padding, NOTHING, NOTHING
-    )
+    return insert(node, convolution.convolve_transposed, x, prepared, shape, padding, (), ())
 
 
 def spare_operand(node: fx.Node) -> int | None:
     """The index of an operand whose memory nothing else will look at."""
-    if not (calls(node, *pointwise.OVERWRITERS) and editing.is_float(node)):
+    if not (calls(node, *pointwise.OVERWRITERS, bands.transform) and editing.is_float(node)):
         return None
     for index, x in enumerate(arguments(node)):
         fits = calls(x, *_FRESH) and dims(x) == dims(node) and node.args.count(x) == 1
@@ -107,7 +121,9 @@ def reuse_buffers(graph: fx.Graph) -> None:
     spares = {node: spare_operand(node) for node in graph.nodes}
     banded = _banded(graph)
     for node in list(graph.nodes):
-        if node in banded and calls(node, *_PIXELWISE):
+        if calls(node, bands.transform):
+            node.args = (*node.args, spares[node] == 0)
+        elif node in banded and calls(node, *_PIXELWISE):
             _retarget(node, bands.apply, node.target, spares[node], *node.args)
         elif spares.get(node) is not None:
             _retarget(node, pointwise.overwriting, node.target, spares[node], *node.args)

@@ -11,11 +11,21 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchtfutil.compat.passes import editing
-from torchtfutil.compat.passes.editing import Rules, arguments, calls, dims, insert, insert_reshape
+from torchtfutil.compat.passes import editing, simplify
+from torchtfutil.compat.passes.editing import (
+    Need,
+    Rules,
+    arguments,
+    calls,
+    dims,
+    insert,
+    insert_reshape,
+)
 from torchtfutil.compat.trace import kernels
 
 rules = Rules()
+#: ONNX cannot hold a group for each sample. Products that need no rounding keep their values.
+portable_rules = Rules()
 
 _BATCH = 1_000_003  # stands for the batch size; a prime, so that it is never part of another size
 _BACKWARDS = slice(None, None, -1)
@@ -103,7 +113,22 @@ def _factors(node: Any, shape: Any) -> list[Any]:
     return [node]
 
 
-@rules.on(kernels.convolve, kernels.convolve_transposed)
+@rules.on(kernels.convolve, kernels.convolve_transposed, meets=Need.EXACT)
+def share_demodulated_filter(
+    node: fx.Node, x: fx.Node, w: fx.Node, *options: Any
+) -> fx.Node | None:
+    """With a root among its factors, no result is exact but 0, which stays 0."""
+    found = _arrangement(w)
+    for factor in _factors(found.origin, dims(found.origin)) if found else ():
+        while simplify.only_reshapes(factor):
+            factor = factor.args[0]
+        if calls(factor, torch.rsqrt):
+            return share_filter(node, x, w, *options)
+    return None
+
+
+@rules.on(kernels.convolve, kernels.convolve_transposed, meets=Need.INFINITIES)
+@portable_rules.on(kernels.convolve, kernels.convolve_transposed, meets=Need.EXACT)
 def share_filter(node: fx.Node, folded: fx.Node, w: fx.Node, *options: Any) -> fx.Node | None:
     x, found = _unfolded(folded), _arrangement(w)
     if x is None or found is None or None in dims(node)[2:]:
@@ -163,7 +188,7 @@ def _gathered(place: fx.Node, x: fx.Node, found: _Arrangement, axes: list[list[i
     return insert_reshape(place, editing.insert_permute(place, x, order), sizes)
 
 
-@rules.on(torch.sum)
+@rules.on(torch.sum, meets=Need.EXACT)
 def factor_the_norm(node: fx.Node, squares: fx.Node, axes: Any, keepdims: bool) -> fx.Node | None:
     """The sum of (w s)², without the scaled copies: add up w² first along the axes that s lacks."""
     if not (calls(squares, torch.square) and calls(product := squares.args[0], torch.mul)):

@@ -3,13 +3,14 @@
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import fx
 
 from torchtfutil.compat.fast import winograd
+from torchtfutil.compat.fast.magnitudes import is_moderate
 from torchtfutil.compat.passes import (
     channelwise,
     editing,
@@ -18,12 +19,15 @@ from torchtfutil.compat.passes import (
     layout,
     lowering,
     modulation,
+    needs,
     shortcuts,
     simplify,
 )
+from torchtfutil.compat.passes.editing import Need
+from torchtfutil.compat.passes.effects import Effects
 from torchtfutil.compat.passes.flatten import Assumptions, Path, flatten
 from torchtfutil.compat.trace import autograd_kernels, dtypes, kernels
-from torchtfutil.compat.trace.program import Block, Context
+from torchtfutil.compat.trace.program import Block, Constant, Context
 from torchtfutil.network.tuning import Tuning
 
 _MAX_PLANS = 16  # for one trace
@@ -39,6 +43,7 @@ class Mode:
     allows_winograd: bool
     tuning: Tuning
     assigned: int  # how many variables are known to be written by a forward pass
+    need: Need = Need.CLOSE  # of the results
 
     @classmethod
     def of(cls, context: Context) -> "Mode":
@@ -52,6 +57,7 @@ class _Plan:
     mode: Mode
     assumptions: Assumptions
     function: Callable[..., Any]
+    effects: Effects
 
 
 _plans: weakref.WeakKeyDictionary[Block, list[_Plan]] = weakref.WeakKeyDictionary()
@@ -63,34 +69,59 @@ def run(block: Block, context: Context, *args: Any) -> Any:
     mode = Mode.of(context)
     if context.observer is not None or not mode.tuning.passes or _is_transformed():
         return block(context, *args)
-    known = _plans.get(block, [])
-    plan = next((x for x in known if x.mode == mode and x.assumptions.hold(context)), None)
-    if plan is None:
+    if mode.device != "cpu":  # where only rewrites apply that need no look at the values
+        return _plan_for(block, context, mode).function(context, *args)
+    if all(map(is_moderate, args)):
+        plan = _plan_for(block, context, mode)
+        undo = plan.effects.undoing(context)
+        results = plan.function(context, *args)
+        # Where a rewrite meets a value that is not finite, it is right or its error shows here.
+        if all(map(is_moderate, results)):
+            return results
+        del results
+        undo()
+    return _plan_for(block, context, replace(mode, need=Need.VERBATIM)).function(context, *args)
+
+
+def _plan_for(block: Block, context: Context, mode: Mode) -> _Plan:
+    def known() -> _Plan | None:
+        plans = (x for x in _plans.get(block, []) if x.mode == mode)
+        return next((x for x in plans if x.assumptions.hold(context)), None)
+
+    if (plan := known()) is None:
         with _planning, torch.inference_mode(False):
-            plan = _plan(block, context, mode)
-            _plans[block] = [plan, *known][:_MAX_PLANS]
-    return plan.function(context, *args)
+            if (plan := known()) is None:  # another thread may have made it meanwhile
+                plan = _plan(block, context, mode)
+                _plans[block] = [plan, *_plans.get(block, [])][:_MAX_PLANS]
+    return plan
 
 
 def _is_transformed() -> bool:
-    """vmap, forward derivatives and jit.trace cannot follow our kernels or the kept values."""
+    """vmap, forward derivatives and torch's tracers cannot follow our kernels or read values."""
     has_tangents = torch.autograd.forward_ad._current_level >= 0
-    return has_tangents or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+    is_traced = torch.jit.is_tracing() or torch.compiler.is_exporting()
+    return has_tangents or is_traced or torch._C._are_functorch_transforms_active()
 
 
-def run_component(context: Context, path: Path, label: str, block: Block, *inputs: Any) -> Any:
-    return run(block, context.inside(path, label), *inputs)
+def run_component(
+    need: int, context: Context, path: Path, label: str, block: Block, *inputs: Any
+) -> Any:
+    context = context.inside(path, label)
+    mode = replace(Mode.of(context), need=Need(need))
+    function = _plan_for(block, context, mode).function if mode.tuning.passes else block
+    return function(context, *inputs)
 
 
 def restructure(graph: fx.Graph, mode: Mode, portable: bool) -> None:
     """The rewrites that suit any device. A `portable` graph is left for a compiler to fuse."""
+    needs.mark(graph, mode.need)
     types = {node.meta.get("dtype") for node in graph.nodes}
     rules = simplify.rules + layout.rules
     if is_single := _computes_in_float32(graph, mode):
         rules += simplify.float32_rules
     # Scaled activations can overflow in float16, where scaled weights do not.
     if is_single or not (mode.autocast or dtypes.float16 in types):
-        rules += modulation.rules
+        rules += modulation.rules + modulation.portable_rules if portable else modulation.rules
     rules(graph)
     rules += idioms.rules
     rules(graph)
@@ -104,26 +135,32 @@ def _computes_in_float32(graph: fx.Graph, mode: Mode) -> bool:
 
 
 def _plan(block: Block, context: Context, mode: Mode) -> _Plan:
-    compiles = mode.tuning.compile_options is not None and not mode.differentiable
+    is_verbatim = mode.need == Need.VERBATIM
+    compiles = mode.tuning.compile_options is not None and not (mode.differentiable or is_verbatim)
+    effects = Effects.of(block)
     graph, assumptions = flatten(block, context, differentiable=mode.differentiable, whole=compiles)
     if any(node.target is autograd_kernels.watch for node in graph.nodes):
         # tf.gradients relies on each step as it is.
-        return _Plan(mode, assumptions, weakref.proxy(block))  # or its entry would never go
+        return _Plan(
+            mode, assumptions, weakref.proxy(block), effects
+        )  # or its entry would never go
     restructure(graph, mode, portable=compiles)
     for node in graph.find_nodes(op="call_function", target=kernels.call_component):
-        node.target = run_component
-    if mode.differentiable:
-        lowering.use_fast_derivatives(graph)
+        node.target, node.args = run_component, (int(editing.need_of(node)), *node.args)
+    if mode.differentiable or is_verbatim:
+        lowering.use_our_convolution(graph)
     elif not (mode.autocast or compiles):
         _lower_for_inference(graph, context, mode)
     result = editing.as_block(graph)
-    return _Plan(mode, assumptions, _compiled(result, mode.tuning) if compiles else result)
+    function = _compiled(result, context, mode.tuning) if compiles else result
+    return _Plan(mode, assumptions, function, effects)
 
 
 def _lower_for_inference(graph: fx.Graph, context: Context, mode: Mode) -> None:
     if _computes_in_float32(graph, mode):
         (simplify.rules + shortcuts.rules)(graph)
         lowering.prepare_filters(graph)
+        lowering.use_our_convolution(graph)  # for those that are left, such as 3D ones
         channelwise.share_moments(graph)
         channelwise.rules(graph)
         (channelwise.absorbing_rules + channelwise.rules)(graph)
@@ -135,7 +172,10 @@ def _lower_for_inference(graph: fx.Graph, context: Context, mode: Mode) -> None:
     lowering.reuse_buffers(graph)
 
 
-def _compiled(block: Block, tuning: Tuning) -> Callable[..., Any]:
+def _compiled(block: Block, context: Context, tuning: Tuning) -> Callable[..., Any]:
+    for held in vars(block.attributes).values():
+        if isinstance(held, Constant):
+            held.on(context)  # a copy made by the first call would have the second compile again
     options = {"fullgraph": True, **dict(tuning.compile_options or ())}
     function = torch.compile(block.as_function(), **options)
     return lambda context, *args: function(block.attributes, context, *args)

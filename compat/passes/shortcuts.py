@@ -9,7 +9,7 @@ from torch import fx
 from torchtfutil.compat.fast import bands, resampling
 from torchtfutil.compat.ops.neural import resizing_kernels
 from torchtfutil.compat.passes import editing
-from torchtfutil.compat.passes.editing import Rules, arguments, calls, dims, insert
+from torchtfutil.compat.passes.editing import Need, Rules, arguments, calls, dims, insert, need_of
 from torchtfutil.compat.trace import kernels
 
 rules = Rules()
@@ -25,7 +25,7 @@ def reuse_twin(node: fx.Node, x: Any, *args: Any) -> fx.Node | None:
     return next((each for each in twins if each < node), None)
 
 
-@rules.on(kernels.mean)
+@rules.on(kernels.mean, meets=Need.INFINITIES)
 def moments_of_samples(node: fx.Node, squares: Any, axes: Any, keepdims: bool) -> fx.Node | None:
     """A layer norm's mean and variance, from those of the planes."""
     if (axes, keepdims, len(dims(node))) != (_SAMPLE, True, 4) or not editing.is_single(node):
@@ -36,6 +36,8 @@ def moments_of_samples(node: fx.Node, squares: Any, axes: Any, keepdims: bool) -
     if not (calls(mean, kernels.mean) and mean.args == (x, _SAMPLE, True)):
         return None
     twins = [each for each in x.users if calls(each, kernels.mean) and each.args == mean.args]
+    if max(map(need_of, twins)) >= Need.EXACT:
+        return None
     first = min(twins)
     planes = insert(first, bands.moments_of_planes, x, shape=None)
     moments = insert(first, _pooled, planes, shape=None)
@@ -88,7 +90,7 @@ def _by_groups(x: torch.Tensor) -> torch.Tensor:
     return y
 
 
-@rules.on(resizing_kernels.resize)
+@rules.on(resizing_kernels.resize, meets=Need.INFINITIES)
 def interpolate(node: fx.Node, x: fx.Node, sizes: Any, *options: Any) -> fx.Node | None:
     return insert(node, _bilinear, x, sizes) if options == ("bilinear", False, False) else None
 

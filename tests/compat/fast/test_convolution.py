@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from support import assert_close
 
 from torchtfutil.compat.fast import bands, convolution, derivatives, products, winograd
+from torchtfutil.compat.fast.affine import Affine
 from torchtfutil.compat.fast.filters import Filter, TransposedFilter
 from torchtfutil.compat.trace import kernels
 
@@ -38,7 +39,7 @@ def coefficients(kinds, batch):
     for kind, channels in zip(kinds, (4, 4, 6, 6), strict=True):
         sizes = {"one": (1, 1), "channel": (1, channels), "sample": (batch, channels)}
         parts.append(kind and torch.randn(*sizes[kind], 1, 1))
-    return parts[:2], parts[2:]
+    return Affine(*parts[:2]), Affine(*parts[2:])
 
 
 def exactly(x, scale, shift):
@@ -79,7 +80,7 @@ def test_convolve(
     by_winograd = strides[0] == groups == 1 and taps[0] in winograd.TAPS
     prepared = Filter(w, strides, dilations, groups, by_winograd)
     with thresholds(band_bytes, as_products):
-        y = convolution.convolve(in_bands(x, source_rows), prepared, padding, before, after)
+        y = convolution.convolve(in_bands(x, source_rows), prepared, padding, [before], [after])
         assert_close(bands.whole(y).numpy(), exactly(expected, *after).numpy())
 
 
@@ -97,7 +98,7 @@ def test_convolve_transposed(
     prepared = TransposedFilter(w, strides, groups, strides[0] == 2 and taps[0] in (3, 4))
     with thresholds(band_bytes, as_products):
         x = in_bands(x, source_rows)
-        y = convolution.convolve_transposed(x, prepared, shape, padding, before, after)
+        y = convolution.convolve_transposed(x, prepared, shape, padding, [before], [after])
         assert_close(bands.whole(y).numpy(), exactly(expected, *after).numpy())
 
 

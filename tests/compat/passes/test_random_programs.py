@@ -18,6 +18,8 @@ def values(seed, shape):
     return np.random.RandomState(seed).randn(*shape) / np.sqrt(np.prod(shape[:-1]))
 def fixed(seed, *shape):
     return tf.constant(values(seed, shape), tf.float32)
+def whole(seed):
+    return tf.constant(np.random.RandomState(seed).randint(-1, 2, [3, 3, 4, 4]), tf.float32)
 def var(seed, *shape):
     return tf.get_variable("v%d" % seed, shape, initializer=tf.initializers.zeros())
 def last(x):
@@ -53,6 +55,9 @@ def forgotten(x):
 def declared(x, like):
     x.set_shape(like.shape)
     return x
+@tf.custom_gradient
+def with_gradient(x):
+    return x * 2, lambda dy: dy
 @tf.custom_gradient
 def steep(x):
     return tf.tanh(x), lambda dy: dy * 3 * x
@@ -108,6 +113,39 @@ OTHER_SIZE = """
     tf.transpose({a}, [0, 1, 3, 2]); {a}[:, :, 1:]; {a}[:, :, :1]
 """
 
+# Each makes infinities or NaNs within the network. The first input is 0 in a corner.
+FAULTS = [
+    "x = tf.log(tf.abs(x))",
+    "x = y * x / x",
+    "x = tf.exp(tf.cast(tf.equal(x, 0), tf.float32) * 99) * y",
+    "y = (y + 1) / tf.reduce_min(tf.abs(x), [2, 3], True)",
+    "y = (y - 0.5) * 1e30 * 1e30",
+]
+
+# On small whole numbers, none of these rounds. {w} is a filter of -1, 0 and 1.
+EXACT_STEPS = """
+    conv({a}, {w}); conv({a} * 3 - 2, {w}); conv({a} * 49, {w}) / 49; {a} * 41 / (41 + 0 * {g})
+    conv(repeat({a}, 2, 2), {w})[:, :, 1::2, ::2]; deconv({a}, {w}, (2, 2), "SAME")[:, :, ::2, 1::2]
+    tf.nn.avg_pool(repeat({a}, 7, 7), [1, 1, 7, 7], [1, 1, 7, 7], "VALID", "NCHW")
+    tf.nn.relu({a}); tf.clip_by_value({a}, 0, 1); {a} * {g} + x; first(last({a}) + 1)
+    tf.reduce_mean(tf.square(tf.minimum({a}, 5)), [1], True) * 4 + {a}
+    filter_2d({a}, [1, 2, 1]) * 16; tf.stop_gradient({a}); tf.concat([{a}[:, 1:], x[:, :1]], 1)
+    tf.cond(tf.size(x) > 0, lambda: {a} + x, lambda: x); with_gradient({a})
+    tf.while_loop(lambda i, y, z: i < 2, lambda i, y, z: (i + 1, z, {a}), [0, x, x])[1]
+"""
+JUDGEMENTS = """
+    {a} > 0; tf.equal({a}, 1); tf.floor({a}); tf.ceil({a}); tf.round({a} / 2); tf.sign({a})
+    tf.cast({a}, tf.int32); tf.cast({a}, tf.bool); tf.argmax({a}, 2); tf.nn.top_k({a}, 2)[1]
+    {a} % 2; {a} // 1; tf.where({a} >= 1, x, -x); 1 / ({a} + 1e-8); tf.log(tf.abs({a}) + 1e-30)
+    tf.sqrt(tf.abs({a})); (tf.abs({a}) + 1e-8) ** -1; {a} * tf.rsqrt(tf.square({a}) + 1e-16)
+    tf.div_no_nan(x + 1, {a}); tf.cond(tf.size(x) > 0, lambda: tf.floor({a}), lambda: x)
+    tf.while_loop(lambda i, y, z: i < 2, lambda i, y, z: (i + 1, tf.ceil(z), {a}), [0, x, x])[1]
+"""
+
+
+def options_in(text):
+    return [each.strip() for line in text.strip().splitlines() for each in line.split(";")]
+
 
 class Value(NamedTuple):
     name: str
@@ -115,19 +153,20 @@ class Value(NamedTuple):
     size: str  # the name of the first value of this size
 
 
-def program(seed):
+def program(seed, fault="pass"):
     """Source, and the shape of a sample of its two inputs."""
     rng = random.Random(seed)
     shape = rng.choice([1, 3, 4]), rng.choice([6, 11, 16]), rng.choice([5, 8])
     static = [None, shape[0], *rng.choice([shape[1:]] * 2 + [(None, None)])]
     lines = [f"x.set_shape({static})", f"y.set_shape({static})", "count = var(0)"]
     lines.append(f"z = var(1, 1, {str(shape)[1:-1]})")
+    lines.append(fault)
     values = [Value(name, shape[0], "x") for name in rng.sample("xyz", 3)]
     for step in range(2, rng.randint(4, 12)):
         a = rng.choice(values[-1:] * 2 * len(values) + values)
         b = rng.choice([each for each in values if each[1:] == a[1:]]).name
         kind = rng.choices([SAME_SHAPE, OTHER_CHANNELS, OTHER_SIZE], [7, 3, 2])[0]
-        choices = [each.strip() for line in kind.strip().splitlines() for each in line.split(";")]
+        choices = options_in(kind)
         outputs, weights = rng.choice([1, 2, 4]), rng.choice(["var", "var", "fixed"])
         gains = [f"fixed({step}, {a.channels}, 1, 1)", f"tf.reduce_mean({b}, [2, 3], True)"]
         text = rng.choice(choices[: rng.choice([12, None, None])]).format(
@@ -153,11 +192,11 @@ def program(seed):
     return "def build(x, y, **kwargs):\n    " + "\n    ".join(lines), shape
 
 
-def observed(net, inputs, order):
+def observed(net, inputs, order, grad=False):
     """All that a call shows: results, derivatives up to `order`, variables and the next noise."""
     torch.manual_seed(0)
     tensors = [torch.tensor(each, requires_grad=order > 0) for each in inputs]
-    with torch.set_grad_enabled(order > 0):
+    with torch.set_grad_enabled(grad or order > 0):
         seen = latest = net(*tensors, return_as_list=True)
     for _ in range(order):
         loss = sum((y / max([1, *y.flatten().abs().tolist()]) + 1).square().sum() for y in latest)
@@ -212,3 +251,50 @@ def test_the_passes_change_nothing_that_a_call_shows(seed, monkeypatch):
     source, shape = program(seed)
     print(source)
     assert compare(network(source), shape)
+
+
+@pytest.mark.parametrize("seed", range(100, 114))
+def test_what_is_not_finite_reaches_the_same_places(seed, monkeypatch):
+    shrink_thresholds(monkeypatch, seed)
+    fault = [*FAULTS, "pass", "pass"][seed % 7]
+    source, shape = program(seed, fault)
+    print(source)
+    net, inputs = network(source), [randn(2, *shape, seed=seed) for seed in (1, 2)]
+    inputs[0][0, 0, 0, 0] = 0
+    if fault == "pass":
+        inputs[seed % 2][1, -1, 3, 2] = [np.nan, np.inf, -np.inf][seed % 3]
+        net.vars["v1"].data[0, 0, 4, 1] = -np.inf
+    plain = net.clone().use_passes(False)
+    for grad in (False, True):
+        results, expected = (observed(each, inputs, 0, grad) for each in (net, plain))
+        for got, wanted in zip(results, expected, strict=True):
+            is_finite = np.isfinite(wanted)
+            np.testing.assert_array_equal(got[~is_finite], wanted[~is_finite])
+            assert_close(got[is_finite], wanted[is_finite])
+
+
+def exact_program(seed):
+    rng = random.Random(seed)
+    lines = ["x.set_shape([None, 4, 11, 8])", "y = conv(x, whole(0))"]
+    gain = "tf.reduce_max(x, [2, 3], True)"
+    for step in range(1, 3):
+        text = rng.choice(options_in(EXACT_STEPS)).replace("{a}", "y")
+        lines.append("y = " + text.format(w=f"whole({step})", g=gain))
+    judgements = options_in(JUDGEMENTS)
+    lines.append("return " + judgements[seed % len(judgements)].format(a="y"))
+    return "def build(x, **kwargs):\n    " + "\n    ".join(lines)
+
+
+@pytest.mark.parametrize("seed", range(len(options_in(JUDGEMENTS))))
+def test_exact_values_stay_exact_where_they_are_judged(seed, monkeypatch):
+    shrink_thresholds(monkeypatch, seed)
+    monkeypatch.setattr(winograd, "MIN_CHANNELS", 0)
+    for check in ("suits_filter", "suits_image"):  # these would hide a gap in the analysis
+        monkeypatch.setattr(winograd, check, lambda _: True)
+    print(source := exact_program(seed))
+    net, x = network(source), np.random.RandomState(seed).randint(0, 2 + seed % 3, (2, 4, 11, 8))
+    x[:, :, 3:9, 2:7] = 0
+    inputs = [np.float32(x)]
+    expected = observed(net.clone().use_passes(False), inputs, 0)[0]
+    for grad in (False, True):
+        np.testing.assert_allclose(observed(net, inputs, 0, grad)[0], expected, rtol=1e-6)

@@ -100,12 +100,12 @@ CASES = [
     ),
     ("unit(smooth(x), [2, 3])", "mean_of_planes", "mean_square"),
     ("smooth(x) * x + var('bb', 11, 9)", "addcmul", "add"),
-    ("(x * var('a', 4, 1, 1) - 2) / 4 + var('bb', 4, 1, 1)", "scale_and_shift", "mul sub div add"),
-    ("2 - x", "sub", "scale_and_shift"),
-    ("smooth((x + 1) * x[:, :, :1, :1]) * 2 - var('a', 4, 1, 1)", "convolve", "scale_and_shift"),
-    ("smooth(x) + var('bb', 11, 9) + var('a', 4, 1, 1)", "add", "scale_and_shift"),
-    ("(smooth(x) + var('bb', 11, 9)) * var('a', 4, 1, 1)", "scale_and_shift", ""),
-    ("y = smooth(x); return (y + 1) * y", "scale_and_shift", ""),
+    ("(x * var('a', 4, 1, 1) - 2) / 4 + var('bb', 4, 1, 1)", "transform", "mul sub div add"),
+    ("2 - x", "sub", "transform"),
+    ("smooth((x + 1) * x[:, :, :1, :1]) * 2 - var('a', 4, 1, 1)", "convolve", "transform"),
+    ("smooth(x) + var('bb', 11, 9) + var('a', 4, 1, 1)", "add", "transform"),
+    ("(smooth(x) + var('bb', 11, 9)) * var('a', 4, 1, 1)", "transform", ""),
+    ("y = smooth(x); return (y + 1) * y", "transform", ""),
     ("conv(tf.tanh(smooth(x)) * x[:, :, :1, :1], var('w', 1, 1, 4, 3)) + 1", "tanh", "mul add"),
     ("conv(tf.tanh(smooth(x)) * x[:, :, :1, :1] + 1, var('w', 1, 1, 4, 3))", "tanh", "mul add"),
     ("upsample_2d(x[:1] * x[:, :, :1, :1], [1, 3, 3, 1])", "convolve_transposed", "mul"),
@@ -140,6 +140,7 @@ CASES = [
 
 SHARED = [
     "modulated(x, conv)",
+    "y = modulated(x, conv); return y * tf.cast(y > -1e9, tf.float32)",
     "modulated(x, conv, size=1, outputs=3, demodulate=False)",
     "modulated(x, conv, size=1, outputs=1)",
     "modulated(x, lambda x, w: conv(x, w[::-1], 2, 'VALID'))",
@@ -154,6 +155,7 @@ SHARED = [
     """,
 ]
 NOT_SHARED = [
+    "y = modulated(x, conv, demodulate=False); return y * tf.cast(y > -1e9, tf.float32)",
     "modulated(x, conv, order=(1, 2, 3, 4, 0))",
     "modulated(x, conv, outputs=4, order=(1, 2, 0, 3, 4))",
     "modulated(x, lambda x, w: conv(x, w[:, :, ::-1]))",

@@ -1,0 +1,181 @@
+"""How faithfully each value must be computed, judged by all that is later done with it.
+
+Rounding noise is harmless for as long as only continuous functions see it. A comparison, a floor
+or a division by 0 + 1e-8 turns it into another result. So the continuous functions are listed
+here, and the operands of any other are exact, with all that they are computed from.
+"""
+
+import operator
+from collections import defaultdict
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+from torchtfutil.compat.ops.neural import kernels as neural_kernels
+from torchtfutil.compat.ops.neural import resizing_kernels
+from torchtfutil.compat.passes import editing
+from torchtfutil.compat.passes.editing import Need, arguments, calls, either_order, number
+from torchtfutil.compat.trace import array_kernels, control_kernels, kernels, math_kernels
+from torchtfutil.compat.trace.program import Block
+
+_REARRANGING = (
+    *(kernels.identity, kernels.reshape, kernels.cast, operator.getitem, torch.detach),
+    *(torch.permute, torch.transpose, torch.squeeze, torch.unsqueeze, torch.tile),
+    *(torch.broadcast_to, control_kernels.require_shape),
+)
+# Continuous, and a result that depends on an infinity is not finite.
+_UNBOUNDED = (
+    *_REARRANGING,
+    *(torch.cat, torch.stack, torch.narrow, torch.roll, torch.gather, torch.where, kernels.split),
+    *(kernels.slice_backwards, kernels.pad, kernels.mirror_pad, array_kernels.pad_with),
+    *(
+        array_kernels.gather,
+        array_kernels.gather_nd,
+        array_kernels.scatter_nd,
+        array_kernels.repeat,
+    ),
+    *(control_kernels.write, control_kernels.write_all, control_kernels.read),
+    *(control_kernels.stack, control_kernels.concatenate, neural_kernels.rows_at),
+    *(torch.add, torch.sub, torch.mul, torch.neg, torch.abs, torch.square, torch.sin, torch.cos),
+    *(torch.sum, kernels.mean, kernels.product, torch.matmul, torch.einsum, torch.tensordot),
+    *(kernels.convolve, kernels.convolve_transposed, kernels.upfirdn, resizing_kernels.resize),
+    *(F.leaky_relu, neural_kernels.batch_norm),
+)
+# Continuous, but they may make a number of an infinity.
+_BOUNDING = (
+    *(torch.relu, F.relu6, F.elu, torch.selu, F.silu, F.softplus, F.softsign, F.logsigmoid),
+    *(torch.tanh, torch.sigmoid, torch.erf, torch.exp, torch.softmax, torch.log_softmax),
+    *(kernels.maximum, kernels.minimum, torch.amax, torch.amin, torch.logsumexp, kernels.pool),
+    *(neural_kernels.windows, neural_kernels.local_response_norm, math_kernels.accumulate),
+)
+# These are infinitely steep where this operand is 0.
+_POLES = {torch.div: 1, torch.reciprocal: 0, torch.rsqrt: 0, torch.sqrt: 0, torch.pow: 0}
+_ORDERINGS = (torch.lt, torch.le, torch.gt, torch.ge)
+
+
+def mark(graph: fx.Graph, of_results: Need) -> None:
+    """Notes each node's need, for `editing.need_of`."""
+    analysis = _Analysis()
+    needs = analysis.of_graph(graph, of_results)
+    for node in graph.nodes:
+        node.meta["need"] = max(needs[node], analysis.of_gradients)
+
+
+class _Analysis:
+    def __init__(self) -> None:
+        #: A custom gradient may compare what it is given, which the layers after it compute.
+        self.of_gradients = Need.CLOSE
+        self._known: dict[tuple[Block, Need, bool], list[Need]] = {}
+        self._in_gradient = False
+
+    def of_graph(self, graph: fx.Graph, of_results: Need) -> dict[fx.Node, Need]:
+        needs: dict[fx.Node, Need] = defaultdict(lambda: Need.CLOSE)
+        needs[graph.output_node()] = of_results
+        for node in reversed(graph.nodes):
+            for operands, need in self._of_operands(node, needs[node]):
+                for each in _nodes_in(operands):
+                    needs[each] = max(needs[each], need)
+        return needs
+
+    def _of_inputs(self, block: Block, of_results: Need) -> list[Need]:
+        key = block, of_results, self._in_gradient
+        if key not in self._known:
+            for node in block.graph.find_nodes(op="get_attr"):
+                node.meta["value"] = getattr(block.attributes, str(node.target))
+            needs = self.of_graph(block.graph, of_results)
+            self._known[key] = [needs[x] for x in block.graph.find_nodes(op="placeholder")[1:]]
+        return self._known[key]
+
+    def _of_operands(self, node: fx.Node, need: Need) -> list[tuple[Any, Need]]:
+        args, blocks = arguments(node), list(editing.blocks_of(node))
+        if calls(node, kernels.size_of):
+            return []
+        if calls(node, kernels.custom_gradient):
+            captured = self._of_captured(blocks[0], len(args[2]), need) if blocks else []
+            return [(args[2], need), *zip(args[4], captured, strict=False)]
+        if calls(node, kernels.cond, kernels.call_component):
+            inputs = (self._of_inputs(block, need) for block in blocks)
+            pairs = [pair for each in inputs for pair in zip(args[4:], each, strict=True)]
+            return [(args[1], need), *pairs]
+        if blocks:  # a loop, whose results are the next turn's inputs
+            while (more := max(max([need, *self._of_inputs(x, need)]) for x in blocks)) > need:
+                need = more
+            return [(args, need)]
+        if node.op != "call_function" or self._is_kink(node) or _is_leaky_relu(node):
+            return [(args, need)]
+        if node.target in _POLES:
+            pole = args[_POLES[node.target]]
+            is_smooth = _is_norm(pole) or (calls(node, torch.pow) and _is_count(args[1]))
+            return [(args, need), (pole, need if is_smooth else Need.EXACT)]
+        if calls(node, *_UNBOUNDED) and not _truncates(node):
+            return [(args, need)]
+        # That leaves assignments too, since any later call may compare the variable.
+        return [(args, max(need, Need.INFINITIES if calls(node, *_BOUNDING) else Need.EXACT))]
+
+    def _of_captured(self, gradient: Block, outputs: int, need: Need) -> list[Need]:
+        outer, self._in_gradient = self._in_gradient, True
+        inputs = self._of_inputs(gradient, Need.CLOSE)
+        self._in_gradient = outer
+        if Need.EXACT in inputs[:outputs]:
+            self.of_gradients = Need.EXACT
+        return [max(need, each) for each in inputs[outputs:]]
+
+    def _is_kink(self, node: fx.Node) -> bool:
+        """Whether it is a test of a sign that only chooses a slope, as in a leaky ReLU."""
+        if not calls(node, *_ORDERINGS):
+            return False
+        if not all(calls(user, torch.where) and user.args[0] is node for user in node.users):
+            return False
+        choices = [arguments(user)[1:] for user in node.users]
+        for x, zero in either_order(*node.args):
+            if number(zero) == 0 and not self._in_gradient:  # both sides meet at 0
+                return all(_is_multiple(a, x) and _is_multiple(b, x) for a, b in choices)
+            if number(zero) == 0:  # the derivative of that, which jumps as torch's own does
+                return all(_is_multiple(a, b) or _is_multiple(b, a) for a, b in choices)
+        return False
+
+
+def _nodes_in(value: Any) -> list[fx.Node]:
+    found: list[fx.Node] = []
+    fx.map_arg(value, found.append)
+    return found
+
+
+def _truncates(node: fx.Node) -> bool:
+    return calls(node, kernels.cast) and not arguments(node)[2].is_floating_point
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, int | float) and value >= 1 and value % 1 == 0
+
+
+def _is_multiple(value: Any, x: Any) -> bool:
+    return value is x or (calls(value, torch.mul) and x in value.args)
+
+
+def _is_leaky_relu(node: fx.Node) -> bool:
+    return calls(node, kernels.maximum) and any(_is_multiple(*x) for x in either_order(*node.args))
+
+
+def _is_norm(value: Any) -> bool:
+    """Whether it is a sum of squares, perhaps with a root and a floor.
+
+    That is large beside the noise of its terms, unless all of them are 0. The kernels keep such
+    zeros exact: see `winograd.suits_image` and `affine.merge`.
+    """
+    while calls(value, *_REARRANGING, torch.sqrt, torch.add, torch.mul, torch.div, kernels.maximum):
+        operands = [x for x in value.all_input_nodes if x is not editing.context_of(value.graph)]
+        varying = [x for x in operands if number(x) is None]
+        is_negative = any((number(x) or 0) < 0 for x in value.args)
+        if len(varying) != 1 or (is_negative and not calls(value, *_REARRANGING)):
+            return False
+        value = varying[0]
+    return calls(value, torch.sum, kernels.mean) and _is_square(value.args[0])
+
+
+def _is_square(value: Any) -> bool:
+    if calls(value, torch.mul):
+        return value.args[0] is value.args[1]
+    return calls(value, torch.square) or (calls(value, torch.pow) and number(value.args[1]) == 2)
