@@ -151,5 +151,5 @@ def test_commands_judge_as_the_call_does(command, tmp_path):
     tfutil.save(load_source(body), file := tmp_path / "net.safetensors")
     options = "--seeds", 1, "--truncation-psi", 0.5, "--out", tmp_path
     command("generate", file, *options, error="no truncation_psi")
-    command("export", file, tmp_path / "out.py", "--set", "b=2", error="argument 'b' that")
+    command("export", file, tmp_path / "out.py", "--set", "b=2", error="argument b that")
     command("export", file, tmp_path / "out.py", "--set", "a=true", "--set", "b=2")
