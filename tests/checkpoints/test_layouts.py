@@ -19,15 +19,6 @@ SHAPES = {"input_shapes": [[None, 3]]}
 DOUBT = "whether or not"
 
 
-@pytest.fixture
-def stored(tmp_path):
-    def save(values):
-        tfutil.save_checkpoint_vars(values, tmp_path / "m.npz")
-        return tmp_path / "m.npz"
-
-    return save
-
-
 class Own(nn.Module):
     def __init__(self, *shape):
         super().__init__()
@@ -152,7 +143,15 @@ def test_subclasses_of_linear(stored):
         def forward(self, x):
             return x @ (self.weight * 1)
 
-    for kind in (Scaled, Turned):
+    class TurnedBack(nn.Linear):
+        def forward(self, x):
+            return F.linear(x, self.weight.T, self.bias)
+
+    class Spelled(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.t()
+
+    for kind in (Scaled, Turned, TurnedBack, Spelled):
         tfutil.restore(layer := kind(3, 3, False), stored({"kernel": K}))
         assert_is_dense(layer)
 
@@ -229,6 +228,11 @@ def test_a_saved_function_does_not_say_how_it_lays_out_a_kernel(tmp_path):
         tfutil.restore(model, tmp_path / "saved")
     tfutil.restore(model, tmp_path / "saved", layout="tensorflow")
     assert_is_dense(model.fc)
+
+
+def test_nor_does_the_state_dict_of_an_unknown_layer(stored):
+    with pytest.raises(tfutil.Error, match=DOUBT):
+        tfutil.restore(holding(fc=nn.Linear(3, 3)), stored({"fc.w": K, "fc.bias": K[0]}))
 
 
 def test_between_a_legacy_network_and_torch(stored, tmp_path):

@@ -123,15 +123,6 @@ def test_convolution_layouts(tmp_path, layer, name, shape, apply):
         assert_same_output(module, x, session.run(output))
 
 
-@pytest.fixture
-def stored(tmp_path):
-    def save(values):
-        tfutil.save_checkpoint_vars(values, tmp_path / "m")
-        return tmp_path / "m"
-
-    return save
-
-
 W, B = randn(3, 3), randn(3, seed=1)
 STATISTICS = {"mean/EMA": "running_mean", "variance/EMA": "running_var"}
 

@@ -72,7 +72,10 @@ def test_every_way_gives_the_same_network(saved, func):
         assert torch.equal(other(X), net(X))
         assert flags(other.module) == flags(net.module)
         assert all(torch.equal(other.vars[k], v) for k, v in net.vars.items())
-    for other in (copied, net.clone(), net.clone_and_update(kwargs={})):
+    if func is not Bank:  # whose buffer has outgrown a new build's
+        restored.update()
+    resumed.copy_trainables_from(net)
+    for other in (copied, restored, resumed, net.clone(), net.clone_and_update(kwargs={})):
         np.testing.assert_array_equal(other.run(X), net.run(X))
 
 
@@ -109,6 +112,11 @@ def test_a_cache_of_another_size(saved):
     assert (len(other.cache), torch.equal(other(X), net(X))) == (9, True)
     net.module.cache = torch.ones(6)
     assert tfutil.load(saved(net), trust=True).module.cache.tolist() == [1] * 6
+
+
+def test_a_buffer_that_a_mapping_misses_is_reported(saved):
+    with pytest.warns(tfutil.NetworkWarning, match="no value for 1 variable.*phases"):
+        tfutil.restore(Whole(), saved(used()), mapping={"phases": "angles"})
 
 
 def test_restore_unfreezes_nothing(saved):

@@ -68,11 +68,7 @@ class Filling:
         sources, self._spare = pairing.list_sources(reader, self._rename, average, scope)
         self._parts = module_state.parts_of(target)
         self._resizable = module_state.resizable(self._parts)
-        self._entries = {
-            x.renamed: x.key for x in sources if module_state.is_extra_state(x.renamed)
-        }
-        entries = {name: as_tensor(reader[key], key) for name, key in self._entries.items()}
-        self._other = OtherState(self._parts, state or {}, self._rename, entries)
+        self._other = OtherState(self._parts, state or {}, self._rename, sources, reader)
         self._pairs = pairing.pair(self._destinations, sources, _global_names(target))
         self._paired = [each for each in self._destinations if each.name in self._pairs]
         self._layouts = Layouts(self._destinations, self._pairs, reader, layout, origin, transpose)
@@ -108,12 +104,12 @@ class Filling:
             optimizer._take_slots(carried, slots.shared())
         report = self._report(slots.used if slots else set())
         assignments = [(d.name, d.variable, v) for d, v in zip(self._paired, values, strict=True)]
-        module_state.fill(
-            self._parts, assignments, self._other.chosen(not report.missing, exact), exact
-        )
+        other = self._other.chosen(not report.missing, exact)
+        module_state.fill(self._parts, assignments, other, exact)
         self._refit_spectral_norms()
         # No checkpoint of TensorFlow's has extra state, so its absence is no error.
         report.missing.extend(self._other.report.missing)
+        report.missing.extend(self._other.unmatched_buffers())
         warn_of_missing(report, self._name, self._reader.path)
         return report
 
@@ -122,29 +118,24 @@ class Filling:
         filled = {id(each.variable) for each in self._paired}
         for each in self._paired:
             conversion = self._conversions[each.name]
-            if (
-                each.layer is None
-                or not conversion
-                or each.attribute not in ("weight_orig", "original")
-            ):
+            is_original = each.attribute in ("weight_orig", "original")
+            if not (is_original and conversion and each.layer is not None):
                 continue
             if conversion.axes or not filled.issuperset(map(id, each.layer.buffers())):
                 refit_spectral_norms(each.layer)
 
     def _report(self, used_slots: set[str]) -> RestoreReport:
         sources = {each.name: self._pairs[each.name].key for each in self._paired}
-        used = {*sources.values(), *used_slots, *self._entries.values()}
+        sources |= self._other.sources
+        used = {*sources.values(), *used_slots, *self._other.report.unused}
         rest = [key for key in self._reader if key not in used]
         return RestoreReport(
-            copied=[*sources, *self._other.report.copied],
+            copied=list(sources),
             missing=[
                 d.name for d in self._destinations if not (d.name in sources or d.is_optional)
             ],
             unused=[key for key in rest if key not in self._spare] + self._other.report.unused,
-            sources=sources
-            | {
-                k: self._other.sources.get(k) or self._entries[k] for k in self._other.report.copied
-            },
+            sources=sources,
             ignored=[key for key in rest if key in self._spare],
         )
 

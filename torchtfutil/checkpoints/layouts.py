@@ -57,9 +57,8 @@ class Layouts:
         """`None` if no order of axes makes the stored tensor mean the same."""
         stated, shape = self._stated.get(destination.name), destination.shape
         if stated is None:
-            stated = (
-                destination.is_kernel or destination.is_rearranged
-            ) and self._needs_transposing(destination)
+            is_known = destination.is_kernel or destination.is_rearranged
+            stated = is_known and self._needs_transposing(destination)
             if stated and destination.is_rearranged:
                 return None
         if stated is False:
@@ -98,6 +97,8 @@ class Layouts:
         is_torchs = destination.is_called_as_in_torch(source.name)
         if is_torchs or (is_torchs is None and (self._origin or self._is_state_dict)):
             return "torch"
+        if self._is_state_dict and "/" not in source.name and not destination.is_scoped:
+            return None  # from a layer that calls its kernel otherwise than torch's do
         # An object checkpoint's key, or an average's, is TensorFlow's whatever the name.
         is_open = self._origin or (is_torchs is None and source.key == source.name)
         return None if is_open else "tensorflow"

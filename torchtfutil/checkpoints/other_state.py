@@ -1,42 +1,59 @@
 """What `restore` takes from a file besides variables."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
 
+from torchtfutil.arrays import as_tensor
 from torchtfutil.checkpoints.mapping import Rename
+from torchtfutil.checkpoints.pairing import Source
+from torchtfutil.compat.checkpoints.reader import CheckpointReader
 from torchtfutil.errors import Error, listing
 from torchtfutil.network import copying, module_state
-from torchtfutil.network.module_state import FLAGS, KINDS, ModuleState, Parts
+from torchtfutil.network.module_state import FLAGS, KINDS, ModuleState, Parts, loads_its_own_way
 from torchtfutil.storage import reading
 from torchtfutil.storage.safetensors_file import NamedObject
 
 
 class OtherState:
-    """`stored` is under the file's names, and `entries` under the target's.
-
-    `report` compares the entries, which unlike the rest must have a partner.
-    """
+    """`report` compares the entries, which need a partner. `sources` has their stored names."""
 
     def __init__(
-        self, parts: Parts, stored: ModuleState, rename: Rename, entries: Mapping[str, Any]
+        self,
+        parts: Parts,
+        stored: ModuleState,
+        rename: Rename,
+        variables: Iterable[Source],
+        reader: CheckpointReader,
     ) -> None:
-        self._now = module_state.capture(parts)
         self._state: ModuleState = {kind: {} for kind in KINDS}
-        self._state["entries"].update(entries)
-        self.sources: dict[str, str] = {}
+        names = {}
+        for each in variables:  # a plain state_dict, or version 1, has a tensor among them
+            if module_state.is_extra_state(each.renamed):
+                self._state["entries"][each.renamed] = as_tensor(reader[each.key], each.key)
+                names[each.renamed] = each.key
         for kind, values in stored.items():
             for name, value in values.items():
                 with suppress(LookupError):  # a mapping need only know the variables
                     if (renamed := rename(name)) is not None:
-                        self._state[kind][renamed], self.sources[renamed] = value, name
-        self.report = copying.match(self._now["entries"], self._state["entries"])
-        self._state["entries"] = {k: self._state["entries"][k] for k in self.report.copied}
+                        self._state[kind][renamed], names[renamed] = value, name
+        is_needed = any(self._state.values()) or any(map(loads_its_own_way, parts.values()))
+        self._now = module_state.capture(parts if is_needed else {})
+        found = copying.match(self._now["entries"], self._state["entries"])
+        self.report = replace(found, unused=[names[name] for name in found.unused])
+        self.sources = {name: names[name] for name in found.copied}
+        self._state["entries"] = {name: self._state["entries"][name] for name in found.copied}
         if named := [each.name for _, each in reading.find(self._state["entries"], NamedObject)]:
             raise Error(
                 f"The stored extra state needs {listing(named)}, and restore imports nothing. Use "
                 "torchtfutil.load with trust=True, or map that entry to None."
             )
+
+    def unmatched_buffers(self) -> list[str]:
+        """The target's that get nothing while the file has others to spare, as after a renaming."""
+        found = copying.match(self._now["tensors"], self._state["tensors"])
+        held = [name for name in found.missing if self._now["tensors"][name] is not None]
+        return held if found.unused else []
 
     def chosen(self, is_complete: bool, exact: bool) -> ModuleState:
         """Unless `exact`, nothing is unfrozen: the target's owner has frozen it on purpose.

@@ -19,6 +19,7 @@ _DENSE = {
     ("matmul", "tensor", "variable"),
     ("mm", "tensor", "variable"),
     ("addmm", "tensor", "tensor", "variable"),
+    *(("linear", "tensor", "transposed", *bias) for bias in ([], ["None"], ["tensor"])),
 }
 # These leave every element in its place, so their result stands for the variable.
 _SCALING = {"mul", "__rmul__", "div", "to", "type_as", "float", "double", "half", "clone"}
@@ -48,12 +49,18 @@ def _call_on_zeros(layer: nn.Module) -> Callable[[], Any]:
     return lambda: probing.probe(net.name, net.input_templates, net.device, lambda x: net(*x))
 
 
+def _is_transposed_view(view: torch.Tensor, matrix: torch.Tensor) -> bool:
+    is_view = view is not matrix and view.ndim == 2 and view.data_ptr() == matrix.data_ptr()
+    return is_view and (view.shape[::-1], view.stride()[::-1]) == (matrix.shape, matrix.stride())
+
+
 class _Watcher(TorchFunctionMode):
     def __init__(self, variables: Iterable[torch.Tensor]) -> None:
         super().__init__()
         self.uses: dict[int, set[tuple[str, ...]]] = {}
-        # From a tensor's id to its variable's. Holding the tensor keeps its id unique.
-        self._origins = {id(each): (id(each), each) for each in variables}
+        # By a tensor's id: its variable's id, whether it is that transposed, and the tensor
+        # itself, which keeps the id unique.
+        self._origins = {id(each): (id(each), False, each) for each in variables}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -61,12 +68,15 @@ class _Watcher(TorchFunctionMode):
         for leaf in leaves if isinstance(result, torch.Tensor) else ():
             if id(leaf) not in self._origins:
                 continue
-            origin = self._origins[id(leaf)][0]
+            origin, is_turned, _ = self._origins[id(leaf)]
             if name in _SCALING and result.shape == leaf.shape:
-                self._origins.setdefault(id(result), (origin, result))
+                self._origins.setdefault(id(result), (origin, is_turned, result))
+            elif _is_transposed_view(result, leaf):
+                self._origins[id(result)] = origin, not is_turned, result
             else:
+                own = "transposed" if is_turned else "variable"
                 kinds = (
-                    "variable" if x is leaf else "tensor" if torch.is_tensor(x) else repr(x)
+                    own if x is leaf else "tensor" if torch.is_tensor(x) else repr(x)
                     for x in leaves
                 )
                 self.uses.setdefault(origin, set()).add((name, *kinds))

@@ -135,7 +135,8 @@ class ModuleBody(Body):
     def adopt(self, fresh: "ModuleBody") -> None:
         if self._factory and fresh._factory:
             self._factory = fresh._factory
-            own, names = self.own_vars(), {id(v): k for k, v in fresh.own_vars().items()}
+            own, new = self.own_vars(), fresh.own_vars()
+            names = {id(v): k for k, v in new.items()}
             for key, value in fresh.module.state_dict(keep_vars=True).items():
                 if id(value) in names:  # under each of its names, if it is tied
                     owner, _, attribute = key.rpartition(".")

@@ -29,7 +29,10 @@ Assignment = tuple[str, torch.Tensor, torch.Tensor]
 KINDS = {"entries": object, "tensors": torch.Tensor, "training": bool, "requires_grad": bool}
 FLAGS = ("training", "requires_grad")
 _HOOKS = ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
-_METHODS = ("state_dict", "_save_to_state_dict", "load_state_dict", "_load_from_state_dict")
+_METHODS = (
+    *("state_dict", "_save_to_state_dict"),
+    *("load_state_dict", "_load_from_state_dict", "set_extra_state"),
+)
 
 
 def is_extra_state(name: str) -> bool:
@@ -103,9 +106,12 @@ def fill(
 
     With `exact`, a buffer takes the stored shape and type too.
     """
+    to_load = parts if variables or state.get("entries") else {}
+    hooked = {prefix: module for prefix, module in to_load.items() if loads_its_own_way(module)}
+    if not hooked and not any(state.values()):
+        return assign(variables)
     layers = dict(_layers(parts))
     tensors = [x for each in parts.values() for x in (*each.parameters(), *each.buffers())]
-    hooked = {prefix: module for prefix, module in parts.items() if loads_its_own_way(module)}
     modes, growing = state.get("training", {}), resizable(hooked)
     with claim(writes=[*layers.values(), *tensors]), _undone_on_failure(hooked):
         # Modes come first, because a layer's own `train` may change its weights.
@@ -141,10 +147,10 @@ def _state_dict(module: nn.Module) -> dict[str, Any]:
 
 
 def loads_its_own_way(module: nn.Module) -> bool:
-    return not isinstance(module, VariableStore) and any(
-        any(getattr(layer, name) for name in _HOOKS)
-        or any(_overrides(layer, name) for name in (*_METHODS, "set_extra_state"))
-        for layer in module.modules()
+    layers = [] if isinstance(module, VariableStore) else list(module.modules())
+    kinds = {type(layer): layer for layer in layers}.values()
+    return any(_overrides(x, name) for x in kinds for name in _METHODS) or any(
+        any(getattr(layer, name) for name in _HOOKS) for layer in layers
     )
 
 
@@ -155,11 +161,11 @@ def _overrides(layer: nn.Module, method: str) -> bool:
 def _load(
     module: nn.Module, prefix: str, variables: Sequence[Assignment], entries: Mapping[str, Any]
 ) -> None:
+    """What is not given is loaded as it is now, because hooks expect every key."""
     current = module.state_dict(keep_vars=True)
     by_name = {name: value for name, _, value in variables}
     by_id = {id(variable): value for _, variable, value in variables}  # a tied one has more names
-    given = {k: by_name.get(prefix + k, by_id.get(id(v))) for k, v in current.items()}
-    given = {key: value for key, value in given.items() if value is not None}
+    given = {k: by_name.get(prefix + k, by_id.get(id(v), v)) for k, v in current.items()}
     given |= {k.removeprefix(prefix): v for k, v in entries.items() if k.startswith(prefix)}
     result = _load_state_dict(module, _independent(given), current)
     if lost := [key for key in getattr(result, "unexpected_keys", ()) if key not in current]:
@@ -169,8 +175,8 @@ def _load(
 def _load_state_dict(module: nn.Module, values: dict[str, Any], like: dict[str, Any]) -> Any:
     ordered: Any = OrderedDict(values)
     ordered._metadata = getattr(like, "_metadata", None)  # or layers take it for an old version's
-    is_plain = len(inspect.signature(module.load_state_dict).parameters) == 1
-    return module.load_state_dict(ordered, **({} if is_plain else {"strict": False}))
+    takes_strict = len(inspect.signature(module.load_state_dict).parameters) > 1
+    return module.load_state_dict(ordered, **({"strict": False} if takes_strict else {}))
 
 
 def _independent(values: Mapping[str, Any]) -> dict[str, Any]:

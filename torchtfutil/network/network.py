@@ -256,9 +256,13 @@ class Network(NetworkCalls):
                 "clone_and_update to build a network with new variables."
             )
         with self._turn(writes=True):
-            other = carried_state.between(needed, self)
-            module_state.fill(module_state.parts_of(needed), [], other)
+            before, other = self.vars, carried_state.between(needed, self)
             rebuilding.adopt(self, needed)
+            # What a `state_dict` hook computes is no tensor that could be kept.
+            computed = [
+                (k, v, before[k]) for k, v in self.vars.items() if before.get(k, v) is not v
+            ]
+            module_state.fill(module_state.parts_of(self), computed, other)
 
     def update_latent_size(self, height: int, width: int) -> None:
         """For TileGAN's generators: take a field of latents of this size."""
