@@ -171,6 +171,7 @@ def test_a_write_to_a_hooks_copy_is_refused():
         lambda: checkpoints.SessionUpdate(None, net),
         lambda: checkpoints.SessionUpdate(None, net.module),
         lambda: net.setup_as_moving_average_of(net.clone()),
+        lambda: net.set_var("weight", net.get_var("weight")),
     ):
         with pytest.raises(tfutil.Error, match="cannot set weight"):
             write()

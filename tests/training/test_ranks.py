@@ -66,6 +66,11 @@ def test_a_change_by_one_rank_ends_as_if_every_rank_had_made_it(ranks, changer):
         torch.testing.assert_close(lone, together, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("changer", [0, 1])
+def test_a_change_by_one_rank_reaches_the_moving_averages_of_all(ranks, changer):
+    torch.testing.assert_close(*(each["lone"][changer][0] for each in ranks), rtol=0, atol=0)
+
+
 def test_frozen_layers_and_buffers_are_found_from_a_list_of_parameters(ranks):
     first, second = (each["frozen_layers"] for each in ranks)
     torch.testing.assert_close(first, second, rtol=0, atol=0)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from torchtfutil import distributed
 from torchtfutil.claims import claim
 from torchtfutil.errors import Error, listing, warn
 from torchtfutil.network import carried_state, module_state
@@ -25,6 +26,7 @@ def moving_average(
     if leftovers := match(target.vars, source.vars).leftovers(target.name, source.name):
         warn(f"{target.name} will not average the variables that are {'; '.join(leftovers)}.")
     module_state.refuse_computed(target, list(target.vars), "A moving average")
+    distributed.averages.add(target, source)
     other = module_state.capture(module_state.parts_of(source))
     has_other_state = bool(other["entries"] or other["tensors"])
     has_other_state = has_other_state and carried_state.are_built_alike(target, source)

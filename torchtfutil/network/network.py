@@ -77,6 +77,7 @@ class Network(NetworkCalls):
 
     def set_var(self, var_or_localname: torch.Tensor | str, new_value: Any) -> None:
         name = var_or_localname if isinstance(var_or_localname, str) else "the variable"
+        module_state.refuse_computed(self, [name], "set_var")
         variables.assign([(name, self._existing_var(var_or_localname), new_value)])
 
     def _existing_var(self, var_or_name: torch.Tensor | str) -> torch.Tensor:
