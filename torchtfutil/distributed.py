@@ -2,6 +2,8 @@
 
 import atexit
 import os
+import secrets
+import time
 import weakref
 import zlib
 from collections import Counter
@@ -21,6 +23,7 @@ class _Shared:
     """What all ranks know without asking each other."""
 
     seed: int | None = None
+    host_group: Any = None  # for small messages; `None` is torch's default group
     initializations: ClassVar[Counter[str]] = Counter()
 
 
@@ -73,9 +76,36 @@ def join(device: torch.device) -> None:
     if device.type == "cuda" and is_launched:
         torch.cuda.set_device(device)
     if is_launched and not _has_group():
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        store, rank, size = next(dist.rendezvous("env://"))
+        store = dist.PrefixStore(_name_of_attempt(store, rank, size), store)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
         if device.type != "cuda":  # after a failure, NCCL would wait here for the other ranks
             atexit.register(leave)
+        elif os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
+            # Gloo reports a dead rank at once, where NCCL would wait until this one is killed too.
+            # Between machines it may need settings that the user has made only for NCCL.
+            _Shared.host_group = dist.new_group(backend="gloo")
+
+
+def _name_of_attempt(store: Any, rank: int, size: int) -> str:
+    """A new name that all ranks agree on.
+
+    torchrun keeps its store over a restart, so without one a rank may read a dead rank's address
+    and hang. Its count of restarts would not do, since each machine has its own.
+    """
+    own = secrets.token_hex(8)
+    if rank:
+        store.set(f"torchtfutil/caller/{rank}", own)
+        name = store.get(f"torchtfutil/answer/{own}").decode()
+        store.set(f"{name}/heard/{rank}", "")
+        return name
+    for other in range(1, size):
+        while not store.check([f"{own}/heard/{other}"]):  # the caller may still be the dead one
+            caller = store.get(f"torchtfutil/caller/{other}").decode()
+            store.set(f"torchtfutil/answer/{caller}", own)
+            time.sleep(0.002)
+    return own
 
 
 def require_group() -> None:
@@ -89,6 +119,7 @@ def require_group() -> None:
 def leave() -> None:
     if _has_group():
         dist.destroy_process_group()
+        _Shared.host_group = None
 
 
 @contextmanager
@@ -111,15 +142,16 @@ def gather(value: Value) -> list[Value]:
         return [value]
     values: list[Any] = [None] * get_world_size()
     with in_contact():
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, _Shared.host_group)
     return values
 
 
 def gather_numbers(numbers: torch.Tensor) -> list[Any]:
     """`gather` for a row of one length and type on every rank, in a single message."""
+    numbers = numbers if _Shared.host_group is None else numbers.cpu()
     rows = numbers.new_empty(get_world_size(), len(numbers))
     with in_contact():
-        dist.all_gather(list(rows), numbers)
+        dist.all_gather(list(rows), numbers, _Shared.host_group)
     return rows.tolist()
 
 
@@ -128,15 +160,27 @@ def value_of(rank: int, value: Value) -> Value:
     box = [value]
     if get_world_size() > 1:
         with in_contact():
-            dist.broadcast_object_list(box, src=rank)
+            dist.broadcast_object_list(box, rank, _Shared.host_group)
     return box[0]
+
+
+def from_rank_0(function: Callable[[], Value]) -> Value:
+    """Rank 0 alone calls it. Every rank must call this, and gets its result or its `Error`."""
+    outcome: Any = None
+    try:
+        outcome = function() if get_rank() == 0 else None
+    except Error as error:
+        outcome = error
+    if isinstance(outcome := value_of(0, outcome), Error):
+        raise outcome
+    return outcome
 
 
 def on_any_rank(flag: bool, device: torch.device) -> bool:
     """Every rank must call this."""
     if get_world_size() == 1:
         return flag
-    return bool(summed([torch.tensor(int(flag), device=device)], device)[0])
+    return [1] in gather_numbers(torch.tensor([int(flag)], device=device))
 
 
 def values_of(

@@ -118,17 +118,19 @@ def test_accumulation_gives_the_step_of_the_whole_batch(command, data, tmp_path)
     np.testing.assert_allclose(train(4), train(1), rtol=1e-4)
 
 
-def test_two_ranks_killed_three_times_end_with_the_unbroken_runs_weights(data, pair, tmp_path):
+def test_two_ranks_killed_four_times_restart_and_end_with_the_unbroken_runs_weights(
+    data, pair, tmp_path
+):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     options = ["train", *pair, *data, *SHORT, "--r1-interval", 3, "--out"]
     finish(launch(2, "-m", "torchtfutil", *options, whole))
-    finish(launch(2, KILLED, "snapshot", 0, 2, *options, broken), succeeds=False)
-    assert list(snapshots.in_folder(broken)) == [32]
-    finish(launch(2, KILLED, "step", 1, 6, "train", "--resume", broken), succeeds=False)
-    assert sorted(snapshots.in_folder(broken)) == [32, 64]
-    output = finish(launch(2, KILLED, "polite", 1, 2, "train", "--resume", broken), succeeds=False)
+    deaths = "early:1:1,snapshot:0:2,early:1:2,polite:1:1"
+    output = finish(launch(2, "--max-restarts=4", KILLED, deaths, *options, broken))
+    for rank, images in [(1, 64), (0, 72)]:
+        lost = f"Rank {rank} has lost contact with another, which has died or stopped."
+        assert f"{lost} The run is saved at {images} images" in output
     assert "Stopped by SIGTERM. The run is saved at 80 images" in output
-    finish(launch(2, "-m", "torchtfutil", "train", "--resume", broken))
+    assert not list(broken.glob(".*tmp*"))
     assert_same_runs(whole, broken)
 
 
@@ -144,9 +146,7 @@ def test_a_rank_exits_by_itself_when_another_dies(data, pair, tmp_path):
     script = [
         sys.executable,
         KILLED,
-        "step",
-        1,
-        2,
+        "step:1:2",
         "train",
         *pair,
         *data,
@@ -156,7 +156,7 @@ def test_a_rank_exits_by_itself_when_another_dies(data, pair, tmp_path):
     ]
     survivor, victim = (start([*group, f"RANK={rank}", *script]) for rank in (0, 1))
     finish(victim, succeeds=False)
-    assert "error: " in finish(survivor, succeeds=False)
+    assert "The run is saved at 16 images" in finish(survivor, succeeds=False)
 
 
 def test_snapshot_version_1_still_resumes(command, data, tmp_path):
@@ -232,7 +232,7 @@ def test_a_run_that_only_skips_is_an_error(command, data, tmp_path):
         2,
     ]
     assert "skipped 100%" in command(
-        "train", *options, *data, "--out", tmp_path, "--log-kimg", 0.05, error="50 steps in a row"
+        "train", *options, *data, "--out", tmp_path, "--log-kimg", 0.05, error="D are not finite"
     )
     assert not (tmp_path / "network-final.safetensors").exists()
 

@@ -13,7 +13,7 @@ import typer
 from torchtfutil import distributed
 from torchtfutil.cli import options
 from torchtfutil.errors import Error
-from torchtfutil.gan import loop
+from torchtfutil.gan.log import lossy_output
 from torchtfutil.gan.players import Recipe
 from torchtfutil.gan.settings import Loss, Precision, Settings
 from torchtfutil.gan.start import Start
@@ -104,8 +104,8 @@ def train(
     given = {field.name: context.params[field.name] for field in dataclasses.fields(Settings)}
     given |= {"data": data, "labels": labels}
     changes = {name: _plain(value) for name, value in given.items() if value is not None}
-    start = Start(out, changes, network, recipe, resume, device, trust, source_path)
-    loop.train(*start.prepare(), out)
+    with lossy_output():
+        Start(out, changes, network, recipe, resume, device, trust, source_path).train()
     distributed.leave()
 
 

@@ -1,132 +1,124 @@
-"""The training loop, with its progress bar, summaries, sample grids and snapshots."""
+"""The training loop, and what becomes of the run when it stops."""
 
 import math
-import time
+import traceback
 from contextlib import closing
 from pathlib import Path
-from typing import Any, NoReturn
 
-import numpy as np
-from rich import progress as bars
-from rich.console import Console
-
-from torchtfutil import distributed, pictures
+from torchtfutil import distributed
 from torchtfutil.errors import Error
 from torchtfutil.gan import snapshots
 from torchtfutil.gan.data import TrainingSet
+from torchtfutil.gan.health import Health
+from torchtfutil.gan.log import Log
 from torchtfutil.gan.stopping import noting_signals
-from torchtfutil.gan.trainer import Trainer
-from torchtfutil.images import convert_images_to_uint8
+from torchtfutil.gan.trainer import Diverged, Trainer
 from torchtfutil.storage.safetensors_file import save
-from torchtfutil.summaries import autosummary, create_summary_writer, save_summaries
-
-_GRID_SIDE_PIXELS = 4096
-_GRID_COLUMNS, _GRID_ROWS = 10, 6
 
 
-def train(trainer: Trainer, training_set: TrainingSet, out: Path) -> None:
-    """Every rank must call this. Rank 0 writes the files."""
-    settings, progress, rank = trainer.settings, trainer.progress, distributed.get_rank()
-    total, ranks = math.ceil(settings.kimg * 1000), distributed.get_world_size()
-    grid = _Grid(trainer, training_set, out)
-    if rank == 0 and progress.images == 0:
-        grid.write_reals()
-        grid.write_fakes(None)
-    # purge_step hides what a killed run logged after its last snapshot.
-    writer = create_summary_writer(out, purge_step=progress.images + 1)
-    console = Console(quiet=rank != 0, markup=False, highlight=False, soft_wrap=True)
-    bar = bars.Progress(*bars.Progress.get_default_columns(), console=console, transient=True)
-    task = bar.add_task("", total=total, completed=progress.images)
-    logged_at, logged_images = time.perf_counter(), progress.images
+class Run:
+    """`origin` is the snapshot that it resumes from."""
 
-    def is_due(kimg: float) -> bool:
-        period = max(round(kimg * 1000), 1)
-        return progress.images >= total or progress.images % period < settings.batch
+    def __init__(
+        self, trainer: Trainer, training_set: TrainingSet, out: Path, origin: Path | None
+    ) -> None:
+        self._trainer, self._set, self._out, self._origin = trainer, training_set, out, origin
+        self._progress, self._total = trainer.progress, math.ceil(trainer.settings.kimg * 1000)
+        self._health = Health(trainer, training_set)
 
-    stream = closing(training_set.batches(progress.images, settings.batch, rank, ranks))
-    with bar, stream as batches, noting_signals() as reasons_to_stop:
-        try:
-            while progress.images < total:
+    def train(self) -> None:
+        """Every rank must call this. Rank 0 writes the files."""
+        log = Log(self._trainer, self._set, self._out, self._total)
+        with noting_signals() as reasons_to_stop, log:
+            try:
+                self._steps(log, reasons_to_stop)
+                if distributed.get_rank() == 0:
+                    team, final = self._trainer.players, self._out / snapshots.FINAL_NAME
+                    save((team.G, team.D, team.Gs), final)
+                    log.say(f"Wrote {final} after {self._progress.images} images.")
+            except Diverged as error:
+                raise Error(self._diverged(str(error))) from error
+            except BaseException as error:
+                traceback.clear_frames(error.__traceback__)  # their tensors may fill the device
+                raise Error(f"{_reason(error)} {self._save_after_stop()}".strip()) from error
+
+    def _steps(self, log: Log, reasons_to_stop: list[str]) -> None:
+        trainer, progress, settings = self._trainer, self._progress, self._trainer.settings
+        rank, ranks = distributed.get_rank(), distributed.get_world_size()
+
+        def is_due(kimg: float) -> bool:
+            period = max(round(kimg * 1000), 1)
+            return progress.images >= self._total or progress.images % period < settings.batch
+
+        if progress.images >= self._total:
+            self._require_health()
+        with closing(self._set.batches(progress.images, settings.batch, rank, ranks)) as batches:
+            while progress.images < self._total:
+                failure = None
                 try:
                     batch = next(batches)
-                except Error as error:
-                    reasons_to_stop.append(str(error))
+                except Exception as error:
+                    failure = error
+                    reasons_to_stop.append(_reason(error))
                 if distributed.on_any_rank(bool(reasons_to_stop), trainer.players.G.device):
-                    _stop(trainer, training_set, out, reasons_to_stop)
+                    reasons = distributed.gather(reasons_to_stop)
+                    raise failure or Error(next(each[0] for each in reasons if each))
                 trainer.step(batch)
-                bar.update(task, completed=progress.images)
+                log.advance()
                 if is_due(settings.log_kimg):
-                    now, shown = time.perf_counter(), progress.images - logged_images
-                    autosummary("Timing/sec_per_kimg", 1000 * (now - logged_at) / shown)
-                    logged_at, logged_images = now, progress.images
-                    console.print(_status(progress.images, save_summaries(writer, progress.images)))
+                    log.averages()
+                if is_due(settings.log_kimg) or is_due(settings.snapshot_kimg):
+                    self._require_health()
                 if is_due(settings.snapshot_kimg) and rank == 0:
-                    console.print(f"Wrote {snapshots.write(trainer, training_set, out)}.")
-                    grid.write_fakes(writer)
-        finally:
-            if writer is not None:
-                writer.close()
-    if rank == 0:
-        team, final = trainer.players, out / snapshots.FINAL_NAME
-        save((team.G, team.D, team.Gs), final)
-        console.print(f"Wrote {final} after {progress.images} images.")
+                    log.say(f"Wrote {snapshots.write(trainer, self._set, self._out)}.")
+                    log.samples()
 
+    def _require_health(self) -> None:
+        fault = self._health.fault()
+        if self._progress.images >= self._total:
+            fault = fault or self._trainer.stall()
+        if fault := next(filter(None, distributed.gather(fault)), None):
+            raise Diverged(fault)
 
-def _stop(trainer: Trainer, training_set: TrainingSet, out: Path, reasons: list[str]) -> NoReturn:
-    saved = ""
-    if trainer.progress.steps:
-        saved = f" The run is saved at {trainer.progress.images} images; use --resume {out}."
-        if distributed.get_rank() == 0:
-            snapshots.write(trainer, training_set, out)
-    # This also makes the others wait for the snapshot: once one exits, torchrun ends them all.
-    raise Error(next(each[0] for each in distributed.gather(reasons) if each) + saved)
+    def _save_after_stop(self) -> str:
+        """It needs no other rank, since any may be dead, and each has the whole state."""
+        if not self._progress.steps:
+            return ""
+        try:
+            if not self._trainer.is_between_steps:
+                raise Error("The step could not be undone.")
+            if fault := self._health.fault():
+                return self._diverged(fault)
+            snapshots.write_once(self._trainer, self._set, self._out)
+        except Exception as error:
+            last = self._last_snapshot()
+            advice = f" Go on from the last with {self._resume_options(last)}." if last else ""
+            return f"No snapshot could be written: {_reason(error)}{advice}"
+        return f"The run is saved at {self._progress.images} images; use --resume {self._out}."
 
-
-def _status(images: int, averages: dict[str, float]) -> str:
-    labels = {
-        "Loss/G": "G loss",
-        "Loss/D": "D loss",
-        "Progress/lod": "lod",
-        "Timing/sec_per_kimg": "s/kimg",
-    }
-    parts = [f"{label} {averages[tag]:.2f}" for tag, label in labels.items() if tag in averages]
-    if skipped := max(averages.get(f"Train{role}/overflow_frequency", 0) for role in "GD"):
-        parts.append(f"skipped {skipped:.0%}")
-    return "  ".join([f"kimg {images / 1000:.1f}", *parts])
-
-
-class _Grid:
-    """The same latents and labels throughout a run; the columns go through the classes."""
-
-    def __init__(self, trainer: Trainer, training_set: TrainingSet, out: Path) -> None:
-        self._trainer, self._set, self._out = trainer, training_set, out
-        channels, height, width = trainer.players.image_shape
-        self._shown_channels = channels if channels in pictures.CHANNEL_COUNTS else 1
-        self._columns = min(max(_GRID_SIDE_PIXELS // width, 1), _GRID_COLUMNS)
-        self._count = self._columns * min(max(_GRID_SIDE_PIXELS // height, 1), _GRID_ROWS)
-
-    def write_reals(self) -> None:
-        self._write(self._set.batch(range(self._count))[0].transpose(0, 2, 3, 1), "reals.png")
-
-    def write_fakes(self, writer: Any) -> None:
-        trainer, Gs = self._trainer, self._trainer.players.Gs
-        random = np.random.RandomState(trainer.settings.seed)
-        latents = random.standard_normal([self._count, *Gs.input_shape[1:]])  # type: ignore[list-item]
-        labels = None
-        if self._set.labels is not None:
-            kinds = np.unique(self._set.labels, axis=0)
-            labels = self._set.encoded(kinds[np.arange(self._count) % len(kinds)])
-        quiet: Any = (
-            {"randomize_noise": False} if Gs._body.takes_argument("randomize_noise") else {}
+    def _diverged(self, fault: str) -> str:
+        advice = "There is no good snapshot; start again"
+        if last := self._last_snapshot():
+            advice = f"The last good snapshot is {last}; use {self._resume_options(last)}"
+        is_narrow = self._trainer.settings.precision != "float32"
+        return (
+            f"The run has diverged by {self._progress.images} images: {fault}. {advice} with a "
+            f"lower --learning-rate{', or with --precision float32' if is_narrow else ''}."
         )
-        inputs = [latents, labels][: Gs.num_inputs]
-        images = Gs.run(*inputs, return_as_list=True, minibatch_size=2, is_validation=True, **quiet)
-        pixels = convert_images_to_uint8(images[0], nchw_to_nhwc=True).numpy()
-        grid = self._write(pixels, f"fakes-{trainer.progress.images:09d}.png")
-        if writer is not None:
-            writer.add_image("Samples", grid, trainer.progress.images, dataformats="HWC")
 
-    def _write(self, pixels: np.ndarray, name: str) -> np.ndarray:
-        grid = pictures.tiled(pixels[..., : self._shown_channels], self._columns)
-        pictures.save_png(grid, self._out / name)
-        return grid
+    def _last_snapshot(self) -> Path | None:
+        found = snapshots.in_folder(self._out)
+        return found[max(found)] if found else self._origin
+
+    def _resume_options(self, snapshot: Path) -> str:
+        is_here = snapshot.parent == self._out
+        return f"--resume {self._out}" if is_here else f"--resume {snapshot} --out {self._out}"
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, Error):
+        return str(error)
+    if isinstance(error, KeyboardInterrupt):
+        return "Stopped by SIGINT."
+    first_line = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"Stopped by {type(error).__name__}: {first_line}. Add --traceback to see where."

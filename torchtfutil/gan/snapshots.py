@@ -1,10 +1,16 @@
 """A run's snapshots: ordinary saved files, with the training state beside the networks."""
 
 import re
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import filelock
+import torch
+
+from torchtfutil import distributed
+from torchtfutil.compat.pickles.unpickler import StoredNetwork
 from torchtfutil.errors import Error
 from torchtfutil.gan.data import TrainingSet
 from torchtfutil.gan.players import ROLES
@@ -22,6 +28,41 @@ def write(trainer: Trainer, training_set: TrainingSet, folder: Path) -> Path:
     state = {"version": SNAPSHOT_VERSION, **trainer.state(), "data": training_set.identity()}
     save({**networks, "training": state}, path)
     return path
+
+
+def write_once(trainer: Trainer, training_set: TrainingSet, folder: Path) -> None:
+    """Of several ranks the first writes. The rest wait: once one exits, torchrun ends them all."""
+    is_alone = distributed.get_world_size() == 1
+    with nullcontext() if is_alone else filelock.FileLock(folder / ".train.stop.lock"):
+        if trainer.progress.images not in in_folder(folder):
+            write(trainer, training_set, folder)
+
+
+def is_copy_of_one(final: Path, snapshots: list[Path]) -> bool:
+    """Whether `final` has the networks of one of these, as a run's own has."""
+    with suppress(Error, OSError):
+        ours = _variables(reading.read_file(final, trust=False).content)
+        written = final.stat().st_mtime
+        for path in sorted(snapshots, key=lambda each: abs(each.stat().st_mtime - written)):
+            with suppress(Error):
+                theirs = _variables(reading.read_file(path, trust=False).content)
+                if len(ours) == len(theirs) and all(map(_is_same, ours, theirs)):
+                    return True
+    return False
+
+
+def _variables(content: Any) -> list[Any]:
+    found = []
+    for _, network in reading.find(content, StoredNetwork):
+        found += [value for _, value in reading.state_of(network).get("variables", ())]
+        found += _variables(reading.components_of(network))
+    return found
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if not (torch.is_tensor(a) and torch.is_tensor(b) and a.shape == b.shape):
+        return False
+    return bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
 def in_folder(folder: Path) -> dict[int, Path]:

@@ -1,6 +1,7 @@
 """Setting a run up: from a file of networks, from build functions, or from a snapshot."""
 
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,13 @@ from torchtfutil import distributed
 from torchtfutil.errors import Error, listing, warn
 from torchtfutil.gan import data, players, snapshots
 from torchtfutil.gan.data import TrainingSet
+from torchtfutil.gan.folder import RunFolder
+from torchtfutil.gan.loop import Run
 from torchtfutil.gan.players import Recipe
 from torchtfutil.gan.settings import Settings
 from torchtfutil.gan.snapshots import Snapshot
 from torchtfutil.gan.trainer import Progress, Trainer, first_progress
-from torchtfutil.session import init_tf
+from torchtfutil.session import create_session, init_tf
 from torchtfutil.storage.loading import Loader
 from torchtfutil.storage.reading import read_file
 from torchtfutil.storage.restoring import restore_from
@@ -31,21 +34,32 @@ class Start:
     trust: bool
     source_path: Path | None
 
-    def prepare(self) -> tuple[Trainer, TrainingSet]:
-        """Checks all that can be known up front, and writes nothing."""
-        snapshot = None if self.resume is None else snapshots.read(self.resume)
+    def train(self) -> None:
+        """Every rank must call this. Nothing is written until all that can be is checked."""
+        device = {} if self.device is None else {"device": self.device}
+        distributed.join(create_session(device).device)
+        with closing(RunFolder(self.out, asdict(self))) as folder:
+            resume = self.out if folder.is_restarted() else self.resume
+            snapshot = None if resume is None else snapshots.read(resume)
+            trainer, training_set = self._prepare(snapshot, folder, device)
+            folder.take(snapshot)
+            Run(trainer, training_set, self.out, snapshot.path if snapshot else None).train()
+
+    def _prepare(
+        self, snapshot: Snapshot | None, folder: RunFolder, device: dict[str, str]
+    ) -> tuple[Trainer, TrainingSet]:
         state = None if snapshot is None else snapshot.state
         chosen = {**(state["settings"] if state else {}), **self.changes}
         if "data" not in chosen:
             raise Error("--data is needed: a folder or zip of images, .npy, .npz or TFRecords.")
         settings = Settings(**chosen)
         settings.check(ranks=1)
-        device = {} if self.device is None else {"device": self.device}
         init_tf(
             {"rnd.np_random_seed": settings.seed, "rnd.tf_random_seed": settings.seed, **device}
         )
         settings.check(distributed.get_world_size())
         self._check_place(Path(settings.data), snapshot)
+        folder.check(snapshot)
 
         team, training_set = self._open(settings, snapshot)
         if state is None:
@@ -61,15 +75,7 @@ class Start:
         images = 0 if snapshot is None else snapshot.state["progress"]["images"]
         if len(set(distributed.gather(images))) > 1:
             raise Error("The ranks found different snapshots. Give every machine the same one.")
-        out, found = self.out.resolve(), snapshots.in_folder(self.out)
-        is_own = snapshot is not None and snapshot.path.resolve().parent == out
-        is_taken = bool(found) or (out / snapshots.FINAL_NAME).exists()
-        if (max(found, default=0) > images) if is_own else is_taken:
-            raise Error(
-                f"{self.out} holds another run, or later snapshots of this one. Go on with that by "
-                f"--resume {self.out}, or choose another --out."
-            )
-        if out.is_relative_to(data_path.resolve()):
+        if self.out.resolve().is_relative_to(data_path.resolve()):
             raise Error(f"--out lies inside {data_path}, where its grids would count as images.")
 
     def _open(

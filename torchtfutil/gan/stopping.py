@@ -7,13 +7,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+# Besides SIGTERM and SIGINT: what a lost terminal or a job scheduler ends a process with.
+_OTHER_SIGNALS = ("SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+
 
 @contextmanager
 def noting_signals() -> Iterator[list[str]]:
-    """SIGTERM and Ctrl-C leave a reason in the list. A second Ctrl-C acts at once."""
+    """A signal to end leaves a reason in the list. A second Ctrl-C acts at once."""
     reasons: list[str] = []
     is_main = threading.current_thread() is threading.main_thread()
-    earlier = {each: signal.getsignal(each) for each in (signal.SIGTERM, signal.SIGINT) if is_main}
+    others = [getattr(signal, name) for name in _OTHER_SIGNALS if hasattr(signal, name)]
+    others = [each for each in others if signal.getsignal(each) == signal.SIG_DFL]  # as for nohup
+    numbers = [signal.SIGTERM, signal.SIGINT, *others] if is_main else []
+    earlier = {each: signal.getsignal(each) for each in numbers}
     first_at = time.monotonic()
 
     def note(number: int, frame: Any) -> None:

@@ -2,7 +2,10 @@
 
 import math
 import random
+import traceback
+from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -10,8 +13,9 @@ import numpy as np
 import torch
 
 from torchtfutil import distributed
-from torchtfutil.errors import Error
+from torchtfutil.errors import Error, counted
 from torchtfutil.gan import growing
+from torchtfutil.gan.backup import back_up
 from torchtfutil.gan.data import Batch
 from torchtfutil.gan.losses import Losses
 from torchtfutil.gan.players import Players
@@ -22,8 +26,12 @@ from torchtfutil.summaries import autosummary
 from torchtfutil.training.optimizer import Optimizer
 
 _ADAM_BETA2 = 0.99
-_MOST_SKIPS = 50
+_MOST_SKIPS, _MOST_SKIPS_AT_THE_END = 50, 10
 _INITIAL_LOSS_SCALE_LOG2 = 16
+
+
+class Diverged(Error):
+    """Its text says how that shows."""
 
 
 @dataclass
@@ -41,13 +49,54 @@ class Trainer:
         # Lazy R1 adds steps, so each of the discriminator's counts for less (Karras et al., 2020).
         share = settings.r1_interval / (settings.r1_interval + 1) if self._has_r1 else 1
         self.optimizers = {"G": self._optimizer("TrainG", 1), "D": self._optimizer("TrainD", share)}
-        self._skips = dict.fromkeys(self.optimizers, 0)
+        self._attempts: Counter[str] = Counter()  # for each loss
+        self._skips: Counter[str] = Counter()  # the latest in a row
+        self.is_between_steps = True
         self._losses = Losses(players, settings.loss, settings.penalty, self.optimizers["D"])
         kept = 0.5 ** (settings.batch / (1000 * settings.ema_kimg)) if settings.ema_kimg else 0
         self._update_average = players.Gs.setup_as_moving_average_of(players.G, kept)
 
     def step(self, batch: Batch) -> None:
-        """`batch` is this rank's share. Every rank must call this."""
+        """`batch` is this rank's share. Every rank must call this. If it fails, it is undone."""
+        undo = self._backup()
+        try:
+            self.is_between_steps = False
+            self._step(batch)
+            self.is_between_steps = True
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # their tensors may fill the device
+            with suppress(Exception):  # the device may be beyond use
+                undo()
+                self.is_between_steps = True
+            raise
+
+    def stall(self) -> str | None:
+        """For a run's end: the loss whose steps have all been skipped of late, if there is one."""
+        # A loss scale begins by skipping steps until it has fallen far enough.
+        excused = _INITIAL_LOSS_SCALE_LOG2 if self.settings.precision == Precision.FLOAT16 else 0
+        for name, count in self._skips.items():
+            if count > excused and count >= min(self._attempts[name], _MOST_SKIPS_AT_THE_END):
+                return self._skipping(name)
+        return None
+
+    def _skipping(self, name: str) -> str:
+        steps = counted(self._skips[name], "step")
+        return f"the gradients of the {name} loss were not finite in {steps} in a row"
+
+    def _backup(self) -> Callable[[], None]:
+        """A step updates D before G, so without this a failure would leave half of one."""
+        put_back = back_up([self.players.G, self.players.D, self.players.Gs])
+        state = self.state()
+
+        def undo() -> None:
+            put_back()
+            for role, optimizer in self.optimizers.items():
+                optimizer.load_state_dict(state["optimizers"][role])
+            vars(self.progress).update(state["progress"])
+
+        return undo
+
+    def _step(self, batch: Batch) -> None:
         players, settings, progress = self.players, self.settings, self.progress
         self._seed()
         if players.grows:
@@ -119,12 +168,11 @@ class Trainer:
             with torch.autocast(reals.device.type, dtype, enabled=dtype != torch.float32):
                 loss = loss_of(*parts)
             optimizer.register_gradients(loss * gain, network)
-        self._skips[role] = 0 if optimizer.apply_updates() else self._skips[role] + 1
-        if self._skips[role] == _MOST_SKIPS:
-            raise Error(
-                f"The gradients of {role} were not finite in {_MOST_SKIPS} steps in a row. Resume "
-                "from a snapshot with a lower --learning-rate, or with --precision float32."
-            )
+        name = loss_of.__name__
+        self._skips[name] = 0 if optimizer.apply_updates() else self._skips[name] + 1
+        self._attempts[name] += 1
+        if self._skips[name] == _MOST_SKIPS:
+            raise Diverged(self._skipping(name))
 
 
 def first_progress(players: Players, initial_resolution: int | None, is_new: bool) -> Progress:

@@ -89,10 +89,10 @@ def _holds(module: nn.Module, ids: Any) -> bool:
 
 
 def _named(module: nn.Module) -> dict[str, torch.Tensor]:
-    """The variables that have plain values."""
+    """The variables that have plain values, with any parameter that `state_dict` leaves out."""
     return {
         name: each
-        for name, each in module_variables(module).items()
+        for name, each in (module_variables(module) | dict(module.named_parameters())).items()
         if not (nn.parameter.is_lazy(each) or each.is_meta) and each.layout == torch.strided
     }
 

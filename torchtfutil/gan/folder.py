@@ -1,0 +1,105 @@
+"""A run's folder: one run at a time, and nothing in it is replaced that is not the run's own."""
+
+import json
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from torchtfutil import distributed
+from torchtfutil.errors import Error
+from torchtfutil.gan import snapshots
+from torchtfutil.gan.snapshots import Snapshot
+
+_LOCK_NAME, _COMMAND_NAME = ".train.lock", ".train.json"
+
+
+class RunFolder:
+    """Every rank must call the methods. Rank 0 holds the lock, which ends with its process."""
+
+    def __init__(self, path: Path, command: dict[str, Any]) -> None:
+        """`command` is the options, which torchrun repeats when it restarts the ranks."""
+        self.path, self._command = path, json.dumps(command, default=str, sort_keys=True).encode()
+        self._lock = filelock.FileLock(path / _LOCK_NAME, timeout=0)
+
+    def is_restarted(self) -> bool:
+        """Whether torchrun has started this command again, and it has a snapshot to go on from."""
+        # A launcher counts only the failures of its own machine.
+        count = max(distributed.gather(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", -1))))
+
+        def find() -> bool:
+            if (self.path / _LOCK_NAME).exists():  # or else bad options would leave one behind
+                self._take_lock()
+            with suppress(OSError):
+                if (self.path / _COMMAND_NAME).read_bytes() == self._command:
+                    if count == 0:  # an earlier launch's, which a restart must not take for its own
+                        (self.path / _COMMAND_NAME).unlink()
+                    return count > 0 and bool(snapshots.in_folder(self.path))
+            return False
+
+        return distributed.from_rank_0(find)
+
+    def check(self, snapshot: Snapshot | None) -> None:
+        """Whether a run from `snapshot`, or a new one, may write here."""
+        distributed.from_rank_0(lambda: self._check(snapshot))
+
+    def take(self, snapshot: Snapshot | None) -> None:
+        def take() -> None:
+            if not self._lock.is_locked:
+                self._take_lock()
+                self._check(snapshot)  # another run may have come and gone meanwhile
+            with suppress(OSError):
+                for path in temporary_files(self.path):
+                    path.unlink()
+            with suppress(OSError):  # then the first snapshot says what is wrong
+                (self.path / _COMMAND_NAME).write_bytes(self._command)
+
+        distributed.from_rank_0(take)
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def _take_lock(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise Error(
+                f"Another run is training in {self.path}. Stop it, or choose another --out."
+            ) from None
+        except (OSError, NotImplementedError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise Error(f"Cannot lock {self.path}: {reason}. Choose another --out.") from error
+
+    def _check(self, snapshot: Snapshot | None) -> None:
+        found, final = snapshots.in_folder(self.path), self.path / snapshots.FINAL_NAME
+        if snapshot is not None and snapshot.path.resolve().parent == self.path.resolve():
+            is_taken = max(found, default=0) > snapshot.state["progress"]["images"]
+        else:
+            is_taken = bool(found)
+        if is_taken:
+            raise Error(
+                f"{self.path} holds another run, or later snapshots of this one. Go on with that "
+                f"by --resume {self.path}, or choose another --out."
+            )
+        if final.exists() and not snapshots.is_copy_of_one(final, list(found.values())):
+            raise Error(
+                f"The run would replace {final}, whose networks are in no snapshot beside it. "
+                "Rename that file, or choose another --out."
+            )
+
+
+def temporary_files(folder: Path) -> list[Path]:
+    """What a kill leaves of `atomic_write`, and of safetensors' own writer inside it."""
+    files = [each for each in folder.iterdir() if each.is_file()]
+    ours = [each for each in files if re.fullmatch(r"\.[0-9a-f]{16}\.tmp", each.name)]
+    for path in files if ours else ():
+        if re.fullmatch(r"\.tmp[0-9A-Za-z]{6}", path.name):  # other programs use such names too
+            with path.open("rb") as file:
+                head = file.read(64)
+            if b'"torchtfutil.' in head or not any(head):
+                ours = [path, *ours]
+    return ours

@@ -1,0 +1,184 @@
+"""What a run shows: a progress bar, summaries and sample grids. None of it may stop the run."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from rich import progress as bars
+from rich.console import Console
+
+from torchtfutil import distributed, pictures, summaries
+from torchtfutil.errors import warn
+from torchtfutil.gan.data import TrainingSet
+from torchtfutil.gan.trainer import Trainer
+from torchtfutil.images import convert_images_to_uint8
+
+_GRID_SIDE_PIXELS = 4096
+_GRID_COLUMNS, _GRID_ROWS = 10, 6
+
+
+class Log:
+    """Only rank 0 shows anything."""
+
+    def __init__(self, trainer: Trainer, training_set: TrainingSet, out: Path, total: int) -> None:
+        self._progress, self._out = trainer.progress, out
+        self._grid, self._is_shown = _Grid(trainer, training_set, out), distributed.get_rank() == 0
+        self._console = Console(
+            quiet=not self._is_shown, markup=False, highlight=False, soft_wrap=True
+        )
+        self._bar = bars.Progress(
+            *bars.Progress.get_default_columns(), console=self._console, transient=True
+        )
+        self._task = self._bar.add_task("", total=total, completed=self._progress.images)
+        self._writer: Any = None
+        self._failed: set[str] = set()
+
+    def __enter__(self) -> Self:
+        if self._is_shown and self._progress.images == 0:
+            with self._attempt("reals.png"):
+                self._grid.write_reals()
+            self.samples()
+        with self._attempt("summaries"):
+            # purge_step hides what a killed run logged after its last snapshot.
+            self._writer = summaries.create_summary_writer(
+                self._out, purge_step=self._progress.images + 1
+            )
+        self._bar.start()
+        self._last_time, self._last_images = time.perf_counter(), self._progress.images
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._bar.stop()
+        if self._writer is not None:
+            with self._attempt("summaries"):
+                self._writer.close()
+
+    def say(self, text: str) -> None:
+        self._console.print(text)
+
+    def advance(self) -> None:
+        self._bar.update(self._task, completed=self._progress.images)
+
+    def averages(self) -> None:
+        """Every rank must call this."""
+        now, images = time.perf_counter(), self._progress.images
+        seconds = 1000 * (now - self._last_time) / (images - self._last_images)
+        summaries.autosummary("Timing/sec_per_kimg", seconds)
+        self._last_time, self._last_images = now, images
+        # The writing is kept apart from the exchange, which a failure must not make one rank miss.
+        with self._attempt("summaries"):
+            summaries._save_pending(self._writer, images, None)
+        averages = summaries.save_summaries(None)
+        self.say(_status(images, averages))
+        if self._writer is not None:
+            with self._attempt("summaries"):
+                for name, average in averages.items():
+                    self._writer.add_scalar(name, average, images)
+                self._writer.flush()
+
+    def samples(self) -> None:
+        with self._attempt("sample grids"):
+            grid = self._grid.write_fakes()
+            if self._writer is not None:
+                with self._attempt("summaries"):
+                    self._writer.add_image(
+                        "Samples", grid, self._progress.images, dataformats="HWC"
+                    )
+
+    @contextmanager
+    def _attempt(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if what not in self._failed:
+                self._failed.add(what)
+                warn(f"Training goes on, but could not write {what}: {error}")
+
+
+class _Stream:
+    """Drops the text that a closed pipe, a lost terminal or a full disk does not take."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with suppress(OSError, ValueError):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError, ValueError):
+            self._stream.flush()
+
+
+@contextmanager
+def lossy_output() -> Iterator[None]:
+    """For the whole process, since warnings and the user's networks print too."""
+    stdout: Any = sys.stdout and _Stream(sys.stdout)
+    stderr: Any = sys.stderr and _Stream(sys.stderr)
+    try:
+        with redirect_stdout(stdout), redirect_stderr(stderr):
+            yield
+    finally:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            with suppress(ValueError):
+                try:
+                    stream.flush()
+                except OSError:  # Python would try again at exit, and change the exit status
+                    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _status(images: int, averages: dict[str, float]) -> str:
+    labels = {
+        "Loss/G": "G loss",
+        "Loss/D": "D loss",
+        "Progress/lod": "lod",
+        "Timing/sec_per_kimg": "s/kimg",
+    }
+    parts = [f"{label} {averages[tag]:.2f}" for tag, label in labels.items() if tag in averages]
+    if skipped := max(averages.get(f"Train{role}/overflow_frequency", 0) for role in "GD"):
+        parts.append(f"skipped {skipped:.0%}")
+    return "  ".join([f"kimg {images / 1000:.1f}", *parts])
+
+
+class _Grid:
+    """The same latents and labels throughout a run; the columns go through the classes."""
+
+    def __init__(self, trainer: Trainer, training_set: TrainingSet, out: Path) -> None:
+        self._trainer, self._set, self._out = trainer, training_set, out
+        channels, height, width = trainer.players.image_shape
+        self._shown_channels = channels if channels in pictures.CHANNEL_COUNTS else 1
+        self._columns = min(max(_GRID_SIDE_PIXELS // width, 1), _GRID_COLUMNS)
+        self._count = self._columns * min(max(_GRID_SIDE_PIXELS // height, 1), _GRID_ROWS)
+
+    def write_reals(self) -> None:
+        self._write(self._set.batch(range(self._count))[0].transpose(0, 2, 3, 1), "reals.png")
+
+    def write_fakes(self) -> np.ndarray:
+        trainer, Gs = self._trainer, self._trainer.players.Gs
+        random = np.random.RandomState(trainer.settings.seed)
+        latents = random.standard_normal([self._count, *Gs.input_shape[1:]])  # type: ignore[list-item]
+        labels = None
+        if self._set.labels is not None:
+            kinds = np.unique(self._set.labels, axis=0)
+            labels = self._set.encoded(kinds[np.arange(self._count) % len(kinds)])
+        quiet: Any = (
+            {"randomize_noise": False} if Gs._body.takes_argument("randomize_noise") else {}
+        )
+        inputs = [latents, labels][: Gs.num_inputs]
+        images = Gs.run(*inputs, return_as_list=True, minibatch_size=2, is_validation=True, **quiet)
+        pixels = convert_images_to_uint8(images[0], nchw_to_nhwc=True).numpy()
+        return self._write(pixels, f"fakes-{trainer.progress.images:09d}.png")
+
+    def _write(self, pixels: np.ndarray, name: str) -> np.ndarray:
+        grid = pictures.tiled(pixels[..., : self._shown_channels], self._columns)
+        pictures.save_png(grid, self._out / name)
+        return grid
