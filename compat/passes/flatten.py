@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from torchtfutil.compat.passes import editing
-from torchtfutil.compat.trace import dtypes, kernels
+from torchtfutil.compat.trace import dtypes, kernels, summary_kernels
 from torchtfutil.compat.trace.program import Block, Context, GraphStore, StepFailure
 from torchtfutil.names import join_path
 
@@ -156,6 +156,13 @@ class _Flattener:
             return self.copy(then if outcome else other, operands, path, label)
         if not self.whole or any(assignments(then)) or any(assignments(other)):
             return None
-        results = [self.copy(each, operands, path, label) for each in (then, other)]
+        results = []
+        for branch, sense in ((then, kernels.identity), (other, torch.logical_not)):
+            start = len(self.graph.nodes)
+            holds = self._add(sense, (condition,), dict(condition.meta, stateful=False))
+            results.append(self.copy(branch, operands, path, label))
+            for node in list(self.graph.nodes)[start:]:
+                if node.target is summary_kernels.record:  # both branches run, but one counts
+                    node.args += (holds,)
         pairs = list(zip(*results, strict=True))
         return [self._add(torch.where, (condition, a, b), {**a.meta, **meta}) for a, b in pairs]
