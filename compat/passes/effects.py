@@ -1,12 +1,18 @@
 """What a call on a CPU changes, so that it can be made a second time in place of the first."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 
 from torchtfutil.compat.passes.flatten import VariableName, assignments, nodes_within
 from torchtfutil.compat.trace.program import Block, Context
+
+# For each call that may be drawing now, whether it has had the generator to itself.
+_is_alone: dict[object, bool] = {}
+_lock = threading.Lock()
 
 
 @dataclass
@@ -19,17 +25,26 @@ class Effects:
         may_draw = any(node.meta.get("stateful") for _, node in nodes_within(block))
         return cls(set(assignments(block)), may_draw)
 
-    def undoing(self, context: Context) -> Callable[[], None]:
-        """A function that brings back the present values and the present noise."""
+    @contextmanager
+    def undoing(self, context: Context) -> Iterator[Callable[[], None]]:
+        """Gives a function that brings back the present values and the present noise."""
         variables = [context.owner(path).variable(name) for path, name in self.written]
-        values = [each.detach().clone() for each in variables]
-        generator_state = torch.get_rng_state() if self.may_draw else None
+        values, call = [each.detach().clone() for each in variables], object()
+        if self.may_draw:
+            with _lock:
+                _is_alone[call], generator_state = True, torch.get_rng_state()
+                if len(_is_alone) > 1:
+                    _is_alone.update(dict.fromkeys(_is_alone, False))
 
-        @torch.no_grad()
         def undo() -> None:
-            for variable, value in zip(variables, values, strict=True):
-                variable.copy_(value)
-            if generator_state is not None:
-                torch.set_rng_state(generator_state)
+            with torch.no_grad(), _lock:
+                for variable, value in zip(variables, values, strict=True):
+                    variable.copy_(value)
+                if _is_alone.get(call):  # or another thread would get its noise a second time
+                    torch.set_rng_state(generator_state)
 
-        return undo
+        try:
+            yield undo
+        finally:
+            with _lock:
+                _is_alone.pop(call, None)

@@ -17,7 +17,13 @@ from torchtfutil.compat.ops.neural import kernels as neural_kernels
 from torchtfutil.compat.ops.neural import resizing_kernels
 from torchtfutil.compat.passes import editing
 from torchtfutil.compat.passes.editing import Need, arguments, calls, either_order, number
-from torchtfutil.compat.trace import array_kernels, control_kernels, kernels, math_kernels
+from torchtfutil.compat.trace import (
+    array_kernels,
+    control_kernels,
+    kernels,
+    math_kernels,
+    summary_kernels,
+)
 from torchtfutil.compat.trace.program import Block
 
 _REARRANGING = (
@@ -41,7 +47,7 @@ _UNBOUNDED = (
     *(torch.add, torch.sub, torch.mul, torch.neg, torch.abs, torch.square, torch.sin, torch.cos),
     *(torch.sum, kernels.mean, kernels.product, torch.matmul, torch.einsum, torch.tensordot),
     *(kernels.convolve, kernels.convolve_transposed, kernels.upfirdn, resizing_kernels.resize),
-    *(F.leaky_relu, neural_kernels.batch_norm),
+    *(F.leaky_relu, neural_kernels.batch_norm, torch.repeat_interleave, summary_kernels.record),
 )
 # Continuous, but they may make a number of an infinity.
 _BOUNDING = (

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from torchtfutil import modes
 from torchtfutil.compat.fast import winograd
 from torchtfutil.compat.fast.magnitudes import is_moderate
 from torchtfutil.compat.passes import (
@@ -71,16 +72,19 @@ def run(block: Block, context: Context, *args: Any) -> Any:
         return block(context, *args)
     if mode.device != "cpu":  # where only rewrites apply that need no look at the values
         return _plan_for(block, context, mode).function(context, *args)
-    if all(map(is_moderate, args)):
-        plan = _plan_for(block, context, mode)
-        undo = plan.effects.undoing(context)
+    verbatim = replace(mode, need=Need.VERBATIM)
+    if not all(map(is_moderate, args)):
+        return _plan_for(block, context, verbatim).function(context, *args)
+    plan = _plan_for(block, context, mode)
+    with plan.effects.undoing(context) as undo:
         results = plan.function(context, *args)
         # Where a rewrite meets a value that is not finite, it is right or its error shows here.
         if all(map(is_moderate, results)):
             return results
         del results
         undo()
-    return _plan_for(block, context, replace(mode, need=Need.VERBATIM)).function(context, *args)
+    with modes.holding(modes.probing, True):  # the summaries have been recorded
+        return _plan_for(block, context, verbatim).function(context, *args)
 
 
 def _plan_for(block: Block, context: Context, mode: Mode) -> _Plan:

@@ -11,7 +11,7 @@ from support import assert_close, legacy_pickle, op_source, randn
 import torchtfutil as tfutil
 from torchtfutil.compat.fast import bands, winograd
 from torchtfutil.compat.fast.filters import Filter
-from torchtfutil.compat.passes import channelwise
+from torchtfutil.compat.passes import channelwise, plans
 
 HEADER = """
 WEIGHTS = np.random.RandomState(0).rand(3, 3, 4, 4).astype("float32") + 0.1
@@ -232,6 +232,22 @@ def test_a_call_that_meets_a_nan_draws_and_assigns_once(call):
     assert following == torch.rand(1)
     assert np.isnan(y[:, :, 1:10]).all()
     assert net.get_var("count") == 1
+
+
+def test_a_call_that_meets_a_nan_leaves_another_thread_s_noise_alone():
+    net, drawn = network("conv(x / x) + tf.random_uniform(tf.shape(x))"), []
+    other = network("x * 0 + tf.random_uniform(tf.shape(x))")
+    real = plans.is_moderate
+
+    def interrupted(x):
+        if x.isnan().any() and not drawn:
+            with ThreadPoolExecutor(1) as pool:
+                drawn.append(pool.submit(other.run, np.ones(SHAPE)).result())
+        return real(x)
+
+    with mock.patch.object(plans, "is_moderate", interrupted):
+        net.run(mask()[0])
+    assert not np.array_equal(other.run(np.ones(SHAPE)), *drawn)
 
 
 def test_a_compiled_network_stays_one_graph_and_keeps_a_nan_in_place():
