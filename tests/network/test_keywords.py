@@ -144,6 +144,7 @@ def test_torch_code_with_any_keywords():
     assert adding.run(X, a=1, b=2).tolist() == [[3, 3, 3]]
     assert parent.run(X, gain=2, bias=1).tolist() == [[3, 3, 3]]
     assert unread(parent.run, X, gain=2, other=1) == ["other"]
+    assert parent.clone(gain=2, bias=1).run(X).tolist() == [[3, 3, 3]]
 
 
 def test_commands_judge_as_the_call_does(command, tmp_path):

@@ -40,7 +40,7 @@ class FunctionModule(VariableStore):
     ) -> Outputs:
         signature = inspect.signature(self.function)
         offered = dict(zip(_OFFERED, (is_template, self.components), strict=True))
-        kwargs = {**self.static_kwargs, **dynamic_kwargs}
+        kwargs = keywords.with_static(self.function, self.static_kwargs, dynamic_kwargs)
         kwargs.update({key: offered[key] for key in offered if key in signature.parameters})
         probing.check_arguments(self.network_name, signature.bind, *inputs, **kwargs)
         outer = scopes.get_variable_scope()

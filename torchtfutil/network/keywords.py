@@ -105,6 +105,17 @@ def optional_parameters(function: Any) -> list[str]:
     return [p.name for p in parameters if p.default is not p.empty and p.name not in offered]
 
 
+def with_static(
+    function: Any, static: Mapping[str, Any], dynamic: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The arguments of a torch function. It may hand static ones on without causing a warning."""
+    if not static or torch.compiler.is_compiling() or modes.probing.get():
+        return {**static, **dynamic}
+    uses, overridden = uses_of(function), plain(dynamic)
+    kept = {name: value for name, value in static.items() if name not in overridden}
+    return {Keyword(k) if uses.reads(k) is None else k: v for k, v in kept.items()} | dict(dynamic)
+
+
 def call_watched(
     module: Any, function: Any, inputs: Any, kwargs: Mapping[str, Any], by: str
 ) -> Any:

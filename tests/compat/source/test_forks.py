@@ -27,7 +27,7 @@ def saved_and_loaded(net, folder):
 
 def test_the_state_counts_variadic_inputs_and_keeps_its_extra_keys(tmp_path):
     net = tfutil.load(legacy_pickle(VARIADIC, version=4, num_inputs=3, note={"step": 7}))
-    for each in (net, net.clone(unused=1), saved_and_loaded(net, tmp_path)):
+    for each in (net, net.clone(is_validation=True), saved_and_loaded(net, tmp_path)):
         assert each.input_names == ["input_0", "input_1", "input_2"]
         assert each.run(ONES, 2 * ONES, None)[0, 0] == 3
         assert each.__getstate__()["note"] == {"step": 7}
