@@ -54,11 +54,11 @@ def suits_filter(w: Tensor) -> bool:
 
 
 def suits_image(x: Tensor) -> bool:
-    """Not one with a hole or a value that is not finite, which would not stay in its place."""
+    """Not a flat one, nor one with a hole or a NaN: rows would mix, and differ in their noise."""
     if not x.numel():
         return True
     faintest, strongest = map(float, torch.linalg.vector_norm(x, dim=1).aminmax())
-    return 0 < strongest <= min(faintest * MAX_CONTRAST, MODERATE)
+    return faintest < strongest <= min(faintest * MAX_CONTRAST, MODERATE)
 
 
 def rows_per_tile(taps: int) -> int:

@@ -144,10 +144,8 @@ def _plan(block: Block, context: Context, mode: Mode) -> _Plan:
     effects = Effects.of(block)
     graph, assumptions = flatten(block, context, differentiable=mode.differentiable, whole=compiles)
     if any(node.target is autograd_kernels.watch for node in graph.nodes):
-        # tf.gradients relies on each step as it is.
-        return _Plan(
-            mode, assumptions, weakref.proxy(block), effects
-        )  # or its entry would never go
+        # tf.gradients relies on each step as it is. Without the proxy, the entry would never go.
+        return _Plan(mode, assumptions, weakref.proxy(block), effects)
     restructure(graph, mode, portable=compiles)
     for node in graph.find_nodes(op="call_function", target=kernels.call_component):
         node.target, node.args = run_component, (int(editing.need_of(node)), *node.args)

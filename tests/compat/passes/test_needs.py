@@ -9,9 +9,11 @@ import torch
 from support import assert_close, legacy_pickle, op_source, randn
 
 import torchtfutil as tfutil
-from torchtfutil.compat.fast import bands, winograd
+from torchtfutil.compat.fast import winograd
 from torchtfutil.compat.fast.filters import Filter
-from torchtfutil.compat.passes import channelwise, plans
+from torchtfutil.compat.passes import plans
+
+pytestmark = pytest.mark.usefixtures("small_thresholds")
 
 HEADER = """
 WEIGHTS = np.random.RandomState(0).rand(3, 3, 4, 4).astype("float32") + 0.1
@@ -28,14 +30,6 @@ def custom(x, gradient):
     return tf.custom_gradient(lambda x: (x + 0, lambda dy: gradient(x, dy)))(x)
 """
 SHAPE = (2, 4, 14, 7)
-
-
-@pytest.fixture(autouse=True)
-def small_thresholds(monkeypatch):
-    monkeypatch.setattr(bands, "BAND_BYTES", 700)
-    monkeypatch.setattr(winograd, "MIN_CHANNELS", 0)
-    monkeypatch.setattr(winograd, "MIN_PIXELS", 1)
-    monkeypatch.setattr(channelwise, "MIN_PIXELS", 2)
 
 
 @pytest.fixture(params=[False, True], ids=["inference", "autograd"])
@@ -165,6 +159,11 @@ def test_a_filter_of_whole_numbers_counts_exactly(call):
 )
 def test_a_flat_picture_gives_the_exact_value(body, value, expected, call):
     assert np.unique(call(network(body), np.full(SHAPE, value))).tolist() == [expected]
+
+
+def test_a_flat_picture_stays_flat_through_a_norm(call):
+    body = "unit(centred(tf.nn.conv2d(x, WEIGHTS, [1] * 4, 'VALID', data_format='NCHW')), [2, 3])"
+    assert not np.ptp(call(network(body), np.full(SHAPE, 0.3)), (2, 3)).any()
 
 
 @pytest.mark.parametrize("body", ["conv(x)", "conv(tf.log(x))", "conv(x * 1e30 * 1e30 * 1e-30)"])

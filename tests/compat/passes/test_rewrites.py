@@ -11,8 +11,10 @@ from torch.autograd import forward_ad
 
 import torchtfutil as tfutil
 from torchtfutil.compat.fast import bands, pointwise, winograd
-from torchtfutil.compat.passes import channelwise, editing
+from torchtfutil.compat.passes import editing
 from torchtfutil.compat.trace import kernels
+
+pytestmark = pytest.mark.usefixtures("small_thresholds")
 
 HEADER = """
 def var(name, *shape):
@@ -161,14 +163,6 @@ NOT_SHARED = [
     "modulated(x, lambda x, w: conv(x, w[:, :, ::-1]))",
     "modulated(x, conv, place=True)",
 ]
-
-
-@pytest.fixture(autouse=True)
-def small_bands(monkeypatch):
-    monkeypatch.setattr(bands, "BAND_BYTES", 500)
-    monkeypatch.setattr(winograd, "MIN_CHANNELS", 0)
-    monkeypatch.setattr(winograd, "MIN_PIXELS", 1)
-    monkeypatch.setattr(channelwise, "MIN_PIXELS", 2)
 
 
 def network(body):
