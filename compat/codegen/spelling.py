@@ -15,7 +15,13 @@ from torchtfutil.compat.codegen.standalone import stored
 from torchtfutil.compat.fast import resampling
 from torchtfutil.compat.passes import editing
 from torchtfutil.compat.passes.editing import dims
-from torchtfutil.compat.trace import autograd_kernels, control_kernels, dtypes, kernels
+from torchtfutil.compat.trace import (
+    array_kernels,
+    autograd_kernels,
+    control_kernels,
+    dtypes,
+    kernels,
+)
 
 _INFIX: dict[Any, str] = {
     torch.add: "+",
@@ -147,10 +153,9 @@ def _extreme_size(s: Speller, a: Any, b: Any) -> str:
 @_spells(kernels.maximum, kernels.minimum)
 def _extreme(s: Speller, a: Any, b: Any) -> str:
     is_maximum = s.node.target is kernels.maximum
-    for x, bound in editing.either_order(a, b):
-        if _number(bound) is not bound:
-            return f"{s(x)}.clamp({'min' if is_maximum else 'max'}={s(_number(bound))})"
-    return s.call(torch.maximum if is_maximum else torch.minimum, a, b)
+    if _number(b) is not b:
+        return f"{s(a)}.clamp({'min' if is_maximum else 'max'}={s(_number(b))})"
+    return f"torch.where({s(a)} {'<' if is_maximum else '>'} {s(b)}, {s(b)}, {s(a)})"
 
 
 @_spells(kernels.mean, torch.sum)
@@ -179,6 +184,11 @@ def _fill(s: Speller, context: Any, sizes: Any, value: Any, dtype: torch.dtype) 
 def _arange(s: Speller, context: Any, start: Any, limit: Any, step: Any, dtype: Any) -> str:
     place = s.made_like(torch.float32, [limit])
     return f"torch.arange({s.spread([start, limit, step])}, {place}).to({_computed(dtype)})"
+
+
+@_spells(array_kernels.progression)
+def _progression(s: Speller, first: fx.Node, step: fx.Node, count: Any) -> str:
+    return f"{s(first)} + {s(step)} * torch.arange({s(count)}, device={s(first)}.device)"
 
 
 @_spells(kernels.pack_sizes)
@@ -230,6 +240,15 @@ def _index(s: Speller, x: fx.Node, key: Any) -> str:
     while len(entries) > 1 and entries[-1] == slice(None) and ... not in entries:
         entries.pop()
     return f"{s(x)}[{', '.join(map(entry, entries)) or '()'}]"
+
+
+@_spells(kernels.narrow)
+def _narrow(s: Speller, x: fx.Node, axis: int, start: Any, length: Any) -> str:
+    if not isinstance(length, fx.Node):
+        return _method(s, x, axis, start, length)
+    # A traced program cannot branch on whether the length is -1.
+    more = f"torch.sym_max(-{s(length)}, 0) * ({s(x)}.shape[{axis:d}] - {s(start)} + 1)"
+    return f"{s(x)}.narrow({axis:d}, {s(start)}, {s(length)} + {more})"
 
 
 @_spells(kernels.slice_backwards)

@@ -57,7 +57,7 @@ def make(
     folds_weights: bool,
 ) -> Standalone:
     """The inputs are the network's, without those of width 0, and then the `exposed` arguments."""
-    program, extras = module.plan({**kwargs, **exposed})
+    program, extras = module.plan({**kwargs, **exposed}, summaries=False)
     context = Context(module, torch.device("cpu"))
     graph, assumptions = flatten(program.block, context, differentiable=False, whole=True)
     _drop_assignments(graph, module.network_name)

@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtfutil.compat.trace import kernels
+from torchtfutil.compat.trace import kernels, math_kernels
 
 _TAKE_OUT = (
     *(torch.add, torch.sub, torch.mul, torch.div, torch.addcmul, torch.clamp, torch.neg),
     *(torch.abs, torch.square, torch.sqrt, torch.rsqrt, torch.exp, torch.tanh, torch.sigmoid),
 )
-_IN_PLACE = {F.leaky_relu: F.leaky_relu_, torch.relu: torch.relu_, F.elu: F.elu_}
+_IN_PLACE = {F.leaky_relu: F.leaky_relu_, torch.relu: torch.relu_, math_kernels.elu: F.elu_}
 
 #: Their operands broadcast, and each element of the result depends on one of each.
 POINTWISE = (*_TAKE_OUT, *_IN_PLACE, kernels.maximum, kernels.minimum, F.silu, F.softplus)

@@ -9,8 +9,9 @@ import numpy as np
 from torchtfutil.compat.graphs.nodes import FLOAT, INT32, INT64
 from torchtfutil.compat.graphs.registry import REQUIRED, member, op, same
 from torchtfutil.compat.ops import arithmetic, arrangement, reductions, slicing, types
-from torchtfutil.compat.trace import conversion
+from torchtfutil.compat.trace import conversion, kernels
 from torchtfutil.compat.trace.conversion import as_int, as_ints, as_number, convert
+from torchtfutil.compat.trace.dtypes import as_dtype, float16
 from torchtfutil.compat.trace.tensor import Tensor, Variable
 
 #: Called when a trace has to guess what only the sizes of the inputs decide.
@@ -150,6 +151,8 @@ def matrix_diag(x: Tensor, k: Tensor, rows: Tensor, columns: Tensor, padding: Te
 def cast(x: Tensor, *, DstT: int, Truncate: bool = False) -> Tensor:
     if Truncate:
         raise ValueError("a cast that truncates is not supported")
+    if as_dtype(DstT) is float16 and x.dtype is not float16:  # a CPU goes on in float32
+        x = arithmetic.unary("Cast", kernels.rounded_to_half)(types.cast(x, FLOAT))
     return types.cast(x, DstT)
 
 
@@ -282,49 +285,3 @@ def random_integers(shape: Tensor, low: Tensor, high: Tensor) -> Tensor:
 @op("Multinomial")
 def multinomial(logits: Tensor, count: Tensor, *, output_dtype: int = INT64) -> Tensor:
     return member("random.categorical")(logits, count, output_dtype)
-
-
-@op("Dequantize")
-def dequantize(
-    x: Tensor,
-    low: Tensor,
-    high: Tensor,
-    *,
-    mode: str = "MIN_COMBINED",
-    axis: int = -1,
-    narrow_range: bool = False,
-    dtype: int = FLOAT,
-) -> Tensor:
-    """For the 8-bit weights that TensorFlow's graph transforms leave."""
-    if x.dtype.name != "uint8" or axis != -1 or mode not in ("MIN_COMBINED", "MIN_FIRST"):
-        raise ValueError("only quint8 with one range, as MIN_COMBINED or MIN_FIRST, is supported")
-    step = (high - low) / 255.0
-    if mode == "MIN_FIRST":  # moves the range so that zero is exact
-        steps = member("floor")(arithmetic.absolute(low / step) + 0.5) * arithmetic.sign(low)
-        low = arithmetic.where_v2(arithmetic.equal(step, 0.0), low, steps * step)
-    return types.cast(types.cast(x, FLOAT) * step + low, dtype)
-
-
-@op("FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel")
-def fake_quantize(
-    x: Tensor, low: Tensor, high: Tensor, *, num_bits: int = 8, narrow_range: bool = False
-) -> Tensor:
-    """Rounding has no gradient of its own, so training sees through it, as in TensorFlow."""
-    if not 2 <= num_bits <= 16:
-        raise ValueError(f"num_bits is {num_bits}")
-    floor, first, last = member("floor"), float(narrow_range), 2.0**num_bits - 1
-    step = (high - low) / (last - first)
-    zero = arithmetic.subtract(first, low / step)
-    zero = floor(arithmetic.clip_by_value(zero, first, last) + 0.5)
-    low, high = (arithmetic.subtract(end, zero) * step for end in (first, last))
-    clipped = arithmetic.clip_by_value(x, low, high)
-    rounded = floor((clipped - low) * arithmetic.truediv(1.0, step) + 0.5) * step + low
-    return types.stop_gradient(rounded) + (clipped - types.stop_gradient(clipped))
-
-
-@op("FakeQuantWithMinMaxArgs")
-def fake_quantize_in_fixed_range(
-    x: Tensor, *, min: float = -6.0, max: float = 6.0, num_bits: int = 8, narrow_range: bool = False
-) -> Tensor:
-    low, high = convert(min), convert(max)
-    return fake_quantize(x, low, high, num_bits=num_bits, narrow_range=narrow_range)

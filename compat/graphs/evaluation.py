@@ -5,7 +5,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from torchtfutil.compat.graphs import array_ops
+from torchtfutil.compat.graphs import array_ops, gradient_overrides
 from torchtfutil.compat.graphs.conditions import Condition
 from torchtfutil.compat.graphs.nodes import SWITCHES, Damaged, Graph, Node, Ref
 from torchtfutil.compat.graphs.registry import CONVERTERS, EFFECTS
@@ -101,8 +101,9 @@ class Frame:
             return [array_ops.identity(*inputs)]
         if node.op not in CONVERTERS:
             raise ValueError("it has no value; pass one as a keyword argument")
-        # Each result is a step of its own, so that it can be watched under the node's name.
         results = CONVERTERS[node.op](node, inputs)
+        results = gradient_overrides.applied(self.graph, node, inputs, results)
+        # Each result is a step of its own, so that it can be watched under the node's name.
         return [array_ops.identity(y) if any(y is x for x in inputs) else y for y in results]
 
     def _merge(self, node: Node, condition: Condition) -> Iterator[str]:

@@ -7,7 +7,15 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
 
-from torchtfutil.compat.graphs import array_ops, attributes, image_ops, nodes, resampling, tensors  # noqa: F401
+from torchtfutil.compat.graphs import (  # noqa: F401
+    array_ops,
+    attributes,
+    image_ops,
+    nodes,
+    quantization_ops,
+    resampling,
+    tensors,
+)
 from torchtfutil.compat.graphs.nodes import Damaged, Graph, Node, Ref
 from torchtfutil.compat.graphs.registry import is_supported
 from torchtfutil.errors import Error, counted, listing

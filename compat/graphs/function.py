@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchtfutil.arrays import as_tensor, as_type
 from torchtfutil.compat.graphs import array_ops, nodes, tensors
 from torchtfutil.compat.graphs.conditions import find_conditions
 from torchtfutil.compat.graphs.evaluation import Frame
@@ -142,6 +143,15 @@ class GraphFunction:
             given |= dict.fromkeys(self.flags, kwargs["is_training"])
         chosen = {k: v for k, v in kwargs.items() if k in self.keywords and v is not None}
         return given | {self.keywords[word]: value for word, value in chosen.items()}
+
+    def require_whole(self, kwargs: Mapping[str, Any]) -> None:
+        """Refuses a value that an integer or boolean placeholder would cut."""
+        for word, value in kwargs.items():
+            if word in self.keywords and value is not None:
+                dtype = _slot(self.graph[self.keywords[word]]).dtype
+                if dtype.is_integer or dtype.is_bool:
+                    what = f"The value for {word}"
+                    as_type(as_tensor(value, what), dtype.torch, what)
 
     def _keyword_values(self, kwargs: Mapping[str, Any]) -> dict[str, list[Tensor]]:
         values = {}

@@ -14,8 +14,8 @@ from torchtfutil.compat.source.arguments import Slot
 from torchtfutil.compat.source.traced_module import TracedModule, observer
 from torchtfutil.compat.source.tracer import Program
 from torchtfutil.compat.trace.shapes import Dims
-from torchtfutil.errors import Error, listing, warn
-from torchtfutil.network.body import CUSTOMARY_ARGUMENTS, Outputs, Signature
+from torchtfutil.errors import Error
+from torchtfutil.network.body import Outputs, Signature
 from torchtfutil.network.inputs import fits
 
 _SHAPES = "<shapes>"  # among a call's arguments; no node can have this name
@@ -37,6 +37,7 @@ class GraphModule(TracedModule[GraphFunction]):
     ) -> Mapping[str, Any]:
         """The arguments, with the shapes to trace for if the template's will not do."""
         kwargs = {name: bool(x) if _is_flag(x) else x for name, x in kwargs.items()}
+        self.function.require_whole({**self.static_kwargs, **kwargs})
         usual = [x.dims for x in self.template.inputs]
         if len(inputs) != len(usual):
             return kwargs
@@ -69,10 +70,6 @@ class GraphModule(TracedModule[GraphFunction]):
     def _top_level_program(self, kwargs: dict[str, Any], has_array_inputs: bool) -> Program:
         inputs, kwargs = self.template.inputs, dict(kwargs)
         shapes = kwargs.pop(_SHAPES, [x.static_shape for x in inputs])
-        for name in kwargs:
-            if name not in (*CUSTOMARY_ARGUMENTS, UPDATES) and not self.mentions(name):
-                known = listing(sorted(self.function.words)) or "none"
-                warn(f"{name} has no effect: the arguments of {self.network_name} are {known}.")
         slots = [Slot(shape, x.dtype) for shape, x in zip(shapes, inputs, strict=True)]
         try:
             with guarded(self.network_name):

@@ -22,6 +22,7 @@ RANDOM = ("RandomStandardNormal", "RandomUniform", "TruncatedNormal")
 FLOAT, INT32, UINT8, STRING, INT64, BOOL = 1, 3, 4, 7, 9, 10
 FLOATS = (FLOAT, 2, 14, 19)
 CONTROL = -1
+GRADIENT_OVERRIDE = "_gradient_op_type"
 
 
 class Damaged(Error):
@@ -85,7 +86,8 @@ class Node:
     def write(self, graph_def: Any) -> None:
         """Without the private attributes, which speak of devices and of nodes that may be gone."""
         inputs = [*map(str, self.inputs), *(f"^{name}" for name in self.controls)]
-        attrs = {name: value for name, value in self.attrs.items() if not name.startswith("_")}
+        kept = [name for name in self.attrs if name[:1] != "_" or name == GRADIENT_OVERRIDE]
+        attrs = {name: self.attrs[name] for name in kept}
         graph_def.node.add(name=self.name, op=self.op, input=inputs, attr=attrs)
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torchtfutil.compat.ops import arithmetic, arrangement, reductions, types
 from torchtfutil.compat.ops.arithmetic import unary
 from torchtfutil.compat.ops.registry import either, tf
-from torchtfutil.compat.trace import dtypes, shapes
+from torchtfutil.compat.trace import dtypes, math_kernels, shapes
 from torchtfutil.compat.trace.conversion import as_ints, as_number, convert, convert_alike
 from torchtfutil.compat.trace.graph import emit
 from torchtfutil.compat.trace.tensor import Tensor
@@ -23,8 +23,8 @@ def activation(op: str, function: Any) -> Callable[..., Tensor]:
 tanh = tf("tanh", "math.tanh", "nn.tanh")(unary("Tanh", torch.tanh))
 sigmoid = tf("sigmoid", "math.sigmoid", "nn.sigmoid")(unary("Sigmoid", torch.sigmoid))
 relu = tf("nn.relu")(activation("Relu", torch.relu))
-elu = tf("nn.elu")(activation("Elu", F.elu))
-selu = tf("nn.selu")(activation("Selu", torch.selu))
+elu = tf("nn.elu")(activation("Elu", math_kernels.elu))
+selu = tf("nn.selu")(activation("Selu", math_kernels.selu))
 swish = tf("nn.swish")(activation("swish", F.silu))
 softplus = tf("nn.softplus", "math.softplus")(activation("Softplus", F.softplus))
 softsign = tf("nn.softsign", "math.softsign")(activation("Softsign", F.softsign))

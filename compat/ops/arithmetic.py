@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from torchtfutil.compat.ops.registry import tf, tf_math
-from torchtfutil.compat.ops.types import cast, conj
-from torchtfutil.compat.trace import conversion, dtypes, kernels, shapes
+from torchtfutil.compat.ops.types import cast, conj, stop_gradient
+from torchtfutil.compat.trace import conversion, dtypes, kernels, math_kernels, shapes
 from torchtfutil.compat.trace.conversion import convert, convert_alike, python_sizes
 from torchtfutil.compat.trace.graph import emit
 from torchtfutil.compat.trace.tensor import Tensor
@@ -53,10 +53,10 @@ _TAKE_A_NUMBER = (torch.add, torch.sub, torch.mul, torch.div, torch.pow)
 add = tf_math("add")(binary("Add", torch.add, operator.add))
 subtract = tf_math("subtract")(binary("Sub", torch.sub, operator.sub))
 multiply = tf_math("multiply")(binary("Mul", torch.mul, operator.mul))
-floordiv = tf_math("floordiv")(binary("floordiv", torch.floor_divide, operator.floordiv))
+floordiv = tf_math("floordiv")(binary("floordiv", math_kernels.floor_divide, operator.floordiv))
 tf("floor_div")(floordiv)
 mod = tf_math("mod", "floormod")(binary("FloorMod", torch.remainder, operator.mod))
-power = tf_math("pow")(binary("Pow", torch.pow))
+_power = binary("Pow", torch.pow)
 maximum = tf_math("maximum")(binary("Maximum", kernels.maximum, max))
 minimum = tf_math("minimum")(binary("Minimum", kernels.minimum, min))
 _real_divide = binary("truediv", torch.div)
@@ -103,10 +103,18 @@ def truediv(x: Any, y: Any, name: str | None = None, *, op: str = "truediv") -> 
     return _real_divide(x, y, name, op=op)
 
 
+@tf_math("pow")
+def power(x: Any, y: Any, name: str | None = None, *, op: str = "Pow") -> Tensor:
+    x, y = convert_alike(x, y)
+    if y.dtype.is_floating and y.value is None:  # TensorFlow's gradient by y is 0 there, not NaN
+        y = where_v2(greater(x, 0), y, stop_gradient(y))
+    return _power(x, y, name, op=op)
+
+
 @tf_math("squared_difference")
 def squared_difference(x: Any, y: Any, name: str | None = None) -> Tensor:
     difference = subtract(x, y)
-    return multiply(difference, difference, name, op="SquaredDifference")
+    return multiply(conj(difference), difference, name, op="SquaredDifference")
 
 
 @tf_math("add_n")

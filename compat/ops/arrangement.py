@@ -6,7 +6,15 @@ import torch
 
 from torchtfutil.compat.ops import types
 from torchtfutil.compat.ops.registry import either, tf
-from torchtfutil.compat.trace import array_kernels, conversion, dtypes, graph, kernels, shapes
+from torchtfutil.compat.trace import (
+    array_kernels,
+    control_kernels,
+    conversion,
+    dtypes,
+    graph,
+    kernels,
+    shapes,
+)
 from torchtfutil.compat.trace.allocation import bounded
 from torchtfutil.compat.trace.conversion import as_ints, as_sizes, convert, convert_alike, static
 from torchtfutil.compat.trace.graph import emit
@@ -150,6 +158,9 @@ def unstack(value: Any, num: Any = None, axis: Any = 0, name: str | None = None)
     (count,) = shapes.known_rank(shapes.merge((x.dims[axis],), shapes.as_shape([num])))
     if count is None:
         raise ValueError(f"unstack needs num= for axis {axis} of {x.shape}")
+    if x.dims[axis] is None:  # or further rows would be dropped
+        dims = (*x.dims[:axis], count, *x.dims[axis + 1 :])
+        x = emit("EnsureShape", control_kernels.require_shape, x, dims, shape=dims, dtype=x.dtype)
     return [x[(slice(None),) * axis + (index,)] for index in range(count)]
 
 
@@ -190,7 +201,9 @@ def pad(
     function: Any
     option: Any
     function, option = kernels.mirror_pad, mode == "REFLECT"
-    if mode == "CONSTANT" and isinstance(constant_values, Tensor) and constant_values.value is None:
+    is_computed = isinstance(constant_values, Tensor) and constant_values.value is None
+    # torch takes the value as a float64, which holds neither a complex number nor every int64.
+    if mode == "CONSTANT" and (is_computed or x.dtype.is_complex or x.dtype is dtypes.int64):
         function, option = array_kernels.pad_with, convert(constant_values, x.dtype)
     elif mode == "CONSTANT":
         function, option = kernels.pad, conversion.as_number(constant_values)

@@ -54,7 +54,7 @@ class Layout:
     def spatial(self, value: Any) -> list[int]:
         """Strides, dilations or a window: one number, one a spatial axis, or one an axis."""
         values = [1] if value is None else as_ints(value)
-        if min(values) < 1:
+        if min(values, default=0) < 1:
             raise ValueError(f"strides, dilations and windows must be positive, got {values}")
         if len(values) in (1, self.spatial_rank):
             return values * (self.spatial_rank // len(values))

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-import numpy as np
+import torch
 
 from torchtfutil.compat.ops import arithmetic, arrangement, reductions, types
 from torchtfutil.compat.ops.registry import tf
@@ -12,7 +12,7 @@ from torchtfutil.compat.trace.allocation import bounded
 from torchtfutil.compat.trace.conversion import as_ints, as_sizes, convert, convert_alike, static
 from torchtfutil.compat.trace.dtypes import as_dtype
 from torchtfutil.compat.trace.graph import CONTEXT, emit
-from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace.tensor import Size, Tensor
 
 
 @tf("constant")
@@ -79,23 +79,33 @@ def range_(
     widest = max((x.dtype for x in bounds), key=lambda each: (each.is_floating, each.size))
     dtype = as_dtype(dtype or widest)
     bounds = [types.cast(x, dtype) for x in bounds]
-    length = None
-    args: list[Any] = [conversion.as_size(x) if dtype.is_integer else x for x in bounds]
-    if all(x.value is not None for x in bounds):
-        first, _, step = args = [conversion.as_number(x) for x in bounds]
-        # Counted in the bounds' own precision, as TensorFlow does.
-        span = np.array(args, "float32" if dtype is dtypes.float32 else "float64")
-        length = max(0, math.ceil((span[1] - span[0]) / span[2]))
-        if dtype.is_floating and length:
-            args[1] = first + (length - 0.5) * step
+    if bounds[2].value is not None and not bounds[2].value:
+        raise ValueError("a range's step cannot be 0")
+    if dtype.is_floating:
+        return _float_range(bounds[0], bounds[1], bounds[2], name)
+    args: list[Any] = [conversion.as_size(x) for x in bounds]
+    is_known = all(isinstance(each, int) for each in args)
+    length = max(0, -((args[0] - args[1]) // args[2])) if is_known else None
     turns = []
-    if any(isinstance(x, Tensor) or conversion.is_from_data(x) for x in args if length is None):
+    if any(map(conversion.is_from_data, args)):
         low, high, stride = (types.cast(x, dtypes.float64) for x in bounds)
-        estimate = arithmetic.minimum((high - low) / stride, 2.0**62)
-        turns = as_sizes(types.cast(estimate, dtypes.int64))
+        turns = [_count((high - low) / stride)]
     args = [CONTEXT, *args, dtype.torch]
     with bounded(dtypes.int64, turns):
         return emit("range", kernels.arange, *args, shape=(length,), dtype=dtype, name=name)
+
+
+def _float_range(first: Tensor, limit: Tensor, step: Tensor, name: str | None) -> Tensor:
+    """Counted in the bounds' own precision, as TensorFlow does."""
+    count = _count((limit - first) / step)
+    args = (array_kernels.progression, first, step, count)
+    with bounded(first.dtype, [count]):
+        return emit("range", *args, shape=static([count]), dtype=first.dtype, name=name)
+
+
+def _count(steps: Tensor) -> Size:
+    whole = arithmetic.unary("Ceil", torch.ceil)(arithmetic.minimum(steps, 2.0**62))
+    return conversion.as_size(types.cast(whole, dtypes.int64))
 
 
 @tf("linspace", "lin_space")

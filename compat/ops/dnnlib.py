@@ -9,7 +9,7 @@ import numpy as np
 from torchtfutil.compat.ops import activations, arithmetic, arrangement, convolution, scopes
 from torchtfutil.compat.ops.convolution import Layout
 from torchtfutil.compat.ops.registry import MEMBERS, Member, provide
-from torchtfutil.compat.trace import kernels, shapes, supervisor
+from torchtfutil.compat.trace import graph, kernels, shapes, supervisor
 from torchtfutil.compat.trace.conversion import as_ints, convert, convert_alike
 from torchtfutil.compat.trace.tensor import Tensor
 from torchtfutil.easydict import EasyDict
@@ -145,7 +145,7 @@ class _Resampling:
     def __init__(self, k: Any, up: int, down: int, gain: Any, padding: Any, layout: Any) -> None:
         if isinstance(padding, str):  # StyleGAN2's versions take data_format in padding's place
             padding, layout = 0, padding
-        self.up, self.down, self.padding = as_ints([up, down, padding])
+        self.up, self.down, self.padding = as_ints([up, down, padding or 0])
         self.layout = Layout(layout, 2)
         taps = np.broadcast_to(1.0, self.up * self.down) if k is None else np.asarray(k, np.float64)
         supervisor.spend(supervisor.ARRAY_BYTES, 8 * len(taps) ** 2)
@@ -154,11 +154,16 @@ class _Resampling:
             raise ValueError(f"a resampling filter must be square, got shape {taps.shape}")
         self.taps = taps * (gain * self.up**2 / taps.sum())
 
-    def filter(self, x: Any, up: int, down: int, growth: int = 0, spread: int = 0) -> Tensor:
-        """`growth` leaves room for a convolution after; `spread` is what one before has added."""
+    def filter(
+        self, x: Any, up: int, down: int, growth: int = 0, spread: int = 0, extra: int = 0
+    ) -> Tensor:
+        """`growth` leaves room for a convolution after; `spread` is what one before has added.
+
+        `extra` samples are added at the end.
+        """
         margin = len(self.taps) - self.down + growth + 2 * self.padding * self.down
         before = (margin + self.up) // 2
-        widths = [before - spread, margin - before - spread + self.up // up - 1]
+        widths = [before - spread, margin - before - spread + extra]
         return _upfirdn(self.layout, x, self.taps, [up] * 2, [down] * 2, [widths] * 2)
 
 
@@ -204,7 +209,7 @@ def upsample_conv_2d(
     k: Any = None,
     factor: int = 2,
     gain: Any = 1,
-    padding: Any = 0,
+    padding: Any = None,
     data_format: str = "NCHW",
     impl: str = "cuda",
 ) -> Tensor:
@@ -220,7 +225,16 @@ def upsample_conv_2d(
     shape = [batch, units, *((side - 1) * plan.up + size for side in area)]
     y = convolution.conv2d_transpose(x, adjoint, shape, plan.up, "VALID", "NCHW")
     y = arrangement.transpose(y, [0, 2, 3, 1]) if layout.channels_last else y
-    return plan.filter(y, 1, 1, growth=size - 1, spread=size - 1)
+    # NVIDIA's result has (side - 1) * factor + 2 samples, which is side * factor only for a factor
+    # of 2. StyleGAN2-ADA's version gives all of them for a 1x1 filter.
+    extra = plan.up - 1 if size == 1 and _is_ada(padding) else 1
+    return plan.filter(y, 1, 1, growth=size - 1, spread=size - 1, extra=extra)
+
+
+def _is_ada(padding: Any) -> bool:
+    """Only that library takes a padding, and only it writes pickles of version 5."""
+    function = getattr(graph.current().store, "function", None)
+    return not isinstance(padding, str | None) or getattr(function, "version", None) == 5
 
 
 @resampler

@@ -41,9 +41,19 @@ tf("truncatemod")(binary("TruncateMod", torch.fmod))
 for _name in ("and", "or", "xor"):
     _function = getattr(torch, f"bitwise_{_name}")
     tf(f"bitwise.bitwise_{_name}")(binary(f"Bitwise{_name.title()}", _function))
-tf("bitwise.left_shift")(binary("LeftShift", torch.bitwise_left_shift))
-tf("bitwise.right_shift")(binary("RightShift", torch.bitwise_right_shift))
 tf("bitwise.invert")(unary("Invert", torch.bitwise_not, ints=True))
+
+
+def _shift(op: str, function: Any) -> arithmetic.Op:
+    def apply(x: Any, y: Any, name: str | None = None) -> Tensor:
+        x, y = convert_alike(x, y)
+        return binary(op, function)(x, arithmetic.clip_by_value(y, 0, 8 * x.dtype.size - 1), name)
+
+    return apply
+
+
+tf("bitwise.left_shift")(_shift("LeftShift", torch.bitwise_left_shift))
+tf("bitwise.right_shift")(_shift("RightShift", torch.bitwise_right_shift))
 
 
 @tf_math("atan2")

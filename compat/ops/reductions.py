@@ -41,8 +41,8 @@ def reduction(op: str, function: Any) -> Callable[..., Tensor]:
 reduce_sum = tf_math("reduce_sum")(reduction("Sum", torch.sum))
 reduce_mean = tf_math("reduce_mean")(reduction("Mean", kernels.mean))
 reduce_prod = tf_math("reduce_prod")(reduction("Prod", kernels.product))
-reduce_max = tf_math("reduce_max")(reduction("Max", torch.amax))
-reduce_min = tf_math("reduce_min")(reduction("Min", torch.amin))
+reduce_max = tf_math("reduce_max")(reduction("Max", math_kernels.amax))
+reduce_min = tf_math("reduce_min")(reduction("Min", math_kernels.amin))
 reduce_all = tf_math("reduce_all")(reduction("All", torch.all))
 reduce_any = tf_math("reduce_any")(reduction("Any", torch.any))
 reduce_logsumexp = tf_math("reduce_logsumexp")(reduction("ReduceLogSumExp", torch.logsumexp))
@@ -98,7 +98,7 @@ def _register_position(kind: str) -> Callable[..., Tensor]:
         x, axis = convert(input), either(axis, dimension)
         axis = 0 if axis is None else as_axis(axis, x.rank)
         shape = x.dims[:axis] + x.dims[axis + 1 :]
-        op, function = f"Arg{kind.title()}", getattr(torch, f"arg{kind}")
+        op, function = f"Arg{kind.title()}", getattr(math_kernels, f"arg{kind}")
         found = emit(op, function, x, axis, shape=shape, dtype=dtypes.int64, name=name)
         return types.cast(found, output_type)
 

@@ -206,6 +206,6 @@ def _times(size: Size, factor: Size) -> Size:
 
 
 def _divided(size: Size, factor: Size) -> Size:
-    if isinstance(size, int) and isinstance(factor, int) and size % factor:
+    if isinstance(factor, int) and (factor < 1 or (isinstance(size, int) and size % factor)):
         raise ValueError(f"a size of {size} does not divide into blocks of {factor}")
     return conversion.combine_sizes(operator.floordiv, size, factor)

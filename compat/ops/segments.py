@@ -103,7 +103,11 @@ def histogram_fixed_width(
     dtype: Any = dtypes.int32,
     name: str | None = None,
 ) -> Tensor:
-    bins = histogram_fixed_width_bins(values, value_range, nbins)
+    x = convert(values)
+    low, high = convert(value_range, x.dtype)
+    # Unlike histogram_fixed_width_bins, TensorFlow's kernel divides in float64.
+    offsets, span, count = (types.cast(n, dtypes.float64) for n in (x - low, high - low, nbins))
+    bins = types.cast(arithmetic.clip_by_value(offsets / (span / count), 0, count - 1), "int32")
     return segment_sum(creation.ones_like(bins, dtype), bins, nbins, name)
 
 

@@ -54,11 +54,15 @@ def getitem(x: Tensor, key: Any) -> Tensor:
 def slice_(input_: Any, begin: Any, size: Any, name: str | None = None) -> Tensor:
     x, starts, lengths = convert(input_), as_sizes(begin), as_sizes(size)
     dims = list(x.dims)
-    for axis, (start, length, _) in enumerate(zip(starts, lengths, x.dims, strict=True)):
+    if not len(starts) == len(lengths) == x.rank:
+        raise ValueError(f"a slice of {x.shape} needs a beginning and a size for each axis")
+    for axis, (start, length) in enumerate(zip(starts, lengths, strict=True)):
+        is_plain = isinstance(start, int) and start >= 0 and isinstance(length, int)
+        narrow = torch.narrow if is_plain else kernels.narrow
         if length == -1:
             length = conversion.combine_sizes(operator.sub, conversion.sizes_of(x)[axis], start)
         (dims[axis],) = conversion.static([length])
-        x = emit("Slice", torch.narrow, x, axis, start, length, shape=tuple(dims), dtype=x.dtype)
+        x = emit("Slice", narrow, x, axis, start, length, shape=tuple(dims), dtype=x.dtype)
     return types.identity(x, name) if name else x
 
 

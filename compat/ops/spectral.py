@@ -34,6 +34,8 @@ def imag(input: Any, name: str | None = None) -> Tensor:
 @tf_math("angle")
 def angle(input: Any, name: str | None = None) -> Tensor:
     x = convert(input)
+    if not x.dtype.is_complex:  # as in TensorFlow 1, even for a negative number
+        return creation.zeros_like(x, name=name)
     return arithmetic.unary("Angle", torch.angle, x.dtype.real_dtype)(x, name)
 
 

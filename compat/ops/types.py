@@ -7,7 +7,7 @@ import torch
 
 from torchtfutil.arrays import to_numpy
 from torchtfutil.compat.ops.registry import tf, tf_math
-from torchtfutil.compat.trace import array_kernels, dtypes, kernels, shapes
+from torchtfutil.compat.trace import array_kernels, dtypes, kernels, math_kernels, shapes
 from torchtfutil.compat.trace.conversion import convert
 from torchtfutil.compat.trace.graph import CONTEXT, emit
 from torchtfutil.compat.trace.shapes import Dimension, TensorShape
@@ -89,6 +89,12 @@ def placeholder_with_default(input: Any, shape: Any, name: str | None = None) ->
 def stop_gradient(input: Any, name: str | None = None) -> Tensor:
     x = convert(input)
     return emit("StopGradient", torch.detach, x, shape=x.static_shape, dtype=x.dtype, name=name)
+
+
+def with_gradient_of(x: Tensor, value: Tensor) -> Tensor:
+    """`value`, whose gradient goes to `x` unchanged."""
+    shape = shapes.merge(x.static_shape, value.static_shape)
+    return emit("Identity", math_kernels.pass_through, x, value, shape=shape, dtype=value.dtype)
 
 
 @tf("cast", "dtypes.cast")

@@ -70,7 +70,15 @@ def upfirdn_2d(
 
 
 def _resample(
-    x: Any, w: Any, k: Any, up: Any, down: Any, gain: Any, padding: Any, data_format: Any
+    x: Any,
+    w: Any,
+    k: Any,
+    up: Any,
+    down: Any,
+    gain: Any,
+    padding: Any,
+    data_format: Any,
+    cut: Any = 0,
 ) -> Any:
     k = np.array([1] * max(up, down) if k is None else k, np.float64)
     k = np.outer(k, k) if k.ndim == 1 else k
@@ -78,7 +86,7 @@ def _resample(
     # The margin keeps the picture centred and makes its size (size + 2 * padding) * up / down.
     margin = len(k) - down + (0 if w is None else int(w.shape[0]) - 1) + 2 * padding * down
     before = (margin + up) // 2
-    after = margin - before
+    after = margin - before - cut
     if data_format == "NCHW":
         x = tf.transpose(x, [0, 2, 3, 1])
     x = upfirdn_2d(x, k, up, up, 1, 1, before, after, before, after)
@@ -124,11 +132,13 @@ def upsample_conv_2d(
     k: Any = None,
     factor: Any = 2,
     gain: Any = 1,
-    padding: Any = 0,
+    padding: Any = None,
     data_format: Any = "NCHW",
     impl: Any = None,
 ) -> Any:
-    return _resample(x, w, k, factor, 1, gain, padding, data_format)
+    # It keeps two samples from the last input on. With a padding, a 1x1 filter keeps them all.
+    cut = 0 if int(w.shape[0]) == 1 and padding is not None else factor - 2
+    return _resample(x, w, k, factor, 1, gain, padding or 0, data_format, cut)
 
 
 def conv_downsample_2d(

@@ -34,7 +34,8 @@ _REARRANGING = (
 # Continuous, and a result that depends on an infinity is not finite.
 _UNBOUNDED = (
     *_REARRANGING,
-    *(torch.cat, torch.stack, torch.narrow, torch.roll, torch.gather, torch.where, kernels.split),
+    *(torch.cat, torch.stack, torch.narrow, kernels.narrow, kernels.split),
+    *(torch.roll, torch.gather, torch.where, math_kernels.pass_through),
     *(kernels.slice_backwards, kernels.pad, kernels.mirror_pad, array_kernels.pad_with),
     *(
         array_kernels.gather,
@@ -48,12 +49,20 @@ _UNBOUNDED = (
     *(torch.sum, kernels.mean, kernels.product, torch.matmul, torch.einsum, torch.tensordot),
     *(kernels.convolve, kernels.convolve_transposed, kernels.upfirdn, resizing_kernels.resize),
     *(F.leaky_relu, neural_kernels.batch_norm, torch.repeat_interleave, summary_kernels.record),
+    kernels.rounded_to_half,
 )
 # Continuous, but they may make a number of an infinity.
 _BOUNDING = (
-    *(torch.relu, F.relu6, F.elu, torch.selu, F.silu, F.softplus, F.softsign, F.logsigmoid),
+    *(torch.relu, F.relu6, F.silu, F.softplus, F.softsign, F.logsigmoid),
+    *(math_kernels.elu, math_kernels.selu, math_kernels.amax, math_kernels.amin),
     *(torch.tanh, torch.sigmoid, torch.erf, torch.exp, torch.softmax, torch.log_softmax),
-    *(kernels.maximum, kernels.minimum, torch.amax, torch.amin, torch.logsumexp, kernels.pool),
+    *(
+        kernels.maximum,
+        kernels.minimum,
+        torch.logsumexp,
+        kernels.pool,
+        neural_kernels.first_maximum,
+    ),
     *(neural_kernels.windows, neural_kernels.local_response_norm, math_kernels.accumulate),
 )
 # These are infinitely steep where this operand is 0.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,15 @@ def linspace(first: Tensor, last: Tensor, count: int) -> Tensor:
         return first[None]
     steps = torch.arange(count - 1, device=first.device).to(first.dtype)
     return torch.cat([first + (last - first) / (count - 1) * steps, last[None]])
+
+
+def progression(first: Tensor, step: Tensor, count: int) -> Tensor:
+    """TensorFlow 1 adds the step over and over, rounding each sum. torch's cumsum does not."""
+    if count < 0:
+        raise ValueError("a range's step must lead from its start towards its limit")
+    terms = np.full(count, step.item(), "float64" if step.dtype == torch.float64 else "float32")
+    terms[:1] = first.item()
+    return torch.from_numpy(terms.cumsum()).to(first)
 
 
 def bitcast(context: Context, x: Tensor, source: torch.dtype, target: torch.dtype) -> Tensor:

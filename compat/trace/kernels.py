@@ -49,6 +49,10 @@ def cast(context: Context, x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(context.compute_dtype(dtype))
 
 
+def rounded_to_half(x: Tensor) -> Tensor:
+    return x.half().to(x.dtype)
+
+
 def fill(context: Context, sizes: Sizes, value: Any, dtype: torch.dtype) -> Tensor:
     return torch.full(sizes, value, dtype=context.compute_dtype(dtype), device=context.device)
 
@@ -144,22 +148,27 @@ class _CustomGradient(torch.autograd.Function):
 
 
 def maximum(x: Tensor, y: Tensor) -> Tensor:
-    if not (torch.is_grad_enabled() and (x.requires_grad or y.requires_grad)):
-        return torch.maximum(x, y)
-    return torch.where((x >= y) | x.isnan(), x, y)  # at a tie, TensorFlow's gradient goes to x
+    """As in TensorFlow 1, `x` wins a tie, with its gradient, and wins if either is NaN."""
+    if torch.is_grad_enabled() and (x.requires_grad or y.requires_grad):
+        return torch.where(x < y, y, x)
+    return torch.maximum(x, without_nan(y, -math.inf))  # many times faster
 
 
 def minimum(x: Tensor, y: Tensor) -> Tensor:
-    if not (torch.is_grad_enabled() and (x.requires_grad or y.requires_grad)):
-        return torch.minimum(x, y)
-    return torch.where((x <= y) | x.isnan(), x, y)
+    if torch.is_grad_enabled() and (x.requires_grad or y.requires_grad):
+        return torch.where(x > y, y, x)
+    return torch.minimum(x, without_nan(y, math.inf))
+
+
+def without_nan(x: Tensor, value: float) -> Tensor:
+    return x.nan_to_num(value, math.inf, -math.inf) if x.is_floating_point() else x
 
 
 def mean(x: Tensor, axes: Sizes, keepdims: bool) -> Tensor:
     if x.is_floating_point():
         return x.mean(tuple(axes), keepdims)
     count = math.prod(x.shape[axis] for axis in axes)
-    return x.sum(tuple(axes), keepdims).div(count, rounding_mode="trunc")
+    return x.sum(tuple(axes), keepdims).div(max(count, 1), rounding_mode="trunc")
 
 
 def product(x: Tensor, axes: Sizes, keepdims: bool) -> Tensor:
@@ -188,6 +197,13 @@ def slice_backwards(x: Tensor, axis: int, window: slice) -> Tensor:
     kept = range(x.shape[axis])[window][::-1]
     forwards = slice(kept.start, kept.stop, kept.step) if kept else slice(0)
     return x[(slice(None),) * axis + (forwards,)].flip(axis)
+
+
+def narrow(x: Tensor, axis: int, start: int, length: int) -> Tensor:
+    """A length of -1 takes the rest."""
+    if start < 0:  # torch would count from the end
+        raise ValueError(f"a slice cannot begin at {start}")
+    return x.narrow(axis, start, x.shape[axis] - start if length == -1 else length)
 
 
 def split(x: Tensor, parts: int | Sizes, axis: int) -> tuple[Tensor, ...]:
@@ -306,9 +322,22 @@ def pool(x: Tensor, kind: str, window: Sizes, strides: Sizes, padding: Padding) 
     if not any(map(any, widths)):
         return function(x, window, strides)
     if kind == "max":
-        return function(pad(x, widths, -math.inf), window, strides)
-    inside = function(pad(torch.ones_like(x[:1, :1]), widths, 0), window, strides)
-    return function(pad(x, widths, 0), window, strides) / inside  # padding does not count
+        lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
+        return function(pad(x, widths, lowest), window, strides)
+    # Padding does not count. A sum is divided only once, so that equal values average to theirs.
+    inside = window_sums(pad(torch.ones_like(x[:1, :1]), widths, 0), window, strides)
+    return (window_sums(pad(x, widths, 0), window, strides) / inside).to(x.dtype)
+
+
+def window_sums(x: Tensor, window: Sizes, strides: Sizes) -> Tensor:
+    """In float32 at least, where a sum of float16 values could overflow."""
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    for axis, (span, stride) in enumerate(zip(window, strides, strict=True), 2):
+        length = x.shape[axis] - span + 1
+        rows = (slice(None),) * axis
+        parts = [x[(*rows, slice(start, start + length, stride))] for start in range(span)]
+        x = sum(parts[1:], parts[0])
+    return x
 
 
 def upfirdn(x: Tensor, taps: Tensor, up: Sizes, down: Sizes, widths: Sequence[Sizes]) -> Tensor:

@@ -3,8 +3,12 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from torchtfutil.compat.trace.kernels import Sizes, without_nan
+
+_SELU_SCALE = 1.0507009873554805
 _ACCUMULATORS = {
     "sum": (torch.cumsum, 0),
     "product": (torch.cumprod, 1),
@@ -42,6 +46,52 @@ def xlogy(x: Tensor, y: Tensor) -> Tensor:
 
 def truncating_divide(x: Tensor, y: Tensor) -> Tensor:
     return torch.div(x, y, rounding_mode="trunc")
+
+
+def floor_divide(x: Tensor, y: Tensor) -> Tensor:
+    """TensorFlow floors the rounded quotient, so 1 // 0.1 is 10, where torch gives 9."""
+    return (x / y).floor() if x.is_floating_point() else torch.floor_divide(x, y)
+
+
+def pass_through(x: Tensor, value: Tensor) -> Tensor:
+    if not x.requires_grad:
+        return value.detach()
+    return value.detach() + torch.where(x.isfinite(), x - x.detach(), 0)
+
+
+def elu(x: Tensor) -> Tensor:
+    """At 0 TensorFlow takes the derivatives from the right, and torch from the left."""
+    return torch.where(x < 0, F.elu(x), x) if x.requires_grad else F.elu(x)
+
+
+def selu(x: Tensor) -> Tensor:
+    """See `elu`."""
+    return torch.where(x < 0, F.selu(x), x * _SELU_SCALE) if x.requires_grad else F.selu(x)
+
+
+def amax(x: Tensor, axes: Sizes, keepdims: bool) -> Tensor:
+    lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
+    return _candidates(x, axes, lowest).amax(tuple(axes), keepdims)
+
+
+def amin(x: Tensor, axes: Sizes, keepdims: bool) -> Tensor:
+    highest = math.inf if x.is_floating_point() else torch.iinfo(x.dtype).max
+    return _candidates(x, axes, highest).amin(tuple(axes), keepdims)
+
+
+def _candidates(x: Tensor, axes: Sizes, loser: float) -> Tensor:
+    """TensorFlow 1 starts from `loser`, which is thus the result of no values, and skips NaN."""
+    if any(x.shape[axis] == 0 for axis in axes):
+        return x.sum(tuple(axes), True, dtype=x.dtype) + loser
+    return without_nan(x, loser)
+
+
+def argmax(x: Tensor, axis: int) -> Tensor:
+    return without_nan(x, -math.inf).argmax(axis)
+
+
+def argmin(x: Tensor, axis: int) -> Tensor:
+    return without_nan(x, math.inf).argmin(axis)
 
 
 def polygamma(order: Tensor, x: Tensor) -> Tensor:

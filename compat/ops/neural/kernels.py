@@ -57,6 +57,11 @@ def windows(
     return x
 
 
+def first_maximum(x: Tensor, rank: int) -> Tensor:
+    """Of equal values in a window, the first gets all of the gradient."""
+    return x.flatten(rank).max(-1).values
+
+
 def positions_of_maxima(
     x: Tensor, window: Sizes, strides: Sizes, padding: Padding, counts_batch: bool
 ) -> Tensor:

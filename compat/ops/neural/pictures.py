@@ -125,10 +125,10 @@ def adjust_contrast(images: Any, contrast_factor: Any) -> Tensor:
 def per_image_standardization(image: Any) -> Tensor:
     x = _floating(image)
     centred = x - reduce_mean(x, [-3, -2, -1], True)
-    spread = arithmetic.sqrt(reduce_mean(centred * centred, [-3, -2, -1], True))
+    variance = reduce_mean(centred * centred, [-3, -2, -1], True)
     height, width, channels = arrangement.shape_of(x)[-3:]
-    least = arithmetic.rsqrt(types.cast(height * width * channels, x.dtype))
-    return centred / arithmetic.maximum(spread, least)
+    least = arithmetic.truediv(1.0, types.cast(height * width * channels, x.dtype))
+    return centred / arithmetic.sqrt(arithmetic.maximum(variance, least))
 
 
 @tf("image.image_gradients")

@@ -9,7 +9,6 @@ import functools
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torchtfutil.compat.trace.kernels import Sizes
@@ -20,8 +19,10 @@ _CUBIC_STEPS = 1024  # TensorFlow reads its cubic weights from a table of this m
 def resize(x: Tensor, sizes: Sizes, method: str, corners: bool, half_pixel: bool) -> Tensor:
     if min(sizes) < 1:
         raise ValueError(f"an image cannot be resized to {list(sizes)}")
-    if method == "bilinear" and (corners or half_pixel):
-        return F.interpolate(x, tuple(sizes), mode="bilinear", align_corners=corners)
+    if method == "area":  # sums first, so that an area of equal values keeps their value
+        scales = [_scale(x, axis, size, corners) for axis, size in enumerate(sizes, 2)]
+        sums = _resize_axis(x, 3, sizes[1], method, corners, False)
+        return _resize_axis(sums, 2, sizes[0], method, corners, False) * (1 / math.prod(scales))
     # Whole runs of memory are picked fastest, so work in the order in which `x` is stored.
     channels_last = x.stride(1) == 1 and x.shape[1] > 1
     x = x.permute(0, 2, 3, 1) if channels_last else x
@@ -32,11 +33,17 @@ def resize(x: Tensor, sizes: Sizes, method: str, corners: bool, half_pixel: bool
     return x.permute(0, 3, 1, 2) if channels_last else x
 
 
+def _scale(x: Tensor, axis: int, size: int, corners: bool) -> Tensor:
+    shrink = int(corners and size > 1)
+    ratio = (x.shape[axis] - shrink) / (size - shrink)
+    return torch.full((), ratio, dtype=torch.float32, device=x.device)
+
+
 def _resize_axis(
     x: Tensor, axis: int, size: int, method: str, corners: bool, half_pixel: bool
 ) -> Tensor:
     have, shrink = x.shape[axis], int(corners and size > 1)
-    scale = torch.full((), (have - shrink) / (size - shrink), dtype=torch.float32, device=x.device)
+    scale = _scale(x, axis, size, corners)
     steps = torch.arange(size, dtype=torch.float32, device=x.device)
     positions = (steps + 0.5 * half_pixel) * scale
 
@@ -54,7 +61,7 @@ def _resize_axis(
     positions = positions - 0.5 * half_pixel
     first = positions.floor()
     if method == "bilinear":
-        return torch.lerp(pick(first), pick(positions.ceil()), along(positions - first))
+        return _lerp(pick(first), pick(positions.ceil()), along(positions - first))
     if method == "bicubic":
         indices = [first + offset for offset in (-1, 0, 1, 2)]
         weights = _cubic_weights(positions - first, -0.5 if half_pixel else -0.75)
@@ -65,13 +72,18 @@ def _resize_axis(
     else:
         reach = math.ceil((have - shrink) / (size - shrink)) + (have % size != 0 or corners)
         indices, ends = [first + offset for offset in range(reach)], (steps + 1) * scale
-        weights = [
-            (ends.minimum(i + 1) - positions.maximum(i)).clamp(min=0) / scale for i in indices
-        ]
+        weights = [(ends.minimum(i + 1) - positions.maximum(i)).clamp(min=0) for i in indices]
+        # A NaN beyond the area must not count, even with a weight of 0.
+        indices = [torch.where(w > 0, i, first) for w, i in zip(weights, indices, strict=True)]
     y = pick(indices[0]) * along(weights[0])
     for index, weight in zip(indices[1:], weights[1:], strict=True):
         y = y.addcmul(pick(index), along(weight))
     return y
+
+
+def _lerp(a: Tensor, b: Tensor, share: Tensor) -> Tensor:
+    """torch.lerp starts from the nearer end, which gives other results beside an infinity."""
+    return (b - a).mul_(share).add_(a)
 
 
 def _cubic_weights(fraction: Tensor, a: float) -> list[Tensor]:
@@ -101,10 +113,9 @@ def crop_and_resize(
     else:
         down, across = ((each - each.floor())[..., None] for each in (rows, columns))
         top, bottom = (
-            torch.lerp(at(row, columns), at(row, columns.ceil()), across)
-            for row in (rows, rows.ceil())
+            _lerp(at(row, columns), at(row, columns.ceil()), across) for row in (rows, rows.ceil())
         )
-        y = torch.lerp(top, bottom, down)
+        y = _lerp(top, bottom, down)
     inside = (rows >= 0) & (rows <= height - 1) & (columns >= 0) & (columns <= width - 1)
     return y.where(inside[..., None], outside).permute(0, 3, 1, 2)
 

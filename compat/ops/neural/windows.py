@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import torch
-
 from torchtfutil.compat.ops import arithmetic, arrangement, convolution, reductions, types
 from torchtfutil.compat.ops.convolution import IMAGES, Layout, convolve, convolve_transposed
 from torchtfutil.compat.ops.neural import kernels
@@ -14,7 +12,11 @@ from torchtfutil.compat.trace.conversion import convert, convert_alike
 from torchtfutil.compat.trace.graph import emit
 from torchtfutil.compat.trace.tensor import Tensor
 
-reduce_max = reductions.reduction("Max", torch.amax)
+
+def _maximum(windows: Tensor, rank: int, name: str | None) -> Tensor:
+    """Over all but the first `rank` axes."""
+    args, shape = (kernels.first_maximum, windows, rank), windows.dims[:rank]
+    return emit("Max", *args, shape=shape, dtype=windows.dtype, name=name)
 
 
 @tf("nn.conv1d")
@@ -199,9 +201,10 @@ def pool(
         )
     if padding != "VALID":
         raise ValueError("dilated pooling needs VALID padding")
-    reduce = reductions.reduce_mean if pooling_type == "AVG" else reduce_max
     y = _windows(layout, x, window_shape, strides, rates, padding, 0)
-    return reduce(y, range(x.rank, y.rank), name=name)
+    if pooling_type == "MAX":
+        return _maximum(y, x.rank, name)
+    return reductions.reduce_mean(y, range(x.rank, y.rank), name=name)
 
 
 @tf("nn.max_pool_with_argmax")
@@ -240,7 +243,7 @@ def dilation2d(
 ) -> Tensor:
     x, w = convert_alike(input, either(filters, filter))
     y = _windows(IMAGES, x, w.dims[:2], strides, either(dilations, rates), padding, -math.inf)
-    return reduce_max(y + arrangement.transpose(w, [2, 0, 1]), [4, 5], name=name)
+    return _maximum(y + arrangement.transpose(w, [2, 0, 1]), 4, name)
 
 
 @tf("nn.erosion2d")

@@ -1,0 +1,39 @@
+"""Nodes whose gradient the graph's author replaced. The file holds only the replacement's name."""
+
+from torchtfutil.compat.graphs.nodes import GRADIENT_OVERRIDE, Graph, Node
+from torchtfutil.compat.ops import types
+from torchtfutil.compat.trace import graph as tracing
+from torchtfutil.compat.trace import kernels, supervisor
+from torchtfutil.compat.trace.tensor import Tensor
+
+_STEPS = ("Round", "Rint", "Floor", "Ceil", "Sign")
+
+
+def applied(graph: Graph, node: Node, inputs: list[Tensor], results: list[Tensor]) -> list[Tensor]:
+    """The results, with the gradient that the node names, or with one that refuses to be taken."""
+    name = node.attr(GRADIENT_OVERRIDE, node.op)
+    if name == node.op or any(y.node is None for y in results):
+        return results
+    if name == "Identity" and [x.dtype for x in inputs] == [results[0].dtype]:
+        return [types.with_gradient_of(inputs[0], results[0]), *results[1:]]
+    if node.op == "IdentityN" and not _has_steps(graph, node):
+        return results  # tf.custom_gradient, which mostly gives the plain gradient in less memory
+    message = (
+        f"The gradient of {node.name} ({node.op}) is {name!r:.80}, a Python function that the "
+        "graph does not hold. Differentiate only by what comes after that node."
+    )
+    call = tracing.current().call(
+        kernels.custom_gradient, tracing.CONTEXT, message, results, inputs, []
+    )
+    return tracing.emit_results(node.op, call, [(y.static_shape, y.dtype) for y in results])
+
+
+def _has_steps(graph: Graph, node: Node) -> bool:
+    """Whether a function with a custom gradient rounds, so that its plain gradient is 0."""
+    result, *arguments = [ref.node for ref in node.inputs]
+
+    def needs(each: Node) -> list[str]:
+        supervisor.spend(supervisor.STEPS)
+        return [ref.node for ref in each.inputs if ref.node not in arguments]
+
+    return result not in arguments and any(n.op in _STEPS for n in graph.ordered([result], needs))
