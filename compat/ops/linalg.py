@@ -150,7 +150,7 @@ def matrix_diag_part(
 ) -> Tensor:
     _require_main_diagonal(k)
     x = convert(input)
-    *batch, rows, columns = x.dims
+    *batch, rows, columns = x.shape.with_rank_at_least(2).as_list()
     length = None if rows is None or columns is None else min(rows, columns)
     args = (torch.diagonal, x, 0, -2, -1)
     return emit("diag_part", *args, shape=(*batch, length), dtype=x.dtype, name=name)

@@ -154,6 +154,7 @@ def space_to_batch_nd(
 @tf("batch_to_space_nd", "manip.batch_to_space_nd")
 def batch_to_space_nd(input: Any, block_shape: Any, crops: Any, name: str | None = None) -> Tensor:
     x, block = convert(input), as_ints(block_shape)
+    x.shape.with_rank_at_least(len(block) + 1)
     count, (n, *sizes) = len(block), sizes_of(x)
     n = _divided(n, conversion.product(block))
     order = [count, *(axis for i in range(count) for axis in (count + 1 + i, i))]

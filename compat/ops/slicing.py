@@ -25,6 +25,8 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     gap = entries.index(...) if ... in entries else len(entries)
     entries[gap : gap + 1] = [slice(None)] * (x.rank - used)
     if x.sizes is not None and x.rank == len(entries) == 1 and _is_static(entries[0]):
+        if isinstance(entries[0], int):
+            shapes.positive_axis(entries[0], len(x.sizes))
         chosen = x.sizes[entries[0]]
         scalar = not isinstance(chosen, tuple)
         return conversion.from_sizes([chosen] if scalar else chosen, x.dtype, scalar)
