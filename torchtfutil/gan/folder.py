@@ -11,6 +11,7 @@ import filelock
 
 from torchtfutil import distributed
 from torchtfutil.errors import Error
+from torchtfutil.files import atomic_write
 from torchtfutil.gan import snapshots
 from torchtfutil.gan.snapshots import Snapshot
 
@@ -54,8 +55,8 @@ class RunFolder:
             with suppress(OSError):
                 for path in temporary_files(self.path):
                     path.unlink()
-            with suppress(OSError):  # then the first snapshot says what is wrong
-                (self.path / _COMMAND_NAME).write_bytes(self._command)
+            with atomic_write(self.path / _COMMAND_NAME) as temporary:
+                temporary.write_bytes(self._command)
 
         distributed.from_rank_0(take)
 
