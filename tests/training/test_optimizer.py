@@ -236,6 +236,16 @@ def test_state_carries_a_run_on_wherever_layers_are_frozen_and_unfrozen(given, d
     torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
 
 
+def test_a_state_with_only_some_names_in_common_is_refused():
+    (a, b, c), first, second = leaves(3), tfutil.Optimizer(), tfutil.Optimizer()
+    step(first, (a + b).sum(), {"a": a, "b": b})
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(tfutil.Error, match="it has a and lacks c"):
+        step(second, (b + c).sum(), {"b": b, "c": c})
+    step(second, (b + c).sum(), {"a": nn.Parameter(a, False), "b": b, "c": c})
+    assert [x["beta1_power"] for x in second.state_dict()["slots"].values()] == [0.9, 0.9**2, 0.9]
+
+
 def test_a_network_may_be_switched_off_between_its_gradients_and_its_step():
     (w,), optimizer = leaves(1), tfutil.Optimizer("T", SGD, 1)
     optimizer.register_gradients(w.sum(), [w])

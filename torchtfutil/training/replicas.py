@@ -51,8 +51,8 @@ class Replicas:
         self, name: str, slots: Slots, scale: LossScale, owner: Any, device: torch.device
     ) -> None:
         self._name, self._slots, self._scale, self._owner = name, slots, scale, owner
-        self._number = next(_numbers)
         self._device = device
+        self._number = next(_numbers)  # it shows if the ranks step their optimizers in other orders
         self._holders = Holders()
         self._searched_at: tuple[int, int] | None = None
         self._has_stepped = self._differed = False
@@ -74,8 +74,8 @@ class Replicas:
         header = sums.new_tensor([count, has_news, checksum(facts)])
         weighted = sums * torch.arange(1, 2 * len(sums), 2, device=self._device)
         rows = distributed.gather_numbers(torch.cat([header, weighted.sum(0, keepdim=True)]))
-        counts = [row[0] for row in rows]
-        if all(row[1:] == [False, *rows[0][2:]] for row in rows):
+        counts, news, *digests = map(list, zip(*rows, strict=True))
+        if not any(news) and all(len(set(each)) == 1 for each in digests):
             _remember(watched, sums)
             _copy_from(0, buffers, self._device)
             self._differed = False
@@ -117,9 +117,8 @@ class Replicas:
         buffers += holders.split_variables(m for each in others for m in each.modules)[1]
         frozen = [variable for each in others for variable in each.frozen]
         averages = holders.variables_of(each.module for each in self._holders.averages)
-        return distinct([*self._slots.variables, *parameters, *frozen, *averages]), distinct(
-            buffers
-        )
+        compared = [*self._slots.variables, *parameters, *frozen, *averages]
+        return distinct(compared), distinct(buffers)
 
     def _search_key(self) -> tuple[int, int]:
         return len(self._slots.variables), distributed.averages.count

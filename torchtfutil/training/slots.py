@@ -132,7 +132,7 @@ class Slots:
             _Entry(list(shape), state["slots"].get(index, {}), state["masters"].get(index))
             for index, shape in enumerate(state["shapes"])
         ]
-        places = _places(state["names"], len(entries), variables)
+        places = _places(self._title, state["names"], len(entries), variables)
         fits = len(places) == len(entries) and all(
             isinstance(place, str) or list(place.shape) == entry.shape
             for place, entry in zip(places, entries, strict=True)
@@ -204,7 +204,7 @@ class Slots:
 
 
 def _places(
-    names: list[str] | None, count: int, variables: dict[torch.Tensor, str | None]
+    title: str, names: list[str] | None, count: int, variables: dict[torch.Tensor, str | None]
 ) -> list[Any]:
     """For each of a state's entries: its variable, or its name if there is none of that name."""
     if not count:
@@ -213,6 +213,13 @@ def _places(
         named = {name: variable for variable, name in variables.items()}
         if named.keys() >= set(names) or named.keys() <= set(names):
             return [named.get(name, name) for name in names]
+        if not named.keys().isdisjoint(names):  # renamed, or other layers: that cannot be known
+            raise Error(
+                f"The state for {title} belongs to other variables: it has "
+                f"{listing(x for x in names if x not in named)} and lacks "
+                f"{listing(str(x) for x in named if x not in names)}. Pass the frozen layers too, "
+                "or a list to have the order decide."
+            )
     # Without names in common, the order decides. Version 1 left frozen variables out.
     return [each for each in variables if each.requires_grad or count == len(variables)]
 
