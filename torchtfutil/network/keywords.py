@@ -95,6 +95,11 @@ class Uses(NamedTuple):
         return None if self.mentions_rest else False
 
 
+def _has_compiled_part(module: torch.nn.Module) -> bool:
+    """Some versions of `torch.compile` cannot take a `Keyword`."""
+    return any(x._compiled_call_impl or hasattr(x, "_orig_mod") for x in module.modules())
+
+
 def never_read(function: Any, names: Iterable[str]) -> list[str]:
     return [name for name in names if uses_of(function).reads(name) is False]
 
@@ -124,8 +129,8 @@ def call_watched(
         return module(*inputs, **kwargs)
     uses, passed = uses_of(function), {}
     for name, value in plain(kwargs).items():
-        is_open = uses.reads(name) is None and not uses.iterates
-        passed[Keyword(name) if is_open and name not in CUSTOMARY_ARGUMENTS else name] = value
+        is_open = uses.reads(name) is None and not uses.iterates and name not in CUSTOMARY_ARGUMENTS
+        passed[Keyword(name) if is_open and not _has_compiled_part(module) else name] = value
     result = module(*inputs, **passed)
     unread = unread_among(passed).union(never_read(function, plain(kwargs)))
     warn_of_unread(kwargs, unread, by, lambda: optional_parameters(function))
