@@ -1,4 +1,4 @@
-"""Assertions, and the printing, logging and summaries that stored source does to no effect."""
+"""Assertions, and the printing and logging that stored source does to no effect."""
 
 from collections.abc import Callable
 from typing import Any
@@ -172,7 +172,7 @@ def print_and_pass(
     return _after(control.group([x for x in data if isinstance(x, Tensor)]), convert(input_), name)
 
 
-@tf("print", "summary.scalar", "summary.histogram", "summary.image", "summary.text")
+@tf("print")
 def silent_operation(*inputs: Any, **options: Any) -> Tensor:
     return control.group([x for x in inputs if isinstance(x, Tensor)])
 
