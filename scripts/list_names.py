@@ -24,6 +24,7 @@ TensorFlow's have the parameters of version 1.15. `python scripts/list_names.py`
 | `nccl_all_reduce` | It takes every device to hold the same value, since one call sees the whole batch. |
 | `tf.svd`, `tf.linalg.eigh` | A vector may have the opposite sign. |
 | `tf.print`, `tf.Print`, `tf.logging` | They write nothing. |
+| `autosummary`, `tf.summary` | Each call records them for `save_summaries`, even if no output needs them, unless that would take a further assignment, random draw, branch or component. Text, audio, tensors and `autoimages` are not written; a warning names them. Exports and `torch.func` record nothing. |
 | `tf.gradients` | Refused with respect to a constant, or to a variable that a branch, a loop or a component reads. |
 | `tf.while_loop`, `tf.map_fn`, `tf.scan` | They run one turn at a time, within the [guard's limits](security.md). |
 | `tf.linalg.diag` and its kin | `k`, `num_rows`, `num_cols` and `padding_value` are refused: TensorFlow 1.15 ignores them, and TensorFlow 2 obeys them. |

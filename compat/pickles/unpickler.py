@@ -1,7 +1,10 @@
 """Reading a pickle as plain data and nothing else: note it down, measure it, then make it."""
 
+import lzma
 import pickle
 import struct
+import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any
@@ -24,6 +27,12 @@ THEANO_ERA = (
 _PYTORCH_ERA = (
     "is a PyTorch-era StyleGAN pickle (StyleGAN2-ADA-PyTorch, StyleGAN3 or a relative), which "
     "needs no porting. Open it with the repository that wrote it."
+)
+
+# How Python's unpickler, the constructors that it calls and a compressed stream reject bad input.
+_REJECTIONS = (
+    *(ValueError, TypeError, LookupError, AttributeError, OverflowError, struct.error),
+    *(zlib.error, lzma.LZMAError, zipfile.BadZipFile),
 )
 
 
@@ -52,7 +61,7 @@ def read_pickle(
         content = _Maker().make(records)
         check_extent(content)  # empty arrays show their size only now
         return content
-    except (Error, OSError):
+    except (Error, OSError, MemoryError):
         raise
     except Excess as excess:
         raise Error(f"{title} {excess}") from None
@@ -75,17 +84,9 @@ def read_pickle(
 
 @contextmanager
 def _parsing() -> Iterator[None]:
-    """Python's unpickler and the constructors that it calls reject bad input with these."""
     try:
         yield
-    except (
-        ValueError,
-        TypeError,
-        LookupError,
-        AttributeError,
-        OverflowError,
-        struct.error,
-    ) as error:
+    except _REJECTIONS as error:
         raise pickle.UnpicklingError(f"{type(error).__name__}: {error}") from error
 
 

@@ -43,7 +43,7 @@ def _record(kind: str, tag: str, value: Tensor, conditions: Sequence[Tensor]) ->
         summaries.autosummary(tag, value, condition=holds)
     elif summaries.is_recording() and all(each.all() for each in conditions):
         try:
-            _KINDS.get(kind, partial(_refuse, kind))(tag, value)
+            _KINDS[kind](tag, value)
         except Error as error:  # TensorFlow's run of the outputs would not have failed
             summaries.add_summary(tag, partial(_left_out, tag, str(error)), None)
 
@@ -87,8 +87,8 @@ def _stretched(image: Tensor) -> Tensor:
     return torch.where(x.min() < 0, unit * 127 + 128, unit * 255).to(torch.uint8)
 
 
-def _refuse(kind: str, tag: str, value: Tensor) -> None:
-    raise Error(f"{kind} is not supported.")
+def _other(tag: str, value: Tensor) -> None:
+    raise Error("Only averages, tf.summary.scalar, histogram and image are supported.")
 
 
 def _encoded(function: str, *args: Any, **options: Any) -> Any:
@@ -104,4 +104,4 @@ def _left_out(tag: str, reason: str) -> Any:
     return summary_pb2.Summary()
 
 
-_KINDS = {"scalar": _scalar, "histogram": _histogram, "image": _image}
+_KINDS = {"scalar": _scalar, "histogram": _histogram, "image": _image, "other": _other}

@@ -1,7 +1,9 @@
 """Opening a file of networks as inert records, whatever its name. No source runs here."""
 
 import io
+import lzma
 import os
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,9 +52,17 @@ def _read_stream(file: Any, trust: bool) -> StoredFile:
         )
     title = title_of(file)
     try:
+        memoryview(file.read(0))
+    except (OSError, ValueError, TypeError) as error:
+        raise Error(
+            f"{title} cannot be read: {error}. Pass a file that is open with 'rb'."
+        ) from error
+    try:
         return _read(file, None, title, trust)
-    except (OSError, ValueError, EOFError, TypeError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:  # the stream's own
         raise Error(f"{title} cannot be read: {error}.") from error
+    except (ValueError, TypeError) as error:
+        raise own_fault(f"reading {title}", error) from error
 
 
 def title_of(file: Any) -> str:

@@ -75,16 +75,11 @@ def contrib_image(
     return image(name, tensor, max_images)
 
 
-def _register_unwritten(package: str, function: str) -> None:
-    @provide(package, function)
-    def unwritten(name: Any = "summary", *args: Any, **options: Any) -> Tensor:
-        """`save_summaries` says that it is left out."""
-        return _summary(function, name if isinstance(name, str) else "summary", True)
-
-
-for _kind in ("audio", "text", "tensor_summary"):
-    _register_unwritten("tensorflow", f"summary.{_kind}")
-_register_unwritten("dnnlib.tflib", "autosummary.autoimages")
+@tf("summary.audio", "summary.text", "summary.tensor_summary")
+@provide("dnnlib.tflib", "autosummary.autoimages")
+def unwritten(name: Any = None, *args: Any, **options: Any) -> Tensor:
+    """`save_summaries` says that it is left out."""
+    return _summary("other", name if isinstance(name, str) else "summary", True)
 
 
 @tf("summary.merge", "summary.merge_all")

@@ -60,6 +60,7 @@ def test_printing_and_logging_are_silent(capfd):
         tf.logging.set_verbosity(tf.logging.ERROR)
         tf.logging.info('%s', x)
         tf.summary.histogram('x', x)
+        tf.summary.image('picture', tf.reshape(x, [1, 1, -1, 1]))
         with tf.control_dependencies([tf.print('x is', x)]):
             return tf.Print(x, [x, 'text'], 'message')
     """

@@ -184,3 +184,13 @@ def test_an_easydict_that_has_attributes_too(state, trust):
     file = b"\x80\x02ceasydict\nEasyDict\n)\x81q\x00X\x01\x00\x00\x00aK\x07s" + state + b"b."
     got = read_pickle(io.BytesIO(file), "file", trust)
     assert (got, got.a) == ({"a": 7}, 7)
+
+
+@pytest.mark.parametrize(
+    "place", ["compat.pickles.unpickler._Maker.make", "storage.identifying.is_pickle"]
+)
+def test_a_fault_of_ours_is_not_blamed_on_the_file(place, monkeypatch):
+    monkeypatch.setattr(f"torchtfutil.{place}", lambda *args: int("a bug"))
+    for source in (FIXTURES / "critic.pkl", io.BytesIO((FIXTURES / "critic.pkl").read_bytes())):
+        with pytest.raises(tfutil.Error, match="a bug in torchtfutil"):
+            tfutil.load(source)
