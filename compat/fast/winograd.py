@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtfutil.compat.fast.magnitudes import MODERATE
+from torchtfutil.compat.fast.magnitudes import MODERATE, is_moderate
 
 TILE = 6
 TAPS = range(2, 6)
@@ -48,9 +48,9 @@ def pays(size: Sequence[int | None], inputs: float, outputs: float) -> bool:
 
 
 def suits_filter(w: Tensor) -> bool:
-    """Not one of round numbers, such as ones or Sobel's: its sums may be exact, or cancel."""
+    """Not one with an infinity, nor one of round numbers, whose sums may be exact or cancel."""
     sample = w[:, :4]
-    return not torch.equal(sample, sample.bfloat16().to(w.dtype))
+    return is_moderate(w) and not torch.equal(sample, sample.bfloat16().to(w.dtype))
 
 
 def suits_image(x: Tensor) -> bool:

@@ -194,6 +194,13 @@ def test_an_infinite_weight_meets_the_padding_too(dtype, call):
     np.testing.assert_array_equal(call(net, np.ones(SHAPE)), expected)
 
 
+def test_an_infinite_weight_makes_no_nan_that_a_maximum_would_hide(call):
+    w = np.abs(randn(3, 3, 4, 4))
+    w[1, 1, 1, 2] = np.inf
+    net = network("tf.maximum(0.0, conv(x, tf.get_variable('w', [3, 3, 4, 4])))", w=w)
+    assert np.isposinf(call(net, np.abs(randn(*SHAPE)))[:, 2]).all()
+
+
 def test_a_nan_in_a_filter_fills_its_channel(call):
     w = randn(3, 3, 4, 4)
     w[0, 0, 1, 2] = np.nan
