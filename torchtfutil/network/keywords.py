@@ -140,7 +140,7 @@ def call_watched(
 def uses_of(function: Any) -> Uses:
     code = getattr(function, "__code__", None)
     if not isinstance(code, CodeType):  # a partial or a callable object may do anything
-        return Uses(frozenset(), frozenset(), True, False)
+        return Uses(frozenset(), frozenset(), True, True)
     return _uses_in(code)
 
 
