@@ -8,6 +8,7 @@ from torch import fx
 
 from torchtfutil.compat.fast import pointwise, resampling
 from torchtfutil.compat.ops.neural import kernels as neural_kernels
+from torchtfutil.compat.ops.neural import resizing_kernels
 from torchtfutil.compat.passes import editing
 from torchtfutil.compat.passes.editing import (
     Need,
@@ -60,6 +61,16 @@ def clamp(node: fx.Node, capped: fx.Node, floor: Any) -> fx.Node | None:
 
 
 # Resampling
+
+
+@rules.on(resizing_kernels.resize, meets=Need.CLOSE)
+def interpolate(
+    node: fx.Node, x: fx.Node, sizes: Any, method: str, corners: bool, half_pixel: bool
+) -> fx.Node | None:
+    """torch's kernel is several times faster, but leaves noise in an area of one value."""
+    if method != "bilinear" or not (corners or half_pixel):
+        return None
+    return insert(node, F.interpolate, x, sizes, None, "bilinear", corners)
 
 
 @rules.on(kernels.reshape)

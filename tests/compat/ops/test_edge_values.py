@@ -39,7 +39,7 @@ VALUES = [
     ("tf.histogram_fixed_width(x, [0.0, 1.0], 10)[6:]", [0.6, 0.7, 0.9], [2, 0, 1, 0]),
     (f"tf.nn.avg_pool({ONES}, 5, 2, 'SAME')", [3, 0, 0], [3] * 25),
     (f"tf.nn.max_pool(tf.to_int32({ONES}), 2, 2, 'SAME')", [-3, 0, 0], [-3] * 25),
-    (f"tf.image.resize_bilinear({ONES}, [13, 17], True)", [3, 0, 0], [3] * 221),
+    (f"tf.floor(tf.image.resize_bilinear({ONES}, [13, 17], True))", [3, 0, 0], [3] * 221),
     (f"tf.image.resize_area({ONES}, [3, 2])", [1, 0, 0], [1] * 6),
 ]
 _SPELLED = ("x //", "tf.maximum", "tf.minimum", "tf.slice", "tf.reduce_max(tf")
