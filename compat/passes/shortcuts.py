@@ -4,9 +4,11 @@ import operator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import fx
 
 from torchtfutil.compat.fast import bands, resampling
+from torchtfutil.compat.fast.magnitudes import is_moderate
 from torchtfutil.compat.ops.neural import resizing_kernels
 from torchtfutil.compat.passes import editing
 from torchtfutil.compat.passes.editing import Need, Rules, arguments, calls, dims, insert, need_of
@@ -91,11 +93,16 @@ def _by_groups(x: torch.Tensor) -> torch.Tensor:
 
 
 @rules.on(resizing_kernels.resize, meets=Need.INFINITIES)
-def interpolate(node: fx.Node, x: fx.Node, sizes: Any, *options: Any) -> fx.Node | None:
-    return insert(node, _bilinear, x, sizes) if options == ("bilinear", False, False) else None
+def interpolate(
+    node: fx.Node, x: fx.Node, sizes: Any, method: str, *options: bool
+) -> fx.Node | None:
+    return insert(node, _bilinear, x, sizes, *options) if method == "bilinear" else None
 
 
-def _bilinear(x: torch.Tensor, sizes: Any) -> torch.Tensor:
-    if x.numel() and tuple(sizes) == (2 * x.shape[2], 2 * x.shape[3]):
+def _bilinear(x: torch.Tensor, sizes: Any, corners: bool, half_pixel: bool) -> torch.Tensor:
+    if corners or half_pixel:
+        if is_moderate(x):  # torch's kernel spreads an infinity in another way
+            return F.interpolate(x, tuple(sizes), mode="bilinear", align_corners=corners)
+    elif x.numel() and tuple(sizes) == (2 * x.shape[2], 2 * x.shape[3]):
         return resampling.with_midpoints(x)
-    return resizing_kernels.resize(x, sizes, "bilinear", False, False)
+    return resizing_kernels.resize(x, sizes, "bilinear", corners, half_pixel)

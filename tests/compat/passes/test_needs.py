@@ -214,6 +214,7 @@ def test_a_nan_in_a_filter_fills_its_channel(call):
         "conv(doubled(tf.log(x)), WEIGHTS - 0.5)",
         "tf.tanh(conv(doubled(tf.log(x)), WEIGHTS - 0.5))",
         "tf.tanh(conv(x + 1, WEIGHTS - 0.5) / tf.reduce_min(x, [2, 3], True))",
+        "tf.tanh(tf.image.resize_bilinear(tf.log(x), [7, 27], True))",
         "tf.tanh((x - 0.5) / tf.reduce_min(x, [2, 3], True))",
     ],
 )

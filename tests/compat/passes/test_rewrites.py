@@ -83,9 +83,10 @@ CASES = [
         for options, *calls in [
             ("[8, 22]", "_bilinear", "resize"),
             ("[8, 21]", "_bilinear", "resize"),
-            ("[8, 22], True", "resize", "_bilinear"),
+            ("[8, 22], True", "interpolate", "resize"),
         ]
     ),
+    ("tf.tanh(tf.image.resize_bilinear(x, [8, 22], True))", "_bilinear", "resize interpolate"),
     *(
         (f"conv(tf.pad(x, {widths}), var('w', 3, 3, 4, 2), 2, {padding!r})", *calls)
         for widths, padding, *calls in [
