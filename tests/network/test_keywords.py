@@ -7,7 +7,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from support import IMPORTS, legacy_pickle, load_source, randn
+from support import IMPORTS, legacy_pickle, load_source, op_source, randn
 
 import torchtfutil as tfutil
 
@@ -154,3 +154,33 @@ def test_commands_judge_as_the_call_does(command, tmp_path):
     command("generate", file, *options, error="no truncation_psi")
     command("export", file, tmp_path / "out.py", "--set", "b=2", error="argument b that")
     command("export", file, tmp_path / "out.py", "--set", "a=true", "--set", "b=2")
+
+
+def test_static_keywords_that_were_just_given(styled):
+    late = "x * (kwargs.get('rate', 1) if kwargs.get('is_training') else 1)"
+    stored = tfutil.load(legacy_pickle(op_source(late, x=(1, 3)), static_kwargs={"left_over": 1}))
+    assert unread(stored.clone, rate=2, gian=2) == ["gian"]
+    assert unread(stored.update, {**stored.static_kwargs, "gian": 2}) == ["gian"]
+    assert unread(stored.clone, left_over=2) == ["left_over"]
+    given = {"randomize_noise": False, "truncation_psi": 1, "truncation": 1}
+    assert unread(styled.clone, **given) == ["truncation"]
+    assert unread(styled.convert, "styled.generator", **given) == ["truncation"]
+    facts = {"label_size": 2, "resolution": 8, "num_channels": 3}
+    assert unread(tfutil.Network, "G", "styled.generator", **facts, **given) == ["truncation"]
+
+
+def test_static_keywords_of_torch_code():
+    class Ignoring(torch.nn.Linear):
+        def __init__(self, width=1, **rest):
+            super().__init__(3, width)
+
+    for func in (Ignoring, lambda x, width=1, **_: x * width):
+        assert unread(tfutil.Network, "N", func, input_shapes=[[None, 3]], width=2, a=1) == ["a"]
+
+
+def test_stored_arguments_cannot_choose_the_function():
+    stored = tfutil.load(
+        legacy_pickle(op_source("x", x=(1, 3)), static_kwargs={"func": "os.getcwd"})
+    )
+    with pytest.raises(tfutil.Error, match="func or func_name, not both"):
+        tfutil.Network("G", func_name="styled.generator", **stored.static_kwargs)

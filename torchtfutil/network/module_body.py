@@ -13,7 +13,7 @@ from torch import nn
 
 from torchtfutil.easydict import EasyDict
 from torchtfutil.errors import Error, listing
-from torchtfutil.network import probing
+from torchtfutil.network import keywords, probing
 from torchtfutil.network.body import Body, Layer, Outputs, Signature, Template
 from torchtfutil.network.module_modes import copy_modes, in_mode
 from torchtfutil.network.module_state import has_frozen_parts, is_extra_state
@@ -63,6 +63,15 @@ class ModuleBody(Body):
     def takes_argument(self, name: str) -> bool:
         return name in inspect.signature(self.module.forward).parameters
 
+    def unread_arguments(self, kwargs: Mapping[str, Any]) -> list[str]:
+        return keywords.never_read(self.module.forward, kwargs)
+
+    def unread_static_arguments(self, names: Collection[str]) -> list[str]:
+        reader: Any = self._factory or self.module.forward
+        if isinstance(reader, type):
+            reader = type(self.module).__init__
+        return keywords.never_read(reader, names)
+
     def has_modes(self) -> bool:
         return True  # `module.training`, if nothing else
 
@@ -80,8 +89,8 @@ class ModuleBody(Body):
     def call(
         self, inputs: Sequence[torch.Tensor], kwargs: Mapping[str, Any], inference: bool
     ) -> Outputs:
-        kwargs = {**({} if self._factory else self.static_kwargs), **kwargs}
-        module = self.module
+        module, static = self.module, {} if self._factory else self.static_kwargs
+        kwargs = keywords.with_static(module.forward, static, kwargs)
         self._note_trainables()
         return probing.call_in_mode(self.name, module, module.forward, inputs, kwargs, inference)
 

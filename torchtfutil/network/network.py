@@ -12,10 +12,20 @@ from torchtfutil.arrays import to_numpy
 from torchtfutil.claims import claim
 from torchtfutil.distributed import same_draws_on_every_rank
 from torchtfutil.errors import Error, listing, printable, suggestion
-from torchtfutil.network import carried_state, copying, module_state, rebuilding, state, tuning
+from torchtfutil.network import (
+    carried_state,
+    copying,
+    keywords,
+    module_state,
+    probing,
+    rebuilding,
+    state,
+    tuning,
+)
 from torchtfutil.network.body import Body, Builder, Resolver
 from torchtfutil.network.calls import NetworkCalls
 from torchtfutil.network.copying import CopyReport
+from torchtfutil.network.keywords import CUSTOMARY_STATIC_ARGUMENTS
 from torchtfutil.network.module_modes import copy_modes
 from torchtfutil.network.moving_average import moving_average
 from torchtfutil.session import checked_device, get_default_session
@@ -35,7 +45,7 @@ class Network(NetworkCalls):
     """
 
     def __init__(self, name: str | None = None, func: Any = None, **static_kwargs: Any) -> None:
-        func = static_kwargs.pop("func_name", None) if func is None else func
+        func = _one_function(func, static_kwargs)
         builder = Resolver.from_func(func, static_kwargs, None)
         name = builder.func_name if name is None else name
         device = get_default_session().device
@@ -44,6 +54,17 @@ class Network(NetworkCalls):
             if not self._body.initialized:
                 self.reset_vars()
         carried_state.take_restored(self)
+        self._warn_of_unread([k for k in static_kwargs if k not in CUSTOMARY_STATIC_ARGUMENTS])
+
+    def _warn_of_unread(self, names: list[str]) -> None:
+        if not probing.is_probing():  # a component is handed its parent's arguments
+            unread = self._body.unread_static_arguments(names)
+            keywords.warn_of_unread(names, unread, self.name, self._body.known_arguments)
+
+    def _changed(self, kwargs: Mapping[str, Any]) -> list[str]:
+        """What the user has just given. Stored arguments are not theirs to mend."""
+        old = self.static_kwargs
+        return [name for name, value in kwargs.items() if name not in old or old[name] is not value]
 
     # Variables
 
@@ -223,7 +244,7 @@ class Network(NetworkCalls):
         dnnlib's form, `convert(new_func_name, new_name=None, **changes)`, keeps our name and
         static arguments.
         """
-        func = static_kwargs.pop("func_name", None) if func is None else func
+        func = _one_function(func, static_kwargs)
         if func is None and (func := static_kwargs.pop("new_func_name", name)) is not None:
             name = static_kwargs.pop("new_name", None)
             return self.clone_and_update(name, {**self.static_kwargs, **static_kwargs}, func)
@@ -237,6 +258,7 @@ class Network(NetworkCalls):
             net = wrap(name, builder, builder.build(name, kwargs, self.device, {}), self.device)
         if not net._body.initialized and not net.vars.keys() <= self.vars.keys():
             net.reset_vars()
+        net._warn_of_unread(self._changed(kwargs))
         net.copy_vars_from(self, strict=strict)
         with self._turn(writes=False):
             copy_modes(net.module, self.module)
@@ -256,6 +278,7 @@ class Network(NetworkCalls):
                 f"({listing(problems, 4)}), so it was left as it is. Use "
                 "clone_and_update to build a network with new variables."
             )
+        needed._warn_of_unread(self._changed(static))
         with self._turn(writes=True):
             before, other = self.vars, carried_state.between(needed, self)
             rebuilding.adopt(self, needed)
@@ -324,6 +347,13 @@ def trusted_network() -> Network:
     network = Network.__new__(Network)
     vars(network)["_trusted"] = True
     return network
+
+
+def _one_function(func: Any, static_kwargs: dict[str, Any]) -> Any:
+    """In `func_name=..., **net.static_kwargs`, a file's `func` must not choose what is imported."""
+    if func is not None and "func_name" in static_kwargs:
+        raise Error(f"Give func or func_name, not both: got func={func!r:.80}.")
+    return static_kwargs.pop("func_name", func)
 
 
 def _network(value: Any) -> Network:
