@@ -16,7 +16,7 @@ def applied(graph: Graph, node: Node, inputs: list[Tensor], results: list[Tensor
         return results
     if name == "Identity" and [x.dtype for x in inputs] == [results[0].dtype]:
         return [types.with_gradient_of(inputs[0], results[0]), *results[1:]]
-    if node.op == "IdentityN" and not _has_steps(graph, node):
+    if node.op == "IdentityN" and not _exists_for_its_gradient(graph, node):
         return results  # tf.custom_gradient, which mostly gives the plain gradient in less memory
     message = (
         f"The gradient of {node.name} ({node.op}) is {name!r:.80}, a Python function that the "
@@ -28,12 +28,13 @@ def applied(graph: Graph, node: Node, inputs: list[Tensor], results: list[Tensor
     return tracing.emit_results(node.op, call, [(y.static_shape, y.dtype) for y in results])
 
 
-def _has_steps(graph: Graph, node: Node) -> bool:
-    """Whether a function with a custom gradient rounds, so that its plain gradient is 0."""
+def _exists_for_its_gradient(graph: Graph, node: Node) -> bool:
+    """Whether a function with a custom gradient rounds, or only hands its argument on."""
     result, *arguments = [ref.node for ref in node.inputs]
 
     def needs(each: Node) -> list[str]:
         supervisor.spend(supervisor.STEPS)
         return [ref.node for ref in each.inputs if ref.node not in arguments]
 
-    return result not in arguments and any(n.op in _STEPS for n in graph.ordered([result], needs))
+    ops = set() if result in arguments else {each.op for each in graph.ordered([result], needs)}
+    return ops <= {"Identity"} or not ops.isdisjoint(_STEPS)

@@ -59,9 +59,10 @@ def test_a_replaced_gradient_is_followed_or_refused(tmp_path):
     for nodes in (
         [node("y", "Round", "x", _gradient_op_type='s: "Mine"')],
         [node("f", "Round", "x"), custom],
+        [node("r", "Identity", "x"), node("f", "Identity", "r"), custom],
     ):
         net = load(*nodes)
-        assert net.run([1.7]) == 2
+        assert net.run([1.75]) == (2 if "Round" in nodes[0] else 1.75)
         with pytest.raises(tfutil.Error, match="that the graph does not hold"):
             gradient(net)
 
