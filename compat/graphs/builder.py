@@ -49,6 +49,11 @@ class GraphBody(SourceBody):
     def signature_for(self, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Signature:
         return self.signature(self.module.fitted(inputs, kwargs))
 
+    def writes_in_calls(self) -> bool:
+        """The updates are traced only inside the first call that runs them."""
+        may_update = torch.is_grad_enabled() and bool(self.module.function.extract.updates)
+        return may_update or super().writes_in_calls()
+
     def reset(self, names: Collection[str]) -> None:
         known = self.module.function.extract.initial_values
         if lacking := [name for name in names if name not in known]:
