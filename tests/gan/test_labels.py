@@ -164,3 +164,31 @@ def test_rows_become_class_numbers_only_if_nothing_is_lost(tmp_path):
     for rows in ([[0.5], [1]], [[1, 1], [0, 1]], [[0, 0], [0, 1]]):
         with pytest.raises(tfutil.Error, match="do not each mark one class"):
             data.TrainingSet(opened, np.array(rows), None, 0)
+
+
+def resumed(path, classes, has_label_file=False):
+    opened = data.open_images(path, None)
+    training_set = data.TrainingSet(opened, data.read_labels(opened, None), 3, seed=0)
+    training_set.go_on_from({"count": 3, "classes": classes}, has_label_file)
+    return training_set
+
+
+@pytest.mark.parametrize(("write", "read_as"), [(write_zip, "cp437"), (write_folder, "utf-8")])
+def test_a_resumed_run_keeps_the_numbers_of_accented_classes(tmp_path, write, read_as):
+    folders = list(map(decomposed, ["eau", "été", "fleur"]))  # a new run has été last
+    path = write(tmp_path / "set", [(f"{x}/0.png", png(i)) for i, x in enumerate(folders)])
+    classes = [each.encode().decode(read_as) for each in folders]
+    for _ in range(2):
+        training_set = resumed(path, classes)
+        pixels, labels = training_set.batch(range(3))
+        assert labels.argmax(1).tolist() == pixels.ravel().tolist()
+        classes = training_set.identity()["classes"]
+
+
+def test_a_label_file_does_not_renumber_the_classes_of_a_resumed_run(tmp_path):
+    write_folder(tmp_path, [*images(), ("Dataset.json", listed())])
+    with pytest.raises(tfutil.Error, match=r"other labels to a/café\.png\. Remove that file"):
+        resumed(tmp_path, ["a", "b"])
+    assert resumed(tmp_path, ["a", "b"], has_label_file=True).labels.tolist() == [2, 0, 1]
+    write_folder(tmp_path, [("Dataset.json", listed({**LABELS, "a/café.png": 0}.items()))])
+    assert resumed(tmp_path, ["a", "b"]).labels.tolist() == [0, 0, 1]

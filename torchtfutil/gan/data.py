@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from torchtfutil.errors import Error, counted
+from torchtfutil.errors import Error, counted, warn
 from torchtfutil.gan import image_arrays
 from torchtfutil.gan.image_arrays import NumpyImages, RecordImages
 from torchtfutil.gan.image_files import ImageFiles
@@ -117,6 +117,15 @@ class TrainingSet:
         """What a resumed run must find again."""
         has_names = self.labels is not None and isinstance(self.images, ImageFiles)
         return {"count": len(self.images), "classes": self.images.class_names if has_names else []}  # type: ignore[union-attr]
+
+    def go_on_from(self, identity: dict[str, Any], has_label_file: bool) -> None:
+        """A resumed run keeps the numbers of its classes, unless --labels gives others."""
+        images, classes, count = self.images, identity["classes"], identity["count"]
+        has_own_labels = self.labels is not None and not has_label_file
+        if classes and has_own_labels and isinstance(images, ImageFiles):
+            self.labels = images.numbered_as(classes, np.asarray(self.labels))
+        if len(images) != count:
+            warn(f"The run had {count} images and now has {len(images)}; the order changes.")
 
     def batches(self, start: int, size: int, rank: int, ranks: int) -> Generator[Batch, None, None]:
         """This rank's rows of each batch from position `start`, read one batch ahead.

@@ -61,15 +61,13 @@ def listed_labels(tree: Tree, images: list[str]) -> np.ndarray | None:
 
 def folder_labels(tree: Tree, images: list[str]) -> tuple[np.ndarray | None, list[str]]:
     """Each image's class; and the classes' names, unless those are their numbers."""
-    paths = [PurePosixPath(composed(image)) for image in images]
-    depth = len(PurePosixPath(posixpath.commonpath([each.parent for each in paths])).parts)
+    folders, depth = sub_folders(images)
     _refuse_unread_labels(tree, images, depth)
-    loose = [str(path) for path in paths if len(path.parts) == depth + 1]
-    if len(loose) == len(paths):
+    loose = [image for image, folder in zip(images, folders, strict=True) if not folder]
+    if len(loose) == len(images):
         return None, []
     if loose:
         raise Error(f"In {tree.path}, no class's sub-folder holds {listing(loose, 3)}. Move them.")
-    folders = [path.parts[depth] for path in paths]
     classes = sorted(set(folders))
     if {each.lower() for each in classes} <= _SPLITS:
         raise Error(
@@ -77,13 +75,19 @@ def folder_labels(tree: Tree, images: list[str]) -> tuple[np.ndarray | None, lis
             "of them."
         )
     if not all(each.isascii() and each.isdigit() for each in classes):
-        as_stored = {f: image.split("/")[depth] for f, image in zip(folders, images, strict=True)}
-        return np.searchsorted(classes, folders), [as_stored[each] for each in classes]
+        return np.searchsorted(classes, folders), classes
     if len(set(map(int, classes))) < len(classes):
         raise Error(
             f"Two sub-folders of {tree.path} have one number: {listing(classes)}. Join them."
         )
     return np.array(list(map(int, folders))), []
+
+
+def sub_folders(images: list[str]) -> tuple[list[str], int]:
+    """Each image's folder below those that all share, or ""; and how many they share."""
+    parents = [PurePosixPath(composed(image)).parent for image in images]
+    depth = len(PurePosixPath(posixpath.commonpath(parents)).parts)
+    return [(*each.parts, "")[depth] for each in parents], depth
 
 
 def _refuse_unread_labels(tree: Tree, images: list[str], depth: int) -> None:

@@ -5,7 +5,7 @@ import posixpath
 import unicodedata
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -56,6 +56,13 @@ def tidy(name: str) -> str:
 
 def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)  # macOS stores accents decomposed
+
+
+def ungarbled(name: str) -> str:
+    """The same for a name whether or not its UTF-8 was once read in a zip's default encoding."""
+    with suppress(UnicodeError):
+        name = name.encode("cp437").decode()
+    return composed(name)
 
 
 def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:

@@ -10,7 +10,7 @@ from PIL import Image
 from torchtfutil import viewer
 from torchtfutil.errors import Error, listing
 from torchtfutil.gan import file_labels
-from torchtfutil.gan.file_trees import Archive, Folder, composed
+from torchtfutil.gan.file_trees import Archive, Folder, composed, ungarbled
 
 
 class ImageFiles:
@@ -63,6 +63,29 @@ class ImageFiles:
         labels = file_labels.listed_labels(self._tree, self.names)
         if labels is None:
             labels, self.class_names = file_labels.folder_labels(self._tree, self.names)
+        return labels
+
+    def numbered_as(self, classes: list[str], labels: np.ndarray) -> np.ndarray:
+        """`labels` for a resumed run, which has numbered the sub-folders as in `classes`."""
+        numbers = {ungarbled(name): number for number, name in enumerate(classes)}
+        folders, _ = file_labels.sub_folders(self.names)
+        before = np.array([numbers.get(ungarbled(each), -1) for each in folders])
+        if self.class_names:
+            if sorted(map(ungarbled, self.class_names)) != sorted(numbers):
+                raise Error(
+                    f"The run's classes were {listing(numbers)}, but are now "
+                    f"{listing(self.class_names)}, which would number them anew. Restore the "
+                    "sub-folders."
+                )
+            self.class_names = list(numbers)
+            return before
+        now = labels.argmax(1) if labels.ndim == 2 and labels.shape[1] > 1 else labels.ravel()
+        if changed := [self.names[i] for i in np.flatnonzero((before >= 0) & (before != now))]:
+            raise Error(
+                f"The run's classes were the sub-folders {listing(numbers)}, but "
+                f"{file_labels.LABEL_FILE} gives other labels to {listing(changed, 3)}. Remove "
+                "that file to go on, or give the snapshot to --fine-tune for a new run."
+            )
         return labels
 
     def require_one_order(self) -> None:

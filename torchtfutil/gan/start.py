@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from torchtfutil import distributed
-from torchtfutil.errors import Error, listing, warn
+from torchtfutil.errors import Error
 from torchtfutil.gan import data, players, snapshots
 from torchtfutil.gan.data import TrainingSet
 from torchtfutil.gan.folder import RunFolder
@@ -65,7 +65,7 @@ class Start:
         if state is None:
             progress = first_progress(team, settings.initial_resolution, self.recipe is not None)
             return Trainer(team, settings, progress), training_set
-        _check_same_data(state["data"], training_set)
+        training_set.go_on_from(state["data"], has_label_file=bool(settings.labels))
         trainer = Trainer(team, settings, Progress(**state["progress"]))
         for role, optimizer in trainer.optimizers.items():
             optimizer.load_state_dict(state["optimizers"][role])
@@ -122,14 +122,3 @@ def _fill_from(snapshot: Snapshot, team: players.Players) -> None:
                 f"{dict(network.static_kwargs)}. Repeat the first run's options."
             )
         restore_from(network, snapshot.file, strict=True, network=role)
-
-
-def _check_same_data(before: dict[str, Any], training_set: TrainingSet) -> None:
-    now = training_set.identity()
-    if now["classes"] and before["classes"] not in ([], now["classes"]):
-        raise Error(
-            f"The run's classes were {listing(before['classes'])}, but are now "
-            f"{listing(now['classes'])}, which would number them anew. Restore the sub-folders."
-        )
-    if now["count"] != before["count"]:
-        warn(f"The run had {before['count']} images and now has {now['count']}; the order changes.")
