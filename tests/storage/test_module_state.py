@@ -97,6 +97,22 @@ def test_new_arguments_decide_only_what_follows_from_them():
         np.testing.assert_array_equal(other.run(X), twice)
 
 
+def test_restore_leaves_the_buffers_that_other_arguments_made(saved):
+    net, other = used(), network(gain=2.0)
+    with pytest.warns(tfutil.NetworkWarning, match="keeps its own .* buffers phases, gains"):
+        tfutil.restore(other, saved(net))
+    assert (other.module.gains.tolist(), other.module.late.tolist()) == ([2] * 3, [1] * 3)
+    assert other.module.fade.alpha == 0.25
+    for alike in (network(gain=2.0), network(Whole())):
+        tfutil.restore(alike, saved(other))
+        assert torch.equal(alike(X), other(X))
+
+
+def test_a_bare_module_cannot_be_saved(saved):
+    with pytest.raises(tfutil.Error, match="Wrap a module in one first"):
+        saved(Whole())
+
+
 def test_a_moving_average_follows_the_other_state():
     net, average = network(), network()
     step = average.setup_as_moving_average_of(net, beta=0.0)

@@ -75,7 +75,11 @@ class Filling:
         self._conversions = {each.name: self._layouts.conversion(each) for each in self._paired}
 
     def run(
-        self, strict: bool, optimizer: Optimizer | None = None, exact: bool = False
+        self,
+        strict: bool,
+        optimizer: Optimizer | None = None,
+        exact: bool = False,
+        is_built_alike: bool = True,
     ) -> RestoreReport:
         """`exact` is for a run that goes on: it also unfreezes layers and resizes buffers."""
         slots = None if optimizer is None else StoredSlots(self._reader, optimizer, self._rename)
@@ -104,6 +108,8 @@ class Filling:
             optimizer._take_slots(carried, slots.shared())
         report = self._report(slots.used if slots else set())
         assignments = [(d.name, d.variable, v) for d, v in zip(self._paired, values, strict=True)]
+        if not is_built_alike:
+            self._other.keep_own_buffers(self._name)
         other = self._other.chosen(not report.missing, exact)
         module_state.fill(self._parts, assignments, other, exact)
         self._refit_spectral_norms()

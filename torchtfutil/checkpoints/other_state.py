@@ -8,8 +8,9 @@ from torchtfutil.arrays import as_tensor
 from torchtfutil.checkpoints.mapping import Rename
 from torchtfutil.checkpoints.pairing import Source
 from torchtfutil.compat.checkpoints.reader import CheckpointReader
-from torchtfutil.errors import Error, listing
+from torchtfutil.errors import Error, listing, warn
 from torchtfutil.network import copying, module_state
+from torchtfutil.network.carried_state import are_equal
 from torchtfutil.network.module_state import FLAGS, KINDS, ModuleState, Parts, loads_its_own_way
 from torchtfutil.storage import reading
 from torchtfutil.storage.safetensors_file import NamedObject
@@ -55,10 +56,22 @@ class OtherState:
         held = [name for name in found.missing if self._now["tensors"][name] is not None]
         return held if found.unused else []
 
-    def chosen(self, is_complete: bool, exact: bool) -> ModuleState:
-        """Unless `exact`, nothing is unfrozen: the target's owner has frozen it on purpose.
+    def keep_own_buffers(self, target: str) -> None:
+        """For a target of other static arguments, from which its buffers may well follow."""
+        stored = self._state["tensors"]
+        own = {k: v for k, v in self._now["tensors"].items() if k in stored and v is not None}
+        if kept := [k for k, v in own.items() if v.numel() and not are_equal(v, stored[k])]:
+            self._state["tensors"] = {k: v for k, v in stored.items() if k not in kept}
+            warn(
+                f"{target} has other static arguments than the stored network, so it keeps its own "
+                f"non-persistent buffers {listing(kept)}. To get the stored ones, build it with "
+                "the same arguments."
+            )
 
-        A part of a model goes on to other uses, so only one that `is_complete` freezes anything.
+    def chosen(self, is_complete: bool, exact: bool) -> ModuleState:
+        """The state to set. Unless `exact`, nothing is unfrozen that the target's owner froze.
+
+        Nothing is frozen either, unless the file has all the target's variables (`is_complete`).
         """
         if exact:
             return self._state

@@ -47,7 +47,7 @@ def between(target: "Network", source: "Network", components: bool = True) -> Mo
     # What a new build of the source gives again follows from its arguments, and stays behind.
     fresh = module_state.capture(module_state.parts_of(_built_again(source), components))
     return {
-        kind: {k: v for k, v in values.items() if not _are_equal(v, fresh[kind].get(k))}
+        kind: {k: v for k, v in values.items() if not are_equal(v, fresh[kind].get(k))}
         for kind, values in state.items()
     }
 
@@ -57,7 +57,7 @@ def are_built_alike(target: "Network", source: "Network") -> bool:
     ours, theirs = (getattr(each._builder, "func", None) for each in (target, source))
     if isinstance(theirs, nn.Module):
         return True
-    return ours is theirs and _are_equal(dict(target.static_kwargs), dict(source.static_kwargs))
+    return ours is theirs and are_equal(dict(target.static_kwargs), dict(source.static_kwargs))
 
 
 def _has_room(held: torch.Tensor | None, value: torch.Tensor) -> bool:
@@ -74,7 +74,7 @@ def _built_again(network: "Network") -> "Network":
     return twin
 
 
-def _are_equal(a: Any, b: Any) -> bool:
+def are_equal(a: Any, b: Any) -> bool:
     (ours, our_form), (theirs, their_form) = tree_flatten(a), tree_flatten(b)
     pairs = zip(map(_comparable, ours), map(_comparable, theirs), strict=True)
     return our_form == their_form and all(x is y or np.array_equal(x, y) for x, y in pairs)

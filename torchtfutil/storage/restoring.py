@@ -14,11 +14,13 @@ from torchtfutil.compat.checkpoints.numpy_files import MemoryReader
 from torchtfutil.compat.checkpoints.reader import CheckpointReader
 from torchtfutil.compat.pickles.unpickler import StoredNetwork
 from torchtfutil.errors import Error
+from torchtfutil.network.carried_state import are_equal
 from torchtfutil.network.module_state import ModuleState
 from torchtfutil.network.network import Network
-from torchtfutil.network.state import stored_module_state
+from torchtfutil.network.state import field, stored_module_state
 from torchtfutil.storage import reading
 from torchtfutil.storage.reading import PathOrFile, StoredFile
+from torchtfutil.storage.safetensors_file import NamedObject
 from torchtfutil.training.optimizer import Optimizer
 
 
@@ -53,11 +55,13 @@ def restore(
         raise Error(f"restore fills a Network or an nn.Module, not a {type(target).__name__}.")
     if layout not in LAYOUTS:
         raise Error(f"layout must be 'tensorflow' or 'torch', not {layout!r}.")
-    opened, scope, origin, other = opening.open_any(path), "", None, None
+    opened, scope, origin, other, is_alike = opening.open_any(path), "", None, None, True
     if isinstance(opened, StoredFile) and not opening.holds_networks(opened):
         opened = opening.as_reader(opened)
     if isinstance(opened, StoredFile):
-        opened, origin, other = _one_network(opened, target, network)
+        chosen = _choose(opened, target, network)
+        opened, origin = _variables(chosen, opened.title)
+        other, is_alike = _module_state(chosen), _is_built_alike(target, chosen)
     elif network is not None:
         scope = str(network).rstrip("/")
     average = ema if isinstance(ema, str) else AVERAGE if ema else None
@@ -73,29 +77,46 @@ def restore(
             scope=scope,
             state=other,
         )
-        return filling.run(strict, optimizer)
+        return filling.run(strict, optimizer, is_built_alike=is_alike)
 
 
 def restore_from(
     target: Network | nn.Module, file: StoredFile, strict: bool, network: str | int | None
 ) -> RestoreReport:
     """For a run that goes on, so the networks become just what they were."""
-    reader, origin, other = _one_network(file, target, network)
-    return Filling(target, reader, origin=origin, state=other).run(strict, exact=True)
+    chosen = _choose(file, target, network)
+    reader, origin = _variables(chosen, file.title)
+    filling = Filling(target, reader, origin=origin, state=_module_state(chosen))
+    return filling.run(strict, exact=True)
 
 
-def _one_network(
+def _choose(
     file: StoredFile, target: Network | nn.Module, network: str | int | None
-) -> tuple[CheckpointReader, str, ModuleState]:
-    """Its variables, whose network it is, and the rest of its state."""
+) -> StoredNetwork:
     stored = dict(reading.find(file.content, StoredNetwork))
     names = {label: opening.name_of(each) for label, each in stored.items()}
     if network is None:
         network = next(iter(stored)) if len(stored) == 1 else target_name(target)
-    chosen = stored[reading.choose(names, str(network), file.title, "network=")]
-    arrays = [(k, view_as_numpy(v)) for k, v in opening.stored_variables(chosen).items()]
-    origin = "torch" if "torch_builder" in reading.state_of(chosen) else "tensorflow"
-    return MemoryReader(file.title, "network", arrays), origin, _module_state(chosen)
+    return stored[reading.choose(names, str(network), file.title, "network=")]
+
+
+def _variables(stored: StoredNetwork, title: str) -> tuple[CheckpointReader, str]:
+    """And whether they come from torch or from TensorFlow."""
+    arrays = [(k, view_as_numpy(v)) for k, v in opening.stored_variables(stored).items()]
+    origin = "torch" if "torch_builder" in reading.state_of(stored) else "tensorflow"
+    return MemoryReader(title, "network", arrays), origin
+
+
+def _is_built_alike(target: Network | nn.Module, stored: StoredNetwork) -> bool:
+    """Whether the static arguments agree. Those that made an instance are not known."""
+    state = reading.state_of(stored)
+    if not isinstance(target, Network) or not getattr(state.get("torch_builder"), "name", None):
+        return True
+    if isinstance(getattr(target._builder, "func", None), nn.Module):
+        return True
+    ours, theirs = target.static_kwargs, field(state, "static_kwargs", dict)
+    plain = [key for key, value in theirs.items() if not any(reading.find(value, NamedObject))]
+    return ours.keys() == theirs.keys() and all(are_equal(ours[k], theirs[k]) for k in plain)
 
 
 def _module_state(stored: StoredNetwork) -> ModuleState:

@@ -57,7 +57,8 @@ def save(networks: Any, path: str | os.PathLike[str]) -> None:
         raise Error(f"save takes the networks, then a path; got a {type(path).__name__} as path.")
     with ExitStack() as turns:
         writer = _Writer(turns)
-        root = values.encode(networks, "networks", writer.special)
+        is_module = isinstance(networks, torch.nn.Module)
+        root = None if is_module else values.encode(networks, "networks", writer.special)
         if not writer.networks:
             raise Error(
                 "There is no Network in what was given to save. Wrap a module in one first."
