@@ -159,7 +159,8 @@ def _tag(image: Any, name: str, default: int) -> int:
 
 def _orientation(image: Any) -> Any:
     with suppress(SyntaxError, ValueError, struct.error):  # viewers pass over damaged tags
-        return Image.Image.getexif(image).get(ExifTags.Base.Orientation)  # a PNG's own decodes
+        # The base class's method, because a PNG's own would decode the pixels.
+        return Image.Image.getexif(image).get(ExifTags.Base.Orientation)
     return None
 
 
@@ -183,12 +184,13 @@ def _in_8_bits(image: Any) -> Image.Image:
         return image
     values = np.asarray(image)
     if image.mode == "F":
-        white, is_clear = 1, values.min() >= -0.1 and values.max() <= 1.1
+        white, is_known = 1, values.min() >= -0.1 and values.max() <= 1.1
     else:
         values, bits = values.astype(np.uint32), _tag(image, "BitsPerSample", 16)
         white = 2**bits - 1
-        is_clear = bits <= 16 or not 0 < values.max() < 2**24  # or else counts, which show as black
-    if not is_clear:
+        # Small 32-bit values would show as black. They are more likely counts than levels.
+        is_known = bits <= 16 or not 0 < values.max() < 2**24
+    if not is_known:
         raise _UnknownLevels(
             f"its pixels run from {values.min():g} to {values.max():g}, where black is 0 and white "
             f"is {white}"

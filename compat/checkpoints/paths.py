@@ -79,7 +79,7 @@ def locate(path: Any) -> Location:
     beside = names_in(folder)
     parts = [each for each in beside if (m := _MEMBER.fullmatch(each)) and m[1] == name]
     if parts == [f"{name}.meta"]:
-        # The prefix of a run stands for its graph too, but that of a step stands only for itself.
+        # `model` may mean the run model-100, model-200 with its model.meta. `model-0` is one step.
         is_run = any(series(each.name) == (name, True) for each in checkpoints_in(folder))
         if text.endswith(".meta") or (is_run and not member):
             return for_graph(os.path.join(folder, parts[0]))
@@ -125,7 +125,10 @@ def for_graph(path: str) -> Location:
 
 
 def _stands_for(graph: str, location: Location) -> bool:
-    """The .meta of a deleted step is still the graph of later steps that wrote none."""
+    """Whether a .meta file without a checkpoint of its own may take this one.
+
+    That of a deleted step is still the graph of later steps that wrote none.
+    """
     if model(graph) != model(location.name):
         return model(graph) == graph or not _has_graph(location)
     ours, theirs = step(graph), step(location.name)
@@ -140,6 +143,7 @@ def _can_follow(location: Location, graph: str) -> bool:
 
 
 def _has_graph(location: Location) -> bool:
+    """Whether any step of its model has a .meta file."""
     stems = (os.path.splitext(name) for name in names_in(os.path.dirname(location.prefix)))
     return any(end == ".meta" and model(stem) == model(location.name) for stem, end in stems)
 
@@ -253,7 +257,10 @@ def _in_folder(folder: str, state: str | None = None) -> Location:
 
 
 def _listed(folder: str, spellings: Iterable[str]) -> Location | None:
-    """An absolute path comes last: in a copied folder, it leads back to the original."""
+    """The checkpoint that an entry of a state file names.
+
+    An absolute path is tried last: in a copied folder, it leads back to the original.
+    """
     for text in spellings:
         path = text.replace("\\", "/")
         inner, name = os.path.split(path)

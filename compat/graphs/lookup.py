@@ -31,7 +31,7 @@ def find(path: Any, checkpoint: Any = None) -> GraphFile:
 
 
 def _find(text: str, other: Location | None) -> GraphFile:
-    """`other` is where the variables come from, if the user says so."""
+    """`other` is the checkpoint that the user gave as well, if any."""
     path, folder = Path(text), Path(text).parent
     is_prefix = bool(os.path.basename(text)) and os.path.isfile(f"{text}.index")
     if path.is_dir() and not is_prefix:
@@ -88,7 +88,7 @@ def _graph_of(location: Location, folder: Path) -> GraphFile:
             ranks.setdefault(rank, {}).setdefault(model(graph.stem), graph)
     for (is_unrelated, _), nearest in sorted(ranks.items()):
         files = _with_variables(list(nearest.values()))
-        # A graph that was exported by itself may be a part of the model. A step's is all of it.
+        # A lone exported graph may be a part of the model. Any other must have all its weights.
         stems = [file.path.stem for file in files]
         if len(files) > 1 or any(step(stem) is not None or stem in beside for stem in stems):
             files = [file for file in files if stored <= _names_in(file)]
@@ -106,13 +106,13 @@ def _graph_of(location: Location, folder: Path) -> GraphFile:
 
 
 def _distance(graph: str, checkpoint: str) -> tuple[bool, float]:
-    """A run writes its graph before the steps that follow, so an earlier one is nearer."""
+    """Orders graphs from the nearest earlier step on. A later step's may have changed since."""
     ours, theirs = step(checkpoint), step(graph) or 0
     return (False, -theirs) if ours is None else (theirs > ours, abs(theirs - ours))
 
 
 def _is_anothers(graph: str, checkpoint: str, beside: list[str]) -> bool:
-    """Whether it has checkpoints of another model.
+    """Whether the graph belongs to checkpoints of another model than this checkpoint's.
 
     A run may also save under names of its own making, such as `best` or `epoch_2`.
     """
@@ -123,7 +123,7 @@ def _is_anothers(graph: str, checkpoint: str, beside: list[str]) -> bool:
 
 
 def _with_variables(graphs: list[Path]) -> list[GraphFile]:
-    """A frozen graph has the weights of an unknown step."""
+    """Leaves out frozen graphs, which have the weights of an unknown step."""
     files = []
     for graph in graphs:
         try:
@@ -135,7 +135,7 @@ def _with_variables(graphs: list[Path]) -> list[GraphFile]:
 
 
 def _names_in(file: GraphFile) -> set[str]:
-    """Those that a variable could be stored under: the Saver's are in constants."""
+    """The names that its variables could be stored under. A Saver keeps its own in constants."""
     names = set()
     for node in file.meta.graph_def.node:
         names.add(node.name)

@@ -23,6 +23,7 @@ from torchtfutil.network.network import Network
 from torchtfutil.network.spectral_norms import refit_spectral_norms
 from torchtfutil.training.optimizer import Optimizer
 
+SlotKeys = dict[str, dict[str, str]]  # by a variable's name, the stored key of each of its slots
 _NO_SCALE = (
     "TensorFlow's norms may have no gamma (scale=False); if so, pass strict=False to keep the ones"
 )
@@ -81,7 +82,10 @@ class Filling:
         exact: bool = False,
         is_built_alike: bool = True,
     ) -> RestoreReport:
-        """`exact` is for a run that goes on: it also unfreezes layers and resizes buffers."""
+        """`exact` is for a run that goes on: it also unfreezes layers and resizes buffers.
+
+        `is_built_alike` is false if the target's static arguments differ from the file's.
+        """
         slots = None if optimizer is None else StoredSlots(self._reader, optimizer, self._rename)
         slot_keys = {
             each.name: keys
@@ -145,9 +149,7 @@ class Filling:
             ignored=[key for key in rest if key in self._spare],
         )
 
-    def _check(
-        self, report: RestoreReport, strict: bool, slot_keys: dict[str, dict[str, str]]
-    ) -> None:
+    def _check(self, report: RestoreReport, strict: bool, slot_keys: SlotKeys) -> None:
         is_useless = not report.copied and bool(report.missing)
         problems = report.leftovers(self._name, self._reader.path) if strict or is_useless else []
         missing = set(report.missing)
@@ -160,18 +162,17 @@ class Filling:
         wrong = [
             problem
             for each in self._paired
-            for key in (self._pairs[each.name].key, *slot_keys.get(each.name, {}).values())
+            for key in self._keys(each, slot_keys)
             if (problem := self._misfit(each, key))
         ]
         if problems or wrong:
             all_problems = [*problems, listing(wrong, 4)] if wrong else problems
             raise mismatch_error(all_problems, self._name, self._reader.path)
 
-    def _refuse_guesses(self, slot_keys: dict[str, dict[str, str]]) -> None:
+    def _refuse_guesses(self, slot_keys: SlotKeys) -> None:
         doubts = []
         for each in self._paired:
-            keys = (self._pairs[each.name].key, *slot_keys.get(each.name, {}).values())
-            values = (as_tensor(self._reader[key], key) for key in keys)
+            values = (as_tensor(self._reader[key], key) for key in self._keys(each, slot_keys))
             if axes := self._layouts.doubt(each, values):
                 doubts.append((each, axes))
         if doubts:
@@ -184,6 +185,10 @@ class Filling:
                 "stored. A key may also be a layer or its class, and a lone True or False speaks "
                 "for all."
             )
+
+    def _keys(self, destination: Destination, slot_keys: SlotKeys) -> list[str]:
+        """The stored keys of a variable and of its optimizer's slots."""
+        return [self._pairs[destination.name].key, *slot_keys.get(destination.name, {}).values()]
 
     def _misfit(self, destination: Destination, key: str) -> str | None:
         info, variable = self._reader.tensors[key], destination.variable

@@ -104,7 +104,7 @@ class Layouts:
         return None if is_open else "tensorflow"
 
     def _needs_transposing(self, destination: Destination) -> bool:
-        """For a layer that we know."""
+        """For a layer that we know: whether the stored tensor has TensorFlow's layout."""
         layout, shape = self._stored_layout(destination), self._stored_shape(destination)
         if layout == "torch" or shape != destination.shape:
             return layout != "torch"
@@ -129,7 +129,7 @@ class Layouts:
 
     @functools.cached_property
     def _settled_kinds(self) -> set[Kind | None]:
-        """Those of variables that fit only as they are, which speak for their square siblings."""
+        """The kinds with a variable that fits only as stored, which settles their square ones."""
         return {
             self._kind(each)
             for each in self._paired
@@ -183,8 +183,8 @@ def _statements(transpose: Transpose, destinations: Sequence[Destination]) -> di
         known.update(keys)
         if (key := next((key for key in keys if key in table), None)) is not None:
             stated[each.name] = _checked(table[key], each)
-    for key in table.keys() - known:
-        names = [each for each in known if isinstance(each, str)]
+    if unknown := [key for key in table if key not in known]:
+        key, names = unknown[0], [each for each in known if isinstance(each, str)]
         raise Error(
             f"The key {key!r} of transpose is no variable of the target, nor a layer or class "
             f"that holds one of unknown layout.{suggestion(str(key), names)}"

@@ -187,7 +187,7 @@ def _refuse_clashes(groups: list[tuple[Path, Group]], net: Network, out: Path) -
 
 
 def _find_ranges(job: _Job, group: Group, stated: Range | None) -> tuple[Range, Range | None]:
-    """That of the inputs, and that of the outputs if it is another."""
+    """The inputs' range, and the outputs' unless that follows from it. Runs a test card."""
     contents, last_ops = job.read(group), _last_ops(job.net)
     places = [index for index, path in enumerate(group) if not image_io.is_array(path)]
     for index in places:
@@ -204,9 +204,8 @@ def _find_ranges(job: _Job, group: Group, stated: Range | None) -> tuple[Range, 
         outputs = {span: each[index] for span, each in tried.items()}
         if found := ranges.find(outputs, size, stated, last_ops[index]):
             taken, made = found
-            return taken, None if made == ranges.reachable(
-                taken, last_ops[index], first.dtype
-            ) else made
+            usual = ranges.reachable(taken, last_ops[index], first.dtype)
+            return taken, None if made == usual else made
     raise Error(
         f"No file records which values {job.net.name} takes for black and white, and its output "
         "for a test picture leaves them in doubt. Look up how it was trained, and add --range 0,1, "
@@ -217,7 +216,7 @@ def _find_ranges(job: _Job, group: Group, stated: Range | None) -> tuple[Range, 
 def _check_picture(
     picture: np.ndarray, span: Range, name: str, is_stated: bool, inputs: list[np.ndarray]
 ) -> None:
-    """Only a range that the user has stated for the outputs may spoil one."""
+    """Refuses an output that would be clipped or blank, unless --out-range asked for that."""
     levels = ranges.as_levels(picture, span)
     if not np.isfinite(levels).all():
         raise Error(f"The output for {name} is not finite. Check --range and --set.")
@@ -243,6 +242,7 @@ def _last_ops(net: Network) -> list[str | None]:
 
 
 def _stems(net: Network, stem: str) -> list[str]:
+    """The names of the files for each output, without their endings."""
     if net.num_outputs == 1:
         return [stem]
     names = [re.sub(r"\W+", "_", name)[-60:] for name in net.output_names]

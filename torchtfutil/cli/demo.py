@@ -23,7 +23,7 @@ def demo(out: options.OutFolder = Path("demo-output"), force: options.Force = Fa
     """Convert a small digit GAN from TensorFlow 1.15, check it, and draw with it."""
     converted = out / "digits.safetensors"
     Outputs("demo", [], force or _holds_the_digits(converted)).check([converted])
-    # On the CPU, because a GPU's TF32 convolutions are less exact than the tolerance.
+    # On the CPU, where TensorFlow's output was recorded.
     with (DATA / "digits.pkl").open("rb") as file:
         networks = load(file, device="cpu")
     print(f"Loaded {', '.join(each.name for each in networks)} from a TensorFlow 1.15 pickle.")

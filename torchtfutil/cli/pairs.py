@@ -76,7 +76,7 @@ def _aligned(columns: dict[Path, list[Path]]) -> dict[Path, list[Path]]:
 
 
 def _without_partner(columns: list[dict[Path, Words]]) -> list[Path]:
-    """Nothing if no two folders share a name, so that names cannot be what pairs them."""
+    """The files whose name some folder lacks; but none if the folders share no name at all."""
     names = [set(each.values()) for each in columns]
     if not any(a & b for a, b in itertools.combinations(names, 2)):
         return []

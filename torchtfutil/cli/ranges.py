@@ -22,12 +22,15 @@ _SAME = 1  # the mean difference between two pictures that look alike
 _CLOSE = 20  # the mean difference from the card of an output that restores it
 _FLAT = 2  # the standard deviation of an output that shows nothing
 _MARGIN = 16  # how far an output may overshoot black or white
-# Correlations with the card.
-_FOLLOWS, _STRAYS = 0.9, 0.7
+
+_FOLLOWS = 0.9  # the correlation with the card above which an output clearly shows it
+_STRAYS = 0.7  # and that below which an output has lost it
 
 
 @dataclass
 class Trial:
+    """One reading of a network: that it takes one range, and makes another or the same."""
+
     taken: Range
     made: Range
     levels: np.ndarray  # of the output
@@ -101,19 +104,20 @@ def find(
     if not trials:
         return None
     first, closest = trials[0], min(trials, key=lambda each: each.error)
-    is_alone = all(map(first.agrees_with, trials))
+    all_agree = all(map(first.agrees_with, trials))
     if first.taken == next(iter(outputs)):
         is_best = first.agrees_with(closest) and first.likeness >= _STRAYS
-        return (first.taken, first.made) if is_alone or is_best else None
-    # Another range than the guess needs more. A network that adds to its input seems to restore
-    # the card in any range that is too wide, and any output fits in such a range.
+        return (first.taken, first.made) if all_agree or is_best else None
+    # Another range than the guess needs more evidence, because a range that is too wide flatters:
+    # any output fits in it, and a network that adds a little to its input seems to restore it.
     is_idle = first.taken == first.made == BYTES and first.error <= _CLOSE
     dark, light = np.percentile(first.levels, [10, 90])
-    is_clear = is_alone and not is_idle and first.taken != HALVES and dark < 96 and light > 128
+    is_clear = all_agree and not is_idle and first.taken != HALVES and dark < 96 and light > 128
     return (first.taken, first.made) if is_clear else None
 
 
 def _plausible(trials: list[Trial], is_input_known: bool) -> list[Trial]:
+    """The readings that the card does not rule out, those of one common range first."""
     follows = any(each.likeness >= _FOLLOWS for each in trials)
     if follows:  # then an output that has lost the card is spoiled
         trials = [each for each in trials if each.likeness >= _STRAYS]

@@ -147,6 +147,7 @@ def _state_dict(module: nn.Module) -> dict[str, Any]:
 
 
 def loads_its_own_way(module: nn.Module) -> bool:
+    """Whether a layer has hooks or methods of its own for its `state_dict`."""
     layers = [] if isinstance(module, VariableStore) else list(module.modules())
     kinds = {type(layer): layer for layer in layers}.values()
     return any(_overrides(x, name) for x in kinds for name in _METHODS) or any(
@@ -210,11 +211,10 @@ def _undone_on_failure(hooked: Parts) -> Iterator[None]:
 
 
 def _put(layer: nn.Module, prefix: str, key: str, value: torch.Tensor, exact: bool) -> None:
+    """Sets a tensor that `state_dict` leaves out: in place if it can, or else by replacing it."""
     held = getattr(layer, key)
     fits = held is not None and (held.shape, held.dtype) == (value.shape, value.dtype)
-    if fits and held.is_contiguous() and not held.is_inference():
-        assign([(prefix + key, held, value)])
-    elif key in layer._parameters:
+    if key in layer._parameters or (fits and held.is_contiguous() and not held.is_inference()):
         if held.shape == value.shape:
             assign([(prefix + key, held, value)])
     elif exact or held is None or not held.numel() or held.shape == value.shape:
