@@ -19,7 +19,7 @@ from support import (
 import torchtfutil as tfutil
 from torchtfutil.cli.main import main
 from torchtfutil.gan import snapshots
-from torchtfutil.gan.players import Players
+from torchtfutil.gan.players import Players, from_content
 
 KILLED = FIXTURES.parent / "killed_training.py"
 SHORT = ["--kimg", 0.096, "--batch", 8, "--snapshot-kimg", 0.032, "--log-kimg", 0.048]
@@ -204,6 +204,18 @@ def test_damage_or_changes_in_the_data_cost_neither_the_run_nor_its_classes(
         main(["train", "--resume", str(out), "--traceback"])
     (tmp_path / "set/cat").rename(tmp_path / "set/fox")
     command("train", "--resume", out, error="were cat, dog, but are now dog, fox")
+
+
+def test_fine_tuning_thaws_only_a_network_that_was_saved_wholly_frozen(tmp_path):
+    sizes = {"latent_size": 2, "label_size": 0, "num_channels": 3}
+    G = tfutil.Network("G", TORCH[1], input_shapes=[[None, 2], [None, 0]], **sizes)
+    D = tfutil.Network("D", "torch_networks.Judge", input_shapes=[[None, 3, 8, 12]])
+    G.module.body[0].requires_grad_(False)
+    D.module.requires_grad_(False)
+    tfutil.save((G, D), tmp_path / "pair")
+    team = from_content(tfutil.load(tmp_path / "pair", trust=True), "pair")
+    assert [each.requires_grad for each in team.G.module.parameters()] == [False, False, True, True]
+    assert [each.requires_grad for each in team.D.module.parameters()] == [True, True]
 
 
 def test_resuming_refuses_other_networks_and_other_runs_folders(command, data, tmp_path):

@@ -60,6 +60,11 @@ class Painter(nn.Module):
         return self.body(torch.cat([latents, labels], 1))
 
 
+class Judge(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Flatten(), nn.Linear(3 * 96, 1))
+
+
 def linear_judge(images, label_size=0):
     """Scores whose gradient by the image is `weight`, and label logits of zero."""
     weight = tfutil.get_variable("weight", images.shape[1:], initializer=0.125)

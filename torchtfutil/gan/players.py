@@ -83,6 +83,11 @@ def from_content(content: Any, title: str) -> Players:
         held = [network.name for _, network in reading.find(content, Network)]
         raise Error(f"Training needs (G, D, Gs) or (G, D), but {title} holds {held}.")
     G, D, *average = networks
+    for network in (G, D):  # a GAN loop may have frozen all of one for a step when it saved them
+        trainables = network.trainables.values()
+        if not any(each.requires_grad for each in trainables):
+            for each in trainables:
+                each.requires_grad_()
     return Players(G, D, average[0] if average and average[0] is not G else G.clone("Gs"))
 
 
