@@ -43,15 +43,17 @@ class _Guarded(pickle.Unpickler):
     def __init__(self, file: IO[bytes], *, encoding: str = "ASCII", **options: Any) -> None:
         super().__init__(file, encoding=encoding, **options)
         encoding = "latin-1" if encoding.lower() == "ascii" else encoding
-        vars(self)["_guarded_input"] = file, encoding
+        vars(self)["_guarded_input"] = file, encoding, bool(options.get("buffers"))
 
     def load(self) -> Any:
         own, is_torchs = vars(self), type(self).__module__ == _TORCH_LOAD
         if is_torchs or pickle_callers.is_self_contained() or "_guarded_input" not in own:
             return super().load()  # under the audit hook
-        file, encoding = own["_guarded_input"]
+        file, encoding, has_buffers = own["_guarded_input"]
         if Unpickling.trust and not _is_wrapped(file):
             return super().load()
+        if has_buffers:
+            raise RefusedPickle(f"A pickle with out-of-band buffers cannot be restricted. {_HINT}")
         own["_is_restricted"] = not Unpickling.trust
         try:
             stored = _read(file, self, encoding)

@@ -197,6 +197,15 @@ def test_the_advice_in_a_refusal_works(value, protocol, tf):
         pickle.loads(data)
 
 
+def test_out_of_band_buffers_need_trust(tf):
+    buffers = []
+    data = pickle.dumps(np.ones(2), 5, buffer_callback=buffers.append)
+    with pytest.raises(torchtfutil.Error, match=r"out-of-band.*install\(trust=True\)"):
+        pickle.loads(data, buffers=buffers)
+    torchtfutil.compat.install(trust=True)
+    assert pickle.loads(data, buffers=buffers).tolist() == [1, 1]
+
+
 def test_trust_opens_what_the_guard_refused_and_keeps_the_source_path(tmp_path):
     (tmp_path / "gains.py").write_text("import io; GAIN = int(io.StringIO('2').read())")
     torchtfutil.compat.install(source_path=tmp_path)
