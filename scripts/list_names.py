@@ -21,8 +21,7 @@ TensorFlow's have the parameters of version 1.15. `python scripts/list_names.py`
 | Random operations | They draw from torch's generator, so `seed=` and `tf.set_random_seed` do nothing. |
 | `float16` | A CPU computes it in float32, so results differ by TensorFlow's own rounding. |
 | Integer overflow | `tf.reduce_mean`, `//` and sizes give the true result where TensorFlow 1 wraps round. |
-| NaN | Max pooling passes it on, and a masked `tf.sqrt` of 0 has it as its gradient, where TensorFlow 1 drops it. |
-| `tf.nn.max_pool3d` | Of equal values only the first gets the gradient. |
+| Wide unsigned integers | Most arithmetic on `uint16`, `uint32` and `uint64` is refused. Casts work. |
 | `tf.GraphKeys.UPDATE_OPS` | As in NVIDIA's training loops, they run only where the source depends on them. |
 | `tf.image` colour functions | They take floating-point pixels only. |
 | `nccl_all_reduce` | It takes every device to hold the same value, since one call sees the whole batch. |

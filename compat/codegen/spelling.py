@@ -21,6 +21,7 @@ from torchtfutil.compat.trace import (
     control_kernels,
     dtypes,
     kernels,
+    math_kernels,
 )
 
 _INFIX: dict[Any, str] = {
@@ -145,6 +146,11 @@ def _method(s: Speller, x: fx.Node, *args: Any) -> str:
     return f"{s(x)}.{s.node.target.__name__}({', '.join(map(s, args))})"  # type: ignore[union-attr]
 
 
+@_spells(math_kernels.sqrt, math_kernels.rsqrt, math_kernels.reciprocal)
+def _without_hook(s: Speller, x: fx.Node) -> str:
+    return f"torch.{s.node.target.__name__}({s(x)})"  # type: ignore[union-attr]
+
+
 @_spells(min, max)
 def _extreme_size(s: Speller, a: Any, b: Any) -> str:
     return s.call(torch.sym_min if s.node.target is min else torch.sym_max, a, b)
@@ -254,6 +260,11 @@ def _narrow(s: Speller, x: fx.Node, axis: int, start: Any, length: Any) -> str:
 @_spells(kernels.slice_backwards)
 def _backwards(s: Speller, x: fx.Node, axis: int, window: slice) -> str | None:
     return f"{s(x)}.flip({axis:d})" if window == slice(None, None, -1) else None
+
+
+@_spells(kernels.checked_width)
+def _width(s: Speller, width: Any, least: int) -> str:
+    return s(width)
 
 
 @_spells(kernels.pad)

@@ -14,6 +14,7 @@ from torchtfutil.compat.codegen import naming
 from torchtfutil.compat.codegen.layout import Layout, Section, substituted
 from torchtfutil.compat.codegen.standalone import Standalone, Stored
 from torchtfutil.compat.passes import editing, simplify
+from torchtfutil.compat.trace import math_kernels
 
 _FILE = '''\
 """{title} in plain PyTorch. `load()` returns it with its weights.
@@ -220,7 +221,7 @@ class _Writer:
             return [*held, *computed, "y"][0]
         while simplify.only_reshapes(node):
             node = editing.arguments(node)[0]
-        if node.target is torch.rsqrt:
+        if node.target is math_kernels.rsqrt:
             return "scale"
         if "x" in computed:
             return "x"

@@ -11,9 +11,15 @@ from torchtfutil.compat.trace import kernels, math_kernels
 
 _TAKE_OUT = (
     *(torch.add, torch.sub, torch.mul, torch.div, torch.addcmul, torch.clamp, torch.neg),
-    *(torch.abs, torch.square, torch.sqrt, torch.rsqrt, torch.exp, torch.tanh, torch.sigmoid),
+    *(torch.abs, torch.square, torch.exp, torch.tanh, torch.sigmoid),
 )
-_IN_PLACE = {F.leaky_relu: F.leaky_relu_, torch.relu: torch.relu_, math_kernels.elu: F.elu_}
+_IN_PLACE = {
+    F.leaky_relu: F.leaky_relu_,
+    torch.relu: torch.relu_,
+    math_kernels.elu: F.elu_,
+    math_kernels.sqrt: torch.sqrt_,
+    math_kernels.rsqrt: torch.rsqrt_,
+}
 
 #: Their operands broadcast, and each element of the result depends on one of each.
 POINTWISE = (*_TAKE_OUT, *_IN_PLACE, kernels.maximum, kernels.minimum, F.silu, F.softplus)

@@ -75,9 +75,10 @@ logical_not = tf_math("logical_not")(unary("LogicalNot", torch.logical_not))
 negative = tf_math("negative")(unary("Neg", torch.neg, ints=True))
 for _name in ("square", "round"):
     tf_math(_name)(unary(_name.title(), getattr(torch, _name), ints=True))
-rsqrt = tf_math("rsqrt")(unary("Rsqrt", torch.rsqrt))
-sqrt = tf_math("sqrt")(unary("Sqrt", torch.sqrt))
-for _name in ("reciprocal", "exp", "log", "log1p", "sin", "cos", "floor", "ceil"):
+rsqrt = tf_math("rsqrt")(unary("Rsqrt", math_kernels.rsqrt))
+sqrt = tf_math("sqrt")(unary("Sqrt", math_kernels.sqrt))
+tf_math("reciprocal")(unary("Reciprocal", math_kernels.reciprocal))
+for _name in ("exp", "log", "log1p", "sin", "cos", "floor", "ceil"):
     tf_math(_name)(unary(_name.title(), getattr(torch, _name)))
 
 
@@ -106,7 +107,7 @@ def truediv(x: Any, y: Any, name: str | None = None, *, op: str = "truediv") -> 
 @tf_math("pow")
 def power(x: Any, y: Any, name: str | None = None, *, op: str = "Pow") -> Tensor:
     x, y = convert_alike(x, y)
-    if y.dtype.is_floating and y.value is None:  # TensorFlow's gradient by y is 0 there, not NaN
+    if y.dtype.is_floating and y.value is None:  # where x <= 0, TensorFlow's gradient by y is 0
         y = where_v2(greater(x, 0), y, stop_gradient(y))
     return _power(x, y, name, op=op)
 

@@ -197,6 +197,7 @@ def pad(
         raise ValueError(f"pad needs a pair of widths for each axis of {x.shape}")
     if mode not in ("CONSTANT", "REFLECT", "SYMMETRIC"):
         raise ValueError(f"{mode} is not a padding mode")
+    widths = [[conversion.combine_sizes(kernels.checked_width, n, 0) for n in w] for w in widths]
     dims = tuple(_total((n, *static(pair))) for n, pair in zip(x.dims, widths, strict=True))
     function: Any
     option: Any

@@ -21,7 +21,7 @@ from torchtfutil.compat.passes.editing import (
     insert,
     number,
 )
-from torchtfutil.compat.trace import dtypes, kernels
+from torchtfutil.compat.trace import dtypes, kernels, math_kernels
 
 rules = Rules()
 #: These change a gradient at a tie, or use kernels that have none.
@@ -140,7 +140,7 @@ def mean_square(node: fx.Node, squares: fx.Node, axes: Any, keepdims: bool) -> f
 @inference_rules.on(torch.mul, meets=Need.INFINITIES)
 def pixel_norm(node: fx.Node, a: Any, b: Any) -> fx.Node | None:
     for x, scale in either_order(a, b):
-        if calls(scale, torch.rsqrt) and calls(shifted := scale.args[0], torch.add):
+        if calls(scale, math_kernels.rsqrt) and calls(shifted := scale.args[0], torch.add):
             energy, epsilon = shifted.args[0], number(shifted.args[1])
             if calls(energy, pointwise.mean_square) and energy.args == (x, (1,)) and epsilon:
                 return insert(node, pointwise.normalize_pixels, x, epsilon)
@@ -158,7 +158,7 @@ def fixed_batch_norm(
     def per_channel(function: Any, *args: Any) -> fx.Node:
         return insert(node, function, *args, shape=dims(x)[1:2])
 
-    spread = per_channel(torch.rsqrt, per_channel(torch.add, variance, epsilon))
+    spread = per_channel(math_kernels.rsqrt, per_channel(torch.add, variance, epsilon))
     gain = per_channel(torch.mul, scale, spread)
     for function, operand in ((torch.sub, mean), (torch.mul, gain), (torch.add, offset)):
         x = insert(node, function, x, editing.insert_reshape(node, operand, (1, dims(x)[1], 1, 1)))

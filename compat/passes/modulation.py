@@ -21,7 +21,7 @@ from torchtfutil.compat.passes.editing import (
     insert,
     insert_reshape,
 )
-from torchtfutil.compat.trace import kernels
+from torchtfutil.compat.trace import kernels, math_kernels
 
 rules = Rules()
 #: ONNX cannot hold a group for each sample. Products that need no rounding keep their values.
@@ -122,7 +122,7 @@ def share_demodulated_filter(
     for factor in _factors(found.origin, dims(found.origin)) if found else ():
         while simplify.only_reshapes(factor):
             factor = factor.args[0]
-        if calls(factor, torch.rsqrt):
+        if calls(factor, math_kernels.rsqrt):
             return share_filter(node, x, w, *options)
     return None
 

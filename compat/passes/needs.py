@@ -37,36 +37,30 @@ _UNBOUNDED = (
     *(torch.cat, torch.stack, torch.narrow, kernels.narrow, kernels.split),
     *(torch.roll, torch.gather, torch.where, math_kernels.pass_through),
     *(kernels.slice_backwards, kernels.pad, kernels.mirror_pad, array_kernels.pad_with),
-    *(
-        array_kernels.gather,
-        array_kernels.gather_nd,
-        array_kernels.scatter_nd,
-        array_kernels.repeat,
-    ),
+    *(array_kernels.gather, array_kernels.gather_nd, array_kernels.scatter_nd),
     *(control_kernels.write, control_kernels.write_all, control_kernels.read),
     *(control_kernels.stack, control_kernels.concatenate, neural_kernels.rows_at),
     *(torch.add, torch.sub, torch.mul, torch.neg, torch.abs, torch.square, torch.sin, torch.cos),
     *(torch.sum, kernels.mean, kernels.product, torch.matmul, torch.einsum, torch.tensordot),
     *(kernels.convolve, kernels.convolve_transposed, kernels.upfirdn, resizing_kernels.resize),
     *(F.leaky_relu, neural_kernels.batch_norm, torch.repeat_interleave, summary_kernels.record),
-    kernels.rounded_to_half,
+    *(array_kernels.repeat, kernels.rounded_to_half),
 )
 # Continuous, but they may make a number of an infinity.
 _BOUNDING = (
     *(torch.relu, F.relu6, F.silu, F.softplus, F.softsign, F.logsigmoid),
     *(math_kernels.elu, math_kernels.selu, math_kernels.amax, math_kernels.amin),
     *(torch.tanh, torch.sigmoid, torch.erf, torch.exp, torch.softmax, torch.log_softmax),
-    *(
-        kernels.maximum,
-        kernels.minimum,
-        torch.logsumexp,
-        kernels.pool,
-        neural_kernels.first_maximum,
-    ),
+    *(kernels.maximum, kernels.minimum, kernels.pool, neural_kernels.first_maximum),
+    torch.logsumexp,
     *(neural_kernels.windows, neural_kernels.local_response_norm, math_kernels.accumulate),
 )
 # These are infinitely steep where this operand is 0.
-_POLES = {torch.div: 1, torch.reciprocal: 0, torch.rsqrt: 0, torch.sqrt: 0, torch.pow: 0}
+_POLES: dict[Any, int] = {
+    torch.div: 1,
+    torch.pow: 0,
+    **dict.fromkeys((math_kernels.reciprocal, math_kernels.rsqrt, math_kernels.sqrt), 0),
+}
 _ORDERINGS = (torch.lt, torch.le, torch.gt, torch.ge)
 
 
@@ -180,7 +174,8 @@ def _is_norm(value: Any) -> bool:
     That is large beside the noise of its terms, unless all of them are 0. The kernels keep such
     zeros exact: see `winograd.suits_image` and `affine.merge`.
     """
-    while calls(value, *_REARRANGING, torch.sqrt, torch.add, torch.mul, torch.div, kernels.maximum):
+    rising = (math_kernels.sqrt, torch.add, torch.mul, torch.div, kernels.maximum)
+    while calls(value, *_REARRANGING, *rising):
         operands = [x for x in value.all_input_nodes if x is not editing.context_of(value.graph)]
         varying = [x for x in operands if number(x) is None]
         is_negative = any((number(x) or 0) < 0 for x in value.args)

@@ -78,7 +78,7 @@ def number_last(node: fx.Node, a: Any, b: Any) -> fx.Node | None:
 
 @rules.on(torch.mul)
 def plain_products(node: fx.Node, x: fx.Node, y: Any) -> fx.Node | None:
-    if x is y:
+    if x is y and editing.is_float(node):
         return insert(node, torch.square, x)
     return x if y == 1 else None
 

@@ -12,7 +12,14 @@ from torch import fx
 
 from torchtfutil.compat.trace import kernels, shapes, supervisor
 from torchtfutil.compat.trace.dtypes import DType
-from torchtfutil.compat.trace.program import Block, Constant, Context, GraphStore, needed_for
+from torchtfutil.compat.trace.program import (
+    Block,
+    Constant,
+    Context,
+    GraphStore,
+    needed_for,
+    unsigned_refusal,
+)
 from torchtfutil.compat.trace.shapes import Shape
 from torchtfutil.compat.trace.tensor import Tensor, Variable
 from torchtfutil.names import UniqueNames, join_path
@@ -260,8 +267,8 @@ def emit_many(
 def _folded(function: Callable[..., Any], args: Sequence[Any]) -> torch.Tensor:
     try:
         return function(*_constant_values(args))
-    except NotImplementedError:
-        raise
+    except NotImplementedError as error:
+        raise unsigned_refusal(error) or error from None
     except (RuntimeError, IndexError) as error:  # torch has checked the constants
         raise ValueError(str(error)) from None
 

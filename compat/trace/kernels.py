@@ -214,6 +214,12 @@ def split(x: Tensor, parts: int | Sizes, axis: int) -> tuple[Tensor, ...]:
     return x.split([rest if part < 0 else part for part in parts], axis)
 
 
+def checked_width(width: int, least: int) -> int:
+    if not torch.compiler.is_compiling() and width < least:
+        raise ValueError(f"a padding cannot have the width {width}")
+    return width
+
+
 def pad(x: Tensor, widths: Sequence[Sizes], value: Any) -> Tensor:
     """`widths` belong to the last axes. A negative width crops."""
     return F.pad(x, [width for pair in reversed(widths) for width in pair], value=value)
@@ -318,15 +324,30 @@ def convolve_transposed(
 
 def pool(x: Tensor, kind: str, window: Sizes, strides: Sizes, padding: Padding) -> Tensor:
     widths = padding_widths(padding, x.shape[2:], window, strides)
-    function = getattr(F, f"{kind}_pool{len(window)}d")
-    if not any(map(any, widths)):
-        return function(x, window, strides)
     if kind == "max":
-        lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
-        return function(pad(x, widths, lowest), window, strides)
+        return _max_pool(x, window, strides, widths)
+    if not any(map(any, widths)):
+        return getattr(F, f"avg_pool{len(window)}d")(x, window, strides)
     # Padding does not count. A sum is divided only once, so that equal values average to theirs.
     inside = window_sums(pad(torch.ones_like(x[:1, :1]), widths, 0), window, strides)
     return (window_sums(pad(x, widths, 0), window, strides) / inside).to(x.dtype)
+
+
+def _max_pool(x: Tensor, window: Sizes, strides: Sizes, widths: Sequence[Sizes]) -> Tensor:
+    """TensorFlow 1 starts from the lowest value, and skips NaN."""
+    is_volume, is_float = len(window) == 3, x.is_floating_point()
+    lowest = -math.inf if is_float else torch.iinfo(x.dtype).min
+    x = without_nan(pad(x, widths, lowest) if any(map(any, widths)) else x, lowest)
+    y = getattr(F, f"max_pool{len(window)}d")(x, window, strides)
+    if not is_volume:
+        return y.clamp(min=torch.finfo(y.dtype).min) if is_float else y
+    if not y.requires_grad:
+        return y
+    # For volumes alone, it hands the whole gradient to each value that is near the maximum.
+    for axis in range(3):
+        x = x.unfold(2 + axis, window[axis], strides[axis])
+    is_near = (x - y[..., None, None, None]).abs() < 1e-5
+    return y.detach() + torch.where(is_near, x - x.detach(), 0).sum((5, 6, 7))
 
 
 def window_sums(x: Tensor, window: Sizes, strides: Sizes) -> Tensor:

@@ -53,6 +53,31 @@ def floor_divide(x: Tensor, y: Tensor) -> Tensor:
     return (x / y).floor() if x.is_floating_point() else torch.floor_divide(x, y)
 
 
+def sqrt(x: Tensor) -> Tensor:
+    return _maskable(x.sqrt())
+
+
+def rsqrt(x: Tensor) -> Tensor:
+    return _maskable(x.rsqrt())
+
+
+def reciprocal(x: Tensor) -> Tensor:
+    return _maskable(x.reciprocal())
+
+
+def _maskable(y: Tensor) -> Tensor:
+    """Where `y` is masked, TensorFlow 1 hands back a gradient of 0, and torch 0 times infinity."""
+
+    def mended(results: tuple[Tensor], given: tuple[Tensor | None]) -> tuple[Tensor]:
+        if given[0] is None:
+            return results
+        return (torch.where((given[0] == 0) & results[0].isnan(), 0, results[0]),)
+
+    if not torch.compiler.is_compiling() and y.grad_fn is not None:
+        y.grad_fn.register_hook(mended)
+    return y
+
+
 def pass_through(x: Tensor, value: Tensor) -> Tensor:
     if not x.requires_grad:
         return value.detach()

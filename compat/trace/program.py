@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import re
 import sys
 import traceback
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -163,10 +164,18 @@ def needed_for(results: Iterable[fx.Node], given: Container[fx.Node] = ()) -> se
 _FAILURES = (RuntimeError, ValueError, IndexError, TypeError, ArithmeticError)
 
 
+def unsigned_refusal(error: Exception) -> ValueError | None:
+    """torch stores wide unsigned integers, but has few kernels for them."""
+    if not (found := re.search(r"not implemented for 'UInt(16|32|64)'", str(error))):
+        return None
+    return ValueError(f"torch lacks this operation on uint{found[1]}; cast to int64 ahead of it")
+
+
 def _located(error: Exception, node: fx.Node, context: Context) -> Exception:
     if isinstance(error, torch.OutOfMemoryError):  # callers catch this one to shrink the batch
         return torch.OutOfMemoryError(*error.args)
     path = join_path(context.prefix, node.meta.get("path", ""))
+    error = unsigned_refusal(error) or error
     # torch rejects shapes and values with the other types. A TypeError means a wrong call of ours.
     if isinstance(error, TypeError | NotImplementedError) and not is_from_check(error):
         return own_fault(f"running {path}", error)

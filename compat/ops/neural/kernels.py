@@ -58,8 +58,8 @@ def windows(
 
 
 def first_maximum(x: Tensor, rank: int) -> Tensor:
-    """Of equal values in a window, the first gets all of the gradient."""
-    return x.flatten(rank).max(-1).values
+    """Of equal values in a window, the first gets all of the gradient. NaN is skipped."""
+    return kernels.without_nan(x, -math.inf).flatten(rank).max(-1).values
 
 
 def positions_of_maxima(

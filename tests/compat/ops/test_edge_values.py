@@ -15,6 +15,7 @@ import torchtfutil as tfutil
 
 INF, NAN = np.inf, np.nan
 ONES = "tf.ones([1, 9, 10, 1]) * x[0, 0]"
+LOWEST = np.finfo(np.float32).min
 HUNDREDTHS = np.full(100, 0.01, np.float32)
 
 # An expression, the three values of x, and the result.
@@ -41,6 +42,9 @@ VALUES = [
     (f"tf.nn.max_pool(tf.to_int32({ONES}), 2, 2, 'SAME')", [-3, 0, 0], [-3] * 25),
     (f"tf.floor(tf.image.resize_bilinear({ONES}, [13, 17], True))", [3, 0, 0], [3] * 221),
     (f"tf.image.resize_area({ONES}, [3, 2])", [1, 0, 0], [1] * 6),
+    ("tf.nn.max_pool(x[:, None, :, None], [1, 2], 1, 'SAME')", [NAN, 1, NAN], [1, 1, LOWEST]),
+    ("tf.nn.max_pool3d(x[:, None, None, :, None], 2, 1, 'SAME')", [NAN, 1, NAN], [1, 1, -INF]),
+    ("tf.to_float(tf.cast(x, tf.uint16) * tf.cast(x, tf.uint16))", [1, 2, 3], [1, 4, 9]),
 ]
 _SPELLED = ("x //", "tf.maximum", "tf.minimum", "tf.slice", "tf.reduce_max(tf")
 EXPORTED = [case for case in VALUES if case[0].startswith(_SPELLED)]
@@ -49,6 +53,12 @@ GRADIENTS = [
     ("tf.nn.selu(x)", [0, 0, 1], [1.050701] * 3),
     ("tf.gradients(tf.nn.elu(x), x)[0]", [0, 0, 1], [0, 0, 0]),
     ("tf.pow([-2.0, 0.0, 1.0], x)", [2, 2, 2], [0, 0, 0]),
+    ("tf.where(x > 0, tf.sqrt(x), x)", [0, 4, -1], [1, 0.25, 1]),
+    ("tf.where(x > 0, tf.rsqrt(x), x)", [0, 1, -1], [1, -0.5, 1]),
+    ("tf.where(x > 0, tf.reciprocal(x), x)", [0, 2, -1], [1, -0.25, 1]),
+    ("tf.maximum(tf.norm(x, axis=1), 0.1)", [0, 0, 0], [0, 0, 0]),
+    ("tf.gradients(tf.sqrt(x), x, x - 4)[0]", [4, 4, 4], [0.25] * 3),
+    ("tf.nn.max_pool3d(x[:, None, None, :, None], [1, 1, 3], 1, 'VALID')", [1, 2, 2], [0, 1, 1]),
     ("tf.image.per_image_standardization(x[..., None])", [2, 2, 2], [0, 0, 0]),
     (
         "tf.nn.dilation2d(x[:, None, :, None], tf.zeros([1, 3, 1]), 1, 1, 'VALID')",
@@ -87,11 +97,19 @@ def test_exported_source(tmp_path, body, x, expected):
         ("tf.unstack(x, 1)", "do not agree"),
         ("tf.range(x[0, 0], -9.0)", "towards its limit"),
         ("x + tf.range(0.0, 1.0, 0.0)", "cannot be 0"),
+        ("tf.pad(x, [[0, 0], [0, 1 - tf.shape(x)[0]]])", "cannot have the width -1"),
+        ("tf.pad(x, [[0, 0], [0, -1]])", "cannot have the width -1"),
     ],
 )
 def test_what_tensorflow_refuses(body, message):
     with pytest.raises(tfutil.Error, match=message):
         load_source(body).run(randn(2, 3))
+
+
+@pytest.mark.parametrize("value", ["x", "[1.0, 2.0]"])
+def test_arithmetic_that_torch_lacks_is_refused(value):
+    with pytest.raises(tfutil.Error, match="lacks this operation on uint16"):
+        load_source(f"tf.cast({value}, tf.uint16) // 2").run(randn(2, 3))
 
 
 @pytest.mark.parametrize(
