@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from torchtfutil.dynamo import hidden_from_dynamo
 from torchtfutil.errors import Error
 
 
@@ -51,7 +52,7 @@ _queue = _Queue()
 @contextmanager
 def claim(reads: Iterable[object] = (), writes: Iterable[object] = ()) -> Iterator[None]:
     """Wait for a turn at all these objects at once, and keep it for the block. Blocks may nest."""
-    queue, own = _queue, _Claim(threading.get_ident(), set(map(id, reads)), set(map(id, writes)))
+    queue, own = _queue, _new_claim(reads, writes)
     try:
         with queue.changed:
             queue.claims.append(own)
@@ -69,6 +70,11 @@ def claim(reads: Iterable[object] = (), writes: Iterable[object] = ()) -> Iterat
         with queue.changed:
             queue.claims.remove(own)
             queue.changed.notify_all()
+
+
+@hidden_from_dynamo
+def _new_claim(reads: Iterable[object], writes: Iterable[object]) -> _Claim:
+    return _Claim(threading.get_ident(), set(map(id, reads)), set(map(id, writes)))
 
 
 def _forget_other_threads() -> None:

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import unserializable_hook
 
+from torchtfutil.dynamo import hidden_from_dynamo
 from torchtfutil.structures import leaves
 
 
@@ -37,6 +38,7 @@ def true_float32() -> Iterator[None]:
                 torch.backends.cudnn.allow_tf32, _Switch.was_turned_off = True, False
 
 
+@hidden_from_dynamo
 def _rounds_unasked() -> bool:
     """TF32 is off by default for matrix products, so a user who has it on there wants it."""
     try:

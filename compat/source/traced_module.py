@@ -1,11 +1,10 @@
 """The `nn.Module` that stored source, or any other `BuildFunction`, becomes."""
 
-import functools
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +20,7 @@ from torchtfutil.compat.trace import dtypes, kernels, supervisor
 from torchtfutil.compat.trace.graph import Trace
 from torchtfutil.compat.trace.program import Context, GraphStore, StepFailure
 from torchtfutil.compat.trace.shapes import ShapeConflict
+from torchtfutil.dynamo import hidden_from_dynamo
 from torchtfutil.easydict import EasyDict
 from torchtfutil.errors import Error
 from torchtfutil.network import inputs as input_checks
@@ -30,8 +30,6 @@ from torchtfutil.precision import cover_derivatives, true_float32
 
 MAX_CACHED_TRACES = 16
 
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
 
 Function = TypeVar("Function", bound=tracer.BuildFunction)
 
@@ -39,17 +37,6 @@ Function = TypeVar("Function", bound=tracer.BuildFunction)
 observer: ContextVar[Callable[[str, torch.Tensor], None] | None] = ContextVar(
     "observer", default=None
 )
-
-
-def _hidden_from_dynamo(method: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Or a user's `torch.compile` would compile the tracer. `disable` imports dynamo, so late."""
-
-    @functools.wraps(method)
-    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        is_watched = torch.compiler.is_dynamo_compiling()
-        return (torch.compiler.disable(method) if is_watched else method)(*args, **kwargs)
-
-    return call
 
 
 class TracedModule(GraphStore, Generic[Function]):
@@ -70,7 +57,7 @@ class TracedModule(GraphStore, Generic[Function]):
         self._template: tuple[Hashable, Program] | None = None
         self._programs: OrderedDict[Hashable, Program | None] = OrderedDict()
 
-    @_hidden_from_dynamo
+    @hidden_from_dynamo
     def forward(self, *inputs: Any, **dynamic_kwargs: Any) -> Outputs:
         program, extras = self.plan(dynamic_kwargs)
         by = f"this call of {self.network_name}"
@@ -95,7 +82,7 @@ class TracedModule(GraphStore, Generic[Function]):
         known = self._template
         return known[1] if known and known[0] == self._fingerprint() else self.build(None)
 
-    @_hidden_from_dynamo
+    @hidden_from_dynamo
     def build(self, device: torch.device | None) -> Program:
         """Trace the template. Given a device, it creates the variables there, without values."""
         with supervisor.supervised(self.network_name, self.function.trusted):
@@ -120,7 +107,7 @@ class TracedModule(GraphStore, Generic[Function]):
     def redefine(self, function: Function, kwargs: Mapping[str, Any]) -> None:
         self.function, self.static_kwargs = function, EasyDict(kwargs)
 
-    @_hidden_from_dynamo
+    @hidden_from_dynamo
     def plan(
         self, dynamic_kwargs: Mapping[str, Any], summaries: bool = True
     ) -> tuple[Program, list[Any]]:
