@@ -175,27 +175,14 @@ def save_summaries(
         )
     step = None if global_step is None else int(global_step)
     keys = None if collections is None else _keys(collections)
-    writer = filewriter if distributed.get_rank() == 0 else None
-    _save_pending(writer, step, keys)
-    averages = _save_averages(writer, step) if keys is None or GraphKeys.SUMMARIES in keys else {}
-    if writer is not None:
-        writer.flush()
-    return averages
+    has_averages = keys is None or GraphKeys.SUMMARIES in keys
+    averages = take_averages() if has_averages else None
+    write_summaries(filewriter if distributed.get_rank() == 0 else None, step, averages, keys)
+    return averages or {}
 
 
-def _save_pending(writer: Any, step: int | None, keys: frozenset[str] | None) -> None:
-    pending = _summaries().pending
-    for slot, summary in pending.copy().items():
-        if summary.muted if keys is None else not keys & summary.collections:
-            continue
-        if writer is not None:
-            writer._get_file_writer().add_summary(summary.encode(), step)
-        with _lock:
-            if pending.get(slot) is summary:
-                del pending[slot]
-
-
-def _save_averages(writer: Any, step: int | None) -> dict[str, float]:
+def take_averages() -> dict[str, float]:
+    """Over all ranks, since the last call. Every rank must call this."""
     finalize_autosummaries()
     summaries, merged = _summaries(), _Summaries()
     with _lock:
@@ -203,14 +190,33 @@ def _save_averages(writer: Any, step: int | None) -> dict[str, float]:
     for sums in distributed.gather(own):
         for name, (total, count) in sums.items():
             merged.add(name, total, count)
-    averages = {name: total / count for name, (total, count) in merged.on_host.items() if count}
-    if writer is not None:
+    return {name: total / count for name, (total, count) in merged.on_host.items() if count}
+
+
+def write_summaries(
+    writer: Any,
+    step: int | None,
+    averages: dict[str, float] | None,
+    keys: frozenset[str] | None = None,
+) -> None:
+    """Any averages with the histograms, and the waiting summaries. It needs no other rank."""
+    summaries = _summaries()
+    if writer is not None and averages is not None:
         for name, average in averages.items():
             writer.add_scalar(name, average, step)
         for title, reference in summaries.histograms.items():
             if (network := reference()) is not None:
                 _write_histograms(writer, title, network.trainables, step)
-    return averages
+    for slot, summary in summaries.pending.copy().items():
+        if summary.muted if keys is None else not keys & summary.collections:
+            continue
+        if writer is not None:
+            writer._get_file_writer().add_summary(summary.encode(), step)
+        with _lock:
+            if summaries.pending.get(slot) is summary:
+                del summaries.pending[slot]
+    if writer is not None:
+        writer.flush()
 
 
 def watch_weights(network: Any, title: str) -> None:

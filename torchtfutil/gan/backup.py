@@ -15,7 +15,7 @@ def back_up(networks: Iterable[Network]) -> Callable[[], None]:
     for network in networks:
         parts = module_state.parts_of(network)
         state = module_state.capture(parts)
-        state["entries"] = module_state._independent(state["entries"])
+        state["entries"] = module_state.independent_copy(state["entries"])
         state["tensors"] = {k: v.clone() for k, v in state["tensors"].items() if v is not None}
         copies.append((network, parts, {k: v.clone() for k, v in network.vars.items()}, state))
 

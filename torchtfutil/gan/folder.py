@@ -32,11 +32,12 @@ class RunFolder:
         count = max(distributed.gather(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", -1))))
 
         def find() -> bool:
-            if (self.path / _LOCK_NAME).exists():  # or else bad options would leave one behind
+            if (self.path / _LOCK_NAME).exists():  # a command that is refused must not create it
                 self._take_lock()
             with suppress(OSError):
                 if (self.path / _COMMAND_NAME).read_bytes() == self._command:
-                    if count == 0:  # an earlier launch's, which a restart must not take for its own
+                    # An earlier launch wrote it. A restart of this one must not resume that run.
+                    if count == 0:
                         (self.path / _COMMAND_NAME).unlink()
                     return count > 0 and bool(snapshots.in_folder(self.path))
             return False
@@ -48,6 +49,8 @@ class RunFolder:
         distributed.from_rank_0(lambda: self._check(snapshot))
 
     def take(self, snapshot: Snapshot | None) -> None:
+        """Lock the folder, clear what a kill has left, and record the command for a restart."""
+
         def take() -> None:
             if not self._lock.is_locked:
                 self._take_lock()

@@ -70,16 +70,10 @@ class Log:
         seconds = 1000 * (now - self._last_time) / (images - self._last_images)
         summaries.autosummary("Timing/sec_per_kimg", seconds)
         self._last_time, self._last_images = now, images
-        # The writing is kept apart from the exchange, which a failure must not make one rank miss.
-        with self._attempt("summaries"):
-            summaries._save_pending(self._writer, images, None)
-        averages = summaries.save_summaries(None)
+        averages = summaries.take_averages()
         self.say(_status(images, averages))
-        if self._writer is not None:
-            with self._attempt("summaries"):
-                for name, average in averages.items():
-                    self._writer.add_scalar(name, average, images)
-                self._writer.flush()
+        with self._attempt("summaries"):
+            summaries.write_summaries(self._writer, images, averages)
 
     def samples(self) -> None:
         with self._attempt("sample grids"):

@@ -63,9 +63,8 @@ class Players:
         """The scores, and the logits if the discriminator predicts the label as in AC-GAN."""
         scores, *others = _outputs(self.D, images, labels)
         predicts = others and self.D.num_inputs == 1 and others[0].shape == labels.shape
-        return scores.float().reshape(-1), others[
-            0
-        ].float() if predicts and labels.numel() else None
+        logits = others[0].float() if predicts and labels.numel() else None
+        return scores.float().reshape(-1), logits
 
 
 def _outputs(network: Network, x: torch.Tensor, labels: torch.Tensor) -> list[torch.Tensor]:

@@ -31,7 +31,10 @@ def write(trainer: Trainer, training_set: TrainingSet, folder: Path) -> Path:
 
 
 def write_once(trainer: Trainer, training_set: TrainingSet, folder: Path) -> None:
-    """Of several ranks the first writes. The rest wait: once one exits, torchrun ends them all."""
+    """Whichever rank comes first writes it.
+
+    The others wait for that, because torchrun ends all ranks as soon as one exits.
+    """
     is_alone = distributed.get_world_size() == 1
     with nullcontext() if is_alone else filelock.FileLock(folder / ".train.stop.lock"):
         if trainer.progress.images not in in_folder(folder):

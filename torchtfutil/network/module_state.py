@@ -168,7 +168,7 @@ def _load(
     by_id = {id(variable): value for _, variable, value in variables}  # a tied one has more names
     given = {k: by_name.get(prefix + k, by_id.get(id(v), v)) for k, v in current.items()}
     given |= {k.removeprefix(prefix): v for k, v in entries.items() if k.startswith(prefix)}
-    result = _load_state_dict(module, _independent(given), current)
+    result = _load_state_dict(module, independent_copy(given), current)
     if lost := [key for key in getattr(result, "unexpected_keys", ()) if key not in current]:
         raise KeyError(f"it has no use for {listing(lost)}")
 
@@ -180,7 +180,7 @@ def _load_state_dict(module: nn.Module, values: dict[str, Any], like: dict[str, 
     return module.load_state_dict(ordered, **({"strict": False} if takes_strict else {}))
 
 
-def _independent(values: Mapping[str, Any]) -> dict[str, Any]:
+def independent_copy(values: Mapping[str, Any]) -> dict[str, Any]:
     """A module may keep or change what it is given."""
     return copy.deepcopy(tree_map_only(torch.Tensor, torch.Tensor.detach, dict(values)))
 
@@ -188,7 +188,7 @@ def _independent(values: Mapping[str, Any]) -> dict[str, Any]:
 @contextmanager
 def _undone_on_failure(hooked: Parts) -> Iterator[None]:
     modes = [(layer, layer.training) for _, layer in _layers(hooked)]
-    before = [(each, _independent(each.state_dict())) for each in hooked.values()]
+    before = [(each, independent_copy(each.state_dict())) for each in hooked.values()]
     try:
         yield
     except Exception as error:
@@ -198,7 +198,7 @@ def _undone_on_failure(hooked: Parts) -> Iterator[None]:
         for module, values in before:
             current = module.state_dict(keep_vars=True)
             with suppress(Exception):  # what failed just now may always fail
-                _load_state_dict(module, _independent(values), current)
+                _load_state_dict(module, independent_copy(values), current)
             tensors = [
                 k for k, v in current.items() if torch.is_tensor(v) and not is_extra_state(k)
             ]

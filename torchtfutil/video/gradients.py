@@ -17,8 +17,8 @@ Pairs = list[tuple[torch.Tensor, torch.Tensor]]
 
 # Options of TensorFlow's `compute_gradients` that only steered its scheduling.
 _WITHOUT_EFFECT = ("gate_gradients", "aggregation_method", "colocate_gradients_with_ops")
-# Optimizers that were never told their variables train all that their losses come to use.
-_untold: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+# Optimizers that were never given a `var_list`. They also train layers that are unfrozen later.
+_without_var_list: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def compute_averaged_gradients(opt: Any, tower_loss: Sequence[Any], **kwargs: Any) -> Pairs:
@@ -49,7 +49,7 @@ def _gradients(
         raise Error(f"compute_averaged_gradients takes var_list and grad_loss, not {unknown[0]}.")
     if var_list is None:
         variables = _trained_by(opt)
-        if not variables or opt in _untold:
+        if not variables or opt in _without_var_list:
             variables = distinct([*variables, *_trainables_behind(loss)])
     else:
         variables = distinct(named_variables(var_list, "var_list").values())
@@ -75,18 +75,18 @@ def apply_gradients(opt: Any, grads_and_vars: Any, var_list: Any = None) -> bool
     """Step along these gradients now. False if an `Optimizer` skipped the step.
 
     An `Optimizer` first averages them over the ranks, so every rank must call this. It trains
-    `var_list`, or else those of its earlier steps, and with none ever given, all with a gradient.
+    `var_list`, or else the last one given. If none ever was, it trains all that get a gradient.
     """
     _check_optimizer(opt)
     given = {v: g for g, v in _pairs(grads_and_vars, "grads_and_vars") if g is not None}
     if not given:
         raise Error("grads_and_vars holds no gradient. Check that the loss uses the variables.")
     trained = _trained_by(opt)
-    if var_list is None and (not trained or opt in _untold):
-        _untold.add(opt)
+    if var_list is None and (not trained or opt in _without_var_list):
+        _without_var_list.add(opt)
         trained = distinct([*trained, *given])
     elif var_list is not None and isinstance(opt, Optimizer):
-        _untold.discard(opt)
+        _without_var_list.discard(opt)
         trained = distinct(named_variables(var_list, "var_list").values())
     if strangers := set(given).difference(trained):
         raise Error(
