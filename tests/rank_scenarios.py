@@ -174,6 +174,23 @@ def frozen_layers():
     return ends
 
 
+def additions_by_one_rank():
+    """Rank 0 alone wraps the module, and keeps further layers in it, before and after a step."""
+    torch.manual_seed(tfutil.get_rank())
+    module, optimizer = Classifier(), tfutil.Optimizer()
+    module.hidden.requires_grad_(False)
+    names, trained = list(module.state_dict()), [x for x in module.parameters() if x.requires_grad]
+    wrappers = []
+    for step in range(2):
+        if tfutil.get_rank() == 0:
+            wrappers.append(tfutil.Network("N", module, input_shapes=[[None, 3]]))
+            module.add_module(f"best{step}", nn.BatchNorm1d(2).requires_grad_(False))
+            module.hidden.bias.data.fill_(step)
+        optimizer.register_gradients(module(torch.randn(4, 3)).sin().mean(), trained)
+        optimizer.apply_updates()
+    return {name: module.state_dict()[name] for name in names}
+
+
 def weights_that_differ_at_every_step():
     w, optimizer = torch.zeros((), requires_grad=True), tfutil.Optimizer("T", SGD, 1)
     for _ in range(3):
@@ -218,6 +235,7 @@ def main(folder, device):
         results |= {each.__name__: each() for each in (uneven_calls, nan_on_one_rank, own_draws)}
         for each in (frozen_layers, weights_that_differ_at_every_step, disagreements):
             results[each.__name__] = each()
+        results["additions_by_one_rank"] = additions_by_one_rank()
         with warnings.catch_warnings(action="error", category=tfutil.NetworkWarning):
             results["lone"] = [lone_changes(torch.float32, 0), lone_changes(torch.bfloat16, 1)]
         results["summaries"] = summaries(folder)

@@ -4,7 +4,6 @@ import atexit
 import os
 import secrets
 import time
-import weakref
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -25,22 +24,6 @@ class _Shared:
     seed: int | None = None
     host_group: Any = None  # for small messages; `None` is torch's default group
     initializations: ClassVar[Counter[str]] = Counter()
-
-
-class _Averages:
-    """Networks that are moving averages of others, which optimizers keep equal on all ranks."""
-
-    def __init__(self) -> None:
-        self.sources: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        self.count = 0  # of all that were ever set up
-
-    def add(self, target: Any, source: Any) -> None:
-        if target not in self.sources or self.sources[target]() is not source:
-            self.sources[target] = weakref.ref(source)
-            self.count += 1
-
-
-averages = _Averages()
 
 
 def get_rank() -> int:

@@ -161,9 +161,9 @@ def assign(entries: Iterable[tuple[str, torch.Tensor, Any]]) -> None:
     history.note_writes(variables)
 
 
-def catch_up(exact: torch.Tensor, variable: torch.Tensor) -> None:
-    """Give the float32 copy of a 16-bit variable any values that the user has set since."""
-    exact.copy_(torch.where(exact.to(variable.dtype) == variable, exact, variable))
+def caught_up(exact: torch.Tensor, variable: torch.Tensor) -> torch.Tensor:
+    """The float32 copy of a 16-bit variable, with any values that the user has set since."""
+    return torch.where(exact.to(variable.dtype) == variable, exact, variable)
 
 
 def _require_tensor(variable: Any, caller: str) -> None:

@@ -1,6 +1,7 @@
 """What a user has done to their own module is respected."""
 
 import copy
+import warnings
 
 import numpy as np
 import pytest
@@ -117,6 +118,27 @@ def test_an_average_that_was_frozen_before_wrapping_is_averaged():
     assert average.get_var("bias") == 0.25
 
 
+def test_a_source_that_is_thawed_only_for_its_steps_is_averaged():
+    net = wrap(nn.Linear(3, 1).requires_grad_(False))
+    net.set_var("bias", [0.0])
+    average = net.clone()
+    net.module.requires_grad_(True)
+    net.module(X).mean().backward()
+    torch.optim.SGD(net.module.parameters(), 1).step()
+    net.module.requires_grad_(False)
+    average.setup_as_moving_average_of(net, beta=0.75)()
+    assert average.get_var("bias") == -0.25
+
+
+def test_a_users_compile_around_a_call_is_silent():
+    net = wrap(nn.Linear(3, 1))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        result = torch.compile(lambda x: net(x, is_training=True), backend="eager")(X)
+    assert not [each for each in caught if "Dynamo" in str(each.message)]
+    assert torch.equal(result, net.module(X))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_an_average_in_16_bits_moves(dtype):
     net = wrap(nn.Linear(3, 1).to(dtype))
@@ -125,8 +147,9 @@ def test_an_average_in_16_bits_moves(dtype):
     net.set_var("bias", [2.0])
     for start in (1.0, 4.0):
         average.set_var("bias", [start])
-        for _ in range(200):
-            average.setup_as_moving_average_of(net, beta=0.9998)()
+        for step in range(200):
+            with torch.inference_mode(step % 2 == 0):
+                average.setup_as_moving_average_of(net, beta=0.9998)()
         expected = 2 + (start - 2) * 0.9998**200
         assert average.module.bias == torch.tensor(expected, dtype=dtype)
 

@@ -79,6 +79,12 @@ def test_frozen_layers_and_buffers_are_found_from_a_list_of_parameters(ranks):
     assert list(map(torch.equal, weights, weights[1:])) == [True, False, True]
 
 
+def test_what_one_rank_adds_to_a_module_leaves_the_rest_identical(ranks):
+    first, second = (each["additions_by_one_rank"] for each in ranks)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert second["hidden.bias"].tolist() == [1] * 4
+
+
 def test_all_gradients_count_when_the_weights_differ_at_every_step(ranks):
     assert [each["weights_that_differ_at_every_step"] for each in ranks] == [8, 8]
 

@@ -1,21 +1,38 @@
 """One network as the moving average of another."""
 
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 
-from torchtfutil import distributed
 from torchtfutil.claims import claim
 from torchtfutil.errors import Error, listing, warn
 from torchtfutil.network import carried_state, module_state
 from torchtfutil.network.copying import match, misfits
 from torchtfutil.network.spectral_norms import refit_spectral_norms
 from torchtfutil.session import current_value
-from torchtfutil.variables import catch_up
+from torchtfutil.variables import caught_up
 
 if TYPE_CHECKING:
     from torchtfutil.network.network import Network
+
+
+class _KnownAverages:
+    """The networks that are moving averages of others, so that optimizers keep the ranks' equal."""
+
+    def __init__(self) -> None:
+        self.sources: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self.count = 0  # of all that were ever set up
+
+    def add(self, target: "Network", source: "Network") -> None:
+        if target not in self.sources or self.sources[target]() is not source:
+            self.sources[target] = weakref.ref(source)
+            self.count += 1
+
+
+known_averages = _KnownAverages()
 
 
 def moving_average(
@@ -26,21 +43,25 @@ def moving_average(
     if leftovers := match(target.vars, source.vars).leftovers(target.name, source.name):
         warn(f"{target.name} will not average the variables that are {'; '.join(leftovers)}.")
     module_state.refuse_computed(target, list(target.vars), "A moving average")
-    distributed.averages.add(target, source)
+    known_averages.add(target, source)
     other = module_state.capture(module_state.parts_of(source))
     has_other_state = bool(other["entries"] or other["tensors"])
     has_other_state = has_other_state and carried_state.are_built_alike(target, source)
 
     @torch.no_grad()
     def update(beta: Any = default, beta_nontrainable: Any = default_nontrainable) -> None:
-        kept = [current_value(beta_nontrainable, "beta_nontrainable"), current_value(beta, "beta")]
+        beta_nontrainable = current_value(beta_nontrainable, "beta_nontrainable")
+        beta = current_value(beta, "beta")
         variables, values = target.vars, source.vars
         trainables = {*target.trainables, *source.trainables}  # an average is often frozen
+        # A loop that calls the module itself may thaw it only for the length of each step.
+        trainables = trainables or {k for k, v in values.items() if isinstance(v, nn.Parameter)}
         with claim(reads=values.values(), writes=variables.values()):
             for name, variable in variables.items():
                 if name in values:
-                    _move(target, name, variable, values[name], kept[name in trainables])
-            if kept[True]:
+                    kept = beta if name in trainables else beta_nontrainable
+                    _move(target, name, variable, values[name], kept)
+            if beta:
                 refit_spectral_norms(target.module)
         if has_other_state:
             module_state.fill(
@@ -58,6 +79,6 @@ def _move(net: "Network", name: str, variable: torch.Tensor, to: torch.Tensor, k
         variable.lerp_(to.to(variable), 1 - kept)
     else:  # one step is less than a 16-bit type can show, so the steps add up in float32
         exact = net._exact_averages.get(name, variable).to(variable.device, torch.float32)
-        catch_up(exact, variable)
-        variable.copy_(exact.lerp_(to.to(exact), 1 - kept))
+        exact = caught_up(exact, variable).lerp_(to.to(exact), 1 - kept)
+        variable.copy_(exact)
         net._exact_averages[name] = exact

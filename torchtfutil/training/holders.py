@@ -12,6 +12,7 @@ from torch import nn
 from torchtfutil import distributed
 from torchtfutil.network.fields import live_networks
 from torchtfutil.network.module_body import module_variables
+from torchtfutil.network.moving_average import known_averages
 from torchtfutil.network.network import Network
 from torchtfutil.training.gradients import Tensors, distinct
 
@@ -19,10 +20,30 @@ from torchtfutil.training.gradients import Tensors, distinct
 @dataclass(eq=False)
 class Holders:
     modules: list[nn.Module] = field(default_factory=list)
-    #: Their parameters that were frozen when they were found. A forward pass may write to those.
-    frozen: Tensors = field(default_factory=list)
     #: The networks that are set up as their moving averages.
     averages: list[Network] = field(default_factory=list)
+    #: The variables that were frozen when the modules were found.
+    frozen: set[torch.Tensor] = field(default_factory=set)
+    #: By index of the module, the variables that another rank lacks, such as its best weights.
+    unshared: dict[int, set[str]] = field(default_factory=dict)
+
+    def parameters(self) -> Tensors:
+        return [each for each in self._variables() if isinstance(each, nn.Parameter)]
+
+    def frozen_parameters(self) -> Tensors:
+        """A forward pass may write to these, also one in another optimizer's loss."""
+        return [each for each in self.parameters() if each in self.frozen] if self.frozen else []
+
+    def buffers(self) -> Tensors:
+        return [each for each in self._variables() if not isinstance(each, nn.Parameter)]
+
+    def _variables(self) -> Tensors:
+        return distinct(
+            variable
+            for index, module in enumerate(self.modules)
+            for name, variable in _named(module).items()
+            if name not in self.unshared.get(index, ())
+        )
 
 
 def common_holders(variables: Tensors, given: nn.Module | None) -> Holders:
@@ -30,38 +51,49 @@ def common_holders(variables: Tensors, given: nn.Module | None) -> Holders:
     position = {id(variable): index for index, variable in enumerate(variables)}
     names = {id(network.module): network.name for network in live_networks()}
     found = [each for each in _live_modules() if each is not given and _holds(each, position)]
-    sources = {target: source() for target, source in distributed.averages.sources.items()}
+    sources = {target: source() for target, source in known_averages.sources.items()}
     averages = [k for k, v in sources.items() if v and _holds(v.module, position)]
 
-    def on_every_rank(items: list[Any], keys: list[Hashable]) -> list[Any]:
-        # Two of one description could not be told apart on another rank.
-        everywhere = [Counter(each) for each in distributed.gather(keys)]
-        common = [key for key in everywhere[0] if all(each[key] == 1 for each in everywhere)]
-        return [items[keys.index(key)] for key in common]
+    def outline(module: nn.Module) -> Hashable:
+        held = [(k, position[id(v)]) for k, v in _named(module).items() if id(v) in position]
+        return type(module).__name__, tuple(held)
 
     def description(module: nn.Module) -> Hashable:
-        held = [(k, v.shape, v.dtype, position.get(id(v))) for k, v in _named(module).items()]
-        return type(module).__name__, names.get(id(module)), tuple(held)
+        held = [(k, v.shape, v.dtype) for k, v in _named(module).items()]
+        return outline(module), names.get(id(module)), tuple(held)
 
     modules = [] if given is None else [given]
-    modules += on_every_rank(found, list(map(description, found)))
+    # The description tells similar modules apart. The outline also finds one that a single rank
+    # has added to, or has wrapped in a `Network`.
+    for key in (description, outline):
+        modules += _on_every_rank(found, list(map(key, found)))
     inner = {id(part) for module in modules for part in module.modules() if part is not module}
-    modules = [each for each in modules if id(each) not in inner]
-    frozen = [each for each in split_variables(modules)[0] if not each.requires_grad]
+    modules = list({id(each): each for each in modules if id(each) not in inner}.values())
+    frozen = {x for x in variables_of(modules) if not x.requires_grad}
     keys = [description(each.module) for each in averages]  # in the order of their setting up
     numbered: list[Hashable] = [(key, keys[:i].count(key)) for i, key in enumerate(keys)]
-    return Holders(modules, frozen, on_every_rank(averages, numbered))
+    return Holders(modules, _on_every_rank(averages, numbered), frozen)
+
+
+def _on_every_rank(items: list[Any], keys: list[Hashable]) -> list[Any]:
+    """The items whose key each rank has exactly once, in rank 0's order."""
+    everywhere = [Counter(each) for each in distributed.gather(keys)]
+    common = [key for key in everywhere[0] if all(each[key] == 1 for each in everywhere)]
+    return [items[keys.index(key)] for key in common]
+
+
+def note_unshared(all_holders: Iterable[Holders]) -> None:
+    """Every rank must call this, with the same holders."""
+    places = [(each, index) for each in all_holders for index in range(len(each.modules))]
+    own = [set(_named(each.modules[index])) for each, index in places]
+    for (each, index), names, *everywhere in zip(
+        places, own, *distributed.gather(own), strict=True
+    ):
+        each.unshared[index] = names - set.intersection(*everywhere)
 
 
 def variables_of(modules: Iterable[nn.Module]) -> Tensors:
     return distinct(each for module in modules for each in _named(module).values())
-
-
-def split_variables(modules: Iterable[nn.Module]) -> tuple[Tensors, Tensors]:
-    """The parameters, and the persistent buffers."""
-    found = variables_of(modules)
-    parameters: Tensors = [each for each in found if isinstance(each, nn.Parameter)]
-    return parameters, [each for each in found if not isinstance(each, nn.Parameter)]
 
 
 def untouched_clones(variables: Tensors) -> list[tuple[nn.Module, nn.Module]]:

@@ -185,7 +185,8 @@ class Optimizer:
         """The variables that are not frozen."""
         named = gradients.named_variables(given, self.name)
         frozen = [name for name, variable in named.items() if not variable.requires_grad]
-        if len(frozen) < len(named):  # then only what was never meant to be trained is a mistake
+        # Beside others that train, a frozen parameter or an earlier variable is no mistake.
+        if len(frozen) < len(named):
             frozen = [name for name in frozen if not isinstance(named[name], nn.Parameter)]
             frozen = [name for name in frozen if named[name] not in self._slots.variables]
         if frozen:

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torchtfutil import distributed
 from torchtfutil.claims import claim
 from torchtfutil.errors import Error, warn
+from torchtfutil.network.moving_average import known_averages
 from torchtfutil.structures import map_leaves
 from torchtfutil.training import holders
 from torchtfutil.training.checksums import checksum, checksums
@@ -20,7 +21,7 @@ from torchtfutil.training.holders import Holders
 from torchtfutil.training.loss_scale import LossScale
 from torchtfutil.training.slots import Slots
 
-# Those of the latest optimizers, since one's loss may run another's network. Held strongly,
+# The holders of the latest optimizers, since one's loss may run another's network. Held strongly,
 # because garbage collection would drop them at other times on each rank.
 _recent: deque[Holders] = deque(maxlen=8)
 # By id: the checksum that a tensor had when it was last the same on all ranks, as a place in a
@@ -70,12 +71,12 @@ class Replicas:
         watched, buffers = self._tensors()
         sums = checksums(watched, self._device)
         facts = repr([plan, settings, _layout(watched + buffers), self._scale.log2.item()])
-        has_news = self._slots.were_replaced or self._searched_at != self._search_key()
-        header = sums.new_tensor([count, has_news, checksum(facts)])
+        needs_look = self._slots.were_replaced or self._searched_at != self._search_key()
+        header = sums.new_tensor([count, needs_look, checksum(facts)])
         weighted = sums * torch.arange(1, 2 * len(sums), 2, device=self._device)
         rows = distributed.gather_numbers(torch.cat([header, weighted.sum(0, keepdim=True)]))
-        counts, news, *digests = map(list, zip(*rows, strict=True))
-        if not any(news) and all(len(set(each)) == 1 for each in digests):
+        counts, looks_needed, *digests = map(list, zip(*rows, strict=True))
+        if not any(looks_needed) and all(len(set(each)) == 1 for each in digests):
             _remember(watched, sums)
             _copy_from(0, buffers, self._device)
             self._differed = False
@@ -83,13 +84,14 @@ class Replicas:
 
         self._require_same(plan, settings)
         self._find_holders()
+        holders.note_unshared(_recent)
         behind = self._align_variables(chosen)
         self._align_optimizers()
-        # Gradients taken at other weights are left out. Not so if the weights differ at every step:
-        # then that is the method, as with an Embedding's max_norm, and each rank's data must count.
+        # Gradients taken at outdated weights are left out. But if the weights differ at every step,
+        # the forward pass changes them, as an Embedding's max_norm does, and all gradients count.
         kept = [0 if rank in behind else each for rank, each in enumerate(counts)]
-        is_habit, self._differed = self._differed, bool(behind)
-        return kept if any(kept) and not is_habit else counts
+        differed_before, self._differed = self._differed, bool(behind)
+        return kept if any(kept) and not differed_before else counts
 
     def average(self, trained: Tensors, sums: Tensors, counts: list[int]) -> Tensors:
         """Over all gradients of all ranks, of which `sums` are this rank's."""
@@ -112,22 +114,21 @@ class Replicas:
 
     def _tensors(self) -> tuple[Tensors, Tensors]:
         """Those that are compared, and the buffers, which forward passes change as a rule."""
-        parameters, buffers = holders.split_variables(self._holders.modules)
-        others = [each for each in _recent if each is not self._holders]
-        buffers += holders.split_variables(m for each in others for m in each.modules)[1]
-        frozen = [variable for each in others for variable in each.frozen]
-        averages = holders.variables_of(each.module for each in self._holders.averages)
-        compared = [*self._slots.variables, *parameters, *frozen, *averages]
+        own, others = self._holders, [each for each in _recent if each is not self._holders]
+        buffers = [x for each in (own, *others) for x in each.buffers()]
+        frozen = [x for each in others for x in each.frozen_parameters()]
+        averages = holders.variables_of(each.module for each in own.averages)
+        compared = [*self._slots.variables, *own.parameters(), *frozen, *averages]
         return distinct(compared), distinct(buffers)
 
     def _search_key(self) -> tuple[int, int]:
-        return len(self._slots.variables), distributed.averages.count
+        return len(self._slots.variables), known_averages.count
 
     def _find_holders(self) -> None:
         if any(distributed.gather(self._searched_at != self._search_key())):
             if self._holders in _recent:
                 _recent.remove(self._holders)
-            self._holders = Holders()  # or this would keep alive what the program has let go of
+            self._holders = Holders()  # first, or the search would find modules that only we hold
             self._holders = holders.common_holders(list(self._slots.variables), self._owner)
             self._searched_at = self._search_key()
             _recent.append(self._holders)
@@ -149,7 +150,7 @@ class Replicas:
         return Error(
             f"Optimizer {self._name} has other variables on rank {rank} than on rank 0. Build the "
             "same networks on every rank, freeze the same layers, and step their optimizers in "
-            "the same order."
+            "the same order. Make a buffer that is meant to differ non-persistent."
         )
 
     def _align_variables(self, trained: set[int]) -> set[int]:
@@ -162,6 +163,7 @@ class Replicas:
         if odd := [rank for rank, layout in enumerate(layouts) if layout != layouts[0]]:
             raise self._other_variables(odd[0])
         ranks = range(len(sums))
+        # For each tensor that differs, the ranks that changed it since it was last the same.
         changers = {
             i: [rank for rank in ranks if sums[rank][i] != earlier[rank][i]] or list(ranks)
             for i in range(len(watched))

@@ -8,7 +8,7 @@ import torch
 from torchtfutil.claims import claim
 from torchtfutil.errors import Error, counted, listing, warn
 from torchtfutil.training.gradients import Tensors, lent_gradients
-from torchtfutil.variables import catch_up
+from torchtfutil.variables import caught_up
 
 _Maker = Callable[[Tensors], torch.optim.Optimizer]
 
@@ -57,7 +57,7 @@ class Slots:
         if self._early_state is not None:
             self._fill(self._early_state, variables)
         self.variables, self._early_state = variables, None
-        self._claim()
+        self._take_unclaimed()
 
     def master(self, variable: torch.Tensor) -> torch.Tensor:
         """What the torch optimizer updates: the variable, or a float32 copy of a narrower one."""
@@ -81,7 +81,7 @@ class Slots:
         # The torch optimizer passes over variables without a gradient.
         with claim(writes=trained), lent_gradients(idle, [None] * len(idle)):
             for variable, master in narrow:
-                catch_up(master, variable)
+                master.copy_(caught_up(master, variable))
             self._optimizer.step()
             torch.autograd.graph.increment_version(masters)  # a fused step does not count itself
             for variable, master in narrow:
@@ -122,7 +122,7 @@ class Slots:
         """Takes over the tensors of `state`."""
         if self.variables:
             self._fill(state, self.variables)
-            self._claim()
+            self._take_unclaimed()
         else:
             self.forget()
             self._early_state = state
@@ -153,7 +153,7 @@ class Slots:
             else:
                 self._take(place, entry)
 
-    def _claim(self) -> None:
+    def _take_unclaimed(self) -> None:
         for variable, name in self.variables.items():
             if name in self._unclaimed and self._unclaimed[name].shape == list(variable.shape):
                 self._take(variable, self._unclaimed.pop(name))
