@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable
 
 import torch
 
+from torchtfutil.claims import claim
 from torchtfutil.errors import Error, listing
 from torchtfutil.names import is_within
 from torchtfutil.network import copying
@@ -43,9 +44,10 @@ def blend(
             f"The other network does not fit {base.name}: {listing(problems, 4)}. Leave those "
             "variables out by name or by resolution."
         )
-    result = base.clone()
-    blended = result.vars
-    assign((k, blended[k], _between(v, theirs[k], float(amount))) for k, v in chosen.items())
+    with claim(reads=[*ours.values(), *theirs.values()]):
+        result = base.clone()
+        blended = result.vars
+        assign((k, blended[k], _between(v, theirs[k], float(amount))) for k, v in chosen.items())
     result.copy_report = copying.match(ours, {name: theirs[name] for name in chosen})
     return result
 

@@ -13,10 +13,11 @@ import torch
 
 from torchtfutil import distributed, modes
 from torchtfutil.arrays import to_numpy
+from torchtfutil.claims import claim
 from torchtfutil.collection_store import CollectionStore
 from torchtfutil.errors import Error, listing, suggestion
 from torchtfutil.names import UniqueNames
-from torchtfutil.structures import map_leaves
+from torchtfutil.structures import leaves, map_leaves
 from torchtfutil.variable_store import VariableStore
 
 _KEYS = (
@@ -87,11 +88,11 @@ class Session:
             if not callable(leaf):
                 return _fetched(leaf)
             if id(leaf) not in results:  # an op runs once, however often it is listed
-                results[id(leaf)] = map_leaves(_fetched, leaf(**calls[id(leaf)][1]))
+                results[id(leaf)] = _fetched(leaf(**calls[id(leaf)][1]))
             return results[id(leaf)]
 
         with self.as_default():
-            return map_leaves(fetch, fetches)
+            return map_leaves(fetch, fetches) if calls else _fetched(fetches)
 
     def close(self) -> None:
         """Let go of the session's own variables. Networks keep theirs."""
@@ -246,7 +247,7 @@ def _feeds_for(function: Any, feeds: dict[str, Any]) -> dict[str, Any]:
     return {p.name: feeds[p.name] for p in named if p.name in feeds}
 
 
-def _fetched(leaf: Any) -> Any:
-    if not isinstance(leaf, torch.Tensor):
-        return leaf
-    return to_numpy(leaf)[()]  # a NumPy scalar for rank 0, as TensorFlow gives
+def _fetched(tree: Any) -> Any:
+    """With a copy of each tensor: a NumPy scalar for rank 0, as TensorFlow gives."""
+    with claim(reads=leaves(tree)):
+        return map_leaves(lambda x: to_numpy(x)[()] if torch.is_tensor(x) else x, tree)

@@ -10,7 +10,7 @@ from support import assert_close, load_source, randn
 from torch import nn
 
 import torchtfutil as tfutil
-from torchtfutil import claims
+from torchtfutil import backend, claims
 
 PATIENCE = 60  # only turns a hang into a failure
 
@@ -86,6 +86,30 @@ def test_a_write_waits_for_all_minibatches_of_a_run(pool, write):
     assert (net.run(np.ones([3, 3]), minibatch_size=1, output_transform=overlap) == 1).all()
     futures[0].result(PATIENCE)
     assert (net.run(np.ones([3, 3])) == 2).all()
+
+
+def through_checkpoint(net, folder):
+    tfutil.save_checkpoint_vars(net.vars, folder / "w.npz")
+    return np.load(folder / "w.npz")["w"]
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda net, _: tfutil.run(net.vars)["w"],
+        lambda net, _: backend.get_value(net.vars)["w"],
+        lambda net, _: tfutil.blend(other(0.0), net, 1).get_var("w"),
+        through_checkpoint,
+    ],
+)
+def test_a_read_waits_for_the_end_of_a_write(pool, read, tmp_path):
+    net = scaling()
+    with claims.claim(writes=net.vars.values()):
+        net.set_var("w", 2.0)
+        future = start_and_stall(pool, lambda: read(net, tmp_path))
+        assert not future.done()
+        net.set_var("w", 3.0)
+    assert future.result(PATIENCE) == 3
 
 
 def test_readers_share_but_do_not_pass_a_waiting_writer(pool):

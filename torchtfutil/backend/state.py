@@ -10,6 +10,7 @@ import torch
 
 from torchtfutil import modes
 from torchtfutil.arrays import as_tensor
+from torchtfutil.claims import claim
 from torchtfutil.errors import Error
 from torchtfutil.network.network import Network
 from torchtfutil.session import Session, get_default_session, run
@@ -37,7 +38,8 @@ def _tensor_of(x: Any) -> Any:
 
 def arrays(tree: Any) -> Any:
     """The same structure, with a NumPy copy for each tensor."""
-    return map_leaves(lambda x: run(_initialized(x)) if torch.is_tensor(x) else x, tree)
+    with claim(reads=leaves(tree)):
+        return map_leaves(lambda x: run(_initialized(x)) if torch.is_tensor(x) else x, tree)
 
 
 def _initialized(x: torch.Tensor) -> torch.Tensor:

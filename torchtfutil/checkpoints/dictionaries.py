@@ -10,6 +10,7 @@ import torch
 
 from torchtfutil.arrays import view_as_numpy
 from torchtfutil.checkpoints.opening import open_checkpoint
+from torchtfutil.claims import claim
 from torchtfutil.compat.checkpoints import paths
 from torchtfutil.compat.checkpoints.numpy_files import canonical
 from torchtfutil.compat.checkpoints.reader import TensorInfo, without_output_index
@@ -43,11 +44,12 @@ def write_values(values: Mapping[str, Any], path: Any, **options: Any) -> str:
             raise Error(f"A variable's name must be text, not {name!r}.")
         if plain.setdefault(without_output_index(name), name) != name:
             raise Error(f"{name!r} and {plain[without_output_index(name)]!r} are one name.")
-    arrays = {
-        name if keeps_names else key: _array(values[name], name) for key, name in plain.items()
-    }
-    tensors = {name: TensorInfo(array.shape, array.dtype) for name, array in arrays.items()}
-    return write_tensors(text, tensors, arrays.__getitem__, **options)
+    with claim(reads=values.values()):
+        arrays = {
+            name if keeps_names else key: _array(values[name], name) for key, name in plain.items()
+        }
+        tensors = {name: TensorInfo(array.shape, array.dtype) for name, array in arrays.items()}
+        return write_tensors(text, tensors, arrays.__getitem__, **options)
 
 
 def _array(value: Any, name: str) -> np.ndarray:

@@ -78,8 +78,9 @@ def _builder(net: Network) -> SourceBuilder:
 
 
 def _state(net: Network, library: str) -> state.State:
-    entries = state.export_state(net)
-    entries["variables"] = [(name, to_numpy(value)[()]) for name, value in entries["variables"]]
+    with net._turn(writes=False):
+        entries = state.export_state(net)
+        entries["variables"] = [(name, to_numpy(value)[()]) for name, value in entries["variables"]]
     if library == TFUTIL:
         if net.components:
             raise Error(f"{net.name} has components, which tfutil lacks. Use the library {DNNLIB}.")
