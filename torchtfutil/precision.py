@@ -40,7 +40,10 @@ def true_float32() -> Iterator[None]:
 
 @hidden_from_dynamo
 def _rounds_unasked() -> bool:
-    """TF32 is off by default for matrix products, so a user who has it on there wants it."""
+    """Whether convolutions use TF32 only because that is torch's default for them.
+
+    It is off by default for matrix products, so a user who has it on there wants it.
+    """
     try:
         is_on = torch.backends.cudnn.allow_tf32
     except RuntimeError:  # the user has chosen for each kind of operation, with `fp32_precision`
@@ -63,7 +66,11 @@ def cover_derivatives(module: nn.Module, inputs: Sequence[Any], outputs: Any) ->
 
 
 class _Cover:
-    """A pass enters at the call's outputs, or at gradients that an earlier pass gave."""
+    """Turns TF32 off from the point where a backward pass reaches one call until the pass ends.
+
+    A first derivative reaches the call at its outputs, and a higher one at the gradients that the
+    pass before gave for its inputs and parameters.
+    """
 
     def __init__(self, module: nn.Module, inputs: list[torch.Tensor]) -> None:
         self._module, self._inputs = module, inputs

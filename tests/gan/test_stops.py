@@ -5,6 +5,7 @@ import io
 import itertools
 import signal
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from torch import nn
 import torchtfutil as tfutil
 from torchtfutil import files, pictures
 from torchtfutil.cli.main import main
-from torchtfutil.gan import snapshots
+from torchtfutil.gan import snapshots, stopping
 from torchtfutil.gan.data import TrainingSet
 from torchtfutil.gan.losses import Losses
 from torchtfutil.gan.trainer import Trainer
@@ -98,6 +99,17 @@ def test_a_hangup_leaves_a_snapshot_unless_nohup_ignores_it(train, after, out, i
     finally:
         signal.signal(signal.SIGHUP, earlier)
     assert max(snapshots.in_folder(out)) == (32 if is_ignored else 8)
+
+
+def test_further_presses_of_ctrl_c_do_not_cost_the_snapshot(train, after, monkeypatch, out):
+    def press(*_):
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(stopping, "time", SimpleNamespace(monotonic=itertools.count(0, 5).__next__))
+    after(Trainer, "step", 1, press)
+    after(TrainingSet, "identity", 1, lambda *_: (press(), press()))  # while it is being written
+    train(error="Stopped by SIGINT. The run is saved at 8 images")
+    assert list(snapshots.in_folder(out)) == [8]
 
 
 def test_a_snapshot_that_cannot_be_written_names_the_last(train, after, monkeypatch, out):

@@ -14,8 +14,8 @@ from torchtfutil.gan.players import ROLES
 from torchtfutil.gan.trainer import Trainer
 from torchtfutil.structures import leaves
 
-# How many times its size at the start, or 1 if that is more, a thing may reach. Adam moves a weight
-# by about the learning rate a step, and samples belong between -1 and 1, but a critic has no scale.
+# The limits, as multiples of the size at the start (taken as at least 1). Adam moves a weight by
+# about the learning rate a step, and samples belong between -1 and 1, but a critic has no scale.
 _MOST_GROWTH = {"weights": 1e3, "samples": 1e3, "scores": 1e5}
 
 

@@ -40,7 +40,9 @@ class Run:
                 raise Error(self._diverged(str(error))) from error
             except BaseException as error:
                 traceback.clear_frames(error.__traceback__)  # their tensors may fill the device
-                raise Error(f"{_reason(error)} {self._save_after_stop()}".strip()) from error
+                with noting_signals(can_interrupt=False):
+                    outcome = self._save_after_stop()
+                raise Error(f"{_reason(error)} {outcome}".strip()) from error
 
     def _steps(self, log: Log, reasons_to_stop: list[str]) -> None:
         trainer, progress, settings = self._trainer, self._progress, self._trainer.settings

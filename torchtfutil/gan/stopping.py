@@ -12,8 +12,8 @@ _OTHER_SIGNALS = ("SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 
 
 @contextmanager
-def noting_signals() -> Iterator[list[str]]:
-    """A signal to end leaves a reason in the list. A second Ctrl-C acts at once."""
+def noting_signals(can_interrupt: bool = True) -> Iterator[list[str]]:
+    """A signal to end leaves a reason in the list. A second Ctrl-C may interrupt at once."""
     reasons: list[str] = []
     is_main = threading.current_thread() is threading.main_thread()
     others = [getattr(signal, name) for name in _OTHER_SIGNALS if hasattr(signal, name)]
@@ -25,7 +25,8 @@ def noting_signals() -> Iterator[list[str]]:
     def note(number: int, frame: Any) -> None:
         nonlocal first_at
         # Under torchrun one key press arrives twice: from the terminal and from the launcher.
-        if reasons and number == signal.SIGINT and time.monotonic() > first_at + 1:
+        is_second = reasons and time.monotonic() > first_at + 1
+        if can_interrupt and is_second and number == signal.SIGINT:
             raise KeyboardInterrupt
         first_at = time.monotonic()
         reasons.append(f"Stopped by {signal.Signals(number).name}.")

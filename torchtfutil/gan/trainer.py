@@ -49,8 +49,8 @@ class Trainer:
         # Lazy R1 adds steps, so each of the discriminator's counts for less (Karras et al., 2020).
         share = settings.r1_interval / (settings.r1_interval + 1) if self._has_r1 else 1
         self.optimizers = {"G": self._optimizer("TrainG", 1), "D": self._optimizer("TrainD", share)}
-        self._attempts: Counter[str] = Counter()  # for each loss
-        self._skips: Counter[str] = Counter()  # the latest in a row
+        self._attempts: Counter[str] = Counter()  # for each loss, the steps that were tried
+        self._skips: Counter[str] = Counter()  # and how many of the latest were skipped in a row
         self.is_between_steps = True
         self._losses = Losses(players, settings.loss, settings.penalty, self.optimizers["D"])
         kept = 0.5 ** (settings.batch / (1000 * settings.ema_kimg)) if settings.ema_kimg else 0

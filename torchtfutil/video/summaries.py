@@ -61,8 +61,8 @@ def add_summaries(outputs: Values, collections: Any = None) -> None:
     def of_rank(*wanted: int) -> Values:
         return {name: outputs[name] for name, rank in ranks.items() if rank in wanted}
 
-    scalars, pictures = _scalars(of_rank(0), "outputs"), _images(of_rank(4), 8, picks=True)
-    pictures |= _gifs(of_rank(5, 6), 8, picks=True)
+    scalars, pictures = _scalars(of_rank(0), "outputs"), _images(of_rank(4), 8, lenient=True)
+    pictures |= _gifs(of_rank(5, 6), 8, lenient=True)
     if others := [repr(name) for name, rank in ranks.items() if rank not in (0, 4, 5, 6)]:
         warn(f"No summary is written of {listing(others)}: only ranks 0, 4, 5 and 6 have one.")
     _add(scalars, collections)
@@ -157,22 +157,22 @@ def _scalars(values: Values, argument: str) -> Encoders:
     return encoders
 
 
-def _images(outputs: Values, max_outputs: int, picks: bool = False) -> Encoders:
+def _images(outputs: Values, max_outputs: int, lenient: bool = False) -> Encoders:
     return {
         tag: partial(_encode_pictures, tag, batch[:_MOST_IMAGES])
-        for tag, batch in _pictures(outputs, max_outputs, "image", 1, picks).items()
+        for tag, batch in _pictures(outputs, max_outputs, "image", 1, lenient).items()
     }
 
 
-def _gifs(outputs: Values, max_outputs: int, picks: bool = False) -> Encoders:
-    clips = _pictures(outputs, max_outputs, "gif", 0, picks)
+def _gifs(outputs: Values, max_outputs: int, lenient: bool = False) -> Encoders:
+    clips = _pictures(outputs, max_outputs, "gif", 0, lenient)
     return {tag: partial(_encode_pictures, tag, clip[None]) for tag, clip in clips.items()}
 
 
 def _pictures(
-    outputs: Values, limit: int, suffix: str, axis: int, picks: bool
+    outputs: Values, limit: int, suffix: str, axis: int, lenient: bool
 ) -> dict[str, torch.Tensor]:
-    """A caller that `picks` pictures from all of a model's outputs gets no error for a layout."""
+    """With `lenient`, a shape that fits both layouts is left out with a warning, not refused."""
     count = checks.whole_number(limit, "max_outputs", 0) if limit else None
     found = {}
     for tag, what, value in _entries(outputs, "outputs", suffix):
@@ -180,7 +180,7 @@ def _pictures(
         try:
             frames = channels_last(given, what)
         except Error:
-            if not picks:
+            if not lenient:
                 raise
             frames = None
         if frames is None or not frames.numel():  # feature maps, which the original skips too
