@@ -27,17 +27,7 @@ class Holders:
     #: By index of the module, the variables that another rank lacks, such as its best weights.
     unshared: dict[int, set[str]] = field(default_factory=dict)
 
-    def parameters(self) -> Tensors:
-        return [each for each in self._variables() if isinstance(each, nn.Parameter)]
-
-    def frozen_parameters(self) -> Tensors:
-        """A forward pass may write to these, also one in another optimizer's loss."""
-        return [each for each in self.parameters() if each in self.frozen] if self.frozen else []
-
-    def buffers(self) -> Tensors:
-        return [each for each in self._variables() if not isinstance(each, nn.Parameter)]
-
-    def _variables(self) -> Tensors:
+    def variables(self) -> Tensors:
         return distinct(
             variable
             for index, module in enumerate(self.modules)

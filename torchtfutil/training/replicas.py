@@ -114,11 +114,15 @@ class Replicas:
 
     def _tensors(self) -> tuple[Tensors, Tensors]:
         """Those that are compared, and the buffers, which forward passes change as a rule."""
-        own, others = self._holders, [each for each in _recent if each is not self._holders]
-        buffers = [x for each in (own, *others) for x in each.buffers()]
-        frozen = [x for each in others for x in each.frozen_parameters()]
-        averages = holders.variables_of(each.module for each in own.averages)
-        compared = [*self._slots.variables, *own.parameters(), *frozen, *averages]
+        own = self._holders
+        compared, buffers = list(self._slots.variables), []
+        for each in dict.fromkeys([own, *_recent]):
+            for variable in each.variables():
+                if not isinstance(variable, nn.Parameter):
+                    buffers.append(variable)
+                elif each is own or variable in each.frozen:  # a forward pass may write to those
+                    compared.append(variable)
+        compared += holders.variables_of(each.module for each in own.averages)
         return distinct(compared), distinct(buffers)
 
     def _search_key(self) -> tuple[int, int]:
