@@ -22,6 +22,7 @@ TensorFlow's have the parameters of version 1.15. `python scripts/list_names.py`
 | `float16` | A CPU computes it in float32, so results differ by TensorFlow's own rounding. |
 | Integer overflow | `tf.reduce_mean`, `//` and sizes give the true result where TensorFlow 1 wraps round. |
 | Wide unsigned integers | Most arithmetic on `uint16`, `uint32` and `uint64` is refused. Casts work. |
+| Exports | They call torch's own max pooling and roots, so pooling passes a NaN on, and gradients at ties and at masked roots are torch's. |
 | `tf.GraphKeys.UPDATE_OPS` | As in NVIDIA's training loops, they run only where the source depends on them. |
 | `tf.image` colour functions | They take floating-point pixels only. |
 | `nccl_all_reduce` | It takes every device to hold the same value, since one call sees the whole batch. |

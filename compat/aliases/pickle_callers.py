@@ -16,7 +16,7 @@ _SELF_CONTAINED = (
     "torch.utils._config_module",
     "torchtfutil.compat.pickles",  # for `load(trust=True)`
 )
-# These unpickle for their caller, who therefore decides.
+# These only pass a request on, so the module that called them is the one to judge.
 _RELAYS = ("pickle", "dill", "torchtfutil.storage.guarded_pickle", __name__)
 _READERS = frozenset(("load", "loads", "find_class"))
 

@@ -70,7 +70,7 @@ def merge(steps: Sequence[tuple[Tensor | None, Tensor | None]]) -> list[Affine]:
             runs.append(each)
     merged = runs[:1]
     for each in runs[1:]:
-        # (x - m) s is 0 where x is m, and x s - m s is noise, unless a summand drowns that.
+        # Where x is m, (x - m) s is 0, but x s - m s is noise. Only a large summand hides that.
         carried = peak(scale_and_shift(merged[-1].shift, each.scale, None))  # type: ignore[arg-type]
         if carried <= MAX_CANCELLATION * (0 if each.shift is None else peak(each.shift)):
             merged[-1] = merged[-1].then(each)

@@ -48,13 +48,13 @@ def pays(size: Sequence[int | None], inputs: float, outputs: float) -> bool:
 
 
 def suits_filter(w: Tensor) -> bool:
-    """Not one with an infinity, nor one of round numbers, whose sums may be exact or cancel."""
+    """False if it has an infinity, or only round numbers, whose direct sums may be exact."""
     sample = w[:, :4]
     return is_moderate(w) and not torch.equal(sample, sample.bfloat16().to(w.dtype))
 
 
 def suits_image(x: Tensor) -> bool:
-    """Not a flat one, nor one with a hole or a NaN: rows would mix, and differ in their noise."""
+    """False if it is flat, or has a NaN or a pixel of zeros, where the noise would show."""
     if not x.numel():
         return True
     faintest, strongest = map(float, torch.linalg.vector_norm(x, dim=1).aminmax())

@@ -13,7 +13,8 @@ _OF_INPUTS = (
 # These choose among kernels that agree. Random numbers come from torch, whatever the seeds.
 _HINTS = "use_cudnn_on_gpu use_locking validate_indices grad_a grad_b grad_x grad_y seed seed2"
 _ALWAYS_HARMLESS = frozenset(f"{_OF_INPUTS} {_HINTS}".split())
-# These follow from the inputs, only affect what is refused here, or are read outside a converter.
+# By attribute, the ops in which it follows from the inputs, is read outside the converter, or
+# matters only in cases that are refused.
 _HARMLESS = {
     "Tout": "Real Imag Angle Complex ComplexAbs RandomUniformInt",
     "Tcomplex": "FFT FFT2D IFFT IFFT2D RFFT RFFT2D IRFFT IRFFT2D",

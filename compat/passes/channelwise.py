@@ -47,7 +47,7 @@ def _coefficient(place: fx.Node, value: Any) -> fx.Node:
 
 
 def _steps(maps: Any) -> tuple[Any, ...]:
-    """Each is a factor and None, or None and a summand."""
+    """The steps that a call of `affine.merge` holds: each (factor, None) or (None, summand)."""
     return maps.args[0] if maps else ()
 
 

@@ -10,7 +10,7 @@ import torch
 from torchtfutil.compat.passes.flatten import VariableName, assignments, nodes_within
 from torchtfutil.compat.trace.program import Block, Context
 
-# For each call that may be drawing now, whether it has had the generator to itself.
+# For each running call that draws random numbers: whether no other one has overlapped with it.
 _is_alone: dict[object, bool] = {}
 _lock = threading.Lock()
 
@@ -27,7 +27,7 @@ class Effects:
 
     @contextmanager
     def undoing(self, context: Context) -> Iterator[Callable[[], None]]:
-        """Gives a function that brings back the present values and the present noise."""
+        """Yields a function that puts the variables and the random generator back."""
         variables = [context.owner(path).variable(name) for path, name in self.written]
         values, call = [each.detach().clone() for each in variables], object()
         if self.may_draw:

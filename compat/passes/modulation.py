@@ -117,7 +117,7 @@ def _factors(node: Any, shape: Any) -> list[Any]:
 def share_demodulated_filter(
     node: fx.Node, x: fx.Node, w: fx.Node, *options: Any
 ) -> fx.Node | None:
-    """With a root among its factors, no result is exact but 0, which stays 0."""
+    """A filter scaled by a root has no exact results to lose, except zeros, which stay."""
     found = _arrangement(w)
     for factor in _factors(found.origin, dims(found.origin)) if found else ():
         while simplify.only_reshapes(factor):

@@ -74,7 +74,7 @@ def mark(graph: fx.Graph, of_results: Need) -> None:
 
 class _Analysis:
     def __init__(self) -> None:
-        #: A custom gradient may compare what it is given, which the layers after it compute.
+        #: The least need of every node. It rises if a custom gradient compares its argument.
         self.of_gradients = Need.CLOSE
         self._known: dict[tuple[Block, Need, bool], list[Need]] = {}
         self._in_gradient = False
@@ -120,7 +120,7 @@ class _Analysis:
             return [(args, need), (pole, need if is_smooth else Need.EXACT)]
         if calls(node, *_UNBOUNDED) and not _truncates(node):
             return [(args, need)]
-        # That leaves assignments too, since any later call may compare the variable.
+        # Assignments count as exact too, since any later call may compare the variable.
         return [(args, max(need, Need.INFINITIES if calls(node, *_BOUNDING) else Need.EXACT))]
 
     def _of_captured(self, gradient: Block, outputs: int, need: Need) -> list[Need]:
@@ -139,10 +139,11 @@ class _Analysis:
             return False
         choices = [arguments(user)[1:] for user in node.users]
         for x, zero in either_order(*node.args):
-            if number(zero) == 0 and not self._in_gradient:  # both sides meet at 0
-                return all(_is_multiple(a, x) and _is_multiple(b, x) for a, b in choices)
-            if number(zero) == 0:  # the derivative of that, which jumps as torch's own does
+            if number(zero) != 0:
+                continue
+            if self._in_gradient:  # a leaky ReLU's derivative, which jumps as torch's own does
                 return all(_is_multiple(a, b) or _is_multiple(b, a) for a, b in choices)
+            return all(_is_multiple(a, x) and _is_multiple(b, x) for a, b in choices)
         return False
 
 

@@ -66,11 +66,11 @@ _planning = threading.Lock()
 
 
 def run(block: Block, context: Context, *args: Any) -> Any:
-    """What `block(context, *args)` gives, sooner."""
+    """Calls the block in its optimised form, or as it is where the passes do not apply."""
     mode = Mode.of(context)
     if context.observer is not None or not mode.tuning.passes or _is_transformed():
         return block(context, *args)
-    if mode.device != "cpu":  # where only rewrites apply that need no look at the values
+    if mode.device != "cpu":  # a look at the values would wait for the device
         return _plan_for(block, context, mode).function(context, *args)
     verbatim = replace(mode, need=Need.VERBATIM)
     if not all(map(is_moderate, args)):
@@ -78,12 +78,12 @@ def run(block: Block, context: Context, *args: Any) -> Any:
     plan = _plan_for(block, context, mode)
     with plan.effects.undoing(context) as undo:
         results = plan.function(context, *args)
-        # Where a rewrite meets a value that is not finite, it is right or its error shows here.
+        # A rewrite that mishandles a NaN or an infinity always leaves one in the results.
         if all(map(is_moderate, results)):
             return results
         del results
         undo()
-    with modes.holding(modes.probing, True):  # the summaries have been recorded
+    with modes.holding(modes.probing, True):  # so that summaries are not recorded twice
         return _plan_for(block, context, verbatim).function(context, *args)
 
 

@@ -18,7 +18,7 @@ class Question:
 
 
 class Answered(Error):
-    """Ends such a trace early."""
+    """Ends a trace as soon as its `Question` is known to be read."""
 
 
 @dataclass

@@ -20,7 +20,7 @@ def is_given(signature: Signature, tensors: Sequence[torch.Tensor]) -> bool:
 def outputs(
     name: str, signature: Signature, tensors: Sequence[torch.Tensor], call: Call
 ) -> Outputs:
-    """What the call gives; or if it fails, its outputs' shapes where they hold no values."""
+    """The call's outputs. If it fails on no rows, empty tensors of the right shapes."""
     try:
         return call(tensors)
     except Exception as error:  # a user's module may raise anything

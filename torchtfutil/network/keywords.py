@@ -24,6 +24,8 @@ _MOST_LISTED = 8
 
 
 class Keyword(str):
+    """The name of a keyword argument, which notes when Python matches it."""
+
     is_read = False
 
     def __hash__(self) -> int:
@@ -60,7 +62,7 @@ def unread_among(names: Iterable[str]) -> frozenset[str]:
 
 
 def pass_back(given: Iterable[str], unread: Container[str]) -> None:
-    """What a component has read of the keywords that it was handed, its parent has read."""
+    """Marks as read those of a parent's keywords that its component has read."""
     note_read(name for name in given if str(name) not in unread)
 
 
@@ -85,7 +87,7 @@ class Uses(NamedTuple):
     #: The named parameters that it never mentions.
     idle: frozenset[str]
     mentions_rest: bool  # its `**kwargs`
-    #: Whether it may take values from `**kwargs` without their names, which nothing can notice.
+    #: Whether it loops over `**kwargs`, and so may read values without comparing their names.
     iterates: bool
 
     def reads(self, name: str) -> bool | None:
@@ -113,7 +115,11 @@ def optional_parameters(function: Any) -> list[str]:
 def with_static(
     function: Any, static: Mapping[str, Any], dynamic: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The arguments of a torch function. It may hand static ones on without causing a warning."""
+    """All arguments of a torch function.
+
+    Static ones that go into its `**kwargs` become `Keyword`s, so that a network to which it hands
+    them on does not warn of them.
+    """
     if not static or torch.compiler.is_compiling() or modes.probing.get():
         return {**static, **dynamic}
     uses, overridden = uses_of(function), plain(dynamic)

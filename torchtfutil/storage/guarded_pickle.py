@@ -25,7 +25,7 @@ _HINT = (
     "If you trust the file, call torchtfutil.compat.install(trust=True) first, or use `torchtfutil "
     "run --trust`."
 )
-# Its unpickler runs only for `torch.load(weights_only=False)`, which is torch's word for trust.
+# This module unpickles only for `torch.load(weights_only=False)`, by which the caller gives trust.
 _TORCH_LOAD = "torch.serialization"
 
 
@@ -46,9 +46,9 @@ class _Guarded(pickle.Unpickler):
         vars(self)["_guarded_input"] = file, encoding, bool(options.get("buffers"))
 
     def load(self) -> Any:
-        own, is_torchs = vars(self), type(self).__module__ == _TORCH_LOAD
-        if is_torchs or pickle_callers.is_self_contained() or "_guarded_input" not in own:
-            return super().load()  # under the audit hook
+        own, is_torch_load = vars(self), type(self).__module__ == _TORCH_LOAD
+        if is_torch_load or pickle_callers.is_self_contained() or "_guarded_input" not in own:
+            return super().load()  # the audit hook still judges each class
         file, encoding, has_buffers = own["_guarded_input"]
         if Unpickling.trust and not _is_wrapped(file):
             return super().load()
@@ -135,7 +135,7 @@ def _read(file: IO[bytes], unpickler: pickle.Unpickler, encoding: str) -> Stored
     title = reading.title_of(file)
 
     def find(module: str, name: str) -> Name | None:
-        """A subclass may send old names to `Network`. No real class reaches the pickle."""
+        """Lets a subclass's `find_class` rename, but hands the pickle only our stand-ins."""
         found = unpickler.find_class(module, name)
         if isinstance(found, Name):
             return found
