@@ -1,5 +1,6 @@
 """Fewer trips through a large image, on a CPU and without autograd."""
 
+import math
 import operator
 from typing import Any
 
@@ -106,3 +107,19 @@ def _bilinear(x: torch.Tensor, sizes: Any, corners: bool, half_pixel: bool) -> t
     elif x.numel() and tuple(sizes) == (2 * x.shape[2], 2 * x.shape[3]):
         return resampling.with_midpoints(x)
     return resizing_kernels.resize(x, sizes, "bilinear", corners, half_pixel)
+
+
+@rules.on(kernels.pool)
+def pool_before_looking(
+    node: fx.Node, x: fx.Node, kind: str, window: Any, *options: Any
+) -> fx.Node | None:
+    """Finding a NaN in the small result is much cheaper than taking each out of the input."""
+    is_usual = kind == "max" and len(window) == 2 and editing.is_float(node)
+    return insert(node, _max_pool, x, window, *options) if is_usual else None
+
+
+def _max_pool(x: torch.Tensor, window: Any, strides: Any, padding: Any) -> torch.Tensor:
+    widths = kernels.padding_widths(padding, x.shape[2:], window, strides)
+    padded = kernels.pad(x, widths, -math.inf) if any(map(any, widths)) else x
+    y = F.max_pool2d(padded, window, strides)
+    return y if is_moderate(y) else kernels.pool(x, "max", window, strides, padding)

@@ -43,6 +43,7 @@ VALUES = [
     (f"tf.floor(tf.image.resize_bilinear({ONES}, [13, 17], True))", [3, 0, 0], [3] * 221),
     (f"tf.image.resize_area({ONES}, [3, 2])", [1, 0, 0], [1] * 6),
     ("tf.nn.max_pool(x[:, None, :, None], [1, 2], 1, 'SAME')", [NAN, 1, NAN], [1, 1, LOWEST]),
+    ("tf.nn.max_pool(tf.sqrt(x)[:, None, :, None], [1, 2], 1, 'SAME')", [-1, 4, 9], [2, 3, 3]),
     ("tf.nn.max_pool3d(x[:, None, None, :, None], 2, 1, 'SAME')", [NAN, 1, NAN], [1, 1, -INF]),
     ("tf.to_float(tf.cast(x, tf.uint16) * tf.cast(x, tf.uint16))", [1, 2, 3], [1, 4, 9]),
 ]
