@@ -6,9 +6,11 @@ from graph_support import node, placeholder, text_graph
 from support import load_source, randn
 
 import torchtfutil as tfutil
+from torchtfutil.checkpoints import dictionaries
 from torchtfutil.compat.graphs import function, inlining
 from torchtfutil.compat.trace import graph, shapes
 from torchtfutil.errors import InternalError
+from torchtfutil.network import state
 
 OURS = "TypeError.* bug in torchtfutil"
 
@@ -65,3 +67,16 @@ def test_a_wrong_call_of_torch_is_ours(monkeypatch):
 def test_a_command_owns_up_to_what_nothing_caught(path, monkeypatch, command):
     monkeypatch.setattr(tfutil.Network, "list_layers", None)
     command("inspect", path, error="bug in torchtfutil")
+
+
+def test_an_accident_outside_tracing_is_ours_too(path, monkeypatch, tmp_path):
+    tfutil.save_checkpoint_vars({"w": randn(2)}, tmp_path / "values.npz")
+    monkeypatch.setattr(state, "import_state", None)
+    monkeypatch.setattr(dictionaries, "open_checkpoint", None)
+    for opening in (
+        lambda: tfutil.load_graph(path),
+        lambda: load_source("x"),
+        lambda: tfutil.load_checkpoint_vars(tmp_path / "values.npz"),
+    ):
+        with pytest.raises(InternalError, match=OURS):
+            opening()

@@ -5,8 +5,11 @@ import dis
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import FrameType
+
+import torch
 
 
 class Error(Exception):
@@ -32,6 +35,17 @@ def own_fault(doing: str, error: BaseException) -> InternalError:
         "or call, so this is a bug in torchtfutil. Please report it, with the traceback and the "
         "version of torch."
     )
+
+
+@contextmanager
+def owning_faults(doing: str) -> Iterator[None]:
+    """For a block that runs none of the user's code, so that an accident in it must be ours."""
+    try:
+        yield
+    except (Error, Warning, OSError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise own_fault(doing, error) from error
 
 
 def is_from_check(error: BaseException) -> bool:

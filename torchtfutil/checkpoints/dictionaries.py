@@ -15,13 +15,13 @@ from torchtfutil.compat.checkpoints import paths
 from torchtfutil.compat.checkpoints.numpy_files import canonical
 from torchtfutil.compat.checkpoints.reader import TensorInfo, without_output_index
 from torchtfutil.compat.checkpoints.writing import write_tensors
-from torchtfutil.errors import Error, listing, warn
+from torchtfutil.errors import Error, listing, owning_faults, warn
 from torchtfutil.storage.reading import PathOrFile
 
 
 def load_checkpoint_vars(path: PathOrFile) -> dict[str, np.ndarray]:
     """Every tensor of a checkpoint, .npz, .npy, safetensors file or pickle, by name."""
-    with open_checkpoint(path) as reader:
+    with owning_faults("reading a checkpoint"), open_checkpoint(path) as reader:
         if opaque := [name for name, info in reader.tensors.items() if info.dtype is None]:
             warn(f"{reader.path} holds values that are no arrays. Left out: {listing(opaque)}.")
         left_out = set(opaque)

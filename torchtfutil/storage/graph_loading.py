@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchtfutil import resolver
-from torchtfutil.errors import Error
+from torchtfutil.errors import Error, owning_faults
 from torchtfutil.network import state
 from torchtfutil.network.network import Network
 from torchtfutil.session import checked_device
@@ -31,7 +31,8 @@ def load_graph(
     to the signature's, or to the obvious ones. A dict of inputs also sets their shapes.
     `checkpoint` is where the variables are, if not beside the graph.
     """
-    return network_of(prune(path, inputs, outputs, checkpoint), checked_device(device))
+    with owning_faults(f"opening {path}"):
+        return network_of(prune(path, inputs, outputs, checkpoint), checked_device(device))
 
 
 def prune(path: Any, inputs: Any, outputs: Any, checkpoint: Any = None) -> "Pruning":

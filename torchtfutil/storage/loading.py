@@ -1,6 +1,7 @@
 """`load`: the networks of a file."""
 
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torchtfutil import resolver
 from torchtfutil.compat.pickles.unpickler import THEANO_ERA, StoredNetwork
 from torchtfutil.compat.trace.supervisor import TRUST_HINT
-from torchtfutil.errors import Error
+from torchtfutil.errors import Error, owning_faults
 from torchtfutil.importing import import_obj
 from torchtfutil.network import state
 from torchtfutil.network.network import Network
@@ -34,7 +35,10 @@ def load(
     `device=None` is the session's. Stored source runs under a guard, which `trust=True` lifts.
     `source_path` is a folder of the sibling modules that the source imports.
     """
-    return Loader(reading.read_file(path_or_file, trust), device, trust, source_path).load_all()
+    file = reading.read_file(path_or_file, trust)
+    runs_users_code = trust or state.network_import_handlers
+    with nullcontext() if runs_users_code else owning_faults(f"opening {file.title}"):
+        return Loader(file, device, trust, source_path).load_all()
 
 
 class Loader:

@@ -18,7 +18,7 @@ import torch
 from torchtfutil.arrays import DTYPE_NAMES, as_tensor, dtype_name, to_numpy
 from torchtfutil.compat.pickles.extent import Excess, check_extent, too_many_objects
 from torchtfutil.compat.pickles.unpickler import StoredNetwork
-from torchtfutil.errors import Error, own_fault
+from torchtfutil.errors import Error, owning_faults
 from torchtfutil.files import atomic_write
 from torchtfutil.importing import import_obj
 from torchtfutil.limits import limits
@@ -206,19 +206,16 @@ def read_safetensors(file: IO[bytes], path: Path | None, title: str) -> Any:
 @contextmanager
 def _checking(title: str, *damage: type[Exception]) -> Iterator[None]:
     """`damage` is what this step raises for a bad file. Anything else is not the file's fault."""
-    try:
-        yield
-    except (Error, OSError, MemoryError):
-        raise
-    except Excess as excess:
-        raise Error(f"{title} {excess}") from None
-    except damage as error:
-        raise Error(
-            f"{title} is a damaged or cut-off safetensors file ({type(error).__name__}: "
-            f"{str(error)[:200]}). Copy or convert it again."
-        ) from error
-    except Exception as error:
-        raise own_fault(f"reading {title}", error) from error
+    with owning_faults(f"reading {title}"):
+        try:
+            yield
+        except Excess as excess:
+            raise Error(f"{title} {excess}") from None
+        except damage as error:
+            raise Error(
+                f"{title} is a damaged or cut-off safetensors file ({type(error).__name__}: "
+                f"{str(error)[:200]}). Copy or convert it again."
+            ) from error
 
 
 def _parse(text: str) -> Any:
