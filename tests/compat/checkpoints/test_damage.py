@@ -196,7 +196,7 @@ def test_array_headers_that_claim_too_much(tmp_path):
 def test_a_fault_of_ours_is_not_called_damage(tmp_path, monkeypatch, kind, culprit):
     path, _ = write(tmp_path, kind)
     monkeypatch.setattr(f"torchtfutil.compat.checkpoints.{culprit}", None)
-    with pytest.raises(tfutil.Error, match="TypeError.* bug in torchtfutil"):
+    with pytest.raises(tfutil.Error, match=r"TypeError.* bug in torchtfutil"):
         tfutil.load_checkpoint_vars(path)
 
 
