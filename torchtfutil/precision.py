@@ -51,6 +51,7 @@ def _rounds_unasked() -> bool:
     return is_on and torch.backends.cuda.matmul.fp32_precision != "tf32"
 
 
+@hidden_from_dynamo
 def cover_derivatives(module: nn.Module, inputs: Sequence[Any], outputs: Any) -> None:
     """Have every backward pass through this call of `module` compute in true float32 too."""
     if not torch.is_grad_enabled():

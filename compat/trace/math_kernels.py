@@ -67,15 +67,16 @@ def reciprocal(x: Tensor) -> Tensor:
 
 def _maskable(y: Tensor) -> Tensor:
     """Where `y` is masked, TensorFlow 1 hands back a gradient of 0, and torch 0 times infinity."""
-
-    def mended(results: tuple[Tensor], given: tuple[Tensor | None]) -> tuple[Tensor]:
-        if given[0] is None:
-            return results
-        return (torch.where((given[0] == 0) & results[0].isnan(), 0, results[0]),)
-
     if not torch.compiler.is_compiling() and y.grad_fn is not None:
-        y.grad_fn.register_hook(mended)
+        y.grad_fn.register_hook(_zero_where_masked)
     return y
+
+
+# Not nested in `_maskable`: torch 2.9 cannot compile a nested function with `|` in its annotations.
+def _zero_where_masked(results: tuple[Tensor], given: tuple[Tensor | None]) -> tuple[Tensor]:
+    if given[0] is None:
+        return results
+    return (torch.where((given[0] == 0) & results[0].isnan(), 0, results[0]),)
 
 
 def pass_through(x: Tensor, value: Tensor) -> Tensor:
