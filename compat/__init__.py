@@ -1,15 +1,8 @@
 """Everything that knows TensorFlow's formats and API. Only `install` is public."""
 
 import os
-from collections.abc import Callable
 
 __all__ = ["install"]
-
-
-class _Storage:
-    """Set by `torchtfutil.resolver`, since this layer may not import the one above it."""
-
-    restrict_pickle: Callable[[], None]
 
 
 def install(*, trust: bool = False, source_path: str | os.PathLike[str] | None = None) -> None:
@@ -19,7 +12,6 @@ def install(*, trust: bool = False, source_path: str | os.PathLike[str] | None =
     `source_path` mean what they do in `load`. A later call changes `trust`, and `source_path` if
     it gives one.
     """
-    from torchtfutil.compat.aliases import installing
+    from torchtfutil.compat.scripts import installation
 
-    installing.install(trust, source_path)
-    _Storage.restrict_pickle()
+    installation.install(trust, source_path)

@@ -4,7 +4,7 @@ import textwrap
 from collections import defaultdict
 from pathlib import Path
 
-from torchtfutil.compat.source.importer import Importer
+from torchtfutil.compat.guard.importer import Importer
 
 PAGE = Path(__file__).parent.parent / "docs" / "supported-names.md"
 SHORT_NAMES = {"tensorflow": "tf", "numpy": "np"}

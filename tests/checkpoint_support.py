@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from torchtfutil.compat.checkpoints.table import Table, write_table
+from torchtfutil.compat.formats.checkpoints.table import Table, write_table
 
 
 def tensorflow():

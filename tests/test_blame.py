@@ -6,11 +6,12 @@ from graph_support import node, placeholder, text_graph
 from support import load_source, randn
 
 import torchtfutil as tfutil
+from torchtfutil.base.errors import InternalError
 from torchtfutil.checkpoints import dictionaries
-from torchtfutil.compat.graphs import function, inlining
-from torchtfutil.compat.trace import graph, shapes
-from torchtfutil.errors import InternalError
-from torchtfutil.network import state
+from torchtfutil.compat.graphs import function_calls, graph_function
+from torchtfutil.compat.ir import shapes
+from torchtfutil.compat.trace import tracer
+from torchtfutil.network import stored_state
 
 OURS = "TypeError.* bug in torchtfutil"
 
@@ -22,7 +23,7 @@ def path(tmp_path):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(inlining, "inlined"), (function, "find_conditions"), (shapes, "broadcast")],
+    [(function_calls, "inlined"), (graph_function, "find_conditions"), (shapes, "broadcast")],
 )
 def test_a_sound_graph_is_not_blamed(path, monkeypatch, command, owner, name):
     monkeypatch.setattr(owner, name, None)
@@ -32,7 +33,7 @@ def test_a_sound_graph_is_not_blamed(path, monkeypatch, command, owner, name):
     command("convert", path, path.with_suffix(".safetensors"), error="bug in torchtfutil")
 
 
-@pytest.mark.parametrize(("owner", "name"), [(shapes, "broadcast"), (graph, "needed_for")])
+@pytest.mark.parametrize(("owner", "name"), [(shapes, "broadcast"), (tracer, "needed_for")])
 def test_sound_source_is_not_blamed(monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, None)
     with pytest.raises(InternalError, match=OURS):
@@ -71,7 +72,7 @@ def test_a_command_owns_up_to_what_nothing_caught(path, monkeypatch, command):
 
 def test_an_accident_outside_tracing_is_ours_too(path, monkeypatch, tmp_path):
     tfutil.save_checkpoint_vars({"w": randn(2)}, tmp_path / "values.npz")
-    monkeypatch.setattr(state, "import_state", None)
+    monkeypatch.setattr(stored_state, "import_state", None)
     monkeypatch.setattr(dictionaries, "open_checkpoint", None)
     for opening in (
         lambda: tfutil.load_graph(path),

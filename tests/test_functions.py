@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import torchtfutil as tfutil
-from torchtfutil import session as sessions
+from torchtfutil.state import session
 
 
 def test_run_walks_structures_and_feeds_by_name():
@@ -49,8 +49,8 @@ def test_init_tf_seeds_once(monkeypatch):
         tfutil.init_tf({"rnd.tf_random_seed": 5})
 
     monkeypatch.setenv("DEMO_KEY", "0")
-    monkeypatch.setattr(sessions._Process, "session", None)
-    monkeypatch.setattr(sessions._Process, "configured", False)
+    monkeypatch.setattr(session._Process, "session", None)
+    monkeypatch.setattr(session._Process, "configured", False)
     thread = threading.Thread(target=start)  # outside the test's own session
     thread.start()
     thread.join()

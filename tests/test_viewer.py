@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageCms, PngImagePlugin
 
 import torchtfutil as tfutil
-from torchtfutil import viewer
+from torchtfutil.base import picture_reader
 
 GREY = (np.arange(24).reshape(4, 6) * 11).astype(np.uint8)
 COLOUR = np.dstack([GREY, GREY[::-1], 255 - GREY])
@@ -17,7 +17,7 @@ SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 
 
 def shown(path):
-    return np.asarray(viewer.read(path, keeps_alpha=False)).astype(int)
+    return np.asarray(picture_reader.read(path, keeps_alpha=False)).astype(int)
 
 
 def chunk(kind, data):
@@ -126,7 +126,7 @@ def test_every_orientation_is_shown_upright(kind, tmp_path):
         (tags := Image.Exif())[0x0112] = orientation
         image = Image.fromarray(stored.astype(np.uint16) * 257 if "deep" in kind else stored)
         image.save(path := tmp_path / f"a.{kind}", exif=tags, **options)
-        assert viewer.header(path).size == (48, 32)
+        assert picture_reader.header(path).size == (48, 32)
         assert np.abs(shown(path)[:, :, 0] - upright).max() <= (kind in ("jpg", "avif"))
 
 
@@ -134,7 +134,7 @@ def test_colours_are_brought_to_srgb(tmp_path):
     swapped = SRGB.replace(b"rXYZ", b"tXYZ").replace(b"bXYZ", b"rXYZ").replace(b"tXYZ", b"bXYZ")
     sheer = np.dstack([COLOUR, GREY])
     Image.fromarray(sheer).save(path := tmp_path / "a.png", icc_profile=swapped)
-    got = np.asarray(viewer.read(path, keeps_alpha=True)).astype(int)
+    got = np.asarray(picture_reader.read(path, keeps_alpha=True)).astype(int)
     assert np.abs(got - sheer[:, :, [2, 1, 0, 3]]).max() <= 1
     Image.fromarray(COLOUR).quantize().save(path, icc_profile=swapped)
     assert np.abs(shown(path) - COLOUR[:, :, ::-1]).max() <= 1
@@ -151,8 +151,8 @@ def test_all_that_is_left_out_is_named_but_litter(tmp_path):
     names = [f"{index}.heic" for index in range(20)] + [".old.png", "sub/", "README"]
     litter = [".DS_Store", "a/Thumbs.db", "__MACOSX/a.png", "._a.png"]
     many = [f"{index}.txt" for index in range(500)] + [".git/a", ".git/b"]
-    viewer.name_left_out(tmp_path, litter)
+    picture_reader.name_left_out(tmp_path, litter)
     with pytest.warns(tfutil.NetworkWarning) as caught:
-        viewer.name_left_out(tmp_path, names + litter + many)
+        picture_reader.name_left_out(tmp_path, names + litter + many)
     named = str(caught[0].message).rpartition(": ")[2].removesuffix(".").split(", ")
     assert sorted(named) == sorted([*names, ".git/", "all 500 .txt files"])

@@ -3,21 +3,35 @@
 The names listed here are the public interface. Everything in the submodules is internal.
 """
 
-from torchtfutil.blending import blend
+from torchtfutil.base.dotted_names import (
+    call_func_by_name,
+    find_obj_in_module,
+    import_module,
+    import_obj,
+)
+from torchtfutil.base.easydict import EasyDict
+from torchtfutil.base.errors import Error, NetworkWarning
+from torchtfutil.base.limits import limits
+from torchtfutil.base.maths import (
+    exp2,
+    flatten,
+    is_tf_expression,
+    lerp,
+    lerp_clip,
+    log2,
+    shape_to_list,
+)
+from torchtfutil.base.pixel_ranges import convert_images_from_uint8, convert_images_to_uint8
+from torchtfutil.base.process_group import get_rank, get_world_size
 from torchtfutil.checkpoints import RestoreReport, load_checkpoint_vars, save_checkpoint_vars
-from torchtfutil.distributed import get_rank, get_world_size
-from torchtfutil.easydict import EasyDict
-from torchtfutil.errors import Error, NetworkWarning
-from torchtfutil.exporting.checking import ExportReport
-from torchtfutil.exporting.formats import export
-from torchtfutil.images import convert_images_from_uint8, convert_images_to_uint8
-from torchtfutil.importing import call_func_by_name, find_obj_in_module, import_module, import_obj
-from torchtfutil.limits import limits
-from torchtfutil.maths import exp2, flatten, is_tf_expression, lerp, lerp_clip, log2, shape_to_list
-from torchtfutil.network.copying import CopyReport
+from torchtfutil.checkpoints.restoration import restore
+from torchtfutil.exporting.export_check import ExportReport
+from torchtfutil.exporting.format_choice import export
+from torchtfutil.gan.blends import blend
 from torchtfutil.network.network import Network
-from torchtfutil.network.state import network_import_handlers
-from torchtfutil.scopes import (
+from torchtfutil.network.stored_state import network_import_handlers
+from torchtfutil.network.variable_copies import CopyReport
+from torchtfutil.state.scopes import (
     AUTO_REUSE,
     absolute_name_scope,
     absolute_variable_scope,
@@ -25,7 +39,7 @@ from torchtfutil.scopes import (
     name_scope,
     variable_scope,
 )
-from torchtfutil.session import (
+from torchtfutil.state.session import (
     Session,
     create_session,
     get_default_session,
@@ -33,20 +47,22 @@ from torchtfutil.session import (
     run,
     run_in_session,
 )
-from torchtfutil.storage.graph_loading import load_graph
-from torchtfutil.storage.loading import load
-from torchtfutil.storage.restoring import restore
-from torchtfutil.storage.safetensors_file import save
-from torchtfutil.summaries import (
+from torchtfutil.state.summaries import (
     autosummary,
     create_summary_writer,
     finalize_autosummaries,
     save_summaries,
 )
+from torchtfutil.state.variables import get_variable, init_uninited_vars, set_vars
+from torchtfutil.storage import old_pickles
+from torchtfutil.storage.graph_loader import load_graph
+from torchtfutil.storage.loader import load
+from torchtfutil.storage.saved_file import save
 from torchtfutil.training.optimizer import Optimizer
-from torchtfutil.variables import get_variable, init_uninited_vars, set_vars
 
 __version__ = "0.1.0"
+
+old_pickles.install()
 
 __all__ = [
     "AUTO_REUSE",

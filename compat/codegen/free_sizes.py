@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from torchtfutil.compat.trace import kernels
-from torchtfutil.compat.trace.kernels import Padding, Sizes
+from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.kernels.kernels import Padding, Sizes
 
 
 def pad_same(x: Tensor, w: Tensor, strides: Sizes, dilations: Sizes) -> Tensor:

@@ -9,15 +9,17 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchtfutil.arrays import as_tensor
-from torchtfutil.compat.passes import editing, idioms, plans, simplify
-from torchtfutil.compat.passes.editing import Rules, calls, dims, insert
-from torchtfutil.compat.passes.flatten import VariableName, flatten
-from torchtfutil.compat.source.traced_module import TracedModule
-from torchtfutil.compat.trace import allocation, control_kernels, kernels
-from torchtfutil.compat.trace.program import Constant, Context
-from torchtfutil.errors import listing, warn
-from torchtfutil.names import join_path
+from torchtfutil.base.arrays import as_tensor
+from torchtfutil.base.errors import listing, warn
+from torchtfutil.base.names import join_path
+from torchtfutil.compat.ir.blocks import Constant, Context
+from torchtfutil.compat.kernels import control_kernels, kernels
+from torchtfutil.compat.passes import edits, idioms, simplifications
+from torchtfutil.compat.passes.edits import Rules, calls, dims, insert
+from torchtfutil.compat.passes.flat_copy import VariableName, flatten
+from torchtfutil.compat.runtime import plans
+from torchtfutil.compat.runtime.traced_module import TracedModule
+from torchtfutil.compat.trace import allocation
 
 rules = Rules()
 rules.on(kernels.maximum)(idioms.leaky_relu_reversed)
@@ -46,7 +48,7 @@ class Standalone:
 
     @property
     def outputs(self) -> tuple[fx.Node, ...]:
-        return editing.arguments(self.graph.output_node())[0]
+        return edits.arguments(self.graph.output_node())[0]
 
 
 @torch.no_grad()
@@ -106,12 +108,12 @@ def _drop_assignments(graph: fx.Graph, title: str) -> None:
     """`flatten` has already passed each assigned value on to those who read it."""
     changing = []
     for node in graph.find_nodes(op="call_function", target=kernels.assign_variable):
-        _, path, name, value = editing.arguments(node)
+        _, path, name, value = edits.arguments(node)
         if not calls(value, kernels.read_variable):  # a mere copy gives the same at every call
             changing.append(join_path(*path, name))
         node.replace_all_uses_with(value)
         graph.erase_node(node)
-        editing.erase_unused([value])
+        edits.erase_unused([value])
     if changing:
         warn(f"{title} updates {listing(changing)} at each call. The export keeps today's values.")
 
@@ -128,14 +130,14 @@ def _in_place_of_input(node: fx.Node, function: Any, *args: Any) -> fx.Node:
 
 def _constant_for(node: fx.Node, value: torch.Tensor) -> fx.Node:
     fixed = Constant(value, value.dtype)
-    return _in_place_of_input(node, kernels.constant, editing.context_of(node.graph), fixed)
+    return _in_place_of_input(node, kernels.constant, edits.context_of(node.graph), fixed)
 
 
 def _without_empty(inputs: list[tuple[str, fx.Node]]) -> list[tuple[str, fx.Node]]:
     kept = [(name, node) for name, node in inputs if 0 not in dims(node)]
     for _, node in inputs:
         if 0 in dims(node) and node.users:
-            context, dtype = editing.context_of(node.graph), node.meta["dtype"].torch
+            context, dtype = edits.context_of(node.graph), node.meta["dtype"].torch
             zeros = _in_place_of_input(node, kernels.fill, context, (), 0, dtype)
             batch = insert(zeros, kernels.size_of, kept[0][1], 0)
             zeros.update_arg(1, tuple(batch if size is None else size for size in dims(node)))
@@ -153,9 +155,9 @@ def drop_empty_parts(node: fx.Node, parts: Any, axis: int) -> fx.Node | None:
 
 @rules.on(kernels.reshape)
 def reshape_once(node: fx.Node, x: Any, sizes: Any) -> fx.Node | None:
-    is_needless = simplify.only_reshapes(x)
+    is_needless = simplifications.only_reshapes(x)
     if calls(x, torch.permute) and dims(source := x.args[0]):
-        moved = [axis for axis in editing.arguments(x)[1] if dims(source)[axis] != 1]
+        moved = [axis for axis in edits.arguments(x)[1] if dims(source)[axis] != 1]
         is_needless = moved == sorted(moved)
     return insert(node, kernels.reshape, x.args[0], sizes) if is_needless else None
 
@@ -170,19 +172,19 @@ def _store_values(graph: fx.Graph, context: Context, fixed: set[VariableName] | 
     for guard in (allocation.require_room, control_kernels.require):
         for node in graph.find_nodes(op="call_function", target=guard):
             node.meta["stateful"] = False
-            editing.erase_unused([node])
+            edits.erase_unused([node])
     variable = functools.cache(lambda name: _variable(reads[name], context))
     reads = {_variable_name(node): node for node in _reads(graph)}
-    values: dict[fx.Node, Any] = {editing.context_of(graph): context}
+    values: dict[fx.Node, Any] = {edits.context_of(graph): context}
     origins: dict[fx.Node, Stored] = {}
     for node in graph.nodes:
         if node.op == "get_attr":
-            values[node] = editing.attribute_of(node)
+            values[node] = edits.attribute_of(node)
         elif node.target is kernels.read_variable:
             origins[node] = variable(_variable_name(node))
             if fixed is None or _variable_name(node) in fixed:
                 values[node] = origins[node].value
-        elif editing.is_pure(node) and all(each in values for each in node.all_input_nodes):
+        elif edits.is_pure(node) and all(each in values for each in node.all_input_nodes):
             values[node] = operator.call(node.target, *fx.map_arg(node.args, values.__getitem__))
             if origin := next((origins[x] for x in node.all_input_nodes if x in origins), None):
                 origins[node] = origin
@@ -202,7 +204,7 @@ def _store_values(graph: fx.Graph, context: Context, fixed: set[VariableName] | 
         else:  # a size
             for user in list(node.users):
                 user.args = fx.map_arg(user.args, {**_identities(user), node: values[node]}.get)
-    editing.erase_unused(graph.nodes)
+    edits.erase_unused(graph.nodes)
 
 
 def _role(constant: fx.Node) -> str:
@@ -220,6 +222,6 @@ def _identities(node: fx.Node) -> dict[fx.Node, Any]:
 
 def _replace(node: fx.Node, value: Stored) -> None:
     with node.graph.inserting_before(node):
-        held = editing.attribute(node.graph, value)
+        held = edits.attribute(node.graph, value)
     held.meta |= {"shape": tuple(value.value.shape)}
     node.replace_all_uses_with(held)

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from torchtfutil.compat.graphs.converters import REQUIRED, member, op, same
 from torchtfutil.compat.graphs.nodes import FLOAT, INT32, INT64
-from torchtfutil.compat.graphs.registry import REQUIRED, member, op, same
-from torchtfutil.compat.ops import arithmetic, arrangement, reductions, slicing, types
-from torchtfutil.compat.trace import conversion, kernels
+from torchtfutil.compat.ir.dtypes import as_dtype, float16
+from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.ops import arithmetic, arrangement, reductions, subscripts, types
+from torchtfutil.compat.trace import conversion
 from torchtfutil.compat.trace.conversion import as_int, as_ints, as_number, convert
-from torchtfutil.compat.trace.dtypes import as_dtype, float16
 from torchtfutil.compat.trace.tensor import Tensor, Variable
 
 #: Called when a trace has to guess what only the sizes of the inputs decide.
@@ -252,7 +253,7 @@ def pad_with(x: Tensor, paddings: Tensor, value: Tensor) -> Tensor:
 @op("Reverse")
 def reverse_by_mask(x: Tensor, mask: Tensor) -> Tensor:
     chosen = as_ints(types.cast(mask, INT32))
-    return slicing.reverse(x, [axis for axis, flag in enumerate(chosen) if flag])
+    return subscripts.reverse(x, [axis for axis, flag in enumerate(chosen) if flag])
 
 
 @op("Gather GatherV2 ResourceGather")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from torchtfutil.compat.graphs.nodes import SWITCHES, Damaged, Graph, Node, Ref
-from torchtfutil.compat.trace import supervisor
+from torchtfutil.compat.ir import supervisor
 
 Guards = frozenset[tuple[Ref, int]]  # the outcomes that a tensor needs in order to exist
 

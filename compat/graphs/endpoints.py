@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from torchtfutil.compat.graphs import nodes, tensors
-from torchtfutil.compat.graphs.files import GraphFile
+from torchtfutil.base.errors import Error, listing, suggestion
+from torchtfutil.compat.graphs import node_tensors, nodes
 from torchtfutil.compat.graphs.forward_pass import SOURCES, ForwardPass, is_data, is_optional_data
+from torchtfutil.compat.graphs.graph_file import GraphFile
 from torchtfutil.compat.graphs.nodes import Graph, Node, Ref
-from torchtfutil.errors import Error, listing, suggestion
 
 _MOST_OBVIOUS = 16
 
@@ -79,7 +79,9 @@ class Endpoints:
         return sorted(found, key=lambda ref: (order[ref.node], ref.output))
 
     def describe(self, refs: Iterable[Ref]) -> str:
-        return listing((tensors.described(self.graph, r, self.file.producer) for r in refs), 20)
+        return listing(
+            (node_tensors.described(self.graph, r, self.file.producer) for r in refs), 20
+        )
 
     def candidates(self) -> str:
         """Lines for a message, each after a line break."""
@@ -111,4 +113,6 @@ class Endpoints:
         return {key: self.graph.aliases.get(ref, ref) for key, ref in refs.items()}
 
     def _numeric(self, refs: dict[str, Ref]) -> dict[str, Ref]:
-        return {k: r for k, r in refs.items() if tensors.type_of(self.graph, r) != nodes.STRING}
+        return {
+            k: r for k, r in refs.items() if node_tensors.type_of(self.graph, r) != nodes.STRING
+        }

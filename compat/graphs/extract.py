@@ -7,18 +7,18 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
 
+from torchtfutil.base.errors import Error, counted, listing
 from torchtfutil.compat.graphs import (  # noqa: F401
     array_ops,
-    attributes,
+    filtered_resize,
     image_ops,
+    node_tensors,
     nodes,
     quantization_ops,
-    resampling,
-    tensors,
+    unread_attributes,
 )
+from torchtfutil.compat.graphs.converters import is_supported
 from torchtfutil.compat.graphs.nodes import Damaged, Graph, Node, Ref
-from torchtfutil.compat.graphs.registry import is_supported
-from torchtfutil.errors import Error, counted, listing
 
 _FLAG_NAME = re.compile(r"(?i)(?<![a-z])(is_?)?(train(ing)?|(learning_)?phase)(?![a-z])")
 _OPPOSITE = re.compile(
@@ -91,7 +91,7 @@ class Extract:
 
 def is_training_flag(graph: Graph, node: Node) -> bool:
     """A boolean scalar with a name such as `is_training`, `phase` or `keras_learning_phase`."""
-    is_boolean = tensors.type_of(graph, Ref(node.name)) == nodes.BOOL
+    is_boolean = node_tensors.type_of(graph, Ref(node.name)) == nodes.BOOL
     is_scalar = not nodes.shape_from(node.attr("shape"))
     name = node.name.rpartition("/")[2]
     is_named = bool(_FLAG_NAME.search(name)) and not _OPPOSITE.search(name)  # as in test_phase
@@ -103,7 +103,7 @@ def require_supported(needed: list[Node], title: str) -> None:
     for node in needed:
         if not is_supported(node.op):
             names.setdefault(node.op, []).append(node.name)
-        elif unread := attributes.unread(node):
+        elif unread := unread_attributes.unread(node):
             given = listing(f"{name}={node.attr(name)!r:.40}" for name in unread)
             names.setdefault(f"{node.op} with the attribute {given}", []).append(node.name)
     if not names:

@@ -2,11 +2,11 @@
 
 import re
 
-from torchtfutil.compat.graphs import nodes, tensors
+from torchtfutil.compat.graphs import node_tensors, nodes
+from torchtfutil.compat.graphs.converters import is_supported
 from torchtfutil.compat.graphs.extract import is_training_flag
 from torchtfutil.compat.graphs.nodes import Graph, Node, Ref
-from torchtfutil.compat.graphs.registry import is_supported
-from torchtfutil.compat.trace import supervisor
+from torchtfutil.compat.ir import supervisor
 
 WEIGHTED = re.compile(r"Conv\dD|Depthwise|MatMul|Einsum")
 SOURCES = re.compile(
@@ -64,7 +64,9 @@ class ForwardPass:
         """The likely outputs, and whether nothing else comes into question."""
         loose = list(map(Ref, self._loose_ends()))
         layered = [ref for ref in loose if self.steps[ref.node]]
-        shapes = {ref.node: tensors.shape_of(self.graph, ref, self.producer) for ref in layered}
+        shapes = {
+            ref.node: node_tensors.shape_of(self.graph, ref, self.producer) for ref in layered
+        }
         if loose and not self.gradients and () not in shapes.values():  # a scalar is a loss
             return layered or loose, True
         ends = self._after_last_weights()
@@ -99,7 +101,7 @@ class ForwardPass:
             before = [found[ref.node] for ref in node.inputs if ref.node in found]
             if node.name in self.gradients or node.op in (*_SINKS, *nodes.SIZES):
                 continue
-            if tensors.type_of(self.graph, Ref(node.name)) == nodes.STRING:
+            if node_tensors.type_of(self.graph, Ref(node.name)) == nodes.STRING:
                 continue
             if node.name in self.starts:
                 found[node.name] = False

@@ -1,9 +1,10 @@
 """Nodes whose gradient the graph's author replaced. The file holds only the replacement's name."""
 
 from torchtfutil.compat.graphs.nodes import GRADIENT_OVERRIDE, Graph, Node
+from torchtfutil.compat.ir import supervisor
+from torchtfutil.compat.kernels import kernels
 from torchtfutil.compat.ops import types
-from torchtfutil.compat.trace import graph as tracing
-from torchtfutil.compat.trace import kernels, supervisor
+from torchtfutil.compat.trace import tracer
 from torchtfutil.compat.trace.tensor import Tensor
 
 _STEPS = ("Round", "Rint", "Floor", "Ceil", "Sign")
@@ -22,10 +23,10 @@ def applied(graph: Graph, node: Node, inputs: list[Tensor], results: list[Tensor
         f"The gradient of {node.name} ({node.op}) is {name!r:.80}, a Python function that the "
         "graph does not hold. Differentiate only by what comes after that node."
     )
-    call = tracing.current().call(
-        kernels.custom_gradient, tracing.CONTEXT, message, results, inputs, []
+    call = tracer.current().call(
+        kernels.custom_gradient, tracer.CONTEXT, message, results, inputs, []
     )
-    return tracing.emit_results(node.op, call, [(y.static_shape, y.dtype) for y in results])
+    return tracer.emit_results(node.op, call, [(y.static_shape, y.dtype) for y in results])
 
 
 def _exists_for_its_gradient(graph: Graph, node: Node) -> bool:

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from torchtfutil.compat.graphs.converters import REQUIRED, member, op, same
 from torchtfutil.compat.graphs.nodes import FLOAT, INT64
-from torchtfutil.compat.graphs.registry import REQUIRED, member, op, same
 from torchtfutil.compat.ops import arithmetic, arrangement, convolution, reductions, types
 from torchtfutil.compat.ops.convolution import Layout
-from torchtfutil.compat.ops.neural import normalization, resizing
+from torchtfutil.compat.ops.neural import normalization, resizes
 from torchtfutil.compat.trace.conversion import convert
 from torchtfutil.compat.trace.tensor import Tensor
 
@@ -179,7 +179,7 @@ def resize_pad_and_convolve(
     padding: str,
     resize_align_corners: bool = False,
 ) -> Tensor:
-    x = types.cast(resizing.resize_bilinear(x, size, resize_align_corners), w.dtype)
+    x = types.cast(resizes.resize_bilinear(x, size, resize_align_corners), w.dtype)
     return pad_and_convolve(x, paddings, w, mode=mode, strides=strides, padding=padding)
 
 

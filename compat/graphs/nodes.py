@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from tensorboard.compat.proto.attr_value_pb2 import AttrValue
 
-from torchtfutil.compat.trace.shapes import Shape
-from torchtfutil.errors import Error
-from torchtfutil.limits import limits
+from torchtfutil.base.errors import Error
+from torchtfutil.base.limits import limits
+from torchtfutil.compat.ir.shapes import Shape
 
 VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 ASSIGNMENTS = (

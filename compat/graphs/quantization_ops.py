@@ -1,7 +1,7 @@
 """The ops of 8-bit weights, and of networks that were trained to be quantized."""
 
+from torchtfutil.compat.graphs.converters import member, op
 from torchtfutil.compat.graphs.nodes import FLOAT
-from torchtfutil.compat.graphs.registry import member, op
 from torchtfutil.compat.ops import arithmetic, types
 from torchtfutil.compat.trace.conversion import convert
 from torchtfutil.compat.trace.tensor import Tensor

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from torchtfutil.compat.ir import dtypes, shapes
+from torchtfutil.compat.kernels import math_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, reductions, types
 from torchtfutil.compat.ops.arithmetic import unary
 from torchtfutil.compat.ops.registry import either, tf
-from torchtfutil.compat.trace import dtypes, math_kernels, shapes
 from torchtfutil.compat.trace.conversion import as_ints, as_number, convert, convert_alike
-from torchtfutil.compat.trace.graph import emit
 from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace.tracer import emit
 
 
 def activation(op: str, function: Any) -> Callable[..., Tensor]:

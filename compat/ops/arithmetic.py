@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
+from torchtfutil.compat.ir import dtypes, shapes
+from torchtfutil.compat.kernels import kernels, math_kernels
 from torchtfutil.compat.ops.registry import tf, tf_math
 from torchtfutil.compat.ops.types import cast, conj, stop_gradient
-from torchtfutil.compat.trace import conversion, dtypes, kernels, math_kernels, shapes
+from torchtfutil.compat.trace import conversion
 from torchtfutil.compat.trace.conversion import convert, convert_alike, python_sizes
-from torchtfutil.compat.trace.graph import emit
 from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace.tracer import emit
 
 Op = Callable[..., Tensor]
 

@@ -4,21 +4,15 @@ from typing import Any
 
 import torch
 
+from torchtfutil.compat.ir import dtypes, shapes
+from torchtfutil.compat.kernels import array_kernels, control_kernels, kernels
 from torchtfutil.compat.ops import types
 from torchtfutil.compat.ops.registry import either, tf
-from torchtfutil.compat.trace import (
-    array_kernels,
-    control_kernels,
-    conversion,
-    dtypes,
-    graph,
-    kernels,
-    shapes,
-)
+from torchtfutil.compat.trace import conversion, tracer
 from torchtfutil.compat.trace.allocation import bounded
 from torchtfutil.compat.trace.conversion import as_ints, as_sizes, convert, convert_alike, static
-from torchtfutil.compat.trace.graph import emit
 from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace.tracer import emit
 
 
 @tf("shape")
@@ -180,8 +174,8 @@ def split(
     if None not in (size, _total(lengths)) and size != _total(lengths):
         raise ValueError(f"cannot split axis {axis} of {x.shape} into {parts}")
     results = [((*x.dims[:axis], length, *x.dims[axis + 1 :]), x.dtype) for length in lengths]
-    node = graph.current().call(kernels.split, x, parts, axis)
-    return graph.emit_results("split", node, results, name)
+    node = tracer.current().call(kernels.split, x, parts, axis)
+    return tracer.emit_results("split", node, results, name)
 
 
 @tf("pad")

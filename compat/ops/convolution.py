@@ -3,13 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from torchtfutil.compat.ir import supervisor
+from torchtfutil.compat.ir.shapes import Dims
+from torchtfutil.compat.kernels import kernels
 from torchtfutil.compat.ops import arrangement
 from torchtfutil.compat.ops.registry import either, tf
-from torchtfutil.compat.trace import conversion, kernels, supervisor
+from torchtfutil.compat.trace import conversion
 from torchtfutil.compat.trace.conversion import as_ints, as_sizes, convert, convert_alike
-from torchtfutil.compat.trace.graph import emit
-from torchtfutil.compat.trace.shapes import Dims
 from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace.tracer import emit
 
 Item = TypeVar("Item")
 

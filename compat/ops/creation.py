@@ -5,14 +5,16 @@ from typing import Any
 
 import torch
 
+from torchtfutil.compat.ir import dtypes, shapes, supervisor
+from torchtfutil.compat.ir.dtypes import as_dtype
+from torchtfutil.compat.kernels import array_kernels, kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, reductions, types
 from torchtfutil.compat.ops.registry import tf
-from torchtfutil.compat.trace import array_kernels, conversion, dtypes, kernels, shapes, supervisor
+from torchtfutil.compat.trace import conversion
 from torchtfutil.compat.trace.allocation import bounded
 from torchtfutil.compat.trace.conversion import as_ints, as_sizes, convert, convert_alike, static
-from torchtfutil.compat.trace.dtypes import as_dtype
-from torchtfutil.compat.trace.graph import CONTEXT, emit
 from torchtfutil.compat.trace.tensor import Size, Tensor
+from torchtfutil.compat.trace.tracer import CONTEXT, emit
 
 
 @tf("constant")

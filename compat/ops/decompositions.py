@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 
+from torchtfutil.compat.ir import shapes
+from torchtfutil.compat.ir.shapes import Dims
+from torchtfutil.compat.kernels import linalg_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, creation
+from torchtfutil.compat.ops.nests import named_results
 from torchtfutil.compat.ops.registry import tf
-from torchtfutil.compat.ops.structures import named_results
-from torchtfutil.compat.trace import linalg_kernels, shapes
 from torchtfutil.compat.trace.conversion import as_number, convert, convert_alike
-from torchtfutil.compat.trace.graph import emit, emit_many
-from torchtfutil.compat.trace.shapes import Dims
 from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace.tracer import emit, emit_many
 
 _Qr = named_results("Qr", "q r")
 _LogDeterminant = named_results("LogMatrixDeterminant", "sign log_abs_determinant")

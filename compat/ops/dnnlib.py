@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from torchtfutil.compat.ops import activations, arithmetic, arrangement, convolution, scopes
+from torchtfutil.base.easydict import EasyDict
+from torchtfutil.compat.ir import shapes, supervisor
+from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.ops import activations, arithmetic, arrangement, convolution, tf_scopes
 from torchtfutil.compat.ops.convolution import Layout
 from torchtfutil.compat.ops.registry import MEMBERS, Member, provide
-from torchtfutil.compat.trace import graph, kernels, shapes, supervisor
+from torchtfutil.compat.trace import tracer
 from torchtfutil.compat.trace.conversion import as_ints, convert, convert_alike
 from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.easydict import EasyDict
 
 provide("dnnlib", "EasyDict", "util.EasyDict")(EasyDict)
 
@@ -61,13 +63,13 @@ def exp2(x: Any) -> Tensor:
 
 @helper
 def lerp(a: Any, b: Any, t: Any) -> Any:
-    with scopes.name_scope("Lerp"):
+    with tf_scopes.name_scope("Lerp"):
         return (b - a) * t + a
 
 
 @helper
 def lerp_clip(a: Any, b: Any, t: Any) -> Any:
-    with scopes.name_scope("LerpClip"):
+    with tf_scopes.name_scope("LerpClip"):
         return (b - a) * arithmetic.clip_by_value(t, 0.0, 1.0) + a
 
 
@@ -233,7 +235,7 @@ def upsample_conv_2d(
 
 def _is_ada(padding: Any) -> bool:
     """Only that library takes a padding, and only it writes pickles of version 5."""
-    function = getattr(graph.current().store, "function", None)
+    function = getattr(tracer.current().store, "function", None)
     return not isinstance(padding, str | None) or getattr(function, "version", None) == 5
 
 

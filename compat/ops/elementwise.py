@@ -5,10 +5,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from torchtfutil.compat.ir import dtypes
+from torchtfutil.compat.kernels import math_kernels
 from torchtfutil.compat.ops import arithmetic, reductions, types
 from torchtfutil.compat.ops.arithmetic import binary, unary
 from torchtfutil.compat.ops.registry import tf, tf_math
-from torchtfutil.compat.trace import dtypes, math_kernels
 from torchtfutil.compat.trace.conversion import convert, convert_alike
 from torchtfutil.compat.trace.tensor import Tensor
 

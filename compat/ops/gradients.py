@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import fx
 
+from torchtfutil.compat.ir import supervisor
+from torchtfutil.compat.ir.blocks import Block
+from torchtfutil.compat.kernels import autograd_kernels, kernels
 from torchtfutil.compat.ops import arithmetic, creation
 from torchtfutil.compat.ops.registry import tf
-from torchtfutil.compat.trace import autograd_kernels, graph, kernels, supervisor
+from torchtfutil.compat.trace import tracer
 from torchtfutil.compat.trace.conversion import convert
-from torchtfutil.compat.trace.graph import BlockBuilder, Trace
-from torchtfutil.compat.trace.program import Block
 from torchtfutil.compat.trace.tensor import Tensor, Variable
+from torchtfutil.compat.trace.tracer import BlockBuilder, Trace
 
 tf("UnconnectedGradients.NONE")("none")
 tf("UnconnectedGradients.ZERO")("zero")
@@ -43,7 +45,7 @@ def gradients(
 ) -> list[Tensor | None]:
     if unconnected_gradients not in ("none", "zero"):
         raise ValueError("unconnected_gradients must be 'none' or 'zero'")
-    trace, ys, xs = graph.current(), [convert(y) for y in _listed(ys)], _listed(xs)
+    trace, ys, xs = tracer.current(), [convert(y) for y in _listed(ys)], _listed(xs)
     given = [None] * len(ys) if grad_ys is None else _listed(grad_ys)
     seeds = [_seed(y, seed) for y, seed in zip(ys, given, strict=True)]
     ends = [trace.node_of(y) for y in ys]
@@ -59,7 +61,7 @@ def gradients(
     kinds = [(x.static_shape, x.dtype) for x, nodes in zip(xs, sources, strict=True) for _ in nodes]
     node = trace.call(autograd_kernels.gradients, ends, seeds, starts, gates)
     node.meta["stateful"] = True
-    parts = iter(graph.emit_results(name, node, kinds))
+    parts = iter(tracer.emit_results(name, node, kinds))
     totals = [
         arithmetic.add_n([next(parts) for _ in nodes]) if nodes else None for nodes in sources
     ]

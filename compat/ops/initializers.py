@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from torchtfutil.compat.ir import dtypes
+from torchtfutil.compat.kernels import kernels
 from torchtfutil.compat.ops import arrangement, creation, types
 from torchtfutil.compat.ops.registry import Member, tf
-from torchtfutil.compat.trace import dtypes, kernels
 from torchtfutil.compat.trace.conversion import as_ints
-from torchtfutil.compat.trace.graph import CONTEXT, emit
 from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.variables import fans
+from torchtfutil.compat.trace.tracer import CONTEXT, emit
+from torchtfutil.state.variables import fans
 
 # The standard deviation of a unit normal that is cut off at plus and minus two.
 _TRUNCATED_STDDEV = math.sqrt(1 - 4 * math.exp(-2) / math.sqrt(2 * math.pi) / math.erf(2**0.5))

@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 
+from torchtfutil.compat.ir import shapes, supervisor
+from torchtfutil.compat.ir.shapes import Dims
+from torchtfutil.compat.kernels import linalg_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, decompositions, types
 from torchtfutil.compat.ops.reductions import reduce_max, reduce_sum
 from torchtfutil.compat.ops.registry import either, tf
-from torchtfutil.compat.trace import conversion, linalg_kernels, shapes, supervisor
+from torchtfutil.compat.trace import conversion
 from torchtfutil.compat.trace.conversion import as_int, as_ints, as_size, convert, convert_alike
-from torchtfutil.compat.trace.graph import emit
-from torchtfutil.compat.trace.shapes import Dims
 from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace.tracer import emit
 
 
 @tf("einsum", "linalg.einsum")

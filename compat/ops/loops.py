@@ -3,9 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchtfutil.compat.ops import arithmetic, arrangement, control, types
+from torchtfutil.compat.ir import dtypes, shapes, supervisor
+from torchtfutil.compat.ir.shapes import Shape
+from torchtfutil.compat.kernels import control_kernels
+from torchtfutil.compat.ops import arithmetic, arrangement, branches, types
+from torchtfutil.compat.ops.nests import flatten, pack
 from torchtfutil.compat.ops.registry import tf
-from torchtfutil.compat.ops.structures import flatten, pack
 from torchtfutil.compat.ops.tensor_arrays import (
     Carried,
     as_carried,
@@ -14,11 +17,10 @@ from torchtfutil.compat.ops.tensor_arrays import (
     node_of,
     shape_of,
 )
-from torchtfutil.compat.trace import control_kernels, dtypes, graph, shapes, supervisor
+from torchtfutil.compat.trace import tracer
 from torchtfutil.compat.trace.conversion import convert
-from torchtfutil.compat.trace.graph import CONTEXT
-from torchtfutil.compat.trace.shapes import Shape
 from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace.tracer import CONTEXT
 
 Kinds = list[tuple[Carried, Shape]]
 
@@ -56,7 +58,7 @@ def while_loop(
         results = flatten(body(*pack(loop_vars, inputs[:count])))
         return _checked([*results, *(each - 1 for each in inputs[count:])], kinds)
 
-    blocks, captured, _ = control.trace_blocks([test, turn])
+    blocks, captured, _ = branches.trace_blocks([test, turn])
     args = (*blocks, not supervisor.current().trusted, list(map(node_of, state)), captured)
     finals = _run(control_kernels.while_loop, args, kinds, back_prop, name or "while")
     result = pack(loop_vars, finals[:count])
@@ -85,12 +87,12 @@ def _checked(values: Sequence[Any], kinds: Kinds) -> list[Carried]:
             )
         if shapes.merge(x.static_shape, shape) != x.static_shape:  # it can only be told later
             args = (control_kernels.require_shape, x, shape)
-            results[index] = graph.emit("EnsureShape", *args, shape=shape, dtype=x.dtype)
+            results[index] = tracer.emit("EnsureShape", *args, shape=shape, dtype=x.dtype)
     return results
 
 
 def _run(kernel: Any, args: Any, kinds: Kinds, back_prop: bool, name: str) -> list[Carried]:
-    trace = graph.current()
+    trace = tracer.current()
     node = trace.call(kernel, CONTEXT, *args, path=trace.unique_path(name))
     node.meta["stateful"] = True
     results = block_results("Exit", node, kinds, None)
@@ -122,7 +124,7 @@ def _scan(
         new, output = step(pack(start, [block_input(*kind) for kind in kinds]), row)
         return [*_checked(flatten(new), kinds), *map(convert, flatten(output))]
 
-    (block,), captured, (results,) = control.trace_blocks([turn])
+    (block,), captured, (results,) = branches.trace_blocks([turn])
     rows: list[Any] = results[len(state) :]
     guarded, initial = not supervisor.current().trusted, list(map(node_of, state))
     outputs = [(y.dims, y.dtype.torch) for y in rows]

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from torchtfutil.compat.ops import arithmetic, slicing, types, variables
-from torchtfutil.compat.trace import graph
+from torchtfutil.compat.ops import arithmetic, subscripts, tf_variables, types
+from torchtfutil.compat.trace import tracer
 from torchtfutil.compat.trace.tensor import Tensor, Variable
 
 _BINARY = {
@@ -23,7 +23,7 @@ _BINARY = {
 
 def _equals(self: Tensor, other: Any) -> bool:
     """TensorFlow 1 compares tensors by identity, where an array argument would compare values."""
-    if graph.has_array_inputs() and not isinstance(other, str | None):
+    if tracer.has_array_inputs() and not isinstance(other, str | None):
         raise TypeError("an array argument may be compared by value")
     return self is other
 
@@ -46,13 +46,13 @@ for _name, _method in {
     "__invert__": arithmetic.logical_not,
     "__matmul__": arithmetic.matmul,
     "__rmatmul__": lambda self, other: arithmetic.matmul(other, self),
-    "__getitem__": slicing.getitem,
+    "__getitem__": subscripts.getitem,
 }.items():
     setattr(Tensor, _name, _method)
 for _name, _method in {
-    "assign": variables.assign,
-    "assign_add": variables.assign_add,
-    "assign_sub": variables.assign_sub,
+    "assign": tf_variables.assign,
+    "assign_add": tf_variables.assign_add,
+    "assign_sub": tf_variables.assign_sub,
     "read_value": types.identity,
     "initialized_value": types.identity,
 }.items():

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
+from torchtfutil.compat.ir import dtypes, shapes
+from torchtfutil.compat.kernels import kernels, math_kernels
 from torchtfutil.compat.ops import arithmetic, types
 from torchtfutil.compat.ops.registry import either, tf, tf_math
-from torchtfutil.compat.trace import dtypes, kernels, math_kernels, shapes
 from torchtfutil.compat.trace.conversion import as_axis, as_ints, convert
-from torchtfutil.compat.trace.graph import emit
 from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace.tracer import emit
 
 
 def reduction(op: str, function: Any) -> Callable[..., Tensor]:

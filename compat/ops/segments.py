@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
-from torchtfutil.compat.ops import arithmetic, arrangement, creation, gathering, reductions, types
+from torchtfutil.compat.ir import dtypes
+from torchtfutil.compat.kernels import array_kernels
+from torchtfutil.compat.ops import arithmetic, arrangement, creation, gathers, reductions, types
 from torchtfutil.compat.ops.registry import tf, tf_math
-from torchtfutil.compat.trace import array_kernels, dtypes
 from torchtfutil.compat.trace.allocation import bounded
 from torchtfutil.compat.trace.conversion import as_indices, as_size, convert, static
-from torchtfutil.compat.trace.graph import emit
 from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace.tracer import emit
 
 _TORCH_NAMES = {"sum": "sum", "mean": "mean", "prod": "prod", "max": "amax", "min": "amin"}
 
@@ -124,4 +125,4 @@ def confusion_matrix(
     pairs = arrangement.stack(columns, 1)
     count = _needed_length(pairs) if num_classes is None else num_classes
     votes = creation.ones_like(columns[0]) if weights is None else weights
-    return gathering.scatter_nd(pairs, types.cast(votes, dtype), [count, count], name)
+    return gathers.scatter_nd(pairs, types.cast(votes, dtype), [count, count], name)

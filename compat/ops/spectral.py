@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 
-from torchtfutil.compat.ops import arithmetic, arrangement, creation, reordering, types
+from torchtfutil.compat.ir import dtypes
+from torchtfutil.compat.kernels import linalg_kernels
+from torchtfutil.compat.ops import arithmetic, arrangement, creation, permutations, types
 from torchtfutil.compat.ops.registry import tf, tf_math
-from torchtfutil.compat.trace import conversion, dtypes, linalg_kernels
+from torchtfutil.compat.trace import conversion
 from torchtfutil.compat.trace.allocation import bounded
 from torchtfutil.compat.trace.conversion import as_ints, as_sizes, convert, convert_alike, static
-from torchtfutil.compat.trace.graph import emit
 from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace.tracer import emit
 
 
 @tf("complex", "dtypes.complex")
@@ -79,7 +81,7 @@ def _shift(sign: int) -> Any:
     def apply(x: Any, axes: Any = None, name: str | None = None) -> Tensor:
         x = convert(x)
         axes, sizes = range(x.rank) if axes is None else as_ints(axes), arrangement.shape_of(x)
-        return reordering.roll(x, [sizes[axis] // 2 * sign for axis in axes], axes, name)
+        return permutations.roll(x, [sizes[axis] // 2 * sign for axis in axes], axes, name)
 
     return apply
 

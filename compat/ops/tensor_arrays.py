@@ -6,14 +6,16 @@ from typing import Any
 
 from torch import fx
 
-from torchtfutil.compat.ops import gathering
+from torchtfutil.compat.ir import dtypes, shapes, supervisor
+from torchtfutil.compat.ir.exposed import Exposed, names
+from torchtfutil.compat.ir.shapes import Shape, TensorShape
+from torchtfutil.compat.kernels import control_kernels
+from torchtfutil.compat.ops import gathers
 from torchtfutil.compat.ops.registry import tf
-from torchtfutil.compat.trace import control_kernels, conversion, dtypes, graph, shapes, supervisor
+from torchtfutil.compat.trace import conversion, tracer
 from torchtfutil.compat.trace.conversion import as_size, convert
-from torchtfutil.compat.trace.exposed import Exposed, names
-from torchtfutil.compat.trace.graph import CONTEXT, emit
-from torchtfutil.compat.trace.shapes import Shape, TensorShape
 from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace.tracer import CONTEXT, emit
 
 
 @tf("TensorArray")
@@ -44,7 +46,7 @@ class TensorArray(Exposed):
         self._infers_shape = infer_shape or element_shape is not None
         # A list, so that the array that enters a loop learns from the writes inside it.
         self._shape = [shapes.as_shape(element_shape)]
-        self.node = graph.current().call(control_kernels.new_array, size, self._guarded)
+        self.node = tracer.current().call(control_kernels.new_array, size, self._guarded)
 
     def held_by(self, node: fx.Node) -> "TensorArray":
         array = object.__new__(TensorArray)  # `Exposed` refuses the state that `copy` would set
@@ -69,7 +71,7 @@ class TensorArray(Exposed):
         elif shape is not None:  # TensorFlow would know nothing; our operations need the rank
             self._shape[0] = (None,) * len(shape)
         options = self.dynamic_size, self._guarded
-        return self.held_by(graph.current().call(function, self.node, *args, *options))
+        return self.held_by(tracer.current().call(function, self.node, *args, *options))
 
     def read(self, index: Any, name: str | None = None) -> Tensor:
         return self._emit(control_kernels.read, self._shape[0], name, as_size(index))
@@ -83,10 +85,10 @@ class TensorArray(Exposed):
         return self._emit(control_kernels.concatenate, shape, name)
 
     def gather(self, indices: Any, name: str | None = None) -> Tensor:
-        return gathering.gather(self.stack(), indices, name=name)
+        return gathers.gather(self.stack(), indices, name=name)
 
     def size(self, name: str | None = None) -> Tensor:
-        length = graph.current().call(len, self.node) if self._length is None else self._length
+        length = tracer.current().call(len, self.node) if self._length is None else self._length
         return conversion.from_sizes([length], scalar=True)
 
     def _emit(self, function: Any, shape: Shape, name: str | None, *args: Any) -> Tensor:
@@ -106,7 +108,7 @@ def as_carried(value: Any, like: Carried | None = None) -> Carried:
 
 
 def node_of(x: Carried) -> fx.Node:
-    trace = graph.current()
+    trace = tracer.current()
     return trace.node_of(x) if isinstance(x, Tensor) else trace.block.local(x.node)
 
 
@@ -115,7 +117,7 @@ def shape_of(x: Carried) -> Shape:
 
 
 def block_input(like: Carried, shape: Shape) -> Carried:
-    trace = graph.current()
+    trace = tracer.current()
     if isinstance(like, TensorArray):
         return like.held_by(trace.block.placeholder())
     return trace.input("carried", shape, like.dtype)
@@ -126,8 +128,8 @@ def block_results(
 ) -> list[Carried]:
     """The values in the tuple that `node` yields."""
     return [
-        like.held_by(graph.current().call(operator.getitem, node, index))
+        like.held_by(tracer.current().call(operator.getitem, node, index))
         if isinstance(like, TensorArray)
-        else graph.emit_result(op, node, index, shape, like.dtype, name)
+        else tracer.emit_result(op, node, index, shape, like.dtype, name)
         for index, (like, shape) in enumerate(kinds)
     ]

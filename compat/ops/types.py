@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
-from torchtfutil.arrays import to_numpy
+from torchtfutil.base.arrays import to_numpy
+from torchtfutil.compat.ir import dtypes, shapes
+from torchtfutil.compat.ir.shapes import Dimension, TensorShape
+from torchtfutil.compat.kernels import array_kernels, kernels, math_kernels
 from torchtfutil.compat.ops.registry import tf, tf_math
-from torchtfutil.compat.trace import array_kernels, dtypes, kernels, math_kernels, shapes
 from torchtfutil.compat.trace.conversion import convert
-from torchtfutil.compat.trace.graph import CONTEXT, emit
-from torchtfutil.compat.trace.shapes import Dimension, TensorShape
 from torchtfutil.compat.trace.tensor import Tensor, Variable
+from torchtfutil.compat.trace.tracer import CONTEXT, emit
 
 for _name, _dtype in {**dtypes.BY_NAME, "half": dtypes.float16, "double": dtypes.float64}.items():
     tf(_name, f"dtypes.{_name}")(_dtype)

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchtfutil.arrays import to_numpy
-from torchtfutil.compat.graphs.module import GraphModule
-from torchtfutil.compat.oracle.graphs import GraphSession
-from torchtfutil.compat.oracle.sources import SourceSession
-from torchtfutil.compat.source.traced_module import observer
-from torchtfutil.errors import Error
+from torchtfutil.base.arrays import to_numpy
+from torchtfutil.base.errors import Error
+from torchtfutil.compat.graphs.graph_module import GraphModule
+from torchtfutil.compat.oracle.graph_session import GraphSession
+from torchtfutil.compat.oracle.source_session import SourceSession
+from torchtfutil.compat.runtime.traced_module import observer
 from torchtfutil.network.network import Network
-from torchtfutil.variables import set_vars
+from torchtfutil.state.variables import set_vars
 
 
 @dataclass

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .layouts import tf
+from .overlay import tf
 
 _ACTIVATIONS = {
     "linear": (tf.identity, 1),

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from . import cuda_ops
-from .layouts import Overlay, tf
+from .overlay import Overlay, tf
 
 _DROPPED_BY_NUMPY = {"int": int, "float": float, "product": np.prod}
 

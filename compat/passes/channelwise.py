@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchtfutil.compat.fast import affine, bands, convolution, pointwise
-from torchtfutil.compat.fast.magnitudes import is_power_of_two
-from torchtfutil.compat.passes import editing
-from torchtfutil.compat.passes.editing import Need, Rules, arguments, calls, dims, feeds_one, insert
-from torchtfutil.compat.trace import kernels
+from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.kernels.tuned import affine, banded_convolution, bands, pointwise
+from torchtfutil.compat.kernels.tuned.magnitudes import is_power_of_two
+from torchtfutil.compat.passes import edits
+from torchtfutil.compat.passes.edits import Need, Rules, arguments, calls, dims, feeds_one, insert
 
 MIN_PIXELS = 32 * 32
 
@@ -28,7 +28,7 @@ _INVERSES: dict[Any, Any] = {torch.sub: torch.neg, torch.div: torch.reciprocal}
 
 
 def _is_large(x: Any) -> bool:
-    if len(dims(x)) != 4 or not editing.is_single(x):
+    if len(dims(x)) != 4 or not edits.is_single(x):
         return False
     return math.prod(size or MIN_PIXELS for size in dims(x)[2:]) >= MIN_PIXELS
 
@@ -36,14 +36,14 @@ def _is_large(x: Any) -> bool:
 def _is_per_channel(value: Any) -> bool:
     if not isinstance(value, fx.Node):
         return isinstance(value, int | float)
-    return editing.has_rank(value) and editing.is_single(value) and {*dims(value)[-2:]} <= {1}
+    return edits.has_rank(value) and edits.is_single(value) and {*dims(value)[-2:]} <= {1}
 
 
 def _coefficient(place: fx.Node, value: Any) -> fx.Node:
     if not isinstance(value, fx.Node):
         fixed = torch.full((1, 1, 1, 1), value, dtype=torch.float64, device="cpu")
-        return editing.insert_constant(place, fixed)
-    return editing.insert_leading_axes(place, value, 4)
+        return edits.insert_constant(place, fixed)
+    return edits.insert_leading_axes(place, value, 4)
 
 
 def _steps(maps: Any) -> tuple[Any, ...]:
@@ -57,10 +57,10 @@ def _merged(place: fx.Node, *steps: Any) -> fx.Node:
 
 @rules.on(torch.mul, torch.add, torch.sub, torch.div, meets=Need.INFINITIES)
 def as_affine(node: fx.Node, a: Any, b: Any) -> fx.Node | None:
-    if calls(node, torch.div) and (divisor := editing.number(b)) and not is_power_of_two(divisor):
+    if calls(node, torch.div) and (divisor := edits.number(b)) and not is_power_of_two(divisor):
         return None  # 255 / 255 is 1, and a product with a rounded reciprocal need not be
     commutes = calls(node, torch.mul, torch.add)
-    for x, other in editing.either_order(a, b) if commutes else [(a, b)]:
+    for x, other in edits.either_order(a, b) if commutes else [(a, b)]:
         if _is_large(x) and dims(x) == dims(node) and _is_per_channel(other):
             value = _coefficient(node, other)
             if inverse := _INVERSES.get(node.target):
@@ -96,21 +96,21 @@ def _broadcast_size(*sizes: int) -> int:
 def shift_before_noise(node: fx.Node, noisy: fx.Node, maps: fx.Node) -> fx.Node | None:
     if any(scale for scale, _ in _steps(maps)) or not feeds_one(noisy, torch.add):
         return None
-    for y, noise in editing.either_order(*noisy.args):
-        if feeds_one(y, *convolution.LAYERS) and dims(y) == dims(node):
+    for y, noise in edits.either_order(*noisy.args):
+        if feeds_one(y, *banded_convolution.LAYERS) and dims(y) == dims(node):
             return insert(node, torch.add, insert(node, bands.transform, y, maps), noise)
     return None
 
 
 @absorbing_rules.on(bands.transform)
 def into_previous_layer(node: fx.Node, layer: fx.Node, maps: fx.Node) -> fx.Node | None:
-    if not feeds_one(layer, *convolution.LAYERS):
+    if not feeds_one(layer, *banded_convolution.LAYERS):
         return None
     *others, after = arguments(layer)
     return insert(node, layer.target, *others, _merged(node, *_steps(after), *_steps(maps)))
 
 
-@absorbing_rules.on(*convolution.LAYERS)
+@absorbing_rules.on(*banded_convolution.LAYERS)
 def into_next_layer(node: fx.Node, y: fx.Node, *options: Any) -> fx.Node | None:
     *others, before, after = options
     if not calls(y, bands.transform) or before:
@@ -126,8 +126,8 @@ def share_moments(graph: fx.Graph) -> None:
             continue
         x, mean = arguments(centred)
         is_mean = calls(mean, kernels.mean) and mean.args == (x, axes, True)
-        if is_mean and editing.need_of(mean) < Need.EXACT:
+        if is_mean and edits.need_of(mean) < Need.EXACT:
             moments = insert(mean, bands.moments_of_planes, x, shape=None)
             for index, each in enumerate((mean, node)):
                 each.replace_all_uses_with(insert(each, operator.getitem, moments, index))
-            editing.erase_unused([node, mean])
+            edits.erase_unused([node, mean])

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from torchtfutil.compat.fast import pointwise, resampling
-from torchtfutil.compat.ops.neural import kernels as neural_kernels
-from torchtfutil.compat.ops.neural import resizing_kernels
-from torchtfutil.compat.passes import editing
-from torchtfutil.compat.passes.editing import (
+from torchtfutil.compat.ir import dtypes
+from torchtfutil.compat.kernels import kernels, math_kernels, neural_kernels, resize_kernels
+from torchtfutil.compat.kernels.tuned import enlargement, pointwise
+from torchtfutil.compat.passes import edits
+from torchtfutil.compat.passes.edits import (
     Need,
     Rules,
     arguments,
@@ -21,7 +21,6 @@ from torchtfutil.compat.passes.editing import (
     insert,
     number,
 )
-from torchtfutil.compat.trace import dtypes, kernels, math_kernels
 
 rules = Rules()
 #: These change a gradient at a tie, or use kernels that have none.
@@ -53,7 +52,7 @@ def leaky_relu_reversed(node: fx.Node, x: fx.Node, scaled: fx.Node) -> fx.Node |
 
 @rules.on(kernels.maximum)
 def clamp(node: fx.Node, capped: fx.Node, floor: Any) -> fx.Node | None:
-    if not (calls(capped, kernels.minimum) and editing.is_float(node)):
+    if not (calls(capped, kernels.minimum) and edits.is_float(node)):
         return None
     x, low, high = capped.args[0], number(floor), number(capped.args[1])
     is_range = low is not None and high is not None and low <= high
@@ -63,7 +62,7 @@ def clamp(node: fx.Node, capped: fx.Node, floor: Any) -> fx.Node | None:
 # Resampling
 
 
-@rules.on(resizing_kernels.resize, meets=Need.CLOSE)
+@rules.on(resize_kernels.resize, meets=Need.CLOSE)
 def interpolate(
     node: fx.Node, x: fx.Node, sizes: Any, method: str, corners: bool, half_pixel: bool
 ) -> fx.Node | None:
@@ -76,18 +75,18 @@ def interpolate(
 @rules.on(kernels.reshape)
 def enlarge(node: fx.Node, tiled: fx.Node, sizes: Any) -> fx.Node | None:
     """Each pixel repeated, as `[N, C, H, 1, W, 1]` tiled along the new axes."""
-    if not (calls(tiled, torch.tile) and len(dims(tiled)) == 6 and editing.is_float(node)):
+    if not (calls(tiled, torch.tile) and len(dims(tiled)) == 6 and edits.is_float(node)):
         return None
     spread, counts = arguments(tiled)
     if len(dims(spread)) != 6 or not all(dims(spread)[1:]) or dims(spread)[3::2] != (1, 1):
         return None
     (batch, channels, height, _, width, _), (down, across) = dims(spread), counts[3::2]
-    if counts != (1, 1, 1, down, 1, across) or not {down, across} <= resampling.EXACT_FACTORS:
+    if counts != (1, 1, 1, down, 1, across) or not {down, across} <= enlargement.EXACT_FACTORS:
         return None
     if dims(node) != (batch, channels, height * down, width * across):
         return None
-    x = editing.insert_reshape(node, spread, (batch, channels, height, width))
-    return insert(node, resampling.enlarge, x, (down, across))
+    x = edits.insert_reshape(node, spread, (batch, channels, height, width))
+    return insert(node, enlargement.enlarge, x, (down, across))
 
 
 @rules.on(kernels.convolve, meets=Need.CLOSE)
@@ -95,13 +94,13 @@ def convolve_before_enlarging(
     node: fx.Node, large: fx.Node, w: fx.Node, strides: Any, padding: Any, dilations: Any
 ) -> fx.Node | None:
     """Repeated pixels meet sums of taps: 4 products for each output, where 3x3 takes 9."""
-    if not (calls(large, resampling.enlarge) and large.args[1] == (2, 2)):
+    if not (calls(large, enlargement.enlarge) and large.args[1] == (2, 2)):
         return None
     is_plain = (strides, padding, dilations) == ((1, 1), "SAME", (1, 1))
     if not is_plain or dims(w)[1:] != (dims(large)[1], 3, 3):
         return None
     x, (outputs, inputs, _, _) = large.args[0], dims(w)
-    summed = insert(node, resampling.spread_taps, w, shape=(inputs, outputs, 4, 4))
+    summed = insert(node, enlargement.spread_taps, w, shape=(inputs, outputs, 4, 4))
     shape = (insert(node, kernels.size_of, x, 0), *dims(node)[1:])
     return insert(node, kernels.convolve_transposed, x, summed, shape, (2, 2), "SAME", (1, 1))
 
@@ -113,16 +112,16 @@ def blur_as_convolution(
     """A depthwise convolution pads by itself, and shares in all that is done for convolutions."""
     if not calls(taps, kernels.constant) or len(dims(x)) != 4 or None in dims(x)[1:]:
         return None
-    w = editing.attribute_of(taps.args[1]).value.expand(dims(x)[1], 1, -1, -1)
+    w = edits.attribute_of(taps.args[1]).value.expand(dims(x)[1], 1, -1, -1)
     if up == (1, 1) and min(map(min, widths)) >= 0:
-        mirrored = editing.insert_constant(node, w.flip(2, 3))
+        mirrored = edits.insert_constant(node, w.flip(2, 3))
         return insert(node, kernels.convolve, x, mirrored, down, widths, (1, 1))
     axes = zip(widths, w.shape[2:], up, strict=True)
     crops = [(size - 1 - before, size - factor - after) for (before, after), size, factor in axes]
     if down != (1, 1) or min(map(min, crops)) < 0:
         return None
     shape = (insert(node, kernels.size_of, x, 0), *dims(node)[1:])
-    weights = editing.insert_constant(node, w.contiguous())
+    weights = edits.insert_constant(node, w.contiguous())
     return insert(node, kernels.convolve_transposed, x, weights, shape, up, crops, (1, 1))
 
 
@@ -133,7 +132,7 @@ def blur_as_convolution(
 def mean_square(node: fx.Node, squares: fx.Node, axes: Any, keepdims: bool) -> fx.Node | None:
     if not (feeds_one(squares, torch.square) and len(dims(squares)) == 4 and keepdims):
         return None
-    is_usual = axes in ((1,), (2, 3)) and editing.is_float(node)
+    is_usual = axes in ((1,), (2, 3)) and edits.is_float(node)
     return insert(node, pointwise.mean_square, squares.args[0], axes) if is_usual else None
 
 
@@ -161,13 +160,13 @@ def fixed_batch_norm(
     spread = per_channel(math_kernels.rsqrt, per_channel(torch.add, variance, epsilon))
     gain = per_channel(torch.mul, scale, spread)
     for function, operand in ((torch.sub, mean), (torch.mul, gain), (torch.add, offset)):
-        x = insert(node, function, x, editing.insert_reshape(node, operand, (1, dims(x)[1], 1, 1)))
+        x = insert(node, function, x, edits.insert_reshape(node, operand, (1, dims(x)[1], 1, 1)))
     return x
 
 
 @fusing_rules.on(torch.add, meets=Need.INFINITIES)
 def multiply_add(node: fx.Node, a: Any, b: Any) -> fx.Node | None:
-    if len(dims(node)) != 4 or not editing.is_float(node):
+    if len(dims(node)) != 4 or not edits.is_float(node):
         return None
     for x, product in either_order(a, b):
         if feeds_one(product, torch.mul) and all(

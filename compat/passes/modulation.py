@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchtfutil.compat.passes import editing, simplify
-from torchtfutil.compat.passes.editing import (
+from torchtfutil.compat.kernels import kernels, math_kernels
+from torchtfutil.compat.passes import edits, simplifications
+from torchtfutil.compat.passes.edits import (
     Need,
     Rules,
     arguments,
@@ -21,7 +22,6 @@ from torchtfutil.compat.passes.editing import (
     insert,
     insert_reshape,
 )
-from torchtfutil.compat.trace import kernels, math_kernels
 
 rules = Rules()
 #: ONNX cannot hold a group for each sample. Products that need no rounding keep their values.
@@ -120,7 +120,7 @@ def share_demodulated_filter(
     """A filter scaled by a root has no exact results to lose, except zeros, which stay."""
     found = _arrangement(w)
     for factor in _factors(found.origin, dims(found.origin)) if found else ():
-        while simplify.only_reshapes(factor):
+        while simplifications.only_reshapes(factor):
             factor = factor.args[0]
         if calls(factor, math_kernels.rsqrt):
             return share_filter(node, x, w, *options)
@@ -179,13 +179,13 @@ def _spans(factor: Any, shape: Any, axes: list[int]) -> bool:
 
 def _gathered(place: fx.Node, x: fx.Node, found: _Arrangement, axes: list[list[int]]) -> fx.Node:
     """A factor of the origin, with the given axes merged and mirrored as the filter's are."""
-    x = editing.insert_leading_axes(place, x, len(dims(found.origin)))
+    x = edits.insert_leading_axes(place, x, len(dims(found.origin)))
     order = [axis for merged in axes for axis in merged]
     if mirrored := sorted(found.mirrored & set(order)):
         x = insert(place, torch.flip, x, mirrored, shape=dims(x))
     order += [axis for axis in range(len(dims(x))) if axis not in order]
     sizes = tuple(None if size == _BATCH else size for size in map(found.size, axes))
-    return insert_reshape(place, editing.insert_permute(place, x, order), sizes)
+    return insert_reshape(place, edits.insert_permute(place, x, order), sizes)
 
 
 @rules.on(torch.sum, meets=Need.EXACT)
@@ -193,7 +193,7 @@ def factor_the_norm(node: fx.Node, squares: fx.Node, axes: Any, keepdims: bool) 
     """The sum of (w s)², without the scaled copies: add up w² first along the axes that s lacks."""
     if not (calls(squares, torch.square) and calls(product := squares.args[0], torch.mul)):
         return None
-    for w, s in editing.either_order(*product.args):
+    for w, s in edits.either_order(*product.args):
         if len(dims(w)) != len(dims(s)) or dims(w)[:1] != (1,) or dims(s)[:1] != (None,):
             continue
         early = [axis for axis in axes if dims(s)[axis] == 1]

@@ -13,18 +13,18 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from torchtfutil.compat.ops.neural import kernels as neural_kernels
-from torchtfutil.compat.ops.neural import resizing_kernels
-from torchtfutil.compat.passes import editing
-from torchtfutil.compat.passes.editing import Need, arguments, calls, either_order, number
-from torchtfutil.compat.trace import (
+from torchtfutil.compat.ir.blocks import Block
+from torchtfutil.compat.kernels import (
     array_kernels,
     control_kernels,
     kernels,
     math_kernels,
+    neural_kernels,
+    resize_kernels,
     summary_kernels,
 )
-from torchtfutil.compat.trace.program import Block
+from torchtfutil.compat.passes import edits
+from torchtfutil.compat.passes.edits import Need, arguments, calls, either_order, number
 
 _REARRANGING = (
     *(kernels.identity, kernels.reshape, kernels.cast, operator.getitem, torch.detach),
@@ -42,7 +42,7 @@ _UNBOUNDED = (
     *(control_kernels.stack, control_kernels.concatenate, neural_kernels.rows_at),
     *(torch.add, torch.sub, torch.mul, torch.neg, torch.abs, torch.square, torch.sin, torch.cos),
     *(torch.sum, kernels.mean, kernels.product, torch.matmul, torch.einsum, torch.tensordot),
-    *(kernels.convolve, kernels.convolve_transposed, kernels.upfirdn, resizing_kernels.resize),
+    *(kernels.convolve, kernels.convolve_transposed, kernels.upfirdn, resize_kernels.resize),
     *(F.leaky_relu, neural_kernels.batch_norm, torch.repeat_interleave, summary_kernels.record),
     *(array_kernels.repeat, kernels.rounded_to_half),
 )
@@ -98,7 +98,7 @@ class _Analysis:
         return self._known[key]
 
     def _of_operands(self, node: fx.Node, need: Need) -> list[tuple[Any, Need]]:
-        args, blocks = arguments(node), list(editing.blocks_of(node))
+        args, blocks = arguments(node), list(edits.blocks_of(node))
         if calls(node, kernels.size_of):
             return []
         if calls(node, kernels.custom_gradient):
@@ -177,7 +177,7 @@ def _is_norm(value: Any) -> bool:
     """
     rising = (math_kernels.sqrt, torch.add, torch.mul, torch.div, kernels.maximum)
     while calls(value, *_REARRANGING, *rising):
-        operands = [x for x in value.all_input_nodes if x is not editing.context_of(value.graph)]
+        operands = [x for x in value.all_input_nodes if x is not edits.context_of(value.graph)]
         varying = [x for x in operands if number(x) is None]
         is_negative = any((number(x) or 0) < 0 for x in value.args)
         if len(varying) != 1 or (is_negative and not calls(value, *_REARRANGING)):

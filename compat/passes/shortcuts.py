@@ -8,12 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from torchtfutil.compat.fast import bands, resampling
-from torchtfutil.compat.fast.magnitudes import is_moderate
-from torchtfutil.compat.ops.neural import resizing_kernels
-from torchtfutil.compat.passes import editing
-from torchtfutil.compat.passes.editing import Need, Rules, arguments, calls, dims, insert, need_of
-from torchtfutil.compat.trace import kernels
+from torchtfutil.compat.kernels import kernels, resize_kernels
+from torchtfutil.compat.kernels.tuned import bands, enlargement
+from torchtfutil.compat.kernels.tuned.magnitudes import is_moderate
+from torchtfutil.compat.passes import edits
+from torchtfutil.compat.passes.edits import Need, Rules, arguments, calls, dims, insert, need_of
 
 rules = Rules()
 
@@ -31,7 +30,7 @@ def reuse_twin(node: fx.Node, x: Any, *args: Any) -> fx.Node | None:
 @rules.on(kernels.mean, meets=Need.INFINITIES)
 def moments_of_samples(node: fx.Node, squares: Any, axes: Any, keepdims: bool) -> fx.Node | None:
     """A layer norm's mean and variance, from those of the planes."""
-    if (axes, keepdims, len(dims(node))) != (_SAMPLE, True, 4) or not editing.is_single(node):
+    if (axes, keepdims, len(dims(node))) != (_SAMPLE, True, 4) or not edits.is_single(node):
         return None
     if not (calls(squares, torch.square) and calls(centred := squares.args[0], torch.sub)):
         return None
@@ -47,7 +46,7 @@ def moments_of_samples(node: fx.Node, squares: Any, axes: Any, keepdims: bool) -
     shared = insert(first, operator.getitem, moments, 0)
     for each in twins:
         each.replace_all_uses_with(shared)
-    editing.erase_unused(twins)
+    edits.erase_unused(twins)
     return insert(node, operator.getitem, moments, 1)
 
 
@@ -72,7 +71,7 @@ def pad_while_convolving(
     batch, channels, *area = (widths[axis] for axis in axes)
     if any((*batch, *channels)):
         return None
-    source = editing.insert_permute(node, source, axes)
+    source = edits.insert_permute(node, source, axes)
     return insert(node, kernels.convolve, source, w, strides, area, dilations)
 
 
@@ -93,7 +92,7 @@ def _by_groups(x: torch.Tensor) -> torch.Tensor:
     return y
 
 
-@rules.on(resizing_kernels.resize, meets=Need.INFINITIES)
+@rules.on(resize_kernels.resize, meets=Need.INFINITIES)
 def interpolate(
     node: fx.Node, x: fx.Node, sizes: Any, method: str, *options: bool
 ) -> fx.Node | None:
@@ -105,8 +104,8 @@ def _bilinear(x: torch.Tensor, sizes: Any, corners: bool, half_pixel: bool) -> t
         if is_moderate(x):  # torch's kernel spreads an infinity in another way
             return F.interpolate(x, tuple(sizes), mode="bilinear", align_corners=corners)
     elif x.numel() and tuple(sizes) == (2 * x.shape[2], 2 * x.shape[3]):
-        return resampling.with_midpoints(x)
-    return resizing_kernels.resize(x, sizes, "bilinear", corners, half_pixel)
+        return enlargement.with_midpoints(x)
+    return resize_kernels.resize(x, sizes, "bilinear", corners, half_pixel)
 
 
 @rules.on(kernels.pool)
@@ -114,7 +113,7 @@ def pool_before_looking(
     node: fx.Node, x: fx.Node, kind: str, window: Any, *options: Any
 ) -> fx.Node | None:
     """Finding a NaN in the small result is much cheaper than taking each out of the input."""
-    is_usual = kind == "max" and len(window) == 2 and editing.is_float(node)
+    is_usual = kind == "max" and len(window) == 2 and edits.is_float(node)
     return insert(node, _max_pool, x, window, *options) if is_usual else None
 
 

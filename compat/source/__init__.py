@@ -1,1 +1,1 @@
-"""Running stored TensorFlow 1 source under the guard."""
+"""Stored TensorFlow 1 source as networks."""

@@ -2,21 +2,24 @@
 
 from typing import Any
 
+from torchtfutil.base import keywords
+from torchtfutil.base.easydict import EasyDict
+from torchtfutil.base.names import join_path
+from torchtfutil.compat.guard import ownership
+from torchtfutil.compat.guard.stand_ins import Inert
+from torchtfutil.compat.ir import supervisor
+from torchtfutil.compat.ir.exposed import Exposed, names
+from torchtfutil.compat.kernels import kernels
 from torchtfutil.compat.ops import arrangement, creation
 from torchtfutil.compat.ops.registry import provide
-from torchtfutil.compat.source import arguments, ownership
-from torchtfutil.compat.source.arguments import Slot
-from torchtfutil.compat.source.function import SourceFunction
-from torchtfutil.compat.source.stand_ins import Inert
-from torchtfutil.compat.source.traced_module import TracedModule
-from torchtfutil.compat.trace import graph, kernels, supervisor
+from torchtfutil.compat.runtime import arguments
+from torchtfutil.compat.runtime.arguments import Slot
+from torchtfutil.compat.runtime.traced_module import TracedModule
+from torchtfutil.compat.source.source_function import SourceFunction
+from torchtfutil.compat.trace import tracer
 from torchtfutil.compat.trace.conversion import convert
-from torchtfutil.compat.trace.exposed import Exposed, names
-from torchtfutil.compat.trace.graph import CONTEXT
 from torchtfutil.compat.trace.tensor import Tensor, Variable
-from torchtfutil.easydict import EasyDict
-from torchtfutil.names import join_path
-from torchtfutil.network import keywords
+from torchtfutil.compat.trace.tracer import CONTEXT
 
 
 class Component(Exposed):
@@ -63,7 +66,7 @@ class Component(Exposed):
     def get_output_for(self, *in_expr: Any, return_as_list: bool = False, **kwargs: Any) -> Any:
         if len(in_expr) != self.num_inputs or all(each is None for each in in_expr):
             raise ValueError(f"{self.name} takes the inputs {self.input_names}")
-        trace, inputs = graph.current(), self._filled(in_expr)
+        trace, inputs = tracer.current(), self._filled(in_expr)
         for reserved in ("components", "is_template_graph"):
             kwargs.pop(reserved, None)
         slotted, lifted = arguments.lift(keywords.plain(kwargs), lifts_arrays=False)
@@ -78,7 +81,7 @@ class Component(Exposed):
         args = (CONTEXT, path, label, program.block, *inputs, *lifted)
         node = trace.call(kernels.call_component, *args)
         trace.log += [(join_path(label, name), x, role) for name, x, role in program.log]
-        outputs = graph.emit_results(
+        outputs = tracer.emit_results(
             "output", node, [(y.static_shape, y.dtype) for y in program.outputs]
         )
         for outer, inner in zip(outputs, program.outputs, strict=True):
@@ -101,7 +104,7 @@ class Component(Exposed):
 
 @provide("dnnlib.tflib", "Network", "network.Network")
 def create_component(name: Any = None, func_name: Any = None, **static_kwargs: Any) -> Component:
-    trace = graph.current()
+    trace = tracer.current()
     parent = trace.store
     assert isinstance(parent, TracedModule)
     if trace.device is None:

@@ -6,11 +6,13 @@ from contextlib import contextmanager
 
 import torch
 
-from torchtfutil.compat.trace import control_kernels, graph, supervisor
+from torchtfutil.base.limits import limits
+from torchtfutil.compat.ir import supervisor
+from torchtfutil.compat.ir.dtypes import DType
+from torchtfutil.compat.kernels import control_kernels
+from torchtfutil.compat.trace import tracer
 from torchtfutil.compat.trace.conversion import is_from_data
-from torchtfutil.compat.trace.dtypes import DType
 from torchtfutil.compat.trace.tensor import Size, Tensor
-from torchtfutil.limits import limits
 
 
 @contextmanager
@@ -19,7 +21,7 @@ def bounded(dtype: DType, sizes: Sequence[Size], copies_of: Tensor | None = None
     if not any(map(is_from_data, sizes)) or supervisor.current().trusted:
         yield
         return
-    trace = graph.current()
+    trace = tracer.current()
     check = trace.call(require_room, dtype.size, sizes, copies_of)
     check.meta["stateful"] = True
     with trace.changed(after=(*trace.after, check)):

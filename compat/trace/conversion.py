@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchtfutil.arrays import as_tensor
-from torchtfutil.compat.trace import dtypes, graph, kernels, shapes, supervisor
-from torchtfutil.compat.trace.dtypes import DType, as_dtype
-from torchtfutil.compat.trace.graph import emit
-from torchtfutil.compat.trace.shapes import Dimension, Dims, TensorShape
+from torchtfutil.base.arrays import as_tensor
+from torchtfutil.compat.ir import dtypes, shapes, supervisor
+from torchtfutil.compat.ir.dtypes import DType, as_dtype
+from torchtfutil.compat.ir.shapes import Dimension, Dims, TensorShape
+from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.trace import tracer
 from torchtfutil.compat.trace.tensor import Size, Tensor
+from torchtfutil.compat.trace.tracer import emit
 
 _SEQUENCES = (list, tuple, range, TensorShape)
 _MAX_RANK = 64
@@ -73,7 +75,7 @@ def from_sizes(sizes: Sequence[Size], dtype: DType = dtypes.int32, scalar: bool 
 def combine_sizes(function: Callable[[Any, Any], Any], a: Size, b: Size) -> Size:
     if isinstance(a, int) and isinstance(b, int):
         return function(a, b)
-    node = graph.current().call(function, a, b)
+    node = tracer.current().call(function, a, b)
     node.meta["from_data"] = is_from_data(a) or is_from_data(b)
     return node
 
@@ -94,7 +96,7 @@ def product(sizes: Sequence[Size]) -> Size:
 def sizes_of(x: Tensor) -> list[Size]:
     """The run-time shape."""
     return [
-        graph.current().call(kernels.size_of, x, axis) if size is None else size
+        tracer.current().call(kernels.size_of, x, axis) if size is None else size
         for axis, size in enumerate(x.dims)
     ]
 
@@ -109,7 +111,7 @@ def as_sizes(value: Any) -> list[Size]:
         raise TypeError(f"expected a list of integers of known length, got {x!r}")
     if (sizes := python_sizes(x)) is not None:
         return list(sizes)
-    trace = graph.current()
+    trace = tracer.current()
     unpacked = trace.call(kernels.unpack_sizes, x)
     nodes = [trace.call(operator.getitem, unpacked, index) for index in range(count)]
     for node in nodes:

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import fx
 
-from torchtfutil.compat.trace import shapes
-from torchtfutil.compat.trace.dtypes import DType
-from torchtfutil.compat.trace.exposed import Exposed, names
-from torchtfutil.compat.trace.shapes import Dims, Shape, TensorShape
+from torchtfutil.compat.ir import shapes
+from torchtfutil.compat.ir.dtypes import DType
+from torchtfutil.compat.ir.exposed import Exposed, names
+from torchtfutil.compat.ir.shapes import Dims, Shape, TensorShape
 
 if TYPE_CHECKING:
-    from torchtfutil.compat.trace.program import GraphStore
+    from torchtfutil.compat.ir.blocks import GraphStore
 
 Size = int | fx.Node  # a node here yields a Python integer at run time
 

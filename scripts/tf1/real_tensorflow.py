@@ -9,5 +9,5 @@ sys.modules["oracle"] = ModuleType("oracle")
 sys.modules["oracle"].__path__ = [str(Path(__file__).resolve().parents[2] / "compat" / "oracle")]
 
 library = importlib.import_module("oracle.library")
-layouts = importlib.import_module("oracle.layouts")
-tf, v1, Overlay = layouts.tf, layouts.v1, layouts.Overlay
+overlay = importlib.import_module("oracle.overlay")
+tf, v1, Overlay = overlay.tf, overlay.v1, overlay.Overlay

@@ -8,9 +8,9 @@ from graph_support import constant, node, placeholder, text_graph
 from PIL import Image
 
 import torchtfutil as tfutil
-from torchtfutil.cli import pairs, ranges
+from torchtfutil.cli import input_groups, value_ranges
 from torchtfutil.cli.apply import apply
-from torchtfutil.cli.ranges import BYTES, SIGNED, UNIT
+from torchtfutil.cli.value_ranges import BYTES, SIGNED, UNIT
 from torchtfutil.gan import data
 
 PIXELS = np.random.RandomState(0).randint(256, size=[12, 16, 3]).astype(np.uint8)
@@ -32,7 +32,7 @@ def grouped(files, args):
     for name in files.split():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).touch()
-    groups = pairs.grouped(
+    groups = input_groups.grouped(
         [Path(each) for each in (args or files).split()], ["x", "y"], Path("out")
     )
     return " ".join("+".join(path.stem for path in group) for _, group in groups)
@@ -121,9 +121,9 @@ def scrambled(x):
     ],
 )
 def test_a_range_is_taken_only_if_the_output_bears_it_out(function, last_op, expected):
-    card = ranges.card(24, 33, 3) / 255
-    outputs = {(a, b): function(card * (b - a) + a) for a, b in ranges.choices(last_op)}
-    assert ranges.find(outputs, (24, 33), None, last_op) == expected
+    card = value_ranges.card(24, 33, 3) / 255
+    outputs = {(a, b): function(card * (b - a) + a) for a, b in value_ranges.choices(last_op)}
+    assert value_ranges.find(outputs, (24, 33), None, last_op) == expected
 
 
 def test_a_last_tanh_does_not_decide_the_range(tmp_path, command):

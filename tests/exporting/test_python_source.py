@@ -22,7 +22,7 @@ from support import (
 )
 
 import torchtfutil as tfutil
-from torchtfutil.compat.codegen import naming, writing
+from torchtfutil.compat.codegen import identifiers, module_text
 
 
 @pytest.fixture
@@ -130,14 +130,18 @@ def test_an_argument_that_a_component_ignores_is_pointed_out(option, styled, exp
 
 def test_the_check_moves_an_exposed_zero(exported, monkeypatch):
     wrong = "lambda x, shift: network(x, shift * 0)"
-    monkeypatch.setattr(writing, "_FILE", writing._FILE.replace("network.to(device).eval()", wrong))
+    monkeypatch.setattr(
+        module_text, "_FILE", module_text._FILE.replace("network.to(device).eval()", wrong)
+    )
     with pytest.raises(tfutil.Error, match="differs from the source"):
         exported(load_source("x + kwargs.get('shift', 0)"), expose={"shift": 0.0})
 
 
 def test_no_tolerance_admits_another_shape(exported, monkeypatch):
     wrong = "lambda x: network(x)[:1]"
-    monkeypatch.setattr(writing, "_FILE", writing._FILE.replace("network.to(device).eval()", wrong))
+    monkeypatch.setattr(
+        module_text, "_FILE", module_text._FILE.replace("network.to(device).eval()", wrong)
+    )
     for tolerance, error in ((1e30, "gives other shapes"), (np.inf, "must be a finite number")):
         with pytest.raises(tfutil.Error, match=error):
             exported(load_source("-x"), tolerance=tolerance)
@@ -160,7 +164,9 @@ def test_all_that_cannot_be_exported_is_named(tmp_path):
 
 def test_a_wrong_export_does_not_replace_the_file(growing, tmp_path, monkeypatch):
     wrong = "lambda *inputs: network(*inputs) * 1.001"
-    monkeypatch.setattr(writing, "_FILE", writing._FILE.replace("network.to(device).eval()", wrong))
+    monkeypatch.setattr(
+        module_text, "_FILE", module_text._FILE.replace("network.to(device).eval()", wrong)
+    )
     (tmp_path / "model.py").write_text("mine")
     with pytest.raises(tfutil.Error, match=r"differs from the source network by 1\.0e-03"):
         tfutil.export(growing, tmp_path / "model.py")
@@ -169,9 +175,9 @@ def test_a_wrong_export_does_not_replace_the_file(growing, tmp_path, monkeypatch
 
 @given(st.text())
 def test_any_name_stays_a_name_or_a_comment(name):
-    words = naming.prose(name)
-    body = f' """{words}"""\n {naming.identifier(name)} = 1  # {words}'
-    text = f"class {naming.class_name(name)}:\n{body}"
+    words = identifiers.prose(name)
+    body = f' """{words}"""\n {identifiers.identifier(name)} = 1  # {words}'
+    text = f"class {identifiers.class_name(name)}:\n{body}"
     (definition,) = ast.parse(text).body
     assert len(definition.body) == 2
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import torchtfutil as tfutil
-from torchtfutil.compat.tfrecords import RecordFile
+from torchtfutil.compat.formats.tfrecords import RecordFile
 from torchtfutil.gan import data
 
 PIXELS = np.random.RandomState(0).randint(256, size=[6, 3, 4, 8]).astype(np.uint8)

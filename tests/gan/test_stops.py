@@ -14,9 +14,9 @@ from support import assert_same_variables
 from torch import nn
 
 import torchtfutil as tfutil
-from torchtfutil import files, pictures
+from torchtfutil.base import files, picture_writer
 from torchtfutil.cli.main import main
-from torchtfutil.gan import snapshots, stopping
+from torchtfutil.gan import signals, snapshots
 from torchtfutil.gan.data import TrainingSet
 from torchtfutil.gan.losses import Losses
 from torchtfutil.gan.trainer import Trainer
@@ -105,7 +105,7 @@ def test_further_presses_of_ctrl_c_do_not_cost_the_snapshot(train, after, monkey
     def press(*_):
         signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(stopping, "time", SimpleNamespace(monotonic=itertools.count(0, 5).__next__))
+    monkeypatch.setattr(signals, "time", SimpleNamespace(monotonic=itertools.count(0, 5).__next__))
     after(Trainer, "step", 1, press)
     after(TrainingSet, "identity", 1, lambda *_: (press(), press()))  # while it is being written
     train(error="Stopped by SIGINT. The run is saved at 8 images")
@@ -125,7 +125,7 @@ def test_failures_of_logging_do_not_stop_training(train, monkeypatch, out):
     class Closed(io.StringIO):
         write = raising(BrokenPipeError(errno.EPIPE, "Broken pipe"))
 
-    for owner, name in [(pictures, "save_png"), (SummaryWriter, "add_scalar")]:
+    for owner, name in [(picture_writer, "save_png"), (SummaryWriter, "add_scalar")]:
         monkeypatch.setattr(owner, name, raising(OSError("No space")))
     with monkeypatch.context() as streams:
         streams.setattr(sys, "stdout", Closed())

@@ -10,7 +10,8 @@ from support import assert_close, load_source, randn
 from torch import nn
 
 import torchtfutil as tfutil
-from torchtfutil import backend, claims
+from torchtfutil import backend
+from torchtfutil.base import claims
 
 PATIENCE = 60  # only turns a hang into a failure
 

@@ -15,8 +15,8 @@ from support import FIXTURES, assert_matches, assert_same_variables, fixture_arr
 from torch_networks import Classifier, nested
 
 import torchtfutil as tfutil
-from torchtfutil.compat.trace import dtypes, shapes
-from torchtfutil.storage import values
+from torchtfutil.compat.ir import dtypes, shapes
+from torchtfutil.storage import json_values
 
 SHAPES = {"input_shapes": [[None, 3]]}
 leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()
@@ -26,8 +26,8 @@ trees = st.recursive(
 
 
 def through_json(value):
-    text = json.dumps(values.encode(value, "value", lambda _: None), allow_nan=False)
-    return values.Decoder({}).decode(json.loads(text))
+    text = json.dumps(json_values.encode(value, "value", lambda _: None), allow_nan=False)
+    return json_values.Decoder({}).decode(json.loads(text))
 
 
 @given(trees)

@@ -15,8 +15,8 @@ from torch.nn.utils import parametrizations
 
 import torchtfutil as tfutil
 from torchtfutil import checkpoints
-from torchtfutil.storage.reading import read_file
-from torchtfutil.storage.restoring import restore_from
+from torchtfutil.checkpoints.restoration import restore_from
+from torchtfutil.storage.stored_file import read_file
 
 X = torch.from_numpy(randn(5, 3))
 

@@ -17,7 +17,7 @@ from fuzz_files import outcomes
 from support import FIXTURES, assert_same_variables, legacy_pickle, op_source
 
 import torchtfutil as tfutil
-from torchtfutil.limits import limits
+from torchtfutil.base.limits import limits
 
 PICKLE = (FIXTURES / "critic.pkl").read_bytes()
 

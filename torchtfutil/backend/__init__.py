@@ -2,14 +2,14 @@
 
 from torchtfutil.backend.evaluation import eval
 from torchtfutil.backend.function import Function
-from torchtfutil.backend.graphs import (
+from torchtfutil.backend.graph_queries import (
     get_all_operations,
     get_operation_footprint,
     get_operationID,
     save_graph,
 )
 from torchtfutil.backend.operations import Operation
-from torchtfutil.backend.state import (
+from torchtfutil.backend.session_values import (
     get_value,
     initialize_all_variables,
     is_training,
@@ -18,7 +18,7 @@ from torchtfutil.backend.state import (
     tied_session,
 )
 from torchtfutil.checkpoints.roles import add_roles, get_roles, restore_variables, save_variables
-from torchtfutil.specs import TensorSpec
+from torchtfutil.towers.specs import TensorSpec
 
 __all__ = [
     "Function",

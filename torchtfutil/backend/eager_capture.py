@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from torchtfutil import scopes
 from torchtfutil.backend.operations import Operation, Recorder, type_for
-from torchtfutil.names import join_path
-from torchtfutil.network import probing
+from torchtfutil.base.names import join_path
+from torchtfutil.base.structures import leaves
+from torchtfutil.network import probes
 from torchtfutil.network.network import Network
-from torchtfutil.structures import leaves
-from torchtfutil.variable_store import VariableStore
+from torchtfutil.state import scopes
+from torchtfutil.state.variable_store import VariableStore
 
 
 def capture(network: Network) -> list[Operation]:
@@ -28,11 +28,11 @@ def capture(network: Network) -> list[Operation]:
     device = network.device
     with (
         torch.inference_mode(False),
-        probing.buffers_preserved(network.module),
+        probes.buffers_preserved(network.module),
         torch.random.fork_rng([device] if device.type == "cuda" else []),
         scopes.entered(scopes.VariableScope()),
     ):
-        small, large = probing.probe(network.name, network.input_templates, device, call)
+        small, large = probes.probe(network.name, network.input_templates, device, call)
     shapes = {each.name: each.shape for each in large}
     for each in small:
         if each.shape and (other := shapes.get(each.name)):

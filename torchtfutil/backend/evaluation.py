@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from torchtfutil.backend import feeding
-from torchtfutil.backend.feeding import Step, Updates
-from torchtfutil.backend.state import arrays
-from torchtfutil.errors import Error, listing, suggestion
-from torchtfutil.session import get_default_session
-from torchtfutil.structures import leaves, map_leaves
-from torchtfutil.towers.lookup import named_tensors, plain_name
+from torchtfutil.backend import fed_values
+from torchtfutil.backend.fed_values import Step, Updates
+from torchtfutil.backend.session_values import arrays
+from torchtfutil.base.errors import Error, listing, suggestion
+from torchtfutil.base.structures import leaves, map_leaves
+from torchtfutil.state.session import get_default_session
+from torchtfutil.towers.named_tensors import named_tensors, plain_name
 
 
 def eval(
@@ -34,7 +34,7 @@ def eval(
     if not isinstance(feed_dict, Mapping | None):
         raise Error(f"feed_dict must be a dict, not {type(feed_dict).__name__}.")
     values = {
-        feeding.slot_for(key, "A key of feed_dict", f"number {index}"): value
+        fed_values.slot_for(key, "A key of feed_dict", f"number {index}"): value
         for index, (key, value) in enumerate((feed_dict or {}).items())
     }
     fetches = map_leaves(_resolved, x)
@@ -42,11 +42,11 @@ def eval(
         [*filter(callable, leaves(fetches)), *before.callables(), *after.callables()], values
     )
     fed = [slot.variable for slot in values if slot.variable is not None]
-    feeding.refuse_computed(fetches, [*fed, *before.variables()], "x")
-    feeding.refuse_computed([v for _, v in after.pairs], before.variables(), "update_after")
+    fed_values.refuse_computed(fetches, [*fed, *before.variables()], "x")
+    fed_values.refuse_computed([v for _, v in after.pairs], before.variables(), "update_after")
     for updates in (before, after):
-        feeding.refuse_fed_updates(fed, updates)
-    with feeding.feeding(values) as feeds, _traced(options, run_metadata):
+        fed_values.refuse_fed_updates(fed, updates)
+    with fed_values.feeding(values) as feeds, _traced(options, run_metadata):
         before.apply(Step(feeds))
         results = arrays(Step(feeds).value(fetches))
         after.apply(Step(feeds))
@@ -71,10 +71,10 @@ def _resolved(leaf: Any) -> Any:
     return lambda: literal
 
 
-def _check_feeds(functions: list[Any], values: Mapping[feeding.Slot, Any]) -> None:
+def _check_feeds(functions: list[Any], values: Mapping[fed_values.Slot, Any]) -> None:
     """Before anything changes."""
     names = [slot.name for slot in values]
-    used = {x for each in functions for part in feeding.bind(each, names, ()) for x in part}
+    used = {x for each in functions for part in fed_values.bind(each, names, ()) for x in part}
     if unused := [repr(s.name) for s in values if s.variable is None and s.name not in used]:
         raise Error(f"feed_dict has {listing(unused)}, which no callable has as a parameter.")
 

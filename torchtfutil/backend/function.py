@@ -11,13 +11,14 @@ import torch
 from rich import progress
 from rich.console import Console
 
-from torchtfutil import modes, specs
-from torchtfutil.arrays import as_array
-from torchtfutil.backend import feeding
-from torchtfutil.backend.feeding import Slot, Step, Updates
-from torchtfutil.backend.state import arrays
-from torchtfutil.errors import Error, listing, suggestion
-from torchtfutil.structures import leaves, zip_leaves
+from torchtfutil.backend import fed_values
+from torchtfutil.backend.fed_values import Slot, Step, Updates
+from torchtfutil.backend.session_values import arrays
+from torchtfutil.base import modes
+from torchtfutil.base.arrays import as_array
+from torchtfutil.base.errors import Error, listing, suggestion
+from torchtfutil.base.structures import leaves, zip_leaves
+from torchtfutil.towers import specs
 
 Values = dict[Slot, Any]
 
@@ -87,7 +88,7 @@ class Function:
         return zip_leaves(lambda parts, what: _joined(parts, sizes, what), results, "outputs")
 
     def _slot(self, key: Any, argument: str) -> Slot:
-        slot = feeding.slot_for(key, f"An entry of {argument}", f"input{len(self._known)}")
+        slot = fed_values.slot_for(key, f"An entry of {argument}", f"input{len(self._known)}")
         for given, known in self._known:
             if given is key or (known.name == slot.name and slot.variable is None):
                 return known
@@ -105,9 +106,9 @@ class Function:
                     "in every call. Pass a callable that computes it."
                 )
         for function in [*filter(callable, self.outputs), *self._updates.callables()]:
-            feeding.bind(function, [slot.name for slot in fed], self._positional())
+            fed_values.bind(function, [slot.name for slot in fed], self._positional())
         variables = [slot.variable for slot in fed if slot.variable is not None]
-        feeding.refuse_fed_updates(variables, self._updates)
+        fed_values.refuse_fed_updates(variables, self._updates)
 
     def _positional(self) -> list[str]:
         return [slot.name for slot in self._slots if slot.variable is None]
@@ -170,7 +171,7 @@ class Function:
 
     def _step(self, values: Values) -> Any:
         mode = modes.holding(modes.training, bool(self.training))
-        with nullcontext() if self.training is None else mode, feeding.feeding(values) as feeds:
+        with nullcontext() if self.training is None else mode, fed_values.feeding(values) as feeds:
             step = Step(feeds, self._positional())
             results = arrays(step.value(self._fetches))
             self._updates.apply(step)
@@ -178,7 +179,7 @@ class Function:
 
 
 def _input_slots(inputs: Any, flat: list[Any]) -> list[Slot]:
-    slots = [feeding.slot_for(x, f"inputs[{i}]", f"input{i}") for i, x in enumerate(flat)]
+    slots = [fed_values.slot_for(x, f"inputs[{i}]", f"input{i}") for i, x in enumerate(flat)]
     if isinstance(inputs, Mapping):
         if len(inputs) != len(slots):
             raise Error("As a dict, inputs must have one TensorSpec or variable for each name.")

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchtfutil.names import UniqueNames, join_path
+from torchtfutil.base.names import UniqueNames, join_path
 
 # TensorFlow's type, where it is not just the given name in capitals.
 _TYPES = {

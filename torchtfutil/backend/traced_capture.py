@@ -8,9 +8,9 @@ from typing import Any
 from torch import fx
 
 from torchtfutil.backend.operations import Operation, Recorder, type_for
-from torchtfutil.compat.trace import kernels
-from torchtfutil.compat.trace.program import Block
-from torchtfutil.names import join_path
+from torchtfutil.base.names import join_path
+from torchtfutil.compat.ir.blocks import Block
+from torchtfutil.compat.kernels import kernels
 from torchtfutil.network.network import Network
 
 # What a node stands for: the operations that it comes from, or a tuple of those for its results.

@@ -8,17 +8,17 @@ from torchtfutil.checkpoints.dictionaries import (
     save_checkpoint_vars,
     save_chkpt_vars,
 )
-from torchtfutil.checkpoints.opening import open_checkpoint
-from torchtfutil.checkpoints.pairing import RestoreReport
+from torchtfutil.checkpoints.file_variables import open_checkpoint
+from torchtfutil.checkpoints.name_pairs import RestoreReport
 from torchtfutil.checkpoints.roles import add_roles, get_roles, restore_variables, save_variables
 from torchtfutil.checkpoints.saver import get_checkpoint_restore_saver
-from torchtfutil.checkpoints.updating import (
+from torchtfutil.checkpoints.session_update import (
     SessionUpdate,
     dump_session_params,
     get_savename_from_varname,
 )
-from torchtfutil.compat.checkpoints.naming import is_training_name
-from torchtfutil.compat.checkpoints.reader import CheckpointReader, TensorInfo
+from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader, TensorInfo
+from torchtfutil.compat.formats.checkpoints.tensor_names import is_training_name
 
 __all__ = [
     "CheckpointReader",

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchtfutil.arrays import view_as_numpy
-from torchtfutil.checkpoints.opening import open_checkpoint
-from torchtfutil.claims import claim
-from torchtfutil.compat.checkpoints import paths
-from torchtfutil.compat.checkpoints.numpy_files import canonical
-from torchtfutil.compat.checkpoints.reader import TensorInfo, without_output_index
-from torchtfutil.compat.checkpoints.writing import write_tensors
-from torchtfutil.errors import Error, listing, owning_faults, warn
-from torchtfutil.storage.reading import PathOrFile
+from torchtfutil.base.arrays import view_as_numpy
+from torchtfutil.base.claims import claim
+from torchtfutil.base.errors import Error, listing, owning_faults, warn
+from torchtfutil.checkpoints.file_variables import open_checkpoint
+from torchtfutil.compat.formats.checkpoints import paths
+from torchtfutil.compat.formats.checkpoints.checkpoint_writer import write_tensors
+from torchtfutil.compat.formats.checkpoints.numpy_files import canonical
+from torchtfutil.compat.formats.checkpoints.reader import TensorInfo, without_output_index
+from torchtfutil.storage.stored_file import PathOrFile
 
 
 def load_checkpoint_vars(path: PathOrFile) -> dict[str, np.ndarray]:

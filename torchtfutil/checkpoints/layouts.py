@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchtfutil.base.errors import Error, listing, suggestion
 from torchtfutil.checkpoints import uses
 from torchtfutil.checkpoints.axes import Axes, Shape, inverse, permuted, rival_orders, to_torch
-from torchtfutil.checkpoints.mapping import scopes_of
-from torchtfutil.checkpoints.pairing import Source
+from torchtfutil.checkpoints.name_map import scopes_of
+from torchtfutil.checkpoints.name_pairs import Source
 from torchtfutil.checkpoints.torch_layers import Destination
-from torchtfutil.compat.checkpoints.reader import CheckpointReader
-from torchtfutil.errors import Error, listing, suggestion
+from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader
 
 Statement = bool | Sequence[int]
 Transpose = Mapping[Any, Statement] | bool | None

@@ -4,16 +4,16 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
-from torchtfutil.arrays import as_tensor
-from torchtfutil.checkpoints.mapping import Rename
-from torchtfutil.checkpoints.pairing import Source
-from torchtfutil.compat.checkpoints.reader import CheckpointReader
-from torchtfutil.errors import Error, listing, warn
-from torchtfutil.network import copying, module_state
+from torchtfutil.base.arrays import as_tensor
+from torchtfutil.base.errors import Error, listing, warn
+from torchtfutil.checkpoints.name_map import Rename
+from torchtfutil.checkpoints.name_pairs import Source
+from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader
+from torchtfutil.network import module_state, variable_copies
 from torchtfutil.network.carried_state import are_equal
 from torchtfutil.network.module_state import FLAGS, KINDS, ModuleState, Parts, loads_its_own_way
-from torchtfutil.storage import reading
-from torchtfutil.storage.safetensors_file import NamedObject
+from torchtfutil.storage import stored_file
+from torchtfutil.storage.saved_file import NamedObject
 
 
 class OtherState:
@@ -40,11 +40,13 @@ class OtherState:
                         self._state[kind][renamed], names[renamed] = value, name
         is_needed = any(self._state.values()) or any(map(loads_its_own_way, parts.values()))
         self._now = module_state.capture(parts if is_needed else {})
-        found = copying.match(self._now["entries"], self._state["entries"])
+        found = variable_copies.match(self._now["entries"], self._state["entries"])
         self.report = replace(found, unused=[names[name] for name in found.unused])
         self.sources = {name: names[name] for name in found.copied}
         self._state["entries"] = {name: self._state["entries"][name] for name in found.copied}
-        if named := [each.name for _, each in reading.find(self._state["entries"], NamedObject)]:
+        if named := [
+            each.name for _, each in stored_file.find(self._state["entries"], NamedObject)
+        ]:
             raise Error(
                 f"The stored extra state needs {listing(named)}, and restore imports nothing. Use "
                 "torchtfutil.load with trust=True, or map that entry to None."
@@ -52,7 +54,7 @@ class OtherState:
 
     def unmatched_buffers(self) -> list[str]:
         """The target's that get nothing while the file has others to spare, as after a renaming."""
-        found = copying.match(self._now["tensors"], self._state["tensors"])
+        found = variable_copies.match(self._now["tensors"], self._state["tensors"])
         held = [name for name in found.missing if self._now["tensors"][name] is not None]
         return held if found.unused else []
 

@@ -7,20 +7,20 @@ from typing import Any
 
 import torch
 
-from torchtfutil.arrays import as_tensor, dtype_name
+from torchtfutil.base.arrays import as_tensor, dtype_name
+from torchtfutil.base.errors import Error, listing
 from torchtfutil.checkpoints import session_variables
 from torchtfutil.checkpoints.dictionaries import write_values
 from torchtfutil.checkpoints.saver import read_matching
-from torchtfutil.collection_store import GraphKeys
-from torchtfutil.compat.checkpoints.opening import open_reader
-from torchtfutil.compat.checkpoints.paths import locate
-from torchtfutil.compat.checkpoints.reader import without_output_index
-from torchtfutil.compat.pickles.unpickler import read_pickle
-from torchtfutil.errors import Error, listing
+from torchtfutil.compat.formats.checkpoints.paths import locate
+from torchtfutil.compat.formats.checkpoints.reader import without_output_index
+from torchtfutil.compat.formats.checkpoints.reader_choice import open_reader
+from torchtfutil.compat.formats.pickles.unpickler import read_pickle
 from torchtfutil.network import carried_state
-from torchtfutil.scopes import get_variable_scope
-from torchtfutil.session import Session, get_default_session
-from torchtfutil.variables import fill, get_variable
+from torchtfutil.state.collection_store import GraphKeys
+from torchtfutil.state.scopes import get_variable_scope
+from torchtfutil.state.session import Session, get_default_session
+from torchtfutil.state.variables import fill, get_variable
 
 _ENDING = ".collections"
 _ALL, _TRAINABLE = GraphKeys.GLOBAL_VARIABLES, GraphKeys.TRAINABLE_VARIABLES

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchtfutil.arrays import dtype_name
+from torchtfutil.base.arrays import dtype_name
+from torchtfutil.base.errors import Error, listing, printable
 from torchtfutil.checkpoints import session_variables
 from torchtfutil.checkpoints.dictionaries import get_checkpoint_path, write_values
-from torchtfutil.checkpoints.opening import open_checkpoint
+from torchtfutil.checkpoints.file_variables import open_checkpoint
 from torchtfutil.checkpoints.session_variables import Variables
-from torchtfutil.compat.checkpoints.reader import CheckpointReader, without_output_index
-from torchtfutil.errors import Error, listing, printable
-from torchtfutil.network import copying
-from torchtfutil.session import Session, current_value, get_default_session
-from torchtfutil.variables import fill
+from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader, without_output_index
+from torchtfutil.network import variable_copies
+from torchtfutil.state.session import Session, current_value, get_default_session
+from torchtfutil.state.variables import fill
 
 _STEP = "global_step"
 
@@ -28,14 +28,14 @@ def read_matching(
     """Entries for `fill`. As in TensorFlow's Saver, shapes and types must be the same."""
     stored = reader.tensors
     wrong = [f"{name} is not stored" for name in variables if name not in stored]
-    wrong += copying.misfits(variables, stored, "the session", reader.path)
+    wrong += variable_copies.misfits(variables, stored, "the session", reader.path)
     wrong += [
         f"{name} is stored as {stored[name].dtype_name}, not {dtype_name(variable.dtype)}"
         for name, variable in variables.items()
         if name in stored and stored[name].dtype_name != dtype_name(variable.dtype)
     ]
     if wrong:
-        raise copying.mismatch_error([listing(wrong, 4)], "the session", reader.path)
+        raise variable_copies.mismatch_error([listing(wrong, 4)], "the session", reader.path)
     return [(name, variable, reader[name]) for name, variable in variables.items()]
 
 
@@ -90,7 +90,7 @@ def get_checkpoint_restore_saver(
     if skip_global_step:
         wanted.pop(_STEP, None)
         stored.pop(_STEP, None)
-    report = copying.match(wanted, stored)
+    report = variable_copies.match(wanted, stored)
     for heading, names in (
         (f"Not restored, because {path} lacks them:", report.missing),
         (f"In {path}, but without a variable to fill:", report.unused),

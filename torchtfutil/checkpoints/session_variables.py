@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchtfutil.base.errors import Error
 from torchtfutil.checkpoints.axes import rival_orders
 from torchtfutil.checkpoints.torch_layers import Destination, destinations
-from torchtfutil.compat.checkpoints.reader import without_output_index
-from torchtfutil.errors import Error
+from torchtfutil.compat.formats.checkpoints.reader import without_output_index
 from torchtfutil.network.module_body import module_variables
 from torchtfutil.network.module_state import refuse_computed
 from torchtfutil.network.network import Network
-from torchtfutil.session import Session, get_default_session
+from torchtfutil.state.session import Session, get_default_session
 
 Variables = dict[str, torch.Tensor]
 

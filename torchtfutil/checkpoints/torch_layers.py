@@ -6,10 +6,10 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations
 
-from torchtfutil.compat.trace.program import GraphStore
+from torchtfutil.compat.ir.blocks import GraphStore
 from torchtfutil.network.module_body import module_variables
 from torchtfutil.network.network import Network
-from torchtfutil.variable_store import VariableStore
+from torchtfutil.state.variable_store import VariableStore
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from torchtfutil.network import probing
+from torchtfutil.network import probes
 from torchtfutil.network.fields import live_networks
 
 Uses = frozenset[tuple[str, ...]]  # each is a function's name and the kinds of its arguments
@@ -35,7 +35,7 @@ def watch(layer: nn.Module, variables: Iterable[torch.Tensor]) -> dict[int, Uses
     with suppress(Exception):  # then nothing is known, which the caller must allow for anyway
         call = _call_on_zeros(layer)
         devices = {each.device for each in layer.parameters() if each.is_cuda}
-        with torch.random.fork_rng(devices), probing.buffers_preserved(layer), watcher:
+        with torch.random.fork_rng(devices), probes.buffers_preserved(layer), watcher:
             call()
         return {key: frozenset(uses) for key, uses in watcher.uses.items()}
     return {}
@@ -46,7 +46,7 @@ def _call_on_zeros(layer: nn.Module) -> Callable[[], Any]:
         zeros = layer.weight.new_zeros(2, layer.in_features)
         return lambda: layer.forward(zeros)
     net = next(each for each in live_networks() if each.module is layer)
-    return lambda: probing.probe(net.name, net.input_templates, net.device, lambda x: net(*x))
+    return lambda: probes.probe(net.name, net.input_templates, net.device, lambda x: net(*x))
 
 
 def _is_transposed_view(view: torch.Tensor, matrix: torch.Tensor) -> bool:

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 import typer
 
-from torchtfutil import viewer
-from torchtfutil.cli import image_io, models, options, pairs, ranges
-from torchtfutil.cli.overwriting import Outputs
-from torchtfutil.cli.pairs import Group
+from torchtfutil.base import picture_reader
+from torchtfutil.base.errors import Error, counted, listing, printable, warn
+from torchtfutil.cli import image_io, input_groups, models, options, value_ranges
+from torchtfutil.cli.input_groups import Group
+from torchtfutil.cli.output_files import Outputs
 from torchtfutil.cli.progress import with_progress
-from torchtfutil.cli.ranges import Range
-from torchtfutil.cli.settings import parse_settings, split_settings
-from torchtfutil.errors import Error, counted, listing, printable, warn
+from torchtfutil.cli.set_option import parse_settings, split_settings
+from torchtfutil.cli.value_ranges import Range
 from torchtfutil.network.network import Network
 
 _KEEPING_VALUES = ("Identity", "Transpose", "Reshape", "Squeeze", "ExpandDims", "DepthToSpace")
@@ -54,18 +54,18 @@ def apply(
     paths, out = [path.expanduser() for path in files], out.expanduser()
     if missing := [path for path in paths if not path.exists()]:
         raise Error(f"There is no file {missing[0]}. Check the path.")
-    taken, stated = ranges.parse(in_range), ranges.parse(out_range)
+    taken, stated = value_ranges.parse(in_range), value_ranges.parse(out_range)
     graph = models.GraphOptions(inputs, outputs, checkpoint)
     net = _choose(models.open_networks(model, graph, network, device, trust, source_path), model)
     fixed, kwargs = split_settings(net, parse_settings(settings))
     job = _Job(net, _file_inputs(net, fixed), fixed, kwargs, resize)
-    groups = pairs.grouped(paths, [net.input_names[i] for i in job.slots], out)
+    groups = input_groups.grouped(paths, [net.input_names[i] for i in job.slots], out)
     _refuse_clashes(groups, net, out)
     arrays = Outputs("apply", [model, checkpoint], force)
     from_arrays = [lead for lead, _ in groups if image_io.is_array(lead)]
     arrays.check([out / f"{stem}.npy" for lead in from_arrays for stem in _stems(net, lead.stem)])
     with_pictures = {p: group for _, group in groups for p in group if not image_io.is_array(p)}
-    viewer.name_lost_frames({path: viewer.header(path) for path in with_pictures})
+    picture_reader.name_lost_frames({path: picture_reader.header(path) for path in with_pictures})
 
     made = stated
     if taken is None and with_pictures:
@@ -82,10 +82,10 @@ def apply(
                 image_io.write_array(result, path)
                 arrays.record([path])
                 continue
-            span = ranges.reachable(made or taken, op, picture.dtype)
+            span = value_ranges.reachable(made or taken, op, picture.dtype)
             span = stated if stated and picture.dtype != np.uint8 else span
             _check_picture(picture, span, stem, stated is not None, contents)
-            image_io.write_picture(ranges.as_levels(picture, span), out / f"{stem}.png")
+            image_io.write_picture(value_ranges.as_levels(picture, span), out / f"{stem}.png")
     written = counted(len(groups) * net.num_outputs, "file")
     print(printable(f"Wrote {written} from {net.name} to {out}."))
 
@@ -117,7 +117,7 @@ class _Job:
             if span and not image_io.is_array(path):
                 is_lone_integer = self.has_floats and not template.dtype.is_floating_point
                 array = image_io.as_input(
-                    array, template, ranges.BYTES if is_lone_integer else span
+                    array, template, value_ranges.BYTES if is_lone_integer else span
                 )
             rows = next(iter(template.shape), None) or 1
             if array.shape[:1] == (1,) and rows > 1 and array.ndim > 3:
@@ -171,7 +171,7 @@ def _file_inputs(net: Network, fixed: dict[int, Any]) -> list[int]:
 def _refuse_clashes(groups: list[tuple[Path, Group]], net: Network, out: Path) -> None:
     leads: dict[str, int] = {}
     for index, (lead, _) in enumerate(groups):
-        if (first := leads.setdefault(pairs.folded(lead.stem), index)) != index:
+        if (first := leads.setdefault(input_groups.folded(lead.stem), index)) != index:
             raise Error(
                 f"The outputs for {groups[first][0]} and {lead} would overwrite each other. "
                 "Rename one, or run them with different --out folders."
@@ -191,20 +191,20 @@ def _find_ranges(job: _Job, group: Group, stated: Range | None) -> tuple[Range, 
     contents, last_ops = job.read(group), _last_ops(job.net)
     places = [index for index, path in enumerate(group) if not image_io.is_array(path)]
     for index in places:
-        contents[index] = ranges.card(*contents[index].shape)
-    choices = ranges.choices(last_ops[0]) if job.has_floats else [ranges.BYTES]
+        contents[index] = value_ranges.card(*contents[index].shape)
+    choices = value_ranges.choices(last_ops[0]) if job.has_floats else [value_ranges.BYTES]
     tried = {
         span: list(map(image_io.as_picture, job.run(group, contents, span))) for span in choices
     }
     shown = [(i, each) for i, each in enumerate(tried[choices[0]]) if each is not None]
     if not job.has_floats and (stated or all(each.dtype == np.uint8 for _, each in shown)):
-        return ranges.BYTES, stated
+        return value_ranges.BYTES, stated
     if shown:
         (index, first), size = shown[0], contents[places[0]].shape[:2]
         outputs = {span: each[index] for span, each in tried.items()}
-        if found := ranges.find(outputs, size, stated, last_ops[index]):
+        if found := value_ranges.find(outputs, size, stated, last_ops[index]):
             taken, made = found
-            usual = ranges.reachable(taken, last_ops[index], first.dtype)
+            usual = value_ranges.reachable(taken, last_ops[index], first.dtype)
             return taken, None if made == usual else made
     raise Error(
         f"No file records which values {job.net.name} takes for black and white, and its output "
@@ -217,12 +217,12 @@ def _check_picture(
     picture: np.ndarray, span: Range, name: str, is_stated: bool, inputs: list[np.ndarray]
 ) -> None:
     """Refuses an output that would be clipped or blank, unless --out-range asked for that."""
-    levels = ranges.as_levels(picture, span)
+    levels = value_ranges.as_levels(picture, span)
     if not np.isfinite(levels).all():
         raise Error(f"The output for {name} is not finite. Check --range and --set.")
     found = f"The output for {name} runs from {picture.min():.3g} to {picture.max():.3g}"
     advice = "Check --range, or give the outputs' black and white with --out-range."
-    if ranges.outside(levels, 64) > 0.1:
+    if value_ranges.outside(levels, 64) > 0.1:
         if not is_stated:
             raise Error(f"{found}, far outside {span[0]:g} to {span[1]:g}. {advice}")
         warn(f"{found}, far outside {span[0]:g} to {span[1]:g}, and was clipped.")

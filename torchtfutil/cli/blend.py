@@ -5,14 +5,14 @@ from typing import Annotated
 
 import typer
 
-from torchtfutil import blending
-from torchtfutil.cli import choosing, options
+from torchtfutil.base.errors import Error, counted, printable
+from torchtfutil.cli import network_choice, options
 from torchtfutil.cli.number_lists import parse_numbers
-from torchtfutil.cli.overwriting import Outputs
-from torchtfutil.errors import Error, counted, printable
-from torchtfutil.exporting.formats import export
-from torchtfutil.storage.loading import load
-from torchtfutil.storage.safetensors_file import save
+from torchtfutil.cli.output_files import Outputs
+from torchtfutil.exporting.format_choice import export
+from torchtfutil.gan import blends
+from torchtfutil.storage.loader import load
+from torchtfutil.storage.saved_file import save
 
 _LARGEST_SIZE = 2**16
 
@@ -51,9 +51,9 @@ def blend(
     content, donor = (
         load(x, device="cpu", trust=trust, source_path=source_path) for x in (base, other)
     )
-    ours = choosing.choose_network(content, network, base)
-    theirs = choosing.choose_network(donor, network, other)
-    blended = blending.blend(ours, theirs, amount, names=names or None, resolutions=sizes)
+    ours = network_choice.choose_network(content, network, base)
+    theirs = network_choice.choose_network(donor, network, other)
+    blended = blends.blend(ours, theirs, amount, names=names or None, resolutions=sizes)
     ours.copy_vars_from(blended)
     if out.suffix.lower() == ".pkl":
         export(content, out, verbose=False)

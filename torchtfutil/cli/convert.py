@@ -11,18 +11,18 @@ from rich import progress
 from rich.console import Console
 from rich.filesize import decimal
 
-from torchtfutil.checkpoints import opening
+from torchtfutil.base.errors import Error, counted, listing, printable, warn
+from torchtfutil.checkpoints import file_variables
 from torchtfutil.cli import models, options
-from torchtfutil.cli.overwriting import Outputs
-from torchtfutil.compat.checkpoints import naming, writing
-from torchtfutil.compat.checkpoints.numpy_files import MemoryReader
-from torchtfutil.compat.checkpoints.reader import CheckpointReader
-from torchtfutil.errors import Error, counted, listing, printable, warn
+from torchtfutil.cli.output_files import Outputs
+from torchtfutil.compat.formats.checkpoints import checkpoint_writer, tensor_names
+from torchtfutil.compat.formats.checkpoints.numpy_files import MemoryReader
+from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader
 from torchtfutil.network.network import Network
-from torchtfutil.storage import reading
-from torchtfutil.storage.loading import Loader
-from torchtfutil.storage.reading import StoredFile
-from torchtfutil.storage.safetensors_file import save
+from torchtfutil.storage import stored_file
+from torchtfutil.storage.loader import Loader
+from torchtfutil.storage.saved_file import save
+from torchtfutil.storage.stored_file import StoredFile
 
 _OUTPUT_ENDING = re.compile(r"\.((?i:safetensors|npz)|index|ckpt(-\d+)?)$")
 
@@ -56,11 +56,14 @@ def convert(
         )
     keeps_networks = out.suffix.lower() == ".safetensors" and not variables_only
     graph = models.GraphOptions(inputs, outputs, checkpoint)
-    files, to_write = Outputs("convert", [file, checkpoint], force), writing.files_of(str(out))
+    files, to_write = (
+        Outputs("convert", [file, checkpoint], force),
+        checkpoint_writer.files_of(str(out)),
+    )
 
     def check(read: Sequence[str]) -> None:
-        files.check([*to_write, *writing.hidden_by(str(out))], read)
-        if not force and writing.takes_lost_step(str(out)):
+        files.check([*to_write, *checkpoint_writer.hidden_by(str(out))], read)
+        if not force and checkpoint_writer.takes_lost_step(str(out)):
             raise Error(
                 f"{out} would become its folder's latest step, as the state file has that name. "
                 "Choose another name, or add --force."
@@ -69,14 +72,18 @@ def convert(
     if graph.apply_to(file) and (keeps_networks or graph.are_given or _is_frozen(file)):
         summary = _convert_graph(graph.load(file, "cpu", check), out, keeps_networks)
     else:
-        opened = opening.open_any(file, trust)
+        opened = file_variables.open_any(file, trust)
         check([opened.path if isinstance(opened, CheckpointReader) else opened.title])
-        if keeps_networks and isinstance(opened, StoredFile) and opening.holds_networks(opened):
+        if (
+            keeps_networks
+            and isinstance(opened, StoredFile)
+            and file_variables.holds_networks(opened)
+        ):
             if drop_training:
                 raise Error("A network needs all its variables. Add --variables-only to drop some.")
             summary = _write_networks(Loader(opened, "cpu", trust, source_path).load_all(), out)
         else:
-            with opening.as_reader(opened) as reader:
+            with file_variables.as_reader(opened) as reader:
                 summary = _write_variables(reader, str(out), drop_training)
     files.record(to_write)
     print(printable(summary))
@@ -96,14 +103,14 @@ def _convert_graph(network: Network, out: Path, keeps_network: bool) -> str:
 
 def _write_networks(content: Any, out: Path) -> str:
     save(content, out)
-    names = ", ".join(network.name for _, network in reading.find(content, Network))
+    names = ", ".join(network.name for _, network in stored_file.find(content, Network))
     return f"Wrote {names} to {out} ({decimal(out.stat().st_size)})."
 
 
 def _write_variables(reader: CheckpointReader, out: str, drop_training: bool) -> str:
-    dropped = naming.training_only(reader) if drop_training else set()
+    dropped = tensor_names.training_only(reader) if drop_training else set()
     kept = {name: info for name, info in reader.tensors.items() if name not in dropped}
-    if left_out := writing.unwritable(kept, out):
+    if left_out := checkpoint_writer.unwritable(kept, out):
         described = [f"{name} ({kept.pop(name).dtype_name})" for name in left_out]
         warn(f"The format of {out} cannot hold these, so they are left out: {listing(described)}.")
     total = sum(info.nbytes for info in kept.values())
@@ -119,6 +126,6 @@ def _write_variables(reader: CheckpointReader, out: str, drop_training: bool) ->
             bar.advance(task, kept[name].nbytes)
             return values
 
-        written = writing.write_tensors(out, kept, fetch, converted=True)
+        written = checkpoint_writer.write_tensors(out, kept, fetch, converted=True)
     note = f" Dropped {len(dropped)} that only training needs." if drop_training else ""
     return f"Wrote {counted(len(kept), 'tensor')} ({decimal(total)}) to {written}.{note}"

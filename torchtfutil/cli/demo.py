@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from torchtfutil import pictures
+from torchtfutil.base import picture_writer
+from torchtfutil.base.errors import Error
+from torchtfutil.base.pixel_ranges import convert_images_to_uint8
 from torchtfutil.checkpoints import load_checkpoint_vars
 from torchtfutil.cli import options
-from torchtfutil.cli.overwriting import Outputs
-from torchtfutil.errors import Error
-from torchtfutil.images import convert_images_to_uint8
-from torchtfutil.storage.loading import load
-from torchtfutil.storage.safetensors_file import save
+from torchtfutil.cli.output_files import Outputs
+from torchtfutil.storage.loader import load
+from torchtfutil.storage.saved_file import save
 
 DATA = resources.files("torchtfutil.cli") / "demo_data"
 TOLERANCE = 1e-4
@@ -39,8 +39,10 @@ def demo(out: options.OutFolder = Path("demo-output"), force: options.Force = Fa
     if not difference <= TOLERANCE:
         raise Error(f"That is more than {TOLERANCE:.0e}. Please report it with your torch version.")
 
-    grid = pictures.tiled(convert_images_to_uint8(images, nchw_to_nhwc=True).numpy(), columns=10)
-    pictures.save_png(grid.repeat(_ZOOM, axis=0).repeat(_ZOOM, axis=1), out / "digits.png")
+    grid = picture_writer.tiled(
+        convert_images_to_uint8(images, nchw_to_nhwc=True).numpy(), columns=10
+    )
+    picture_writer.save_png(grid.repeat(_ZOOM, axis=0).repeat(_ZOOM, axis=1), out / "digits.png")
     print(f"Drew {len(images)} digits to {out / 'digits.png'}.")
 
 

@@ -9,11 +9,11 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from torchtfutil.cli import choosing, models, options
-from torchtfutil.cli.overwriting import Outputs
-from torchtfutil.cli.settings import parse_settings
-from torchtfutil.errors import Error
-from torchtfutil.exporting import formats, programs
+from torchtfutil.base.errors import Error
+from torchtfutil.cli import models, network_choice, options
+from torchtfutil.cli.output_files import Outputs
+from torchtfutil.cli.set_option import parse_settings
+from torchtfutil.exporting import format_choice, programs
 from torchtfutil.network.network import Network
 
 
@@ -23,7 +23,8 @@ def export(
     format: Annotated[
         str | None,
         typer.Option(
-            help=f"{', '.join(formats.SUFFIXES)}. The default goes by OUT's suffix.", metavar="NAME"
+            help=f"{', '.join(format_choice.SUFFIXES)}. The default goes by OUT's suffix.",
+            metavar="NAME",
         ),
     ] = None,
     network: options.NetworkChoice = None,
@@ -56,7 +57,7 @@ def export(
         str | None,
         typer.Option(help="For tf-pickle: the module that defines Network.", metavar="MODULE"),
     ] = None,
-    tolerance: options.Tolerance = formats.TOLERANCE,
+    tolerance: options.Tolerance = format_choice.TOLERANCE,
     inputs: options.Inputs = None,
     outputs: options.Outputs = None,
     checkpoint: options.Checkpoint = None,
@@ -66,22 +67,24 @@ def export(
 ) -> None:
     """Write a network for other tools, and check the result against it."""
     out = out.expanduser()
-    format = formats.choose_format(out, format)
+    format = format_choice.choose_format(out, format)
     to_write = [out, programs.weights_path(out)] if format == "python" else [out]
     kwargs, typical = parse_settings(fixed), parse_settings(exposed, "--expose")
     graph = models.GraphOptions(inputs, outputs, checkpoint)
     files = Outputs("export", [file, checkpoint], force)
     check = functools.partial(files.check, to_write)
     content = models.open_content(file, graph, "cpu", trust, source_path, check)
-    if format in formats.PROGRAMS or network or component:
-        content = _component(choosing.choose_network(content, network, file), component)
-    report = formats.export(
+    if format in format_choice.PROGRAMS or network or component:
+        content = _component(network_choice.choose_network(content, network, file), component)
+    report = format_choice.export(
         content,
         out,
         format=format,
         kwargs=kwargs,
         expose=typical,
-        example=_arrays(example, choosing.choose_network(content, None, file)) if example else None,
+        example=_arrays(example, network_choice.choose_network(content, None, file))
+        if example
+        else None,
         library=library,
         tolerance=tolerance,
         verbose=False,

@@ -7,13 +7,13 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from torchtfutil import pictures
-from torchtfutil.cli import choosing, drawing, options
+from torchtfutil.base import picture_writer
+from torchtfutil.base.errors import Error, counted, printable, warn
+from torchtfutil.cli import network_choice, options, seed_pictures
 from torchtfutil.cli.number_lists import parse_numbers
 from torchtfutil.cli.progress import with_progress
-from torchtfutil.errors import Error, counted, printable, warn
 from torchtfutil.network.network import Network
-from torchtfutil.storage.loading import load
+from torchtfutil.storage.loader import load
 
 _FRAMES = _FPS = 25
 
@@ -92,9 +92,9 @@ def generate(
         raise Error("--gif goes from seed to seed. Give it two or more.")
     noise = noise or (Noise.STORED if gif or columns else Noise.SEED)
     content = load(file, device=device, trust=trust, source_path=source_path)
-    generator = choosing.choose_generator(content, network, file)
+    generator = network_choice.choose_generator(content, network, file)
     kwargs = _arguments(generator, truncation_psi, truncation_cutoff, noise)
-    painter = drawing.Painter(generator, _labels(generator, class_index), kwargs)
+    painter = seed_pictures.Painter(generator, _labels(generator, class_index), kwargs)
 
     def start(seed: int) -> np.ndarray:
         painter.noise_seed = None if noise is Noise.RANDOM else seed
@@ -103,21 +103,23 @@ def generate(
     start(seed_list[0])  # a film or a mixing grid keeps this noise throughout
     if gif:
         count, path = len(seed_list) * frames, out / "interpolation.gif"
-        film = drawing.interpolation(painter, seed_list, frames)
-        pictures.save_gif(with_progress(film, count), path, fps)
+        film = seed_pictures.interpolation(painter, seed_list, frames)
+        picture_writer.save_gif(with_progress(film, count), path, fps)
         written = counted(count, "frame")
     elif columns:
         written, path = "a style-mixing grid", out / "mixing.png"
-        pictures.save_png(drawing.style_mixing(painter, seed_list, columns, layers), path)
+        picture_writer.save_png(
+            seed_pictures.style_mixing(painter, seed_list, columns, layers), path
+        )
     else:
         written, path, drawn = counted(len(seed_list), "picture"), out, []
         for seed in with_progress(seed_list):
             picture = painter.from_latents(start(seed))
-            pictures.save_png(picture, out / f"seed{seed:04d}.png")
+            picture_writer.save_png(picture, out / f"seed{seed:04d}.png")
             if grid:
                 drawn.append(picture)
         if grid:
-            pictures.save_png(pictures.tiled(drawn), out / "grid.png")
+            picture_writer.save_png(picture_writer.tiled(drawn), out / "grid.png")
     print(printable(f"Wrote {written} from {generator.name} to {path}."))
 
 

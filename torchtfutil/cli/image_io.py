@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from torchtfutil import pictures, viewer
-from torchtfutil.cli.ranges import Range, spelled
-from torchtfutil.errors import Error, warn
-from torchtfutil.files import atomic_write
+from torchtfutil.base import picture_reader, picture_writer
+from torchtfutil.base.errors import Error, warn
+from torchtfutil.base.files import atomic_write
+from torchtfutil.cli.value_ranges import Range, spelled
 from torchtfutil.network.body import Template
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -37,7 +37,7 @@ def read_picture(path: Path, template: Template, resize: bool) -> np.ndarray:
             f"The input {template.name} has shape {template.shape}, which no image fits. Pass an "
             ".npy array."
         )
-    image = viewer.read(path, keeps_alpha=channels == 4)
+    image = picture_reader.read(path, keeps_alpha=channels == 4)
     wanted = size[1] or image.width, size[0] or image.height
     if wanted != image.size and not resize:
         raise Error(
@@ -45,7 +45,7 @@ def read_picture(path: Path, template: Template, resize: bool) -> np.ndarray:
             f"{wanted[1]}. Add --resize; or if a graph works at any size, free its shape, as in "
             "--input x:0=?,?,?,3."
         )
-    if channels == 1 and viewer.has_colour(image):
+    if channels == 1 and picture_reader.has_colour(image):
         warn("The network takes one channel, so images in colour are turned grey.")
     image = image.resize(wanted, Image.Resampling.LANCZOS).convert(_MODES[channels or 3])
     return np.atleast_3d(np.asarray(image))
@@ -81,7 +81,7 @@ def write_array(result: np.ndarray, path: Path) -> None:
 
 
 def write_picture(levels: np.ndarray, path: Path) -> None:
-    pictures.save_png(np.floor(levels + 0.5).clip(0, 255).astype(np.uint8), path)
+    picture_writer.save_png(np.floor(levels + 0.5).clip(0, 255).astype(np.uint8), path)
 
 
 def _has_channels_first(template: Template) -> bool:

@@ -7,19 +7,19 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from torchtfutil.arrays import dtype_name, view_as_numpy
-from torchtfutil.checkpoints import opening
+from torchtfutil.base.arrays import dtype_name, view_as_numpy
+from torchtfutil.base.errors import Error, printable
+from torchtfutil.checkpoints import file_variables
 from torchtfutil.cli import models, options, stored_sources, variable_tables
-from torchtfutil.compat.checkpoints.reader import CheckpointReader, TensorInfo
-from torchtfutil.compat.pickles.unpickler import StoredNetwork
-from torchtfutil.errors import Error, printable
+from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader, TensorInfo
+from torchtfutil.compat.formats.pickles.unpickler import StoredNetwork
 from torchtfutil.network.body import Template
-from torchtfutil.network.layers import layer_rows
+from torchtfutil.network.layer_table import layer_rows
 from torchtfutil.network.network import Network
-from torchtfutil.network.state import field
-from torchtfutil.storage import reading
-from torchtfutil.storage.loading import Loader
-from torchtfutil.storage.reading import StoredFile
+from torchtfutil.network.stored_state import field
+from torchtfutil.storage import stored_file
+from torchtfutil.storage.loader import Loader
+from torchtfutil.storage.stored_file import StoredFile
 
 
 def inspect(
@@ -41,16 +41,16 @@ def inspect(
             raise Error(f"{file} is a graph, which holds no source text.")
         _print_graph(file, graph, as_json)
         return
-    opened = opening.open_any(file, trust)
+    opened = file_variables.open_any(file, trust)
     if source:
         if isinstance(opened, CheckpointReader):
             raise Error(f"{opened.path} holds variables, but no source text.")
         _print_sources(opened, as_json)
         return
-    if isinstance(opened, StoredFile) and opening.holds_networks(opened):
+    if isinstance(opened, StoredFile) and file_variables.holds_networks(opened):
         _print_networks(Loader(opened, "cpu", trust, source_path), as_json)
         return
-    with opening.as_reader(opened) as reader:
+    with file_variables.as_reader(opened) as reader:
         _print_checkpoint(reader, as_json)
 
 
@@ -68,7 +68,7 @@ def _print_graph(file: str, graph: models.GraphOptions, as_json: bool) -> None:
         network = graph.load(file, "cpu")
     except Error as error:
         try:
-            opened = None if graph.are_given else opening.open_any(file)
+            opened = None if graph.are_given else file_variables.open_any(file)
         except Error:
             opened = None
         if not isinstance(opened, CheckpointReader):
@@ -83,13 +83,13 @@ def _print_graph(file: str, graph: models.GraphOptions, as_json: bool) -> None:
 
 def _print_networks(loader: Loader, as_json: bool) -> None:
     # Loading replaces the records, so they are noted first.
-    records = list(reading.find(loader.file.content, StoredNetwork))
+    records = list(stored_file.find(loader.file.content, StoredNetwork))
     try:
         stored = [{"key": key, **_stored_description(each)} for key, each in records]
     except Error:
         stored = None  # an import handler may yet repair it
     try:
-        networks = list(reading.find(loader.load_all(), Network))
+        networks = list(stored_file.find(loader.load_all(), Network))
     except Error as error:
         if stored is None:
             raise
@@ -143,13 +143,13 @@ def _print_json(content: dict[str, Any]) -> None:
 
 
 def _stored_description(stored: StoredNetwork) -> dict[str, Any]:
-    state = reading.state_of(stored)
-    arrays = {k: view_as_numpy(v) for k, v in opening.stored_variables(stored).items()}
+    state = stored_file.state_of(stored)
+    arrays = {k: view_as_numpy(v) for k, v in file_variables.stored_variables(stored).items()}
     tensors = {name: TensorInfo(array.shape, array.dtype) for name, array in arrays.items()}
     function = state.get("build_func_name") or getattr(state.get("torch_builder"), "name", None)
     parts = field(state, "components", dict, optional=True)
     return {
-        "name": opening.name_of(stored),
+        "name": file_variables.name_of(stored),
         "function": str(function or "an unnamed function"),
         "static_kwargs": _plain(field(state, "static_kwargs", dict)),
         "variables": variable_tables.described(tensors),

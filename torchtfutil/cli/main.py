@@ -10,6 +10,7 @@ import torch
 import typer
 
 import torchtfutil
+from torchtfutil.base.errors import InternalError, own_fault, printable
 from torchtfutil.cli.apply import apply
 from torchtfutil.cli.blend import blend
 from torchtfutil.cli.convert import convert
@@ -20,7 +21,6 @@ from torchtfutil.cli.inspect import inspect
 from torchtfutil.cli.run import CONTEXT_SETTINGS, count_own_arguments, run
 from torchtfutil.cli.train import train
 from torchtfutil.cli.verify import verify
-from torchtfutil.errors import InternalError, own_fault, printable
 
 _TRACEBACK = "--traceback"
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torchtfutil.checkpoints import opening
-from torchtfutil.cli import choosing
-from torchtfutil.errors import Error
+from torchtfutil.base.errors import Error
+from torchtfutil.checkpoints import file_variables
+from torchtfutil.cli import network_choice
 from torchtfutil.network.network import Network
-from torchtfutil.session import checked_device
-from torchtfutil.storage import graph_loading, reading
-from torchtfutil.storage.loading import Loader
+from torchtfutil.state.session import checked_device
+from torchtfutil.storage import graph_loader, stored_file
+from torchtfutil.storage.loader import Loader
 
 #: Gets the files that were read, before the slow work of building networks from them.
 Check = Callable[[Sequence[str]], None]
@@ -37,10 +37,10 @@ class GraphOptions:
 
     def load(self, path: str, device: str | None, check: Check | None = None) -> Network:
         inputs = dict(map(_with_shape, self.inputs)) if self.inputs else None
-        pruned = graph_loading.prune(path, inputs, self.outputs or None, self.checkpoint)
+        pruned = graph_loader.prune(path, inputs, self.outputs or None, self.checkpoint)
         if check:
             check(pruned.files_read)
-        return graph_loading.network_of(pruned, checked_device(device))
+        return graph_loader.network_of(pruned, checked_device(device))
 
 
 def _with_shape(text: str) -> tuple[str, list[int | None] | None]:
@@ -60,8 +60,8 @@ def open_content(
     check: Check | None = None,
 ) -> Any:
     """A graph's network, or all that a file holds."""
-    opened = None if graph.apply_to(path) else opening.open_any(path, trust)
-    if not isinstance(opened, reading.StoredFile):
+    opened = None if graph.apply_to(path) else file_variables.open_any(path, trust)
+    if not isinstance(opened, stored_file.StoredFile):
         return graph.load(path, device, check)
     if check:
         check([opened.title])
@@ -77,4 +77,6 @@ def open_networks(
     source_path: Path | None,
 ) -> dict[str, Network]:
     """By their keys in the file: all, or the chosen one."""
-    return choosing.candidates(open_content(path, graph, device, trust, source_path), choice, path)
+    return network_choice.candidates(
+        open_content(path, graph, device, trust, source_path), choice, path
+    )

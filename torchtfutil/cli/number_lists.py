@@ -2,7 +2,7 @@
 
 import re
 
-from torchtfutil.errors import Error
+from torchtfutil.base.errors import Error
 
 _MAX_COUNT = 10_000_000
 

@@ -10,8 +10,8 @@ from typing import Annotated
 import typer
 
 from torchtfutil import compat
+from torchtfutil.base.errors import Error
 from torchtfutil.cli import options
-from torchtfutil.errors import Error
 
 #: Whatever follows the script's name is the script's, `--help` included.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}

@@ -5,17 +5,17 @@ import stat
 import sys
 from collections.abc import Iterator
 
-from torchtfutil.compat.pickles.unpickler import StoredNetwork
-from torchtfutil.errors import Error, printable
-from torchtfutil.network.state import field
-from torchtfutil.storage import reading
-from torchtfutil.storage.reading import StoredFile
+from torchtfutil.base.errors import Error, printable
+from torchtfutil.compat.formats.pickles.unpickler import StoredNetwork
+from torchtfutil.network.stored_state import field
+from torchtfutil.storage import stored_file
+from torchtfutil.storage.stored_file import StoredFile
 
 
 def by_text(file: StoredFile) -> dict[str, list[str]]:
     """Each different text, with the networks and modules that it belongs to."""
     users: dict[str, list[str]] = {}
-    for _, stored in reading.find(file.content, StoredNetwork):
+    for _, stored in stored_file.find(file.content, StoredNetwork):
         for user, text in _sources(stored):
             if user not in users.setdefault(text, []):
                 users[text].append(user)
@@ -43,11 +43,11 @@ def _writes_to_file() -> bool:
 
 
 def _sources(stored: StoredNetwork) -> Iterator[tuple[str, str]]:
-    state = reading.state_of(stored)
+    state = stored_file.state_of(stored)
     if "build_module_src" in state:
         yield str(state.get("name")), field(state, "build_module_src", str)
     for name, text in state.get("sibling_sources", {}).items():
         if text:
             yield f"module {name}", text
-    for component in reading.components_of(stored):
+    for component in stored_file.components_of(stored):
         yield from _sources(component)

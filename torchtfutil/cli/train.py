@@ -10,9 +10,9 @@ from typing import Annotated, Any
 
 import typer
 
-from torchtfutil import distributed
+from torchtfutil.base import process_group
+from torchtfutil.base.errors import Error
 from torchtfutil.cli import options
-from torchtfutil.errors import Error
 from torchtfutil.gan.log import lossy_output
 from torchtfutil.gan.players import Recipe
 from torchtfutil.gan.settings import Loss, Precision, Settings
@@ -106,7 +106,7 @@ def train(
     changes = {name: _plain(value) for name, value in given.items() if value is not None}
     with lossy_output():
         Start(out, changes, network, recipe, resume, device, trust, source_path).train()
-    distributed.leave()
+    process_group.leave()
 
 
 def _plain(value: Any) -> Any:

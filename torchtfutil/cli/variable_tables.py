@@ -5,15 +5,15 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from torchtfutil.compat.checkpoints import naming
-from torchtfutil.compat.checkpoints.reader import CheckpointReader, TensorInfo
-from torchtfutil.errors import counted, printable
+from torchtfutil.base.errors import counted, printable
+from torchtfutil.compat.formats.checkpoints import tensor_names
+from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader, TensorInfo
 
 _WIDEST_NAME = 100  # a longer one overhangs, rather than padding every line
 
 
 def described(tensors: Mapping[str, TensorInfo]) -> list[dict[str, Any]]:
-    training = naming.training_only(tensors)
+    training = tensor_names.training_only(tensors)
     return [
         {"name": k, "shape": list(v.shape), "dtype": v.dtype_name, "training_only": k in training}
         for k, v in tensors.items()

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 import typer
 
-from torchtfutil.arrays import dtype_name
+from torchtfutil.base.arrays import dtype_name
+from torchtfutil.base.errors import Error, counted, printable
+from torchtfutil.base.names import is_within
 from torchtfutil.cli import models, options
-from torchtfutil.cli.settings import parse_settings, split_settings
-from torchtfutil.errors import Error, counted, printable
-from torchtfutil.names import is_within
+from torchtfutil.cli.set_option import parse_settings, split_settings
 from torchtfutil.network.body import Template
 from torchtfutil.network.network import Network
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from torchtfutil.errors import Error
+from torchtfutil.base.errors import Error
 
 OPSET = 18
 _MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph

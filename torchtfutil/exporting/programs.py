@@ -15,13 +15,13 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from torchtfutil.arrays import dtype_name
-from torchtfutil.compat.codegen import naming, standalone, writing
-from torchtfutil.compat.source.traced_module import TracedModule
-from torchtfutil.errors import Error, warn
-from torchtfutil.exporting import checking, onnx_file
-from torchtfutil.exporting.checking import ExportReport, Trial
-from torchtfutil.files import atomic_write, atomic_writes
+from torchtfutil.base.arrays import dtype_name
+from torchtfutil.base.errors import Error, warn
+from torchtfutil.base.files import atomic_write, atomic_writes
+from torchtfutil.compat.codegen import identifiers, module_text, standalone
+from torchtfutil.compat.runtime.traced_module import TracedModule
+from torchtfutil.exporting import export_check, onnx_file
+from torchtfutil.exporting.export_check import ExportReport, Trial
 from torchtfutil.network.network import Network
 
 _FILE_NAME = "<exported module>"
@@ -49,11 +49,11 @@ class _Prepared:
         self.source, self.is_random, makes_groups = None, False, False
         if isinstance(net.module, TracedModule):
             graph = standalone.make(net.module, job.kwargs, job.exposed, folds_weights)
-            self.source = writing.write(graph, job.kwargs)
+            self.source = module_text.write(graph, job.kwargs)
             self.is_random = any(node.meta.get("stateful") for node in graph.graph.nodes)
             makes_groups = any(node.target is min for node in graph.graph.nodes)
-        self.trials = checking.trials(net, job.kwargs, job.exposed, job.example, makes_groups)
-        for name in checking.idle_arguments(net, job.kwargs, self.trials[0]):
+        self.trials = export_check.trials(net, job.kwargs, job.exposed, job.example, makes_groups)
+        for name in export_check.idle_arguments(net, job.kwargs, self.trials[0]):
             warn(
                 f"Changing {name} did not change what {net.name} gives, so it may have no effect "
                 "in the export."
@@ -85,9 +85,9 @@ class _Prepared:
             return torch.export.export(module, self.inputs(self.trials[-1]), dynamic_shapes=axes)
 
     def checked(self, paths: list[Path], run: Callable[..., Any]) -> ExportReport:
-        found = checking.difference(self.trials, lambda trial: run(*self.inputs(trial)))
+        found = export_check.difference(self.trials, lambda trial: run(*self.inputs(trial)))
         advice = "Choose arguments that switch its random draws off." * self.is_random
-        checking.require_close(
+        export_check.require_close(
             f"The export of {self.job.net.name}", found, self.job.tolerance, advice
         )
         report = ExportReport(paths, 0.0, [])
@@ -124,7 +124,7 @@ class _TorchNetwork(nn.Module):
 
 
 def weights_path(path: Path) -> Path:
-    return path.with_suffix(writing.WEIGHTS_SUFFIX)
+    return path.with_suffix(module_text.WEIGHTS_SUFFIX)
 
 
 def write_python(job: Job) -> ExportReport:
@@ -165,7 +165,7 @@ def write_onnx(job: Job) -> ExportReport:
     inputs, outputs = prepared.input_names(), [y.name for y in prepared.signature.outputs]
     names: list[str] = []
     for name in [*inputs, *outputs]:
-        names.append(name if name not in names else naming.unused(name, names))
+        names.append(name if name not in names else identifiers.unused(name, names))
     with _explained(job, "onnx"):
         module = prepared.module()
         model = onnx_file.convert(

@@ -5,20 +5,20 @@ from typing import Any
 
 import torch
 
-from torchtfutil.errors import Error
-from torchtfutil.exporting import checking, rosinality_layout, rosinality_model
-from torchtfutil.exporting.checking import ExportReport, Trial
+from torchtfutil.base.errors import Error
+from torchtfutil.base.files import atomic_write
+from torchtfutil.exporting import export_check, rosinality_layout, rosinality_model
+from torchtfutil.exporting.export_check import ExportReport, Trial
 from torchtfutil.exporting.rosinality_model import State
-from torchtfutil.files import atomic_write
 from torchtfutil.network.network import Network
-from torchtfutil.storage import reading
+from torchtfutil.storage import stored_file
 
 _PLAIN_CALL = {"randomize_noise": False, "truncation_psi": None}
 
 
 def _roles(content: Any) -> dict[str, Network]:
     """Training scripts store (G, D, Gs). A lone generator is taken for the moving average."""
-    networks = dict(reading.find(content, Network))
+    networks = dict(stored_file.find(content, Network))
     critics = [net for net in networks.values() if rosinality_layout.is_critic(net)]
     generators = [(key, net) for key, net in networks.items() if net not in critics]
     generators.sort(key=lambda pair: "Gs" in (pair[0], pair[1].name))
@@ -34,11 +34,11 @@ def _roles(content: Any) -> dict[str, Network]:
 def _compare(net: Network, state: State, is_critic: bool) -> tuple[float, list[Trial]]:
     model = rosinality_model.discriminator if is_critic else rosinality_model.generator
     kwargs = {k: v for k, v in _PLAIN_CALL.items() if net._body.takes_argument(k) and not is_critic}
-    trials = checking.trials(checking.on_cpu(net), kwargs)
+    trials = export_check.trials(export_check.on_cpu(net), kwargs)
     for trial in trials:  # scores of shape [N] are as good as [N, 1]
         trial.outputs = [y[:, None] if y.ndim == 1 else y for y in trial.outputs[:1]]
     # Pixels and scores have a natural scale, and a few scores may all happen to lie near 0.
-    return checking.difference(trials, lambda t: model(state, t.inputs[0]), least=1), trials
+    return export_check.difference(trials, lambda t: model(state, t.inputs[0]), least=1), trials
 
 
 def write(content: Any, path: Path, tolerance: float) -> ExportReport:

@@ -5,7 +5,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from torchtfutil.errors import Error, listing
+from torchtfutil.base.errors import Error, listing
 from torchtfutil.exporting.rosinality_model import MAPPING_RATE
 from torchtfutil.network.network import Network
 

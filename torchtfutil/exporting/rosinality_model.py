@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtfutil.compat.trace import kernels
+from torchtfutil.compat.kernels import kernels
 
 State = Mapping[str, Tensor]
 MAPPING_RATE = 0.01  # the constructor's lr_mlp

@@ -9,18 +9,18 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any
 
-from torchtfutil.arrays import to_numpy
-from torchtfutil.compat.pickles import allowed
-from torchtfutil.compat.source.builder import SourceBuilder
-from torchtfutil.easydict import EasyDict
-from torchtfutil.errors import Error
-from torchtfutil.exporting import checking
-from torchtfutil.exporting.checking import ExportReport
-from torchtfutil.files import atomic_write
-from torchtfutil.network import inputs, state
+from torchtfutil.base.arrays import to_numpy
+from torchtfutil.base.easydict import EasyDict
+from torchtfutil.base.errors import Error
+from torchtfutil.base.files import atomic_write
+from torchtfutil.compat.formats.pickles import allowed_names
+from torchtfutil.compat.source.source_builder import SourceBuilder
+from torchtfutil.exporting import export_check
+from torchtfutil.exporting.export_check import ExportReport
+from torchtfutil.network import input_checks, stored_state
 from torchtfutil.network.network import Network
-from torchtfutil.storage import reading
-from torchtfutil.storage.loading import Loader
+from torchtfutil.storage import stored_file
+from torchtfutil.storage.loader import Loader
 
 TFUTIL, DNNLIB = "tfutil", "dnnlib.tflib.network"
 _PROTOCOL = 4  # Python 3.4 reads it
@@ -59,7 +59,7 @@ class _Pickler(pickle._Pickler):
             return "config" if self.library == TFUTIL else "dnnlib.util", name
         if module.startswith("torchtfutil.") and name in _TENSORFLOW:
             return _TENSORFLOW[name], name
-        if allowed.plain_name(module, name) is None:
+        if allowed_names.plain_name(module, name) is None:
             raise Error(
                 f"{module}.{name} is among the values to store, and the original library could "
                 "not read it. Use plain data, and name functions by text."
@@ -77,9 +77,9 @@ def _builder(net: Network) -> SourceBuilder:
     return net._builder
 
 
-def _state(net: Network, library: str) -> state.State:
+def _state(net: Network, library: str) -> stored_state.State:
     with net._turn(writes=False):
-        entries = state.export_state(net)
+        entries = stored_state.export_state(net)
         entries["variables"] = [(name, to_numpy(value)[()]) for name, value in entries["variables"]]
     if library == TFUTIL:
         if net.components:
@@ -99,8 +99,8 @@ def _usual_library(networks: list[Network]) -> str:
     return TFUTIL if is_oldest else DNNLIB
 
 
-def _rerun(net: Network, trial: checking.Trial) -> Any:
-    return checking.outputs_of(net, trial.inputs, {})
+def _rerun(net: Network, trial: export_check.Trial) -> Any:
+    return export_check.outputs_of(net, trial.inputs, {})
 
 
 def _examples(networks: list[Network], example: Any) -> list[Any]:
@@ -109,7 +109,7 @@ def _examples(networks: list[Network], example: Any) -> list[Any]:
     for net in networks:
         try:
             if example is not None:
-                inputs.prepare(net.name, net.input_templates, example, net.device)
+                input_checks.prepare(net.name, net.input_templates, example, net.device)
             examples.append(example)
         except Error as error:
             examples.append(None)
@@ -122,7 +122,7 @@ def _examples(networks: list[Network], example: Any) -> list[Any]:
 def write(
     content: Any, path: Path, library: str | None, example: Any, tolerance: float
 ) -> ExportReport:
-    networks = [net for _, net in reading.find(content, Network)]
+    networks = [net for _, net in stored_file.find(content, Network)]
     usual, buffer = _usual_library(networks), io.BytesIO()
     library = library or usual
     if not re.fullmatch(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*", library, re.ASCII):
@@ -132,16 +132,16 @@ def write(
     except (pickle.PicklingError, TypeError) as error:
         raise Error(f"A value cannot be stored in a pickle: {error}. Use plain data.") from error
 
-    file = reading.read_file(io.BytesIO(buffer.getvalue()), trust=False)
+    file = stored_file.read_file(io.BytesIO(buffer.getvalue()), trust=False)
     file.is_pickle = False  # the import handlers have seen these networks already
     trust = all(_builder(net).lifts_guard for net in networks)
-    twins = reading.find(Loader(file, "cpu", trust, None).load_all(), Network)
+    twins = stored_file.find(Loader(file, "cpu", trust, None).load_all(), Network)
     report = ExportReport([path], 0.0, [])
     examples = _examples(networks, example)
     for net, (_, twin), own_example in zip(networks, twins, examples, strict=True):
-        trials = checking.trials(checking.on_cpu(net), {}, example=own_example)
-        found = checking.difference(trials, functools.partial(_rerun, twin))
-        checking.require_close(f"The pickle of {net.name}", found, tolerance)
+        trials = export_check.trials(export_check.on_cpu(net), {}, example=own_example)
+        found = export_check.difference(trials, functools.partial(_rerun, twin))
+        export_check.require_close(f"The pickle of {net.name}", found, tolerance)
         report._include(found, trials)
     report.notes.append(
         f"It names {library}.Network. The check reloaded it here, not in TensorFlow."

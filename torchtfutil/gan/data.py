@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from torchtfutil.errors import Error, counted, warn
+from torchtfutil.base.errors import Error, counted, warn
 from torchtfutil.gan import image_arrays
 from torchtfutil.gan.image_arrays import NumpyImages, RecordImages
 from torchtfutil.gan.image_files import ImageFiles

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from torchtfutil import viewer
-from torchtfutil.errors import Error, listing, warn
+from torchtfutil.base import picture_reader
+from torchtfutil.base.errors import Error, listing, warn
 from torchtfutil.gan.file_trees import Archive, Folder, Tree, composed, tidy
 
 LABEL_FILE = "dataset.json"
@@ -20,7 +20,7 @@ _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
 
 
 def is_label_file(name: str) -> bool:
-    return posixpath.basename(name).lower() == LABEL_FILE and not viewer.is_hidden(name)
+    return posixpath.basename(name).lower() == LABEL_FILE and not picture_reader.is_hidden(name)
 
 
 def listed_labels(tree: Tree, images: list[str]) -> np.ndarray | None:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from torchtfutil.errors import Error
+from torchtfutil.base.errors import Error
 from torchtfutil.gan.watched_file import WatchedFile
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import filelock
 
-from torchtfutil import distributed
-from torchtfutil.errors import Error
-from torchtfutil.files import atomic_write
+from torchtfutil.base import process_group
+from torchtfutil.base.errors import Error
+from torchtfutil.base.files import atomic_write
 from torchtfutil.gan import snapshots
 from torchtfutil.gan.snapshots import Snapshot
 
@@ -29,7 +29,7 @@ class RunFolder:
     def is_restarted(self) -> bool:
         """Whether torchrun has started this command again, and it has a snapshot to go on from."""
         # A launcher counts only the failures of its own machine.
-        count = max(distributed.gather(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", -1))))
+        count = max(process_group.gather(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", -1))))
 
         def find() -> bool:
             if (self.path / _LOCK_NAME).exists():  # a command that is refused must not create it
@@ -42,11 +42,11 @@ class RunFolder:
                     return count > 0 and bool(snapshots.in_folder(self.path))
             return False
 
-        return distributed.from_rank_0(find)
+        return process_group.from_rank_0(find)
 
     def check(self, snapshot: Snapshot | None) -> None:
         """Whether a run from `snapshot`, or a new one, may write here."""
-        distributed.from_rank_0(lambda: self._check(snapshot))
+        process_group.from_rank_0(lambda: self._check(snapshot))
 
     def take(self, snapshot: Snapshot | None) -> None:
         """Lock the folder, clear what a kill has left, and record the command for a restart."""
@@ -61,7 +61,7 @@ class RunFolder:
             with atomic_write(self.path / _COMMAND_NAME) as temporary:
                 temporary.write_bytes(self._command)
 
-        distributed.from_rank_0(take)
+        process_group.from_rank_0(take)
 
     def close(self) -> None:
         self._lock.release()

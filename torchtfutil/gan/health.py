@@ -7,12 +7,12 @@ from contextlib import suppress
 import numpy as np
 import torch
 
-from torchtfutil import distributed
+from torchtfutil.base import process_group
+from torchtfutil.base.structures import leaves
 from torchtfutil.gan.backup import back_up
 from torchtfutil.gan.data import TrainingSet
 from torchtfutil.gan.players import ROLES
 from torchtfutil.gan.trainer import Trainer
-from torchtfutil.structures import leaves
 
 # The limits, as multiples of the size at the start (taken as at least 1). Adam moves a weight by
 # about the learning rate a step, and samples belong between -1 and 1, but a critic has no scale.
@@ -22,7 +22,7 @@ _MOST_GROWTH = {"weights": 1e3, "samples": 1e3, "scores": 1e5}
 class Health:
     def __init__(self, trainer: Trainer, training_set: TrainingSet) -> None:
         self._trainer, settings = trainer, trainer.settings
-        rows = settings.batch // settings.accumulate // distributed.get_world_size()
+        rows = settings.batch // settings.accumulate // process_group.get_world_size()
         labels = np.zeros([rows, 0], np.float32)
         if training_set.labels is not None:
             labels = training_set.encoded(

@@ -13,8 +13,8 @@ from typing import IO
 
 import numpy as np
 
-from torchtfutil.compat.tfrecords import RecordFile
-from torchtfutil.errors import Error, listing
+from torchtfutil.base.errors import Error, listing
+from torchtfutil.compat.formats.tfrecords import RecordFile
 from torchtfutil.gan.file_trees import Archive
 from torchtfutil.gan.watched_file import WatchedFile
 

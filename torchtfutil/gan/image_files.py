@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from torchtfutil import viewer
-from torchtfutil.errors import Error, listing
+from torchtfutil.base import picture_reader
+from torchtfutil.base.errors import Error, listing
 from torchtfutil.gan import file_labels
 from torchtfutil.gan.file_trees import Archive, Folder, composed, ungarbled
 
@@ -21,15 +21,18 @@ class ImageFiles:
         self.class_names: list[str] = []  # set by `labels`, if it numbers named sub-folders
         self._tree = Folder(path) if path.is_dir() else Archive(path)
         files = sorted(self._tree.names, key=lambda name: (composed(name), name))
-        self.names = [n for n in files if viewer.is_picture(n) and not viewer.is_hidden(n)]
+        self.names = [
+            n for n in files if picture_reader.is_picture(n) and not picture_reader.is_hidden(n)
+        ]
         others = [n for n in {*files} - {*self.names} if not file_labels.is_label_file(n)]
-        viewer.name_left_out(path, others)
+        picture_reader.name_left_out(path, others)
         if not self.names:
             raise Error(f"{path} holds no images (PNG, JPEG and the like). Check the path.")
         headers = {
-            name: viewer.header(path / name, partial(self._tree.open, name)) for name in self.names
+            name: picture_reader.header(path / name, partial(self._tree.open, name))
+            for name in self.names
         }
-        viewer.name_lost_frames({path / name: each for name, each in headers.items()})
+        picture_reader.name_lost_frames({path / name: each for name, each in headers.items()})
         channels = 1 if all(each.is_grey for each in headers.values()) else 3
         self.shape = wanted or (channels, *self._picture(self.names[0]).size[::-1])
         if self.shape[0] not in (1, 3, 4):
@@ -52,7 +55,7 @@ class ImageFiles:
                 f"{self.path / name} is now {image.width}x{image.height}, but the images must be "
                 f"{width}x{height}. Resize or crop it."
             )
-        if channels == 1 and viewer.has_colour(image):
+        if channels == 1 and picture_reader.has_colour(image):
             raise Error(
                 f"{self.path / name} is in colour, but the network has 1 channel. Convert the "
                 "images to grey."
@@ -105,9 +108,11 @@ class ImageFiles:
 
     def _picture(self, name: str, keeps_alpha: bool = False) -> Image.Image:
         with self._tree.reading():
-            return viewer.read(self.path / name, keeps_alpha, partial(self._tree.open, name))
+            return picture_reader.read(
+                self.path / name, keeps_alpha, partial(self._tree.open, name)
+            )
 
-    def _check_sizes(self, headers: dict[str, viewer.Header], basis: str) -> None:
+    def _check_sizes(self, headers: dict[str, picture_reader.Header], basis: str) -> None:
         _, height, width = self.shape
         odd = []
         for name, each in headers.items():

@@ -12,11 +12,12 @@ import numpy as np
 from rich import progress as bars
 from rich.console import Console
 
-from torchtfutil import distributed, pictures, summaries
-from torchtfutil.errors import warn
+from torchtfutil.base import picture_writer, process_group
+from torchtfutil.base.errors import warn
+from torchtfutil.base.pixel_ranges import convert_images_to_uint8
 from torchtfutil.gan.data import TrainingSet
 from torchtfutil.gan.trainer import Trainer
-from torchtfutil.images import convert_images_to_uint8
+from torchtfutil.state import summaries
 
 _GRID_SIDE_PIXELS = 4096
 _GRID_COLUMNS, _GRID_ROWS = 10, 6
@@ -27,7 +28,10 @@ class Log:
 
     def __init__(self, trainer: Trainer, training_set: TrainingSet, out: Path, total: int) -> None:
         self._progress, self._out = trainer.progress, out
-        self._grid, self._is_shown = _Grid(trainer, training_set, out), distributed.get_rank() == 0
+        self._grid, self._is_shown = (
+            _Grid(trainer, training_set, out),
+            process_group.get_rank() == 0,
+        )
         self._console = Console(
             quiet=not self._is_shown, markup=False, highlight=False, soft_wrap=True
         )
@@ -149,7 +153,7 @@ class _Grid:
     def __init__(self, trainer: Trainer, training_set: TrainingSet, out: Path) -> None:
         self._trainer, self._set, self._out = trainer, training_set, out
         channels, height, width = trainer.players.image_shape
-        self._shown_channels = channels if channels in pictures.CHANNEL_COUNTS else 1
+        self._shown_channels = channels if channels in picture_writer.CHANNEL_COUNTS else 1
         self._columns = min(max(_GRID_SIDE_PIXELS // width, 1), _GRID_COLUMNS)
         self._count = self._columns * min(max(_GRID_SIDE_PIXELS // height, 1), _GRID_ROWS)
 
@@ -173,6 +177,6 @@ class _Grid:
         return self._write(pixels, f"fakes-{trainer.progress.images:09d}.png")
 
     def _write(self, pixels: np.ndarray, name: str) -> np.ndarray:
-        grid = pictures.tiled(pixels[..., : self._shown_channels], self._columns)
-        pictures.save_png(grid, self._out / name)
+        grid = picture_writer.tiled(pixels[..., : self._shown_channels], self._columns)
+        picture_writer.save_png(grid, self._out / name)
         return grid

@@ -5,15 +5,15 @@ import traceback
 from contextlib import closing
 from pathlib import Path
 
-from torchtfutil import distributed
-from torchtfutil.errors import Error
+from torchtfutil.base import process_group
+from torchtfutil.base.errors import Error
 from torchtfutil.gan import snapshots
 from torchtfutil.gan.data import TrainingSet
 from torchtfutil.gan.health import Health
 from torchtfutil.gan.log import Log
-from torchtfutil.gan.stopping import noting_signals
+from torchtfutil.gan.signals import noting_signals
 from torchtfutil.gan.trainer import Diverged, Trainer
-from torchtfutil.storage.safetensors_file import save
+from torchtfutil.storage.saved_file import save
 
 
 class Run:
@@ -32,7 +32,7 @@ class Run:
         with noting_signals() as reasons_to_stop, log:
             try:
                 self._steps(log, reasons_to_stop)
-                if distributed.get_rank() == 0:
+                if process_group.get_rank() == 0:
                     team, final = self._trainer.players, self._out / snapshots.FINAL_NAME
                     save((team.G, team.D, team.Gs), final)
                     log.say(f"Wrote {final} after {self._progress.images} images.")
@@ -46,7 +46,7 @@ class Run:
 
     def _steps(self, log: Log, reasons_to_stop: list[str]) -> None:
         trainer, progress, settings = self._trainer, self._progress, self._trainer.settings
-        rank, ranks = distributed.get_rank(), distributed.get_world_size()
+        rank, ranks = process_group.get_rank(), process_group.get_world_size()
 
         def is_due(kimg: float) -> bool:
             period = max(round(kimg * 1000), 1)
@@ -62,8 +62,8 @@ class Run:
                 except Exception as error:
                     failure = error
                     reasons_to_stop.append(_reason(error))
-                if distributed.on_any_rank(bool(reasons_to_stop), trainer.players.G.device):
-                    reasons = distributed.gather(reasons_to_stop)
+                if process_group.on_any_rank(bool(reasons_to_stop), trainer.players.G.device):
+                    reasons = process_group.gather(reasons_to_stop)
                     raise failure or Error(next(each[0] for each in reasons if each))
                 trainer.step(batch)
                 log.advance()
@@ -79,7 +79,7 @@ class Run:
         fault = self._health.fault()
         if self._progress.images >= self._total:
             fault = fault or self._trainer.stall()
-        if fault := next(filter(None, distributed.gather(fault)), None):
+        if fault := next(filter(None, process_group.gather(fault)), None):
             raise Diverged(fault)
 
     def _save_after_stop(self) -> str:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from torchtfutil.gan.players import Players
 from torchtfutil.gan.settings import Loss
-from torchtfutil.summaries import autosummary
+from torchtfutil.state.summaries import autosummary
 from torchtfutil.training.optimizer import Optimizer
 
 _DRIFT_WEIGHT = 0.001  # keeps a critic's scores near zero (Karras et al., 2018)

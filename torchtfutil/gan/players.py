@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from torchtfutil.compat.source.locate import find_tf1_function
-from torchtfutil.errors import Error, warn
-from torchtfutil.importing import import_obj
+from torchtfutil.base.dotted_names import import_obj
+from torchtfutil.base.errors import Error, warn
+from torchtfutil.compat.source.function_lookup import find_tf1_function
 from torchtfutil.network.network import Network
-from torchtfutil.storage import reading
+from torchtfutil.storage import stored_file
 
 ROLES = ("G", "D", "Gs")
 
@@ -77,9 +77,9 @@ def from_content(content: Any, title: str) -> Players:
     if isinstance(content, Mapping):
         networks = [content[role] for role in ROLES if isinstance(content.get(role), Network)]
     else:
-        networks = [network for _, network in reading.find(content, Network)]
+        networks = [network for _, network in stored_file.find(content, Network)]
     if len(networks) not in (2, 3):
-        held = [network.name for _, network in reading.find(content, Network)]
+        held = [network.name for _, network in stored_file.find(content, Network)]
         raise Error(f"Training needs (G, D, Gs) or (G, D), but {title} holds {held}.")
     G, D, *average = networks
     for network in (G, D):  # a GAN loop may have frozen all of one for a step when it saved them

@@ -4,7 +4,7 @@ import enum
 import math
 from dataclasses import dataclass
 
-from torchtfutil.errors import Error
+from torchtfutil.base.errors import Error
 
 
 class Loss(enum.StrEnum):

@@ -9,14 +9,14 @@ from typing import Any
 import filelock
 import torch
 
-from torchtfutil import distributed
-from torchtfutil.compat.pickles.unpickler import StoredNetwork
-from torchtfutil.errors import Error
+from torchtfutil.base import process_group
+from torchtfutil.base.errors import Error
+from torchtfutil.compat.formats.pickles.unpickler import StoredNetwork
 from torchtfutil.gan.data import TrainingSet
 from torchtfutil.gan.players import ROLES
 from torchtfutil.gan.trainer import Trainer
-from torchtfutil.storage import reading
-from torchtfutil.storage.safetensors_file import save
+from torchtfutil.storage import stored_file
+from torchtfutil.storage.saved_file import save
 
 SNAPSHOT_VERSION = 1
 FINAL_NAME = "network-final.safetensors"
@@ -35,7 +35,7 @@ def write_once(trainer: Trainer, training_set: TrainingSet, folder: Path) -> Non
 
     The others wait for that, because torchrun ends all ranks as soon as one exits.
     """
-    is_alone = distributed.get_world_size() == 1
+    is_alone = process_group.get_world_size() == 1
     with nullcontext() if is_alone else filelock.FileLock(folder / ".train.stop.lock"):
         if trainer.progress.images not in in_folder(folder):
             write(trainer, training_set, folder)
@@ -44,11 +44,11 @@ def write_once(trainer: Trainer, training_set: TrainingSet, folder: Path) -> Non
 def is_copy_of_one(final: Path, snapshots: list[Path]) -> bool:
     """Whether `final` has the networks of one of these, as a run's own has."""
     with suppress(Error, OSError):
-        ours = _variables(reading.read_file(final, trust=False).content)
+        ours = _variables(stored_file.read_file(final, trust=False).content)
         written = final.stat().st_mtime
         for path in sorted(snapshots, key=lambda each: abs(each.stat().st_mtime - written)):
             with suppress(Error):
-                theirs = _variables(reading.read_file(path, trust=False).content)
+                theirs = _variables(stored_file.read_file(path, trust=False).content)
                 if len(ours) == len(theirs) and all(map(_is_same, ours, theirs)):
                     return True
     return False
@@ -56,9 +56,9 @@ def is_copy_of_one(final: Path, snapshots: list[Path]) -> bool:
 
 def _variables(content: Any) -> list[Any]:
     found = []
-    for _, network in reading.find(content, StoredNetwork):
-        found += [value for _, value in reading.state_of(network).get("variables", ())]
-        found += _variables(reading.components_of(network))
+    for _, network in stored_file.find(content, StoredNetwork):
+        found += [value for _, value in stored_file.state_of(network).get("variables", ())]
+        found += _variables(stored_file.components_of(network))
     return found
 
 
@@ -80,11 +80,11 @@ class Snapshot:
     """Read once, without running or importing anything. Its networks are still records."""
 
     path: Path
-    file: reading.StoredFile
+    file: stored_file.StoredFile
     state: dict[str, Any]
 
     def network_states(self) -> dict[str, dict[str, Any]]:
-        return {role: reading.state_of(self.file.content[role]) for role in ROLES}
+        return {role: stored_file.state_of(self.file.content[role]) for role in ROLES}
 
     def needs_trust(self) -> bool:
         return any("torch_builder" in state for state in self.network_states().values())
@@ -96,7 +96,7 @@ def read(path: Path) -> Snapshot:
         if not (found := in_folder(path)):
             raise Error(f"{path} holds no snapshot to resume from. Start again without --resume.")
         path = found[max(found)]
-    file = reading.read_file(path, trust=False)
+    file = stored_file.read_file(path, trust=False)
     state = file.content.get("training") if isinstance(file.content, dict) else None
     if not isinstance(state, dict):
         raise Error(f"{path} is not a training snapshot. To start from it, use --fine-tune.")

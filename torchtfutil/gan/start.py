@@ -5,8 +5,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from torchtfutil import distributed
-from torchtfutil.errors import Error
+from torchtfutil.base import process_group
+from torchtfutil.base.errors import Error
+from torchtfutil.checkpoints.restoration import restore_from
 from torchtfutil.gan import data, players, snapshots
 from torchtfutil.gan.data import TrainingSet
 from torchtfutil.gan.folder import RunFolder
@@ -15,10 +16,9 @@ from torchtfutil.gan.players import Recipe
 from torchtfutil.gan.settings import Settings
 from torchtfutil.gan.snapshots import Snapshot
 from torchtfutil.gan.trainer import Progress, Trainer, first_progress
-from torchtfutil.session import create_session, init_tf
-from torchtfutil.storage.loading import Loader
-from torchtfutil.storage.reading import read_file
-from torchtfutil.storage.restoring import restore_from
+from torchtfutil.state.session import create_session, init_tf
+from torchtfutil.storage.loader import Loader
+from torchtfutil.storage.stored_file import read_file
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Start:
     def train(self) -> None:
         """Every rank must call this. Nothing is written until all that can be is checked."""
         device = {} if self.device is None else {"device": self.device}
-        distributed.join(create_session(device).device)
+        process_group.join(create_session(device).device)
         with closing(RunFolder(self.out, asdict(self))) as folder:
             resume = self.out if folder.is_restarted() else self.resume
             snapshot = None if resume is None else snapshots.read(resume)
@@ -57,7 +57,7 @@ class Start:
         init_tf(
             {"rnd.np_random_seed": settings.seed, "rnd.tf_random_seed": settings.seed, **device}
         )
-        settings.check(distributed.get_world_size())
+        settings.check(process_group.get_world_size())
         self._check_place(Path(settings.data), snapshot)
         folder.check(snapshot)
 
@@ -73,7 +73,7 @@ class Start:
 
     def _check_place(self, data_path: Path, snapshot: Snapshot | None) -> None:
         images = 0 if snapshot is None else snapshot.state["progress"]["images"]
-        if len(set(distributed.gather(images))) > 1:
+        if len(set(process_group.gather(images))) > 1:
             raise Error("The ranks found different snapshots. Give every machine the same one.")
         if self.out.resolve().is_relative_to(data_path.resolve()):
             raise Error(f"--out lies inside {data_path}, where its grids would count as images.")

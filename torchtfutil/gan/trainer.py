@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchtfutil import distributed
-from torchtfutil.errors import Error, counted
-from torchtfutil.gan import growing
+from torchtfutil.base import process_group
+from torchtfutil.base.errors import Error, counted
+from torchtfutil.base.pixel_ranges import convert_images_from_uint8
+from torchtfutil.gan import lod_schedule
 from torchtfutil.gan.backup import back_up
 from torchtfutil.gan.data import Batch
 from torchtfutil.gan.losses import Losses
 from torchtfutil.gan.players import Players
 from torchtfutil.gan.settings import Loss, Precision, Settings
-from torchtfutil.images import convert_images_from_uint8
 from torchtfutil.network.network import Network
-from torchtfutil.summaries import autosummary
+from torchtfutil.state.summaries import autosummary
 from torchtfutil.training.optimizer import Optimizer
 
 _ADAM_BETA2 = 0.99
@@ -106,7 +106,7 @@ class Trainer:
         if settings.mirror:
             flipped = torch.rand(len(reals), 1, 1, 1, device=reals.device) < 0.5
             reals = torch.where(flipped, reals.flip(3), reals)
-        reals = growing.at_lod(reals, progress.lod)
+        reals = lod_schedule.at_lod(reals, progress.lod)
 
         self._descend("D", players.D, self._losses.discriminator, reals, labels)
         if self._has_r1 and progress.steps % settings.r1_interval == 0:
@@ -135,7 +135,7 @@ class Trainer:
 
     def _seed(self) -> None:
         """Each step's draws follow from the counters, so those are the whole random state."""
-        key = [self.settings.seed, self.progress.steps, distributed.get_rank()]
+        key = [self.settings.seed, self.progress.steps, process_group.get_rank()]
         seed = int(np.random.SeedSequence(key).generate_state(1)[0])
         torch.manual_seed(seed)
         np.random.seed(seed)
@@ -144,7 +144,7 @@ class Trainer:
     def _grow(self) -> None:
         settings, progress = self.settings, self.progress
         durations = settings.lod_hold_kimg, settings.lod_fade_kimg
-        lod = growing.lod_at(progress.images / 1000, progress.first_lod, *durations)
+        lod = lod_schedule.lod_at(progress.images / 1000, progress.first_lod, *durations)
         lod = min(lod, progress.lod)  # a run resumed with longer phases does not shrink again
         if (math.floor(lod), math.ceil(lod)) != (math.floor(progress.lod), math.ceil(progress.lod)):
             for optimizer in self.optimizers.values():  # idle layers have moments of zero

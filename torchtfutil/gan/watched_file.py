@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from torchtfutil.errors import Error
+from torchtfutil.base.errors import Error
 
 
 class WatchedFile:

@@ -9,13 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import nn
 
-from torchtfutil.easydict import EasyDict
+from torchtfutil.base.easydict import EasyDict
 
 if TYPE_CHECKING:
     from torchtfutil.network.network import Network
-
-# Scripts pass these to every network, whether or not it has a use for them.
-CUSTOMARY_ARGUMENTS = ("is_training", "is_validation")
 
 Outputs = torch.Tensor | tuple[torch.Tensor, ...]
 
@@ -155,7 +152,7 @@ class Builder(ABC):
 
 
 class Resolver:
-    """Set by `torchtfutil.resolver`, so that the core need not import the compat layer."""
+    """Set by `storage.resolver`. This is the one way in which a lower floor calls a higher one."""
 
     from_func: Callable[[Any, dict[str, Any], Builder | None], Builder]
     from_state: Callable[[Mapping[str, Any], bool], Builder]

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten
 
-from torchtfutil.arrays import view_as_numpy
+from torchtfutil.base.arrays import view_as_numpy
 from torchtfutil.network import module_state
 from torchtfutil.network.module_state import ModuleState
-from torchtfutil.session import Session, get_default_session
-from torchtfutil.variables import assign
+from torchtfutil.state.session import Session, get_default_session
+from torchtfutil.state.variables import assign
 
 if TYPE_CHECKING:
     from torchtfutil.network.network import Network

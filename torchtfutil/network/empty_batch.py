@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from torchtfutil import modes
-from torchtfutil.errors import Error
+from torchtfutil.base import modes
+from torchtfutil.base.errors import Error
+from torchtfutil.base.structures import leaves
 from torchtfutil.network.body import Outputs, Signature, Template
-from torchtfutil.network.inputs import has_free_batch
-from torchtfutil.structures import leaves
+from torchtfutil.network.input_checks import has_free_batch
 
 Call = Callable[[Sequence[torch.Tensor]], Outputs]
 

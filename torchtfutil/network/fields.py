@@ -8,12 +8,12 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from torchtfutil.claims import claim
-from torchtfutil.easydict import EasyDict
-from torchtfutil.errors import Error
+from torchtfutil.base.claims import claim
+from torchtfutil.base.easydict import EasyDict
+from torchtfutil.base.errors import Error
 from torchtfutil.network.body import Body, Builder, Template
-from torchtfutil.network.copying import CopyReport
-from torchtfutil.session import get_default_session
+from torchtfutil.network.variable_copies import CopyReport
+from torchtfutil.state.session import get_default_session
 
 Variables = dict[str, torch.Tensor]
 Shape = list[int | None]

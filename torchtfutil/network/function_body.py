@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from torchtfutil import scopes, variables
-from torchtfutil.easydict import EasyDict
-from torchtfutil.errors import Error, counted, warn
-from torchtfutil.names import is_within, join_path
-from torchtfutil.network import keywords, probing
+from torchtfutil.base import keywords
+from torchtfutil.base.easydict import EasyDict
+from torchtfutil.base.errors import Error, counted, warn
+from torchtfutil.base.names import is_within, join_path
+from torchtfutil.network import probes
 from torchtfutil.network.body import Body, Layer, Outputs, Signature
-from torchtfutil.network.layers import Operation, group_into_layers
-from torchtfutil.variable_store import VariableStore
+from torchtfutil.network.layer_table import Operation, group_into_layers
+from torchtfutil.state import scopes, variables
+from torchtfutil.state.variable_store import VariableStore
 
 if TYPE_CHECKING:
     from torchtfutil.network.network import Network
@@ -42,12 +43,12 @@ class FunctionModule(VariableStore):
         offered = dict(zip(_OFFERED, (is_template, self.components), strict=True))
         kwargs = keywords.with_static(self.function, self.static_kwargs, dynamic_kwargs)
         kwargs.update({key: offered[key] for key in offered if key in signature.parameters})
-        probing.check_arguments(self.network_name, signature.bind, *inputs, **kwargs)
+        probes.check_arguments(self.network_name, signature.bind, *inputs, **kwargs)
         outer = scopes.get_variable_scope()
         root = "" if outer._store is None else join_path(outer.name_scope, self.network_name)
         reuse = scopes.AUTO_REUSE if is_template else True
         with scopes.entered(scopes.VariableScope("", reuse, root, self, inputs[0].device, root)):
-            return probing.checked_outputs(self.network_name, self.function(*inputs, **kwargs))
+            return probes.checked_outputs(self.network_name, self.function(*inputs, **kwargs))
 
 
 class FunctionBody(Body):
@@ -65,16 +66,16 @@ class FunctionBody(Body):
         self.module = module = FunctionModule(name, builder.func, kwargs)
         module.components.update(components)
         self.static_kwargs, self.components = module.static_kwargs, module.components
-        self._inputs = probing.input_templates(
+        self._inputs = probes.input_templates(
             name, builder.func, {*kwargs, *_OFFERED}, builder.input_shapes, builder.dtypes()
         )
 
         def call(zeros: list[torch.Tensor]) -> Any:
-            return probing.describe_outputs(name, module.evaluate(zeros, {}, is_template=True))
+            return probes.describe_outputs(name, module.evaluate(zeros, {}, is_template=True))
 
         with scopes.entered(scopes.VariableScope()), _ParameterWatcher() as watcher:
-            small, large = probing.probe(name, self._inputs, device, call)
-        self._outputs = list(map(probing.generalize, small, large))
+            small, large = probes.probe(name, self._inputs, device, call)
+        self._outputs = list(map(probes.generalize, small, large))
         self._names = list(module.variables())
         # The function may have changed its state, such as a running mean, while it was probed.
         self.reset([key for key in self._names if not module.is_trainable(key)])
@@ -122,7 +123,7 @@ class FunctionBody(Body):
         self, inputs: Sequence[torch.Tensor], kwargs: Mapping[str, Any], inference: bool
     ) -> Outputs:
         name, function = self.module.network_name, self.module.function
-        return probing.call_in_mode(name, self.module, function, inputs, kwargs, inference)
+        return probes.call_in_mode(name, self.module, function, inputs, kwargs, inference)
 
     def reset(self, names: Collection[str]) -> None:
         for name in names:
@@ -133,23 +134,20 @@ class FunctionBody(Body):
             steps = []
 
             def note(scope: str, tensor: torch.Tensor) -> None:
-                steps.append(Operation(probing.describe(f"{scope}/output", tensor), "compute"))
+                steps.append(Operation(probes.describe(f"{scope}/output", tensor), "compute"))
 
             with _ScopeWatcher(note):
                 self.module(*zeros)
             return steps
 
-        with probing.buffers_preserved(self.module):
-            small, large = probing.probe(network.name, self._inputs, network.device, call)
+        with probes.buffers_preserved(self.module):
+            small, large = probes.probe(network.name, self._inputs, network.device, call)
         later = {step.output.name: step.output for step in large}
         last = {step.output.name: step.output for step in small}
         operations = [
             *(Operation(each, "landmark") for each in self._inputs),
-            *(
-                Operation(probing.generalize(y, later.get(k, y)), "compute")
-                for k, y in last.items()
-            ),
-            *(Operation(probing.describe(*each), "variable") for each in network.vars.items()),
+            *(Operation(probes.generalize(y, later.get(k, y)), "compute") for k, y in last.items()),
+            *(Operation(probes.describe(*each), "variable") for each in network.vars.items()),
             *(Operation(each, "landmark") for each in self._outputs),
         ]
         return group_into_layers(operations, network.trainables)

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from torchtfutil.easydict import EasyDict
-from torchtfutil.errors import Error, listing
-from torchtfutil.network import keywords, probing
+from torchtfutil.base import keywords
+from torchtfutil.base.easydict import EasyDict
+from torchtfutil.base.errors import Error, listing
+from torchtfutil.network import probes
 from torchtfutil.network.body import Body, Layer, Outputs, Signature, Template
 from torchtfutil.network.module_modes import copy_modes, in_mode
 from torchtfutil.network.module_state import has_frozen_parts, is_extra_state
-from torchtfutil.variables import assign
+from torchtfutil.state.variables import assign
 
 if TYPE_CHECKING:
     from torchtfutil.network.network import Network
@@ -40,15 +41,15 @@ class ModuleBody(Body):
         if self._factory is None:  # its copies may be made while it is frozen for a step
             builder.trainables = self._trainables
         self._follows_parameters = builder.input_dtypes is None
-        self._inputs = probing.input_templates(
+        self._inputs = probes.input_templates(
             name,
             self.module.forward,
             {} if self._factory else kwargs,
             builder.input_shapes,
             builder.dtypes(self._float_type()),
         )
-        small, large = self._probe(device, lambda result: probing.describe_outputs(name, result))
-        self._outputs = list(map(probing.generalize, small, large))
+        small, large = self._probe(device, lambda result: probes.describe_outputs(name, result))
+        self._outputs = list(map(probes.generalize, small, large))
 
     def signature(self, dynamic_kwargs: Mapping[str, Any] | None = None) -> Signature:
         if self._follows_parameters and self._inputs[0].dtype != self._float_type():
@@ -92,7 +93,7 @@ class ModuleBody(Body):
         module, static = self.module, {} if self._factory else self.static_kwargs
         kwargs = keywords.with_static(module.forward, static, kwargs)
         self._note_trainables()
-        return probing.call_in_mode(self.name, module, module.forward, inputs, kwargs, inference)
+        return probes.call_in_mode(self.name, module, module.forward, inputs, kwargs, inference)
 
     def reset(self, names: Collection[str]) -> None:
         own = self.own_vars()
@@ -100,7 +101,7 @@ class ModuleBody(Body):
             fresh = self._construct()
             if any(map(nn.parameter.is_lazy, module_variables(fresh).values())):
                 with in_mode(fresh, False):
-                    probing.probe(self.name, self._inputs, _device(fresh), lambda x: fresh(*x))
+                    probes.probe(self.name, self._inputs, _device(fresh), lambda x: fresh(*x))
         else:
             fresh = self._reset_copy(names)
         values = module_variables(fresh)
@@ -116,16 +117,16 @@ class ModuleBody(Body):
         seen: dict[str, Template] = {}
 
         def note(name: str, output: torch.Tensor) -> None:
-            seen[name] = probing.describe(name, output)
+            seen[name] = probes.describe(name, output)
 
         with network._turn(writes=True), self._watching(names, note):
             small, large = self._probe(network.device, lambda _: dict(seen))
         layers = [Layer(each.name, each, []) for each in self._inputs]
         for name in small:
             held = [key for key in trainables if key.rpartition(".")[0] == name]
-            output = probing.generalize(small[name], large[name])
+            output = probes.generalize(small[name], large[name])
             layers.append(Layer(name, output, [trainables.pop(key) for key in held]))
-        layers += [Layer(k, probing.describe(k, v), [v]) for k, v in trainables.items()]
+        layers += [Layer(k, probes.describe(k, v), [v]) for k, v in trainables.items()]
         return layers + [Layer(each.name, each, []) for each in self._outputs]
 
     @contextmanager
@@ -162,7 +163,7 @@ class ModuleBody(Body):
 
     def _construct(self) -> nn.Module:
         assert self._factory is not None
-        probing.check_arguments(
+        probes.check_arguments(
             self.name, inspect.signature(self._factory).bind, **self.static_kwargs
         )
         module = self._factory(**self.static_kwargs)
@@ -193,8 +194,8 @@ class ModuleBody(Body):
         def call(zeros: list[torch.Tensor]) -> Any:
             return describe(self.call(zeros, {"is_training": False}, inference=True))
 
-        with probing.buffers_preserved(self.module):
-            return probing.probe(self.name, self._inputs, device, call)
+        with probes.buffers_preserved(self.module):
+            return probes.probe(self.name, self._inputs, device, call)
 
     def _watching(
         self, names: Iterable[str], report: Callable[[str, torch.Tensor], None]

@@ -6,8 +6,8 @@ from contextvars import ContextVar
 
 from torch import nn
 
-from torchtfutil import modes
-from torchtfutil.claims import claim
+from torchtfutil.base import modes
+from torchtfutil.base.claims import claim
 
 # The frozen layers of the calls around this one. A component may be one of them.
 _frozen: ContextVar[frozenset[nn.Module]] = ContextVar("frozen", default=frozenset())

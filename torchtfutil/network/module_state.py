@@ -11,11 +11,11 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from torchtfutil.claims import claim
-from torchtfutil.errors import Error, listing, warn
+from torchtfutil.base.claims import claim
+from torchtfutil.base.errors import Error, listing, warn
 from torchtfutil.network.module_modes import set_modes
-from torchtfutil.variable_store import VariableStore
-from torchtfutil.variables import assign
+from torchtfutil.state.variable_store import VariableStore
+from torchtfutil.state.variables import assign
 
 if TYPE_CHECKING:
     from torchtfutil.network.network import Network

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from torchtfutil.claims import claim
-from torchtfutil.errors import Error, listing, warn
+from torchtfutil.base.claims import claim
+from torchtfutil.base.errors import Error, listing, warn
 from torchtfutil.network import carried_state, module_state
-from torchtfutil.network.copying import match, misfits
 from torchtfutil.network.spectral_norms import refit_spectral_norms
-from torchtfutil.session import current_value
-from torchtfutil.variables import caught_up
+from torchtfutil.network.variable_copies import match, misfits
+from torchtfutil.state.session import current_value
+from torchtfutil.state.variables import caught_up
 
 if TYPE_CHECKING:
     from torchtfutil.network.network import Network

@@ -7,28 +7,28 @@ from typing import Any
 
 import torch
 
-from torchtfutil import summaries, variables
-from torchtfutil.arrays import to_numpy
-from torchtfutil.claims import claim
-from torchtfutil.distributed import same_draws_on_every_rank
-from torchtfutil.errors import Error, listing, printable, suggestion
+from torchtfutil.base import keywords
+from torchtfutil.base.arrays import to_numpy
+from torchtfutil.base.claims import claim
+from torchtfutil.base.errors import Error, listing, printable, suggestion
+from torchtfutil.base.keywords import CUSTOMARY_STATIC_ARGUMENTS
+from torchtfutil.base.process_group import same_draws_on_every_rank
 from torchtfutil.network import (
     carried_state,
-    copying,
-    keywords,
     module_state,
-    probing,
-    rebuilding,
-    state,
-    tuning,
+    probes,
+    rebuilds,
+    speed_settings,
+    stored_state,
+    variable_copies,
 )
 from torchtfutil.network.body import Body, Builder, Resolver
-from torchtfutil.network.calls import NetworkCalls
-from torchtfutil.network.copying import CopyReport
-from torchtfutil.network.keywords import CUSTOMARY_STATIC_ARGUMENTS
 from torchtfutil.network.module_modes import copy_modes
 from torchtfutil.network.moving_average import moving_average
-from torchtfutil.session import checked_device, get_default_session
+from torchtfutil.network.network_calls import NetworkCalls
+from torchtfutil.network.variable_copies import CopyReport
+from torchtfutil.state import summaries, variables
+from torchtfutil.state.session import checked_device, get_default_session
 
 
 class Network(NetworkCalls):
@@ -57,7 +57,7 @@ class Network(NetworkCalls):
         self._warn_of_unread([k for k in static_kwargs if k not in CUSTOMARY_STATIC_ARGUMENTS])
 
     def _warn_of_unread(self, names: list[str]) -> None:
-        if not probing.is_probing():  # a component is handed its parent's arguments
+        if not probes.is_probing():  # a component is handed its parent's arguments
             unread = self._body.unread_static_arguments(names)
             keywords.warn_of_unread(names, unread, self.name, self._body.known_arguments)
 
@@ -146,23 +146,25 @@ class Network(NetworkCalls):
 
         Calls without autograd then reuse the prepared weights without reading the variables.
         """
-        tuning.tune(self.module, frozen=True)
+        speed_settings.tune(self.module, frozen=True)
         return self
 
     def unfreeze(self) -> "Network":
-        tuning.tune(self.module, frozen=False)
+        speed_settings.tune(self.module, frozen=False)
         return self
 
     def compile(self, enabled: bool = True, **options: Any) -> "Network":
         """Have calls without autograd go through `torch.compile(**options)`."""
-        if not isinstance(self.module, tuning.Tunable):
+        if not isinstance(self.module, speed_settings.Tunable):
             raise Error(f"{self.name} is written in torch. Call net.module.compile() on it.")
-        tuning.tune(self.module, compile_options=tuple(options.items()) if enabled else None)
+        speed_settings.tune(
+            self.module, compile_options=tuple(options.items()) if enabled else None
+        )
         return self
 
     def use_passes(self, enabled: bool = True) -> "Network":
         """Without the passes, each operation of the source runs as it was written."""
-        tuning.tune(self.module, passes=bool(enabled))
+        speed_settings.tune(self.module, passes=bool(enabled))
         return self
 
     # Copying
@@ -190,7 +192,7 @@ class Network(NetworkCalls):
         strict: bool,
     ) -> CopyReport:
         other = owner.name if owner.name != self.name else f"the other {owner.name}"
-        self.copy_report = copying.copy_by_name(
+        self.copy_report = variable_copies.copy_by_name(
             target, source, self.name, other, strict, module_state.parts_of(self), other_state
         )
         return self.copy_report
@@ -229,7 +231,7 @@ class Network(NetworkCalls):
             return self._rebuilt(name, builder, static, strict)
         if kwargs is None:  # an exact copy, with whatever was changed since the network was built
             with suppress(RuntimeError, TypeError):  # some modules cannot be deep-copied
-                return rebuilding.renamed(copy.deepcopy(self), name)
+                return rebuilds.renamed(copy.deepcopy(self), name)
         with self._turn(writes=False):
             return self._rebuilt(name, self._builder.variant(static), static, strict)
 
@@ -272,7 +274,7 @@ class Network(NetworkCalls):
             self.name, static, self.device, self.components if kwargs is None else {}
         )
         needed = wrap(self.name, builder, body, self.device, scope=self.scope)
-        if problems := rebuilding.obstacles(self, needed):
+        if problems := rebuilds.obstacles(self, needed):
             raise Error(
                 f"These arguments need other variables than {self.name} has "
                 f"({listing(problems, 4)}), so it was left as it is. Use "
@@ -281,7 +283,7 @@ class Network(NetworkCalls):
         needed._warn_of_unread(self._changed(static))
         with self._turn(writes=True):
             before, other = self.vars, carried_state.between(needed, self)
-            rebuilding.adopt(self, needed)
+            rebuilds.adopt(self, needed)
             # What a `state_dict` hook computes is no tensor that could be kept.
             computed = [
                 (k, v, before[k]) for k, v in self.vars.items() if before.get(k, v) is not v
@@ -309,15 +311,15 @@ class Network(NetworkCalls):
 
     # Pickling
 
-    def __getstate__(self) -> state.State:
+    def __getstate__(self) -> stored_state.State:
         with self._turn(writes=False):
-            exported = state.export_state(self)
+            exported = stored_state.export_state(self)
             return {**exported, "variables": [(k, to_numpy(v)) for k, v in exported["variables"]]}
 
-    def __setstate__(self, stored: state.State) -> None:
-        stored = state.apply_import_handlers(stored)
+    def __setstate__(self, stored: stored_state.State) -> None:
+        stored = stored_state.apply_import_handlers(stored)
         builder = Resolver.from_state(stored, vars(self).pop("_trusted", False))
-        state.import_state(self, stored, builder, checked_device(None))
+        stored_state.import_state(self, stored, builder, checked_device(None))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self._builder.lifts_guard:

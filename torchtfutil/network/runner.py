@@ -13,12 +13,12 @@ import torch
 from rich import progress
 from rich.console import Console
 
-from torchtfutil.arrays import as_array, as_tensor, as_torch_dtype, as_type
-from torchtfutil.errors import Error
-from torchtfutil.images import shrink_images
-from torchtfutil.importing import import_obj
-from torchtfutil.maths import saturate_cast
-from torchtfutil.network import inputs, probing, transfers
+from torchtfutil.base.arrays import as_array, as_tensor, as_torch_dtype, as_type
+from torchtfutil.base.dotted_names import import_obj
+from torchtfutil.base.errors import Error
+from torchtfutil.base.maths import saturate_cast
+from torchtfutil.base.pixel_ranges import shrink_images
+from torchtfutil.network import input_checks, probes, transfers
 from torchtfutil.network.body import Template
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ class Run:
     def _checked(self, in_arrays: Sequence[Any]) -> tuple[Arrays, list[bool], int]:
         """The arrays, which of them are cut into minibatches, and the number of rows."""
         name, templates = self.network.name, self.signature.inputs
-        inputs.check_count(name, templates, in_arrays)
+        input_checks.check_count(name, templates, in_arrays)
         arrays: Arrays = []
         is_split = []
         rows: dict[str, int] = {}
@@ -95,13 +95,13 @@ class Run:
                 if value is not array and array.shape == (0,) and template.shape:  # the list []
                     array = array.reshape([0, *(size or 0 for size in template.shape[1:])])
                 shape = [None, *template.shape[1:]] if split and template.shape else template.shape
-                if not inputs.fits(shape, array.shape):
-                    inputs.check_shape(name, template, array.shape)
+                if not input_checks.fits(shape, array.shape):
+                    input_checks.check_shape(name, template, array.shape)
             if array is not None and split:
                 (empty_rows if 0 in template.shape else rows)[template.name] = len(array)
             arrays.append(array)
             is_split.append(split)
-        total = inputs.common_rows(name, rows or empty_rows)
+        total = input_checks.common_rows(name, rows or empty_rows)
         return arrays, is_split, 1 if total is None else total
 
     def _towers(self) -> list["Network"]:
@@ -120,7 +120,7 @@ class Run:
         if self.input_transform is not None:
             rows = next(len(each) for each in tensors if each is not None)
             tensors = [
-                inputs.zeros(tower.name, template, rows, device)
+                input_checks.zeros(tower.name, template, rows, device)
                 if x is None
                 else as_type(x, template.dtype, f"Input {template.name} of {tower.name}")
                 for x, template in zip(tensors, self.signature.inputs, strict=True)
@@ -180,7 +180,7 @@ class Run:
             return self.network._body.repeats_lone_outputs or (part.ndim > 0 and rows == 1)
         is_fixed = bool(shape) and shape[0] is not None
         return len(part) == rows and not (
-            is_fixed and any(map(inputs.has_free_batch, self.signature.inputs))
+            is_fixed and any(map(input_checks.has_free_batch, self.signature.inputs))
         )
 
     def _with_progress(self, starts: range, total: int) -> Iterable[int]:
@@ -225,7 +225,7 @@ def _transformed(name: str, transform: Any, tensors: Sequence[Any]) -> list[Any]
     if not callable(function):
         raise Error(f"{name} must be a function, or a dict with one under 'func'.")
     if inspect.isfunction(function):
-        probing.check_arguments(name, inspect.signature(function).bind, *tensors, **kwargs)
+        probes.check_arguments(name, inspect.signature(function).bind, *tensors, **kwargs)
     result = function(*tensors, **kwargs)
     results = list(result) if isinstance(result, tuple | list) else [result]
     return [None if each is None else as_tensor(each, f"The result of {name}") for each in results]

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from torchtfutil.arrays import as_torch_dtype
-from torchtfutil.errors import Error
+from torchtfutil.base.arrays import as_torch_dtype
+from torchtfutil.base.errors import Error
 from torchtfutil.network.body import Body, Builder
 from torchtfutil.network.function_body import FunctionBody
 from torchtfutil.network.module_body import ModuleBody

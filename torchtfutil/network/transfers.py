@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import torch
 
-from torchtfutil.arrays import as_tensor, view_as_numpy
+from torchtfutil.base.arrays import as_tensor, view_as_numpy
 
 
 def runs_ahead(device: torch.device) -> bool:

@@ -1,7 +1,6 @@
 """tensorpack's towers: one function run several times, with shared or separate variables."""
 
-from torchtfutil.collection_store import GraphKeys
-from torchtfutil.specs import TensorSpec
+from torchtfutil.state.collection_store import GraphKeys
 from torchtfutil.towers.contexts import (
     MOVING_SUMMARY_OPS_KEY,
     BaseTowerContext,
@@ -10,10 +9,16 @@ from torchtfutil.towers.contexts import (
     TrainTowerContext,
     get_current_tower_context,
 )
-from torchtfutil.towers.functions import TowerFunc, TowerFuncWrapper
 from torchtfutil.towers.handles import TowerTensorHandle, TowerTensorHandles
-from torchtfutil.towers.lookup import add_to_collection, clear_collection, get_collection, identity
+from torchtfutil.towers.named_tensors import (
+    add_to_collection,
+    clear_collection,
+    get_collection,
+    identity,
+)
 from torchtfutil.towers.placement import device
+from torchtfutil.towers.specs import TensorSpec
+from torchtfutil.towers.tower_function import TowerFunc, TowerFuncWrapper
 
 __all__ = [
     "MOVING_SUMMARY_OPS_KEY",

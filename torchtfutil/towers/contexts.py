@@ -9,12 +9,13 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import nn
 
-from torchtfutil import modes, scopes
-from torchtfutil.collection_store import GraphKeys, Owned
-from torchtfutil.errors import Error, listing
-from torchtfutil.modes import Additions, TowerRun
-from torchtfutil.session import Session, get_default_session
-from torchtfutil.towers.lookup import VARIABLE_KEYS
+from torchtfutil.base import modes
+from torchtfutil.base.errors import Error, listing
+from torchtfutil.base.modes import Additions, TowerRun
+from torchtfutil.state import scopes
+from torchtfutil.state.collection_store import GraphKeys, Owned
+from torchtfutil.state.session import Session, get_default_session
+from torchtfutil.towers.named_tensors import VARIABLE_KEYS
 
 MOVING_SUMMARY_OPS_KEY = "MOVING_SUMMARY_OPS"
 _SUMMARY_KEYS = frozenset({GraphKeys.SUMMARIES, MOVING_SUMMARY_OPS_KEY})

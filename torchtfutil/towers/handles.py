@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from torchtfutil.errors import Error, counted, listing, suggestion
+from torchtfutil.base.errors import Error, counted, listing, suggestion
 from torchtfutil.towers.contexts import BaseTowerContext
-from torchtfutil.towers.lookup import NotFound, network_variables, plain_name
+from torchtfutil.towers.named_tensors import NotFound, network_variables, plain_name
 
 
 class _NoSuchIndex(Error, IndexError):

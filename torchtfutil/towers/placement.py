@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchtfutil import scopes
-from torchtfutil.errors import Error
-from torchtfutil.session import checked_device
+from torchtfutil.base.errors import Error
+from torchtfutil.state import scopes
+from torchtfutil.state.session import checked_device
 
 _TENSORFLOW_DEVICE = re.compile(
     r"(?:/(?:job|replica|task):\w+)*/?(?:device:)?(cpu|gpu)(?::(\d+))?", re.IGNORECASE

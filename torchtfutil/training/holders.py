@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchtfutil import distributed
+from torchtfutil.base import process_group
 from torchtfutil.network.fields import live_networks
 from torchtfutil.network.module_body import module_variables
 from torchtfutil.network.moving_average import known_averages
 from torchtfutil.network.network import Network
-from torchtfutil.training.gradients import Tensors, distinct
+from torchtfutil.training.gradient_lists import Tensors, distinct
 
 
 @dataclass(eq=False)
@@ -67,7 +67,7 @@ def common_holders(variables: Tensors, given: nn.Module | None) -> Holders:
 
 def _on_every_rank(items: list[Any], keys: list[Hashable]) -> list[Any]:
     """The items whose key each rank has exactly once, in rank 0's order."""
-    everywhere = [Counter(each) for each in distributed.gather(keys)]
+    everywhere = [Counter(each) for each in process_group.gather(keys)]
     common = [key for key in everywhere[0] if all(each[key] == 1 for each in everywhere)]
     return [items[keys.index(key)] for key in common]
 
@@ -77,7 +77,7 @@ def note_unshared(all_holders: Iterable[Holders]) -> None:
     places = [(each, index) for each in all_holders for index in range(len(each.modules))]
     own = [set(_named(each.modules[index])) for each, index in places]
     for (each, index), names, *everywhere in zip(
-        places, own, *distributed.gather(own), strict=True
+        places, own, *process_group.gather(own), strict=True
     ):
         each.unshared[index] = names - set.intersection(*everywhere)
 

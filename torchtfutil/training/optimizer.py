@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchtfutil import distributed
-from torchtfutil.arrays import as_tensor
-from torchtfutil.errors import Error, listing, warn
+from torchtfutil.base import process_group
+from torchtfutil.base.arrays import as_tensor
+from torchtfutil.base.errors import Error, listing, warn
+from torchtfutil.base.structures import leaves, map_leaves
 from torchtfutil.network.network import Network
-from torchtfutil.network.probing import check_arguments
-from torchtfutil.session import current_value, get_default_session
-from torchtfutil.structures import leaves, map_leaves
-from torchtfutil.summaries import autosummary
-from torchtfutil.training import gradients
-from torchtfutil.training.gradients import Tensors
+from torchtfutil.network.probes import check_arguments
+from torchtfutil.state.session import current_value, get_default_session
+from torchtfutil.state.summaries import autosummary
+from torchtfutil.training import gradient_lists
+from torchtfutil.training.gradient_lists import Tensors
 from torchtfutil.training.holders import poisoned_state
 from torchtfutil.training.loss_scale import LossScale, at_least_float32
 from torchtfutil.training.replicas import Replicas
@@ -99,12 +99,12 @@ class Optimizer:
                     total, variables, retain_graph=retain_graph, allow_unused=True
                 )
             if len(variables) != len(self._trained) and any(each is None for each in found):
-                gradients.refuse_reentrant_checkpoints(loss)
+                gradient_lists.refuse_reentrant_checkpoints(loss)
         else:
             warn(f"The loss for {self.name} has no gradient: it is detached, or made in no_grad.")
         masters = map(self._slots.master, variables)
-        dense = [gradients.dense(*pair) for pair in zip(found, masters, strict=True)]
-        new = dict(zip(variables, gradients.unshared(dense), strict=True))
+        dense = [gradient_lists.dense(*pair) for pair in zip(found, masters, strict=True)]
+        new = dict(zip(variables, gradient_lists.unshared(dense), strict=True))
         if known := [each for each in variables if each in self._sums]:
             torch._foreach_add_([self._sums[each] for each in known], [new[each] for each in known])
         self._sums = new | self._sums
@@ -115,15 +115,15 @@ class Optimizer:
 
         Returns False, on every rank, if a gradient was not finite and the step was skipped.
         """
-        if not self._count and not (self._trained and distributed.get_world_size() > 1):
+        if not self._count and not (self._trained and process_group.get_world_size() > 1):
             raise Error(f"{self.name} has no gradients. Call register_gradients before each step.")
-        distributed.require_group()
+        process_group.require_group()
         settings = self._settings()
         if self._count:
             self._trained = [each for each in self._slots.variables if each in self._sums]
         masters = list(map(self._slots.master, self._trained))
         averages = self._averaged_gradients(masters, settings)
-        with gradients.lent_gradients(masters, averages):
+        with gradient_lists.lent_gradients(masters, averages):
             stepped = self._scale.step_if_finite(masters, lambda: self._step(settings))
         if self._replicas is not None:
             self._replicas.note_step(self._trained)
@@ -183,7 +183,7 @@ class Optimizer:
 
     def _accept(self, given: Any) -> Tensors:
         """The variables that are not frozen."""
-        named = gradients.named_variables(given, self.name)
+        named = gradient_lists.named_variables(given, self.name)
         frozen = [name for name, variable in named.items() if not variable.requires_grad]
         # Beside others that train, a frozen parameter or an earlier variable is no mistake.
         if len(frozen) < len(named):
@@ -219,7 +219,7 @@ class Optimizer:
     def _averaged_gradients(self, masters: Tensors, settings: dict[str, Any]) -> Tensors:
         count, self._count = self._count, 0
         sums = [self._sums[each] for each in self._trained] if count else []
-        if distributed.get_world_size() == 1:
+        if process_group.get_world_size() == 1:
             self._follow_scale()
             if count > 1:
                 torch._foreach_div_(sums, count)
@@ -229,7 +229,7 @@ class Optimizer:
             self._replicas = Replicas(self.name, self._slots, self._scale, self._owner, device)
         counts = self._replicas.align(self._trained, self._fixed_settings() | settings, count)
         self._follow_scale()
-        if not counts[distributed.get_rank()]:
+        if not counts[process_group.get_rank()]:
             sums = list(map(torch.zeros_like, masters))
         return self._replicas.average(self._trained, sums, counts)
 

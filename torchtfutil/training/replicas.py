@@ -9,14 +9,14 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from torchtfutil import distributed
-from torchtfutil.claims import claim
-from torchtfutil.errors import Error, warn
+from torchtfutil.base import process_group
+from torchtfutil.base.claims import claim
+from torchtfutil.base.errors import Error, warn
+from torchtfutil.base.structures import map_leaves
 from torchtfutil.network.moving_average import known_averages
-from torchtfutil.structures import map_leaves
 from torchtfutil.training import holders
 from torchtfutil.training.checksums import checksum, checksums
-from torchtfutil.training.gradients import Tensors, distinct
+from torchtfutil.training.gradient_lists import Tensors, distinct
 from torchtfutil.training.holders import Holders
 from torchtfutil.training.loss_scale import LossScale
 from torchtfutil.training.slots import Slots
@@ -74,7 +74,7 @@ class Replicas:
         needs_look = self._slots.were_replaced or self._searched_at != self._search_key()
         header = sums.new_tensor([count, needs_look, checksum(facts)])
         weighted = sums * torch.arange(1, 2 * len(sums), 2, device=self._device)
-        rows = distributed.gather_numbers(torch.cat([header, weighted.sum(0, keepdim=True)]))
+        rows = process_group.gather_numbers(torch.cat([header, weighted.sum(0, keepdim=True)]))
         counts, looks_needed, *digests = map(list, zip(*rows, strict=True))
         if not any(looks_needed) and all(len(set(each)) == 1 for each in digests):
             _remember(watched, sums)
@@ -99,7 +99,7 @@ class Replicas:
             self._mailbox = _Mailbox(list(map(self._slots.master, trained)))
             self._ddp = DistributedDataParallel(self._mailbox, init_sync=False)
             self._mailed = list(map(id, trained))
-        with torch.enable_grad(), distributed.in_contact():
+        with torch.enable_grad(), process_group.in_contact():
             torch.autograd.backward(self._ddp(), sums)
         means: Any = [box.grad for box in self._mailbox.boxes]
         self._mailbox.zero_grad()
@@ -129,7 +129,7 @@ class Replicas:
         return len(self._slots.variables), known_averages.count
 
     def _find_holders(self) -> None:
-        if any(distributed.gather(self._searched_at != self._search_key())):
+        if any(process_group.gather(self._searched_at != self._search_key())):
             if self._holders in _recent:
                 _recent.remove(self._holders)
             self._holders = Holders()  # first, or the search would find modules that only we hold
@@ -138,7 +138,7 @@ class Replicas:
             _recent.append(self._holders)
 
     def _require_same(self, plan: Any, settings: dict[str, Any]) -> None:
-        (first_plan, first), *others = distributed.gather((plan, settings))
+        (first_plan, first), *others = process_group.gather((plan, settings))
         for rank, (plan, settings) in enumerate(others, 1):
             if plan != first_plan:
                 raise self._other_variables(rank)
@@ -162,7 +162,8 @@ class Replicas:
         watched, buffers = self._tensors()
         own = checksums(watched, self._device).tolist()
         layouts, sums, earlier = zip(
-            *distributed.gather((_layout(watched + buffers), own, _recalled(watched))), strict=True
+            *process_group.gather((_layout(watched + buffers), own, _recalled(watched))),
+            strict=True,
         )
         if odd := [rank for rank, layout in enumerate(layouts) if layout != layouts[0]]:
             raise self._other_variables(odd[0])
@@ -204,15 +205,15 @@ class Replicas:
         """The slots and the loss scale come from the first rank that has replaced them."""
         log2 = self._scale.log2
         own = self._slots.were_replaced, log2.item(), log2.item() != self._scale.scheduled
-        replaced, scales, rescaled = zip(*distributed.gather(own), strict=True)
+        replaced, scales, rescaled = zip(*process_group.gather(own), strict=True)
         log2.fill_(scales[rescaled.index(True) if any(rescaled) else 0])
         if any(replaced):
             state, source = self._slots.state(), replaced.index(True)
             outline = _with_tensors(state, lambda x: checksums([x], x.device).item())
-            if any(each != outline for each in distributed.gather(outline)):
-                is_source = distributed.get_rank() == source
+            if any(each != outline for each in process_group.gather(outline)):
+                is_source = process_group.get_rank() == source
                 sent: Any = _with_tensors(state, torch.Tensor.cpu) if is_source else None
-                received = distributed.value_of(source, sent)
+                received = process_group.value_of(source, sent)
                 if not is_source:
                     self._slots.load(received)
         self._slots.were_replaced = False
@@ -237,8 +238,8 @@ def _recalled(tensors: Tensors) -> list[int | None]:
 
 
 def _copy_from(rank: int, tensors: Tensors, device: torch.device) -> None:
-    values = distributed.values_of(rank, tensors, device)
-    if rank != distributed.get_rank():
+    values = process_group.values_of(rank, tensors, device)
+    if rank != process_group.get_rank():
         _write(tensors, values)
 
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchtfutil.claims import claim
-from torchtfutil.errors import Error, counted, listing, warn
-from torchtfutil.training.gradients import Tensors, lent_gradients
-from torchtfutil.variables import caught_up
+from torchtfutil.base.claims import claim
+from torchtfutil.base.errors import Error, counted, listing, warn
+from torchtfutil.state.variables import caught_up
+from torchtfutil.training.gradient_lists import Tensors, lent_gradients
 
 _Maker = Callable[[Tensors], torch.optim.Optimizer]
 

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 import torch
 
-from torchtfutil.errors import Error, listing, suggestion
-from torchtfutil.importing import import_obj
-from torchtfutil.training.gradients import Tensors
+from torchtfutil.base.dotted_names import import_obj
+from torchtfutil.base.errors import Error, listing, suggestion
+from torchtfutil.training.gradient_lists import Tensors
 
 
 class UpdateRule(torch.optim.Optimizer):

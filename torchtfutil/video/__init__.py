@@ -1,24 +1,30 @@
 """video_prediction's utilities: sequences, TensorBoard summaries and gradients of towers."""
 
 from torchtfutil.checkpoints.saver import get_checkpoint_restore_saver
-from torchtfutil.video.encoding import convert_tensor_to_gif_summary, plot_buf
-from torchtfutil.video.gradients import (
-    allreduce_grads,
-    apply_gradients,
-    compute_averaged_gradients,
-    merge_grad_list,
-    split_grad_list,
-)
-from torchtfutil.video.joining import local_device_setter, reduce_tensors
-from torchtfutil.video.losses import print_loss_info, replace_read_ops
+from torchtfutil.video.loss_graphs import print_loss_info, replace_read_ops
 from torchtfutil.video.pixels import (
     flow_to_rgb,
     pixel_distribution,
     tensor_to_clip,
     tensor_to_image_batch,
 )
-from torchtfutil.video.recurrent import static_rnn, unroll_rnn
-from torchtfutil.video.summaries import (
+from torchtfutil.video.recurrence import static_rnn, unroll_rnn
+from torchtfutil.video.sequences import (
+    dimension,
+    maybe_pad_or_slice,
+    transpose_batch_time,
+    with_flat_batch,
+)
+from torchtfutil.video.summary_values import convert_tensor_to_gif_summary, plot_buf
+from torchtfutil.video.tower_gradients import (
+    allreduce_grads,
+    apply_gradients,
+    compute_averaged_gradients,
+    merge_grad_list,
+    split_grad_list,
+)
+from torchtfutil.video.tower_results import local_device_setter, reduce_tensors
+from torchtfutil.video.video_summaries import (
     EVAL_SUMMARIES,
     IMAGE_SUMMARIES,
     add_gif_summaries,
@@ -30,12 +36,6 @@ from torchtfutil.video.summaries import (
     add_summaries,
     plot_summary,
     tensor_summary,
-)
-from torchtfutil.video.tensors import (
-    dimension,
-    maybe_pad_or_slice,
-    transpose_batch_time,
-    with_flat_batch,
 )
 
 __all__ = [

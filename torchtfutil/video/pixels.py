@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from torchtfutil.arrays import as_tensor, dtype_name
-from torchtfutil.errors import Error
-from torchtfutil.maths import saturate_cast
-from torchtfutil.video import checks
+from torchtfutil.base.arrays import as_tensor, dtype_name
+from torchtfutil.base.errors import Error
+from torchtfutil.base.maths import saturate_cast
+from torchtfutil.video import argument_checks
 
 _LAYOUTS = (
     "of rank 4, 5 or 6: [frames, height, width, channels], [batch, time, height, width, channels], "
@@ -27,7 +27,7 @@ def tensor_to_image_batch(tensor: Any) -> torch.Tensor:
 
 
 def checked_frames(value: Any, what: str) -> torch.Tensor:
-    return checks.ranked(value, what, (4, 5, 6), _LAYOUTS)
+    return argument_checks.ranked(value, what, (4, 5, 6), _LAYOUTS)
 
 
 def side_by_side(value: Any, what: str, axis: int) -> torch.Tensor:
@@ -55,8 +55,13 @@ def pixel_distribution(pos: Any, height: int, width: int) -> torch.Tensor:
     As in the original, pixels are numbered row by row: weight beyond the left or right edge lands
     in the neighbouring row, and weight before the first pixel or after the last is lost.
     """
-    pos = checks.pairs_of_floats(checks.ranked(pos, "pos", [2], "[batch, 2]"), "pos", "y and x")
-    height, width = checks.whole_number(height, "height", 1), checks.whole_number(width, "width", 1)
+    pos = argument_checks.pairs_of_floats(
+        argument_checks.ranked(pos, "pos", [2], "[batch, 2]"), "pos", "y and x"
+    )
+    height, width = (
+        argument_checks.whole_number(height, "height", 1),
+        argument_checks.whole_number(width, "width", 1),
+    )
     pixels = torch.arange(height * width, device=pos.device).view(height, width)
     y, x = pos[:, :, None, None].unbind(1)
     top, left = y.floor(), x.floor()
@@ -75,7 +80,7 @@ def flow_to_rgb(flows: Any) -> torch.Tensor:
 
     If all are equally long, the result is NaN, as in the original; a summary shows that as black.
     """
-    x, y = checks.pairs_of_floats(as_tensor(flows, "flows"), "flows", "x and y").unbind(-1)
+    x, y = argument_checks.pairs_of_floats(as_tensor(flows, "flows"), "flows", "x and y").unbind(-1)
     length = (x * x + y * y).sqrt()
     if length.numel():
         length = (length - length.min()) / (length.max() - length.min())

@@ -5,11 +5,12 @@ import re
 from contextlib import nullcontext
 from typing import Any
 
-from torchtfutil.compat.ops import scopes, variables
+from torchtfutil.compat.ir import supervisor
+from torchtfutil.compat.ir.exposed import Exposed, names
+from torchtfutil.compat.ops import tf_scopes, tf_variables
 from torchtfutil.compat.ops.registry import tf
-from torchtfutil.compat.ops.variables import GLOBAL, LOCAL, TRAINABLE
-from torchtfutil.compat.trace import graph, supervisor
-from torchtfutil.compat.trace.exposed import Exposed, names
+from torchtfutil.compat.ops.tf_variables import GLOBAL, LOCAL, TRAINABLE
+from torchtfutil.compat.trace import tracer
 from torchtfutil.compat.trace.tensor import Tensor, Variable
 
 UPDATE_OPS, REGULARIZATION_LOSSES, MODEL = "update_ops", "regularization_losses", "model_variables"
@@ -25,7 +26,7 @@ for _key in sorted(_KEYS):
 
 @tf("get_collection_ref")
 def get_collection_ref(key: Any) -> list[Any]:
-    ledger = scopes.ledger()
+    ledger = tf_scopes.ledger()
     items = ledger.collections.setdefault(key, [])
     while key == REGULARIZATION_LOSSES and ledger.pending_losses:
         if (loss := ledger.pending_losses.pop(0)()) is not None:
@@ -35,12 +36,12 @@ def get_collection_ref(key: Any) -> list[Any]:
 
 @tf("get_collection")
 def get_collection(key: Any, scope: Any = None) -> list[Any]:
-    trace = graph.current()
+    trace = tracer.current()
     if key in (GLOBAL, TRAINABLE) and not trace.is_template:
         # TensorFlow's graph holds the template's weights, also those that this call has yet to use.
         weights = filter(trace.store.is_trainable, trace.store.variables())
         unused = {f"{trace.store.network_name}/{name}": name for name in weights}
-        used = scopes.ledger().variables
+        used = tf_scopes.ledger().variables
         rest = [Variable(trace.store, name) for full, name in unused.items() if full not in used]
         items = [*get_collection_ref(key), *rest]
     else:
@@ -48,7 +49,7 @@ def get_collection(key: Any, scope: Any = None) -> list[Any]:
     supervisor.spend(supervisor.STEPS, len(items) // 16)
     if scope is None:
         return items
-    patterns = _as_wildcards(scope.name if isinstance(scope, scopes.VariableScope) else scope)
+    patterns = _as_wildcards(scope.name if isinstance(scope, tf_scopes.VariableScope) else scope)
     tensors = (each for each in items if isinstance(each, Tensor))
     return [x for x in tensors if any(fnmatch.fnmatchcase(x.name, each) for each in patterns)]
 
@@ -67,7 +68,7 @@ def _as_wildcards(scope: str) -> list[str]:
 
 @tf("add_to_collection")
 def add_to_collection(name: Any, value: Any) -> None:
-    scopes.ledger().collections.setdefault(name, []).append(value)
+    tf_scopes.ledger().collections.setdefault(name, []).append(value)
 
 
 @tf("add_to_collections")
@@ -97,25 +98,25 @@ class DefaultGraph(Exposed):
     add_to_collection = staticmethod(add_to_collection)
     add_to_collections = staticmethod(add_to_collections)
     get_name_scope, name_scope = (
-        staticmethod(scopes.get_name_scope),
-        staticmethod(scopes.name_scope),
+        staticmethod(tf_scopes.get_name_scope),
+        staticmethod(tf_scopes.name_scope),
     )
-    control_dependencies = staticmethod(scopes.control_dependencies)
-    device, colocate_with = staticmethod(scopes.device), staticmethod(scopes.colocate_with)
+    control_dependencies = staticmethod(tf_scopes.control_dependencies)
+    device, colocate_with = staticmethod(tf_scopes.device), staticmethod(tf_scopes.colocate_with)
 
     def as_default(self) -> Any:
         return nullcontext(self)
 
     def unique_name(self, name: str, mark_as_used: bool = True) -> str:
-        trace = graph.current()
+        trace = tracer.current()
         with trace.changed(names=trace.names if mark_as_used else trace.names.copy()):
             return trace.full_name(trace.unique_path(name)).removesuffix(":0")
 
     def get_tensor_by_name(self, name: str) -> Tensor:
         # Other tensors are not numbered as TensorFlow numbers them, so a name could mislead.
-        if name.removesuffix(":0") not in scopes.ledger().variables:
+        if name.removesuffix(":0") not in tf_scopes.ledger().variables:
             supervisor.unsupported(f"get_tensor_by_name for {name!r:.80}, which is no variable")
-        return variables.declare(name.removesuffix(":0"))
+        return tf_variables.declare(name.removesuffix(":0"))
 
 
 _GRAPH = DefaultGraph()

@@ -4,15 +4,15 @@ from typing import Any
 
 import torch
 
+from torchtfutil.compat.ir import dtypes, supervisor
+from torchtfutil.compat.ir.exposed import Exposed, names
+from torchtfutil.compat.kernels import neural_kernels
 from torchtfutil.compat.ops import activations, arithmetic, arrangement, creation, reductions, types
-from torchtfutil.compat.ops.neural import kernels
 from torchtfutil.compat.ops.neural.cross_entropy import class_scores
 from torchtfutil.compat.ops.registry import tf
-from torchtfutil.compat.trace import dtypes, supervisor
 from torchtfutil.compat.trace.conversion import as_size, convert, static
-from torchtfutil.compat.trace.exposed import Exposed, names
-from torchtfutil.compat.trace.graph import emit
 from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace.tracer import emit
 
 
 @tf("nn.xw_plus_b")
@@ -41,7 +41,13 @@ def embedding_lookup(
         raise TypeError(f"ids must be integers, got {ids.dtype.name}")
     shape = (*ids.dims, *table.dims[1:])
     rows = emit(
-        "embedding_lookup", kernels.rows_at, table, ids, shape=shape, dtype=table.dtype, name=name
+        "embedding_lookup",
+        neural_kernels.rows_at,
+        table,
+        ids,
+        shape=shape,
+        dtype=table.dtype,
+        name=name,
     )
     if max_norm is None:
         return rows
@@ -87,7 +93,7 @@ class TopK(tuple[Tensor, Tensor], Exposed):
 def top_k(input: Any, k: Any = 1, sorted: bool = True, name: str | None = None) -> TopK:
     x, count = convert(input), as_size(k)
     shape = (*x.dims[:-1], *static([count]))
-    indices = emit("indices", kernels.top_indices, x, count, shape=shape, dtype=dtypes.int32)
+    indices = emit("indices", neural_kernels.top_indices, x, count, shape=shape, dtype=dtypes.int32)
     args = (torch.gather, x, -1, types.cast(indices, dtypes.int64))
     return TopK((emit("TopKV2", *args, shape=shape, dtype=x.dtype, name=name), indices))
 

@@ -5,13 +5,21 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torchtfutil.compat.ops import activations, arrangement, initializers, scopes, types, variables
+from torchtfutil.compat.ir import supervisor
+from torchtfutil.compat.ir.exposed import Exposed, names
+from torchtfutil.compat.ops import (
+    activations,
+    arrangement,
+    initializers,
+    tf_scopes,
+    tf_variables,
+    types,
+)
 from torchtfutil.compat.ops.convolution import Layout
 from torchtfutil.compat.ops.neural.collections import GLOBAL, UPDATE_OPS, add_to_collection
 from torchtfutil.compat.ops.registry import MEMBERS, tf
-from torchtfutil.compat.trace import graph, supervisor
+from torchtfutil.compat.trace import tracer
 from torchtfutil.compat.trace.conversion import convert
-from torchtfutil.compat.trace.exposed import Exposed, names
 from torchtfutil.compat.trace.tensor import Tensor
 
 _WEIGHTS = names(
@@ -40,7 +48,7 @@ class ScopedNaming:
     def variable(self, name: str, *args: Any) -> Any:
         name = self._renames.get(name, name)
         keys = [GLOBAL] if self._collections is None else self._collections(name)
-        return variables.get_variable(name, *args, keys)  # type: ignore[call-arg]
+        return tf_variables.get_variable(name, *args, keys)  # type: ignore[call-arg]
 
 
 class KerasNaming:
@@ -55,21 +63,21 @@ class KerasNaming:
             self._choose_name()
 
     def _choose_name(self) -> str:
-        self._name = self._name or scopes.ledger().layer_names.take(self._default_name)
+        self._name = self._name or tf_scopes.ledger().layer_names.take(self._default_name)
         return self._name
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        with scopes.name_scope(self._choose_name()):
+        with tf_scopes.name_scope(self._choose_name()):
             yield
 
     def variable(
         self, name: str, shape: Any, dtype: Any, initializer: Any, regularizer: Any, trainable: bool
     ) -> Any:
         if name not in self._paths:
-            self._paths[name] = scopes.split_name(variables.in_name_scope(name))[1]
-        path = f"{graph.current().store.network_name}/{self._paths[name]}"
-        return variables.declare(path, shape, dtype, initializer, regularizer, None, trainable)
+            self._paths[name] = tf_scopes.split_name(tf_variables.in_name_scope(name))[1]
+        path = f"{tracer.current().store.network_name}/{self._paths[name]}"
+        return tf_variables.declare(path, shape, dtype, initializer, regularizer, None, trainable)
 
 
 class Layer(Exposed):
@@ -103,8 +111,8 @@ class Layer(Exposed):
             add_to_collection(UPDATE_OPS, update)
         if (regularizer := self.activity_regularizer) is not None:
             rows = types.cast(arrangement.shape_of(y)[0], y.dtype)
-            scopes.ledger().pending_losses.append(
-                lambda: variables.regularize(lambda z: regularizer(z) / rows, y)
+            tf_scopes.ledger().pending_losses.append(
+                lambda: tf_variables.regularize(lambda z: regularizer(z) / rows, y)
             )
         return y
 
@@ -135,7 +143,7 @@ class Layer(Exposed):
     def trainable_weights(self) -> list[Any]:
         return [each for each in self.weights if each.trainable]
 
-    variables, trainable_variables = weights, trainable_weights
+    tf_variables, trainable_variables = weights, trainable_weights
 
 
 for _name in _WEIGHTS:
@@ -183,7 +191,7 @@ def offer_in_layers(make: Callable[..., Layer], class_name: str) -> Callable[...
     ) -> Layer:
         layer = make(*args, **kwargs)
         base = layer.name or _snake_case(class_name)
-        home = scopes.OwnScope(_scope or (base if _reuse else None), base, reuse=_reuse)
+        home = tf_scopes.OwnScope(_scope or (base if _reuse else None), base, reuse=_reuse)
         return layer.attach(ScopedNaming(home.entered), dtype)
 
     return tf(f"layers.{class_name}")(construct)

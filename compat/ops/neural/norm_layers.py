@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torchtfutil.compat.ops import arrangement, control, creation, types
+from torchtfutil.compat.ir import shapes, supervisor
+from torchtfutil.compat.ops import arrangement, branches, creation, types
 from torchtfutil.compat.ops.neural import normalization
 from torchtfutil.compat.ops.neural.layer_base import Layer, offer_in_keras, offer_in_layers
 from torchtfutil.compat.ops.neural.updates import assign_moving_average
 from torchtfutil.compat.ops.registry import tf
-from torchtfutil.compat.trace import shapes, supervisor
 from torchtfutil.compat.trace.conversion import as_ints
 from torchtfutil.compat.trace.tensor import Tensor
 
@@ -20,7 +20,7 @@ def smart_cond(
 ) -> Any:
     """Traces only one branch, if it is known which."""
     if isinstance(pred, Tensor) and pred.value is None:
-        return control.cond(pred, true_fn, false_fn, name=name)
+        return branches.cond(pred, true_fn, false_fn, name=name)
     return true_fn() if (pred.value if isinstance(pred, Tensor) else pred) else false_fn()
 
 

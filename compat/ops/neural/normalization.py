@@ -2,15 +2,15 @@
 
 from typing import Any
 
+from torchtfutil.compat.ir import dtypes, shapes
+from torchtfutil.compat.kernels import neural_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, creation, types
 from torchtfutil.compat.ops.convolution import IMAGES, Layout
-from torchtfutil.compat.ops.neural import kernels
 from torchtfutil.compat.ops.reductions import reduce_mean, reduce_sum
 from torchtfutil.compat.ops.registry import either, tf
-from torchtfutil.compat.trace import dtypes, shapes
 from torchtfutil.compat.trace.conversion import as_ints, as_number, convert, convert_alike
-from torchtfutil.compat.trace.graph import emit
 from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace.tracer import emit
 
 _LEAST_FUSED_EPSILON = 1.001e-5  # TensorFlow raises a smaller one to this, for cuDNN's sake
 
@@ -162,11 +162,11 @@ def fused(
         channels = shapes.merge(channels, None if each is None else each.static_shape)
     args = (scale, offset, mean, variance, epsilon)
     shape = (x.dims[0], *shapes.known_rank(channels), *x.dims[2:])
-    y = layout.emit("FusedBatchNorm", kernels.batch_norm, x, *args, shape=shape, name=name)
+    y = layout.emit("FusedBatchNorm", neural_kernels.batch_norm, x, *args, shape=shape, name=name)
     if mean is None:
         kind: dict[str, Any] = {"shape": channels, "dtype": scale.dtype, "role": "plumbing"}
-        mean = emit("mean", kernels.batch_mean, x, scale, **kind)
-        variance = emit("variance", kernels.batch_variance, x, mean, **kind)
+        mean = emit("mean", neural_kernels.batch_mean, x, scale, **kind)
+        variance = emit("variance", neural_kernels.batch_variance, x, mean, **kind)
     return y, mean, variance
 
 
@@ -181,4 +181,4 @@ def local_response_normalization(
 ) -> Tensor:
     x = IMAGES.enter(convert(input))
     args = (*as_ints(depth_radius), *map(as_number, (bias, alpha, beta)))
-    return IMAGES.emit("LRN", kernels.local_response_norm, x, *args, shape=x.dims, name=name)
+    return IMAGES.emit("LRN", neural_kernels.local_response_norm, x, *args, shape=x.dims, name=name)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from torchtfutil.compat.ops import arithmetic, arrangement, convolution, creation, gathering, types
+from torchtfutil.compat.ir import dtypes, supervisor
+from torchtfutil.compat.ops import arithmetic, arrangement, convolution, creation, gathers, types
 from torchtfutil.compat.ops.reductions import reduce_mean, reduce_sum
 from torchtfutil.compat.ops.registry import MEMBERS, tf
-from torchtfutil.compat.trace import dtypes, supervisor
 from torchtfutil.compat.trace.conversion import as_int, as_ints, as_number, convert
 from torchtfutil.compat.trace.tensor import Tensor
 
@@ -194,7 +194,7 @@ def _warp(x: Tensor, rows: Tensor, interpolation: str, size: Any) -> Tensor:
             types.cast(arithmetic.clip_by_value(i + 1, 0, types.cast(n + 1, i.dtype)), dtypes.int32)
             for i, n in zip(whole, area, strict=True)
         ]
-        return gathering.gather_nd(bordered, arrangement.stack(indices, -1), batch_dims=1)
+        return gathers.gather_nd(bordered, arrangement.stack(indices, -1), batch_dims=1)
 
     if interpolation == "NEAREST":  # halves round away from zero
         return read(*(arithmetic.sign(i) * floor(arithmetic.absolute(i) + 0.5) for i in places))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from torchtfutil.compat.ir import shapes
 from torchtfutil.compat.ops import (
     activations,
     arithmetic,
@@ -12,7 +13,7 @@ from torchtfutil.compat.ops import (
     reductions,
     types,
 )
-from torchtfutil.compat.ops.neural import connections, resizing
+from torchtfutil.compat.ops.neural import connections, resizes
 from torchtfutil.compat.ops.neural.layer_base import (
     Layer,
     activation_named,
@@ -23,7 +24,6 @@ from torchtfutil.compat.ops.neural.layer_base import (
 from torchtfutil.compat.ops.neural.norm_layers import smart_cond
 from torchtfutil.compat.ops.neural.volumes import repeated
 from torchtfutil.compat.ops.registry import tf
-from torchtfutil.compat.trace import shapes
 from torchtfutil.compat.trace.conversion import as_ints, convert
 from torchtfutil.compat.trace.tensor import Tensor
 
@@ -73,7 +73,7 @@ def _upsampling(
         if rank != 2:
             return repeated(x, axes, factors)
         sizes = [arrangement.shape_of(x)[axis] * n for axis, n in zip(axes, factors, strict=True)]
-        return resizing.resized(layout, x, sizes, interpolation, half_pixel_centers=True)
+        return resizes.resized(layout, x, sizes, interpolation, half_pixel_centers=True)
 
     return Plain(apply)
 

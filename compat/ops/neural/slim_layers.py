@@ -4,7 +4,8 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-from torchtfutil.compat.ops import activations, convolution, initializers, scopes
+from torchtfutil.compat.ir import supervisor
+from torchtfutil.compat.ops import activations, convolution, initializers, tf_scopes
 from torchtfutil.compat.ops.convolution import Layout
 from torchtfutil.compat.ops.initializers import contrib_layers
 from torchtfutil.compat.ops.neural import plain_layers
@@ -15,7 +16,6 @@ from torchtfutil.compat.ops.neural.slim_scopes import (
     slim_layer,
 )
 from torchtfutil.compat.ops.neural.weighted_layers import Conv, ConvTranspose, Dense, SeparableConv
-from torchtfutil.compat.trace import supervisor
 from torchtfutil.compat.trace.conversion import convert
 from torchtfutil.compat.trace.tensor import Tensor
 
@@ -72,7 +72,7 @@ def fully_connected(
         num_outputs, kernel_initializer=weights_initializer, kernel_regularizer=weights_regularizer
     )
     after = (normalizer_fn, normalizer_params, activation_fn, outputs_collections)
-    with scopes.variable_scope(scope, "fully_connected", reuse=reuse):
+    with tf_scopes.variable_scope(scope, "fully_connected", reuse=reuse):
         return _run(
             layer,
             inputs,
@@ -117,7 +117,7 @@ def convolution2d(
         rank=convert(inputs).rank - 2,
     )
     after = (normalizer_fn, normalizer_params, activation_fn, outputs_collections)
-    with scopes.variable_scope(scope, "Conv", reuse=reuse):
+    with tf_scopes.variable_scope(scope, "Conv", reuse=reuse):
         return _run(
             layer,
             inputs,
@@ -159,7 +159,7 @@ def convolution2d_transpose(
         kernel_regularizer=weights_regularizer,
     )
     after = (normalizer_fn, normalizer_params, activation_fn, outputs_collections)
-    with scopes.variable_scope(scope, "Conv2d_transpose", reuse=reuse):
+    with tf_scopes.variable_scope(scope, "Conv2d_transpose", reuse=reuse):
         return _run(
             layer,
             inputs,
@@ -201,7 +201,7 @@ def separable_convolution2d(
     layer.pointwise_initializer = pointwise_initializer or weights_initializer
     layer.depthwise_regularizer = layer.pointwise_regularizer = weights_regularizer
     after = (normalizer_fn, normalizer_params, activation_fn, outputs_collections)
-    with scopes.variable_scope(scope, "SeparableConv2d", reuse=reuse):
+    with tf_scopes.variable_scope(scope, "SeparableConv2d", reuse=reuse):
         return _run(
             layer,
             inputs,
@@ -248,7 +248,7 @@ def dropout(
     scope: Any = None,
     seed: Any = None,
 ) -> Tensor:
-    with scopes.variable_scope(scope, "Dropout"):
+    with tf_scopes.variable_scope(scope, "Dropout"):
         y = plain_layers.dropout(inputs, 1 - keep_prob, noise_shape, training=is_training)
     return finished(y, None, outputs_collections)
 
@@ -279,7 +279,7 @@ def _in_turn(
 ) -> Any:
     function = layer.func if isinstance(layer, partial) else layer
     stem = scope or getattr(function, "__name__", default_name.lower())
-    with scopes.variable_scope(scope, default_name):
+    with tf_scopes.variable_scope(scope, default_name):
         for number, args in enumerate(turns, 1):
             supervisor.spend(supervisor.STEPS)
             x = layer(x, *args, scope=f"{stem}_{number}", **kwargs)

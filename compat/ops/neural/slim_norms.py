@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from torchtfutil.compat.ops import arithmetic, arrangement, reductions, scopes, types
+from torchtfutil.compat.ir import dtypes, shapes, supervisor
+from torchtfutil.compat.ops import arithmetic, arrangement, reductions, tf_scopes, types
 from torchtfutil.compat.ops.initializers import resolved
 from torchtfutil.compat.ops.neural import normalization
 from torchtfutil.compat.ops.neural.collections import UPDATE_OPS, add_to_collections
 from torchtfutil.compat.ops.neural.norm_layers import normalized_batch, spread
 from torchtfutil.compat.ops.neural.slim_scopes import finished, model_collections, slim_layer
-from torchtfutil.compat.ops.variables import get_variable
-from torchtfutil.compat.trace import dtypes, shapes, supervisor
+from torchtfutil.compat.ops.tf_variables import get_variable
 from torchtfutil.compat.trace.conversion import as_ints, convert
 from torchtfutil.compat.trace.tensor import Tensor
 
@@ -83,7 +83,7 @@ def batch_norm(
     is_layer = is_layer and not (fused and x.rank == 2)
     wanted = {"gamma": scale, "beta": center} if is_layer else {"beta": center, "gamma": scale}
     wanted |= {"moving_mean": True, "moving_variance": True}
-    with scopes.variable_scope(scope, "BatchNorm", reuse=reuse):
+    with tf_scopes.variable_scope(scope, "BatchNorm", reuse=reuse):
         dtype = normalization.widened(x).dtype if is_layer or fused else x.dtype
         options = (trainable, variables_collections, param_initializers, param_regularizers)
         made = _parameters(wanted, [x.dims[axis]], dtype, *options)
@@ -91,7 +91,7 @@ def batch_norm(
         how = (epsilon, decay, is_training, fused, zero_debias_moving_mean)
         y, updates = normalized_batch(x, [axis], *pairs, *how)
         if updates_collections is None:
-            with scopes.control_dependencies(updates):
+            with tf_scopes.control_dependencies(updates):
                 y = types.identity(y)
         elif trainable or not is_layer:
             for update in updates:
@@ -118,7 +118,7 @@ def layer_norm(
         list(range(shapes.positive_axis(first, x.rank), x.rank))
         for first in (begin_norm_axis, begin_params_axis)
     )
-    with scopes.variable_scope(scope, "LayerNorm", reuse=reuse):
+    with tf_scopes.variable_scope(scope, "LayerNorm", reuse=reuse):
         wanted, shape = {"beta": center, "gamma": scale}, x.dims[along[0] :]
         made = _parameters(wanted, shape, x.dtype, trainable, variables_collections)
         y = _standardized(x, over, along, made, 1e-3 if x.dtype is dtypes.float16 else 1e-12)
@@ -142,7 +142,7 @@ def instance_norm(
 ) -> Tensor:
     x = convert(inputs)
     axis = _channel_axis(x, data_format)
-    with scopes.variable_scope(scope, "InstanceNorm", reuse=reuse):
+    with tf_scopes.variable_scope(scope, "InstanceNorm", reuse=reuse):
         options = (trainable, variables_collections, param_initializers)
         made = _parameters({"beta": center, "gamma": scale}, [x.dims[axis]], x.dtype, *options)
         y = _standardized(x, [i for i in range(1, x.rank) if i != axis], [axis], made, epsilon)
@@ -175,7 +175,7 @@ def group_norm(
     if channels is None or channels % groups or axis in over:
         raise ValueError(f"axis {axis} of {x.shape} cannot be normalised in {groups} groups")
     split = arrangement.reshape(x, [*sizes[:axis], groups, channels // groups, *sizes[axis + 1 :]])
-    with scopes.variable_scope(scope, "GroupNorm", reuse=reuse):
+    with tf_scopes.variable_scope(scope, "GroupNorm", reuse=reuse):
         options = (trainable, variables_collections, param_initializers)
         made = _parameters({"beta": center, "gamma": scale}, [channels], x.dtype, *options)
         over = [axis + 1, *(i + (i > axis) for i in over)]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torchtfutil.compat.ops import arithmetic, reductions, scopes, variables
+from torchtfutil.compat.ops import arithmetic, reductions, tf_scopes, tf_variables
 from torchtfutil.compat.ops.initializers import contrib_layers
 from torchtfutil.compat.ops.neural.collections import (
     GLOBAL,
@@ -25,7 +25,7 @@ def framework(name: str) -> Callable[[Member], Member]:
 @framework("arg_scope")
 @contextmanager
 def arg_scope(list_ops_or_scope: Any, **kwargs: Any) -> Iterator[dict[Any, Any]]:
-    ledger = scopes.ledger()
+    ledger = tf_scopes.ledger()
     before = ledger.argument_defaults
     if isinstance(list_ops_or_scope, dict):
         ledger.argument_defaults = dict(list_ops_or_scope)
@@ -41,7 +41,7 @@ def arg_scope(list_ops_or_scope: Any, **kwargs: Any) -> Iterator[dict[Any, Any]]
 @framework("add_arg_scope")
 def add_arg_scope(func: Callable[..., Any]) -> Callable[..., Any]:
     def apply(*args: Any, **kwargs: Any) -> Any:
-        return func(*args, **scopes.ledger().argument_defaults.get(apply, {}) | kwargs)
+        return func(*args, **tf_scopes.ledger().argument_defaults.get(apply, {}) | kwargs)
 
     apply.__name__ = func.__name__  # `repeat` names scopes after it
     return apply
@@ -78,7 +78,7 @@ def model_variable(
     **options: Any,
 ) -> Any:
     args = (shape, dtype, initializer, regularizer, trainable, model_collections(collections, name))
-    return variables.get_variable(name, *args, **options)
+    return tf_variables.get_variable(name, *args, **options)
 
 
 @framework("add_model_variable")
@@ -89,7 +89,7 @@ def add_model_variable(var: Any) -> None:
 
 @framework("get_variables")
 def get_variables(scope: Any = None, suffix: Any = None, collection: Any = GLOBAL) -> list[Any]:
-    scope = scope.name if isinstance(scope, scopes.VariableScope) else scope
+    scope = scope.name if isinstance(scope, tf_scopes.VariableScope) else scope
     if suffix is not None:
         scope = f"{scope or ''}.*{suffix}{'' if ':' in suffix else ':'}"
     return get_collection(collection, scope)

@@ -4,25 +4,32 @@ from typing import Any
 
 import torch
 
-from torchtfutil.compat.ops import arithmetic, arrangement, convolution, scopes, types, variables
+from torchtfutil.compat.ir import dtypes
+from torchtfutil.compat.ops import (
+    arithmetic,
+    arrangement,
+    convolution,
+    tf_scopes,
+    tf_variables,
+    types,
+)
 from torchtfutil.compat.ops.convolution import Layout
 from torchtfutil.compat.ops.dnnlib import tflib_name
-from torchtfutil.compat.trace import dtypes
 from torchtfutil.compat.trace.tensor import Tensor
 
 tflib_name("erfinv")(arithmetic.unary("erfinv", torch.erfinv))
-tflib_name("create_var_with_large_initial_value")(variables.create_variable)
+tflib_name("create_var_with_large_initial_value")(tf_variables.create_variable)
 
 
 @tflib_name("absolute_name_scope")
 def absolute_name_scope(scope: str) -> Any:
-    return scopes.name_scope(f"{scope}/")
+    return tf_scopes.name_scope(f"{scope}/")
 
 
 @tflib_name("absolute_variable_scope")
 def absolute_variable_scope(scope: str, **kwargs: Any) -> Any:
-    target = scopes.absolute_scope(name=scope, **kwargs)
-    return scopes.variable_scope(target, auxiliary_name_scope=False)
+    target = tf_scopes.absolute_scope(name=scope, **kwargs)
+    return tf_scopes.variable_scope(target, auxiliary_name_scope=False)
 
 
 @tflib_name("convert_images_from_uint8", "convert_3d_images_from_uint8")

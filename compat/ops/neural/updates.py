@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from torchtfutil.compat.ops import arithmetic, initializers, scopes, types, variables
-from torchtfutil.compat.ops.neural import kernels
+from torchtfutil.compat.kernels import neural_kernels
+from torchtfutil.compat.ops import arithmetic, initializers, tf_scopes, tf_variables, types
 from torchtfutil.compat.ops.registry import tf
 from torchtfutil.compat.trace.conversion import convert
-from torchtfutil.compat.trace.graph import emit
 from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace.tracer import emit
 
 
 @tf("python.training.moving_averages.assign_moving_average")
@@ -16,17 +16,19 @@ def assign_moving_average(
     variable: Any, value: Any, decay: Any, zero_debias: bool = True, name: str | None = None
 ) -> Tensor:
     rate = types.cast(1.0 - decay, variable.dtype)
-    with scopes.name_scope(name, "AssignMovingAvg"):
+    with tf_scopes.name_scope(name, "AssignMovingAvg"):
         if not zero_debias:
-            return variables.assign_sub(variable, (variable - value) * rate)
-        with scopes.variable_scope(variable.name.removesuffix(":0")):
+            return tf_variables.assign_sub(variable, (variable - value) * rate)
+        with tf_scopes.variable_scope(variable.name.removesuffix(":0")):
             biased, steps = (
-                variables.get_variable(key, shape, variable.dtype, initializers.zeros, None, False)
+                tf_variables.get_variable(
+                    key, shape, variable.dtype, initializers.zeros, None, False
+                )
                 for key, shape in (("biased", variable.dims), ("local_step", ()))
             )
-        total = variables.assign_sub(biased, (biased - value) * rate)
-        unseen = arithmetic.power(arithmetic.subtract(1, rate), variables.assign_add(steps, 1))
-        return variables.assign(variable, total / arithmetic.subtract(1, unseen))
+        total = tf_variables.assign_sub(biased, (biased - value) * rate)
+        unseen = arithmetic.power(arithmetic.subtract(1, rate), tf_variables.assign_add(steps, 1))
+        return tf_variables.assign(variable, total / arithmetic.subtract(1, unseen))
 
 
 def _scatter(sign: int) -> Callable[..., Tensor]:
@@ -37,8 +39,8 @@ def _scatter(sign: int) -> Callable[..., Tensor]:
     ) -> Tensor:
         rows = convert(updates, ref.dtype)
         args = (ref, convert(indices), rows * sign if sign else rows, bool(sign))
-        changed = emit("Scatter", kernels.with_rows, *args, shape=ref.dims, dtype=ref.dtype)
-        return variables.assign(ref, changed, name=name)
+        changed = emit("Scatter", neural_kernels.with_rows, *args, shape=ref.dims, dtype=ref.dtype)
+        return tf_variables.assign(ref, changed, name=name)
 
     return apply
 

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchtfutil.compat.ir import supervisor
+from torchtfutil.compat.kernels import kernels
 from torchtfutil.compat.ops import arrangement, convolution
 from torchtfutil.compat.ops.convolution import Layout
 from torchtfutil.compat.ops.registry import Member, provide
-from torchtfutil.compat.trace import kernels, supervisor
 from torchtfutil.compat.trace.conversion import as_ints, convert, convert_alike
-from torchtfutil.compat.trace.graph import emit
 from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace.tracer import emit
 
 _CHANNELS_FIRST = Layout("NCDHW", 3)
 

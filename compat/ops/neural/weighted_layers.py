@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ops import activations, arithmetic, arrangement, convolution, types
 from torchtfutil.compat.ops.convolution import Layout
 from torchtfutil.compat.ops.neural.connections import embedding_lookup
@@ -14,7 +15,6 @@ from torchtfutil.compat.ops.neural.layer_base import (
     offer_in_keras,
     offer_in_layers,
 )
-from torchtfutil.compat.trace import dtypes
 from torchtfutil.compat.trace.tensor import Tensor
 
 

@@ -3,19 +3,19 @@
 import math
 from typing import Any
 
+from torchtfutil.compat.ir import dtypes
+from torchtfutil.compat.kernels import neural_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, convolution, reductions, types
 from torchtfutil.compat.ops.convolution import IMAGES, Layout, convolve, convolve_transposed
-from torchtfutil.compat.ops.neural import kernels
 from torchtfutil.compat.ops.registry import either, tf
-from torchtfutil.compat.trace import dtypes
 from torchtfutil.compat.trace.conversion import convert, convert_alike
-from torchtfutil.compat.trace.graph import emit
 from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace.tracer import emit
 
 
 def _maximum(windows: Tensor, rank: int, name: str | None) -> Tensor:
     """Over all but the first `rank` axes."""
-    args, shape = (kernels.first_maximum, windows, rank), windows.dims[:rank]
+    args, shape = (neural_kernels.first_maximum, windows, rank), windows.dims[:rank]
     return emit("Max", *args, shape=shape, dtype=windows.dtype, name=name)
 
 
@@ -173,7 +173,7 @@ def _windows(
     spans = tuple((size - 1) * rate + 1 for size, rate in zip(window, rates, strict=True))
     shape = (*x.dims[:2], *convolution.output_sizes(x.dims[2:], spans, strides, padding), *window)
     args = (x, window, strides, rates, padding, fill)
-    y = emit("windows", kernels.windows, *args, shape=shape, dtype=x.dtype, role="plumbing")
+    y = emit("windows", neural_kernels.windows, *args, shape=shape, dtype=x.dtype, role="plumbing")
     return arrangement.transpose(
         y, [*layout.arrange(0, 1, range(2, x.rank)), *range(x.rank, y.rank)]
     )
@@ -224,7 +224,7 @@ def max_pool_with_argmax(
     y = convolution.pool(IMAGES, input, "max", ksize, strides, padding, name)
     args = (IMAGES.enter(convert(input)), IMAGES.spatial(ksize), IMAGES.spatial(strides))
     options = (IMAGES.padding(f"{padding}"), bool(include_batch_in_index))
-    shape, kernel = tuple(IMAGES.reorder(y.dims)), kernels.positions_of_maxima
+    shape, kernel = tuple(IMAGES.reorder(y.dims)), neural_kernels.positions_of_maxima
     found = emit("argmax", kernel, *args, *options, shape=shape, dtype=dtypes.int64)
     found = arrangement.transpose(found, [0, 2, 3, 1])
     return y, types.cast(found, either(output_dtype, Targmax) or dtypes.int64)

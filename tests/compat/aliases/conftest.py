@@ -5,9 +5,9 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from torchtfutil import session
-from torchtfutil.compat.aliases import network
-from torchtfutil.compat.aliases.modules import PACKAGES
+from torchtfutil.compat.scripts import script_network
+from torchtfutil.compat.scripts.alias_modules import PACKAGES
+from torchtfutil.state import session
 
 
 @pytest.fixture(autouse=True)
@@ -25,9 +25,12 @@ def undo_installing(monkeypatch, tmp_path):
     monkeypatch.setattr(session._Process, "session", None)
     monkeypatch.setattr(session._Process, "configured", False)
     monkeypatch.chdir(tmp_path)
-    network.held.clear()
+    script_network.held.clear()
     yield
-    network.Unpickling.trust, network.Unpickling.source_path = True, None  # pickle as it was
+    script_network.Unpickling.trust, script_network.Unpickling.source_path = (
+        True,
+        None,
+    )  # pickle as it was
     for name, module in list(sys.modules.items()):
         if hasattr(module, "__dict__") and is_replaced(name, module):
             del sys.modules[name]

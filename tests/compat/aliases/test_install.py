@@ -48,7 +48,7 @@ def test_nothing_is_aliased_until_asked_and_sessions_follow_tensorflow():
     text = """
 import sys, numpy as np, torchtfutil
 assert not [m for m in sys.modules if m.startswith(("tensorflow", "dnnlib", "tfutil"))]
-assert "torchtfutil.compat.aliases" not in sys.modules and not hasattr(np, "int")
+assert "torchtfutil.compat.scripts" not in sys.modules and not hasattr(np, "int")
 torchtfutil.compat.install()
 import tensorflow.compat.v1 as tf, dnnlib.tflib.tfutil as tfutil
 assert tf.get_default_session() is None

@@ -16,8 +16,8 @@ from checkpoint_support import assert_identical, cut, rewrite_table, strings, tf
 
 import torchtfutil as tfutil
 from torchtfutil.checkpoints import open_checkpoint
-from torchtfutil.compat.checkpoints import messages, table
-from torchtfutil.compat.wire import masked_crc32c, read_varint, varint
+from torchtfutil.compat.formats.checkpoints import messages, table
+from torchtfutil.compat.formats.wire import masked_crc32c, read_varint, varint
 
 #: Set it higher for a long run.
 ROUNDS = int(os.environ.get("TORCHTFUTIL_FUZZ_ROUNDS", "300"))
@@ -190,12 +190,12 @@ def test_array_headers_that_claim_too_much(tmp_path):
     [
         ("npz", "numpy_files.canonical"),
         ("npz", "numpy_files.checked_shape"),
-        ("safetensors", "safetensors.checked_shape"),
+        ("safetensors", "plain_safetensors.checked_shape"),
     ],
 )
 def test_a_fault_of_ours_is_not_called_damage(tmp_path, monkeypatch, kind, culprit):
     path, _ = write(tmp_path, kind)
-    monkeypatch.setattr(f"torchtfutil.compat.checkpoints.{culprit}", None)
+    monkeypatch.setattr(f"torchtfutil.compat.formats.checkpoints.{culprit}", None)
     with pytest.raises(tfutil.Error, match=r"TypeError.* bug in torchtfutil"):
         tfutil.load_checkpoint_vars(path)
 

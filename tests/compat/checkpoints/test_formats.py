@@ -28,11 +28,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torchtfutil as tfutil
-from torchtfutil.arrays import view_as_numpy
+from torchtfutil.base.arrays import view_as_numpy
 from torchtfutil.checkpoints import open_checkpoint
-from torchtfutil.compat.checkpoints import messages, v1
-from torchtfutil.compat.checkpoints.reader import Damage
-from torchtfutil.compat.wire import field_span, masked_crc32c, read_varint, varint
+from torchtfutil.compat.formats.checkpoints import messages, v1
+from torchtfutil.compat.formats.checkpoints.reader import Damage
+from torchtfutil.compat.formats.wire import field_span, masked_crc32c, read_varint, varint
 
 V1_TYPES = (
     *("float16", "float32", "float64", "complex64", "complex128", "bool", "object"),

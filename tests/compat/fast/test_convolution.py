@@ -9,10 +9,16 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support import assert_close
 
-from torchtfutil.compat.fast import bands, convolution, derivatives, products, winograd
-from torchtfutil.compat.fast.affine import Affine
-from torchtfutil.compat.fast.filters import Filter, TransposedFilter
-from torchtfutil.compat.trace import kernels
+from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.kernels.tuned import (
+    banded_convolution,
+    bands,
+    derivatives,
+    products,
+    winograd,
+)
+from torchtfutil.compat.kernels.tuned.affine import Affine
+from torchtfutil.compat.kernels.tuned.filters import Filter, TransposedFilter
 
 
 def pairs(low, high):
@@ -80,7 +86,9 @@ def test_convolve(
     by_winograd = strides[0] == groups == 1 and taps[0] in winograd.TAPS
     prepared = Filter(w, strides, dilations, groups, by_winograd)
     with thresholds(band_bytes, as_products):
-        y = convolution.convolve(in_bands(x, source_rows), prepared, padding, [before], [after])
+        y = banded_convolution.convolve(
+            in_bands(x, source_rows), prepared, padding, [before], [after]
+        )
         assert_close(bands.whole(y).numpy(), exactly(expected, *after).numpy())
 
 
@@ -98,7 +106,7 @@ def test_convolve_transposed(
     prepared = TransposedFilter(w, strides, groups, strides[0] == 2 and taps[0] in (3, 4))
     with thresholds(band_bytes, as_products):
         x = in_bands(x, source_rows)
-        y = convolution.convolve_transposed(x, prepared, shape, padding, [before], [after])
+        y = banded_convolution.convolve_transposed(x, prepared, shape, padding, [before], [after])
         assert_close(bands.whole(y).numpy(), exactly(expected, *after).numpy())
 
 

@@ -5,7 +5,7 @@ import pytest
 from support import load_source
 
 import torchtfutil as tfutil
-from torchtfutil.limits import limits
+from torchtfutil.base.limits import limits
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import torch
 from support import assert_op_parity, assert_parity, load_source, op_source, randn
 
 import torchtfutil as tfutil
-from torchtfutil.limits import limits
+from torchtfutil.base.limits import limits
 
 LOOPS = [
     """

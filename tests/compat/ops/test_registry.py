@@ -7,8 +7,8 @@ from pathlib import Path
 
 from support import assert_op_parity, load_source
 
+from torchtfutil.compat.ir.dtypes import DType
 from torchtfutil.compat.ops import MEMBERS
-from torchtfutil.compat.trace.dtypes import DType
 
 ROOT = Path(__file__).parents[3]
 #: Where source lives that real TensorFlow runs, live or to record a fixture.

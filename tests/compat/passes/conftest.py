@@ -1,6 +1,6 @@
 import pytest
 
-from torchtfutil.compat.fast import bands, winograd
+from torchtfutil.compat.kernels.tuned import bands, winograd
 from torchtfutil.compat.passes import channelwise
 
 

@@ -11,7 +11,7 @@ import torch
 from support import assert_close, fixture_network, load_source, randn
 
 import torchtfutil as tfutil
-from torchtfutil.compat.fast.filters import TransposedFilter
+from torchtfutil.compat.kernels.tuned.filters import TransposedFilter
 
 NAME = "Painter/Block1/weight"
 

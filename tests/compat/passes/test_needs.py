@@ -9,9 +9,9 @@ import torch
 from support import assert_close, legacy_pickle, op_source, randn
 
 import torchtfutil as tfutil
-from torchtfutil.compat.fast import winograd
-from torchtfutil.compat.fast.filters import Filter
-from torchtfutil.compat.passes import plans
+from torchtfutil.compat.kernels.tuned import winograd
+from torchtfutil.compat.kernels.tuned.filters import Filter
+from torchtfutil.compat.runtime import plans
 
 pytestmark = pytest.mark.usefixtures("small_thresholds")
 

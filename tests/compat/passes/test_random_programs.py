@@ -10,7 +10,7 @@ import torch
 from support import IMPORTS, assert_close, legacy_pickle, randn
 
 import torchtfutil as tfutil
-from torchtfutil.compat.fast import bands, products, winograd
+from torchtfutil.compat.kernels.tuned import bands, products, winograd
 from torchtfutil.compat.passes import channelwise
 
 HEADER = """

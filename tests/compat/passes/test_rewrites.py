@@ -10,9 +10,9 @@ from support import assert_close, legacy_pickle, load_source, op_source, randn
 from torch.autograd import forward_ad
 
 import torchtfutil as tfutil
-from torchtfutil.compat.fast import bands, pointwise, winograd
-from torchtfutil.compat.passes import editing
-from torchtfutil.compat.trace import kernels
+from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.kernels.tuned import bands, pointwise, winograd
+from torchtfutil.compat.passes import edits
 
 pytestmark = pytest.mark.usefixtures("small_thresholds")
 
@@ -171,13 +171,13 @@ def network(body):
 
 
 def calls_in_a_run(net, x):
-    with mock.patch.object(editing, "as_block", wraps=editing.as_block) as finished:
+    with mock.patch.object(edits, "as_block", wraps=edits.as_block) as finished:
         net.run(x)
     functions = []
     for node in finished.call_args[0][0].nodes:
-        is_wrapped = editing.calls(node, bands.apply, pointwise.overwriting)
+        is_wrapped = edits.calls(node, bands.apply, pointwise.overwriting)
         function = node.args[0].meta["value"] if is_wrapped else node.target
-        if function not in (torch.add, torch.mul) or editing.dims(node)[2:] != (1, 1):
+        if function not in (torch.add, torch.mul) or edits.dims(node)[2:] != (1, 1):
             functions.append(function)  # and not arithmetic on one value a channel
     return {getattr(each, "__name__", "") for each in functions}
 
@@ -232,7 +232,7 @@ def test_a_seed_gives_the_same_noise_with_and_without_passes(styled, grad):
 
 
 def test_branches_that_lod_rules_out_are_dropped(growing):
-    with mock.patch.object(editing, "as_block", wraps=editing.as_block) as finished:
+    with mock.patch.object(edits, "as_block", wraps=edits.as_block) as finished:
         for lod in (1.5, 1.25, 1.75):
             growing.set_var("lod", lod)
             got = growing(randn(2, 6), np.zeros([2, *growing.input_shapes[1][1:]]))

@@ -9,8 +9,8 @@ import pytest
 from support import legacy_pickle, op_source
 
 import torchtfutil as tfutil
-from torchtfutil.compat.pickles import extent
-from torchtfutil.limits import limits
+from torchtfutil.base.limits import limits
+from torchtfutil.compat.formats.pickles import extent
 
 
 def text(value):

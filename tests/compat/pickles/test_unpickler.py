@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as hnp
 from support import FIXTURES, legacy_pickle, op_source
 
 import torchtfutil as tfutil
-from torchtfutil.compat.pickles.unpickler import read_pickle
+from torchtfutil.compat.formats.pickles.unpickler import read_pickle
 
 SOURCE = op_source("x * tf.get_variable('w', [3]) + tf.get_variable('b', [])", x=(1, 3))
 VARIABLES = [("w", np.arange(3.0)), ("b", np.float32(1))]
@@ -66,7 +66,7 @@ def test_variables_that_do_not_fit_are_named(variables, message):
 
 def test_a_missing_component_is_not_left_at_its_initial_value(monkeypatch):
     monkeypatch.setattr(
-        "torchtfutil.network.state.network_import_handlers",
+        "torchtfutil.network.stored_state.network_import_handlers",
         [lambda state: {**state, "components": {}}],
     )
     with pytest.raises(tfutil.Error, match="only in the source: Painter/"):
@@ -187,7 +187,7 @@ def test_an_easydict_that_has_attributes_too(state, trust):
 
 
 @pytest.mark.parametrize(
-    "place", ["compat.pickles.unpickler._Maker.make", "storage.identifying.is_pickle"]
+    "place", ["compat.formats.pickles.unpickler._Maker.make", "storage.file_kinds.is_pickle"]
 )
 def test_a_fault_of_ours_is_not_blamed_on_the_file(place, monkeypatch):
     monkeypatch.setattr(f"torchtfutil.{place}", lambda *args: int("a bug"))

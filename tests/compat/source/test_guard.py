@@ -11,7 +11,7 @@ import torch
 from support import load_source
 
 import torchtfutil as tfutil
-from torchtfutil.compat.source.importer import Importer
+from torchtfutil.compat.guard.importer import Importer
 
 ONES = np.ones([1, 3])
 

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from support import load_source
 
 import torchtfutil as tfutil
-from torchtfutil.compat.source import numpy_facade
-from torchtfutil.compat.source.importer import Importer
-from torchtfutil.compat.trace import supervisor
+from torchtfutil.compat.guard import numpy_facade
+from torchtfutil.compat.guard.importer import Importer
+from torchtfutil.compat.ir import supervisor
 
 HEADER = """
 import abc, collections, contextlib, copy, enum, functools, inspect, itertools, math, numbers

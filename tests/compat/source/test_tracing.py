@@ -7,7 +7,7 @@ from support import assert_close, legacy_pickle, load_source, op_source, randn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchtfutil as tfutil
-from torchtfutil.compat.source import traced_module, tracer
+from torchtfutil.compat.runtime import build_call, traced_module
 
 QUIET = {"randomize_noise": False}
 
@@ -15,13 +15,13 @@ QUIET = {"randomize_noise": False}
 @pytest.fixture
 def traced(monkeypatch):
     """The names of the functions that get traced."""
-    names, record = [], tracer.record
+    names, record = [], build_call.record
 
     def spy(trace, function, *args):
         names.append(function.name)
         return record(trace, function, *args)
 
-    monkeypatch.setattr(tracer, "record", spy)
+    monkeypatch.setattr(build_call, "record", spy)
     return names
 
 

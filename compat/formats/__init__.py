@@ -1,0 +1,1 @@
+"""TensorFlow's and Python's file formats, read as inert data."""

@@ -1,0 +1,298 @@
+"""Finding the checkpoint that a path stands for. Every entry point asks `locate`."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from torchtfutil.base.errors import Error, listing, suggestion, warn
+from torchtfutil.compat.formats.checkpoints import state_file
+from torchtfutil.compat.formats.checkpoints.bundle import is_converted
+from torchtfutil.compat.formats.checkpoints.series import model, series, step
+from torchtfutil.compat.formats.checkpoints.table import is_table
+
+_MEMBER = re.compile(r"(.+)\.(?:index|meta|collections|data-[\d?]{5}-of-[\d?]{5})", re.DOTALL)
+_V1_SHARD = re.compile(r"(.+)-[\d?]{5}-of-(\d{5})", re.DOTALL)
+SAVED_MODELS = ("saved_model.pb", "saved_model.pbtxt")
+_ARRAY_FILES = (".npz", ".npy", ".safetensors")
+
+
+@dataclass(frozen=True)
+class Location:
+    """A V2 `bundle`, V1 `shards`, or a single `file` of any format. `PREFIX.meta` is the graph."""
+
+    kind: Literal["bundle", "shards", "file"]
+    prefix: str
+    shard_count: int = 0
+
+    @property
+    def path(self) -> str:
+        """As TensorFlow's reader takes it."""
+        if self.kind == "shards":
+            return f"{self.prefix}-?????-of-{self.shard_count:05d}"
+        return self.prefix
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.prefix)
+
+    @property
+    def is_converted(self) -> bool:
+        return self.kind == "bundle" and is_converted(self.prefix)
+
+    def shards(self) -> list[Path]:
+        count = self.shard_count
+        return [Path(f"{self.prefix}-{number:05d}-of-{count:05d}") for number in range(count)]
+
+
+def path_text(path: Any) -> str:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise Error(f"Expected the path of a checkpoint, not a {type(path).__name__}.")
+    text = os.path.expanduser(os.fsdecode(path))
+    if re.match(r"[a-z][a-z0-9]+://", text):
+        raise Error(f"{text} is a URL. Only paths on this machine are read and written.")
+    if not text or "\0" in text:
+        raise Error(f"{text!r} is not a path.")
+    return text
+
+
+def locate(path: Any) -> Location:
+    """From a prefix, any file of a checkpoint, a state file, or a folder or SavedModel."""
+    text = path_text(path)
+    folder, name = os.path.split(text)
+    if name and os.path.isfile(f"{text}.index"):
+        return Location("bundle", text)
+    if os.path.isdir(text):
+        return _in_folder(text)
+    if os.path.isfile(text):
+        if name in SAVED_MODELS:
+            return _in_folder(folder)
+        if name == state_file.NAME or _begins_as_state(text):
+            return _in_folder(folder, text)
+    if found := _named(folder, name):
+        return found
+    if member := _MEMBER.fullmatch(name):
+        name = member[1]
+    beside = names_in(folder)
+    parts = [each for each in beside if (m := _MEMBER.fullmatch(each)) and m[1] == name]
+    if parts == [f"{name}.meta"]:
+        # `model` may mean the run model-100, model-200 with its model.meta. `model-0` is one step.
+        is_run = any(series(each.name) == (name, True) for each in checkpoints_in(folder))
+        if text.endswith(".meta") or (is_run and not member):
+            return for_graph(os.path.join(folder, parts[0]))
+    if parts:
+        raise Error(
+            f"{os.path.join(folder, name)}.index is missing, and {listing(parts)} cannot be read "
+            "without it. Copy or download all the files of the checkpoint."
+        )
+    if os.path.exists(text):  # such as a pipe
+        return Location("file", text)
+    known = [each.name for each in checkpoints_in(folder)]
+    hint = suggestion(name, known) or (f" Its folder has {listing(known)}." if known else "")
+    raise Error(f"Cannot read {text}: No such file or checkpoint.{hint or ' Check the path.'}")
+
+
+def for_graph(path: str) -> Location:
+    """The checkpoint of the same name, or else the latest that can belong to the graph."""
+    folder, name = os.path.split(path)
+    stem, ending = os.path.splitext(name)
+    present = checkpoints_in(folder)
+    if any(each.name == stem for each in present) and (own := _named(folder, stem)):
+        return own
+    current = current_in(folder)
+    if not (present or current):
+        raise Error(
+            f"{path} has no checkpoint in its folder. Put the checkpoint's files there, or name it "
+            "with load_graph's checkpoint= (--checkpoint)."
+        )
+    related = [each for each in present if model(each.name) == model(stem)]
+    others = {model(each.name) for each in present} - {model(stem)}
+    if related and others and not (current and _can_follow(current, stem)):
+        chosen = _newest(_originals(related), folder, "")
+    else:
+        chosen = _in_folder(folder)
+    if ending == ".meta":
+        if not _stands_for(stem, chosen):
+            raise Error(
+                f"{path} is the graph of a checkpoint that is gone. To use {chosen.path}, pass "
+                "that, or give it to load_graph as checkpoint= (--checkpoint)."
+            )
+        warn(f"{path} has no checkpoint of the same name. Using {chosen.path}.")
+    return chosen
+
+
+def _stands_for(graph: str, location: Location) -> bool:
+    """Whether a .meta file without a checkpoint of its own may take this one.
+
+    That of a deleted step is still the graph of later steps that wrote none.
+    """
+    if model(graph) != model(location.name):
+        return model(graph) == graph or not _has_graph(location)
+    ours, theirs = step(graph), step(location.name)
+    is_later = ours is None or theirs is None or theirs > ours
+    return ours is None or (is_later and not os.path.isfile(f"{location.prefix}.meta"))
+
+
+def _can_follow(location: Location, graph: str) -> bool:
+    """A step of the graph's model, or a save such as `best` that has no graph of its own."""
+    is_stray = step(location.name) is None and not _has_graph(location)
+    return is_stray or model(location.name) == model(graph)
+
+
+def _has_graph(location: Location) -> bool:
+    """Whether any step of its model has a .meta file."""
+    stems = (os.path.splitext(name) for name in names_in(os.path.dirname(location.prefix)))
+    return any(end == ".meta" and model(stem) == model(location.name) for stem, end in stems)
+
+
+def _begins_as_state(path: str) -> bool:
+    """TensorFlow's `latest_filename` gives state files other names, and so does Notepad."""
+    try:
+        with open(path, "rb") as file:
+            return b"model_checkpoint_path" in file.read(64).replace(b"\0", b"")[:32]
+    except OSError:
+        return False
+
+
+def _named(folder: str, name: str) -> Location | None:
+    """The checkpoint with this prefix or member."""
+    member = _MEMBER.fullmatch(name)
+    for stem in [name, member[1]] if member else [name]:
+        if os.path.isfile(os.path.join(folder, f"{stem}.index")):
+            return Location("bundle", os.path.join(folder, stem))
+    stem = member[1] if member else name
+    shard = _V1_SHARD.fullmatch(stem)
+    if not shard and os.path.isfile(os.path.join(folder, stem)):
+        return Location("file", os.path.join(folder, stem))
+    stem = shard[1] if shard else stem
+    found = [m for each in names_in(folder) if (m := _V1_SHARD.fullmatch(each)) and m[1] == stem]
+    counts = {int(m[2]) for m in found if not shard or m[2] == shard[2]} - {0}
+    if len(counts) > 1:
+        names = listing(m[0] for m in found)
+        raise Error(f"{stem} in {folder or '.'} is sharded in several ways. Pass one of {names}.")
+    if counts:
+        return Location("shards", os.path.join(folder, stem), counts.pop())
+    # macOS stores an accent apart from its letter.
+    other = {unicodedata.normalize(form, name) for form in ("NFC", "NFD")} - {name}
+    composed = unicodedata.normalize("NFC", stem)
+    if other:
+        for each in checkpoints_in(folder):
+            if unicodedata.normalize("NFC", each.name) == composed:
+                return each
+    return None
+
+
+def names_in(folder: str) -> list[str]:
+    try:
+        return sorted(name for name in os.listdir(folder or ".") if not name.startswith("._"))
+    except (OSError, ValueError):
+        return []
+
+
+def checkpoints_in(folder: str) -> list[Location]:
+    """TensorFlow's checkpoints directly in a folder."""
+    found: dict[Location, None] = {}
+    for name in names_in(folder):
+        path = os.path.join(folder, name)
+        if not os.path.isfile(path):
+            continue
+        if name.endswith(".index"):
+            found[Location("bundle", path.removesuffix(".index"))] = None
+        elif _MEMBER.fullmatch(name) or not is_table(Path(path)):
+            continue
+        elif shard := _V1_SHARD.fullmatch(name):
+            found[Location("shards", os.path.join(folder, shard[1]), int(shard[2]))] = None
+        else:
+            found[Location("file", path)] = None
+    return list(found)
+
+
+def current_in(folder: str) -> Location | None:
+    """What the folder's state file names, if that is there."""
+    entries = state_file.read_state(Path(folder, state_file.NAME))
+    return _listed(folder, entries[0]) if entries else None
+
+
+def _originals(found: list[Location]) -> list[Location]:
+    """A converted copy is not a step of the run whose folder it is in, whatever its name."""
+    return [each for each in found if not each.is_converted] or found
+
+
+def _in_folder(folder: str, state: str | None = None) -> Location:
+    variables = os.path.join(folder, "variables", "variables")
+    if state is None and os.path.isfile(f"{variables}.index"):
+        return Location("bundle", variables)
+    state = state or os.path.join(folder, state_file.NAME)
+    entries = state_file.read_state(Path(state))
+    if entries and (found := _listed(folder, entries[0])):
+        return found
+    if not entries and os.path.isfile(state) and os.path.basename(state) == state_file.NAME:
+        if is_table(Path(state)):
+            return Location("file", state)
+        warn(f"{state} names no checkpoint, so it was ignored.")
+    candidates = _originals(checkpoints_in(folder))
+    if entries:
+        gone = last_part(entries[0][0])
+        shard = _V1_SHARD.fullmatch(gone)
+        run = series(shard[1] if shard else gone)
+        related = [each for each in candidates if series(each.name) == run]
+        older = (each for entry in entries[1:] if (each := _listed(folder, entry)))
+        chosen = None if related else next(older, None)
+        chosen = chosen or _newest(
+            related or candidates, folder, f"{state} names {gone!r}, which is gone. "
+        )
+        warn(f"{state} names {gone!r}, which is gone. Using {chosen.name!r}, the newest there is.")
+        return chosen
+    arrays = [name for name in names_in(folder) if name.lower().endswith(_ARRAY_FILES)]
+    is_saved_model = any(name in SAVED_MODELS for name in names_in(folder))
+    if not candidates and not is_saved_model:
+        candidates = [Location("file", os.path.join(folder, name)) for name in arrays]
+    chosen = _newest(candidates, folder, "")
+    if len(candidates) > 1:
+        warn(f"No state file says which checkpoint is current. Using the newest, {chosen.prefix}.")
+    return chosen
+
+
+def _listed(folder: str, spellings: Iterable[str]) -> Location | None:
+    """The checkpoint that an entry of a state file names.
+
+    An absolute path is tried last: in a copied folder, it leads back to the original.
+    """
+    for text in spellings:
+        path = text.replace("\\", "/")
+        inner, name = os.path.split(path)
+        is_absolute = path.startswith("/") or path[1:2] == ":"
+        places = [folder, inner] if is_absolute else [os.path.join(folder, inner), folder]
+        for place in places if name and "\0" not in path else []:
+            if found := _named(place, name):
+                return found
+    return None
+
+
+def last_part(path: str) -> str:
+    return path.replace("\\", "/").rpartition("/")[2]
+
+
+def _newest(candidates: list[Location], folder: str, context: str) -> Location:
+    title = folder or "."
+    if not candidates:
+        raise Error(f"{context}{title} holds no checkpoint. {_advice(folder)}")
+    by_step = sorted(candidates, key=lambda each: step(each.name) or 0)
+    newest = {series(each.name): each for each in by_step}
+    if len(newest) > 1:
+        names = listing((each.name for each in newest.values()), 20)
+        raise Error(f"{context}{title} holds unrelated checkpoints: {names}. Pass one of them.")
+    return by_step[-1]
+
+
+def _advice(folder: str) -> str:
+    names = names_in(folder)
+    if any(name in SAVED_MODELS for name in names):
+        return "It is a SavedModel without variables/variables.index; it may have only constants."
+    if parts := [name for name in names if _MEMBER.fullmatch(name)]:
+        return f"The .index file that belongs with {listing(parts)} is missing."
+    inner = [name for name in names if os.path.isdir(os.path.join(folder, name))]
+    return f"Try one of its folders: {listing(inner)}." if inner else "Check the path."

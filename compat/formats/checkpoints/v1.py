@@ -1,0 +1,104 @@
+"""V1 checkpoints: tables that hold the values themselves, in one file or several shards."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchtfutil.compat.formats.checkpoints import messages, slices
+from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader, Damage, TensorInfo
+from torchtfutil.compat.formats.checkpoints.table import MAX_CACHED, MAX_EXPANSION, Table
+from torchtfutil.compat.formats.wire import field_span
+
+_PACKED = {
+    "float32": "floats",
+    "float64": "doubles",
+    "complex64": "complex64s",
+    "complex128": "complex128s",
+}
+_PACKED_NUMBERS = {"float32": 5, "float64": 6, "complex64": 9, "complex128": 12}
+_LISTED = {"int64": "int64s", "uint32": "uint32s", "uint64": "uint64s", "bool": "bools"}
+
+
+class V1Reader(CheckpointReader):
+    format = "TensorFlow V1 checkpoint"
+
+    def __init__(self, title: str, files: Sequence[Path]) -> None:
+        super().__init__(title)
+        self._slices: dict[str, dict[slices.Extents, tuple[Table, bytes]]] = {}
+        self._capacity = 0
+        for path in files:
+            try:
+                self._add_shard(Table(path))
+            except Damage as damage:
+                raise Damage(damage.problem, path) from damage
+        self.tensors = dict(sorted(self.tensors.items()))
+
+    def _add_shard(self, table: Table) -> None:
+        header = messages.parse("SavedSlices", table.get(b"") or b"")
+        if not header.HasField("contents"):
+            raise Damage(
+                "lists no tensors. If it is the index of a V2 checkpoint, its name must end in "
+                ".index"
+            )
+        self._capacity += MAX_EXPANSION * table.file.size
+        for tensor in header.contents.tensors:
+            name = messages.name_of(tensor.name)
+            info = messages.info_of(tensor, name)
+            if self.tensors.setdefault(name, info) != info:
+                raise Damage(f"gives {name!r} another shape or type than it had before")
+            places = self._slices.setdefault(name, {})
+            for extents in map(slices.extents_of, tensor.slices):
+                if extents in places:
+                    raise Damage(f"repeats a slice of {name!r}")
+                places[extents] = table, tensor.name
+
+    def _read(self, name: str) -> np.ndarray:
+        info, places = self.tensors[name], self._slices[name]
+        if info.size > self._capacity:
+            raise Damage(f"is too small for the shape {list(info.shape)}")
+
+        def read(extents: slices.Extents, shape: tuple[int, ...]) -> np.ndarray:
+            table, key = places[extents]
+            if (stored := table.get(slices.slice_key(key, extents))) is None:
+                raise Damage("lacks its values", table.file.path)
+            if (array := _in_place(stored, info, shape)) is not None:
+                return array
+            values = messages.parse("SavedSlices", stored).data.values
+            del stored  # as large as the tensor
+            try:
+                return _decoded(values, info).reshape(shape)
+            except (ValueError, OverflowError) as error:
+                problem = f"has values that are not {info.dtype_name} {list(shape)}"
+                raise Damage(problem, table.file.path) from error
+
+        return slices.assemble(info, list(places), read)
+
+
+def _in_place(stored: memoryview, info: TensorInfo, shape: tuple[int, ...]) -> np.ndarray | None:
+    """A large tensor of floats, in the memory that it was read into."""
+    if len(stored) <= MAX_CACHED or stored.readonly or info.dtype_name not in _PACKED:
+        return None
+    span = field_span(stored, (2, 3, _PACKED_NUMBERS[info.dtype_name]))  # data.values.floats
+    dtype = np.dtype(info.dtype_name)
+    size = math.prod(shape) * dtype.itemsize
+    if span is None or span.stop - span.start != size:
+        return None
+    address = np.frombuffer(stored, np.uint8).ctypes.data + span.start
+    start = span.start - address % dtype.alignment
+    if start < 0:
+        return None
+    stored[start : start + size] = stored[span]  # aligned, or torch would need a copy
+    return np.frombuffer(stored[start : start + size], dtype).reshape(shape)
+
+
+def _decoded(values: Any, info: TensorInfo) -> np.ndarray:
+    name = info.dtype_name
+    if name in _PACKED:
+        return np.frombuffer(bytearray().join(getattr(values, _PACKED[name])), info.dtype)
+    if name in ("float16", "bfloat16"):
+        return np.fromiter(values.halves, np.uint16).view(name)
+    field = "strings" if name == "string" else _LISTED.get(name, "ints")
+    return np.fromiter(getattr(values, field), info.dtype)

@@ -1,0 +1,181 @@
+"""Tracing a graph's nodes, each when something first needs it."""
+
+import functools
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from torchtfutil.base.errors import Error, is_from_check, own_fault
+from torchtfutil.compat.graphs import array_ops, gradient_overrides
+from torchtfutil.compat.graphs.conditions import Condition
+from torchtfutil.compat.graphs.converters import CONVERTERS, EFFECTS
+from torchtfutil.compat.graphs.nodes import SWITCHES, Damaged, Graph, Node, Ref
+from torchtfutil.compat.ir import dtypes, supervisor
+from torchtfutil.compat.ops import branches, types
+from torchtfutil.compat.trace import tracer
+from torchtfutil.compat.trace.tensor import Tensor
+
+_DEEPEST_BRANCH = 32
+
+
+class NodeFailure(Error):
+    """A node cannot be traced. Without `accident`, a check has refused its inputs or attributes."""
+
+    def __init__(self, message: str, accident: Exception | None = None) -> None:
+        super().__init__(message)
+        self.accident = accident
+
+    def reported(self, message: str) -> Error:
+        """For the user: `message` if a check has failed, and otherwise a fault of ours."""
+        if self.accident is None:
+            return Error(message)
+        return own_fault(f"tracing {self}", self.accident)
+
+
+class Frame:
+    """The values of the nodes at the top level, or in one branch of a condition.
+
+    `values` starts with the inputs and the variables. `constant` gives the value of a Const.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        conditions: Mapping[str, Condition],
+        constant: Callable[[Node], Tensor],
+        values: ChainMap[str, list[Tensor]],
+    ) -> None:
+        self.graph, self.conditions, self.constant = graph, conditions, constant
+        self.values = values
+        self.effects: list[Tensor] = []
+
+    def results(self, refs: Sequence[Ref], targets: Iterable[str] = ()) -> list[Tensor]:
+        """These tensors, tied to the assignments and checks that TensorFlow would run for them."""
+        self._run([*(ref.node for ref in refs), *targets])
+        results = list(map(self._value, refs))
+        trace = tracer.current()
+        if effects := tuple(x.node for x in self.effects if x.node is not None):
+            with trace.changed(after=effects):
+                results[0] = types.identity(results[0])
+        return results
+
+    def _run(self, names: Iterable[str]) -> None:
+        """Without recursion, since a network can be thousands of nodes deep."""
+        stack: list[tuple[str | None, Iterator[str]]] = [(None, iter(names))]
+        waiting: set[str | None] = set()
+        while stack:
+            name = next((each for each in stack[-1][1] if each not in self.values), None)
+            if name is None:
+                waiting.discard(stack.pop()[0])
+            elif name in waiting:
+                raise Damaged(f"{name} depends on itself")
+            else:
+                waiting.add(name)
+                stack.append((name, self._steps(self.graph[name])))
+
+    def _steps(self, node: Node) -> Iterator[str]:
+        """Yields the nodes that must come first, then traces this one."""
+        supervisor.spend(supervisor.STEPS, 1 + len(node.inputs))
+        if condition := self.conditions.get(node.name):
+            yield from self._merge(node, condition)
+            return
+        # A Switch just hands its value on: only the branch that is taken gets traced.
+        refs = [node.input(0)] if node.op in SWITCHES else node.inputs
+        yield from (ref.node for ref in refs)
+        yield from node.controls
+        inputs = list(map(self._value, refs))
+        if node.op in (*SWITCHES, "Merge"):
+            self.values[node.name] = inputs * (2 if node.op in SWITCHES else 1)
+        elif node.op == "NoOp":
+            self.values[node.name] = []
+        else:
+            with self._tracing(node):
+                self.values[node.name] = self._convert(node, inputs)
+        if node.op in EFFECTS:
+            self.effects += self.values[node.name]
+
+    def _convert(self, node: Node, inputs: list[Tensor]) -> list[Tensor]:
+        if node.op == "Const":
+            return [self.constant(node)]
+        if node.op == "PlaceholderWithDefault":
+            return [array_ops.identity(*inputs)]
+        if node.op not in CONVERTERS:
+            raise ValueError("it has no value; pass one as a keyword argument")
+        results = CONVERTERS[node.op](node, inputs)
+        results = gradient_overrides.applied(self.graph, node, inputs, results)
+        # Each result is a step of its own, so that it can be watched under the node's name.
+        return [array_ops.identity(y) if any(y is x for x in inputs) else y for y in results]
+
+    def _merge(self, node: Node, condition: Condition) -> Iterator[str]:
+        yield condition.predicate.node
+        predicate = self._value(condition.predicate)
+        if predicate.value is not None and predicate.value.numel() == 1:
+            chosen = condition.merges[node.name][bool(predicate.value)]
+            yield from (chosen.node, *node.controls)
+            with self._tracing(node):
+                self.values[node.name] = [array_ops.identity(self._value(chosen))]
+            return
+        yield from condition.operands
+        if len(self.values.maps) > _DEEPEST_BRANCH:
+            raise Damaged(f"its conditions are nested more than {_DEEPEST_BRANCH} deep")
+        frames: list[Frame] = []
+
+        def branch(side: int) -> list[Tensor]:
+            frames.append(
+                Frame(self.graph, self.conditions, self.constant, self.values.new_child())
+            )
+            return frames[-1].results([pair[side] for pair in condition.merges.values()])
+
+        with self._tracing(node, *condition.merges):
+            then, other = (functools.partial(branch, side) for side in (1, 0))
+            results = branches.cond(types.cast(predicate, dtypes.bool_), then, other, strict=True)
+            self.values.update(zip(condition.merges, ([x] for x in results), strict=True))
+        if any(frame.effects for frame in frames):
+            self.effects.append(results[0])
+
+    def _value(self, ref: Ref) -> Tensor:
+        values = self.values[ref.node]
+        if not 0 <= ref.output < len(values):
+            op = self.graph[ref.node].op
+            raise NodeFailure(f"{ref.node} ({op}) has no output {ref.output} that is supported")
+        return values[ref.output]
+
+    @contextmanager
+    def _tracing(self, node: Node, *others: str) -> Iterator[None]:
+        """The steps of a node get its name as their scope, and its results the name itself."""
+        trace = tracer.current()
+        steps, logged = trace.block.graph.nodes, len(trace.log)
+        last = next(iter(reversed(steps)))
+        try:
+            with trace.changed(name_scope=node.name):
+                yield
+        except supervisor.Unsupported:
+            problem = f"it has {supervisor.current().missing.popitem()[0]}, which is not supported"
+            raise NodeFailure(f"{self._described(node)} fails: {problem}") from None
+        except Error:
+            raise
+        except Exception as error:  # also an accident may come from a wrong guess of a rank
+            if not is_from_check(error):
+                raise NodeFailure(self._described(node), error) from error
+            problem = str(error).rstrip(".")[:300]
+            raise NodeFailure(f"{self._described(node)} fails: {problem}") from error
+        made = set()
+        for step in reversed(steps):
+            if step is last:
+                break
+            step.meta.setdefault("op", node.op)
+            step.meta["line"] = step.meta["op"]
+            made.add(step)
+        if not others:
+            del trace.log[logged:]
+        for name in dict.fromkeys([node.name, *others]):
+            for index, x in enumerate(self.values[name]):
+                if x.node is not None and x.node in made:
+                    made.remove(x.node)
+                    x.node.meta["path"] = path = str(Ref(name, index))
+                    trace.log.append((path, x, "compute"))
+
+    def _described(self, node: Node) -> str:
+        given = [self._value(ref) for ref in node.inputs if ref.node in self.values]
+        shapes = ", ".join(f"{x.dtype.name} {x.shape}" for x in given[:6])
+        return f"{node.name} ({node.op}{shapes and ' of '}{shapes})"

@@ -1,0 +1,156 @@
+"""Function calls and `If` nodes, replaced by the nodes of their functions."""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from tensorboard.compat.proto.attr_value_pb2 import AttrValue
+
+from torchtfutil.base.names import join_path
+from torchtfutil.compat.graphs import nodes
+from torchtfutil.compat.graphs.nodes import CONTROL, Damaged, Graph, Node, Ref, type_attr
+from torchtfutil.compat.ir import supervisor
+
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_IFS = ("If", "StatelessIf")
+_DEEPEST = 100
+
+_NORM_RESULTS = ("y", "batch_mean", "batch_variance", *(f"reserve_space_{n}" for n in "123"))
+# A function's body names an op's result, where a graph numbers it. Other ops have one name.
+_RESULT_NAMES = {
+    **{f"FusedBatchNorm{version}": _NORM_RESULTS for version in ("", "V2", "V3")},
+    **dict.fromkeys(("TopK", "TopKV2"), ("values", "indices")),
+    "MaxPoolWithArgmax": ("output", "argmax"),
+    "Merge": ("output", "value_index"),
+    "Switch": ("output_false", "output_true"),
+    "Svd": ("s", "u", "v"),
+    "Unique": ("y", "idx"),
+    "ListDiff": ("out", "idx"),
+}
+
+
+def inlined(graph_def: Any) -> Graph:
+    graph = Graph(graph_def.node)
+    _Inliner(graph, {each.signature.name: each for each in graph_def.library.function}).run()
+    for node in graph.values():
+        node.inputs = [graph.aliases.get(ref, ref) for ref in node.inputs]
+    return graph
+
+
+class _Inliner:
+    def __init__(self, graph: Graph, library: Mapping[str, Any]) -> None:
+        self.graph, self.library = graph, library
+        self.pending = deque((node, 0) for node in graph.values())
+
+    def run(self) -> None:
+        while self.pending:
+            node, depth = self.pending.popleft()
+            if node.op in _IFS:
+                self._replace(node, *self._branches(node, depth))
+            elif node.op in _CALLS:
+                self._replace(node, *self._body(node, "f", node.inputs, node.controls, depth))
+            elif node.op in self.library:
+                self._replace(node, *self._body(node, None, node.inputs, node.controls, depth))
+
+    def _replace(self, call: Node, results: list[tuple[Ref, int]], effects: list[str]) -> None:
+        """Each result gets a node of its own, so that the others can be pruned."""
+        self.graph.add(Node(call.name, "NoOp", [], effects))
+        shapes = call.attrs.get("_output_shapes")
+        for index, (ref, code) in enumerate(results):
+            name = self.graph.free_name(call.name) if index else call.name
+            node = Node(name, "Identity", [ref], list(effects), {"T": type_attr(code)})
+            if shapes is not None:
+                node.attrs["_output_shapes"] = AttrValue(
+                    list={"shape": shapes.list.shape[index : index + 1]}
+                )
+            self.graph.aliases[Ref(call.name, index)] = self.graph.add(node)
+
+    def _add(self, name: str, op: str, inputs: list[Ref], controls: list[str], code: int) -> Ref:
+        node = Node(self.graph.free_name(name), op, inputs, controls, {"T": type_attr(code)})
+        if op == "Merge":
+            node.attrs["N"] = AttrValue(i=2)
+        return self.graph.add(node)
+
+    def _branches(self, call: Node, depth: int) -> tuple[list[tuple[Ref, int]], list[str]]:
+        """As TensorFlow 1 writes a condition, with Switch and Merge."""
+        name, condition = call.name, call.input(0)
+        codes = call.attr("Tin", [])
+        if not isinstance(codes, list) or len(codes) != len(call.inputs) - 1:
+            raise Damaged(f"the inputs of {name} do not fit their types")
+        switches = [
+            self._add(f"{name}/Switch", "Switch", [ref, condition], list(call.controls), code)
+            for ref, code in zip(call.inputs, [nodes.BOOL, *codes], strict=True)
+        ]
+        sides = []
+        for side, key in enumerate(("else_branch", "then_branch")):
+            gate, *arguments = (Ref(each.node, side) for each in switches)
+            pivot = self._add(f"{name}/{key}", "Identity", [gate], [], nodes.BOOL)
+            results, effects = self._body(call, key, arguments, [pivot.node], depth)
+            sides.append(
+                [
+                    (self._add(f"{name}/result", "Identity", [ref], [pivot.node, *effects], t), t)
+                    for ref, t in [*results, (pivot, nodes.BOOL)]
+                ]
+            )
+        if len(sides[0]) != len(sides[1]):
+            raise Damaged(f"the branches of {name} differ in the number of their results")
+        *merged, (done, _) = (
+            (self._add(f"{name}/Merge", "Merge", [a, b], [], code), code)
+            for (a, code), (b, _) in zip(*sides, strict=True)
+        )
+        return merged, [] if merged else [done.node]
+
+    def _body(
+        self, call: Node, key: str | None, arguments: list[Ref], after: list[str], depth: int
+    ) -> tuple[list[tuple[Ref, int]], list[str]]:
+        """Add the function's nodes. Gives its results with their types, and what it must run."""
+        named = call.attr(key) if key else None
+        function = self.library.get(getattr(named, "name", call.op))
+        if function is None or len(function.signature.input_arg) != len(arguments):
+            raise Damaged(f"the function that {call.name} calls is missing or takes other inputs")
+        if depth > _DEEPEST:
+            raise Damaged(f"the function {function.signature.name} calls itself")
+        supervisor.spend(supervisor.STEPS, 1 + len(function.node_def))
+        bound = dict(getattr(named, "attr", call.attrs))
+        given = dict(zip((x.name for x in function.signature.input_arg), arguments, strict=True))
+        # Keras names a call after its kind, which would only lengthen every name.
+        scope, _, last = call.name.rpartition("/")
+        scope = scope if "PartitionedCall" in last else call.name
+        ops = {each.name: each.op for each in function.node_def}
+        names = {name: self.graph.free_name(join_path(scope, name)) for name in ops}
+
+        def parse(text: str) -> Ref:
+            name, *rest = text.removeprefix("^").split(":")
+            if name in given and not (rest and name in names):
+                return Ref(given[name].node, CONTROL) if text.startswith("^") else given[name]
+            if name not in names:
+                raise Damaged(f"the function {function.signature.name} lacks {text!r}")
+            if text.startswith("^"):
+                return Ref(names[name], CONTROL)
+            position = Ref.parse(text).output
+            return Ref(names[name], self._offset(ops[name], rest[0] if rest else "") + position)
+
+        inner = set(names.values())
+        for message in function.node_def:
+            node = Node.of(message, parse)
+            node.name = names[message.name]
+            node.attrs = {k: bound.get(v.placeholder, v) for k, v in node.attrs.items()}
+            if inner.isdisjoint(node.needs):
+                node.controls += after
+            self.graph.add(node)
+            self.pending.append((node, depth + 1))
+        results = [
+            (
+                parse(function.ret.get(x.name, "")),
+                x.type or getattr(bound.get(x.type_attr), "type", 0),
+            )
+            for x in function.signature.output_arg
+        ]
+        effects = [parse(f"^{name}").node for name in sorted(function.control_ret.values())]
+        return results, effects
+
+    def _offset(self, op: str, result: str) -> int:
+        known = _RESULT_NAMES.get(op, ())
+        if op in self.library:
+            known = tuple(each.name for each in self.library[op].signature.output_arg)
+        return known.index(result) if result in known else 0

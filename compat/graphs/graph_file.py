@@ -1,0 +1,128 @@
+"""Parsing a .meta file, a GraphDef or a SavedModel, in binary or text form."""
+
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+from google.protobuf.message import DecodeError
+from tensorboard.compat.proto import meta_graph_pb2
+
+from torchtfutil.base.errors import Error
+from torchtfutil.compat.formats.checkpoints import paths, series
+from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader
+from torchtfutil.compat.formats.checkpoints.reader_choice import open_reader
+from torchtfutil.compat.graphs.nodes import VARIABLES
+
+_LARGEST = 2**31  # protocol buffers end here
+_TEXT_START = re.compile(rb"(?:\s|#[^\n]*\n)*+(\w+)\s*[:{<]")
+_TEXT_KINDS = {
+    **dict.fromkeys((b"saved_model_schema_version", b"meta_graphs"), "SavedModel"),
+    **dict.fromkeys((b"meta_info_def", b"graph_def"), "MetaGraphDef"),
+    **dict.fromkeys((b"node", b"library", b"versions"), "GraphDef"),
+}
+
+
+class NotAGraph(Error):
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            f"{path} is not a TensorFlow graph, or it is cut off or damaged. Check the path, or "
+            "get the file again."
+        )
+        self.path = path
+
+
+@dataclass
+class GraphFile:
+    path: Path
+    kind: str  # the name of the outermost message
+    meta: Any  # a MetaGraphDef; a bare GraphDef is put into an empty one
+    step: paths.Location | None = None  # if the user's path chose one
+
+    @property
+    def producer(self) -> int:
+        return self.meta.graph_def.versions.producer
+
+    @property
+    def name(self) -> str:
+        stem, folder = self.path.stem, self.path.absolute().parent
+        if self.kind == "SavedModel":  # whose folder may be a version's number
+            stem = folder.parent.name if folder.name.isdigit() else folder.name
+        elif self.step and series.step(stem) is not None:  # the graph may be another step's
+            stem = self.step.name
+        return re.sub(r"\W+", "_", stem) or "graph"
+
+    @property
+    def has_variables(self) -> bool:
+        return any(node.op in VARIABLES for node in self.meta.graph_def.node)
+
+    def open_checkpoint(self) -> CheckpointReader:
+        if self.step is not None:
+            return open_reader(self.step.path)
+        if self.kind == "SavedModel":
+            return open_reader(self.path.parent / "variables" / "variables")
+        is_member = self.path.suffix == ".meta"
+        return open_reader(self.path if is_member else paths.for_graph(str(self.path)).path)
+
+
+def parse(path: Path) -> GraphFile:
+    try:
+        if path.stat().st_size >= _LARGEST:
+            raise NotAGraph(path)
+        data = path.read_bytes()
+    except OSError as error:
+        raise Error(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
+    for kind, meta in _readings(data, path):
+        messages = meta.graph_def.node
+        if messages and all(each.name and each.op.isidentifier() for each in messages[:100]):
+            return GraphFile(path, kind, meta)
+    raise NotAGraph(path)
+
+
+def _readings(data: bytes, path: Path) -> Iterator[tuple[str, Any]]:
+    """The file as each kind of message that it can be parsed as."""
+    text = data.removeprefix(b"\xef\xbb\xbf")
+    start = _TEXT_START.match(text)
+    written = _TEXT_KINDS.get(start[1]) if start else None
+    for kind in [written] if written else ["SavedModel", "MetaGraphDef", "GraphDef"]:
+        meta = meta_graph_pb2.MetaGraphDef()
+        message = {"GraphDef": meta.graph_def, "MetaGraphDef": meta}.get(kind)
+        message = _saved_model_class()() if message is None else message
+        try:
+            if written:
+                text_format.Merge(text.decode(), message, allow_unknown_field=True)
+            else:
+                message.ParseFromString(data)
+        except DecodeError:
+            continue
+        except (text_format.ParseError, ValueError, RecursionError) as error:
+            raise Error(
+                f"{path} is a graph in text form that is cut off or damaged ({error!s:.200}). "
+                "Get the file again."
+            ) from error
+        if kind == "SavedModel" and message.meta_graphs:
+            meta = min(message.meta_graphs, key=_distance_from_serving)
+        yield kind, meta
+
+
+def _distance_from_serving(meta: Any) -> tuple[bool, int]:
+    return "serve" not in meta.meta_info_def.tags, len(meta.meta_info_def.tags)
+
+
+@functools.cache
+def _saved_model_class() -> Any:
+    """tensorboard ships every message but this one."""
+    inner, Field = meta_graph_pb2.MetaGraphDef.DESCRIPTOR, descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(
+        name="torchtfutil/saved_model.proto", package="torchtfutil", dependency=[inner.file.name]
+    )
+    fields = file.message_type.add(name="SavedModel").field
+    fields.add(name="saved_model_schema_version", number=1, type=Field.TYPE_INT64)
+    fields.add(
+        name="meta_graphs", number=2, label=Field.LABEL_REPEATED, type_name=f".{inner.full_name}"
+    )
+    added = descriptor_pool.Default().AddSerializedFile(file.SerializeToString())
+    return message_factory.GetMessageClass(added.message_types_by_name["SavedModel"])

@@ -1,0 +1,80 @@
+"""The layers of a graph, found from its scopes."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+
+import torch
+
+from torchtfutil.compat.graphs.extract import Extract
+from torchtfutil.compat.graphs.forward_pass import WEIGHTED
+from torchtfutil.compat.graphs.nodes import RANDOM, SIZES, SWITCHES, VARIABLES, Ref
+from torchtfutil.compat.runtime import build_call
+from torchtfutil.compat.runtime.build_call import Program
+from torchtfutil.network import probes
+from torchtfutil.network.body import Layer, Template
+
+_SILENT = ("Identity", "Merge")  # no layers by themselves
+
+
+def find_layers(
+    extract: Extract, program: Program, trainables: Mapping[str, torch.Tensor]
+) -> list[Layer]:
+    """A layer is the widest scope with at most one convolution or product, and with the variables
+    of at most one scope. Its output is its last node. A node in no such scope is a layer itself.
+    """
+    graph, weights = extract.graph, _weights_of_activations(extract)
+    steps = {
+        path: x
+        for path, x, role in program.log
+        if role == "compute" and Ref.parse(path).node in weights and x.static_shape != ()
+    }
+    heavy: Counter[str] = Counter()
+    owners: dict[str, set[str]] = defaultdict(set)
+    for path in steps:
+        node = graph[Ref.parse(path).node]
+        for scope in _enclosing(path):
+            heavy[scope] += bool(WEIGHTED.search(node.op))
+            owners[scope].update(name.rpartition("/")[0] for name in weights[node.name])
+
+    outputs: dict[str, Template] = {each.name: each for each in program.signature.inputs}
+    held: dict[str, list[torch.Tensor]] = defaultdict(list)
+    unlisted, ends = dict(trainables), {str(ref) for _, ref in extract.outputs}
+    for path, x in steps.items():
+        node = graph[Ref.parse(path).node]
+        scopes = (s for s in _enclosing(path) if heavy[s] <= 1 and len(owners[s]) <= 1)
+        layer = next(scopes, path)
+        if path in ends or layer in outputs or node.op not in _SILENT:
+            # A norm's statistics come after its result, and are not the layer's output.
+            if (
+                path in ends
+                or layer not in outputs
+                or not _is_statistic(x.static_shape or (), outputs[layer])
+            ):
+                outputs[layer] = build_call.describe(x, path)
+            held[layer] += [unlisted.pop(n) for n in weights[node.name] if n in unlisted]
+    layers = [Layer(name, output, held[name]) for name, output in outputs.items()]
+    return layers + [Layer(k, probes.describe(k, v), [v]) for k, v in unlisted.items()]
+
+
+def _is_statistic(dims: tuple[int | None, ...], earlier: Template) -> bool:
+    return len(dims) == 1 < len(earlier.shape)
+
+
+def _weights_of_activations(extract: Extract) -> dict[str, list[str]]:
+    """For each node that depends on the inputs, the variables that first meet the data there."""
+    graph, inputs = extract.graph, {ref.node for ref in extract.inputs.values()}
+    carried: dict[str, dict[str, None]] = {}  # by the nodes that depend only on variables
+    found: dict[str, list[str]] = {}
+    for node in graph.ordered(graph):
+        before = [ref.node for ref in (node.inputs[:1] if node.op in SWITCHES else node.inputs)]
+        before = [] if node.op in SIZES else before
+        names = {name: None for each in before for name in carried.get(each, ())}
+        if node.name in inputs or node.op in RANDOM or any(each in found for each in before):
+            found[node.name] = list(names)
+        else:
+            carried[node.name] = {node.name: None} if node.op in VARIABLES else names
+    return found
+
+
+def _enclosing(path: str) -> list[str]:
+    return [path[:index] for index, character in enumerate(path) if character == "/"]

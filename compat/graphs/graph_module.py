@@ -1,0 +1,135 @@
+"""The `nn.Module` that a graph becomes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchtfutil.base import modes
+from torchtfutil.base.errors import Error
+from torchtfutil.compat.graphs.frames import NodeFailure
+from torchtfutil.compat.graphs.graph_function import UPDATES, GraphFunction, guarded
+from torchtfutil.compat.ir.shapes import Dims
+from torchtfutil.compat.runtime.arguments import Slot
+from torchtfutil.compat.runtime.build_call import Program
+from torchtfutil.compat.runtime.traced_module import TracedModule, observer
+from torchtfutil.network.body import Outputs, Signature
+from torchtfutil.network.input_checks import fits
+
+_SHAPES = "<shapes>"  # among a call's arguments; no node can have this name
+
+
+class GraphModule(TracedModule[GraphFunction]):
+    """TensorFlow takes any rank where a graph gives none, so such a call gets its own trace."""
+
+    _slots: list[Slot]
+
+    def forward(self, *inputs: Any, **dynamic_kwargs: Any) -> Outputs:
+        kwargs = self.fitted(inputs, dynamic_kwargs, exactly=True)
+        if _may_update() and self.function.updates_in({**self.static_kwargs, **kwargs}, inputs):
+            kwargs = {**kwargs, UPDATES: True}
+        return super().forward(*inputs, **kwargs)
+
+    def fitted(
+        self, inputs: Sequence[Any], kwargs: Mapping[str, Any], exactly: bool = False
+    ) -> Mapping[str, Any]:
+        """The arguments, with the shapes to trace for if the template's will not do."""
+        kwargs = {name: bool(x) if _is_flag(x) else x for name, x in kwargs.items()}
+        self.function.require_whole({**self.static_kwargs, **kwargs})
+        usual = [x.dims for x in self.template.inputs]
+        if len(inputs) != len(usual):
+            return kwargs
+        given = [_shape_of(x) for x in inputs]
+        shapes = list(usual)
+        for index, (shape, slot) in enumerate(zip(given, self.function.declared, strict=True)):
+            if shape is not None and slot.shape is None and len(shape) != len(usual[index]):
+                shapes[index] = (None,) * len(shape)
+        for index in _unbatched(shapes, given):
+            shapes[index] = ((given[index] or ())[0], *shapes[index][1:])
+        if exactly and self.function.depends_on_sizes:
+            pairs = zip(shapes, given, strict=True)
+            shapes = [b if b is not None and fits(a, b) else a for a, b in pairs]
+        return kwargs if shapes == usual else {**kwargs, _SHAPES: tuple(shapes)}
+
+    def build(self, device: torch.device | None) -> Program:
+        failures = []
+        with guarded(self.network_name):
+            for self._slots in self.function.guesses():  # noqa: B020
+                try:
+                    return self._labelled(super().build(device))
+                except NodeFailure as failure:
+                    failures.append((sum(len(x.shape or ()) == 4 for x in self._slots), failure))
+        likeliest = max(failures, key=lambda pair: pair[0])[1]
+        raise self._explained(likeliest) from likeliest.accident
+
+    def template_slots(self) -> list[Slot]:
+        return self._slots
+
+    def _top_level_program(self, kwargs: dict[str, Any], has_array_inputs: bool) -> Program:
+        inputs, kwargs = self.template.inputs, dict(kwargs)
+        shapes = kwargs.pop(_SHAPES, [x.static_shape for x in inputs])
+        slots = [Slot(shape, x.dtype) for shape, x in zip(shapes, inputs, strict=True)]
+        try:
+            with guarded(self.network_name):
+                return self._labelled(self.program(slots, kwargs, has_array_inputs))
+        except NodeFailure as failure:
+            raise self._explained(failure) from failure.__cause__
+
+    def _labelled(self, program: Program) -> Program:
+        """The last part of a node's name, such as `Tanh`, does not tell it from others."""
+        labels = self.function.input_names, [name for name, _ in self.function.extract.outputs]
+        program.signature = Signature(
+            *(
+                [replace(each, name=name) for each, name in zip(side, names, strict=True)]
+                for side, names in zip(program.signature, labels, strict=True)
+            )
+        )
+        return program
+
+    def _explained(self, failure: NodeFailure) -> Error:
+        return failure.reported(
+            f"{self.network_name} cannot be built: {failure}. Check the inputs and their shapes, "
+            "which inputs={name: shape} sets."
+        )
+
+
+def _may_update() -> bool:
+    """TensorFlow runs `update_ops` with a training step, and not to fetch outputs or layers."""
+    tower = modes.tower.get()
+    is_frozen = tower is not None and "update_ops" in tower.frozen_keys
+    is_looked_at = modes.probing.get() or observer.get() is not None
+    return torch.is_grad_enabled() and not (is_frozen or is_looked_at)
+
+
+def _is_flag(value: Any) -> bool:
+    """Branches are chosen while tracing, where an array has no value."""
+    is_array = isinstance(value, np.ndarray | torch.Tensor)
+    return is_array and value.ndim == 0 and isinstance(value.item(), bool)
+
+
+def _shape_of(value: Any) -> tuple[int, ...] | None:
+    """None for what the checks of the inputs will deal with."""
+    try:
+        return None if value is None else tuple(np.shape(value))
+    except (ValueError, TypeError, RuntimeError):
+        return None
+
+
+def _unbatched(shapes: list[Dims], given: list[tuple[int, ...] | None]) -> list[int]:
+    """The inputs whose first axis is free but is not the batch, and which are thus never split.
+
+    Those are one image beside a batch, or a vector of another length. If the rows differ in any
+    other way, there is no batch.
+    """
+    rows = {
+        index: actual[0]
+        for index, (shape, actual) in enumerate(zip(shapes, given, strict=True))
+        if actual and shape[:1] == (None,)
+    }
+    counts = {count for index, count in rows.items() if len(shapes[index]) > 1} or {*rows.values()}
+    if len(counts - {1}) > 1:
+        return list(rows)
+    batch = next(iter(counts - {1}), 1)
+    return [index for index, count in rows.items() if count != batch]

@@ -1,0 +1,145 @@
+"""Finding the graph that a path stands for. A checkpoint's path chooses the step first."""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torchtfutil.base.errors import Error, listing, warn
+from torchtfutil.compat.formats.checkpoints import paths, tensor_names
+from torchtfutil.compat.formats.checkpoints.paths import Location
+from torchtfutil.compat.formats.checkpoints.reader_choice import open_reader
+from torchtfutil.compat.formats.checkpoints.series import model, step
+from torchtfutil.compat.formats.checkpoints.table import is_table
+from torchtfutil.compat.graphs.graph_file import GraphFile, NotAGraph, parse
+
+_ENDINGS = (".meta", ".pb", ".pbtxt")
+
+
+def find(path: Any, checkpoint: Any = None) -> GraphFile:
+    """From the file itself, a SavedModel's folder, or any path of a checkpoint."""
+    other = None if checkpoint is None else paths.locate(checkpoint)
+    file = _find(paths.path_text(path), other)
+    if other and not file.has_variables:
+        raise Error(
+            f"{file.path} is a frozen graph, whose weights are constants, so it cannot take those "
+            f"of {other.path}. Pass the graph that has the variables, or leave out the checkpoint."
+        )
+    return file
+
+
+def _find(text: str, other: Location | None) -> GraphFile:
+    """`other` is the checkpoint that the user gave as well, if any."""
+    path, folder = Path(text), Path(text).parent
+    is_prefix = bool(os.path.basename(text)) and os.path.isfile(f"{text}.index")
+    if path.is_dir() and not is_prefix:
+        if models := [path / name for name in paths.SAVED_MODELS if (path / name).is_file()]:
+            return parse(models[0])
+        folder, graphs = path, _graphs_in(path)
+        has_steps = paths.current_in(text) or paths.checkpoints_in(text)
+        if len(graphs) == 1 and (other or not has_steps):
+            return parse(graphs[0])
+        if graphs and not has_steps:
+            raise Error(f"{path} holds several graphs: {_listed(graphs)}. Pass one.")
+        if other and path.samefile(Path(other.prefix).parent):
+            with suppress(Error):  # the folder may hold several models
+                return _graph_of(other, path)
+    elif os.path.isfile(f"{text}.meta"):
+        if other:
+            return parse(Path(f"{text}.meta"))
+    elif path.suffix in _ENDINGS and not is_prefix:
+        return parse(path)
+    found = paths.locate(text)
+    is_checkpoint = found.kind != "file" or is_table(Path(found.prefix))
+    if not is_checkpoint and Path(found.prefix) == path and not os.path.isfile(f"{text}.meta"):
+        return parse(path)  # a graph with another ending
+    return replace(_graph_of(found, folder), step=found)
+
+
+def _graphs_in(folder: Path) -> list[Path]:
+    named = (folder / name for name in paths.names_in(str(folder)) if name.endswith(_ENDINGS))
+    return [each for each in named if each.is_file()]
+
+
+def _listed(graphs: list[Path]) -> str:
+    return listing(each.name for each in graphs)
+
+
+def _graph_of(location: Location, folder: Path) -> GraphFile:
+    """Its own, or else the folder's. Those named like it come first, and .meta files before .pb."""
+    if os.path.isfile(f"{location.prefix}.meta"):
+        return parse(Path(f"{location.prefix}.meta"))
+    home = Path(location.prefix).parent
+    graphs = _graphs_in(home) or _graphs_in(folder)  # a state file can lead out of its folder
+    if not graphs:
+        raise Error(
+            f"{location.prefix}.meta is missing, so there are variables but no graph. "
+            "torchtfutil.restore fills a network of your own from a checkpoint."
+        )
+    with open_reader(location.path) as reader:
+        stored = set(reader) - tensor_names.training_only(reader)
+    beside = [each.name for each in paths.checkpoints_in(str(home))]
+    ranks: dict[tuple[bool, bool], dict[str, Path]] = {}
+    for graph in sorted(graphs, key=lambda graph: _distance(graph.stem, location.name)):
+        if not _is_anothers(graph.stem, location.name, beside):
+            rank = model(graph.stem) != model(location.name), graph.suffix != ".meta"
+            ranks.setdefault(rank, {}).setdefault(model(graph.stem), graph)
+    for (is_unrelated, _), nearest in sorted(ranks.items()):
+        files = _with_variables(list(nearest.values()))
+        # A lone exported graph may be a part of the model. Any other must have all its weights.
+        stems = [file.path.stem for file in files]
+        if len(files) > 1 or any(step(stem) is not None or stem in beside for stem in stems):
+            files = [file for file in files if stored <= _names_in(file)]
+        if any(file.meta.graph_def != files[0].meta.graph_def for file in files[1:]):
+            break
+        if files:
+            if is_unrelated and files[0].path.suffix == ".meta":
+                warn(f"{location.path} has no graph of the same name. Using {files[0].path}.")
+            return files[0]
+    raise Error(
+        f"{location.prefix}.meta is missing, and nothing shows that another graph is this step's. "
+        f"Its folder has {_listed(graphs)}. Pass the right one, and unless it is frozen, give "
+        f"{location.path} as checkpoint= (--checkpoint)."
+    )
+
+
+def _distance(graph: str, checkpoint: str) -> tuple[bool, float]:
+    """Orders graphs from the nearest earlier step on. A later step's may have changed since."""
+    ours, theirs = step(checkpoint), step(graph) or 0
+    return (False, -theirs) if ours is None else (theirs > ours, abs(theirs - ours))
+
+
+def _is_anothers(graph: str, checkpoint: str, beside: list[str]) -> bool:
+    """Whether the graph belongs to checkpoints of another model than this checkpoint's.
+
+    A run may also save under names of its own making, such as `best` or `epoch_2`.
+    """
+    owners = [name for name in beside if model(name) == model(graph) != model(checkpoint)]
+    is_run = any(step(name) is not None for name in owners)
+    is_alike = re.split(r"\d+", graph) == re.split(r"\d+", checkpoint)
+    return bool(owners) and not (step(checkpoint) is None and (is_run or is_alike))
+
+
+def _with_variables(graphs: list[Path]) -> list[GraphFile]:
+    """Leaves out frozen graphs, which have the weights of an unknown step."""
+    files = []
+    for graph in graphs:
+        try:
+            files.append(parse(graph))
+        except NotAGraph:  # such as projector_config.pbtxt
+            if graph.suffix == ".meta":
+                raise
+    return [file for file in files if file.has_variables]
+
+
+def _names_in(file: GraphFile) -> set[str]:
+    """The names that its variables could be stored under. A Saver keeps its own in constants."""
+    names = set()
+    for node in file.meta.graph_def.node:
+        names.add(node.name)
+        for key, value in node.attr.items():
+            texts = [value.s] if key == "shared_name" else value.tensor.string_val
+            names.update(text.decode(errors="backslashreplace") for text in texts)
+    return names

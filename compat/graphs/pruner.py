@@ -1,0 +1,220 @@
+"""From a graph file to the nodes and the values that its outputs need."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from tensorboard.compat.proto.attr_value_pb2 import AttrValue
+
+from torchtfutil.base.errors import Error
+from torchtfutil.compat.formats.checkpoints.reader_choice import open_reader
+from torchtfutil.compat.graphs import function_calls, graph_variables, node_tensors, nodes
+from torchtfutil.compat.graphs.converters import is_supported
+from torchtfutil.compat.graphs.endpoints import Endpoints
+from torchtfutil.compat.graphs.extract import Extract, require_supported
+from torchtfutil.compat.graphs.forward_pass import WEIGHTED
+from torchtfutil.compat.graphs.graph_file import GraphFile
+from torchtfutil.compat.graphs.nodes import Graph, Node, Ref, shape_attr, type_attr
+from torchtfutil.compat.ir import dtypes, shapes, supervisor
+
+Names = str | Sequence[str] | None
+Inputs = Names | Mapping[str, Sequence[int | None] | None]
+
+_LARGEST_INITIAL_VALUE = 4096  # bytes of constants; a larger one is a second set of weights
+
+
+class Pruning:
+    """Makes `extract`, and reads the `values` of its variables."""
+
+    def __init__(self, file: GraphFile, inputs: Inputs, outputs: Names, checkpoint: Any) -> None:
+        self.file, self.title = file, str(file.path)
+        self.graph = graph = function_calls.inlined(file.meta.graph_def)
+        self.places = graph_variables.restored_from(file, graph)
+        self.ends = ends = Endpoints(file, graph, _drop_messages(graph))
+        named = [ends.named(name, "outputs") for name in _listed(outputs, "outputs")]
+        if outputs is not None and not named:
+            raise Error("outputs is empty. Name at least one tensor, or leave it out.")
+        named = named or ends.outputs()
+        given = [ends.named(name, "inputs") for name in _listed(inputs, "inputs")]
+        feeds = ends.inputs(ref for _, ref in named) if inputs is None else dict(given)
+        if len(set(feeds.values())) < len(given):
+            raise Error(f"inputs names a tensor twice: {list(inputs or ())}.")
+        self._require_fed([ref for _, ref in named], list(feeds.values()))
+
+        chosen = list(inputs.values()) if isinstance(inputs, Mapping) else [None] * len(feeds)
+        cuts = {
+            ref: self._placeholder(ref, s) for ref, s in zip(feeds.values(), chosen, strict=True)
+        }
+        self._cut(cuts, [ref for _, ref in named])
+        self.extract = Extract(
+            Graph(),
+            file.producer,
+            {label: Ref(cuts[ref].name) for label, ref in feeds.items()},
+            [(label, Ref(cuts[ref].name) if ref in cuts else ref) for label, ref in named],
+        )
+        ends_of_network = [*self.extract.inputs.values(), *(r for _, r in self.extract.outputs)]
+        self.needed = {n.name: n for n in graph.ordered(ref.node for ref in ends_of_network)}
+        require_supported(list(self.needed.values()), self.title)
+        self._keep_updates()
+        self._keep_initial_values()
+        self.values = self._read_values(checkpoint)  # last, or the limit on memory would count them
+        self.extract.graph.update({name: n for name, n in graph.items() if name in self.needed})
+
+    def _require_fed(self, outputs: list[Ref], inputs: list[Ref]) -> None:
+        reached = self.ends.reached(outputs, inputs)
+        if unfed := self.ends.sources(reached.difference(inputs)):
+            raise Error(
+                f"The outputs of {self.title} also need {self.ends.describe(unfed)}. Add to inputs "
+                "either that or a tensor between it and the outputs."
+            )
+
+    def _placeholder(self, ref: Ref, chosen: Any) -> Node:
+        code, label = node_tensors.type_of(self.graph, ref), f"{ref.node}:{ref.output}"
+        if ref.output and self.graph[ref.node].op.startswith("Placeholder"):
+            raise Error(f"{self.title} has no tensor {label}: a placeholder has one output.")
+        if (kind := node_tensors.type_name(code)) not in dtypes.BY_NAME:
+            raise Error(
+                f"The input {label} of {self.title} has the type {kind}, and a "
+                f"network takes numbers. Name a later tensor in inputs.{self.ends.candidates()}"
+            )
+        shape = node_tensors.shape_of(self.graph, ref, self.file.producer)
+        try:
+            shape = shape if chosen is None else shapes.as_shape(_without_minus_one(chosen))
+        except (TypeError, ValueError) as error:
+            raise Error(
+                f"The shape of {label} must be a list of sizes, with None for a free one; got "
+                f"{chosen!r:.80}."
+            ) from error
+        attrs = {"dtype": type_attr(code or 0), "shape": shape_attr(shape)}
+        return Node(ref.node, "Placeholder", attrs=attrs)
+
+    def _cut(self, cuts: dict[Ref, Node], outputs: list[Ref]) -> None:
+        """An input takes its node's place, unless that has other outputs that are used."""
+        graph = self.graph
+        used = {ref for node in graph.values() for ref in node.inputs}.union(cuts, outputs)
+        has_others = {ref.node for ref in used if ref.output}
+        for node in list(graph.values()):
+            if node.op in ("Placeholder", "PlaceholderV2"):  # with the shape that old graphs mean
+                shape = node_tensors.shape_of(graph, Ref(node.name), self.file.producer)
+                node.op, node.attrs["shape"] = "Placeholder", shape_attr(shape)
+        for ref, node in cuts.items():
+            if ref.node in has_others:
+                node.name = graph.free_name(f"{ref.node}/input_{ref.output}")
+            graph.add(node)
+        moved, replaced = {ref: Ref(n.name) for ref, n in cuts.items()}, {r.node for r in cuts}
+        shared: dict[tuple[Any, Any], Ref] = {}
+        for node in graph.values():
+            if node.op in nodes.VARIABLES and (name := node.attr("shared_name")):
+                key = str(node.attr("container", "")), str(name)
+                moved[Ref(node.name)] = shared.setdefault(key, Ref(node.name))
+        for node in graph.values():
+            node.inputs = [moved.get(ref, ref) for ref in node.inputs]
+            node.controls = [name for name in node.controls if name not in replaced]
+
+    def _read_values(self, checkpoint: Any) -> dict[str, np.ndarray]:
+        variables = [node for node in self.needed.values() if node.op in nodes.VARIABLES]
+        self.files_read = [self.title]
+        if variables:
+            reader = self.file.open_checkpoint() if checkpoint is None else open_reader(checkpoint)
+            self.files_read.append(reader.path)
+            with reader:
+                values = graph_variables.read_variables(variables, self.places, reader, self.title)
+                trained = graph_variables.trainables(self.file, self.graph, self.places, reader)
+        else:
+            part = Graph()
+            part.update(self.needed)
+            frozen = graph_variables.frozen_weights(part)
+            values = {name: node_tensors.constant_value(part[name]) for name in frozen}
+            trained = {name for name, is_trained in frozen.items() if is_trained}
+        for name, value in values.items():
+            node = self.needed[name]
+            node.op = "VarHandleOp" if node.op == "VarHandleOp" else "VariableV2"
+            node.attrs = {"dtype": node.attrs["dtype"], "shape": shape_attr(value.shape)}
+            node.attrs["shared_name"], node.inputs = AttrValue(s=name.encode()), []
+        is_float = {n for n in values if self.needed[n].attr("dtype") in nodes.FLOATS}
+        self.extract.trainables = [name for name in self.graph if name in is_float & trained]
+        return values
+
+    def _addition(self, name: str) -> list[Node]:
+        """The nodes that this one needs beyond those that we have, as far as a foreign one."""
+
+        def needs(node: Node) -> list[str]:
+            is_end = node.name in self.needed or _is_layer(node)
+            return [] if is_end else _needs_unless_foreign(node)
+
+        return [node for node in self.graph.ordered([name], needs) if node.name not in self.needed]
+
+    def _keep_updates(self) -> None:
+        """Those of the layers that we have, and not of another pass through the same weights."""
+        graph = self.graph
+        # Keras keeps its updates in no collection.
+        listed = graph_variables.collected(self.file, "update_ops") or [
+            name
+            for name, node in graph.items()
+            if node.op in nodes.ASSIGNMENTS and "AssignMovingAvg" in name
+        ]
+        trained = {
+            n for n, _ in graph_variables.collected_variables(self.file, "trainable_variables")
+        }
+        statistics = self.needed.keys() - trained
+        state = self.places.keys() - trained  # such as the step count of a debiased average
+        for name in listed:
+            added = self._addition(name) if name in graph else []
+            is_apart = any(n.name not in state and (_is_foreign(n) or _is_layer(n)) for n in added)
+            if not is_apart and graph.assigned(added) & statistics:
+                self.extract.updates.append(name)
+                self.needed.update({node.name: node for node in added})
+
+    def _keep_initial_values(self) -> None:
+        for name, initializer in graph_variables.collected_variables(self.file, "variables"):
+            node = self.graph.get(initializer)
+            is_kept = name in self.needed and self.needed[name].op in nodes.VARIABLES
+            if not is_kept or node is None or len(node.inputs) != 2:
+                continue
+            added = list(self.graph.ordered([node.inputs[1].node], _needs_unless_foreign))
+            size = sum(n.attrs["value"].ByteSize() for n in added if "value" in n.attrs)
+            if size <= _LARGEST_INITIAL_VALUE and not any(map(_is_foreign, added)):
+                self.extract.initial_values[name] = node.inputs[1]
+                self.needed.update({each.name: each for each in added})
+
+
+def _is_foreign(node: Node) -> bool:
+    is_outside = node.op in nodes.VARIABLES or node.op.startswith("Placeholder")
+    return is_outside or not is_supported(node.op)
+
+
+def _needs_unless_foreign(node: Node) -> list[str]:
+    supervisor.spend(supervisor.STEPS)
+    return [] if _is_foreign(node) else node.needs
+
+
+def _is_layer(node: Node) -> bool:
+    return bool(WEIGHTED.search(node.op)) or node.op.startswith("FusedBatchNorm")
+
+
+def _drop_messages(graph: Graph) -> set[str]:
+    """A stranger's graph has no say in our terminal. Gives the nodes that it would have printed."""
+    printed: set[str] = set()
+    for node in graph.values():
+        if node.op in ("Assert", "Print"):  # TensorFlow may have left a dependency to the message
+            node.controls += [name for ref in node.inputs[1:] for name in graph[ref.node].controls]
+            printed.update(ref.node for ref in node.inputs[1:])
+        if node.op == "Assert":
+            types = AttrValue(list={"type": [nodes.BOOL]})
+            node.inputs, node.attrs = [node.input(0)] * 2, {"T": types}
+        elif node.op == "Print":
+            node.op, node.inputs = "Identity", [node.input(0)]
+            node.attrs = {k: v for k, v in node.attrs.items() if k in ("T", "_output_shapes")}
+        elif node.op == "PrintV2":
+            node.op, node.inputs, node.attrs = "NoOp", [], {}
+    return printed
+
+
+def _listed(names: Any, what: str) -> list[Any]:
+    if not isinstance(names, str | list | tuple | Mapping | None):
+        raise Error(f"{what} must be a list of tensors' names, not a {type(names).__name__}.")
+    return [names] if isinstance(names, str) else list(names or ())
+
+
+def _without_minus_one(sizes: Any) -> list[Any]:
+    return [None if size == -1 else size for size in sizes]

@@ -1,0 +1,55 @@
+"""The attributes that no converter reads. Any that is not listed here could change a result."""
+
+from typing import Any
+
+from torchtfutil.compat.graphs.converters import CONVERTERS
+from torchtfutil.compat.graphs.nodes import VARIABLES, Node
+
+# These repeat the number and the types of the inputs.
+_OF_INPUTS = (
+    "N T U TI Ta Tb Tk SrcT Index Taxis Tblock_shape Tcrops Tdim Tidx Tindex Tindices Tlen "
+    "Tmultiples Tnumsegments Tpaddings Tparams Tperm Tshape Tshift"
+)
+# These choose among kernels that agree. Random numbers come from torch, whatever the seeds.
+_HINTS = "use_cudnn_on_gpu use_locking validate_indices grad_a grad_b grad_x grad_y seed seed2"
+_ALWAYS_HARMLESS = frozenset(f"{_OF_INPUTS} {_HINTS}".split())
+# By attribute, the ops in which it follows from the inputs, is read outside the converter, or
+# matters only in cases that are refused.
+_HARMLESS = {
+    "Tout": "Real Imag Angle Complex ComplexAbs RandomUniformInt",
+    "Tcomplex": "FFT FFT2D IFFT IFFT2D RFFT RFFT2D IRFFT IRFFT2D",
+    "Treal": "RFFT RFFT2D IRFFT IRFFT2D",
+    "align": "MatrixDiagV3",
+    "index_type": "Fill",
+    "message": "PreventGradient",
+    "num_split": "SplitV",
+    "summarize": "Assert",
+    "validate_shape": "Assign AssignVariableOp",
+    "value": "Const",
+    "shape": f"AccumulateNV2 Placeholder PlaceholderWithDefault {' '.join(VARIABLES)}",
+    "dtype": (
+        "Const Placeholder PlaceholderWithDefault ReadVariableOp ResourceGather AssignVariableOp "
+        f"AssignAddVariableOp AssignSubVariableOp IsVariableInitialized {' '.join(VARIABLES)}"
+    ),
+    **dict.fromkeys(
+        ("container", "shared_name", "debug_name", "allowed_devices"), " ".join(VARIABLES)
+    ),
+}
+# Only the default is supported, in these spellings.
+_DEFAULTS: dict[str, tuple[Any, ...]] = {
+    "bad_indices_policy": ("", "DEFAULT", "ERROR"),
+    "incompatible_shape_error": (True,),
+}
+
+
+def unread(node: Node) -> list[str]:
+    """The node's attributes that would be ignored, though they may matter."""
+    read = CONVERTERS[node.op].defaults if node.op in CONVERTERS else ()
+    return sorted(name for name in node.attrs if name not in read and not _is_harmless(node, name))
+
+
+def _is_harmless(node: Node, name: str) -> bool:
+    """A name with an underscore is a note of TensorFlow's runtime, and no part of the op."""
+    if name.startswith("_") or name in _ALWAYS_HARMLESS:
+        return True
+    return node.op in _HARMLESS.get(name, "").split() or node.attr(name) in _DEFAULTS.get(name, ())

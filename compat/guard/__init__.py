@@ -1,0 +1,1 @@
+"""Running a stranger's source without files, network, processes or environment."""

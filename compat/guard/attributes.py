@@ -1,0 +1,146 @@
+"""Which attributes stored source may read and write."""
+
+import functools
+import re
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterator, MutableMapping
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from torchtfutil.base.easydict import EasyDict
+from torchtfutil.base.keywords import Keyword
+from torchtfutil.compat.guard import calls, texts
+from torchtfutil.compat.guard.ownership import belongs_to_source, is_source_class
+from torchtfutil.compat.guard.stand_ins import StandIn, opaque
+from torchtfutil.compat.ir import supervisor
+from torchtfutil.compat.ir.exposed import Exposed, names
+from torchtfutil.compat.ir.shapes import Dimension, TensorShape
+from torchtfutil.compat.trace.tensor import Tensor
+
+CONTAINERS = (list, tuple, dict, set, frozenset, OrderedDict, defaultdict, deque, EasyDict)
+_PLAIN_TYPES = (bool, int, float, complex, str, range, slice, type(None), Dimension, TensorShape)
+_ARRAY = names(
+    "shape ndim size dtype itemsize nbytes T real imag all any argmax argmin argsort astype clip "
+    "conj conjugate copy cumprod cumsum diagonal dot fill flatten item max mean min nonzero prod "
+    "ravel repeat reshape round sort squeeze std sum swapaxes take tolist trace transpose var "
+    "is_integer"
+)
+_TEXT = names(
+    "capitalize center count endswith find index isalnum isalpha isdecimal isdigit islower "
+    "isnumeric isspace isupper join ljust lower lstrip partition replace rfind rindex rjust "
+    "rpartition rsplit rstrip split splitlines startswith strip title upper zfill"
+)
+_BY_TYPE: tuple[tuple[Any, frozenset[str]], ...] = (
+    (np.ndarray | np.generic, _ARRAY),
+    (str, _TEXT),
+    (np.dtype, names("name kind itemsize type")),
+    (np.finfo | np.iinfo, names("min max eps tiny bits")),
+    (int | float | complex, names("real imag conjugate bit_length is_integer")),
+    (slice | range, names("start stop step")),
+    (re.Match, names("group groups groupdict start end span")),
+    (BaseException, names("args")),
+    (property, names("setter")),
+    (FunctionType | type, names("__name__ __doc__")),
+)
+_OWN_SPECIAL = names(
+    "__init__ __call__ __name__ __doc__ __getitem__ __setitem__ __delitem__ __len__"
+)
+_INHERITED_TRAPS = names("mro add_note")  # real classes, and text that a traceback prints as it is
+
+
+class Namespace(Exposed, MutableMapping[str, Any]):
+    """`globals()` or an object's `__dict__`, without the names that Python or the guard acts on."""
+
+    EXPOSED = names("get keys values items update setdefault pop copy")
+
+    def __init__(self, entries: dict[str, Any]) -> None:
+        self._entries = entries
+
+    def copy(self) -> dict[str, Any]:
+        return {k: v for k, v in self._entries.items() if _is_visible(k)}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.copy())
+
+    def __len__(self) -> int:
+        return len(self.copy())
+
+    def __getitem__(self, name: str) -> Any:
+        if not (isinstance(name, str) and _is_visible(name)):
+            raise KeyError(name)
+        return self._entries[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._entries[self._changeable(name)] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._entries[self._changeable(name)]
+
+    def _changeable(self, name: str) -> str:
+        if (name := str.__str__(name)).startswith(("__", "<")):
+            supervisor.forbid(f"change the name {name}")
+        return name
+
+
+def _is_visible(name: str) -> bool:
+    return name != "__builtins__" and not name.startswith("<")
+
+
+def type_of(value: Any) -> Any:
+    kind: Any = str if type(value) is Keyword else type(value)
+    is_safe = kind in (*_PLAIN_TYPES, *CONTAINERS) or issubclass(kind, np.number)
+    return kind if is_safe or is_source_class(kind) else opaque(kind)
+
+
+def read(owner: Any, name: str) -> Any:
+    kind = type(owner)
+    if issubclass(kind, StandIn):
+        return owner.member(name)
+    if issubclass(kind, str) and name == "format":
+        return functools.partial(texts.Formatter(read).format, owner)
+    if name == "__class__" and is_source_class(kind):
+        return kind
+    if name == "__dict__" and is_source_class(kind):
+        return Namespace(vars(owner))
+    if owner is str and name in _TEXT:
+        return lambda text, *args: read(text, name)(*args)
+    if _may_read(owner, kind, name):
+        value = getattr(owner, name)
+        # These can make much from little, also when a decorator or an operator calls them.
+        return calls.metered(value) if issubclass(kind, str | np.ndarray | np.generic) else value
+    if not hasattr(owner, name):
+        raise AttributeError(f"{kind.__name__} has no attribute {name!r}")
+    supervisor.forbid(f"read the attribute {name} of a {kind.__name__}")
+
+
+def has(owner: Any, name: str) -> bool:
+    """`hasattr`, which may also ask about what the source may not read."""
+    kind = type(owner)
+    if kind is Tensor and not name.startswith("__"):  # TensorFlow's has none of our other fields
+        return name in Tensor.EXPOSED
+    if not issubclass(kind, StandIn):
+        return hasattr(owner, name)
+    try:
+        owner.member(name)
+    except AttributeError:
+        return False
+    return True
+
+
+def writable(owner: Any, name: str) -> Any:
+    if not name.startswith("__") and (type(owner) is EasyDict or belongs_to_source(owner)):
+        return owner
+    supervisor.forbid(f"change the attribute {name} of a {type(owner).__name__}")
+
+
+def _may_read(owner: Any, kind: type, name: str) -> bool:
+    if issubclass(kind, Exposed):
+        return name in kind.EXPOSED
+    is_base = kind is type and owner in (*CONTAINERS, object, Exception)
+    if is_base or belongs_to_source(owner.__self__ if kind is super else owner):
+        return name in _OWN_SPECIAL or not (name.startswith("__") or name in _INHERITED_TRAPS)
+    if kind in CONTAINERS:
+        return not name.startswith("__")
+    return any(issubclass(kind, kinds) and name in allowed for kinds, allowed in _BY_TYPE)

@@ -1,0 +1,1 @@
+"""What traced graphs are made of: blocks, shapes, types and budgets."""

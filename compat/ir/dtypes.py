@@ -1,0 +1,108 @@
+"""TensorFlow's data types."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from torchtfutil.base.arrays import DTYPE_NAMES, dtype_name
+from torchtfutil.compat.ir.exposed import Exposed, names
+
+# The DataType enum of tensorflow/core/framework/types.proto.
+_NAMES_BY_ENUM = {
+    1: "float32",
+    2: "float64",
+    3: "int32",
+    4: "uint8",
+    5: "int16",
+    6: "int8",
+    8: "complex64",
+    9: "int64",
+    10: "bool",
+    14: "bfloat16",
+    17: "uint16",
+    18: "complex128",
+    19: "float16",
+    22: "uint32",
+    23: "uint64",
+}
+_OTHER_SPELLINGS = {"half": "float16", "float": "float32", "double": "float64"}
+
+
+class DType(Exposed):
+    """There is one object a type; get it from `as_dtype`."""
+
+    EXPOSED = names(
+        "name base_dtype as_numpy_dtype is_floating is_integer is_bool is_complex is_unsigned "
+        "size min max real_dtype is_compatible_with"
+    )
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.torch: torch.dtype = getattr(torch, name)
+        self.as_numpy_dtype = np.dtype(name).type
+        self.base_dtype = self
+        self.is_floating, self.is_complex = self.torch.is_floating_point, self.torch.is_complex
+        self.is_bool, self.is_unsigned = name == "bool", name.startswith("uint")
+        self.is_integer = "int" in name
+        self.size = self.torch.itemsize
+
+    @property
+    def real_dtype(self) -> "DType":
+        return as_dtype(self.torch.to_real())
+
+    @property
+    def min(self) -> Any:
+        return (ml_dtypes.iinfo if self.is_integer else ml_dtypes.finfo)(self.name).min
+
+    @property
+    def max(self) -> Any:
+        return (ml_dtypes.iinfo if self.is_integer else ml_dtypes.finfo)(self.name).max
+
+    def is_compatible_with(self, other: Any) -> bool:
+        return self == other
+
+    def __eq__(self, other: object) -> bool:
+        try:
+            return self is as_dtype(other)
+        except TypeError:
+            return False
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        return f"tf.{self.name}"
+
+    def __str__(self) -> str:
+        return f"<dtype: {self.name!r}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_dtype, (self.name,)
+
+
+BY_NAME = {name: DType(name) for name in DTYPE_NAMES}
+float16, float32, float64 = BY_NAME["float16"], BY_NAME["float32"], BY_NAME["float64"]
+int32, int64, bool_ = BY_NAME["int32"], BY_NAME["int64"], BY_NAME["bool"]
+complex64, complex128 = BY_NAME["complex64"], BY_NAME["complex128"]
+
+
+def as_dtype(type_value: Any) -> DType:
+    if isinstance(type_value, DType):
+        return type_value
+    name = None
+    if isinstance(type_value, str):
+        name = type_value.removesuffix("_ref")
+        name = _OTHER_SPELLINGS.get(name, name)
+    elif isinstance(type_value, torch.dtype):
+        name = dtype_name(type_value)
+    elif isinstance(type_value, int):
+        name = _NAMES_BY_ENUM.get(type_value % 100)  # references are numbered from 101
+    elif type_value is float:
+        name = "float32"
+    elif isinstance(type_value, np.dtype | type):
+        name = np.dtype(type_value).name
+    if name not in BY_NAME:
+        raise TypeError(f"{type_value!r} is not a supported TensorFlow data type")
+    return BY_NAME[name]

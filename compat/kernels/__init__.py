@@ -1,0 +1,1 @@
+"""The torch functions that the nodes of a traced graph call."""

@@ -1,0 +1,180 @@
+"""Run-time primitives of assertions, loops and tensor arrays."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from torchtfutil.base.limits import limits
+from torchtfutil.compat.ir.blocks import Block, Context
+from torchtfutil.compat.ir.shapes import Dims, Shape, merge
+from torchtfutil.compat.ir.supervisor import TRUST_HINT
+from torchtfutil.compat.kernels import kernels
+
+Elements = tuple[Tensor | None, ...]  # a tensor array; None where nothing is written yet
+
+
+class OverLimit(ValueError):
+    """A ValueError, so that the graph adds the operation's name and line."""
+
+
+def refuse(problem: str, limit: str) -> NoReturn:
+    raise OverLimit(f"{problem}, which is over torchtfutil.limits.{limit}. {TRUST_HINT}")
+
+
+def require(condition: Tensor, message: str) -> Tensor:
+    if not condition:
+        raise ValueError(message)
+    return condition
+
+
+def require_shape(x: Tensor, shape: Shape) -> Tensor:
+    merge(tuple(x.shape), shape)
+    return x
+
+
+# Loops
+
+
+class _Meter:
+    """What a loop of untrusted source has used, with all the loops inside it."""
+
+    def __init__(self) -> None:
+        self.turns, self.start = 0, time.thread_time()
+        self.saved_bytes, self._saved_storages = 0, set[int]()
+
+    def count_turn(self) -> None:
+        self.turns += 1
+        if self.turns > limits.loop_iterations:
+            refuse(f"a loop takes more than {limits.loop_iterations:,} turns", "loop_iterations")
+
+    def check_cost(self, grown_bytes: int) -> None:
+        if time.thread_time() - self.start > limits.source_seconds:
+            refuse(f"a loop takes more than {limits.source_seconds} s", "source_seconds")
+        # The next turn holds the old values and the new ones at once.
+        if 2 * grown_bytes + self.saved_bytes > limits.source_bytes:
+            refuse(f"a loop piles up more than {limits.source_bytes:,} bytes", "source_bytes")
+
+    def note_saved(self, x: Tensor) -> Tensor:
+        storage = x.untyped_storage()
+        if storage.data_ptr() not in self._saved_storages:
+            self._saved_storages.add(storage.data_ptr())
+            self.saved_bytes += storage.nbytes()
+        return x.detach()
+
+
+_meter: ContextVar[_Meter | None] = ContextVar("loop meter", default=None)
+
+
+@contextmanager
+def _metered(guarded: bool) -> Iterator[_Meter | None]:
+    if not guarded or _meter.get():
+        yield _meter.get()
+        return
+    token = _meter.set(meter := _Meter())
+    try:
+        yield meter
+    finally:
+        _meter.reset(token)
+
+
+def _bytes_in(values: Sequence[Any]) -> int:
+    return sum(_bytes_in(x) if isinstance(x, tuple) else x.nbytes for x in values if x is not None)
+
+
+def while_loop(
+    context: Context, test: Block, body: Block, guarded: bool, state: Any, captured: Any
+) -> Any:
+    """Both blocks take the state and then what is captured."""
+    with _metered(guarded) as meter, ExitStack() as stack:
+        if meter and torch.is_grad_enabled():  # autograd keeps something of every turn
+            hooks = torch.autograd.graph.saved_tensors_hooks(meter.note_saved, kernels.identity)
+            stack.enter_context(hooks)
+        start = _bytes_in(state)
+        while test(context, *state, *captured)[0]:
+            if meter:
+                meter.count_turn()
+                meter.check_cost(max(_bytes_in(state) - start, 0))
+            state = body(context, *state, *captured)
+    return state
+
+
+def scan(
+    context: Context,
+    body: Block,
+    guarded: bool,
+    reverse: bool,
+    sequences: Sequence[Tensor],
+    state: Any,
+    captured: Any,
+    outputs: Sequence[tuple[Dims, torch.dtype]],
+) -> Any:
+    """`body` maps a row of each sequence and the state to a new state and a row of each output.
+
+    Returns the last state and then the outputs.
+    """
+    count, rows = len(sequences[0]), []
+    if any(len(each) != count for each in sequences):
+        raise ValueError(f"the sequences of a loop have {[len(x) for x in sequences]} rows")
+    with _metered(guarded) as meter:
+        for index in range(count)[:: -1 if reverse else 1]:
+            if meter:
+                meter.count_turn()
+            results = body(context, *(x[index] for x in sequences), *state, *captured)
+            state = results[: len(state)]
+            rows.append(results[len(state) :])
+    rows = rows[::-1] if reverse else rows
+    stacks = [stack(context, [row[i] for row in rows], *kind) for i, kind in enumerate(outputs)]
+    return *state, *stacks
+
+
+# Tensor arrays
+
+
+def new_array(size: int, guarded: bool) -> Elements:
+    if guarded and size > limits.loop_iterations:
+        refuse(f"a tensor array has {size:,} places", "loop_iterations")
+    return (None,) * size
+
+
+def write(array: Elements, index: int, x: Tensor, grows: bool, guarded: bool) -> Elements:
+    if grows and index >= len(array):
+        array += new_array(index + 1, guarded)[len(array) :]
+    if not 0 <= index < len(array) or array[index] is not None:
+        raise IndexError(f"place {index} of a tensor array of size {len(array)} cannot be written")
+    return (*array[:index], x, *array[index + 1 :])
+
+
+def write_all(array: Elements, x: Tensor, grows: bool, guarded: bool) -> Elements:
+    new_array(len(x), guarded)
+    if (len(x) > len(array) and not grows) or any(each is not None for each in array[: len(x)]):
+        raise IndexError(f"{len(x)} rows cannot be written to a tensor array of size {len(array)}")
+    return (*x.unbind(), *array[len(x) :])
+
+
+def read(context: Context, array: Elements, index: int, shape: Shape, dtype: torch.dtype) -> Tensor:
+    """A place that was never written holds zeros."""
+    if not 0 <= index < len(array):
+        raise IndexError(f"a tensor array of size {len(array)} has no place {index}")
+    if (x := array[index]) is not None:
+        return x
+    sizes: Any = next((each.shape for each in array if each is not None), shape)
+    if sizes is None or None in sizes:
+        raise ValueError(f"place {index} of a tensor array is read before it is written")
+    return kernels.fill(context, sizes, 0, dtype)
+
+
+def stack(context: Context, array: Any, shape: Shape, dtype: torch.dtype) -> Tensor:
+    if not array:
+        return kernels.fill(context, [0, *(size or 0 for size in shape or ())], 0, dtype)
+    return torch.stack([read(context, array, index, shape, dtype) for index in range(len(array))])
+
+
+def concatenate(context: Context, array: Elements, shape: Shape, dtype: torch.dtype) -> Tensor:
+    if not array:
+        return stack(context, array, shape, dtype).flatten(0, 1)
+    return torch.cat([read(context, array, index, shape, dtype) for index in range(len(array))])

@@ -1,0 +1,43 @@
+"""Run-time primitives of linear algebra and Fourier transforms."""
+
+import torch
+from torch import Tensor
+
+from torchtfutil.compat.kernels.kernels import Sizes
+
+
+def svd(x: Tensor, full_matrices: bool) -> tuple[Tensor, Tensor, Tensor]:
+    u, s, vh = torch.linalg.svd(x, full_matrices=full_matrices)
+    return s, u, vh.mH.resolve_conj()
+
+
+def qr(x: Tensor, full_matrices: bool) -> tuple[Tensor, ...]:
+    return tuple(torch.linalg.qr(x, "complete" if full_matrices else "reduced"))
+
+
+def eigh(x: Tensor) -> tuple[Tensor, ...]:
+    values, vectors = torch.linalg.eigh(x)
+    return values.to(x.dtype), vectors
+
+
+def slogdet(x: Tensor) -> tuple[Tensor, ...]:
+    return tuple(part.to(x.dtype) for part in torch.linalg.slogdet(x))
+
+
+def triangular_solve(matrix: Tensor, rhs: Tensor, lower: bool) -> Tensor:
+    return torch.linalg.solve_triangular(matrix, rhs, upper=not lower)
+
+
+def pseudo_inverse(x: Tensor, cutoff: float | None) -> Tensor:
+    default = 10 * max(x.shape[-2:]) * torch.finfo(x.dtype).eps
+    return torch.linalg.pinv(x, rtol=default if cutoff is None else cutoff)
+
+
+def band_part(x: Tensor, below: int, above: int) -> Tensor:
+    x = x if below < 0 else x.triu(-below)
+    return x if above < 0 else x.tril(above)
+
+
+def fourier(x: Tensor, kind: str, lengths: Sizes) -> Tensor:
+    """Over the last axes, which are first cut or padded to `lengths`."""
+    return getattr(torch.fft, f"{kind}n")(x, tuple(lengths)).resolve_conj()

@@ -1,0 +1,94 @@
+"""Run-time primitives for normalisation and for windows. Data is channels-first."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.kernels.kernels import Padding, Sizes
+
+
+def batch_norm(
+    x: Tensor,
+    scale: Tensor,
+    offset: Tensor,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    epsilon: float,
+) -> Tensor:
+    """Without `mean` and `variance`, those of the batch are used."""
+    if mean is None or variance is None:
+        # F.batch_norm refuses one value a channel, which TensorFlow takes.
+        return torch.batch_norm(x, scale, offset, None, None, True, 0.0, epsilon, x.is_cuda)
+    return F.batch_norm(x, mean.detach(), variance.detach(), scale, offset, eps=epsilon)
+
+
+def batch_mean(x: Tensor, like: Tensor) -> Tensor:
+    return x.detach().mean([0, *range(2, x.ndim)], dtype=like.dtype)
+
+
+def batch_variance(x: Tensor, mean: Tensor) -> Tensor:
+    """With Bessel's correction, as TensorFlow's fused kernel reports it."""
+    deviations = x.detach() - mean.reshape(-1, *[1] * (x.ndim - 2))
+    return deviations.square().sum([0, *range(2, x.ndim)]) / max(x.numel() // len(mean) - 1, 1)
+
+
+def local_response_norm(x: Tensor, radius: int, bias: float, alpha: float, beta: float) -> Tensor:
+    channels = x.shape[1]
+    radius = min(radius, channels - 1)
+    squares = kernels.pad(x.square(), [(radius, radius), (0, 0), (0, 0)], 0)
+    energy = squares[:, :channels]
+    for start in range(1, 2 * radius + 1):
+        energy = energy + squares[:, start : start + channels]
+    return x * (energy * alpha + bias).pow(-beta)
+
+
+def windows(
+    x: Tensor, window: Sizes, strides: Sizes, rates: Sizes, padding: Padding, fill: float
+) -> Tensor:
+    """[batch, channels, *positions, *window]"""
+    spans = [(size - 1) * rate + 1 for size, rate in zip(window, rates, strict=True)]
+    if isinstance(padding, str):
+        x = kernels.pad(x, list(map(kernels.same_padding, x.shape[2:], spans, strides)), fill)
+    for axis, (span, stride, rate) in enumerate(zip(spans, strides, rates, strict=True)):
+        x = x.unfold(2 + axis, span, stride)[..., ::rate]
+    return x
+
+
+def first_maximum(x: Tensor, rank: int) -> Tensor:
+    """Of equal values in a window, the first gets all of the gradient. NaN is skipped."""
+    return kernels.without_nan(x, -math.inf).flatten(rank).max(-1).values
+
+
+def positions_of_maxima(
+    x: Tensor, window: Sizes, strides: Sizes, padding: Padding, counts_batch: bool
+) -> Tensor:
+    """As indices into a flattened channels-last image, or batch of images."""
+    batch, channels, height, width = x.shape
+    order = torch.arange(x.numel() if counts_batch else channels * height * width, device=x.device)
+    order = order.reshape(-1, height, width, channels).permute(0, 3, 1, 2).expand(batch, -1, -1, -1)
+    best = windows(x, window, strides, (1, 1), padding, -math.inf).flatten(4).argmax(4, True)
+    return windows(order, window, strides, (1, 1), padding, 0).flatten(4).gather(4, best)[..., 0]
+
+
+def rows_at(table: Tensor, indices: Tensor) -> Tensor:
+    """Unlike indexing, this refuses negative indices."""
+    rows = table.index_select(0, indices.reshape(-1).long())
+    return rows.reshape(*indices.shape, *table.shape[1:])
+
+
+def class_scores(scores: Tensor, labels: Tensor) -> Tensor:
+    return scores.gather(-1, labels.long().unsqueeze(-1)).squeeze(-1)
+
+
+def top_indices(x: Tensor, count: int) -> Tensor:
+    """Of equal values the first comes first, which torch.topk does not promise."""
+    return x.argsort(stable=True, dim=-1, descending=True).narrow(-1, 0, count).int()
+
+
+def with_rows(table: Tensor, indices: Tensor, rows: Tensor, adds: bool) -> Tensor:
+    flat = indices.reshape(-1).long()
+    rows = rows.expand(indices.shape + table.shape[1:]).reshape(len(flat), *table.shape[1:])
+    return table.index_add(0, flat, rows) if adds else table.index_copy(0, flat, rows)

@@ -1,0 +1,136 @@
+"""Convolution whose derivatives, of any order, are convolutions of the usual three kinds.
+
+torch's own second derivative convolves with kernels as large as the image, one group at a time.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.kernels.kernels import Geometry
+from torchtfutil.compat.kernels.tuned import banded_convolution, bands, winograd
+from torchtfutil.compat.kernels.tuned.filters import Filter
+from torchtfutil.compat.kernels.tuned.magnitudes import is_moderate
+
+# The sum of `y * convolve(x, w)` is linear in each of x, w and y. Its derivative by one of them is
+# a function of the other two, and the derivatives of these three functions are each other.
+_X, _W, _Y = range(3)
+
+
+class _Direct(Geometry):
+    """Rules out Winograd's method, for the derivatives too."""
+
+
+def convolve(x: Tensor, w: Tensor, geometry: Geometry) -> Tensor:
+    if w.is_cpu and not geometry.transposed and any(geometry.padding) and not is_moderate(w):
+        # torch skips the padding. TensorFlow multiplies it, and 0 times an infinity is NaN.
+        x = kernels.pad(x, [(each, each) for each in geometry.padding], 0)
+        geometry = replace(geometry, padding=[0] * len(geometry.padding))
+    if torch.is_autocast_enabled(device := x.device.type) and x.dtype != torch.float64:
+        x, w = (each.to(torch.get_autocast_dtype(device)) for each in (x, w))
+    return _derivative(_Y, {_X: _laid_out(x), _W: w}, geometry, (x.shape, w.shape))
+
+
+def convolve_directly(x: Tensor, w: Tensor, geometry: Geometry) -> Tensor:
+    return convolve(x, w, _Direct(**vars(geometry)))
+
+
+def _is_mapped(x: Tensor) -> bool:
+    """Whether it is a gradient under vmap, as in a vectorised Jacobian, and so has no layout."""
+    return torch._C._functorch.is_legacy_batchedtensor(x) or torch._C._functorch.is_batchedtensor(x)
+
+
+def _laid_out(x: Tensor) -> Tensor:
+    """oneDNN and tensor cores compute channels-last, and would convert at every layer."""
+    if x.ndim == 4 and (x.is_cpu or x.element_size() == 2) and not _is_mapped(x):
+        return x.contiguous(memory_format=torch.channels_last)
+    return x
+
+
+def _derivative(wanted: int, given: dict[int, Tensor], geometry: Geometry, shapes: Any) -> Tensor:
+    with torch.no_grad(), torch.autocast(next(iter(given.values())).device.type, enabled=False):
+        value = _compute(wanted, given, geometry, shapes)
+    if not torch.is_grad_enabled():
+        return value
+    # One node for each operand, so that autograd skips a gradient that nobody asked for.
+    routes = []
+    for (role, operand), other in zip(given.items(), reversed(given.items()), strict=True):
+        if operand.requires_grad:
+            routes.append(
+                _Route.apply(operand, value.shape, (role, wanted, geometry, shapes), other)
+            )
+    return _Junction.apply((value,), *routes) if routes else value
+
+
+def _compute(wanted: int, given: dict[int, Tensor], geometry: Geometry, shapes: Any) -> Tensor:
+    if wanted == _Y:
+        return _forwards(given[_X], given[_W], geometry)
+    y = given[_Y]
+    if wanted == _X:
+        return _adjoint(y, given[_W], geometry, shapes[_X])
+    g, like_w = geometry, y.new_empty(()).expand(shapes[_W])
+    options = (g.strides, g.padding, g.dilations, g.transposed, g.spare, g.groups)
+    only_w = (False, True, False)
+    return torch.ops.aten.convolution_backward(y, given[_X], like_w, None, *options, only_w)[1]
+
+
+def _suits_winograd(x: Tensor, w: Tensor, g: Geometry) -> bool:
+    if isinstance(g, _Direct) or _is_mapped(x) or _is_mapped(w):
+        return False
+    is_plain = {*g.strides, *g.dilations, g.groups} == {1} and not g.transposed
+    if not (is_plain and x.is_cpu and x.dtype == w.dtype == torch.float32 and x.numel()):
+        return False
+    return w.shape[2:] == (3, 3) and max(g.padding) < 3 and winograd.pays(x.shape[2:], *w.shape[:2])
+
+
+def _forwards(x: Tensor, w: Tensor, g: Geometry) -> Tensor:
+    if not _suits_winograd(x, w, g):
+        return kernels.torch_convolution(x, w, g)
+    prepared, padding = Filter(w, g.strides, g.dilations, 1, True), [(n, n) for n in g.padding]
+    return bands.whole(
+        banded_convolution.convolve(x, prepared, padding)
+    ).detach()  # and so not a view
+
+
+def _adjoint(y: Tensor, w: Tensor, g: Geometry, shape: torch.Size) -> Tensor:
+    if _suits_winograd(y, w, g):
+        full = replace(g, padding=[2 - each for each in g.padding])
+        return _forwards(y, w.flip(2, 3).transpose(0, 1), full)
+    if g.transposed:
+        return kernels.torch_convolution(y, w, replace(g, transposed=False))
+    spans = kernels.filter_spans(w, g.dilations)
+    axes = zip(shape[2:], g.padding, spans, g.strides, strict=True)
+    spare = [(size + 2 * padding - span) % stride for size, padding, span, stride in axes]
+    return kernels.torch_convolution(y, w, replace(g, transposed=True, spare=spare))
+
+
+class _Route(torch.autograd.Function):
+    """Stands for the result as a function of one operand. Its value means nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, operand: Tensor, shape: torch.Size, plan: Any, other: Any) -> Tensor:
+        ctx.plan, (ctx.other_role, tensor) = plan, other
+        ctx.save_for_backward(tensor)
+        return operand.new_zeros(()).expand(shape)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        role, result_role, geometry, shapes = ctx.plan
+        given = {result_role: gradient, ctx.other_role: ctx.saved_tensors[0]}
+        return _derivative(role, given, geometry, shapes), None, None, None
+
+
+class _Junction(torch.autograd.Function):
+    """Gives the result its value, and its gradient to each route."""
+
+    @staticmethod
+    def forward(ctx: Any, held: tuple[Tensor], *routes: Tensor) -> Tensor:
+        ctx.count = len(routes)
+        return held[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return None, *[_laid_out(gradient)] * ctx.count

@@ -1,0 +1,189 @@
+"""Assertions, and the printing and logging that stored source does to no effect."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from torchtfutil.compat.ir import dtypes, shapes
+from torchtfutil.compat.kernels import control_kernels
+from torchtfutil.compat.ops import arithmetic, branches, elementwise, reductions, types
+from torchtfutil.compat.ops.registry import either, tf
+from torchtfutil.compat.trace import tracer
+from torchtfutil.compat.trace.conversion import as_int, as_ints, convert, convert_alike
+from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace.tracer import emit
+
+
+def _register(name: str) -> Callable[[Any], Any]:
+    return tf(name, f"debugging.{name}")
+
+
+def _holds(condition: Tensor, claim: str, data: Any, message: Any, name: str | None) -> Tensor:
+    """An operation that fails unless `condition` is true throughout."""
+    notes = [each for each in (message, *(data or ())) if isinstance(each, str)]
+    text = " ".join([f"the assertion {claim} does not hold.", *notes])[:500]
+    args = (control_kernels.require, reductions.reduce_all(condition), text)
+    return emit("Assert", *args, shape=(), dtype=dtypes.bool_, name=name, stateful=True)
+
+
+@_register("Assert")
+def assert_true(
+    condition: Any, data: Any, summarize: Any = None, name: str | None = None
+) -> Tensor:
+    return _holds(convert(condition, dtypes.bool_), "tf.Assert", data, None, name)
+
+
+def _register_comparison(of_two: str, of_one: str | None, symbol: str, compare: Any) -> None:
+    @_register(f"assert_{of_two}")
+    def against_other(
+        x: Any,
+        y: Any,
+        data: Any = None,
+        summarize: Any = None,
+        message: Any = None,
+        name: str | None = None,
+    ) -> Tensor:
+        return _holds(compare(x, y), f"x {symbol} y", data, message, name)
+
+    def against_zero(
+        x: Any, data: Any = None, summarize: Any = None, message: Any = None, name: Any = None
+    ) -> Tensor:
+        return _holds(compare(convert(x), 0), f"x {symbol} 0", data, message, name)
+
+    if of_one:
+        _register(f"assert_{of_one}")(against_zero)
+
+
+_register_comparison("equal", None, "==", arithmetic.equal)
+_register_comparison("none_equal", None, "!=", arithmetic.not_equal)
+_register_comparison("less", "negative", "<", arithmetic.less)
+_register_comparison("less_equal", "non_positive", "<=", arithmetic.less_equal)
+_register_comparison("greater", "positive", ">", arithmetic.greater)
+_register_comparison("greater_equal", "non_negative", ">=", arithmetic.greater_equal)
+
+
+@_register("assert_near")
+def assert_near(
+    x: Any,
+    y: Any,
+    rtol: Any = None,
+    atol: Any = None,
+    data: Any = None,
+    summarize: Any = None,
+    message: Any = None,
+    name: str | None = None,
+) -> Tensor:
+    x, y = convert_alike(x, y)
+    default = 10 * float(np.finfo(x.dtype.name).eps)
+    rtol, atol = (default if each is None else each for each in (rtol, atol))
+    near = arithmetic.less(arithmetic.absolute(x - y), arithmetic.absolute(y) * rtol + atol)
+    return _holds(near, "x is near y", data, message, name)
+
+
+def _rank_check(x: Any, fits: Callable[[int], bool], message: Any) -> Tensor:
+    if not fits(convert(x).rank):
+        raise ValueError(
+            f"a tensor of shape {convert(x).shape} has the wrong rank. {message or ''}"
+        )
+    return branches.no_op()
+
+
+@_register("assert_rank")
+def assert_rank(
+    x: Any,
+    rank: Any,
+    data: Any = None,
+    summarize: Any = None,
+    message: Any = None,
+    name: Any = None,
+) -> Tensor:
+    return _rank_check(x, lambda actual: actual == as_int(rank), message)
+
+
+@_register("assert_rank_at_least")
+def assert_rank_at_least(
+    x: Any,
+    rank: Any,
+    data: Any = None,
+    summarize: Any = None,
+    message: Any = None,
+    name: Any = None,
+) -> Tensor:
+    return _rank_check(x, lambda actual: actual >= as_int(rank), message)
+
+
+@_register("assert_rank_in")
+def assert_rank_in(
+    x: Any,
+    ranks: Any,
+    data: Any = None,
+    summarize: Any = None,
+    message: Any = None,
+    name: str | None = None,
+) -> Tensor:
+    return _rank_check(x, lambda actual: actual in as_ints(ranks), message)
+
+
+@_register("assert_type")
+def assert_type(tensor: Any, tf_type: Any, message: Any = None, name: str | None = None) -> Tensor:
+    convert(convert(tensor), tf_type)
+    return branches.no_op()
+
+
+def _after(check: Tensor, x: Tensor, name: str | None) -> Tensor:
+    trace = tracer.current()
+    with trace.changed(after=(*trace.after, trace.node_of(check))):
+        return types.identity(x, name)
+
+
+@_register("check_numerics")
+def check_numerics(tensor: Any, message: Any, name: str | None = None) -> Tensor:
+    x = convert(tensor)
+    return _after(_holds(elementwise.is_finite(x), "x is finite", None, message, None), x, name)
+
+
+@tf("verify_tensor_all_finite", "debugging.assert_all_finite")
+def assert_all_finite(
+    t: Any = None, msg: Any = None, name: str | None = None, x: Any = None, message: Any = None
+) -> Tensor:
+    return check_numerics(either(x, t), either(message, msg), name)
+
+
+@tf("ensure_shape")
+def ensure_shape(x: Any, shape: Any, name: str | None = None) -> Tensor:
+    x, wanted = convert(x), shapes.as_shape(shape)
+    dims = shapes.merge(x.static_shape, wanted)
+    args = (control_kernels.require_shape, x, wanted)
+    may_fail = dims != x.static_shape  # so it must run where only a control dependency needs it
+    return emit("EnsureShape", *args, shape=dims, dtype=x.dtype, name=name, stateful=may_fail)
+
+
+# A stranger's source has no say in our terminal or our logs.
+
+
+@tf("Print")
+def print_and_pass(
+    input_: Any,
+    data: Any,
+    message: Any = None,
+    first_n: Any = None,
+    summarize: Any = None,
+    name: str | None = None,
+) -> Tensor:
+    return _after(branches.group([x for x in data if isinstance(x, Tensor)]), convert(input_), name)
+
+
+@tf("print")
+def silent_operation(*inputs: Any, **options: Any) -> Tensor:
+    return branches.group([x for x in inputs if isinstance(x, Tensor)])
+
+
+_LEVELS = {"DEBUG": 10, "INFO": 20, "WARN": 30, "ERROR": 40, "FATAL": 50}
+for _name, _level in _LEVELS.items():
+    tf(f"logging.{_name}")(_level)
+
+
+@tf(*(f"logging.{name.lower()}" for name in (*_LEVELS, "warning", "log", "set_verbosity")))
+def silent_log(*args: Any, **kwargs: Any) -> None:
+    pass

@@ -1,0 +1,173 @@
+"""Branches and custom gradients, which are traced into graphs of their own."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from torch import fx
+
+from torchtfutil.compat.ir import dtypes, shapes, supervisor
+from torchtfutil.compat.ir.blocks import Block
+from torchtfutil.compat.kernels import control_kernels, kernels
+from torchtfutil.compat.ops import arithmetic, creation, types
+from torchtfutil.compat.ops.nests import flatten, pack
+from torchtfutil.compat.ops.registry import either, tf
+from torchtfutil.compat.ops.tensor_arrays import (
+    Carried,
+    as_carried,
+    block_results,
+    node_of,
+    shape_of,
+)
+from torchtfutil.compat.trace import tracer
+from torchtfutil.compat.trace.conversion import convert
+from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace.tracer import CONTEXT, BlockBuilder
+
+# A gradient function may name its own function as the next gradient, so tracing must stop.
+_HIGHEST_CUSTOM_DERIVATIVE = 2
+
+
+def trace_blocks(
+    functions: Sequence[Callable[[], list[Carried]]],
+) -> tuple[list[Block], list[fx.Node], list[list[Carried]]]:
+    """A graph for each function, what all of them capture, and the results of each.
+
+    A graph takes the inputs that its function makes first, and then the captured values.
+    """
+    trace = tracer.current()
+    builders, results, nodes = [BlockBuilder(trace.block) for _ in functions], [], []
+    for function, builder in zip(functions, builders, strict=True):
+        with trace.changed(block=builder, after=()):
+            results.append(function())
+            nodes.append([node_of(x) for x in results[-1]])
+    captured = list({outer: None for builder in builders for outer in builder.captures})
+    for builder in builders:
+        builder.order_captures(captured)
+    blocks = [builder.finish(each) for builder, each in zip(builders, nodes, strict=True)]
+    return blocks, captured, results
+
+
+@tf("cond")
+def cond(
+    pred: Any,
+    true_fn: Any = None,
+    false_fn: Any = None,
+    strict: bool = False,
+    name: str | None = None,
+    fn1: Any = None,
+    fn2: Any = None,
+) -> Any:
+    """Both branches are traced, so both create their variables. Only one runs."""
+    trace, pred, structures = tracer.current(), convert(pred, dtypes.bool_), []
+
+    def branch(function: Callable[[], Any]) -> list[Carried]:
+        # Each branch numbers its scopes from the same start, so layers keep their usual names.
+        with trace.changed(names=trace.names.copy()):
+            structures.append(function())
+            return [as_carried(leaf) for leaf in flatten(structures[-1])]
+
+    functions = either(true_fn, fn1), either(false_fn, fn2)
+    blocks, operands, results = trace_blocks([partial(branch, each) for each in functions])
+    if [x.dtype for x in results[0]] != [y.dtype for y in results[1]]:
+        raise ValueError("the branches of tf.cond differ in the number or type of their results")
+    node = trace.call(kernels.cond, CONTEXT, pred, *blocks, *operands)
+    pairs = zip(*results, strict=True)
+    kinds = [(as_carried(x, y), shapes.common(shape_of(x), shape_of(y))) for x, y in pairs]
+    merged = pack(structures[-1], block_results("Merge", node, kinds, name))
+    is_singleton = isinstance(merged, list | tuple) and len(merged) == 1
+    return merged[0] if is_singleton and not strict else merged
+
+
+@tf("case")
+def case(
+    pred_fn_pairs: Any,
+    default: Any = None,
+    exclusive: bool = False,
+    strict: bool = False,
+    name: str = "case",
+) -> Any:
+    pairs = list(pred_fn_pairs.items() if isinstance(pred_fn_pairs, dict) else pred_fn_pairs)
+    trace, checks = tracer.current(), []
+    if pairs and (exclusive or default is None):
+        count = arithmetic.add_n([types.cast(pred, dtypes.int32) for pred, _ in pairs])
+        least, most = int(default is None), 1 if exclusive else len(pairs)
+        fits = arithmetic.equal(arithmetic.clip_by_value(count, least, most), count)
+        message = f"between {least} and {most} conditions of tf.case must hold"
+        checks.append(trace.call(control_kernels.require, fits, message))
+        checks[0].meta["stateful"] = True
+    chosen = pairs.pop()[1] if default is None else default
+    for pred, function in reversed(pairs):
+        chosen = partial(cond, pred, function, chosen, strict)
+    with trace.changed(after=(*trace.after, *checks)):
+        return chosen()
+
+
+@tf("switch_case")
+def switch_case(
+    branch_index: Any, branch_fns: Any, default: Any = None, name: str = "switch_case"
+) -> Any:
+    given = list(branch_fns.items() if isinstance(branch_fns, dict) else branch_fns)
+    numbered = dict(enumerate(given) if all(map(callable, given)) else given)
+    if not numbered or sorted(numbered) != list(range(len(given))):
+        raise ValueError("the branches of tf.switch_case must be numbered from 0, without gaps")
+    pairs = [(arithmetic.equal(branch_index, key), numbered[key]) for key in sorted(numbered)]
+    return case(pairs, pairs.pop()[1] if default is None else default, strict=True)
+
+
+@tf("custom_gradient")
+def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
+    def decorated(*args: Any) -> Any:
+        trace, inputs = tracer.current(), [convert(each) for each in args]
+        start = len(trace.log)
+        structure, gradient_function = f(*inputs)
+        if any(role == "variable" and x.trainable for _, x, role in trace.log[start:]):  # type: ignore[attr-defined]
+            supervisor.unsupported("trainable variables inside tf.custom_gradient")
+        outputs = [convert(leaf) for leaf in flatten(structure)]
+        gradient, captured = _trace_gradient(gradient_function, outputs, inputs)
+        node = trace.call(kernels.custom_gradient, CONTEXT, gradient, outputs, inputs, captured)
+        kinds = [(y.static_shape, y.dtype) for y in outputs]
+        return pack(structure, tracer.emit_results("IdentityN", node, kinds))
+
+    return decorated
+
+
+def _trace_gradient(
+    function: Callable[..., Any], outputs: Sequence[Tensor], inputs: Sequence[Tensor]
+) -> tuple[Block | str, list[Any]]:
+    """The graph and what it captures; or the message for when the gradient is asked for."""
+    trace = tracer.current()
+    if trace.gradient_depth == _HIGHEST_CUSTOM_DERIVATIVE:
+        return "A third derivative through nested tf.custom_gradient is not supported.", []
+    builder, depth = BlockBuilder(trace.block), trace.gradient_depth + 1
+    changes = {"block": builder, "after": (), "log": [], "gradient_depth": depth}
+    with supervisor.postponing_failure() as failures, trace.changed(**changes):
+        results = function(*(trace.input("gradient", y.static_shape, y.dtype) for y in outputs))
+        pairs = zip(flatten(results), inputs, strict=True)
+        nodes = [None if g is None else trace.node_of(convert(g, x.dtype)) for g, x in pairs]
+    if failures:  # also where the trace went on with a guess for something missing
+        network = trace.store.network_name
+        return f"A custom gradient of {network} cannot be built: {failures[0]}", []
+    return builder.finish(nodes), list(builder.captures)
+
+
+@tf("no_op")
+def no_op(name: str | None = None) -> Tensor:
+    return group(name=name)
+
+
+@tf("group")
+def group(*inputs: Any, name: str | None = None) -> Tensor:
+    """An operation is a tensor here, whose value means nothing."""
+    trace = tracer.current()
+    nodes = [leaf.node for leaf in flatten(inputs) if leaf.node is not None]
+    with trace.changed(after=(*trace.after, *nodes)):
+        return creation.ones([], dtypes.bool_, name)
+
+
+@tf("tuple")
+def tuple_(tensors: Any, name: str | None = None, control_inputs: Any = None) -> list[Any]:
+    trace, values = tracer.current(), [None if x is None else convert(x) for x in tensors]
+    gate = group([x for x in (*values, *(control_inputs or ())) if x is not None])
+    with trace.changed(after=(*trace.after, trace.node_of(gate))):
+        return [None if x is None else types.identity(x) for x in values]

@@ -1,0 +1,143 @@
+"""Picking and placing elements by index or by mask."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torchtfutil.compat.ir import dtypes, shapes, supervisor
+from torchtfutil.compat.kernels import array_kernels
+from torchtfutil.compat.ops import arithmetic, arrangement, creation, reductions
+from torchtfutil.compat.ops.registry import tf
+from torchtfutil.compat.trace.allocation import bounded
+from torchtfutil.compat.trace.conversion import (
+    as_axis,
+    as_indices,
+    as_int,
+    as_sizes,
+    convert,
+    convert_alike,
+    static,
+)
+from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace.tracer import emit, emit_many
+
+
+@tf("gather")
+def gather(
+    params: Any,
+    indices: Any,
+    validate_indices: Any = None,
+    name: str | None = None,
+    axis: Any = None,
+    batch_dims: int = 0,
+) -> Tensor:
+    x, indices, batch_dims = convert(params), as_indices(indices), as_int(batch_dims)
+    batch_dims += indices.rank if batch_dims < 0 else 0
+    axis = as_axis(batch_dims if axis is None else axis, x.rank)
+    if not 0 <= batch_dims <= min(axis, indices.rank):
+        raise ValueError(f"batch_dims {batch_dims} does not fit axis {axis} and {indices.shape}")
+    if x.sizes is not None and indices.value is not None and indices.rank == 0:
+        return x[indices]  # a part of a shape stays a Python integer
+    batch = shapes.known_rank(shapes.merge(x.dims[:batch_dims], indices.dims[:batch_dims]))
+    shape = (*batch, *x.dims[batch_dims:axis], *indices.dims[batch_dims:], *x.dims[axis + 1 :])
+    args = (x, indices, axis, batch_dims)
+    return emit("GatherV2", array_kernels.gather, *args, shape=shape, dtype=x.dtype, name=name)
+
+
+@tf("batch_gather")
+def batch_gather(params: Any, indices: Any, name: str | None = None) -> Tensor:
+    return gather(params, indices, name=name, batch_dims=-1)
+
+
+@tf("gather_nd", "manip.gather_nd")
+def gather_nd(params: Any, indices: Any, name: str | None = None, batch_dims: int = 0) -> Tensor:
+    x, indices, batch_dims = convert(params), as_indices(indices), as_int(batch_dims)
+    depth = indices.dims[-1]
+    if depth is not None and not 0 <= batch_dims <= min(x.rank - depth, indices.rank - 1):
+        raise ValueError(f"indices of shape {indices.shape} do not fit {x.shape}")
+    shape = None if depth is None else (*indices.dims[:-1], *x.dims[batch_dims + depth :])
+    args = (x, indices, batch_dims)
+    return emit("GatherNd", array_kernels.gather_nd, *args, shape=shape, dtype=x.dtype, name=name)
+
+
+def _scatter(kind: str) -> Callable[..., Tensor]:
+    @tf(f"tensor_scatter_{kind}", f"tensor_scatter_nd_{kind}")
+    def apply(tensor: Any, indices: Any, updates: Any, name: str | None = None) -> Tensor:
+        x, updates = convert_alike(tensor, updates)
+        updates = arithmetic.negative(updates) if kind == "sub" else updates
+        args = (array_kernels.scatter_nd, x, as_indices(indices), updates, kind != "update")
+        return emit(f"TensorScatter{kind.title()}", *args, shape=x.dims, dtype=x.dtype, name=name)
+
+    return apply
+
+
+scatter_update, scatter_add, scatter_sub = map(_scatter, ("update", "add", "sub"))
+
+
+@tf("scatter_nd", "manip.scatter_nd")
+def scatter_nd(indices: Any, updates: Any, shape: Any, name: str | None = None) -> Tensor:
+    updates = convert(updates)
+    return scatter_add(creation.zeros(shape, updates.dtype), indices, updates, name)
+
+
+@tf("boolean_mask")
+def boolean_mask(tensor: Any, mask: Any, name: str | None = None, axis: Any = None) -> Tensor:
+    x, mask = convert(tensor), convert(mask)
+    axis = 0 if axis is None else as_axis(axis, x.rank)
+    if not mask.rank:
+        raise ValueError("a mask cannot be a scalar")
+    shapes.merge(x.dims[axis : axis + mask.rank], mask.dims)
+    mask = mask if mask.dtype is dtypes.bool_ else arithmetic.not_equal(mask, 0)
+    shape = (*x.dims[:axis], None, *x.dims[axis + mask.rank :])
+    args = (array_kernels.boolean_mask, x, mask, axis)
+    return emit("boolean_mask", *args, shape=shape, dtype=x.dtype, name=name)
+
+
+@tf("repeat")
+def repeat(input: Any, repeats: Any, axis: Any = None, name: str | None = None) -> Tensor:
+    x = arrangement.reshape(input, [-1]) if axis is None else convert(input)
+    x, counts = x if x.rank else x[None], as_indices(repeats)
+    axis = 0 if axis is None else as_axis(axis, x.rank)
+    length, times = None, counts
+    if counts.value is not None and counts.value.numel() == 1:
+        times = counts.value.item()  # type: ignore[assignment]
+        length = shapes.element_count((x.dims[axis], int(counts.value.item())))
+    elif counts.value is not None:
+        length = int(counts.value.sum())
+    shape = (*x.dims[:axis], length, *x.dims[axis + 1 :])
+    args = (array_kernels.repeat, x, times, axis)
+    most = as_sizes(reductions.reduce_max(counts)) if counts.value is None else []
+    with bounded(x.dtype, most, copies_of=x):
+        return emit("Repeat", *args, shape=shape, dtype=x.dtype, name=name)
+
+
+@tf("dynamic_partition")
+def dynamic_partition(
+    data: Any, partitions: Any, num_partitions: Any, name: str | None = None
+) -> list[Tensor]:
+    x, labels, count = convert(data), as_indices(partitions), as_int(num_partitions)
+    shapes.merge(x.dims[: labels.rank], labels.dims)
+    supervisor.spend(supervisor.OPERATIONS, count)
+    results = [((None, *x.dims[labels.rank :]), x.dtype)] * count
+    args = (array_kernels.partition, x, labels, count)
+    return emit_many("DynamicPartition", *args, results=results, name=name)
+
+
+@tf("dynamic_stitch")
+def dynamic_stitch(indices: Any, data: Any, name: str | None = None) -> Tensor:
+    indices, parts = [as_indices(each) for each in indices], convert_alike(*data)
+    positions = arrangement.concat([*(arrangement.reshape(i, [-1]) for i in indices), [-1]], 0)
+    length = as_sizes(reductions.reduce_max(positions) + 1)
+    shape = (*static(length), *parts[0].dims[indices[0].rank :])
+    args = (array_kernels.stitch, indices, parts)
+    with bounded(dtypes.int64, [*length, *(size or 1 for size in shape[1:])]):
+        return emit("DynamicStitch", *args, shape=shape, dtype=parts[0].dtype, name=name)
+
+
+@tf("unravel_index")
+def unravel_index(indices: Any, dims: Any, name: str | None = None) -> Tensor:
+    rest, sizes = convert_alike(indices, dims)
+    coordinates: list[Tensor] = []
+    for size in reversed(arrangement.unstack(sizes)):
+        coordinates.insert(0, arithmetic.mod(rest, size))
+        rest = rest // size
+    return arrangement.stack(coordinates, 0, name)

@@ -1,0 +1,97 @@
+"""Summaries, which each call hands to the session, and what else only reports."""
+
+from contextvars import ContextVar
+from typing import Any
+
+from torch import fx
+
+from torchtfutil.base.errors import printable
+from torchtfutil.compat.ir import dtypes, supervisor
+from torchtfutil.compat.kernels import summary_kernels
+from torchtfutil.compat.ops import types
+from torchtfutil.compat.ops.registry import provide, tf
+from torchtfutil.compat.trace import tracer
+from torchtfutil.compat.trace.conversion import as_int, convert
+from torchtfutil.compat.trace.tensor import Tensor
+
+#: False while tracing for an export, which has no session to record in.
+is_recorded = ContextVar("summaries are recorded", default=True)
+_LONGEST_TAG = 200
+
+
+def _record(kind: str, tag: str, value: Tensor, *conditions: Tensor) -> list[fx.Node]:
+    """The nodes that whatever depends on the summary has to run first."""
+    trace = tracer.current()
+    if trace.is_template or not is_recorded.get():
+        return [] if value.node is None else [value.node]
+    tag = printable("".join(tag)[:_LONGEST_TAG])
+    node = trace.call(summary_kernels.record, kind, tag, value, *conditions)
+    node.meta["stateful"] = True
+    trace.block.summaries.append(node)
+    return [node]
+
+
+def _after(nodes: list[fx.Node], value: Any) -> Tensor:
+    trace = tracer.current()
+    with trace.changed(after=(*trace.after, *nodes)):
+        return types.identity(value)
+
+
+@provide("dnnlib.tflib.autosummary", "autosummary")
+@provide("tfutil", "autosummary")
+def autosummary(name: str, value: Any, passthru: Any = None, condition: Any = True) -> Any:
+    result = value if passthru is None else passthru
+    if supervisor.current().importing:
+        return result
+    conditions = [] if condition is True else [convert(condition, dtypes.bool_)]
+    nodes = _record("average", name, convert(value), *conditions)
+    return _after(nodes, result) if isinstance(value, Tensor) else result
+
+
+def _summary(kind: str, name: str, value: Any, suffix: str = "") -> Tensor:
+    """A tensor, so that it can be a control dependency."""
+    trace = tracer.current()
+    tag = f"{trace.store.network_name}/{trace.unique_path(name)}{suffix}"
+    return _after(_record(kind, tag, convert(value)), True)
+
+
+@tf("summary.scalar", "contrib.summary.scalar")
+def scalar(name: str, tensor: Any, *args: Any, **options: Any) -> Tensor:
+    return _summary("scalar", name, tensor)
+
+
+@tf("summary.histogram", "contrib.summary.histogram")
+def histogram(name: str, values: Any = None, *args: Any, tensor: Any = None, **options: Any) -> Any:
+    return _summary("histogram", name, tensor if values is None else values)
+
+
+@tf("summary.image")
+def image(name: str, tensor: Any, max_outputs: Any = 3, *args: Any, **options: Any) -> Tensor:
+    return _summary("image", name, convert(tensor)[: as_int(max_outputs)], "/image")
+
+
+@tf("contrib.summary.image")
+def contrib_image(
+    name: str, tensor: Any, bad_color: Any = None, max_images: Any = 3, *args: Any, **options: Any
+) -> Tensor:
+    return image(name, tensor, max_images)
+
+
+@tf("summary.audio", "summary.text", "summary.tensor_summary")
+@provide("dnnlib.tflib", "autosummary.autoimages")
+def unwritten(name: Any = None, *args: Any, **options: Any) -> Tensor:
+    """`save_summaries` says that it is left out."""
+    return _summary("other", name if isinstance(name, str) else "summary", True)
+
+
+@tf("summary.merge", "summary.merge_all")
+def merge(*args: Any, **kwargs: Any) -> Tensor:
+    return convert(True)
+
+
+@tf("contrib.nccl.python.ops.nccl_ops._validate_and_load_nccl_so")
+@provide("dnnlib.tflib", "init_tf", "tfutil.init_tf")
+@provide("dnnlib.tflib", "assert_tf_initialized", "tfutil.assert_tf_initialized")
+@provide("tfutil", "init_tf")
+def ignore(*args: Any, **kwargs: Any) -> None:
+    pass

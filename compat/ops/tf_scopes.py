@@ -1,0 +1,297 @@
+"""Variable scopes, name scopes and control dependencies."""
+
+import enum
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from torchtfutil.base.names import UniqueNames, is_within, join_path
+from torchtfutil.compat.ir import dtypes, supervisor
+from torchtfutil.compat.ir.exposed import Exposed, names
+from torchtfutil.compat.ops.registry import tf
+from torchtfutil.compat.trace import tracer
+from torchtfutil.compat.trace.tensor import Tensor, Variable
+
+
+class _Reuse(enum.Enum):
+    AUTO_REUSE = enum.auto()
+
+
+AUTO_REUSE = tf("AUTO_REUSE")(_Reuse.AUTO_REUSE)
+
+
+@dataclass
+class Ledger:
+    """What TensorFlow keeps in its graph, for one trace. All scopes of the trace share it."""
+
+    variables: dict[str, Variable] = field(default_factory=dict)
+    collections: dict[Any, list[Any]] = field(default_factory=dict)
+    # Regularizers are applied only if the source asks for their losses.
+    pending_losses: list[Callable[[], Any]] = field(default_factory=list)
+    variable_names: UniqueNames = field(default_factory=UniqueNames)
+    layer_names: UniqueNames = field(default_factory=UniqueNames)
+    argument_defaults: dict[Any, dict[str, Any]] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class VariableScope(Exposed):
+    """`reuse` is kept for the source to read. Only the template's trace creates variables."""
+
+    EXPOSED = names(
+        "name original_name_scope reuse initializer regularizer custom_getter dtype use_resource "
+        "partitioner caching_device constraint reuse_variables set_initializer set_regularizer "
+        "set_custom_getter set_dtype set_use_resource set_caching_device set_partitioner"
+    )
+    use_resource = partitioner = caching_device = constraint = None
+
+    network: str
+    ledger: Ledger = field(repr=False)
+    local_name: str = ""
+    reuse: Any = False
+    initializer: Any = None
+    regularizer: Any = None
+    custom_getter: Any = None
+    dtype: Any = dtypes.float32
+    original_name_scope: str = ""
+
+    @property
+    def name(self) -> str:
+        return join_path(self.network, self.local_name)
+
+    def reuse_variables(self) -> None:
+        self.reuse = True
+
+    def set_initializer(self, initializer: Any) -> None:
+        self.initializer = initializer
+
+    def set_regularizer(self, regularizer: Any) -> None:
+        self.regularizer = regularizer
+
+    def set_custom_getter(self, custom_getter: Any) -> None:
+        self.custom_getter = custom_getter
+
+    def set_dtype(self, dtype: Any) -> None:
+        self.dtype = dtype
+
+    def set_partitioner(self, partitioner: Any) -> None:
+        refuse_partitioner(partitioner)
+
+    def set_use_resource(self, choice: Any) -> None:
+        """How and where TensorFlow stores a variable has no bearing on its value."""
+
+    set_caching_device = set_use_resource
+
+
+def refuse_partitioner(partitioner: Any) -> None:
+    if partitioner is not None:
+        supervisor.unsupported("partitioned variables")
+
+
+@tf("get_variable_scope")
+def get_variable_scope() -> VariableScope:
+    trace = tracer.current()
+    if trace.variable_scope is None:
+        name, reuse = trace.store.network_name, not trace.is_template
+        trace.variable_scope = VariableScope(name, Ledger(), "", reuse)
+        trace.variable_scope.original_name_scope = f"{name}/"
+    return trace.variable_scope
+
+
+def ledger() -> Ledger:
+    return get_variable_scope().ledger
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """A full name as that of a network, and the rest."""
+    own = tracer.current().store.network_name
+    network = own if is_within(name, own) else name.partition("/")[0]
+    return network, name[len(network) + 1 :]
+
+
+@tf("VariableScope")
+def absolute_scope(
+    reuse: Any,
+    name: str = "",
+    initializer: Any = None,
+    regularizer: Any = None,
+    caching_device: Any = None,
+    partitioner: Any = None,
+    custom_getter: Any = None,
+    name_scope: str = "",
+    dtype: Any = dtypes.float32,
+    use_resource: Any = None,
+    constraint: Any = None,
+) -> VariableScope:
+    refuse_partitioner(partitioner)
+    network, local_name = split_name(f"{name}")
+    options = (reuse, initializer, regularizer, custom_getter, dtype, name_scope)
+    return VariableScope(network, ledger(), local_name, *options)
+
+
+@tf("variable_scope")
+@contextmanager
+def variable_scope(
+    name_or_scope: Any,
+    default_name: str | None = None,
+    values: Any = None,
+    initializer: Any = None,
+    regularizer: Any = None,
+    caching_device: Any = None,
+    partitioner: Any = None,
+    custom_getter: Any = None,
+    reuse: Any = None,
+    dtype: Any = None,
+    use_resource: Any = None,
+    constraint: Any = None,
+    auxiliary_name_scope: bool = True,
+) -> Iterator[VariableScope]:
+    refuse_partitioner(partitioner)
+    trace, outer = tracer.current(), get_variable_scope()
+    is_reentry = isinstance(name_or_scope, VariableScope)
+    if is_reentry:
+        scope = replace(name_or_scope, ledger=outer.ledger)
+        label = scope.local_name.rpartition("/")[2]
+    else:
+        label = _unused(outer, default_name) if name_or_scope is None else name_or_scope
+        scope = replace(outer, local_name=join_path(outer.local_name, label))
+    scope.reuse = reuse or scope.reuse
+    scope.initializer = scope.initializer if initializer is None else initializer
+    scope.regularizer = scope.regularizer if regularizer is None else regularizer
+    scope.custom_getter = _chained(custom_getter, scope.custom_getter)
+    scope.dtype = dtype or scope.dtype
+    trace.opened_scopes.add(scope.local_name)
+    before = set(trace.opened_scopes) if is_reentry else None
+    with (
+        trace.changed(variable_scope=scope),
+        name_scope(label) if auxiliary_name_scope and label else nullcontext(),
+    ):
+        if not is_reentry:
+            scope.original_name_scope = f"{get_name_scope()}/"
+        yield scope
+    # Default names inside a scope start afresh when it is next entered, as in TensorFlow.
+    inner = {name for name in trace.opened_scopes if name.startswith(f"{scope.local_name}/")}
+    trace.opened_scopes = trace.opened_scopes - inner if before is None else before
+
+
+def _chained(inner: Any, outer: Any) -> Any:
+    """A custom getter gets its variables through that of the enclosing scope."""
+    if inner is None or outer is None:
+        return outer if inner is None else inner
+    return lambda getter, *args, **kwargs: inner(partial(outer, getter), *args, **kwargs)
+
+
+class OwnScope:
+    """The scope of a layer or a template, which is chosen at its first use."""
+
+    def __init__(self, name: Any, default_name: Any, **options: Any) -> None:
+        self._first = partial(variable_scope, name, default_name, **options)
+        self.scope: VariableScope | None = None
+        self._is_own = True
+
+    @contextmanager
+    def entered(self) -> Iterator[VariableScope]:
+        network = tracer.current().store.network_name
+        if self.scope is None:
+            opening = self._first()
+        else:  # one that was made at import also serves copies of the network, under other names
+            scope = replace(self.scope, network=network) if self._is_own else self.scope
+            opening = variable_scope(scope, reuse=True)
+        with opening as scope:
+            if self.scope is None:
+                self.scope, self._is_own = scope, scope.network == network
+            yield scope
+
+
+class Template(Exposed):
+    EXPOSED = names("name func variable_scope variable_scope_name")
+
+    def __init__(self, name: str, func: Callable[..., Any], home: OwnScope) -> None:
+        self.name, self.func, self._home = name, func, home
+
+    @property
+    def variable_scope(self) -> VariableScope | None:
+        return self._home.scope
+
+    @property
+    def variable_scope_name(self) -> str | None:
+        return None if self._home.scope is None else f"{self._home.scope.name}/"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self._home.entered():
+            return self.func(*args, **kwargs)
+
+
+@tf("make_template")
+def make_template(
+    name_: str,
+    func_: Callable[..., Any],
+    create_scope_now_: bool = False,
+    unique_name_: str | None = None,
+    custom_getter_: Any = None,
+    **kwargs: Any,
+) -> Template:
+    home = OwnScope(unique_name_, name_, custom_getter=custom_getter_)
+    if create_scope_now_:
+        with home.entered():
+            pass
+    return Template(name_, partial(func_, **kwargs) if kwargs else func_, home)
+
+
+def _unused(outer: VariableScope, default_name: Any) -> str:
+    if not isinstance(default_name, str):
+        raise TypeError("variable_scope needs a name or a default_name")
+    name, count = default_name, 0
+    while join_path(outer.local_name, name) in tracer.current().opened_scopes:
+        supervisor.spend(supervisor.STEPS, count % 16 == 15)
+        count += 1
+        name = f"{default_name}_{count}"
+    return name
+
+
+@tf("contrib.framework.get_name_scope")
+def get_name_scope() -> str:
+    trace = tracer.current()
+    return join_path(trace.store.network_name, trace.name_scope)
+
+
+@tf("name_scope", "keras.backend.name_scope")
+@contextmanager
+def name_scope(name: Any, default_name: str | None = None, values: Any = None) -> Iterator[str]:
+    trace, name = tracer.current(), default_name if name is None else name
+    root = f"{trace.store.network_name}/"
+    if not name or name.endswith("/"):
+        path = (name or "").removeprefix(root).rstrip("/")
+    else:
+        path = trace.unique_path(name)
+    with trace.changed(name_scope=join_path(path)):
+        yield f"{root}{path}/" if path else root
+
+
+@tf("control_dependencies")
+def control_dependencies(control_inputs: Any) -> AbstractContextManager[None]:
+    trace = tracer.current()
+    if control_inputs is None:
+        return trace.changed(after=())
+    inputs = list(control_inputs)
+    if not all(isinstance(each, Tensor) for each in inputs):
+        raise TypeError("control dependencies must be tensors or operations")
+    nodes = [each.node for each in inputs if each.node is not None]
+    return trace.changed(after=(*trace.after, *nodes))
+
+
+@tf("device")
+def device(device_name_or_function: Any) -> AbstractContextManager[None]:
+    """A network runs wholly on its own device."""
+    return nullcontext()
+
+
+@tf("colocate_with")
+def colocate_with(op: Any, ignore_existing: bool = False) -> AbstractContextManager[None]:
+    return nullcontext()
+
+
+@tf("init_scope")
+def init_scope() -> AbstractContextManager[None]:
+    return control_dependencies(None)

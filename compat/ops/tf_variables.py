@@ -1,0 +1,271 @@
+"""Creating variables, and assigning to them in the forward pass."""
+
+import functools
+import inspect
+import zlib
+from typing import Any
+
+import torch
+
+from torchtfutil.base.names import join_path
+from torchtfutil.compat.ir import dtypes, shapes, supervisor
+from torchtfutil.compat.ir.blocks import Block, Context, GraphStore, needed_for
+from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.ops import arithmetic, initializers, tf_scopes, types
+from torchtfutil.compat.ops.registry import MEMBERS, tf
+from torchtfutil.compat.trace import tracer
+from torchtfutil.compat.trace.conversion import convert
+from torchtfutil.compat.trace.tensor import Tensor, Variable
+from torchtfutil.compat.trace.tracer import CONTEXT, Trace, emit
+
+GLOBAL, LOCAL, TRAINABLE = "variables", "local_variables", "trainable_variables"
+
+for _name in ("AUTO", "NONE", "ON_WRITE", "ON_READ"):
+    tf(f"VariableSynchronization.{_name}")(_name)
+for _name in ("NONE", "SUM", "MEAN", "ONLY_FIRST_REPLICA", "ONLY_FIRST_TOWER"):
+    tf(f"VariableAggregation.{_name}")(_name)
+
+
+@tf("get_variable")
+def get_variable(
+    name: str,
+    shape: Any = None,
+    dtype: Any = None,
+    initializer: Any = None,
+    regularizer: Any = None,
+    trainable: Any = None,
+    collections: Any = None,
+    caching_device: Any = None,
+    partitioner: Any = None,
+    validate_shape: bool = True,
+    use_resource: Any = None,
+    custom_getter: Any = None,
+    constraint: Any = None,
+    synchronization: Any = "AUTO",
+    aggregation: Any = "NONE",
+) -> Any:
+    scope = tf_scopes.get_variable_scope()
+    initializer = scope.initializer if initializer is None else initializer
+    is_value = not (initializer is None or callable(initializer))
+    initializer = convert(initializer, dtype) if is_value else initializer
+    options = {
+        "shape": shape,
+        "dtype": initializer.dtype if is_value else dtypes.as_dtype(dtype or scope.dtype),
+        "initializer": initializer,
+        "regularizer": scope.regularizer if regularizer is None else regularizer,
+        "reuse": scope.reuse,
+        "trainable": synchronization != "ON_READ" if trainable is None else trainable,
+        "collections": collections,
+        "caching_device": caching_device,
+        "partitioner": partitioner,
+        "validate_shape": validate_shape,
+        "use_resource": use_resource,
+        "synchronization": synchronization,
+        "aggregation": aggregation,
+    }
+    name, getter = join_path(scope.name, f"{name}"), custom_getter or scope.custom_getter
+    if getter is None:
+        return declare(name, **options)
+    return getter(getter=declare, name=name, **options)
+
+
+@tf("get_local_variable")
+def get_local_variable(
+    name: str,
+    shape: Any = None,
+    dtype: Any = None,
+    initializer: Any = None,
+    regularizer: Any = None,
+    trainable: Any = False,
+    collections: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    keys = [*(collections or ()), LOCAL]
+    return get_variable(name, shape, dtype, initializer, regularizer, False, keys, *args, **kwargs)
+
+
+def declare(
+    name: str,
+    shape: Any = None,
+    dtype: Any = dtypes.float32,
+    initializer: Any = None,
+    regularizer: Any = None,
+    reuse: Any = None,
+    trainable: Any = None,
+    collections: Any = None,
+    partitioner: Any = None,
+    **storage_options: Any,
+) -> Variable:
+    """The variable of this full name. It is what a custom getter is given to call."""
+    tf_scopes.refuse_partitioner(partitioner)
+    trace, ledger, dims = tracer.current(), tf_scopes.ledger(), shapes.as_shape(shape)
+    network, local_name = tf_scopes.split_name(f"{name}")
+    store, keys = (
+        _store_of(network, trace.store),
+        [GLOBAL] if collections is None else [*collections],
+    )
+    if store is None:
+        supervisor.unsupported(f"the variable {name} outside the network's scope")
+    is_new = name not in ledger.variables
+    if is_new and trace.is_template and store is trace.store:
+        start, dims, dtype = _start(initializer, dims, dtype)
+        trainable = trainable is None or bool(trainable)
+        if GLOBAL in keys:
+            trace.initializers[local_name] = start
+        elif trainable and LOCAL not in keys:
+            supervisor.unsupported(f"a weight ({local_name}) in collections that no file stores")
+        if trace.device is not None and not store.has_variable(local_name):
+            allocate(local_name, dims, dtype, trainable and GLOBAL in keys)
+            if GLOBAL not in keys:
+                _initialize_now(local_name, start)
+    if not store.has_variable(local_name):
+        raise ValueError(
+            f"these arguments need a variable {local_name}, which the network does not have"
+        )
+    variable = ledger.variables.setdefault(name, Variable(store, local_name))
+    if not variable.shape.is_compatible_with(dims):
+        raise ValueError(
+            f"variable {local_name} has shape {variable.dims}, but is needed as {dims}"
+        )
+    if is_new:
+        for key in dict.fromkeys([*keys, *[TRAINABLE] * variable.trainable]):
+            ledger.collections.setdefault(key, []).append(variable)
+        if regularizer is not None:
+            ledger.pending_losses.append(lambda: regularize(regularizer, variable))
+    if store is trace.store:
+        trace.log.append((local_name, variable, "variable"))
+    return variable
+
+
+def regularize(regularizer: Any, x: Tensor) -> Tensor | None:
+    """Named after `x`, because losses are picked by scope."""
+    if (loss := regularizer(x)) is None:
+        return None
+    with tf_scopes.name_scope(f"{x.name.removesuffix(':0')}/Regularizer/"):
+        return types.identity(loss)
+
+
+def _store_of(network: str, store: GraphStore) -> GraphStore | None:
+    if store.network_name == network:
+        return store
+    found = (_store_of(network, child) for child in store.children_by_name().values())
+    return next((each for each in found if each is not None), None)
+
+
+def _start(initializer: Any, dims: shapes.Shape, dtype: Any) -> tuple[Any, Any, dtypes.DType]:
+    """A tensor or a function that traces one, with its shape and type."""
+    if initializer is None or (callable(initializer) and dims is not None):
+        dtype = dtypes.as_dtype(dtype or dtypes.float32)
+        return functools.partial(_initial_value, initializer, dims, dtype), dims, dtype
+    if callable(initializer) and inspect.signature(initializer).parameters:
+        raise ValueError("a new variable needs a shape, or a value as its initializer")
+    value = convert(initializer(), dtype) if callable(initializer) else convert(initializer)
+    return value, shapes.merge(dims, value.static_shape), value.dtype
+
+
+def _initial_value(initializer: Any, dims: Any, dtype: dtypes.DType) -> Tensor:
+    if initializer is None:
+        initializer = initializers.glorot_uniform if dtype.is_floating else initializers.zeros
+    initializer = initializers.resolved(initializer)
+    parameters = inspect.signature(initializer).parameters
+    extra = {"partition_info": None} if "partition_info" in parameters else {}
+    return convert(initializer(list(dims), dtype=dtype, **extra), dtype)
+
+
+def allocate(name: str, dims: Any, dtype: dtypes.DType, trainable: bool) -> None:
+    if (count := shapes.element_count(dims)) is None:
+        raise ValueError(f"the shape of variable {name} is not fully known: {dims}")
+    trace = tracer.current()
+    supervisor.spend(supervisor.VARIABLE_BYTES, count * dtype.size)
+    with torch.inference_mode(False):
+        memory = torch.empty(dims, dtype=dtype.torch, device=trace.device)
+        trace.store.add_variable(name, memory, trainable)
+    trace.store.declared_dtypes[name] = dtype
+
+
+def _initialize_now(name: str, start: Any) -> None:
+    """No file stores a local variable. It starts alike at every load, from a seed of its own."""
+    trace = tracer.current()
+    if not (isinstance(start, Tensor) and start.node is not None):
+        trace = Trace(trace.store)
+    with tracer.tracing(trace):
+        result = trace.node_of(start if isinstance(start, Tensor) else start())
+    needed = needed_for([result])
+    nodes = [node for node in trace.block.graph.nodes if node in needed]
+    for node in nodes:
+        is_input = node.op == "placeholder" and node is not trace.block.context
+        count = shapes.element_count(node.meta.get("shape", ()))
+        if is_input or count is None or node.target in _NOT_AT_LOAD:
+            supervisor.unsupported(f"a local variable ({name}) that starts from another value")
+        supervisor.spend(supervisor.ARRAY_BYTES, 4 * count)
+    block = Block(trace.block.graph, trace.block.attributes)
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(zlib.crc32(name.encode(errors="replace")))
+        value = block.interpret(nodes, result, Context(None, torch.device("cpu")), ())
+        trace.store.variable(name).copy_(value)
+
+
+_NOT_AT_LOAD = (kernels.read_variable, kernels.assign_variable, kernels.call_component)
+
+
+@tf("contrib.eager.Variable")
+def create_variable(
+    initial_value: Any = None,
+    trainable: Any = None,
+    collections: Any = None,
+    validate_shape: bool = True,
+    caching_device: Any = None,
+    name: str | None = None,
+    variable_def: Any = None,
+    dtype: Any = None,
+    expected_shape: Any = None,
+    import_scope: Any = None,
+    constraint: Any = None,
+    use_resource: Any = None,
+    synchronization: Any = "AUTO",
+    aggregation: Any = "NONE",
+    shape: Any = None,
+) -> Variable:
+    """`tf.Variable(...)`. Every trace names these alike, and so finds the template's again."""
+    value = convert(initial_value() if callable(initial_value) else initial_value, dtype)
+    trainable = synchronization != "ON_READ" if trainable is None else trainable
+    path = in_name_scope(name or "Variable")
+    return declare(path, shape, value.dtype, value, trainable=trainable, collections=collections)
+
+
+# `types` registers the class, for isinstance; calling it leads here.
+MEMBERS["tensorflow.Variable"] = create_variable
+
+
+def in_name_scope(name: str) -> str:
+    """A new full name, for the variables that take no notice of variable scopes."""
+    return tf_scopes.ledger().variable_names.take(join_path(tf_scopes.get_name_scope(), f"{name}"))
+
+
+@tf("assign")
+def assign(
+    ref: Any,
+    value: Any,
+    validate_shape: Any = None,
+    use_locking: Any = None,
+    name: str | None = None,
+) -> Tensor:
+    """As in TensorFlow, it happens only if an output depends on its result."""
+    if not isinstance(ref, Variable):
+        raise TypeError(f"only a variable can be assigned to, not {ref!r}")
+    value, path = convert(value, ref.dtype), tracer.current().path_to(ref.store)
+    shapes.merge(ref.dims, value.static_shape)
+    ref.store.assigned_names.add(ref.local_name)
+    args = (kernels.assign_variable, CONTEXT, path, ref.local_name, value)
+    return emit("Assign", *args, shape=ref.dims, dtype=ref.dtype, name=name, stateful=True)
+
+
+@tf("assign_add")
+def assign_add(ref: Any, value: Any, use_locking: Any = None, name: str | None = None) -> Tensor:
+    return assign(ref, arithmetic.add(ref, value), name=name)
+
+
+@tf("assign_sub")
+def assign_sub(ref: Any, value: Any, use_locking: Any = None, name: str | None = None) -> Tensor:
+    return assign(ref, arithmetic.subtract(ref, value), name=name)

@@ -1,0 +1,90 @@
+"""A graph network in real TensorFlow."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from tensorboard.compat.proto.attr_value_pb2 import AttrValue
+
+from torchtfutil.compat.graphs import nodes
+from torchtfutil.compat.graphs.graph_function import GraphFunction
+from torchtfutil.compat.graphs.nodes import Graph, Node, Ref, type_attr
+from torchtfutil.compat.oracle.overlay import v1
+
+_RANDOM = ("Random", "TruncatedNormal", "Multinomial")
+_CHANNELS_LAST_ONLY = ("Conv", "Depthwise", "MaxPool", "AvgPool", "DepthToSpace", "SpaceToDepth")
+_PER_AXIS = ("strides", "ksize", "dilations", "explicit_paddings")
+
+
+class GraphSession:
+    """TensorFlow gets only the pruned graph, and so only ops that compute."""
+
+    def __init__(self, function: GraphFunction, variables: Mapping[str, np.ndarray]) -> None:
+        self.function, graph = function, Graph()
+        graph.update(function.graph)
+        for node in function.graph.values():
+            if node.op.startswith(_CHANNELS_LAST_ONLY) and node.attr("data_format", "")[:2] == "NC":
+                _transpose_around(graph, node)
+        graph_def = replace(function.extract, graph=graph).as_message().graph_def
+        with v1.Graph().as_default():
+            v1.import_graph_def(v1.GraphDef.FromString(graph_def.SerializeToString()), name="")
+            self.session, starts = v1.Session(), {}
+            for node in function.extract.variables:
+                held, value = self._tensor(node.name), variables[node.name]
+                fed = v1.placeholder(value.dtype, value.shape)
+                if node.op == "VarHandleOp":
+                    starts[v1.raw_ops.AssignVariableOp(resource=held, value=fed)] = fed, value
+                else:
+                    starts[v1.assign(held, fed).op] = fed, value
+        self.session.run(list(starts), dict(starts.values()))
+
+    def _tensor(self, name: Any) -> Any:
+        ref = Ref.parse(str(name))
+        return self.session.graph.get_tensor_by_name(f"{ref.node}:{ref.output}")
+
+    def run(
+        self, inputs: Sequence[Any], kwargs: Mapping[str, Any], steps: Mapping[str, np.ndarray]
+    ) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
+        """The outputs, and those of our `steps` that are nodes. It takes our random numbers."""
+        extract = self.function.extract
+        ours = {k: v for k, v in steps.items() if Ref.parse(k).node in extract.graph}
+        feeds = dict(zip(extract.inputs.values(), inputs, strict=True))
+        draws = {
+            k: v for k, v in ours.items() if extract.graph[Ref.parse(k).node].op.startswith(_RANDOM)
+        }
+        given = [*feeds.items(), *self.function.keyword_feeds(kwargs).items(), *draws.items()]
+        outputs = [self._tensor(ref) for _, ref in extract.outputs]
+        layers = {name: self._tensor(name) for name in ours if _is_comparable(extract.graph, name)}
+        return self.session.run((outputs, layers), {self._tensor(k): v for k, v in given})
+
+
+def _is_comparable(graph: Graph, name: str) -> bool:
+    """TensorFlow gives a read no result of its own, and an assignment to a resource none at all."""
+    return "Variable" not in graph[Ref.parse(name).node].op
+
+
+def _transpose_around(graph: Graph, node: Node) -> None:
+    """As `overlay` does for source."""
+    rank = len(node.attr("data_format"))
+    last, first = [0, *range(2, rank), 1], [0, rank - 1, *range(1, rank - 1)]
+    kind = node.attrs.get("T", type_attr(nodes.FLOAT))
+
+    def add(op: str, inputs: list[Ref], **attrs: Any) -> Ref:
+        return graph.add(Node(graph.free_name(f"{node.name}/{op}"), op, inputs, [], attrs))
+
+    def constant(order: list[int]) -> Ref:
+        value = {"dtype": nodes.INT32, "tensor_shape": {"dim": [{"size": rank}]}, "int_val": order}
+        return add("Const", [], dtype=type_attr(nodes.INT32), value=AttrValue(tensor=value))
+
+    inputs, data = list(node.inputs), 2 if "BackpropInput" in node.op else 0
+    inputs[data] = add("Transpose", [inputs[data], constant(last)], T=kind)
+    if data:
+        integers = dict.fromkeys(("Tparams", "Tindices"), type_attr(nodes.INT32))
+        inputs[0] = add("Gather", [inputs[0], constant(last)], **integers)
+    attrs = {**node.attrs, "data_format": AttrValue(s=b"N" + b"DHW"[2 - rank :] + b"C")}
+    for name in _PER_AXIS:
+        if values := node.attr(name):
+            attrs[name] = AttrValue(list={"i": np.reshape(values, [rank, -1])[last].flat})
+    inner = add(node.op, inputs, **attrs)
+    graph.add(Node(node.name, "Transpose", [inner, constant(first)], node.controls, {"T": kind}))

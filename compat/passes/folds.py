@@ -1,0 +1,145 @@
+"""Computes what depends only on variables once, and again when one of them has changed."""
+
+import operator
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import xxhash
+from torch import fx
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from torchtfutil.compat.ir.blocks import Block, Constant, Context, GraphStore
+from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.passes import edits, kernel_choice
+from torchtfutil.compat.passes.edits import arguments, calls
+from torchtfutil.compat.passes.flat_copy import VariableName
+
+_FREE = (
+    *(kernels.read_variable, kernels.constant, kernels.cast, kernels.reshape, kernels.size_of),
+    *(torch.permute, torch.unsqueeze, torch.detach, operator.getitem),
+)
+
+
+@dataclass
+class _Kept:
+    """By formula and by the state of the variables, so that a network's traces share their values.
+
+    Each value comes with its block, which keeps alive the functions that a formula names by id.
+    """
+
+    values: dict[Hashable, tuple[Any, Block]] = field(default_factory=dict)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+_kept: weakref.WeakKeyDictionary[GraphStore, _Kept] = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class _Part:
+    block: Block
+    variables: list[VariableName]
+    formula: bytes
+
+
+def content(variable: torch.Tensor) -> Hashable:
+    """A version counter misses writes through `.data`, NumPy and fused optimizers."""
+    return _place(variable), _digest(variable)
+
+
+def version(variable: torch.Tensor) -> Hashable:
+    """Costs nothing, and sees what autograd would see."""
+    if variable.is_inference():  # which counts no versions
+        return content(variable)
+    return _place(variable), id(variable), variable._version
+
+
+def _place(x: torch.Tensor) -> Hashable:
+    """A kept value may be a view of this memory. An address alone could be handed out again."""
+    return StorageWeakRef(x.untyped_storage()), x.storage_offset(), x.stride()
+
+
+def _digest(x: torch.Tensor) -> Hashable:
+    memory = x.detach().contiguous().cpu().as_strided([x.numel()], [1]).view(torch.uint8).numpy()
+    return x.dtype, x.shape, xxhash.xxh3_128_digest(memory.data)
+
+
+class Folded:
+    """The values that `fold` took out of a graph."""
+
+    def __init__(self, parts: list[_Part], state_of: Callable[[torch.Tensor], Hashable]) -> None:
+        self._parts, self._state_of = parts, state_of
+        self._variables = {name for part in parts for name in part.variables}
+
+    def __call__(self, context: Context) -> list[Any]:
+        assert context.store is not None
+        states = {
+            (path, name): self._state_of(context.owner(path).variable(name))
+            for path, name in self._variables
+        }
+        keys = [
+            (part.formula, context.device, *(states[name] for name in part.variables))
+            for part in self._parts
+        ]
+        kept = _kept.setdefault(context.store, _Kept())
+        with kept.lock:  # or each thread would prepare all the weights for itself
+            # Only the latest call's values are kept, and old ones go before new ones are made.
+            kept.values = {key: kept.values[key] for key in keys if key in kept.values}
+            for key, part in zip(keys, self._parts, strict=True):
+                if key not in kept.values:
+                    kept.values[key] = part.block(context)[0], part.block
+            return [kept.values[key][0] for key in keys]
+
+
+def fold(graph: fx.Graph, context: Context, state_of: Callable[[torch.Tensor], Hashable]) -> None:
+    formulas: dict[fx.Node, bytes] = {}
+    costly: set[fx.Node] = set()
+    for node in graph.nodes:
+        if _is_fixed(node, formulas, context):
+            formulas[node] = _formula(node, formulas)
+            if (node.op == "call_function" and not calls(node, *_FREE)) or costly & {
+                *node.all_input_nodes
+            }:
+                costly.add(node)
+    roots = [node for node in formulas if node in costly and node.users.keys() - formulas.keys()]
+    if not roots:
+        return
+    parts = [_Part(_block_for(root), _variables(root), formulas[root]) for root in roots]
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    values = edits.insert(first, operator.call, Folded(parts, state_of), edits.context_of(graph))
+    for index, root in enumerate(roots):
+        root.replace_all_uses_with(edits.insert(root, operator.getitem, values, index))
+    edits.erase_unused(roots)
+
+
+def _block_for(root: fx.Node) -> Block:
+    graph = edits.extract([root]).graph
+    kernel_choice.reuse_buffers(graph)  # its convolutions may give bands too
+    return edits.as_block(graph)
+
+
+def _is_fixed(node: fx.Node, formulas: dict[fx.Node, bytes], context: Context) -> bool:
+    if node is edits.context_of(node.graph):
+        return True
+    if calls(node, kernels.read_variable):
+        _, path, name = arguments(node)
+        return name not in context.owner(path).assigned_names
+    return edits.is_pure(node) and all(each in formulas for each in node.all_input_nodes)
+
+
+def _formula(node: fx.Node, formulas: dict[fx.Node, bytes]) -> bytes:
+    described: Any = id(node.target), fx.map_arg(node.args, formulas.__getitem__)
+    if node.op == "placeholder":
+        described = "context"
+    elif node.op == "get_attr":
+        held = edits.attribute_of(node)
+        described = (_digest(held.value), held.dtype) if isinstance(held, Constant) else id(held)
+    return xxhash.xxh3_128_digest(repr(described).encode())
+
+
+def _variables(root: fx.Node) -> list[VariableName]:
+    reads = [node for node in edits.ancestors([root]) if calls(node, kernels.read_variable)]
+    return [arguments(node)[1:] for node in reads]

@@ -1,0 +1,89 @@
+"""Drops calls that change nothing, and gives each remaining idea one spelling."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from torchtfutil.compat.ir import dtypes
+from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.passes import edits
+from torchtfutil.compat.passes.edits import Rules, arguments, calls, dims, insert, number
+
+rules = Rules()
+#: For graphs that run on a CPU without autocast, where float16 tensors are float32.
+float32_rules = Rules()
+
+_ALL = slice(None)
+
+
+@rules.on(kernels.identity)
+def drop_identity(node: fx.Node, x: fx.Node) -> fx.Node:
+    return x
+
+
+@float32_rules.on(kernels.cast)
+def drop_cast(node: fx.Node, context: fx.Node, x: fx.Node, dtype: Any) -> fx.Node | None:
+    return x if {x.meta.get("dtype"), node.meta["dtype"]} <= _SINGLE_ON_A_CPU else None
+
+
+_SINGLE_ON_A_CPU = {dtypes.float16, dtypes.float32}
+
+
+@rules.on(operator.getitem)
+def drop_full_slice(node: fx.Node, x: fx.Node, key: Any) -> fx.Node | None:
+    return x if isinstance(key, tuple) and all(each == _ALL for each in key) else None
+
+
+@rules.on(torch.tile)
+def drop_single_tile(node: fx.Node, x: fx.Node, counts: Any) -> fx.Node | None:
+    return x if all(count == 1 for count in counts) else None
+
+
+@rules.on(kernels.reshape)
+def drop_round_trip(node: fx.Node, x: Any, sizes: Any) -> fx.Node | None:
+    """With at most one free size, equal static shapes are equal shapes."""
+    shape = dims(node)
+    if not shape or shape.count(None) > 1 or 0 in shape or (None in shape and -1 not in sizes):
+        return None
+    while dims(x) != shape and only_reshapes(x):
+        x = x.args[0]
+    return x if dims(x) == shape else None
+
+
+def only_reshapes(node: fx.Node) -> bool:
+    if calls(node, operator.getitem) and isinstance(key := node.args[1], tuple):
+        return all(each in (None, _ALL) for each in key)
+    return calls(node, kernels.reshape, torch.unsqueeze)
+
+
+@rules.on(torch.permute)
+def join_permutations(node: fx.Node, x: fx.Node, axes: Any) -> fx.Node | None:
+    if list(axes) == sorted(axes):
+        return x
+    if not calls(x, torch.permute):
+        return None
+    source, first = arguments(x)
+    return insert(node, torch.permute, source, [first[axis] for axis in axes])
+
+
+@rules.on(torch.mul, torch.add)
+def number_last(node: fx.Node, a: Any, b: Any) -> fx.Node | None:
+    if isinstance(a, fx.Node) and isinstance(b, fx.Node) and edits.is_float(node):
+        for x, other in edits.either_order(a, b):
+            if (value := number(other)) is not None:
+                return insert(node, node.target, x, value)
+    return None
+
+
+@rules.on(torch.mul)
+def plain_products(node: fx.Node, x: fx.Node, y: Any) -> fx.Node | None:
+    if x is y and edits.is_float(node):
+        return insert(node, torch.square, x)
+    return x if y == 1 else None
+
+
+@rules.on(torch.pow)
+def second_power(node: fx.Node, x: fx.Node, exponent: Any) -> fx.Node | None:
+    return insert(node, torch.square, x) if exponent == 2 else None

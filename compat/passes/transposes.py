@@ -1,0 +1,62 @@
+"""Moves the transpositions around channels-last layers towards each other, so that they cancel.
+
+The layers then see `[N, C, H, W]` throughout, while the memory stays channels-last.
+"""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.kernels.tuned.pointwise import POINTWISE
+from torchtfutil.compat.passes import edits
+from torchtfutil.compat.passes.edits import Rules, arguments, calls, dims, insert, insert_permute
+
+rules = Rules()
+
+_TO_LAST, _TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+
+
+def _is_moved(value: Any) -> bool:
+    return calls(value, torch.permute) and arguments(value)[1] == _TO_LAST
+
+
+def _channels_first(place: fx.Node, value: Any) -> Any:
+    if _is_moved(value):
+        return value.args[0]
+    if not dims(value):
+        return value
+    return insert_permute(place, edits.insert_leading_axes(place, value, 4), _TO_FIRST)
+
+
+def _ahead_of_the_move(node: fx.Node, *args: Any) -> fx.Node:
+    inner = insert(node, node.target, *args, shape=[dims(node)[axis] for axis in _TO_FIRST])
+    return insert_permute(node, inner, _TO_LAST)
+
+
+@rules.on(*POINTWISE)
+def pointwise_first(node: fx.Node, *operands: Any) -> fx.Node | None:
+    is_ranked = all(map(edits.has_rank, operands)) and len(dims(node)) == 4
+    if not (is_ranked and any(map(_is_moved, operands))):
+        return None
+    return _ahead_of_the_move(node, *(_channels_first(node, each) for each in operands))
+
+
+@rules.on(torch.cat)
+def concatenate_first(node: fx.Node, parts: Any, axis: int) -> fx.Node | None:
+    if not (any(map(_is_moved, parts)) and all(len(dims(each)) == 4 for each in (node, *parts))):
+        return None
+    return _ahead_of_the_move(node, [_channels_first(node, x) for x in parts], _TO_LAST[axis])
+
+
+@rules.on(kernels.mean, torch.sum)
+def reduce_first(node: fx.Node, x: fx.Node, axes: Any, keepdims: bool) -> fx.Node | None:
+    if not (keepdims and _is_moved(x)):
+        return None
+    return _ahead_of_the_move(node, x.args[0], sorted(_TO_LAST[axis] for axis in axes), True)
+
+
+@rules.on(kernels.size_of)
+def measure_first(node: fx.Node, x: fx.Node, axis: int) -> fx.Node | None:
+    return insert(node, kernels.size_of, x.args[0], _TO_LAST[axis]) if _is_moved(x) else None

@@ -1,0 +1,1 @@
+"""Compiling and running traced graphs, and the `nn.Module` around them."""

@@ -1,0 +1,102 @@
+"""Keyword arguments of a call: which become graph inputs, and what identifies their trace."""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchtfutil.base import keywords
+from torchtfutil.compat.ir import dtypes
+from torchtfutil.compat.ir.dtypes import DType
+from torchtfutil.compat.ir.shapes import Dimension, Shape, TensorShape
+from torchtfutil.compat.trace.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Takes the place of a tensor, whose values the trace does not depend on."""
+
+    shape: Shape
+    dtype: DType
+
+
+def map_values(function: Callable[[Any], Any], value: Any) -> Any:
+    """A copy of nested lists, tuples and dicts, with `function` applied to all else."""
+    if isinstance(value, dict) and type(value).__module__.partition(".")[0] in _PLAIN_MODULES:
+        copied = value.copy() if hasattr(type(value), "default_factory") else type(value)()
+        keywords.note_read(value)  # a `**kwargs` inside an argument is not followed further
+        for key, each in value.items():
+            copied[str(key) if type(key) is keywords.Keyword else key] = map_values(function, each)
+        return copied
+    if type(value) in (list, tuple):
+        return type(value)(map_values(function, each) for each in value)
+    if isinstance(value, tuple) and hasattr(type(value), "_fields"):
+        return tuple.__new__(type(value), [map_values(function, each) for each in value])
+    return function(value)
+
+
+def lift(kwargs: dict[str, Any], lifts_arrays: bool) -> tuple[dict[str, Any], list[Any]]:
+    """The arguments with a `Slot` for each tensor, and those tensors in order."""
+    lifted = []
+
+    def replace(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            slot = Slot(value.static_shape, value.dtype)
+        elif isinstance(value, torch.Tensor) or (lifts_arrays and _is_numeric_array(value)):
+            slot = Slot(tuple(value.shape), _input_dtype(dtypes.as_dtype(value.dtype)))
+        else:
+            return value
+        lifted.append(value)
+        return slot
+
+    return map_values(replace, dict(sorted(kwargs.items()))), lifted
+
+
+def slots(kwargs: dict[str, Any]) -> list[Slot]:
+    found: list[Slot] = []
+    map_values(lambda value: found.append(value) if isinstance(value, Slot) else None, kwargs)
+    return found
+
+
+def freeze(value: Any, by_identity: bool = False) -> Hashable:
+    """Equal only for values that source cannot tell apart: `1`, `1.0` and `True` all differ.
+
+    An object of unknown type may have changed unseen, so it equals nothing unless `by_identity`.
+    """
+    kind: Any = type(value)
+    if isinstance(value, dict):
+        return kind, freeze(list(value.items()), by_identity)
+    if isinstance(value, list | tuple | set):
+        return kind, tuple(freeze(each, by_identity) for each in value)
+    if kind in (float, complex, Dimension, TensorShape, slice):
+        return kind, repr(value)  # which tells 0.0 from -0.0, and NaN equals itself
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        return kind, value.dtype, value.shape, value.tobytes()
+    if isinstance(value, _IMMUTABLE):
+        return kind, value
+    return _Identity(id(value), value) if by_identity else object()
+
+
+@dataclass(frozen=True)
+class _Identity:
+    address: int
+    keeps_alive: Any = field(compare=False)
+
+
+_PLAIN_MODULES = ("builtins", "collections", "torchtfutil")
+_IMMUTABLE = (
+    *(int, str, bytes, type(None), range, frozenset, type, FunctionType, functools.partial),
+    *(np.dtype, torch.dtype, DType, Slot),
+)
+
+
+def _is_numeric_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.ndim > 0 and value.dtype.kind in "biuf"
+
+
+def _input_dtype(dtype: DType) -> DType:
+    return dtypes.float32 if dtype.is_floating else dtype

@@ -1,0 +1,50 @@
+"""What a call on a CPU changes, so that it can be made a second time in place of the first."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from torchtfutil.compat.ir.blocks import Block, Context
+from torchtfutil.compat.passes.flat_copy import VariableName, assignments, nodes_within
+
+# For each running call that draws random numbers: whether no other one has overlapped with it.
+_is_alone: dict[object, bool] = {}
+_lock = threading.Lock()
+
+
+@dataclass
+class Effects:
+    written: set[VariableName]
+    may_draw: bool
+
+    @classmethod
+    def of(cls, block: Block) -> "Effects":
+        may_draw = any(node.meta.get("stateful") for _, node in nodes_within(block))
+        return cls(set(assignments(block)), may_draw)
+
+    @contextmanager
+    def undoing(self, context: Context) -> Iterator[Callable[[], None]]:
+        """Yields a function that puts the variables and the random generator back."""
+        variables = [context.owner(path).variable(name) for path, name in self.written]
+        values, call = [each.detach().clone() for each in variables], object()
+        if self.may_draw:
+            with _lock:
+                _is_alone[call], generator_state = True, torch.get_rng_state()
+                if len(_is_alone) > 1:
+                    _is_alone.update(dict.fromkeys(_is_alone, False))
+
+        def undo() -> None:
+            with torch.no_grad(), _lock:
+                for variable, value in zip(variables, values, strict=True):
+                    variable.copy_(value)
+                if _is_alone.get(call):  # or another thread would get its noise a second time
+                    torch.set_rng_state(generator_state)
+
+        try:
+            yield undo
+        finally:
+            with _lock:
+                _is_alone.pop(call, None)

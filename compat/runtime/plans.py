@@ -1,0 +1,184 @@
+"""Which passes a call gets, and the cache of their results."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from torchtfutil.base import modes
+from torchtfutil.compat.ir import dtypes
+from torchtfutil.compat.ir.blocks import Block, Constant, Context
+from torchtfutil.compat.kernels import autograd_kernels, kernels
+from torchtfutil.compat.kernels.tuned import winograd
+from torchtfutil.compat.kernels.tuned.magnitudes import is_moderate
+from torchtfutil.compat.passes import (
+    channelwise,
+    edits,
+    folds,
+    idioms,
+    kernel_choice,
+    modulation,
+    needs,
+    shortcuts,
+    simplifications,
+    transposes,
+)
+from torchtfutil.compat.passes.edits import Need
+from torchtfutil.compat.passes.flat_copy import Assumptions, Path, flatten
+from torchtfutil.compat.runtime.effects import Effects
+from torchtfutil.network.speed_settings import Tuning
+
+_MAX_PLANS = 16  # for one trace
+
+
+@dataclass(frozen=True)
+class Mode:
+    """All that the passes take for granted about a call, besides its `Assumptions`."""
+
+    device: str
+    differentiable: bool
+    autocast: bool
+    allows_winograd: bool
+    tuning: Tuning
+    assigned: int  # how many variables are known to be written by a forward pass
+    need: Need = Need.CLOSE  # of the results
+
+    @classmethod
+    def of(cls, context: Context) -> "Mode":
+        store, device = context.owner(()), context.device.type
+        flags = torch.is_grad_enabled(), torch.is_autocast_enabled(device), winograd.is_allowed()
+        return cls(device, *flags, store.tuning, len(store.assigned_names))
+
+
+@dataclass
+class _Plan:
+    mode: Mode
+    assumptions: Assumptions
+    function: Callable[..., Any]
+    effects: Effects
+
+
+_plans: weakref.WeakKeyDictionary[Block, list[_Plan]] = weakref.WeakKeyDictionary()
+_planning = threading.Lock()
+
+
+def run(block: Block, context: Context, *args: Any) -> Any:
+    """Calls the block in its optimised form, or as it is where the passes do not apply."""
+    mode = Mode.of(context)
+    if context.observer is not None or not mode.tuning.passes or _is_transformed():
+        return block(context, *args)
+    if mode.device != "cpu":  # a look at the values would wait for the device
+        return _plan_for(block, context, mode).function(context, *args)
+    verbatim = replace(mode, need=Need.VERBATIM)
+    if not all(map(is_moderate, args)):
+        return _plan_for(block, context, verbatim).function(context, *args)
+    plan = _plan_for(block, context, mode)
+    with plan.effects.undoing(context) as undo:
+        results = plan.function(context, *args)
+        # A rewrite that mishandles a NaN or an infinity always leaves one in the results.
+        if all(map(is_moderate, results)):
+            return results
+        del results
+        undo()
+    with modes.holding(modes.probing, True):  # so that summaries are not recorded twice
+        return _plan_for(block, context, verbatim).function(context, *args)
+
+
+def _plan_for(block: Block, context: Context, mode: Mode) -> _Plan:
+    def known() -> _Plan | None:
+        plans = (x for x in _plans.get(block, []) if x.mode == mode)
+        return next((x for x in plans if x.assumptions.hold(context)), None)
+
+    if (plan := known()) is None:
+        with _planning, torch.inference_mode(False):
+            if (plan := known()) is None:  # another thread may have made it meanwhile
+                plan = _plan(block, context, mode)
+                _plans[block] = [plan, *_plans.get(block, [])][:_MAX_PLANS]
+    return plan
+
+
+def _is_transformed() -> bool:
+    """vmap, forward derivatives and torch's tracers cannot follow our kernels or read values."""
+    has_tangents = torch.autograd.forward_ad._current_level >= 0
+    is_traced = torch.jit.is_tracing() or torch.compiler.is_exporting()
+    return has_tangents or is_traced or torch._C._are_functorch_transforms_active()
+
+
+def run_component(
+    need: int, context: Context, path: Path, label: str, block: Block, *inputs: Any
+) -> Any:
+    context = context.inside(path, label)
+    mode = replace(Mode.of(context), need=Need(need))
+    function = _plan_for(block, context, mode).function if mode.tuning.passes else block
+    return function(context, *inputs)
+
+
+def restructure(graph: fx.Graph, mode: Mode, portable: bool) -> None:
+    """The rewrites that suit any device. A `portable` graph is left for a compiler to fuse."""
+    needs.mark(graph, mode.need)
+    types = {node.meta.get("dtype") for node in graph.nodes}
+    rules = simplifications.rules + transposes.rules
+    if is_single := _computes_in_float32(graph, mode):
+        rules += simplifications.float32_rules
+    # Scaled activations can overflow in float16, where scaled weights do not.
+    if is_single or not (mode.autocast or dtypes.float16 in types):
+        rules += modulation.rules + modulation.portable_rules if portable else modulation.rules
+    rules(graph)
+    rules += idioms.rules
+    rules(graph)
+    if not (mode.differentiable or mode.autocast or portable):
+        (rules + idioms.inference_rules)(graph)
+
+
+def _computes_in_float32(graph: fx.Graph, mode: Mode) -> bool:
+    inputs = {node.meta.get("dtype") for node in graph.find_nodes(op="placeholder")}
+    return mode.device == "cpu" and not mode.autocast and dtypes.float16 not in inputs
+
+
+def _plan(block: Block, context: Context, mode: Mode) -> _Plan:
+    is_verbatim = mode.need == Need.VERBATIM
+    compiles = mode.tuning.compile_options is not None and not (mode.differentiable or is_verbatim)
+    effects = Effects.of(block)
+    graph, assumptions = flatten(block, context, differentiable=mode.differentiable, whole=compiles)
+    if any(node.target is autograd_kernels.watch for node in graph.nodes):
+        # tf.gradients relies on each step as it is. Without the proxy, the entry would never go.
+        return _Plan(mode, assumptions, weakref.proxy(block), effects)
+    restructure(graph, mode, portable=compiles)
+    for node in graph.find_nodes(op="call_function", target=kernels.call_component):
+        node.target, node.args = run_component, (int(edits.need_of(node)), *node.args)
+    if mode.differentiable or is_verbatim:
+        kernel_choice.use_our_convolution(graph)
+    elif not (mode.autocast or compiles):
+        _lower_for_inference(graph, context, mode)
+    result = edits.as_block(graph)
+    function = _compiled(result, context, mode.tuning) if compiles else result
+    return _Plan(mode, assumptions, function, effects)
+
+
+def _lower_for_inference(graph: fx.Graph, context: Context, mode: Mode) -> None:
+    if _computes_in_float32(graph, mode):
+        (simplifications.rules + shortcuts.rules)(graph)
+        kernel_choice.prepare_filters(graph)
+        kernel_choice.use_our_convolution(graph)  # for those that are left, such as 3D ones
+        channelwise.share_moments(graph)
+        channelwise.rules(graph)
+        (channelwise.absorbing_rules + channelwise.rules)(graph)
+    idioms.fusing_rules(graph)
+    if mode.tuning.frozen:
+        folds.fold(graph, context, folds.version)
+    elif mode.device == "cpu":  # elsewhere, reading the weights back costs more than it saves
+        folds.fold(graph, context, folds.content)
+    kernel_choice.reuse_buffers(graph)
+
+
+def _compiled(block: Block, context: Context, tuning: Tuning) -> Callable[..., Any]:
+    for held in vars(block.attributes).values():
+        if isinstance(held, Constant):
+            held.on(context)  # a copy made by the first call would have the second compile again
+    options = {"fullgraph": True, **dict(tuning.compile_options or ())}
+    function = torch.compile(block.as_function(), **options)
+    return lambda context, *args: function(block.attributes, context, *args)

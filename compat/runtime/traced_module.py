@@ -1,0 +1,212 @@
+"""The `nn.Module` that stored source, or any other `BuildFunction`, becomes."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+
+from torchtfutil.base import keywords, modes
+from torchtfutil.base.arrays import as_tensor, as_type
+from torchtfutil.base.easydict import EasyDict
+from torchtfutil.base.errors import Error
+from torchtfutil.base.precision import cover_derivatives, true_float32
+from torchtfutil.base.torch_internals import hidden_from_dynamo
+from torchtfutil.compat.ir import dtypes, supervisor
+from torchtfutil.compat.ir.blocks import Context, GraphStore, StepFailure
+from torchtfutil.compat.ir.shapes import ShapeConflict
+from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.ops.neural import tf_summaries
+from torchtfutil.compat.runtime import arguments, build_call, fork_variables, plans
+from torchtfutil.compat.runtime.arguments import Slot
+from torchtfutil.compat.runtime.build_call import Program
+from torchtfutil.compat.trace.tracer import Trace
+from torchtfutil.network import input_checks
+from torchtfutil.network.body import Outputs
+
+MAX_CACHED_TRACES = 16
+
+
+Function = TypeVar("Function", bound=build_call.BuildFunction)
+
+#: While set, is given the path and value of each operation that runs.
+observer: ContextVar[Callable[[str, torch.Tensor], None] | None] = ContextVar(
+    "observer", default=None
+)
+
+
+class TracedModule(GraphStore, Generic[Function]):
+    """Holds the variables, and one trace for each set of keyword arguments.
+
+    A component is a child module with traces of its own, which its parent's graph calls. So a
+    new `truncation_psi` retraces the few lines that use it, and not the whole generator.
+    """
+
+    #: Set by `components`: makes the object through which source uses a child module.
+    make_handle: Callable[["TracedModule"], Any]
+
+    def __init__(self, name: str, function: Function, kwargs: Mapping[str, Any]) -> None:
+        super().__init__(name)
+        self.function, self.static_kwargs = function, EasyDict(kwargs)
+        self.component_names: dict[str, str] = {}  # key in `components` to network name
+        self.foreign: Sequence[fork_variables.Foreign] = ()
+        self._template: tuple[Hashable, Program] | None = None
+        self._programs: OrderedDict[Hashable, Program | None] = OrderedDict()
+
+    @hidden_from_dynamo
+    def forward(self, *inputs: Any, **dynamic_kwargs: Any) -> Outputs:
+        program, extras = self.plan(dynamic_kwargs)
+        by = f"this call of {self.network_name}"
+        keywords.warn_of_unread(dynamic_kwargs, program.unread, by, self.known_arguments)
+        held = itertools.chain(self.parameters(), self.buffers(), filter(torch.is_tensor, inputs))
+        device = next((tensor.device for tensor in held), torch.device("cpu"))
+        tensors = input_checks.prepare(self.network_name, program.signature.inputs, inputs, device)
+        what = f"An argument of {self.network_name}"
+        tensors += [as_type(as_tensor(x, what), dtype, what).to(device) for x, dtype in extras]
+        try:
+            with true_float32():
+                outputs = plans.run(program.block, Context(self, device, observer.get()), *tensors)
+        except StepFailure as failure:
+            raise Error(self._explain(failure, tensors[: len(inputs)])) from failure.cause
+        # An output may be a view of a variable or a constant, and callers work in place.
+        outputs = tuple(y.clone(memory_format=torch.contiguous_format) for y in outputs)
+        cover_derivatives(self, tensors, outputs)
+        return outputs if program.returns_tuple else outputs[0]
+
+    @property
+    def template(self) -> Program:
+        known = self._template
+        return known[1] if known and known[0] == self._fingerprint() else self.build(None)
+
+    @hidden_from_dynamo
+    def build(self, device: torch.device | None) -> Program:
+        """Trace the template. Given a device, it creates the variables there, without values."""
+        with supervisor.supervised(self.network_name, self.function.trusted):
+            handles = self.component_handles()
+            trace, kwargs = Trace(self, is_template=True, device=device), dict(self.static_kwargs)
+            template = build_call.record(
+                trace, self.function, self.template_slots(), kwargs, handles
+            )
+            self._keep_components(handles)
+            template.initializers = fork_variables.declare(trace, self.foreign)
+        for x in (*template.inputs, *template.outputs):
+            if x.static_shape is None:
+                raise Error(
+                    f"The shape of {build_call.describe(x).name} in {self.network_name} is "
+                    "unknown. The build function must call set_shape on it."
+                )
+        self._template = self._fingerprint(), template
+        return template
+
+    def template_slots(self) -> list[Slot]:
+        """Source gives its inputs their shapes itself."""
+        return [Slot(None, dtypes.float32)] * len(self.function.input_names)
+
+    def redefine(self, function: Function, kwargs: Mapping[str, Any]) -> None:
+        self.function, self.static_kwargs = function, EasyDict(kwargs)
+
+    @hidden_from_dynamo
+    def plan(
+        self, dynamic_kwargs: Mapping[str, Any], summaries: bool = True
+    ) -> tuple[Program, list[Any]]:
+        """The program for a call, and the (value, dtype) of each argument that is its input."""
+        given = keywords.plain(dynamic_kwargs)
+        kwargs, lifted = arguments.lift(given, lifts_arrays=True)
+        program = None
+        with supervisor.lock, modes.holding(tf_summaries.is_recorded, summaries):
+            if any(isinstance(value, np.ndarray) for value in lifted):
+                program = self._try_array_inputs(kwargs)
+                if program is None:
+                    kwargs, lifted = arguments.lift(given, lifts_arrays=False)
+            program = program or self._top_level_program(kwargs, has_array_inputs=False)
+        types = [slot.dtype.torch for slot in arguments.slots(kwargs)]
+        return program, list(zip(lifted, types, strict=True))
+
+    def program(
+        self, input_slots: Sequence[Slot], kwargs: dict[str, Any], has_array_inputs: bool
+    ) -> Program:
+        flags = has_array_inputs, tf_summaries.is_recorded.get()
+        key = (tuple(input_slots), arguments.freeze(kwargs), flags, self._fingerprint())
+        if (program := self._programs.get(key)) is None:
+            # Dynamic arguments go last, in order, so that their slots become inputs in order.
+            static = {k: v for k, v in self.static_kwargs.items() if k not in kwargs}
+            trace = Trace(self, has_array_inputs=has_array_inputs)
+            with supervisor.supervised(self.network_name, self.function.trusted):
+                args = (input_slots, static | kwargs, self.component_handles())
+                program = build_call.record(trace, self.function, *args)
+        self._remember(key, program)
+        return program
+
+    def known_arguments(self) -> set[str]:
+        parts = self.children_by_name().values()
+        return set(self.function.keywords).union(*(part.known_arguments() for part in parts))
+
+    def mentions(self, argument: str) -> bool:
+        parts = self.children_by_name().values()
+        return argument in self.function.words or any(part.mentions(argument) for part in parts)
+
+    def _try_array_inputs(self, kwargs: dict[str, Any]) -> Program | None:
+        """Source may need the values of an array argument at once, say for a NumPy function."""
+        failed = ("needs values", arguments.freeze(kwargs), self._fingerprint())
+        if failed not in self._programs:
+            try:
+                return self._top_level_program(kwargs, has_array_inputs=True)
+            except Error:
+                pass
+        self._remember(failed, None)
+        return None
+
+    def _top_level_program(self, kwargs: dict[str, Any], has_array_inputs: bool) -> Program:
+        slots = [Slot(x.static_shape, x.dtype) for x in self.template.inputs]
+        reshaped = ("sets other shapes", arguments.freeze(kwargs), self._fingerprint())
+        if reshaped not in self._programs:
+            try:
+                return self.program(slots, kwargs, has_array_inputs)
+            except supervisor.SourceFailure as failure:
+                if not isinstance(failure.__cause__, ShapeConflict):
+                    raise
+        # The arguments give the inputs other shapes than the template's.
+        self._remember(reshaped, None)
+        return self.program([Slot(None, each.dtype) for each in slots], kwargs, has_array_inputs)
+
+    def _remember(self, key: Hashable, program: Program | None) -> None:
+        self._programs[key] = program
+        self._programs.move_to_end(key)
+        while len(self._programs) > MAX_CACHED_TRACES:
+            self._programs.popitem(last=False)
+
+    def _fingerprint(self) -> tuple[Any, ...]:
+        """Users change `static_kwargs` in place, a component's too."""
+        children = tuple(child._fingerprint() for child in self.children_by_name().values())
+        return self.function, arguments.freeze(self.static_kwargs, by_identity=True), children
+
+    def component_handles(self) -> EasyDict:
+        names = self.component_names.items()
+        return EasyDict({key: TracedModule.make_handle(self.child(name)) for key, name in names})
+
+    def _keep_components(self, handles: Mapping[str, Any]) -> None:
+        names = {id(child): name for name, child in self.children_by_name().items()}
+        kept = {key: names.get(id(getattr(each, "module", None))) for key, each in handles.items()}
+        if sorted(map(str, kept.values())) != sorted(names.values()) or None in kept.values():
+            raise ValueError("`components` must hold each sub-network once, and nothing else")
+        self.component_names = {str(key): str(name) for key, name in kept.items()}
+
+    def _explain(self, failure: StepFailure, tensors: Sequence[torch.Tensor]) -> str:
+        cause, place = failure.cause, f"{failure.path} ({failure.line})"
+        if isinstance(cause, kernels.IndivisibleBatch) and tensors[0].shape[:1] == (cause.rows,):
+            return (
+                f"{self.network_name} cannot take a batch size of {cause.rows}: {place} splits "
+                f"the batch into groups, and {cause}. Give it a multiple of {cause.multiple} rows "
+                "in each minibatch, the last one included."
+            )
+        return (
+            f"{self.network_name} failed at {place}: {str(cause).rstrip('.')}. Check that it can "
+            f"take this batch size and these shapes: {[list(x.shape) for x in tensors]}."
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For `copy.deepcopy` and `torch.save`. The copy traces again when it is first used."""
+        return {**super().__getstate__(), "_template": None, "_programs": OrderedDict()}

@@ -1,0 +1,74 @@
+"""Putting the stand-ins in place."""
+
+import functools
+import multiprocessing.spawn
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import PIL.Image
+
+from torchtfutil.base.errors import Error
+from torchtfutil.compat.scripts import guarded_pickle, library_members, tensorflow_members
+from torchtfutil.compat.scripts.alias_modules import PACKAGES, Finder
+from torchtfutil.compat.scripts.script_network import Unpickling
+
+# What NumPy and Pillow have dropped since those scripts were written.
+_DROPPED: dict[Any, dict[str, Any]] = {
+    np: {
+        **{kind.__name__: kind for kind in (int, float, complex, object, str)},
+        "float_": np.float64,
+        "Inf": np.inf,
+        "NaN": np.nan,
+        "product": np.prod,
+        "asscalar": lambda a: a.item(),
+    },
+    PIL.Image: {"ANTIALIAS": PIL.Image.Resampling.LANCZOS},
+}
+_TOOK_GENERATORS = ("stack", "hstack", "vstack")
+_TENSORBOARD_SWITCH = "tensorboard.compat.notf"  # or it would take our `tensorflow` for real
+
+
+def install(trust: bool, source_path: str | os.PathLike[str] | None) -> None:
+    folder = None if source_path is None else Path(source_path).expanduser().absolute()
+    if folder is not None and not folder.is_dir():
+        raise Error(f"source_path must be a folder of Python modules; {source_path} is not.")
+    Unpickling.trust, Unpickling.source_path = trust, folder or Unpickling.source_path
+    guarded_pickle.restrict()
+    if any(isinstance(each, Finder) for each in sys.meta_path):
+        return
+    for name in [name for name in sys.modules if name.partition(".")[0] in PACKAGES]:
+        del sys.modules[name]
+    tensorflow = {f"tensorflow.{k}": v for k, v in tensorflow_members.MEMBERS.items()}
+    sys.meta_path.insert(0, Finder(tensorflow | library_members.MEMBERS))
+    sys.modules.setdefault(_TENSORBOARD_SWITCH, ModuleType(_TENSORBOARD_SWITCH))
+    for module, members in _DROPPED.items():
+        vars(module).update({k: v for k, v in members.items() if k not in vars(module)})
+    for name in _TOOK_GENERATORS:
+        setattr(np, name, _taking_generators(getattr(np, name)))
+    prepare = multiprocessing.spawn.get_preparation_data
+    multiprocessing.spawn.get_preparation_data = lambda name: prepare(name) | {"_": _Heritage()}
+
+
+class _Heritage:
+    """Unpickling it repeats `install` in a spawned worker, before that imports the script."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The worker takes over `sys.path` only later, and may need it to find torchtfutil.
+        text = (
+            "import sys; sys.path[:] = path; import torchtfutil; torchtfutil.compat.install(**it)"
+        )
+        options = {"trust": Unpickling.trust, "source_path": Unpickling.source_path}
+        return exec, (text, {"path": sys.path, "it": options})
+
+
+def _taking_generators(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*(list(x) if isinstance(x, Iterator) else x for x in args), **kwargs)
+
+    return call

@@ -1,0 +1,146 @@
+"""`Network` as old scripts see it: the same network, whose variables are proxies."""
+
+import copy
+import copyreg
+import functools
+import inspect
+import weakref
+from collections.abc import Mapping, ValuesView
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchtfutil.base.easydict import EasyDict
+from torchtfutil.compat.scripts.variable_proxies import Variable, proxy
+from torchtfutil.network import network as core
+from torchtfutil.network import stored_state
+from torchtfutil.network.body import Layer, Resolver
+from torchtfutil.state.session import checked_device
+from torchtfutil.training import optimizer
+
+_HOLD_VARIABLES = ("vars", "own_vars", "trainables", "find_var", "list_layers")
+
+
+class Unpickling:
+    """What `install` was told about the source in pickles."""
+
+    trust = False
+    source_path: Path | None = None
+
+
+class Network(core.Network):
+    """Passes every attribute on to `_core`, so the library's own code never meets a proxy."""
+
+    __module__ = "dnnlib.tflib.network"  # as scripts pickle it
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Network":
+        return object.__new__(cls)  # only the core counts as a live network
+
+    def __init__(self, name: str | None = None, func: Any = None, **static_kwargs: Any) -> None:
+        _bind(self, core.Network(name, func, **static_kwargs))
+
+    def __getattribute__(self, name: str) -> Any:
+        own = object.__getattribute__(self, "__dict__")
+        if name.startswith("__") or name == "_core" or "_core" not in own:
+            return object.__getattribute__(self, name)
+        value = getattr(own["_core"], name)
+        if name.startswith("_"):
+            return value
+        if name == "components":
+            own["_parts"] = EasyDict(for_script(value))  # held, so that they keep their identity
+            return EasyDict(own["_parts"])
+
+        def shown(result: Any) -> Any:
+            if name in _HOLD_VARIABLES:
+                return _with_proxies(result, own["_core"])
+            return for_script(result) if isinstance(result, core.Network) else result
+
+        if not inspect.ismethod(value):
+            return shown(value)
+
+        @functools.wraps(value)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return shown(value(*map(_plain, args), **{k: _plain(v) for k, v in kwargs.items()}))
+
+        return method
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(_plain(self), name, value)
+
+    def __getstate__(self) -> stored_state.State:
+        return {**_plain(self).__getstate__(), "components": dict(self.components)}
+
+    def __setstate__(self, stored: stored_state.State) -> None:
+        if isinstance(parts := stored.get("components"), dict):
+            stored = {**stored, "components": {key: _plain(part) for key, part in parts.items()}}
+        stored = stored_state.apply_import_handlers(stored)
+        from_state: Any = Resolver.from_state
+        builder = from_state(stored, Unpickling.trust, Unpickling.source_path)
+        network = core.Network.__new__(core.Network)
+        stored_state.import_state(network, stored, builder, checked_device(None))
+        _bind(self, network)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return copyreg.__newobj__, (Network,), self.__getstate__()  # type: ignore[attr-defined]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Network":
+        return for_script(copy.deepcopy(_plain(self), memo))
+
+
+class Optimizer(optimizer.Optimizer):
+    """For a script whose losses have been rewritten in torch."""
+
+    def register_gradients(self, loss: torch.Tensor, vars: Any, **options: Any) -> None:
+        given = list(vars.values()) if isinstance(vars, Mapping) else vars
+        plain = (
+            list(map(_plain, given))
+            if isinstance(given, list | tuple | ValuesView)
+            else _plain(given)
+        )
+        super().register_gradients(loss, plain, **options)
+
+
+#: The networks that scripts hold, oldest first, by the id of their core.
+held: weakref.WeakValueDictionary[int, Network] = weakref.WeakValueDictionary()
+
+
+def for_script(content: Any) -> Any:
+    """`content`, with each network in its tuples, lists and dicts as a script sees it."""
+    if isinstance(content, core.Network) and not isinstance(content, Network):
+        return held.get(id(content)) or _bind(Network.__new__(Network), content)
+    if type(content) is tuple:
+        return tuple(map(for_script, content))
+    if isinstance(content, dict | list):
+        for key, each in list(content.items() if isinstance(content, dict) else enumerate(content)):
+            if (shown := for_script(each)) is not each:
+                content[key] = shown
+    return content
+
+
+def _bind(shown: Network, network: core.Network) -> Network:
+    vars(shown).update(_parts=for_script(network.components), _core=network)
+    held[id(network)] = shown
+    return shown
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Network):
+        return vars(value)["_core"]
+    return value.tensor if isinstance(value, Variable) else value
+
+
+def _with_proxies(result: Any, network: core.Network) -> Any:
+    tensors, trainables = network.vars, network.trainables
+    names = {id(tensors[v]): (k, v in trainables) for k, v in network.var_global_to_local.items()}
+
+    def shown(value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and id(value) in names:
+            return proxy(value, *names[id(value)])
+        if isinstance(value, Layer):
+            return value._replace(trainables=shown(value.trainables))
+        if isinstance(value, dict):
+            return {key: shown(each) for key, each in value.items()}
+        return list(map(shown, value)) if isinstance(value, list) else value
+
+    return shown(result)

@@ -1,0 +1,153 @@
+"""`dnnlib.submit_run`, which here calls a function in a new, numbered result folder."""
+
+import copy
+import enum
+import getpass
+import inspect
+import os
+import pprint
+import re
+import sys
+import time
+from pathlib import Path
+from typing import Any, Self
+
+from torchtfutil.base.dotted_names import import_obj
+from torchtfutil.base.easydict import EasyDict
+from torchtfutil.base.errors import Error
+
+SubmitTarget = enum.Enum("SubmitTarget", "LOCAL")
+PathType = enum.Enum("PathType", "WINDOWS LINUX AUTO")
+_SET_BY_SUBMITTING = "run_id run_name run_dir run_func_name run_func_kwargs user_name task_name"
+
+
+class SubmitConfig(EasyDict):
+    def __init__(self) -> None:
+        super().__init__(dict.fromkeys(_SET_BY_SUBMITTING.split()))
+        self.update(run_dir_root="", run_desc="", run_dir_ignore=[], run_dir_extra_files=[])
+        self.update(submit_target=SubmitTarget.LOCAL, num_gpus=1, host_name="localhost")
+        self.update(local=EasyDict(do_not_copy_source_files=False), print_info=False)
+
+
+class Logger:
+    """Until it is closed, what is printed goes to standard output and to a file."""
+
+    def __init__(
+        self, file_name: Any = None, file_mode: str = "w", should_flush: bool = True
+    ) -> None:
+        self._file = open(file_name or os.devnull, file_mode, encoding="utf-8")  # noqa: SIM115
+        self._should_flush = should_flush
+        self._stdout, self._stderr = sys.stdout, sys.stderr
+        sys.stdout = sys.stderr = self
+
+    def write(self, text: str) -> int:
+        if not self._file.closed:  # a logging handler may have kept this stream
+            self._file.write(text)
+        self._stdout.write(text)
+        if self._should_flush:
+            self.flush()
+        return len(text)
+
+    def flush(self) -> None:
+        if not self._file.closed:
+            self._file.flush()
+        self._stdout.flush()
+
+    def close(self) -> None:
+        sys.stdout = self._stdout if sys.stdout is self else sys.stdout
+        sys.stderr = self._stderr if sys.stderr is self else sys.stderr
+        self._file.close()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stdout, name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class RunContext:
+    """Reports a run's progress to a cluster. A local run is never asked to stop."""
+
+    def __init__(self, submit_config: Any = None, *args: Any, **kwargs: Any) -> None:
+        self._start = self._updated = time.time()
+        self._interval = 0.0
+
+    @staticmethod
+    def get() -> "RunContext":
+        return _Running.context or RunContext()
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        self._interval, self._updated = self.get_time_since_last_update(), time.time()
+
+    def should_stop(self) -> bool:
+        return False
+
+    def get_time_since_start(self) -> float:
+        return time.time() - self._start
+
+    def get_time_since_last_update(self) -> float:
+        return time.time() - self._updated
+
+    def get_last_update_interval(self) -> float:
+        return self._interval
+
+    def close(self, *exception: object) -> None:
+        """There is nobody to tell."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    __exit__ = close
+
+
+class _Running:
+    context: RunContext | None = None
+
+
+def submit_run(submit_config: SubmitConfig, run_func_name: str, **run_func_kwargs: Any) -> Any:
+    function, config = import_obj(run_func_name), copy.deepcopy(submit_config)
+    config.update(run_func_name=run_func_name, run_func_kwargs=run_func_kwargs)
+    folder = _new_folder(config)
+    (folder / "submit_config.txt").write_text(pprint.pformat(dict(config)) + "\n", "utf-8")
+    if "submit_config" in inspect.signature(function).parameters:
+        run_func_kwargs = {**run_func_kwargs, "submit_config": config}
+    package: Any = sys.modules["dnnlib"]
+    package.submit_config, _Running.context = config, RunContext()
+    try:
+        with Logger(folder / "log.txt"):
+            print(f"Running {run_func_name} in {folder}")
+            function(**run_func_kwargs)
+    finally:
+        package.submit_config = _Running.context = None
+        (folder / "_finished.txt").touch()
+    return config
+
+
+def _new_folder(config: SubmitConfig) -> Path:
+    root = Path(get_path_from_template(config.run_dir_root))
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        numbers = (re.match(r"\d+", each.name) for each in root.iterdir() if each.is_dir())
+        config.run_id = 1 + max((int(each[0]) for each in numbers if each), default=-1)
+        config.run_name = config.task_name = f"{config.run_id:05d}-{config.run_desc}"
+        config.run_dir = str(root / config.run_name)
+        os.mkdir(config.run_dir)
+    except OSError as error:
+        raise Error(f"Cannot make a result folder in {root}: {error.strerror}.") from error
+    return Path(config.run_dir)
+
+
+def make_run_dir_path(*paths: str) -> str:
+    """Inside the running function's folder, or else the working directory."""
+    config = sys.modules["dnnlib"].submit_config
+    return os.path.join((config and config.run_dir) or os.getcwd(), *paths)
+
+
+def get_path_from_template(path_template: Any, path_type: Any = PathType.AUTO) -> str:
+    path = os.fspath(path_template)
+    path = path.replace("<USERNAME>", getpass.getuser()) if "<USERNAME>" in path else path
+    separator = {PathType.WINDOWS: "\\", PathType.LINUX: "/"}.get(path_type, os.sep)
+    return re.sub(r"[\\/]", lambda _: separator, path)

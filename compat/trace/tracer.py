@@ -1,0 +1,305 @@
+"""Recording operations into torch.fx graphs."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import fx
+
+from torchtfutil.base.names import UniqueNames, join_path
+from torchtfutil.compat.ir import shapes, supervisor
+from torchtfutil.compat.ir.blocks import (
+    Block,
+    Constant,
+    Context,
+    GraphStore,
+    needed_for,
+    unsigned_refusal,
+)
+from torchtfutil.compat.ir.dtypes import DType
+from torchtfutil.compat.ir.shapes import Shape
+from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.trace.tensor import Tensor, Variable
+
+Role = Literal["compute", "plumbing", "landmark", "variable"]
+
+#: As an argument of `emit`, stands for the run-time `Context`.
+CONTEXT = object()
+_FOLDING_CONTEXT = Context(None, torch.device("cpu"))
+_FOLDING_LIMIT = 4096  # elements
+# Their time grows faster than their arguments, and nothing can interrupt them.
+_WINDOWED = (kernels.convolve, kernels.convolve_transposed, kernels.pool, kernels.upfirdn)
+_PRODUCTS = (torch.matmul, torch.einsum, torch.tensordot)
+_CUBIC_LIMIT = 2**18  # elements
+_LITERALS = (int, float, bool, str, type(None), type(...), torch.dtype)
+
+
+class BlockBuilder:
+    """One graph. A node of an enclosing graph is captured as a further input."""
+
+    def __init__(self, parent: "BlockBuilder | None") -> None:
+        self.parent, self.graph = parent, fx.Graph()
+        self.attributes: dict[str, Any] = {}
+        self.captures: dict[fx.Node, fx.Node] = {}
+        self.constants: dict[Tensor, fx.Node] = {}
+        self.summaries: list[fx.Node] = []  # kept although no result needs them
+        self.context = self._last_input = self.graph.placeholder("context")
+
+    def placeholder(self) -> fx.Node:
+        with self.graph.inserting_after(self._last_input):
+            self._last_input = self.graph.placeholder(f"arg{len(self.graph.nodes)}")
+        return self._last_input
+
+    def retire_input(self, old: fx.Node, new: fx.Node) -> None:
+        """`new`, just before `old`, takes over as the input; `old` moves behind all inputs."""
+        if old is self._last_input:
+            self._last_input = new
+        else:
+            self._last_input.append(old)
+
+    def attribute(self, value: Any) -> fx.Node:
+        name = f"attribute{len(self.attributes)}"
+        self.attributes[name] = value
+        return self.graph.create_node("get_attr", name)
+
+    def local(self, node: fx.Node) -> fx.Node:
+        if node.graph is self.graph:
+            return node
+        if self.parent is None:
+            raise ValueError("a tensor is used outside the call or the branch that made it")
+        outer = self.parent.local(node)
+        if outer not in self.captures:
+            self.captures[outer] = self.placeholder()
+        return self.captures[outer]
+
+    def order_captures(self, outer_nodes: Sequence[fx.Node]) -> None:
+        """Make these the last inputs, in this order, whether or not the graph uses them."""
+        for node in map(self.local, outer_nodes):
+            if node is not self._last_input:
+                self._last_input.append(node)
+                self._last_input = node
+
+    def finish(self, results: Sequence[fx.Node | None], prune: bool = True) -> Block:
+        needed = needed_for([self.graph.output(tuple(results))])
+        for summary in self.summaries:
+            further = needed_for(summary.all_input_nodes, needed)
+            if not any(map(self._may_change_state, further)):
+                needed |= {summary, *further}
+        if prune:
+            for node in reversed(self.graph.nodes):
+                if node not in needed and node.op != "placeholder":
+                    self.graph.erase_node(node)
+        return Block(self.graph, self.attributes)
+
+    def _may_change_state(self, node: fx.Node) -> bool:
+        held = self.attributes.get(str(node.target)) if node.op == "get_attr" else None
+        return node.meta.get("stateful", False) or isinstance(held, Block)
+
+
+@dataclass
+class Trace:
+    """The state of one call of a build function."""
+
+    store: GraphStore
+    is_template: bool = False
+    device: torch.device | None = None  # where new variables go; None if none may be created
+    block: BlockBuilder = field(default_factory=lambda: BlockBuilder(None))
+    name_scope: str = ""
+    variable_scope: Any = None
+    opened_scopes: set[str] = field(default_factory=set)
+    after: tuple[fx.Node, ...] = ()
+    names: UniqueNames = field(default_factory=UniqueNames)
+    log: list[tuple[str, Tensor, Role]] = field(default_factory=list)
+    initializers: dict[str, Any] = field(default_factory=dict)
+    gradient_depth: int = 0
+    has_array_inputs: bool = False
+
+    @contextmanager
+    def changed(self, **values: Any) -> Iterator[None]:
+        before = {name: getattr(self, name) for name in values}
+        vars(self).update(values)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+    def input(self, name: str, shape: Shape, dtype: DType) -> Tensor:
+        node, path = self.block.placeholder(), self.unique_path(name)
+        node.meta.update(path=path, shape=shape, dtype=dtype, observable=not self.block.parent)
+        return Tensor(shape, dtype, self.full_name(path), node=node)
+
+    def unique_path(self, name: str) -> str:
+        return self.names.take(join_path(self.name_scope, "".join(name)))
+
+    def full_name(self, path: str) -> str:
+        return f"{self.store.network_name}/{path}:0"
+
+    def path_to(self, store: GraphStore) -> tuple[str, ...]:
+        if (path := self.store.path_to(store)) is None:
+            raise ValueError(f"{store.network_name} is no component of {self.store.network_name}")
+        return path
+
+    def call(self, function: Callable[..., Any], *args: Any, path: str = "") -> fx.Node:
+        supervisor.spend(supervisor.OPERATIONS)
+        arguments = tuple(map(self.argument, args))
+        node = self.block.graph.create_node("call_function", function, arguments)
+        after = [self.block.local(each) for each in self.after]
+        node.meta.update(path=path or self.name_scope, line=supervisor.location(), after=after)
+        return node
+
+    def argument(self, value: Any) -> Any:
+        # Arguments end up in generated code by their repr, so only exact built-in types pass.
+        if type(value) in _LITERALS:
+            return value
+        if isinstance(value, Tensor):
+            return self.node_of(value)
+        if isinstance(value, fx.Node):
+            return self.block.local(value)
+        if value is CONTEXT:
+            return self.block.context
+        if isinstance(value, Block | Constant):
+            return self.block.attribute(value)
+        if isinstance(value, slice):
+            return slice(*map(self.argument, (value.start, value.stop, value.step)))
+        if isinstance(value, list | tuple):
+            return tuple(map(self.argument, value))
+        raise TypeError(f"a {type(value).__name__} is not a valid argument for this operation")
+
+    def node_of(self, x: Tensor) -> fx.Node:
+        if x.node is not None:
+            return self.block.local(x.node)
+        if isinstance(x, Variable):
+            return self.call(kernels.read_variable, CONTEXT, self.path_to(x.store), x.local_name)
+        if x.sizes is not None:
+            sizes = x.sizes if x.rank else x.sizes[0]
+            return self.call(kernels.pack_sizes, CONTEXT, sizes, x.dtype.torch)
+        assert x.value is not None
+        if x not in self.block.constants:
+            with self.changed(after=()):
+                constant = Constant(x.value, x.dtype.torch)
+                self.block.constants[x] = self.call(kernels.constant, CONTEXT, constant)
+        return self.block.constants[x]
+
+
+_active: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+@contextmanager
+def tracing(trace: Trace | None) -> Iterator[None]:
+    token = _active.set(trace)
+    try:
+        yield
+    finally:
+        _active.reset(token)
+
+
+def current() -> Trace:
+    if (trace := _active.get()) is None:
+        supervisor.unsupported(
+            "variables, scopes, random numbers or heavy work outside a build function"
+        )
+    return trace
+
+
+def has_array_inputs() -> bool:
+    return (trace := _active.get()) is not None and trace.has_array_inputs
+
+
+def emit(
+    op: str,
+    function: Callable[..., Any],
+    *args: Any,
+    shape: Shape,
+    dtype: DType,
+    name: str | None = None,
+    role: Role = "compute",
+    stateful: bool = False,
+) -> Tensor:
+    """`function(*args)` as a tensor. Small results of constants are worked out at once.
+
+    `op` is TensorFlow's default name for the operation, and `name` is the source's choice.
+    """
+    trace, count = _active.get(), shapes.element_count(shape)
+    small = trace is None or (count is not None and count <= _FOLDING_LIMIT and not trace.after)
+    if small and not stateful and _is_constant(args) and _is_quick(function, args):
+        supervisor.spend(supervisor.ARRAY_BYTES, (count or 0) * dtype.size)
+        with torch.autocast("cpu", enabled=False), torch.inference_mode(False):
+            value = _folded(function, args)
+        return Tensor(tuple(value.shape), dtype, f"{name or op}:0", value=value)
+    trace = current()
+    path = trace.unique_path(name or op)
+    node = trace.call(function, *args, path=path)
+    node.meta.update(shape=shape, dtype=dtype, observable=True, stateful=stateful)
+    result = Tensor(shape, dtype, trace.full_name(path), node=node)
+    if trace.name_scope or name:
+        trace.log.append((path, result, role if trace.name_scope else "landmark"))
+    return result
+
+
+def emit_results(
+    op: str, node: fx.Node, results: Sequence[tuple[Shape, DType]], name: str | None = None
+) -> list[Tensor]:
+    """The tensors in the tuple that `node` yields."""
+    return [emit_result(op, node, index, *kind, name) for index, kind in enumerate(results)]
+
+
+def emit_result(
+    op: str, node: fx.Node, index: int, shape: Shape, dtype: DType, name: str | None
+) -> Tensor:
+    args = (operator.getitem, node, index)
+    return emit(op, *args, shape=shape, dtype=dtype, name=name, role="plumbing")
+
+
+def emit_many(
+    op: str,
+    function: Callable[..., Any],
+    *args: Any,
+    results: Sequence[tuple[Shape, DType]],
+    name: str | None = None,
+) -> list[Tensor]:
+    """Like `emit`, for a function that returns a tuple of tensors."""
+    return emit_results(op, current().call(function, *args), results, name)
+
+
+def _folded(function: Callable[..., Any], args: Sequence[Any]) -> torch.Tensor:
+    try:
+        return function(*_constant_values(args))
+    except NotImplementedError as error:
+        raise unsigned_refusal(error) or error from None
+    except (RuntimeError, IndexError) as error:  # torch has checked the constants
+        raise ValueError(str(error)) from None
+
+
+def _is_constant(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_constant, value))
+    if isinstance(value, slice):
+        return _is_constant((value.start, value.stop, value.step))
+    if isinstance(value, Tensor):
+        return value.value is not None
+    return value is CONTEXT or type(value) in _LITERALS
+
+
+def _is_quick(function: Callable[..., Any], args: Sequence[Any]) -> bool:
+    if function in _WINDOWED:
+        return supervisor.current().trusted
+    is_cubic = function in _PRODUCTS or "linalg" in f"{function.__module__}"
+    return not is_cubic or _elements(args) <= _CUBIC_LIMIT or supervisor.current().trusted
+
+
+def _elements(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        return sum(map(_elements, value))
+    return value.value.numel() if isinstance(value, Tensor) and value.value is not None else 0
+
+
+def _constant_values(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_constant_values, value))
+    if isinstance(value, Tensor):
+        return value.value
+    return _FOLDING_CONTEXT if value is CONTEXT else value

@@ -1,0 +1,1 @@
+"""The ground floor: errors, names, nested structures, files, limits and ranks."""

@@ -1,0 +1,93 @@
+"""Conversions between NumPy arrays and torch tensors."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from torchtfutil.base.errors import Error
+
+DTYPE_NAMES = (
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128", "bool"),
+    *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def as_torch_dtype(dtype: Any) -> torch.dtype:
+    """From a torch or NumPy dtype, a NumPy scalar type or a name."""
+    if isinstance(dtype, torch.dtype):
+        return dtype
+    try:
+        name = np.dtype(dtype).name
+    except TypeError:
+        name = None
+    if name not in DTYPE_NAMES:
+        raise Error(f"{dtype!r} is not a numeric data type. Use one such as np.uint8 or 'float32'.")
+    return getattr(torch, name)
+
+
+def as_array(value: Any, what: str) -> np.ndarray:
+    """`value` as a numeric array, not copied if it is one already. `what` names it in errors."""
+    if isinstance(value, torch.Tensor):
+        return view_as_numpy(value)
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise Error(f"{what} cannot be read as an array: {error}") from error
+    if array.dtype.name not in DTYPE_NAMES:
+        raise Error(f"{what} must hold numbers, but holds values of type {array.dtype}.")
+    return array
+
+
+def as_tensor(value: Any, what: str) -> torch.Tensor:
+    """`value` as a tensor, which may share its memory."""
+    if isinstance(value, torch.Tensor):
+        return value
+    array = as_array(value, what)
+    # torch takes neither foreign byte order, nor negative strides, nor read-only memory.
+    array = np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"])
+    if any(stride < 0 for stride in array.strides):  # a reversed axis of one counts as contiguous
+        array = array.copy()
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array.view(array.dtype.name))
+
+
+def as_type(tensor: torch.Tensor, dtype: torch.dtype, what: str) -> torch.Tensor:
+    """A cast that may round a float to a narrower one, but refuses any other change of a value."""
+    if tensor.dtype == dtype:
+        return tensor
+    if tensor.is_complex() and not dtype.is_complex:
+        raise Error(f"{what} must be real, but is complex.")
+    cast = tensor.to(dtype)
+    if dtype.is_floating_point or dtype.is_complex:
+        return cast
+    # The way back misses a change of sign between integers of one width, so look at that too.
+    changed = cast.to(tensor.dtype) != tensor
+    if tensor.dtype.is_signed != dtype.is_signed:
+        changed |= (tensor if tensor.dtype.is_signed else cast) < 0
+    if changed.any():
+        raise Error(
+            f"{what} must be {dtype_name(dtype)}, which cannot hold its value "
+            f"{tensor.reshape(-1)[changed.reshape(-1).byte().argmax()].item():.7g}. Scale the "
+            f"values to that type's range and round them, or cast them to {dtype_name(dtype)} "
+            "yourself."
+        )
+    return cast
+
+
+def view_as_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """Shares the tensor's memory if that is on the CPU."""
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.numpy(force=True)
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """A copy that later changes to the tensor do not reach."""
+    return view_as_numpy(tensor.detach().to("cpu", copy=True))

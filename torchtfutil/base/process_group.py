@@ -1,0 +1,220 @@
+"""torchrun's process group. Everything here also works in a lone process."""
+
+import atexit
+import os
+import secrets
+import time
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from torchtfutil.base.errors import Error
+
+Value = TypeVar("Value")
+
+
+class _Shared:
+    """What all ranks know without asking each other."""
+
+    seed: int | None = None
+    host_group: Any = None  # for small messages; `None` is torch's default group
+    initializations: ClassVar[Counter[str]] = Counter()
+
+
+def get_rank() -> int:
+    """This process's number under torchrun, or else 0."""
+    return dist.get_rank() if _has_group() else 0
+
+
+def get_world_size() -> int:
+    """The number of processes under torchrun, or else 1."""
+    return dist.get_world_size() if _has_group() else 1
+
+
+def _has_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def own_gpu() -> str:
+    """This rank's GPU, or outside torchrun the current one."""
+    if "LOCAL_RANK" not in os.environ:
+        return "cuda"
+    index, count = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
+    if index >= count:
+        raise Error(
+            f"Local rank {index} has no GPU: this machine has {count}. Lower --nproc-per-node, or "
+            "choose the device 'cpu'."
+        )
+    return f"cuda:{index}"
+
+
+def join(device: torch.device) -> None:
+    """Join the group that torchrun describes in the environment, if there is one."""
+    is_launched = all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
+    if device.type == "cuda" and is_launched:
+        torch.cuda.set_device(device)
+    if is_launched and not _has_group():
+        store, rank, size = next(dist.rendezvous("env://"))
+        store = dist.PrefixStore(_name_of_attempt(store, rank, size), store)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        if device.type != "cuda":  # after a failure, NCCL would wait here for the other ranks
+            atexit.register(leave)
+        elif os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
+            # Gloo reports a dead rank at once, where NCCL would wait until this one is killed too.
+            # Between machines it may need settings that the user has made only for NCCL.
+            _Shared.host_group = dist.new_group(backend="gloo")
+
+
+def _name_of_attempt(store: Any, rank: int, size: int) -> str:
+    """A new name that all ranks agree on.
+
+    torchrun keeps its store over a restart, so without one a rank may read a dead rank's address
+    and hang. Its count of restarts would not do, since each machine has its own.
+    """
+    own = secrets.token_hex(8)
+    if rank:
+        store.set(f"torchtfutil/caller/{rank}", own)
+        name = store.get(f"torchtfutil/answer/{own}").decode()
+        store.set(f"{name}/heard/{rank}", "")
+        return name
+    for other in range(1, size):
+        while not store.check([f"{own}/heard/{other}"]):  # the caller may still be the dead one
+            caller = store.get(f"torchtfutil/caller/{other}").decode()
+            store.set(f"torchtfutil/answer/{caller}", own)
+            time.sleep(0.002)
+    return own
+
+
+def require_group() -> None:
+    """Or each rank would train by itself, and all would take themselves for rank 0."""
+    if os.environ.get("WORLD_SIZE", "1") != "1" and not _has_group():
+        raise Error(
+            "This process is one of several, but has not joined them. Call init_tf() first."
+        )
+
+
+def leave() -> None:
+    if _has_group():
+        dist.destroy_process_group()
+        _Shared.host_group = None
+
+
+@contextmanager
+def in_contact() -> Iterator[None]:
+    """Around an exchange with the other ranks."""
+    try:
+        yield
+    except RuntimeError as error:
+        # Gloo has no error class of its own, but names its source file.
+        if not (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
+            raise
+        raise Error(
+            f"Rank {get_rank()} has lost contact with another, which has died or stopped."
+        ) from error
+
+
+def gather(value: Value) -> list[Value]:
+    """Every rank's value, in order of rank. Every rank must call this."""
+    if get_world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * get_world_size()
+    with in_contact():
+        dist.all_gather_object(values, value, _Shared.host_group)
+    return values
+
+
+def gather_numbers(numbers: torch.Tensor) -> list[Any]:
+    """`gather` for a row of one length and type on every rank, in a single message."""
+    numbers = numbers if _Shared.host_group is None else numbers.cpu()
+    rows = numbers.new_empty(get_world_size(), len(numbers))
+    with in_contact():
+        dist.all_gather(list(rows), numbers, _Shared.host_group)
+    return rows.tolist()
+
+
+def value_of(rank: int, value: Value) -> Value:
+    """What that rank gives. Every rank must call this."""
+    box = [value]
+    if get_world_size() > 1:
+        with in_contact():
+            dist.broadcast_object_list(box, rank, _Shared.host_group)
+    return box[0]
+
+
+def from_rank_0(function: Callable[[], Value]) -> Value:
+    """Rank 0 alone calls it. Every rank must call this, and gets its result or its `Error`."""
+    outcome: Any = None
+    try:
+        outcome = function() if get_rank() == 0 else None
+    except Error as error:
+        outcome = error
+    if isinstance(outcome := value_of(0, outcome), Error):
+        raise outcome
+    return outcome
+
+
+def on_any_rank(flag: bool, device: torch.device) -> bool:
+    """Every rank must call this."""
+    if get_world_size() == 1:
+        return flag
+    return [1] in gather_numbers(torch.tensor([int(flag)], device=device))
+
+
+def values_of(
+    rank: int, tensors: Sequence[torch.Tensor], device: torch.device
+) -> list[torch.Tensor]:
+    """That rank's copy of each tensor, sent as one message a type. Every rank must call this."""
+    # As bytes, because backends lack some types.
+    moved = [each.to(device) for each in tensors]
+    return _in_messages(moved, lambda flat: dist.broadcast(flat.view(torch.uint8), src=rank))
+
+
+def summed(tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+    """Each tensor's sum over the ranks, sent as one message a type. Every rank must call this."""
+    if get_world_size() == 1:
+        return list(tensors)
+    return _in_messages([each.to(device) for each in tensors], dist.all_reduce)
+
+
+def _in_messages(
+    tensors: Sequence[torch.Tensor], exchange: Callable[[torch.Tensor], Any]
+) -> list[torch.Tensor]:
+    values: dict[int, torch.Tensor] = {}
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        chosen = {i: each.detach() for i, each in enumerate(tensors) if each.dtype == dtype}
+        flat = torch.cat([each.reshape(-1) for each in chosen.values()])
+        if flat.numel():
+            with in_contact():
+                exchange(flat)
+        parts = flat.split([each.numel() for each in chosen.values()])
+        values |= {i: part.view(chosen[i].shape) for i, part in zip(chosen, parts, strict=True)}
+    return [values[index] for index in range(len(tensors))]
+
+
+def share_seed() -> None:
+    """Every rank must call this, once torch is seeded."""
+    if get_world_size() > 1:
+        _Shared.seed = gather(torch.initial_seed())[0]
+
+
+@contextmanager
+def same_draws_on_every_rank(name: str, device: torch.device) -> Iterator[None]:
+    """For initial weights. It needs no message, so one rank may build a network by itself."""
+    seed = _Shared.seed
+    if seed is None:
+        yield
+        return
+    _Shared.initializations[name] += 1
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(zlib.crc32(f"{seed}/{name}/{_Shared.initializations[name]}".encode()))
+        _Shared.seed = None  # components go on with their parent's draws
+        try:
+            yield
+        finally:
+            _Shared.seed = seed

@@ -1,0 +1,136 @@
+"""Which of the files that `apply` is given go into the network together."""
+
+import itertools
+import re
+import unicodedata
+from pathlib import Path
+from typing import Any
+
+from torchtfutil.base import picture_reader
+from torchtfutil.base.errors import Error, counted, listing, printable
+from torchtfutil.cli.image_io import is_array
+
+Group = tuple[Path, ...]  # a file for each input
+Words = tuple[tuple[int, str], ...]
+
+
+def grouped(paths: list[Path], inputs: list[str], out: Path) -> list[tuple[Path, Group]]:
+    """Each group, with the one of its files after which its outputs are named."""
+    count, folders = len(inputs), [path for path in paths if path.is_dir()]
+    if count == 1:
+        files = (
+            file for path in paths for file in (_inside(path, out) if path in folders else [path])
+        )
+        return [(file, (file,)) for file in files]
+    takes = f"The network takes {count} files at a time, for {listing(inputs)}"
+    if not folders:
+        return [(group[0], group) for group in _in_turn(paths, count, takes)]
+    if len(paths) != count:
+        raise Error(f"{takes}. Give it {count} folders, one for each; a file can stand for one.")
+    columns = _aligned({folder: _inside(folder, out) for folder in folders})
+    return [
+        (file, tuple(columns[path][row] if path in columns else path for path in paths))
+        for row, file in enumerate(columns[folders[0]])
+    ]
+
+
+def folded(name: str) -> str:
+    """Names that are equal in this form are one name on some file systems."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _inside(folder: Path, out: Path) -> list[Path]:
+    """The pictures and arrays directly in a folder."""
+    found, others = [], []
+    for path in folder.iterdir():
+        is_input = picture_reader.is_picture(path.name) or is_array(path)
+        if path.is_dir():
+            others += [] if path.resolve() == out.resolve() else [f"{path.name}/"]
+        elif is_input and not picture_reader.is_hidden(path.name):
+            found.append(path)
+        else:
+            others.append(path.name)
+    picture_reader.name_left_out(folder, others)
+    if not found:
+        raise Error(f"{folder} holds no images or .npy arrays. Check the path.")
+    return sorted(found, key=lambda path: (_words(path), path.name))
+
+
+def _aligned(columns: dict[Path, list[Path]]) -> dict[Path, list[Path]]:
+    """By name, as near1 goes with far1; or in order, if the names have nothing in common."""
+    marks = {folder: _marks(files) for folder, files in columns.items()}
+    ordered = [sorted(each.values()) for each in marks.values()]
+    if all(each == ordered[0] for each in ordered):
+        return {folder: sorted(each, key=each.__getitem__) for folder, each in marks.items()}
+    stems = {folder: {file: _words(file) for file in files} for folder, files in columns.items()}
+    lone = _without_partner(list(stems.values())) or _without_partner(list(marks.values()))
+    if lone or len({*map(len, ordered)}) > 1:
+        held = listing(
+            f"{folder} holds {counted(len(each), 'file')}" for folder, each in marks.items()
+        )
+        which = f", and nothing goes with {listing(map(str, lone))}" if lone else ""
+        raise Error(f"{held}{which}. Give each folder the same names or numbers.")
+    for group in zip(*columns.values(), strict=True):
+        print(printable(f"Going by order: {' with '.join(map(str, group))}"))
+    return columns
+
+
+def _without_partner(columns: list[dict[Path, Words]]) -> list[Path]:
+    """The files whose name some folder lacks; but none if the folders share no name at all."""
+    names = [set(each.values()) for each in columns]
+    if not any(a & b for a, b in itertools.combinations(names, 2)):
+        return []
+    shared = set.intersection(*names)
+    return [file for each in columns for file, name in each.items() if name not in shared]
+
+
+def _marks(files: list[Path]) -> dict[Path, Words]:
+    """What tells the files apart: their words, less the start and end that all have."""
+    names = [_words(file) for file in files]
+    for _ in ("start", "end"):
+        places = zip(*names, strict=False)
+        shared = len(list(itertools.takewhile(lambda words: len({*words}) == 1, places)))
+        names = [name[shared:][::-1] for name in names]
+    return dict(zip(files, names, strict=True))
+
+
+def _words(file: Path) -> Words:
+    """The numbers and words of a name, in a form that sorts 2 before 10."""
+    found = re.findall(r"(\d+)|([^\W\d_]+)", folded(file.stem))
+    return tuple((int(number), "") if number else (-1, word) for number, word in found)
+
+
+def _in_turn(files: list[Path], count: int, takes: str) -> list[Group]:
+    """One group after another, unless they look like one input's files after another's."""
+    if len(files) % count:
+        raise Error(f"{takes}, but there are {len(files)}.")
+    groups = [tuple(files[start : start + count]) for start in range(0, len(files), count)]
+    if len(groups) > 1 and _has_runs(files, count) and not _are_related(groups):
+        raise Error(
+            f"{takes}, and it is unclear whether {listing(map(str, groups[0]))} belong together. "
+            f"Give one folder for each input, or only {count} files."
+        )
+    return groups
+
+
+def _has_runs(files: list[Path], count: int) -> bool:
+    """Whether the files may come from as many shell patterns, such as near/* or *_far.png."""
+    names = [_words(file) for file in files]
+    traits: list[list[Any]] = [
+        [file.parent for file in files],
+        [file.suffix for file in files],
+        [name[:1] for name in names],
+        [name[-1:] for name in names],
+        [[word for _, word in name] for name in names],
+    ]
+    return any(len(list(itertools.groupby(each))) == count for each in traits)
+
+
+def _are_related(groups: list[Group]) -> bool:
+    """Whether each input has a folder of its own, or each group a number of its own."""
+    folders = [{file.parent for file in column} for column in zip(*groups, strict=True)]
+    numbers = [{tuple(n for n, word in _words(file) if not word) for file in g} for g in groups]
+    return any(
+        all(len(each) == 1 for each in marks) and len(set().union(*marks)) == len(marks)
+        for marks in (folders, numbers)
+    )

@@ -1,0 +1,107 @@
+"""Which files a command may replace.
+
+Not every format has room for a mark, and a mark would outlive an edit. So the user's cache folder
+keeps a record of each output: a digest of its bytes, and the command and sources that made it.
+"""
+
+import hashlib
+import itertools
+import json
+import os
+import shlex
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+from torchtfutil.base.errors import Error
+
+AnyPath = str | Path
+
+
+class _Record(NamedTuple):
+    name: str
+    origin: str
+    digest: str
+
+
+class Outputs:
+    """The files of one command. `sources` are its models, as the user named them."""
+
+    def __init__(self, command: str, sources: Iterable[AnyPath | None], force: bool) -> None:
+        self._sources = [str(each) for each in sources if each]
+        self._origin = shlex.join([command, *(str(_real(each)) for each in self._sources)])
+        self._force = force
+        self._records: dict[Path, dict[str, _Record]] = {}
+
+    def check(self, paths: Sequence[AnyPath], read: Iterable[AnyPath] = ()) -> None:
+        """Raises unless all may be written. Not even `force` replaces a source, or what is read."""
+        for source, out in itertools.product([*self._sources, *read], paths):
+            if any(os.path.samefile(a, b) for a in _files(source) for b in _files(out)):
+                raise Error(f"{out} is the input itself. Choose another name for the output.")
+        for path in () if self._force else paths:
+            if objection := self._objection(_real(path)):
+                raise Error(
+                    f"{path} {objection}. Choose another name, or add --force to replace it."
+                )
+
+    def record(self, paths: Iterable[AnyPath]) -> None:
+        """Call it once they are written. Without a cache folder, a rerun needs `force`."""
+        for path in map(_real, paths):
+            with suppress(OSError, RuntimeError):
+                record = _Record(path.name, self._origin, _digest(path))
+                if self._records_of(path.parent).get(path.name) != record:
+                    self._records[path.parent][path.name] = record
+                    ledger = _ledger(path.parent)
+                    ledger.parent.mkdir(parents=True, exist_ok=True)
+                    with ledger.open("a", encoding="ascii") as file:
+                        file.write(f"\n{json.dumps(record)}")
+
+    def _objection(self, path: Path) -> str | None:
+        is_file = os.path.isfile(path)
+        if not os.path.exists(path) or path.is_dir() or (is_file and not path.stat().st_size):
+            return None  # there is nothing to lose, and no writer replaces a folder
+        if not is_file or (record := self._records_of(path.parent).get(path.name)) is None:
+            return "exists, and nothing shows that this command wrote it"
+        try:
+            if _digest(path) != record.digest:
+                return "has changed since torchtfutil wrote it"
+        except OSError as error:
+            return f"exists, and cannot be read ({error.strerror})"
+        if record.origin != self._origin:
+            return f"is the result of another command (torchtfutil {record.origin})"
+        return None
+
+    def _records_of(self, folder: Path) -> dict[str, _Record]:
+        if folder not in self._records:
+            records = self._records[folder] = {}
+            with suppress(OSError, RuntimeError):  # the second means that there is no home folder
+                for line in _ledger(folder).read_bytes().splitlines():
+                    with suppress(ValueError, TypeError):  # a line that a kill has cut off
+                        record = _Record(*json.loads(line))
+                        records[record.name] = record
+        return self._records[folder]
+
+
+def _ledger(folder: Path) -> Path:
+    """The records of one folder, a line each. Lines are only added, so commands can share it."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    return cache / "torchtfutil" / "outputs" / xxhash.xxh3_128_hexdigest(os.fsencode(folder))
+
+
+def _digest(path: Path) -> str:
+    method: Any = xxhash.xxh3_128
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, method).hexdigest()
+
+
+def _real(path: AnyPath) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def _files(path: AnyPath) -> list[str]:
+    """The path may be a checkpoint's prefix."""
+    text = os.path.expanduser(path)
+    return list(filter(os.path.isfile, (text, f"{text}.index")))

@@ -1,0 +1,162 @@
+"""Finding the values that a network takes for black and white, by trying it on a test card.
+
+No file records them. The card has every level, so the answer holds for dark and light pictures.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from torchtfutil.base.errors import Error
+
+Range = tuple[float, float]
+SIGNED, UNIT, BYTES, HALVES = (-1.0, 1.0), (0.0, 1.0), (0.0, 255.0), (-0.5, 0.5)
+COMMON = (UNIT, SIGNED, BYTES)
+_BOUNDS: dict[str | None, Range] = {"Tanh": SIGNED, "Sigmoid": UNIT}
+
+# In levels, of which white is 255.
+_SAME = 1  # the mean difference between two pictures that look alike
+_CLOSE = 20  # the mean difference from the card of an output that restores it
+_FLAT = 2  # the standard deviation of an output that shows nothing
+_MARGIN = 16  # how far an output may overshoot black or white
+
+_FOLLOWS = 0.9  # the correlation with the card above which an output clearly shows it
+_STRAYS = 0.7  # and that below which an output has lost it
+
+
+@dataclass
+class Trial:
+    """One reading of a network: that it takes one range, and makes another or the same."""
+
+    taken: Range
+    made: Range
+    levels: np.ndarray  # of the output
+    error: float  # its mean difference from the card
+    likeness: float  # the size of its correlation with the card
+
+    def agrees_with(self, other: "Trial") -> bool:
+        is_alike = self.levels.shape == other.levels.shape
+        return is_alike and np.abs(self.levels - other.levels).mean() <= _SAME
+
+
+def parse(text: str | None) -> Range | None:
+    if text is None:
+        return None
+    try:
+        low, high = map(float, text.split(","))
+    except ValueError:
+        low = high = math.nan
+    if not (math.isfinite(high - low) and low < high):
+        raise Error(f"{text!r} is no range. Write black and white, as in -1,1 or 0,255.")
+    return low, high
+
+
+def spelled(span: Range) -> str:
+    return f"{span[0]:g},{span[1]:g}"
+
+
+def choices(last_op: str | None) -> list[Range]:
+    """The guess first: the legacy libraries' range; for a graph, that of a last Tanh, or 0 to 1."""
+    guess = SIGNED if last_op in (None, "Tanh") else UNIT
+    rare = [] if last_op in _BOUNDS else [HALVES]
+    return list(dict.fromkeys([guess, *COMMON, *rare]))
+
+
+def reachable(span: Range, last_op: str | None, dtype: np.dtype) -> Range:
+    """`span`, unless an output's type or last op cannot reach it."""
+    if dtype in (np.uint8, np.bool_):
+        return BYTES if dtype == np.uint8 else UNIT
+    low, high = _BOUNDS.get(last_op, span)
+    return span if low <= span[0] and span[1] <= high else (low, high)
+
+
+def as_levels(values: np.ndarray, span: Range) -> np.ndarray:
+    return (values.astype(np.float64) - span[0]) * (255 / (span[1] - span[0]))
+
+
+def outside(levels: np.ndarray, margin: float) -> float:
+    """The share that lies further than `margin` beyond black or white."""
+    return float(np.mean((levels < -margin) | (levels > 255 + margin)))
+
+
+def card(height: int, width: int, channels: int) -> np.ndarray:
+    """Levels in soft, tinted waves, which look the same at any size."""
+    y, x = ((np.arange(size) + 0.5) / size for size in (height, width))
+    tint = np.array([-0.3, 0, 0.3] if channels > 1 else [0])
+    waves = np.sin(7 * x[None, :, None] + tint) + np.cos(5 * y[:, None, None] + 2 * x[:, None])
+    levels = (127.5 + 75 * waves).clip(0, 255).round()
+    return np.dstack([levels, np.full([height, width], 255)]) if channels == 4 else levels
+
+
+def find(
+    outputs: Mapping[Range, Any], size: tuple[int, ...], stated: Range | None, last_op: str | None
+) -> tuple[Range, Range] | None:
+    """The ranges of the input and the output, or None if they stay in doubt.
+
+    `outputs` are the pictures that the network makes from a card of this `size` in each range, the
+    guess first. `stated` is the output's range, if the user gave it.
+    """
+    trials = [t for span, y in outputs.items() for t in _trials(y, size, span, stated, last_op)]
+    trials = _plausible(trials, is_input_known=len(outputs) == 1)
+    if not trials:
+        return None
+    first, closest = trials[0], min(trials, key=lambda each: each.error)
+    all_agree = all(map(first.agrees_with, trials))
+    if first.taken == next(iter(outputs)):
+        is_best = first.agrees_with(closest) and first.likeness >= _STRAYS
+        return (first.taken, first.made) if all_agree or is_best else None
+    # Another range than the guess needs more evidence, because a range that is too wide flatters:
+    # any output fits in it, and a network that adds a little to its input seems to restore it.
+    is_idle = first.taken == first.made == BYTES and first.error <= _CLOSE
+    dark, light = np.percentile(first.levels, [10, 90])
+    is_clear = all_agree and not is_idle and first.taken != HALVES and dark < 96 and light > 128
+    return (first.taken, first.made) if is_clear else None
+
+
+def _plausible(trials: list[Trial], is_input_known: bool) -> list[Trial]:
+    """The readings that the card does not rule out, those of one common range first."""
+    follows = any(each.likeness >= _FOLLOWS for each in trials)
+    if follows:  # then an output that has lost the card is spoiled
+        trials = [each for each in trials if each.likeness >= _STRAYS]
+    ordinary = [each for each in trials if each.taken == each.made != HALVES]
+    if not ordinary:
+        return [each for each in trials if each.error <= _CLOSE or is_input_known]
+    if not follows and all(each.made == UNIT for each in ordinary):
+        return trials  # it may be a mask, whose range says nothing of the input's
+    # Most networks give the range that they take. Another reading must be much closer to the card.
+    bar = min(each.error for each in ordinary) / 2
+    return ordinary + [each for each in trials if each.error < bar and each.likeness >= _FOLLOWS]
+
+
+def _trials(
+    output: np.ndarray, size: tuple[int, ...], taken: Range, stated: Range | None, op: str | None
+) -> Iterator[Trial]:
+    """One for each range in which the output is a picture: neither clipped nor blank."""
+    spans = [reachable(span, op, output.dtype) for span in (taken, *COMMON)]
+    # A sample will do. An odd step meets every phase of a checkerboard.
+    steps = tuple(slice(None, None, length // 256 | 1) for length in output.shape[:2])
+    cards = [each[steps].copy() for each in _cards_like(output.shape, size)]
+    for made in [stated] if stated else dict.fromkeys(spans):
+        levels = as_levels(output[steps][:, :, :3], made)
+        if not np.isfinite(levels).all() or outside(levels, _MARGIN) > 0.05:
+            continue
+        levels = levels.clip(0, 255)
+        if levels.std((0, 1)).max() >= _FLAT:
+            error, likeness = min(_compare(levels.mean(2), each) for each in cards)
+            yield Trial(taken, made, levels, error, likeness)
+
+
+def _cards_like(shape: tuple[int, ...], size: tuple[int, ...]) -> Iterator[np.ndarray]:
+    """The card as a network may give it back: scaled, or less its borders."""
+    yield card(shape[0], shape[1], 1)[:, :, 0]
+    top, left = (size[0] - shape[0]) // 2, (size[1] - shape[1]) // 2
+    if top > 0 and left > 0:
+        yield card(size[0], size[1], 1)[top : top + shape[0], left : left + shape[1], 0]
+
+
+def _compare(grey: np.ndarray, expected: np.ndarray) -> tuple[float, float]:
+    covariance = np.mean((grey - grey.mean()) * expected)
+    return np.abs(grey - expected).mean(), abs(covariance) / max(grey.std() * expected.std(), 1)

@@ -1,0 +1,92 @@
+"""Grouping a network's operations into layers, and the table of them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Literal, NamedTuple
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from torchtfutil.base import errors
+from torchtfutil.network.body import Layer, Template
+
+
+class Operation(NamedTuple):
+    """`output.name` is the operation's path, such as `4x4/Conv/add`.
+
+    A scope that directly holds a `compute` step is a layer, with all below it. `plumbing` joins
+    the layer around it. A `landmark` is a layer by itself, and so is a `variable` outside any.
+    """
+
+    output: Template
+    role: Literal["compute", "plumbing", "landmark", "variable"]
+
+
+class Row(NamedTuple):
+    name: str
+    params: int
+    output_shape: list[int | None]
+    weight_shape: list[int] | None
+
+
+def group_into_layers(
+    operations: list[Operation], trainables: Mapping[str, torch.Tensor]
+) -> list[Layer]:
+    scopes = {op.output.name.rpartition("/")[0] for op in operations if op.role == "compute"}
+    outputs: dict[str, Template] = {}
+    held: dict[str, list[torch.Tensor]] = {}
+    for output, role in operations:
+        layer = next((scope for scope in _enclosing(output.name) if scope in scopes), None)
+        if layer is None and role == "plumbing":
+            continue
+        layer = layer or output.name
+        if role != "variable" or layer not in outputs:
+            outputs[layer] = output
+        if role == "variable" and output.name in trainables:
+            held.setdefault(layer, []).append(trainables[output.name])
+    return [Layer(name, output, held.get(name, [])) for name, output in outputs.items()]
+
+
+def layer_rows(layers: Iterable[Layer], variables: Mapping[str, torch.Tensor]) -> list[Row]:
+    names = {id(variable): name for name, variable in variables.items()}
+    rows = []
+    for name, output, trainables in layers:
+        weights = [v for v in trainables if names[id(v)].endswith(("/weight", ".weight"))]
+        candidates = weights or (trainables if len(trainables) == 1 else [])
+        main = min(candidates, key=lambda variable: len(names[id(variable)]), default=None)
+        params = sum(variable.numel() for variable in trainables)
+        rows.append(Row(name, params, output.shape, None if main is None else list(main.shape)))
+    return rows
+
+
+def print_table(title: str, rows: list[Row], hide_layers_with_no_params: bool) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    table.add_column(Text(errors.printable(title)))
+    table.add_column("Params", justify="right")
+    table.add_column("OutputShape")
+    table.add_column("WeightShape")
+    for name, params, output_shape, weight_shape in rows:
+        if params or not hide_layers_with_no_params:
+            cells = (name, params or "-", _shown(output_shape), _shown(weight_shape))
+            table.add_row(*(Text(errors.printable(str(cell))) for cell in cells))
+    table.add_row("Total", str(sum(row.params for row in rows)))
+    console = Console(width=10_000, force_jupyter=False)  # wide, so that no name is cut short
+    console.print()
+    console.print(table)
+    console.print()
+
+
+def printable(text: str) -> str:
+    """For a message of several lines."""
+    return errors.printable(text, keep="\n\t")
+
+
+def _shown(shape: Iterable[int | None] | None) -> str:
+    return "-" if shape is None else str(tuple(shape)).replace("None", "?")
+
+
+def _enclosing(path: str) -> Iterator[str]:
+    """The scopes around a path, outermost first."""
+    return (path[:index] for index, character in enumerate(path) if character == "/")

@@ -1,0 +1,132 @@
+"""A network as a dict of plain values: the form that pickles and saved files hold."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torchtfutil.base.arrays import as_tensor
+from torchtfutil.base.errors import Error, listing, warn
+from torchtfutil.network import module_state, variable_copies
+from torchtfutil.network.body import Builder
+from torchtfutil.network.module_state import FLAGS, KINDS, ModuleState
+
+if TYPE_CHECKING:
+    from torchtfutil.network.network import Network
+
+State = dict[str, Any]
+
+#: Functions from state to state, applied in order to every network that is unpickled.
+network_import_handlers: list[Callable[[State], State]] = []
+
+
+def apply_import_handlers(state: State) -> State:
+    for handler in network_import_handlers:
+        state = handler(state)
+        if not isinstance(state, dict):
+            title = getattr(handler, "__name__", repr(handler))
+            raise Error(f"The import handler {title} must return the state, but gave {state!r}.")
+    return state
+
+
+def export_state(network: "Network") -> State:
+    """The variables are the live tensors, and the components are networks."""
+    other = _other_state(network)
+    return {
+        **network._builder.state(),
+        **({"module_state": other} if other else {}),
+        "name": network.name,
+        "static_kwargs": dict(network.static_kwargs),
+        "components": dict(network.components),
+        "variables": list(network.own_vars.items()),
+    }
+
+
+def _other_state(network: "Network") -> ModuleState:
+    """Only the kinds that have something to say."""
+    state = module_state.capture(module_state.parts_of(network, components=False))
+    tensors = {k: v for k, v in state["tensors"].items() if v is not None}
+    if odd := [k for k, v in tensors.items() if v.layout != torch.strided or v.is_meta]:
+        warn(f"Only dense buffers are stored, so {network.name} must rebuild {listing(odd)}.")
+    state["tensors"] = {k: v.detach().cpu() for k, v in tensors.items() if k not in odd}
+    for kind in () if network._body.starts_frozen else FLAGS:
+        if all(state[kind].values()):
+            del state[kind]
+    return {kind: values for kind, values in state.items() if values}
+
+
+def import_state(network: "Network", state: State, builder: Builder, device: torch.device) -> None:
+    """Build an empty network and fill it. Every variable must find its stored value."""
+    name = field(state, "name", str)
+    kwargs = field(state, "static_kwargs", dict)
+    components = field(state, "components", dict, optional=True)
+    if not all(isinstance(key, str) for key in [*kwargs, *components]):
+        raise Error(f"The stored network {name} is damaged: one of its keywords is not text.")
+    if not all(hasattr(component, "_body") for component in components.values()):
+        raise Error(f"The stored network {name} is damaged: a component is not a network.")
+    values, other = stored_variables(state), stored_module_state(state)
+    network._attach(name, builder, builder.build(name, kwargs, device, components), device)
+
+    parts = module_state.parts_of(network, components=False)
+    for key in list(filter(module_state.is_extra_state, values)) if parts else ():
+        other["entries"][key] = values.pop(key)  # version 1 has a tensor among the variables
+    expected = network.own_vars
+    for key, component in network.components.items():
+        if component is not components.get(key):  # made by the source just now, so still empty
+            expected.update({f"{component.name}/{k}": v for k, v in component.vars.items()})
+    problems = variable_copies.match(expected, values).leftovers("the source", "the file")
+    if wrong := variable_copies.misfits(
+        variable_copies.of_fixed_size(expected, parts), values, "the source", "the file"
+    ):
+        problems.append(listing(wrong))
+    if problems:
+        raise Error(
+            f"The stored variables of {name} do not fit its source: {'; '.join(problems)}. If the "
+            "source or its arguments were changed after training, put them right with a function "
+            "in network_import_handlers."
+        )
+    wanted = module_state.capture(parts)["entries"]
+    entries = variable_copies.match(wanted, other["entries"])
+    if entries.unused and not any(map(module_state.loads_its_own_way, parts.values())):
+        raise Error(
+            f"{name} has no place for its stored {listing(entries.unused)}. Give its class back "
+            "the set_extra_state that it had."
+        )
+    for key, variable in expected.items() if parts else ():
+        if variable.is_floating_point() and values[key].is_floating_point():
+            variable.data = variable.data.to(values[key].dtype)  # as after `module.double()`
+    module_state.fill(parts, [(k, v, values[k]) for k, v in expected.items()], other, exact=True)
+    variable_copies.warn_of_missing(entries, name, "The file")
+
+
+def stored_module_state(state: State) -> ModuleState:
+    """With every kind, empty if the state has none."""
+    stored = field(state, "module_state", dict, optional=True) if "torch_builder" in state else {}
+    found = {kind: dict(field(stored, kind, dict, optional=True)) for kind in KINDS}
+    for kind, values in found.items():
+        if not all(isinstance(k, str) and isinstance(v, KINDS[kind]) for k, v in values.items()):
+            raise Error(f"A stored network is damaged: its {kind!r} has a value of another type.")
+    return found
+
+
+def stored_variables(state: State) -> dict[str, torch.Tensor]:
+    """A state's own variables by name."""
+    entries = field(state, "variables", list | tuple | dict)
+    values = {}
+    for entry in entries.items() if isinstance(entries, dict) else entries:
+        if not (isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[0], str)):
+            raise Error("A stored network is damaged: its variables are not (name, value) pairs.")
+        if entry[0] in values:
+            raise Error(f"A stored network is damaged: it has two values for {entry[0]}.")
+        values[entry[0]] = as_tensor(entry[1], f"The stored variable {entry[0]}")
+    return values
+
+
+def field(state: Mapping[str, Any], key: str, kind: Any, optional: bool = False) -> Any:
+    """An `optional` entry that is absent reads as an empty `kind`."""
+    if optional and key not in state:
+        return kind()
+    if not isinstance(state.get(key), kind):
+        found = f"of type {type(state[key]).__name__}" if key in state else "missing"
+        raise Error(f"A stored network is damaged: its entry {key!r} is {found}. Get a fresh copy.")
+    return state[key]

@@ -1,0 +1,61 @@
+"""A module that holds variables under TensorFlow-style names."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchtfutil.base.errors import printable
+
+
+class VariableStore(nn.Module):
+    """Trainables are parameters and the rest are buffers, keyed like `4x4/Conv/weight`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._variable_keys: dict[str, str] = {}
+        self._child_keys: dict[str, str] = {}
+        self._trainable_names: set[str] = set()
+        self.initializers: dict[str, Any] = {}  # of the variables that `get_variable` made
+
+    def add_variable(self, name: str, value: torch.Tensor, trainable: bool) -> None:
+        key = self._variable_keys.get(name) or self._free_key(name)
+        self._variable_keys[name] = key
+        if not trainable:
+            self.register_buffer(key, value)
+            return
+        if not isinstance(value, nn.Parameter):
+            value = nn.Parameter(value, value.is_floating_point() or value.is_complex())
+        self.register_parameter(key, value)
+        self._trainable_names.add(name)
+
+    def has_variable(self, name: str) -> bool:
+        return name in self._variable_keys
+
+    def is_trainable(self, name: str) -> bool:
+        return name in self._trainable_names
+
+    def variable(self, name: str) -> torch.Tensor:
+        return getattr(self, self._variable_keys[name])
+
+    def variables(self) -> dict[str, torch.Tensor]:
+        """In order of creation, without those of child modules."""
+        return {name: getattr(self, key) for name, key in self._variable_keys.items()}
+
+    def add_child(self, name: str, module: nn.Module) -> None:
+        key = self._child_keys.get(name) or self._free_key(name)
+        self._child_keys[name] = key
+        self.add_module(key, module)
+
+    def child(self, name: str) -> Any:
+        return getattr(self, self._child_keys[name])
+
+    def children_by_name(self) -> dict[str, Any]:
+        return {name: getattr(self, key) for name, key in self._child_keys.items()}
+
+    def _free_key(self, name: str) -> str:
+        """torch forbids dots, and names that the module has already, such as `training`."""
+        key = printable(name).replace(".", "_")  # printing a module shows its keys
+        while not key or hasattr(self, key):
+            key += "_"
+        return key

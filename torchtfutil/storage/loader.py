@@ -1,0 +1,115 @@
+"""`load`: the networks of a file."""
+
+import os
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchtfutil.base.dotted_names import import_obj
+from torchtfutil.base.errors import Error, owning_faults
+from torchtfutil.compat.formats.pickles.unpickler import THEANO_ERA, StoredNetwork
+from torchtfutil.compat.ir.supervisor import TRUST_HINT
+from torchtfutil.network import stored_state
+from torchtfutil.network.network import Network
+from torchtfutil.network.torch_builder import TorchBuilder
+from torchtfutil.state.session import checked_device
+from torchtfutil.storage import resolver, stored_file
+from torchtfutil.storage.saved_file import NamedObject, NamedTorchBuilder
+from torchtfutil.storage.stored_file import PathOrFile, StoredFile
+
+_RESTORE_HINT = "build the network yourself and fill it with torchtfutil.restore(net, path)."
+
+
+def load(
+    path_or_file: PathOrFile,
+    *,
+    device: torch.device | str | None = None,
+    trust: bool = False,
+    source_path: str | os.PathLike[str] | None = None,
+) -> Any:
+    """What a legacy pickle or a saved file holds: a `Network`, or a tuple, list or dict of them.
+
+    `device=None` is the session's. Stored source runs under a guard, which `trust=True` lifts.
+    `source_path` is a folder of the sibling modules that the source imports.
+    """
+    file = stored_file.read_file(path_or_file, trust)
+    runs_users_code = trust or stored_state.network_import_handlers
+    with nullcontext() if runs_users_code else owning_faults(f"opening {file.title}"):
+        return Loader(file, device, trust, source_path).load_all()
+
+
+class Loader:
+    """Turns the records of a file into networks, components first."""
+
+    def __init__(self, file: StoredFile, device: Any, trust: bool, source_path: Any) -> None:
+        self.file, self.trust = file, trust
+        # Asking for the session's device makes a session, which plain data must not do.
+        self.device = None if device is None else checked_device(device)
+        self.folder = None if source_path is None else Path(source_path).expanduser().absolute()
+        if self.folder is not None and not self.folder.is_dir():
+            raise Error(f"source_path must be a folder of Python modules; {source_path} is not.")
+        self._built: dict[int, tuple[Any, Any]] = {}
+        self._has_network = False
+
+    def load_all(self) -> Any:
+        try:
+            content = self.build(self.file.content)
+        except RecursionError as error:  # only with trust, which lifts the limits
+            raise Error(f"{self.file.title} has values that contain themselves.") from error
+        if not self._has_network:
+            raise Error(
+                f"{self.file.title} holds a {type(content).__name__} with no network in it. "
+                "Check that this is the file you meant."
+            )
+        return content
+
+    def build(self, value: Any) -> Any:
+        if id(value) not in self._built:
+            self._built[id(value)] = value, self._convert(value)  # holding it keeps its id unique
+        return self._built[id(value)][1]
+
+    def _convert(self, value: Any) -> Any:
+        if isinstance(value, StoredNetwork):
+            return self._network(value)
+        if isinstance(value, NamedObject):
+            return self._import(value.name)
+        if type(value) is tuple:
+            return tuple(map(self.build, value))
+        if isinstance(value, dict | list):
+            for key, each in list(value.items() if isinstance(value, dict) else enumerate(value)):
+                if (built := self.build(each)) is not each:
+                    value[key] = built
+        return value
+
+    def _network(self, stored: StoredNetwork) -> Network:
+        entries = self.build(stored_file.state_of(stored))
+        if self.file.is_pickle:
+            entries = stored_state.apply_import_handlers(entries)
+        if "build_func_spec" in entries and "version" not in entries:
+            raise Error(f"{self.file.title} {THEANO_ERA}")
+        if isinstance(named := entries.get("torch_builder"), NamedTorchBuilder):
+            entries["torch_builder"] = self._torch_builder(named, entries["name"])
+        network = Network.__new__(Network)
+        builder = resolver.from_state(entries, self.trust, self.folder)
+        stored_state.import_state(network, entries, builder, checked_device(self.device))
+        self._has_network = True
+        return network
+
+    def _torch_builder(self, named: NamedTorchBuilder, name: str) -> TorchBuilder:
+        if not isinstance(named.name, str):
+            raise Error(
+                f"{name} in {self.file.title} was made from a module instance or a local function, "
+                f"which no import can give back. To use its weights, {_RESTORE_HINT}"
+            )
+        described = {"input_shapes": named.input_shapes, "input_dtypes": named.input_dtypes}
+        return TorchBuilder.from_kwargs(self._import(named.name), described, None)
+
+    def _import(self, name: str) -> Any:
+        if not self.trust:
+            raise Error(
+                f"{self.file.title} needs {name}, and importing that runs code. {TRUST_HINT} Or "
+                f"{_RESTORE_HINT}"
+            )
+        return import_obj(name)

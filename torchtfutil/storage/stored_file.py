@@ -1,0 +1,113 @@
+"""Opening a file of networks as inert records, whatever its name. No source runs here."""
+
+import io
+import lzma
+import os
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from torchtfutil.base.errors import Error, own_fault
+from torchtfutil.compat.formats.pickles.unpickler import StoredNetwork, read_pickle
+from torchtfutil.network.stored_state import field
+from torchtfutil.storage import archives, file_kinds
+from torchtfutil.storage.saved_file import read_safetensors
+
+PathOrFile = str | os.PathLike[str] | IO[bytes]
+
+
+@dataclass
+class StoredFile:
+    title: str
+    is_pickle: bool
+    content: Any
+
+
+def read_file(path_or_file: PathOrFile, trust: bool) -> StoredFile:
+    if not isinstance(path_or_file, str | os.PathLike):
+        return _read_stream(path_or_file, trust)
+    title = os.fspath(path_or_file)
+    if title.startswith(("http://", "https://")):
+        raise Error(f"{title} is a URL. Download the file, and pass its path.")
+    path = Path(os.path.expanduser(title))
+    try:
+        with path.open("rb") as file:
+            return _read(file, path, title, trust)
+    except (OSError, ValueError) as error:
+        if isinstance(error, ValueError) and "\0" not in title:
+            raise own_fault(f"reading {title}", error) from error
+        if description := file_kinds.describe_path(path):
+            raise Error(f"{title} {description}") from None
+        reason = getattr(error, "strerror", None) or error
+        raise Error(f"Cannot read {title}: {reason}. Check the path.") from error
+
+
+def _read_stream(file: Any, trust: bool) -> StoredFile:
+    if not hasattr(file, "read") or isinstance(file, io.TextIOBase):
+        raise Error(
+            f"Expected a path or a file opened with 'rb', not a {type(file).__name__}. Wrap bytes "
+            "in io.BytesIO."
+        )
+    title = title_of(file)
+    try:
+        memoryview(file.read(0))
+    except (OSError, ValueError, TypeError) as error:
+        raise Error(
+            f"{title} cannot be read: {error}. Pass a file that is open with 'rb'."
+        ) from error
+    try:
+        return _read(file, None, title, trust)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:  # the stream's own
+        raise Error(f"{title} cannot be read: {error}.") from error
+    except (ValueError, TypeError) as error:
+        raise own_fault(f"reading {title}", error) from error
+
+
+def title_of(file: Any) -> str:
+    name = getattr(file, "name", None)
+    return os.fspath(name) if isinstance(name, str | Path) and name else "The file"
+
+
+def _read(outer: IO[bytes], path: Path | None, title: str, trust: bool) -> StoredFile:
+    with archives.unpacked(outer, title) as file:
+        head = file_kinds.peek(file)
+        if file_kinds.is_safetensors(head):
+            mappable = path if file is outer and path and path.is_file() else None
+            return StoredFile(title, False, read_safetensors(file, mappable, title))
+        if file_kinds.is_pickle(head):
+            return StoredFile(title, True, read_pickle(file, title, trust))
+        description = file_kinds.describe_file(file, archives.remaining_bytes(file), title)
+        raise Error(f"{title}{'' if file is outer else ', once unpacked,'} {description}")
+
+
+def find(content: Any, kind: type, label: str = "") -> Iterator[tuple[str, Any]]:
+    """Each `kind` in nested containers, with the indices and keys that lead to it."""
+    if isinstance(content, kind):
+        yield label or "0", content
+    elif isinstance(content, dict | list | tuple):
+        for key, value in content.items() if isinstance(content, dict) else enumerate(content):
+            yield from find(value, kind, f"{label}/{key}" if label else str(key))
+
+
+def state_of(stored: Any) -> dict[str, Any]:
+    if not isinstance(stored, StoredNetwork):
+        raise Error("A stored network is damaged: a component is not a network.")
+    return field(vars(stored), "state", dict)
+
+
+def components_of(stored: StoredNetwork) -> list[StoredNetwork]:
+    return list(field(state_of(stored), "components", dict, optional=True).values())
+
+
+def choose(names: dict[str, str], wanted: str, title: str, option: str) -> str:
+    """The label of one network, from its label or its name. `names` maps labels to names."""
+    matches = [wanted] if wanted in names else [k for k, name in names.items() if name == wanted]
+    if len(matches) != 1:
+        held = ", ".join(f"{label} ({name})" for label, name in names.items()) or "no network"
+        problem = "several networks" if matches else "no network"
+        raise Error(
+            f"{title} has {problem} called {wanted!r}. It holds {held}; pick with {option}."
+        )
+    return matches[0]

@@ -1,0 +1,79 @@
+"""Collections, and finding tensors and variables by name."""
+
+from typing import Any
+
+import torch
+
+from torchtfutil.base.arrays import as_tensor
+from torchtfutil.base.errors import Error
+from torchtfutil.state.collection_store import GraphKeys
+from torchtfutil.state.scopes import scoped_name
+from torchtfutil.state.session import Session, get_default_session
+
+VARIABLE_KEYS = (GraphKeys.GLOBAL_VARIABLES, GraphKeys.TRAINABLE_VARIABLES)
+
+
+class NotFound(Error, KeyError):
+    __str__ = Error.__str__  # KeyError would put the message in quotes
+
+
+def identity(input: Any, name: str = "Identity") -> torch.Tensor:
+    """Name a tensor within the current name scope, and return it. The latest keeps the name."""
+    tensor = as_tensor(input, "input")
+    path = scoped_name(plain_name(name))
+    get_default_session()._collections.name_tensor(path, tensor)
+    return tensor
+
+
+def add_to_collection(name: str, value: Any) -> None:
+    """Inside a tower, the item stays until that tower runs again."""
+    get_default_session()._collections.add(_writable(name), value)
+
+
+def clear_collection(name: str) -> None:
+    get_default_session()._collections.clear(_writable(name))
+
+
+def get_collection(key: str) -> list[Any]:
+    """The items from outside towers, then those of each tower's latest run."""
+    session = get_default_session()
+    if key not in VARIABLE_KEYS:
+        return session._collections.items(key)
+    only_trainables = key == GraphKeys.TRAINABLE_VARIABLES
+    store = session._store
+    found = [
+        v for k, v in store.variables().items() if store.is_trainable(k) or not only_trainables
+    ]
+    for network in session._collections.networks():
+        found += (network.trainables if only_trainables else network.vars).values()
+    for owned in list(session._collections.owned.values()):
+        found += [v for v in owned.others.values() if v.requires_grad or not only_trainables]
+    return list({id(each): each for each in found}.values())
+
+
+def network_variables(session: Session) -> dict[str, torch.Tensor]:
+    """Under their global names, such as `G/Dense/weight`."""
+    found: dict[str, torch.Tensor] = {}
+    for network in reversed(session._collections.networks()):  # of namesakes, the first counts
+        local = network.vars
+        found |= {f"{network.scope}/{name}": variable for name, variable in local.items()}
+        found |= {name: local[k] for name, k in network.var_global_to_local.items()}
+    return found
+
+
+def named_tensors(session: Session) -> dict[str, torch.Tensor]:
+    return network_variables(session) | session._collections.tensors() | session._store.variables()
+
+
+def plain_name(name: Any) -> str:
+    if not isinstance(name, str):
+        raise Error(f"name must be text, not {type(name).__name__}.")
+    return name.removesuffix(":0")
+
+
+def _writable(key: Any) -> str:
+    if not isinstance(key, str):
+        raise Error(f"A collection's name comes first and must be text, not {type(key).__name__}.")
+    if key in VARIABLE_KEYS:
+        raise Error(f"The collection {key!r} follows get_variable and the session's networks.")
+    return key

@@ -1,0 +1,75 @@
+"""Which variables get gradients, and getting those into a form that can be summed in place."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchtfutil.base.errors import Error
+from torchtfutil.network.network import Network
+
+Tensors = list[torch.Tensor]
+
+
+def named_variables(given: Any, optimizer: str) -> Mapping[str, torch.Tensor]:
+    if isinstance(given, Network):
+        given = given.trainables
+    elif isinstance(given, nn.Module):
+        given = dict(given.named_parameters())
+    elif isinstance(given, torch.Tensor):
+        given = [given]
+    if isinstance(given, Iterable) and not isinstance(given, Mapping):
+        given = {f"number {index}": each for index, each in enumerate(given)}
+    if not (isinstance(given, Mapping) and given and all(map(torch.is_tensor, given.values()))):
+        raise Error(f"{optimizer} needs one or more variables, such as net.trainables.")
+    return given
+
+
+def refuse_reentrant_checkpoints(loss: torch.Tensor) -> None:
+    """Variables inside one look disconnected, and would silently stay as they are."""
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            if node.name() == "CheckpointFunctionBackward":
+                raise Error("Optimizer needs torch.utils.checkpoint(..., use_reentrant=False).")
+            seen.add(node)
+            pending += [child for child, _ in node.next_functions]
+
+
+def dense(gradient: torch.Tensor | None, master: torch.Tensor) -> torch.Tensor:
+    if gradient is None:
+        return torch.zeros_like(master)
+    if gradient.is_sparse:
+        gradient = gradient.to_dense()
+    if gradient.dtype == master.dtype and gradient.stride() == master.stride():
+        return gradient
+    return torch.empty_like(master).copy_(gradient)  # fused kernels need the variable's layout
+
+
+@contextmanager
+def lent_gradients(variables: Tensors, lent: Sequence[torch.Tensor | None]) -> Iterator[None]:
+    """For a torch optimizer's step. Afterwards each `.grad` is the user's again."""
+    theirs = [each.grad for each in variables]
+    try:
+        for variable, gradient in zip(variables, lent, strict=True):
+            variable.grad = gradient
+        yield
+    finally:
+        for variable, gradient in zip(variables, theirs, strict=True):
+            variable.grad = gradient
+
+
+def distinct(tensors: Iterable[torch.Tensor]) -> Tensors:
+    return list({id(each): each for each in tensors}.values())
+
+
+def unshared(gradients: Tensors) -> Tensors:
+    """Autograd may hand one tensor to several variables, and these are changed in place."""
+    seen, result = set(), []
+    for each in gradients:
+        address = each.untyped_storage().data_ptr()
+        result.append(each.clone() if address in seen else each)
+        seen.add(address)
+    return result
