@@ -74,6 +74,7 @@ class Functions:
         if not (is_plain and _is_ours(function.__module__)) or function.__closure__:
             raise NotPortable(getattr(function, "__name__", type(function).__name__))
         definition: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+        definition.decorator_list = []  # a kernel's record
         definition.name = self._unique.take(f"_{function.__name__.lstrip('_')}")
         self._names[function] = definition.name
         try:

@@ -13,8 +13,9 @@ from torch import fx
 from torchtfutil.compat.codegen import identifiers
 from torchtfutil.compat.codegen.sections import Layout, Section, substituted
 from torchtfutil.compat.codegen.standalone import Standalone, Stored
+from torchtfutil.compat.ir import fx_nodes
 from torchtfutil.compat.kernels import math_kernels
-from torchtfutil.compat.passes import edits, simplifications
+from torchtfutil.compat.passes import simplifications
 
 _FILE = '''\
 """{title} in plain PyTorch. `load()` returns it with its weights.
@@ -217,10 +218,10 @@ class _Writer:
         computed = [names[each] for each in reads if each not in layout.stored]
         if node.meta.get("stateful"):
             return "noise"
-        if edits.dims(node) and None not in edits.dims(node):  # it comes from weights alone
+        if fx_nodes.dims(node) and None not in fx_nodes.dims(node):  # it comes from weights alone
             return [*held, *computed, "y"][0]
         while simplifications.only_reshapes(node):
-            node = edits.arguments(node)[0]
+            node = fx_nodes.arguments(node)[0]
         if node.target is math_kernels.rsqrt:
             return "scale"
         if "x" in computed:
@@ -231,9 +232,9 @@ class _Writer:
 
 
 def _shape(node: fx.Node) -> str:
-    if not edits.has_rank(node):
+    if not fx_nodes.has_rank(node):
         return ""
-    sizes = enumerate(edits.dims(node))
+    sizes = enumerate(fx_nodes.dims(node))
     return f"[{', '.join(str(n) if n is not None else 'any' if i else 'N' for i, n in sizes)}]"
 
 

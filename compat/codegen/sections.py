@@ -10,12 +10,12 @@ from torch import fx
 
 from torchtfutil.base.errors import Error, listing
 from torchtfutil.compat.codegen.callees import NotPortable
-from torchtfutil.compat.codegen.speller import Speller
+from torchtfutil.compat.codegen.speller import Expressions
 from torchtfutil.compat.codegen.standalone import Standalone, Stored, stored
-from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.ir.kernel import Cost, kernel_of
+from torchtfutil.compat.kernels import value_kernels
 
 _WIDTH = 64  # of an expression before its values have names
-_STAND_ALONE = (kernels.convolve, kernels.convolve_transposed)
 
 
 @dataclass(eq=False)
@@ -31,7 +31,7 @@ class Layout:
     """Values go by the speller's keys."""
 
     def __init__(self, network: Standalone) -> None:
-        self.speller = speller = Speller(network.graph, network.inputs[0][1])
+        self.speller = speller = Expressions(network.graph, network.inputs[0][1])
         self.nodes = speller.nodes
         self.stored: dict[str, Stored] = {}
         self._short: dict[str, ast.expr] = {}  # what is written out wherever it is used
@@ -72,7 +72,7 @@ class Layout:
                     place = ", ".join(filter(None, map(node.meta.get, ("path", "line"))))
                     problems.setdefault(str(problem), place)
                     continue
-                if node.target is kernels.size_of:
+                if node.target is value_kernels.size_of:
                     self._short[key] = expression
                     continue
                 scope = _scope(node, network.layers)
@@ -126,7 +126,7 @@ class Layout:
 
     def _may_move(self, key: str) -> bool:
         node = self.nodes[key]
-        return not node.meta.get("stateful") and node.target not in _STAND_ALONE
+        return not node.meta.get("stateful") and kernel_of(node).cost != Cost.WINDOWED
 
     def _width(self, expression: ast.expr) -> int:
         held = [self.stored[key] for key in self.reads([expression]) if key in self.stored]

@@ -12,17 +12,25 @@ from torch import fx
 from torchtfutil.base.arrays import as_tensor
 from torchtfutil.base.errors import listing, warn
 from torchtfutil.base.names import join_path
+from torchtfutil.compat.ir import fx_nodes
 from torchtfutil.compat.ir.blocks import Constant, Context
-from torchtfutil.compat.kernels import control_kernels, kernels
+from torchtfutil.compat.ir.fx_nodes import calls, dims
+from torchtfutil.compat.ir.kernel import Effect, kernel_of
+from torchtfutil.compat.kernels import (
+    control_kernels,
+    math_kernels,
+    shape_kernels,
+    value_kernels,
+    window_kernels,
+)
 from torchtfutil.compat.passes import edits, idioms, simplifications
-from torchtfutil.compat.passes.edits import Rules, calls, dims, insert
+from torchtfutil.compat.passes.edits import Rules, insert
 from torchtfutil.compat.passes.flat_copy import VariableName, flatten
 from torchtfutil.compat.runtime import plans
 from torchtfutil.compat.runtime.traced_module import TracedModule
-from torchtfutil.compat.trace import allocation
 
 rules = Rules()
-rules.on(kernels.maximum)(idioms.leaky_relu_reversed)
+rules.on(math_kernels.maximum)(idioms.leaky_relu_reversed)
 
 
 @dataclass(eq=False)
@@ -48,7 +56,7 @@ class Standalone:
 
     @property
     def outputs(self) -> tuple[fx.Node, ...]:
-        return edits.arguments(self.graph.output_node())[0]
+        return fx_nodes.arguments(self.graph.output_node())[0]
 
 
 @torch.no_grad()
@@ -61,7 +69,7 @@ def make(
     """The inputs are the network's, without those of width 0, and then the `exposed` arguments."""
     program, extras = module.plan({**kwargs, **exposed}, summaries=False)
     context = Context(module, torch.device("cpu"))
-    graph, assumptions = flatten(program.block, context, differentiable=False, whole=True)
+    graph, assumptions = flatten(program.run.block, context, differentiable=False, whole=True)
     _drop_assignments(graph, module.network_name)
     placeholders = graph.find_nodes(op="placeholder")[1:]
     pairs = zip(program.signature.inputs, placeholders, strict=False)
@@ -89,7 +97,7 @@ def stored(node: Any) -> Stored | None:
 
 
 def _reads(graph: fx.Graph) -> list[fx.Node]:
-    return list(graph.find_nodes(op="call_function", target=kernels.read_variable))
+    return list(graph.find_nodes(op="call_function", target=value_kernels.read_variable))
 
 
 def _variable_name(node: Any) -> VariableName:
@@ -99,7 +107,7 @@ def _variable_name(node: Any) -> VariableName:
 def _variable(node: fx.Node, context: Context) -> Stored:
     path, name = _variable_name(node)
     scope, _, last = name.rpartition("/")
-    value = kernels.read_variable(context, path, name).detach()
+    value = value_kernels.read_variable(context, path, name).detach()
     layer = join_path(*path, scope) if scope else ""
     return Stored(last, value, layer, True, context.owner(path).is_trainable(name))
 
@@ -107,9 +115,11 @@ def _variable(node: fx.Node, context: Context) -> Stored:
 def _drop_assignments(graph: fx.Graph, title: str) -> None:
     """`flatten` has already passed each assigned value on to those who read it."""
     changing = []
-    for node in graph.find_nodes(op="call_function", target=kernels.assign_variable):
-        _, path, name, value = edits.arguments(node)
-        if not calls(value, kernels.read_variable):  # a mere copy gives the same at every call
+    for node in graph.find_nodes(op="call_function", target=value_kernels.assign_variable):
+        _, path, name, value = fx_nodes.arguments(node)
+        if not calls(
+            value, value_kernels.read_variable
+        ):  # a mere copy gives the same at every call
             changing.append(join_path(*path, name))
         node.replace_all_uses_with(value)
         graph.erase_node(node)
@@ -130,16 +140,16 @@ def _in_place_of_input(node: fx.Node, function: Any, *args: Any) -> fx.Node:
 
 def _constant_for(node: fx.Node, value: torch.Tensor) -> fx.Node:
     fixed = Constant(value, value.dtype)
-    return _in_place_of_input(node, kernels.constant, edits.context_of(node.graph), fixed)
+    return _in_place_of_input(node, value_kernels.constant, fx_nodes.context_of(node.graph), fixed)
 
 
 def _without_empty(inputs: list[tuple[str, fx.Node]]) -> list[tuple[str, fx.Node]]:
     kept = [(name, node) for name, node in inputs if 0 not in dims(node)]
     for _, node in inputs:
         if 0 in dims(node) and node.users:
-            context, dtype = edits.context_of(node.graph), node.meta["dtype"].torch
-            zeros = _in_place_of_input(node, kernels.fill, context, (), 0, dtype)
-            batch = insert(zeros, kernels.size_of, kept[0][1], 0)
+            context, dtype = fx_nodes.context_of(node.graph), node.meta["dtype"].torch
+            zeros = _in_place_of_input(node, value_kernels.fill, context, (), 0, dtype)
+            batch = insert(zeros, value_kernels.size_of, kept[0][1], 0)
             zeros.update_arg(1, tuple(batch if size is None else size for size in dims(node)))
             node.replace_all_uses_with(zeros)
     return kept
@@ -153,13 +163,13 @@ def drop_empty_parts(node: fx.Node, parts: Any, axis: int) -> fx.Node | None:
     return insert(node, torch.cat, kept, axis) if 0 < len(kept) < len(parts) else None
 
 
-@rules.on(kernels.reshape)
+@rules.on(shape_kernels.reshape)
 def reshape_once(node: fx.Node, x: Any, sizes: Any) -> fx.Node | None:
     is_needless = simplifications.only_reshapes(x)
     if calls(x, torch.permute) and dims(source := x.args[0]):
-        moved = [axis for axis in edits.arguments(x)[1] if dims(source)[axis] != 1]
+        moved = [axis for axis in fx_nodes.arguments(x)[1] if dims(source)[axis] != 1]
         is_needless = moved == sorted(moved)
-    return insert(node, kernels.reshape, x.args[0], sizes) if is_needless else None
+    return insert(node, shape_kernels.reshape, x.args[0], sizes) if is_needless else None
 
 
 @rules.on(control_kernels.require_shape)
@@ -169,18 +179,17 @@ def drop_shape_check(node: fx.Node, x: fx.Node, shape: Any) -> fx.Node:
 
 def _store_values(graph: fx.Graph, context: Context, fixed: set[VariableName] | None) -> None:
     """Work out all that depends only on constants and the `fixed` variables (None for all)."""
-    for guard in (allocation.require_room, control_kernels.require):
-        for node in graph.find_nodes(op="call_function", target=guard):
-            node.meta["stateful"] = False
-            edits.erase_unused([node])
+    for node in [each for each in graph.nodes if kernel_of(each).effect is Effect.CHECK]:
+        node.meta["stateful"] = False
+        edits.erase_unused([node])
     variable = functools.cache(lambda name: _variable(reads[name], context))
     reads = {_variable_name(node): node for node in _reads(graph)}
-    values: dict[fx.Node, Any] = {edits.context_of(graph): context}
+    values: dict[fx.Node, Any] = {fx_nodes.context_of(graph): context}
     origins: dict[fx.Node, Stored] = {}
     for node in graph.nodes:
         if node.op == "get_attr":
-            values[node] = edits.attribute_of(node)
-        elif node.target is kernels.read_variable:
+            values[node] = fx_nodes.attribute_of(node)
+        elif node.target is value_kernels.read_variable:
             origins[node] = variable(_variable_name(node))
             if fixed is None or _variable_name(node) in fixed:
                 values[node] = origins[node].value
@@ -208,7 +217,10 @@ def _store_values(graph: fx.Graph, context: Context, fixed: set[VariableName] | 
 
 
 def _role(constant: fx.Node) -> str:
-    is_filter = all(calls(x, kernels.convolve, kernels.convolve_transposed) for x in constant.users)
+    is_filter = all(
+        calls(x, window_kernels.convolve, window_kernels.convolve_transposed)
+        for x in constant.users
+    )
     return "taps" if is_filter else "const"
 
 
@@ -222,6 +234,6 @@ def _identities(node: fx.Node) -> dict[fx.Node, Any]:
 
 def _replace(node: fx.Node, value: Stored) -> None:
     with node.graph.inserting_before(node):
-        held = edits.attribute(node.graph, value)
+        held = fx_nodes.attribute(node.graph, value)
     held.meta |= {"shape": tuple(value.value.shape)}
     node.replace_all_uses_with(held)

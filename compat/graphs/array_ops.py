@@ -1,4 +1,4 @@
-"""The ops of arithmetic, arrangement, random numbers and state."""
+"""The ops of arithmetic, arrangement and state."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from torchtfutil.compat.graphs.converters import REQUIRED, member, op, same
 from torchtfutil.compat.graphs.nodes import FLOAT, INT32, INT64
 from torchtfutil.compat.ir.dtypes import as_dtype, float16
-from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.kernels import value_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, reductions, subscripts, types
+from torchtfutil.compat.ops.registry import REQUIRED, graph_op, member, same
 from torchtfutil.compat.trace import conversion
 from torchtfutil.compat.trace.conversion import as_int, as_ints, as_number, convert
 from torchtfutil.compat.trace.tensor import Tensor, Variable
@@ -77,7 +77,6 @@ for _op, _function in {
     "BitwiseAnd": "bitwise.bitwise_and",
     "BitwiseOr": "bitwise.bitwise_or",
     "BitwiseXor": "bitwise.bitwise_xor",
-    "RandomShuffle": "random_shuffle",
     "RFFT": "signal.rfft",
     "RFFT2D": "signal.rfft2d",
     "IRFFT": "signal.irfft",
@@ -105,9 +104,6 @@ same("Unique", "unique", out_idx=INT32)
 same("CheckNumerics", "check_numerics", message=REQUIRED)
 same("Unpack", "unstack", num=REQUIRED, axis=0)
 same("TopK", "nn.top_k", k=REQUIRED, sorted=True)
-same("RandomStandardNormal", "random_normal", dtype=REQUIRED)
-same("RandomUniform", "random_uniform", dtype=REQUIRED)
-same("TruncatedNormal", "truncated_normal", dtype=REQUIRED)
 same(
     "StridedSlice",
     "strided_slice",
@@ -115,70 +111,70 @@ same(
 )
 
 
-@op("Identity RefIdentity")
+@graph_op("Identity RefIdentity")
 def identity(x: Tensor) -> Tensor:
     """A variable stays one, since TensorFlow hands on its handle or its memory."""
     return x if isinstance(x, Variable) or x.node is None else types.identity(x)
 
 
-@op("IdentityN")
+@graph_op("IdentityN")
 def identity_n(*inputs: Tensor) -> list[Tensor]:
     return list(map(identity, inputs))
 
 
-@op("Assert")
+@graph_op("Assert")
 def assertion(condition: Tensor, *data: Tensor) -> Tensor:
     return member("Assert")(condition, [])
 
 
-@op("IsVariableInitialized VarIsInitializedOp")
+@graph_op("IsVariableInitialized VarIsInitializedOp")
 def is_initialized(variable: Tensor) -> Tensor:
     return convert(True)
 
 
-@op("Div")
+@graph_op("Div")
 def divide(x: Tensor, y: Tensor) -> Tensor:
     return member("truncatediv" if x.dtype.is_integer else "truediv")(x, y)
 
 
-@op("MatrixDiagV2 MatrixDiagV3")
+@graph_op("MatrixDiagV2 MatrixDiagV3")
 def matrix_diag(x: Tensor, k: Tensor, rows: Tensor, columns: Tensor, padding: Tensor) -> Tensor:
     if (as_ints(k), as_int(rows), as_int(columns), as_number(padding)) != ([0], -1, -1, 0):
         raise ValueError("only the main diagonal of a square matrix is supported")
     return member("matrix_diag")(x)
 
 
-@op("Cast")
+@graph_op("Cast")
 def cast(x: Tensor, *, DstT: int, Truncate: bool = False) -> Tensor:
     if Truncate:
         raise ValueError("a cast that truncates is not supported")
     if as_dtype(DstT) is float16 and x.dtype is not float16:  # a CPU goes on in float32
-        x = arithmetic.unary("Cast", kernels.rounded_to_half)(types.cast(x, FLOAT))
+        x = arithmetic.unary("Cast", value_kernels.rounded_to_half)(types.cast(x, FLOAT))
     return types.cast(x, DstT)
 
 
-@op("EnsureShape")
+@graph_op("EnsureShape")
 def ensure_shape(x: Tensor, *, shape: Any) -> Tensor:
     sizes = [None if each.size < 0 else each.size for each in shape.dim]
     return member("ensure_shape")(x, None if shape.unknown_rank else sizes)
 
 
-@op("ShapeN")
+@graph_op("ShapeN")
 def shape_n(*inputs: Tensor, out_type: int = INT32) -> list[Tensor]:
     return arrangement.shape_n(inputs, out_type)
 
 
-@op("VariableShape")
+@graph_op("VariableShape")
 def variable_shape(x: Tensor, *, out_type: int = INT32) -> Tensor:
     return arrangement.shape_of(x, out_type=out_type)
 
 
-@op("AddN AccumulateNV2")
+@graph_op("AddN AccumulateNV2")
 def add_n(*inputs: Tensor) -> Tensor:
     return arithmetic.add_n(inputs)
 
 
-@op("BatchMatMul BatchMatMulV2 BatchMatMulV3")
+@graph_op("BatchMatMul BatchMatMulV2 BatchMatMulV3")
 def batch_matmul(
     a: Tensor, b: Tensor, *, adj_x: bool = False, adj_y: bool = False, Tout: int | None = None
 ) -> Tensor:
@@ -187,55 +183,55 @@ def batch_matmul(
     return arithmetic.matmul(a, b, adjoint_a=adj_x, adjoint_b=adj_y)
 
 
-@op("TopKV2")
+@graph_op("TopKV2")
 def top_k(x: Tensor, k: Tensor, *, sorted: bool = True, index_type: int = INT32) -> list[Tensor]:
     values, indices = member("nn.top_k")(x, k, sorted)
     return [values, types.cast(indices, index_type)]
 
 
-@op("Einsum")
+@graph_op("Einsum")
 def einsum(*inputs: Tensor, equation: str) -> Tensor:
     return member("einsum")(equation, *inputs)
 
 
-@op("Svd")
+@graph_op("Svd")
 def svd(x: Tensor, *, compute_uv: bool = True, full_matrices: bool = False) -> Any:
     return member("svd")(x, full_matrices, compute_uv)
 
 
-@op("Prod")
+@graph_op("Prod")
 def product(x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Tensor:
     if x.sizes is not None and x.rank == 1 and as_ints(axes) in ([0], [-1]):
         return conversion.from_sizes([conversion.product(x.sizes)], x.dtype, not keep_dims)
     return reductions.reduce_prod(x, axes, keep_dims)
 
 
-@op("Pack")
+@graph_op("Pack")
 def pack(*inputs: Tensor, axis: int = 0) -> Tensor:
     return arrangement.stack(inputs, axis)
 
 
-@op("ConcatV2")
+@graph_op("ConcatV2")
 def concat(*inputs: Tensor) -> Tensor:
     return arrangement.concat(inputs[:-1], inputs[-1])
 
 
-@op("Concat")
+@graph_op("Concat")
 def concat_with_axis_first(axis: Tensor, *parts: Tensor) -> Tensor:
     return arrangement.concat(parts, axis)
 
 
-@op("Split")
+@graph_op("Split")
 def split(axis: Tensor, x: Tensor, *, num_split: int) -> list[Tensor]:
     return arrangement.split(x, num_split, axis)
 
 
-@op("SplitV")
+@graph_op("SplitV")
 def split_by_sizes(x: Tensor, sizes: Tensor, axis: Tensor) -> list[Tensor]:
     return arrangement.split(x, sizes, axis)
 
 
-@op("Squeeze")
+@graph_op("Squeeze")
 def squeeze(x: Tensor, *, squeeze_dims: Any = ()) -> Tensor:
     if squeeze_dims:
         return arrangement.squeeze(x, squeeze_dims)
@@ -245,18 +241,18 @@ def squeeze(x: Tensor, *, squeeze_dims: Any = ()) -> Tensor:
     return arrangement.squeeze(x, ones) if ones else types.identity(x)
 
 
-@op("PadV2")
+@graph_op("PadV2")
 def pad_with(x: Tensor, paddings: Tensor, value: Tensor) -> Tensor:
     return arrangement.pad(x, paddings, constant_values=value)
 
 
-@op("Reverse")
+@graph_op("Reverse")
 def reverse_by_mask(x: Tensor, mask: Tensor) -> Tensor:
     chosen = as_ints(types.cast(mask, INT32))
     return subscripts.reverse(x, [axis for axis, flag in enumerate(chosen) if flag])
 
 
-@op("Gather GatherV2 ResourceGather")
+@graph_op("Gather GatherV2 ResourceGather")
 def gather(x: Tensor, indices: Tensor, axis: Any = None, *, batch_dims: int = 0) -> Tensor:
     if x.sizes is not None and indices.value is not None and indices.rank <= 1 <= x.rank:
         chosen = [x.sizes[index] for index in as_ints(indices)]
@@ -265,24 +261,14 @@ def gather(x: Tensor, indices: Tensor, axis: Any = None, *, batch_dims: int = 0)
     return member("gather")(x, indices, axis=axis, batch_dims=batch_dims)
 
 
-@op("DynamicStitch")
+@graph_op("DynamicStitch")
 def dynamic_stitch(*inputs: Tensor) -> Tensor:
     return member("dynamic_stitch")(inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :])
 
 
-@op("ListDiff")
+@graph_op("ListDiff")
 def list_difference(x: Tensor, y: Tensor, *, out_idx: int = INT32) -> tuple[Tensor, Tensor]:
     """Of axes, for which `tensordot` used it."""
     values = np.array(as_ints(x), np.int64)
     (kept,) = np.nonzero(~np.isin(values, as_ints(y)))
     return convert(values[kept], x.dtype), convert(kept, out_idx)
-
-
-@op("RandomUniformInt")
-def random_integers(shape: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    return member("random_uniform")(shape, low, high, low.dtype)
-
-
-@op("Multinomial")
-def multinomial(logits: Tensor, count: Tensor, *, output_dtype: int = INT64) -> Tensor:
-    return member("random.categorical")(logits, count, output_dtype)

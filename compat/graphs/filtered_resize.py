@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from torchtfutil.compat.graphs.converters import member, op
 from torchtfutil.compat.graphs.nodes import FLOAT
 from torchtfutil.compat.ops import arithmetic, arrangement, reductions, types
 from torchtfutil.compat.ops.arithmetic import where_v2
+from torchtfutil.compat.ops.registry import graph_op, member
 from torchtfutil.compat.trace.tensor import Tensor
 
 
@@ -36,7 +36,7 @@ _KERNELS: dict[str, Callable[[Any], Tensor]] = {
 }
 
 
-@op("ScaleAndTranslate")
+@graph_op("ScaleAndTranslate")
 def scale_and_translate(
     images: Tensor,
     size: Tensor,

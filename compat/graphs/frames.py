@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from torchtfutil.base.errors import Error, is_from_check, own_fault
 from torchtfutil.compat.graphs import array_ops, gradient_overrides
 from torchtfutil.compat.graphs.conditions import Condition
-from torchtfutil.compat.graphs.converters import CONVERTERS, EFFECTS
+from torchtfutil.compat.graphs.converters import EFFECTS, convert_node
 from torchtfutil.compat.graphs.nodes import SWITCHES, Damaged, Graph, Node, Ref
 from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ops import branches, types
+from torchtfutil.compat.ops.registry import CONVERTERS
 from torchtfutil.compat.trace import tracer
 from torchtfutil.compat.trace.tensor import Tensor
 
@@ -101,7 +102,7 @@ class Frame:
             return [array_ops.identity(*inputs)]
         if node.op not in CONVERTERS:
             raise ValueError("it has no value; pass one as a keyword argument")
-        results = CONVERTERS[node.op](node, inputs)
+        results = convert_node(node, inputs)
         results = gradient_overrides.applied(self.graph, node, inputs, results)
         # Each result is a step of its own, so that it can be watched under the node's name.
         return [array_ops.identity(y) if any(y is x for x in inputs) else y for y in results]
@@ -163,8 +164,7 @@ class Frame:
         for step in reversed(steps):
             if step is last:
                 break
-            step.meta.setdefault("op", node.op)
-            step.meta["line"] = step.meta["op"]
+            step.meta["line"] = node.op
             made.add(step)
         if not others:
             del trace.log[logged:]
@@ -172,7 +172,8 @@ class Frame:
             for index, x in enumerate(self.values[name]):
                 if x.node is not None and x.node in made:
                     made.remove(x.node)
-                    x.node.meta["path"] = path = str(Ref(name, index))
+                    path = str(Ref(name, index))
+                    x.node.meta.update(path=path, op=node.op)
                     trace.log.append((path, x, "compute"))
 
     def _described(self, node: Node) -> str:

@@ -2,7 +2,7 @@
 
 from torchtfutil.compat.graphs.nodes import GRADIENT_OVERRIDE, Graph, Node
 from torchtfutil.compat.ir import supervisor
-from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.kernels import autograd_kernels
 from torchtfutil.compat.ops import types
 from torchtfutil.compat.trace import tracer
 from torchtfutil.compat.trace.tensor import Tensor
@@ -24,7 +24,7 @@ def applied(graph: Graph, node: Node, inputs: list[Tensor], results: list[Tensor
         "graph does not hold. Differentiate only by what comes after that node."
     )
     call = tracer.current().call(
-        kernels.custom_gradient, tracer.CONTEXT, message, results, inputs, []
+        autograd_kernels.custom_gradient, tracer.CONTEXT, message, results, inputs, []
     )
     return tracer.emit_results(node.op, call, [(y.static_shape, y.dtype) for y in results])
 

@@ -25,7 +25,7 @@ def find_layers(
     graph, weights = extract.graph, _weights_of_activations(extract)
     steps = {
         path: x
-        for path, x, role in program.log
+        for path, x, role in program.trace.log
         if role == "compute" and Ref.parse(path).node in weights and x.static_shape != ()
     }
     heavy: Counter[str] = Counter()

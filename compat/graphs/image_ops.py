@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from torchtfutil.compat.graphs.converters import REQUIRED, member, op, same
 from torchtfutil.compat.graphs.nodes import FLOAT, INT64
 from torchtfutil.compat.ops import arithmetic, arrangement, convolution, reductions, types
 from torchtfutil.compat.ops.convolution import Layout
 from torchtfutil.compat.ops.neural import normalization, resizes
+from torchtfutil.compat.ops.registry import REQUIRED, graph_op, member, same
 from torchtfutil.compat.trace.conversion import convert
 from torchtfutil.compat.trace.tensor import Tensor
 
@@ -78,7 +78,7 @@ def _with_channels(x: Tensor, count: int | None, data_format: str) -> Tensor:
     return member("ensure_shape")(x, shape)
 
 
-@op("Conv2D")
+@graph_op("Conv2D")
 def conv2d(
     x: Tensor,
     w: Tensor,
@@ -93,7 +93,7 @@ def conv2d(
     return convolution.convolve(Layout(data_format, 2), x, w, strides, widths, dilations, None)
 
 
-@op("DepthwiseConv2dNative")
+@graph_op("DepthwiseConv2dNative")
 def depthwise_conv2d(
     x: Tensor,
     w: Tensor,
@@ -108,7 +108,7 @@ def depthwise_conv2d(
     return convolution.depthwise_conv2d(x, w, strides, widths, dilations, None, data_format)
 
 
-@op("Conv2DBackpropInput")
+@graph_op("Conv2DBackpropInput")
 def conv2d_transpose(
     sizes: Tensor,
     w: Tensor,
@@ -129,7 +129,7 @@ def conv2d_transpose(
     return convolution.convolve_transposed(layout, x, w, shape, strides, widths, dilations, None)
 
 
-@op("DepthwiseConv2dNativeBackpropInput")
+@graph_op("DepthwiseConv2dNativeBackpropInput")
 def depthwise_conv2d_transpose(
     sizes: Tensor,
     w: Tensor,
@@ -145,7 +145,7 @@ def depthwise_conv2d_transpose(
     return member("nn.depthwise_conv2d_backprop_input")(sizes, w, x, *options)
 
 
-@op("Conv3DBackpropInputV2")
+@graph_op("Conv3DBackpropInputV2")
 def conv3d_transpose(
     sizes: Tensor,
     w: Tensor,
@@ -160,14 +160,14 @@ def conv3d_transpose(
     return convolution.convolve_transposed(layout, x, w, sizes, strides, padding, dilations, None)
 
 
-@op("FusedPadConv2D")
+@graph_op("FusedPadConv2D")
 def pad_and_convolve(
     x: Tensor, paddings: Tensor, w: Tensor, *, mode: str, strides: Any, padding: str
 ) -> Tensor:
     return conv2d(arrangement.pad(x, paddings, mode), w, strides=strides, padding=padding)
 
 
-@op("FusedResizeAndPadConv2D")
+@graph_op("FusedResizeAndPadConv2D")
 def resize_pad_and_convolve(
     x: Tensor,
     size: Tensor,
@@ -183,7 +183,7 @@ def resize_pad_and_convolve(
     return pad_and_convolve(x, paddings, w, mode=mode, strides=strides, padding=padding)
 
 
-@op("MaxPool")
+@graph_op("MaxPool")
 def max_pool(
     x: Tensor,
     *,
@@ -201,7 +201,7 @@ def max_pool(
     return convolution.pool(Layout(data_format, 2), x, "max", ksize, strides, widths, None)
 
 
-@op("MaxPoolGrad")
+@graph_op("MaxPoolGrad")
 def unpool(
     x: Tensor,
     pooled: Tensor,
@@ -220,7 +220,7 @@ def unpool(
     return member("gradients")(y, x, values)[0]
 
 
-@op("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")
+@graph_op("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")
 def fused_batch_norm(
     x: Tensor,
     scale: Tensor,
@@ -242,13 +242,13 @@ def fused_batch_norm(
     return [y, *statistics]
 
 
-@op("AdjustContrastv2")
+@graph_op("AdjustContrastv2")
 def adjust_contrast(x: Tensor, factor: Tensor) -> Tensor:
     mean = reductions.reduce_mean(x, [-3, -2], True)
     return (x - mean) * types.cast(factor, x.dtype) + mean
 
 
-@op("RGBToHSV")
+@graph_op("RGBToHSV")
 def rgb_to_hsv(x: Tensor) -> Tensor:
     red, green, blue = arrangement.unstack(x, 3, -1)
     value, divide = reductions.reduce_max(x, -1), member("div_no_nan")
@@ -266,7 +266,7 @@ def rgb_to_hsv(x: Tensor) -> Tensor:
     return arrangement.stack([arithmetic.mod(sixths / 6.0, 1.0), saturation, value], -1)
 
 
-@op("HSVToRGB")
+@graph_op("HSVToRGB")
 def hsv_to_rgb(x: Tensor) -> Tensor:
     hue, saturation, value = arrangement.split(x, 3, -1)
     centres, reaches, signs = (

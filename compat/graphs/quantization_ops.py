@@ -1,13 +1,13 @@
 """The ops of 8-bit weights, and of networks that were trained to be quantized."""
 
-from torchtfutil.compat.graphs.converters import member, op
 from torchtfutil.compat.graphs.nodes import FLOAT
 from torchtfutil.compat.ops import arithmetic, types
+from torchtfutil.compat.ops.registry import graph_op, member
 from torchtfutil.compat.trace.conversion import convert
 from torchtfutil.compat.trace.tensor import Tensor
 
 
-@op("Dequantize")
+@graph_op("Dequantize")
 def dequantize(
     x: Tensor,
     low: Tensor,
@@ -55,14 +55,14 @@ def _quantized(
     return types.with_gradient_of(moving, rounded)
 
 
-@op("FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel")
+@graph_op("FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel")
 def fake_quantize(
     x: Tensor, low: Tensor, high: Tensor, *, num_bits: int = 8, narrow_range: bool = False
 ) -> Tensor:
     return _quantized(x, low, high, num_bits, narrow_range, divides=True)
 
 
-@op("FakeQuantWithMinMaxArgs")
+@graph_op("FakeQuantWithMinMaxArgs")
 def fake_quantize_in_fixed_range(
     x: Tensor, *, min: float = -6.0, max: float = 6.0, num_bits: int = 8, narrow_range: bool = False
 ) -> Tensor:

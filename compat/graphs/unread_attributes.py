@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from torchtfutil.compat.graphs.converters import CONVERTERS
 from torchtfutil.compat.graphs.nodes import VARIABLES, Node
+from torchtfutil.compat.ops.registry import CONVERTERS
 
 # These repeat the number and the types of the inputs.
 _OF_INPUTS = (
-    "N T U TI Ta Tb Tk SrcT Index Taxis Tblock_shape Tcrops Tdim Tidx Tindex Tindices Tlen "
+    "N R S T U TI Ta Tb Tk SrcT Index Taxis Tblock_shape Tcrops Tdim Tidx Tindex Tindices Tlen "
     "Tmultiples Tnumsegments Tpaddings Tparams Tperm Tshape Tshift"
 )
 # These choose among kernels that agree. Random numbers come from torch, whatever the seeds.

@@ -1,11 +1,10 @@
-"""Running traced graphs."""
+"""Blocks, which are finished graphs: running them, and the one way to walk through them."""
 
 import functools
-import operator
 import re
 import sys
 import traceback
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -16,8 +15,12 @@ from torch import fx
 from torchtfutil.base.errors import Error, is_from_check, own_fault
 from torchtfutil.base.names import join_path
 from torchtfutil.compat.ir.dtypes import DType
+from torchtfutil.compat.ir.fx_nodes import attribute_of
 from torchtfutil.network.speed_settings import Tunable
 from torchtfutil.state.variable_store import VariableStore
+
+#: The names that lead from a network to one of its components.
+Path = tuple[str, ...]
 
 
 class GraphStore(VariableStore, Tunable):
@@ -41,6 +44,10 @@ class GraphStore(VariableStore, Tunable):
         return None
 
 
+def cpu_dtype(declared: torch.dtype) -> torch.dtype:
+    return torch.float32 if declared == torch.float16 else declared
+
+
 @dataclass(frozen=True)
 class Context:
     """The first argument of every graph. Graphs hold no variables and know no device."""
@@ -51,8 +58,7 @@ class Context:
     prefix: str = ""
 
     def compute_dtype(self, declared: torch.dtype) -> torch.dtype:
-        on_cpu = self.device.type == "cpu"
-        return torch.float32 if declared == torch.float16 and on_cpu else declared
+        return cpu_dtype(declared) if self.device.type == "cpu" else declared
 
     def owner(self, path: Sequence[str]) -> GraphStore:
         assert self.store is not None
@@ -86,19 +92,15 @@ class StepFailure(Error):
 
 
 class Block:
-    """A function from a context and tensors to a tuple: a network, a branch or a gradient.
+    """A function from a context and tensors to a tuple: a network, a branch or a gradient."""
 
-    Each call node has `path` (its scope and name), `line` and `after` (control dependencies) in
-    its `meta`, and `shape` and `dtype` if it yields a tensor. `get_attr` nodes name `attributes`.
-    """
-
-    def __init__(self, graph: fx.Graph, attributes: dict[str, Any]) -> None:
-        self.graph, self.attributes = graph, SimpleNamespace(**attributes)
+    def __init__(self, graph: fx.Graph) -> None:
+        held = {str(node.target): attribute_of(node) for node in graph.find_nodes(op="get_attr")}
+        self.graph, self.attributes = graph, SimpleNamespace(**held)
 
     def __call__(self, context: Context, *args: Any) -> tuple[Any, ...]:
         if context.observer is not None:
-            *nodes, output = self.graph.nodes
-            return self.interpret(nodes, output.args[0], context, args)
+            return self.walk([context, *args], functools.partial(_observed, context))
         function, lines = self._compiled
         try:
             return function(self.attributes, context, *args)
@@ -109,32 +111,24 @@ class Block:
             node = next(node for node in self.graph.nodes if node.name == name)
             raise _located(error, node, context) from error
 
-    def interpret(
-        self, nodes: Iterable[fx.Node], results: Any, context: Context, args: Sequence[Any]
-    ) -> Any:
-        """Node by node: slower than the generated code, but it can be watched or run in part."""
-        nodes, supplied = list(nodes), iter((context, *args))
-        wanted: set[fx.Node] = set()
-        fx.map_arg(results, wanted.add)
-        last_use = {used: node for node in nodes for used in node.all_input_nodes}
-        values: dict[fx.Node, Any] = {}
+    def walk(self, inputs: Iterable[Any], step: Callable[[fx.Node, Any], Any]) -> Any:
+        """The results, where `step(node, arguments)` gives the value of each node in turn.
+
+        An input or an attribute comes with one argument: the value that it stands for.
+        """
+        *nodes, output = self.graph.nodes
+        last_use = {used: node for node in self.graph.nodes for used in node.all_input_nodes}
+        supplied, values = iter(inputs), dict[fx.Node, Any]()
         for node in nodes:
-            if node.op == "placeholder":
-                values[node] = next(supplied)
-            elif node.op == "get_attr":
-                values[node] = getattr(self.attributes, str(node.target))
+            if node.op == "call_function":
+                values[node] = step(node, fx.map_arg(node.args, values.__getitem__))
             else:
-                try:
-                    arguments = fx.map_arg(node.args, values.__getitem__)
-                    values[node] = operator.call(node.target, *arguments)  # type: ignore[arg-type]
-                except _FAILURES as error:
-                    raise _located(error, node, context) from error
-            if context.observer and node.meta.get("observable"):
-                context.observer(join_path(context.prefix, node.meta["path"]), values[node])
+                held = attribute_of(node) if node.op == "get_attr" else next(supplied)
+                values[node] = step(node, (held,))
             for used in node.all_input_nodes:
-                if last_use[used] is node and used not in wanted:
+                if last_use[used] is node:
                     del values[used]
-        return fx.map_arg(results, values.__getitem__)
+        return fx.map_arg(output.args[0], values.__getitem__)
 
     def as_function(self) -> Callable[..., Any]:
         """The generated code, which takes `attributes` ahead of the block's own arguments."""
@@ -150,15 +144,34 @@ class Block:
         return namespace["forward"], code.src.splitlines()
 
 
-def needed_for(results: Iterable[fx.Node], given: Container[fx.Node] = ()) -> set[fx.Node]:
-    """What TensorFlow would run to fetch these nodes, if it had the `given` ones."""
-    needed: set[fx.Node] = set()
-    pending = list(results)
-    while pending:
-        if (node := pending.pop()) not in needed and node not in given:
-            needed.add(node)
-            pending += [*node.all_input_nodes, *node.meta.get("after", ())]
-    return needed
+def blocks_of(node: fx.Node) -> Iterator[Block]:
+    for each in node.all_input_nodes:
+        if each.op == "get_attr" and isinstance(attribute_of(each), Block):
+            yield attribute_of(each)
+
+
+def graphs_within(graph: fx.Graph, path: Path = ()) -> Iterator[tuple[Path, fx.Graph]]:
+    """Itself, and its branches, loops, gradients and components, each with its component's path."""
+    yield path, graph
+    for held in graph.find_nodes(op="get_attr"):
+        if isinstance(block := attribute_of(held), Block):
+            for user in held.users:
+                yield from graphs_within(block.graph, path + user.meta.get("component", ()))
+
+
+def nodes_within(graph: fx.Graph, path: Path = ()) -> Iterator[tuple[Path, fx.Node]]:
+    return ((owner, node) for owner, each in graphs_within(graph, path) for node in each.nodes)
+
+
+def _observed(context: Context, node: fx.Node, args: Any) -> Any:
+    """One step of a call that is being watched, which is slower than the generated code."""
+    try:
+        value = node.target(*args) if callable(node.target) else args[0]
+    except _FAILURES as error:
+        raise _located(error, node, context) from error
+    if context.observer and node.meta.get("observable"):
+        context.observer(join_path(context.prefix, node.meta["path"]), value)
+    return value
 
 
 _FAILURES = (RuntimeError, ValueError, IndexError, TypeError, ArithmeticError)

@@ -3,13 +3,14 @@
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torchtfutil.compat.ir.exposed import Exposed, names
 
 Dims = tuple[int | None, ...]
 Shape = Dims | None  # None when even the rank is unknown
+Sizes = Sequence[int]  # as a kernel gets them, at run time
 
 
 class ShapeConflict(ValueError):

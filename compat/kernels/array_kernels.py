@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from torchtfutil.compat.ir.blocks import Context
-from torchtfutil.compat.kernels import kernels
-from torchtfutil.compat.kernels.kernels import Sizes
+from torchtfutil.compat.ir.kernel import Continuity, Speller, kernel, spells
+from torchtfutil.compat.ir.shapes import Sizes
+from torchtfutil.compat.kernels import shape_kernels, value_kernels
 
 
 def linspace(first: Tensor, last: Tensor, count: int) -> Tensor:
@@ -30,18 +32,24 @@ def progression(first: Tensor, step: Tensor, count: int) -> Tensor:
     return torch.from_numpy(terms.cumsum()).to(first)
 
 
+@spells(progression)
+def _spell_progression(s: Speller, first: fx.Node, step: fx.Node, count: Any) -> str:
+    return f"{s(first)} + {s(step)} * torch.arange({s(count)}, device={s(first)}.device)"
+
+
 def bitcast(context: Context, x: Tensor, source: torch.dtype, target: torch.dtype) -> Tensor:
     y = x.detach().to(source).contiguous().view(-1).view(target)
     if source.itemsize > target.itemsize:
         y = y.view(*x.shape, source.itemsize // target.itemsize)
     else:
         y = y.view(x.shape if source.itemsize == target.itemsize else x.shape[:-1])
-    return kernels.cast(context, y, target)
+    return value_kernels.cast(context, y, target)
 
 
+@kernel(continuity=Continuity.UNBOUNDED)
 def pad_with(x: Tensor, widths: Sequence[Sizes], value: Tensor) -> Tensor:
-    inside = kernels.pad(torch.ones_like(x, dtype=torch.bool), widths, False)
-    return torch.where(inside, kernels.pad(x, widths, 0), value)
+    inside = shape_kernels.pad(torch.ones_like(x, dtype=torch.bool), widths, False)
+    return torch.where(inside, shape_kernels.pad(x, widths, 0), value)
 
 
 # Picking and placing. As in TensorFlow, an index out of range (a negative one too) is an error on
@@ -70,6 +78,7 @@ def _select(x: Tensor, axis: int, positions: Tensor) -> Tensor:
     return x.index_select(axis, positions.clamp(min=0)).masked_fill(missing, 0)
 
 
+@kernel(continuity=Continuity.UNBOUNDED)
 def gather(x: Tensor, indices: Tensor, axis: int, batch_dims: int) -> Tensor:
     shape = (*x.shape[:axis], *indices.shape[batch_dims:], *x.shape[axis + 1 :])
     positions = _flat_positions(indices[..., None], [x.shape[axis]])
@@ -84,6 +93,7 @@ def gather(x: Tensor, indices: Tensor, axis: int, batch_dims: int) -> Tensor:
     return picked.movedim(batch_dims, axis).reshape(shape)
 
 
+@kernel(continuity=Continuity.UNBOUNDED)
 def gather_nd(x: Tensor, indices: Tensor, batch_dims: int) -> Tensor:
     _check_batches(x, indices, batch_dims)
     end = batch_dims + indices.shape[-1]
@@ -98,6 +108,7 @@ def _check_batches(x: Tensor, indices: Tensor, batch_dims: int) -> None:
         raise ValueError(f"the batch axes of {list(x.shape)} and {list(indices.shape)} differ")
 
 
+@kernel(continuity=Continuity.UNBOUNDED)
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, adds: bool) -> Tensor:
     sizes, rest = x.shape[: indices.shape[-1]], x.shape[indices.shape[-1] :]
     if updates.shape != (*indices.shape[:-1], *rest):
@@ -113,6 +124,7 @@ def boolean_mask(x: Tensor, mask: Tensor, axis: int) -> Tensor:
     return x[(slice(None),) * axis + (mask,)]
 
 
+@kernel(continuity=Continuity.UNBOUNDED, repeats=True)
 def repeat(x: Tensor, repeats: Tensor | int, axis: int) -> Tensor:
     return x.repeat_interleave(repeats, axis)
 

@@ -1,4 +1,4 @@
-"""Run-time primitives of `tf.gradients`. They use autograd even where the caller has it off."""
+"""Kernels of `tf.custom_gradient`, and of `tf.gradients`, which works with autograd off too."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -6,6 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from torchtfutil.base.errors import Error
+from torchtfutil.compat.ir.blocks import Block, Context
+from torchtfutil.compat.ir.kernel import Effect, kernel
 
 
 @contextmanager
@@ -20,27 +24,68 @@ def _recordable(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
 
 
+@kernel(effect=Effect.STATE, not_portable="tf.gradients")
 def watch(x: Tensor) -> Tensor:
     """A copy to differentiate by, which still passes gradients on to `x`."""
     with _recording():
         return x.clone().requires_grad_()
 
 
+@kernel(effect=Effect.STATE)
 def recorded(function: Callable[..., Any], *args: Any) -> Any:
     with _recording():
         return function(*_recordable(args))
 
 
+def _zeros(handed_back: tuple[Tensor, ...], received: Any) -> tuple[Tensor, ...]:
+    return tuple(map(torch.zeros_like, handed_back))
+
+
+@kernel(effect=Effect.STATE)
 def gradients(
     ys: Sequence[Tensor], seeds: Sequence[Tensor], xs: Sequence[Tensor], gates: Sequence[Tensor]
 ) -> tuple[Tensor, ...]:
-    """Nothing flows back through `gates`."""
+    """Nothing flows back through `gates`, though they may be among `xs`."""
     with _recording(), ExitStack() as stack:
         pairs = [pair for pair in zip(ys, seeds, strict=True) if pair[0].requires_grad]
         if not pairs:  # the branch that ran does not depend on `xs`
             return tuple(map(torch.zeros_like, xs))
         for gate in gates:
-            stack.enter_context(gate.register_hook(torch.zeros_like))
+            if gate.grad_fn is not None:  # which hands the gradient of `watch`'s copy back
+                stack.enter_context(gate.grad_fn.register_hook(_zeros))
         outputs, weights = zip(*pairs, strict=True)
         weights = _recordable(weights)
         return torch.autograd.grad(outputs, xs, weights, create_graph=True, materialize_grads=True)
+
+
+def custom_gradient(
+    context: Context, gradient: Block | str, outputs: Any, inputs: Any, captured: Any
+) -> Any:
+    """`gradient` maps the outputs' gradients and `captured` to the inputs', or says why not."""
+    if not (torch.is_grad_enabled() and any(x.requires_grad for x in inputs)):
+        return tuple(y.detach() for y in outputs)
+    plan = (Context(context.store, context.device), gradient, outputs, len(inputs))
+    return _CustomGradient.apply(plan, *inputs, *captured)
+
+
+class _CustomGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plan: Any, *values: Any) -> Any:
+        ctx.context, ctx.gradient, outputs, count = plan
+        captured, device = values[count:], ctx.context.device.type
+        # What was captured has autocast's types, so the gradient must run under it too.
+        ctx.autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        # Saved with their history, so that the gradient can be differentiated in turn.
+        ctx.save_for_backward(*(each if torch.is_tensor(each) else None for each in captured))
+        ctx.sizes = [None if torch.is_tensor(each) else each for each in captured]
+        return tuple(y.detach() for y in outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *output_gradients: Tensor) -> Any:
+        if isinstance(ctx.gradient, str):
+            raise Error(ctx.gradient)
+        pairs = zip(ctx.saved_tensors, ctx.sizes, strict=True)
+        captured = [size if tensor is None else tensor for tensor, size in pairs]
+        with torch.autocast(*ctx.autocast):
+            gradients = ctx.gradient(ctx.context, *output_gradients, *captured)
+        return None, *gradients, *[None] * len(captured)

@@ -1,5 +1,6 @@
 """Run-time primitives of assertions, loops and tensor arrays."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,9 +12,14 @@ from torch import Tensor
 
 from torchtfutil.base.limits import limits
 from torchtfutil.compat.ir.blocks import Block, Context
+from torchtfutil.compat.ir.kernel import (
+    Continuity,
+    Effect,
+    kernel,
+)
 from torchtfutil.compat.ir.shapes import Dims, Shape, merge
 from torchtfutil.compat.ir.supervisor import TRUST_HINT
-from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.kernels import value_kernels
 
 Elements = tuple[Tensor | None, ...]  # a tensor array; None where nothing is written yet
 
@@ -26,15 +32,24 @@ def refuse(problem: str, limit: str) -> NoReturn:
     raise OverLimit(f"{problem}, which is over torchtfutil.limits.{limit}. {TRUST_HINT}")
 
 
+@kernel(effect=Effect.CHECK)
 def require(condition: Tensor, message: str) -> Tensor:
     if not condition:
         raise ValueError(message)
     return condition
 
 
+@kernel(continuity=Continuity.REARRANGES)
 def require_shape(x: Tensor, shape: Shape) -> Tensor:
     merge(tuple(x.shape), shape)
     return x
+
+
+@kernel(effect=Effect.CHECK)
+def require_room(item_bytes: int, sizes: Sequence[int], copies_of: Tensor | None) -> None:
+    needed = item_bytes * math.prod(sizes) * (1 if copies_of is None else copies_of.numel())
+    if needed > limits.tensor_bytes:
+        refuse(f"a tensor needs {needed:,} bytes", "tensor_bytes")
 
 
 # Loops
@@ -86,13 +101,16 @@ def _bytes_in(values: Sequence[Any]) -> int:
     return sum(_bytes_in(x) if isinstance(x, tuple) else x.nbytes for x in values if x is not None)
 
 
+@kernel(effect=Effect.STATE, not_portable="tf.while_loop")
 def while_loop(
     context: Context, test: Block, body: Block, guarded: bool, state: Any, captured: Any
 ) -> Any:
     """Both blocks take the state and then what is captured."""
     with _metered(guarded) as meter, ExitStack() as stack:
         if meter and torch.is_grad_enabled():  # autograd keeps something of every turn
-            hooks = torch.autograd.graph.saved_tensors_hooks(meter.note_saved, kernels.identity)
+            hooks = torch.autograd.graph.saved_tensors_hooks(
+                meter.note_saved, value_kernels.identity
+            )
             stack.enter_context(hooks)
         start = _bytes_in(state)
         while test(context, *state, *captured)[0]:
@@ -103,6 +121,7 @@ def while_loop(
     return state
 
 
+@kernel(effect=Effect.STATE, not_portable="tf.map_fn or tf.scan")
 def scan(
     context: Context,
     body: Block,
@@ -135,12 +154,14 @@ def scan(
 # Tensor arrays
 
 
+@kernel(not_portable="tf.TensorArray")
 def new_array(size: int, guarded: bool) -> Elements:
     if guarded and size > limits.loop_iterations:
         refuse(f"a tensor array has {size:,} places", "loop_iterations")
     return (None,) * size
 
 
+@kernel(continuity=Continuity.UNBOUNDED)
 def write(array: Elements, index: int, x: Tensor, grows: bool, guarded: bool) -> Elements:
     if grows and index >= len(array):
         array += new_array(index + 1, guarded)[len(array) :]
@@ -149,6 +170,7 @@ def write(array: Elements, index: int, x: Tensor, grows: bool, guarded: bool) ->
     return (*array[:index], x, *array[index + 1 :])
 
 
+@kernel(continuity=Continuity.UNBOUNDED)
 def write_all(array: Elements, x: Tensor, grows: bool, guarded: bool) -> Elements:
     new_array(len(x), guarded)
     if (len(x) > len(array) and not grows) or any(each is not None for each in array[: len(x)]):
@@ -156,6 +178,7 @@ def write_all(array: Elements, x: Tensor, grows: bool, guarded: bool) -> Element
     return (*x.unbind(), *array[len(x) :])
 
 
+@kernel(continuity=Continuity.UNBOUNDED)
 def read(context: Context, array: Elements, index: int, shape: Shape, dtype: torch.dtype) -> Tensor:
     """A place that was never written holds zeros."""
     if not 0 <= index < len(array):
@@ -165,16 +188,30 @@ def read(context: Context, array: Elements, index: int, shape: Shape, dtype: tor
     sizes: Any = next((each.shape for each in array if each is not None), shape)
     if sizes is None or None in sizes:
         raise ValueError(f"place {index} of a tensor array is read before it is written")
-    return kernels.fill(context, sizes, 0, dtype)
+    return value_kernels.fill(context, sizes, 0, dtype)
 
 
+@kernel(continuity=Continuity.UNBOUNDED)
 def stack(context: Context, array: Any, shape: Shape, dtype: torch.dtype) -> Tensor:
     if not array:
-        return kernels.fill(context, [0, *(size or 0 for size in shape or ())], 0, dtype)
+        return value_kernels.fill(context, [0, *(size or 0 for size in shape or ())], 0, dtype)
     return torch.stack([read(context, array, index, shape, dtype) for index in range(len(array))])
 
 
+@kernel(continuity=Continuity.UNBOUNDED)
 def concatenate(context: Context, array: Elements, shape: Shape, dtype: torch.dtype) -> Tensor:
     if not array:
         return stack(context, array, shape, dtype).flatten(0, 1)
     return torch.cat([read(context, array, index, shape, dtype) for index in range(len(array))])
+
+
+@kernel(not_portable="a branch that assigns variables")
+def cond(context: Context, pred: Tensor, then: Block, other: Block, *operands: Any) -> Any:
+    return (then if pred else other)(context, *operands)
+
+
+@kernel(uses_variables=True)
+def call_component(
+    context: Context, path: Sequence[str], label: str, block: Block, *inputs: Tensor
+) -> Any:
+    return block(context.inside(path, label), *inputs)

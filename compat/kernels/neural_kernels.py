@@ -6,10 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtfutil.compat.kernels import kernels
-from torchtfutil.compat.kernels.kernels import Padding, Sizes
+from torchtfutil.compat.ir.kernel import Continuity, kernel
+from torchtfutil.compat.ir.shapes import Sizes
+from torchtfutil.compat.kernels import math_kernels, shape_kernels, window_kernels
+from torchtfutil.compat.kernels.window_kernels import Padding
 
 
+@kernel(continuity=Continuity.UNBOUNDED)
 def batch_norm(
     x: Tensor,
     scale: Tensor,
@@ -35,31 +38,36 @@ def batch_variance(x: Tensor, mean: Tensor) -> Tensor:
     return deviations.square().sum([0, *range(2, x.ndim)]) / max(x.numel() // len(mean) - 1, 1)
 
 
+@kernel(continuity=Continuity.BOUNDED)
 def local_response_norm(x: Tensor, radius: int, bias: float, alpha: float, beta: float) -> Tensor:
     channels = x.shape[1]
     radius = min(radius, channels - 1)
-    squares = kernels.pad(x.square(), [(radius, radius), (0, 0), (0, 0)], 0)
+    squares = shape_kernels.pad(x.square(), [(radius, radius), (0, 0), (0, 0)], 0)
     energy = squares[:, :channels]
     for start in range(1, 2 * radius + 1):
         energy = energy + squares[:, start : start + channels]
     return x * (energy * alpha + bias).pow(-beta)
 
 
+@kernel(continuity=Continuity.BOUNDED)
 def windows(
     x: Tensor, window: Sizes, strides: Sizes, rates: Sizes, padding: Padding, fill: float
 ) -> Tensor:
     """[batch, channels, *positions, *window]"""
     spans = [(size - 1) * rate + 1 for size, rate in zip(window, rates, strict=True)]
     if isinstance(padding, str):
-        x = kernels.pad(x, list(map(kernels.same_padding, x.shape[2:], spans, strides)), fill)
+        x = shape_kernels.pad(
+            x, list(map(window_kernels.same_padding, x.shape[2:], spans, strides)), fill
+        )
     for axis, (span, stride, rate) in enumerate(zip(spans, strides, rates, strict=True)):
         x = x.unfold(2 + axis, span, stride)[..., ::rate]
     return x
 
 
+@kernel(continuity=Continuity.BOUNDED)
 def first_maximum(x: Tensor, rank: int) -> Tensor:
     """Of equal values in a window, the first gets all of the gradient. NaN is skipped."""
-    return kernels.without_nan(x, -math.inf).flatten(rank).max(-1).values
+    return math_kernels.without_nan(x, -math.inf).flatten(rank).max(-1).values
 
 
 def positions_of_maxima(
@@ -73,6 +81,7 @@ def positions_of_maxima(
     return windows(order, window, strides, (1, 1), padding, 0).flatten(4).gather(4, best)[..., 0]
 
 
+@kernel(continuity=Continuity.UNBOUNDED)
 def rows_at(table: Tensor, indices: Tensor) -> Tensor:
     """Unlike indexing, this refuses negative indices."""
     rows = table.index_select(0, indices.reshape(-1).long())

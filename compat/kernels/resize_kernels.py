@@ -11,11 +11,13 @@ import math
 import torch
 from torch import Tensor
 
-from torchtfutil.compat.kernels.kernels import Sizes
+from torchtfutil.compat.ir.kernel import Continuity, kernel
+from torchtfutil.compat.ir.shapes import Sizes
 
 _CUBIC_STEPS = 1024  # TensorFlow reads its cubic weights from a table of this many positions
 
 
+@kernel(continuity=Continuity.UNBOUNDED)
 def resize(x: Tensor, sizes: Sizes, method: str, corners: bool, half_pixel: bool) -> Tensor:
     if min(sizes) < 1:
         raise ValueError(f"an image cannot be resized to {list(sizes)}")

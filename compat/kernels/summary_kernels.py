@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchtfutil.base.errors import Error, warn
 from torchtfutil.base.limits import limits
+from torchtfutil.compat.ir.kernel import Continuity, Effect, kernel
 from torchtfutil.state import summaries
 
 _BUCKETS = 30
@@ -19,6 +20,7 @@ _ANCHOR = torch.zeros((), device="cpu")
 _waiting: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
 
 
+@kernel(effect=Effect.STATE, continuity=Continuity.UNBOUNDED)
 def record(kind: str, tag: str, value: Tensor, *conditions: Tensor) -> None:
     """Nothing is recorded unless all `conditions` hold."""
     is_symbolic = torch.compiler.is_exporting() or torch.jit.is_tracing()

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from torchtfutil.compat.ir import dtypes, shapes
-from torchtfutil.compat.kernels import kernels, math_kernels
+from torchtfutil.compat.ir.kernel import kernel_of
+from torchtfutil.compat.kernels import math_kernels
 from torchtfutil.compat.ops.registry import tf, tf_math
 from torchtfutil.compat.ops.types import cast, conj, stop_gradient
 from torchtfutil.compat.trace import conversion
@@ -43,14 +44,12 @@ def binary(op: str, function: Any, on_sizes: Any = None, dtype: dtypes.DType | N
                 return conversion.from_sizes(sizes, x.dtype, scalar=shape == ())
         other: Any = y
         is_number = y.static_shape == () and not y.dtype.is_complex
-        if function in _TAKE_A_NUMBER and y.value is not None and is_number:
+        if kernel_of(function).takes_number and y.value is not None and is_number:
             other = y.value.item()
         return emit(op, function, x, other, shape=shape, dtype=dtype or x.dtype, name=name)
 
     return apply
 
-
-_TAKE_A_NUMBER = (torch.add, torch.sub, torch.mul, torch.div, torch.pow)
 
 add = tf_math("add")(binary("Add", torch.add, operator.add))
 subtract = tf_math("subtract")(binary("Sub", torch.sub, operator.sub))
@@ -59,8 +58,8 @@ floordiv = tf_math("floordiv")(binary("floordiv", math_kernels.floor_divide, ope
 tf("floor_div")(floordiv)
 mod = tf_math("mod", "floormod")(binary("FloorMod", torch.remainder, operator.mod))
 _power = binary("Pow", torch.pow)
-maximum = tf_math("maximum")(binary("Maximum", kernels.maximum, max))
-minimum = tf_math("minimum")(binary("Minimum", kernels.minimum, min))
+maximum = tf_math("maximum")(binary("Maximum", math_kernels.maximum, max))
+minimum = tf_math("minimum")(binary("Minimum", math_kernels.minimum, min))
 _real_divide = binary("truediv", torch.div)
 
 equal = tf_math("equal")(binary("Equal", torch.eq, dtype=dtypes.bool_))

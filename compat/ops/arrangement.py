@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from torchtfutil.compat.ir import dtypes, shapes
-from torchtfutil.compat.kernels import array_kernels, control_kernels, kernels
+from torchtfutil.compat.kernels import array_kernels, control_kernels, shape_kernels
 from torchtfutil.compat.ops import types
 from torchtfutil.compat.ops.registry import either, tf
 from torchtfutil.compat.trace import conversion, tracer
@@ -59,7 +59,7 @@ def reshape(tensor: Any, shape: Any, name: str | None = None) -> Tensor:
     if misfit or len(sizes) - len(others) > 1:
         raise ValueError(f"cannot reshape {x.shape} to {sizes}")
     dims = tuple(free if size == -1 else static([size])[0] for size in sizes)
-    return emit("Reshape", kernels.reshape, x, sizes, shape=dims, dtype=x.dtype, name=name)
+    return emit("Reshape", shape_kernels.reshape, x, sizes, shape=dims, dtype=x.dtype, name=name)
 
 
 @tf("transpose")
@@ -95,7 +95,9 @@ def squeeze(
     if any(x.dims[i] not in (1, None) for i in axes):
         raise ValueError(f"cannot squeeze axes {axes} of {x.shape}")
     kept = [size for i, size in enumerate(conversion.sizes_of(x)) if i not in axes]
-    return emit("Squeeze", kernels.reshape, x, kept, shape=static(kept), dtype=x.dtype, name=name)
+    return emit(
+        "Squeeze", shape_kernels.reshape, x, kept, shape=static(kept), dtype=x.dtype, name=name
+    )
 
 
 @tf("tile", "manip.tile")
@@ -174,7 +176,7 @@ def split(
     if None not in (size, _total(lengths)) and size != _total(lengths):
         raise ValueError(f"cannot split axis {axis} of {x.shape} into {parts}")
     results = [((*x.dims[:axis], length, *x.dims[axis + 1 :]), x.dtype) for length in lengths]
-    node = tracer.current().call(kernels.split, x, parts, axis)
+    node = tracer.current().call(shape_kernels.split, x, parts, axis)
     return tracer.emit_results("split", node, results, name)
 
 
@@ -191,17 +193,19 @@ def pad(
         raise ValueError(f"pad needs a pair of widths for each axis of {x.shape}")
     if mode not in ("CONSTANT", "REFLECT", "SYMMETRIC"):
         raise ValueError(f"{mode} is not a padding mode")
-    widths = [[conversion.combine_sizes(kernels.checked_width, n, 0) for n in w] for w in widths]
+    widths = [
+        [conversion.combine_sizes(shape_kernels.checked_width, n, 0) for n in w] for w in widths
+    ]
     dims = tuple(_total((n, *static(pair))) for n, pair in zip(x.dims, widths, strict=True))
     function: Any
     option: Any
-    function, option = kernels.mirror_pad, mode == "REFLECT"
+    function, option = shape_kernels.mirror_pad, mode == "REFLECT"
     is_computed = isinstance(constant_values, Tensor) and constant_values.value is None
     # torch takes the value as a float64, which holds neither a complex number nor every int64.
     if mode == "CONSTANT" and (is_computed or x.dtype.is_complex or x.dtype is dtypes.int64):
         function, option = array_kernels.pad_with, convert(constant_values, x.dtype)
     elif mode == "CONSTANT":
-        function, option = kernels.pad, conversion.as_number(constant_values)
+        function, option = shape_kernels.pad, conversion.as_number(constant_values)
     padded: list[Any] = []
     if any(conversion.is_from_data(width) for pair in widths for width in pair):
         axes = zip(conversion.sizes_of(x), widths, strict=True)

@@ -24,7 +24,7 @@ def _holds(condition: Tensor, claim: str, data: Any, message: Any, name: str | N
     notes = [each for each in (message, *(data or ())) if isinstance(each, str)]
     text = " ".join([f"the assertion {claim} does not hold.", *notes])[:500]
     args = (control_kernels.require, reductions.reduce_all(condition), text)
-    return emit("Assert", *args, shape=(), dtype=dtypes.bool_, name=name, stateful=True)
+    return emit("Assert", *args, shape=(), dtype=dtypes.bool_, name=name)
 
 
 @_register("Assert")
@@ -155,8 +155,10 @@ def ensure_shape(x: Any, shape: Any, name: str | None = None) -> Tensor:
     x, wanted = convert(x), shapes.as_shape(shape)
     dims = shapes.merge(x.static_shape, wanted)
     args = (control_kernels.require_shape, x, wanted)
-    may_fail = dims != x.static_shape  # so it must run where only a control dependency needs it
-    return emit("EnsureShape", *args, shape=dims, dtype=x.dtype, name=name, stateful=may_fail)
+    y = emit("EnsureShape", *args, shape=dims, dtype=x.dtype, name=name)
+    if y.node is not None:  # if it may fail, it must run where only a control dependency needs it
+        y.node.meta["stateful"] = dims != x.static_shape
+    return y
 
 
 # A stranger's source has no say in our terminal or our logs.

@@ -8,7 +8,7 @@ from torch import fx
 
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.ir.blocks import Block
-from torchtfutil.compat.kernels import control_kernels, kernels
+from torchtfutil.compat.kernels import autograd_kernels, control_kernels
 from torchtfutil.compat.ops import arithmetic, creation, types
 from torchtfutil.compat.ops.nests import flatten, pack
 from torchtfutil.compat.ops.registry import either, tf
@@ -20,9 +20,10 @@ from torchtfutil.compat.ops.tensor_arrays import (
     shape_of,
 )
 from torchtfutil.compat.trace import tracer
+from torchtfutil.compat.trace.block_builder import BlockBuilder
 from torchtfutil.compat.trace.conversion import convert
 from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.compat.trace.tracer import CONTEXT, BlockBuilder
+from torchtfutil.compat.trace.tracer import CONTEXT
 
 # A gradient function may name its own function as the next gradient, so tracing must stop.
 _HIGHEST_CUSTOM_DERIVATIVE = 2
@@ -42,9 +43,8 @@ def trace_blocks(
             results.append(function())
             nodes.append([node_of(x) for x in results[-1]])
     captured = list({outer: None for builder in builders for outer in builder.captures})
-    for builder in builders:
-        builder.order_captures(captured)
-    blocks = [builder.finish(each) for builder, each in zip(builders, nodes, strict=True)]
+    pairs = zip(builders, nodes, strict=True)
+    blocks = [builder.as_inner_block(each, captured) for builder, each in pairs]
     return blocks, captured, results
 
 
@@ -71,7 +71,7 @@ def cond(
     blocks, operands, results = trace_blocks([partial(branch, each) for each in functions])
     if [x.dtype for x in results[0]] != [y.dtype for y in results[1]]:
         raise ValueError("the branches of tf.cond differ in the number or type of their results")
-    node = trace.call(kernels.cond, CONTEXT, pred, *blocks, *operands)
+    node = trace.call(control_kernels.cond, CONTEXT, pred, *blocks, *operands)
     pairs = zip(*results, strict=True)
     kinds = [(as_carried(x, y), shapes.common(shape_of(x), shape_of(y))) for x, y in pairs]
     merged = pack(structures[-1], block_results("Merge", node, kinds, name))
@@ -95,7 +95,6 @@ def case(
         fits = arithmetic.equal(arithmetic.clip_by_value(count, least, most), count)
         message = f"between {least} and {most} conditions of tf.case must hold"
         checks.append(trace.call(control_kernels.require, fits, message))
-        checks[0].meta["stateful"] = True
     chosen = pairs.pop()[1] if default is None else default
     for pred, function in reversed(pairs):
         chosen = partial(cond, pred, function, chosen, strict)
@@ -125,7 +124,9 @@ def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
             supervisor.unsupported("trainable variables inside tf.custom_gradient")
         outputs = [convert(leaf) for leaf in flatten(structure)]
         gradient, captured = _trace_gradient(gradient_function, outputs, inputs)
-        node = trace.call(kernels.custom_gradient, CONTEXT, gradient, outputs, inputs, captured)
+        node = trace.call(
+            autograd_kernels.custom_gradient, CONTEXT, gradient, outputs, inputs, captured
+        )
         kinds = [(y.static_shape, y.dtype) for y in outputs]
         return pack(structure, tracer.emit_results("IdentityN", node, kinds))
 
@@ -148,7 +149,8 @@ def _trace_gradient(
     if failures:  # also where the trace went on with a guess for something missing
         network = trace.store.network_name
         return f"A custom gradient of {network} cannot be built: {failures[0]}", []
-    return builder.finish(nodes), list(builder.captures)
+    captured = list(builder.captures)
+    return builder.as_inner_block(nodes, captured), captured
 
 
 @tf("no_op")

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.shapes import Dims
-from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.kernels import window_kernels
 from torchtfutil.compat.ops import arrangement
 from torchtfutil.compat.ops.registry import either, tf
 from torchtfutil.compat.trace import conversion
@@ -65,7 +65,7 @@ class Layout:
             supervisor.unsupported("a stride or window across the batch or the channels")
         return rest
 
-    def padding(self, value: Any) -> kernels.Padding:
+    def padding(self, value: Any) -> window_kernels.Padding:
         if not isinstance(value, str):
             return self.reorder([as_ints(pair) for pair in value])[2:]
         if value not in ("SAME", "VALID"):
@@ -76,7 +76,9 @@ class Layout:
 IMAGES = Layout("NHWC", 2)
 
 
-def output_sizes(sizes: Dims, spans: Dims, strides: list[int], padding: kernels.Padding) -> Dims:
+def output_sizes(
+    sizes: Dims, spans: Dims, strides: list[int], padding: window_kernels.Padding
+) -> Dims:
     results: list[int | None] = []
     for axis, (size, span, stride) in enumerate(zip(sizes, spans, strides, strict=True)):
         if size is not None and isinstance(padding, str):
@@ -107,7 +109,7 @@ def convolve(
     spans = tuple(None if size is None else (size - 1) * gap + 1 for size, gap in pairs)
     shape = (x.dims[0], w.dims[0], *output_sizes(x.dims[2:], spans, strides, padding))
     op, args = f"Conv{layout.spatial_rank}D", (w, strides, padding, dilations)
-    return layout.emit(op, kernels.convolve, x, *args, shape=shape, name=name)
+    return layout.emit(op, window_kernels.convolve, x, *args, shape=shape, name=name)
 
 
 def convolve_transposed(
@@ -118,7 +120,7 @@ def convolve_transposed(
     x.set_shape([None, w.dims[0], *[None] * layout.spatial_rank])
     args = (w, sizes, layout.spatial(strides), layout.padding(padding), layout.spatial(dilations))
     op, shape = f"conv{layout.spatial_rank}d_transpose", conversion.static(sizes)
-    return layout.emit(op, kernels.convolve_transposed, x, *args, shape=shape, name=name)
+    return layout.emit(op, window_kernels.convolve_transposed, x, *args, shape=shape, name=name)
 
 
 def one_group_a_channel(w: Tensor) -> Tensor:
@@ -201,7 +203,7 @@ def pool(
     padding = layout.padding(padding)
     shape = (*x.dims[:2], *output_sizes(x.dims[2:], tuple(window), strides, padding))
     args = (kind, window, strides, padding)
-    return layout.emit(f"{kind.title()}Pool", kernels.pool, x, *args, shape=shape, name=name)
+    return layout.emit(f"{kind.title()}Pool", window_kernels.pool, x, *args, shape=shape, name=name)
 
 
 def pooling(kind: str, spatial_rank: int | None) -> Callable[..., Tensor]:

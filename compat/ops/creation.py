@@ -1,13 +1,13 @@
-"""Constants, ranges and random tensors. Random numbers come from torch's global generator."""
+"""Constants, ranges and masks."""
 
 import math
 from typing import Any
 
 import torch
 
-from torchtfutil.compat.ir import dtypes, shapes, supervisor
+from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.ir.dtypes import as_dtype
-from torchtfutil.compat.kernels import array_kernels, kernels
+from torchtfutil.compat.kernels import array_kernels, value_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, reductions, types
 from torchtfutil.compat.ops.registry import tf
 from torchtfutil.compat.trace import conversion
@@ -46,7 +46,9 @@ def fill(dims: Any, value: Any, name: str | None = None) -> Tensor:
         return arrangement.broadcast_to(x, dims, name)
     args = (CONTEXT, sizes, x.value.item(), x.dtype.torch)
     with bounded(x.dtype, sizes):
-        return emit("Fill", kernels.fill, *args, shape=static(sizes), dtype=x.dtype, name=name)
+        return emit(
+            "Fill", value_kernels.fill, *args, shape=static(sizes), dtype=x.dtype, name=name
+        )
 
 
 @tf("zeros")
@@ -94,7 +96,7 @@ def range_(
         turns = [_count((high - low) / stride)]
     args = [CONTEXT, *args, dtype.torch]
     with bounded(dtypes.int64, turns):
-        return emit("range", kernels.arange, *args, shape=(length,), dtype=dtype, name=name)
+        return emit("range", value_kernels.arange, *args, shape=(length,), dtype=dtype, name=name)
 
 
 def _float_range(first: Tensor, limit: Tensor, step: Tensor, name: str | None) -> Tensor:
@@ -185,60 +187,3 @@ def one_hot(
     classes = range_(depth, dtype=dtypes.int64)[(slice(None),) + (None,) * (x.rank - axis)]
     hits = arithmetic.equal(arrangement.expand_dims(x, axis), classes)
     return arithmetic.where_v2(hits, on, off, name)
-
-
-def _random(kind: str, shape: Any, scale: Any, offset: Any, dtype: Any, name: Any) -> Tensor:
-    sizes, dtype = as_sizes(shape), as_dtype(dtype)
-    if not dtype.is_floating:
-        supervisor.unsupported(f"{kind} random numbers of type {dtype.name}")
-    args = (CONTEXT, kind, sizes, dtype.torch)
-    with bounded(dtype, sizes):
-        x = emit(kind, kernels.random, *args, shape=static(sizes), dtype=dtype, stateful=True)
-    if all(isinstance(each, int | float) for each in (scale, offset)) and (scale, offset) == (1, 0):
-        return types.identity(x, name) if name else x
-    return arithmetic.add(x * scale, offset, name)
-
-
-@tf("random_normal", "random.normal")
-def random_normal(
-    shape: Any,
-    mean: Any = 0.0,
-    stddev: Any = 1.0,
-    dtype: Any = dtypes.float32,
-    seed: Any = None,
-    name: str | None = None,
-) -> Tensor:
-    return _random("normal", shape, stddev, mean, dtype, name)
-
-
-@tf("truncated_normal", "random.truncated_normal")
-def truncated_normal(
-    shape: Any,
-    mean: Any = 0.0,
-    stddev: Any = 1.0,
-    dtype: Any = dtypes.float32,
-    seed: Any = None,
-    name: str | None = None,
-) -> Tensor:
-    return _random("truncated_normal", shape, stddev, mean, dtype, name)
-
-
-@tf("random_uniform", "random.uniform")
-def random_uniform(
-    shape: Any,
-    minval: Any = 0,
-    maxval: Any = None,
-    dtype: Any = dtypes.float32,
-    seed: Any = None,
-    name: str | None = None,
-) -> Tensor:
-    dtype = as_dtype(dtype)
-    if dtype.is_integer and maxval is None:
-        raise ValueError("random integers need maxval")
-    low, high = convert_alike(minval, 1 if maxval is None else maxval, dtype=dtype)
-    if not dtype.is_integer:
-        return _random("uniform", shape, high - low, low, dtype, name)
-    sizes = as_sizes(shape)
-    args = (kernels.random_integers, sizes, low, high)
-    with bounded(dtypes.int64, sizes):
-        return emit("uniform", *args, shape=static(sizes), dtype=dtype, name=name, stateful=True)

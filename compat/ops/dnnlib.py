@@ -8,7 +8,7 @@ import numpy as np
 
 from torchtfutil.base.easydict import EasyDict
 from torchtfutil.compat.ir import shapes, supervisor
-from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.kernels import window_kernels
 from torchtfutil.compat.ops import activations, arithmetic, arrangement, convolution, tf_scopes
 from torchtfutil.compat.ops.convolution import Layout
 from torchtfutil.compat.ops.registry import MEMBERS, Member, provide
@@ -138,7 +138,7 @@ def _upfirdn(
     axes = zip(x.dims[2:], k.shape, up, down, widths, strict=True)
     sizes = [n and (n * u + sum(pair) - taps) // d + 1 for n, taps, u, d, pair in axes]
     args, shape = (convert(k, x.dtype), up, down, widths), (*x.dims[:2], *sizes)
-    return layout.emit("UpFirDn2D", kernels.upfirdn, x, *args, shape=shape, name=None)
+    return layout.emit("UpFirDn2D", window_kernels.upfirdn, x, *args, shape=shape, name=None)
 
 
 class _Resampling:

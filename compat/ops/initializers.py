@@ -4,9 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from torchtfutil.compat.ir import dtypes
-from torchtfutil.compat.kernels import kernels
-from torchtfutil.compat.ops import arrangement, creation, types
+from torchtfutil.compat.ir.blocks import Context
+from torchtfutil.compat.ir.kernel import Effect, kernel
+from torchtfutil.compat.ops import arrangement, creation, random_draws, types
 from torchtfutil.compat.ops.registry import Member, tf
 from torchtfutil.compat.trace.conversion import as_ints
 from torchtfutil.compat.trace.tensor import Tensor
@@ -71,21 +74,25 @@ def constant(
 def random_normal(
     mean: Any = 0.0, stddev: Any = 1.0, seed: Any = None, dtype: Any = dtypes.float32
 ) -> Initializer:
-    return Initializer(lambda shape, t: creation.random_normal(shape, mean, stddev, t), dtype)
+    return Initializer(lambda shape, t: random_draws.random_normal(shape, mean, stddev, t), dtype)
 
 
 @initializer
 def truncated_normal(
     mean: Any = 0.0, stddev: Any = 1.0, seed: Any = None, dtype: Any = dtypes.float32
 ) -> Initializer:
-    return Initializer(lambda shape, t: creation.truncated_normal(shape, mean, stddev, t), dtype)
+    return Initializer(
+        lambda shape, t: random_draws.truncated_normal(shape, mean, stddev, t), dtype
+    )
 
 
 @initializer
 def random_uniform(
     minval: Any = 0, maxval: Any = None, seed: Any = None, dtype: Any = dtypes.float32
 ) -> Initializer:
-    return Initializer(lambda shape, t: creation.random_uniform(shape, minval, maxval, t), dtype)
+    return Initializer(
+        lambda shape, t: random_draws.random_uniform(shape, minval, maxval, t), dtype
+    )
 
 
 @initializer
@@ -105,10 +112,10 @@ def variance_scaling(
         fan = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}[mode]
         stddev = math.sqrt(scale / max(fan, 1))
         if distribution == "uniform":
-            return creation.random_uniform(shape, -stddev * 3**0.5, stddev * 3**0.5, dtype)
+            return random_draws.random_uniform(shape, -stddev * 3**0.5, stddev * 3**0.5, dtype)
         if distribution == "untruncated_normal":
-            return creation.random_normal(shape, 0.0, stddev, dtype)
-        return creation.truncated_normal(shape, 0.0, stddev / _TRUNCATED_STDDEV, dtype)
+            return random_draws.random_normal(shape, 0.0, stddev, dtype)
+        return random_draws.truncated_normal(shape, 0.0, stddev / _TRUNCATED_STDDEV, dtype)
 
     return Initializer(make, dtype)
 
@@ -123,12 +130,17 @@ def glorot_normal(seed: Any = None, dtype: Any = dtypes.float32) -> Initializer:
     return variance_scaling(1.0, "fan_avg", dtype=dtype)
 
 
+@kernel(effect=Effect.RANDOM)
+def _orthogonal(context: Context, rows: int, columns: int) -> torch.Tensor:
+    return torch.nn.init.orthogonal_(torch.empty(rows, columns, device=context.device))
+
+
 @initializer
 def orthogonal(gain: float = 1.0, seed: Any = None, dtype: Any = dtypes.float32) -> Initializer:
     def make(shape: list[int], dtype: Any) -> Tensor:
         flat = (math.prod(shape[:-1]), shape[-1])
-        args = (kernels.orthogonal, CONTEXT, *flat)
-        matrix = emit("orthogonal", *args, shape=flat, dtype=dtypes.float32, stateful=True)
+        args = (_orthogonal, CONTEXT, *flat)
+        matrix = emit("orthogonal", *args, shape=flat, dtype=dtypes.float32)
         return types.cast(arrangement.reshape(matrix * gain, shape), dtype)
 
     return Initializer(make, dtype)
@@ -140,7 +152,7 @@ def uniform_unit_scaling(
 ) -> Initializer:
     def make(shape: list[int], dtype: Any) -> Tensor:
         limit = factor * math.sqrt(3 / max(math.prod(shape[:-1]), 1))
-        return creation.random_uniform(shape, -limit, limit, dtype)
+        return random_draws.random_uniform(shape, -limit, limit, dtype)
 
     return Initializer(make, dtype)
 

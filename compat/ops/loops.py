@@ -94,7 +94,6 @@ def _checked(values: Sequence[Any], kinds: Kinds) -> list[Carried]:
 def _run(kernel: Any, args: Any, kinds: Kinds, back_prop: bool, name: str) -> list[Carried]:
     trace = tracer.current()
     node = trace.call(kernel, CONTEXT, *args, path=trace.unique_path(name))
-    node.meta["stateful"] = True
     results = block_results("Exit", node, kinds, None)
     return [
         x if back_prop or not isinstance(x, Tensor) else types.stop_gradient(x) for x in results

@@ -1,15 +1,20 @@
-"""Random draws beyond the normal and the uniform. Seeds are ignored: torch's generator decides."""
+"""Random draws, each with its kernel. Seeds are ignored: torch's global generator decides."""
 
 from typing import Any
 
-from torchtfutil.compat.ir import dtypes
-from torchtfutil.compat.kernels import random_kernels
+import torch
+
+from torchtfutil.compat.ir import dtypes, supervisor
+from torchtfutil.compat.ir.blocks import Context
+from torchtfutil.compat.ir.dtypes import as_dtype
+from torchtfutil.compat.ir.kernel import Effect, Speller, kernel, spells
+from torchtfutil.compat.ir.shapes import Sizes
 from torchtfutil.compat.ops import arithmetic, arrangement, creation, subscripts, types
-from torchtfutil.compat.ops.registry import tf
+from torchtfutil.compat.ops.registry import REQUIRED, graph_op, same, tf
 from torchtfutil.compat.trace.allocation import bounded
-from torchtfutil.compat.trace.conversion import as_size, as_sizes, convert, static
+from torchtfutil.compat.trace.conversion import as_size, as_sizes, convert, convert_alike, static
 from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.compat.trace.tracer import emit
+from torchtfutil.compat.trace.tracer import CONTEXT, emit
 
 
 @tf("set_random_seed", "random.set_random_seed")
@@ -17,11 +22,113 @@ def set_random_seed(seed: Any) -> None:
     """A network has no say in its caller's random numbers."""
 
 
+@kernel(effect=Effect.RANDOM)
+def _draws(context: Context, kind: str, sizes: Sizes, dtype: torch.dtype) -> torch.Tensor:
+    x = torch.empty(sizes, dtype=context.compute_dtype(dtype), device=context.device)
+    if kind == "truncated_normal":
+        return torch.nn.init.trunc_normal_(x)  # within two standard deviations, as in TensorFlow
+    return x.normal_() if kind == "normal" else x.uniform_()
+
+
+@spells(_draws)
+def _spell_draws(s: Speller, context: Any, kind: str, sizes: Any, dtype: torch.dtype) -> str:
+    arguments = f"{s(sizes)}, {s.made_like(dtype, sizes)}"
+    if kind == "truncated_normal":
+        return f"torch.nn.init.trunc_normal_(torch.empty({arguments}))"
+    return f"torch.{'randn' if kind == 'normal' else 'rand'}({arguments})"
+
+
+def _random(kind: str, shape: Any, scale: Any, offset: Any, dtype: Any, name: Any) -> Tensor:
+    sizes, dtype = as_sizes(shape), as_dtype(dtype)
+    if not dtype.is_floating:
+        supervisor.unsupported(f"{kind} random numbers of type {dtype.name}")
+    args = (CONTEXT, kind, sizes, dtype.torch)
+    with bounded(dtype, sizes):
+        x = emit(kind, _draws, *args, shape=static(sizes), dtype=dtype)
+    if all(isinstance(each, int | float) for each in (scale, offset)) and (scale, offset) == (1, 0):
+        return types.identity(x, name) if name else x
+    return arithmetic.add(x * scale, offset, name)
+
+
+@tf("random_normal", "random.normal")
+def random_normal(
+    shape: Any,
+    mean: Any = 0.0,
+    stddev: Any = 1.0,
+    dtype: Any = dtypes.float32,
+    seed: Any = None,
+    name: str | None = None,
+) -> Tensor:
+    return _random("normal", shape, stddev, mean, dtype, name)
+
+
+@tf("truncated_normal", "random.truncated_normal")
+def truncated_normal(
+    shape: Any,
+    mean: Any = 0.0,
+    stddev: Any = 1.0,
+    dtype: Any = dtypes.float32,
+    seed: Any = None,
+    name: str | None = None,
+) -> Tensor:
+    return _random("truncated_normal", shape, stddev, mean, dtype, name)
+
+
+@kernel(effect=Effect.RANDOM)
+def _integers(sizes: Sizes, low: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
+    draws = torch.randint(2**62, tuple(sizes), device=low.device)
+    return (draws % (high.long() - low.long()) + low).to(low.dtype)
+
+
+@tf("random_uniform", "random.uniform")
+def random_uniform(
+    shape: Any,
+    minval: Any = 0,
+    maxval: Any = None,
+    dtype: Any = dtypes.float32,
+    seed: Any = None,
+    name: str | None = None,
+) -> Tensor:
+    dtype = as_dtype(dtype)
+    if dtype.is_integer and maxval is None:
+        raise ValueError("random integers need maxval")
+    low, high = convert_alike(minval, 1 if maxval is None else maxval, dtype=dtype)
+    if not dtype.is_integer:
+        return _random("uniform", shape, high - low, low, dtype, name)
+    sizes = as_sizes(shape)
+    args = (_integers, sizes, low, high)
+    with bounded(dtypes.int64, sizes):
+        return emit("uniform", *args, shape=static(sizes), dtype=dtype, name=name)
+
+
+@graph_op("RandomUniformInt")
+def random_integers_node(shape: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    return random_uniform(shape, low, high, low.dtype)
+
+
+same("RandomStandardNormal", "random_normal", dtype=REQUIRED)
+same("RandomUniform", "random_uniform", dtype=REQUIRED)
+same("TruncatedNormal", "truncated_normal", dtype=REQUIRED)
+
+
+@kernel(effect=Effect.RANDOM)
+def _shuffled(x: torch.Tensor) -> torch.Tensor:
+    return x[torch.randperm(len(x), device=x.device)] if x.ndim else x
+
+
 @tf("random_shuffle", "random.shuffle")
 def shuffle(value: Any, seed: Any = None, name: str | None = None) -> Tensor:
     x = convert(value)
-    args = (random_kernels.shuffle, x)
-    return emit("RandomShuffle", *args, shape=x.dims, dtype=x.dtype, name=name, stateful=True)
+    args = (_shuffled, x)
+    return emit("RandomShuffle", *args, shape=x.dims, dtype=x.dtype, name=name)
+
+
+same("RandomShuffle", "random_shuffle")
+
+
+@kernel(effect=Effect.RANDOM)
+def _classes(logits: torch.Tensor, count: int) -> torch.Tensor:
+    return torch.multinomial(logits.detach().double().softmax(-1), count, replacement=True)
 
 
 @tf("random.categorical")
@@ -30,11 +137,9 @@ def categorical(
 ) -> Tensor:
     x, count = convert(logits), as_size(num_samples)
     x.set_shape([None, None])
-    shape, args = (x.dims[0], *static([count])), (random_kernels.categorical, x, count)
+    shape, args = (x.dims[0], *static([count])), (_classes, x, count)
     with bounded(dtypes.int64, [x.dims[0] or 1, count]):
-        drawn = emit(
-            "Multinomial", *args, shape=shape, dtype=dtypes.int64, name=name, stateful=True
-        )
+        drawn = emit("Multinomial", *args, shape=shape, dtype=dtypes.int64, name=name)
     return types.cast(drawn, dtype or dtypes.int64)
 
 
@@ -49,13 +154,22 @@ def multinomial(
     return categorical(logits, num_samples, output_dtype, seed, name)
 
 
+@graph_op("Multinomial")
+def multinomial_node(logits: Tensor, count: Tensor, *, output_dtype: Any = dtypes.int64) -> Tensor:
+    return categorical(logits, count, output_dtype)
+
+
 def _for_each(op: str, function: Any, parameter: Tensor, shape: Any) -> Tensor:
     sizes = as_sizes(shape)
     dims = (*static(sizes), *parameter.dims)
     with bounded(parameter.dtype, sizes, copies_of=parameter):
-        return emit(
-            op, function, parameter, sizes, shape=dims, dtype=parameter.dtype, stateful=True
-        )
+        return emit(op, function, parameter, sizes, shape=dims, dtype=parameter.dtype)
+
+
+@kernel(effect=Effect.RANDOM)
+def _gamma(alpha: torch.Tensor, sizes: Sizes) -> torch.Tensor:
+    distribution = torch.distributions.Gamma(alpha, torch.ones_like(alpha), validate_args=False)
+    return distribution.rsample(torch.Size(sizes))
 
 
 @tf("random_gamma", "random.gamma")
@@ -69,8 +183,13 @@ def gamma(
 ) -> Tensor:
     rate = convert(1 if beta is None else beta, dtype)
     alpha = convert(alpha, dtype) + creation.zeros_like(rate)
-    drawn = _for_each("RandomGamma", random_kernels.gamma, alpha, shape)
+    drawn = _for_each("RandomGamma", _gamma, alpha, shape)
     return arithmetic.truediv(drawn, rate, name)
+
+
+@kernel(effect=Effect.RANDOM)
+def _poisson(rate: torch.Tensor, sizes: Sizes) -> torch.Tensor:
+    return torch.poisson(rate.detach().expand((*sizes, *rate.shape)))
 
 
 @tf("random_poisson", "random.poisson")
@@ -78,12 +197,12 @@ def poisson(
     lam: Any, shape: Any, dtype: Any = dtypes.float32, seed: Any = None, name: str | None = None
 ) -> Tensor:
     rate = types.cast(lam, dtypes.float64)
-    return types.cast(_for_each("RandomPoisson", random_kernels.poisson, rate, shape), dtype, name)
+    return types.cast(_for_each("RandomPoisson", _poisson, rate, shape), dtype, name)
 
 
 @tf("random_crop", "image.random_crop")
 def random_crop(value: Any, size: Any, seed: Any = None, name: str | None = None) -> Tensor:
     x = convert(value)
     choices = arrangement.shape_of(x) - convert(size, dtypes.int32) + 1
-    draws = creation.random_uniform([x.rank], 0, dtypes.int32.max, dtypes.int32)
+    draws = random_uniform([x.rank], 0, dtypes.int32.max, dtypes.int32)
     return subscripts.slice_(x, arithmetic.mod(draws, choices), size, name)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from torchtfutil.compat.ir import dtypes, shapes
-from torchtfutil.compat.kernels import kernels, math_kernels
+from torchtfutil.compat.kernels import math_kernels
 from torchtfutil.compat.ops import arithmetic, types
 from torchtfutil.compat.ops.registry import either, tf, tf_math
 from torchtfutil.compat.trace.conversion import as_axis, as_ints, convert
@@ -31,7 +31,7 @@ def reduction(op: str, function: Any) -> Callable[..., Tensor]:
             return types.identity(x, name)
         sizes = enumerate(x.dims)
         shape = tuple(1 if i in axes else size for i, size in sizes if keep or i not in axes)
-        kernel = torch.mean if function is kernels.mean and x.dtype.is_complex else function
+        kernel = torch.mean if function is math_kernels.mean and x.dtype.is_complex else function
         result = emit(op, kernel, x, axes, keep, shape=shape, dtype=x.dtype, name=name)
         # torch widens integer sums to 64 bits.
         return types.retyped(result, x.dtype) if x.dtype.is_integer else result
@@ -40,8 +40,8 @@ def reduction(op: str, function: Any) -> Callable[..., Tensor]:
 
 
 reduce_sum = tf_math("reduce_sum")(reduction("Sum", torch.sum))
-reduce_mean = tf_math("reduce_mean")(reduction("Mean", kernels.mean))
-reduce_prod = tf_math("reduce_prod")(reduction("Prod", kernels.product))
+reduce_mean = tf_math("reduce_mean")(reduction("Mean", math_kernels.mean))
+reduce_prod = tf_math("reduce_prod")(reduction("Prod", math_kernels.product))
 reduce_max = tf_math("reduce_max")(reduction("Max", math_kernels.amax))
 reduce_min = tf_math("reduce_min")(reduction("Min", math_kernels.amin))
 reduce_all = tf_math("reduce_all")(reduction("All", torch.all))

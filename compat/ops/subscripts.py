@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from torchtfutil.compat.ir import dtypes, shapes
-from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.kernels import shape_kernels
 from torchtfutil.compat.ops import gathers, types
 from torchtfutil.compat.ops.registry import tf
 from torchtfutil.compat.trace import conversion
@@ -50,7 +50,9 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     y = emit("strided_slice", operator.getitem, x, entries, shape=tuple(dims), dtype=x.dtype)
     for axis, (window, dims[axis]) in backwards.items():
         args = (y, axis, window)
-        y = emit("strided_slice", kernels.slice_backwards, *args, shape=tuple(dims), dtype=x.dtype)
+        y = emit(
+            "strided_slice", shape_kernels.slice_backwards, *args, shape=tuple(dims), dtype=x.dtype
+        )
     return y
 
 
@@ -62,7 +64,7 @@ def slice_(input_: Any, begin: Any, size: Any, name: str | None = None) -> Tenso
         raise ValueError(f"a slice of {x.shape} needs a beginning and a size for each axis")
     for axis, (start, length) in enumerate(zip(starts, lengths, strict=True)):
         is_plain = isinstance(start, int) and start >= 0 and isinstance(length, int)
-        narrow = torch.narrow if is_plain else kernels.narrow
+        narrow = torch.narrow if is_plain else shape_kernels.narrow
         if length == -1:
             length = conversion.combine_sizes(operator.sub, conversion.sizes_of(x)[axis], start)
         (dims[axis],) = conversion.static([length])

@@ -9,8 +9,10 @@ import torch
 
 from torchtfutil.base.names import join_path
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
-from torchtfutil.compat.ir.blocks import Block, Context, GraphStore, needed_for
-from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.ir.blocks import Context, GraphStore
+from torchtfutil.compat.ir.fx_nodes import needed_for
+from torchtfutil.compat.ir.kernel import kernel_of
+from torchtfutil.compat.kernels import value_kernels
 from torchtfutil.compat.ops import arithmetic, initializers, tf_scopes, types
 from torchtfutil.compat.ops.registry import MEMBERS, tf
 from torchtfutil.compat.trace import tracer
@@ -191,22 +193,16 @@ def _initialize_now(name: str, start: Any) -> None:
         trace = Trace(trace.store)
     with tracer.tracing(trace):
         result = trace.node_of(start if isinstance(start, Tensor) else start())
-    needed = needed_for([result])
-    nodes = [node for node in trace.block.graph.nodes if node in needed]
-    for node in nodes:
-        is_input = node.op == "placeholder" and node is not trace.block.context
+    for node in needed_for([result], [trace.block.context]):
         count = shapes.element_count(node.meta.get("shape", ()))
-        if is_input or count is None or node.target in _NOT_AT_LOAD:
+        if node.op == "placeholder" or count is None or kernel_of(node).uses_variables:
             supervisor.unsupported(f"a local variable ({name}) that starts from another value")
         supervisor.spend(supervisor.ARRAY_BYTES, 4 * count)
-    block = Block(trace.block.graph, trace.block.attributes)
+    block = trace.block.extract([result])
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(zlib.crc32(name.encode(errors="replace")))
-        value = block.interpret(nodes, result, Context(None, torch.device("cpu")), ())
+        (value,) = block(Context(None, torch.device("cpu")))
         trace.store.variable(name).copy_(value)
-
-
-_NOT_AT_LOAD = (kernels.read_variable, kernels.assign_variable, kernels.call_component)
 
 
 @tf("contrib.eager.Variable")
@@ -257,8 +253,8 @@ def assign(
     value, path = convert(value, ref.dtype), tracer.current().path_to(ref.store)
     shapes.merge(ref.dims, value.static_shape)
     ref.store.assigned_names.add(ref.local_name)
-    args = (kernels.assign_variable, CONTEXT, path, ref.local_name, value)
-    return emit("Assign", *args, shape=ref.dims, dtype=ref.dtype, name=name, stateful=True)
+    args = (value_kernels.assign_variable, CONTEXT, path, ref.local_name, value)
+    return emit("Assign", *args, shape=ref.dims, dtype=ref.dtype, name=name)
 
 
 @tf("assign_add")

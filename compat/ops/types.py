@@ -8,7 +8,7 @@ import torch
 from torchtfutil.base.arrays import to_numpy
 from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.ir.shapes import Dimension, TensorShape
-from torchtfutil.compat.kernels import array_kernels, kernels, math_kernels
+from torchtfutil.compat.kernels import array_kernels, math_kernels, value_kernels
 from torchtfutil.compat.ops.registry import tf, tf_math
 from torchtfutil.compat.trace.conversion import convert
 from torchtfutil.compat.trace.tensor import Tensor, Variable
@@ -69,7 +69,13 @@ def identity(input: Any, name: str | None = None) -> Tensor:
     x = convert(input)
     shape = x.static_shape
     return emit(
-        "Identity", kernels.identity, x, shape=shape, dtype=x.dtype, name=name, role="plumbing"
+        "Identity",
+        value_kernels.identity,
+        x,
+        shape=shape,
+        dtype=x.dtype,
+        name=name,
+        role="plumbing",
     )
 
 
@@ -113,7 +119,9 @@ def cast(x: Any, dtype: Any, name: str | None = None) -> Tensor:
 def retyped(x: Tensor, dtype: dtypes.DType, name: str | None = None) -> Tensor:
     args = (CONTEXT, x, dtype.torch)
     shape = x.static_shape
-    return emit("Cast", kernels.cast, *args, shape=shape, dtype=dtype, name=name, role="plumbing")
+    return emit(
+        "Cast", value_kernels.cast, *args, shape=shape, dtype=dtype, name=name, role="plumbing"
+    )
 
 
 def _cast_to(dtype: str) -> Any:

@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.ir import fx_nodes
+from torchtfutil.compat.ir.fx_nodes import arguments, calls, dims
+from torchtfutil.compat.kernels import math_kernels, value_kernels
 from torchtfutil.compat.kernels.tuned import affine, banded_convolution, bands, pointwise
 from torchtfutil.compat.kernels.tuned.magnitudes import is_power_of_two
 from torchtfutil.compat.passes import edits
-from torchtfutil.compat.passes.edits import Need, Rules, arguments, calls, dims, feeds_one, insert
+from torchtfutil.compat.passes.edits import Need, Rules, feeds_one, insert
 
 MIN_PIXELS = 32 * 32
 
@@ -36,7 +38,7 @@ def _is_large(x: Any) -> bool:
 def _is_per_channel(value: Any) -> bool:
     if not isinstance(value, fx.Node):
         return isinstance(value, int | float)
-    return edits.has_rank(value) and edits.is_single(value) and {*dims(value)[-2:]} <= {1}
+    return fx_nodes.has_rank(value) and edits.is_single(value) and {*dims(value)[-2:]} <= {1}
 
 
 def _coefficient(place: fx.Node, value: Any) -> fx.Node:
@@ -78,13 +80,13 @@ def join(node: fx.Node, inner: fx.Node, second: fx.Node) -> fx.Node | None:
     return insert(node, bands.transform, x, _merged(node, *_steps(first), *_steps(second)))
 
 
-@rules.on(kernels.size_of)
+@rules.on(value_kernels.size_of)
 def measure_first(node: fx.Node, y: fx.Node, axis: int) -> fx.Node | None:
     """A size is no reason to compute the image."""
     if not calls(y, bands.transform):
         return None
     x, maps = arguments(y)
-    sizes = [insert(node, kernels.size_of, each, axis) for each in (x, *maps.all_input_nodes)]
+    sizes = [insert(node, value_kernels.size_of, each, axis) for each in (x, *maps.all_input_nodes)]
     return insert(node, _broadcast_size, *sizes)
 
 
@@ -125,7 +127,7 @@ def share_moments(graph: fx.Graph) -> None:
         if axes != (2, 3) or not (calls(centred, torch.sub) and _is_large(centred)):
             continue
         x, mean = arguments(centred)
-        is_mean = calls(mean, kernels.mean) and mean.args == (x, axes, True)
+        is_mean = calls(mean, math_kernels.mean) and mean.args == (x, axes, True)
         if is_mean and edits.need_of(mean) < Need.EXACT:
             moments = insert(mean, bands.moments_of_planes, x, shape=None)
             for index, each in enumerate((mean, node)):

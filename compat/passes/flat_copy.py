@@ -9,12 +9,25 @@ import torch
 from torch import fx
 
 from torchtfutil.base.names import join_path
-from torchtfutil.compat.ir import dtypes
-from torchtfutil.compat.ir.blocks import Block, Context, GraphStore, StepFailure
-from torchtfutil.compat.kernels import kernels, summary_kernels
+from torchtfutil.compat.ir import dtypes, fx_nodes
+from torchtfutil.compat.ir.blocks import (
+    Block,
+    Context,
+    GraphStore,
+    Path,
+    StepFailure,
+    blocks_of,
+    nodes_within,
+)
+from torchtfutil.compat.ir.fx_nodes import pruned_copy
+from torchtfutil.compat.kernels import (
+    autograd_kernels,
+    control_kernels,
+    summary_kernels,
+    value_kernels,
+)
 from torchtfutil.compat.passes import edits
 
-Path = tuple[str, ...]
 VariableName = tuple[Path, str]
 
 
@@ -40,27 +53,16 @@ def flatten(
     graph = flattener.graph
     inputs = [graph.node_copy(node) for node in block.graph.find_nodes(op="placeholder")][1:]
     graph.output(tuple(flattener.copy(block, inputs, (), "")))
-    assumptions = Assumptions(edits.extract(flattener.conditions), flattener.outcomes)
+    assumptions = Assumptions(Block(pruned_copy(flattener.conditions)[0]), flattener.outcomes)
     edits.erase_unused(graph.nodes)
     return graph, assumptions
 
 
-def nodes_within(block: Block, path: Path = ()) -> Iterator[tuple[Path, fx.Node]]:
-    """Those of branches, loops and components too, each with the path to its component."""
-    for node in block.graph.nodes:
-        yield path, node
-        inner = path + edits.arguments(node)[1] if node.target is kernels.call_component else path
-        for each in node.all_input_nodes:
-            held = getattr(block.attributes, str(each.target)) if each.op == "get_attr" else None
-            if isinstance(held, Block):
-                yield from nodes_within(held, inner)
-
-
 def assignments(block: Block, path: Path = ()) -> Iterator[VariableName]:
     """The variables that a block may write."""
-    for owner, node in nodes_within(block, path):
-        if node.target is kernels.assign_variable:
-            _, inner, name, _ = edits.arguments(node)
+    for owner, node in nodes_within(block.graph, path):
+        if node.target is value_kernels.assign_variable:
+            _, inner, name, _ = fx_nodes.arguments(node)
             yield owner + inner, name
 
 
@@ -80,50 +82,52 @@ class _Flattener:
         self._written: dict[VariableName, fx.Node | None] = {}  # None if the value is unknown
 
     def copy(self, block: Block, inputs: Sequence[Any], path: Path, label: str) -> list[Any]:
-        values: dict[fx.Node, Any] = {}
-        supplied = iter([edits.context_of(self.graph), *inputs])
-        *nodes, output = block.graph.nodes
-        for node in nodes:
+        def step(node: fx.Node, args: Any) -> Any:
             if node.op == "placeholder":
-                values[node] = next(supplied)
-            elif node.op == "get_attr":
-                held = getattr(block.attributes, str(node.target))
-                values[node] = edits.attribute(self.graph, held)
-                self._known_on_entry.add(values[node])
-            else:
-                args = fx.map_arg(node.args, values.__getitem__)
-                meta = {**node.meta, "path": join_path(label, node.meta["path"]), "after": ()}
-                values[node] = self._call(node.target, args, meta, path, label)
-        return list(fx.map_arg(output.args[0], values.__getitem__))
+                return args[0]
+            if node.op == "get_attr":
+                self._known_on_entry.add(held := fx_nodes.attribute(self.graph, args[0]))
+                return held
+            meta = {**node.meta, "path": join_path(label, node.meta["path"]), "after": ()}
+            return self._call(node.target, args, meta, path, label)
+
+        return list(block.walk([fx_nodes.context_of(self.graph), *inputs], step))
 
     def _call(self, target: Any, args: Any, meta: dict[str, Any], path: Path, label: str) -> Any:
         if target is operator.getitem and isinstance(args[0], list | tuple):
             return args[0][args[1]]
-        if target is kernels.custom_gradient and not self.differentiable:
+        if target is autograd_kernels.custom_gradient and not self.differentiable:
             return args[2]
-        if target is kernels.cond and (results := self._branch(args, meta, path, label)):
+        if target is control_kernels.cond and (results := self._branch(args, meta, path, label)):
             return results
-        if target is kernels.call_component and self.whole:
-            inner = edits.attribute_of(args[3])
+        if target is control_kernels.call_component and self.whole:
+            inner = fx_nodes.attribute_of(args[3])
             return self.copy(inner, args[4:], path + args[1], join_path(label, args[2]))
-        if target in (kernels.read_variable, kernels.assign_variable):
+        if target in (value_kernels.read_variable, value_kernels.assign_variable):
             return self._access(target, (args[0], path + args[1], *args[2:]), meta)
         node = self._add(target, args, meta)
-        inner_path = path + args[1] if target is kernels.call_component else path
-        for block in edits.blocks_of(node):
-            self._written.update(dict.fromkeys(assignments(block, inner_path)))
-        if path and any(edits.blocks_of(node)) and args[0] is edits.context_of(self.graph):
+        for block in blocks_of(node):
+            self._written.update(
+                dict.fromkeys(assignments(block, path + meta.get("component", ())))
+            )
+        if path and any(blocks_of(node)) and args[0] is fx_nodes.context_of(self.graph):
             with self.graph.inserting_before(node):
-                node.args = (args[0], path, label, edits.attribute(self.graph, target), *args[1:])
+                node.args = (
+                    args[0],
+                    path,
+                    label,
+                    fx_nodes.attribute(self.graph, target),
+                    *args[1:],
+                )
             node.target = call_inside
         return node
 
     def _add(self, target: Any, args: Any, meta: dict[str, Any]) -> fx.Node:
         node = self.graph.create_node("call_function", target, tuple(args))
         node.meta = meta
-        context = edits.context_of(self.graph)
-        if target is kernels.constant:
-            fixed = edits.attribute_of(args[1])
+        context = fx_nodes.context_of(self.graph)
+        if target is value_kernels.constant:
+            fixed = fx_nodes.attribute_of(args[1])
             meta |= {"shape": tuple(fixed.value.shape), "dtype": dtypes.as_dtype(fixed.dtype)}
         inputs = set(node.all_input_nodes) - {context}
         if edits.is_pure(node) and inputs <= self._known_on_entry:
@@ -132,7 +136,7 @@ class _Flattener:
 
     def _access(self, target: Any, args: Any, meta: dict[str, Any]) -> fx.Node:
         _, path, name = args[:3]
-        if target is kernels.assign_variable:
+        if target is value_kernels.assign_variable:
             self._written[path, name] = args[3]
             return self._add(target, args, meta)
         store = self.context.owner(path)
@@ -149,16 +153,16 @@ class _Flattener:
 
     def _branch(self, args: Any, meta: dict[str, Any], path: Path, label: str) -> list[Any] | None:
         condition, operands = args[1], args[4:]
-        then, other = map(edits.attribute_of, args[2:4])
+        then, other = map(fx_nodes.attribute_of, args[2:4])
         if condition in self._known_on_entry:
-            outcome = bool(edits.extract([condition])(self.context)[0])
+            outcome = bool(Block(pruned_copy([condition])[0])(self.context)[0])
             self.conditions.append(condition)
             self.outcomes.append(outcome)
             return self.copy(then if outcome else other, operands, path, label)
         if not self.whole or any(assignments(then)) or any(assignments(other)):
             return None
         results = []
-        for branch, sense in ((then, kernels.identity), (other, torch.logical_not)):
+        for branch, sense in ((then, value_kernels.identity), (other, torch.logical_not)):
             start = len(self.graph.nodes)
             holds = self._add(sense, (condition,), dict(condition.meta, stateful=False))
             results.append(self.copy(branch, operands, path, label))

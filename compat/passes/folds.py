@@ -12,16 +12,13 @@ import xxhash
 from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from torchtfutil.compat.ir import fx_nodes
 from torchtfutil.compat.ir.blocks import Block, Constant, Context, GraphStore
-from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.ir.fx_nodes import arguments, calls, needed_for, pruned_copy
+from torchtfutil.compat.ir.kernel import Cost, kernel_of
+from torchtfutil.compat.kernels import value_kernels
 from torchtfutil.compat.passes import edits, kernel_choice
-from torchtfutil.compat.passes.edits import arguments, calls
 from torchtfutil.compat.passes.flat_copy import VariableName
-
-_FREE = (
-    *(kernels.read_variable, kernels.constant, kernels.cast, kernels.reshape, kernels.size_of),
-    *(torch.permute, torch.unsqueeze, torch.detach, operator.getitem),
-)
 
 
 @dataclass
@@ -100,31 +97,30 @@ def fold(graph: fx.Graph, context: Context, state_of: Callable[[torch.Tensor], H
     for node in graph.nodes:
         if _is_fixed(node, formulas, context):
             formulas[node] = _formula(node, formulas)
-            if (node.op == "call_function" and not calls(node, *_FREE)) or costly & {
-                *node.all_input_nodes
-            }:
+            is_work = node.op == "call_function" and kernel_of(node).cost != Cost.FREE
+            if is_work or not costly.isdisjoint(node.all_input_nodes):
                 costly.add(node)
     roots = [node for node in formulas if node in costly and node.users.keys() - formulas.keys()]
     if not roots:
         return
     parts = [_Part(_block_for(root), _variables(root), formulas[root]) for root in roots]
     first = next(node for node in graph.nodes if node.op != "placeholder")
-    values = edits.insert(first, operator.call, Folded(parts, state_of), edits.context_of(graph))
+    values = edits.insert(first, operator.call, Folded(parts, state_of), fx_nodes.context_of(graph))
     for index, root in enumerate(roots):
         root.replace_all_uses_with(edits.insert(root, operator.getitem, values, index))
     edits.erase_unused(roots)
 
 
 def _block_for(root: fx.Node) -> Block:
-    graph = edits.extract([root]).graph
+    graph = pruned_copy([root])[0]
     kernel_choice.reuse_buffers(graph)  # its convolutions may give bands too
-    return edits.as_block(graph)
+    return Block(graph)
 
 
 def _is_fixed(node: fx.Node, formulas: dict[fx.Node, bytes], context: Context) -> bool:
-    if node is edits.context_of(node.graph):
+    if node is fx_nodes.context_of(node.graph):
         return True
-    if calls(node, kernels.read_variable):
+    if calls(node, value_kernels.read_variable):
         _, path, name = arguments(node)
         return name not in context.owner(path).assigned_names
     return edits.is_pure(node) and all(each in formulas for each in node.all_input_nodes)
@@ -135,11 +131,13 @@ def _formula(node: fx.Node, formulas: dict[fx.Node, bytes]) -> bytes:
     if node.op == "placeholder":
         described = "context"
     elif node.op == "get_attr":
-        held = edits.attribute_of(node)
+        held = fx_nodes.attribute_of(node)
         described = (_digest(held.value), held.dtype) if isinstance(held, Constant) else id(held)
     return xxhash.xxh3_128_digest(repr(described).encode())
 
 
 def _variables(root: fx.Node) -> list[VariableName]:
-    reads = [node for node in edits.ancestors([root]) if calls(node, kernels.read_variable)]
+    reads = [
+        node for node in sorted(needed_for([root])) if calls(node, value_kernels.read_variable)
+    ]
     return [arguments(node)[1:] for node in reads]

@@ -6,21 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from torchtfutil.compat.ir import dtypes
-from torchtfutil.compat.kernels import kernels, math_kernels, neural_kernels, resize_kernels
+from torchtfutil.compat.ir import dtypes, fx_nodes
+from torchtfutil.compat.ir.fx_nodes import arguments, calls, dims
+from torchtfutil.compat.kernels import (
+    math_kernels,
+    neural_kernels,
+    resize_kernels,
+    shape_kernels,
+    value_kernels,
+    window_kernels,
+)
 from torchtfutil.compat.kernels.tuned import enlargement, pointwise
 from torchtfutil.compat.passes import edits
-from torchtfutil.compat.passes.edits import (
-    Need,
-    Rules,
-    arguments,
-    calls,
-    dims,
-    either_order,
-    feeds_one,
-    insert,
-    number,
-)
+from torchtfutil.compat.passes.edits import Need, Rules, either_order, feeds_one, insert, number
 
 rules = Rules()
 #: These change a gradient at a tie, or use kernels that have none.
@@ -37,7 +35,7 @@ def drop_detach(node: fx.Node, x: fx.Node) -> fx.Node:
 # Activations
 
 
-@rules.on(kernels.maximum)
+@rules.on(math_kernels.maximum)
 def leaky_relu(node: fx.Node, scaled: fx.Node, x: fx.Node) -> fx.Node | None:
     if not (calls(scaled, torch.mul) and scaled.args[0] is x):
         return None
@@ -45,14 +43,14 @@ def leaky_relu(node: fx.Node, scaled: fx.Node, x: fx.Node) -> fx.Node | None:
     return insert(node, F.leaky_relu, x, slope) if slope is not None and 0 < slope < 1 else None
 
 
-@inference_rules.on(kernels.maximum)
+@inference_rules.on(math_kernels.maximum)
 def leaky_relu_reversed(node: fx.Node, x: fx.Node, scaled: fx.Node) -> fx.Node | None:
     return leaky_relu(node, scaled, x)
 
 
-@rules.on(kernels.maximum)
+@rules.on(math_kernels.maximum)
 def clamp(node: fx.Node, capped: fx.Node, floor: Any) -> fx.Node | None:
-    if not (calls(capped, kernels.minimum) and edits.is_float(node)):
+    if not (calls(capped, math_kernels.minimum) and fx_nodes.is_float(node)):
         return None
     x, low, high = capped.args[0], number(floor), number(capped.args[1])
     is_range = low is not None and high is not None and low <= high
@@ -72,10 +70,10 @@ def interpolate(
     return insert(node, F.interpolate, x, sizes, None, "bilinear", corners)
 
 
-@rules.on(kernels.reshape)
+@rules.on(shape_kernels.reshape)
 def enlarge(node: fx.Node, tiled: fx.Node, sizes: Any) -> fx.Node | None:
     """Each pixel repeated, as `[N, C, H, 1, W, 1]` tiled along the new axes."""
-    if not (calls(tiled, torch.tile) and len(dims(tiled)) == 6 and edits.is_float(node)):
+    if not (calls(tiled, torch.tile) and len(dims(tiled)) == 6 and fx_nodes.is_float(node)):
         return None
     spread, counts = arguments(tiled)
     if len(dims(spread)) != 6 or not all(dims(spread)[1:]) or dims(spread)[3::2] != (1, 1):
@@ -89,7 +87,7 @@ def enlarge(node: fx.Node, tiled: fx.Node, sizes: Any) -> fx.Node | None:
     return insert(node, enlargement.enlarge, x, (down, across))
 
 
-@rules.on(kernels.convolve, meets=Need.CLOSE)
+@rules.on(window_kernels.convolve, meets=Need.CLOSE)
 def convolve_before_enlarging(
     node: fx.Node, large: fx.Node, w: fx.Node, strides: Any, padding: Any, dilations: Any
 ) -> fx.Node | None:
@@ -101,38 +99,40 @@ def convolve_before_enlarging(
         return None
     x, (outputs, inputs, _, _) = large.args[0], dims(w)
     summed = insert(node, enlargement.spread_taps, w, shape=(inputs, outputs, 4, 4))
-    shape = (insert(node, kernels.size_of, x, 0), *dims(node)[1:])
-    return insert(node, kernels.convolve_transposed, x, summed, shape, (2, 2), "SAME", (1, 1))
+    shape = (insert(node, value_kernels.size_of, x, 0), *dims(node)[1:])
+    return insert(
+        node, window_kernels.convolve_transposed, x, summed, shape, (2, 2), "SAME", (1, 1)
+    )
 
 
-@rules.on(kernels.upfirdn)
+@rules.on(window_kernels.upfirdn)
 def blur_as_convolution(
     node: fx.Node, x: fx.Node, taps: fx.Node, up: Any, down: Any, widths: Any
 ) -> fx.Node | None:
     """A depthwise convolution pads by itself, and shares in all that is done for convolutions."""
-    if not calls(taps, kernels.constant) or len(dims(x)) != 4 or None in dims(x)[1:]:
+    if not calls(taps, value_kernels.constant) or len(dims(x)) != 4 or None in dims(x)[1:]:
         return None
-    w = edits.attribute_of(taps.args[1]).value.expand(dims(x)[1], 1, -1, -1)
+    w = fx_nodes.attribute_of(taps.args[1]).value.expand(dims(x)[1], 1, -1, -1)
     if up == (1, 1) and min(map(min, widths)) >= 0:
         mirrored = edits.insert_constant(node, w.flip(2, 3))
-        return insert(node, kernels.convolve, x, mirrored, down, widths, (1, 1))
+        return insert(node, window_kernels.convolve, x, mirrored, down, widths, (1, 1))
     axes = zip(widths, w.shape[2:], up, strict=True)
     crops = [(size - 1 - before, size - factor - after) for (before, after), size, factor in axes]
     if down != (1, 1) or min(map(min, crops)) < 0:
         return None
-    shape = (insert(node, kernels.size_of, x, 0), *dims(node)[1:])
+    shape = (insert(node, value_kernels.size_of, x, 0), *dims(node)[1:])
     weights = edits.insert_constant(node, w.contiguous())
-    return insert(node, kernels.convolve_transposed, x, weights, shape, up, crops, (1, 1))
+    return insert(node, window_kernels.convolve_transposed, x, weights, shape, up, crops, (1, 1))
 
 
 # Norms and sums
 
 
-@inference_rules.on(kernels.mean, meets=Need.INFINITIES)
+@inference_rules.on(math_kernels.mean, meets=Need.INFINITIES)
 def mean_square(node: fx.Node, squares: fx.Node, axes: Any, keepdims: bool) -> fx.Node | None:
     if not (feeds_one(squares, torch.square) and len(dims(squares)) == 4 and keepdims):
         return None
-    is_usual = axes in ((1,), (2, 3)) and edits.is_float(node)
+    is_usual = axes in ((1,), (2, 3)) and fx_nodes.is_float(node)
     return insert(node, pointwise.mean_square, squares.args[0], axes) if is_usual else None
 
 
@@ -166,7 +166,7 @@ def fixed_batch_norm(
 
 @fusing_rules.on(torch.add, meets=Need.INFINITIES)
 def multiply_add(node: fx.Node, a: Any, b: Any) -> fx.Node | None:
-    if len(dims(node)) != 4 or not edits.is_float(node):
+    if len(dims(node)) != 4 or not fx_nodes.is_float(node):
         return None
     for x, product in either_order(a, b):
         if feeds_one(product, torch.mul) and all(

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.ir import fx_nodes
+from torchtfutil.compat.ir.fx_nodes import arguments, calls, dims, is_float
+from torchtfutil.compat.ir.kernel import kernel_of
+from torchtfutil.compat.kernels import math_kernels, value_kernels, window_kernels
 from torchtfutil.compat.kernels.tuned import (
     banded_convolution,
     bands,
@@ -18,20 +21,10 @@ from torchtfutil.compat.kernels.tuned import (
 from torchtfutil.compat.kernels.tuned.filters import Filter, TransposedFilter
 from torchtfutil.compat.kernels.tuned.magnitudes import is_power_of_two
 from torchtfutil.compat.passes import edits
-from torchtfutil.compat.passes.edits import Need, arguments, calls, dims, insert, is_single, need_of
+from torchtfutil.compat.passes.edits import Need, insert, is_single, need_of
 
-_CONVOLUTIONS = (kernels.convolve, kernels.convolve_transposed)
-_PIXELWISE = (*pointwise.POINTWISE, pointwise.normalize_pixels, bands.transform)
-_MEANS = (kernels.mean, pointwise.mean_square)
-# These give memory of their own, and these keep no hold on their operand.
-_FRESH = (
-    *_PIXELWISE,
-    *_CONVOLUTIONS,
-    *banded_convolution.LAYERS,
-    torch.matmul,
-    enlargement.enlarge,
-)
-_GLANCES = (kernels.size_of, bands.moments_of_planes, *_MEANS)
+_CONVOLUTIONS = (window_kernels.convolve, window_kernels.convolve_transposed)
+_MEANS = (math_kernels.mean, pointwise.mean_square)
 
 
 def use_our_convolution(graph: fx.Graph) -> None:
@@ -40,19 +33,19 @@ def use_our_convolution(graph: fx.Graph) -> None:
             is_exact = need_of(node) >= Need.EXACT
             apply = derivatives.convolve_directly if is_exact else derivatives.convolve
             with graph.inserting_before(node):
-                node.args = (*node.args, edits.attribute(graph, apply))
+                node.args = (*node.args, fx_nodes.attribute(graph, apply))
 
 
 def prepare_filters(graph: fx.Graph) -> None:
     """Splits each convolution into preparing its filter, which can be folded, and applying it."""
     for node in graph.nodes:
-        if calls(node, kernels.pool):
+        if calls(node, window_kernels.pool):
             _replace(node, _average_as_convolution(node, *arguments(node)))
     for node in graph.nodes:
         if calls(node, *_CONVOLUTIONS) and is_single(node):
             x, w, *options = arguments(node)
             if len(dims(x)) == len(dims(w)) == 4 and dims(x)[1] and all(dims(w)):
-                lower = _convolution if node.target is kernels.convolve else _transposed
+                lower = _convolution if node.target is window_kernels.convolve else _transposed
                 _replace(node, lower(node, x, w, *options))
 
 
@@ -71,7 +64,7 @@ def _average_as_convolution(
         return None  # 49 rounded 49ths do not add up to 1
     taps = torch.full((dims(node)[1] or 0, 1, *window), 1 / math.prod(window), device="cpu")
     w = edits.insert_constant(node, taps)
-    return insert(node, kernels.convolve, x, w, strides, padding, (1, 1))
+    return insert(node, window_kernels.convolve, x, w, strides, padding, (1, 1))
 
 
 def _allows_winograd(node: fx.Node, inputs: float, outputs: float) -> bool:
@@ -110,15 +103,22 @@ def _transposed(
 
 def spare_operand(node: fx.Node) -> int | None:
     """The index of an operand whose memory nothing else will look at."""
-    if not (calls(node, *pointwise.OVERWRITERS, bands.transform) and edits.is_float(node)):
+    record = kernel_of(node)
+    if not (
+        (record.takes_out or record.in_place or calls(node, bands.transform)) and is_float(node)
+    ):
         return None
     for index, x in enumerate(arguments(node)):
-        fits = calls(x, *_FRESH) and dims(x) == dims(node) and node.args.count(x) == 1
-        if fits and all(
-            each is node or (each < node and calls(each, *_GLANCES)) for each in x.users
-        ):
-            return index
+        is_fresh = isinstance(x, fx.Node) and (kernel_of(x).fresh or _is_pixelwise(x))
+        if is_fresh and dims(x) == dims(node) and node.args.count(x) == 1:
+            others = (each for each in x.users if each is not node)
+            if all(each < node and kernel_of(each).measures for each in others):
+                return index
     return None
+
+
+def _is_pixelwise(node: fx.Node) -> bool:
+    return kernel_of(node).pointwise or kernel_of(node).pixelwise
 
 
 def reuse_buffers(graph: fx.Graph) -> None:
@@ -128,7 +128,7 @@ def reuse_buffers(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if calls(node, bands.transform):
             node.args = (*node.args, spares[node] == 0)
-        elif node in banded and calls(node, *_PIXELWISE):
+        elif node in banded and _is_pixelwise(node):
             _retarget(node, bands.apply, node.target, spares[node], *node.args)
         elif spares.get(node) is not None:
             _retarget(node, pointwise.overwriting, node.target, spares[node], *node.args)
@@ -137,7 +137,9 @@ def reuse_buffers(graph: fx.Graph) -> None:
         elif node in banded and calls(node, enlargement.enlarge):
             _retarget(node, bands.enlarge, *node.args)
         elif _averages_planes(node) and node.args[0] in banded:
-            _retarget(node, bands.mean_of_planes, node.args[0], node.target is not kernels.mean)
+            _retarget(
+                node, bands.mean_of_planes, node.args[0], node.target is not math_kernels.mean
+            )
 
 
 def _retarget(node: fx.Node, function: Any, *args: Any) -> None:
@@ -154,9 +156,8 @@ def _passes_bands_on(node: fx.Node) -> bool:
     if len(dims(node)) != 4 or not is_single(node):
         return False
     joins_channels = calls(node, torch.cat) and arguments(node)[1] == 1
-    return joins_channels or calls(
-        node, *_PIXELWISE, *banded_convolution.LAYERS, enlargement.enlarge
-    )
+    is_layer = calls(node, *banded_convolution.LAYERS, enlargement.enlarge)
+    return joins_channels or is_layer or _is_pixelwise(node)
 
 
 def _banded(graph: fx.Graph) -> set[fx.Node]:
@@ -175,5 +176,5 @@ def _banded(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _takes_bands(node: fx.Node) -> bool:
-    measures = calls(node, kernels.size_of, bands.moments_of_planes)
+    measures = calls(node, value_kernels.size_of, bands.moments_of_planes)
     return measures or _passes_bands_on(node) or _averages_planes(node)

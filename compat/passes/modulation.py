@@ -11,17 +11,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchtfutil.compat.kernels import kernels, math_kernels
+from torchtfutil.compat.ir.fx_nodes import arguments, calls, dims
+from torchtfutil.compat.kernels import math_kernels, shape_kernels, value_kernels, window_kernels
 from torchtfutil.compat.passes import edits, simplifications
-from torchtfutil.compat.passes.edits import (
-    Need,
-    Rules,
-    arguments,
-    calls,
-    dims,
-    insert,
-    insert_reshape,
-)
+from torchtfutil.compat.passes.edits import Need, Rules, insert, insert_reshape
 
 rules = Rules()
 #: ONNX cannot hold a group for each sample. Products that need no rounding keep their values.
@@ -33,7 +26,7 @@ _BACKWARDS = slice(None, None, -1)
 
 def _unfolded(node: Any) -> fx.Node | None:
     """The images, if `node` holds them as the channels of one sample."""
-    if not calls(node, kernels.reshape):
+    if not calls(node, shape_kernels.reshape):
         return None
     x, sizes = arguments(node)
     is_batch = len(dims(x)) == 4 and dims(x)[0] is None and None not in dims(x)[1:]
@@ -44,12 +37,12 @@ def _folded(place: fx.Node, x: fx.Node) -> fx.Node:
     return insert_reshape(place, x, (1, None, *dims(x)[2:]))
 
 
-@rules.on(kernels.upfirdn)
+@rules.on(window_kernels.upfirdn)
 def filter_before_folding(node: fx.Node, folded: fx.Node, *options: Any) -> fx.Node | None:
     if (x := _unfolded(folded)) is None:
         return None
     shape = (*dims(x)[:2], *dims(node)[2:])
-    return _folded(node, insert(node, kernels.upfirdn, x, *options, shape=shape))
+    return _folded(node, insert(node, window_kernels.upfirdn, x, *options, shape=shape))
 
 
 @dataclass(frozen=True)
@@ -65,7 +58,7 @@ class _Arrangement:
 
 
 def _arrangement(node: fx.Node) -> _Arrangement | None:
-    if not calls(node, kernels.reshape, torch.permute, kernels.slice_backwards):
+    if not calls(node, shape_kernels.reshape, torch.permute, shape_kernels.slice_backwards):
         if dims(node).count(None) != 1 or 0 in dims(node):
             return None
         return _Arrangement(node, [[] if n == 1 else [i] for i, n in enumerate(dims(node))])
@@ -74,7 +67,7 @@ def _arrangement(node: fx.Node) -> _Arrangement | None:
         return None
     if node.target is torch.permute:
         return replace(before, axes=[before.axes[axis] for axis in options[0]])
-    if node.target is kernels.reshape:
+    if node.target is shape_kernels.reshape:
         return _reshaped(before, [_size(each) for each in options[0]])
     mirrored = before.mirrored ^ set(before.axes[options[0]])
     return replace(before, mirrored=mirrored) if options[1] == _BACKWARDS else None
@@ -99,7 +92,7 @@ def _size(value: Any) -> int | None:
     """What a size comes to for a batch of `_BATCH`, if that is known."""
     if not isinstance(value, fx.Node):
         return value
-    if value.target is kernels.size_of:
+    if value.target is value_kernels.size_of:
         x, axis = arguments(value)
         return found.size(found.axes[axis]) if (found := _arrangement(x)) else None
     sizes = [_size(each) for each in value.args]
@@ -113,7 +106,7 @@ def _factors(node: Any, shape: Any) -> list[Any]:
     return [node]
 
 
-@rules.on(kernels.convolve, kernels.convolve_transposed, meets=Need.EXACT)
+@rules.on(window_kernels.convolve, window_kernels.convolve_transposed, meets=Need.EXACT)
 def share_demodulated_filter(
     node: fx.Node, x: fx.Node, w: fx.Node, *options: Any
 ) -> fx.Node | None:
@@ -127,8 +120,8 @@ def share_demodulated_filter(
     return None
 
 
-@rules.on(kernels.convolve, kernels.convolve_transposed, meets=Need.INFINITIES)
-@portable_rules.on(kernels.convolve, kernels.convolve_transposed, meets=Need.EXACT)
+@rules.on(window_kernels.convolve, window_kernels.convolve_transposed, meets=Need.INFINITIES)
+@portable_rules.on(window_kernels.convolve, window_kernels.convolve_transposed, meets=Need.EXACT)
 def share_filter(node: fx.Node, folded: fx.Node, w: fx.Node, *options: Any) -> fx.Node | None:
     x, found = _unfolded(folded), _arrangement(w)
     if x is None or found is None or None in dims(node)[2:]:
@@ -138,7 +131,7 @@ def share_filter(node: fx.Node, folded: fx.Node, w: fx.Node, *options: Any) -> f
         return None
     # A filter is [outputs, inputs, ...], and a transposed one [inputs, outputs, ...].
     axes = [found.axes[0][1:], *found.axes[1:]]
-    is_transposed = node.target is kernels.convolve_transposed
+    is_transposed = node.target is window_kernels.convolve_transposed
     outputs, inputs = (axes[1], axes[0]) if is_transposed else axes[:2]
     if found.size(inputs) != dims(x)[1] or found.mirrored - {*axes[2], *axes[3]}:
         return None
@@ -160,7 +153,10 @@ def share_filter(node: fx.Node, folded: fx.Node, w: fx.Node, *options: Any) -> f
         gains = _gathered(node, each, found, [batch, inputs, [], []])
         x = insert(node, torch.mul, x, gains, shape=dims(x))
     if is_transposed:
-        options = ((insert(node, kernels.size_of, x, 0), channels, *dims(node)[2:]), *options[1:])
+        options = (
+            (insert(node, value_kernels.size_of, x, 0), channels, *dims(node)[2:]),
+            *options[1:],
+        )
     single = _gathered(node, shared[0], found, axes)
     y = insert(node, node.target, x, single, *options, shape=(None, channels, *dims(node)[2:]))
     for each in after:

@@ -1,71 +1,33 @@
 """How faithfully each value must be computed, judged by all that is later done with it.
 
 Rounding noise is harmless for as long as only continuous functions see it. A comparison, a floor
-or a division by 0 + 1e-8 turns it into another result. So the continuous functions are listed
-here, and the operands of any other are exact, with all that they are computed from.
+or a division by 0 + 1e-8 turns it into another result. So the operands of a kernel are exact,
+with all that they are computed from, unless its record says that it is continuous.
 """
 
-import operator
 from collections import defaultdict
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import fx
 
-from torchtfutil.compat.ir.blocks import Block
+from torchtfutil.compat.ir import fx_nodes
+from torchtfutil.compat.ir.blocks import Block, blocks_of
+from torchtfutil.compat.ir.fx_nodes import arguments, calls
+from torchtfutil.compat.ir.kernel import Continuity, kernel_of
 from torchtfutil.compat.kernels import (
-    array_kernels,
+    autograd_kernels,
     control_kernels,
-    kernels,
     math_kernels,
-    neural_kernels,
-    resize_kernels,
-    summary_kernels,
+    value_kernels,
 )
-from torchtfutil.compat.passes import edits
-from torchtfutil.compat.passes.edits import Need, arguments, calls, either_order, number
+from torchtfutil.compat.passes.edits import Need, either_order, number
 
-_REARRANGING = (
-    *(kernels.identity, kernels.reshape, kernels.cast, operator.getitem, torch.detach),
-    *(torch.permute, torch.transpose, torch.squeeze, torch.unsqueeze, torch.tile),
-    *(torch.broadcast_to, control_kernels.require_shape),
-)
-# Continuous, and a result that depends on an infinity is not finite.
-_UNBOUNDED = (
-    *_REARRANGING,
-    *(torch.cat, torch.stack, torch.narrow, kernels.narrow, kernels.split),
-    *(torch.roll, torch.gather, torch.where, math_kernels.pass_through),
-    *(kernels.slice_backwards, kernels.pad, kernels.mirror_pad, array_kernels.pad_with),
-    *(array_kernels.gather, array_kernels.gather_nd, array_kernels.scatter_nd),
-    *(control_kernels.write, control_kernels.write_all, control_kernels.read),
-    *(control_kernels.stack, control_kernels.concatenate, neural_kernels.rows_at),
-    *(torch.add, torch.sub, torch.mul, torch.neg, torch.abs, torch.square, torch.sin, torch.cos),
-    *(torch.sum, kernels.mean, kernels.product, torch.matmul, torch.einsum, torch.tensordot),
-    *(kernels.convolve, kernels.convolve_transposed, kernels.upfirdn, resize_kernels.resize),
-    *(F.leaky_relu, neural_kernels.batch_norm, torch.repeat_interleave, summary_kernels.record),
-    *(array_kernels.repeat, kernels.rounded_to_half),
-)
-# Continuous, but they may make a number of an infinity.
-_BOUNDING = (
-    *(torch.relu, F.relu6, F.silu, F.softplus, F.softsign, F.logsigmoid),
-    *(math_kernels.elu, math_kernels.selu, math_kernels.amax, math_kernels.amin),
-    *(torch.tanh, torch.sigmoid, torch.erf, torch.exp, torch.softmax, torch.log_softmax),
-    *(kernels.maximum, kernels.minimum, kernels.pool, neural_kernels.first_maximum),
-    torch.logsumexp,
-    *(neural_kernels.windows, neural_kernels.local_response_norm, math_kernels.accumulate),
-)
-# These are infinitely steep where this operand is 0.
-_POLES: dict[Any, int] = {
-    torch.div: 1,
-    torch.pow: 0,
-    **dict.fromkeys((math_kernels.reciprocal, math_kernels.rsqrt, math_kernels.sqrt), 0),
-}
 _ORDERINGS = (torch.lt, torch.le, torch.gt, torch.ge)
 
 
 def mark(graph: fx.Graph, of_results: Need) -> None:
-    """Notes each node's need, for `editing.need_of`."""
+    """Notes each node's need, for `edits.need_of`."""
     analysis = _Analysis()
     needs = analysis.of_graph(graph, of_results)
     for node in graph.nodes:
@@ -91,20 +53,18 @@ class _Analysis:
     def _of_inputs(self, block: Block, of_results: Need) -> list[Need]:
         key = block, of_results, self._in_gradient
         if key not in self._known:
-            for node in block.graph.find_nodes(op="get_attr"):
-                node.meta["value"] = getattr(block.attributes, str(node.target))
             needs = self.of_graph(block.graph, of_results)
             self._known[key] = [needs[x] for x in block.graph.find_nodes(op="placeholder")[1:]]
         return self._known[key]
 
     def _of_operands(self, node: fx.Node, need: Need) -> list[tuple[Any, Need]]:
-        args, blocks = arguments(node), list(edits.blocks_of(node))
-        if calls(node, kernels.size_of):
+        args, blocks = arguments(node), list(blocks_of(node))
+        if calls(node, value_kernels.size_of):
             return []
-        if calls(node, kernels.custom_gradient):
+        if calls(node, autograd_kernels.custom_gradient):
             captured = self._of_captured(blocks[0], len(args[2]), need) if blocks else []
             return [(args[2], need), *zip(args[4], captured, strict=False)]
-        if calls(node, kernels.cond, kernels.call_component):
+        if calls(node, control_kernels.cond, control_kernels.call_component):
             inputs = (self._of_inputs(block, need) for block in blocks)
             pairs = [pair for each in inputs for pair in zip(args[4:], each, strict=True)]
             return [(args[1], need), *pairs]
@@ -114,14 +74,16 @@ class _Analysis:
             return [(args, need)]
         if node.op != "call_function" or self._is_kink(node) or _is_leaky_relu(node):
             return [(args, need)]
-        if node.target in _POLES:
-            pole = args[_POLES[node.target]]
+        record = kernel_of(node)
+        if record.pole is not None:
+            pole = args[record.pole]
             is_smooth = _is_norm(pole) or (calls(node, torch.pow) and _is_count(args[1]))
             return [(args, need), (pole, need if is_smooth else Need.EXACT)]
-        if calls(node, *_UNBOUNDED) and not _truncates(node):
+        if record.continuity >= Continuity.UNBOUNDED and not _truncates(node):
             return [(args, need)]
         # Assignments count as exact too, since any later call may compare the variable.
-        return [(args, max(need, Need.INFINITIES if calls(node, *_BOUNDING) else Need.EXACT))]
+        is_bounded = record.continuity == Continuity.BOUNDED
+        return [(args, max(need, Need.INFINITIES if is_bounded else Need.EXACT))]
 
     def _of_captured(self, gradient: Block, outputs: int, need: Need) -> list[Need]:
         outer, self._in_gradient = self._in_gradient, True
@@ -153,8 +115,12 @@ def _nodes_in(value: Any) -> list[fx.Node]:
     return found
 
 
+def _rearranges(value: Any) -> bool:
+    return kernel_of(value).continuity == Continuity.REARRANGES
+
+
 def _truncates(node: fx.Node) -> bool:
-    return calls(node, kernels.cast) and not arguments(node)[2].is_floating_point
+    return calls(node, value_kernels.cast) and not arguments(node)[2].is_floating_point
 
 
 def _is_count(value: Any) -> bool:
@@ -166,7 +132,9 @@ def _is_multiple(value: Any, x: Any) -> bool:
 
 
 def _is_leaky_relu(node: fx.Node) -> bool:
-    return calls(node, kernels.maximum) and any(_is_multiple(*x) for x in either_order(*node.args))
+    return calls(node, math_kernels.maximum) and any(
+        _is_multiple(*x) for x in either_order(*node.args)
+    )
 
 
 def _is_norm(value: Any) -> bool:
@@ -175,15 +143,15 @@ def _is_norm(value: Any) -> bool:
     That is large beside the noise of its terms, unless all of them are 0. The kernels keep such
     zeros exact: see `winograd.suits_image` and `affine.merge`.
     """
-    rising = (math_kernels.sqrt, torch.add, torch.mul, torch.div, kernels.maximum)
-    while calls(value, *_REARRANGING, *rising):
-        operands = [x for x in value.all_input_nodes if x is not edits.context_of(value.graph)]
+    rising = (math_kernels.sqrt, torch.add, torch.mul, torch.div, math_kernels.maximum)
+    while _rearranges(value) or calls(value, *rising):
+        operands = [x for x in value.all_input_nodes if x is not fx_nodes.context_of(value.graph)]
         varying = [x for x in operands if number(x) is None]
         is_negative = any((number(x) or 0) < 0 for x in value.args)
-        if len(varying) != 1 or (is_negative and not calls(value, *_REARRANGING)):
+        if len(varying) != 1 or (is_negative and not _rearranges(value)):
             return False
         value = varying[0]
-    return calls(value, torch.sum, kernels.mean) and _is_square(value.args[0])
+    return calls(value, torch.sum, math_kernels.mean) and _is_square(value.args[0])
 
 
 def _is_square(value: Any) -> bool:

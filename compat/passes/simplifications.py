@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchtfutil.compat.ir import dtypes
-from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.ir import dtypes, fx_nodes
+from torchtfutil.compat.ir.fx_nodes import arguments, calls, dims
+from torchtfutil.compat.kernels import shape_kernels, value_kernels
 from torchtfutil.compat.passes import edits
-from torchtfutil.compat.passes.edits import Rules, arguments, calls, dims, insert, number
+from torchtfutil.compat.passes.edits import Rules, insert, number
 
 rules = Rules()
 #: For graphs that run on a CPU without autocast, where float16 tensors are float32.
@@ -18,12 +19,12 @@ float32_rules = Rules()
 _ALL = slice(None)
 
 
-@rules.on(kernels.identity)
+@rules.on(value_kernels.identity)
 def drop_identity(node: fx.Node, x: fx.Node) -> fx.Node:
     return x
 
 
-@float32_rules.on(kernels.cast)
+@float32_rules.on(value_kernels.cast)
 def drop_cast(node: fx.Node, context: fx.Node, x: fx.Node, dtype: Any) -> fx.Node | None:
     return x if {x.meta.get("dtype"), node.meta["dtype"]} <= _SINGLE_ON_A_CPU else None
 
@@ -41,7 +42,7 @@ def drop_single_tile(node: fx.Node, x: fx.Node, counts: Any) -> fx.Node | None:
     return x if all(count == 1 for count in counts) else None
 
 
-@rules.on(kernels.reshape)
+@rules.on(shape_kernels.reshape)
 def drop_round_trip(node: fx.Node, x: Any, sizes: Any) -> fx.Node | None:
     """With at most one free size, equal static shapes are equal shapes."""
     shape = dims(node)
@@ -55,7 +56,7 @@ def drop_round_trip(node: fx.Node, x: Any, sizes: Any) -> fx.Node | None:
 def only_reshapes(node: fx.Node) -> bool:
     if calls(node, operator.getitem) and isinstance(key := node.args[1], tuple):
         return all(each in (None, _ALL) for each in key)
-    return calls(node, kernels.reshape, torch.unsqueeze)
+    return calls(node, shape_kernels.reshape, torch.unsqueeze)
 
 
 @rules.on(torch.permute)
@@ -70,7 +71,7 @@ def join_permutations(node: fx.Node, x: fx.Node, axes: Any) -> fx.Node | None:
 
 @rules.on(torch.mul, torch.add)
 def number_last(node: fx.Node, a: Any, b: Any) -> fx.Node | None:
-    if isinstance(a, fx.Node) and isinstance(b, fx.Node) and edits.is_float(node):
+    if isinstance(a, fx.Node) and isinstance(b, fx.Node) and fx_nodes.is_float(node):
         for x, other in edits.either_order(a, b):
             if (value := number(other)) is not None:
                 return insert(node, node.target, x, value)
@@ -79,7 +80,7 @@ def number_last(node: fx.Node, a: Any, b: Any) -> fx.Node | None:
 
 @rules.on(torch.mul)
 def plain_products(node: fx.Node, x: fx.Node, y: Any) -> fx.Node | None:
-    if x is y and edits.is_float(node):
+    if x is y and fx_nodes.is_float(node):
         return insert(node, torch.square, x)
     return x if y == 1 else None
 

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchtfutil.compat.kernels import kernels
-from torchtfutil.compat.kernels.tuned.pointwise import POINTWISE
+from torchtfutil.compat.ir import fx_nodes
+from torchtfutil.compat.ir.fx_nodes import arguments, calls, dims
+from torchtfutil.compat.kernels import math_kernels, value_kernels
 from torchtfutil.compat.passes import edits
-from torchtfutil.compat.passes.edits import Rules, arguments, calls, dims, insert, insert_permute
+from torchtfutil.compat.passes.edits import Rules, insert, insert_permute
 
 rules = Rules()
 
@@ -35,9 +36,9 @@ def _ahead_of_the_move(node: fx.Node, *args: Any) -> fx.Node:
     return insert_permute(node, inner, _TO_LAST)
 
 
-@rules.on(*POINTWISE)
+@rules.on(where=lambda record: record.pointwise)
 def pointwise_first(node: fx.Node, *operands: Any) -> fx.Node | None:
-    is_ranked = all(map(edits.has_rank, operands)) and len(dims(node)) == 4
+    is_ranked = all(map(fx_nodes.has_rank, operands)) and len(dims(node)) == 4
     if not (is_ranked and any(map(_is_moved, operands))):
         return None
     return _ahead_of_the_move(node, *(_channels_first(node, each) for each in operands))
@@ -50,13 +51,13 @@ def concatenate_first(node: fx.Node, parts: Any, axis: int) -> fx.Node | None:
     return _ahead_of_the_move(node, [_channels_first(node, x) for x in parts], _TO_LAST[axis])
 
 
-@rules.on(kernels.mean, torch.sum)
+@rules.on(math_kernels.mean, torch.sum)
 def reduce_first(node: fx.Node, x: fx.Node, axes: Any, keepdims: bool) -> fx.Node | None:
     if not (keepdims and _is_moved(x)):
         return None
     return _ahead_of_the_move(node, x.args[0], sorted(_TO_LAST[axis] for axis in axes), True)
 
 
-@rules.on(kernels.size_of)
+@rules.on(value_kernels.size_of)
 def measure_first(node: fx.Node, x: fx.Node, axis: int) -> fx.Node | None:
-    return insert(node, kernels.size_of, x.args[0], _TO_LAST[axis]) if _is_moved(x) else None
+    return insert(node, value_kernels.size_of, x.args[0], _TO_LAST[axis]) if _is_moved(x) else None

@@ -6,15 +6,15 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import fx
 
 from torchtfutil.base import keywords
-from torchtfutil.compat.ir.blocks import Block, Context, GraphStore, needed_for
+from torchtfutil.compat.ir.blocks import Context, GraphStore
 from torchtfutil.compat.runtime import tensor_sizes
 from torchtfutil.compat.runtime.arguments import Slot, map_values
+from torchtfutil.compat.runtime.compiler import Executable, compile
 from torchtfutil.compat.trace import tracer
 from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.compat.trace.tracer import Role, Trace
+from torchtfutil.compat.trace.tracer import Trace
 from torchtfutil.network.body import Signature, Template
 
 
@@ -40,14 +40,13 @@ class BuildFunction(Protocol):
 
 @dataclass
 class Program:
-    """`block` takes the network's inputs, then the keyword arguments that are tensors."""
+    """`run` takes the network's inputs, then the keyword arguments that are tensors."""
 
-    block: Block
+    trace: Trace
+    run: Executable
     inputs: list[Tensor]
     outputs: list[Tensor]
     returns_tuple: bool
-    log: list[tuple[str, Tensor, Role]]
-    initializers: dict[str, Any]
     #: The keyword arguments, static or not, that nothing read.
     unread: frozenset[str]
 
@@ -69,9 +68,12 @@ def record(
     kwargs: dict[str, Any],
     components: Any,
 ) -> Program:
+    arguments: list[Tensor] = []
+
     def supply(value: Any) -> Any:
         if isinstance(value, Slot):
-            return trace.input("argument", value.shape, value.dtype)
+            arguments.append(trace.input("argument", value.shape, value.dtype))
+            return arguments[-1]
         return value.copy() if isinstance(value, np.ndarray | set) else value
 
     is_template = trace.is_template
@@ -84,29 +86,27 @@ def record(
         outputs = list(result) if isinstance(result, tuple | list) else [result]
         if not outputs or not all(isinstance(each, Tensor) for each in outputs):
             raise TypeError(f"{function.name} must return a tensor or a tuple of tensors")
-        # The template keeps its dead nodes, because some are the initial values of variables.
-        block = trace.block.finish([trace.node_of(y) for y in outputs], prune=not is_template)
-    tensor_sizes.check(block, inputs)
+        # A template never runs. It is whole, so that initial values are checked and shown too.
+        run = compile(trace, outputs, [*inputs, *arguments], prune=not is_template)
+    tensor_sizes.check(run.block, inputs)
     for y in outputs:
         if y.node is not None and "/" not in y.node.meta["path"]:
             trace.log.append((y.node.meta["path"], y, "landmark"))
     returns_tuple, unread = not isinstance(result, Tensor), keywords.unread_among(supplied)
-    return Program(block, inputs, outputs, returns_tuple, trace.log, trace.initializers, unread)
+    return Program(trace, run, inputs, outputs, returns_tuple, unread)
 
 
 def initial_value(store: GraphStore, template: Program, name: str) -> torch.Tensor:
     """Run a variable's initializer: a function to trace now, or a tensor of the template."""
-    start, block = template.initializers[name], template.block
-    context = Context(store, store.variable(name).device)
-    if not isinstance(start, Tensor) or start.node is None:
-        trace = Trace(store)
-        with tracer.tracing(trace):
-            value = start if isinstance(start, Tensor) else start()
-            return trace.block.finish([trace.node_of(value)])(context)[0]
-    needed: set[fx.Node] = needed_for([start.node])
-    nodes = [node for node in block.graph.nodes if node in needed]
-    if len(nodes) < len(needed) or any(
-        n.op == "placeholder" and n.name != "context" for n in nodes
-    ):
-        raise ValueError(f"the initial value of {name} depends on an input or on a branch")
-    return block.interpret(nodes, start.node, context, ())
+    start = template.trace.initializers[name]
+    is_in_template = isinstance(start, Tensor) and start.node is not None
+    trace = template.trace if is_in_template else Trace(store)
+    with tracer.tracing(trace):
+        value = start if isinstance(start, Tensor) else start()
+    try:
+        block = compile(trace, [value]).block
+    except ValueError:
+        raise ValueError(
+            f"the initial value of {name} depends on an input or on a branch"
+        ) from None
+    return block(Context(store, store.variable(name).device))[0]

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from torchtfutil.compat.ir.blocks import Block, Context
-from torchtfutil.compat.passes.flat_copy import VariableName, assignments, nodes_within
+from torchtfutil.compat.ir.blocks import Block, Context, nodes_within
+from torchtfutil.compat.passes.flat_copy import VariableName, assignments
 
 # For each running call that draws random numbers: whether no other one has overlapped with it.
 _is_alone: dict[object, bool] = {}
@@ -22,7 +22,7 @@ class Effects:
 
     @classmethod
     def of(cls, block: Block) -> "Effects":
-        may_draw = any(node.meta.get("stateful") for _, node in nodes_within(block))
+        may_draw = any(node.meta.get("stateful") for _, node in nodes_within(block.graph))
         return cls(set(assignments(block)), may_draw)
 
     @contextmanager

@@ -11,8 +11,8 @@ from torch import fx
 
 from torchtfutil.base import modes
 from torchtfutil.compat.ir import dtypes
-from torchtfutil.compat.ir.blocks import Block, Constant, Context
-from torchtfutil.compat.kernels import autograd_kernels, kernels
+from torchtfutil.compat.ir.blocks import Block, Constant, Context, Path
+from torchtfutil.compat.kernels import autograd_kernels, control_kernels
 from torchtfutil.compat.kernels.tuned import winograd
 from torchtfutil.compat.kernels.tuned.magnitudes import is_moderate
 from torchtfutil.compat.passes import (
@@ -28,7 +28,7 @@ from torchtfutil.compat.passes import (
     transposes,
 )
 from torchtfutil.compat.passes.edits import Need
-from torchtfutil.compat.passes.flat_copy import Assumptions, Path, flatten
+from torchtfutil.compat.passes.flat_copy import Assumptions, flatten
 from torchtfutil.compat.runtime.effects import Effects
 from torchtfutil.network.speed_settings import Tuning
 
@@ -148,13 +148,13 @@ def _plan(block: Block, context: Context, mode: Mode) -> _Plan:
         # tf.gradients relies on each step as it is. Without the proxy, the entry would never go.
         return _Plan(mode, assumptions, weakref.proxy(block), effects)
     restructure(graph, mode, portable=compiles)
-    for node in graph.find_nodes(op="call_function", target=kernels.call_component):
+    for node in graph.find_nodes(op="call_function", target=control_kernels.call_component):
         node.target, node.args = run_component, (int(edits.need_of(node)), *node.args)
     if mode.differentiable or is_verbatim:
         kernel_choice.use_our_convolution(graph)
     elif not (mode.autocast or compiles):
         _lower_for_inference(graph, context, mode)
-    result = edits.as_block(graph)
+    result = Block(graph)
     function = _compiled(result, context, mode.tuning) if compiles else result
     return _Plan(mode, assumptions, function, effects)
 

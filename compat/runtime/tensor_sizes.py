@@ -9,8 +9,9 @@ from torch import fx
 
 from torchtfutil.base.limits import limits
 from torchtfutil.compat.ir import supervisor
-from torchtfutil.compat.ir.blocks import Block
-from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.ir.blocks import Block, graphs_within
+from torchtfutil.compat.ir.kernel import kernel_of
+from torchtfutil.compat.kernels import value_kernels
 from torchtfutil.compat.trace.tensor import Tensor
 
 # The limit grows with the inputs, since TileGAN's fields of latents can have any size.
@@ -24,7 +25,7 @@ def check(block: Block, inputs: Sequence[Tensor]) -> None:
         return
     given = sum(_known_count(x.static_shape) * x.dtype.size for x in inputs)
     limit = max(limits.tensor_bytes, _GROWTH * given if given <= limits.tensor_bytes else 0)
-    for node, size in _sizes(block):
+    for node, size in (x for _, graph in graphs_within(block.graph) for x in _sizes(graph)):
         if size > limit:
             place = f" ({line})" if (line := node.meta.get("line")) else ""
             supervisor.refuse(
@@ -34,18 +35,15 @@ def check(block: Block, inputs: Sequence[Tensor]) -> None:
             )
 
 
-def _sizes(block: Block) -> Iterator[tuple[fx.Node, int]]:
+def _sizes(graph: fx.Graph) -> Iterator[tuple[fx.Node, int]]:
     """Each tensor, with the bytes of all that exist when it is made."""
-    last_use = {used: node for node in block.graph.nodes for used in node.all_input_nodes}
+    last_use = {used: node for node in graph.nodes for used in node.all_input_nodes}
     held: dict[fx.Node, int] = {}
     total = 0
     integers: dict[fx.Node, int] = {}  # what the run-time sizes are at least
     counts: dict[fx.Node, int] = {}
-    for node in block.graph.nodes:
-        if node.op == "get_attr":
-            inner = getattr(block.attributes, str(node.target))
-            yield from _sizes(inner) if isinstance(inner, Block) else ()
-        elif node.target is kernels.size_of:
+    for node in graph.nodes:
+        if node.target is value_kernels.size_of:
             integers[node] = 1
         elif "dtype" in node.meta:
             counts[node] = _count(node, integers, counts)
@@ -66,7 +64,7 @@ def _count(node: fx.Node, integers: dict[fx.Node, int], counts: dict[fx.Node, in
         return count
     free = sorted((integers[x] for x in _flat(node.args) if x in integers), reverse=True)
     count *= math.prod(free[: shape.count(None)])
-    if getattr(node.target, "__name__", "") in ("tile", "repeat"):
+    if kernel_of(node).repeats:
         factors = (
             x if type(x) is int else counts.get(x, integers.get(x, 1)) for x in _flat(node.args)
         )

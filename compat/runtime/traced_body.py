@@ -38,7 +38,9 @@ class TracedBody(Body):
         )
 
     def own_vars(self) -> dict[str, torch.Tensor]:
-        return {name: self.module.variable(name) for name in self.module.template.initializers}
+        return {
+            name: self.module.variable(name) for name in self.module.template.trace.initializers
+        }
 
     def held_vars(self) -> dict[str, torch.Tensor]:
         return self.module.variables()

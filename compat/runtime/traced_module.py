@@ -18,9 +18,9 @@ from torchtfutil.base.torch_internals import hidden_from_dynamo
 from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ir.blocks import Context, GraphStore, StepFailure
 from torchtfutil.compat.ir.shapes import ShapeConflict
-from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.kernels import shape_kernels
 from torchtfutil.compat.ops.neural import tf_summaries
-from torchtfutil.compat.runtime import arguments, build_call, fork_variables, plans
+from torchtfutil.compat.runtime import arguments, build_call, fork_variables
 from torchtfutil.compat.runtime.arguments import Slot
 from torchtfutil.compat.runtime.build_call import Program
 from torchtfutil.compat.trace.tracer import Trace
@@ -68,7 +68,7 @@ class TracedModule(GraphStore, Generic[Function]):
         tensors += [as_type(as_tensor(x, what), dtype, what).to(device) for x, dtype in extras]
         try:
             with true_float32():
-                outputs = plans.run(program.block, Context(self, device, observer.get()), *tensors)
+                outputs = program.run(Context(self, device, observer.get()), *tensors)
         except StepFailure as failure:
             raise Error(self._explain(failure, tensors[: len(inputs)])) from failure.cause
         # An output may be a view of a variable or a constant, and callers work in place.
@@ -91,7 +91,7 @@ class TracedModule(GraphStore, Generic[Function]):
                 trace, self.function, self.template_slots(), kwargs, handles
             )
             self._keep_components(handles)
-            template.initializers = fork_variables.declare(trace, self.foreign)
+            trace.initializers = fork_variables.declare(trace, self.foreign)
         for x in (*template.inputs, *template.outputs):
             if x.static_shape is None:
                 raise Error(
@@ -196,7 +196,9 @@ class TracedModule(GraphStore, Generic[Function]):
 
     def _explain(self, failure: StepFailure, tensors: Sequence[torch.Tensor]) -> str:
         cause, place = failure.cause, f"{failure.path} ({failure.line})"
-        if isinstance(cause, kernels.IndivisibleBatch) and tensors[0].shape[:1] == (cause.rows,):
+        if isinstance(cause, shape_kernels.IndivisibleBatch) and tensors[0].shape[:1] == (
+            cause.rows,
+        ):
             return (
                 f"{self.network_name} cannot take a batch size of {cause.rows}: {place} splits "
                 f"the batch into groups, and {cause}. Give it a multiple of {cause.multiple} rows "

@@ -9,7 +9,7 @@ from torchtfutil.compat.guard import ownership
 from torchtfutil.compat.guard.stand_ins import Inert
 from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.exposed import Exposed, names
-from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.kernels import control_kernels
 from torchtfutil.compat.ops import arrangement, creation
 from torchtfutil.compat.ops.registry import provide
 from torchtfutil.compat.runtime import arguments
@@ -48,7 +48,9 @@ class Component(Exposed):
 
     @property
     def own_vars(self) -> dict[str, Variable]:
-        return {name: Variable(self.module, name) for name in self.module.template.initializers}
+        return {
+            name: Variable(self.module, name) for name in self.module.template.trace.initializers
+        }
 
     @property
     def vars(self) -> dict[str, Variable]:
@@ -78,9 +80,10 @@ class Component(Exposed):
 
         path = trace.path_to(self.module)
         label = trace.names.take("/".join(path))
-        args = (CONTEXT, path, label, program.block, *inputs, *lifted)
-        node = trace.call(kernels.call_component, *args)
-        trace.log += [(join_path(label, name), x, role) for name, x, role in program.log]
+        args = (CONTEXT, path, label, program.run.block, *inputs, *lifted)
+        node = trace.call(control_kernels.call_component, *args)
+        node.meta["component"] = path
+        trace.log += [(join_path(label, name), x, role) for name, x, role in program.trace.log]
         outputs = tracer.emit_results(
             "output", node, [(y.static_shape, y.dtype) for y in program.outputs]
         )

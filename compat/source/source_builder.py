@@ -110,7 +110,7 @@ class SourceBody(TracedBody):
 
     def layers(self, network: Network) -> list[Layer]:
         unlisted, operations = network.vars, []
-        for path, x, role in self.module.template.log:
+        for path, x, role in self.module.template.trace.log:
             if role != "variable" or unlisted.pop(path, None) is not None:
                 operations.append(Operation(build_call.describe(x, path), role))
         operations += [Operation(probes.describe(*each), "variable") for each in unlisted.items()]
@@ -138,7 +138,7 @@ class SourceBody(TracedBody):
 def _numbered_alike(layer: str, program: build_call.Program) -> list[str]:
     """The operations in `Up`, `Up_1`, `Up_2` and so on, if `layer` is one of such a series."""
     series = re.compile(re.escape(re.sub(r"_\d+$", "", layer)) + r"(_\d+)?/")
-    matches = [match for path, _, _ in program.log if (match := series.match(path))]
+    matches = [match for path, _, _ in program.trace.log if (match := series.match(path))]
     is_series = {bool(match[1]) for match in matches} == {False, True}
     return [match.string for match in matches] if is_series else []
 

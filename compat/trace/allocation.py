@@ -1,12 +1,8 @@
 """A run-time bound on tensors whose size comes from the data, so that no trace can know it."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import torch
-
-from torchtfutil.base.limits import limits
 from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.dtypes import DType
 from torchtfutil.compat.kernels import control_kernels
@@ -22,13 +18,6 @@ def bounded(dtype: DType, sizes: Sequence[Size], copies_of: Tensor | None = None
         yield
         return
     trace = tracer.current()
-    check = trace.call(require_room, dtype.size, sizes, copies_of)
-    check.meta["stateful"] = True
+    check = trace.call(control_kernels.require_room, dtype.size, sizes, copies_of)
     with trace.changed(after=(*trace.after, check)):
         yield
-
-
-def require_room(item_bytes: int, sizes: Sequence[int], copies_of: torch.Tensor | None) -> None:
-    needed = item_bytes * math.prod(sizes) * (1 if copies_of is None else copies_of.numel())
-    if needed > limits.tensor_bytes:
-        control_kernels.refuse(f"a tensor needs {needed:,} bytes", "tensor_bytes")

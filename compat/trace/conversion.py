@@ -12,7 +12,7 @@ from torchtfutil.base.arrays import as_tensor
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.ir.dtypes import DType, as_dtype
 from torchtfutil.compat.ir.shapes import Dimension, Dims, TensorShape
-from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.kernels import value_kernels
 from torchtfutil.compat.trace import tracer
 from torchtfutil.compat.trace.tensor import Size, Tensor
 from torchtfutil.compat.trace.tracer import emit
@@ -96,7 +96,7 @@ def product(sizes: Sequence[Size]) -> Size:
 def sizes_of(x: Tensor) -> list[Size]:
     """The run-time shape."""
     return [
-        tracer.current().call(kernels.size_of, x, axis) if size is None else size
+        tracer.current().call(value_kernels.size_of, x, axis) if size is None else size
         for axis, size in enumerate(x.dims)
     ]
 
@@ -112,7 +112,7 @@ def as_sizes(value: Any) -> list[Size]:
     if (sizes := python_sizes(x)) is not None:
         return list(sizes)
     trace = tracer.current()
-    unpacked = trace.call(kernels.unpack_sizes, x)
+    unpacked = trace.call(value_kernels.unpack_sizes, x)
     nodes = [trace.call(operator.getitem, unpacked, index) for index in range(count)]
     for node in nodes:
         node.meta["from_data"] = True

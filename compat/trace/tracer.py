@@ -12,17 +12,14 @@ from torch import fx
 
 from torchtfutil.base.names import UniqueNames, join_path
 from torchtfutil.compat.ir import shapes, supervisor
-from torchtfutil.compat.ir.blocks import (
-    Block,
-    Constant,
-    Context,
-    GraphStore,
-    needed_for,
-    unsigned_refusal,
-)
+from torchtfutil.compat.ir.blocks import Block, Constant, Context, GraphStore, unsigned_refusal
 from torchtfutil.compat.ir.dtypes import DType
+from torchtfutil.compat.ir.fx_nodes import attribute
+from torchtfutil.compat.ir.kernel import Cost, Effect, kernel_of
+from torchtfutil.compat.ir.op_types import type_for
 from torchtfutil.compat.ir.shapes import Shape
-from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.kernels import value_kernels
+from torchtfutil.compat.trace.block_builder import BlockBuilder
 from torchtfutil.compat.trace.tensor import Tensor, Variable
 
 Role = Literal["compute", "plumbing", "landmark", "variable"]
@@ -31,73 +28,8 @@ Role = Literal["compute", "plumbing", "landmark", "variable"]
 CONTEXT = object()
 _FOLDING_CONTEXT = Context(None, torch.device("cpu"))
 _FOLDING_LIMIT = 4096  # elements
-# Their time grows faster than their arguments, and nothing can interrupt them.
-_WINDOWED = (kernels.convolve, kernels.convolve_transposed, kernels.pool, kernels.upfirdn)
-_PRODUCTS = (torch.matmul, torch.einsum, torch.tensordot)
-_CUBIC_LIMIT = 2**18  # elements
+_STEEP_LIMIT = 2**18  # elements of the operands
 _LITERALS = (int, float, bool, str, type(None), type(...), torch.dtype)
-
-
-class BlockBuilder:
-    """One graph. A node of an enclosing graph is captured as a further input."""
-
-    def __init__(self, parent: "BlockBuilder | None") -> None:
-        self.parent, self.graph = parent, fx.Graph()
-        self.attributes: dict[str, Any] = {}
-        self.captures: dict[fx.Node, fx.Node] = {}
-        self.constants: dict[Tensor, fx.Node] = {}
-        self.summaries: list[fx.Node] = []  # kept although no result needs them
-        self.context = self._last_input = self.graph.placeholder("context")
-
-    def placeholder(self) -> fx.Node:
-        with self.graph.inserting_after(self._last_input):
-            self._last_input = self.graph.placeholder(f"arg{len(self.graph.nodes)}")
-        return self._last_input
-
-    def retire_input(self, old: fx.Node, new: fx.Node) -> None:
-        """`new`, just before `old`, takes over as the input; `old` moves behind all inputs."""
-        if old is self._last_input:
-            self._last_input = new
-        else:
-            self._last_input.append(old)
-
-    def attribute(self, value: Any) -> fx.Node:
-        name = f"attribute{len(self.attributes)}"
-        self.attributes[name] = value
-        return self.graph.create_node("get_attr", name)
-
-    def local(self, node: fx.Node) -> fx.Node:
-        if node.graph is self.graph:
-            return node
-        if self.parent is None:
-            raise ValueError("a tensor is used outside the call or the branch that made it")
-        outer = self.parent.local(node)
-        if outer not in self.captures:
-            self.captures[outer] = self.placeholder()
-        return self.captures[outer]
-
-    def order_captures(self, outer_nodes: Sequence[fx.Node]) -> None:
-        """Make these the last inputs, in this order, whether or not the graph uses them."""
-        for node in map(self.local, outer_nodes):
-            if node is not self._last_input:
-                self._last_input.append(node)
-                self._last_input = node
-
-    def finish(self, results: Sequence[fx.Node | None], prune: bool = True) -> Block:
-        needed = needed_for([self.graph.output(tuple(results))])
-        for summary in self.summaries:
-            further = needed_for(summary.all_input_nodes, needed)
-            if not any(map(self._may_change_state, further)):
-                needed |= {summary, *further}
-        if prune:
-            for node in reversed(self.graph.nodes):
-                if node not in needed and node.op != "placeholder":
-                    self.graph.erase_node(node)
-        return Block(self.graph, self.attributes)
-
-    def _may_change_state(self, node: fx.Node) -> bool:
-        held = self.attributes.get(str(node.target)) if node.op == "get_attr" else None
-        return node.meta.get("stateful", False) or isinstance(held, Block)
 
 
 @dataclass
@@ -149,6 +81,7 @@ class Trace:
         node = self.block.graph.create_node("call_function", function, arguments)
         after = [self.block.local(each) for each in self.after]
         node.meta.update(path=path or self.name_scope, line=supervisor.location(), after=after)
+        node.meta["stateful"] = kernel_of(function).effect is not Effect.NONE
         return node
 
     def argument(self, value: Any) -> Any:
@@ -162,7 +95,7 @@ class Trace:
         if value is CONTEXT:
             return self.block.context
         if isinstance(value, Block | Constant):
-            return self.block.attribute(value)
+            return attribute(self.block.graph, value)
         if isinstance(value, slice):
             return slice(*map(self.argument, (value.start, value.stop, value.step)))
         if isinstance(value, list | tuple):
@@ -173,15 +106,17 @@ class Trace:
         if x.node is not None:
             return self.block.local(x.node)
         if isinstance(x, Variable):
-            return self.call(kernels.read_variable, CONTEXT, self.path_to(x.store), x.local_name)
+            return self.call(
+                value_kernels.read_variable, CONTEXT, self.path_to(x.store), x.local_name
+            )
         if x.sizes is not None:
             sizes = x.sizes if x.rank else x.sizes[0]
-            return self.call(kernels.pack_sizes, CONTEXT, sizes, x.dtype.torch)
+            return self.call(value_kernels.pack_sizes, CONTEXT, sizes, x.dtype.torch)
         assert x.value is not None
         if x not in self.block.constants:
             with self.changed(after=()):
                 constant = Constant(x.value, x.dtype.torch)
-                self.block.constants[x] = self.call(kernels.constant, CONTEXT, constant)
+                self.block.constants[x] = self.call(value_kernels.constant, CONTEXT, constant)
         return self.block.constants[x]
 
 
@@ -217,7 +152,6 @@ def emit(
     dtype: DType,
     name: str | None = None,
     role: Role = "compute",
-    stateful: bool = False,
 ) -> Tensor:
     """`function(*args)` as a tensor. Small results of constants are worked out at once.
 
@@ -225,7 +159,7 @@ def emit(
     """
     trace, count = _active.get(), shapes.element_count(shape)
     small = trace is None or (count is not None and count <= _FOLDING_LIMIT and not trace.after)
-    if small and not stateful and _is_constant(args) and _is_quick(function, args):
+    if small and _is_constant(args) and _may_fold(function, args):
         supervisor.spend(supervisor.ARRAY_BYTES, (count or 0) * dtype.size)
         with torch.autocast("cpu", enabled=False), torch.inference_mode(False):
             value = _folded(function, args)
@@ -233,7 +167,7 @@ def emit(
     trace = current()
     path = trace.unique_path(name or op)
     node = trace.call(function, *args, path=path)
-    node.meta.update(shape=shape, dtype=dtype, observable=True, stateful=stateful)
+    node.meta.update(shape=shape, dtype=dtype, observable=True, op=type_for(op))
     result = Tensor(shape, dtype, trace.full_name(path), node=node)
     if trace.name_scope or name:
         trace.log.append((path, result, role if trace.name_scope else "landmark"))
@@ -284,11 +218,12 @@ def _is_constant(value: Any) -> bool:
     return value is CONTEXT or type(value) in _LITERALS
 
 
-def _is_quick(function: Callable[..., Any], args: Sequence[Any]) -> bool:
-    if function in _WINDOWED:
-        return supervisor.current().trusted
-    is_cubic = function in _PRODUCTS or "linalg" in f"{function.__module__}"
-    return not is_cubic or _elements(args) <= _CUBIC_LIMIT or supervisor.current().trusted
+def _may_fold(function: Callable[..., Any], args: Sequence[Any]) -> bool:
+    """Nothing can interrupt a kernel, so a stranger's file gets only quick ones worked out."""
+    record = kernel_of(function)
+    is_small = record.cost == Cost.STEEP and _elements(args) <= _STEEP_LIMIT
+    is_quick = record.cost <= Cost.LINEAR or is_small
+    return record.effect is Effect.NONE and (is_quick or supervisor.current().trusted)
 
 
 def _elements(value: Any) -> int:

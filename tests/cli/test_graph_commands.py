@@ -12,8 +12,8 @@ from support import FIXTURES, assert_close, legacy_pickle, op_source, randn
 
 import torchtfutil as tfutil
 from torchtfutil.compat.graphs import extract  # noqa: F401  (fills the table)
-from torchtfutil.compat.graphs.converters import CONVERTERS
 from torchtfutil.compat.ops import MEMBERS
+from torchtfutil.compat.ops.registry import CONVERTERS
 from torchtfutil.compat.runtime import plans
 
 PIXELS = np.random.RandomState(0).randint(256, size=[12, 16, 3]).astype(np.uint8)

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from torchtfutil.backend.operations import Operation, Recorder, type_for
+from torchtfutil.backend.operations import Operation, Recorder
 from torchtfutil.base.names import join_path
 from torchtfutil.base.structures import leaves
+from torchtfutil.compat.ir.op_types import type_for
 from torchtfutil.network import probes
 from torchtfutil.network.network import Network
 from torchtfutil.state import scopes

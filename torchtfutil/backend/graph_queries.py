@@ -10,6 +10,7 @@ from typing import Any
 from torchtfutil.backend import eager_capture, traced_capture
 from torchtfutil.backend.operations import Operation, Recorder, device_name
 from torchtfutil.base.errors import Error
+from torchtfutil.compat.runtime.traced_module import TracedModule
 from torchtfutil.network.network import Network
 from torchtfutil.state.session import Session, get_default_session
 from torchtfutil.state.summaries import create_summary_writer
@@ -103,11 +104,9 @@ def _operations(graph: Any) -> list[Operation]:
 
 
 def _captured(network: Network) -> list[Operation]:
-    if not hasattr(getattr(network.module, "template", None), "block"):
-        return eager_capture.capture(network)
-    recorder = Recorder(network, network.scope)
-    traced_capture.capture(network, recorder)
-    return recorder.operations
+    if isinstance(network.module, TracedModule):
+        return traced_capture.capture(network, network.module)
+    return eager_capture.capture(network)
 
 
 def _accepts(wanted: Filter, value: str) -> bool:

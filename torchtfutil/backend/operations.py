@@ -10,64 +10,6 @@ import torch
 
 from torchtfutil.base.names import UniqueNames, join_path
 
-# TensorFlow's type, where it is not just the given name in capitals.
-_TYPES = {
-    name: kind
-    for kind, names in {
-        "AddV2": "add",
-        "RealDiv": "div truediv true_divide",
-        "FloorDiv": "floordiv floor_divide",
-        "FloorMod": "mod remainder",
-        "MatMul": "matmul mm linear",
-        "Conv1D": "conv1d",
-        "Conv2D": "conv2d",
-        "Conv3D": "conv3d",
-        "Conv2DBackpropInput": "conv_transpose2d",
-        "Conv3DBackpropInputV2": "conv_transpose3d",
-        "DepthwiseConv2dNative": "depthwise",
-        "AvgPool": "avg_pool2d",
-        "MaxPool": "max_pool2d",
-        "FusedBatchNormV3": "batch_norm",
-        "ConcatV2": "cat concat concatenate",
-        "Pack": "stack",
-        "StridedSlice": "getitem slice_backwards",
-        "Slice": "narrow",
-        "MirrorPad": "mirror_pad",
-        "Max": "amax",
-        "Min": "amin",
-        "Prod": "product",
-        "ArgMax": "argmax",
-        "ArgMin": "argmin",
-        "Equal": "eq",
-        "NotEqual": "ne",
-        "Less": "lt",
-        "LessEqual": "le",
-        "Greater": "gt",
-        "GreaterEqual": "ge",
-        "AvgPool3D": "avg_pool3d",
-        "MaxPool3D": "max_pool3d",
-        "UpFirDn2D": "upfirdn",
-        "RandomUniformInt": "random_integers",
-        "Reshape": "view flatten unflatten",
-        "Transpose": "permute t",
-        "ExpandDims": "unsqueeze",
-        "StopGradient": "detach",
-        "Select": "where",
-        "Range": "arange",
-        "Cast": "to",
-        "Assign": "assign_variable",
-        "RandomStandardNormal": "normal randn randn_like",
-        "RandomUniform": "uniform rand rand_like",
-    }.items()
-    for name in names.split()
-}
-
-
-def type_for(name: str) -> str:
-    """From a torch function's name, or TensorFlow's default name for an operation."""
-    words = name.strip("_")
-    return _TYPES.get(words) or "".join(word[:1].upper() + word[1:] for word in words.split("_"))
-
 
 @dataclass(eq=False, repr=False)
 class Operation:

@@ -19,6 +19,7 @@ from torchtfutil.base.arrays import dtype_name
 from torchtfutil.base.errors import Error, warn
 from torchtfutil.base.files import atomic_write, atomic_writes
 from torchtfutil.compat.codegen import identifiers, module_text, standalone
+from torchtfutil.compat.ir.kernel import Effect, kernel_of
 from torchtfutil.compat.runtime.traced_module import TracedModule
 from torchtfutil.exporting import export_check, onnx_file
 from torchtfutil.exporting.export_check import ExportReport, Trial
@@ -50,7 +51,7 @@ class _Prepared:
         if isinstance(net.module, TracedModule):
             graph = standalone.make(net.module, job.kwargs, job.exposed, folds_weights)
             self.source = module_text.write(graph, job.kwargs)
-            self.is_random = any(node.meta.get("stateful") for node in graph.graph.nodes)
+            self.is_random = any(kernel_of(x).effect is Effect.RANDOM for x in graph.graph.nodes)
             makes_groups = any(node.target is min for node in graph.graph.nodes)
         self.trials = export_check.trials(net, job.kwargs, job.exposed, job.example, makes_groups)
         for name in export_check.idle_arguments(net, job.kwargs, self.trials[0]):

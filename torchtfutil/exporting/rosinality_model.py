@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.kernels import window_kernels
 
 State = Mapping[str, Tensor]
 MAPPING_RATE = 0.01  # the constructor's lr_mlp
@@ -23,7 +23,7 @@ def _activate(x: Tensor, bias: Tensor) -> Tensor:
 
 
 def _filter(x: Tensor, taps: Tensor, before: int, after: int, up: int = 1) -> Tensor:
-    return kernels.upfirdn(x, taps, (up, up), (1, 1), [(before, after)] * 2)
+    return window_kernels.upfirdn(x, taps, (up, up), (1, 1), [(before, after)] * 2)
 
 
 def _modulated(s: State, name: str, x: Tensor, style: Tensor, normalizes: bool) -> Tensor:

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtfutil.compat.kernels import kernels
-from torchtfutil.compat.kernels.kernels import Padding
+from torchtfutil.compat.ir.kernel import kernel
+from torchtfutil.compat.kernels import window_kernels
 from torchtfutil.compat.kernels.tuned import bands, winograd
 from torchtfutil.compat.kernels.tuned.affine import NOTHING, Affine, scale_and_shift
 from torchtfutil.compat.kernels.tuned.bands import Bands, Image, Reader
 from torchtfutil.compat.kernels.tuned.filters import Filter, TransposedFilter
+from torchtfutil.compat.kernels.window_kernels import Padding
 
 #: What `affine.merge` gives.
 Maps = Sequence[Affine]
@@ -142,11 +143,13 @@ def _between(layer: Callable[..., Image], x: Image, first: Maps, last: Maps, out
     return bands.transform(layer(x, before, after), later, is_spare=True)
 
 
+@kernel(fresh=True)
 def convolve(x: Image, f: Filter, padding: Padding, before: Maps = (), after: Maps = ()) -> Image:
     """`before` scales and shifts the input ahead of the padding, and `after` the result."""
     return _between(functools.partial(_convolve, f, padding), x, before, after, f.outputs)
 
 
+@kernel(fresh=True)
 def convolve_transposed(
     x: Image,
     f: TransposedFilter,
@@ -168,8 +171,8 @@ def _mix_channels(
 
 def _convolve(f: Filter, padding: Padding, x: Image, before: Affine, after: Affine) -> Image:
     _check_channels(x, f)
-    widths = kernels.padding_widths(padding, x.shape[2:], f.spans, f.strides)
-    sizes = kernels.window_counts(x.shape[2:], widths, f.spans, f.strides)
+    widths = window_kernels.padding_widths(padding, x.shape[2:], f.spans, f.strides)
+    sizes = window_kernels.window_counts(x.shape[2:], widths, f.spans, f.strides)
     if min(sizes) < 1:
         raise ValueError(f"a window of {f.spans} does not fit an image of {list(x.shape[2:])}")
     shape = (x.shape[0], f.outputs, *sizes)
@@ -189,8 +192,8 @@ def _transposed(
     after: Affine,
 ) -> Image:
     _check_channels(x, f)
-    widths = kernels.padding_widths(padding, shape[2:], f.spans, f.strides)
-    implied = kernels.window_counts(shape[2:], widths, f.spans, f.strides)
+    widths = window_kernels.padding_widths(padding, shape[2:], f.spans, f.strides)
+    implied = window_kernels.window_counts(shape[2:], widths, f.spans, f.strides)
     if (shape[0], shape[1], *implied) != (x.shape[0], f.outputs, *x.shape[2:]):
         raise ValueError(f"output_shape {list(shape)} does not fit the input {list(x.shape)}")
     left = widths[1][0]

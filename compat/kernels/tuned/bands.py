@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.ir.kernel import kernel
+from torchtfutil.compat.kernels import math_kernels
 from torchtfutil.compat.kernels.tuned import enlargement, pointwise
 from torchtfutil.compat.kernels.tuned.affine import Affine, scale_and_shift
 
@@ -159,6 +160,7 @@ def apply(function: Callable[..., Tensor], spare: int | None, *operands: Any) ->
     return mapped(functools.partial(pointwise.overwriting, function, spare), operands, shape)
 
 
+@kernel(pixelwise=True)
 def transform(x: Image, maps: Sequence[Affine], is_spare: bool = False) -> Image:
     for scale, shift in maps:
         if scale is not None or shift is not None:
@@ -191,7 +193,7 @@ def enlarge(x: Image, factors: Sequence[int]) -> Image:
 def mean_of_planes(x: Image, squared: bool) -> Tensor:
     """Over height and width. The bands are kept for the layers that go on to use the mean."""
     if not isinstance(x, Bands):
-        return kernels.mean(x.square() if squared else x, (2, 3), True)
+        return math_kernels.mean(x.square() if squared else x, (2, 3), True)
     (batch, channels, height, width), reader = x.shape, x.open()
 
     def total(band: Tensor) -> Tensor:
@@ -202,6 +204,7 @@ def mean_of_planes(x: Image, squared: bool) -> Tensor:
     return (torch.stack(sums) / (height * width)).reshape(batch, channels, 1, 1)
 
 
+@kernel(measures=True)
 def moments_of_planes(x: Image) -> tuple[Tensor, Tensor]:
     """The mean and the variance over height and width, from those of each band's columns."""
     if 0 in x.shape:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtfutil.compat.kernels import kernels
-from torchtfutil.compat.kernels.kernels import Geometry
+from torchtfutil.compat.kernels import shape_kernels, window_kernels
 from torchtfutil.compat.kernels.tuned import banded_convolution, bands, winograd
 from torchtfutil.compat.kernels.tuned.filters import Filter
 from torchtfutil.compat.kernels.tuned.magnitudes import is_moderate
+from torchtfutil.compat.kernels.window_kernels import Geometry
 
 # The sum of `y * convolve(x, w)` is linear in each of x, w and y. Its derivative by one of them is
 # a function of the other two, and the derivatives of these three functions are each other.
@@ -27,7 +27,7 @@ class _Direct(Geometry):
 def convolve(x: Tensor, w: Tensor, geometry: Geometry) -> Tensor:
     if w.is_cpu and not geometry.transposed and any(geometry.padding) and not is_moderate(w):
         # torch skips the padding. TensorFlow multiplies it, and 0 times an infinity is NaN.
-        x = kernels.pad(x, [(each, each) for each in geometry.padding], 0)
+        x = shape_kernels.pad(x, [(each, each) for each in geometry.padding], 0)
         geometry = replace(geometry, padding=[0] * len(geometry.padding))
     if torch.is_autocast_enabled(device := x.device.type) and x.dtype != torch.float64:
         x, w = (each.to(torch.get_autocast_dtype(device)) for each in (x, w))
@@ -88,7 +88,7 @@ def _suits_winograd(x: Tensor, w: Tensor, g: Geometry) -> bool:
 
 def _forwards(x: Tensor, w: Tensor, g: Geometry) -> Tensor:
     if not _suits_winograd(x, w, g):
-        return kernels.torch_convolution(x, w, g)
+        return window_kernels.torch_convolution(x, w, g)
     prepared, padding = Filter(w, g.strides, g.dilations, 1, True), [(n, n) for n in g.padding]
     return bands.whole(
         banded_convolution.convolve(x, prepared, padding)
@@ -100,11 +100,11 @@ def _adjoint(y: Tensor, w: Tensor, g: Geometry, shape: torch.Size) -> Tensor:
         full = replace(g, padding=[2 - each for each in g.padding])
         return _forwards(y, w.flip(2, 3).transpose(0, 1), full)
     if g.transposed:
-        return kernels.torch_convolution(y, w, replace(g, transposed=False))
-    spans = kernels.filter_spans(w, g.dilations)
+        return window_kernels.torch_convolution(y, w, replace(g, transposed=False))
+    spans = window_kernels.filter_spans(w, g.dilations)
     axes = zip(shape[2:], g.padding, spans, g.strides, strict=True)
     spare = [(size + 2 * padding - span) % stride for size, padding, span, stride in axes]
-    return kernels.torch_convolution(y, w, replace(g, transposed=True, spare=spare))
+    return window_kernels.torch_convolution(y, w, replace(g, transposed=True, spare=spare))
 
 
 class _Route(torch.autograd.Function):

@@ -1,17 +1,26 @@
 """Enlarging by whole factors."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, fx
+
+from torchtfutil.compat.ir.kernel import Speller, kernel, spells
 
 #: torch finds the source pixel by a floating-point product, which is exact for these.
 EXACT_FACTORS = frozenset(2**power for power in range(16))
 
 
+@kernel(fresh=True)
 def enlarge(x: Tensor, factors: Sequence[int]) -> Tensor:
     return F.interpolate(x, scale_factor=tuple(map(float, factors)))
+
+
+@spells(enlarge)
+def _spell_enlarge(s: Speller, x: fx.Node, factors: Any) -> str:
+    return f"F.interpolate({s(x)}{s.options(scale_factor=(tuple(map(float, factors)), 1))})"
 
 
 def with_midpoints(x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.kernels import window_kernels
 from torchtfutil.compat.kernels.tuned import products, winograd
 from torchtfutil.compat.kernels.tuned.affine import NOTHING, Affine
 
@@ -32,7 +32,7 @@ class Filter:
         self.directly: Callable[[], Filter] | None = directly if by_winograd else None
         self.strides, self.dilations, self.groups = strides, dilations, groups
         self.inputs, self.outputs = w.shape[1] * groups, len(w)
-        self.spans = kernels.filter_spans(w, dilations)
+        self.spans = window_kernels.filter_spans(w, dilations)
         self.grain = winograd.rows_per_tile(w.shape[2]) if by_winograd else 1
         self._parts = list(map(channels_last, winograd.transform_filter(w) if by_winograd else [w]))
         self.nbytes = sum(each.nbytes for each in self._parts)

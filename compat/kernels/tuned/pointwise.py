@@ -4,46 +4,32 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from torchtfutil.compat.kernels import kernels, math_kernels
-
-_TAKE_OUT = (
-    *(torch.add, torch.sub, torch.mul, torch.div, torch.addcmul, torch.clamp, torch.neg),
-    *(torch.abs, torch.square, torch.exp, torch.tanh, torch.sigmoid),
+from torchtfutil.compat.ir.kernel import (
+    kernel,
+    kernel_of,
 )
-_IN_PLACE = {
-    F.leaky_relu: F.leaky_relu_,
-    torch.relu: torch.relu_,
-    math_kernels.elu: F.elu_,
-    math_kernels.sqrt: torch.sqrt_,
-    math_kernels.rsqrt: torch.rsqrt_,
-}
-
-#: Their operands broadcast, and each element of the result depends on one of each.
-POINTWISE = (*_TAKE_OUT, *_IN_PLACE, kernels.maximum, kernels.minimum, F.silu, F.softplus)
 
 
+@kernel(measures=True)
 def mean_square(x: Tensor, axes: Sequence[int]) -> Tensor:
     if tuple(axes) != (1,) or x.dtype != torch.float32:
         return x.square().mean(tuple(axes), keepdim=True)
     return torch.linalg.vector_norm(x, dim=1, keepdim=True).square_().div_(x.shape[1])
 
 
+@kernel(pixelwise=True, takes_out=True)
 def normalize_pixels(x: Tensor, epsilon: float, out: Tensor | None = None) -> Tensor:
     return torch.mul(x, mean_square(x, (1,)).add_(epsilon).rsqrt_(), out=out)
-
-
-OVERWRITERS = (*_TAKE_OUT, *_IN_PLACE, normalize_pixels)
 
 
 def overwriting(function: Callable[..., Tensor], spare: int | None, *operands: Any) -> Tensor:
     """Writes into the operand at index `spare`, if the result has its shape and type."""
     if spare is None or not _covers(operands[spare], operands):
         return function(*operands)
-    if function in _IN_PLACE:
-        return _IN_PLACE[function](*operands)
+    if in_place := kernel_of(function).in_place:
+        return in_place(*operands)
     return function(*operands, out=operands[spare])
 
 

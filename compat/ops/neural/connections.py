@@ -7,7 +7,14 @@ import torch
 from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ir.exposed import Exposed, names
 from torchtfutil.compat.kernels import neural_kernels
-from torchtfutil.compat.ops import activations, arithmetic, arrangement, creation, reductions, types
+from torchtfutil.compat.ops import (
+    activations,
+    arithmetic,
+    arrangement,
+    random_draws,
+    reductions,
+    types,
+)
 from torchtfutil.compat.ops.neural.cross_entropy import class_scores
 from torchtfutil.compat.ops.registry import tf
 from torchtfutil.compat.trace.conversion import as_size, convert, static
@@ -78,7 +85,7 @@ def dropout(
         sizes = [sizes[i] if size is None else size for i, size in enumerate(noise_shape)]
     elif noise_shape is not None:
         sizes = noise_shape
-    kept = arithmetic.greater_equal(creation.random_uniform(sizes, dtype=x.dtype), rate)
+    kept = arithmetic.greater_equal(random_draws.random_uniform(sizes, dtype=x.dtype), rate)
     gains = types.cast(kept, x.dtype) / arithmetic.subtract(1, rate)
     return arithmetic.multiply(x, gains, name, op="dropout")
 

@@ -26,7 +26,6 @@ def _record(kind: str, tag: str, value: Tensor, *conditions: Tensor) -> list[fx.
         return [] if value.node is None else [value.node]
     tag = printable("".join(tag)[:_LONGEST_TAG])
     node = trace.call(summary_kernels.record, kind, tag, value, *conditions)
-    node.meta["stateful"] = True
     trace.block.summaries.append(node)
     return [node]
 

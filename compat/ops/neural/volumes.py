@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from torchtfutil.compat.ir import supervisor
-from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.kernels import shape_kernels
 from torchtfutil.compat.ops import arrangement, convolution
 from torchtfutil.compat.ops.convolution import Layout
 from torchtfutil.compat.ops.registry import Member, provide
@@ -42,7 +42,7 @@ def _resample(
 ) -> Tensor:
     x = repeated(layout.enter(convert(x)), (2, 3, 4), up)
     sizes = (n and n + sum(pair) for n, pair in zip(x.dims[2:], widths, strict=True))
-    x = emit("Pad", kernels.pad, x, widths, 0, shape=(*x.dims[:2], *sizes), dtype=x.dtype)
+    x = emit("Pad", shape_kernels.pad, x, widths, 0, shape=(*x.dims[:2], *sizes), dtype=x.dtype)
     w = convert(taps[::-1, ::-1, ::-1, None, None], x.dtype)
     w = arrangement.tile(w, [1, 1, 1, 1, arrangement.shape_of(x)[1]])
     y = convolution.convolve(_CHANNELS_FIRST, x, w, down, "VALID", 1, None)

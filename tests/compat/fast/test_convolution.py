@@ -9,7 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support import assert_close
 
-from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.kernels import window_kernels
 from torchtfutil.compat.kernels.tuned import (
     banded_convolution,
     bands,
@@ -67,8 +67,8 @@ def in_bands(x, rows):
 
 
 def fits(size, taps, strides, padding):
-    widths = kernels.padding_widths(padding, size, taps, strides)
-    counts = kernels.window_counts(size, widths, taps, strides)
+    widths = window_kernels.padding_widths(padding, size, taps, strides)
+    counts = window_kernels.window_counts(size, widths, taps, strides)
     assume(min(counts) > 0)
     return counts
 
@@ -80,9 +80,9 @@ def test_convolve(
 ):
     dilations = (groups, 1)
     x, w = torch.randn(batch, 4, *size), torch.randn(6, 4 // groups, *taps)
-    fits(size, kernels.filter_spans(w, dilations), strides, padding)
+    fits(size, window_kernels.filter_spans(w, dilations), strides, padding)
     before, after = coefficients(affines, batch)
-    expected = kernels.convolve(exactly(x, *before), w.double(), strides, padding, dilations)
+    expected = window_kernels.convolve(exactly(x, *before), w.double(), strides, padding, dilations)
     by_winograd = strides[0] == groups == 1 and taps[0] in winograd.TAPS
     prepared = Filter(w, strides, dilations, groups, by_winograd)
     with thresholds(band_bytes, as_products):
@@ -100,7 +100,7 @@ def test_convolve_transposed(
     x = torch.randn(batch, 4, *fits(size, taps, strides, padding))
     w, shape = torch.randn(4, 6 // groups, *taps), (batch, 6, *size)
     image = torch.zeros(shape, dtype=torch.float64, requires_grad=True)
-    forwards = kernels.convolve(image, w.double(), strides, padding, (1, 1))
+    forwards = window_kernels.convolve(image, w.double(), strides, padding, (1, 1))
     before, after = coefficients(affines, batch)
     (expected,) = torch.autograd.grad(forwards, image, exactly(x, *before))
     prepared = TransposedFilter(w, strides, groups, strides[0] == 2 and taps[0] in (3, 4))
@@ -135,8 +135,8 @@ def test_derivatives_match_finite_differences(rank, groups, gap, transposed):
 
     def layer(x, w):
         if transposed:
-            return kernels.convolve_transposed(x, w, (1, 2, *[4] * rank), *options)
-        return kernels.convolve(x, w, *options)
+            return window_kernels.convolve_transposed(x, w, (1, 2, *[4] * rank), *options)
+        return window_kernels.convolve(x, w, *options)
 
     assert torch.autograd.gradcheck(layer, (x, w), fast_mode=True)
     assert torch.autograd.gradgradcheck(layer, (x, w), fast_mode=True)
@@ -145,7 +145,7 @@ def test_derivatives_match_finite_differences(rank, groups, gap, transposed):
 @pytest.mark.parametrize("padding", ["SAME", ((0, 0), (2, 2)), ((3, 3), (0, 1))])
 def test_derivatives_by_winograd_match_torchs_in_float64(padding):
     def both_orders(x, w, *apply):
-        y = kernels.convolve(x, w, (1, 1), padding, (1, 1), *apply)
+        y = window_kernels.convolve(x, w, (1, 1), padding, (1, 1), *apply)
         first = torch.autograd.grad(y.sin().sum(), (x, w), create_graph=True)
         return y, *first, *torch.autograd.grad(first[0].square().sum(), (x, w))
 

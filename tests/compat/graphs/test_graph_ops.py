@@ -7,7 +7,7 @@ from support import assert_close, randn
 
 import torchtfutil as tfutil
 from torchtfutil.compat.graphs import extract  # noqa: F401  (fills the table)
-from torchtfutil.compat.graphs.converters import CONVERTERS, REQUIRED
+from torchtfutil.compat.ops.registry import CONVERTERS, REQUIRED
 
 IMAGE = randn(2, 7, 6, 3)
 # Types and counts, which the inputs show; and what changes no value, or only the random stream.

@@ -10,9 +10,10 @@ from support import assert_close, legacy_pickle, load_source, op_source, randn
 from torch.autograd import forward_ad
 
 import torchtfutil as tfutil
-from torchtfutil.compat.kernels import kernels
+from torchtfutil.compat.ir import fx_nodes
+from torchtfutil.compat.kernels import window_kernels
 from torchtfutil.compat.kernels.tuned import bands, pointwise, winograd
-from torchtfutil.compat.passes import edits
+from torchtfutil.compat.runtime import plans
 
 pytestmark = pytest.mark.usefixtures("small_thresholds")
 
@@ -171,13 +172,13 @@ def network(body):
 
 
 def calls_in_a_run(net, x):
-    with mock.patch.object(edits, "as_block", wraps=edits.as_block) as finished:
+    with mock.patch.object(plans, "Block", wraps=plans.Block) as finished:
         net.run(x)
     functions = []
     for node in finished.call_args[0][0].nodes:
-        is_wrapped = edits.calls(node, bands.apply, pointwise.overwriting)
+        is_wrapped = fx_nodes.calls(node, bands.apply, pointwise.overwriting)
         function = node.args[0].meta["value"] if is_wrapped else node.target
-        if function not in (torch.add, torch.mul) or edits.dims(node)[2:] != (1, 1):
+        if function not in (torch.add, torch.mul) or fx_nodes.dims(node)[2:] != (1, 1):
             functions.append(function)  # and not arithmetic on one value a channel
     return {getattr(each, "__name__", "") for each in functions}
 
@@ -215,7 +216,7 @@ def test_rewrite(body, present, absent):
 def test_modulated_convolution(body):
     net = network(body)
     assert_same_as_plain(net)
-    with mock.patch.object(kernels, "Geometry", wraps=kernels.Geometry) as made:
+    with mock.patch.object(window_kernels, "Geometry", wraps=window_kernels.Geometry) as made:
         net(torch.ones(3, 4, 11, 9))
     has_a_group_for_each_sample = any(call.args[-1] == 3 for call in made.call_args_list)
     assert has_a_group_for_each_sample == (body in NOT_SHARED)
@@ -232,7 +233,7 @@ def test_a_seed_gives_the_same_noise_with_and_without_passes(styled, grad):
 
 
 def test_branches_that_lod_rules_out_are_dropped(growing):
-    with mock.patch.object(edits, "as_block", wraps=edits.as_block) as finished:
+    with mock.patch.object(plans, "Block", wraps=plans.Block) as finished:
         for lod in (1.5, 1.25, 1.75):
             growing.set_var("lod", lod)
             got = growing(randn(2, 6), np.zeros([2, *growing.input_shapes[1][1:]]))

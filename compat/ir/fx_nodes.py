@@ -1,0 +1,86 @@
+"""Questions about the nodes of a torch.fx graph.
+
+A call has in its `meta`: `path` (its scope and name), `line`, `after` (its control dependencies)
+and `stateful`. One that yields a tensor also has `shape`, `dtype` and `op`, which is TensorFlow's
+type for it. A call of a component has the path to that as `component`. A `get_attr` node has its
+Python object as `value`.
+"""
+
+from collections.abc import Container, Iterable, Sequence
+from typing import Any, TypeGuard
+
+from torch import fx
+
+from torchtfutil.compat.ir.shapes import Dims
+
+
+def calls(value: Any, *targets: Any) -> TypeGuard[fx.Node]:
+    return isinstance(value, fx.Node) and value.target in targets
+
+
+def arguments(node: fx.Node) -> tuple[Any, ...]:
+    return node.args
+
+
+def dims(value: Any) -> Dims:
+    """The static shape. It is empty for a number, and where the rank is unknown."""
+    return (value.meta.get("shape") or ()) if isinstance(value, fx.Node) else ()
+
+
+def has_rank(value: Any) -> bool:
+    return not isinstance(value, fx.Node) or value.meta.get("shape") is not None
+
+
+def is_float(node: fx.Node) -> bool:
+    return "dtype" in node.meta and node.meta["dtype"].is_floating
+
+
+def attribute_of(node: Any) -> Any:
+    return node.meta["value"]
+
+
+def context_of(graph: fx.Graph) -> fx.Node:
+    return next(iter(graph.nodes))
+
+
+def attribute(graph: fx.Graph, value: Any) -> fx.Node:
+    """A node for any Python object, at the graph's point of insertion."""
+    node = graph.create_node("get_attr", "attribute")
+    node.target, node.meta["value"] = node.name, value
+    return node
+
+
+def needed_for(results: Iterable[fx.Node], given: Container[fx.Node] = ()) -> set[fx.Node]:
+    """What TensorFlow would run to fetch these nodes, if it had the `given` ones."""
+    needed: set[fx.Node] = set()
+    pending = list(results)
+    while pending:
+        if (node := pending.pop()) not in needed and node not in given:
+            needed.add(node)
+            pending += [*node.all_input_nodes, *node.meta.get("after", ())]
+    return needed
+
+
+def pruned_copy(
+    fetches: Sequence[fx.Node | None],
+    feeds: Sequence[fx.Node] = (),
+    targets: Iterable[fx.Node] = (),
+) -> tuple[fx.Graph, dict[fx.Node, fx.Node]]:
+    """A graph from the context and `feeds` to `fetches`, and the copy of each node in it."""
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    context = graph.placeholder("context")
+    for node in feeds:
+        copies[node] = graph.placeholder(f"arg{len(copies)}")
+        copies[node].meta = {**node.meta, "after": ()}
+    for node in sorted(needed_for([*filter(None, fetches), *targets], copies)):
+        if node.op == "get_attr":
+            copies[node] = attribute(graph, attribute_of(node))
+        elif node.op != "placeholder":
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+            copies[node].meta["after"] = [copies[each] for each in node.meta.get("after", ())]
+        elif node is context_of(node.graph):
+            copies[node] = context
+        else:
+            raise ValueError(f"the input {node.meta.get('path', node.name)} needs a value")
+    graph.output(fx.map_arg(tuple(fetches), copies.__getitem__))
+    return graph, copies

@@ -1,0 +1,103 @@
+"""Kernels that give constants, sizes, casts and the values of variables."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from torchtfutil.compat.ir.blocks import Constant, Context, cpu_dtype
+from torchtfutil.compat.ir.kernel import Continuity, Cost, Effect, Speller, kernel, spells
+from torchtfutil.compat.ir.shapes import Sizes
+
+
+@kernel(continuity=Continuity.REARRANGES)
+def identity(x: Tensor) -> Tensor:
+    return x
+
+
+@kernel(cost=Cost.FREE)
+def constant(context: Context, value: Constant) -> Tensor:
+    return value.on(context)
+
+
+@kernel(cost=Cost.FREE, differentiable=False, measures=True)
+def size_of(x: Tensor, axis: int) -> int:
+    return x.shape[axis]
+
+
+@spells(size_of)
+def _spell_size(s: Speller, x: fx.Node, axis: int) -> str:
+    return f"{s(x)}.shape[{axis:d}]"
+
+
+def pack_sizes(context: Context, sizes: Any, dtype: torch.dtype) -> Tensor:
+    return torch.tensor(sizes, dtype=dtype, device=context.device)
+
+
+@spells(pack_sizes)
+def _spell_pack(s: Speller, context: Any, sizes: Any, dtype: torch.dtype) -> str:
+    listed = sizes if isinstance(sizes, tuple) else [sizes]
+    # torch.tensor would fix the batch size in a traced program.
+    parts = [f"torch.full((), {s(size)}, {s.made_like(dtype, listed)})" for size in listed]
+    return f"torch.stack([{', '.join(parts)}])" if sizes is listed else parts[0]
+
+
+@kernel(differentiable=False)
+def unpack_sizes(x: Tensor) -> list[int]:
+    return x.reshape(-1).tolist()
+
+
+@kernel(continuity=Continuity.REARRANGES, cost=Cost.FREE)
+def cast(context: Context, x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(context.compute_dtype(dtype))
+
+
+@spells(cast)
+def _spell_cast(s: Speller, context: Any, x: fx.Node, dtype: torch.dtype) -> str:
+    return f"{s(x)}.to({cpu_dtype(dtype)})"
+
+
+@kernel(continuity=Continuity.UNBOUNDED)
+def rounded_to_half(x: Tensor) -> Tensor:
+    return x.half().to(x.dtype)
+
+
+def fill(context: Context, sizes: Sizes, value: Any, dtype: torch.dtype) -> Tensor:
+    return torch.full(sizes, value, dtype=context.compute_dtype(dtype), device=context.device)
+
+
+@spells(fill)
+def _spell_fill(s: Speller, context: Any, sizes: Any, value: Any, dtype: torch.dtype) -> str:
+    value = float(value) if dtype.is_floating_point else value
+    return f"torch.full({s(sizes)}, {s(value)}, {s.made_like(dtype, sizes)})"
+
+
+def arange(context: Context, start: Any, limit: Any, delta: Any, dtype: torch.dtype) -> Tensor:
+    return torch.arange(start, limit, delta, device=context.device).to(context.compute_dtype(dtype))
+
+
+@spells(arange)
+def _spell_arange(s: Speller, context: Any, start: Any, limit: Any, step: Any, dtype: Any) -> str:
+    place = s.made_like(torch.float32, [limit])
+    return f"torch.arange({s.spread([start, limit, step])}, {place}).to({cpu_dtype(dtype)})"
+
+
+@kernel(cost=Cost.FREE, uses_variables=True)
+def read_variable(context: Context, path: Sequence[str], name: str) -> Tensor:
+    store = context.owner(path)
+    variable = store.variable(name)
+    # Autograd may keep what is read, and a later assignment must not change that.
+    copy = name in store.assigned_names or (torch.is_grad_enabled() and not variable.requires_grad)
+    dtype = context.compute_dtype(store.declared_dtypes[name].torch)
+    return variable.to(dtype, copy=copy)
+
+
+@kernel(effect=Effect.STATE, differentiable=False, uses_variables=True)
+def assign_variable(context: Context, path: Sequence[str], name: str, value: Tensor) -> Tensor:
+    variable = context.owner(path).variable(name)
+    if value.shape != variable.shape:
+        raise ValueError(f"cannot assign {list(value.shape)} to {name} {list(variable.shape)}")
+    with torch.no_grad():
+        variable.copy_(value)
+    return value.detach()

@@ -1,0 +1,88 @@
+"""The graph that a trace records. It only grows: whatever runs is a pruned copy."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from torch import fx
+
+from torchtfutil.compat.ir.blocks import Block, blocks_of, nodes_within
+from torchtfutil.compat.ir.fx_nodes import attribute, needed_for, pruned_copy
+from torchtfutil.compat.kernels import autograd_kernels
+from torchtfutil.compat.trace.tensor import Tensor
+
+
+class Tape(NamedTuple):
+    """What a `tf.gradients` node needs of earlier nodes, also those of enclosing graphs."""
+
+    watched: set[fx.Node]  # it differentiates by these, or stops at them
+    recorded: set[fx.Node]  # autograd must record these, even where the caller has it off
+
+
+class BlockBuilder:
+    """One graph. A node of an enclosing graph is captured as a further input."""
+
+    def __init__(self, parent: "BlockBuilder | None") -> None:
+        self.parent, self.graph = parent, fx.Graph()
+        self.context = self.graph.placeholder("context")
+        self.inputs: list[fx.Node] = []
+        self.captures: dict[fx.Node, fx.Node] = {}  # from the enclosing graph's node to ours
+        self.constants: dict[Tensor, fx.Node] = {}
+        self.summaries: list[fx.Node] = []  # kept although no result needs them
+
+    def placeholder(self) -> fx.Node:
+        self.inputs.append(self.graph.placeholder("input"))
+        return self.inputs[-1]
+
+    def local(self, node: fx.Node) -> fx.Node:
+        if node.graph is self.graph:
+            return node
+        if self.parent is None:
+            raise ValueError("a tensor is used outside the call or the branch that made it")
+        outer = self.parent.local(node)
+        if outer not in self.captures:
+            self.captures[outer] = self.graph.placeholder("captured")
+        return self.captures[outer]
+
+    def extract(
+        self,
+        fetches: Sequence[fx.Node | None],
+        feeds: Sequence[fx.Node] = (),
+        targets: Iterable[fx.Node] = (),
+    ) -> Block:
+        """A function from `feeds` to `fetches`, which also runs `targets` and their summaries."""
+        given = {self.context, *feeds}
+        needed = given | needed_for([*filter(None, fetches), *targets], given)
+        for summary in self.summaries:
+            further = needed_for(summary.all_input_nodes, needed)
+            if all(map(_may_run_unasked, further)):
+                needed |= {summary, *further}
+        graph, copies = pruned_copy(fetches, feeds, needed)
+        inner = (each for _, each in nodes_within(graph))
+        _apply([each.meta["tape"] for each in inner if "tape" in each.meta], graph, copies)
+        return Block(graph)
+
+    def as_inner_block(
+        self, results: Sequence[fx.Node | None], captured: Iterable[fx.Node]
+    ) -> Block:
+        """It takes its own inputs, and then these outer nodes, whether or not it uses them."""
+        return self.extract(results, [*self.inputs, *map(self.local, captured)])
+
+
+def _may_run_unasked(node: fx.Node) -> bool:
+    return not (node.op == "placeholder" or node.meta.get("stateful") or any(blocks_of(node)))
+
+
+def _apply(tapes: list[Tape], graph: fx.Graph, copies: dict[fx.Node, fx.Node]) -> None:
+    """Has the copy record what its gradients need. A copy without them pays nothing."""
+    for original, node in copies.items() if tapes else ():
+        if node.op == "call_function" and any(original in tape.recorded for tape in tapes):
+            with graph.inserting_before(node):
+                node.args = (attribute(graph, node.target), *node.args)
+            node.target, node.meta["stateful"] = autograd_kernels.recorded, True
+        if any(original in tape.watched for tape in tapes):
+            with graph.inserting_after(max(node, *graph.find_nodes(op="placeholder"))):
+                watch = graph.call_function(autograd_kernels.watch)
+            watch.meta = {"path": "", **node.meta, "op": "Identity", "observable": False}
+            watch.meta["stateful"] = True
+            node.replace_all_uses_with(watch)
+            watch.args = (node,)
