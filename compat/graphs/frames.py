@@ -166,14 +166,17 @@ class Frame:
                 break
             step.meta["line"] = node.op
             made.add(step)
+        # The last step may only put a convolution's axes back in order.
+        has_its_type = any(step.meta.get("op") == node.op for step in made)
         if not others:
             del trace.log[logged:]
         for name in dict.fromkeys([node.name, *others]):
             for index, x in enumerate(self.values[name]):
                 if x.node is not None and x.node in made:
                     made.remove(x.node)
-                    path = str(Ref(name, index))
-                    x.node.meta.update(path=path, op=node.op)
+                    x.node.meta["path"] = path = str(Ref(name, index))
+                    if not has_its_type:
+                        x.node.meta["op"] = node.op
                     trace.log.append((path, x, "compute"))
 
     def _described(self, node: Node) -> str:

@@ -67,6 +67,8 @@ class Speller(Protocol):
 
 @dataclass(frozen=True)
 class Kernel:
+    #: TensorFlow's type for a call, where the name that `emit` is given does not tell it.
+    op: str = ""
     effect: Effect = Effect.NONE
     continuity: Continuity = Continuity.JUMPS
     #: The index of an operand at whose zero it is infinitely steep. Elsewhere it is continuous.

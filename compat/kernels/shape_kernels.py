@@ -104,7 +104,7 @@ def spell_pad(s: Speller, x: Any, widths: Any, value: Any = 0) -> str:
     )
 
 
-@kernel(continuity=Continuity.UNBOUNDED)
+@kernel(op="MirrorPad", continuity=Continuity.UNBOUNDED)
 def mirror_pad(x: Tensor, widths: Sequence[Sizes], skips_edge: bool) -> Tensor:
     for axis, (before, after) in enumerate(widths):
         if before or after:

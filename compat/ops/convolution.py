@@ -202,8 +202,8 @@ def pool(
     window, strides = layout.spatial(ksize), layout.spatial(strides)
     padding = layout.padding(padding)
     shape = (*x.dims[:2], *output_sizes(x.dims[2:], tuple(window), strides, padding))
-    args = (kind, window, strides, padding)
-    return layout.emit(f"{kind.title()}Pool", window_kernels.pool, x, *args, shape=shape, name=name)
+    op, args = f"{kind.title()}Pool{'3D' * (len(window) == 3)}", (kind, window, strides, padding)
+    return layout.emit(op, window_kernels.pool, x, *args, shape=shape, name=name)
 
 
 def pooling(kind: str, spatial_rank: int | None) -> Callable[..., Tensor]:

@@ -74,7 +74,7 @@ def truncated_normal(
     return _random("truncated_normal", shape, stddev, mean, dtype, name)
 
 
-@kernel(effect=Effect.RANDOM)
+@kernel(op="RandomUniformInt", effect=Effect.RANDOM)
 def _integers(sizes: Sizes, low: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
     draws = torch.randint(2**62, tuple(sizes), device=low.device)
     return (draws % (high.long() - low.long()) + low).to(low.dtype)

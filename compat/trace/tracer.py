@@ -167,7 +167,9 @@ def emit(
     trace = current()
     path = trace.unique_path(name or op)
     node = trace.call(function, *args, path=path)
-    node.meta.update(shape=shape, dtype=dtype, observable=True, op=type_for(op))
+    node.meta.update(
+        shape=shape, dtype=dtype, observable=True, op=kernel_of(function).op or type_for(op)
+    )
     result = Tensor(shape, dtype, trace.full_name(path), node=node)
     if trace.name_scope or name:
         trace.log.append((path, result, role if trace.name_scope else "landmark"))

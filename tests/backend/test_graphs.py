@@ -1,6 +1,13 @@
 import pytest
 import torch
-from support import assert_same_variables, legacy_pickle, load_source, op_source, read_events
+from support import (
+    FIXTURES,
+    assert_same_variables,
+    legacy_pickle,
+    load_source,
+    op_source,
+    read_events,
+)
 from torch_networks import Classifier, nested
 
 import torchtfutil as tfutil
@@ -135,3 +142,20 @@ def test_the_default_graph_is_the_sessions(fresh_session, tmp_path):
     ):
         with pytest.raises(tfutil.Error, match=message):
             call()
+
+
+def test_a_node_keeps_its_type_under_any_name():
+    net = load_source("""
+y = tf.nn.bias_add(tf.pad(x, [[0, 0], [1, 1]], "REFLECT", "a"), tf.zeros([5]), name="b")
+return tf.cumsum(tf.squared_difference(y, 1.0, "c"), name="d")
+""")
+    types = {op.name: op.type for op in K.get_all_operations(graph=net)}
+    expected = {"N/a": "MirrorPad", "N/b": "BiasAdd", "N/c": "SquaredDifference", "N/d": "Cumsum"}
+    assert expected.items() <= types.items()
+
+
+def test_each_node_of_a_graph_file_has_its_type_once():
+    net = tfutil.load(FIXTURES / "format_v1_graph.safetensors")
+    theirs = [node.op for node in net.module.function.graph.values()]
+    for kind in ("Conv2D", "Conv2DBackpropInput", "Tanh"):
+        assert len(names(otype=kind, graph=net)) == theirs.count(kind) > 0
