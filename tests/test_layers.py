@@ -1,4 +1,4 @@
-"""The floors of docs/architecture.md, and the names of files."""
+"""The floors of docs/architecture.md, the names of files, and the place of private torch names."""
 
 import ast
 import graphlib
@@ -6,6 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[1]
 # From the top. A folder imports from itself, and from the rows below its own.
@@ -39,9 +40,9 @@ FILES = {
 }
 
 
-def imports_of(text):
+def imports_of(tree):
     """Those inside functions and those for type checkers count too."""
-    for node in ast.walk(ast.parse(text)):
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
             assert getattr(node, "level", 0) < 2, "a relative import stays in its folder"
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
@@ -52,7 +53,8 @@ def imports_of(text):
                     yield next(each for each in map(".".join, tries) if each in FILES)
 
 
-IMPORTS = {name: set(imports_of(path.read_text("utf-8"))) for name, path in FILES.items()}
+TREES = {name: ast.parse(path.read_text("utf-8")) for name, path in FILES.items()}
+IMPORTS = {name: set(imports_of(tree)) for name, tree in TREES.items()}
 
 
 def folder_of(module):
@@ -69,8 +71,7 @@ def test_imports_only_go_down():
 
 
 def test_there_is_no_circle_of_imports():
-    imports = {name: () if folder_of(name) == "network" else each for name, each in IMPORTS.items()}
-    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(FILES)
+    assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) == len(FILES)
 
 
 @pytest.mark.parametrize(
@@ -82,9 +83,78 @@ def test_there_is_no_circle_of_imports():
     ],
 )
 def test_an_import_upwards_or_sideways_is_found(module, line):
-    assert len(wrong_ways({module: set(imports_of(line))})) == 1
+    assert len(wrong_ways({module: set(imports_of(ast.parse(line)))})) == 1
 
 
 def test_a_files_name_finds_one_file():
     counts = Counter(path.name for path in FILES.values() if path.name != "__init__.py")
     assert [name for name, count in counts.items() if count > 1] == []
+
+
+def is_private(name):
+    return name.startswith("_") and not name.startswith("__") and name != "_"
+
+
+def defined_by(node):
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        return node.name
+    if isinstance(getattr(node, "ctx", None), ast.Store):
+        is_own = not isinstance(node, ast.Attribute) or ast.unparse(node.value) == "self"
+        return getattr(node, "attr", getattr(node, "id", None)) if is_own else None
+    return None
+
+
+# A private attribute that our source does not define is somebody else's.
+OURS = {defined_by(node) for tree in TREES.values() for node in ast.walk(tree)}
+PYTHONS = {"_asdict", "_fields", "_make", "_replace", "_getframe", "_Pickler", "_Unpickler"}
+TORCHS = set(filter(is_private, [*dir(torch.nn.Module()), *dir(torch.Tensor)]))
+NOT_YET_SWITCHED = {
+    "backend.eager_capture",
+    "compat.kernels.summary_kernels",
+    "compat.kernels.tuned.derivatives",
+    "compat.passes.folds",
+    "compat.runtime.plans",
+}
+
+
+def private_torch_names(tree):
+    for node in ast.walk(tree):
+        owner, names = node, []
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                path = [*(getattr(node, "module", None) or "").split("."), *alias.name.split(".")]
+                yield from filter(is_private, path if "torch" in path[:2] else ())
+        elif isinstance(node, ast.Constant) and node.value in TORCHS:
+            yield node.value
+        elif isinstance(node, ast.Attribute):
+            owner, names = node.value, [node.attr]
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("getattr", "hasattr"):
+            names = [x.value for x in node.args[1:2] if isinstance(x, ast.Constant)]
+        for name in filter(is_private, names):
+            path = ast.unparse(owner).split(".")
+            is_torchs = path[0] in ("torch", "nn") or (name in TORCHS and path != ["self"])
+            if is_torchs or not (name in OURS or name in PYTHONS):
+                yield name
+
+
+def test_private_torch_names_are_in_one_file():
+    found = {name: set(private_torch_names(tree)) for name, tree in TREES.items()}
+    allowed = {"base.torch_internals", *NOT_YET_SWITCHED}
+    assert {name: each for name, each in found.items() if each and name not in allowed} == {}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from torch.utils._pytree import tree_leaves",
+        "from torch.fx.experimental import _config",
+        "import torch._dynamo",
+        "torch._foreach_add_(a, b)",
+        "layer._modules",
+        "node._sequence_nr()",
+        "hasattr(layer, '_orig_mod')",
+        "'_buffers' in vars(layer)",
+    ],
+)
+def test_a_private_torch_name_is_found(line):
+    assert list(private_torch_names(ast.parse(line)))

@@ -16,8 +16,7 @@ from torchtfutil.compat.graphs.graph_module import GraphModule
 from torchtfutil.compat.graphs.nodes import Ref
 from torchtfutil.compat.runtime.traced_body import TracedBody
 from torchtfutil.compat.runtime.traced_module import observer
-from torchtfutil.network.body import Body, Builder, Layer, Signature
-from torchtfutil.network.network import Network
+from torchtfutil.network.body import Body, Builder, BuiltNetwork, Layer, Signature
 
 
 class GraphBuilder(Builder):
@@ -31,7 +30,7 @@ class GraphBuilder(Builder):
         name: str,
         static_kwargs: Mapping[str, Any],
         device: torch.device,
-        components: Mapping[str, Network],
+        components: Mapping[str, BuiltNetwork],
     ) -> Body:
         kwargs = {k: to_numpy(v) if torch.is_tensor(v) else v for k, v in static_kwargs.items()}
         torch.empty(1, device=device)  # so that starting CUDA is not charged to the graph
@@ -73,7 +72,7 @@ class GraphBody(TracedBody):
         except NodeFailure as failure:
             raise failure.reported(f"An initial value cannot be computed: {failure}.") from failure
 
-    def layers(self, network: Network) -> list[Layer]:
+    def layers(self, network: BuiltNetwork) -> list[Layer]:
         return find_layers(self.module.function.extract, self.module.template, network.trainables)
 
     def recording(

@@ -1,4 +1,4 @@
-"""`Network` as old scripts see it: the same network, whose variables are proxies."""
+"""`Network` as TensorFlow 1 scripts see it: the same network, whose variables are proxies."""
 
 import copy
 import copyreg

@@ -21,8 +21,8 @@ from torchtfutil.compat.runtime.traced_module import TracedModule, observer
 from torchtfutil.compat.source import components as _components  # noqa: F401  (provides tflib.Network)
 from torchtfutil.compat.source.source_function import SourceFunction
 from torchtfutil.network import probes
-from torchtfutil.network.body import Body, Builder, Layer
-from torchtfutil.network.layer_table import Operation, group_into_layers
+from torchtfutil.network.body import Body, Builder, BuiltNetwork, Layer
+from torchtfutil.network.layer_table import LayerStep, group_into_layers
 from torchtfutil.network.network import Network, wrap
 
 # Entries of a pickled state that are rebuilt from the network. Any others are carried along.
@@ -48,7 +48,7 @@ class SourceBuilder(Builder):
         name: str,
         static_kwargs: Mapping[str, Any],
         device: torch.device,
-        components: Mapping[str, Network],
+        components: Mapping[str, BuiltNetwork],
     ) -> Body:
         if not isinstance(name, str):
             raise Error(f"A network's name comes first and must be text, not {name!r}.")
@@ -75,7 +75,7 @@ class SourceBuilder(Builder):
 
 class SourceBody(TracedBody):
     def __init__(
-        self, module: TracedModule, device: torch.device, given: Mapping[str, Network]
+        self, module: TracedModule, device: torch.device, given: Mapping[str, BuiltNetwork]
     ) -> None:
         super().__init__(module)
         self.components = components = EasyDict()
@@ -108,12 +108,12 @@ class SourceBody(TracedBody):
         except Error as error:  # any other failure is for the call itself to report
             return question.is_read or f"unexpected keyword argument {name!r}" not in str(error)
 
-    def layers(self, network: Network) -> list[Layer]:
+    def layers(self, network: BuiltNetwork) -> list[Layer]:
         unlisted, operations = network.vars, []
         for path, x, role in self.module.template.log:
             if role != "variable" or unlisted.pop(path, None) is not None:
-                operations.append(Operation(build_call.describe(x, path), role))
-        operations += [Operation(probes.describe(*each), "variable") for each in unlisted.items()]
+                operations.append(LayerStep(build_call.describe(x, path), role))
+        operations += [LayerStep(probes.describe(*each), "variable") for each in unlisted.items()]
         return group_into_layers(operations, network.trainables)
 
     def recording(

@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 
+from torchtfutil.base.torch_internals import next_node_number, node_number, saved_values
+
 Edge = tuple[Any, int]  # an autograd node, and which of its results
 
 
 class _Writes(threading.local):
-    """When each variable was last written, on the clock that numbers this thread's nodes."""
+    """When each variable was last written, as the number of this thread's next autograd node."""
 
     def __init__(self) -> None:
-        # By id. A tensor that inherits a dead one's id has no node older than that one's entry.
+        # By id. A reused id does no harm: the new tensor's nodes are newer than the old entry.
         self.times: dict[int, int] = {}
 
 
@@ -21,7 +23,7 @@ _writes = _Writes()
 
 
 def note_writes(variables: Iterable[torch.Tensor]) -> None:
-    _writes.times.update(dict.fromkeys(map(id, variables), torch.autograd._get_sequence_nr()))
+    _writes.times.update(dict.fromkeys(map(id, variables), next_node_number()))
 
 
 def edge_of(tensor: torch.Tensor) -> Edge:
@@ -51,7 +53,7 @@ def read_before_a_write(tensor: torch.Tensor, variables: Iterable[torch.Tensor])
     """Whether it read one of these before the latest write that `note_writes` was told of."""
     times = {id(each): _writes.times.get(id(each), 0) for each in variables}
     return any(
-        node._sequence_nr() < times.get(id(source.variable), 0)
+        node_number(node) < times.get(id(source.variable), 0)
         for node in nodes_behind(tensor)
         for source, _ in node.next_functions
         if hasattr(source, "variable")
@@ -62,9 +64,7 @@ def has_lost_saved_values(tensor: torch.Tensor) -> bool:
     """Whether a value kept for the backward pass was since changed in place, or freed."""
     try:
         for node in nodes_behind(tensor):
-            for name in dir(node):
-                if name.startswith("_saved_") or name == "saved_tensors":
-                    getattr(node, name)  # torch compares versions as it unpacks
+            saved_values(node)  # torch compares versions as it unpacks them
     except RuntimeError:
         return True
     return False

@@ -16,6 +16,7 @@ import torch
 
 from torchtfutil.base import modes
 from torchtfutil.base.errors import listing, suggestion, warn
+from torchtfutil.base.torch_internals import has_compiled_part
 
 # Scripts pass these to every network, whether or not it has a use for them.
 CUSTOMARY_ARGUMENTS = ("is_training", "is_validation")
@@ -70,7 +71,7 @@ def pass_back(given: Iterable[str], unread: Container[str]) -> None:
 def warn_of_unread(
     given: Collection[str], unread: Container[str], by: str, known: Callable[[], Iterable[str]]
 ) -> None:
-    """`known` gives the names to suggest. Keywords that a parent handed on are for it to judge."""
+    """`known` gives the names to suggest. A parent warns of the keywords that it handed on."""
     pass_back(given, unread)
     for name in given:
         if type(name) is not Keyword and name in unread and name not in CUSTOMARY_ARGUMENTS:
@@ -96,11 +97,6 @@ class Uses(NamedTuple):
         if name in self.named:
             return name not in self.idle
         return None if self.mentions_rest else False
-
-
-def _has_compiled_part(module: torch.nn.Module) -> bool:
-    """Some versions of `torch.compile` cannot take a `Keyword`."""
-    return any(x._compiled_call_impl or hasattr(x, "_orig_mod") for x in module.modules())
 
 
 def never_read(function: Any, names: Iterable[str]) -> list[str]:
@@ -137,7 +133,8 @@ def call_watched(
     uses, passed = uses_of(function), {}
     for name, value in plain(kwargs).items():
         is_open = uses.reads(name) is None and not uses.iterates and name not in CUSTOMARY_ARGUMENTS
-        passed[Keyword(name) if is_open and not _has_compiled_part(module) else name] = value
+        # Some versions of `torch.compile` cannot take a `Keyword`.
+        passed[Keyword(name) if is_open and not has_compiled_part(module) else name] = value
     result = module(*inputs, **passed)
     unread = unread_among(passed).union(never_read(function, plain(kwargs)))
     warn_of_unread(kwargs, unread, by, lambda: optional_parameters(function))

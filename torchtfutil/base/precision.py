@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.hooks import unserializable_hook
 
 from torchtfutil.base.structures import leaves
-from torchtfutil.base.torch_internals import hidden_from_dynamo
+from torchtfutil.base.torch_internals import after_backward_pass, hidden_from_dynamo
 
 
 class _Switch:
@@ -42,7 +42,7 @@ def true_float32() -> Iterator[None]:
 def _rounds_unasked() -> bool:
     """Whether convolutions use TF32 only because that is torch's default for them.
 
-    It is off by default for matrix products, so a user who has it on there wants it.
+    It is off by default for matrix products, so if it is on there, the user has asked for TF32.
     """
     try:
         is_on = torch.backends.cudnn.allow_tf32
@@ -89,4 +89,4 @@ class _Cover:
                 if x.requires_grad:
                     rest_of_pass.enter_context(x.register_hook(self.watch))
         # If the pass fails, torch drops the callback, and that ends the block as well.
-        torch.autograd.Variable._execution_engine.queue_callback(rest_of_pass.close)
+        after_backward_pass(rest_of_pass.close)

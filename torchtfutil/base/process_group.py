@@ -92,7 +92,7 @@ def _name_of_attempt(store: Any, rank: int, size: int) -> str:
 
 
 def require_group() -> None:
-    """Or each rank would train by itself, and all would take themselves for rank 0."""
+    """Without the group, each rank would train alone and take itself for rank 0."""
     if os.environ.get("WORLD_SIZE", "1") != "1" and not _has_group():
         raise Error(
             "This process is one of several, but has not joined them. Call init_tf() first."
@@ -139,7 +139,7 @@ def gather_numbers(numbers: torch.Tensor) -> list[Any]:
 
 
 def value_of(rank: int, value: Value) -> Value:
-    """What that rank gives. Every rank must call this."""
+    """The `value` of that rank. Every rank must call this."""
     box = [value]
     if get_world_size() > 1:
         with in_contact():
@@ -160,7 +160,7 @@ def from_rank_0(function: Callable[[], Value]) -> Value:
 
 
 def on_any_rank(flag: bool, device: torch.device) -> bool:
-    """Every rank must call this."""
+    """Whether any rank's `flag` is set. Every rank must call this."""
     if get_world_size() == 1:
         return flag
     return [1] in gather_numbers(torch.tensor([int(flag)], device=device))
@@ -169,14 +169,14 @@ def on_any_rank(flag: bool, device: torch.device) -> bool:
 def values_of(
     rank: int, tensors: Sequence[torch.Tensor], device: torch.device
 ) -> list[torch.Tensor]:
-    """That rank's copy of each tensor, sent as one message a type. Every rank must call this."""
+    """That rank's copy of each tensor, in one message for each type. Every rank must call this."""
     # As bytes, because backends lack some types.
     moved = [each.to(device) for each in tensors]
     return _in_messages(moved, lambda flat: dist.broadcast(flat.view(torch.uint8), src=rank))
 
 
 def summed(tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
-    """Each tensor's sum over the ranks, sent as one message a type. Every rank must call this."""
+    """Each tensor's sum over the ranks, in one message for each type. Every rank must call this."""
     if get_world_size() == 1:
         return list(tensors)
     return _in_messages([each.to(device) for each in tensors], dist.all_reduce)
@@ -205,7 +205,7 @@ def share_seed() -> None:
 
 @contextmanager
 def same_draws_on_every_rank(name: str, device: torch.device) -> Iterator[None]:
-    """For initial weights. It needs no message, so one rank may build a network by itself."""
+    """Seeds initial weights alike. It sends no message, so one rank may build a network alone."""
     seed = _Shared.seed
     if seed is None:
         yield

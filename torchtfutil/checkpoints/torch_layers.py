@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations
 
+from torchtfutil.base import torch_internals
 from torchtfutil.compat.ir.blocks import GraphStore
 from torchtfutil.network.module_body import module_variables
 from torchtfutil.network.network import Network
@@ -13,7 +13,7 @@ from torchtfutil.state.variable_store import VariableStore
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_NORMS = (torch_internals.NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 # Their gates or heads are arranged differently, which no transposition puts right.
 _REARRANGED = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
 
@@ -35,7 +35,7 @@ _SLOPE = ("alpha", "alphas", "")
 # Weight normalisation and spectral normalisation keep the kernel under these names.
 _KERNEL_ATTRIBUTES = ("weight", "weight_orig", "weight_v", "original", "original1")
 # The parametrizations whose original is a kernel like the layer's own.
-_RESCALING = (parametrizations._WeightNorm, parametrizations._SpectralNorm, nn.Identity)
+_RESCALING = (torch_internals.WeightNorm, torch_internals.SpectralNorm, nn.Identity)
 
 
 @dataclass
@@ -89,7 +89,7 @@ class Destination:
 
     @property
     def is_rearranged(self) -> bool:
-        is_coded = any(isinstance(x, parametrizations._Orthogonal) for x in self.parametrizations)
+        is_coded = any(isinstance(x, torch_internals.Orthogonal) for x in self.parametrizations)
         return is_coded or isinstance(self.layer, _REARRANGED)
 
     @property

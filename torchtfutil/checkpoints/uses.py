@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from torchtfutil.base.structures import leaves
 from torchtfutil.network import probes
-from torchtfutil.network.fields import live_networks
+from torchtfutil.network.builds import live_networks
 
 Uses = frozenset[tuple[str, ...]]  # each is a function's name and the kinds of its arguments
 
@@ -26,11 +26,15 @@ _SCALING = {"mul", "__rmul__", "div", "to", "type_as", "float", "double", "half"
 
 
 def are_tensorflows(uses: Uses | None) -> bool:
+    """Whether the variable is only used as a kernel in TensorFlow's layout."""
     return bool(uses and uses <= _DENSE)
 
 
 def watch(layer: nn.Module, variables: Iterable[torch.Tensor]) -> dict[int, Uses]:
-    """By id, in a call on zeros of a `Linear` or of a network's module. Empty if it fails."""
+    """Each variable's uses, by id, when a `Linear` or a network's module is called on zeros.
+
+    The result is empty if the call fails.
+    """
     watcher = _Watcher(variables)
     with suppress(Exception):  # then nothing is known, which the caller must allow for anyway
         call = _call_on_zeros(layer)
@@ -64,8 +68,8 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        leaves, name = tree_leaves((args, kwargs or {})), getattr(func, "__name__", "")
-        for leaf in leaves if isinstance(result, torch.Tensor) else ():
+        given, name = leaves((args, kwargs or {})), getattr(func, "__name__", "")
+        for leaf in given if isinstance(result, torch.Tensor) else ():
             if id(leaf) not in self._origins:
                 continue
             origin, is_turned, _ = self._origins[id(leaf)]
@@ -76,8 +80,7 @@ class _Watcher(TorchFunctionMode):
             else:
                 own = "transposed" if is_turned else "variable"
                 kinds = (
-                    own if x is leaf else "tensor" if torch.is_tensor(x) else repr(x)
-                    for x in leaves
+                    own if x is leaf else "tensor" if torch.is_tensor(x) else repr(x) for x in given
                 )
                 self.uses.setdefault(origin, set()).add((name, *kinds))
         return result

@@ -18,6 +18,7 @@ from torch import nn
 from torchtfutil.base.arrays import dtype_name
 from torchtfutil.base.errors import Error, warn
 from torchtfutil.base.files import atomic_write, atomic_writes
+from torchtfutil.base.torch_internals import input_guards, sizes_may_be_one
 from torchtfutil.compat.codegen import identifiers, module_text, standalone
 from torchtfutil.compat.runtime.traced_module import TracedModule
 from torchtfutil.exporting import export_check, onnx_file
@@ -73,15 +74,13 @@ class _Prepared:
         return module.eval()
 
     def program(self, module: nn.Module) -> torch.export.ExportedProgram:
-        from torch.fx.experimental import _config as symbolic_sizes
-
         free = torch.export.Dim.DYNAMIC
         shapes = [self.signature.inputs[index].shape for index in self.kept]
         axes: Any = [{i: free for i, size in enumerate(each) if size is None} for each in shapes]
         axes = (*axes, *({} for _ in self.job.exposed))
         axes = axes if self.source else (axes,)  # which takes *inputs
         # Otherwise a size that might be 1, such as a number of groups, is taken not to be.
-        with symbolic_sizes.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        with sizes_may_be_one():
             return torch.export.export(module, self.inputs(self.trials[-1]), dynamic_shapes=axes)
 
     def checked(self, paths: list[Path], run: Callable[..., Any]) -> ExportReport:
@@ -155,7 +154,7 @@ def write_pt2(job: Job) -> ExportReport:
 
 def _admit_single_rows(program: torch.export.ExportedProgram) -> None:
     """Tracing may rule out a batch of 1 over a choice of strides. The check runs that size."""
-    guards = getattr(program, "_guards_code", [])
+    guards = input_guards(program)
     guards[:] = [each for each in guards if not re.fullmatch(r"L\S+\.size\(\)\[0\] (!=|>) 1", each)]
 
 

@@ -78,7 +78,7 @@ def _builder(net: Network) -> SourceBuilder:
 
 
 def _state(net: Network, library: str) -> stored_state.State:
-    with net._turn(writes=False):
+    with net._body.turn(writes=False):
         entries = stored_state.export_state(net)
         entries["variables"] = [(name, to_numpy(value)[()]) for name, value in entries["variables"]]
     if library == TFUTIL:

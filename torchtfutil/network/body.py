@@ -1,20 +1,22 @@
-"""What `Network` needs from each kind of build function."""
+"""What `Network` needs from each kind of build function, and what others may know of it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
 
+from torchtfutil.base.claims import claim
 from torchtfutil.base.easydict import EasyDict
-
-if TYPE_CHECKING:
-    from torchtfutil.network.network import Network
+from torchtfutil.base.torch_internals import own_tensors
+from torchtfutil.network.variable_copies import CopyReport
 
 Outputs = torch.Tensor | tuple[torch.Tensor, ...]
+Shape = list[int | None]
+Variables = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,12 @@ class Template:
     """An input, output or layer of a network, without values. `None` is a free dimension."""
 
     name: str
-    shape: list[int | None]
+    shape: Shape
     dtype: torch.dtype
+
+    def copy(self) -> "Template":
+        """With a shape of its own, because scripts change the lists that they are given."""
+        return Template(self.name, list(self.shape), self.dtype)
 
 
 class Signature(NamedTuple):
@@ -37,25 +43,54 @@ class Layer(NamedTuple):
     trainables: list[torch.Tensor]
 
 
+class BuiltNetwork(Protocol):
+    """The fields of a `Network`, for the files below it, which cannot import the class."""
+
+    name: str
+    scope: str
+    copy_report: CopyReport | None
+    _builder: "Builder"
+    _body: "Body"
+    _device: torch.device
+    _exact_averages: Variables
+
+    @property
+    def module(self) -> nn.Module: ...
+    @property
+    def device(self) -> torch.device: ...
+    @property
+    def vars(self) -> Variables: ...
+    @property
+    def trainables(self) -> Variables: ...
+
+
 class Body(ABC):
     """A built network: the module, and how to call, describe and initialise it."""
 
     module: nn.Module
     static_kwargs: EasyDict
-    components: Mapping[str, "Network"]
-    # False while the variables are bare memory, which spares loading a random initialisation.
+    components: Mapping[str, BuiltNetwork]
+    # False if the variables are bare memory: a network that is being loaded needs no random start.
     initialized: bool
     # In the legacy libraries, `run` repeats a scalar or a single row for each row of the batch.
     repeats_lone_outputs = True
-    # Whether the builder freezes layers itself, so that a file must say if they no longer are.
+    # Whether a new build has frozen layers. A file must then also record that none is frozen.
     starts_frozen = False
+    # The class, factory, instance or function, if the network is written in torch.
+    torch_code: Any = None
+
+    def turn(self, writes: bool) -> AbstractContextManager[None]:
+        """A block in which no other thread writes the network, or with `writes`, uses it."""
+        layers = list(self.module.modules())
+        parts = [*layers, *own_tensors(layers)]
+        return claim(writes=parts) if writes else claim(reads=parts)
 
     @abstractmethod
     def signature(self, dynamic_kwargs: Mapping[str, Any] | None = None) -> Signature:
         """The template's inputs and outputs, or those of a call with these arguments."""
 
     def signature_for(self, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Signature:
-        """That of a call with these inputs, which are not checked yet."""
+        """The signature of a call with these inputs, which are not checked yet."""
         return self.signature(kwargs)
 
     @abstractmethod
@@ -63,11 +98,11 @@ class Body(ABC):
         """Whether a dynamic argument of this name can have an effect."""
 
     def unread_arguments(self, kwargs: Mapping[str, Any]) -> list[str]:
-        """Those that a call with these dynamic arguments is known not to read."""
+        """Which of these dynamic arguments a call with them is known not to read."""
         return [name for name in kwargs if not self.takes_argument(name)]
 
     def unread_static_arguments(self, names: Collection[str]) -> list[str]:
-        """Those that neither the build nor a call is going to read."""
+        """Which of these names neither the build nor a call is going to read."""
         return []
 
     def known_arguments(self) -> Collection[str]:
@@ -76,14 +111,14 @@ class Body(ABC):
 
     def has_modes(self) -> bool:
         """Whether `is_training` can change what a call does."""
-        return self.takes_argument("is_training")
+        return True  # a torch module has `training`, if nothing else
 
     def writes_in_calls(self) -> bool:
         """Whether a call may change the module, so that threads must take turns to call it."""
         return True
 
     @abstractmethod
-    def own_vars(self) -> dict[str, torch.Tensor]:
+    def own_vars(self) -> Variables:
         """The live variables, without those of components."""
 
     @abstractmethod
@@ -95,7 +130,7 @@ class Body(ABC):
         """Run the initializers of these own variables."""
 
     @abstractmethod
-    def layers(self, network: "Network") -> list[Layer]: ...
+    def layers(self, network: BuiltNetwork) -> list[Layer]: ...
 
     @abstractmethod
     def recording(
@@ -105,14 +140,14 @@ class Body(ABC):
 
     @abstractmethod
     def rename(self, name: str) -> None:
-        """The name is for messages."""
+        """Change the name that the body's messages use."""
 
     @abstractmethod
     def adopt(self, fresh: Any) -> None:
         """Take over the structure of a body from the same builder, keeping our own tensors."""
 
-    def held_vars(self) -> dict[str, torch.Tensor]:
-        """`own_vars`, and those that `adopt` set aside."""
+    def held_vars(self) -> Variables:
+        """`own_vars`, and those that are no longer in use since an `adopt`."""
         return self.own_vars()
 
     @abstractmethod
@@ -134,7 +169,7 @@ class Builder(ABC):
         name: str,
         static_kwargs: Mapping[str, Any],
         device: torch.device,
-        components: Mapping[str, "Network"],
+        components: Mapping[str, BuiltNetwork],
     ) -> Body:
         """`components` are the stored sub-networks of a network that is being loaded."""
 

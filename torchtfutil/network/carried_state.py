@@ -1,39 +1,21 @@
-"""What goes from one network to another together with the variables."""
+"""The state besides variables that a copy carries from one network to another."""
 
-import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.utils._pytree import tree_flatten
 
 from torchtfutil.base.arrays import view_as_numpy
-from torchtfutil.network import module_state
-from torchtfutil.network.module_state import ModuleState
-from torchtfutil.state.session import Session, get_default_session
-from torchtfutil.state.variables import assign
-
-if TYPE_CHECKING:
-    from torchtfutil.network.network import Network
-
-#: By global name, what `restore_variables` created before the network that needs it was built.
-unclaimed: weakref.WeakKeyDictionary[Session, dict[str, torch.Tensor]] = weakref.WeakKeyDictionary()
+from torchtfutil.base.torch_internals import tree_flatten
+from torchtfutil.network.body import Body, BuiltNetwork
+from torchtfutil.network.module_state import ModuleState, capture, torch_parts
 
 
-def take_restored(network: "Network") -> None:
-    if restored := unclaimed.get(get_default_session()):
-        names, variables = network.var_global_to_local, network.vars
-        found = [name for name in names if name in restored]
-        assign((name, variables[names[name]], restored[name]) for name in found)
-        for name in found:
-            del restored[name]
-
-
-def between(target: "Network", source: "Network", components: bool = True) -> ModuleState:
+def between(target: Body, source: BuiltNetwork, components: bool = True) -> ModuleState:
     """The source's extra state and non-persistent buffers that the target has places for."""
-    theirs = module_state.capture(module_state.parts_of(source, components))
-    ours = module_state.capture(module_state.parts_of(target, components))
+    theirs = capture(torch_parts(source._body, components))
+    ours = capture(torch_parts(target, components))
     state = {
         "entries": {k: v for k, v in theirs["entries"].items() if k in ours["entries"]},
         "tensors": {
@@ -42,22 +24,22 @@ def between(target: "Network", source: "Network", components: bool = True) -> Mo
             if v is not None and k in ours["tensors"] and _has_room(ours["tensors"][k], v)
         },
     }
-    if not any(state.values()) or are_built_alike(target, source):
+    if not any(state.values()) or are_built_alike(target, source._body):
         return state
-    # What a new build of the source gives again follows from its arguments, and stays behind.
-    fresh = module_state.capture(module_state.parts_of(_built_again(source), components))
+    # A value that a new build of the source has too comes from its arguments, so it is not copied.
+    fresh = capture(torch_parts(_built_again(source), components))
     return {
         kind: {k: v for k, v in values.items() if not are_equal(v, fresh[kind].get(k))}
         for kind, values in state.items()
     }
 
 
-def are_built_alike(target: "Network", source: "Network") -> bool:
-    """The arguments that made an instance are not known, so it counts as alike."""
-    ours, theirs = (getattr(each._builder, "func", None) for each in (target, source))
-    if isinstance(theirs, nn.Module):
+def are_built_alike(target: Body, source: Body) -> bool:
+    """Whether they have the same code and arguments. An instance's are unknown, so it counts."""
+    if isinstance(source.torch_code, nn.Module):
         return True
-    return ours is theirs and are_equal(dict(target.static_kwargs), dict(source.static_kwargs))
+    is_same_code = target.torch_code is source.torch_code
+    return is_same_code and are_equal(dict(target.static_kwargs), dict(source.static_kwargs))
 
 
 def _has_room(held: torch.Tensor | None, value: torch.Tensor) -> bool:
@@ -65,13 +47,10 @@ def _has_room(held: torch.Tensor | None, value: torch.Tensor) -> bool:
     return is_dense and (held is None or not held.numel() or held.shape == value.shape)
 
 
-def _built_again(network: "Network") -> "Network":
-    name, builder, device = network.name, network._builder, network.device
+def _built_again(network: BuiltNetwork) -> Body:
+    device = network.device
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        body = builder.build(name, network.static_kwargs, device, {})
-    twin = type(network).__new__(type(network))
-    twin._attach(name, builder, body, device, network.scope)
-    return twin
+        return network._builder.build(network.name, network._body.static_kwargs, device, {})
 
 
 def are_equal(a: Any, b: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -11,17 +11,13 @@ from torchtfutil.base import keywords
 from torchtfutil.base.easydict import EasyDict
 from torchtfutil.base.errors import Error, counted, warn
 from torchtfutil.base.names import is_within, join_path
-from torchtfutil.network import probes
-from torchtfutil.network.body import Body, Layer, Outputs, Signature
-from torchtfutil.network.layer_table import Operation, group_into_layers
+from torchtfutil.network import probes, variable_access
+from torchtfutil.network.body import Body, BuiltNetwork, Layer, Outputs, Signature
+from torchtfutil.network.layer_table import LayerStep, group_into_layers
 from torchtfutil.state import scopes, variables
 from torchtfutil.state.variable_store import VariableStore
 
-if TYPE_CHECKING:
-    from torchtfutil.network.network import Network
-    from torchtfutil.network.torch_builder import TorchBuilder
-
-# Passed to a function that names them.
+# A function gets these arguments if it has parameters of these names.
 _OFFERED = ("is_template_graph", "components")
 
 
@@ -58,17 +54,17 @@ class FunctionBody(Body):
     def __init__(
         self,
         name: str,
-        builder: "TorchBuilder",
+        function: Callable[..., Any],
+        inputs: probes.GivenInputs,
         kwargs: Mapping[str, Any],
         device: torch.device,
-        components: Mapping[str, "Network"],
+        components: Mapping[str, BuiltNetwork],
     ) -> None:
-        self.module = module = FunctionModule(name, builder.func, kwargs)
+        self.module = module = FunctionModule(name, function, kwargs)
+        self.torch_code = function
         module.components.update(components)
         self.static_kwargs, self.components = module.static_kwargs, module.components
-        self._inputs = probes.input_templates(
-            name, builder.func, {*kwargs, *_OFFERED}, builder.input_shapes, builder.dtypes()
-        )
+        self._inputs = probes.input_templates(name, function, {*kwargs, *_OFFERED}, inputs)
 
         def call(zeros: list[torch.Tensor]) -> Any:
             return probes.describe_outputs(name, module.evaluate(zeros, {}, is_template=True))
@@ -84,7 +80,8 @@ class FunctionBody(Body):
                 raise Error(f"Component {key!r} of {name} must be a Network.")
             if component.name in module.children_by_name():
                 raise Error(f"{name} has two components named {component.name}; rename one.")
-            module.add_child(component.name, component.to(device).module)
+            variable_access.move(component, device)
+            module.add_child(component.name, component.module)
         if strays := watcher.seen.keys() - set(map(id, module.parameters())):
             warn(
                 f"{name} uses {counted(len(strays), 'parameter')} that it did not get from "
@@ -107,9 +104,6 @@ class FunctionBody(Body):
     def known_arguments(self) -> Collection[str]:
         return keywords.optional_parameters(self.module.function)
 
-    def has_modes(self) -> bool:
-        return True  # `module.training`, if nothing else
-
     def own_vars(self) -> dict[str, torch.Tensor]:
         return {name: self.module.variable(name) for name in self._names}
 
@@ -129,12 +123,12 @@ class FunctionBody(Body):
         for name in names:
             variables.initialize(name, self.module.variable(name), self.module.initializers[name])
 
-    def layers(self, network: "Network") -> list[Layer]:
-        def call(zeros: list[torch.Tensor]) -> list[Operation]:
+    def layers(self, network: BuiltNetwork) -> list[Layer]:
+        def call(zeros: list[torch.Tensor]) -> list[LayerStep]:
             steps = []
 
             def note(scope: str, tensor: torch.Tensor) -> None:
-                steps.append(Operation(probes.describe(f"{scope}/output", tensor), "compute"))
+                steps.append(LayerStep(probes.describe(f"{scope}/output", tensor), "compute"))
 
             with _ScopeWatcher(note):
                 self.module(*zeros)
@@ -145,10 +139,10 @@ class FunctionBody(Body):
         later = {step.output.name: step.output for step in large}
         last = {step.output.name: step.output for step in small}
         operations = [
-            *(Operation(each, "landmark") for each in self._inputs),
-            *(Operation(probes.generalize(y, later.get(k, y)), "compute") for k, y in last.items()),
-            *(Operation(probes.describe(*each), "variable") for each in network.vars.items()),
-            *(Operation(each, "landmark") for each in self._outputs),
+            *(LayerStep(each, "landmark") for each in self._inputs),
+            *(LayerStep(probes.generalize(y, later.get(k, y)), "compute") for k, y in last.items()),
+            *(LayerStep(probes.describe(*each), "variable") for each in network.vars.items()),
+            *(LayerStep(each, "landmark") for each in self._outputs),
         ]
         return group_into_layers(operations, network.trainables)
 

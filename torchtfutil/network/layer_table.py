@@ -9,12 +9,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from torchtfutil.base import errors
-from torchtfutil.network.body import Layer, Template
+from torchtfutil.base.errors import printable
+from torchtfutil.network.body import Layer, Template, Variables
 
 
-class Operation(NamedTuple):
-    """`output.name` is the operation's path, such as `4x4/Conv/add`.
+class LayerStep(NamedTuple):
+    """An operation of a network, as the table sees it. `output.name` is its path: `4x4/Conv/add`.
 
     A scope that directly holds a `compute` step is a layer, with all below it. `plumbing` joins
     the layer around it. A `landmark` is a layer by itself, and so is a `variable` outside any.
@@ -32,7 +32,7 @@ class Row(NamedTuple):
 
 
 def group_into_layers(
-    operations: list[Operation], trainables: Mapping[str, torch.Tensor]
+    operations: list[LayerStep], trainables: Mapping[str, torch.Tensor]
 ) -> list[Layer]:
     scopes = {op.output.name.rpartition("/")[0] for op in operations if op.role == "compute"}
     outputs: dict[str, Template] = {}
@@ -61,26 +61,22 @@ def layer_rows(layers: Iterable[Layer], variables: Mapping[str, torch.Tensor]) -
     return rows
 
 
-def print_table(title: str, rows: list[Row], hide_layers_with_no_params: bool) -> None:
+def print_table(title: str, layers: list[Layer], variables: Variables, hide_empty: bool) -> None:
+    rows = layer_rows(layers, variables)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    table.add_column(Text(errors.printable(title)))
+    table.add_column(Text(printable(title)))
     table.add_column("Params", justify="right")
     table.add_column("OutputShape")
     table.add_column("WeightShape")
     for name, params, output_shape, weight_shape in rows:
-        if params or not hide_layers_with_no_params:
+        if params or not hide_empty:
             cells = (name, params or "-", _shown(output_shape), _shown(weight_shape))
-            table.add_row(*(Text(errors.printable(str(cell))) for cell in cells))
+            table.add_row(*(Text(printable(str(cell))) for cell in cells))
     table.add_row("Total", str(sum(row.params for row in rows)))
     console = Console(width=10_000, force_jupyter=False)  # wide, so that no name is cut short
     console.print()
     console.print(table)
     console.print()
-
-
-def printable(text: str) -> str:
-    """For a message of several lines."""
-    return errors.printable(text, keep="\n\t")
 
 
 def _shown(shape: Iterable[int | None] | None) -> str:

@@ -3,10 +3,10 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,15 +14,12 @@ from torch import nn
 from torchtfutil.base import keywords
 from torchtfutil.base.easydict import EasyDict
 from torchtfutil.base.errors import Error, listing
+from torchtfutil.base.torch_internals import reset_method
 from torchtfutil.network import probes
-from torchtfutil.network.body import Body, Layer, Outputs, Signature, Template
+from torchtfutil.network.body import Body, BuiltNetwork, Layer, Outputs, Signature, Template
 from torchtfutil.network.module_modes import copy_modes, in_mode
 from torchtfutil.network.module_state import has_frozen_parts, is_extra_state
 from torchtfutil.state.variables import assign
-
-if TYPE_CHECKING:
-    from torchtfutil.network.network import Network
-    from torchtfutil.network.torch_builder import TorchBuilder
 
 
 class ModuleBody(Body):
@@ -31,22 +28,23 @@ class ModuleBody(Body):
     initialized = True
 
     def __init__(
-        self, name: str, builder: "TorchBuilder", kwargs: Mapping[str, Any], device: torch.device
+        self,
+        name: str,
+        code: Any,
+        inputs: probes.GivenInputs,
+        kwargs: Mapping[str, Any],
+        device: torch.device,
+        trainables: set[str],
     ) -> None:
+        """`trainables` has the names that are known to be trainable. More are added to it."""
         self.name, self.static_kwargs, self.components = name, EasyDict(kwargs), {}
-        self._factory = None if isinstance(builder.func, nn.Module) else builder.func
-        self.module = (self._construct() if self._factory else builder.func).to(device)
+        self.torch_code, self._trainables = code, trainables
+        self._factory = None if isinstance(code, nn.Module) else code
+        self.module = (self._construct() if self._factory else code).to(device)
         self.starts_frozen = has_frozen_parts(self.module)
-        self._trainables = set(builder.trainables or ())
-        if self._factory is None:  # its copies may be made while it is frozen for a step
-            builder.trainables = self._trainables
-        self._follows_parameters = builder.input_dtypes is None
+        self._follows_parameters = inputs.dtypes is None
         self._inputs = probes.input_templates(
-            name,
-            self.module.forward,
-            {} if self._factory else kwargs,
-            builder.input_shapes,
-            builder.dtypes(self._float_type()),
+            name, self.module.forward, {} if self._factory else kwargs, inputs, self._float_type()
         )
         small, large = self._probe(device, lambda result: probes.describe_outputs(name, result))
         self._outputs = list(map(probes.generalize, small, large))
@@ -72,9 +70,6 @@ class ModuleBody(Body):
         if isinstance(reader, type):
             reader = type(self.module).__init__
         return keywords.never_read(reader, names)
-
-    def has_modes(self) -> bool:
-        return True  # `module.training`, if nothing else
 
     def own_vars(self) -> dict[str, torch.Tensor]:
         self._note_trainables()
@@ -107,7 +102,7 @@ class ModuleBody(Body):
         values = module_variables(fresh)
         assign((name, own[name], values[name]) for name in names)
 
-    def layers(self, network: "Network") -> list[Layer]:
+    def layers(self, network: BuiltNetwork) -> list[Layer]:
         trainables = network.trainables
         names = [
             name
@@ -119,7 +114,7 @@ class ModuleBody(Body):
         def note(name: str, output: torch.Tensor) -> None:
             seen[name] = probes.describe(name, output)
 
-        with network._turn(writes=True), self._watching(names, note):
+        with self.turn(writes=True), self._watching(names, note):
             small, large = self._probe(network.device, lambda _: dict(seen))
         layers = [Layer(each.name, each, []) for each in self._inputs]
         for name in small:
@@ -129,15 +124,13 @@ class ModuleBody(Body):
         layers += [Layer(k, probes.describe(k, v), [v]) for k, v in trainables.items()]
         return layers + [Layer(each.name, each, []) for each in self._outputs]
 
-    @contextmanager
     def recording(
         self, layers: Sequence[str], kwargs: Mapping[str, Any], found: dict[str, torch.Tensor]
-    ) -> Iterator[None]:
+    ) -> AbstractContextManager[Any]:
         def keep(name: str, output: torch.Tensor) -> None:
             found[name] = output.clone()  # the next layer may work in place
 
-        with self._watching(layers, keep):
-            yield
+        return self._watching(layers, keep)
 
     def rename(self, name: str) -> None:
         self.name = name
@@ -177,10 +170,8 @@ class ModuleBody(Body):
     def _reset_copy(self, names: Collection[str]) -> nn.Module:
         fresh = copy.deepcopy(self.module)
         unknown = {key for key, _ in fresh.named_parameters() if key in names}
-        for prefix, module in reversed(list(fresh.named_modules())):  # parents have the last word
-            if reset := getattr(module, "reset_parameters", None) or getattr(
-                module, "_reset_parameters", None
-            ):
+        for prefix, module in reversed(list(fresh.named_modules())):  # children before parents
+            if reset := reset_method(module):
                 reset()
                 unknown -= {key for key, _ in module.named_parameters(prefix)}
         if unknown:

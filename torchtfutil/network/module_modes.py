@@ -9,7 +9,7 @@ from torch import nn
 from torchtfutil.base import modes
 from torchtfutil.base.claims import claim
 
-# The frozen layers of the calls around this one. A component may be one of them.
+# The layers that the calls around this one found frozen. A component may be one of them.
 _frozen: ContextVar[frozenset[nn.Module]] = ContextVar("frozen", default=frozenset())
 
 
@@ -41,13 +41,13 @@ def is_frozen(module: nn.Module) -> bool:
 
 
 def copy_modes(target: nn.Module, source: nn.Module) -> None:
-    """Layer by layer, by name. A new layer follows the one that holds it."""
+    """Give each layer the mode of the source's layer of that name, or else that of its parent."""
     known = {name: layer.training for name, layer in source.named_modules()}
     set_modes((layer, known.get(name)) for name, layer in target.named_modules())
 
 
 def set_modes(wanted: Iterable[tuple[nn.Module, bool | None]]) -> None:
-    """Parents must come first. `None` lets a layer follow the one that holds it."""
+    """Parents must come first. With `None`, a layer keeps the mode that its parent gave it."""
     for layer, training in wanted:
         if training is not None and layer.training != training:
             layer.train(training)

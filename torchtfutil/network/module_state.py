@@ -2,23 +2,21 @@
 
 import copy
 import inspect
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
+from torchtfutil.base import torch_internals
 from torchtfutil.base.claims import claim
 from torchtfutil.base.errors import Error, listing, warn
+from torchtfutil.base.torch_internals import buffer_places, tree_map_only
+from torchtfutil.network.body import Body, BuiltNetwork, Variables
 from torchtfutil.network.module_modes import set_modes
 from torchtfutil.state.variable_store import VariableStore
 from torchtfutil.state.variables import assign
-
-if TYPE_CHECKING:
-    from torchtfutil.network.network import Network
 
 #: From each of `KINDS` to names and their values.
 ModuleState = dict[str, dict[str, Any]]
@@ -28,11 +26,6 @@ Assignment = tuple[str, torch.Tensor, torch.Tensor]
 
 KINDS = {"entries": object, "tensors": torch.Tensor, "training": bool, "requires_grad": bool}
 FLAGS = ("training", "requires_grad")
-_HOOKS = ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
-_METHODS = (
-    *("state_dict", "_save_to_state_dict"),
-    *("load_state_dict", "_load_from_state_dict", "set_extra_state"),
-)
 
 
 def is_extra_state(name: str) -> bool:
@@ -40,17 +33,20 @@ def is_extra_state(name: str) -> bool:
     return name.rpartition("/")[2].rpartition(".")[2] == "_extra_state"
 
 
-def parts_of(target: "Network | nn.Module", components: bool = True) -> dict[str, nn.Module]:
-    if isinstance(target, nn.Module):
-        return {"": target}
-    parts = {"": target.module} if "torch_builder" in target._builder.state() else {}
-    for each in target.components.values() if components else ():
-        parts |= {f"{each.name}/{prefix}": module for prefix, module in parts_of(each).items()}
+def parts_of(target: BuiltNetwork | nn.Module) -> Parts:
+    return {"": target} if isinstance(target, nn.Module) else torch_parts(target._body)
+
+
+def torch_parts(body: Body, components: bool = True) -> Parts:
+    """The modules that are written in torch. A traced one holds nothing but variables."""
+    parts = {} if body.torch_code is None else {"": body.module}
+    for each in body.components.values() if components else ():
+        parts |= {f"{each.name}/{k}": module for k, module in torch_parts(each._body).items()}
     return parts
 
 
 def capture(parts: Parts) -> ModuleState:
-    """With live values. A buffer that is not set yet is `None`."""
+    """The modules' state, with live values. A buffer that is not set yet is `None`."""
     state: ModuleState = {kind: {} for kind in KINDS}
     listed = {
         prefix + key: value
@@ -63,10 +59,10 @@ def capture(parts: Parts) -> ModuleState:
     variables = {_place(v) for k, v in listed.items() if k not in state["entries"]}
     for prefix, layer in _layers(parts):
         state["training"][f"{prefix}training"] = layer.training
-        parameters = {prefix + k: v for k, v in layer._parameters.items() if v is not None}
+        parameters = {prefix + k: v for k, v in _parameters(layer).items()}
         state["requires_grad"] |= {k: v.requires_grad for k, v in parameters.items()}
         if not isinstance(layer, VariableStore):
-            held = parameters | {prefix + k: v for k, v in layer._buffers.items()}
+            held = parameters | {prefix + k: v for k, v in buffer_places(layer).items()}
             state["tensors"] |= {k: v for k, v in held.items() if _place(v) not in variables}
     return state
 
@@ -81,12 +77,17 @@ def resizable(parts: Parts) -> set[str]:
     return {
         prefix + key
         for prefix, layer in _layers(parts)
-        if layer._load_state_dict_pre_hooks or _overrides(layer, "_load_from_state_dict")
-        for key in layer._buffers
+        if torch_internals.has_own_loader(layer)
+        for key in buffer_places(layer)
     }
 
 
-def refuse_computed(target: "Network | nn.Module", names: Sequence[str], writer: str) -> None:
+def of_fixed_size(variables: Variables, parts: Parts) -> Variables:
+    growing = resizable(parts)
+    return {name: each for name, each in variables.items() if name not in growing}
+
+
+def refuse_computed(target: BuiltNetwork | nn.Module, names: Sequence[str], writer: str) -> None:
     """A hook may put a copy into `state_dict`, and a write to that would be lost."""
     computed = set()
     for prefix, module in parts_of(target).items():
@@ -120,7 +121,7 @@ def fill(
         for prefix, module in hooked.items():
             _load(module, prefix, variables, state.get("entries", {}))
         for prefix, layer in layers.items():
-            for key, held in [*layer._parameters.items(), *layer._buffers.items()]:
+            for key, held in [*_parameters(layer).items(), *buffer_places(layer).items()]:
                 if (value := state.get("tensors", {}).get(prefix + key)) is not None:
                     _put(layer, prefix, key, value, exact)
                 wanted = state.get("requires_grad", {}).get(prefix + key)
@@ -129,14 +130,18 @@ def fill(
 
 
 def _layers(parts: Parts) -> Iterator[tuple[str, nn.Module]]:
-    """With the prefix of their names, parents first. A function's components are parts already."""
+    """Each with the prefix of its names, parents first. A store's children are parts already."""
     for prefix, module in parts.items():
         own = [("", module)] if isinstance(module, VariableStore) else module.named_modules()
         yield from ((f"{prefix}{name}." if name else prefix, layer) for name, layer in own)
 
 
+def _parameters(layer: nn.Module) -> dict[str, torch.Tensor]:
+    return dict(nn.Module.named_parameters(layer, recurse=False, remove_duplicate=False))
+
+
 def _place(value: Any) -> Any:
-    """The same for a tensor and what `detach` makes of it."""
+    """A key for a tensor's memory, which `detach` leaves the same."""
     is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
     has_memory = is_dense and not nn.parameter.is_lazy(value) and value.data_ptr()
     return (value.data_ptr(), value.shape) if has_memory else id(value)
@@ -148,15 +153,7 @@ def _state_dict(module: nn.Module) -> dict[str, Any]:
 
 def loads_its_own_way(module: nn.Module) -> bool:
     """Whether a layer has hooks or methods of its own for its `state_dict`."""
-    layers = [] if isinstance(module, VariableStore) else list(module.modules())
-    kinds = {type(layer): layer for layer in layers}.values()
-    return any(_overrides(x, name) for x in kinds for name in _METHODS) or any(
-        any(getattr(layer, name) for name in _HOOKS) for layer in layers
-    )
-
-
-def _overrides(layer: nn.Module, method: str) -> bool:
-    return not str(getattr(type(layer), method).__module__).startswith("torch.nn.modules.")
+    return not isinstance(module, VariableStore) and torch_internals.has_own_state_dict(module)
 
 
 def _load(
@@ -174,14 +171,13 @@ def _load(
 
 
 def _load_state_dict(module: nn.Module, values: dict[str, Any], like: dict[str, Any]) -> Any:
-    ordered: Any = OrderedDict(values)
-    ordered._metadata = getattr(like, "_metadata", None)  # or layers take it for an old version's
+    ordered = torch_internals.with_layer_versions(values, like)
     takes_strict = len(inspect.signature(module.load_state_dict).parameters) > 1
     return module.load_state_dict(ordered, **({"strict": False} if takes_strict else {}))
 
 
 def independent_copy(values: Mapping[str, Any]) -> dict[str, Any]:
-    """A module may keep or change what it is given."""
+    """For `load_state_dict`, in which a module may keep or change what it is given."""
     return copy.deepcopy(tree_map_only(torch.Tensor, torch.Tensor.detach, dict(values)))
 
 
@@ -214,13 +210,13 @@ def _put(layer: nn.Module, prefix: str, key: str, value: torch.Tensor, exact: bo
     """Sets a tensor that `state_dict` leaves out: in place if it can, or else by replacing it."""
     held = getattr(layer, key)
     fits = held is not None and (held.shape, held.dtype) == (value.shape, value.dtype)
-    if key in layer._parameters or (fits and held.is_contiguous() and not held.is_inference()):
+    if key in _parameters(layer) or (fits and held.is_contiguous() and not held.is_inference()):
         if held.shape == value.shape:
             assign([(prefix + key, held, value)])
     elif exact or held is None or not held.numel() or held.shape == value.shape:
         like = next(layer.parameters(), value) if held is None else held
         dtype = value.dtype if exact or held is None else held.dtype
-        layer._buffers[key] = value.detach().to(like.device, dtype, copy=True)
+        buffer_places(layer)[key] = value.detach().to(like.device, dtype, copy=True)
     else:
         warn(
             f"The non-persistent buffer {prefix}{key} is {list(held.shape)}, so it was taken for a "

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,23 +10,21 @@ from torch import nn
 from torchtfutil.base.claims import claim
 from torchtfutil.base.errors import Error, listing, warn
 from torchtfutil.network import carried_state, module_state
+from torchtfutil.network.body import BuiltNetwork, Variables
 from torchtfutil.network.spectral_norms import refit_spectral_norms
 from torchtfutil.network.variable_copies import match, misfits
 from torchtfutil.state.session import current_value
 from torchtfutil.state.variables import caught_up
 
-if TYPE_CHECKING:
-    from torchtfutil.network.network import Network
-
 
 class _KnownAverages:
-    """The networks that are moving averages of others, so that optimizers keep the ranks' equal."""
+    """Which networks are moving averages of which. Optimizers keep them equal on all ranks."""
 
     def __init__(self) -> None:
         self.sources: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self.count = 0  # of all that were ever set up
 
-    def add(self, target: "Network", source: "Network") -> None:
+    def add(self, target: BuiltNetwork, source: BuiltNetwork) -> None:
         if target not in self.sources or self.sources[target]() is not source:
             self.sources[target] = weakref.ref(source)
             self.count += 1
@@ -36,7 +34,7 @@ known_averages = _KnownAverages()
 
 
 def moving_average(
-    target: "Network", source: "Network", default: Any, default_nontrainable: Any
+    target: BuiltNetwork, source: BuiltNetwork, default: Any, default_nontrainable: Any
 ) -> Callable[..., None]:
     if wrong := misfits(target.vars, source.vars, target.name, source.name):
         raise Error(f"{target.name} cannot average {source.name}: {listing(wrong, 4)}.")
@@ -46,7 +44,7 @@ def moving_average(
     known_averages.add(target, source)
     other = module_state.capture(module_state.parts_of(source))
     has_other_state = bool(other["entries"] or other["tensors"])
-    has_other_state = has_other_state and carried_state.are_built_alike(target, source)
+    has_other_state = has_other_state and carried_state.are_built_alike(target._body, source._body)
 
     @torch.no_grad()
     def update(beta: Any = default, beta_nontrainable: Any = default_nontrainable) -> None:
@@ -54,31 +52,33 @@ def moving_average(
         beta = current_value(beta, "beta")
         variables, values = target.vars, source.vars
         trainables = {*target.trainables, *source.trainables}  # an average is often frozen
-        # A loop that calls the module itself may thaw it only for the length of each step.
+        # A loop may have gradients on only during its own steps. Then all parameters count.
         trainables = trainables or {k for k, v in values.items() if isinstance(v, nn.Parameter)}
         with claim(reads=values.values(), writes=variables.values()):
             for name, variable in variables.items():
                 if name in values:
                     kept = beta if name in trainables else beta_nontrainable
-                    _move(target, name, variable, values[name], kept)
+                    _move(target._exact_averages, name, variable, values[name], kept)
             if beta:
                 refit_spectral_norms(target.module)
         if has_other_state:
             module_state.fill(
-                module_state.parts_of(target), [], carried_state.between(target, source)
+                module_state.parts_of(target), [], carried_state.between(target._body, source)
             )
 
     return update
 
 
-def _move(net: "Network", name: str, variable: torch.Tensor, to: torch.Tensor, kept: float) -> None:
+def _move(
+    copies: Variables, name: str, variable: torch.Tensor, to: torch.Tensor, kept: float
+) -> None:
     if kept == 0 or not (variable.is_floating_point() or variable.is_complex()):
         variable.copy_(to)
-        net._exact_averages.pop(name, None)
+        copies.pop(name, None)
     elif variable.itemsize >= 4:
         variable.lerp_(to.to(variable), 1 - kept)
     else:  # one step is less than a 16-bit type can show, so the steps add up in float32
-        exact = net._exact_averages.get(name, variable).to(variable.device, torch.float32)
+        exact = copies.get(name, variable).to(variable.device, torch.float32)
         exact = caught_up(exact, variable).lerp_(to.to(exact), 1 - kept)
         variable.copy_(exact)
-        net._exact_averages[name] = exact
+        copies[name] = exact

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -13,13 +13,20 @@ from torchtfutil.base.claims import claim
 from torchtfutil.base.errors import Error, counted
 from torchtfutil.base.keywords import CUSTOMARY_ARGUMENTS
 from torchtfutil.base.precision import cover_derivatives, true_float32
-from torchtfutil.network.body import Outputs, Template
+from torchtfutil.network.body import Outputs, Shape, Template
 from torchtfutil.network.module_modes import in_mode
 
 # Pairs of (batch size, size of any other free axis). The second serves deep or grouping networks.
 _ATTEMPTS = (((2, 32), (4, 64)), ((16, 256), (32, 512)))
 
 Result = TypeVar("Result")
+
+
+class GivenInputs(NamedTuple):
+    """The user's `input_shapes` and `input_dtypes`."""
+
+    shapes: Sequence[Shape]
+    dtypes: Sequence[torch.dtype] | None
 
 
 def is_probing() -> bool:
@@ -53,7 +60,7 @@ def describe(name: str, tensor: torch.Tensor) -> Template:
 
 
 def generalize(small: Template, large: Template) -> Template:
-    """An axis whose size followed the inputs is free."""
+    """An axis whose size differs between the two probes is free."""
     pairs = zip(small.shape, large.shape, strict=False)
     return Template(small.name, [a if a == b else None for a, b in pairs], small.dtype)
 
@@ -80,10 +87,11 @@ def input_templates(
     name: str,
     function: Callable[..., Any],
     given: Container[str],
-    shapes: Sequence[Sequence[int | None]],
-    dtypes: Sequence[torch.dtype],
+    inputs: GivenInputs,
+    default_dtype: torch.dtype = torch.float32,
 ) -> list[Template]:
     """Inputs are named after the function's leading parameters."""
+    shapes, dtypes = inputs.shapes, inputs.dtypes or [default_dtype] * len(inputs.shapes)
     parameters = list(inspect.signature(function).parameters.values())
     leading = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD and p.name not in given]
     required = [p.name for p in leading if p.default is p.empty]

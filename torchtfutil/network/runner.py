@@ -5,8 +5,8 @@ import inspect
 import numbers
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,11 +18,8 @@ from torchtfutil.base.dotted_names import import_obj
 from torchtfutil.base.errors import Error
 from torchtfutil.base.maths import saturate_cast
 from torchtfutil.base.pixel_ranges import shrink_images
-from torchtfutil.network import input_checks, probes, transfers
-from torchtfutil.network.body import Template
-
-if TYPE_CHECKING:
-    from torchtfutil.network.network import Network
+from torchtfutil.network import input_checks, network_calls, probes, transfers, variable_access
+from torchtfutil.network.body import BuiltNetwork, Template
 
 Transform = Mapping[str, Any] | Callable[..., Any] | None
 Arrays = list[np.ndarray | None]
@@ -30,8 +27,10 @@ Arrays = list[np.ndarray | None]
 
 @dataclass
 class Run:
-    network: "Network"
+    network: BuiltNetwork
     dynamic_kwargs: dict[str, Any]
+    _: KW_ONLY
+    return_as_list: bool
     print_progress: bool
     minibatch_size: int | None
     num_gpus: int
@@ -53,12 +52,15 @@ class Run:
             self.out_dtype = as_torch_dtype(self.out_dtype)
 
     @torch.no_grad()
-    def __call__(self, in_arrays: Sequence[Any]) -> list[np.ndarray]:
+    def __call__(self, in_arrays: Sequence[Any]) -> Any:
         given = in_arrays if self.input_transform is None else [None] * len(in_arrays)
         self.signature = self.network._body.signature_for(given, self.dynamic_kwargs)
         # One turn for all minibatches, so that they see the same variables.
-        with self.network._calling():
-            return self._results(in_arrays)
+        with network_calls.turn_to_call(self.network._body):
+            arrays = self._results(in_arrays)
+        if self.return_as_list:
+            return arrays
+        return arrays[0] if len(arrays) == 1 else tuple(arrays)
 
     def _results(self, in_arrays: Sequence[Any]) -> list[np.ndarray]:
         arrays, is_split, total = self._checked(in_arrays)
@@ -104,17 +106,20 @@ class Run:
         total = input_checks.common_rows(name, rows or empty_rows)
         return arrays, is_split, 1 if total is None else total
 
-    def _towers(self) -> list["Network"]:
-        """One network a tower. Towers share a device where there are too few, as in TensorFlow."""
+    def _towers(self) -> list[BuiltNetwork]:
+        """A network for each tower. With too few devices, towers share them, as in TensorFlow."""
         home = self.network.device
         if home.type != "cuda":
             return [self.network] * self.num_gpus
         count = min(torch.cuda.device_count(), self.num_gpus)
         others = [(home.index + i) % torch.cuda.device_count() for i in range(1, count)]
-        replicas = [self.network, *(copy.deepcopy(self.network).to(f"cuda:{i}") for i in others)]
+        replicas = [self.network]
+        for index in others:
+            replicas.append(copy.deepcopy(self.network))
+            variable_access.move(replicas[-1], torch.device("cuda", index))
         return [replicas[i % count] for i in range(self.num_gpus)]
 
-    def _evaluate(self, tower: "Network", arrays: Arrays) -> list[torch.Tensor]:
+    def _evaluate(self, tower: BuiltNetwork, arrays: Arrays) -> list[torch.Tensor]:
         device = tower.device
         tensors = [None if each is None else transfers.upload(each, device) for each in arrays]
         if self.input_transform is not None:
@@ -126,8 +131,8 @@ class Run:
                 for x, template in zip(tensors, self.signature.inputs, strict=True)
             ]
             tensors = _transformed("input_transform", self.input_transform, tensors)
-        result = tower._call(tensors, self.dynamic_kwargs, inference=True)
-        outputs = list(result) if isinstance(result, tuple) else [result]
+        result = network_calls.call(tower, tensors, self.dynamic_kwargs, inference=True)
+        outputs = network_calls.as_list(result)
         if len(outputs) == len(self.signature.outputs):
             # float16 layers compute in float32 on a CPU; the result still has the declared type.
             pairs = zip(outputs, self.signature.outputs, strict=True)
@@ -194,6 +199,14 @@ class Run:
             for start in starts:
                 yield start
                 bar.update(task, completed=min(start + starts.step, total))
+
+
+_OPTIONS = [each.name for each in fields(Run) if each.kw_only]
+
+
+def options_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of `Run` among the `locals()` of a method that has them as parameters."""
+    return {name: arguments[name] for name in _OPTIONS if name in arguments}
 
 
 def _is_batch(template: Template, array: np.ndarray) -> bool:

@@ -1,18 +1,15 @@
 """A network as a dict of plain values: the form that pickles and saved files hold."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from torchtfutil.base.arrays import as_tensor
+from torchtfutil.base.arrays import as_tensor, to_numpy
 from torchtfutil.base.errors import Error, listing, warn
-from torchtfutil.network import module_state, variable_copies
-from torchtfutil.network.body import Builder
+from torchtfutil.network import builds, module_state, variable_copies
+from torchtfutil.network.body import Body, Builder, BuiltNetwork
 from torchtfutil.network.module_state import FLAGS, KINDS, ModuleState
-
-if TYPE_CHECKING:
-    from torchtfutil.network.network import Network
 
 State = dict[str, Any]
 
@@ -29,33 +26,42 @@ def apply_import_handlers(state: State) -> State:
     return state
 
 
-def export_state(network: "Network") -> State:
+def pickled_state(network: BuiltNetwork) -> State:
+    """`export_state`, with NumPy copies of the variables."""
+    with network._body.turn(writes=False):
+        state = export_state(network)
+        return {**state, "variables": [(k, to_numpy(v)) for k, v in state["variables"]]}
+
+
+def export_state(network: BuiltNetwork) -> State:
     """The variables are the live tensors, and the components are networks."""
-    other = _other_state(network)
+    body, other = network._body, _other_state(network.name, network._body)
     return {
         **network._builder.state(),
         **({"module_state": other} if other else {}),
         "name": network.name,
-        "static_kwargs": dict(network.static_kwargs),
-        "components": dict(network.components),
-        "variables": list(network.own_vars.items()),
+        "static_kwargs": dict(body.static_kwargs),
+        "components": dict(body.components),
+        "variables": list(body.own_vars().items()),
     }
 
 
-def _other_state(network: "Network") -> ModuleState:
-    """Only the kinds that have something to say."""
-    state = module_state.capture(module_state.parts_of(network, components=False))
+def _other_state(name: str, body: Body) -> ModuleState:
+    """The module's state, without the kinds that are empty or as in a new build."""
+    state = module_state.capture(module_state.torch_parts(body, components=False))
     tensors = {k: v for k, v in state["tensors"].items() if v is not None}
     if odd := [k for k, v in tensors.items() if v.layout != torch.strided or v.is_meta]:
-        warn(f"Only dense buffers are stored, so {network.name} must rebuild {listing(odd)}.")
+        warn(f"Only dense buffers are stored, so {name} must rebuild {listing(odd)}.")
     state["tensors"] = {k: v.detach().cpu() for k, v in tensors.items() if k not in odd}
-    for kind in () if network._body.starts_frozen else FLAGS:
+    for kind in () if body.starts_frozen else FLAGS:
         if all(state[kind].values()):
             del state[kind]
     return {kind: values for kind, values in state.items() if values}
 
 
-def import_state(network: "Network", state: State, builder: Builder, device: torch.device) -> None:
+def import_state(
+    network: BuiltNetwork, state: State, builder: Builder, device: torch.device
+) -> None:
     """Build an empty network and fill it. Every variable must find its stored value."""
     name = field(state, "name", str)
     kwargs = field(state, "static_kwargs", dict)
@@ -65,18 +71,19 @@ def import_state(network: "Network", state: State, builder: Builder, device: tor
     if not all(hasattr(component, "_body") for component in components.values()):
         raise Error(f"The stored network {name} is damaged: a component is not a network.")
     values, other = stored_variables(state), stored_module_state(state)
-    network._attach(name, builder, builder.build(name, kwargs, device, components), device)
+    body = builder.build(name, kwargs, device, components)
+    builds.attach(network, name, builder, body, device)
 
-    parts = module_state.parts_of(network, components=False)
+    parts = module_state.torch_parts(body, components=False)
     for key in list(filter(module_state.is_extra_state, values)) if parts else ():
-        other["entries"][key] = values.pop(key)  # version 1 has a tensor among the variables
-    expected = network.own_vars
-    for key, component in network.components.items():
+        other["entries"][key] = values.pop(key)  # version 1 stored it among the variables
+    expected = body.own_vars()
+    for key, component in body.components.items():
         if component is not components.get(key):  # made by the source just now, so still empty
             expected.update({f"{component.name}/{k}": v for k, v in component.vars.items()})
     problems = variable_copies.match(expected, values).leftovers("the source", "the file")
     if wrong := variable_copies.misfits(
-        variable_copies.of_fixed_size(expected, parts), values, "the source", "the file"
+        module_state.of_fixed_size(expected, parts), values, "the source", "the file"
     ):
         problems.append(listing(wrong))
     if problems:

@@ -5,19 +5,17 @@ import inspect
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from torchtfutil.base.arrays import as_torch_dtype
 from torchtfutil.base.errors import Error
-from torchtfutil.network.body import Body, Builder
+from torchtfutil.network.body import Body, Builder, BuiltNetwork
 from torchtfutil.network.function_body import FunctionBody
 from torchtfutil.network.module_body import ModuleBody
-
-if TYPE_CHECKING:
-    from torchtfutil.network.network import Network
+from torchtfutil.network.probes import GivenInputs
 
 
 @dataclass
@@ -27,7 +25,8 @@ class TorchBuilder(Builder):
     func: Any
     input_shapes: list[list[int | None]]
     input_dtypes: list[torch.dtype] | None
-    trainables: set[str] | None = None  # of an instance: see `ModuleBody`
+    # Of an instance. It is kept here because the instance may be copied while it is frozen.
+    trainables: set[str] | None = None
 
     def __post_init__(self) -> None:
         self.func_name = getattr(self.func, "__name__", type(self.func).__name__)
@@ -59,11 +58,15 @@ class TorchBuilder(Builder):
         name: str,
         static_kwargs: Mapping[str, Any],
         device: torch.device,
-        components: Mapping[str, "Network"],
+        components: Mapping[str, BuiltNetwork],
     ) -> Body:
-        if isinstance(self.func, nn.Module | type) or not _takes_inputs(self.func, static_kwargs):
-            return ModuleBody(name, self, static_kwargs, device)
-        return FunctionBody(name, self, static_kwargs, device, components)
+        func, inputs = self.func, GivenInputs(self.input_shapes, self.input_dtypes)
+        if not isinstance(func, nn.Module | type) and _takes_inputs(func, static_kwargs):
+            return FunctionBody(name, func, inputs, static_kwargs, device, components)
+        trainables = set(self.trainables or ())
+        if isinstance(func, nn.Module):
+            self.trainables = trainables
+        return ModuleBody(name, func, inputs, static_kwargs, device, trainables)
 
     def state(self) -> dict[str, Any]:
         return {"torch_builder": self}
@@ -76,9 +79,6 @@ class TorchBuilder(Builder):
         if isinstance(self.func, nn.Module):
             return replace(variant, func=self.func, trainables=self.trainables)
         return variant
-
-    def dtypes(self, default: torch.dtype = torch.float32) -> list[torch.dtype]:
-        return self.input_dtypes or [default] * len(self.input_shapes)
 
 
 def _takes_inputs(function: Any, static_kwargs: Mapping[str, Any]) -> bool:

@@ -9,7 +9,7 @@ from torchtfutil.base.arrays import as_tensor, view_as_numpy
 
 
 def runs_ahead(device: torch.device) -> bool:
-    """Whether the device works on while the host takes in an earlier result."""
+    """Whether the device keeps computing while the host collects an earlier result."""
     return device.type == "cuda"
 
 
@@ -22,7 +22,7 @@ def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
 
 
 class Download:
-    """A result on its way to the host, beside whatever the GPU computes next."""
+    """A result that is copied to the host while the GPU computes the next one."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor, self._arrival = tensor, None

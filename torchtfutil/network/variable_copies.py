@@ -1,13 +1,10 @@
-"""Moving values between networks by variable name."""
+"""Matching variables by name for a copy, and the report and messages about the rest."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from torchtfutil.base.errors import Error, counted, listing, warn
-from torchtfutil.network.module_state import ModuleState, Parts, fill, resizable
 
 
 @dataclass(frozen=True)
@@ -37,47 +34,13 @@ def match(target: Mapping[str, Any], source: Mapping[str, Any]) -> CopyReport:
 def misfits(
     target: Mapping[str, Any], source: Mapping[str, Any], target_name: str, source_name: str
 ) -> list[str]:
-    """A description of each pair of namesakes whose shapes differ."""
+    """Describes each variable that has another shape in the source than in the target."""
     return [
         f"{name} is {list(source[name].shape)} in {source_name} but {list(variable.shape)} in "
         f"{target_name}"
         for name, variable in target.items()
         if name in source and tuple(source[name].shape) != tuple(variable.shape)
     ]
-
-
-def of_fixed_size(variables: Mapping[str, torch.Tensor], parts: Parts) -> dict[str, torch.Tensor]:
-    growing = resizable(parts)
-    return {name: each for name, each in variables.items() if name not in growing}
-
-
-def copy_by_name(
-    target: Mapping[str, torch.Tensor],
-    source: Mapping[str, Any],
-    target_name: str,
-    source_name: str,
-    strict: bool,
-    parts: Parts,
-    state: ModuleState,
-) -> CopyReport:
-    """Copy all that match, or nothing if a shape differs or `strict` finds a leftover.
-
-    `state` goes into `parts`, the target's torch modules.
-    """
-    report = match(target, source)
-    problems = report.leftovers(target_name, source_name) if strict else []
-    if wrong := misfits(of_fixed_size(target, parts), source, target_name, source_name):
-        problems.append(listing(wrong, 4))
-    if problems:
-        raise mismatch_error(problems, target_name, source_name)
-    fill(parts, [(name, target[name], source[name]) for name in report.copied], state)
-    warn_of_missing(report, target_name, source_name)
-    if report.unused:
-        warn(
-            f"{target_name} has no place for {counted(len(report.unused), 'variable')} of "
-            f"{source_name}, which were not copied: {listing(report.unused)}."
-        )
-    return report
 
 
 def mismatch_error(problems: list[str], target_name: str, source_name: str) -> Error:

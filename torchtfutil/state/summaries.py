@@ -17,6 +17,7 @@ import torch
 from torchtfutil.base import modes, process_group
 from torchtfutil.base.arrays import as_array
 from torchtfutil.base.errors import Error
+from torchtfutil.base.torch_internals import write_summary
 from torchtfutil.state.collection_store import GraphKeys
 from torchtfutil.state.session import Session, get_default_session
 
@@ -211,7 +212,7 @@ def write_summaries(
         if summary.muted if keys is None else not keys & summary.collections:
             continue
         if writer is not None:
-            writer._get_file_writer().add_summary(summary.encode(), step)
+            write_summary(writer, summary.encode(), step)
         with _lock:
             if summaries.pending.get(slot) is summary:
                 del summaries.pending[slot]

@@ -99,7 +99,7 @@ class _Writer:
 
     def _network(self, network: Network) -> int:
         if id(network) not in self._indices:
-            self._turns.enter_context(network._turn(writes=False))
+            self._turns.enter_context(network._body.turn(writes=False))
             state = export_state(network)
             # Parts come first, so that a reader never meets a network that it has not read.
             components = {key: self._network(c) for key, c in state.pop("components").items()}

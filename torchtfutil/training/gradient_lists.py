@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchtfutil.base.autograd_history import nodes_behind
 from torchtfutil.base.errors import Error
 from torchtfutil.network.network import Network
 
@@ -28,14 +29,9 @@ def named_variables(given: Any, optimizer: str) -> Mapping[str, torch.Tensor]:
 
 
 def refuse_reentrant_checkpoints(loss: torch.Tensor) -> None:
-    """Variables inside one look disconnected, and would silently stay as they are."""
-    pending, seen = [loss.grad_fn], set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            if node.name() == "CheckpointFunctionBackward":
-                raise Error("Optimizer needs torch.utils.checkpoint(..., use_reentrant=False).")
-            seen.add(node)
-            pending += [child for child, _ in node.next_functions]
+    """Variables inside such a checkpoint get no gradient here, and would silently not train."""
+    if any(node.name() == "CheckpointFunctionBackward" for node in nodes_behind(loss)):
+        raise Error("Optimizer needs torch.utils.checkpoint(..., use_reentrant=False).")
 
 
 def dense(gradient: torch.Tensor | None, master: torch.Tensor) -> torch.Tensor:
@@ -50,7 +46,7 @@ def dense(gradient: torch.Tensor | None, master: torch.Tensor) -> torch.Tensor:
 
 @contextmanager
 def lent_gradients(variables: Tensors, lent: Sequence[torch.Tensor | None]) -> Iterator[None]:
-    """For a torch optimizer's step. Afterwards each `.grad` is the user's again."""
+    """Set each `.grad` for a torch optimizer's step, and put the user's back afterwards."""
     theirs = [each.grad for each in variables]
     try:
         for variable, gradient in zip(variables, lent, strict=True):
@@ -66,7 +62,7 @@ def distinct(tensors: Iterable[torch.Tensor]) -> Tensors:
 
 
 def unshared(gradients: Tensors) -> Tensors:
-    """Autograd may hand one tensor to several variables, and these are changed in place."""
+    """Copies gradients that share memory, as autograd's may, because we change them in place."""
     seen, result = set(), []
     for each in gradients:
         address = each.untyped_storage().data_ptr()

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from torchtfutil.base import process_group
-from torchtfutil.network.fields import live_networks
+from torchtfutil.base.torch_internals import is_constructed
+from torchtfutil.network.builds import live_networks
 from torchtfutil.network.module_body import module_variables
 from torchtfutil.network.moving_average import known_averages
 from torchtfutil.network.network import Network
@@ -37,7 +38,7 @@ class Holders:
 
 
 def common_holders(variables: Tensors, given: nn.Module | None) -> Holders:
-    """Those that every rank has, in one order. Every rank must call this."""
+    """The holders that every rank has, in the same order on each. Every rank must call this."""
     position = {id(variable): index for index, variable in enumerate(variables)}
     names = {id(network.module): network.name for network in live_networks()}
     found = [each for each in _live_modules() if each is not given and _holds(each, position)]
@@ -73,7 +74,7 @@ def _on_every_rank(items: list[Any], keys: list[Hashable]) -> list[Any]:
 
 
 def note_unshared(all_holders: Iterable[Holders]) -> None:
-    """Every rank must call this, with the same holders."""
+    """Fill in `Holders.unshared`. Every rank must call this, with the same holders."""
     places = [(each, index) for each in all_holders for index in range(len(each.modules))]
     own = [set(_named(each.modules[index])) for each, index in places]
     for (each, index), names, *everywhere in zip(
@@ -87,13 +88,13 @@ def variables_of(modules: Iterable[nn.Module]) -> Tensors:
 
 
 def untouched_clones(variables: Tensors) -> list[tuple[nn.Module, nn.Module]]:
-    """Each network that equals one which holds these variables, with that one."""
+    """Pairs of (clone, original): modules with equal weights, of which the second is trained."""
     modules, ids = [network.module for network in live_networks()], set(map(id, variables))
     return [(a, b) for b in modules if _holds(b, ids) for a in modules if _is_clone(a, b)]
 
 
 def poisoned_state(variables: Tensors, given: nn.Module | None) -> list[str]:
-    """The names of the non-trainables beside these variables that hold NaN."""
+    """The names of the non-trainables that hold NaN, in the modules that hold these variables."""
     ids = set(map(id, variables))
     modules = [network.module for network in live_networks() if _holds(network.module, ids)]
     held = {k: v for m in [given, *modules] if m is not None for k, v in _named(m).items()}
@@ -101,9 +102,9 @@ def poisoned_state(variables: Tensors, given: nn.Module | None) -> list[str]:
 
 
 def _live_modules() -> list[nn.Module]:
-    """A parameter does not know its module, so for a list of them only the collector can tell."""
+    """A parameter does not know its module, so we ask the garbage collector for all modules."""
     modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
-    return [each for each in modules if "_modules" in vars(each)]  # not those that failed to build
+    return list(filter(is_constructed, modules))
 
 
 def _holds(module: nn.Module, ids: Any) -> bool:

@@ -1,20 +1,22 @@
-"""Dynamic loss scaling on the original's log2 schedule, and the test for non-finite gradients."""
+"""Dynamic loss scaling on NVIDIA's log2 schedule, and the test for non-finite gradients."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from torchtfutil.base.torch_internals import Foreach
+
 # Beyond these, the scale or its inverse leaves float32.
 _LOWEST, _HIGHEST = -126.0, 126.0
 
 
 class LossScale:
-    """`GradScaler` scales, unscales and tests. The schedule is ours, since it may stand still."""
+    """`GradScaler` scales, unscales and tests. The schedule is ours: its own always changes."""
 
     def __init__(self, log2: float) -> None:
         self.log2 = torch.tensor(float(log2), dtype=torch.float64, device="cpu")
-        #: Where the schedule left `log2`, which the user may set.
+        #: The value that the schedule last gave `log2`. If they differ, the user has set it.
         self.scheduled = float(log2)
         self._scaler: torch.amp.GradScaler | None = None
         self._applied = 1.0
@@ -64,7 +66,7 @@ class _Gate:
         self._params, self._step, self._may_overflow = params, step, may_overflow
 
     def step(self) -> None:
-        # GradScaler tests before it unscales, and undoing a scale below 1 enlarges.
+        # GradScaler tests before it unscales, and undoing a scale below 1 may overflow.
         if not self._may_overflow or _has_finite_gradients(self._params):
             self._step()
             self.has_stepped = True
@@ -72,8 +74,8 @@ class _Gate:
 
 def _has_finite_gradients(params: list[Any]) -> bool:
     gradients = [each.grad for each in params]
-    totals = torch._foreach_norm(gradients) if params[0].is_cuda else [g.sum() for g in gradients]
-    # A finite total is the quick proof. One that is not may only have overflowed.
+    totals = Foreach.norm(gradients) if params[0].is_cuda else [g.sum() for g in gradients]
+    # Finite totals prove it quickly. Otherwise look at each element: a total may have overflowed.
     return bool(torch.stack(totals).isfinite().all()) or all(g.isfinite().all() for g in gradients)
 
 

@@ -12,6 +12,7 @@ from torchtfutil.base import process_group
 from torchtfutil.base.arrays import as_tensor
 from torchtfutil.base.errors import Error, listing, warn
 from torchtfutil.base.structures import leaves, map_leaves
+from torchtfutil.base.torch_internals import Foreach
 from torchtfutil.network.network import Network
 from torchtfutil.network.probes import check_arguments
 from torchtfutil.state.session import current_value, get_default_session
@@ -25,7 +26,7 @@ from torchtfutil.training.slots import Slots
 from torchtfutil.training.update_rules import UpdateRule, find_optimizer_class
 
 STATE_VERSION = 2
-_SKIPS_BEFORE_WARNING = 100  # without loss scaling; with it, the scale's collapse is the sign
+_SKIPS_BEFORE_WARNING = 100  # without loss scaling; with it, we warn when the scale collapses
 
 
 class Optimizer:
@@ -106,7 +107,7 @@ class Optimizer:
         dense = [gradient_lists.dense(*pair) for pair in zip(found, masters, strict=True)]
         new = dict(zip(variables, gradient_lists.unshared(dense), strict=True))
         if known := [each for each in variables if each in self._sums]:
-            torch._foreach_add_([self._sums[each] for each in known], [new[each] for each in known])
+            Foreach.add_([self._sums[each] for each in known], [new[each] for each in known])
         self._sums = new | self._sums
         self._count += 1
 
@@ -176,16 +177,16 @@ class Optimizer:
     def _take_slots(
         self, slots: list[tuple[torch.Tensor, dict[str, torch.Tensor]]], shared: dict[str, float]
     ) -> None:
-        """From a checkpoint. `shared` is what it keeps once for all variables."""
+        """Take a checkpoint's slots. `shared` is what it keeps once for all variables."""
         self._slots.carry(
             {each: {k: v.contiguous() for k, v in own.items()} for each, own in slots}, shared
         )
 
     def _accept(self, given: Any) -> Tensors:
-        """The variables that are not frozen."""
+        """Check and remember the given variables. Returns those that are not frozen."""
         named = gradient_lists.named_variables(given, self.name)
         frozen = [name for name, variable in named.items() if not variable.requires_grad]
-        # Beside others that train, a frozen parameter or an earlier variable is no mistake.
+        # If some variables train, it is fine to freeze a parameter, or a variable given before.
         if len(frozen) < len(named):
             frozen = [name for name in frozen if not isinstance(named[name], nn.Parameter)]
             frozen = [name for name in frozen if named[name] not in self._slots.variables]
@@ -211,10 +212,10 @@ class Optimizer:
         return {name: current_value(value, name) for name, value in settings.items()}
 
     def _follow_scale(self) -> None:
-        """The loss scale may have been set or loaded since gradients were registered."""
+        """Rescale the registered gradients if the loss scale was set or loaded since."""
         earlier, self._sums_scale = self._sums_scale, self._scale.factor()
         if self._sums and earlier != self._sums_scale:
-            torch._foreach_mul_(list(self._sums.values()), self._sums_scale / earlier)
+            Foreach.mul_(list(self._sums.values()), self._sums_scale / earlier)
 
     def _averaged_gradients(self, masters: Tensors, settings: dict[str, Any]) -> Tensors:
         count, self._count = self._count, 0
@@ -222,7 +223,7 @@ class Optimizer:
         if process_group.get_world_size() == 1:
             self._follow_scale()
             if count > 1:
-                torch._foreach_div_(sums, count)
+                Foreach.div_(sums, count)
             return sums
         if self._replicas is None:
             device = masters[0].device
@@ -234,7 +235,7 @@ class Optimizer:
         return self._replicas.average(self._trained, sums, counts)
 
     def _fixed_settings(self) -> dict[str, Any]:
-        """What else all ranks must have alike, as far as it can be compared."""
+        """The other settings that all ranks must share, as far as they can be compared."""
         schedule = ("use_loss_scaling", "loss_scaling_inc", "loss_scaling_dec")
         settings = {name: float(getattr(self, name)) for name in schedule}
         plain = {

@@ -13,6 +13,7 @@ from torchtfutil.base import process_group
 from torchtfutil.base.claims import claim
 from torchtfutil.base.errors import Error, warn
 from torchtfutil.base.structures import map_leaves
+from torchtfutil.base.torch_internals import Foreach
 from torchtfutil.network.moving_average import known_averages
 from torchtfutil.training import holders
 from torchtfutil.training.checksums import checksum, checksums
@@ -60,9 +61,9 @@ class Replicas:
         self._mailed: list[int] = []
 
     def align(self, trained: Tensors, settings: dict[str, Any], count: int) -> list[int]:
-        """Make the replicas equal before a step. Gives the number of gradients of each rank to use.
+        """Make the replicas equal before a step. Returns how many gradients count on each rank.
 
-        As a rule that takes one small message, of checksums, and one with the buffers.
+        Usually that takes one small message of checksums, and one with the buffers.
         """
         if self._searched_at and self._holders not in _recent:
             _recent.append(self._holders)
@@ -94,7 +95,7 @@ class Replicas:
         return kept if any(kept) and not differed_before else counts
 
     def average(self, trained: Tensors, sums: Tensors, counts: list[int]) -> Tensors:
-        """Over all gradients of all ranks, of which `sums` are this rank's."""
+        """The mean over all gradients of all ranks. `sums` are the totals of this rank."""
         if self._mailed != list(map(id, trained)):
             self._mailbox = _Mailbox(list(map(self._slots.master, trained)))
             self._ddp = DistributedDataParallel(self._mailbox, init_sync=False)
@@ -104,16 +105,16 @@ class Replicas:
         means: Any = [box.grad for box in self._mailbox.boxes]
         self._mailbox.zero_grad()
         if sum(counts) != len(counts):
-            torch._foreach_div_(means, sum(counts) / len(counts))
+            Foreach.div_(means, sum(counts) / len(counts))
         return means
 
     def note_step(self, trained: Tensors) -> None:
-        """Every rank has made the same changes."""
+        """Remember the checksums after a step, which changed all ranks alike."""
         _remember(trained, checksums(trained, self._device))
         self._has_stepped = True
 
     def _tensors(self) -> tuple[Tensors, Tensors]:
-        """Those that are compared, and the buffers, which forward passes change as a rule."""
+        """The tensors to compare, and the buffers to copy, which most forward passes change."""
         own = self._holders
         compared, buffers = list(self._slots.variables), []
         for each in dict.fromkeys([own, *_recent]):
@@ -158,7 +159,7 @@ class Replicas:
         )
 
     def _align_variables(self, trained: set[int]) -> set[int]:
-        """Each that differs comes from the rank that changed it. Gives the ranks that lagged."""
+        """Copy each differing variable from the rank that changed it. Returns the ranks behind."""
         watched, buffers = self._tensors()
         own = checksums(watched, self._device).tolist()
         layouts, sums, earlier = zip(

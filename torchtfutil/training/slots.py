@@ -69,7 +69,7 @@ class Slots:
 
     @torch.no_grad()
     def step(self, trained: Tensors, settings: dict[str, Any], make: _Maker) -> None:
-        """The masters of `trained` hold their gradients."""
+        """The gradients must be in `.grad` of the masters of `trained`."""
         masters = list(map(self.master, trained))
         if self._optimizer is None:
             self._optimizer = self._filled_optimizer(trained, make)
@@ -83,7 +83,7 @@ class Slots:
             for variable, master in narrow:
                 master.copy_(caught_up(master, variable))
             self._optimizer.step()
-            torch.autograd.graph.increment_version(masters)  # a fused step does not count itself
+            torch.autograd.graph.increment_version(masters)  # a fused step does not do this
             for variable, master in narrow:
                 variable.copy_(master)
         torch.clear_autocast_cache()  # or an autocast block around the loop would keep old weights
@@ -94,7 +94,7 @@ class Slots:
         self._carried, self.were_replaced = None, True
 
     def carry(self, slots: dict[torch.Tensor, dict[str, Any]], shared: dict[str, float]) -> None:
-        """From a checkpoint. They join those of other networks that were restored just before."""
+        """Take a checkpoint's slots, and keep those that were restored since the last step."""
         slots = ({} if self._carried is None else self._waiting) | {
             k: v | shared for k, v in slots.items()
         }

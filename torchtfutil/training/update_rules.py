@@ -8,6 +8,7 @@ import torch
 
 from torchtfutil.base.dotted_names import import_obj
 from torchtfutil.base.errors import Error, listing, suggestion
+from torchtfutil.base.torch_internals import Foreach
 from torchtfutil.training.gradient_lists import Tensors
 
 
@@ -46,7 +47,7 @@ class UpdateRule(torch.optim.Optimizer):
         raise NotImplementedError
 
     def slot(self, name: str, start: float = 0.0) -> Tensors:
-        """One tensor a variable, made when first asked for."""
+        """A tensor for each trained variable, made when first asked for."""
         params = self._trained()
         states = [self.state[each] for each in params]
         for each, state in zip(params, states, strict=True):
@@ -56,19 +57,19 @@ class UpdateRule(torch.optim.Optimizer):
 
 
 def _average_in_squares(averages: Tensors, values: Tensors, decay: float) -> None:
-    torch._foreach_mul_(averages, decay)
-    torch._foreach_addcmul_(averages, values, values, 1 - decay)
+    Foreach.mul_(averages, decay)
+    Foreach.addcmul_(averages, values, values, 1 - decay)
 
 
 def _root_of_sum(values: Any, epsilon: float) -> Any:
-    sums = torch._foreach_add(values, epsilon)
-    torch._foreach_sqrt_(sums)
+    sums = Foreach.add(values, epsilon)
+    Foreach.sqrt_(sums)
     return sums
 
 
 class GradientDescentOptimizer(UpdateRule):
     def update(self, params: Tensors, grads: Tensors, rate: float) -> None:
-        torch._foreach_add_(params, grads, alpha=-rate)
+        Foreach.add_(params, grads, alpha=-rate)
 
 
 class MomentumOptimizer(UpdateRule):
@@ -78,12 +79,10 @@ class MomentumOptimizer(UpdateRule):
         self, params: Tensors, grads: Tensors, rate: float, momentum: float, use_nesterov: float
     ) -> None:
         velocity = self.slot("momentum")
-        torch._foreach_mul_(velocity, momentum)
-        torch._foreach_add_(velocity, grads)
-        direction = (
-            torch._foreach_add(grads, velocity, alpha=momentum) if use_nesterov else velocity
-        )
-        torch._foreach_add_(params, direction, alpha=-rate)
+        Foreach.mul_(velocity, momentum)
+        Foreach.add_(velocity, grads)
+        direction = Foreach.add(grads, velocity, alpha=momentum) if use_nesterov else velocity
+        Foreach.add_(params, direction, alpha=-rate)
 
 
 class AdamOptimizer(UpdateRule):
@@ -106,14 +105,14 @@ class AdamOptimizer(UpdateRule):
             state["beta1_power"] = state.get("beta1_power", 1.0) * beta1
             state["beta2_power"] = state.get("beta2_power", 1.0) * beta2
             sizes.append(-rate * math.sqrt(1 - state["beta2_power"]) / (1 - state["beta1_power"]))
-        torch._foreach_lerp_(mean, grads, 1 - beta1)
+        Foreach.lerp_(mean, grads, 1 - beta1)
         _average_in_squares(square, grads, beta2)
-        # Epsilon meets the root before the bias correction; in torch it comes after.
-        roots = grads  # spent by now, and fresh memory would cost more than the arithmetic
-        torch._foreach_copy_(roots, square)
-        torch._foreach_sqrt_(roots)
-        torch._foreach_add_(roots, epsilon)
-        torch._foreach_addcdiv_(params, mean, roots, sizes)
+        # Epsilon is added to the root before the bias correction; torch adds it afterwards.
+        roots = grads  # no longer needed, and new memory would cost more than the arithmetic
+        Foreach.copy_(roots, square)
+        Foreach.sqrt_(roots)
+        Foreach.add_(roots, epsilon)
+        Foreach.addcdiv_(params, mean, roots, sizes)
 
 
 class RMSPropOptimizer(UpdateRule):
@@ -134,11 +133,11 @@ class RMSPropOptimizer(UpdateRule):
         spread: Any = square
         if centered:
             mean = self.slot("mg")
-            torch._foreach_lerp_(mean, grads, 1 - decay)
-            spread = torch._foreach_addcmul(square, mean, mean, -1)
-        torch._foreach_mul_(velocity, momentum)
-        torch._foreach_addcdiv_(velocity, grads, _root_of_sum(spread, epsilon), rate)
-        torch._foreach_sub_(params, velocity)
+            Foreach.lerp_(mean, grads, 1 - decay)
+            spread = Foreach.addcmul(square, mean, mean, -1)
+        Foreach.mul_(velocity, momentum)
+        Foreach.addcdiv_(velocity, grads, _root_of_sum(spread, epsilon), rate)
+        Foreach.sub_(params, velocity)
 
 
 class AdagradOptimizer(UpdateRule):
@@ -150,8 +149,8 @@ class AdagradOptimizer(UpdateRule):
         if initial_accumulator_value <= 0:  # a zero gradient would be divided by zero
             raise Error("tf.train.AdagradOptimizer needs a positive initial_accumulator_value.")
         total = self.slot("accumulator", initial_accumulator_value)
-        torch._foreach_addcmul_(total, grads, grads)
-        torch._foreach_addcdiv_(params, grads, torch._foreach_sqrt(total), -rate)
+        Foreach.addcmul_(total, grads, grads)
+        Foreach.addcdiv_(params, grads, Foreach.sqrt(total), -rate)
 
 
 class AdadeltaOptimizer(UpdateRule):
@@ -163,10 +162,10 @@ class AdadeltaOptimizer(UpdateRule):
         square, step_square = self.slot("accum"), self.slot("accum_update")
         _average_in_squares(square, grads, rho)
         steps = _root_of_sum(step_square, epsilon)
-        torch._foreach_div_(steps, _root_of_sum(square, epsilon))
-        torch._foreach_mul_(steps, grads)
+        Foreach.div_(steps, _root_of_sum(square, epsilon))
+        Foreach.mul_(steps, grads)
         _average_in_squares(step_square, steps, rho)
-        torch._foreach_add_(params, steps, alpha=-rate)
+        Foreach.add_(params, steps, alpha=-rate)
 
 
 _RULES = {rule.__name__: rule for rule in UpdateRule.__subclasses__()}
