@@ -40,13 +40,16 @@ class Network:
     _device: torch.device  # for a network that has no variables
     _exact_averages: Variables  # a moving average's float32 copies of its 16-bit variables
 
+    def __init__(self, name: str | None = None, func: Any = None, **static_kwargs: Any) -> None:
+        builds.build(self, name, func, static_kwargs)
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         network = super().__new__(cls)
         builds.register(network)
         return network
 
-    def __init__(self, name: str | None = None, func: Any = None, **static_kwargs: Any) -> None:
-        builds.build(self, name, func, static_kwargs)
+    # So that `help` shows the signature of `__init__` for the class.
+    __new__.__wrapped__ = __init__  # type: ignore[attr-defined]
 
     # Fields, which are read from the live module so that none goes stale
 
