@@ -108,13 +108,6 @@ def defined_by(node):
 OURS = {defined_by(node) for tree in TREES.values() for node in ast.walk(tree)}
 PYTHONS = {"_asdict", "_fields", "_make", "_replace", "_getframe", "_Pickler", "_Unpickler"}
 TORCHS = set(filter(is_private, [*dir(torch.nn.Module()), *dir(torch.Tensor)]))
-NOT_YET_SWITCHED = {
-    "backend.eager_capture",
-    "compat.kernels.summary_kernels",
-    "compat.kernels.tuned.derivatives",
-    "compat.passes.folds",
-    "compat.runtime.plans",
-}
 
 
 def private_torch_names(tree):
@@ -139,8 +132,7 @@ def private_torch_names(tree):
 
 def test_private_torch_names_are_in_one_file():
     found = {name: set(private_torch_names(tree)) for name, tree in TREES.items()}
-    allowed = {"base.torch_internals", *NOT_YET_SWITCHED}
-    assert {name: each for name, each in found.items() if each and name not in allowed} == {}
+    assert {name for name, each in found.items() if each} == {"base.torch_internals"}
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from torchtfutil.base.maths import (
     log2,
     shape_to_list,
 )
+from torchtfutil.base.pickled_names import _unpickle as _unpickle  # what pickles call
 from torchtfutil.base.pixel_ranges import convert_images_from_uint8, convert_images_to_uint8
 from torchtfutil.base.process_group import get_rank, get_world_size
 from torchtfutil.checkpoints import RestoreReport, load_checkpoint_vars, save_checkpoint_vars
@@ -54,15 +55,12 @@ from torchtfutil.state.summaries import (
     save_summaries,
 )
 from torchtfutil.state.variables import get_variable, init_uninited_vars, set_vars
-from torchtfutil.storage import old_pickles
 from torchtfutil.storage.graph_loader import load_graph
 from torchtfutil.storage.loader import load
 from torchtfutil.storage.saved_file import save
 from torchtfutil.training.optimizer import Optimizer
 
 __version__ = "0.1.0"
-
-old_pickles.install()
 
 __all__ = [
     "AUTO_REUSE",

@@ -12,6 +12,7 @@ import torch
 
 from torchtfutil.base.arrays import as_tensor, as_type
 from torchtfutil.base.errors import Error
+from torchtfutil.base.pickled_names import pickled_by_name
 from torchtfutil.compat.graphs import array_ops, node_tensors, nodes
 from torchtfutil.compat.graphs.conditions import find_conditions
 from torchtfutil.compat.graphs.extract import Extract, is_training_flag, require_supported
@@ -41,6 +42,7 @@ def guarded(subject: str) -> Iterator[None]:
         raise Damaged(f"{failure.__cause__ or 'a node has attributes of the wrong kind'}") from None
 
 
+@pickled_by_name
 class GraphFunction:
     """Placeholders that are not inputs are its keyword arguments."""
 

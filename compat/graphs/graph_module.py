@@ -9,6 +9,7 @@ import torch
 
 from torchtfutil.base import modes
 from torchtfutil.base.errors import Error
+from torchtfutil.base.pickled_names import pickled_by_name
 from torchtfutil.compat.graphs.frames import NodeFailure
 from torchtfutil.compat.graphs.graph_function import UPDATES, GraphFunction, guarded
 from torchtfutil.compat.ir.shapes import Dims
@@ -21,6 +22,7 @@ from torchtfutil.network.input_checks import fits
 _SHAPES = "<shapes>"  # among a call's arguments; no node can have this name
 
 
+@pickled_by_name
 class GraphModule(TracedModule[GraphFunction]):
     """TensorFlow takes any rank where a graph gives none, so such a call gets its own trace."""
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from torchtfutil.base.arrays import DTYPE_NAMES, dtype_name
+from torchtfutil.base.pickled_names import pickled_by_name
 from torchtfutil.compat.ir.exposed import Exposed, names
 
 # The DataType enum of tensorflow/core/framework/types.proto.
@@ -30,6 +31,7 @@ _NAMES_BY_ENUM = {
 _OTHER_SPELLINGS = {"half": "float16", "float": "float32", "double": "float64"}
 
 
+@pickled_by_name
 class DType(Exposed):
     """There is one object a type; get it from `as_dtype`."""
 

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from torchtfutil.base.pickled_names import pickled_by_name
 from torchtfutil.compat.ir.exposed import Exposed, names
 
 Dims = tuple[int | None, ...]
@@ -30,6 +31,7 @@ def _on_values(function: Callable[[int, int], Any], wrap: bool = True, swap: boo
     return method
 
 
+@pickled_by_name
 class Dimension(Exposed):
     """A size that may be unknown. Whatever involves an unknown size is unknown too."""
 
@@ -74,6 +76,7 @@ class Dimension(Exposed):
         return Dimension, (self.value,)
 
 
+@pickled_by_name
 class TensorShape(Exposed):
     __slots__ = ("sizes",)
     EXPOSED = names(

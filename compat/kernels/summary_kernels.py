@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchtfutil.base import torch_internals
 from torchtfutil.base.errors import Error, warn
 from torchtfutil.base.limits import limits
 from torchtfutil.compat.ir.kernel import Continuity, Effect, kernel
@@ -26,7 +27,7 @@ def record(kind: str, tag: str, value: Tensor, *conditions: Tensor) -> None:
     is_symbolic = torch.compiler.is_exporting() or torch.jit.is_tracing()
     if torch.compiler.is_dynamo_compiling():
         _record_opaquely(_ANCHOR, kind, tag, value, list(conditions))
-    elif not (is_symbolic or torch._C._are_functorch_transforms_active()):
+    elif not (is_symbolic or torch_internals.in_func_transform()):
         _record(kind, tag, value, conditions)
 
 

@@ -12,6 +12,7 @@ import xxhash
 from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from torchtfutil.base import torch_internals
 from torchtfutil.compat.ir import fx_nodes
 from torchtfutil.compat.ir.blocks import Block, Constant, Context, GraphStore
 from torchtfutil.compat.ir.fx_nodes import arguments, calls, needed_for, pruned_copy
@@ -51,7 +52,7 @@ def version(variable: torch.Tensor) -> Hashable:
     """Costs nothing, and sees what autograd would see."""
     if variable.is_inference():  # which counts no versions
         return content(variable)
-    return _place(variable), id(variable), variable._version
+    return _place(variable), id(variable), torch_internals.version(variable)
 
 
 def _place(x: torch.Tensor) -> Hashable:

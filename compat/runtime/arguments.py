@@ -10,12 +10,14 @@ import numpy as np
 import torch
 
 from torchtfutil.base import keywords
+from torchtfutil.base.pickled_names import pickled_by_name
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ir.dtypes import DType
 from torchtfutil.compat.ir.shapes import Dimension, Shape, TensorShape
 from torchtfutil.compat.trace.tensor import Tensor
 
 
+@pickled_by_name
 @dataclass(frozen=True)
 class Slot:
     """Takes the place of a tensor, whose values the trace does not depend on."""

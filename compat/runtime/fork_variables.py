@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from torchtfutil.base.pickled_names import pickled_by_name
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ops import tf_variables
 from torchtfutil.compat.trace import tracer
 from torchtfutil.compat.trace.tracer import Trace
 
 
+@pickled_by_name
 class Foreign(NamedTuple):
     position: int
     name: str

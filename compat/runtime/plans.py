@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchtfutil.base import modes
+from torchtfutil.base import modes, torch_internals
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ir.blocks import Block, Constant, Context, Path
 from torchtfutil.compat.kernels import autograd_kernels, control_kernels
@@ -103,9 +103,8 @@ def _plan_for(block: Block, context: Context, mode: Mode) -> _Plan:
 
 def _is_transformed() -> bool:
     """vmap, forward derivatives and torch's tracers cannot follow our kernels or read values."""
-    has_tangents = torch.autograd.forward_ad._current_level >= 0
     is_traced = torch.jit.is_tracing() or torch.compiler.is_exporting()
-    return has_tangents or is_traced or torch._C._are_functorch_transforms_active()
+    return is_traced or torch_internals.in_forward_ad() or torch_internals.in_func_transform()
 
 
 def run_component(

@@ -13,6 +13,7 @@ from torchtfutil.base import keywords, modes
 from torchtfutil.base.arrays import as_tensor, as_type
 from torchtfutil.base.easydict import EasyDict
 from torchtfutil.base.errors import Error
+from torchtfutil.base.pickled_names import pickled_by_name
 from torchtfutil.base.precision import cover_derivatives, true_float32
 from torchtfutil.base.torch_internals import hidden_from_dynamo
 from torchtfutil.compat.ir import dtypes, supervisor
@@ -38,6 +39,7 @@ observer: ContextVar[Callable[[str, torch.Tensor], None] | None] = ContextVar(
 )
 
 
+@pickled_by_name
 class TracedModule(GraphStore, Generic[Function]):
     """Holds the variables, and one trace for each set of keyword arguments.
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from torchtfutil.base.errors import Error, suggestion
 from torchtfutil.base.keywords import optional_parameters, uses_of
+from torchtfutil.base.pickled_names import pickled_by_name
 from torchtfutil.compat.guard import keyword_reads
 from torchtfutil.compat.guard.importer import Importer
 from torchtfutil.compat.guard.source_module import SourceModule
@@ -25,6 +26,7 @@ CURRENT_VERSION = 4
 _MAX_INPUTS = 1000
 
 
+@pickled_by_name
 class SourceFunction:
     """`version` is that of the pickled state. Networks of version 2 had no components.
 

@@ -7,6 +7,7 @@ class EasyDict(dict[str, Any]):
     """`d.key` is `d["key"]`."""
 
     __slots__ = ()
+    __module__ = "torchtfutil"  # so that pickles hold its public name
 
     def __getattr__(self, name: str) -> Any:
         # Keys must not pose as protocols: NumPy would read memory through `__array_interface__`.

@@ -37,6 +37,7 @@ class _Pickler(pickle._Pickler):
     def __init__(self, file: io.BytesIO, library: str) -> None:
         super().__init__(file, _PROTOCOL)
         self.library = library
+        self.dispatch_table = {}  # or types and shapes would be written as `torchtfutil._unpickle`
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, Network):

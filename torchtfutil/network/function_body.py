@@ -11,6 +11,7 @@ from torchtfutil.base import keywords
 from torchtfutil.base.easydict import EasyDict
 from torchtfutil.base.errors import Error, counted, warn
 from torchtfutil.base.names import is_within, join_path
+from torchtfutil.base.pickled_names import pickled_by_name
 from torchtfutil.network import probes, variable_access
 from torchtfutil.network.body import Body, BuiltNetwork, Layer, Outputs, Signature
 from torchtfutil.network.layer_table import LayerStep, group_into_layers
@@ -21,6 +22,7 @@ from torchtfutil.state.variable_store import VariableStore
 _OFFERED = ("is_template_graph", "components")
 
 
+@pickled_by_name
 class FunctionModule(VariableStore):
     """Calls the function with this module as the home of its variables."""
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from torchtfutil.base.easydict import EasyDict
 from torchtfutil.base.errors import Error, printable
+from torchtfutil.base.pickled_names import pickled_by_name
 from torchtfutil.network import builds, layer_table, network_calls, stored_state, variable_access
 from torchtfutil.network.body import Body, Builder, Layer, Resolver, Shape, Template, Variables
 from torchtfutil.network.moving_average import moving_average
@@ -19,6 +20,7 @@ from torchtfutil.state import summaries
 from torchtfutil.state.session import Session, checked_device
 
 
+@pickled_by_name
 class Network:
     """A build function with its variables.
 

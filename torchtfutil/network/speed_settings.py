@@ -5,7 +5,10 @@ from typing import Any
 
 from torch import nn
 
+from torchtfutil.base.pickled_names import pickled_by_name
 
+
+@pickled_by_name
 @dataclass(frozen=True)
 class Tuning:
     passes: bool = True

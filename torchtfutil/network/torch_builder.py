@@ -12,12 +12,14 @@ from torch import nn
 
 from torchtfutil.base.arrays import as_torch_dtype
 from torchtfutil.base.errors import Error
+from torchtfutil.base.pickled_names import pickled_by_name
 from torchtfutil.network.body import Body, Builder, BuiltNetwork
 from torchtfutil.network.function_body import FunctionBody
 from torchtfutil.network.module_body import ModuleBody
 from torchtfutil.network.probes import GivenInputs
 
 
+@pickled_by_name
 @dataclass
 class TorchBuilder(Builder):
     """`func` is an `nn.Module` class, factory or instance, or a function of tensors."""

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from torchtfutil.base import pickled_names
 from torchtfutil.base.easydict import EasyDict
 from torchtfutil.compat.formats.pickles import numpy_objects
-from torchtfutil.compat.formats.pickles.records import Name, StoredNetwork
+from torchtfutil.compat.formats.pickles.records import Name, NotPlain, StoredNetwork
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ir.shapes import Dimension, TensorShape
 
@@ -72,14 +73,31 @@ _OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _OLD_NAMES = {"long": "int", "xrange": "range"}
 
 
+def _ours(state: Any, version: Any, name: Any, *args: Any) -> Any:
+    """Stands for `torchtfutil._unpickle`."""
+    pickled_names.check_version(version)
+    found = legacy_name("torchtfutil", name) if isinstance(name, str) else None
+    if found is NETWORK:
+        return StoredNetwork(state)
+    if found not in _TENSORFLOW.values():
+        raise NotPlain(f"it holds torchtfutil's {name!r:.80}")
+    return found.make(*args)  # type: ignore[misc, union-attr]
+
+
+OURS = Name("torchtfutil._unpickle", _ours, takes_state=True)
+
+
 def legacy_name(module: str, name: str) -> Name | None:
-    """What the old libraries defined. Forks keep them under any package."""
-    # Under our reconstructor's name too, only the caller can give trust.
-    if name == "Network" or (module, name) == ("torchtfutil.network.network", "trusted_network"):
+    """What the old libraries defined, which forks keep under any package, and what we write."""
+    package = module.partition(".")[0]
+    if (module, name) == ("torchtfutil", "_unpickle"):
+        return OURS
+    # Only the caller can give trust, so a file's own request for it is ignored.
+    if name == "Network" or (package, name) == ("torchtfutil", "trusted_network"):
         return NETWORK
     if name == "EasyDict":
         return EASY_DICT
-    is_tensorflow = module.partition(".")[0] in ("tensorflow", "tensorflow_core", "torchtfutil")
+    is_tensorflow = package in ("tensorflow", "tensorflow_core", "torchtfutil")
     return _TENSORFLOW.get(name) if is_tensorflow else None
 
 

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 from torchtfutil.base.easydict import EasyDict
 from torchtfutil.base.errors import Error, own_fault
+from torchtfutil.base.pickled_names import _unpickle
 from torchtfutil.compat.formats.pickles import allowed_names
 from torchtfutil.compat.formats.pickles.extent import Excess, Tables, check_extent
 from torchtfutil.compat.formats.pickles.machine import FindName, read_records
@@ -126,6 +127,13 @@ class _EasyDictWithState(EasyDict):
         return EasyDict, (), None, None, iter(self.items())
 
 
+def _ours_with_trust(version: int, name: str, *args: Any) -> Any:
+    """As `torchtfutil._unpickle`, but a network stays a record, which `load` builds."""
+    if allowed_names.legacy_name("torchtfutil", name) is allowed_names.NETWORK:
+        return allowed_names.OURS.make(None, version, name)  # type: ignore[misc]
+    return _unpickle(version, name, *args)
+
+
 class _TrustingUnpickler(pickle.Unpickler):
     def __init__(self, file: IO[bytes], find: FindName, encoding: str) -> None:
         super().__init__(file, encoding=encoding)
@@ -138,6 +146,7 @@ class _TrustingUnpickler(pickle.Unpickler):
         classes = {
             allowed_names.NETWORK: StoredNetwork,
             allowed_names.EASY_DICT: _EasyDictWithState,
+            allowed_names.OURS: _ours_with_trust,
         }
         return classes.get(found, found.make)
 

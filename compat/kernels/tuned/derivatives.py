@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchtfutil.base.torch_internals import is_batched
 from torchtfutil.compat.kernels import shape_kernels, window_kernels
 from torchtfutil.compat.kernels.tuned import banded_convolution, bands, winograd
 from torchtfutil.compat.kernels.tuned.filters import Filter
@@ -38,14 +39,12 @@ def convolve_directly(x: Tensor, w: Tensor, geometry: Geometry) -> Tensor:
     return convolve(x, w, _Direct(**vars(geometry)))
 
 
-def _is_mapped(x: Tensor) -> bool:
-    """Whether it is a gradient under vmap, as in a vectorised Jacobian, and so has no layout."""
-    return torch._C._functorch.is_legacy_batchedtensor(x) or torch._C._functorch.is_batchedtensor(x)
-
-
 def _laid_out(x: Tensor) -> Tensor:
-    """oneDNN and tensor cores compute channels-last, and would convert at every layer."""
-    if x.ndim == 4 and (x.is_cpu or x.element_size() == 2) and not _is_mapped(x):
+    """oneDNN and tensor cores compute channels-last, and would convert at every layer.
+
+    A gradient under vmap, as in a vectorised Jacobian, has no layout.
+    """
+    if x.ndim == 4 and (x.is_cpu or x.element_size() == 2) and not is_batched(x):
         return x.contiguous(memory_format=torch.channels_last)
     return x
 
@@ -78,7 +77,7 @@ def _compute(wanted: int, given: dict[int, Tensor], geometry: Geometry, shapes: 
 
 
 def _suits_winograd(x: Tensor, w: Tensor, g: Geometry) -> bool:
-    if isinstance(g, _Direct) or _is_mapped(x) or _is_mapped(w):
+    if isinstance(g, _Direct) or is_batched(x) or is_batched(w):
         return False
     is_plain = {*g.strides, *g.dilations, g.groups} == {1} and not g.transposed
     if not (is_plain and x.is_cpu and x.dtype == w.dtype == torch.float32 and x.numel()):
