@@ -15,24 +15,22 @@ from torchtfutil.base.errors import Error
 from torchtfutil.compat.formats.checkpoints import paths, series
 from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader
 from torchtfutil.compat.formats.checkpoints.reader_choice import open_reader
+from torchtfutil.compat.formats.file_kinds import Kind, as_text, identify
 from torchtfutil.compat.graphs.nodes import VARIABLES
 
 _LARGEST = 2**31  # protocol buffers end here
-_TEXT_START = re.compile(rb"(?:\s|#[^\n]*\n)*+(\w+)\s*[:{<]")
-_TEXT_KINDS = {
-    **dict.fromkeys((b"saved_model_schema_version", b"meta_graphs"), "SavedModel"),
-    **dict.fromkeys((b"meta_info_def", b"graph_def"), "MetaGraphDef"),
-    **dict.fromkeys((b"node", b"library", b"versions"), "GraphDef"),
-}
+_GRAPHS_OR_UNKNOWN = {Kind.GRAPH, Kind.SAVED_MODEL_GRAPH, Kind.TEXT_GRAPH, Kind.UNKNOWN}
 
 
 class NotAGraph(Error):
     def __init__(self, path: Path) -> None:
-        super().__init__(
-            f"{path} is not a TensorFlow graph, or it is cut off or damaged. Check the path, or "
-            "get the file again."
-        )
-        self.path = path
+        if (found := identify(path)).kind not in _GRAPHS_OR_UNKNOWN:
+            super().__init__(f"{path} {found.complaint('a TensorFlow graph')}")
+        else:
+            super().__init__(
+                f"{path} is not a TensorFlow graph, or it is cut off or damaged. Check the path, "
+                "or get the file again."
+            )
 
 
 @dataclass
@@ -84,18 +82,17 @@ def parse(path: Path) -> GraphFile:
 
 def _readings(data: bytes, path: Path) -> Iterator[tuple[str, Any]]:
     """The file as each kind of message that it can be parsed as."""
-    text = data.removeprefix(b"\xef\xbb\xbf")
-    start = _TEXT_START.match(text)
-    written = _TEXT_KINDS.get(start[1]) if start else None
-    for kind in [written] if written else ["SavedModel", "MetaGraphDef", "GraphDef"]:
+    text = _text_of(data, path) if identify(data).kind is Kind.TEXT_GRAPH else ""
+    first_field = re.search(r"^[^\S\n]*(\w+)", text, re.MULTILINE)
+    for kind in ("SavedModel", "MetaGraphDef", "GraphDef"):
         meta = meta_graph_pb2.MetaGraphDef()
         message = {"GraphDef": meta.graph_def, "MetaGraphDef": meta}.get(kind)
         message = _saved_model_class()() if message is None else message
         try:
-            if written:
-                text_format.Merge(text.decode(), message, allow_unknown_field=True)
-            else:
+            if not first_field:
                 message.ParseFromString(data)
+            elif first_field[1] in message.DESCRIPTOR.fields_by_name:
+                text_format.Merge(text, message, allow_unknown_field=True)
         except DecodeError:
             continue
         except (text_format.ParseError, ValueError, RecursionError) as error:
@@ -106,6 +103,16 @@ def _readings(data: bytes, path: Path) -> Iterator[tuple[str, Any]]:
         if kind == "SavedModel" and message.meta_graphs:
             meta = min(message.meta_graphs, key=_distance_from_serving)
         yield kind, meta
+
+
+def _text_of(data: bytes, path: Path) -> str:
+    try:
+        return as_text(data)
+    except UnicodeDecodeError as error:
+        raise Error(
+            f"{path} is a graph in text form, but its encoding is not UTF-8 ({error}). Save it as "
+            "UTF-8 in an editor."
+        ) from error
 
 
 def _distance_from_serving(meta: Any) -> tuple[bool, int]:

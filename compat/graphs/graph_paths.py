@@ -12,7 +12,7 @@ from torchtfutil.compat.formats.checkpoints import paths, tensor_names
 from torchtfutil.compat.formats.checkpoints.paths import Location
 from torchtfutil.compat.formats.checkpoints.reader_choice import open_reader
 from torchtfutil.compat.formats.checkpoints.series import model, step
-from torchtfutil.compat.formats.checkpoints.table import is_table
+from torchtfutil.compat.formats.file_kinds import is_table
 from torchtfutil.compat.graphs.graph_file import GraphFile, NotAGraph, parse
 
 _ENDINGS = (".meta", ".pb", ".pbtxt")
@@ -38,7 +38,7 @@ def _find(text: str, other: Location | None) -> GraphFile:
         if models := [path / name for name in paths.SAVED_MODELS if (path / name).is_file()]:
             return parse(models[0])
         folder, graphs = path, _graphs_in(path)
-        has_steps = paths.current_in(text) or paths.checkpoints_in(text)
+        has_steps = paths.checkpoints_in(text) or paths.current_in(text)
         if len(graphs) == 1 and (other or not has_steps):
             return parse(graphs[0])
         if graphs and not has_steps:

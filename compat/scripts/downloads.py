@@ -15,6 +15,7 @@ from typing import IO, Any
 
 from torchtfutil.base.errors import Error
 from torchtfutil.base.files import atomic_write
+from torchtfutil.compat.formats.file_kinds import Kind, identify
 
 _SILENCE_SECONDS = 60
 _PAUSE_SECONDS = 0.5
@@ -119,9 +120,10 @@ def _fetch(url: str, file: IO[bytes]) -> None:
         if response.length or not file.tell():  # the bytes still owed
             raise OSError(f"the transfer stopped after {file.tell():,} bytes")
     file.seek(0)
-    if re.match(rb"(?i)\W*<(!doctype html|html)", file.read(1024)):
-        raise ValueError("the answer is a web page, probably about signing in or a quota")
-    file.seek(0)
+    if (found := identify(file)).kind is Kind.WEB_PAGE:
+        raise ValueError(
+            f"the answer is {found.description('the file')}; it probably asks you to sign in or wait"
+        )
 
 
 def _is_final(error: Exception) -> bool:

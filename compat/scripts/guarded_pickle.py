@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import IO, Any
 
 from torchtfutil.base.errors import Error, InternalError
+from torchtfutil.compat.formats.file_kinds import Kind, identify, peek
 from torchtfutil.compat.formats.pickles import allowed_names
 from torchtfutil.compat.formats.pickles.records import Name
 from torchtfutil.compat.formats.pickles.unpickler import CutOff, find_name, read_pickle
@@ -17,7 +18,7 @@ from torchtfutil.compat.ir.supervisor import TRUST_HINT
 from torchtfutil.compat.scripts import pickle_callers
 from torchtfutil.compat.scripts.script_network import Unpickling, for_script
 from torchtfutil.network.network import Network
-from torchtfutil.storage import archives, file_kinds, stored_file
+from torchtfutil.storage import archives, stored_file
 from torchtfutil.storage.loader import Loader
 from torchtfutil.storage.stored_file import StoredFile
 
@@ -146,11 +147,11 @@ def _read(file: IO[bytes], unpickler: pickle.Unpickler, encoding: str) -> Stored
 
     if isinstance(file, io.TextIOBase) or _is_wrapped(file):
         return stored_file.read_file(file, Unpickling.trust)
-    head = _head(file)
+    kind = _kind_of(file)
     try:
         return StoredFile(title, True, read_pickle(file, title, False, find, encoding))
     except Error as error:
-        if not head or file_kinds.is_pickle(head) or TRUST_HINT in str(error):
+        if kind in (Kind.EMPTY, Kind.PICKLE) or TRUST_HINT in str(error):
             raise
     file.seek(0)
     return stored_file.read_file(file, trust=False)  # which says what it is, such as a web page
@@ -158,10 +159,10 @@ def _read(file: IO[bytes], unpickler: pickle.Unpickler, encoding: str) -> Stored
 
 def _is_wrapped(file: Any) -> bool:
     """Whether it is a converted or compressed file."""
-    head = _head(file)
-    return file_kinds.is_safetensors(head) or archives.is_packed(head)
+    return _kind_of(file) in (Kind.SAFETENSORS, *archives.PACKED)
 
 
-def _head(file: Any) -> bytes:
+def _kind_of(file: Any) -> Kind:
+    """`EMPTY` also for a file whose first bytes we cannot look at."""
     is_at_start = hasattr(file, "seekable") and file.seekable() and file.tell() == 0
-    return file_kinds.peek(file) if is_at_start and not isinstance(file, io.TextIOBase) else b""
+    return identify(peek(file) if is_at_start and not isinstance(file, io.TextIOBase) else b"").kind

@@ -91,7 +91,9 @@ def test_listed_labels_are_found(name, write, tmp_path):
 
 def test_zips_of_windows_and_with_repeats(tmp_path):
     files = [*images(lambda name: name.replace("/", "\\")), ("dataset.json", listed())]
-    assert_labelled(write_zip(tmp_path / "set", [*files, files[0]], "cp437"))
+    assert_labelled(write_zip(tmp_path / "set", [*files, files[0]]))
+    with pytest.raises(tfutil.Error, match=r"caf.*another encoding than UTF-8.*Unpack the zip"):
+        labels_of(write_zip(tmp_path / "set", files, "cp437"))
     with pytest.raises(tfutil.Error, match=r"two different files called a/x\.png"):
         labels_of(write_zip(tmp_path / "set", [*files, ("./a/x.png", png(9))]))
 

@@ -13,6 +13,9 @@ import torch
 from support import FIXTURES
 
 import torchtfutil as tfutil
+from torchtfutil.cli import image_io
+from torchtfutil.compat.formats.file_kinds import Kind, identify
+from torchtfutil.gan import data
 
 PICKLE = (FIXTURES / "critic.pkl").read_bytes()
 THEANO_STATE = pickle.dumps({"build_func_spec": {"func": "G"}, "param_values": []}, 2)[2:-1]
@@ -26,8 +29,8 @@ def written(write):
 def archive(**members):
     def write(file):
         with zipfile.ZipFile(file, "w") as opened:
-            for name, data in members.items():
-                opened.writestr(name, data)
+            for name, content in members.items():
+                opened.writestr(name, content)
 
     return written(write)
 
@@ -74,6 +77,63 @@ def test_other_files(content, message, tmp_path):
     (tmp_path / "model.pkl").write_bytes(content)
     with pytest.raises(tfutil.Error, match=rf"model\.pkl\b.*{message}"):
         tfutil.load(tmp_path / "model.pkl")
+
+
+def as_index(path):
+    tfutil.save_checkpoint_vars({"w": 1}, path.parent / "m")
+    path.replace(path.parent / "m.index")
+    tfutil.load_checkpoint_vars(path.parent / "m")
+
+
+ENTRY_POINTS = {
+    "load": tfutil.load,
+    "load_graph": tfutil.load_graph,
+    "load_checkpoint_vars": tfutil.load_checkpoint_vars,
+    "restore": lambda path: tfutil.restore(torch.nn.Linear(1, 1), path),
+    "restore_saver": tfutil.checkpoints.get_checkpoint_restore_saver,
+    "train": lambda path: data.open_images(path, None),
+    "apply": lambda path: image_io.read_array(path, None),
+    "index": as_index,
+}
+PLACEHOLDERS = {
+    b"\n<!DOCTYPE html>": r"is a web page \(16 bytes\).*download it again",
+    b"version https://git-lfs.github.com/spec/v1": "is a Git LFS pointer.*git lfs pull",
+    b"../.git/annex/objects/x": "is a git-annex pointer.*git annex get",
+}
+STRANGERS = {
+    b"": "is empty.*get it again",
+    b'<?xml version="1.0"?><Error>': "is a web page or XML.*download it again",
+    b'{"error": "quota"}': "is text.*quota.*get it again",
+    tarfile.TarInfo("a").tobuf(): "is a tar archive. Unpack",
+    b"\x89PNG\r\n\x1a\n": "is a picture",
+    b"\x89HDF\r\n\x1a\n": "is an HDF5 file",
+    b"\x08\x07\x12\x07pytorch": "is an ONNX model",
+    written(lambda f: torch.save([1], f)): "is a PyTorch checkpoint",
+}
+
+
+@pytest.mark.parametrize("name", ENTRY_POINTS)
+def test_each_entry_point_says_what_a_file_is(name, tmp_path):
+    for content, message in (PLACEHOLDERS | ({} if name == "index" else STRANGERS)).items():
+        (tmp_path / "model").write_bytes(content)
+        with pytest.raises(tfutil.Error, match=message):
+            ENTRY_POINTS[name](tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("content", "by_start", "whole"),
+    [
+        (written(lambda f: np.savez(f, w=1)), Kind.ZIP, Kind.NPZ),
+        (archive(**{"a.npy": "x", "b": "y"}), Kind.ZIP, Kind.POSSIBLE_NPZ),
+        (pickle.dumps({"a": [1, 2]}, 0), Kind.PICKLE, Kind.PICKLE),
+        (b"\x1f\x8b" + bytes(6) + b"{", Kind.SAFETENSORS, Kind.SAFETENSORS),
+        (b"\x00\x00\x08\x03\x00\x00\xea\x60", Kind.UNKNOWN, Kind.UNKNOWN),
+    ],
+    ids=range(5),
+)
+def test_first_bytes_and_whole_files(content, by_start, whole):
+    file = io.BytesIO(content)
+    assert (identify(content).kind, identify(file).kind, file.tell()) == (by_start, whole, 0)
 
 
 def test_tensorflows_own_files(tmp_path):

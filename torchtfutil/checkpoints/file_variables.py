@@ -18,6 +18,7 @@ from torchtfutil.compat.formats.checkpoints.reader_choice import reader_at
 from torchtfutil.compat.formats.pickles.unpickler import StoredNetwork
 from torchtfutil.network import stored_state
 from torchtfutil.storage import stored_file
+from torchtfutil.storage.saved_file import VERSION_KEY
 from torchtfutil.storage.stored_file import PathOrFile, StoredFile
 
 
@@ -40,7 +41,7 @@ def open_any(path: PathOrFile, trust: bool = False) -> CheckpointReader | Stored
 
 
 def _describes_networks(reader: CheckpointReader) -> bool:
-    return isinstance(reader, SafetensorsReader) and "torchtfutil.version" in reader.metadata
+    return isinstance(reader, SafetensorsReader) and VERSION_KEY in reader.metadata
 
 
 def holds_networks(file: StoredFile) -> bool:

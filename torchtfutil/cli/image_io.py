@@ -10,6 +10,7 @@ from torchtfutil.base import picture_reader, picture_writer
 from torchtfutil.base.errors import Error, warn
 from torchtfutil.base.files import atomic_write
 from torchtfutil.cli.value_ranges import Range, spelled
+from torchtfutil.compat.formats.file_kinds import Kind, identify
 from torchtfutil.network.body import Template
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -20,11 +21,13 @@ def is_array(path: Path) -> bool:
 
 
 def read_array(path: Path, template: Template) -> np.ndarray:
-    """As it is, but for a batch axis."""
+    """Adds the batch axis if the array lacks it."""
+    if (found := identify(path)).kind not in (Kind.NPY, Kind.UNREADABLE):
+        raise Error(f"{path} {found.complaint('an array', 'Write the array with numpy.save.')}")
     try:
         array = np.load(path, allow_pickle=False)
         return array[None] if array.ndim == len(template.shape) - 1 else array
-    except (OSError, ValueError, EOFError, AttributeError) as error:
+    except (OSError, ValueError, EOFError) as error:
         raise Error(f"Cannot read {path} as an array: {error}.") from error
 
 

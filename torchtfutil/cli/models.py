@@ -9,6 +9,7 @@ from typing import Any
 from torchtfutil.base.errors import Error
 from torchtfutil.checkpoints import file_variables
 from torchtfutil.cli import network_choice
+from torchtfutil.compat.formats.file_kinds import Kind, identify
 from torchtfutil.network.network import Network
 from torchtfutil.state.session import checked_device
 from torchtfutil.storage import graph_loader, stored_file
@@ -31,7 +32,7 @@ class GraphOptions:
     def apply_to(self, path: str) -> bool:
         """Whether the path is to be read as a graph. A checkpoint's prefix alone is not."""
         path = os.path.expanduser(path)
-        is_model = any(Path(path).glob("saved_model.pb*")) if os.path.isdir(path) else False
+        is_model = os.path.isdir(path) and identify(Path(path)).kind is Kind.SAVED_MODEL
         is_named = path.endswith((".meta", ".pb", ".pbtxt"))
         return is_model or is_named or self.are_given
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from torchtfutil.base.errors import Error, counted, warn
+from torchtfutil.compat.formats.file_kinds import PLACEHOLDERS, Kind, identify
 from torchtfutil.gan import image_arrays
 from torchtfutil.gan.image_arrays import NumpyImages, RecordImages
 from torchtfutil.gan.image_files import ImageFiles
@@ -40,15 +41,16 @@ def open_images(path: Path, wanted: tuple[int, ...] | None) -> Images:
 def _kind_of(path: Path) -> type[Images]:
     if path.is_dir():
         return RecordImages if image_arrays.record_files(path) else ImageFiles
-    if image_arrays.is_record_file(path):
+    path.stat()  # its error says why a path leads nowhere
+    found = identify(path)
+    if image_arrays.is_record_file(path) and found.kind not in PLACEHOLDERS:
         return RecordImages
-    with path.open("rb") as file:
-        head = file.read(6)
-    if head == b"\x93NUMPY" or path.suffix.lower() == ".npz":
+    if found.kind in (Kind.NPY, Kind.NPZ):
         return NumpyImages
-    if head.startswith(b"PK"):
-        return ImageFiles
-    raise ValueError("it is no folder, zip, .npy, .npz or .tfrecords file")
+    if found.kind in (Kind.ZIP, Kind.POSSIBLE_NPZ):
+        return NumpyImages if path.suffix.lower() == ".npz" else ImageFiles
+    advice = "Pass a folder, or a zip, .npy, .npz or .tfrecords file."
+    raise Error(f"{path} {found.complaint('a training set', advice)}")
 
 
 def read_labels(images: Images, file: Path | None, width: int | None = None) -> np.ndarray:

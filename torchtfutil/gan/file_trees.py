@@ -32,8 +32,11 @@ class Archive:
         self.reading = WatchedFile(path).reading
         try:  # macOS and Linux write UTF-8 without the flag that says so
             self._zip = zipfile.ZipFile(path, metadata_encoding="utf-8")
-        except UnicodeDecodeError:  # Windows writes its code page, as the format has it
-            self._zip = zipfile.ZipFile(path)
+        except UnicodeDecodeError as error:
+            raise Error(
+                f"The name {error.object!r:.100} in {path} has another encoding than UTF-8, "
+                "probably a code page of Windows. Unpack the zip, and pass the folder."
+            ) from error
         self._members: dict[str, zipfile.ZipInfo] = {}
         for member in self._zip.infolist():
             if member.filename.endswith(("/", "\\")):
@@ -59,7 +62,7 @@ def composed(name: str) -> str:
 
 
 def ungarbled(name: str) -> str:
-    """The same for a name whether or not its UTF-8 was once read in a zip's default encoding."""
+    """Repairs a class's name in an old snapshot, whose run read a zip's UTF-8 as code page 437."""
     with suppress(UnicodeError):
         name = name.encode("cp437").decode()
     return composed(name)

@@ -12,6 +12,7 @@ import filelock
 from torchtfutil.base import process_group
 from torchtfutil.base.errors import Error
 from torchtfutil.base.files import atomic_write
+from torchtfutil.compat.formats.file_kinds import Kind, identify
 from torchtfutil.gan import snapshots
 from torchtfutil.gan.snapshots import Snapshot
 
@@ -104,6 +105,6 @@ def temporary_files(folder: Path) -> list[Path]:
         if re.fullmatch(r"\.tmp[0-9A-Za-z]{6}", path.name):  # other programs use such names too
             with path.open("rb") as file:
                 head = file.read(64)
-            if b'"torchtfutil.' in head or not any(head):
+            if identify(head).kind in (Kind.EMPTY, Kind.ZEROS) or b'"torchtfutil.' in head:
                 ours = [path, *ours]
     return ours

@@ -14,6 +14,7 @@ from typing import IO
 import numpy as np
 
 from torchtfutil.base.errors import Error, listing
+from torchtfutil.compat.formats.file_kinds import Kind, identify
 from torchtfutil.compat.formats.tfrecords import RecordFile
 from torchtfutil.gan.file_trees import Archive
 from torchtfutil.gan.watched_file import WatchedFile
@@ -29,8 +30,7 @@ class NumpyImages:
 
     def __init__(self, path: Path, wanted: tuple[int, ...] | None) -> None:
         self.path, self._file = path, WatchedFile(path)
-        with path.open("rb") as file:
-            self._archive = Archive(path) if file.read(2) == b"PK" else None
+        self._archive = None if identify(path).kind is Kind.NPY else Archive(path)
         images = _mapped(path, path) if self._archive is None else self._unpack(self._archive)
         self._is_copy = self._archive is not None
         if not self._is_copy and not images.flags.c_contiguous:  # each image is spread over it

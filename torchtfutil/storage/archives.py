@@ -4,8 +4,6 @@ import bz2
 import copy
 import gzip
 import lzma
-import os
-import re
 import tempfile
 import zipfile
 import zlib
@@ -17,16 +15,15 @@ from rich.filesize import decimal
 
 from torchtfutil.base.errors import Error, listing
 from torchtfutil.base.limits import limits
+from torchtfutil.compat.formats.file_kinds import HEAD_BYTES, Kind, identify, peek, remaining_bytes
 from torchtfutil.compat.formats.pickles.extent import free_expansion
-from torchtfutil.storage import file_kinds
-from torchtfutil.storage.file_kinds import peek
 
-_COMPRESSIONS: dict[str, tuple[bytes, Callable[[Any], Any]]] = {
-    "gzip": (rb"\x1f\x8b", gzip.open),
-    "bzip2": (rb"BZh[1-9]", bz2.open),
-    "xz": (rb"\xfd7zXZ\x00", lzma.open),
+_COMPRESSIONS: dict[Kind, Callable[[Any], Any]] = {
+    Kind.GZIP: gzip.open,
+    Kind.BZIP2: bz2.open,
+    Kind.XZ: lzma.open,
 }
-_ZIP_MARKS = (b"PK\x03\x04", b"PK\x05\x06")
+PACKED = {Kind.ZIP, *_COMPRESSIONS}
 _DAMAGE = (OSError, ValueError, OverflowError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 _MAX_LAYERS = 3
 _MAX_MEMBERS_TRIED = 200
@@ -50,35 +47,16 @@ def unpacked(file: IO[bytes], title: str) -> Iterator[IO[bytes]]:
             file = spooled(file, limits.decompressed_bytes)
         most = None
         for layer in range(_MAX_LAYERS):
-            head = peek(file)
-            is_zip = layer == 0 and head.startswith(_ZIP_MARKS)
-            if not (kind := "zip" if is_zip else _compression(head)):
+            kind = identify(peek(file)).kind
+            if kind not in (_COMPRESSIONS if layer else PACKED):
                 break
             if most is None:
                 by_size = free_expansion() + _MAX_RATIO * remaining_bytes(file)
                 most = min(limits.decompressed_bytes, by_size)
-            with _explained(kind, title):
-                inner = _member(file, title) if is_zip else _COMPRESSIONS[kind][1](file)
+            with _explained(kind.name.lower(), title):
+                inner = _member(file, title) if kind is Kind.ZIP else _COMPRESSIONS[kind](file)
                 file = spooled(stack.enter_context(inner), most)
         yield file
-
-
-def is_packed(head: bytes) -> bool:
-    return head.startswith(_ZIP_MARKS) or _compression(head) is not None
-
-
-def remaining_bytes(file: IO[bytes]) -> int:
-    start = file.tell()
-    file.seek(0, os.SEEK_END)
-    end = file.tell()
-    file.seek(start)
-    return end - start
-
-
-def _compression(head: bytes) -> str | None:
-    if file_kinds.is_safetensors(head):  # its first bytes are a length, and can be anything
-        return None
-    return next((kind for kind, (mark, _) in _COMPRESSIONS.items() if re.match(mark, head)), None)
 
 
 def _copy(source: IO[bytes], target: IO[bytes], most: int, title: str) -> None:
@@ -122,10 +100,10 @@ def _explained(kind: str, title: str) -> Iterator[None]:
 
 def _member(file: IO[bytes], title: str) -> IO[bytes]:
     """The one pickle or saved file in a zip archive, whatever lies beside it."""
+    if (identity := identify(file)).is_usable:  # a format of its own, such as .npz
+        raise Error(f"{title} {identity.complaint('a network')}")
     archive = zipfile.ZipFile(file)
     members = [m for m in archive.infolist() if m.file_size and "__MACOSX/" not in m.filename]
-    if description := file_kinds.describe_archive([each.filename for each in members]):
-        raise Error(f"{title} {description}")
     found = members
     if 1 < len(members) <= _MAX_MEMBERS_TRIED:
         found = [each for each in members if _may_hold_networks(archive, each)]
@@ -141,9 +119,8 @@ def _member(file: IO[bytes], title: str) -> IO[bytes]:
 
 def _may_hold_networks(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bool:
     with _open_member(archive, member) as file:
-        head = file.read(file_kinds.HEAD_BYTES)
-    is_plain = file_kinds.is_pickle(head) or file_kinds.is_safetensors(head)
-    return is_plain or _compression(head) is not None
+        kind = identify(file.read(HEAD_BYTES)).kind
+    return kind in (Kind.PICKLE, Kind.SAFETENSORS, *_COMPRESSIONS)
 
 
 def _open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torchtfutil.base.errors import Error, owning_faults
+from torchtfutil.base.errors import owning_faults
 from torchtfutil.network import stored_state
 from torchtfutil.network.network import Network
 from torchtfutil.state.session import checked_device
-from torchtfutil.storage import file_kinds, resolver
+from torchtfutil.storage import resolver
 
 if TYPE_CHECKING:
     from torchtfutil.compat.graphs.pruner import Pruning
@@ -35,17 +35,9 @@ def load_graph(
 
 
 def prune(path: Any, inputs: Any, outputs: Any, checkpoint: Any = None) -> "Pruning":
-    from torchtfutil.compat.graphs import (  # slow to import
-        graph_file,
-        graph_function,
-        graph_paths,
-        pruner,
-    )
+    from torchtfutil.compat.graphs import graph_function, graph_paths, pruner  # slow to import
 
-    try:
-        file = graph_paths.find(path, checkpoint)
-    except graph_file.NotAGraph as error:
-        raise Error(_what_else(error.path) or str(error)) from None
+    file = graph_paths.find(path, checkpoint)
     with graph_function.guarded(str(file.path)):
         return pruner.Pruning(file, inputs, outputs, checkpoint)
 
@@ -56,13 +48,3 @@ def network_of(pruned: "Pruning", device: torch.device) -> Network:
     network = Network.__new__(Network)
     stored_state.import_state(network, stored, resolver.from_state(stored), device)
     return network
-
-
-def _what_else(path: Any) -> str | None:
-    with open(path, "rb") as file:
-        head = file_kinds.peek(file)
-        if file_kinds.is_pickle(head) or file_kinds.is_safetensors(head):
-            return f"{path} is not a TensorFlow graph. Open it with torchtfutil.load."
-        description = file_kinds.describe_file(file, os.path.getsize(path), str(path))
-    is_vague = "load_graph" in description or "neither a pickle" in description
-    return None if is_vague else f"{path} {description}"

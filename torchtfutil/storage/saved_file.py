@@ -19,8 +19,8 @@ from torchtfutil.base.arrays import DTYPE_NAMES, as_tensor, dtype_name, to_numpy
 from torchtfutil.base.dotted_names import import_obj
 from torchtfutil.base.errors import Error, owning_faults
 from torchtfutil.base.files import atomic_write
-from torchtfutil.base.limits import limits
-from torchtfutil.compat.formats.pickles.extent import Excess, check_extent, too_many_objects
+from torchtfutil.compat.formats.checkpoints.plain_safetensors import parse_json, read_header
+from torchtfutil.compat.formats.pickles.extent import Excess, check_extent
 from torchtfutil.compat.formats.pickles.unpickler import StoredNetwork
 from torchtfutil.network.network import Network
 from torchtfutil.network.stored_state import export_state
@@ -28,7 +28,7 @@ from torchtfutil.network.torch_builder import TorchBuilder
 from torchtfutil.storage import json_values
 
 FORMAT_VERSION = 2
-_VERSION_KEY, _CONTENT_KEY = "torchtfutil.version", "torchtfutil.content"
+VERSION_KEY, _CONTENT_KEY = "torchtfutil.version", "torchtfutil.content"
 _LARGEST_INLINE_ARRAY = 2**16  # bytes; the header cannot exceed 100 MB
 # What reading JSON of another structure than the format's raises.
 _MISSHAPEN = (LookupError, TypeError, ValueError, SyntaxError, OverflowError, RecursionError)
@@ -64,7 +64,7 @@ def save(networks: Any, path: str | os.PathLike[str]) -> None:
                 "There is no Network in what was given to save. Wrap a module in one first."
             )
         content = {"root": root, "networks": writer.networks, "sources": list(writer.sources)}
-        metadata = {_VERSION_KEY: str(writer.version), _CONTENT_KEY: json.dumps(content)}
+        metadata = {VERSION_KEY: str(writer.version), _CONTENT_KEY: json.dumps(content)}
         with atomic_write(path) as temporary:
             try:
                 safetensors.torch.save_file(writer.tensors, temporary, metadata)
@@ -187,13 +187,12 @@ def _importable_name(func: Any) -> str | None:
 def read_safetensors(file: IO[bytes], path: Path | None, title: str) -> Any:
     """The file's content, with a `StoredNetwork` for each network. A `path` is memory-mapped."""
     start = file.tell()
-    with _checking(title, ValueError, RecursionError, OverflowError):
-        header = _parse(file.read(int.from_bytes(file.read(8), "little")).decode())
+    with _checking(title, ValueError, RecursionError):
+        metadata, _ = read_header(file)
     file.seek(start)
     with _checking(title, *_MISSHAPEN):
-        metadata = dict(dict(header).get("__metadata__") or {})
         _check_version(metadata, title)
-        described = _parse(metadata[_CONTENT_KEY])
+        described = parse_json(metadata[_CONTENT_KEY])
     with _checking(title, safetensors.SafetensorError, KeyError):  # the latter for a strange type
         tensors = safetensors.torch.load_file(path) if path else safetensors.torch.load(file.read())
     with _checking(title, *_MISSHAPEN):
@@ -218,22 +217,15 @@ def _checking(title: str, *damage: type[Exception]) -> Iterator[None]:
             ) from error
 
 
-def _parse(text: str) -> Any:
-    # Three bytes of JSON can take a hundred in memory.
-    if sum(map(text.count, ",[{")) > limits.unpickled_objects:
-        raise too_many_objects()
-    return json.loads(text)
-
-
 def _check_version(metadata: Mapping[str, str], title: str) -> None:
-    if _VERSION_KEY not in metadata:
+    if VERSION_KEY not in metadata:
         raise Error(
             f"{title} is a safetensors file that torchtfutil.save did not write, so it describes "
             "no network. Read it with torchtfutil.load_checkpoint_vars or torchtfutil.restore."
         )
-    if not 1 <= int(metadata[_VERSION_KEY]) <= FORMAT_VERSION:
+    if not 1 <= int(metadata[VERSION_KEY]) <= FORMAT_VERSION:
         raise Error(
-            f"{title} has format version {int(metadata[_VERSION_KEY])}, and this torchtfutil reads "
+            f"{title} has format version {int(metadata[VERSION_KEY])}, and this torchtfutil reads "
             f"up to version {FORMAT_VERSION}. Upgrade torchtfutil."
         )
 

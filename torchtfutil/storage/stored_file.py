@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from torchtfutil.base.errors import Error, own_fault
+from torchtfutil.compat.formats.file_kinds import Kind, identify, peek
 from torchtfutil.compat.formats.pickles.unpickler import StoredNetwork, read_pickle
 from torchtfutil.network.stored_state import field
-from torchtfutil.storage import archives, file_kinds
+from torchtfutil.storage import archives
 from torchtfutil.storage.saved_file import read_safetensors
 
 PathOrFile = str | os.PathLike[str] | IO[bytes]
@@ -38,8 +39,8 @@ def read_file(path_or_file: PathOrFile, trust: bool) -> StoredFile:
     except (OSError, ValueError) as error:
         if isinstance(error, ValueError) and "\0" not in title:
             raise own_fault(f"reading {title}", error) from error
-        if description := file_kinds.describe_path(path):
-            raise Error(f"{title} {description}") from None
+        if not os.path.isfile(path) and (found := identify(path)).kind is not Kind.UNREADABLE:
+            raise Error(f"{title} {found.complaint('a network')}") from None
         reason = getattr(error, "strerror", None) or error
         raise Error(f"Cannot read {title}: {reason}. Check the path.") from error
 
@@ -72,14 +73,18 @@ def title_of(file: Any) -> str:
 
 def _read(outer: IO[bytes], path: Path | None, title: str, trust: bool) -> StoredFile:
     with archives.unpacked(outer, title) as file:
-        head = file_kinds.peek(file)
-        if file_kinds.is_safetensors(head):
+        kind = identify(peek(file)).kind  # not by its end, which a stream may be slow to reach
+        if kind is Kind.SAFETENSORS:
             mappable = path if file is outer and path and path.is_file() else None
             return StoredFile(title, False, read_safetensors(file, mappable, title))
-        if file_kinds.is_pickle(head):
+        if kind is Kind.PICKLE:
             return StoredFile(title, True, read_pickle(file, title, trust))
-        description = file_kinds.describe_file(file, archives.remaining_bytes(file), title)
-        raise Error(f"{title}{'' if file is outer else ', once unpacked,'} {description}")
+        found = identify(file)
+        if file is outer:
+            raise Error(f"{title} {found.complaint('a network')}")
+        goes_elsewhere = found.is_usable and found.kind not in (Kind.PICTURE, Kind.UNKNOWN)
+        note = " That needs the unpacked file." if goes_elsewhere else ""
+        raise Error(f"{title}, once unpacked, {found.complaint('a network')}{note}")
 
 
 def find(content: Any, kind: type, label: str = "") -> Iterator[tuple[str, Any]]:

@@ -49,7 +49,8 @@ class BundleReader(CheckpointReader):
         try:
             self._read_index(dict(Table(index).items()))
         except Damage as damage:
-            raise Damage(damage.problem, index) from damage
+            damage.path = index
+            raise
 
     def _read_index(self, table: dict[bytes, memoryview]) -> None:
         self._header = messages.parse("BundleHeader", table.pop(b"", b""))

@@ -115,7 +115,10 @@ def _write_checkpoint(
 def _may_lead(prefix: str) -> bool:
     """If it is its folder's first checkpoint, or the last step of a run that is being converted."""
     folder, name = os.path.split(prefix)
-    current = paths.current_in(folder)
+    try:
+        current = paths.current_in(folder)
+    except Error:  # a state file that we cannot read must not stop the conversion
+        return False
     if current is None and os.path.exists(os.path.join(folder, state_file.NAME)):
         return False  # someone else's, as far as we can tell
     return all(

@@ -24,6 +24,7 @@ from torchtfutil.compat.formats.checkpoints.reader import (
     checked_shape,
     without_output_index,
 )
+from torchtfutil.compat.formats.file_kinds import is_array_member
 from torchtfutil.compat.formats.pickles.unpickler import read_pickle
 
 _CHUNK = 1 << 20
@@ -165,10 +166,6 @@ class NpzReader(MemoryReader):
 
     def close(self) -> None:
         self._archive.close()
-
-
-def is_array_member(name: str) -> bool:
-    return name.endswith(".npy") and not name.startswith("__MACOSX/")
 
 
 class _Header:

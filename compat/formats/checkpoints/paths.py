@@ -12,7 +12,7 @@ from torchtfutil.base.errors import Error, listing, suggestion, warn
 from torchtfutil.compat.formats.checkpoints import state_file
 from torchtfutil.compat.formats.checkpoints.bundle import is_converted
 from torchtfutil.compat.formats.checkpoints.series import model, series, step
-from torchtfutil.compat.formats.checkpoints.table import is_table
+from torchtfutil.compat.formats.file_kinds import Kind, identify, is_table
 
 _MEMBER = re.compile(r"(.+)\.(?:index|meta|collections|data-[\d?]{5}-of-[\d?]{5})", re.DOTALL)
 _V1_SHARD = re.compile(r"(.+)-[\d?]{5}-of-(\d{5})", re.DOTALL)
@@ -70,7 +70,8 @@ def locate(path: Any) -> Location:
     if os.path.isfile(text):
         if name in SAVED_MODELS:
             return _in_folder(folder)
-        if name == state_file.NAME or _begins_as_state(text):
+        # TensorFlow's `latest_filename` gives state files other names, and so does Notepad.
+        if name == state_file.NAME or identify(Path(text)).kind is Kind.STATE_FILE:
             return _in_folder(folder, text)
     if found := _named(folder, name):
         return found
@@ -111,6 +112,7 @@ def for_graph(path: str) -> Location:
     related = [each for each in present if model(each.name) == model(stem)]
     others = {model(each.name) for each in present} - {model(stem)}
     if related and others and not (current and _can_follow(current, stem)):
+        _warn_if_ignored(os.path.join(folder, state_file.NAME))
         chosen = _newest(_originals(related), folder, "")
     else:
         chosen = _in_folder(folder)
@@ -146,15 +148,6 @@ def _has_graph(location: Location) -> bool:
     """Whether any step of its model has a .meta file."""
     stems = (os.path.splitext(name) for name in names_in(os.path.dirname(location.prefix)))
     return any(end == ".meta" and model(stem) == model(location.name) for stem, end in stems)
-
-
-def _begins_as_state(path: str) -> bool:
-    """TensorFlow's `latest_filename` gives state files other names, and so does Notepad."""
-    try:
-        with open(path, "rb") as file:
-            return b"model_checkpoint_path" in file.read(64).replace(b"\0", b"")[:32]
-    except OSError:
-        return False
 
 
 def _named(folder: str, name: str) -> Location | None:
@@ -210,10 +203,24 @@ def checkpoints_in(folder: str) -> list[Location]:
     return list(found)
 
 
-def current_in(folder: str) -> Location | None:
-    """What the folder's state file names, if that is there."""
-    entries = state_file.read_state(Path(folder, state_file.NAME))
-    return _listed(folder, entries[0]) if entries else None
+def current_in(folder: str, state: str | None = None) -> Location | None:
+    """What the folder's state file names, if that is there. A name in a code page is an error."""
+    state = state or os.path.join(folder, state_file.NAME)
+    if not (entries := state_file.read_state(Path(state))):
+        return None
+    found, text = _listed(folder, entries[0]), entries[0][0]
+    if not found and ("\ufffd" in text or re.search("[\udc80-\udcff]", last_part(text))):
+        raise Error(
+            f"{state} names {text!r} in another encoding than UTF-8, probably a code page of "
+            "Windows. Correct that name and save the file as UTF-8, or pass the checkpoint's own "
+            "path."
+        )
+    return found
+
+
+def _warn_if_ignored(state: str) -> None:
+    if os.path.isfile(state) and not state_file.read_state(Path(state)):
+        warn(f"{state} cannot be read or names no checkpoint, so it was ignored.")
 
 
 def _originals(found: list[Location]) -> list[Location]:
@@ -226,15 +233,13 @@ def _in_folder(folder: str, state: str | None = None) -> Location:
     if state is None and os.path.isfile(f"{variables}.index"):
         return Location("bundle", variables)
     state = state or os.path.join(folder, state_file.NAME)
-    entries = state_file.read_state(Path(state))
-    if entries and (found := _listed(folder, entries[0])):
+    if found := current_in(folder, state):
         return found
-    if not entries and os.path.isfile(state) and os.path.basename(state) == state_file.NAME:
-        if is_table(Path(state)):
-            return Location("file", state)
-        warn(f"{state} names no checkpoint, so it was ignored.")
+    if os.path.isfile(state) and is_table(Path(state)):  # a V1 checkpoint called `checkpoint`
+        return Location("file", state)
+    _warn_if_ignored(state)
     candidates = _originals(checkpoints_in(folder))
-    if entries:
+    if entries := state_file.read_state(Path(state)):
         gone = last_part(entries[0][0])
         shard = _V1_SHARD.fullmatch(gone)
         run = series(shard[1] if shard else gone)
@@ -265,6 +270,8 @@ def _listed(folder: str, spellings: Iterable[str]) -> Location | None:
         path = text.replace("\\", "/")
         inner, name = os.path.split(path)
         is_absolute = path.startswith("/") or path[1:2] == ":"
+        if "\ufffd" in inner and not is_absolute:
+            continue  # a checkpoint of that name beside the state file may be another one
         places = [folder, inner] if is_absolute else [os.path.join(folder, inner), folder]
         for place in places if name and "\0" not in path else []:
             if found := _named(place, name):

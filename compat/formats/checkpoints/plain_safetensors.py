@@ -1,6 +1,7 @@
-"""Plain safetensors files, a tensor at a time.
+"""The header of any safetensors file, and plain files a tensor at a time.
 
-The safetensors library writes only what is all in memory, and maps the whole file to read it.
+The safetensors library writes only what is all in memory, maps the whole file to read it, and
+gives the metadata only of a file with a path.
 """
 
 import json
@@ -11,6 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from torchtfutil.base.errors import Error
+from torchtfutil.base.limits import limits
 from torchtfutil.compat.formats.checkpoints.bundle import raw_bytes
 from torchtfutil.compat.formats.checkpoints.reader import (
     BinaryFile,
@@ -20,6 +22,7 @@ from torchtfutil.compat.formats.checkpoints.reader import (
     checked_shape,
     without_output_index,
 )
+from torchtfutil.compat.formats.pickles.extent import Excess, too_many_objects
 
 _METADATA = "__metadata__"
 _DTYPES = {
@@ -45,17 +48,16 @@ class SafetensorsReader(CheckpointReader):
     def __init__(self, path: Path) -> None:
         super().__init__(str(path))
         self._file = BinaryFile(path)
-        length = int.from_bytes(self._file.read(0, 8).tobytes(), "little")
         self._offsets: dict[str, int] = {}
-        text = self._file.read(8, length).tobytes()
         try:
-            header = json.loads(text)  # a dict, as the text starts with a brace
+            with path.open("rb") as file:
+                self.metadata, entries = read_header(file)
+                data_start = file.tell()
+        except Excess as excess:
+            raise Error(f"{path} {excess}") from None
         except (ValueError, RecursionError) as error:
             raise Damage(f"has a damaged header ({str(error)[:100]})") from error
-        self.metadata = header.pop(_METADATA, None) or {}
-        if not (isinstance(self.metadata, dict) and all(map(_is_entry, header.values()))):
-            raise Damage("has a damaged header: an entry is malformed")
-        self._list(header, 8 + length)
+        self._list(entries, data_start)
 
     def _list(self, header: dict[str, Any], data_start: int) -> None:
         end = 0
@@ -76,6 +78,25 @@ class SafetensorsReader(CheckpointReader):
             .view(np.dtype(info.dtype))
             .reshape(info.shape)
         )
+
+
+def read_header(file: IO[bytes]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The metadata and each tensor's entry. Damage is a ValueError or a RecursionError."""
+    length = int.from_bytes(file.read(8), "little")
+    if len(text := file.read(length)) < length:
+        raise ValueError(f"it is cut off after {len(text):,} of the header's {length:,} bytes")
+    entries = parse_json(text.decode())  # a dict, since `identify` has seen its brace
+    metadata = entries.pop(_METADATA, None) or {}
+    if not (isinstance(metadata, dict) and all(map(_is_entry, entries.values()))):
+        raise ValueError("an entry is malformed")
+    return metadata, entries
+
+
+def parse_json(text: str) -> Any:
+    """Within `limits`, since three bytes of JSON can take a hundred in memory."""
+    if sum(map(text.count, ",[{")) > limits.unpickled_objects:
+        raise too_many_objects()
+    return json.loads(text)
 
 
 def _is_entry(entry: Any) -> bool:

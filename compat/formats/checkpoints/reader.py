@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from torchtfutil.base.errors import Error, suggestion
+from torchtfutil.compat.formats.file_kinds import HEAD_BYTES, PLACEHOLDERS, identify
 
 STRING = np.dtype(object)  # each element is a `bytes`
 _REMEDY = "Copy or download the checkpoint again, with all its files."
@@ -17,15 +18,15 @@ _REMEDY = "Copy or download the checkpoint again, with all its files."
 class Damage(Exception):
     """A fault in a file. Whoever knows which tensor was being read makes it an `Error`."""
 
-    def __init__(self, problem: str, path: Path | None = None) -> None:
+    def __init__(self, problem: str, path: Path | None = None, remedy: str = _REMEDY) -> None:
         super().__init__(problem)
-        self.problem, self.path = problem, path
+        self.problem, self.path, self.remedy = problem, path, remedy
 
     def as_error(self, title: str, tensor: str | None = None) -> Error:
         subject = self.path or title
         if tensor is None:
-            return Error(f"{subject} {self.problem}. {_REMEDY}")
-        return Error(f"Cannot read the tensor {tensor!r}: {subject} {self.problem}. {_REMEDY}")
+            return Error(f"{subject} {self.problem}. {self.remedy}")
+        return Error(f"Cannot read the tensor {tensor!r}: {subject} {self.problem}. {self.remedy}")
 
 
 class TensorInfo(NamedTuple):
@@ -161,12 +162,12 @@ class BinaryFile:
             )
 
     def damage(self, problem: str) -> Damage:
-        """Or else what a failed download has left in the file's place."""
-        head = self.read(0, min(self.size, 256)).tobytes().lstrip().lower()
-        if head.startswith(b"version https://git-lfs"):
-            problem = "is a Git LFS pointer, which `git lfs pull` replaces with the file"
-        elif head.startswith((b"<!doctype html", b"<html")):
-            problem = "is a web page, probably for a sign-in or a quota"
+        """With this problem, unless a failed download has left something else in its place."""
+        head = self.read(0, min(self.size, HEAD_BYTES)).tobytes()
+        found = identify(head)._replace(size=self.size)
+        if found.kind in PLACEHOLDERS:
+            problem = f"is {found.description('a part of a checkpoint')}"
+            return Damage(problem, self.path, found.kind.advice)
         return Damage(problem, self.path)
 
     def read(self, offset: int, length: int) -> np.ndarray:

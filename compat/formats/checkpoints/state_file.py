@@ -1,6 +1,5 @@
 """The text file called `checkpoint`, which names the newest checkpoint of its folder."""
 
-import codecs
 import os
 import re
 import warnings
@@ -8,12 +7,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from torchtfutil.base.errors import warn
+from torchtfutil.compat.formats.file_kinds import as_text
+
 NAME = "checkpoint"
+_CURRENT = "model_checkpoint_path"
 _MAX_BYTES = 1 << 24
 # Not protobuf's parser: that refuses a Windows path typed with single backslashes.
 _ENTRY = re.compile(
-    rb"""^[ \t]*(model_checkpoint_path|all_model_checkpoint_paths)[ \t]*:[ \t]*"""
-    rb"""(?:"((?:[^"\\\n]|\\.)*)"|'((?:[^'\\\n]|\\.)*)'|(\S.*))""",
+    r"""^[ \t]*(model_checkpoint_path|all_model_checkpoint_paths)[ \t]*:[ \t]*"""
+    r"""(?:"((?:[^"\\\n]|\\.)*)"|'((?:[^'\\\n]|\\.)*)'|(\S.*))""",
     re.MULTILINE,
 )
 
@@ -22,27 +25,27 @@ Spellings = list[str]
 
 
 def read_state(path: Path) -> list[Spellings]:
-    """The checkpoints that it names, newest first. Nothing, if it is no state file."""
+    """The checkpoints that it names, newest first. Nothing, if it is no state file.
+
+    A byte that is no Unicode becomes U+FFFD. `paths` refuses such a name if it needs it.
+    """
     try:
         with path.open("rb") as file:
-            text = file.read(_MAX_BYTES)
+            text = as_text(file.read(_MAX_BYTES), "replace").replace("\r", "\n")
     except OSError:
         return []
-    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = text.decode("utf-16", "replace").encode()
-    text = text.removeprefix(codecs.BOM_UTF8).replace(b"\r", b"\n")
-    entries = _ENTRY.findall(text)[::-1]
-    entries.sort(key=lambda entry: entry[0] != b"model_checkpoint_path")
-    return [_spellings(value) for _, *forms in entries if (value := b"".join(forms).strip())]
+    lines = _ENTRY.findall(text)[::-1]
+    entries = [(key, value) for key, *forms in lines if (value := "".join(forms).strip())]
+    entries.sort(key=lambda entry: entry[0] != _CURRENT)
+    if entries and entries[0][0] != _CURRENT:
+        warn(f'{path} has no line {_CURRENT}: "NAME", so the last that it lists counts as current.')
+    return [_spellings(value) for _, value in entries]
 
 
-def _spellings(value: bytes) -> Spellings:
-    forms = [value]
+def _spellings(value: str) -> Spellings:
     with suppress(ValueError), warnings.catch_warnings(action="ignore"):
-        forms.insert(0, value.decode("unicode_escape").encode("latin-1"))
-    texts = [os.fsdecode(form) for form in forms]
-    texts += [form.decode("cp1252", "replace") for form in forms]  # as Windows saves accents
-    return list(dict.fromkeys(texts))
+        return [os.fsdecode(value.encode().decode("unicode_escape").encode("latin-1")), value]
+    return [value]
 
 
 def state_text(names: Sequence[str]) -> bytes:

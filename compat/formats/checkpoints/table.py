@@ -4,15 +4,14 @@ A table is data blocks, an index block that locates them, and a footer that loca
 """
 
 import bisect
-import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
 from torchtfutil.compat.formats.checkpoints.reader import BinaryFile, Damage
+from torchtfutil.compat.formats.file_kinds import TABLE_MARK
 from torchtfutil.compat.formats.wire import masked_crc32c, read_varint, varint
 
-_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _FOOTER_SIZE, _TRAILER_SIZE = 48, 5
 _RAW, _SNAPPY = 0, 1
 _BLOCK_SIZE = 1 << 18
@@ -26,21 +25,12 @@ _MAX_KEY_EXPANSION = 64
 Block = dict[bytes, memoryview]
 
 
-def is_table(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            file.seek(-len(_MAGIC), os.SEEK_END)
-            return file.read() == _MAGIC
-    except OSError:
-        return False
-
-
 class Table:
     def __init__(self, path: Path) -> None:
         self.file = BinaryFile(path)
         size = self.file.size
         footer = self.file.read(max(0, size - _FOOTER_SIZE), min(size, _FOOTER_SIZE)).tobytes()
-        if size < _FOOTER_SIZE or not footer.endswith(_MAGIC):
+        if size < _FOOTER_SIZE or not footer.endswith(TABLE_MARK):
             raise self.file.damage(f"({size:,} bytes) is cut off, or is no part of a checkpoint")
         try:
             _, _, after_metaindex = _handle(footer, 0)
@@ -137,7 +127,7 @@ def write_table(file: IO[bytes], items: Iterable[tuple[bytes, bytes]]) -> None:
     if pending:
         index.append((pending[-1][0], _write_block(file, pending)))
     handles = _write_block(file, []) + _write_block(file, index)
-    file.write(handles.ljust(_FOOTER_SIZE - len(_MAGIC), b"\0") + _MAGIC)
+    file.write(handles.ljust(_FOOTER_SIZE - len(TABLE_MARK), b"\0") + TABLE_MARK)
 
 
 def _write_block(file: IO[bytes], items: list[tuple[bytes, bytes]]) -> bytes:

@@ -33,7 +33,8 @@ class V1Reader(CheckpointReader):
             try:
                 self._add_shard(Table(path))
             except Damage as damage:
-                raise Damage(damage.problem, path) from damage
+                damage.path = path
+                raise
         self.tensors = dict(sorted(self.tensors.items()))
 
     def _add_shard(self, table: Table) -> None:

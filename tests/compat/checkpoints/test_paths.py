@@ -44,7 +44,7 @@ def test_a_folder_or_its_state_file(run, monkeypatch):
         assert get_checkpoint_path(path) == f"./{NAME}-20"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize(
     "path",
     [
@@ -59,6 +59,39 @@ def test_state_files_from_elsewhere(run, path, encoding):
     text = f'all_model_checkpoint_paths: "{path}-100"\r\nmodel_checkpoint_path: "{path}-9"\r\n'
     (run / "checkpoint").write_bytes(text.encode(encoding))
     assert step_of(run) == 9
+
+
+@pytest.mark.parametrize("path", [f"{NAME}-9", r"mod\350le [v1.0]-9", "été/plain-9"])
+def test_a_name_in_a_code_page_never_gives_another_step(run, path):
+    save(run / "plain-9", -1)
+    save(run / "été/plain-9", 9)
+    (run / "checkpoint").write_bytes(f'model_checkpoint_path: "{path}"'.encode("cp1252"))
+    with pytest.raises(tfutil.Error, match=r"another encoding than UTF-8.*save the file as UTF-8"):
+        step_of(run)
+    assert step_of(run / f"{NAME}-9") == 9
+    corrected = path.replace(r"\350", "è")
+    (run / "checkpoint").write_text(f'model_checkpoint_path: "{corrected}"', "utf-8")
+    assert step_of(run) == 9
+
+
+def test_a_code_page_does_no_harm_outside_the_name(run):
+    save(run / "plain-9", 9)
+    state = '# été\nmodel_checkpoint_path: "C:/Users/José/plain-9"'
+    (run / "checkpoint").write_bytes(state.encode("cp1252"))
+    assert step_of(run) == 9
+
+
+def test_saving_replaces_a_state_file_in_a_code_page(run):
+    (run / "checkpoint").write_bytes(f'model_checkpoint_path: "{NAME}-9"'.encode("cp1252"))
+    save(run / f"{NAME}-30", 30)
+    assert step_of(run) == 30
+
+
+def test_a_mistyped_first_line_is_reported(run):
+    state = f'model_checkpoint_path = "{NAME}-9"\nall_model_checkpoint_paths: "{NAME}-100"'
+    (run / "checkpoint").write_text(state, "utf-8")
+    with pytest.warns(tfutil.NetworkWarning, match="has no line model_checkpoint_path:"):
+        assert step_of(run) == 100
 
 
 def test_a_copied_folder_gives_its_own_files(run, tmp_path):

@@ -134,6 +134,17 @@ def test_other_files_are_told_apart(tmp_path, content, message):
         tfutil.load_graph(tmp_path / "model.pb")
 
 
+def test_encodings_of_a_text_graph(tmp_path):
+    path = text_graph(tmp_path, X, node("output", "Neg", "x"))
+    text, names = f"# modèle\r\n{path.read_text()}", tfutil.load_graph(path).output_names
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        path.write_bytes(text.encode(encoding))
+        assert tfutil.load_graph(path).output_names == names
+    path.write_bytes(text.encode("cp1252"))
+    with pytest.raises(tfutil.Error, match=r"encoding is not UTF-8.*Save it as UTF-8"):
+        tfutil.load_graph(path)
+
+
 def test_changed_bytes_give_a_network_or_an_error(tmp_path):
     folder, expected = unpack(tmp_path, "pix2pix")
     original, draw, loaded = (folder / "frozen.pb").read_bytes(), random.Random(0), 0
