@@ -68,7 +68,10 @@ def _listed(graphs: list[Path]) -> str:
 
 
 def _graph_of(location: Location, folder: Path) -> GraphFile:
-    """Its own, or else the folder's. Those named like it come first, and .meta files before .pb."""
+    """A checkpoint's own graph, or else one in its folder.
+
+    Graphs that are named like the checkpoint come first, and .meta files before .pb.
+    """
     if os.path.isfile(f"{location.prefix}.meta"):
         return parse(Path(f"{location.prefix}.meta"))
     home = Path(location.prefix).parent

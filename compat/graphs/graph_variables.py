@@ -92,7 +92,11 @@ def _window(part: str, name: str) -> Any:
 def trainables(
     file: GraphFile, graph: Graph, places: dict[str, Place], reader: CheckpointReader
 ) -> set[str]:
-    """As the collections or the objects say; without those, as the optimizer or the names do."""
+    """The names of the trained variables.
+
+    The graph's objects or collections list them; without those, they are what an optimizer updates,
+    or else all but the statistics of norms.
+    """
     if objects := file.meta.object_graph_def.nodes:
         flags = _flags_by_key(objects, reader)
         named = {each.variable.name for each in objects if each.variable.trainable}
@@ -104,7 +108,10 @@ def trainables(
 
 
 def _flags_by_key(objects: Any, reader: CheckpointReader) -> dict[str, bool]:
-    """The checkpoint lists the same objects as the SavedModel, in the same order."""
+    """Whether each checkpoint key is trainable.
+
+    The checkpoint lists the SavedModel's objects in the same order, which links the two.
+    """
     if reader.tensors.get(tensor_names.OBJECT_GRAPH) != ((), STRING):
         return {}
     try:

@@ -121,9 +121,8 @@ def _fetch(url: str, file: IO[bytes]) -> None:
             raise OSError(f"the transfer stopped after {file.tell():,} bytes")
     file.seek(0)
     if (found := identify(file)).kind is Kind.WEB_PAGE:
-        raise ValueError(
-            f"the answer is {found.description('the file')}; it probably asks you to sign in or wait"
-        )
+        page = found.description("the file")
+        raise ValueError(f"the answer is {page}, probably about signing in or a quota")
 
 
 def _is_final(error: Exception) -> bool:

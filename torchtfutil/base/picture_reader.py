@@ -86,7 +86,7 @@ def read(path: Path, keeps_alpha: bool, opener: Opener | None = None) -> Image.I
 
 
 def has_colour(image: Image.Image) -> bool:
-    """Beyond the one level by which a colour profile can tint grey."""
+    """Whether its channels differ by more than the one level that a colour profile can add."""
     red, *others = (np.asarray(band, np.int16) for band in image.split()[:3])
     return any(np.abs(red - other).max() > 1 for other in others)
 
@@ -100,7 +100,7 @@ def is_hidden(name: str) -> bool:
 
 
 def name_left_out(folder: Path, names: Iterable[str]) -> None:
-    """Warns of all but the files that Windows and macOS strew about. A folder's name ends in /."""
+    """Warns of skipped files, except those of Windows and macOS. A folder's name ends in /."""
     kinds: dict[str, dict[str, None]] = {}
     for name in sorted(names):
         parts = name.split("/")
@@ -175,7 +175,7 @@ def _scale_clear_colour(image: Any) -> None:
 
 
 def _in_8_bits(image: Any) -> Image.Image:
-    """Pillow would clip deeper grey."""
+    """Scales grey of more than 8 bits down, which Pillow would clip instead."""
     if _tag(image, "SampleFormat", 1) == 2:
         raise _UnknownLevels("its pixels are signed integers, with no agreed black and white")
     if image.mode == "La":

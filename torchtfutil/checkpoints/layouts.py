@@ -24,7 +24,11 @@ LAYOUTS = (None, "tensorflow", "torch")
 
 @dataclass
 class Conversion:
-    """It takes a tensor of one of `shapes`, viewed as the last. `axes=None` copies it as it is."""
+    """Turns a stored tensor into a variable's value.
+
+    It accepts any of `shapes`, reshapes to the last of them, and permutes by `axes`. `axes=None`
+    copies the tensor as it is.
+    """
 
     shapes: list[Shape]
     axes: Axes | None = None
@@ -34,7 +38,10 @@ class Conversion:
 
 
 class Layouts:
-    """`layout` and `transpose` are `restore`'s. `origin` is whose network a file says it holds."""
+    """`layout` and `transpose` are as in `restore`.
+
+    `origin` is "torch" or "tensorflow", if the file says which made its network.
+    """
 
     def __init__(
         self,
@@ -69,7 +76,7 @@ class Layouts:
         return Conversion([permuted(shape, inverse(axes))], axes)
 
     def doubt(self, destination: Destination, values: Iterable[torch.Tensor]) -> Axes | None:
-        """An order of axes that fits as well as none, if nothing says which of the two is meant."""
+        """A transposition that fits too, if nothing says whether to apply it."""
         if destination.name in self._stated or destination.has_known_layout:
             return None
         if self._stored_shape(destination) != destination.shape:
@@ -129,7 +136,7 @@ class Layouts:
 
     @functools.cached_property
     def _settled_kinds(self) -> set[Kind | None]:
-        """The kinds with a variable that fits only as stored, which settles their square ones."""
+        """The kinds of which one variable fits only as stored. Their square ones do too."""
         return {
             self._kind(each)
             for each in self._paired
@@ -139,7 +146,7 @@ class Layouts:
         } - {None}
 
     def _kind(self, destination: Destination) -> Kind | None:
-        """The same for variables that the same code uses. `None` if that is not known."""
+        """A key shared by variables that the same code uses. `None` if that is not known."""
         layer, rank = destination.layer, len(destination.shape)
         if destination.is_traced:
             return destination.name.rpartition("/")[2], rank

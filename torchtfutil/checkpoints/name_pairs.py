@@ -19,22 +19,24 @@ AVERAGE = "ExponentialMovingAverage"
 
 @dataclass(frozen=True)
 class RestoreReport(CopyReport):
-    """`sources` gives the stored name of each variable in `copied`.
+    """What `restore` copied and left over.
 
-    `ignored` was left out on purpose: by the mapping, or because only training needs it.
+    `sources` gives the stored name of each variable in `copied`. `ignored` was left out on purpose:
+    by the mapping, or because only training needs it.
     """
 
     sources: dict[str, str] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)
 
     def nearest(self, name: str) -> str | None:
-        """For a leftover of one side, the most alike among those of the other."""
+        """The name most like this missing or unused one, among the other side's leftovers."""
         others = self.unused if name in self.missing else self.missing
         by_key = {_comparable(each): each for each in others}
         found = difflib.get_close_matches(_comparable(name), by_key, 1, 0.3)
         return by_key[found[0]] if found else None
 
     def leftovers(self, target: str = "the target", source: str = "the source") -> list[str]:
+        """A line for each side that has unmatched names, with the nearest on the other side."""
         sides = ((target, self.missing), (source, self.unused))
         return [f"only in {side}: {self._with_nearest(names)}" for side, names in sides if names]
 
@@ -57,7 +59,7 @@ class Source:
 def list_sources(
     reader: CheckpointReader, rename: Rename, average: str | None, scope: str
 ) -> tuple[list[Source], set[str]]:
-    """The variables on offer, and the stored names that it is no fault to leave unused."""
+    """The stored variables, and the keys that may stay unused without an error."""
     keys = {tensor_names.plain(key): key for key in reader}
     spare = tensor_names.training_only(reader)
     shadows = {}
@@ -129,7 +131,7 @@ def _key(name: str) -> str:
 
 
 def _comparable(name: str) -> str:
-    """In torch's words, or a kernel would look more like its layer's bias than its weight."""
+    """The name in torch's words. Otherwise `kernel` would look more like `bias` than `weight`."""
     key = re.sub(r"(kernel|weights|gamma|\bw)$", "weight", _key(tensor_names.plain(name)).lower())
     return re.sub(r"(biases|beta|\bb)$", "bias", key).replace("moving_", "running_")
 

@@ -17,7 +17,10 @@ from torchtfutil.storage.saved_file import NamedObject
 
 
 class OtherState:
-    """`report` compares the entries, which need a partner. `sources` has their stored names."""
+    """A file's extra state, buffers and flags, under the target's names.
+
+    `report` matches the extra state to the target's, and `sources` has its stored names.
+    """
 
     def __init__(
         self,
@@ -29,7 +32,8 @@ class OtherState:
     ) -> None:
         self._state: ModuleState = {kind: {} for kind in KINDS}
         names = {}
-        for each in variables:  # a plain state_dict, or version 1, has a tensor among them
+        # A plain state_dict, or a file of version 1, keeps extra state among its variables.
+        for each in variables:
             if module_state.is_extra_state(each.renamed):
                 self._state["entries"][each.renamed] = as_tensor(reader[each.key], each.key)
                 names[each.renamed] = each.key
@@ -53,13 +57,13 @@ class OtherState:
             )
 
     def unmatched_buffers(self) -> list[str]:
-        """The target's that get nothing while the file has others to spare, as after a renaming."""
+        """The target's buffers that stay unfilled although the file has unused ones."""
         found = variable_copies.match(self._now["tensors"], self._state["tensors"])
         held = [name for name in found.missing if self._now["tensors"][name] is not None]
         return held if found.unused else []
 
     def keep_own_buffers(self, target: str) -> None:
-        """For a target of other static arguments, from which its buffers may well follow."""
+        """For a target with other static arguments, whose buffers may be computed from those."""
         stored = self._state["tensors"]
         own = {k: v for k, v in self._now["tensors"].items() if k in stored and v is not None}
         if kept := [k for k, v in own.items() if v.numel() and not are_equal(v, stored[k])]:

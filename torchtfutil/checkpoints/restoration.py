@@ -83,7 +83,7 @@ def restore(
 def restore_from(
     target: Network | nn.Module, file: StoredFile, strict: bool, network: str | int | None
 ) -> RestoreReport:
-    """For a run that goes on, so the networks become just what they were."""
+    """For a resumed run: the networks get exactly their stored state, frozen layers included."""
     chosen = _choose(file, target, network)
     reader, origin = _variables(chosen, file.title)
     filling = Filling(target, reader, origin=origin, state=_module_state(chosen))
@@ -101,14 +101,14 @@ def _choose(
 
 
 def _variables(stored: StoredNetwork, title: str) -> tuple[CheckpointReader, str]:
-    """And whether they come from torch or from TensorFlow."""
+    """A stored network's variables, and whether they come from torch or from TensorFlow."""
     arrays = [(k, view_as_numpy(v)) for k, v in file_variables.stored_variables(stored).items()]
     origin = "torch" if "torch_builder" in stored_file.state_of(stored) else "tensorflow"
     return MemoryReader(title, "network", arrays), origin
 
 
 def _is_built_alike(target: Network | nn.Module, stored: StoredNetwork) -> bool:
-    """Whether the static arguments agree. Those that made an instance are not known."""
+    """Whether the static arguments agree. A module instance has none to compare."""
     state = stored_file.state_of(stored)
     if not isinstance(target, Network) or not getattr(state.get("torch_builder"), "name", None):
         return True
@@ -120,7 +120,7 @@ def _is_built_alike(target: Network | nn.Module, stored: StoredNetwork) -> bool:
 
 
 def _module_state(stored: StoredNetwork) -> ModuleState:
-    """With that of its components, under the prefixes of their variables."""
+    """The network's module state and its components', whose names get the component's prefix."""
     found = stored_module_state(stored_file.state_of(stored))
     for part in stored_file.components_of(stored):
         for kind, values in _module_state(part).items():

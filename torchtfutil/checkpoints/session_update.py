@@ -67,7 +67,7 @@ class SessionUpdate:
         return _relaxed(value, var, None, ignore_mismatch, "the variable")
 
     def update(self, prms: Mapping[str, Any]) -> None:
-        """All of them, or none if one does not fit. The `:0` of a name is optional."""
+        """Set the variables from a dict: all, or none if one does not fit. `:0` is optional."""
         if not (isinstance(prms, Mapping) and all(isinstance(name, str) for name in prms)):
             raise Error("prms must be a dict from the variables' names to their values.")
         entries = []

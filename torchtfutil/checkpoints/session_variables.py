@@ -39,7 +39,9 @@ def all_variables(session: Session) -> list[tuple[str, torch.Tensor]]:
 
 
 def layers_of(given: Any, session: Session) -> dict[int, Destination]:
-    """By id, the session's own variables, and those of `given` or else of its networks."""
+    """Each variable's layer, by the variable's id: for the session's own variables, and for those
+    of `given` or else of the session's networks.
+    """
     found = [x for each in (*_holders(given, session), session._store) for x in destinations(each)]
     return {id(each.variable): each for each in found}
 

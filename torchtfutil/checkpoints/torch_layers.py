@@ -55,7 +55,7 @@ class Destination:
 
     @property
     def other_names(self) -> tuple[str, ...]:
-        """Within the layer's scope."""
+        """What TensorFlow may call this variable, within the layer's scope."""
         if self.is_kernel:
             return _KERNEL if self.attribute not in ("weight_v", "original1") else ("v",)
         if isinstance(self.layer, (nn.Linear, *_CONVOLUTIONS, *_TRANSPOSED)):
@@ -68,7 +68,7 @@ class Destination:
 
     @property
     def is_optional(self) -> bool:
-        """TensorFlow's norms count no batches."""
+        """Whether a file may lack it: TensorFlow's norms have no batch counter."""
         return isinstance(self.layer, _NORMS) and self.attribute == "num_batches_tracked"
 
     @property
@@ -118,11 +118,12 @@ class Destination:
         own = (*(_KERNEL_ATTRIBUTES if self.is_kernel else ()), own_last.rpartition(".")[2])
         if "." in last and last.rpartition(".")[2] in own:
             return True
-        is_bare = "/" not in stored or "." not in own_last  # a lone layer's follows its network's
+        # If the network is a single layer, its `weight` is stored as `NETWORK/weight`.
+        is_bare = "/" not in stored or "." not in own_last
         return None if is_bare and last in own else False
 
     def tensorflow_shapes(self) -> list[tuple[int, ...]]:
-        """A depthwise kernel's [..., in, multiplier] has its outputs in the order of the last."""
+        """The shapes that TensorFlow may store this kernel in; a depthwise one has two."""
         first, second, *field = self.shape
         shapes = [(*field, second, first)]
         if isinstance(self.layer, _CONVOLUTIONS) and self.layer.groups > 1 and second == 1:

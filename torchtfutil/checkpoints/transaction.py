@@ -33,8 +33,10 @@ def target_name(target: Network | nn.Module) -> str:
 
 
 class Filling:
-    """The options are `restore`'s. `origin` is whose network a file says it holds, and `state`
-    what that has besides variables.
+    """The options are as in `restore`.
+
+    `origin` is "torch" or "tensorflow", if the file says which made its network. `state` is what
+    the file holds besides variables.
     """
 
     def __init__(
@@ -123,7 +125,7 @@ class Filling:
         return report
 
     def _refit_spectral_norms(self) -> None:
-        """Only singular vectors that came from torch with their kernel still suit it."""
+        """Recomputes singular vectors, unless the file gave them with an untransposed kernel."""
         filled = {id(each.variable) for each in self._paired}
         for each in self._paired:
             conversion = self._conversions[each.name]

@@ -47,7 +47,7 @@ def demo(out: options.OutFolder = Path("demo-output"), force: options.Force = Fa
 
 
 def _holds_the_digits(path: Path) -> bool:
-    """The demo always converts the same networks, so it knows its file on any machine."""
+    """Whether the file has the demo's own weights, and so may be replaced."""
     try:
         found = load_checkpoint_vars(path)
     except Error:

@@ -15,7 +15,7 @@ Words = tuple[tuple[int, str], ...]
 
 
 def grouped(paths: list[Path], inputs: list[str], out: Path) -> list[tuple[Path, Group]]:
-    """Each group, with the one of its files after which its outputs are named."""
+    """The groups of input files, each with the file that its outputs are named after."""
     count, folders = len(inputs), [path for path in paths if path.is_dir()]
     if count == 1:
         files = (
@@ -57,7 +57,9 @@ def _inside(folder: Path, out: Path) -> list[Path]:
 
 
 def _aligned(columns: dict[Path, list[Path]]) -> dict[Path, list[Path]]:
-    """By name, as near1 goes with far1; or in order, if the names have nothing in common."""
+    """Sorts each folder's files so that partners share a position: by name, as near1 goes with
+    far1, or in order if the names have nothing in common.
+    """
     marks = {folder: _marks(files) for folder, files in columns.items()}
     ordered = [sorted(each.values()) for each in marks.values()]
     if all(each == ordered[0] for each in ordered):
@@ -101,7 +103,7 @@ def _words(file: Path) -> Words:
 
 
 def _in_turn(files: list[Path], count: int, takes: str) -> list[Group]:
-    """One group after another, unless they look like one input's files after another's."""
+    """Splits files into consecutive groups. Refuses a list that may be sorted by input instead."""
     if len(files) % count:
         raise Error(f"{takes}, but there are {len(files)}.")
     groups = [tuple(files[start : start + count]) for start in range(0, len(files), count)]
@@ -114,7 +116,7 @@ def _in_turn(files: list[Path], count: int, takes: str) -> list[Group]:
 
 
 def _has_runs(files: list[Path], count: int) -> bool:
-    """Whether the files may come from as many shell patterns, such as near/* or *_far.png."""
+    """Whether the files may come from `count` shell patterns, such as near/* or *_far.png."""
     names = [_words(file) for file in files]
     traits: list[list[Any]] = [
         [file.parent for file in files],

@@ -63,7 +63,7 @@ def _print_checkpoint(reader: CheckpointReader, as_json: bool, **notes: str) -> 
 
 
 def _print_graph(file: str, graph: models.GraphOptions, as_json: bool) -> None:
-    """Where the network is not clear, its checkpoint can still be shown."""
+    """If the graph cannot be loaded, its checkpoint's variables are shown instead."""
     try:
         network = graph.load(file, "cpu")
     except Error as error:

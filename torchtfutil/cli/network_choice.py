@@ -46,7 +46,7 @@ def choose_generator(content: Any, wanted: str | None, title: str) -> Network:
 
 
 def choose_network(content: Any, wanted: str | None, title: str) -> Network:
-    """Of several, the default is the generator."""
+    """The wanted network, the only one, or else the generator."""
     networks = candidates(content, wanted, title)
     if len(networks) == 1:
         return next(iter(networks.values()))

@@ -102,6 +102,6 @@ def _real(path: AnyPath) -> Path:
 
 
 def _files(path: AnyPath) -> list[str]:
-    """The path may be a checkpoint's prefix."""
+    """The file itself, or the index if the path is a checkpoint's prefix."""
     text = os.path.expanduser(path)
     return list(filter(os.path.isfile, (text, f"{text}.index")))

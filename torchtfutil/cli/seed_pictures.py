@@ -27,7 +27,7 @@ class Painter:
     noise_seed: int | None = 0
 
     def latents(self, seed: int, fills_noise: bool = False) -> np.ndarray:
-        """With `fills_noise`, the noise variables follow, as in StyleGAN2's script."""
+        """The seed's latents. `fills_noise` then draws the noise variables, as StyleGAN2 does."""
         random = np.random.RandomState(seed)
         latents = random.standard_normal([1, *self.net.input_shape[1:]])  # type: ignore[list-item]
         if fills_noise:

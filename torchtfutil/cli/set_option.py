@@ -8,7 +8,7 @@ from torchtfutil.network.network import Network
 
 
 def parse_settings(texts: list[str] | None, option: str = "--set") -> dict[str, Any]:
-    """Text needs quotes, or a misspelt `false` would be true."""
+    """Values are Python literals. Text needs quotes, or a misspelt `false` would count as true."""
     settings = {}
     for text in texts or ():
         name, _, value = map(str.strip, text.partition("="))
@@ -25,7 +25,7 @@ def parse_settings(texts: list[str] | None, option: str = "--set") -> dict[str, 
 
 
 def split_settings(net: Network, settings: dict[str, Any]) -> tuple[dict[int, Any], dict[str, Any]]:
-    """Those that are inputs, by position, and those that are keyword arguments."""
+    """The settings that name inputs, by position, and those that are keyword arguments."""
     inputs, kwargs = {}, {}
     for name, value in settings.items():
         if name.removesuffix(":0") in net.input_names:

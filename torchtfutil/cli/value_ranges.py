@@ -24,12 +24,12 @@ _FLAT = 2  # the standard deviation of an output that shows nothing
 _MARGIN = 16  # how far an output may overshoot black or white
 
 _FOLLOWS = 0.9  # the correlation with the card above which an output clearly shows it
-_STRAYS = 0.7  # and that below which an output has lost it
+_STRAYS = 0.7  # the correlation below which an output no longer shows it
 
 
 @dataclass
 class Trial:
-    """One reading of a network: that it takes one range, and makes another or the same."""
+    """A hypothesis that the network takes one range and makes another, and how well it fits."""
 
     taken: Range
     made: Range
@@ -59,7 +59,9 @@ def spelled(span: Range) -> str:
 
 
 def choices(last_op: str | None) -> list[Range]:
-    """The guess first: the legacy libraries' range; for a graph, that of a last Tanh, or 0 to 1."""
+    """The ranges to try, the likeliest first: -1 to 1 for a pickle or a graph that ends in Tanh,
+    and 0 to 1 for other graphs.
+    """
     guess = SIGNED if last_op in (None, "Tanh") else UNIT
     rare = [] if last_op in _BOUNDS else [HALVES]
     return list(dict.fromkeys([guess, *COMMON, *rare]))
@@ -108,7 +110,7 @@ def find(
     if first.taken == next(iter(outputs)):
         is_best = first.agrees_with(closest) and first.likeness >= _STRAYS
         return (first.taken, first.made) if all_agree or is_best else None
-    # Another range than the guess needs more evidence, because a range that is too wide flatters:
+    # Another range than the guess needs more evidence, because one that is too wide looks right:
     # any output fits in it, and a network that adds a little to its input seems to restore it.
     is_idle = first.taken == first.made == BYTES and first.error <= _CLOSE
     dark, light = np.percentile(first.levels, [10, 90])
@@ -117,9 +119,9 @@ def find(
 
 
 def _plausible(trials: list[Trial], is_input_known: bool) -> list[Trial]:
-    """The readings that the card does not rule out, those of one common range first."""
+    """The trials that the card does not rule out. Those that take and make one range come first."""
     follows = any(each.likeness >= _FOLLOWS for each in trials)
-    if follows:  # then an output that has lost the card is spoiled
+    if follows:  # the network can show the card, so a trial that loses it has a wrong range
         trials = [each for each in trials if each.likeness >= _STRAYS]
     ordinary = [each for each in trials if each.taken == each.made != HALVES]
     if not ordinary:
@@ -134,7 +136,7 @@ def _plausible(trials: list[Trial], is_input_known: bool) -> list[Trial]:
 def _trials(
     output: np.ndarray, size: tuple[int, ...], taken: Range, stated: Range | None, op: str | None
 ) -> Iterator[Trial]:
-    """One for each range in which the output is a picture: neither clipped nor blank."""
+    """A trial for each range in which the output is a picture: neither clipped nor blank."""
     spans = [reachable(span, op, output.dtype) for span in (taken, *COMMON)]
     # A sample will do. An odd step meets every phase of a checkerboard.
     steps = tuple(slice(None, None, length // 256 | 1) for length in output.shape[:2])

@@ -77,7 +77,7 @@ def _require_tensorflow_builder(net: Network, file: str, trust: bool) -> None:
 
 
 def _sample(template: Template, batch: int, size: int, random: np.random.RandomState) -> Any:
-    """A scalar is a rate or a switch more often than not, so it leaves the network as it is."""
+    """A random input. A scalar float is usually a rate such as keep_prob, so it is 1."""
     shape = [(size if axis else batch) if n is None else n for axis, n in enumerate(template.shape)]
     if len(shape) == 3 and template.shape[0] is None and template.shape[2] in (1, 3, 4):
         shape[0] = size  # one image

@@ -116,7 +116,7 @@ class TrainingSet:
         return rows.argmax(1)
 
     def identity(self) -> dict[str, Any]:
-        """What a resumed run must find again."""
+        """What a snapshot records of the set, for a resumed run to compare."""
         has_names = self.labels is not None and isinstance(self.images, ImageFiles)
         return {"count": len(self.images), "classes": self.images.class_names if has_names else []}  # type: ignore[union-attr]
 

@@ -15,7 +15,8 @@ from torchtfutil.gan.players import ROLES
 from torchtfutil.gan.trainer import Trainer
 
 # The limits, as multiples of the size at the start (taken as at least 1). Adam moves a weight by
-# about the learning rate a step, and samples belong between -1 and 1, but a critic has no scale.
+# about the learning rate a step, and samples belong between -1 and 1. A critic's scores have no
+# natural scale, so their limit is wider.
 _MOST_GROWTH = {"weights": 1e3, "samples": 1e3, "scores": 1e5}
 
 

@@ -33,7 +33,7 @@ class NumpyImages:
         self._archive = None if identify(path).kind is Kind.NPY else Archive(path)
         images = _mapped(path, path) if self._archive is None else self._unpack(self._archive)
         self._is_copy = self._archive is not None
-        if not self._is_copy and not images.flags.c_contiguous:  # each image is spread over it
+        if not self._is_copy and not images.flags.c_contiguous:  # Fortran order is slow to read
             with path.open("rb") as file:
                 images, self._is_copy = _mapped_copy(file, path), True
         if images.dtype.kind not in "iu" or images.ndim not in (3, 4):
@@ -146,7 +146,7 @@ def is_record_file(path: Path) -> bool:
 
 
 def read_array(path: Path, opened: IO[bytes] | None = None) -> np.ndarray:
-    """Whole, so that the file may change afterwards."""
+    """Reads it all into memory, so that the file may change afterwards."""
     with _as_array(path), opened or path.open("rb") as file:
         return np.lib.format.read_array(file)
 

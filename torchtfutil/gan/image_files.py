@@ -92,7 +92,7 @@ class ImageFiles:
         return labels
 
     def require_one_order(self) -> None:
-        """For labels that go by position."""
+        """Refuses names whose order is ambiguous, since --labels goes by position."""
         padded = [re.sub(r"\d+", lambda number: number[0].zfill(20), name) for name in self.names]
         if self.names != sorted(self.names):
             raise Error(
@@ -116,7 +116,8 @@ class ImageFiles:
         _, height, width = self.shape
         odd = []
         for name, each in headers.items():
-            may_turn = width != height and each.size == (height, width)  # by a tag at its end
+            # `header` misses a rotation tag that comes after the pixels.
+            may_turn = width != height and each.size == (height, width)
             size = self._picture(name).size if may_turn else each.size
             if size != (width, height):
                 odd.append(f"{name} is {size[0]}x{size[1]}")

@@ -83,7 +83,7 @@ class Run:
             raise Diverged(fault)
 
     def _save_after_stop(self) -> str:
-        """It needs no other rank, since any may be dead, and each has the whole state."""
+        """Saves without the other ranks, which may be dead. Each rank has the whole state."""
         if not self._progress.steps:
             return ""
         try:

@@ -52,7 +52,10 @@ class Players:
 
     @property
     def grows(self) -> bool:
-        """StyleGAN2's generators all have a `lod`, but use it only if the discriminator has."""
+        """Whether they grow progressively.
+
+        StyleGAN2's generators have a `lod` even if they don't.
+        """
         return "lod" in self.G.vars and "lod" in self.D.vars
 
     def fakes(self, labels: torch.Tensor) -> torch.Tensor:
@@ -117,7 +120,7 @@ def _build(
     kwargs: dict[str, Any],
     first_input: list[Any],
 ) -> Network:
-    """The function is told those facts about the data that it has names for."""
+    """Passes the function those facts about the data that its parameters name."""
     if (function := find_tf1_function(func)) is not None:
         return Network(
             name, func, **{k: v for k, v in facts.items() if k in function.words} | kwargs

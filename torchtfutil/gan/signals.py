@@ -17,7 +17,8 @@ def noting_signals(can_interrupt: bool = True) -> Iterator[list[str]]:
     reasons: list[str] = []
     is_main = threading.current_thread() is threading.main_thread()
     others = [getattr(signal, name) for name in _OTHER_SIGNALS if hasattr(signal, name)]
-    others = [each for each in others if signal.getsignal(each) == signal.SIG_DFL]  # as for nohup
+    # A signal that is ignored already, as under nohup, stays so.
+    others = [each for each in others if signal.getsignal(each) == signal.SIG_DFL]
     numbers = [signal.SIGTERM, signal.SIGINT, *others] if is_main else []
     earlier = {each: signal.getsignal(each) for each in numbers}
     first_at = time.monotonic()

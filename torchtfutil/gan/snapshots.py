@@ -31,7 +31,7 @@ def write(trainer: Trainer, training_set: TrainingSet, folder: Path) -> Path:
 
 
 def write_once(trainer: Trainer, training_set: TrainingSet, folder: Path) -> None:
-    """Whichever rank comes first writes it.
+    """The first rank to get here writes the snapshot.
 
     The others wait for that, because torchrun ends all ranks as soon as one exits.
     """
@@ -42,7 +42,7 @@ def write_once(trainer: Trainer, training_set: TrainingSet, folder: Path) -> Non
 
 
 def is_copy_of_one(final: Path, snapshots: list[Path]) -> bool:
-    """Whether `final` has the networks of one of these, as a run's own has."""
+    """Whether `final` has the same networks as one of the snapshots, so that none is lost."""
     with suppress(Error, OSError):
         ours = _variables(stored_file.read_file(final, trust=False).content)
         written = final.stat().st_mtime
@@ -69,7 +69,7 @@ def _is_same(a: Any, b: Any) -> bool:
 
 
 def in_folder(folder: Path) -> dict[int, Path]:
-    """By the number of images seen."""
+    """The folder's snapshots, by the number of images seen."""
     paths = folder.iterdir() if folder.is_dir() else ()
     matches = ((re.fullmatch(r"snapshot-(\d+)\.safetensors", path.name), path) for path in paths)
     return {int(match[1]): path for match, path in matches if match}

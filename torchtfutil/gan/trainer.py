@@ -31,7 +31,7 @@ _INITIAL_LOSS_SCALE_LOG2 = 16
 
 
 class Diverged(Error):
-    """Its text says how that shows."""
+    """The run has diverged. The message gives the evidence."""
 
 
 @dataclass
@@ -71,7 +71,7 @@ class Trainer:
             raise
 
     def stall(self) -> str | None:
-        """For a run's end: the loss whose steps have all been skipped of late, if there is one."""
+        """At the end of a run, says so if all of a loss's latest steps were skipped."""
         # A loss scale begins by skipping steps until it has fallen far enough.
         excused = _INITIAL_LOSS_SCALE_LOG2 if self.settings.precision == Precision.FLOAT16 else 0
         for name, count in self._skips.items():
@@ -84,7 +84,7 @@ class Trainer:
         return f"the gradients of the {name} loss were not finite in {steps} in a row"
 
     def _backup(self) -> Callable[[], None]:
-        """A step updates D before G, so without this a failure would leave half of one."""
+        """Gives a function that undoes a step, since a failure could leave D updated but not G."""
         put_back = back_up([self.players.G, self.players.D, self.players.Gs])
         state = self.state()
 
@@ -134,7 +134,7 @@ class Trainer:
         )
 
     def _seed(self) -> None:
-        """Each step's draws follow from the counters, so those are the whole random state."""
+        """Seeds each step from the counters, so a snapshot need not store random state."""
         key = [self.settings.seed, self.progress.steps, process_group.get_rank()]
         seed = int(np.random.SeedSequence(key).generate_state(1)[0])
         torch.manual_seed(seed)

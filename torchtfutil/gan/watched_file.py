@@ -14,7 +14,7 @@ class WatchedFile:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """A change explains any failure of the block, and spoils any result."""
+        """Raises after the block if the file has changed, whether or not the block failed."""
         try:
             yield
         except OSError as error:

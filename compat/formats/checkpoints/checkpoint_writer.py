@@ -113,7 +113,9 @@ def _write_checkpoint(
 
 
 def _may_lead(prefix: str) -> bool:
-    """If it is its folder's first checkpoint, or the last step of a run that is being converted."""
+    """Whether a converted checkpoint may become current: it is its folder's first, or the last step
+    of a run that is being converted.
+    """
     folder, name = os.path.split(prefix)
     try:
         current = paths.current_in(folder)

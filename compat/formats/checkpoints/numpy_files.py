@@ -40,7 +40,7 @@ _FAULTS = (
 
 @contextmanager
 def _as_damage() -> Iterator[None]:
-    """Only for calls of those two libraries, or a fault of ours would be blamed on the file."""
+    """Wrap only calls of zipfile and NumPy in this, or our own bugs would be blamed on the file."""
     try:
         yield
     except _FAULTS as error:
@@ -129,7 +129,7 @@ class NpzReader(MemoryReader):
                     raise damage.as_error(self.path, name) from damage
 
     def _check_directory(self, path: Path) -> None:
-        """It has no checksum, and a fault in it could make a tensor vanish unnoticed."""
+        """A zip's directory has no checksum, so damage to it could drop a tensor unnoticed."""
         members, file = self._archive.infolist(), BinaryFile(path)
         end = file.read(file.size - _END_SIZE, _END_SIZE).tobytes()
         count = int.from_bytes(end[10:12], "little")

@@ -139,7 +139,7 @@ def _stands_for(graph: str, location: Location) -> bool:
 
 
 def _can_follow(location: Location, graph: str) -> bool:
-    """A step of the graph's model, or a save such as `best` that has no graph of its own."""
+    """Whether it is a step of the graph's model, or a save such as `best` without a graph."""
     is_stray = step(location.name) is None and not _has_graph(location)
     return is_stray or model(location.name) == model(graph)
 
@@ -224,7 +224,7 @@ def _warn_if_ignored(state: str) -> None:
 
 
 def _originals(found: list[Location]) -> list[Location]:
-    """A converted copy is not a step of the run whose folder it is in, whatever its name."""
+    """Leaves out converted copies, unless there is nothing else: they are no steps of the run."""
     return [each for each in found if not each.is_converted] or found
 
 

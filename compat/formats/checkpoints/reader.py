@@ -30,26 +30,35 @@ class Damage(Exception):
 
 
 class TensorInfo(NamedTuple):
-    """`dtype` is `object` for strings, and `None` for what is no array, such as an iterator."""
+    """A stored tensor's shape and type.
+
+    `dtype` is `object` for strings, and `None` for what is no array, such as an iterator.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype | None
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
-        """Zero for strings, whose lengths the index does not hold."""
+        """The bytes that its values take.
+
+        Zero for strings, whose lengths the index does not hold.
+        """
         return self.size * self.dtype.itemsize if self.is_numeric and self.dtype else 0
 
     @property
     def is_numeric(self) -> bool:
+        """Whether it holds numbers or booleans, and not strings or opaque state."""
         return self.dtype is not None and self.dtype != STRING
 
     @property
     def dtype_name(self) -> str:
+        """The name of its NumPy type, or "string" or "opaque"."""
         if self.dtype is None:
             return "opaque"
         return "string" if self.dtype == STRING else self.dtype.name
@@ -85,6 +94,7 @@ class CheckpointReader(Mapping[str, np.ndarray]):
         raise NotImplementedError
 
     def get_tensor(self, name: str) -> np.ndarray:
+        """A fresh array with the tensor's value. The name's `:0` is optional."""
         key = name if name in self.tensors else without_output_index(name)
         if key not in self.tensors:
             raise MissingTensor(f"{self.path} has no tensor {name!r}.{suggestion(name, self)}")
@@ -99,16 +109,19 @@ class CheckpointReader(Mapping[str, np.ndarray]):
             raise damage.as_error(self.path, key) from damage
 
     def has_tensor(self, name: str) -> bool:
+        """Whether there is a tensor of this name, with or without `:0`."""
         return name in self.tensors or without_output_index(name) in self.tensors
 
     def get_variable_to_shape_map(self) -> dict[str, list[int]]:
+        """Each tensor's shape, by its name."""
         return {name: list(info.shape) for name, info in self.tensors.items()}
 
     def get_variable_to_dtype_map(self) -> dict[str, np.dtype | None]:
+        """Each tensor's NumPy type, by its name."""
         return {name: info.dtype for name, info in self.tensors.items()}
 
     def close(self) -> None:
-        """Only an .npz file is held open between fetches."""
+        """Release the file. Only an .npz file is held open between fetches."""
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self.get_tensor(name)

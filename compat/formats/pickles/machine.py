@@ -1,6 +1,6 @@
-"""Running a pickle's opcodes so that they only take notes.
+"""Running a pickle's opcodes so that they only record what they would make.
 
-The C unpickler hashes keys and allocates by a file's word, and neither can be bounded. The one
+The C unpickler hashes keys and allocates what a file asks, and neither can be bounded. The one
 in Python has a table of opcodes, in which those are replaced: dicts, sets and instances become
 `Call` records. Time and memory are then in proportion to the file.
 """

@@ -187,7 +187,7 @@ def test_an_easydict_that_has_attributes_too(state, trust):
 
 
 @pytest.mark.parametrize(
-    "place", ["compat.formats.pickles.unpickler._Maker.make", "storage.file_kinds.is_pickle"]
+    "place", ["compat.formats.pickles.unpickler._Maker.make", "storage.stored_file.identify"]
 )
 def test_a_fault_of_ours_is_not_blamed_on_the_file(place, monkeypatch):
     monkeypatch.setattr(f"torchtfutil.{place}", lambda *args: int("a bug"))
