@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from torchtfutil.base.errors import Error, suggestion
+from torchtfutil.compat.formats.file_kinds import HEAD_BYTES, PLACEHOLDERS, identify
 
 STRING = np.dtype(object)  # each element is a `bytes`
 _REMEDY = "Copy or download the checkpoint again, with all its files."
@@ -17,38 +18,47 @@ _REMEDY = "Copy or download the checkpoint again, with all its files."
 class Damage(Exception):
     """A fault in a file. Whoever knows which tensor was being read makes it an `Error`."""
 
-    def __init__(self, problem: str, path: Path | None = None) -> None:
+    def __init__(self, problem: str, path: Path | None = None, remedy: str = _REMEDY) -> None:
         super().__init__(problem)
-        self.problem, self.path = problem, path
+        self.problem, self.path, self.remedy = problem, path, remedy
 
     def as_error(self, title: str, tensor: str | None = None) -> Error:
         subject = self.path or title
         if tensor is None:
-            return Error(f"{subject} {self.problem}. {_REMEDY}")
-        return Error(f"Cannot read the tensor {tensor!r}: {subject} {self.problem}. {_REMEDY}")
+            return Error(f"{subject} {self.problem}. {self.remedy}")
+        return Error(f"Cannot read the tensor {tensor!r}: {subject} {self.problem}. {self.remedy}")
 
 
 class TensorInfo(NamedTuple):
-    """`dtype` is `object` for strings, and `None` for what is no array, such as an iterator."""
+    """A stored tensor's shape and type.
+
+    `dtype` is `object` for strings, and `None` for what is no array, such as an iterator.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype | None
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
-        """Zero for strings, whose lengths the index does not hold."""
+        """The bytes that its values take.
+
+        Zero for strings, whose lengths the index does not hold.
+        """
         return self.size * self.dtype.itemsize if self.is_numeric and self.dtype else 0
 
     @property
     def is_numeric(self) -> bool:
+        """Whether it holds numbers or booleans, and not strings or opaque state."""
         return self.dtype is not None and self.dtype != STRING
 
     @property
     def dtype_name(self) -> str:
+        """The name of its NumPy type, or "string" or "opaque"."""
         if self.dtype is None:
             return "opaque"
         return "string" if self.dtype == STRING else self.dtype.name
@@ -84,6 +94,7 @@ class CheckpointReader(Mapping[str, np.ndarray]):
         raise NotImplementedError
 
     def get_tensor(self, name: str) -> np.ndarray:
+        """A fresh array with the tensor's value. The name's `:0` is optional."""
         key = name if name in self.tensors else without_output_index(name)
         if key not in self.tensors:
             raise MissingTensor(f"{self.path} has no tensor {name!r}.{suggestion(name, self)}")
@@ -98,16 +109,19 @@ class CheckpointReader(Mapping[str, np.ndarray]):
             raise damage.as_error(self.path, key) from damage
 
     def has_tensor(self, name: str) -> bool:
+        """Whether there is a tensor of this name, with or without `:0`."""
         return name in self.tensors or without_output_index(name) in self.tensors
 
     def get_variable_to_shape_map(self) -> dict[str, list[int]]:
+        """Each tensor's shape, by its name."""
         return {name: list(info.shape) for name, info in self.tensors.items()}
 
     def get_variable_to_dtype_map(self) -> dict[str, np.dtype | None]:
+        """Each tensor's NumPy type, by its name."""
         return {name: info.dtype for name, info in self.tensors.items()}
 
     def close(self) -> None:
-        """Only an .npz file is held open between fetches."""
+        """Release the file. Only an .npz file is held open between fetches."""
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self.get_tensor(name)
@@ -161,12 +175,12 @@ class BinaryFile:
             )
 
     def damage(self, problem: str) -> Damage:
-        """Or else what a failed download has left in the file's place."""
-        head = self.read(0, min(self.size, 256)).tobytes().lstrip().lower()
-        if head.startswith(b"version https://git-lfs"):
-            problem = "is a Git LFS pointer, which `git lfs pull` replaces with the file"
-        elif head.startswith((b"<!doctype html", b"<html")):
-            problem = "is a web page, probably for a sign-in or a quota"
+        """With this problem, unless a failed download has left something else in its place."""
+        head = self.read(0, min(self.size, HEAD_BYTES)).tobytes()
+        found = identify(head)._replace(size=self.size)
+        if found.kind in PLACEHOLDERS:
+            problem = f"is {found.description('a part of a checkpoint')}"
+            return Damage(problem, self.path, found.kind.advice)
         return Damage(problem, self.path)
 
     def read(self, offset: int, length: int) -> np.ndarray:
