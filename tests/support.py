@@ -38,11 +38,41 @@ def fixture_arrays(name):
         return dict(arrays)
 
 
-def assert_close(got, expected, tolerance=OUTPUT_TOLERANCE, what=""):
-    """The largest difference, as a fraction of the largest expected magnitude (at least 1)."""
+def assert_close(got, expected, tolerance=OUTPUT_TOLERANCE, what="", floor=0, equal_nan=False):
+    """One tensor: the largest difference, as a fraction of its own largest finite magnitude."""
+    got, expected = _as_array(got), _as_array(expected)
     assert got.shape == expected.shape, what
-    scale = max(np.abs(expected.astype(float)).max(initial=0), 1)
-    np.testing.assert_allclose(got, expected, 0, tolerance * scale, equal_nan=False, err_msg=what)
+    limit = tolerance * _size(expected) + floor
+    np.testing.assert_allclose(got, expected, 0, limit, equal_nan=equal_nan, err_msg=what)
+
+
+def assert_gradients_close(got, expected, tolerance=GRADIENT_TOLERANCE, what=""):
+    """Each against its own size. `got` is a sequence, or a dict that names them.
+
+    Where terms cancel, as for a bias ahead of a normalisation, only their rounding errors are
+    left. So the floor is twice float32's precision at the size of the largest gradient.
+    """
+    named = got.items() if isinstance(got, dict) else enumerate(got)
+    floor = 2 * np.finfo(np.float32).eps * max(_size(_as_array(each)) for each in expected)
+    for (name, ours), theirs in zip(named, expected, strict=True):
+        assert_close(ours, theirs, tolerance, f"{what} gradient {name}", floor)
+
+
+def split_like(joined, tensors):
+    """A recording that holds its tensors end to end, cut into the shapes of `tensors`."""
+    ends = np.cumsum([each.numel() for each in tensors])
+    assert joined.shape == (ends[-1],)
+    parts = np.split(joined, ends[:-1])
+    return [part.reshape(each.shape) for part, each in zip(parts, tensors, strict=True)]
+
+
+def _as_array(x):
+    return x.numpy(force=True) if isinstance(x, torch.Tensor) else np.asarray(x)
+
+
+def _size(x):
+    magnitudes = np.abs(x.astype(complex))
+    return magnitudes[np.isfinite(magnitudes)].max(initial=0)
 
 
 def assert_matches(net, recorded):
@@ -62,29 +92,37 @@ def assert_matches(net, recorded):
         assert f"{number}/out{len(outputs)}" not in recorded
         for index, got in enumerate(outputs):
             assert got.dtype == recorded[f"{number}/out{index}"].dtype
-            assert_close(got, recorded[f"{number}/out{index}"], what=f"call {number}")
+            assert_close(got, recorded[f"{number}/out{index}"], what=f"call {number}, out{index}")
         for name in net.vars.keys() - net.trainables.keys():
             assert_close(net.get_var(name), recorded[f"{number}/var/{name}"], what=name)
         if f"{number}/grad1" in recorded:
             tfutil.set_vars(values)
-            for key, got in _derivatives(net, inputs, kwargs).items():
-                assert_close(got, recorded[f"{number}/{key}"], GRADIENT_TOLERANCE, key)
+            twice, apart = f"{number}/grad2" in recorded, "loss_per_output" in about
+            for key, got in _derivatives(net, inputs, kwargs, twice, apart).items():
+                expected = split_like(recorded[f"{number}/{key}"], list(got.values()))
+                assert_gradients_close(got, expected, what=f"call {number}, {key}:")
     tfutil.set_vars({net.vars[name]: value for name, value in start.items()})
 
 
-def _derivatives(net, arrays, kwargs):
+def _derivatives(net, arrays, kwargs, twice, loss_per_output):
+    """Those of scripts/tf1/recording.py. The stored fixtures have one loss for all outputs."""
     inputs = [torch.tensor(each, device=net.device, requires_grad=True) for each in arrays]
-    leaves = [*inputs, *net.trainables.values()]
+    leaves = {f"in{index}": x for index, x in enumerate(inputs)} | dict(net.trainables)
 
     def gradients(terms):
-        loss = sum(terms) + 0 * inputs[0].sum()
-        return torch.autograd.grad(loss, leaves, create_graph=True, materialize_grads=True)
+        loss, wanted = sum(terms) + 0 * inputs[0].sum(), list(leaves.values())
+        return torch.autograd.grad(loss, wanted, create_graph=True, materialize_grads=True)
 
-    outputs = net.get_output_for(*inputs, return_as_list=True, **kwargs)
-    first = gradients(y.float().sin().sum() for y in outputs if y.is_floating_point())
-    second = gradients(g.square().sum() for g in first[: len(inputs)])
-    flat = [torch.cat([g.reshape(-1) for g in each]).numpy(force=True) for each in (first, second)]
-    return {"grad1": flat[0], "grad2": flat[1]}
+    outputs = enumerate(net.get_output_for(*inputs, return_as_list=True, **kwargs))
+    losses = {f"out{i}": y.float().sin().sum() for i, y in outputs if y.is_floating_point()}
+    found = {}
+    for name, loss in losses.items() if loss_per_output else [("all", sum(losses.values()))]:
+        names, first = [f"of {name} by {leaf}" for leaf in leaves], gradients([loss])
+        found.setdefault("grad1", {}).update(zip(names, first, strict=True))
+        if twice:
+            second = gradients(g.square().sum() for g in first[: len(inputs)])
+            found.setdefault("grad2", {}).update(zip(names, second, strict=True))
+    return found
 
 
 def assert_parity(source, func, shapes, **options):

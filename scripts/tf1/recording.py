@@ -11,7 +11,8 @@ def record(source, func, shapes, static=None, calls=({},), version=4, gradients=
     """Build `func` with seeded variables, and run it on seeded inputs of the given shapes.
 
     Each call is a dict of `kwargs` and of variables to `set` first. Returns the network's pickle
-    and a dict of arrays, whose `about` entry is JSON.
+    and a dict of arrays, whose `about` entry is JSON. `gradients` is "first" where TensorFlow has
+    no second derivative.
     """
     random = np.random.RandomState(0)
     inputs = [np.float32(random.standard_normal(shape)) for shape in shapes]
@@ -31,7 +32,8 @@ def record(source, func, shapes, static=None, calls=({},), version=4, gradients=
             outputs = outputs if isinstance(outputs, (tuple, list)) else [outputs]
             fetches = {f"out{index}": y for index, y in enumerate(outputs)}
             if gradients:
-                fetches.update(_derivatives(outputs, feeds, list(net.trainables.values())))
+                trainables = list(net.trainables.values())
+                fetches.update(_derivatives(outputs, feeds, trainables, gradients != "first"))
             _load(session, net, {**start, **call.get("set", {})})
             results = session.run(fetches, dict(zip(feeds, inputs)))
             results.update(
@@ -40,6 +42,7 @@ def record(source, func, shapes, static=None, calls=({},), version=4, gradients=
             arrays.update({f"{number}/{key}": value for key, value in results.items()})
     about = {
         "calls": list(calls),
+        "loss_per_output": True,
         "vars": list(net.vars),
         "trainables": list(net.trainables),
         "input_shapes": net.input_shapes,
@@ -53,18 +56,27 @@ def _load(session, net, values):
         net.vars[name].load(value, session)
 
 
-def _derivatives(outputs, inputs, trainables):
-    """Of y = sum(sin(outputs)), and of |dy/d(inputs)|^2, by the inputs and the trainables."""
-    floats = [y for y in outputs if y.dtype.is_floating]
+def _derivatives(outputs, inputs, trainables, twice):
+    """Of s = sum(sin(y)), and of |ds/d(inputs)|^2, by the inputs and the trainables.
+
+    Each output y has its own s, or a large gradient would hide a small one in their sum. The
+    results are stored end to end, and are cut apart again before they are compared.
+    """
     leaves = inputs + trainables
 
     def gradients(loss):
         found = tf.gradients(loss, leaves)
         return [tf.zeros_like(x) if g is None else g for g, x in zip(found, leaves)]
 
-    first = gradients(
-        sum((tf.reduce_sum(tf.sin(tf.cast(y, "float32"))) for y in floats), tf.zeros([]))
-    )
-    second = gradients(sum(tf.reduce_sum(tf.square(g)) for g in first[: len(inputs)]))
-    flat = [tf.concat([tf.reshape(g, [-1]) for g in each], 0) for each in (first, second)]
-    return {"grad1": flat[0], "grad2": flat[1]}
+    def joined(tensors):
+        return tf.concat([tf.reshape(each, [-1]) for each in tensors], 0)
+
+    found = {}
+    for y in outputs:
+        if y.dtype.is_floating:
+            first = gradients(tf.sin(tf.cast(y, "float32")))
+            found.setdefault("grad1", []).extend(first)
+            if twice:
+                second = gradients([tf.square(g) for g in first[: len(inputs)]])
+                found.setdefault("grad2", []).extend(second)
+    return {key: joined(tensors) for key, tensors in found.items()}

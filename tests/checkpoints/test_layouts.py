@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import randn
+from support import assert_close, randn
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
@@ -36,7 +36,7 @@ def advice(*args, match=DOUBT, **options):
 
 
 def assert_is_dense(layer, kernel=K):
-    np.testing.assert_allclose(layer(torch.from_numpy(X)).detach(), X @ kernel, 0, 1e-5)
+    assert_close(layer(torch.from_numpy(X)).detach(), X @ kernel)
 
 
 @pytest.mark.parametrize("layout", [None, "tensorflow"])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from checkpoint_support import tensorflow
-from support import FIXTURES, assert_same_variables, randn
+from support import FIXTURES, assert_close, assert_same_variables, randn
 from torch import nn
 
 import torchtfutil as tfutil
@@ -32,7 +32,7 @@ def saved(tf, session, folder):
 def assert_same_output(module, x, expected):
     """`x` and `expected` have their channels last."""
     got = module.eval()(torch.from_numpy(x).movedim(-1, 1)).movedim(1, -1)
-    np.testing.assert_allclose(got.detach(), expected, 0, 1e-5)
+    assert_close(got.detach(), expected)
 
 
 class Model(nn.Module):
@@ -370,7 +370,7 @@ def test_training_goes_on_as_in_tensorflow(tmp_path, rule, settings, steps, scop
         optimizer.load_state_dict(state)
     for _ in range(2):
         step(module, optimizer)
-    np.testing.assert_allclose(module.fc.weight.detach(), expected.T, 0, 1e-5)
+    assert_close(module.fc.weight.detach(), expected.T)
 
 
 def test_slots_of_an_object_checkpoint(tmp_path):
@@ -390,7 +390,7 @@ def test_slots_of_an_object_checkpoint(tmp_path):
         module := dense(), tmp_path, optimizer=(ours := tfutil.Optimizer("T", learning_rate=0.05))
     )
     step(module, ours)
-    np.testing.assert_allclose(module.fc.weight.detach(), layer.kernel.numpy().T, 0, 1e-5)
+    assert_close(module.fc.weight.detach(), layer.kernel.numpy().T)
 
 
 def test_keras_counts_steps_and_scales_its_momentum(stored):

@@ -76,7 +76,7 @@ def test_an_instance_is_wrapped_as_it_is():
     net = tfutil.Network(None, module, shift=1, **SHAPES)
     net.update({"shift": 2})
     assert (net.module, net.name) == (module, "Classifier")
-    torch.testing.assert_close(net(X), expected + 1)
+    assert_close(net(X), expected + 1)
     module.requires_grad_(False)
     assert len(net.trainables) == 6
 
@@ -84,7 +84,7 @@ def test_an_instance_is_wrapped_as_it_is():
 def test_activations_are_taken_before_later_in_place_steps():
     net = KINDS["class"]()
     found = net.get_activations(X, layers=["hidden", "norm"], is_training=False)
-    torch.testing.assert_close(found["hidden"], net.module.hidden(torch.tensor(X)))
+    assert_close(found["hidden"], net.module.hidden(torch.tensor(X)))
     assert found["norm"].min() < 0
     net = KINDS["nested"]()
     expected = np.tanh(X @ net.get_var("Inner/Hidden/weight") + 7)

@@ -35,7 +35,7 @@ def test_activations_inside_a_component_are_differentiable(styled):
     z, labels = torch.randn(2, 5, requires_grad=True), torch.randn(2, 2)
     found = styled.get_activations(z, labels, layers=["Mapper/Dense", "images_out", "latents_in"])
     expected = torch.tanh(torch.cat([z, labels], 1) @ styled.vars["Mapper/Dense/weight"])
-    torch.testing.assert_close(found["Mapper/Dense"], expected)
+    assert_close(found["Mapper/Dense"], expected)
     assert found["images_out"].shape == (2, 3, 8, 12)
     assert torch.autograd.grad(found["Mapper/Dense"].sum(), z)[0].abs().min() > 0
 

@@ -9,7 +9,7 @@ import safetensors
 import safetensors.torch
 import torch
 from stateful import Bank, Fading, Hooked, Shifting, Whole, around
-from support import FIXTURES, randn
+from support import FIXTURES, assert_close, randn
 from torch import nn
 from torch.nn.utils import parametrizations
 
@@ -218,7 +218,7 @@ def test_a_spectral_norm_follows_its_new_kernel(tmp_path, wrap):
     with pytest.warns(tfutil.NetworkWarning, match="no value for 2 variables"):
         tfutil.restore(layer, tmp_path / "m.npz", strict=False)
     wanted = X.numpy() @ kernel / np.linalg.norm(kernel, 2)
-    np.testing.assert_allclose(layer(X).detach(), wanted, 0, 1e-5)
+    assert_close(layer(X).detach(), wanted)
 
 
 def test_a_network_built_after_restore_variables_takes_its_values(tmp_path):

@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 import torch.utils.checkpoint
-from support import FIXTURES, load_source
+from support import FIXTURES, assert_close, load_source
 from torch import nn
 
 import torchtfutil as tfutil
@@ -217,7 +217,8 @@ def test_a_layer_is_trained_while_it_is_not_frozen_with_its_own_bias_correction(
         theirs.zero_grad()
         loss_at(twin, index).backward()
         theirs.step()
-        torch.testing.assert_close(module.state_dict(), twin.state_dict(), rtol=0, atol=1e-5)
+        for name, expected in twin.state_dict().items():
+            assert_close(module.state_dict()[name], expected, what=name)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

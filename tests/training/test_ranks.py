@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import rank_scenarios as scenarios
 import torch
-from support import finish, fixture_network, launch, needs_cuda, read_events
+from support import assert_close, finish, fixture_network, launch, needs_cuda, read_events
 
 SCRIPT = Path(scenarios.__file__)
 
@@ -33,7 +33,7 @@ def test_two_ranks_equal_one_process_on_the_joined_batch(ranks, scenario):
     assert np.abs(alone["D/Look/weight"] - start).max() > 1e-3
     np.testing.assert_equal(ranks[0][scenario], ranks[1][scenario])
     for name, expected in alone.items():
-        np.testing.assert_allclose(ranks[0][scenario][name], expected, rtol=0, atol=1e-5)
+        assert_close(ranks[0][scenario][name], expected, what=name)
 
 
 def test_the_average_is_over_all_calls_of_all_ranks(ranks):

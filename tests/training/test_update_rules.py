@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from support import assert_close, randn
+from support import GRADIENT_TOLERANCE, assert_close, randn
 
 import torchtfutil as tfutil
 
@@ -52,8 +52,9 @@ def test_fifty_steps_agree_with_tensorflow(name, settings):
         optimizer.apply_updates()
     expected = tensorflow_weights(name, rates, settings, starts, targets)
     assert np.abs(expected[0] - starts[0]).max() > 0.01
-    for got, wanted in zip(tfutil.run(weights), expected, strict=True):
-        np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-5)
+    for got, wanted, start in zip(tfutil.run(weights), expected, starts, strict=True):
+        assert_close(got, wanted)
+        assert_close(got - start, wanted - start, GRADIENT_TOLERANCE)
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,8 @@
 import textwrap
 
-import numpy as np
 import pytest
 import torch
-from support import assert_close, finish, launch, randn
+from support import OUTPUT_TOLERANCE, assert_close, assert_gradients_close, finish, launch, randn
 from tensorboard.compat.proto.node_def_pb2 import NodeDef
 
 import torchtfutil as tfutil
@@ -36,10 +35,11 @@ def test_averaged_gradients_and_their_step_equal_tensorflows(kind):
     losses = tower_losses(*ours[:2], torch.tensor(batches), torch.square)
     got = video.compute_averaged_gradients(opt, losses, colocate_gradients_with_ops=True)
     assert [id(variable) for _, variable in got] == list(map(id, ours[:2]))
-    assert_close(np.stack([gradient for gradient, _ in got]), np.stack(expected))
+    assert_gradients_close([gradient for gradient, _ in got], expected, OUTPUT_TOLERANCE)
     assert len(video.compute_averaged_gradients(opt, losses, var_list=ours[1:])) == 1
     assert video.apply_gradients(opt, got)
-    assert_close(np.stack(tfutil.run(ours)), np.stack(ends))
+    for variable, end in zip(ours, ends, strict=True):
+        assert_close(variable, end)
     assert all(each.grad is None for each in ours)
 
 

@@ -80,7 +80,7 @@ def test_flow_to_rgb(tf):
         value = (length - tf.reduce_min(length)) / (tf.reduce_max(length) - tf.reduce_min(length))
         hue = tf.atan2(flows[..., 1], flows[..., 0]) / (2 * np.pi) + 0.5
         expected = tf.image.hsv_to_rgb(tf.stack([hue, tf.ones_like(hue), value], -1)).eval()
-        np.testing.assert_allclose(video.flow_to_rgb(flows), expected, 0, 1e-5, equal_nan=True)
+        assert_close(video.flow_to_rgb(flows), expected, equal_nan=True)
     assert not video.tensor_to_clip(video.flow_to_rgb(np.ones([1, 2, 2, 2]))).any()
 
 
@@ -130,7 +130,7 @@ def test_an_lstm_unrolls_as_in_tensorflow(tf, dynamic):
 def test_a_gru_cell_gives_what_its_layer_gives():
     layer, cell, x = nn.GRU(3, 4), nn.GRUCell(3, 4), torch.randn(5, 2, 3)
     cell.load_state_dict({k.removesuffix("_l0"): v for k, v in layer.state_dict().items()})
-    torch.testing.assert_close(video.static_rnn(cell, x)[0], layer(x)[0])
+    assert_close(video.static_rnn(cell, x)[0], layer(x)[0])
 
 
 State = collections.namedtuple("State", "total last")

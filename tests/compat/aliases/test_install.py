@@ -13,6 +13,7 @@ import pytest
 import torch
 from support import (
     FIXTURES,
+    assert_close,
     assert_same_variables,
     finish,
     legacy_pickle,
@@ -116,7 +117,7 @@ def test_blending_two_networks(net, tflib):
     tflib.set_vars(tflib.run(blend))
     for name in net.vars:
         expected = net.get_var(name) * 0.25 + other.get_var(name) * 0.75
-        np.testing.assert_allclose(mixed.vars[name].eval(), expected, atol=1e-6)
+        assert_close(mixed.vars[name].eval(), expected, 1e-6)
     tflib.set_vars({mixed.vars[name]: var for name, var in other.vars.items()})
     runs = [each.run(z, None, randomize_noise=False) for each in (mixed, other)]
     np.testing.assert_array_equal(*runs)

@@ -7,7 +7,13 @@ import numpy as np
 import pytest
 import torch
 from graph_support import FORMS, unpack
-from support import FIXTURES, GRADIENT_TOLERANCE, assert_close, assert_same_variables
+from support import (
+    FIXTURES,
+    assert_close,
+    assert_gradients_close,
+    assert_same_variables,
+    split_like,
+)
 
 import torchtfutil as tfutil
 from torchtfutil.towers import TowerContext
@@ -32,8 +38,10 @@ def test_outputs_gradients_and_averages_match(tmp_path, name, form):
         y = net(torch.tensor(expected["x"]), is_training=mode == "training")
         assert_close(y.numpy(force=True), expected[mode])
         gradients = torch.autograd.grad(y.sin().sum(), list(net.trainables.values()))
-        flat = torch.cat([each.ravel() for each in gradients]).numpy()
-        assert_close(flat, expected[f"{mode}/gradient"], GRADIENT_TOLERANCE)
+        named = dict(zip(net.trainables, gradients, strict=True))
+        assert_gradients_close(
+            named, split_like(expected[f"{mode}/gradient"], gradients), what=mode
+        )
     averages = net.vars.keys() - net.trainables.keys()
     assert {f"after/{each}" for each in averages} == {k for k in expected if k.startswith("after/")}
     if form != "frozen" or name == "dcgan":  # freezing drops the collection of updates

@@ -35,8 +35,6 @@ def test_values_and_derivatives(body):
     [
         "z = x / tf.round(x) * tf.round(y)\nreturn tf.is_nan(z), tf.is_inf(z), tf.is_finite(z)",
         "z = tf.round(x)\nreturn tf.math.multiply_no_nan(1 / z, z), tf.math.xdivy(z, z)",
-        "tf.rint(x * 3), tf.math.xlogy(0 * x, 0 * x), tf.accumulate_n([x, 2 * x])",
-        "a, b = x * x + 1, y * y + 1\nreturn tf.igamma(a, b), tf.igammac(a, b), tf.zeta(a + 1, b)",
         "tf.polygamma(tf.range(5.0), x * x + 1), tf.math.cumulative_logsumexp(x, 1, reverse=True)",
         "tf.div(n, -4), tf.floor_div(n, 4), tf.truncatediv(n, 4), tf.truncatemod(n, 4)",
         "tf.floordiv(n, 4), tf.mod(n, 4), tf.cumsum(n, 1), tf.bitwise.invert(n)",
@@ -50,9 +48,22 @@ def test_values_and_derivatives(body):
         "tf.argmin(n // 9, 1), tf.arg_max(n // 9, 2), tf.arg_min(x, -1, tf.int32)",
     ],
 )
-def test_values(body):
+def test_values_and_first_derivatives(body):
     body = body if "return " in body else f"return {body}"
-    assert_op_parity(f"n = tf.to_int32(x * 9)\n{body}", gradients=False, x=(2, 3, 5), y=(5,))
+    assert_op_parity(f"n = tf.to_int32(x * 9)\n{body}", gradients="first", x=(2, 3, 5), y=(5,))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "tf.rint(x * 3), tf.math.xlogy(0 * x, 0 * x), tf.accumulate_n([x, 2 * x])",
+        "a, b = x * x + 1, y * y + 1\nreturn tf.igamma(a, b), tf.igammac(a, b), tf.zeta(a + 1, b)",
+    ],
+)
+def test_values(body):
+    """TensorFlow's gradient of xlogy(0, 0) is NaN, and torch has none of igamma by a."""
+    body = body if "return " in body else f"return {body}"
+    assert_op_parity(body, gradients=False, x=(2, 3, 5), y=(5,))
 
 
 def test_questions_that_are_answered_while_tracing():

@@ -58,17 +58,26 @@ def test_values_and_derivatives(body):
         "tf.argsort(n), tf.argsort(n, 1, 'DESCENDING'), tf.searchsorted(tf.sort(n), n, 'right')",
         "tf.invert_permutation(tf.argsort(x[0, 0, 0])), tf.unravel_index(n[0, 0, 0], [2, 3, 2])",
         "(tf.unique(n[0, 0, 0]).y, *tf.unique_with_counts(n[0, 1, 0]))",
-        "tf.bincount(n), tf.bincount(n, x, maxlength=3), tf.bincount(n, minlength=20)",
         "tf.histogram_fixed_width(x, [-1, 1], 5), tf.histogram_fixed_width_bins(x, [-1.0, 1.0], 7)",
         "tf.confusion_matrix(n[0, 0, 0], n[1, 0, 0]), tf.sequence_mask(n), tf.sequence_mask(n, 3)",
         "tf.segment_prod(x[0], [0, 0, 2, 2]), tf.dynamic_stitch([[0, 1], 0], [x[0, :2], x[1, 0]])",
         f"tf.unsorted_segment_prod(x[0], {IDS}, 4), tf.unsorted_segment_min(n[0], {IDS}, 4)",
         "[tf.size(x), tf.rank(x), tf.shape_n([x, x])[1][0]] * n[..., :3]",
-        "tf.parallel_stack([x[1], x[0]])",
         "tf.broadcast_dynamic_shape(tf.shape(x), [1, 1, 1, 1, 8]), tf.eye(tf.shape(x)[0])",
     ],
 )
-def test_values(body):
+def test_values_and_first_derivatives(body):
+    assert_op_parity(f"n = tf.to_int32(abs(x) * 3)\nreturn {body}", gradients="first", x=SHAPE)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "tf.bincount(n), tf.bincount(n, x, maxlength=3), tf.bincount(n, minlength=20)",
+        "tf.parallel_stack([x[1], x[0]])",
+    ],
+)
+def test_values_that_have_no_gradient_in_tensorflow(body):
     assert_op_parity(f"n = tf.to_int32(abs(x) * 3)\nreturn {body}", gradients=False, x=SHAPE)
 
 

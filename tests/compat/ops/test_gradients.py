@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import assert_op_parity, load_source, randn
+from support import assert_close, assert_op_parity, load_source, randn
 
 import torchtfutil as tfutil
 
@@ -60,7 +60,7 @@ def test_works_whatever_the_callers_autograd_mode(mode):
     with mode():
         y = net(torch.tensor(x))
         assert y.requires_grad is torch.is_grad_enabled() is (mode is torch.enable_grad)
-    np.testing.assert_allclose(y.detach(), np.cos(x) * (x + 1), atol=1e-6)
+    assert_close(y.detach(), np.cos(x) * (x + 1), 1e-6)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_op_parity, legacy_pickle, load_source, op_source, randn
+from support import assert_close, assert_op_parity, legacy_pickle, load_source, op_source, randn
 
 import torchtfutil as tfutil
 
@@ -56,16 +56,27 @@ def test_values_and_derivatives(body):
     "body",
     [
         "tf.reshape(tf.norm(x, 2, [1, 2], True), [2, 1]), tf.linalg.pinv(x), tf.linalg.expm(a / 4)",
-        "(*tf.linalg.slogdet(a), *tf.qr(x), tf.qr(tf.matrix_transpose(x), True).q)",
-        "abs(tf.svd(x, full_matrices=True)[2]), abs(tf.self_adjoint_eig(p)[1])",
+        "(tf.linalg.slogdet(a)[1], abs(tf.linalg.eigh(p)[1]), tf.signal.irfft(z), *tf.qr(a))",
         "tf.matrix_solve_ls(x, a, 0.5), tf.matrix_solve_ls(a, x)",
-        "tf.linalg.lstsq(a, x, 9.0, False)",
-        "tf.signal.irfft(z), tf.signal.irfft2d(z, [2, 5]), tf.signal.irfft3d(z, [2, 3, 6])",
-        "parts(tf.signal.rfft3d(x, [2, 3, 4]), tf.sign(z), tf.reduce_mean(z, 1))",
         "parts(tf.to_complex64(x), tf.to_complex128(x))",
     ],
 )
+def test_values_and_first_derivatives(body):
+    check(body, gradients="first")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "(*tf.linalg.slogdet(a), *tf.qr(x), tf.qr(tf.matrix_transpose(x), True).q)",
+        "abs(tf.svd(x, full_matrices=True)[2]), abs(tf.self_adjoint_eig(p)[1])",
+        "tf.linalg.lstsq(a, x, 9.0, False)",
+        "tf.signal.irfft(z), tf.signal.irfft2d(z, [2, 5]), tf.signal.irfft3d(z, [2, 3, 6])",
+        "parts(tf.signal.rfft3d(x, [2, 3, 4]), tf.sign(z), tf.reduce_mean(z, 1))",
+    ],
+)
 def test_values(body):
+    """TensorFlow lacks these gradients, or torch does: that of an SVD's extra vectors."""
     check(body, gradients=False)
 
 
@@ -85,4 +96,4 @@ def test_einsum_agrees_with_numpy(data):
     source = op_source(f"tf.einsum({equation!r}, x, {y.tolist()})", x=x.shape)
     net, expected = tfutil.load(legacy_pickle(source)), np.einsum(equation, x, y)
     assert net.output_shape == [None, *expected.shape[1:]]
-    np.testing.assert_allclose(net.run(x), expected, atol=1e-5)
+    assert_close(net.run(x), expected)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import assert_op_parity, assert_parity, load_source, op_source, randn
+from support import assert_close, assert_op_parity, assert_parity, load_source, op_source, randn
 
 import torchtfutil as tfutil
 from torchtfutil.limits import limits
@@ -72,7 +72,7 @@ def test_a_loop_has_the_second_derivative_of_its_unrolled_form():
         torch.autograd.functional.hessian(lambda x, net=net: net(x).sum(), torch.ones(1, 3))
         for net in map(load_source, [looped, "tf.sin(tf.sin(x) * x) * x"])
     ]
-    torch.testing.assert_close(*hessians)
+    assert_close(*hessians)
 
 
 def test_many_way_branches():
@@ -151,4 +151,4 @@ def test_trust_lifts_the_bound(monkeypatch):
     expected = x = randn(2, 3)
     for _ in range(400):
         expected = np.sin(expected)
-    np.testing.assert_allclose(load_source(NESTED, trust=True).run(x), expected, atol=1e-5)
+    assert_close(load_source(NESTED, trust=True).run(x), expected)

@@ -222,7 +222,7 @@ def test_an_infinity_is_told_from_a_nan(body, call):
     net, x = network(body), np.abs(randn(*SHAPE))
     x[0, 1, 5, 3] = 0
     expected = call(net.clone().use_passes(False), x)
-    np.testing.assert_allclose(call(net, x), expected, atol=1e-4)
+    assert_close(call(net, x), expected, equal_nan=True)
 
 
 def test_a_call_that_meets_a_nan_draws_and_assigns_once(call):
@@ -263,7 +263,7 @@ def test_a_compiled_network_stays_one_graph_and_keeps_a_nan_in_place():
     net.compile(backend=lambda graph, _: graphs.append(graph) or graph)
     for value in (1, 0):
         x[0, 1, 5, 3] = value
-        np.testing.assert_allclose(net.run(x), plain.run(x), atol=1e-4)
+        assert_close(net.run(x), plain.run(x), equal_nan=True)
     assert len(graphs) == 1
 
 

@@ -268,9 +268,7 @@ def test_what_is_not_finite_reaches_the_same_places(seed, monkeypatch):
     for grad in (False, True):
         results, expected = (observed(each, inputs, 0, grad) for each in (net, plain))
         for got, wanted in zip(results, expected, strict=True):
-            is_finite = np.isfinite(wanted)
-            np.testing.assert_array_equal(got[~is_finite], wanted[~is_finite])
-            assert_close(got[is_finite], wanted[is_finite])
+            assert_close(got, wanted, equal_nan=True)
 
 
 def exact_program(seed):

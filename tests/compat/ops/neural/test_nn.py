@@ -13,8 +13,10 @@ ONES, TWOS = [1, 1, 1, 1], [1, 2, 2, 1]
     [
         "tf.nn.relu6(x * 5), tf.nn.crelu(x), tf.nn.crelu(x, axis=1), v[:2] * tf.nn.l2_loss(x)",
         "tf.nn.log_softmax(x), tf.nn.log_softmax(x, dim=1), tf.nn.leaky_relu(x, alpha=0.3)",
-        "tf.nn.weighted_moments(x, [0, 2], v * v)",
-        "tf.nn.normalize_moments(*tf.nn.sufficient_statistics(x, [0, 1], v))",
+        "tf.nn.weighted_moments(x, [0, 2], tf.square(x[::-1, :, :1] + v))",
+        "tf.nn.sufficient_statistics(x / 3, [0, 1], v / 3)[1:3]",
+        "tf.nn.normalize_moments(*tf.nn.sufficient_statistics(x, [0, 1])[:3], v)",
+        "tf.nn.normalize_moments(*tf.nn.sufficient_statistics(x, [0, 1], tf.stop_gradient(v)))",
         "tf.nn.batch_normalization(x, v, v * v, None, None, 0.1)",
         "tf.nn.batch_normalization(x, *tf.nn.moments(x, [0, 1, 2]), v, -v, 1e-3)",
         "tf.nn.batch_norm_with_global_normalization(x, v, v * v, v, v, 0.1, False)",
@@ -24,6 +26,7 @@ ONES, TWOS = [1, 1, 1, 1], [1, 2, 2, 1]
         "tf.nn.sigmoid_cross_entropy_with_logits(labels=tf.sigmoid(x[::-1]), logits=x * 3)",
         "tf.nn.weighted_cross_entropy_with_logits(tf.sigmoid(x[::-1]), x, v)",
         "tf.nn.softmax_cross_entropy_with_logits(labels=tf.nn.softmax(x[::-1]), logits=x)",
+        "tf.nn.log_poisson_loss(x * x, x), tf.nn.leaky_relu(x, 1.5)",
         "tf.nn.log_poisson_loss(x * x + 0.1, x, True), tf.nn.dropout(x, keep_prob=1.0)",
     ],
 )
@@ -54,8 +57,8 @@ def test_values_and_derivatives(body):
         "tf.nn.pool(x, [2, 2], 'AVG', 'VALID', [2, 2])",
     ],
 )
-def test_values(body):
-    assert_op_parity(body, gradients=False, x=IMAGE, v=(3,))
+def test_values_and_first_derivatives(body):
+    assert_op_parity(body, gradients="first", x=IMAGE, v=(3,))
 
 
 @pytest.mark.parametrize("padding", ["SAME", "VALID"])
@@ -101,3 +104,22 @@ def test_dropout_shares_noise_along_axes_of_one():
 def test_an_embedding_refuses_ids_outside_it(ids):
     with pytest.raises(tfutil.Error, match="out of range"):
         load_source(f"tf.nn.embedding_lookup(x, {ids})").run(randn(2, 3))
+
+
+def test_dropout_shares_its_mask_along_the_axes_of_noise_shape():
+    y = load_source("tf.nn.dropout(x, rate=0.5, noise_shape=[tf.shape(x)[0], 1])").run(
+        np.ones([64, 3])
+    )
+    assert np.unique(y, axis=0).tolist() == [[0, 0, 0], [2, 2, 2]]
+
+
+def test_an_activity_regularizer_is_divided_by_the_batch_size():
+    body = """
+        layer = tf.layers.Dense(2, use_bias=False, name='d', activity_regularizer=tf.nn.l2_loss)
+        y = layer(x)
+        assert layer.trainable_weights == layer.weights and len(layer.weights) == 1
+        return y + tf.add_n(tf.get_collection('regularization_losses'))
+    """
+    x, w = randn(4, 3), randn(3, 2, seed=1)
+    got = load_source(body, variables=[("d/kernel", w)]).run(x)
+    assert_close(got, x @ w + np.square(x @ w).sum() / 2 / 4)

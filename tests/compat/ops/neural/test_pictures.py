@@ -20,4 +20,4 @@ def test_values_and_derivatives(body):
 
 
 def test_contrast():
-    assert_op_parity("tf.image.adjust_contrast(x, 0.5)", gradients=False, x=(2, 5, 6, 3))
+    assert_op_parity("tf.image.adjust_contrast(x, 0.5)", gradients="first", x=(2, 5, 6, 3))

@@ -34,6 +34,19 @@ def test_resize(body):
     assert_op_parity(body, gradients=False, x=(2, 5, 7, 3))
 
 
+@pytest.mark.parametrize("method", ["bilinear", "nearest_neighbor", "bicubic"])
+def test_gradients(method):
+    sizes = ([9, 4], [3, 14])
+    calls = [f"tf.image.resize_{method}(x, {size}, {how})" for size in sizes for how in ALIGNMENTS]
+    assert_op_parity(", ".join(calls), gradients="first", x=(2, 5, 7, 3))
+
+
+def test_the_gradient_of_crop_and_resize():
+    boxes = [[0.1, 0.2, 0.9, 0.7], [1.1, -0.2, 0.3, 0.9]]
+    body = f"tf.image.crop_and_resize(x, {boxes}, [1, 0], [4, 6], extrapolation_value=7)"
+    assert_op_parity(body, gradients="first", x=(2, 5, 7, 3))
+
+
 def test_unknown_height_and_width():
     source = """
 def build(x, **kwargs):
