@@ -143,6 +143,44 @@ def test_stored_source_reaches_tensorflow_only_with_trust(tmp_path, command):
     assert "Matches TensorFlow" in command("verify", FIXTURES / "styled.pkl", "--trust")
 
 
+def test_verify_passes_a_transposed_convolution_with_channels_first(tmp_path, command):
+    sizes = "tensor { dtype: DT_INT32 tensor_shape { dim { size: 4 } } int_val: [1, 3, 8, 9] }"
+    options = {"data_format": 's: "NCHW"', "padding": 's: "SAME"'}
+    options["strides"] = "list { i: [1, 1, 2, 3] }"
+    nodes = [
+        node("sizes", "Const", dtype="type: DT_INT32", value=sizes),
+        constant("w", randn(18).tolist(), 3, 1, 3, 2),
+        node("y", "Conv2DBackpropInput", "sizes", "w", "x", **options),
+    ]
+    path = text_graph(tmp_path, placeholder("x", 1, 2, 4, 3), *nodes)
+    assert "Matches TensorFlow" in command("verify", path)
+
+
+def test_verify_gives_tensorflow_the_modules_beside_the_source(tmp_path, command):
+    (package := tmp_path / "blocks").mkdir()
+    (package / "__init__.py").touch()
+    (package / "gains.py").write_text("GAIN = 3\n")
+    (package / "layers.py").write_text("from .gains import GAIN\nscaled = lambda x: GAIN * x\n")
+    header = "import blocks.layers, math, not_installed.anywhere, tensorflow.contrib.slim as slim"
+    source = op_source("blocks.layers.scaled(x) * math.pi", header, x=(1, 3))
+    (path := tmp_path / "net.pkl").write_bytes(legacy_pickle(source).getvalue())
+    assert "Matches TensorFlow" in command("verify", path, "--trust", "--source-path", tmp_path)
+
+
+def test_verify_says_when_tensorflow_cannot_run_the_source(tmp_path, command):
+    source = op_source("tf.contrib.layers.flatten(x)", x=(1, 3))
+    (path := tmp_path / "net.pkl").write_bytes(legacy_pickle(source).getvalue())
+    command("verify", path, "--trust", error="The installed TensorFlow cannot run N")
+
+
+@pytest.mark.parametrize("spoil", [lambda x: x * np.nan, lambda x: x[:1]])
+def test_verify_fails_on_a_nan_or_another_shape(tmp_path, command, monkeypatch, spoil):
+    source = op_source("tf.nn.elu(x)", x=(1, 3))
+    (path := tmp_path / "net.pkl").write_bytes(legacy_pickle(source).getvalue())
+    monkeypatch.setitem(MEMBERS, "tensorflow.nn.elu", spoil)
+    command("verify", path, "--trust", "--tolerance", 1e30, error="departs from TensorFlow")
+
+
 def test_verify_locates_an_error_planted_in_a_pickles_op(tmp_path, command, monkeypatch):
     body = """
         for name, function in (("A", tf.sin), ("B", tf.nn.elu), ("C", tf.tanh)):

@@ -90,6 +90,11 @@ def test_it_is_named_after_the_layers_and_can_be_trained(growing, exported, tmp_
         "tf.cond(tf.reduce_mean(x) > 0, lambda: tf.erf(x), lambda: -2.0 - x)",
         "tf.stack(tf.split(x, 2, 3), 1) + tf.random_uniform([tf.shape(x)[0], 1, 1, 1, 1])",
         "tf.cast(tf.depth_to_space(tf.concat([x, x], 3), 2), tf.float16) * 3",
+        "tf.range(tf.shape(x)[0]), tf.range(0.5, tf.to_float(tf.shape(x)[1]), 1.5) + x[0, 0, 0, 0]",
+        "tf.linspace(x[0, 0, 0, 0], 2.0, 4), tf.slice(x, [0, 1, 0, 1], [-1, 2, 3, -1])",
+        "tf.truncated_normal(tf.shape(x)) + tf.ensure_shape(x, [None, None, None, 2])",
+        "tf.pad(x, [[0, 0], [0, 0], [tf.shape(x)[0], 1], [0, 0]])",
+        "tf.reduce_mean(tf.to_int32(x * 9), 1)",
         "tf.cast(x, tf.int32) // 2, tf.reduce_prod(x, 3), tf.where(x > 0, x, tf.ones_like(x))",
     ],
 )

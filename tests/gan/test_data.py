@@ -234,3 +234,30 @@ def test_a_record_set_never_takes_the_labels_of_another(tmp_path):
     (folder / "set-r02.tfrecords").rename(folder / "other-r02.tfrecords")
     with pytest.raises(tfutil.Error, match="has none"):
         data.read_labels(data.open_images(folder, SHAPE), None)
+
+
+def test_a_record_file_can_be_named_and_must_be_if_two_fit(tmp_path):
+    folder = write_records(tmp_path / "set")
+    other = shutil.copy(folder / "set-r03.tfrecords", folder / "other-r03.tfrecords")
+    with pytest.raises(tfutil.Error, match="several files of the same resolution"):
+        data.open_images(folder, None)
+    np.testing.assert_array_equal(contents(data.open_images(other, None)), PIXELS)
+
+
+def test_records_of_mixed_sizes_or_none_are_refused(tmp_path):
+    records = sorted(write_records(tmp_path / "set").glob("*.tfrecords"))
+    (path := tmp_path / "mixed.tfrecords").write_bytes(b"".join(x.read_bytes() for x in records))
+    with pytest.raises(tfutil.Error, match=r"Record 6 .* has shape \[3, 4, 8\]"):
+        contents(data.open_images(path, None))
+    (path := tmp_path / "empty.tfrecords").touch()
+    with pytest.raises(tfutil.Error, match="holds no records"):
+        data.open_images(path, None)
+
+
+def test_folders_that_are_numbers_are_those_classes(tmp_path):
+    folder = write_folder(tmp_path / "set")
+    for name, number in (("ant", "10"), ("bee [1]", "2"), ("çat", "05")):
+        (folder / name).rename(folder / number)
+    images = data.open_images(folder, None)
+    rows = [PIXELS.tolist().index(each) for each in contents(images).tolist()]
+    assert data.read_labels(images, None).tolist() == [[10, 2, 5][i] for i in CLASSES[rows]]

@@ -7,11 +7,12 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import PIL.Image
 import pytest
-from support import FIXTURES, fixture_arrays, legacy_pickle, op_source
+from support import FIXTURES, assert_close, fixture_arrays, legacy_pickle, op_source
 
 import torchtfutil as tfutil
 from torchtfutil.cli.main import main
@@ -89,7 +90,7 @@ def test_a_script_with_only_a_session_gives_tensorflows_numbers(command):
         PIL.Image.new("L", (2, 2)).resize((1, 1), PIL.Image.ANTIALIAS)
         """
     command("run", script(text), FIXTURES / "growing.pkl")
-    np.testing.assert_allclose(np.load("out.npy"), recorded["1/out0"], atol=1e-5)
+    assert_close(np.load("out.npy"), recorded["1/out0"])
 
 
 def test_arguments_and_exit_status_are_the_scripts(command, capsys):
@@ -209,3 +210,25 @@ def test_restricted_unpickling_still_does_what_scripts_need(command, styled):
 def test_a_graph_mode_script_is_pointed_to_the_training_page(line, name, command):
     command("run", script(line), error=f"script.py, line 3: The script uses {name}, which")
     command("run", script(line), error="docs/training.md")
+
+
+def test_a_run_gets_its_config_and_a_context_that_keeps_time(command, monkeypatch):
+    clock = SimpleNamespace(now=100.0)
+    monkeypatch.setattr("time.time", lambda: clock.now)
+    monkeypatch.setitem(sys.modules, "clock", clock)
+    text = """
+        import clock
+        def work(submit_config):
+            with dnnlib.RunContext.get() as context:
+                for step in (5, 3):
+                    clock.now += step
+                    context.update()
+                clock.now += 1
+                print(submit_config.run_id, context.should_stop(), context.get_time_since_start())
+                print(context.get_last_update_interval(), context.get_time_since_last_update())
+        if __name__ == "__main__":
+            config = dnnlib.SubmitConfig()
+            config.run_dir_root = "results"
+            dnnlib.submit_run(config, "timed.work")
+        """
+    assert command("run", script(text, "timed.py")).endswith("0 False 9.0\n3.0 1.0\n")

@@ -137,6 +137,7 @@ CASES = {
         tf.fake_quant_with_min_max_vars(x, -.3, 1.7, 4, True),
         [tf.dequantize(tf.constant(np.uint8([0, 7, 255]), tf.quint8), -.31, 1.7, mode)
          for mode in ('MIN_COMBINED', 'MIN_FIRST')]""",
+    "stitches": "tf.dynamic_stitch([[2, 0], [1, 2]], [x[0, :2], x[1, :2]])",
     "spectra": "tf.abs(tf.signal.fft2d(tf.complex(x, -x))), tf.real(tf.signal.rfft2d(x))",
     "conditions": """[tf.cond(tf.reduce_sum(x) * sign > 0, lambda: tf.cond(x[0, 0, 0, 0] > 0,
         lambda: [x + 1, x], lambda: [x * 2, -x]), lambda: [tf.exp(x), tf.ones_like(x)])
@@ -210,10 +211,11 @@ def test_random_ops_follow_their_distributions(tmp_path):
     with tf.Graph().as_default() as graph:
         draws = [f([20_000]) for f in (tf.random_normal, tf.random_uniform, tf.truncated_normal)]
         draws += [tf.random_uniform([20_000], 2, 5, "int32"), tf.nn.dropout(tf.ones(20_000), 0.8)]
+        draws += [tf.random.categorical(np.log([[1.0, 4.0]]), 20_000)]
     (tmp_path / "graph.pb").write_bytes(graph.as_graph_def().SerializeToString())
     net = tfutil.load_graph(tmp_path / "graph.pb", outputs=[y.name for y in draws])
     moments = [(y.mean(), y.std()) for y in net.run()]
-    expected = [(0, 1), (0.5, 12**-0.5), (0, 0.8796), (3, (2 / 3) ** 0.5), (1, 0.5)]
+    expected = [(0, 1), (0.5, 12**-0.5), (0, 0.8796), (3, (2 / 3) ** 0.5), (1, 0.5), (0.8, 0.4)]
     np.testing.assert_allclose(moments, expected, atol=0.025)
     assert not np.array_equal(net.run()[0], net.run()[0])
 

@@ -59,3 +59,13 @@ def test_helpers():
     expected = np.log2(x * x), 2**x, 3 * x - 2, 2 * x.clip(0, 1)
     for got, wanted in zip(load_source(body).run(x), expected, strict=True):
         assert_close(got, wanted)
+
+
+@pytest.mark.parametrize("layout", SHAPES)
+def test_the_private_helpers_that_forks_call(layout):
+    body = f"""
+        from dnnlib.tflib.ops.upfirdn_2d import _setup_kernel, _simple_upfirdn_2d
+        y = _simple_upfirdn_2d(x, _setup_kernel([1, 3, 2]), 2, 3, 2, 1, {layout!r})
+        return y, tflib.flatten(x)
+    """
+    assert_op_parity(body, x=SHAPES[layout])

@@ -136,6 +136,10 @@ EXPRESSIONS = [
     "math.factorial(5), math.ceil(math.log(9, 2)), isinstance(np.float32(1), numbers.Real)",
     "list(inspect.signature(used).parameters), inspect.getfullargspec(used).defaults",
     "re.sub('_[0-9]/', '/', 'G_1/w'), re.match(r'(\\d+)x(?P<w>\\d+)', '4x8').groupdict()",
+    "math.prod([2, 3], start=2), inspect.getfullargspec(functools.partial(used, 1)).args",
+    "copy.copy(Record(a=[1])).a, copy.deepcopy(Record(a=[V])).a, copy.copy(2), len(vars(Record()))",
+    "[(each.a is V, each.a) for each in (copy.copy(Record(a=V)), copy.deepcopy(Record(a=V)))]",
+    "Record().__class__ is Record, hasattr(math, 'pi'), re.compile(re.compile('a')).findall('aa')",
     "re.compile('A', re.I).findall('aA'), re.split('/', 'a/b'), re.search('z', 'a') is None",
 ]
 
