@@ -112,6 +112,12 @@ def test_operations_at_fixed_and_free_sizes(body, size, exported):
         assert_close(a.numpy(), b.numpy())
 
 
+@pytest.mark.parametrize("keeps", [False, True])
+def test_an_output_without_a_batch_axis_is_exported_as_it_is(keeps, exported):
+    module, x = exported(load_source(f"x, tf.reduce_mean(x, keepdims={keeps})")), randn(4, 3)
+    assert_close(module(torch.tensor(x))[1], x.mean(keepdims=keeps))
+
+
 def test_an_array_argument_is_fixed_and_another_is_an_input(exported):
     net = load_source("x * kwargs.get('a', 1) + kwargs.get('b', 0) - kwargs.get('c', 0)")
     module = exported(net, kwargs={"b": np.arange(3.0)}, expose={"c": 0.5, "a": [1.0, 1, 1]})

@@ -78,10 +78,16 @@ def on_cpu(net: Network) -> Network:
 
 def outputs_of(net: Network, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> list[np.ndarray]:
     with same_draws(), probing.buffers_preserved(net.module):
-        if any(y.dtype == torch.float16 for y in net._body.signature(kwargs).outputs):
+        templates = net._body.signature(kwargs).outputs
+        if any(y.dtype == torch.float16 for y in templates):
             # `run` would round these, and an export keeps the float32 that a CPU computes.
             return list(map(to_numpy, net.get_output_for(*inputs, return_as_list=True, **kwargs)))
-        return list(net.run(*inputs, return_as_list=True, **kwargs))
+        outputs = list(net.run(*inputs, return_as_list=True, **kwargs))
+    # `run` repeats an output without a batch axis for each row, and an export gives it once.
+    for index, (y, template) in enumerate(zip(outputs, templates, strict=False)):
+        if y.ndim and template.shape[:1] in ([], [1]) and None not in template.shape:
+            outputs[index] = y[:1] if template.shape else y[0, ...]
+    return outputs
 
 
 def trials(
