@@ -33,6 +33,20 @@ def test_source_is_printed_exactly_even_if_it_cannot_run(command, tmp_path):
     assert command("inspect", "--source", tmp_path / "net") == source
 
 
+def test_source_is_printed_with_all_the_modules_that_would_run(command, tmp_path):
+    modules = {"helpers": "GAIN = 2\n"}
+    stored = legacy_pickle("import helpers\n", sibling_sources=modules)
+    (tmp_path / "net").write_bytes(stored.getvalue())
+    text = command("inspect", "--source", tmp_path / "net")
+    assert "= N =====\nimport helpers\n" in text and "= module helpers =====\nGAIN = 2\n" in text
+    sources = json.loads(command("inspect", "--source", "--json", STYLED))["sources"]
+    assert sorted(name for each in sources for name in each["used_by"]) == [
+        "Mapper",
+        "N",
+        "Painter",
+    ]
+
+
 def test_convert(command, tmp_path):
     command("convert", STYLED, tmp_path / "net.safetensors")
     assert_matches(tfutil.load(tmp_path / "net.safetensors"), fixture_arrays("styled"))

@@ -94,8 +94,9 @@ def test_dropout_keeps_the_mean(rate):
     assert y.mean() == pytest.approx(1, abs=0.02)
 
 
-def test_dropout_shares_noise_along_axes_of_one():
-    net = load_source("tf.nn.dropout(x, 0.5, noise_shape=[None, 1])")
+@pytest.mark.parametrize("sizes", ["[None, 1]", "tf.shape(x[:, :1])"])
+def test_dropout_shares_noise_along_axes_of_one(sizes):
+    net = load_source(f"tf.nn.dropout(x, 0.5, noise_shape={sizes})")
     y = net.run(np.ones([50, 3], np.float32))
     assert {tuple(row) for row in y} == {(0, 0, 0), (2, 2, 2)}
 
@@ -104,13 +105,6 @@ def test_dropout_shares_noise_along_axes_of_one():
 def test_an_embedding_refuses_ids_outside_it(ids):
     with pytest.raises(tfutil.Error, match="out of range"):
         load_source(f"tf.nn.embedding_lookup(x, {ids})").run(randn(2, 3))
-
-
-def test_dropout_shares_its_mask_along_the_axes_of_noise_shape():
-    y = load_source("tf.nn.dropout(x, rate=0.5, noise_shape=[tf.shape(x)[0], 1])").run(
-        np.ones([64, 3])
-    )
-    assert np.unique(y, axis=0).tolist() == [[0, 0, 0], [2, 2, 2]]
 
 
 def test_an_activity_regularizer_is_divided_by_the_batch_size():
