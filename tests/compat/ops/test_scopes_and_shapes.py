@@ -1,7 +1,11 @@
 """What source asks and sets while it is traced: shapes, types, scopes and the default graph."""
 
+import io
+
 import pytest
-from support import assert_op_parity, assert_parity, op_source
+from support import assert_matches, assert_op_parity, op_source
+
+import torchtfutil as tfutil
 
 
 @pytest.mark.parametrize(
@@ -90,6 +94,8 @@ def test_the_default_graph_numbers_names_and_finds_variables():
 
 
 def test_a_component_with_a_loop_and_a_missing_input():
+    from recording import record
+
     body = """
         parts = kwargs['components']
         if 'part' not in parts:
@@ -106,4 +112,10 @@ def test_a_component_with_a_loop_and_a_missing_input():
             turn = lambda y: tf.sin(y) * w + shift
             return tf.while_loop(lambda y: True, turn, [x], maximum_iterations=turns)
     """
-    assert_parity(op_source(body, header, x=(2, 3)), "build", [(2, 3)], gradients=False)
+    pickled, recorded = record(
+        op_source(body, header, x=(2, 3)), "build", [(2, 3)], gradients=False
+    )
+    net = tfutil.load(io.BytesIO(pickled))
+    assert_matches(net, recorded)
+    # Compiling moves the loop into the parent's graph, where it must still find its variable.
+    assert_matches(net.compile(backend=lambda graph, _: graph, fullgraph=False), recorded)
