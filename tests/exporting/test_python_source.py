@@ -90,6 +90,11 @@ def test_it_is_named_after_the_layers_and_can_be_trained(growing, exported, tmp_
         "tf.cond(tf.reduce_mean(x) > 0, lambda: tf.erf(x), lambda: -2.0 - x)",
         "tf.stack(tf.split(x, 2, 3), 1) + tf.random_uniform([tf.shape(x)[0], 1, 1, 1, 1])",
         "tf.cast(tf.depth_to_space(tf.concat([x, x], 3), 2), tf.float16) * 3",
+        "tf.range(tf.shape(x)[0]), tf.range(0.5, tf.to_float(tf.shape(x)[1]), 1.5) + x[0, 0, 0, 0]",
+        "tf.linspace(x[0, 0, 0, 0], 2.0, 4), tf.slice(x, [0, 1, 0, 1], [-1, 2, 3, -1])",
+        "tf.truncated_normal(tf.shape(x)) + tf.ensure_shape(x, [None, None, None, 2])",
+        "tf.pad(x, [[0, 0], [0, 0], [tf.shape(x)[0], 1], [0, 0]])",
+        "tf.reduce_mean(tf.to_int32(x * 9), 1)",
         "tf.cast(x, tf.int32) // 2, tf.reduce_prod(x, 3), tf.where(x > 0, x, tf.ones_like(x))",
     ],
 )
@@ -105,6 +110,12 @@ def test_operations_at_fixed_and_free_sizes(body, size, exported):
     for a, b in zip(got if isinstance(got, tuple) else [got], expected, strict=True):
         assert a.dtype == b.dtype
         assert_close(a.numpy(), b.numpy())
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_an_output_without_a_batch_axis_is_exported_as_it_is(keeps, exported):
+    module, x = exported(load_source(f"x, tf.reduce_mean(x, keepdims={keeps})")), randn(4, 3)
+    assert_close(module(torch.tensor(x))[1], x.mean(keepdims=keeps))
 
 
 def test_an_array_argument_is_fixed_and_another_is_an_input(exported):
