@@ -17,7 +17,6 @@ from graph_support import unpack
 
 import torchtfutil as tfutil
 from torchtfutil.cli.main import app
-from torchtfutil.compat import ops
 
 ROOT = Path(__file__).parents[2]
 DEMO = ROOT / "torchtfutil" / "cli" / "demo_data" / "digits.pkl"
@@ -81,7 +80,7 @@ def test_python(page):
     scope = names_that_pages_take_as_given()
     handlers = list(tfutil.network_import_handlers)
     try:
-        with mock.patch("torchtfutil.compat.ops.registry.MEMBERS", dict(ops.MEMBERS)):
+        with mock.patch("torchtfutil.compat.ops.registry._register"):  # an example adds no op
             for text in examples(page, "python"):
                 if "compat.install()" in text:  # it lasts for the whole process
                     subprocess.run([sys.executable, "-c", text], check=True)

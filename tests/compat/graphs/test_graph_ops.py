@@ -17,7 +17,7 @@ IGNORED = {
     *("Tmultiples", "Tnumsegments", "Tcomplex", "Treal", "Tk", "Index", "SrcT", "index_type"),
     *("dtype", "seed", "seed2", "use_locking", "use_cudnn_on_gpu", "validate_shape", "summarize"),
     *("validate_indices", "grad_a", "grad_b", "grad_x", "grad_y", "incompatible_shape_error"),
-    *("message", "bad_indices_policy", "Tindex"),
+    *("message", "bad_indices_policy", "Tindex", "R", "S"),
 }
 IMPLIED = {"SplitV": {"num_split"}, "AccumulateNV2": {"shape"}, "MatrixDiagV3": {"align"}}
 
