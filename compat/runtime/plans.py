@@ -178,6 +178,8 @@ def _compiled(block: Block, context: Context, tuning: Tuning) -> Callable[..., A
     for held in vars(block.attributes).values():
         if isinstance(held, Constant):
             held.on(context)  # a copy made by the first call would have the second compile again
-    options = {"fullgraph": True, **dict(tuning.compile_options or ())}
+    # Python runs a loop, or a branch that assigns, and the compiler takes the parts around it.
+    has_blocks = any(isinstance(held, Block) for held in vars(block.attributes).values())
+    options = {"fullgraph": not has_blocks, **dict(tuning.compile_options or ())}
     function = torch.compile(block.as_function(), **options)
     return lambda context, *args: function(block.attributes, context, *args)

@@ -118,4 +118,4 @@ def test_a_component_with_a_loop_and_a_missing_input():
     net = tfutil.load(io.BytesIO(pickled))
     assert_matches(net, recorded)
     # Compiling moves the loop into the parent's graph, where it must still find its variable.
-    assert_matches(net.compile(backend=lambda graph, _: graph, fullgraph=False), recorded)
+    assert_matches(net.compile(backend=lambda graph, _: graph), recorded)
