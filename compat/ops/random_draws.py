@@ -172,6 +172,11 @@ def _gamma(alpha: torch.Tensor, sizes: Sizes) -> torch.Tensor:
     return distribution.rsample(torch.Size(sizes))
 
 
+@graph_op("RandomGamma")
+def standard_gamma(shape: Any, alpha: Tensor) -> Tensor:
+    return _for_each("RandomGamma", _gamma, alpha, shape)
+
+
 @tf("random_gamma", "random.gamma")
 def gamma(
     shape: Any,
@@ -183,8 +188,7 @@ def gamma(
 ) -> Tensor:
     rate = convert(1 if beta is None else beta, dtype)
     alpha = convert(alpha, dtype) + creation.zeros_like(rate)
-    drawn = _for_each("RandomGamma", _gamma, alpha, shape)
-    return arithmetic.truediv(drawn, rate, name)
+    return arithmetic.truediv(standard_gamma(shape, alpha), rate, name)
 
 
 @kernel(effect=Effect.RANDOM)
