@@ -1,7 +1,7 @@
 """Compiling source so that attributes, imports, calls, operators and loop turns pass the guard.
 
-RestrictedPython does a similar job, but it rejects on sight what real build modules use every
-day: names that begin with an underscore, `nonlocal`, and augmented assignment to items.
+RestrictedPython does a similar job, but it rejects what real build modules often use: names that
+begin with an underscore, `nonlocal`, and augmented assignment to items.
 """
 
 import __future__
@@ -9,13 +9,14 @@ import __future__
 import ast
 import functools
 import warnings
+from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
 from torchtfutil.compat.guard.value_sizes import ITERATOR_STEPS
 from torchtfutil.compat.ir.supervisor import GUARD_KEY
 
-#: What `__builtins__` means in source.
+#: The name that replaces `__builtins__` in source.
 BUILTINS_COPY = "<builtins>"
 # Statements that look attributes up by themselves. No TensorFlow 1 build function needs them.
 _REFUSED = ("AsyncFor", "AsyncWith", "Match", "TryStar", "TypeAlias")
@@ -47,7 +48,9 @@ _COMPARISONS = {
 @functools.lru_cache(maxsize=16)
 def compile_source(text: str, label: str) -> CodeType:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about old escapes and `is 0`, which nobody can mend now
+        warnings.simplefilter(
+            "ignore"
+        )  # old source has bad escapes and `is 0`, and cannot be edited
         tree = _Rewriter().visit(ast.parse(text.removeprefix("\ufeff"), f"<{label}>"))
         _hide_builtins(tree)
         flags = __future__.annotations.compiler_flag
@@ -55,7 +58,7 @@ def compile_source(text: str, label: str) -> CodeType:
 
 
 def _hide_builtins(tree: ast.AST) -> None:
-    """C code passes the real globals, guard included, to the `__import__` in `__builtins__`."""
+    """Source gets a copy: its own `__import__` in the original would be handed the real globals."""
     for node in ast.walk(tree):
         for field in {"id", "name", "arg"}.intersection(node._fields):
             if getattr(node, field) == "__builtins__":
@@ -81,16 +84,30 @@ def _assign(target: str | ast.expr, value: ast.expr, origin: ast.AST) -> ast.stm
     return ast.copy_location(ast.Assign([target], value), origin)
 
 
+def _has_star(target: ast.expr) -> bool:
+    return any(isinstance(each, ast.Starred) for each in ast.walk(target))
+
+
+def _import(node: ast.Import) -> Iterator[ast.stmt]:
+    for alias in node.names:
+        name = alias.name if alias.asname else alias.name.partition(".")[0]
+        if name != alias.name:
+            yield _statement(_guard("import_module", node, alias.name))
+        yield _assign(alias.asname or name, _guard("import_module", node, name), node)
+
+
+def _import_from(node: ast.ImportFrom) -> Iterator[ast.stmt]:
+    for alias in node.names:
+        value = _guard("import_from", node, node.module or "", node.level, alias.name)
+        name = alias.asname or alias.name
+        yield _statement(value) if alias.name == "*" else _assign(name, value, node)
+
+
 class _Rewriter(ast.NodeTransformer):
     def __init__(self) -> None:
         self._class_name = ""
         self._function_name = ""  # of the outermost function
         self._reassigned: set[str] = set()  # those of its parameters that it assigns to
-
-    def visit(self, node: ast.AST) -> Any:
-        if type(node).__name__ in _REFUSED:
-            return _statement(_guard("refuse_syntax", node, type(node).__name__))
-        return super().visit(node)
 
     def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
         outer, self._class_name = self._class_name, node.name.lstrip("_")
@@ -100,95 +117,21 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         if self._function_name:
-            return self._ticking(node)
+            return self.generic_visit(node)
         names = (each for each in ast.walk(node) if isinstance(each, ast.Name))
         stored = {each.id for each in names if isinstance(each.ctx, ast.Store)}
         defaulted = node.args.args[len(node.args.args) - len(node.args.defaults) :]
         self._reassigned = stored & {each.arg for each in (*defaulted, *node.args.kwonlyargs)}
         self._function_name = node.name
-        self._ticking(node)
+        self.generic_visit(node)
         self._function_name, self._reassigned = "", set()
         return node
-
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        if isinstance(node.ctx, ast.Load) and node.id in self._reassigned:
-            return _guard("loaded", node, self._function_name, node.id, node)
-        return node
-
-    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        owner, name = self.visit(node.value), self._mangled(node.attr)
-        if isinstance(node.ctx, ast.Load):
-            return _guard("attribute", node, owner, name)
-        writable = _guard("writable", node, owner, name)
-        return ast.copy_location(ast.Attribute(writable, name, node.ctx), node)
-
-    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
-        left, right = self.visit(node.left), self.visit(node.right)
-        return _guard("binary", node, _OPERATORS[type(node.op)], left, right)
-
-    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
-        self.generic_visit(node)
-        if not isinstance(node.op, ast.Not):
-            node.operand = _checked("weighed", node.operand)
-        return node
-
-    def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        self.generic_visit(node)
-        if len(node.ops) == 1 and (name := _COMPARISONS.get(type(node.ops[0]))):
-            return _guard("binary", node, name, node.left, node.comparators[0])
-        if not all(isinstance(op, ast.Is | ast.IsNot) for op in node.ops):
-            operands = [_checked("compared", each) for each in (node.left, *node.comparators)]
-            node.left, *node.comparators = operands
-        return node
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        self.generic_visit(node)
-        node.func = _guard("callee", node.func, node.func)
-        return node
-
-    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
-        self.generic_visit(node)
-        node.value = _guard("items", node.value, node.value)
-        return node
-
-    def visit_Starred(self, node: ast.Starred) -> ast.AST:
-        self.generic_visit(node)
-        if isinstance(node.ctx, ast.Load):
-            node.value = _checked("spread", node.value)
-        return node
-
-    def visit_Assign(self, node: ast.Assign) -> ast.AST:
-        has_star = any(isinstance(n, ast.Starred) for each in node.targets for n in ast.walk(each))
-        self.generic_visit(node)
-        node.value = _checked("spread", node.value) if has_star else node.value
-        return node
-
-    def _hashing(self, node: Any) -> ast.AST:
-        self.generic_visit(node)
-        for field in {"keys", "elts"}.intersection(node._fields):
-            setattr(node, field, [key and _checked("weighed", key) for key in getattr(node, field)])
-        for field in {"key", "elt"}.intersection(node._fields):
-            setattr(node, field, _checked("weighed", getattr(node, field)))
-        return node
-
-    visit_Dict = visit_Set = visit_DictComp = visit_SetComp = _hashing
-
-    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.AST:
-        return _guard("joined", node, *map(self.visit, node.values))
-
-    def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.AST:
-        spec = self.visit(node.format_spec) if node.format_spec else ""
-        return _guard("formatted", node, self.visit(node.value), spec, node.conversion)
-
-    def visit_GeneratorExp(self, node: ast.GeneratorExp) -> ast.AST:
-        self.generic_visit(node)
-        return ast.BoolOp(ast.And(), [_guard("tick", node, ITERATOR_STEPS), node])
 
     def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
         target, setup = node.target, []
         current: ast.expr
         if isinstance(target, ast.Name):
-            current = self.visit_Name(ast.copy_location(ast.Name(target.id, ast.Load()), target))
+            current = self.visit(ast.copy_location(ast.Name(target.id, ast.Load()), target))
         else:  # the owner and the key are evaluated once, into names that source cannot write
             setup.append(_assign("<owner>", self.visit(target.value), node))
             target.value = ast.Name("<owner>", ast.Load())
@@ -202,58 +145,80 @@ class _Rewriter(ast.NodeTransformer):
         result = _guard("binary", node, operation, current, self.visit(node.value))
         return [*setup, _assign(self.visit(target), result, node)]
 
-    def visit_Import(self, node: ast.Import) -> list[ast.stmt]:
-        statements = []
-        for alias in node.names:
-            name = alias.name if alias.asname else alias.name.partition(".")[0]
-            if name != alias.name:
-                statements.append(_statement(_guard("import_module", node, alias.name)))
-            module = _guard("import_module", node, name)
-            statements.append(_assign(alias.asname or name, module, node))
-        return statements
+    def generic_visit(self, node: Any) -> Any:
+        """Rewrites the node's children, and then adds the node's own calls of the guard."""
+        if type(node).__name__ in _REFUSED:
+            return _statement(_guard("refuse_syntax", node, type(node).__name__))
+        super().generic_visit(node)
+        match node:
+            case ast.Name(ctx=ast.Load()) if node.id in self._reassigned:
+                return _guard("loaded", node, self._function_name, node.id, node)
+            case ast.Attribute(ctx=ast.Load()):
+                return _guard("attribute", node, node.value, self._mangled(node.attr))
+            case ast.Attribute():
+                node.attr = self._mangled(node.attr)
+                node.value = _guard("writable", node, node.value, node.attr)
+            case ast.Subscript():
+                node.value = _guard("items", node.value, node.value)
+            case ast.Call():
+                node.func = _guard("callee", node.func, node.func)
+            case ast.withitem():
+                node.context_expr = _guard("managed", node.context_expr, node.context_expr)
+            case ast.Import():
+                return list(_import(node))
+            case ast.ImportFrom():
+                return list(_import_from(node))
+            case ast.AsyncFunctionDef():
+                node.body = [_statement(_guard("refuse_syntax", node, "async def"))]
 
-    def visit_ImportFrom(self, node: ast.ImportFrom) -> list[ast.stmt]:
-        statements = []
-        for alias in node.names:
-            value = _guard("import_from", node, node.module or "", node.level, alias.name)
-            is_star = alias.name == "*"
-            name = alias.asname or alias.name
-            statements.append(_statement(value) if is_star else _assign(name, value, node))
-        return statements
+            # Operations that can take much time or memory.
+            case ast.BinOp():
+                return _guard("binary", node, _OPERATORS[type(node.op)], node.left, node.right)
+            case ast.UnaryOp() if not isinstance(node.op, ast.Not):
+                node.operand = _checked("weighed", node.operand)
+            case ast.Compare(ops=[op]) if name := _COMPARISONS.get(type(op)):
+                return _guard("binary", node, name, node.left, node.comparators[0])
+            case ast.Compare() if not all(isinstance(op, ast.Is | ast.IsNot) for op in node.ops):
+                operands = [_checked("compared", each) for each in (node.left, *node.comparators)]
+                node.left, *node.comparators = operands
+            case ast.Starred(ctx=ast.Load()):
+                node.value = _checked("spread", node.value)
+            case ast.Assign() if any(map(_has_star, node.targets)):
+                node.value = _checked("spread", node.value)
+            case ast.JoinedStr():
+                return _guard("joined", node, *node.values)
+            case ast.FormattedValue():
+                spec = node.format_spec or ""
+                return _guard("formatted", node, node.value, spec, node.conversion)
 
-    def _ticking(self, node: Any) -> ast.AST:
-        self.generic_visit(node)
-        method = "caught" if isinstance(node, ast.ExceptHandler) else "tick"
-        has_docstring = isinstance(node, ast.FunctionDef) and ast.get_docstring(node) is not None
-        node.body.insert(int(has_docstring), _statement(_guard(method, node)))
-        return node
+            # Keys and the members of sets get hashed. `**other` in a dict has the key None.
+            case ast.Dict():
+                node.keys = [key and _checked("weighed", key) for key in node.keys]
+            case ast.DictComp():
+                node.key = _checked("weighed", node.key)
+            case ast.Set():
+                node.elts = [_checked("weighed", each) for each in node.elts]
+            case ast.SetComp():
+                node.elt = _checked("weighed", node.elt)
 
-    visit_For = visit_While = visit_ExceptHandler = _ticking
+            # Each call and each turn of a loop counts as a step.
+            case ast.FunctionDef():
+                has_docstring = ast.get_docstring(node) is not None
+                node.body.insert(int(has_docstring), _statement(_guard("tick", node)))
+            case ast.For() | ast.While():
+                node.body.insert(0, _statement(_guard("tick", node)))
+            case ast.Lambda():
+                node.body = ast.BoolOp(ast.And(), [_guard("tick", node), node.body])
+            case ast.comprehension():
+                node.ifs.insert(0, _guard("tick", node.iter))
+            case ast.GeneratorExp():
+                return ast.BoolOp(ast.And(), [_guard("tick", node, ITERATOR_STEPS), node])
 
-    def visit_Try(self, node: ast.Try) -> ast.AST:
-        self.generic_visit(node)
-        if node.finalbody:
-            node.finalbody.insert(0, _statement(_guard("caught", node.finalbody[0])))
-        return node
-
-    def visit_withitem(self, node: ast.withitem) -> ast.AST:
-        self.generic_visit(node)
-        node.context_expr = _guard("managed", node.context_expr, node.context_expr)
-        return node
-
-    def visit_AsyncFunctionDef(self, node: ast.AsyncFunctionDef) -> ast.AST:
-        self.generic_visit(node)
-        node.body = [_statement(_guard("refuse_syntax", node, "async def"))]
-        return node
-
-    def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
-        self.generic_visit(node)
-        node.body = ast.BoolOp(ast.And(), [_guard("tick", node), node.body])
-        return node
-
-    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
-        self.generic_visit(node)
-        node.ifs.insert(0, _guard("tick", node.iter))
+            # A handler must not swallow a refusal.
+            case ast.ExceptHandler():
+                node.body.insert(0, _statement(_guard("caught", node)))
+            case ast.Try() if node.finalbody:
+                node.finalbody.insert(0, _statement(_guard("caught", node.finalbody[0])))
         return node
 
     def _mangled(self, name: str) -> str:
