@@ -109,7 +109,7 @@ def _fft(a: Any, n: Any = None, *_: Any, s: Any = None, **__: Any) -> int:
     return 4 * np.size(a) * growth
 
 
-# Functions whose result can dwarf their arguments, with its number of elements.
+# For functions whose result can be far larger than their arguments: its number of elements.
 _ELEMENTS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(names("zeros ones full"), lambda shape, *_, **__: count(shape)),
     **dict.fromkeys(names("zeros_like ones_like full_like"), _like),
@@ -151,7 +151,7 @@ def admit(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if supervisor.current().trusted:
         return
     if "where" in kwargs and name not in _REDUCTIONS and type(kwargs.get("out")) is not np.ndarray:
-        supervisor.unsupported(f"np.{name} with where= and no out=")  # the rest is bare memory
+        supervisor.unsupported(f"np.{name} with where= and no out=")  # leaves memory unwritten
     values = (*args, *kwargs.values())
     afford(weight(values))
     shapes = [_checked_shape(name, value) for value in values]
@@ -161,12 +161,9 @@ def admit(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     elif name in _CUBIC or (name in ("norm", "matrix_power") and len(values) > 1):
         sides = shapes[0][-2:]
         spend_products(4 * count(shapes[0]) * min(sides, default=1))
-        is_square = (
-            name in ("svd", "qr") and kwargs.get("full_matrices", True) and "mode" not in kwargs
-        )
-        size = (
-            4 * count(shapes[0][:-2]) * count([max(sides, default=1)] * 2 if is_square else sides)
-        )
+        if name in ("svd", "qr") and kwargs.get("full_matrices", True) and "mode" not in kwargs:
+            sides = (max(sides, default=1),) * 2
+        size = 4 * count(shapes[0][:-2]) * count(sides)
     afford(_ELEMENT_BYTES * size)
 
 
@@ -204,9 +201,9 @@ def _leaves(value: Any) -> Iterator[Any]:
 def _is_numeric(value: Any) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "biufc"
-    return (
-        abs(value) < 2**63 if isinstance(value, int) else isinstance(value, float | complex | range)
-    )
+    if isinstance(value, int):
+        return abs(value) < 2**63
+    return isinstance(value, float | complex | range)
 
 
 def _starts_like_dtype(value: Any) -> bool:

@@ -47,7 +47,7 @@ _BY_TYPE: tuple[tuple[Any, frozenset[str]], ...] = (
 _OWN_SPECIAL = names(
     "__init__ __call__ __name__ __doc__ __getitem__ __setitem__ __delitem__ __len__"
 )
-_INHERITED_TRAPS = names("mro add_note")  # real classes, and text that a traceback prints as it is
+_INHERITED_TRAPS = names("mro add_note")  # would give real classes, or write into a traceback
 
 
 class Namespace(Exposed, MutableMapping[str, Any]):
@@ -108,7 +108,7 @@ def read(owner: Any, name: str) -> Any:
         return lambda text, *args: read(text, name)(*args)
     if _may_read(owner, kind, name):
         value = getattr(owner, name)
-        # These can make much from little, also when a decorator or an operator calls them.
+        # Their methods can give huge results, so they are metered even if C code calls them.
         return calls.metered(value) if issubclass(kind, str | np.ndarray | np.generic) else value
     if not hasattr(owner, name):
         raise AttributeError(f"{kind.__name__} has no attribute {name!r}")

@@ -35,7 +35,7 @@ def is_direct(function: Any) -> bool:
 
 
 def metered(function: Any) -> Any:
-    """For a function that C code is to call."""
+    """Makes a built-in pass through `call` even when C code calls it, as `map` does."""
     is_native = type(function) in (type, BuiltinFunctionType)
     return functools.partial(call, function) if is_native else function
 

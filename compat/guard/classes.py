@@ -16,7 +16,7 @@ _BASES = (
     *(object, list, tuple, dict, OrderedDict, EasyDict),
     *(Exception, ValueError, TypeError, KeyError, RuntimeError, NotImplementedError),
 )
-# Not __array_interface__ and its kin, through which NumPy reads any address; and not __del__.
+# Never add __del__, or __array_interface__ and the like, through which NumPy reads any address.
 _SPECIAL_METHODS = frozenset(
     f"__{name}__"
     for name in names(
@@ -28,7 +28,7 @@ _SPECIAL_METHODS = frozenset(
 )
 _MAX_FIELDS = 1000
 
-#: Stand for `enum.Enum` and `typing.NamedTuple` as bases. The real ones have metaclasses.
+#: Markers that replace the bases `enum.Enum` and `typing.NamedTuple`, which have metaclasses.
 ENUM, NAMED_TUPLE = object(), object()
 
 

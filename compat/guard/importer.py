@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
+from torchtfutil.base.dotted_names import is_absent
 from torchtfutil.base.errors import Error, warn
 from torchtfutil.compat import ops
 from torchtfutil.compat.guard import import_aliases, numpy_facade, ownership, standard_library
@@ -21,6 +22,8 @@ from torchtfutil.compat.trace.tensor import Tensor, Variable
 
 # Standard modules that are often called at import, to no effect on a network.
 _HARMLESS = ("argparse", "logging", "typing")
+_LIBRARIES = sys.stdlib_module_names | {"numpy"}
+_PRIVATE_PARENTS = tuple(f"tensorflow.python{p}" for p in ("", ".ops", ".framework", ".layers"))
 _DTYPE = OpaqueClass(DType, as_dtype)
 
 
@@ -55,7 +58,7 @@ class _Absent(Inert):
         if name in ("dnnlib", "tfutil"):
             return self._importer.module(name)
         function, frame = self._importer.own_function(name), supervisor.source_frame()
-        # A function that calls its namesake wraps another module's.
+        # If `f` itself calls `module.f`, it is a wrapper and means another module's function.
         if function is None or (frame and frame.f_code is function.__code__):
             return _Absent(dotted, self._importer)
         warn(
@@ -119,26 +122,20 @@ class Importer:
             return Missing(f"tf.{rest}")
         if root in import_aliases.LEGACY_PACKAGES:
             return self._added_by_fork(name)
-        if (
-            root == "numpy"
-            and not self.trusted
-            and rest.partition(".")[0] not in numpy_facade.FORBIDDEN
-        ):
+        is_forbidden = rest.partition(".")[0] in numpy_facade.FORBIDDEN
+        if root == "numpy" and not (self.trusted or is_forbidden):
             return self.from_table(rest) if rest == "math" else Missing(f"np.{rest}")
         return self._outside(name)
 
     def by_name(self, dotted: str) -> Any:
         """`dnnlib.util.get_obj_by_name`. A pickle does not say what its own module was called."""
-        parts = [
-            "numpy" if p == "np" else "tensorflow" if p == "tf" else p
-            for p in dotted.split(".", 1)[:1]
-        ]
-        parts += dotted.split(".")[1:]
+        first, *rest = dotted.split(".")
+        parts = ["numpy" if first == "np" else "tensorflow" if first == "tf" else first, *rest]
         if not all(part.isidentifier() for part in parts):
             raise ImportError(f"{dotted!r} is not a dotted name")
         for count in range(len(parts) - 1, 0, -1):
             module = self.module(".".join(parts[:count]))
-            # Under `trust`, an unrelated package may bear the name of the project's.
+            # Under `trust`, an installed package may happen to have the project's name.
             is_unrelated = not isinstance(module, StandIn) and not hasattr(module, parts[count])
             if not (isinstance(module, Inert) or is_unrelated or _is_empty_package(module)):
                 assert self._main is not None
@@ -177,29 +174,20 @@ class Importer:
         return Missing(name)
 
     def _outside(self, name: str) -> Any:
-        """A real module or NumPy member under `trust`, and otherwise nothing."""
-        root = name.partition(".")[0]
-        is_library = root in sys.stdlib_module_names or root == "numpy"
+        """A real module or NumPy member under `trust`, and otherwise a stand-in that refuses."""
+        root, (parent, _, last) = name.partition(".")[0], name.rpartition(".")
+        if not self.trusted and root in _LIBRARIES:
+            return Inert(name, _refuse_outside, may_wait=root in _HARMLESS)
         if not self.trusted:
-            return (
-                Inert(name, _refuse_outside, root in _HARMLESS)
-                if is_library
-                else _Absent(name, self)
-            )
+            return _Absent(name, self)
         try:
-            parent, _, last = name.rpartition(".")
             if root == "numpy":
                 return getattr(importlib.import_module(parent), last)
             return importlib.import_module(name)
         except (ImportError, AttributeError) as error:
-            is_absent = isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(
-                f"{error.name}."
-            )
-            return (
-                _Absent(name, self)
-                if is_absent and not is_library
-                else _failed_import(name, f"{error}.")
-            )
+            if is_absent(name, error) and root not in _LIBRARIES:
+                return _Absent(name, self)
+            return _failed_import(name, f"{error}.")
 
     def _load(self, name: str) -> bool:
         for key in (name, f"{name}.__init__"):
@@ -216,7 +204,7 @@ class Importer:
         return False
 
     def _collect_late_imports(self, module: SourceModule) -> None:
-        """A function may import only when some argument asks for it, perhaps after `save`."""
+        """Reads the siblings that functions import only when called, so that `save` stores them."""
         pending = [(module.name, module.text)] if self.folder else []
         while pending:
             for name in _imported_names(*pending.pop()):
@@ -240,9 +228,6 @@ class Importer:
         if path.is_file():
             return read_source(path)
         return "" if parts[-1] == "__init__" and path.parent.is_dir() else None
-
-
-_PRIVATE_PARENTS = tuple(f"tensorflow.python{p}" for p in ("", ".ops", ".framework", ".layers"))
 
 
 def _packages_of(names: Iterable[str]) -> set[str]:
@@ -279,7 +264,7 @@ def read_source(path: Path) -> str:
 
 def _refuse_outside(name: str) -> NoReturn:
     remedy = "If that is one of the project's own modules, pass its folder as source_path=."
-    if name.partition(".")[0] in (*sys.stdlib_module_names, "numpy"):
+    if name.partition(".")[0] in _LIBRARIES:
         supervisor.forbid(f"use {name}")
     hint = "" if supervisor.current().trusted else f" {supervisor.TRUST_HINT}"
     supervisor.refuse(f"uses {name}, which the file does not hold", remedy + hint)

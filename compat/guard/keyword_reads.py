@@ -11,7 +11,7 @@ from torchtfutil.base.errors import Error
 
 
 class Question:
-    """The value of a keyword in a trace that only asks whether anything reads it."""
+    """A dummy value for a keyword, in a trace made only to learn whether the keyword is read."""
 
     is_read = False
 
@@ -33,7 +33,7 @@ _call: ContextVar[_Call | None] = ContextVar("build function", default=None)
 
 @contextmanager
 def watching(function: Any, kwargs: Mapping[str, Any]) -> Iterator[None]:
-    """A parameter is not read if the function ignores it, or replaces it before each use."""
+    """Counts a keyword as unread if the function ignores it, or overwrites it before each use."""
     uses, code = keywords.uses_of(function), getattr(function, "__code__", None)
     name = "" if code is None or keywords.reads_locals(code) else code.co_name
     call = _Call(name, keywords.plain(kwargs))

@@ -28,7 +28,7 @@ class Missing(Inert):
 
 
 class _Guess(Inert):
-    """The result of something missing. What is done with it says nothing new."""
+    """Stands for the result of something missing. Using it reports no further missing name."""
 
     def __init__(self) -> None:
         super().__init__("an unknown value", _give_up, may_wait=False)
@@ -80,7 +80,7 @@ def named_after(text: str, line: int, scope: Mapping[str, Any]) -> dict[str, int
     definitions = {node.name: node for node in ast.parse(text).body if isinstance(node, kinds)}
     reached = [d for d in definitions.values() if d.lineno <= line <= (d.end_lineno or 0)]
     found: dict[str, int] = {}
-    for definition in reached:  # which grows
+    for definition in reached:  # the list grows during the loop
         local = {node.arg for node in ast.walk(definition) if isinstance(node, ast.arg)}
         for first, rest, number in _dotted_names(definition):
             if first in local:

@@ -47,7 +47,7 @@ _FUNCTIONS = names(
 _OLD_NAMES = {
     "alltrue": "all",
     "cumproduct": "cumprod",
-    "empty": "zeros",  # bare memory would show what the process held before
+    "empty": "zeros",  # uninitialised memory would show what the process held before
     "empty_like": "zeros_like",
     "product": "prod",
     "round_": "round",
@@ -133,11 +133,16 @@ def promoted(value: Any, other: Any) -> Any:
 
 
 def _widening(value: int, dtype: np.dtype) -> Any:
-    """An integer that an array's type could not hold widened the result."""
+    """In NumPy 1, an integer too large for an array's type gave the result a wider type."""
     if dtype.kind not in "iu" or np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
         return value
     needed = np.min_scalar_type(value if dtype.kind == "u" or value < 0 else -value - 1)
     return needed.type(value)
+
+
+def _grid_length(axis: slice) -> Any:
+    is_count = isinstance(axis.step, complex)  # as in `0:1:5j`
+    return abs(axis.step if is_count else (axis.stop - (axis.start or 0)) / (axis.step or 1))
 
 
 class _Grid:
@@ -146,18 +151,13 @@ class _Grid:
 
     def __getitem__(self, key: Any) -> Any:
         axes = key if isinstance(key, tuple) else (key,)
-        sizes = [
-            abs(
-                s.step if isinstance(s.step, complex) else (s.stop - (s.start or 0)) / (s.step or 1)
-            )
-            for s in axes
-        ]
+        sizes = list(map(_grid_length, axes))
         afford(16 * len(axes) * array_costs.count(sizes))
         return self._real[key]
 
 
 def _random_members() -> dict[str, Any]:
-    """Draws come from NumPy's global generator until the source seeds: it may not seed yours."""
+    """Draws use NumPy's global generator until the source sets a seed, and then a private one."""
     generator: Any = np.random
 
     def seed(seed: Any = None) -> None:
@@ -166,10 +166,8 @@ def _random_members() -> dict[str, Any]:
 
     def random_state(seed: Any = None) -> Members:
         own = np.random.RandomState(weighed(seed))
-        return Members("np.random.RandomState", {**_draws(lambda: own), "seed": reseed(own)})
-
-    def reseed(own: np.random.RandomState) -> Callable[..., None]:
-        return lambda seed=None: own.seed(weighed(seed))
+        methods = {**_draws(lambda: own), "seed": lambda seed=None: own.seed(weighed(seed))}
+        return Members("np.random.RandomState", methods)
 
     return {**_draws(lambda: generator), "seed": seed, "RandomState": random_state}
 

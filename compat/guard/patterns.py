@@ -80,7 +80,7 @@ def _tries(sequence: Any, length: int) -> float:
         if code.name.endswith("_REPEAT"):
             least, most, body = argument
             turns = min(most, least + length)
-            # The turns share the text, so a body that branches does so at most once a character.
+            # All turns together read the text once, so the body branches at most once a character.
             ways = _power(parts[0], turns)
             if parts[0] > 1:
                 ways = min(ways, _power(_choices(body) + 1, least + length))

@@ -22,7 +22,7 @@ _UNCHANGED = names(
     "RuntimeError RuntimeWarning StopIteration TypeError UserWarning ValueError Warning "
     "ZeroDivisionError"
 )
-# Source names these in handlers. The real ones are not its to catch or raise.
+# Source names these in handlers. It gets look-alikes, since it may not catch or raise real ones.
 _NEVER_RAISED = {
     name: type(name, (Exception,), {})
     for name in names("GeneratorExit KeyboardInterrupt MemoryError RecursionError SystemExit")
@@ -74,7 +74,7 @@ def _forbid_builtin(name: str) -> Any:
 def _import(name: Any, scope: Any = None, *args: Any, **kwargs: Any) -> None:
     """NumPy's C code imports its own helpers through the caller's built-ins, with its globals.
 
-    Returning nothing serves it, because it then looks in sys.modules.
+    Returning None is enough, because that code then takes the module from sys.modules.
     """
     if not (type(scope) is dict and supervisor.GUARD_KEY in scope):
         _forbid_builtin("__import__")
@@ -87,9 +87,9 @@ def _locals() -> dict[str, Any]:
 
 def _getattr(owner: Any, name: Any, *default: Any) -> Any:
     name = str.__str__(name)
-    return (
-        default[0] if default and not attributes.has(owner, name) else attributes.read(owner, name)
-    )
+    if default and not attributes.has(owner, name):
+        return default[0]
+    return attributes.read(owner, name)
 
 
 def _setattr(owner: Any, name: Any, value: Any) -> None:

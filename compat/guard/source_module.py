@@ -25,8 +25,8 @@ from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.supervisor import GUARD_KEY
 from torchtfutil.compat.trace import tracer
 
-# Source does not run on these. A dropped generator is closed at any time, and Python prints
-# whatever it raises then.
+# The source's handlers never run for these. GeneratorExit is among them because a dropped generator
+# may be closed at any time, and Python prints whatever it raises then.
 _UNSTOPPABLE = (RecursionError, MemoryError, KeyboardInterrupt, GeneratorExit)
 
 
@@ -82,6 +82,7 @@ class SourceModule(StandIn):
     # The rest is called by rewritten code.
 
     compared = staticmethod(guarded_operators.compared)
+    formatted = staticmethod(texts.formatted)
     items = guarded_operators.Items
     loaded = staticmethod(keyword_reads.loaded)
     spread = staticmethod(value_sizes.spread)
@@ -95,9 +96,6 @@ class SourceModule(StandIn):
             return function
         return functools.partial(missing_names.attempt, calls.call, function)
 
-    def formatted(self, value: Any, spec: str, conversion: int) -> str:
-        return texts.formatted(value, spec, conversion)
-
     def joined(self, *parts: str) -> str:
         return "".join(value_sizes.weighed(parts))
 
@@ -106,10 +104,10 @@ class SourceModule(StandIn):
         return True
 
     def caught(self) -> None:
-        """Starts each `except` and `finally`. The tick raises a refusal again."""
+        """Runs first in each `except` and `finally`, to raise again what source may not catch."""
         error = sys.exception()
-        # Our caller may itself be handling an interrupt.
-        if not (isinstance(error, _UNSTOPPABLE) and _is_passing(error, sys._getframe(1))):
+        # The exception may be one that the code around the network is handling.
+        if not (isinstance(error, _UNSTOPPABLE) and _was_caught_in(error, sys._getframe(1))):
             self.tick()
         elif not self.importer.trusted:
             raise error
@@ -155,7 +153,7 @@ class SourceModule(StandIn):
         return None
 
 
-def _is_passing(error: BaseException, frame: FrameType) -> bool:
+def _was_caught_in(error: BaseException, frame: FrameType) -> bool:
     return error.__traceback__ is not None and error.__traceback__.tb_frame is frame
 
 

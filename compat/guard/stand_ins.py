@@ -14,7 +14,7 @@ from torchtfutil.compat.trace.tensor import Tensor
 class StandIn:
     """The guard sends every attribute look-up on one of these to `member`."""
 
-    #: Whether `member` runs no source.
+    #: True if calling `member` can never run stored source.
     is_library = False
 
     def member(self, name: str) -> Any:

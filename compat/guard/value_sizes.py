@@ -10,7 +10,7 @@ import numpy as np
 from torchtfutil.base.limits import limits
 from torchtfutil.compat.ir import supervisor
 
-ITEM_BYTES = 64  # for each item of a container; it bounds the time to print or compare them too
+ITEM_BYTES = 64  # charged for each item of a container; this also bounds the time to print one
 _BOXED_BYTES = 128  # for an element of an array or a text that becomes an object of its own
 # Each level of iterators around iterators takes C stack, so their number has to stay small.
 ITERATOR_STEPS = 100
@@ -54,7 +54,7 @@ def _weight(value: Any, boxed: bool, known: dict[int, tuple[int, Any]]) -> int:
 
 
 def _parts(value: Any, kind: type) -> Iterable[Any] | None:
-    """Through the base class, since a class of the source may override its methods."""
+    """A container's items, read through its base class, since source may override its methods."""
     if issubclass(kind, _SEQUENCES):
         return next(base for base in _SEQUENCES if issubclass(kind, base)).__iter__(value)
     if issubclass(kind, dict):

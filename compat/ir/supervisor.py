@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import NoReturn
 
+from torchtfutil.base import modes
 from torchtfutil.base.errors import Error, InternalError, is_from_check, own_fault, printable
 from torchtfutil.base.limits import limits
 
@@ -72,7 +73,7 @@ class Supervisor:
     refusal: Refusal | None = None
     exhausted: bool = False
     importing: bool = False
-    #: What is not supported, with its place: reached, and named by code that was not reached.
+    #: Unsupported names that the trace reached, and others in code that it did not, with places.
     missing: dict[str, str] = field(default_factory=dict)
     suspects: dict[str, str] = field(default_factory=dict)
     start_seconds: float = field(default_factory=time.thread_time)
@@ -80,7 +81,7 @@ class Supervisor:
     next_look: float = field(default_factory=lambda: time.monotonic() + _LOOK_INTERVAL)
 
     def look(self, wanted_bytes: int) -> None:
-        """Memory is measured, not counted: that covers every small object, and forgets the dead."""
+        """Measures time and memory. Counting bytes would miss small objects and freed ones."""
         self.next_look = time.monotonic() + _LOOK_INTERVAL
         require(SECONDS, time.thread_time() - self.start_seconds)
         require(ARRAY_BYTES, max(_resident_bytes() - self.start_bytes, 0) + wanted_bytes)
@@ -109,20 +110,16 @@ def supervised(subject: str, trusted: bool) -> Iterator[Supervisor]:
         with _ending_without_guesses(outer):
             yield outer
         return
-    with lock:
-        supervisor = Supervisor(subject, trusted)
-        token = _active.set(supervisor)
+    with lock, modes.holding(_active, supervisor := Supervisor(subject, trusted)):
         try:
             with _ending_without_guesses(supervisor):
                 yield supervisor
         except Exception as error:
             failure = _as_error(supervisor, error)
-            # A traceback prints the whole chain, and the source chooses its exceptions' text.
+            # Tracebacks print the cause, whose text the source may choose, so keep only a safe one.
             cause = error.__cause__ if failure is error else error
             is_shown = cause is not None and not isinstance(failure, Refusal) and _is_plain(cause)
             raise failure from cause if is_shown else None
-        finally:
-            _active.reset(token)
 
 
 @contextmanager
@@ -190,7 +187,7 @@ def check() -> None:
 
 
 def spend(resource: str, amount: int = 1) -> None:
-    """Call it before the work. `ARRAY_BYTES` need only be free now; the others add up."""
+    """Call it before the work. Amounts add up, except `ARRAY_BYTES`, which must only fit now."""
     supervisor = current()
     if supervisor.refusal:
         raise supervisor.refusal.with_traceback(None)
@@ -245,7 +242,7 @@ def postponing_failure() -> Iterator[list[str]]:
         yield failures
         check()
     except Exception as error:
-        if supervisor.exhausted:  # a spent budget is never forgiven
+        if supervisor.exhausted:  # running out of a budget is never postponed
             raise
         failure = _as_error(supervisor, error)
         is_complete = isinstance(failure, Refusal | InternalError)

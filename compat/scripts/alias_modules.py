@@ -7,8 +7,8 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from torchtfutil.base.errors import Error
+from torchtfutil.compat.guard.import_aliases import LEGACY_PACKAGES
 
-PACKAGES = ("tensorflow", "dnnlib", "tfutil")
 _SAME_AS = {
     "tensorflow.compat.v1": "tensorflow",
     "dnnlib.tflib.tfutil": "dnnlib.tflib",
@@ -64,7 +64,7 @@ class Finder(MetaPathFinder, Loader):
         return self._modules[name]
 
     def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        is_ours = fullname.partition(".")[0] in PACKAGES
+        is_ours = fullname.partition(".")[0] in LEGACY_PACKAGES
         return ModuleSpec(fullname, self, is_package=True) if is_ours else None
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:

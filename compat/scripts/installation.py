@@ -1,4 +1,4 @@
-"""Putting the stand-ins in place."""
+"""Making `tensorflow`, `dnnlib` and `tfutil` importable for old scripts."""
 
 import functools
 import multiprocessing.spawn
@@ -13,8 +13,9 @@ import numpy as np
 import PIL.Image
 
 from torchtfutil.base.errors import Error
+from torchtfutil.compat.guard.import_aliases import LEGACY_PACKAGES
 from torchtfutil.compat.scripts import guarded_pickle, library_members, tensorflow_members
-from torchtfutil.compat.scripts.alias_modules import PACKAGES, Finder
+from torchtfutil.compat.scripts.alias_modules import Finder
 from torchtfutil.compat.scripts.script_network import Unpickling
 
 # What NumPy and Pillow have dropped since those scripts were written.
@@ -30,7 +31,7 @@ _DROPPED: dict[Any, dict[str, Any]] = {
     PIL.Image: {"ANTIALIAS": PIL.Image.Resampling.LANCZOS},
 }
 _TOOK_GENERATORS = ("stack", "hstack", "vstack")
-_TENSORBOARD_SWITCH = "tensorboard.compat.notf"  # or it would take our `tensorflow` for real
+_TENSORBOARD_SWITCH = "tensorboard.compat.notf"  # stops TensorBoard using our `tensorflow`
 
 
 def install(trust: bool, source_path: str | os.PathLike[str] | None) -> None:
@@ -41,7 +42,7 @@ def install(trust: bool, source_path: str | os.PathLike[str] | None) -> None:
     guarded_pickle.restrict()
     if any(isinstance(each, Finder) for each in sys.meta_path):
         return
-    for name in [name for name in sys.modules if name.partition(".")[0] in PACKAGES]:
+    for name in [name for name in sys.modules if name.partition(".")[0] in LEGACY_PACKAGES]:
         del sys.modules[name]
     tensorflow = {f"tensorflow.{k}": v for k, v in tensorflow_members.MEMBERS.items()}
     sys.meta_path.insert(0, Finder(tensorflow | library_members.MEMBERS))
@@ -51,10 +52,10 @@ def install(trust: bool, source_path: str | os.PathLike[str] | None) -> None:
     for name in _TOOK_GENERATORS:
         setattr(np, name, _taking_generators(getattr(np, name)))
     prepare = multiprocessing.spawn.get_preparation_data
-    multiprocessing.spawn.get_preparation_data = lambda name: prepare(name) | {"_": _Heritage()}
+    multiprocessing.spawn.get_preparation_data = lambda name: prepare(name) | {"_": _WorkerSetup()}
 
 
-class _Heritage:
+class _WorkerSetup:
     """Unpickling it repeats `install` in a spawned worker, before that imports the script."""
 
     def __reduce__(self) -> tuple[Any, ...]:

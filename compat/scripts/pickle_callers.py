@@ -29,7 +29,7 @@ def caller() -> str:
 def is_self_contained() -> bool:
     """Whether the code that is unpickling reads its own data."""
     frame = _calling_frame()
-    # A pool that was handed `pickle.loads` as its task calls it without naming it.
+    # A pool may be running `pickle.loads` as a user's task. Then its code does not name it.
     names_a_reader = not _READERS.isdisjoint(frame.f_code.co_names)
     return names_a_reader and _is_in(frame, _SELF_CONTAINED)
 

@@ -69,7 +69,9 @@ class Logger:
 
 
 class RunContext:
-    """Reports a run's progress to a cluster. A local run is never asked to stop."""
+    """In dnnlib it reports to a cluster. Here it only keeps time, and never asks a run to stop."""
+
+    _running: "RunContext | None" = None
 
     def __init__(self, submit_config: Any = None, *args: Any, **kwargs: Any) -> None:
         self._start = self._updated = time.time()
@@ -77,7 +79,7 @@ class RunContext:
 
     @staticmethod
     def get() -> "RunContext":
-        return _Running.context or RunContext()
+        return RunContext._running or RunContext()
 
     def update(self, *args: Any, **kwargs: Any) -> None:
         self._interval, self._updated = self.get_time_since_last_update(), time.time()
@@ -95,16 +97,12 @@ class RunContext:
         return self._interval
 
     def close(self, *exception: object) -> None:
-        """There is nobody to tell."""
+        """Does nothing, since there is no cluster to report to."""
 
     def __enter__(self) -> Self:
         return self
 
     __exit__ = close
-
-
-class _Running:
-    context: RunContext | None = None
 
 
 def submit_run(submit_config: SubmitConfig, run_func_name: str, **run_func_kwargs: Any) -> Any:
@@ -115,13 +113,13 @@ def submit_run(submit_config: SubmitConfig, run_func_name: str, **run_func_kwarg
     if "submit_config" in inspect.signature(function).parameters:
         run_func_kwargs = {**run_func_kwargs, "submit_config": config}
     package: Any = sys.modules["dnnlib"]
-    package.submit_config, _Running.context = config, RunContext()
+    package.submit_config, RunContext._running = config, RunContext()
     try:
         with Logger(folder / "log.txt"):
             print(f"Running {run_func_name} in {folder}")
             function(**run_func_kwargs)
     finally:
-        package.submit_config = _Running.context = None
+        package.submit_config = RunContext._running = None
         (folder / "_finished.txt").touch()
     return config
 

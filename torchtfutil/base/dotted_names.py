@@ -1,6 +1,5 @@
 """Finding modules and objects by dotted name."""
 
-import functools
 import importlib
 from types import ModuleType
 from typing import Any
@@ -18,6 +17,11 @@ class ObjectMissing(Error, AttributeError):
     pass
 
 
+def is_absent(name: str, error: Exception) -> bool:
+    """Whether importing `name` failed because it does not exist, and not one of its own imports."""
+    return isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}.")
+
+
 def import_module(module_or_obj_name: str) -> tuple[ModuleType, str]:
     """The longest prefix of the name that is a module, and the rest of the name."""
     head, dot, tail = module_or_obj_name.partition(".")
@@ -26,7 +30,7 @@ def import_module(module_or_obj_name: str) -> tuple[ModuleType, str]:
         try:
             return importlib.import_module(module_name), full_name[len(module_name) + 1 :]
         except ModuleNotFoundError as error:
-            if not f"{module_name}.".startswith(f"{error.name}."):
+            if not is_absent(module_name, error):
                 raise ModuleMissing(
                     f"{module_name} was found, but it imports {error.name}, which is not installed."
                 ) from error
@@ -39,14 +43,13 @@ def import_module(module_or_obj_name: str) -> tuple[ModuleType, str]:
 
 def find_obj_in_module(module: Any, relative_obj_name: str) -> Any:
     """The member at a dotted path inside a module."""
-
-    def member(owner: Any, name: str) -> Any:
-        if not hasattr(owner, name):
-            title = getattr(owner, "__name__", type(owner).__name__)
-            raise ObjectMissing(f"{title} has no {name!r}.{suggestion(name, dir(owner))}")
-        return getattr(owner, name)
-
-    return functools.reduce(member, filter(None, relative_obj_name.split(".")), module)
+    found = module
+    for name in filter(None, relative_obj_name.split(".")):
+        if not hasattr(found, name):
+            title = getattr(found, "__name__", type(found).__name__)
+            raise ObjectMissing(f"{title} has no {name!r}.{suggestion(name, dir(found))}")
+        found = getattr(found, name)
+    return found
 
 
 def import_obj(obj_name: str) -> Any:
