@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from torchtfutil.compat.graphs.nodes import SWITCHES, Damaged, Graph, Node, Ref
 from torchtfutil.compat.ir import supervisor
 
-Guards = frozenset[tuple[Ref, int]]  # the outcomes that a tensor needs in order to exist
+Guards = frozenset[tuple[Ref, int]]  # the (predicate, outcome) pairs under which a tensor exists
 
 
 @dataclass(eq=False)
@@ -21,13 +21,13 @@ class Condition:
 
 
 def find_conditions(graph: Graph) -> dict[str, Condition]:
-    """By the name of each Merge."""
+    """The condition that each Merge belongs to, by the Merge's name."""
     guards: dict[str, Guards] = {}
 
     def guards_of(ref: Ref) -> Guards:
         node, inherited = graph[ref.node], guards.get(ref.node, frozenset())
         if node.op in SWITCHES:
-            return inherited | {(_predicate(graph, node), ref.output)}
+            return inherited | {(graph.source(node.input(1)), ref.output)}
         return inherited
 
     found: dict[str, Condition] = {}
@@ -39,15 +39,12 @@ def find_conditions(graph: Graph) -> dict[str, Condition]:
             guards[node.name] = frozenset.intersection(*sides).union(*after)
             if len(sides) > 1:
                 condition = _condition(graph, node, sides, guards)
-                _join(condition, owners, found)
+                _join(condition, owners)
+                found.update(dict.fromkeys(condition.merges, condition))
         else:
             guards[node.name] = frozenset().union(*sides, *after)
         supervisor.spend(supervisor.STEPS, len(guards[node.name]) // 8)
     return found
-
-
-def _predicate(graph: Graph, switch: Node) -> Ref:
-    return graph.source(switch.input(1))
 
 
 def _condition(
@@ -75,11 +72,8 @@ def _condition(
     return condition
 
 
-def _join(
-    condition: Condition,
-    owners: dict[tuple[Ref, str], Condition],
-    found: dict[str, Condition],
-) -> None:
+def _join(condition: Condition, owners: dict[tuple[Ref, str], Condition]) -> None:
+    """Takes over the earlier conditions that have the same predicate and share a node with it."""
     keys = [(condition.predicate, name) for name in sorted(condition.inside)]
     for other in dict.fromkeys(owners[key] for key in keys if key in owners):
         condition.merges |= other.merges
@@ -87,4 +81,3 @@ def _join(
         condition.operands |= other.operands
     supervisor.spend(supervisor.STEPS, len(condition.inside) // 16)
     owners.update({(condition.predicate, name): condition for name in condition.inside})
-    found.update(dict.fromkeys(condition.merges, condition))

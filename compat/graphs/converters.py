@@ -12,7 +12,7 @@ STRUCTURAL = (
     *VARIABLES,
     *("Const", "Placeholder", "PlaceholderWithDefault", "NoOp", "Switch", "RefSwitch", "Merge"),
 )
-#: These matter even where nothing uses their result.
+#: Ops with side effects, which must run even if nothing uses their result.
 EFFECTS = (*ASSIGNMENTS, "Assert", "CheckNumerics")
 
 

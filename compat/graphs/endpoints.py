@@ -22,7 +22,7 @@ class Endpoints:
         self.signature = signatures.get("serving_default", signatures.get("default", only))
 
     def named(self, name: Any, side: str) -> tuple[str, Ref]:
-        """A tensor, a node or a key of the signature, with the name that the network shows."""
+        """The label and tensor for the name of a tensor, a node or a key of the signature."""
         if not isinstance(name, str):
             raise Error(f"{side} are names of tensors, such as 'x:0'; got {name!r:.80}.")
         keys, ref = self._keys(side), Ref.parse(name)
@@ -56,19 +56,15 @@ class Endpoints:
         return keys | {str(ref): ref for ref in others}
 
     def reached(self, outputs: list[Ref], inputs: Iterable[Ref]) -> set[Ref]:
-        """The tensors between the outputs and the inputs, or the data that comes from outside."""
-        cut, reached = set(inputs), set(outputs)
+        """The tensors that the outputs need, going back as far as the inputs or outside data."""
+        cut = set(inputs)
 
         def needs(node: Node) -> list[str]:
-            if SOURCES.match(node.op):
-                return []
-            reached.update(node.inputs)
-            after = [name for name in node.controls if Ref(name) not in cut]
-            return [*after, *(ref.node for ref in node.inputs if ref not in cut)]
+            refs = [] if SOURCES.match(node.op) else [*map(Ref, node.controls), *node.inputs]
+            return [ref.node for ref in refs if ref not in cut]
 
-        for _ in self.graph.ordered((ref.node for ref in outputs if ref not in cut), needs):
-            pass
-        return reached
+        between = self.graph.ordered((ref.node for ref in outputs if ref not in cut), needs)
+        return set(outputs).union(*(n.inputs for n in between if not SOURCES.match(n.op)))
 
     def sources(
         self, refs: Iterable[Ref], test: Callable[[Graph, Node], bool] = is_data
@@ -79,12 +75,11 @@ class Endpoints:
         return sorted(found, key=lambda ref: (order[ref.node], ref.output))
 
     def describe(self, refs: Iterable[Ref]) -> str:
-        return listing(
-            (node_tensors.described(self.graph, r, self.file.producer) for r in refs), 20
-        )
+        producer = self.file.producer
+        return listing((node_tensors.described(self.graph, ref, producer) for ref in refs), 20)
 
     def candidates(self) -> str:
-        """Lines for a message, each after a line break."""
+        """The likely inputs and outputs and the signatures, as lines to append to a message."""
         outputs = self._guess[0]
         everything = {ref for node in self.graph.values() for ref in node.inputs}
         used = self.reached(outputs, ()) if outputs else everything
@@ -95,9 +90,7 @@ class Endpoints:
             if refs
         ]
         for name, each in self.signatures.items():
-            sides = (
-                self.describe(self._refs(side).values()) for side in (each.inputs, each.outputs)
-            )
+            sides = [self.describe(self._refs(x).values()) for x in (each.inputs, each.outputs)]
             lines.append(f"Signature {name}: {' to '.join(sides)}")
         return "".join(f"\n  {line}" for line in lines)
 

@@ -30,7 +30,7 @@ _OUTSIDE = re.compile(r"PyFunc|File|Save|Restore|Reader|Summary")
 
 @dataclass
 class Extract:
-    """It has no functions. Each input is a Placeholder, and each variable has its full shape."""
+    """A pruned graph: calls are inlined, inputs are Placeholders, variables have full shapes."""
 
     graph: Graph
     producer: int
@@ -77,16 +77,13 @@ class Extract:
         def pairs(key: str) -> list[tuple[str, Ref]]:
             return list(zip(listed(key)[::2], map(Ref.parse, listed(key)[1::2]), strict=False))
 
-        graph, producer = Graph(meta.graph_def.node), meta.graph_def.versions.producer
+        graph, producer = Graph(map(Node.of, meta.graph_def.node)), meta.graph_def.versions.producer
         inputs, outputs = dict(pairs("inputs")), pairs("outputs")
         if not outputs or any(graph[ref.node].op != "Placeholder" for ref in inputs.values()):
             raise Damaged("its inputs or outputs are wrong")
-        trainables, updates, starts = (
-            listed("trainables"),
-            listed("updates"),
-            pairs("initial_values"),
-        )
-        return cls(graph, producer, inputs, outputs, trainables, updates, dict(starts))
+        trainables, updates = listed("trainables"), listed("updates")
+        starts = dict(pairs("initial_values"))
+        return cls(graph, producer, inputs, outputs, trainables, updates, starts)
 
 
 def is_training_flag(graph: Graph, node: Node) -> bool:

@@ -15,7 +15,7 @@ SOURCES = re.compile(
 )
 _GRADIENTS = re.compile(r"(^|/)gradients(_\d+)?/|_grad/|(^|/)gradient_tape/")
 _ACTIVATIONS = ("Tanh", "Sigmoid", "Softmax")
-# What may follow a network's last weights, but does not begin a loss.
+# Ops that still belong to a network when they follow its last weights.
 _FINISHING = (
     *_ACTIVATIONS,
     *("Add", "AddV2", "BiasAdd", "Identity", "Relu", "Relu6", "LeakyRelu", "Maximum", "Minimum"),
@@ -34,7 +34,7 @@ def is_data(graph: Graph, node: Node) -> bool:
 
 
 def is_optional_data(graph: Graph, node: Node) -> bool:
-    """A batch with a default, which is the input of a graph that has no other."""
+    """Whether it is a batch with a default value, which counts as input if nothing else does."""
     has_default = node.op == "PlaceholderWithDefault"
     return has_default and len(nodes.shape_from(node.attr("shape")) or ()) > 1
 
@@ -52,7 +52,7 @@ class ForwardPass:
         has_variables = any(node.op in nodes.VARIABLES for node in self.order)
         self.gradients = set(filter(_GRADIENTS.search, graph)) if has_variables else set()
         self.layers = self._layers()
-        #: The numbers that follow from data, and whether they have passed a layer.
+        #: The numeric nodes that depend on data, each with whether a layer lies before it.
         self.steps = self._steps()
         self.users = {
             name: [each for each in self.consumers[name] if each.name in self.steps]
@@ -61,7 +61,7 @@ class ForwardPass:
         }
 
     def ends(self) -> tuple[list[Ref], bool]:
-        """The likely outputs, and whether nothing else comes into question."""
+        """The likely outputs, and whether they are the only candidates."""
         loose = list(map(Ref, self._loose_ends()))
         layered = [ref for ref in loose if self.steps[ref.node]]
         shapes = {
@@ -82,7 +82,7 @@ class ForwardPass:
         return list(map(Ref, others[:10] + ends + others[10:])), is_certain
 
     def _layers(self) -> set[str]:
-        """Where there are variables, a convolution without one belongs to a loss."""
+        """The products and convolutions. If some use variables, the others belong to a loss."""
         weights: set[str] = set()
         data = set(self.starts)
         for node in self.order:
@@ -110,12 +110,12 @@ class ForwardPass:
         return found
 
     def _loose_ends(self) -> list[str]:
-        """The steps that serve no other step, and no assignment, check or message."""
+        """The steps that no other step uses, nor any assignment, check or message."""
         graph = self.graph
         served = {name for node in self.order for name in node.controls} | self.starts
         served.update(self.printed, filter(_PLUMBING.search, graph))
         served.update(ref.node for n in self.order if n.op in _SINKS for ref in n.inputs)
-        # A call counts as one node, though each of its results has become one.
+        # Inlining gave each result of a call its own node. If one is used, all count as used.
         used = {call.node for call, ref in graph.aliases.items() if self.users.get(ref.node)}
         served.update(ref.node for call, ref in graph.aliases.items() if call.node in used)
         ends = [

@@ -1,9 +1,11 @@
 """Tracing a graph's nodes, each when something first needs it."""
 
-import functools
+import itertools
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from torchtfutil.base.errors import Error, is_from_check, own_fault
 from torchtfutil.compat.graphs import array_ops, gradient_overrides
@@ -33,22 +35,18 @@ class NodeFailure(Error):
         return own_fault(f"tracing {self}", self.accident)
 
 
+@dataclass
 class Frame:
     """The values of the nodes at the top level, or in one branch of a condition.
 
     `values` starts with the inputs and the variables. `constant` gives the value of a Const.
     """
 
-    def __init__(
-        self,
-        graph: Graph,
-        conditions: Mapping[str, Condition],
-        constant: Callable[[Node], Tensor],
-        values: ChainMap[str, list[Tensor]],
-    ) -> None:
-        self.graph, self.conditions, self.constant = graph, conditions, constant
-        self.values = values
-        self.effects: list[Tensor] = []
+    graph: Graph
+    conditions: Mapping[str, Condition]
+    constant: Callable[[Node], Tensor]
+    values: ChainMap[str, list[Tensor]]
+    effects: list[Tensor] = field(default_factory=list)
 
     def results(self, refs: Sequence[Ref], targets: Iterable[str] = ()) -> list[Tensor]:
         """These tensors, tied to the assignments and checks that TensorFlow would run for them."""
@@ -61,7 +59,7 @@ class Frame:
         return results
 
     def _run(self, names: Iterable[str]) -> None:
-        """Without recursion, since a network can be thousands of nodes deep."""
+        """Traces these nodes without recursion, since a network can be thousands of nodes deep."""
         stack: list[tuple[str | None, Iterator[str]]] = [(None, iter(names))]
         waiting: set[str | None] = set()
         while stack:
@@ -119,16 +117,10 @@ class Frame:
         yield from condition.operands
         if len(self.values.maps) > _DEEPEST_BRANCH:
             raise Damaged(f"its conditions are nested more than {_DEEPEST_BRANCH} deep")
-        frames: list[Frame] = []
-
-        def branch(side: int) -> list[Tensor]:
-            frames.append(
-                Frame(self.graph, self.conditions, self.constant, self.values.new_child())
-            )
-            return frames[-1].results([pair[side] for pair in condition.merges.values()])
-
+        frames = [replace(self, values=self.values.new_child(), effects=[]) for _ in range(2)]
+        if_false, if_true = zip(*condition.merges.values(), strict=True)
+        then, other = partial(frames[1].results, if_true), partial(frames[0].results, if_false)
         with self._tracing(node, *condition.merges):
-            then, other = (functools.partial(branch, side) for side in (1, 0))
             results = branches.cond(types.cast(predicate, dtypes.bool_), then, other, strict=True)
             self.values.update(zip(condition.merges, ([x] for x in results), strict=True))
         if any(frame.effects for frame in frames):
@@ -143,7 +135,7 @@ class Frame:
 
     @contextmanager
     def _tracing(self, node: Node, *others: str) -> Iterator[None]:
-        """The steps of a node get its name as their scope, and its results the name itself."""
+        """Puts the steps traced for a node in a scope of its name, and names its results."""
         trace = tracer.current()
         steps, logged = trace.block.graph.nodes, len(trace.log)
         last = next(iter(reversed(steps)))
@@ -155,18 +147,15 @@ class Frame:
             raise NodeFailure(f"{self._described(node)} fails: {problem}") from None
         except Error:
             raise
-        except Exception as error:  # also an accident may come from a wrong guess of a rank
+        except Exception as error:  # any exception may come from a wrong guess of a rank
             if not is_from_check(error):
                 raise NodeFailure(self._described(node), error) from error
             problem = str(error).rstrip(".")[:300]
             raise NodeFailure(f"{self._described(node)} fails: {problem}") from error
-        made = set()
-        for step in reversed(steps):
-            if step is last:
-                break
+        made = set(itertools.takewhile(lambda step: step is not last, reversed(steps)))
+        for step in made:
             step.meta["line"] = node.op
-            made.add(step)
-        # The last step may only put a convolution's axes back in order.
+        # The last step may be a mere transpose, so it gets the op's type only if no step has it.
         has_its_type = any(step.meta.get("op") == node.op for step in made)
         if not others:
             del trace.log[logged:]

@@ -14,9 +14,10 @@ from torchtfutil.compat.ir import supervisor
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _IFS = ("If", "StatelessIf")
 _DEEPEST = 100
+_Result = tuple[Ref, int]  # a tensor and the number of its type
 
 _NORM_RESULTS = ("y", "batch_mean", "batch_variance", *(f"reserve_space_{n}" for n in "123"))
-# A function's body names an op's result, where a graph numbers it. Other ops have one name.
+# A function's body refers to an op's results by name, not number. Unlisted ops have one name.
 _RESULT_NAMES = {
     **{f"FusedBatchNorm{version}": _NORM_RESULTS for version in ("", "V2", "V3")},
     **dict.fromkeys(("TopK", "TopKV2"), ("values", "indices")),
@@ -30,7 +31,7 @@ _RESULT_NAMES = {
 
 
 def inlined(graph_def: Any) -> Graph:
-    graph = Graph(graph_def.node)
+    graph = Graph(map(Node.of, graph_def.node))
     _Inliner(graph, {each.signature.name: each for each in graph_def.library.function}).run()
     for node in graph.values():
         node.inputs = [graph.aliases.get(ref, ref) for ref in node.inputs]
@@ -47,12 +48,11 @@ class _Inliner:
             node, depth = self.pending.popleft()
             if node.op in _IFS:
                 self._replace(node, *self._branches(node, depth))
-            elif node.op in _CALLS:
-                self._replace(node, *self._body(node, "f", node.inputs, node.controls, depth))
-            elif node.op in self.library:
-                self._replace(node, *self._body(node, None, node.inputs, node.controls, depth))
+            elif node.op in _CALLS or node.op in self.library:
+                key = "f" if node.op in _CALLS else None
+                self._replace(node, *self._body(node, key, node.inputs, node.controls, depth))
 
-    def _replace(self, call: Node, results: list[tuple[Ref, int]], effects: list[str]) -> None:
+    def _replace(self, call: Node, results: list[_Result], effects: list[str]) -> None:
         """Each result gets a node of its own, so that the others can be pruned."""
         self.graph.add(Node(call.name, "NoOp", [], effects))
         shapes = call.attrs.get("_output_shapes")
@@ -60,9 +60,8 @@ class _Inliner:
             name = self.graph.free_name(call.name) if index else call.name
             node = Node(name, "Identity", [ref], list(effects), {"T": type_attr(code)})
             if shapes is not None:
-                node.attrs["_output_shapes"] = AttrValue(
-                    list={"shape": shapes.list.shape[index : index + 1]}
-                )
+                own = shapes.list.shape[index : index + 1]
+                node.attrs["_output_shapes"] = AttrValue(list={"shape": own})
             self.graph.aliases[Ref(call.name, index)] = self.graph.add(node)
 
     def _add(self, name: str, op: str, inputs: list[Ref], controls: list[str], code: int) -> Ref:
@@ -71,8 +70,8 @@ class _Inliner:
             node.attrs["N"] = AttrValue(i=2)
         return self.graph.add(node)
 
-    def _branches(self, call: Node, depth: int) -> tuple[list[tuple[Ref, int]], list[str]]:
-        """As TensorFlow 1 writes a condition, with Switch and Merge."""
+    def _branches(self, call: Node, depth: int) -> tuple[list[_Result], list[str]]:
+        """Adds both branches between Switch and Merge nodes, as TensorFlow 1 writes `tf.cond`."""
         name, condition = call.name, call.input(0)
         codes = call.attr("Tin", [])
         if not isinstance(codes, list) or len(codes) != len(call.inputs) - 1:
@@ -81,17 +80,14 @@ class _Inliner:
             self._add(f"{name}/Switch", "Switch", [ref, condition], list(call.controls), code)
             for ref, code in zip(call.inputs, [nodes.BOOL, *codes], strict=True)
         ]
-        sides = []
+        sides: tuple[list[_Result], ...] = [], []
         for side, key in enumerate(("else_branch", "then_branch")):
             gate, *arguments = (Ref(each.node, side) for each in switches)
             pivot = self._add(f"{name}/{key}", "Identity", [gate], [], nodes.BOOL)
             results, effects = self._body(call, key, arguments, [pivot.node], depth)
-            sides.append(
-                [
-                    (self._add(f"{name}/result", "Identity", [ref], [pivot.node, *effects], t), t)
-                    for ref, t in [*results, (pivot, nodes.BOOL)]
-                ]
-            )
+            for ref, code in [*results, (pivot, nodes.BOOL)]:
+                end = self._add(f"{name}/result", "Identity", [ref], [pivot.node, *effects], code)
+                sides[side].append((end, code))
         if len(sides[0]) != len(sides[1]):
             raise Damaged(f"the branches of {name} differ in the number of their results")
         *merged, (done, _) = (
@@ -102,8 +98,8 @@ class _Inliner:
 
     def _body(
         self, call: Node, key: str | None, arguments: list[Ref], after: list[str], depth: int
-    ) -> tuple[list[tuple[Ref, int]], list[str]]:
-        """Add the function's nodes. Gives its results with their types, and what it must run."""
+    ) -> tuple[list[_Result], list[str]]:
+        """Adds the function's nodes. Returns its results, and the nodes with side effects."""
         named = call.attr(key) if key else None
         function = self.library.get(getattr(named, "name", call.op))
         if function is None or len(function.signature.input_arg) != len(arguments):
@@ -113,7 +109,7 @@ class _Inliner:
         supervisor.spend(supervisor.STEPS, 1 + len(function.node_def))
         bound = dict(getattr(named, "attr", call.attrs))
         given = dict(zip((x.name for x in function.signature.input_arg), arguments, strict=True))
-        # Keras names a call after its kind, which would only lengthen every name.
+        # Keras names its calls `PartitionedCall`, which as a scope would only lengthen names.
         scope, _, last = call.name.rpartition("/")
         scope = scope if "PartitionedCall" in last else call.name
         ops = {each.name: each.op for each in function.node_def}
@@ -139,13 +135,10 @@ class _Inliner:
                 node.controls += after
             self.graph.add(node)
             self.pending.append((node, depth + 1))
-        results = [
-            (
-                parse(function.ret.get(x.name, "")),
-                x.type or getattr(bound.get(x.type_attr), "type", 0),
-            )
-            for x in function.signature.output_arg
-        ]
+        results = []
+        for x in function.signature.output_arg:
+            code = x.type or getattr(bound.get(x.type_attr), "type", 0)
+            results.append((parse(function.ret.get(x.name, "")), code))
         effects = [parse(f"^{name}").node for name in sorted(function.control_ret.values())]
         return results, effects
 

@@ -18,7 +18,7 @@ def applied(graph: Graph, node: Node, inputs: list[Tensor], results: list[Tensor
     if name == "Identity" and [x.dtype for x in inputs] == [results[0].dtype]:
         return [types.with_gradient_of(inputs[0], results[0]), *results[1:]]
     if node.op == "IdentityN" and not _exists_for_its_gradient(graph, node):
-        return results  # tf.custom_gradient, which mostly gives the plain gradient in less memory
+        return results  # tf.custom_gradient is mostly used to save memory, not to change a value
     message = (
         f"The gradient of {node.name} ({node.op}) is {name!r:.80}, a Python function that the "
         "graph does not hold. Differentiate only by what comes after that node."

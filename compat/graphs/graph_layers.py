@@ -13,7 +13,7 @@ from torchtfutil.compat.runtime.build_call import Program
 from torchtfutil.network import probes
 from torchtfutil.network.body import Layer, Template
 
-_SILENT = ("Identity", "Merge")  # no layers by themselves
+_SILENT = ("Identity", "Merge")  # these never make a layer by themselves
 
 
 def find_layers(
@@ -45,19 +45,13 @@ def find_layers(
         layer = next(scopes, path)
         if path in ends or layer in outputs or node.op not in _SILENT:
             # A norm's statistics come after its result, and are not the layer's output.
-            if (
-                path in ends
-                or layer not in outputs
-                or not _is_statistic(x.static_shape or (), outputs[layer])
-            ):
+            is_vector = len(x.static_shape or ()) == 1
+            is_statistic = is_vector and layer in outputs and len(outputs[layer].shape) > 1
+            if path in ends or not is_statistic:
                 outputs[layer] = build_call.describe(x, path)
             held[layer] += [unlisted.pop(n) for n in weights[node.name] if n in unlisted]
     layers = [Layer(name, output, held[name]) for name, output in outputs.items()]
     return layers + [Layer(k, probes.describe(k, v), [v]) for k, v in unlisted.items()]
-
-
-def _is_statistic(dims: tuple[int | None, ...], earlier: Template) -> bool:
-    return len(dims) == 1 < len(earlier.shape)
 
 
 def _weights_of_activations(extract: Extract) -> dict[str, list[str]]:

@@ -23,7 +23,7 @@ _FIELDS = {
     "complex64": "scomplex_val",
     "complex128": "dcomplex_val",
 }
-# The attributes that give the type of a result, the most telling first.
+# The attributes that give the type of a result, in order of preference.
 _TYPE_LISTS = ("output_types", "component_types", "Tdense", "Tout", "OUT_TYPE", "dtypes")
 _TYPE_ATTRS = ("DstT", "out_type", "output_type", "Tout", "dtype", "Tparams", "T")
 _FIXED_TYPES = {
@@ -33,6 +33,11 @@ _FIXED_TYPES = {
     **dict.fromkeys(("GreaterEqual", "LogicalAnd", "LogicalOr", "LogicalNot"), nodes.BOOL),
     **dict.fromkeys(("EncodeJpeg", "EncodePng", "AsString", "ScalarSummary"), nodes.STRING),
     "CropAndResize": nodes.FLOAT,
+}
+_DEFAULT_TYPES = {
+    **dict.fromkeys(("ArgMax", "ArgMin"), nodes.INT64),
+    **dict.fromkeys(("Shape", "Size"), nodes.INT32),
+    **dict.fromkeys(("LeakyRelu", "MaxPool", "LRN"), nodes.FLOAT),
 }
 _ARITHMETIC = ("Add", "AddV2", "Sub", "Mul", "Div", "RealDiv")
 _LAST_WITH_VAGUE_SCALARS = 21  # up to this producer, a placeholder's empty shape is unknown
@@ -46,7 +51,7 @@ def constant_message(node: Node) -> Any:
 
 
 def constant_value(node: Node) -> np.ndarray:
-    """A short list of values stands for one whose last value is repeated."""
+    """A Const's array. If it lists too few values, the last one fills the rest."""
     message = constant_message(node)
     shape, dtype = nodes.shape_from(message.tensor_shape), DTYPES.get(message.dtype)
     if dtype is None or dtype.hasobject:
@@ -94,17 +99,11 @@ def type_of(graph: Graph, ref: Ref) -> int | None:
         if type(code) is int:
             return code % 100
     # Attributes that have their default may have been stripped.
-    return nodes.UINT8 if node.op.startswith("Decode") else _stripped_type(node)
-
-
-def _stripped_type(node: Node) -> int | None:
-    if node.op in ("ArgMax", "ArgMin", "Shape", "Size"):
-        return nodes.INT64 if node.op.startswith("Arg") else nodes.INT32
-    return nodes.FLOAT if node.op in ("LeakyRelu", "MaxPool", "LRN") else None
+    return nodes.UINT8 if node.op.startswith("Decode") else _DEFAULT_TYPES.get(node.op)
 
 
 def shape_of(graph: Graph, ref: Ref, producer: int) -> Shape:
-    """As far as the file says."""
+    """The shape that the file records for a tensor. Nothing is inferred."""
     node = graph[ref.node]
     if node.op.startswith("Placeholder"):
         shape = nodes.shape_from(node.attr("shape"))

@@ -84,7 +84,7 @@ class Node:
         return [_plain(each) for _, values in value.list.ListFields() for each in values]
 
     def write(self, graph_def: Any) -> None:
-        """Without the private attributes, which speak of devices and of nodes that may be gone."""
+        """Adds the node without its private attributes, which name devices or pruned nodes."""
         inputs = [*map(str, self.inputs), *(f"^{name}" for name in self.controls)]
         kept = [name for name in self.attrs if name[:1] != "_" or name == GRADIENT_OVERRIDE]
         attrs = {name: self.attrs[name] for name in kept}
@@ -96,16 +96,16 @@ def _plain(value: Any) -> Any:
 
 
 class Graph(dict[str, Node]):
-    """`aliases` lead from tensors of the file to those that have taken their place."""
+    """Nodes by name. `aliases` map the results of calls to the tensors that replaced them."""
 
-    def __init__(self, messages: Iterable[Any] = ()) -> None:
+    def __init__(self, nodes: Iterable[Node] = ()) -> None:
         super().__init__()
         self.aliases: dict[Ref, Ref] = {}
         self._numbers: dict[str, int] = {}
-        for message in messages:
-            if message.name in self:
-                raise Damaged(f"two nodes are called {message.name!r}")
-            self.add(Node.of(message))
+        for node in nodes:
+            if node.name in self:
+                raise Damaged(f"two nodes are called {node.name!r}")
+            self.add(node)
 
     def __missing__(self, name: str) -> Node:
         raise Damaged(f"a node needs {name!r}, which is not there")
@@ -120,7 +120,7 @@ class Graph(dict[str, Node]):
         return Ref(node.name)
 
     def free_name(self, name: str) -> str:
-        """Keeps the name from being handed out again."""
+        """The name, numbered if it is taken. The result is reserved, even before it has a node."""
         found = name
         while found in self or found in self._numbers:
             self._numbers[name] = self._numbers.get(name, 0) + 1

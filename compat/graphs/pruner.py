@@ -79,7 +79,8 @@ class Pruning:
             )
         shape = node_tensors.shape_of(self.graph, ref, self.file.producer)
         try:
-            shape = shape if chosen is None else shapes.as_shape(_without_minus_one(chosen))
+            if chosen is not None:
+                shape = shapes.as_shape([None if size == -1 else size for size in chosen])
         except (TypeError, ValueError) as error:
             raise Error(
                 f"The shape of {label} must be a list of sizes, with None for a free one; got "
@@ -89,7 +90,7 @@ class Pruning:
         return Node(ref.node, "Placeholder", attrs=attrs)
 
     def _cut(self, cuts: dict[Ref, Node], outputs: list[Ref]) -> None:
-        """An input takes its node's place, unless that has other outputs that are used."""
+        """Puts each placeholder in its node's place, or beside it if other outputs are used."""
         graph = self.graph
         used = {ref for node in graph.values() for ref in node.inputs}.union(cuts, outputs)
         has_others = {ref.node for ref in used if ref.output}
@@ -121,8 +122,7 @@ class Pruning:
                 values = graph_variables.read_variables(variables, self.places, reader, self.title)
                 trained = graph_variables.trainables(self.file, self.graph, self.places, reader)
         else:
-            part = Graph()
-            part.update(self.needed)
+            part = Graph(self.needed.values())
             frozen = graph_variables.frozen_weights(part)
             values = {name: node_tensors.constant_value(part[name]) for name in frozen}
             trained = {name for name, is_trained in frozen.items() if is_trained}
@@ -136,7 +136,7 @@ class Pruning:
         return values
 
     def _addition(self, name: str) -> list[Node]:
-        """The nodes that this one needs beyond those that we have, as far as a foreign one."""
+        """The further nodes that this one needs. The search stops at layers and foreign nodes."""
 
         def needs(node: Node) -> list[str]:
             is_end = node.name in self.needed or _is_layer(node)
@@ -145,7 +145,7 @@ class Pruning:
         return [node for node in self.graph.ordered([name], needs) if node.name not in self.needed]
 
     def _keep_updates(self) -> None:
-        """Those of the layers that we have, and not of another pass through the same weights."""
+        """Keeps the updates of the kept layers, but not of other passes through their weights."""
         graph = self.graph
         # Keras keeps its updates in no collection.
         listed = graph_variables.collected(self.file, "update_ops") or [
@@ -179,6 +179,7 @@ class Pruning:
 
 
 def _is_foreign(node: Node) -> bool:
+    """Whether it needs a value from outside, or cannot be traced."""
     is_outside = node.op in nodes.VARIABLES or node.op.startswith("Placeholder")
     return is_outside or not is_supported(node.op)
 
@@ -193,10 +194,10 @@ def _is_layer(node: Node) -> bool:
 
 
 def _drop_messages(graph: Graph) -> set[str]:
-    """A stranger's graph has no say in our terminal. Gives the nodes that it would have printed."""
+    """Removes all printing, which a stranger's graph may not do. Returns the printed nodes."""
     printed: set[str] = set()
     for node in graph.values():
-        if node.op in ("Assert", "Print"):  # TensorFlow may have left a dependency to the message
+        if node.op in ("Assert", "Print"):  # keep the control inputs of the message that is dropped
             node.controls += [name for ref in node.inputs[1:] for name in graph[ref.node].controls]
             printed.update(ref.node for ref in node.inputs[1:])
         if node.op == "Assert":
@@ -214,7 +215,3 @@ def _listed(names: Any, what: str) -> list[Any]:
     if not isinstance(names, str | list | tuple | Mapping | None):
         raise Error(f"{what} must be a list of tensors' names, not a {type(names).__name__}.")
     return [names] if isinstance(names, str) else list(names or ())
-
-
-def _without_minus_one(sizes: Any) -> list[Any]:
-    return [None if size == -1 else size for size in sizes]

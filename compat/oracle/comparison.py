@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchtfutil.base import modes
 from torchtfutil.base.arrays import to_numpy
 from torchtfutil.base.errors import Error
 from torchtfutil.compat.graphs.graph_module import GraphModule
@@ -22,7 +23,7 @@ class Comparison:
     """Differences by name, as fractions of TensorFlow's largest magnitude."""
 
     outputs: list[tuple[str, float]]
-    #: In the order in which they ran, without the passes.
+    #: The steps of the unoptimised graph, in the order in which they ran.
     steps: dict[str, float]
 
 
@@ -37,11 +38,10 @@ def compare(
 
     for watcher in (keep, None):
         torch.manual_seed(seed)
-        token = observer.set(watcher)
         try:
-            outputs = net.run(*inputs, return_as_list=True, **kwargs)
+            with modes.holding(observer, watcher):
+                outputs = net.run(*inputs, return_as_list=True, **kwargs)
         finally:
-            observer.reset(token)
             set_vars({net.vars[name]: value for name, value in start.items()})
     graph = net.module.function if isinstance(net.module, GraphModule) else None
     try:
@@ -69,9 +69,8 @@ def difference(ours: np.ndarray, theirs: Any) -> float:
     if a.shape != b.shape:
         return np.inf
     finite = np.isfinite(b)
-    if not (
-        np.array_equal(a[~finite], b[~finite], equal_nan=True) and np.isfinite(a[finite]).all()
-    ):
+    is_alike = np.array_equal(a[~finite], b[~finite], equal_nan=True)
+    if not (is_alike and np.isfinite(a[finite]).all()):
         return np.inf
     largest = np.abs(a[finite] - b[finite]).max(initial=0)
     return float(largest / (np.abs(b[finite]).max(initial=0) or 1))

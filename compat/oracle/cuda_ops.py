@@ -102,28 +102,12 @@ def filter_2d(
     return _resample(x, None, k, 1, 1, gain, padding, data_format)
 
 
-def upsample_2d(
-    x: Any,
-    k: Any = None,
-    factor: Any = 2,
-    gain: Any = 1,
-    padding: Any = 0,
-    data_format: Any = "NCHW",
-    impl: Any = None,
-) -> Any:
-    return _resample(x, None, k, factor, 1, gain, padding, data_format)
+def upsample_2d(x: Any, *args: Any, **kwargs: Any) -> Any:
+    return upsample_conv_2d(x, None, *args, **kwargs)
 
 
-def downsample_2d(
-    x: Any,
-    k: Any = None,
-    factor: Any = 2,
-    gain: Any = 1,
-    padding: Any = 0,
-    data_format: Any = "NCHW",
-    impl: Any = None,
-) -> Any:
-    return _resample(x, None, k, 1, factor, gain, padding, data_format)
+def downsample_2d(x: Any, *args: Any, **kwargs: Any) -> Any:
+    return conv_downsample_2d(x, None, *args, **kwargs)
 
 
 def upsample_conv_2d(
@@ -136,8 +120,9 @@ def upsample_conv_2d(
     data_format: Any = "NCHW",
     impl: Any = None,
 ) -> Any:
-    # It keeps two samples from the last input on. With a padding, a 1x1 filter keeps them all.
-    cut = 0 if int(w.shape[0]) == 1 and padding is not None else factor - 2
+    # dnnlib's convolution keeps only two samples from the last input on, unless its filter is 1x1
+    # and a padding is given.
+    cut = 0 if w is None or (int(w.shape[0]) == 1 and padding is not None) else factor - 2
     return _resample(x, w, k, factor, 1, gain, padding or 0, data_format, cut)
 
 

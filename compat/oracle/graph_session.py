@@ -18,11 +18,10 @@ _PER_AXIS = ("strides", "ksize", "dilations", "explicit_paddings")
 
 
 class GraphSession:
-    """TensorFlow gets only the pruned graph, and so only ops that compute."""
+    """TensorFlow gets only the pruned graph, so it runs no op that reaches files or Python."""
 
     def __init__(self, function: GraphFunction, variables: Mapping[str, np.ndarray]) -> None:
-        self.function, graph = function, Graph()
-        graph.update(function.graph)
+        self.function, graph = function, Graph(function.graph.values())
         for node in function.graph.values():
             if node.op.startswith(_CHANNELS_LAST_ONLY) and node.attr("data_format", "")[:2] == "NC":
                 _transpose_around(graph, node)
@@ -46,7 +45,7 @@ class GraphSession:
     def run(
         self, inputs: Sequence[Any], kwargs: Mapping[str, Any], steps: Mapping[str, np.ndarray]
     ) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
-        """The outputs, and those of our `steps` that are nodes. It takes our random numbers."""
+        """TensorFlow's outputs and its values for our `steps`, given the numbers that we drew."""
         extract = self.function.extract
         ours = {k: v for k, v in steps.items() if Ref.parse(k).node in extract.graph}
         feeds = dict(zip(extract.inputs.values(), inputs, strict=True))
@@ -60,12 +59,12 @@ class GraphSession:
 
 
 def _is_comparable(graph: Graph, name: str) -> bool:
-    """TensorFlow gives a read no result of its own, and an assignment to a resource none at all."""
+    """Reads of variables and assignments to resources have no value of their own to fetch."""
     return "Variable" not in graph[Ref.parse(name).node].op
 
 
 def _transpose_around(graph: Graph, node: Node) -> None:
-    """As `overlay` does for source."""
+    """Makes a channels-first node channels-last, the only layout that the CPU kernels take."""
     rank = len(node.attr("data_format"))
     last, first = [0, *range(2, rank), 1], [0, rank - 1, *range(1, rank - 1)]
     kind = node.attrs.get("T", type_attr(nodes.FLOAT))

@@ -116,7 +116,7 @@ class _Imports:
             builtins.__import__(name)
         except (ImportError, ValueError):
             self.modules[name] = _Absent(name)
-            if parent == "tensorflow":  # as tf.contrib is, which much source imports in vain
+            if parent == "tensorflow":  # such as tf.contrib, which is often imported and not used
                 setattr(self.modules[parent], last, self.modules[name])
             return self.modules[name]
         return sys.modules[name]

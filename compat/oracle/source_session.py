@@ -1,5 +1,6 @@
 """A network of stored source in real TensorFlow. The source runs with no guard."""
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -39,11 +40,9 @@ class SourceSession:
     def _build(self, net: Network) -> library.Network:
         state, twin = net._builder.state(), library.Network.__new__(library.Network)
         siblings, name = state.get("sibling_sources"), state.get("build_module_name", "")
-        found: Any = library.execute(state["build_module_src"], self._tf, siblings, name)
+        members = library.execute(state["build_module_src"], self._tf, siblings, name)
         first, *rest = state["build_func_name"].split(".")
-        found = found[first]
-        for part in rest:
-            found = getattr(found, part)
+        found = functools.reduce(getattr, rest, members[first])
         parts = {key: self._build(part) for key, part in net.components.items()}
         twin.build(net.name, found, dict(net.static_kwargs), parts, net.num_inputs)
         return twin
