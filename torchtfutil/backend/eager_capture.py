@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from torchtfutil.state.variable_store import VariableStore
 
 
 def capture(network: Network) -> list[Operation]:
-    """Two sizes of input show which axes are free. Neither the network nor the seed moves."""
+    """Calls it at two sizes to find the free axes. Its buffers and the random state are kept."""
 
     def call(zeros: list[torch.Tensor]) -> list[Operation]:
         watcher = _Watcher(network, zeros)
@@ -53,6 +54,9 @@ class _Watcher(TorchFunctionMode):
 
     @contextmanager
     def following_modules(self) -> Iterator[None]:
+        def enter(path: str, *_: Any) -> None:
+            self._modules.append(path.replace(".", "/"))
+
         def leave(*_: Any) -> None:
             self._modules.pop()
 
@@ -60,12 +64,8 @@ class _Watcher(TorchFunctionMode):
             for name, module in self._network.module.named_modules():
                 # A network made from a function has name scopes instead.
                 if not isinstance(module, VariableStore | torch.jit.ScriptModule):
-                    path = name.replace(".", "/")
-                    enter = module.register_forward_pre_hook(
-                        lambda *_, path=path: self._modules.append(path)
-                    )
-                    hooks.callback(enter.remove)
-                    hooks.callback(module.register_forward_hook(leave, always_call=True).remove)
+                    hooks.enter_context(module.register_forward_pre_hook(partial(enter, name)))
+                    hooks.enter_context(module.register_forward_hook(leave, always_call=True))
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

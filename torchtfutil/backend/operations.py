@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torchtfutil.base.arrays import dtype_name
 from torchtfutil.base.names import UniqueNames, join_path
 
 
@@ -29,20 +30,21 @@ class Operation:
 
     @property
     def otype(self) -> str:
+        """The same as `type`."""
         return self.type
 
     @property
     def node_def(self) -> Any:
+        """The operation as a `NodeDef` message, with its inputs, shape and data type."""
         from tensorboard.compat.proto import node_def_pb2, types_pb2
 
         inputs = [x.name for x in self.inputs] + [f"^{x.name}" for x in self.control_inputs]
         node = node_def_pb2.NodeDef(name=self.name, op=self.type, device=self.device, input=inputs)
         if self.shape is not None:
-            shape = node.attr["_output_shapes"].list.shape.add()
-            for size in self.shape:
-                shape.dim.add(size=-1 if size is None else size)
+            dims = [{"size": -1 if size is None else size} for size in self.shape]
+            node.attr["_output_shapes"].list.shape.add(dim=dims)
         if self.dtype is not None:
-            name = str(self.dtype).removeprefix("torch.").upper()
+            name = dtype_name(self.dtype).upper()
             name = {"FLOAT16": "HALF", "FLOAT32": "FLOAT", "FLOAT64": "DOUBLE"}.get(name, name)
             node.attr["dtype"].type = getattr(types_pb2, f"DT_{name}", types_pb2.DT_INVALID)
         return node
@@ -87,7 +89,7 @@ class Recorder:
         return operation
 
     def variable(self, path: str, tensor: torch.Tensor) -> Operation:
-        """Added at its first use."""
+        """The operation of a variable, which is added the first time that it is asked for."""
         if id(tensor) not in self._variables:
             operation = self.add(path, "VariableV2", (), tensor.shape, tensor.dtype)
             operation.device = device_name(tensor.device)

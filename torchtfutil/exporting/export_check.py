@@ -93,21 +93,19 @@ def trials(
     """Calls at several batch sizes, the largest last. The first has other `exposed` values."""
     exposed = dict(exposed or {})
     templates = net._body.signature({**kwargs, **exposed}).inputs
-    given = (
-        None if example is None else input_checks.prepare(net.name, templates, example, net.device)
-    )
+    if example is not None:
+        example = input_checks.prepare(net.name, templates, example, net.device)
     others = {name: _other_value(x) for name, x in exposed.items()}
     found: list[Trial] = []
     failures: list[Error] = []
     for choices in (*_BATCH_SIZES, *[_BEYOND_A_GROUP] * beyond_a_group):
         for rows in choices:
             is_first = rows == 1
-            inputs = _inputs(templates, rows, _FREE_SIZES[is_first], given)
+            inputs = _inputs(templates, rows, _FREE_SIZES[is_first], example)
             arguments = others if is_first else exposed
             try:
-                found.append(
-                    Trial(inputs, arguments, outputs_of(net, inputs, {**kwargs, **arguments}))
-                )
+                outputs = outputs_of(net, inputs, {**kwargs, **arguments})
+                found.append(Trial(inputs, arguments, outputs))
                 break
             except Error as error:  # not every network takes every size
                 failures.append(error)
@@ -120,7 +118,7 @@ def trials(
 
 
 def _other_value(value: torch.Tensor) -> torch.Tensor:
-    """Near enough to be valid. Whole numbers may be indices or sizes, so they stay."""
+    """A value near enough to be valid too. Whole numbers may be indices or sizes, so they stay."""
     return torch.where(value == 0, 0.25, value * 0.75) if value.is_floating_point() else value
 
 
@@ -134,7 +132,7 @@ def idle_arguments(net: Network, kwargs: Mapping[str, Any], trial: Trial) -> lis
             other = _other_value(value)
         else:
             continue
-        with suppress(Error):  # a value that is refused has been looked at
+        with suppress(Error):  # if the other value is refused, the argument is not idle
             outputs = outputs_of(net, trial.inputs, {**given, name: other})
             if all(map(np.array_equal, outputs, trial.outputs)):
                 idle.append(name)
@@ -142,7 +140,7 @@ def idle_arguments(net: Network, kwargs: Mapping[str, Any], trial: Trial) -> lis
 
 
 def _inputs(
-    templates: Sequence[Template], rows: int, free_size: int, given: list[torch.Tensor] | None
+    templates: Sequence[Template], rows: int, free_size: int, given: Sequence[torch.Tensor] | None
 ) -> list[torch.Tensor]:
     if given is not None:
         pairs = zip(templates, given, strict=True)
@@ -161,7 +159,7 @@ def _inputs(
 
 
 def difference(calls: Sequence[Trial], run: Callable[[Trial], Any], least: float = _TINY) -> float:
-    """As a fraction of an output's largest magnitude, which counts as `least` if it is less.
+    """The largest error of `run`, as a fraction of the output's largest magnitude or of `least`.
 
     It is infinite if the shapes differ, or the places where the values are not finite.
     """

@@ -135,7 +135,7 @@ def _require_exposable(net: Network, kwargs: Any, exposed: dict[str, torch.Tenso
     except Error as error:
         if not exposed:
             raise
-        net._body.signature(kwargs)  # or the fault lies with these
+        net._body.signature(kwargs)  # raises if the fixed arguments are at fault
         is_whole = any(x.dtype == torch.int64 for x in exposed.values())
         hint = " A whole number makes an integer input; write a real one as in 1.0." * is_whole
         raise Error(

@@ -26,7 +26,7 @@ def convert(program: torch.export.ExportedProgram, inputs: list[str], outputs: l
     from onnxscript import optimizer
 
     _respell_conv3d(program.graph_module)
-    # The whole optimizer takes an epsilon of 1e-8 for zero, and drops it.
+    # The full optimizer treats an epsilon of 1e-8 as zero, so only some of its passes run.
     options: Any = {"opset_version": OPSET, "optimize": False, "dynamo": True, "verbose": False}
     result = torch.onnx.export(program, input_names=inputs, output_names=outputs, **options)
     assert result is not None
@@ -47,7 +47,7 @@ def convert(program: torch.export.ExportedProgram, inputs: list[str], outputs: l
 
 
 def _respell_conv3d(module: torch.fx.GraphModule) -> None:
-    """onnxscript gives a conv3d without a bias one of the wrong shape."""
+    """Avoids conv3d, for which onnxscript makes up a bias of the wrong shape if it has none."""
     aten = torch.ops.aten
     for node in module.graph.find_nodes(op="call_function", target=aten.conv3d.default):
         defaults: Any = (None, None, None, [1] * 3, [0] * 3, [1] * 3, 1)

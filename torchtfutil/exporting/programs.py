@@ -79,7 +79,7 @@ class _Prepared:
         shapes = [self.signature.inputs[index].shape for index in self.kept]
         axes: Any = [{i: free for i, size in enumerate(each) if size is None} for each in shapes]
         axes = (*axes, *({} for _ in self.job.exposed))
-        axes = axes if self.source else (axes,)  # which takes *inputs
+        axes = axes if self.source else (axes,)  # _TorchNetwork takes its inputs as one *values
         # Otherwise a size that might be 1, such as a number of groups, is taken not to be.
         with sizes_may_be_one():
             return torch.export.export(module, self.inputs(self.trials[-1]), dynamic_shapes=axes)
@@ -168,9 +168,8 @@ def write_onnx(job: Job) -> ExportReport:
         names.append(name if name not in names else identifiers.unused(name, names))
     with _explained(job, "onnx"):
         module = prepared.module()
-        model = onnx_file.convert(
-            prepared.program(module), names[: len(inputs)], names[len(inputs) :]
-        )
+        program = prepared.program(module)
+        model = onnx_file.convert(program, names[: len(inputs)], names[len(inputs) :])
         report = prepared.checked([job.path], onnx_file.runner(model, module))
     with atomic_write(job.path) as temporary:
         temporary.write_bytes(model)

@@ -28,7 +28,7 @@ def refuse(net: Network, reason: str) -> NoReturn:
 
 
 class _Translation:
-    """Takes each variable once, and refuses any of another shape than the constructor makes."""
+    """Hands out each variable once, and refuses one whose shape the layout does not allow."""
 
     def __init__(self, net: Network, picture_shape: list[int | None]) -> None:
         self.net, self.state = net, dict[str, Tensor]()
@@ -63,9 +63,8 @@ class _Translation:
         self.state[f"{key}.bias"] = self.take(f"{name}/bias", outputs) * scale
 
     def blur(self, owner: Network, gain: float) -> Tensor:
-        taps = torch.tensor(
-            owner.static_kwargs.get("resample_kernel", _TAPS) or (), dtype=torch.float32
-        )
+        kernel = owner.static_kwargs.get("resample_kernel", _TAPS)
+        taps = torch.tensor(kernel or (), dtype=torch.float32)
         taps = torch.outer(taps, taps) if taps.ndim == 1 else taps
         if taps.shape != (4, 4):
             refuse(self.net, "its resample_kernel does not have four taps")
@@ -82,11 +81,8 @@ def generator(net: Network) -> tuple[dict[str, Tensor], str]:
     """The state dict, and the call that makes its module."""
     if not net.components.keys() >= {"mapping", "synthesis"} or "dlatent_avg" not in net.vars:
         refuse(net, "it lacks the components mapping and synthesis, or dlatent_avg")
-    t, mapping, synthesis = (
-        _Translation(net, net.output_shape),
-        *map(net.components.get, ("mapping", "synthesis")),
-    )
-    assert mapping and synthesis
+    t = _Translation(net, net.output_shape)
+    mapping, synthesis = net.components["mapping"], net.components["synthesis"]
     width, root = int(net.input_shape[-1] or 0), synthesis.name
     depth = sum(name.startswith("Dense") and name.endswith("/weight") for name in mapping.vars)
     rate = mapping.static_kwargs.get("mapping_lrmul", MAPPING_RATE) / MAPPING_RATE

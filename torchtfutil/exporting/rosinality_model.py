@@ -28,14 +28,12 @@ def _filter(x: Tensor, taps: Tensor, before: int, after: int, up: int = 1) -> Te
 
 def _modulated(s: State, name: str, x: Tensor, style: Tensor, normalizes: bool) -> Tensor:
     w = _equalized(s[f"{name}.weight"][0])
-    gains = F.linear(
-        style, _equalized(s[f"{name}.modulation.weight"]), s[f"{name}.modulation.bias"]
-    )
+    modulation = _equalized(s[f"{name}.modulation.weight"])
+    gains = F.linear(style, modulation, s[f"{name}.modulation.bias"])
     x = x * gains[:, :, None, None]
     if f"{name}.blur.kernel" in s:
-        x = _filter(
-            F.conv_transpose2d(x, w.transpose(0, 1), stride=2), s[f"{name}.blur.kernel"], 1, 1
-        )
+        x = F.conv_transpose2d(x, w.transpose(0, 1), stride=2)
+        x = _filter(x, s[f"{name}.blur.kernel"], 1, 1)
     else:
         x = F.conv2d(x, w, padding="same")
     energy = gains.square() @ w.square().sum((2, 3)).T
@@ -45,9 +43,8 @@ def _modulated(s: State, name: str, x: Tensor, style: Tensor, normalizes: bool) 
 def generator(s: State, z: Tensor) -> Tensor:
     """With the stored noise, and without truncation."""
     style = z * (z.square().mean(1, keepdim=True) + 1e-8).rsqrt()
-    for name in [
-        key.removesuffix(".bias") for key in s if key.startswith("style.") and "bias" in key
-    ]:
+    biases = [key for key in s if key.startswith("style.") and "bias" in key]
+    for name in (key.removesuffix(".bias") for key in biases):
         w, bias = _equalized(s[f"{name}.weight"]), s[f"{name}.bias"]
         style = _activate(F.linear(style, w * MAPPING_RATE), bias * MAPPING_RATE)
     x, image = s["input.input"], torch.zeros(())
