@@ -2,12 +2,14 @@
 
 import importlib
 import inspect
+import re
 import textwrap
 from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
-PAGE = Path(__file__).parent.parent / "docs" / "api.md"
+ROOT = Path(__file__).parent.parent
+PAGE = ROOT / "docs" / "api.md"
 MODULES = ("", ".checkpoints", ".towers", ".backend", ".video", ".compat")
 INTRODUCTION = """\
 # API reference
@@ -43,9 +45,22 @@ def _is_ours(value: Any) -> bool:
     return str(getattr(value, "__module__", "")).startswith("torchtfutil")
 
 
+def _comment_on(name: str) -> str:
+    """A constant has no docstring, so the `#:` comment above it describes it."""
+    pattern = re.compile(rf"((?:^#: .*\n)+){name}\b", re.M)
+    files = [*ROOT.glob("torchtfutil/**/*.py")]
+    found = next(filter(None, (pattern.search(each.read_text("utf-8")) for each in files)), None)
+    return found[1].replace("#: ", "") if found else ""
+
+
 def _entry(name: str, value: Any, indent: str = "") -> str:
     has_call = inspect.isroutine(value) or inspect.isclass(value)
-    about = inspect.getdoc(value) if isinstance(value, property) or _is_ours(value) else None
+    has_docstring = has_call or isinstance(value, property)
+    about = (
+        inspect.getdoc(value)
+        if has_docstring
+        else _comment_on(name) or (_is_ours(value) and inspect.getdoc(value))
+    )
     title = f"{indent}- `{name}{_parameters(value) if has_call else ''}`"
     summary = " ".join((about or "").partition("\n\n")[0].split())
     if not summary or summary.startswith(f"{name}("):  # a dataclass's stand-in for a docstring

@@ -1,18 +1,22 @@
-"""Write docs/supported-names.md from the table that answers stored source's imports."""
+"""Write docs/supported-names.md from the tables of functions and of graph ops."""
 
 import textwrap
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
+from torchtfutil.compat.graphs import converters, extract, function_calls  # noqa: F401  (extract registers the ops)
 from torchtfutil.compat.guard.importer import Importer
+from torchtfutil.compat.ops.registry import CONVERTERS
 
 PAGE = Path(__file__).parent.parent / "docs" / "supported-names.md"
 SHORT_NAMES = {"tensorflow": "tf", "numpy": "np"}
 INTRODUCTION = """\
 # Supported names
 
-Stored source may use the names below, also through `tensorflow.compat.v1` and from-imports.
-TensorFlow's have the parameters of version 1.15. `python scripts/list_names.py` writes this page.
+Graph files may use [these ops](#graph-ops). Stored source may use the names after them, also
+through `tensorflow.compat.v1` and from-imports. TensorFlow's have the parameters of version 1.15.
+`python scripts/list_names.py` writes this page.
 
 ## Differences from TensorFlow
 
@@ -36,16 +40,21 @@ TensorFlow's have the parameters of version 1.15. `python scripts/list_names.py`
 """  # noqa: E501  (a row of a table is one line)
 
 
+def _section(title: str, names: Iterable[str]) -> str:
+    listed = ", ".join(f"`{name}`" for name in sorted(names))
+    return f"## {title}\n\n{textwrap.fill(listed, 100)}\n"
+
+
 def page() -> str:
     packages = defaultdict(list)
     for name in Importer({}, None, trusted=False).table:
         package, _, member = name.rpartition(".")
         root, dot, rest = package.partition(".")
         packages[SHORT_NAMES.get(root, root) + dot + rest].append(member)
-    sections = [INTRODUCTION]
+    ops = [*CONVERTERS, *converters.STRUCTURAL, *function_calls.INLINED]
+    sections = [INTRODUCTION, _section("Graph ops", ops)]
     for package in sorted(packages, key=lambda each: (each.split(".")[0] != "tf", each)):
-        members = ", ".join(f"`{member}`" for member in sorted(packages[package]))
-        sections.append(f"## {package}\n\n{textwrap.fill(members, 100)}\n")
+        sections.append(_section(package, packages[package]))
     return "\n".join(sections)
 
 

@@ -13,6 +13,8 @@ from torchtfutil.compat.ir import supervisor
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _IFS = ("If", "StatelessIf")
+#: These ops are supported by being replaced.
+INLINED = (*_CALLS, *_IFS)
 _DEEPEST = 100
 _Result = tuple[Ref, int]  # a tensor and the number of its type
 

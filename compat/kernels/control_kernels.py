@@ -1,4 +1,4 @@
-"""Run-time primitives of assertions, loops and tensor arrays."""
+"""Kernels of checks, branches, components, loops and tensor arrays."""
 
 import math
 import time
@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from torchtfutil.base import modes
 from torchtfutil.base.limits import limits
 from torchtfutil.compat.ir.blocks import Block, Context
 from torchtfutil.compat.ir.kernel import (
@@ -52,6 +53,21 @@ def require_room(item_bytes: int, sizes: Sequence[int], copies_of: Tensor | None
         refuse(f"a tensor needs {needed:,} bytes", "tensor_bytes")
 
 
+# Branches and components
+
+
+@kernel(not_portable="a branch that assigns variables")
+def cond(context: Context, pred: Tensor, then: Block, other: Block, *operands: Any) -> Any:
+    return (then if pred else other)(context, *operands)
+
+
+@kernel(uses_variables=True)
+def call_component(
+    context: Context, path: Sequence[str], label: str, block: Block, *inputs: Tensor
+) -> Any:
+    return block(context.inside(path, label), *inputs)
+
+
 # Loops
 
 
@@ -90,11 +106,8 @@ def _metered(guarded: bool) -> Iterator[_Meter | None]:
     if not guarded or _meter.get():
         yield _meter.get()
         return
-    token = _meter.set(meter := _Meter())
-    try:
+    with modes.holding(_meter, meter := _Meter()):
         yield meter
-    finally:
-        _meter.reset(token)
 
 
 def _bytes_in(values: Sequence[Any]) -> int:
@@ -203,15 +216,3 @@ def concatenate(context: Context, array: Elements, shape: Shape, dtype: torch.dt
     if not array:
         return stack(context, array, shape, dtype).flatten(0, 1)
     return torch.cat([read(context, array, index, shape, dtype) for index in range(len(array))])
-
-
-@kernel(not_portable="a branch that assigns variables")
-def cond(context: Context, pred: Tensor, then: Block, other: Block, *operands: Any) -> Any:
-    return (then if pred else other)(context, *operands)
-
-
-@kernel(uses_variables=True)
-def call_component(
-    context: Context, path: Sequence[str], label: str, block: Block, *inputs: Tensor
-) -> Any:
-    return block(context.inside(path, label), *inputs)

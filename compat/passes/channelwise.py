@@ -82,7 +82,7 @@ def join(node: fx.Node, inner: fx.Node, second: fx.Node) -> fx.Node | None:
 
 @rules.on(value_kernels.size_of)
 def measure_first(node: fx.Node, y: fx.Node, axis: int) -> fx.Node | None:
-    """A size is no reason to compute the image."""
+    """Takes a size from the operands, so that the image is not computed only to be measured."""
     if not calls(y, bands.transform):
         return None
     x, maps = arguments(y)

@@ -114,7 +114,7 @@ def _bilinear(x: torch.Tensor, sizes: Any, corners: bool, half_pixel: bool) -> t
 def pool_before_looking(
     node: fx.Node, x: fx.Node, kind: str, window: Any, *options: Any
 ) -> fx.Node | None:
-    """Finding a NaN in the small result is much cheaper than taking each out of the input."""
+    """Pools first, and takes NaNs out of the large input only if the small result has one."""
     is_usual = kind == "max" and len(window) == 2 and fx_nodes.is_float(node)
     return insert(node, _max_pool, x, window, *options) if is_usual else None
 

@@ -1,4 +1,4 @@
-"""Drops calls that change nothing, and gives each remaining idea one spelling."""
+"""Drops calls that change nothing, and writes equal calls in one way for later rules."""
 
 import operator
 from typing import Any

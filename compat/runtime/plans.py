@@ -144,7 +144,8 @@ def _plan(block: Block, context: Context, mode: Mode) -> _Plan:
     effects = Effects.of(block)
     graph, assumptions = flatten(block, context, differentiable=mode.differentiable, whole=compiles)
     if any(node.target is autograd_kernels.watch for node in graph.nodes):
-        # tf.gradients relies on each step as it is. Without the proxy, the entry would never go.
+        # tf.gradients needs each step as it was traced. The block is this plan's key in a weak
+        # table, so the plan must not keep it alive.
         return _Plan(mode, assumptions, weakref.proxy(block), effects)
     restructure(graph, mode, portable=compiles)
     for node in graph.find_nodes(op="call_function", target=control_kernels.call_component):

@@ -91,7 +91,7 @@ def _forwards(x: Tensor, w: Tensor, g: Geometry) -> Tensor:
     prepared, padding = Filter(w, g.strides, g.dilations, 1, True), [(n, n) for n in g.padding]
     return bands.whole(
         banded_convolution.convolve(x, prepared, padding)
-    ).detach()  # and so not a view
+    ).detach()  # so that autograd does not take the result for a view
 
 
 def _adjoint(y: Tensor, w: Tensor, g: Geometry, shape: torch.Size) -> Tensor:

@@ -23,7 +23,7 @@ TAPS = range(2, 6)
 MIN_CHANNELS = 48
 #: The filters are larger, and reading them outweighs the savings on fewer pixels than this.
 MIN_PIXELS = 32 * 32
-#: Each row gets noise in proportion to the largest of its tile, which drowns a much fainter one.
+#: A row's rounding noise grows with the largest row of its tile, and would hide a far fainter row.
 MAX_CONTRAST = 2**14
 _POINTS = (0, 1, -1, 0.5, -2)  # with infinity; these round less than a symmetrical set
 #: What is added to the product at this point is added to every row of the result.
