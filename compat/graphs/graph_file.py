@@ -12,13 +12,13 @@ from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import meta_graph_pb2
 
 from torchtfutil.base.errors import Error
-from torchtfutil.compat.formats.checkpoints import paths, series
+from torchtfutil.compat.formats.checkpoints import paths
 from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader
 from torchtfutil.compat.formats.checkpoints.reader_choice import open_reader
 from torchtfutil.compat.formats.file_kinds import Kind, as_text, identify
 from torchtfutil.compat.graphs.nodes import VARIABLES
 
-_LARGEST = 2**31  # protocol buffers end here
+_LARGEST = 2**31  # the limit of protocol buffers
 _GRAPHS_OR_UNKNOWN = {Kind.GRAPH, Kind.SAVED_MODEL_GRAPH, Kind.TEXT_GRAPH, Kind.UNKNOWN}
 
 
@@ -49,7 +49,7 @@ class GraphFile:
         stem, folder = self.path.stem, self.path.absolute().parent
         if self.kind == "SavedModel":  # whose folder may be a version's number
             stem = folder.parent.name if folder.name.isdigit() else folder.name
-        elif self.step and series.step(stem) is not None:  # the graph may be another step's
+        elif self.step and paths.step(stem) is not None:  # the graph may be another step's
             stem = self.step.name
         return re.sub(r"\W+", "_", stem) or "graph"
 

@@ -1,4 +1,4 @@
-"""Finding the graph that a path stands for. A checkpoint's path chooses the step first."""
+"""Finding the graph that a path stands for. A checkpoint's path gives a step, then its graph."""
 
 import os
 import re
@@ -9,9 +9,8 @@ from typing import Any
 
 from torchtfutil.base.errors import Error, listing, warn
 from torchtfutil.compat.formats.checkpoints import paths, tensor_names
-from torchtfutil.compat.formats.checkpoints.paths import Location
+from torchtfutil.compat.formats.checkpoints.paths import Location, model, step
 from torchtfutil.compat.formats.checkpoints.reader_choice import open_reader
-from torchtfutil.compat.formats.checkpoints.series import model, step
 from torchtfutil.compat.formats.file_kinds import is_table
 from torchtfutil.compat.graphs.graph_file import GraphFile, NotAGraph, parse
 

@@ -9,8 +9,8 @@ from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.variable_pb2 import VariableDef
 
 from torchtfutil.base.errors import Error, counted, listing
-from torchtfutil.compat.formats.checkpoints import messages, tensor_names
-from torchtfutil.compat.formats.checkpoints.reader import STRING, CheckpointReader, Damage
+from torchtfutil.compat.formats.checkpoints import tensor_names
+from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader
 from torchtfutil.compat.graphs import node_tensors, nodes
 from torchtfutil.compat.graphs.forward_pass import WEIGHTED
 from torchtfutil.compat.graphs.graph_file import GraphFile
@@ -98,32 +98,16 @@ def trainables(
     or else all but the statistics of norms.
     """
     if objects := file.meta.object_graph_def.nodes:
-        flags = _flags_by_key(objects, reader)
+        # The checkpoint lists the SavedModel's objects in the same order, which links the two.
+        pairs = zip(objects, tensor_names.stored_objects(reader), strict=False)
+        variables = [(each.variable, keys) for each, keys in pairs if each.HasField("variable")]
+        flags = {key: variable.trainable for variable, keys in variables for key in keys}
         named = {each.variable.name for each in objects if each.variable.trainable}
         return {n for n in graph if flags.get(places.get(n, ("", ""))[0], n in named)}
     if {"variables", "trainable_variables"} & set(file.meta.collection_def):
         return {name for name, _ in collected_variables(file, "trainable_variables")}
     applied = {n.inputs[0].node for n in graph.values() if "Apply" in n.op and n.inputs}
     return applied or {name for name in graph if not _STATISTICS.search(name)}
-
-
-def _flags_by_key(objects: Any, reader: CheckpointReader) -> dict[str, bool]:
-    """Whether each checkpoint key is trainable.
-
-    The checkpoint lists the SavedModel's objects in the same order, which links the two.
-    """
-    if reader.tensors.get(tensor_names.OBJECT_GRAPH) != ((), STRING):
-        return {}
-    try:
-        stored = messages.parse("ObjectGraph", reader[tensor_names.OBJECT_GRAPH].item()).nodes
-    except Damage as damage:
-        raise damage.as_error(reader.path, tensor_names.OBJECT_GRAPH) from damage
-    return {
-        messages.name_of(attribute.checkpoint_key): each.variable.trainable
-        for each, twin in zip(objects, stored, strict=False)
-        for attribute in twin.attributes
-        if each.HasField("variable")
-    }
 
 
 def collected(file: GraphFile, key: str) -> list[str]:
@@ -147,8 +131,8 @@ def collected_variables(file: GraphFile, key: str) -> Iterator[tuple[str, str]]:
 def frozen_weights(graph: Graph) -> dict[str, bool]:
     """The constants that were variables, and whether each looks trainable.
 
-    Freezing leaves a variable's `read` node behind, and its assignments. Where the former are gone
-    too, a weight is what a layer takes as one.
+    Freezing leaves a variable's `read` node behind, and its assignments. If the `read` nodes are
+    gone too, the weights are the constants that layers take as kernels, biases or statistics.
     """
     assigned = graph.assigned(graph.values())
     read, used, statistics = set(), set(), assigned | _unfused_statistics(graph)
@@ -180,7 +164,7 @@ def frozen_weights(graph: Graph) -> dict[str, bool]:
 def _unfused_statistics(graph: Graph) -> set[str]:
     """The means and variances in `offset - mean * rsqrt(variance + epsilon) * scale`.
 
-    Freezing in TensorFlow 2 leaves them no name that would tell.
+    After freezing in TensorFlow 2, their names no longer show what they are.
     """
 
     def operands(node: Node, *ops: str) -> list[Node]:

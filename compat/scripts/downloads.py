@@ -117,7 +117,7 @@ def _download(url: str, attempts: int, verbose: bool) -> IO[bytes]:
 def _fetch(url: str, file: IO[bytes]) -> None:
     with urllib.request.urlopen(url, timeout=_SILENCE_SECONDS) as response:
         shutil.copyfileobj(response, file)
-        if response.length or not file.tell():  # the bytes still owed
+        if response.length or not file.tell():  # `length` counts the bytes still to come
             raise OSError(f"the transfer stopped after {file.tell():,} bytes")
     file.seek(0)
     if (found := identify(file)).kind is Kind.WEB_PAGE:

@@ -163,6 +163,6 @@ def _is_wrapped(file: Any) -> bool:
 
 
 def _kind_of(file: Any) -> Kind:
-    """`EMPTY` also for a file whose first bytes we cannot look at."""
+    """A file whose first bytes we cannot look at counts as `EMPTY`."""
     is_at_start = hasattr(file, "seekable") and file.seekable() and file.tell() == 0
     return identify(peek(file) if is_at_start and not isinstance(file, io.TextIOBase) else b"").kind

@@ -5,18 +5,18 @@ import copyreg
 import functools
 import inspect
 import weakref
-from collections.abc import Mapping, ValuesView
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from torchtfutil.base.easydict import EasyDict
+from torchtfutil.base.structures import map_leaves
 from torchtfutil.compat.scripts.variable_proxies import Variable, proxy
 from torchtfutil.network import network as core
 from torchtfutil.network import stored_state
-from torchtfutil.network.body import Layer, Resolver
-from torchtfutil.state.session import checked_device
+from torchtfutil.storage import resolver, stored_file
 from torchtfutil.training import optimizer
 
 _HOLD_VARIABLES = ("vars", "own_vars", "trainables", "find_var", "list_layers")
@@ -75,11 +75,7 @@ class Network(core.Network):
         if isinstance(parts := stored.get("components"), dict):
             stored = {**stored, "components": {key: _plain(part) for key, part in parts.items()}}
         stored = stored_state.apply_import_handlers(stored)
-        from_state: Any = Resolver.from_state
-        builder = from_state(stored, Unpickling.trust, Unpickling.source_path)
-        network = core.Network.__new__(core.Network)
-        stored_state.import_state(network, stored, builder, checked_device(None))
-        _bind(self, network)
+        _bind(self, resolver.build_network(stored, None, Unpickling.trust, Unpickling.source_path))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return copyreg.__newobj__, (Network,), self.__getstate__()  # type: ignore[attr-defined]
@@ -93,12 +89,7 @@ class Optimizer(optimizer.Optimizer):
 
     def register_gradients(self, loss: torch.Tensor, vars: Any, **options: Any) -> None:
         given = list(vars.values()) if isinstance(vars, Mapping) else vars
-        plain = (
-            list(map(_plain, given))
-            if isinstance(given, list | tuple | ValuesView)
-            else _plain(given)
-        )
-        super().register_gradients(loss, plain, **options)
+        super().register_gradients(loss, map_leaves(_plain, given), **options)
 
 
 #: The networks that scripts hold, oldest first, by the id of their core.
@@ -109,13 +100,7 @@ def for_script(content: Any) -> Any:
     """`content`, with each network in its tuples, lists and dicts as a script sees it."""
     if isinstance(content, core.Network) and not isinstance(content, Network):
         return held.get(id(content)) or _bind(Network.__new__(Network), content)
-    if type(content) is tuple:
-        return tuple(map(for_script, content))
-    if isinstance(content, dict | list):
-        for key, each in list(content.items() if isinstance(content, dict) else enumerate(content)):
-            if (shown := for_script(each)) is not each:
-                content[key] = shown
-    return content
+    return stored_file.replace_items(content, for_script)
 
 
 def _bind(shown: Network, network: core.Network) -> Network:
@@ -134,13 +119,4 @@ def _with_proxies(result: Any, network: core.Network) -> Any:
     tensors, trainables = network.vars, network.trainables
     names = {id(tensors[v]): (k, v in trainables) for k, v in network.var_global_to_local.items()}
 
-    def shown(value: Any) -> Any:
-        if isinstance(value, torch.Tensor) and id(value) in names:
-            return proxy(value, *names[id(value)])
-        if isinstance(value, Layer):
-            return value._replace(trainables=shown(value.trainables))
-        if isinstance(value, dict):
-            return {key: shown(each) for key, each in value.items()}
-        return list(map(shown, value)) if isinstance(value, list) else value
-
-    return shown(result)
+    return map_leaves(lambda x: proxy(x, *names[id(x)]) if id(x) in names else x, result)

@@ -23,9 +23,9 @@ def permuted(shape: Shape, axes: Axes) -> Shape:
 
 
 def rival_orders(stored: Shape, wanted: Shape, harmless_too: bool = False) -> list[Axes]:
-    """The likely orders that lead from one shape to the other, and that move values.
+    """The usual orders of axes that turn one shape into the other and rearrange the values.
 
-    `harmless_too` adds those that move only axes of size 1.
+    `harmless_too` adds the orders that move only axes of size 1, and so rearrange nothing.
     """
     rank = len(stored)
     if rank < 2:

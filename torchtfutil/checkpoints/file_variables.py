@@ -13,10 +13,11 @@ from torchtfutil.base.errors import Error
 from torchtfutil.compat.formats.checkpoints.numpy_files import MemoryReader, named_arrays
 from torchtfutil.compat.formats.checkpoints.paths import locate
 from torchtfutil.compat.formats.checkpoints.plain_safetensors import SafetensorsReader
-from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader, Damage
+from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader
 from torchtfutil.compat.formats.checkpoints.reader_choice import reader_at
 from torchtfutil.compat.formats.pickles.unpickler import StoredNetwork
 from torchtfutil.network import stored_state
+from torchtfutil.network.module_state import ModuleState
 from torchtfutil.storage import stored_file
 from torchtfutil.storage.saved_file import VERSION_KEY
 from torchtfutil.storage.stored_file import PathOrFile, StoredFile
@@ -35,13 +36,10 @@ def open_any(path: PathOrFile, trust: bool = False) -> CheckpointReader | Stored
         return stored_file.read_file(path, trust)
     location = locate(path)
     reader = reader_at(location)
-    if reader is None or _describes_networks(reader):
+    is_saved_file = isinstance(reader, SafetensorsReader) and VERSION_KEY in reader.metadata
+    if reader is None or is_saved_file:
         return stored_file.read_file(location.path, trust)
     return reader
-
-
-def _describes_networks(reader: CheckpointReader) -> bool:
-    return isinstance(reader, SafetensorsReader) and VERSION_KEY in reader.metadata
 
 
 def holds_networks(file: StoredFile) -> bool:
@@ -49,19 +47,19 @@ def holds_networks(file: StoredFile) -> bool:
 
 
 def as_reader(file: CheckpointReader | StoredFile) -> CheckpointReader:
-    """A lone network's variables have their local names; several networks add their own."""
+    """Variables have their local names. With several networks, each network's name comes first."""
     if isinstance(file, CheckpointReader):
         return file
-    try:
-        arrays = list(_network_arrays(file) if holds_networks(file) else named_arrays(file.content))
-    except Damage as damage:
-        raise damage.as_error(file.title) from damage
-    if not holds_networks(file) and not any(name and array.ndim for name, array in arrays):
+    kind = "pickle" if file.is_pickle else "saved file"
+    if holds_networks(file):
+        return MemoryReader(file.title, kind, _network_arrays(file))
+    reader = MemoryReader(file.title, kind, named_arrays(file.content))
+    if not any(name and info.shape for name, info in reader.tensors.items()):
         raise Error(
             f"{file.title} holds a {type(file.content).__name__} with no network and no named "
             "arrays in it. Check that this is the file you meant."
         )
-    return MemoryReader(file.title, "pickle" if file.is_pickle else "saved file", arrays)
+    return reader
 
 
 def _network_arrays(file: StoredFile) -> Iterator[tuple[str, np.ndarray]]:
@@ -74,13 +72,32 @@ def _network_arrays(file: StoredFile) -> Iterator[tuple[str, np.ndarray]]:
             yield name if len(networks) == 1 else f"{scope}/{name}", view_as_numpy(value)
 
 
+class NetworkReader(MemoryReader):
+    """One stored network. `origin` says whether torch or TensorFlow made it."""
+
+    def __init__(self, stored: StoredNetwork, title: str) -> None:
+        arrays = [(name, view_as_numpy(value)) for name, value in stored_variables(stored).items()]
+        super().__init__(title, "network", arrays)
+        self.origin = "torch" if "torch_builder" in stored_file.state_of(stored) else "tensorflow"
+        self.module_state = _module_state(stored)
+
+
 def name_of(stored: Any) -> str:
     return stored_state.field(stored_file.state_of(stored), "name", str)
 
 
 def stored_variables(stored: StoredNetwork) -> dict[str, torch.Tensor]:
-    """With those of its components, named as in `net.vars`."""
+    """The network's variables and its components', named as in `net.vars`."""
     values = stored_state.stored_variables(stored_file.state_of(stored))
     for part in stored_file.components_of(stored):
         values |= {f"{name_of(part)}/{k}": value for k, value in stored_variables(part).items()}
     return values
+
+
+def _module_state(stored: StoredNetwork) -> ModuleState:
+    """The network's module state and its components', whose names get the component's prefix."""
+    found = stored_state.stored_module_state(stored_file.state_of(stored))
+    for part in stored_file.components_of(stored):
+        for kind, values in _module_state(part).items():
+            found[kind] |= {f"{name_of(part)}/{k}": v for k, v in values.items()}
+    return found

@@ -61,7 +61,7 @@ class Layouts:
         )
 
     def conversion(self, destination: Destination) -> Conversion | None:
-        """`None` if no order of axes makes the stored tensor mean the same."""
+        """How to convert the stored tensor. `None` if transposing is not enough, as for an RNN."""
         stated, shape = self._stated.get(destination.name), destination.shape
         if stated is None:
             is_known = destination.is_kernel or destination.is_rearranged
@@ -76,7 +76,7 @@ class Layouts:
         return Conversion([permuted(shape, inverse(axes))], axes)
 
     def doubt(self, destination: Destination, values: Iterable[torch.Tensor]) -> Axes | None:
-        """A transposition that fits too, if nothing says whether to apply it."""
+        """A transposition that would fit too and change the values, if nothing rules it out."""
         if destination.name in self._stated or destination.has_known_layout:
             return None
         if self._stored_shape(destination) != destination.shape:
@@ -87,7 +87,7 @@ class Layouts:
         return next((x for v in values for x in rivals if not torch.equal(v, v.permute(x))), None)
 
     def advice(self, orders: Sequence[tuple[Destination, Axes]]) -> str:
-        """The argument that asks for these orders of axes."""
+        """The `transpose=` argument that asks for these orders of axes."""
         entries = (
             f"{each.name!r}: {axes == self._other_layout(each) or axes}" for each, axes in orders
         )
@@ -97,7 +97,7 @@ class Layouts:
         return self._reader.tensors[self._pairs[destination.name].key].shape
 
     def _stored_layout(self, destination: Destination) -> str | None:
-        """`None` if it may be either."""
+        """Whether the stored tensor has the layout of "torch" or "tensorflow". `None` if unsure."""
         if self._layout or self._origin == "tensorflow":
             return self._layout or self._origin
         source = self._pairs[destination.name]
@@ -105,7 +105,7 @@ class Layouts:
         if is_torchs or (is_torchs is None and (self._origin or self._is_state_dict)):
             return "torch"
         if self._is_state_dict and "/" not in source.name and not destination.is_scoped:
-            return None  # from a layer that calls its kernel otherwise than torch's do
+            return None  # a state_dict's layer with an unusual name for its kernel
         # An object checkpoint's key, or an average's, is TensorFlow's whatever the name.
         is_open = self._origin or (is_torchs is None and source.key == source.name)
         return None if is_open else "tensorflow"
@@ -129,14 +129,14 @@ class Layouts:
         """For a layer that we do not know: whether the stored tensor is laid out as it is."""
         layout = self._stored_layout(destination)
         if layout is None and destination.is_scoped and not destination.is_traced:
-            return True  # saved from a torch function, as this is
+            return True  # a torch function made both the file and the target
         if layout == ("tensorflow" if self._has_tensorflows_layout(destination) else "torch"):
             return True
         return self._kind(destination) in self._settled_kinds
 
     @functools.cached_property
     def _settled_kinds(self) -> set[Kind | None]:
-        """The kinds of which one variable fits only as stored. Their square ones do too."""
+        """The kinds with a variable that fits only untransposed, which settles its square ones."""
         return {
             self._kind(each)
             for each in self._paired
@@ -170,13 +170,13 @@ class Layouts:
         return self._uses[layer].get(id(destination.variable))
 
     def _other_layout(self, destination: Destination) -> Axes:
-        """What `transpose=True` means."""
+        """The order of axes that `transpose=True` stands for."""
         axes = to_torch(len(destination.shape))
         return inverse(axes) if destination.is_traced else axes
 
 
 def _statements(transpose: Transpose, destinations: Sequence[Destination]) -> dict[str, Statement]:
-    """What `transpose=` says of each variable. The nearest key decides."""
+    """What `transpose=` says of each variable. The most specific key decides."""
     if not isinstance(transpose, Mapping | bool | None):
         raise Error(f"transpose must be True, False or a dict, not {transpose!r:.80}.")
     if transpose is None:

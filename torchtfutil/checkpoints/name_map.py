@@ -13,7 +13,7 @@ NameMapping = Mapping[str, str | None] | Sequence[Rule] | Rename | None
 
 
 def as_function(mapping: NameMapping, names: Collection[str], title: str) -> Rename:
-    """The function gives `None` for a name to leave out. `names` are those that are stored."""
+    """The function gives `None` for a name to leave out. `names` are the stored names."""
     if mapping is None:
         return lambda name: name
     if isinstance(mapping, Mapping):

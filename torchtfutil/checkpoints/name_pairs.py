@@ -48,7 +48,10 @@ class RestoreReport(CopyReport):
 
 @dataclass
 class Source:
-    """A stored variable. `key` is the tensor to read, which may be its moving average."""
+    """A stored variable. `key` is the tensor to read, which may be its moving average.
+
+    `second_name` is the name that the variable had before an object checkpoint gave it a key.
+    """
 
     name: str
     key: str
@@ -70,7 +73,8 @@ def list_sources(
                 shadows[tensor_names.owner_of(name, keys) or name.rpartition("/")[0]] = key
     if average and not shadows:
         raise Error(f"{reader.path} holds no moving averages: no name ends in /{average}.")
-    own_names, sources = tensor_names.variable_names(reader), []
+    objects, sources = tensor_names.stored_objects(reader), []
+    own_names = {key: name for each in objects for key, name in each.items() if name}
     for name, key in (keys | shadows).items():
         local = name.removeprefix(f"{scope}/") if scope else name
         is_wanted = reader.tensors[key].is_numeric and (not scope or local != name)
@@ -137,7 +141,7 @@ def _comparable(name: str) -> str:
 
 
 def _loose_keys(name: str) -> set[str]:
-    """As it is, and with its ending in lower case, such as `W` or `mean/EMA`."""
+    """The name, and the name with its ending (such as `W` or `mean/EMA`) in lower case."""
     key = _key(name)
     return {key, re.sub(r"[^/]+(/EMA)?$", lambda ending: ending[0].lower(), key, count=1)}
 

@@ -48,9 +48,7 @@ class OtherState:
         self.report = replace(found, unused=[names[name] for name in found.unused])
         self.sources = {name: names[name] for name in found.copied}
         self._state["entries"] = {name: self._state["entries"][name] for name in found.copied}
-        if named := [
-            each.name for _, each in stored_file.find(self._state["entries"], NamedObject)
-        ]:
+        if named := [x.name for _, x in stored_file.find(self._state["entries"], NamedObject)]:
             raise Error(
                 f"The stored extra state needs {listing(named)}, and restore imports nothing. Use "
                 "torchtfutil.load with trust=True, or map that entry to None."
@@ -85,7 +83,7 @@ class OtherState:
         for kind in FLAGS if is_complete else ():
             now = self._now[kind]
             state[kind] = {k: v and now[k] for k, v in self._state[kind].items() if k in now}
-        # GAN loops freeze a whole network for a step, and that says nothing of its next use.
+        # A wholly frozen network was probably saved in the middle of a GAN step, so ignore that.
         if not any(self._state["requires_grad"].get(k, True) for k in self._now["requires_grad"]):
             state["requires_grad"] = {}
         return state

@@ -4,20 +4,17 @@ from typing import Literal
 
 from torch import nn
 
-from torchtfutil.base.arrays import view_as_numpy
 from torchtfutil.base.errors import Error
 from torchtfutil.checkpoints import file_variables
+from torchtfutil.checkpoints.file_variables import NetworkReader
 from torchtfutil.checkpoints.layouts import LAYOUTS, Transpose
 from torchtfutil.checkpoints.name_map import NameMapping
 from torchtfutil.checkpoints.name_pairs import AVERAGE, RestoreReport
-from torchtfutil.checkpoints.transaction import Filling, target_name
-from torchtfutil.compat.formats.checkpoints.numpy_files import MemoryReader
-from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader
+from torchtfutil.checkpoints.transaction import Transaction, target_name
 from torchtfutil.compat.formats.pickles.unpickler import StoredNetwork
 from torchtfutil.network.carried_state import are_equal
-from torchtfutil.network.module_state import ModuleState
 from torchtfutil.network.network import Network
-from torchtfutil.network.stored_state import field, stored_module_state
+from torchtfutil.network.stored_state import field
 from torchtfutil.storage import stored_file
 from torchtfutil.storage.saved_file import NamedObject
 from torchtfutil.storage.stored_file import PathOrFile, StoredFile
@@ -55,39 +52,24 @@ def restore(
         raise Error(f"restore fills a Network or an nn.Module, not a {type(target).__name__}.")
     if layout not in LAYOUTS:
         raise Error(f"layout must be 'tensorflow' or 'torch', not {layout!r}.")
-    opened, scope, origin, other, is_alike = file_variables.open_any(path), "", None, None, True
-    if isinstance(opened, StoredFile) and not file_variables.holds_networks(opened):
-        opened = file_variables.as_reader(opened)
-    if isinstance(opened, StoredFile):
+    opened, scope, is_alike = file_variables.open_any(path), "", True
+    if isinstance(opened, StoredFile) and file_variables.holds_networks(opened):
         chosen = _choose(opened, target, network)
-        opened, origin = _variables(chosen, opened.title)
-        other, is_alike = _module_state(chosen), _is_built_alike(target, chosen)
+        opened, is_alike = NetworkReader(chosen, opened.title), _is_built_alike(target, chosen)
     elif network is not None:
         scope = str(network).rstrip("/")
     average = ema if isinstance(ema, str) else AVERAGE if ema else None
-    with opened as reader:
-        filling = Filling(
-            target,
-            reader,
-            mapping=mapping,
-            layout=layout,
-            origin=origin,
-            transpose=transpose,
-            average=average,
-            scope=scope,
-            state=other,
-        )
-        return filling.run(strict, optimizer, is_built_alike=is_alike)
+    with file_variables.as_reader(opened) as reader:
+        transaction = Transaction(target, reader, mapping, layout, transpose, average, scope)
+        return transaction.run(strict, optimizer, is_built_alike=is_alike)
 
 
 def restore_from(
     target: Network | nn.Module, file: StoredFile, strict: bool, network: str | int | None
 ) -> RestoreReport:
     """For a resumed run: the networks get exactly their stored state, frozen layers included."""
-    chosen = _choose(file, target, network)
-    reader, origin = _variables(chosen, file.title)
-    filling = Filling(target, reader, origin=origin, state=_module_state(chosen))
-    return filling.run(strict, exact=True)
+    reader = NetworkReader(_choose(file, target, network), file.title)
+    return Transaction(target, reader).run(strict, exact=True)
 
 
 def _choose(
@@ -100,13 +82,6 @@ def _choose(
     return stored[stored_file.choose(names, str(network), file.title, "network=")]
 
 
-def _variables(stored: StoredNetwork, title: str) -> tuple[CheckpointReader, str]:
-    """A stored network's variables, and whether they come from torch or from TensorFlow."""
-    arrays = [(k, view_as_numpy(v)) for k, v in file_variables.stored_variables(stored).items()]
-    origin = "torch" if "torch_builder" in stored_file.state_of(stored) else "tensorflow"
-    return MemoryReader(title, "network", arrays), origin
-
-
 def _is_built_alike(target: Network | nn.Module, stored: StoredNetwork) -> bool:
     """Whether the static arguments agree. A module instance has none to compare."""
     state = stored_file.state_of(stored)
@@ -117,12 +92,3 @@ def _is_built_alike(target: Network | nn.Module, stored: StoredNetwork) -> bool:
     ours, theirs = target.static_kwargs, field(state, "static_kwargs", dict)
     plain = [key for key, value in theirs.items() if not any(stored_file.find(value, NamedObject))]
     return ours.keys() == theirs.keys() and all(are_equal(ours[k], theirs[k]) for k in plain)
-
-
-def _module_state(stored: StoredNetwork) -> ModuleState:
-    """The network's module state and its components', whose names get the component's prefix."""
-    found = stored_module_state(stored_file.state_of(stored))
-    for part in stored_file.components_of(stored):
-        for kind, values in _module_state(part).items():
-            found[kind] |= {f"{file_variables.name_of(part)}/{k}": v for k, v in values.items()}
-    return found

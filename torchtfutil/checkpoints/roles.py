@@ -32,7 +32,7 @@ def add_roles(variables: Any, roles: Any) -> Any:
     listed = [variables] if torch.is_tensor(variables) else list(variables)
     if not all(map(torch.is_tensor, listed)):
         raise Error("add_roles takes a variable or a list of them, and then the roles.")
-    for role in _role_names(roles) - {_ALL, _TRAINABLE}:  # which follow from the variable itself
+    for role in _role_names(roles) - {_ALL, _TRAINABLE}:  # those two are implied
         for variable in listed:
             store.add(role, variable, token=("role", id(variable)))
     return variables

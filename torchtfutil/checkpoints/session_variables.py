@@ -30,7 +30,7 @@ def network_globals(network: Network) -> Variables:
 
 
 def all_variables(session: Session) -> list[tuple[str, torch.Tensor]]:
-    """Those that `get_variable` made outside networks, then those of its live networks.
+    """The variables that `get_variable` made outside networks, then those of the live networks.
 
     A name may come twice, as when `restore_variables` ran before the network was built.
     """
@@ -70,7 +70,7 @@ def needs_conversion(name: str, variable: torch.Tensor, layers: Mapping[int, Des
 
 
 def named(given: Any, session: Session) -> Variables:
-    """From a dict by name, a `Network`, an `nn.Module`, or variables of the session."""
+    """Variables by name, from a dict, a `Network`, an `nn.Module` or a list of the session's."""
     if isinstance(given, Network):
         return network_globals(given)
     if isinstance(given, nn.Module):

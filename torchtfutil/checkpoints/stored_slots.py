@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from torchtfutil.base.errors import Error, listing
 from torchtfutil.checkpoints.name_map import Rename
@@ -44,7 +44,7 @@ class StoredSlots:
                 self._by_variable[owner].append(name)
 
     def keys_for(self, variable: str) -> dict[str, str]:
-        """From our name for each slot of a stored variable to its key. Empty if it has none."""
+        """A stored variable's slots, from our name for each to its key. Empty if it has none."""
         found = sorted(self._by_variable.get(variable, []), key=_in_order_of_creation)
         if len(found) > len(self._slot_names):
             found = self._not_left_out(found)
@@ -53,10 +53,8 @@ class StoredSlots:
                 f"{self.kind} keeps {' and '.join(self._slot_names)} for a variable, but "
                 f"{variable} has {listing(found)}. Map any of another optimizer to None."
             )
-        for name in found:
-            self._object_optimizers.add(
-                name.partition(tensor_names.OBJECT_SLOT)[2].rpartition("/")[0]
-            )
+        slots = (name.partition(tensor_names.OBJECT_SLOT)[2] for name in found)
+        self._object_optimizers.update(slot.rpartition("/")[0] for slot in slots)
         keys = [self._keys[name] for name in found]
         self.used.update(keys)
         return dict(zip(self._slot_names, keys, strict=False))
@@ -81,8 +79,7 @@ class StoredSlots:
 
     def _power(self, setting: str, beta: float, scopes: set[str]) -> float:
         """TensorFlow stores the power for the coming step, and we keep that of the last."""
-        is_power: Callable[[str], object] = re.compile(rf"(^|/){setting}_power(_\d+)?$").search
-        names = [name for name in self._keys if is_power(name)]
+        names = [name for name in self._keys if re.search(rf"(^|/){setting}_power(_\d+)?$", name)]
         own = [name for name in names if name.rpartition("/")[0] in scopes]
         power = self._one_value(own or names, f"{setting}_power")
         if not 0 <= power <= beta * (1 + _ROUNDING):

@@ -8,6 +8,7 @@ from torchtfutil.base.errors import Error, listing
 from torchtfutil.checkpoints import name_map, name_pairs
 from torchtfutil.checkpoints.axes import rival_orders
 from torchtfutil.checkpoints.casts import survives_cast
+from torchtfutil.checkpoints.file_variables import NetworkReader
 from torchtfutil.checkpoints.layouts import Layouts, Transpose
 from torchtfutil.checkpoints.name_pairs import RestoreReport
 from torchtfutil.checkpoints.other_state import OtherState
@@ -16,7 +17,6 @@ from torchtfutil.checkpoints.torch_layers import Destination, destinations
 from torchtfutil.compat.formats.checkpoints import tensor_names
 from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader
 from torchtfutil.network import module_state
-from torchtfutil.network.module_state import ModuleState
 from torchtfutil.network.network import Network
 from torchtfutil.network.spectral_norms import refit_spectral_norms
 from torchtfutil.network.variable_copies import mismatch_error, warn_of_missing
@@ -32,28 +32,24 @@ def target_name(target: Network | nn.Module) -> str:
     return target.name if isinstance(target, Network) else type(target).__name__
 
 
-class Filling:
-    """The options are as in `restore`.
-
-    `origin` is "torch" or "tensorflow", if the file says which made its network. `state` is what
-    the file holds besides variables.
-    """
+class Transaction:
+    """The options are as in `restore`. `average` is the suffix of the moving averages to use."""
 
     def __init__(
         self,
         target: Network | nn.Module,
         reader: CheckpointReader,
-        *,
         mapping: name_map.NameMapping = None,
         layout: str | None = None,
-        origin: str | None = None,
         transpose: Transpose = None,
         average: str | None = None,
         scope: str = "",
-        state: ModuleState | None = None,
     ) -> None:
         self._name, self._reader = target_name(target), reader
         self._destinations = _destinations(target)
+        origin, state = None, {}
+        if isinstance(reader, NetworkReader):
+            origin, state = reader.origin, reader.module_state
         prefix = f"{scope}/" if scope else ""
         stored = [name for key in reader if (name := tensor_names.plain(key)).startswith(prefix)]
         if scope and not stored:
@@ -65,12 +61,12 @@ class Filling:
         local = [name.removeprefix(prefix) for name in stored]
         if average:  # a file may hold the averages alone
             local += [name.removesuffix(f"/{average}") for name in local]
-        local += [name for values in (state or {}).values() for name in values]
+        local += [name for values in state.values() for name in values]
         self._rename = name_map.as_function(mapping, local, reader.path)
         sources, self._spare = name_pairs.list_sources(reader, self._rename, average, scope)
         self._parts = module_state.parts_of(target)
         self._resizable = module_state.resizable(self._parts)
-        self._other = OtherState(self._parts, state or {}, self._rename, sources, reader)
+        self._other = OtherState(self._parts, state, self._rename, sources, reader)
         self._pairs = name_pairs.pair(self._destinations, sources, _global_names(target))
         self._paired = [each for each in self._destinations if each.name in self._pairs]
         self._layouts = Layouts(self._destinations, self._pairs, reader, layout, origin, transpose)
@@ -83,7 +79,7 @@ class Filling:
         exact: bool = False,
         is_built_alike: bool = True,
     ) -> RestoreReport:
-        """`exact` is for a run that goes on: it also unfreezes layers and resizes buffers.
+        """`exact` is for resuming a run: it also unfreezes layers and resizes buffers.
 
         `is_built_alike` is false if the target's static arguments differ from the file's.
         """
@@ -103,12 +99,9 @@ class Filling:
                     f"{self._name}. Nothing was copied; restore without optimizer=."
                 )
             carried = [
-                (
-                    each.variable,
-                    {k: self._value(each, key) for k, key in slot_keys[each.name].items()},
-                )
+                (each.variable, {k: self._value(each, key) for k, key in own.items()})
                 for each in self._paired
-                if each.name in slot_keys
+                if (own := slot_keys.get(each.name))
             ]
             optimizer._take_slots(carried, slots.shared())
         report = self._report(slots.used if slots else set())
@@ -140,11 +133,10 @@ class Filling:
         sources |= self._other.sources
         used = {*sources.values(), *used_slots, *self._other.report.unused}
         rest = [key for key in self._reader if key not in used]
+        required = [each.name for each in self._destinations if not each.is_optional]
         return RestoreReport(
             copied=list(sources),
-            missing=[
-                d.name for d in self._destinations if not (d.name in sources or d.is_optional)
-            ],
+            missing=[name for name in required if name not in sources],
             unused=[key for key in rest if key not in self._spare] + self._other.report.unused,
             sources=sources,
             ignored=[key for key in rest if key in self._spare],
@@ -153,12 +145,8 @@ class Filling:
     def _check(self, report: RestoreReport, strict: bool, slot_keys: SlotKeys) -> None:
         is_useless = not report.copied and bool(report.missing)
         problems = report.leftovers(self._name, self._reader.path) if strict or is_useless else []
-        missing = set(report.missing)
-        if (
-            strict
-            and missing
-            and all(d.is_norm_scale for d in self._destinations if d.name in missing)
-        ):
+        scales = {each.name for each in self._destinations if each.is_norm_scale}
+        if strict and report.missing and scales.issuperset(report.missing):
             problems.append(_NO_SCALE)
         wrong = [
             problem

@@ -32,7 +32,7 @@ _TENSORFLOW = {
 
 
 class _Pickler(pickle._Pickler):
-    """The one in Python, which can write a class under a name that does not import here."""
+    """The pure-Python pickler, which can name a class that does not import here."""
 
     def __init__(self, file: io.BytesIO, library: str) -> None:
         super().__init__(file, _PROTOCOL)
@@ -105,7 +105,7 @@ def _rerun(net: Network, trial: export_check.Trial) -> Any:
 
 
 def _examples(networks: list[Network], example: Any) -> list[Any]:
-    """Of several networks, those that the example fits get it."""
+    """For each network the example, or `None` if it does not fit. It must fit at least one."""
     examples, misfits = [], []
     for net in networks:
         try:

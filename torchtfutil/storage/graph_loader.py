@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchtfutil.base.errors import owning_faults
-from torchtfutil.network import stored_state
 from torchtfutil.network.network import Network
 from torchtfutil.state.session import checked_device
 from torchtfutil.storage import resolver
@@ -45,6 +44,4 @@ def prune(path: Any, inputs: Any, outputs: Any, checkpoint: Any = None) -> "Prun
 def network_of(pruned: "Pruning", device: torch.device) -> Network:
     entries = {"tf_graph": pruned.extract.to_bytes(), "name": pruned.file.name}
     stored = {**entries, "static_kwargs": {}, "variables": pruned.values}
-    network = Network.__new__(Network)
-    stored_state.import_state(network, stored, resolver.from_state(stored), device)
-    return network
+    return resolver.build_network(stored, device)

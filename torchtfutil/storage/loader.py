@@ -75,13 +75,7 @@ class Loader:
             return self._network(value)
         if isinstance(value, NamedObject):
             return self._import(value.name)
-        if type(value) is tuple:
-            return tuple(map(self.build, value))
-        if isinstance(value, dict | list):
-            for key, each in list(value.items() if isinstance(value, dict) else enumerate(value)):
-                if (built := self.build(each)) is not each:
-                    value[key] = built
-        return value
+        return stored_file.replace_items(value, self.build)
 
     def _network(self, stored: StoredNetwork) -> Network:
         entries = self.build(stored_file.state_of(stored))
@@ -91,11 +85,8 @@ class Loader:
             raise Error(f"{self.file.title} {THEANO_ERA}")
         if isinstance(named := entries.get("torch_builder"), NamedTorchBuilder):
             entries["torch_builder"] = self._torch_builder(named, entries["name"])
-        network = Network.__new__(Network)
-        builder = resolver.from_state(entries, self.trust, self.folder)
-        stored_state.import_state(network, entries, builder, checked_device(self.device))
         self._has_network = True
-        return network
+        return resolver.build_network(entries, self.device, self.trust, self.folder)
 
     def _torch_builder(self, named: NamedTorchBuilder, name: str) -> TorchBuilder:
         if not isinstance(named.name, str):

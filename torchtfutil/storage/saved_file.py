@@ -193,7 +193,7 @@ def read_safetensors(file: IO[bytes], path: Path | None, title: str) -> Any:
     with _checking(title, *_MISSHAPEN):
         _check_version(metadata, title)
         described = parse_json(metadata[_CONTENT_KEY])
-    with _checking(title, safetensors.SafetensorError, KeyError):  # the latter for a strange type
+    with _checking(title, safetensors.SafetensorError, KeyError):  # KeyError: an unknown type
         tensors = safetensors.torch.load_file(path) if path else safetensors.torch.load(file.read())
     with _checking(title, *_MISSHAPEN):
         content = _decode(described, tensors)

@@ -4,7 +4,7 @@ import io
 import lzma
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -73,7 +73,7 @@ def title_of(file: Any) -> str:
 
 def _read(outer: IO[bytes], path: Path | None, title: str, trust: bool) -> StoredFile:
     with archives.unpacked(outer, title) as file:
-        kind = identify(peek(file)).kind  # not by its end, which a stream may be slow to reach
+        kind = identify(peek(file)).kind  # only its start: a stream may be slow to seek
         if kind is Kind.SAFETENSORS:
             mappable = path if file is outer and path and path.is_file() else None
             return StoredFile(title, False, read_safetensors(file, mappable, title))
@@ -94,6 +94,20 @@ def find(content: Any, kind: type, label: str = "") -> Iterator[tuple[str, Any]]
     elif isinstance(content, dict | list | tuple):
         for key, value in content.items() if isinstance(content, dict) else enumerate(content):
             yield from find(value, kind, f"{label}/{key}" if label else str(key))
+
+
+def replace_items(content: Any, function: Callable[[Any], Any]) -> Any:
+    """`content` with `function` applied to each item, if it is a tuple, list or dict.
+
+    Unlike `map_leaves`, it changes lists and dicts in place, so that shared ones stay shared.
+    """
+    if type(content) is tuple:
+        return tuple(map(function, content))
+    if isinstance(content, dict | list):
+        for key, each in list(content.items() if isinstance(content, dict) else enumerate(content)):
+            if (replacement := function(each)) is not each:
+                content[key] = replacement
+    return content
 
 
 def state_of(stored: Any) -> dict[str, Any]:

@@ -1,9 +1,9 @@
 """V2 checkpoints: `PREFIX.index`, and raw bytes in `PREFIX.data-00000-of-00001` and so on."""
 
 import collections
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import numpy as np
 
@@ -14,13 +14,16 @@ from torchtfutil.compat.formats.checkpoints.reader import (
     BinaryFile,
     CheckpointReader,
     Damage,
+    Fetch,
     TensorInfo,
+    reported,
 )
 from torchtfutil.compat.formats.checkpoints.table import Table, write_table
 from torchtfutil.compat.formats.wire import masked_crc32c, read_varint, varint
 
 _VERSION = 1
 _BIG_ENDIAN = 1
+_ByteOrder = Literal["little", "big"]
 
 
 def shard_path(prefix: str, number: int, count: int) -> Path:
@@ -46,11 +49,8 @@ class BundleReader(CheckpointReader):
         self._entries: dict[bytes, Any] = {}
         self._keys: dict[str, bytes] = {}
         self._shards: dict[int, BinaryFile] = {}
-        try:
+        with reported(index):
             self._read_index(dict(Table(index).items()))
-        except Damage as damage:
-            damage.path = index
-            raise
 
     def _read_index(self, table: dict[bytes, memoryview]) -> None:
         self._header = messages.parse("BundleHeader", table.pop(b"", b""))
@@ -113,14 +113,14 @@ class BundleReader(CheckpointReader):
             if is_big_endian:
                 values.byteswap(inplace=True)
         else:
-            values, checksum = _strings(data, info.size, ">" if is_big_endian else "<")
+            values, checksum = _strings(data, info.size, "big" if is_big_endian else "little")
         if checksum != entry.crc32c:
             raise shard.damage("fails its checksum")
         return values.reshape(info.shape)
 
 
-def _strings(data: np.ndarray, count: int, order: str) -> tuple[np.ndarray, int | None]:
-    """From the lengths as varints, a checksum of those, and the bytes. Also gives the checksum."""
+def _strings(data: np.ndarray, count: int, order: _ByteOrder) -> tuple[np.ndarray, int | None]:
+    """The strings and their checksum. `data` is varint lengths, their checksum, then the bytes."""
     values, lengths, position = np.empty(count, STRING), [], 0
     view = data.data
     try:
@@ -139,10 +139,9 @@ def _strings(data: np.ndarray, count: int, order: str) -> tuple[np.ndarray, int 
     return values, checksum
 
 
-def _fixed_width(lengths: list[int], order: str = "<") -> bytes:
+def _fixed_width(lengths: list[int], order: _ByteOrder = "little") -> bytes:
     """Checksums take the lengths in this form, not as they are stored."""
-    ending: Any = "little" if order == "<" else "big"
-    return b"".join(each.to_bytes(4 if each < 2**32 else 8, ending) for each in lengths)
+    return b"".join(each.to_bytes(4 if each < 2**32 else 8, order) for each in lengths)
 
 
 def raw_bytes(array: np.ndarray) -> np.ndarray:
@@ -153,8 +152,8 @@ def write_bundle(
     data: IO[bytes],
     index: IO[bytes],
     tensors: Mapping[str, TensorInfo],
-    fetch: Callable[[str], np.ndarray],
-    converted: bool = False,
+    fetch: Fetch,
+    converted: bool,
 ) -> None:
     """One shard. Only one tensor is in memory at a time."""
     header = messages.new("BundleHeader", num_shards=1, version={"producer": _VERSION})

@@ -2,20 +2,16 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-
-import numpy as np
 
 from torchtfutil.base.errors import Error, listing, warn
 from torchtfutil.base.files import atomic_write, atomic_writes
 from torchtfutil.compat.formats.checkpoints import messages, paths, plain_safetensors, state_file
 from torchtfutil.compat.formats.checkpoints.bundle import shard_path, write_bundle
 from torchtfutil.compat.formats.checkpoints.numpy_files import write_npz
-from torchtfutil.compat.formats.checkpoints.reader import TensorInfo
-from torchtfutil.compat.formats.checkpoints.series import series, step
-
-Fetch = Callable[[str], np.ndarray]
+from torchtfutil.compat.formats.checkpoints.paths import series, step
+from torchtfutil.compat.formats.checkpoints.reader import Fetch, TensorInfo
 
 _MEMBER_ENDING = re.compile(r"\.(index|data-\d{5}-of-\d{5})$")
 _OTHER_FORMATS = (".npy", ".pkl", ".pickle", ".pt", ".pth", ".h5", ".pb", ".meta", ".onnx")
@@ -29,20 +25,20 @@ def unwritable(tensors: Mapping[str, TensorInfo], path: str) -> list[str]:
     return [name for name, info in tensors.items() if info.dtype not in known]
 
 
-def prefix_of(path: str) -> str | None:
-    """`None` for the formats that are one file."""
+def _prefix_of(path: str) -> str | None:
+    """The prefix of the V2 checkpoint to write. `None` for the formats that are one file."""
     return None if _ending(path) in (".npz", ".safetensors") else _MEMBER_ENDING.sub("", path)
 
 
 def files_of(path: str) -> list[Path]:
-    """Those that `write_tensors` puts the tensors in."""
-    prefix = prefix_of(path)
+    """The files that `write_tensors` puts the tensors in."""
+    prefix = _prefix_of(path)
     return [Path(path)] if prefix is None else [Path(f"{prefix}.index"), shard_path(prefix, 0, 1)]
 
 
 def hidden_by(path: str) -> list[Path]:
     """A file or V1 shards with the same name as the prefix, which readers would no longer find."""
-    prefix = prefix_of(path)
+    prefix = _prefix_of(path)
     if prefix is None or os.path.exists(f"{prefix}.index"):
         return []
     folder, name = os.path.split(prefix)
@@ -60,10 +56,10 @@ def write_tensors(
     converted: bool = False,
     extra_files: Mapping[str, bytes] | None = None,
 ) -> str:
-    """Atomically, fetching one tensor at a time. Returns the file's path or the prefix.
+    """Write atomically, fetching one tensor at a time. Returns the file's path or the prefix.
 
-    `compress` is for .npz. `extra_files`, by their endings, appear together with a V2 checkpoint.
-    One that is `converted` does not take the place of its folder's latest step.
+    `compress` is for .npz. `extra_files` maps endings to contents, written with a V2 checkpoint.
+    A checkpoint that is `converted` does not take the place of its folder's latest step.
     """
     ending = _ending(path)
     if ending in _OTHER_FORMATS:
@@ -79,11 +75,16 @@ def write_tensors(
         raise Error(f"The format of {path} cannot hold {described}. Write .npz, or leave that out.")
     if wrong := [name for name in tensors if not re.fullmatch("[^\0\ud800-\udfff]+", name)]:
         raise Error(f"{wrong[0]!r} cannot be the name of a tensor. Rename it.")
-    if (prefix := prefix_of(path)) is not None:
+    if (prefix := _prefix_of(path)) is not None:
         extras = {Path(prefix + key): content for key, content in (extra_files or {}).items()}
         if write_state and (not converted or _may_lead(prefix)):
             extras |= _state(prefix)
-        _write_checkpoint(prefix, tensors, fetch, extras, converted)
+        targets = [shard_path(prefix, 0, 1), Path(f"{prefix}.index"), *extras]
+        with atomic_writes(targets) as (data, index, *others):
+            with data.open("wb") as data_file, index.open("wb") as index_file:
+                write_bundle(data_file, index_file, tensors, fetch, converted)
+            for temporary, content in zip(others, extras.values(), strict=True):
+                temporary.write_bytes(content)
         return prefix
     with atomic_write(path) as temporary, temporary.open("wb") as file:
         if ending == ".npz":
@@ -95,21 +96,6 @@ def write_tensors(
 
 def _ending(path: str) -> str:
     return os.path.splitext(path)[1].lower()
-
-
-def _write_checkpoint(
-    prefix: str,
-    tensors: Mapping[str, TensorInfo],
-    fetch: Fetch,
-    extras: dict[Path, bytes],
-    converted: bool,
-) -> None:
-    targets = [shard_path(prefix, 0, 1), Path(f"{prefix}.index"), *extras]
-    with atomic_writes(targets) as (data, index, *others):
-        with data.open("wb") as data_file, index.open("wb") as index_file:
-            write_bundle(data_file, index_file, tensors, fetch, converted)
-        for temporary, content in zip(others, extras.values(), strict=True):
-            temporary.write_bytes(content)
 
 
 def _may_lead(prefix: str) -> bool:
@@ -132,8 +118,8 @@ def _may_lead(prefix: str) -> bool:
 
 
 def takes_lost_step(path: str) -> bool:
-    """Whether the state file names it already, so that it would displace the step that is used."""
-    if (prefix := prefix_of(path)) is None:
+    """Whether the state file names a lost step of this name, so that it would become current."""
+    if (prefix := _prefix_of(path)) is None:
         return False
     folder, name = os.path.split(prefix)
     entries = state_file.read_state(Path(folder, state_file.NAME))

@@ -4,8 +4,8 @@ import io
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,8 +20,10 @@ from torchtfutil.compat.formats.checkpoints.reader import (
     BinaryFile,
     CheckpointReader,
     Damage,
+    Fetch,
     TensorInfo,
     checked_shape,
+    reported,
     without_output_index,
 )
 from torchtfutil.compat.formats.file_kinds import is_array_member
@@ -86,10 +88,8 @@ class MemoryReader(CheckpointReader):
         super().__init__(path)
         self.format = format
         self._arrays: dict[str, np.ndarray] = {}
-        try:
+        with reported(path):
             self._hold(arrays)
-        except Damage as damage:
-            raise damage.as_error(path) from damage
 
     def _hold(self, arrays: Any) -> None:
         for stored_name, array in arrays:
@@ -105,7 +105,10 @@ def read_npy(path: Path) -> CheckpointReader:
     """A lone array takes the file's name."""
     with path.open("rb") as file:
         header = _Header(file, path.stat().st_size, path.stem)
-        content = header.unpickled(file, str(path)) if header.is_pickled else header.array(file)
+        if header.is_pickled:
+            content = read_pickle(file, str(path), trust=False)
+        else:
+            content = header.array(file)
     arrays = [(name or path.stem, array) for name, array in named_arrays(content)]
     return MemoryReader(str(path), "NumPy .npy file", arrays)
 
@@ -116,17 +119,17 @@ class NpzReader(MemoryReader):
         self._members: dict[str, zipfile.ZipInfo] = {}
         with _as_damage():
             self._archive, room = zipfile.ZipFile(path), path.stat().st_size * _MAX_EXPANSION
-        self._check_directory(path)
-        for member in self._archive.infolist():
-            if is_array_member(member.filename):
-                name = without_output_index(member.filename.removesuffix(".npy"))
-                try:
-                    if (room := room - member.file_size) < 0:
-                        raise Damage("claims more bytes than it can hold")
-                    self._list(name, member)
-                except Damage as damage:
-                    self.close()
-                    raise damage.as_error(self.path, name) from damage
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self._check_directory(path)
+            for member in self._archive.infolist():
+                if is_array_member(member.filename):
+                    name = without_output_index(member.filename.removesuffix(".npy"))
+                    with reported(self.path, name):
+                        if (room := room - member.file_size) < 0:
+                            raise Damage("claims more bytes than it can hold")
+                        self._list(name, member)
+            on_failure.pop_all()
 
     def _check_directory(self, path: Path) -> None:
         """A zip's directory has no checksum, so damage to it could drop a tensor unnoticed."""
@@ -149,7 +152,7 @@ class NpzReader(MemoryReader):
             if header.is_pickled:
                 with _as_damage():
                     stored = io.BytesIO(file.read())  # which compares the checksum
-                content = header.unpickled(stored, f"{name!r} in {self.path}")
+                content = read_pickle(stored, f"{name!r} in {self.path}", trust=False)
                 self._hold(named_arrays(content, name))
                 return
         empty = canonical(np.empty(0, header.dtype))
@@ -184,9 +187,6 @@ class _Header:
                 f"{self.dtype} {list(self.shape)}"
             )
 
-    def unpickled(self, file: IO[bytes], title: str) -> Any:
-        return read_pickle(file, title, trust=False)
-
     def array(self, file: Any) -> np.ndarray:
         data = np.empty(self._size, np.uint8)
         for start in range(0, self._size, _CHUNK):  # zipfile would make a second copy of it all
@@ -199,10 +199,7 @@ class _Header:
 
 
 def write_npz(
-    file: IO[bytes],
-    tensors: Mapping[str, TensorInfo],
-    fetch: Callable[[str], np.ndarray],
-    compress: bool,
+    file: IO[bytes], tensors: Mapping[str, TensorInfo], fetch: Fetch, compress: bool
 ) -> None:
     """Only one tensor is in memory at a time."""
     for name in tensors:

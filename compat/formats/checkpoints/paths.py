@@ -11,11 +11,11 @@ from typing import Any, Literal
 from torchtfutil.base.errors import Error, listing, suggestion, warn
 from torchtfutil.compat.formats.checkpoints import state_file
 from torchtfutil.compat.formats.checkpoints.bundle import is_converted
-from torchtfutil.compat.formats.checkpoints.series import model, series, step
 from torchtfutil.compat.formats.file_kinds import Kind, identify, is_table
 
 _MEMBER = re.compile(r"(.+)\.(?:index|meta|collections|data-[\d?]{5}-of-[\d?]{5})", re.DOTALL)
 _V1_SHARD = re.compile(r"(.+)-[\d?]{5}-of-(\d{5})", re.DOTALL)
+_STEP = re.compile(r"(.*)-(\d+)(\.ckpt)?", re.DOTALL)
 SAVED_MODELS = ("saved_model.pb", "saved_model.pbtxt")
 _ARRAY_FILES = (".npz", ".npy", ".safetensors")
 
@@ -30,7 +30,7 @@ class Location:
 
     @property
     def path(self) -> str:
-        """As TensorFlow's reader takes it."""
+        """The path in the form that TensorFlow's reader takes."""
         if self.kind == "shards":
             return f"{self.prefix}-?????-of-{self.shard_count:05d}"
         return self.prefix
@@ -46,6 +46,22 @@ class Location:
     def shards(self) -> list[Path]:
         count = self.shard_count
         return [Path(f"{self.prefix}-{number:05d}-of-{count:05d}") for number in range(count)]
+
+
+def step(name: str) -> int | None:
+    numbered = _STEP.fullmatch(name)
+    return int(numbered[2]) if numbered else None
+
+
+def series(name: str) -> tuple[str, bool]:
+    """The name without its step number, and whether it had one."""
+    numbered = _STEP.fullmatch(name)
+    return (numbered[1], True) if numbered else (name, False)
+
+
+def model(name: str) -> str:
+    """Wider than `series`: `gan`, `gan.ckpt` and `gan.ckpt-100` are all the model `gan`."""
+    return series(name)[0].removesuffix(".ckpt")
 
 
 def path_text(path: Any) -> str:
@@ -80,7 +96,7 @@ def locate(path: Any) -> Location:
     beside = names_in(folder)
     parts = [each for each in beside if (m := _MEMBER.fullmatch(each)) and m[1] == name]
     if parts == [f"{name}.meta"]:
-        # `model` may mean the run model-100, model-200 with its model.meta. `model-0` is one step.
+        # With only model.meta there, `model` may mean the run model-100, model-200.
         is_run = any(series(each.name) == (name, True) for each in checkpoints_in(folder))
         if text.endswith(".meta") or (is_run and not member):
             return for_graph(os.path.join(folder, parts[0]))
@@ -129,7 +145,7 @@ def for_graph(path: str) -> Location:
 def _stands_for(graph: str, location: Location) -> bool:
     """Whether a .meta file without a checkpoint of its own may take this one.
 
-    That of a deleted step is still the graph of later steps that wrote none.
+    The graph of a deleted step still serves later steps that have no graph of their own.
     """
     if model(graph) != model(location.name):
         return model(graph) == graph or not _has_graph(location)

@@ -1,11 +1,11 @@
-"""The header of any safetensors file, and plain files a tensor at a time.
+"""Reading and writing safetensors files a tensor at a time, and parsing their header.
 
 The safetensors library writes only what is all in memory, maps the whole file to read it, and
 gives the metadata only of a file with a path.
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,6 +18,7 @@ from torchtfutil.compat.formats.checkpoints.reader import (
     BinaryFile,
     CheckpointReader,
     Damage,
+    Fetch,
     TensorInfo,
     checked_shape,
     without_output_index,
@@ -73,11 +74,8 @@ class SafetensorsReader(CheckpointReader):
 
     def _read(self, name: str) -> np.ndarray:
         info = self.tensors[name]
-        return (
-            self._file.read(self._offsets[name], info.nbytes)
-            .view(np.dtype(info.dtype))
-            .reshape(info.shape)
-        )
+        data = self._file.read(self._offsets[name], info.nbytes)
+        return data.view(np.dtype(info.dtype)).reshape(info.shape)
 
 
 def read_header(file: IO[bytes]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -93,7 +91,7 @@ def read_header(file: IO[bytes]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def parse_json(text: str) -> Any:
-    """Within `limits`, since three bytes of JSON can take a hundred in memory."""
+    """`json.loads` within `limits`, since three bytes of JSON can take a hundred in memory."""
     if sum(map(text.count, ",[{")) > limits.unpickled_objects:
         raise too_many_objects()
     return json.loads(text)
@@ -106,9 +104,7 @@ def _is_entry(entry: Any) -> bool:
     return False
 
 
-def write_safetensors(
-    file: IO[bytes], tensors: Mapping[str, TensorInfo], fetch: Callable[[str], np.ndarray]
-) -> None:
+def write_safetensors(file: IO[bytes], tensors: Mapping[str, TensorInfo], fetch: Fetch) -> None:
     """Only one tensor is in memory at a time."""
     if _METADATA in tensors:
         raise Error(f"safetensors reserves the name {_METADATA}. Rename that tensor.")

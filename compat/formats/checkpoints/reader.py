@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -12,21 +13,27 @@ from torchtfutil.base.errors import Error, suggestion
 from torchtfutil.compat.formats.file_kinds import HEAD_BYTES, PLACEHOLDERS, identify
 
 STRING = np.dtype(object)  # each element is a `bytes`
+#: Gives a writer one tensor by its name, so that they need not all be in memory.
+Fetch = Callable[[str], np.ndarray]
 _REMEDY = "Copy or download the checkpoint again, with all its files."
 
 
 class Damage(Exception):
-    """A fault in a file. Whoever knows which tensor was being read makes it an `Error`."""
+    """A fault in a file. `problem` follows the file's name in the error that `reported` makes."""
 
     def __init__(self, problem: str, path: Path | None = None, remedy: str = _REMEDY) -> None:
         super().__init__(problem)
         self.problem, self.path, self.remedy = problem, path, remedy
 
-    def as_error(self, title: str, tensor: str | None = None) -> Error:
-        subject = self.path or title
-        if tensor is None:
-            return Error(f"{subject} {self.problem}. {self.remedy}")
-        return Error(f"Cannot read the tensor {tensor!r}: {subject} {self.problem}. {self.remedy}")
+
+@contextmanager
+def reported(title: str | Path, tensor: str | None = None) -> Iterator[None]:
+    """Turns `Damage` into an `Error`. `title` names the file, unless the damage has a path."""
+    try:
+        yield
+    except Damage as damage:
+        start = "" if tensor is None else f"Cannot read the tensor {tensor!r}: "
+        raise Error(f"{start}{damage.path or title} {damage.problem}. {damage.remedy}") from damage
 
 
 class TensorInfo(NamedTuple):
@@ -45,10 +52,7 @@ class TensorInfo(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """The bytes that its values take.
-
-        Zero for strings, whose lengths the index does not hold.
-        """
+        """The bytes that its values take. Zero for strings, whose lengths the index lacks."""
         return self.size * self.dtype.itemsize if self.is_numeric and self.dtype else 0
 
     @property
@@ -103,10 +107,8 @@ class CheckpointReader(Mapping[str, np.ndarray]):
                 f"{key!r} in {self.path} is no array of numbers or strings. It may be the state "
                 "of an iterator, which only TensorFlow can use."
             )
-        try:
+        with reported(self.path, key):
             return self._read(key)
-        except Damage as damage:
-            raise damage.as_error(self.path, key) from damage
 
     def has_tensor(self, name: str) -> bool:
         """Whether there is a tensor of this name, with or without `:0`."""
@@ -175,7 +177,7 @@ class BinaryFile:
             )
 
     def damage(self, problem: str) -> Damage:
-        """With this problem, unless a failed download has left something else in its place."""
+        """The exception for `problem`, or for a failed download if the file is only that."""
         head = self.read(0, min(self.size, HEAD_BYTES)).tobytes()
         found = identify(head)._replace(size=self.size)
         if found.kind in PLACEHOLDERS:
@@ -184,7 +186,7 @@ class BinaryFile:
         return Damage(problem, self.path)
 
     def read(self, offset: int, length: int) -> np.ndarray:
-        """Fresh, writable bytes."""
+        """The bytes, in a new array that the caller may change."""
         self.require(offset, length)
         data = np.empty(length, np.uint8)
         try:

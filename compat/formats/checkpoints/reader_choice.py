@@ -8,7 +8,7 @@ from torchtfutil.compat.formats.checkpoints.bundle import BundleReader
 from torchtfutil.compat.formats.checkpoints.numpy_files import NpzReader, read_npy
 from torchtfutil.compat.formats.checkpoints.paths import Location, locate
 from torchtfutil.compat.formats.checkpoints.plain_safetensors import SafetensorsReader
-from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader, Damage
+from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader, reported
 from torchtfutil.compat.formats.checkpoints.v1 import V1Reader
 from torchtfutil.compat.formats.file_kinds import Kind, identify
 
@@ -25,24 +25,19 @@ def open_reader(path: Any) -> CheckpointReader:
 
 def reader_at(location: Location) -> CheckpointReader | None:
     """`None` for a file of another kind, such as a pickle."""
-    try:
+    with reported(location.path):
         if location.kind == "bundle":
             return BundleReader(location.prefix)
         if location.kind == "shards":
             return V1Reader(location.path, location.shards())
-        return _file_reader(Path(location.prefix))
-    except Damage as damage:
-        raise damage.as_error(location.path) from damage
-
-
-def _file_reader(path: Path) -> CheckpointReader | None:
-    match identify(path).kind:
-        case Kind.NPY:
-            return read_npy(path)
-        case Kind.NPZ | Kind.POSSIBLE_NPZ:
-            return NpzReader(path)
-        case Kind.SAFETENSORS:
-            return SafetensorsReader(path)
-        case Kind.TABLE | Kind.CUT_TABLE:
-            return V1Reader(str(path), [path])
+        path = Path(location.prefix)
+        match identify(path).kind:
+            case Kind.NPY:
+                return read_npy(path)
+            case Kind.NPZ | Kind.POSSIBLE_NPZ:
+                return NpzReader(path)
+            case Kind.SAFETENSORS:
+                return SafetensorsReader(path)
+            case Kind.TABLE | Kind.CUT_TABLE:
+                return V1Reader(str(path), [path])
     return None

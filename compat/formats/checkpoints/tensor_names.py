@@ -7,7 +7,7 @@ from torchtfutil.compat.formats.checkpoints import messages
 from torchtfutil.compat.formats.checkpoints.reader import (
     STRING,
     CheckpointReader,
-    Damage,
+    reported,
     without_output_index,
 )
 
@@ -64,17 +64,11 @@ def owner_of(name: str, variables: Container[str]) -> str | None:
     return next((tail for tail in tails if tail in variables), None)
 
 
-def variable_names(reader: CheckpointReader) -> dict[str, str]:
-    """For an object checkpoint, from each key to the name that its variable had."""
-    if OBJECT_GRAPH not in reader or reader.tensors[OBJECT_GRAPH] != ((), STRING):
-        return {}
-    try:
-        graph = messages.parse("ObjectGraph", reader[OBJECT_GRAPH].item())
-    except Damage as damage:
-        raise damage.as_error(reader.path, OBJECT_GRAPH) from damage
-    return {
-        messages.name_of(each.checkpoint_key): messages.name_of(each.full_name)
-        for node in graph.nodes
-        for each in node.attributes
-        if each.full_name
-    }
+def stored_objects(reader: CheckpointReader) -> list[dict[str, str]]:
+    """For each object of an object checkpoint, its keys with the names that its variables had."""
+    if reader.tensors.get(OBJECT_GRAPH) != ((), STRING):
+        return []
+    with reported(reader.path, OBJECT_GRAPH):
+        nodes = messages.parse("ObjectGraph", reader[OBJECT_GRAPH].item()).nodes
+    text = messages.name_of
+    return [{text(x.checkpoint_key): text(x.full_name) for x in node.attributes} for node in nodes]

@@ -8,7 +8,12 @@ from typing import Any
 import numpy as np
 
 from torchtfutil.compat.formats.checkpoints import messages, slices
-from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader, Damage, TensorInfo
+from torchtfutil.compat.formats.checkpoints.reader import (
+    CheckpointReader,
+    Damage,
+    TensorInfo,
+    reported,
+)
 from torchtfutil.compat.formats.checkpoints.table import MAX_CACHED, MAX_EXPANSION, Table
 from torchtfutil.compat.formats.wire import field_span
 
@@ -30,11 +35,8 @@ class V1Reader(CheckpointReader):
         self._slices: dict[str, dict[slices.Extents, tuple[Table, bytes]]] = {}
         self._capacity = 0
         for path in files:
-            try:
+            with reported(path):
                 self._add_shard(Table(path))
-            except Damage as damage:
-                damage.path = path
-                raise
         self.tensors = dict(sorted(self.tensors.items()))
 
     def _add_shard(self, table: Table) -> None:
@@ -79,7 +81,7 @@ class V1Reader(CheckpointReader):
 
 
 def _in_place(stored: memoryview, info: TensorInfo, shape: tuple[int, ...]) -> np.ndarray | None:
-    """A large tensor of floats, in the memory that it was read into."""
+    """A large tensor of floats as a view of `stored`, to save a copy. `None` for any other."""
     if len(stored) <= MAX_CACHED or stored.readonly or info.dtype_name not in _PACKED:
         return None
     span = field_span(stored, (2, 3, _PACKED_NUMBERS[info.dtype_name]))  # data.values.floats

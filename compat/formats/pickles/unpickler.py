@@ -1,4 +1,4 @@
-"""Reading a pickle as plain data and nothing else: note it down, measure it, then make it."""
+"""Reading a pickle as plain data: record its objects, check their size, and only then make them."""
 
 import lzma
 import pickle
