@@ -8,7 +8,7 @@ from support import FIXTURES, assert_matches, fixture_arrays, legacy_pickle
 import torchtfutil as tfutil
 from torchtfutil.cli import demo
 from torchtfutil.cli.main import main
-from torchtfutil.cli.number_lists import parse_numbers
+from torchtfutil.cli.option_values import parse_numbers
 
 STYLED = FIXTURES / "styled.pkl"
 

@@ -12,11 +12,11 @@ import typer
 
 from torchtfutil.base import picture_reader
 from torchtfutil.base.errors import Error, counted, listing, printable, warn
-from torchtfutil.cli import image_io, input_groups, models, options, value_ranges
+from torchtfutil.cli import image_io, input_groups, models, network_choice, options, value_ranges
 from torchtfutil.cli.input_groups import Group
+from torchtfutil.cli.option_values import parse_settings, split_settings
 from torchtfutil.cli.output_files import Outputs
 from torchtfutil.cli.progress import with_progress
-from torchtfutil.cli.set_option import parse_settings, split_settings
 from torchtfutil.cli.value_ranges import Range
 from torchtfutil.network.network import Network
 
@@ -55,8 +55,8 @@ def apply(
     if missing := [path for path in paths if not path.exists()]:
         raise Error(f"There is no file {missing[0]}. Check the path.")
     taken, stated = value_ranges.parse(in_range), value_ranges.parse(out_range)
-    graph = models.GraphOptions(inputs, outputs, checkpoint)
-    net = _choose(models.open_networks(model, graph, network, device, trust, source_path), model)
+    source = models.ModelFile(model, inputs, outputs, checkpoint, trust, source_path, device)
+    net = network_choice.choose_translator(source.load(), network, model)
     fixed, kwargs = split_settings(net, parse_settings(settings))
     job = _Job(net, _file_inputs(net, fixed), fixed, kwargs, resize)
     groups = input_groups.grouped(paths, [net.input_names[i] for i in job.slots], out)
@@ -134,25 +134,6 @@ class _Job:
     @property
     def has_floats(self) -> bool:
         return any(self.net.input_templates[i].dtype.is_floating_point for i in self.slots)
-
-
-def _choose(networks: dict[str, Network], title: str) -> Network:
-    fitting = {
-        key: net
-        for key, net in networks.items()
-        if len(networks) == 1
-        or all(any(len(s) > 2 for s in side) for side in (net.input_shapes, net.output_shapes))
-    }
-    if not fitting:
-        raise Error(
-            f"None of these networks in {title} makes images from images: "
-            f"{listing(map(repr, networks.values()))}. Pick one with --network."
-        )
-    averaged = [net for key, net in fitting.items() if "Gs" in (key, net.name)]
-    if len(fitting) > 1 and not averaged:
-        held = listing(f"{key} ({net.name})" for key, net in fitting.items())
-        raise Error(f"{title} has several networks for images: {held}. Pick one with --network.")
-    return (averaged or list(fitting.values()))[-1]
 
 
 def _file_inputs(net: Network, fixed: dict[int, Any]) -> list[int]:

@@ -7,7 +7,7 @@ import typer
 
 from torchtfutil.base.errors import Error, counted, printable
 from torchtfutil.cli import network_choice, options
-from torchtfutil.cli.number_lists import parse_numbers
+from torchtfutil.cli.option_values import parse_numbers
 from torchtfutil.cli.output_files import Outputs
 from torchtfutil.exporting.format_choice import export
 from torchtfutil.gan import blends

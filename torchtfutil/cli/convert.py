@@ -20,9 +20,7 @@ from torchtfutil.compat.formats.checkpoints.numpy_files import MemoryReader
 from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader
 from torchtfutil.network.network import Network
 from torchtfutil.storage import stored_file
-from torchtfutil.storage.loader import Loader
 from torchtfutil.storage.saved_file import save
-from torchtfutil.storage.stored_file import StoredFile
 
 _OUTPUT_ENDING = re.compile(r"\.((?i:safetensors|npz)|index|ckpt(-\d+)?)$")
 
@@ -55,11 +53,9 @@ def convert(
             "checkpoint. The input comes first."
         )
     keeps_networks = out.suffix.lower() == ".safetensors" and not variables_only
-    graph = models.GraphOptions(inputs, outputs, checkpoint)
-    files, to_write = (
-        Outputs("convert", [file, checkpoint], force),
-        checkpoint_writer.files_of(str(out)),
-    )
+    model = models.ModelFile(file, inputs, outputs, checkpoint, trust, source_path)
+    files = Outputs("convert", [file, checkpoint], force)
+    to_write = checkpoint_writer.files_of(str(out))
 
     def check(read: Sequence[str]) -> None:
         files.check([*to_write, *checkpoint_writer.hidden_by(str(out))], read)
@@ -69,19 +65,15 @@ def convert(
                 "Choose another name, or add --force."
             )
 
-    if graph.apply_to(file) and (keeps_networks or graph.are_given or _is_frozen(file)):
-        summary = _convert_graph(graph.load(file, "cpu", check), out, keeps_networks)
+    if model.is_graph and (keeps_networks or model.has_graph_options or _is_frozen(file)):
+        summary = _convert_graph(model.load_graph(check), out, keeps_networks)
     else:
         opened = file_variables.open_any(file, trust)
         check([opened.path if isinstance(opened, CheckpointReader) else opened.title])
-        if (
-            keeps_networks
-            and isinstance(opened, StoredFile)
-            and file_variables.holds_networks(opened)
-        ):
+        if keeps_networks and models.holds_networks(opened):
             if drop_training:
                 raise Error("A network needs all its variables. Add --variables-only to drop some.")
-            summary = _write_networks(Loader(opened, "cpu", trust, source_path).load_all(), out)
+            summary = _write_networks(model.loader(opened).load_all(), out)
         else:
             with file_variables.as_reader(opened) as reader:
                 summary = _write_variables(reader, str(out), drop_training)

@@ -11,8 +11,8 @@ import typer
 
 from torchtfutil.base.errors import Error
 from torchtfutil.cli import models, network_choice, options
+from torchtfutil.cli.option_values import parse_settings
 from torchtfutil.cli.output_files import Outputs
-from torchtfutil.cli.set_option import parse_settings
 from torchtfutil.exporting import format_choice, programs
 from torchtfutil.network.network import Network
 
@@ -70,21 +70,21 @@ def export(
     format = format_choice.choose_format(out, format)
     to_write = [out, programs.weights_path(out)] if format == "python" else [out]
     kwargs, typical = parse_settings(fixed), parse_settings(exposed, "--expose")
-    graph = models.GraphOptions(inputs, outputs, checkpoint)
+    model = models.ModelFile(file, inputs, outputs, checkpoint, trust, source_path)
     files = Outputs("export", [file, checkpoint], force)
-    check = functools.partial(files.check, to_write)
-    content = models.open_content(file, graph, "cpu", trust, source_path, check)
+    content = model.load(check=functools.partial(files.check, to_write))
     if format in format_choice.PROGRAMS or network or component:
         content = _component(network_choice.choose_network(content, network, file), component)
+    arrays = None
+    if example:
+        arrays = _arrays(example, network_choice.choose_network(content, None, file))
     report = format_choice.export(
         content,
         out,
         format=format,
         kwargs=kwargs,
         expose=typical,
-        example=_arrays(example, network_choice.choose_network(content, None, file))
-        if example
-        else None,
+        example=arrays,
         library=library,
         tolerance=tolerance,
         verbose=False,

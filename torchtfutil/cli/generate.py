@@ -10,7 +10,7 @@ import typer
 from torchtfutil.base import picture_writer
 from torchtfutil.base.errors import Error, counted, printable, warn
 from torchtfutil.cli import network_choice, options, seed_pictures
-from torchtfutil.cli.number_lists import parse_numbers
+from torchtfutil.cli.option_values import parse_numbers
 from torchtfutil.cli.progress import with_progress
 from torchtfutil.network.network import Network
 from torchtfutil.storage.loader import load

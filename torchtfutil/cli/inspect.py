@@ -35,23 +35,22 @@ def inspect(
     source_path: options.SourcePath = None,
 ) -> None:
     """Show a file's networks with their shapes, arguments and layers, or a checkpoint's tensors."""
-    graph = models.GraphOptions(inputs, outputs, checkpoint)
-    if graph.apply_to(file):
+    model = models.ModelFile(file, inputs, outputs, checkpoint, trust, source_path)
+    if model.is_graph:
         if source:
             raise Error(f"{file} is a graph, which holds no source text.")
-        _print_graph(file, graph, as_json)
+        _print_graph(model, as_json)
         return
     opened = file_variables.open_any(file, trust)
     if source:
         if isinstance(opened, CheckpointReader):
             raise Error(f"{opened.path} holds variables, but no source text.")
         _print_sources(opened, as_json)
-        return
-    if isinstance(opened, StoredFile) and file_variables.holds_networks(opened):
-        _print_networks(Loader(opened, "cpu", trust, source_path), as_json)
-        return
-    with file_variables.as_reader(opened) as reader:
-        _print_checkpoint(reader, as_json)
+    elif models.holds_networks(opened):
+        _print_networks(model.loader(opened), as_json)
+    else:
+        with file_variables.as_reader(opened) as reader:
+            _print_checkpoint(reader, as_json)
 
 
 def _print_checkpoint(reader: CheckpointReader, as_json: bool, **notes: str) -> None:
@@ -62,13 +61,13 @@ def _print_checkpoint(reader: CheckpointReader, as_json: bool, **notes: str) -> 
         variable_tables.print_checkpoint(reader)
 
 
-def _print_graph(file: str, graph: models.GraphOptions, as_json: bool) -> None:
+def _print_graph(model: models.ModelFile, as_json: bool) -> None:
     """If the graph cannot be loaded, its checkpoint's variables are shown instead."""
     try:
-        network = graph.load(file, "cpu")
+        network = model.load_graph()
     except Error as error:
         try:
-            opened = None if graph.are_given else file_variables.open_any(file)
+            opened = None if model.has_graph_options else file_variables.open_any(model.path)
         except Error:
             opened = None
         if not isinstance(opened, CheckpointReader):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from torchtfutil.base import picture_writer
-from torchtfutil.base.errors import Error
+from torchtfutil.base.errors import Error, listing
 from torchtfutil.network.network import Network
 from torchtfutil.storage import stored_file
 
@@ -18,21 +18,29 @@ def _draws_pictures(network: Network) -> bool:
     return takes_latents and any(map(is_picture, network.output_shapes))
 
 
+def _translates(net: Network) -> bool:
+    return all(any(len(s) > 2 for s in side) for side in (net.input_shapes, net.output_shapes))
+
+
 def candidates(content: Any, wanted: str | None, title: str) -> dict[str, Network]:
+    """All of a file's networks by their keys, or only the wanted one."""
     networks = dict(stored_file.find(content, Network))
     if wanted is None:
         return networks
-    key = stored_file.choose(
-        {k: each.name for k, each in networks.items()}, wanted, title, "--network"
-    )
+    names = {key: each.name for key, each in networks.items()}
+    key = stored_file.choose(names, wanted, title, "--network")
     return {key: networks[key]}
+
+
+def _moving_average(networks: dict[str, Network]) -> Network | None:
+    """Training scripts store it as Gs, and last. It draws better than the trained network."""
+    named = (each for key, each in reversed(networks.items()) if "Gs" in (key, each.name))
+    return next(named, None)
 
 
 def _best_generator(networks: dict[str, Network]) -> Network | None:
     generators = {key: each for key, each in networks.items() if _draws_pictures(each)}
-    # Training scripts store the moving average, which draws best, as Gs and last.
-    averaged = [each for key, each in generators.items() if "Gs" in (key, each.name)]
-    return [None, *generators.values(), *averaged][-1]
+    return _moving_average(generators) or next(reversed(generators.values()), None)
 
 
 def choose_generator(content: Any, wanted: str | None, title: str) -> Network:
@@ -54,3 +62,19 @@ def choose_network(content: Any, wanted: str | None, title: str) -> Network:
         held = ", ".join(f"{key} ({each.name})" for key, each in networks.items())
         raise Error(f"{title} holds several networks: {held}. Pick one with --network.")
     return generator
+
+
+def choose_translator(content: Any, wanted: str | None, title: str) -> Network:
+    """The wanted network, the only one, or else the one that makes images from images."""
+    networks = candidates(content, wanted, title)
+    fitting = {k: net for k, net in networks.items() if len(networks) == 1 or _translates(net)}
+    if not fitting:
+        raise Error(
+            f"None of these networks in {title} makes images from images: "
+            f"{listing(map(repr, networks.values()))}. Pick one with --network."
+        )
+    averaged = _moving_average(fitting)
+    if len(fitting) > 1 and averaged is None:
+        held = listing(f"{key} ({net.name})" for key, net in fitting.items())
+        raise Error(f"{title} has several networks for images: {held}. Pick one with --network.")
+    return averaged or next(iter(fitting.values()))

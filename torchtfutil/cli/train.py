@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import json
 import os
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ import typer
 from torchtfutil.base import process_group
 from torchtfutil.base.errors import Error
 from torchtfutil.cli import options
+from torchtfutil.cli.option_values import parse_json
 from torchtfutil.gan.log import lossy_output
 from torchtfutil.gan.players import Recipe
 from torchtfutil.gan.settings import Loss, Precision, Settings
@@ -35,11 +35,7 @@ def train(
     ] = None,
     network: Annotated[
         str | None,
-        typer.Option(
-            "--fine-tune",
-            help="Start from the (G, D, Gs) in this file.",
-            metavar="FILE",
-        ),
+        typer.Option("--fine-tune", help="Start from the (G, D, Gs) in this file.", metavar="FILE"),
     ] = None,
     generator: Annotated[
         str | None, typer.Option(help="Start afresh from this function or module.", metavar="NAME")
@@ -87,11 +83,10 @@ def train(
         )
     if not generator and (conditional or latent_size or (g_kwargs, d_kwargs) != ("{}", "{}")):
         raise Error("--conditional, --latent-size and the kwargs are for use with --generator.")
-    if out is None and resume is None:
-        raise Error("--out is needed: the folder for snapshots, pictures and summaries.")
-    if out is None and resume is not None:
+    if out is None:
+        if resume is None:
+            raise Error("--out is needed: the folder for snapshots, pictures and summaries.")
         out = resume if resume.is_dir() else resume.parent
-    assert out is not None
 
     if device and ":" in device and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
         raise Error(f"--device {device} would put all ranks on one GPU. Use --device cuda.")
@@ -99,7 +94,7 @@ def train(
         sys.path.append(os.getcwd())  # where `python -m` would look too
     recipe = None
     if generator and discriminator:
-        kwargs = _json_object(g_kwargs, "--g-kwargs"), _json_object(d_kwargs, "--d-kwargs")
+        kwargs = parse_json(g_kwargs, "--g-kwargs"), parse_json(d_kwargs, "--d-kwargs")
         recipe = Recipe(generator, discriminator, *kwargs, latent_size or 128, conditional)
     given = {field.name: context.params[field.name] for field in dataclasses.fields(Settings)}
     given |= {"data": data, "labels": labels}
@@ -113,15 +108,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Path):
         return str(value.expanduser().absolute())  # so that a run resumes from any folder
     return value.value if isinstance(value, enum.Enum) else value
-
-
-def _json_object(text: str, option: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except ValueError:
-        value = None
-    if not isinstance(value, dict):
-        raise Error(
-            f"""{option} must be a JSON object, such as '{{"fmap_max": 64}}', not {text}."""
-        )
-    return value

@@ -10,8 +10,8 @@ import typer
 from torchtfutil.base.arrays import dtype_name
 from torchtfutil.base.errors import Error, counted, printable
 from torchtfutil.base.names import is_within
-from torchtfutil.cli import models, options
-from torchtfutil.cli.set_option import parse_settings, split_settings
+from torchtfutil.cli import models, network_choice, options
+from torchtfutil.cli.option_values import parse_settings, split_settings
 from torchtfutil.network.body import Template
 from torchtfutil.network.network import Network
 
@@ -36,8 +36,8 @@ def verify(
     """Run a graph or a pickle here and in real TensorFlow, and find where they differ."""
     if importlib.util.find_spec("tensorflow") is None:
         raise Error("verify needs TensorFlow. Install torchtfutil with its `tf` extra.")
-    graph = models.GraphOptions(inputs, outputs, checkpoint)
-    networks = models.open_networks(file, graph, network, "cpu", trust, source_path)
+    model = models.ModelFile(file, inputs, outputs, checkpoint, trust, source_path)
+    networks = network_choice.candidates(model.load(), network, file)
     for net in networks.values():
         _require_tensorflow_builder(net, file, trust)
     given, failures = parse_settings(settings), []
