@@ -18,6 +18,7 @@ from torchtfutil.cli.option_values import parse_settings, split_settings
 from torchtfutil.cli.output_files import Outputs
 from torchtfutil.cli.progress import with_progress
 from torchtfutil.cli.value_ranges import Range
+from torchtfutil.gan.file_trees import folded
 from torchtfutil.network.network import Network
 
 _KEEPING_VALUES = ("Identity", "Transpose", "Reshape", "Squeeze", "ExpandDims", "DepthToSpace")
@@ -152,7 +153,7 @@ def _file_inputs(net: Network, fixed: dict[int, Any]) -> list[int]:
 def _refuse_clashes(groups: list[tuple[Path, Group]], net: Network, out: Path) -> None:
     leads: dict[str, int] = {}
     for index, (lead, _) in enumerate(groups):
-        if (first := leads.setdefault(input_groups.folded(lead.stem), index)) != index:
+        if (first := leads.setdefault(folded(lead.stem), index)) != index:
             raise Error(
                 f"The outputs for {groups[first][0]} and {lead} would overwrite each other. "
                 "Rename one, or run them with different --out folders."

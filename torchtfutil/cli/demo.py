@@ -39,9 +39,8 @@ def demo(out: options.OutFolder = Path("demo-output"), force: options.Force = Fa
     if not difference <= TOLERANCE:
         raise Error(f"That is more than {TOLERANCE:.0e}. Please report it with your torch version.")
 
-    grid = picture_writer.tiled(
-        convert_images_to_uint8(images, nchw_to_nhwc=True).numpy(), columns=10
-    )
+    pixels = convert_images_to_uint8(images, nchw_to_nhwc=True).numpy()
+    grid = picture_writer.tiled(pixels, columns=10)
     picture_writer.save_png(grid.repeat(_ZOOM, axis=0).repeat(_ZOOM, axis=1), out / "digits.png")
     print(f"Drew {len(images)} digits to {out / 'digits.png'}.")
 

@@ -108,9 +108,8 @@ def generate(
         written = counted(count, "frame")
     elif columns:
         written, path = "a style-mixing grid", out / "mixing.png"
-        picture_writer.save_png(
-            seed_pictures.style_mixing(painter, seed_list, columns, layers), path
-        )
+        picture = seed_pictures.style_mixing(painter, seed_list, columns, layers)
+        picture_writer.save_png(picture, path)
     else:
         written, path, drawn = counted(len(seed_list), "picture"), out, []
         for seed in with_progress(seed_list):

@@ -2,13 +2,13 @@
 
 import itertools
 import re
-import unicodedata
 from pathlib import Path
 from typing import Any
 
 from torchtfutil.base import picture_reader
 from torchtfutil.base.errors import Error, counted, listing, printable
 from torchtfutil.cli.image_io import is_array
+from torchtfutil.gan.file_trees import folded
 
 Group = tuple[Path, ...]  # a file for each input
 Words = tuple[tuple[int, str], ...]
@@ -32,11 +32,6 @@ def grouped(paths: list[Path], inputs: list[str], out: Path) -> list[tuple[Path,
         (file, tuple(columns[path][row] if path in columns else path for path in paths))
         for row, file in enumerate(columns[folders[0]])
     ]
-
-
-def folded(name: str) -> str:
-    """Names that are equal in this form are one name on some file systems."""
-    return unicodedata.normalize("NFC", name).casefold()
 
 
 def _inside(folder: Path, out: Path) -> list[Path]:

@@ -2,15 +2,21 @@
 
 import json
 import math
+import os
+import stat
+import sys
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
 import numpy as np
 import typer
+from rich.filesize import decimal
 
 from torchtfutil.base.arrays import dtype_name, view_as_numpy
-from torchtfutil.base.errors import Error, printable
+from torchtfutil.base.errors import Error, counted, printable
 from torchtfutil.checkpoints import file_variables
-from torchtfutil.cli import models, options, stored_sources, variable_tables
+from torchtfutil.cli import models, options
+from torchtfutil.compat.formats.checkpoints import tensor_names
 from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader, TensorInfo
 from torchtfutil.compat.formats.pickles.unpickler import StoredNetwork
 from torchtfutil.network.body import Template
@@ -20,6 +26,8 @@ from torchtfutil.network.stored_state import field
 from torchtfutil.storage import stored_file
 from torchtfutil.storage.loader import Loader
 from torchtfutil.storage.stored_file import StoredFile
+
+_WIDEST_NAME = 100  # a longer name overhangs its column, so that it does not widen every line
 
 
 def inspect(
@@ -54,11 +62,33 @@ def inspect(
 
 
 def _print_checkpoint(reader: CheckpointReader, as_json: bool, **notes: str) -> None:
+    variables = _described_tensors(reader.tensors)
     if as_json:
-        variables = variable_tables.described(reader.tensors)
         _print_json({"path": reader.path, "format": reader.format, "variables": variables, **notes})
-    else:
-        variable_tables.print_checkpoint(reader)
+        return
+    print(printable(f"{reader.path}: {reader.format}"))
+    _print_variables(variables)
+    training = [reader.tensors[each["name"]] for each in variables if each["training_only"]]
+    note = f" Only training needs {_amount(training)}." if training else ""
+    print(f"{_amount(list(reader.tensors.values()))}.{note}")
+
+
+def _amount(tensors: list[TensorInfo]) -> str:
+    values, size = sum(each.size for each in tensors), sum(each.nbytes for each in tensors)
+    noun = "value" if values == 1 else "values"
+    return f"{counted(len(tensors), 'tensor')} ({values:,} {noun}, {decimal(size)})"
+
+
+def _print_variables(variables: list[dict[str, Any]]) -> None:
+    rows = [
+        (printable(each["name"]), str(each["shape"]), each["dtype"], each["training_only"])
+        for each in variables
+    ]
+    name_width = min(max((len(row[0]) for row in rows), default=0), _WIDEST_NAME)
+    shape_width = max((len(row[1]) for row in rows), default=0)
+    for name, shape, dtype, is_training in rows:
+        note = "  training only" if is_training else ""
+        print(f"  {name:{name_width}}  {shape:{shape_width}}  {dtype}{note}")
 
 
 def _print_graph(model: models.ModelFile, as_json: bool) -> None:
@@ -81,7 +111,7 @@ def _print_graph(model: models.ModelFile, as_json: bool) -> None:
 
 
 def _print_networks(loader: Loader, as_json: bool) -> None:
-    # Loading replaces the records, so they are noted first.
+    # Loading replaces the stored records with networks, so describe them first.
     records = list(stored_file.find(loader.file.content, StoredNetwork))
     try:
         stored = [{"key": key, **_stored_description(each)} for key, each in records]
@@ -121,7 +151,7 @@ def _print_stored(networks: list[dict[str, Any]], reason: str, as_json: bool) ->
         parts = {name: part["name"] for name, part in each["components"].items()}
         _print_heading(title, [], each["static_kwargs"], parts)
         print()
-        variable_tables.print_variables(each["variables"])
+        _print_variables(each["variables"])
         print()
     print(f"That is what the file stores. Its layers are unknown, as it could not be run: {reason}")
 
@@ -138,7 +168,15 @@ def _print_heading(
 
 
 def _print_json(content: dict[str, Any]) -> None:
-    print(json.dumps(content, indent=2))  # which escapes all but plain ASCII
+    print(json.dumps(content, indent=2))  # JSON escapes control characters by itself
+
+
+def _described_tensors(tensors: Mapping[str, TensorInfo]) -> list[dict[str, Any]]:
+    training = tensor_names.training_only(tensors)
+    return [
+        {"name": k, "shape": list(v.shape), "dtype": v.dtype_name, "training_only": k in training}
+        for k, v in tensors.items()
+    ]
 
 
 def _stored_description(stored: StoredNetwork) -> dict[str, Any]:
@@ -151,7 +189,7 @@ def _stored_description(stored: StoredNetwork) -> dict[str, Any]:
         "name": file_variables.name_of(stored),
         "function": str(function or "an unnamed function"),
         "static_kwargs": _plain(field(state, "static_kwargs", dict)),
-        "variables": variable_tables.described(tensors),
+        "variables": _described_tensors(tensors),
         "components": {str(key): _stored_description(part) for key, part in parts.items()},
     }
 
@@ -191,8 +229,40 @@ def _plain(value: Any) -> Any:
 
 
 def _print_sources(file: StoredFile, as_json: bool) -> None:
-    users = stored_sources.by_text(file)
+    """Prints each different text once, with the networks and modules that it belongs to."""
+    users: dict[str, list[str]] = {}
+    for _, stored in stored_file.find(file.content, StoredNetwork):
+        for user, text in _sources(stored):
+            if user not in users.setdefault(text, []):
+                users[text].append(user)
+    if not users:
+        raise Error(f"{file.title} holds no source text.")
     if as_json:
         _print_json({"sources": [{"used_by": names, "text": k} for k, names in users.items()]})
-    else:
-        stored_sources.print_texts(users)
+        return
+    for text, names in users.items():
+        # A lone source gets no heading, so that its line numbers are those of error messages.
+        if len(users) > 1:
+            text = f"# ===== {printable(', '.join(names))} =====\n{text}\n"
+        if not _writes_to_file():  # a pipe may end at a terminal
+            text = "\r\n".join(printable(part, keep="\n\t") for part in text.split("\r\n"))
+        sys.stdout.buffer.write(text.encode("utf-8", "backslashreplace"))
+    sys.stdout.buffer.flush()
+
+
+def _writes_to_file() -> bool:
+    try:
+        return stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode)
+    except OSError:
+        return False
+
+
+def _sources(stored: StoredNetwork) -> Iterator[tuple[str, str]]:
+    state = stored_file.state_of(stored)
+    if "build_module_src" in state:
+        yield str(state.get("name")), field(state, "build_module_src", str)
+    for name, text in state.get("sibling_sources", {}).items():
+        if text:
+            yield f"module {name}", text
+    for component in stored_file.components_of(stored):
+        yield from _sources(component)

@@ -13,7 +13,7 @@ import numpy as np
 
 from torchtfutil.base import picture_reader
 from torchtfutil.base.errors import Error, listing, warn
-from torchtfutil.gan.file_trees import Archive, Folder, Tree, composed, tidy
+from torchtfutil.gan.file_trees import Archive, Folder, Tree, composed, folded, tidy
 
 LABEL_FILE = "dataset.json"
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
@@ -37,11 +37,11 @@ def listed_labels(tree: Tree, images: list[str]) -> np.ndarray | None:
         )
     known, spellings = set(images), defaultdict(list)
     for image in images:
-        spellings[_folded(image)].append(image)
+        spellings[folded(image)].append(image)
     labels: dict[str, Any] = {}
     absent = []
     for name, label in entries:
-        meant = [name] if name in known else spellings[_folded(name)]
+        meant = [name] if name in known else spellings[folded(name)]
         if len(meant) != 1:
             absent.append(name)
         elif (first := labels.setdefault(meant[0], label)) is not label and first != label:
@@ -96,10 +96,10 @@ def _refuse_unread_labels(tree: Tree, images: list[str], depth: int) -> None:
     if isinstance(tree, Folder):
         with suppress(OSError):
             names += [f"../{n.name}" for n in (tree.path / "..").iterdir() if is_label_file(n.name)]
-    bases = {_folded(posixpath.basename(image)) for image in images}
+    bases = {folded(posixpath.basename(image)) for image in images}
     for name in names:
         try:
-            listed = {_folded(posixpath.basename(each)) for each, _ in _entries(tree, name)}
+            listed = {folded(posixpath.basename(each)) for each, _ in _entries(tree, name)}
         except Error:  # it holds something else
             continue
         if listed & bases:
@@ -130,7 +130,3 @@ def _entries(tree: Tree, file: str) -> list[tuple[str, Any]]:
             f'{tree.path / file} must read {{"labels": [["file.png", label], ...]}}, in UTF-8 '
             f"({error})."
         ) from error
-
-
-def _folded(name: str) -> str:
-    return composed(name).casefold()

@@ -5,7 +5,7 @@ import posixpath
 import unicodedata
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import IO
 
@@ -14,16 +14,14 @@ from torchtfutil.gan.watched_file import WatchedFile
 
 
 class Folder:
+    reading = nullcontext  # only an archive is watched for changes
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.names = list(_walk(path, "", (path.resolve(),)))
 
     def open(self, name: str) -> IO[bytes]:
         return (self.path / name).open("rb")
-
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        yield
 
 
 class Archive:
@@ -59,6 +57,11 @@ def tidy(name: str) -> str:
 
 def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)  # macOS stores accents decomposed
+
+
+def folded(name: str) -> str:
+    """Names that are equal in this form are one name on some file systems."""
+    return composed(name).casefold()
 
 
 def ungarbled(name: str) -> str:
