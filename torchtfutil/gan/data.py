@@ -41,7 +41,7 @@ def open_images(path: Path, wanted: tuple[int, ...] | None) -> Images:
 def _kind_of(path: Path) -> type[Images]:
     if path.is_dir():
         return RecordImages if image_arrays.record_files(path) else ImageFiles
-    path.stat()  # its error says why a path leads nowhere
+    path.stat()  # raises an OSError that says what is wrong with the path
     found = identify(path)
     if image_arrays.is_record_file(path) and found.kind not in PLACEHOLDERS:
         return RecordImages
@@ -145,9 +145,12 @@ class TrainingSet:
         count = len(self.images)
         rows = [int(_order(self.seed, each // count, count)[each % count]) for each in positions]
         pixels = np.stack([self.images.read(row) for row in rows])
+        return pixels, self.labels_of(rows)
+
+    def labels_of(self, rows: list[int]) -> np.ndarray:
         if self.labels is None:
-            return pixels, np.zeros([len(rows), 0], np.float32)
-        return pixels, self.encoded(self.labels[rows])
+            return np.zeros([len(rows), 0], np.float32)
+        return self.encoded(self.labels[rows])
 
     def encoded(self, labels: np.ndarray) -> np.ndarray:
         if labels.ndim == 1 and self.width is not None:

@@ -1,16 +1,44 @@
-"""The files in a folder or a zip, by names with forward slashes."""
+"""Access to the files of a training set. Names in a folder or a zip have forward slashes."""
 
 import os
 import posixpath
 import unicodedata
 import zipfile
 from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO
 
 from torchtfutil.base.errors import Error
-from torchtfutil.gan.watched_file import WatchedFile
+
+
+class WatchedFile:
+    """Notices that a file of training data has changed since it was opened."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._first = self._stamp()
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Raises after the block if the file has changed, whether or not the block failed."""
+        try:
+            yield
+        except OSError as error:
+            raise Error(f"Cannot read {self.path}: {error.strerror or error}.") from error
+        finally:
+            if (now := self._stamp()) != self._first:
+                raise Error(
+                    f"{self.path} {'has changed' if now else 'is gone'} since training began. Put "
+                    "it back, or finish writing it."
+                )
+
+    def _stamp(self) -> tuple[int, int] | None:
+        try:
+            status = self.path.stat()
+        except OSError:
+            return None
+        return status.st_size, status.st_mtime_ns
 
 
 class Folder:

@@ -4,14 +4,11 @@ import math
 from collections.abc import Iterable
 from contextlib import suppress
 
-import numpy as np
 import torch
 
 from torchtfutil.base import process_group
 from torchtfutil.base.structures import leaves
-from torchtfutil.gan.backup import back_up
-from torchtfutil.gan.data import TrainingSet
-from torchtfutil.gan.players import ROLES
+from torchtfutil.gan.players import back_up
 from torchtfutil.gan.trainer import Trainer
 
 # The limits, as multiples of the size at the start (taken as at least 1). Adam moves a weight by
@@ -21,20 +18,15 @@ _MOST_GROWTH = {"weights": 1e3, "samples": 1e3, "scores": 1e5}
 
 
 class Health:
-    def __init__(self, trainer: Trainer, training_set: TrainingSet) -> None:
-        self._trainer, settings = trainer, trainer.settings
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, settings, data = trainer, trainer.settings, trainer.data
         rows = settings.batch // settings.accumulate // process_group.get_world_size()
-        labels = np.zeros([rows, 0], np.float32)
-        if training_set.labels is not None:
-            labels = training_set.encoded(
-                training_set.labels[np.arange(rows) % len(training_set.labels)]
-            )
+        labels = data.labels_of([row % len(data.images) for row in range(rows)])
         self._labels = torch.from_numpy(labels).to(trainer.players.G.device)
-        self._networks = {role: getattr(trainer.players, role) for role in ROLES}
         # A mask may hold infinity on purpose.
         self._masks = {
             (role, name)
-            for role, network in self._networks.items()
+            for role, network in trainer.players.by_role.items()
             for name, each in network.vars.items()
             if not each.requires_grad and each.isinf().any()
         }
@@ -53,7 +45,7 @@ class Health:
     @torch.no_grad()
     def _sizes(self) -> dict[tuple[str, str], float]:
         sizes, players = {}, self._trainer.players
-        for role, network in self._networks.items():
+        for role, network in players.by_role.items():
             trainables = network.trainables
             others = {k: v for k, v in network.vars.items() if k not in trainables}
             sizes["weights", role] = _largest(trainables.values())
@@ -63,7 +55,7 @@ class Health:
         for role, optimizer in self._trainer.optimizers.items():
             sizes["optimizer's moments", role] = _largest(leaves(optimizer.state_dict()["slots"]))
         put_back = back_up([players.G, players.D])  # a call may change their statistics
-        # If a network fails, that is for a step to report. Its weights are still worth saving.
+        # If a network fails here, a step will report that. Its weights are still worth saving.
         with suppress(Exception):
             fakes = players.fakes(self._labels).float()
             sizes["samples", "G"] = _largest([fakes])

@@ -15,7 +15,6 @@ from rich.console import Console
 from torchtfutil.base import picture_writer, process_group
 from torchtfutil.base.errors import warn
 from torchtfutil.base.pixel_ranges import convert_images_to_uint8
-from torchtfutil.gan.data import TrainingSet
 from torchtfutil.gan.trainer import Trainer
 from torchtfutil.state import summaries
 
@@ -26,12 +25,12 @@ _GRID_COLUMNS, _GRID_ROWS = 10, 6
 class Log:
     """Only rank 0 shows anything."""
 
-    def __init__(self, trainer: Trainer, training_set: TrainingSet, out: Path, total: int) -> None:
-        self._progress, self._out = trainer.progress, out
-        self._grid, self._is_shown = (
-            _Grid(trainer, training_set, out),
-            process_group.get_rank() == 0,
-        )
+    def __init__(self, trainer: Trainer, out: Path, total: int) -> None:
+        self._trainer, self._progress, self._out = trainer, trainer.progress, out
+        _, height, width = trainer.players.image_shape
+        self._columns = min(max(_GRID_SIDE_PIXELS // width, 1), _GRID_COLUMNS)
+        self._cells = self._columns * min(max(_GRID_SIDE_PIXELS // height, 1), _GRID_ROWS)
+        self._is_shown = process_group.get_rank() == 0
         self._console = Console(
             quiet=not self._is_shown, markup=False, highlight=False, soft_wrap=True
         )
@@ -45,7 +44,7 @@ class Log:
     def __enter__(self) -> Self:
         if self._is_shown and self._progress.images == 0:
             with self._attempt("reals.png"):
-                self._grid.write_reals()
+                self._write_grid(self._trainer.data.batch(range(self._cells))[0], "reals.png")
             self.samples()
         with self._attempt("summaries"):
             # purge_step hides what a killed run logged after its last snapshot.
@@ -80,13 +79,19 @@ class Log:
             summaries.write_summaries(self._writer, images, averages)
 
     def samples(self) -> None:
+        images = self._progress.images
         with self._attempt("sample grids"):
-            grid = self._grid.write_fakes()
+            grid = self._write_grid(_fakes(self._trainer, self._cells), f"fakes-{images:09d}.png")
             if self._writer is not None:
                 with self._attempt("summaries"):
-                    self._writer.add_image(
-                        "Samples", grid, self._progress.images, dataformats="HWC"
-                    )
+                    self._writer.add_image("Samples", grid, images, dataformats="HWC")
+
+    def _write_grid(self, pixels: np.ndarray, name: str) -> np.ndarray:
+        """`pixels` are bytes with channels first. If those fit no picture, the first is shown."""
+        shown = pixels if pixels.shape[1] in picture_writer.CHANNEL_COUNTS else pixels[:, :1]
+        grid = picture_writer.tiled(shown.transpose(0, 2, 3, 1), self._columns)
+        picture_writer.save_png(grid, self._out / name)
+        return grid
 
     @contextmanager
     def _attempt(self, what: str) -> Iterator[None]:
@@ -119,7 +124,7 @@ class _Stream:
 
 @contextmanager
 def lossy_output() -> Iterator[None]:
-    """For the whole process, since warnings and the user's networks print too."""
+    """Keeps a broken stdout or stderr from stopping the run, whoever prints to it."""
     stdout: Any = sys.stdout and _Stream(sys.stdout)
     stderr: Any = sys.stderr and _Stream(sys.stderr)
     try:
@@ -147,36 +152,16 @@ def _status(images: int, averages: dict[str, float]) -> str:
     return "  ".join([f"kimg {images / 1000:.1f}", *parts])
 
 
-class _Grid:
+def _fakes(trainer: Trainer, count: int) -> np.ndarray:
     """The same latents and labels throughout a run; the columns go through the classes."""
-
-    def __init__(self, trainer: Trainer, training_set: TrainingSet, out: Path) -> None:
-        self._trainer, self._set, self._out = trainer, training_set, out
-        channels, height, width = trainer.players.image_shape
-        self._shown_channels = channels if channels in picture_writer.CHANNEL_COUNTS else 1
-        self._columns = min(max(_GRID_SIDE_PIXELS // width, 1), _GRID_COLUMNS)
-        self._count = self._columns * min(max(_GRID_SIDE_PIXELS // height, 1), _GRID_ROWS)
-
-    def write_reals(self) -> None:
-        self._write(self._set.batch(range(self._count))[0].transpose(0, 2, 3, 1), "reals.png")
-
-    def write_fakes(self) -> np.ndarray:
-        trainer, Gs = self._trainer, self._trainer.players.Gs
-        random = np.random.RandomState(trainer.settings.seed)
-        latents = random.standard_normal([self._count, *Gs.input_shape[1:]])  # type: ignore[list-item]
-        labels = None
-        if self._set.labels is not None:
-            kinds = np.unique(self._set.labels, axis=0)
-            labels = self._set.encoded(kinds[np.arange(self._count) % len(kinds)])
-        quiet: Any = (
-            {"randomize_noise": False} if Gs._body.takes_argument("randomize_noise") else {}
-        )
-        inputs = [latents, labels][: Gs.num_inputs]
-        images = Gs.run(*inputs, return_as_list=True, minibatch_size=2, is_validation=True, **quiet)
-        pixels = convert_images_to_uint8(images[0], nchw_to_nhwc=True).numpy()
-        return self._write(pixels, f"fakes-{trainer.progress.images:09d}.png")
-
-    def _write(self, pixels: np.ndarray, name: str) -> np.ndarray:
-        grid = picture_writer.tiled(pixels[..., : self._shown_channels], self._columns)
-        picture_writer.save_png(grid, self._out / name)
-        return grid
+    Gs, data = trainer.players.Gs, trainer.data
+    random = np.random.RandomState(trainer.settings.seed)
+    latents = random.standard_normal([count, *Gs.input_shape[1:]])  # type: ignore[list-item]
+    labels = None
+    if data.labels is not None:
+        kinds = np.unique(data.labels, axis=0)
+        labels = data.encoded(kinds[np.arange(count) % len(kinds)])
+    quiet: Any = {"randomize_noise": False} if Gs._body.takes_argument("randomize_noise") else {}
+    inputs = [latents, labels][: Gs.num_inputs]
+    images = Gs.run(*inputs, return_as_list=True, minibatch_size=2, is_validation=True, **quiet)
+    return convert_images_to_uint8(images[0]).numpy()

@@ -8,7 +8,6 @@ from pathlib import Path
 from torchtfutil.base import process_group
 from torchtfutil.base.errors import Error
 from torchtfutil.gan import snapshots
-from torchtfutil.gan.data import TrainingSet
 from torchtfutil.gan.health import Health
 from torchtfutil.gan.log import Log
 from torchtfutil.gan.signals import noting_signals
@@ -17,18 +16,16 @@ from torchtfutil.storage.saved_file import save
 
 
 class Run:
-    """`origin` is the snapshot that it resumes from."""
+    """A run from its first step to its final file. `origin` is the snapshot it resumes from."""
 
-    def __init__(
-        self, trainer: Trainer, training_set: TrainingSet, out: Path, origin: Path | None
-    ) -> None:
-        self._trainer, self._set, self._out, self._origin = trainer, training_set, out, origin
+    def __init__(self, trainer: Trainer, out: Path, origin: Path | None) -> None:
+        self._trainer, self._out, self._origin = trainer, out, origin
         self._progress, self._total = trainer.progress, math.ceil(trainer.settings.kimg * 1000)
-        self._health = Health(trainer, training_set)
+        self._health = Health(trainer)
 
     def train(self) -> None:
         """Every rank must call this. Rank 0 writes the files."""
-        log = Log(self._trainer, self._set, self._out, self._total)
+        log = Log(self._trainer, self._out, self._total)
         with noting_signals() as reasons_to_stop, log:
             try:
                 self._steps(log, reasons_to_stop)
@@ -54,7 +51,7 @@ class Run:
 
         if progress.images >= self._total:
             self._require_health()
-        with closing(self._set.batches(progress.images, settings.batch, rank, ranks)) as batches:
+        with closing(trainer.data.batches(progress.images, settings.batch, rank, ranks)) as batches:
             while progress.images < self._total:
                 failure = None
                 try:
@@ -72,7 +69,7 @@ class Run:
                 if is_due(settings.log_kimg) or is_due(settings.snapshot_kimg):
                     self._require_health()
                 if is_due(settings.snapshot_kimg) and rank == 0:
-                    log.say(f"Wrote {snapshots.write(trainer, self._set, self._out)}.")
+                    log.say(f"Wrote {snapshots.write(trainer, self._out)}.")
                     log.samples()
 
     def _require_health(self) -> None:
@@ -91,7 +88,7 @@ class Run:
                 raise Error("The step could not be undone.")
             if fault := self._health.fault():
                 return self._diverged(fault)
-            snapshots.write_once(self._trainer, self._set, self._out)
+            snapshots.write_once(self._trainer, self._out)
         except Exception as error:
             last = self._last_snapshot()
             advice = f" Go on from the last with {self._resume_options(last)}." if last else ""

@@ -1,7 +1,7 @@
 """The generator, the discriminator and the generator's moving average."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torchtfutil.base.dotted_names import import_obj
 from torchtfutil.base.errors import Error, warn
 from torchtfutil.compat.source.function_lookup import find_tf1_function
+from torchtfutil.network import module_state
 from torchtfutil.network.network import Network
 from torchtfutil.storage import stored_file
 
@@ -42,6 +43,10 @@ class Players:
             )
 
     @property
+    def by_role(self) -> dict[str, Network]:
+        return {role: getattr(self, role) for role in ROLES}
+
+    @property
     def image_shape(self) -> tuple[int, ...]:
         return tuple(self.G.output_shape[1:])  # type: ignore[arg-type]
 
@@ -52,10 +57,7 @@ class Players:
 
     @property
     def grows(self) -> bool:
-        """Whether they grow progressively.
-
-        StyleGAN2's generators have a `lod` even if they don't.
-        """
+        """Both must have a `lod`: StyleGAN2's generators have one although they do not grow."""
         return "lod" in self.G.vars and "lod" in self.D.vars
 
     def fakes(self, labels: torch.Tensor) -> torch.Tensor:
@@ -85,7 +87,7 @@ def from_content(content: Any, title: str) -> Players:
         held = [network.name for _, network in stored_file.find(content, Network)]
         raise Error(f"Training needs (G, D, Gs) or (G, D), but {title} holds {held}.")
     G, D, *average = networks
-    for network in (G, D):  # a GAN loop may have frozen all of one for a step when it saved them
+    for network in (G, D):  # a training loop may have saved one while it was wholly frozen
         trainables = network.trainables.values()
         if not any(each.requires_grad for each in trainables):
             for each in trainables:
@@ -135,3 +137,22 @@ def _build(
     takes_labels = required > 1 or (facts["label_size"] > 0 and (len(inputs) > 1 or not required))
     shapes = [first_input, [None, facts["label_size"]]][: 1 + takes_labels]
     return Network(name, target, **{"input_shapes": shapes} | kwargs)
+
+
+@torch.no_grad()
+def back_up(networks: Iterable[Network]) -> Callable[[], None]:
+    """Copies all that a snapshot holds of the networks. Returns a function that puts it back."""
+    copies = []
+    for network in networks:
+        parts = module_state.parts_of(network)
+        state = module_state.capture(parts)
+        state["entries"] = module_state.independent_copy(state["entries"])
+        state["tensors"] = {k: v.clone() for k, v in state["tensors"].items() if v is not None}
+        copies.append((network, parts, {k: v.clone() for k, v in network.vars.items()}, state))
+
+    def put_back() -> None:
+        for network, parts, values, state in copies:
+            variables = [(name, each, values[name]) for name, each in network.vars.items()]
+            module_state.fill(parts, variables, state, exact=True)
+
+    return put_back

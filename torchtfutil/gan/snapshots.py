@@ -12,7 +12,6 @@ import torch
 from torchtfutil.base import process_group
 from torchtfutil.base.errors import Error
 from torchtfutil.compat.formats.pickles.unpickler import StoredNetwork
-from torchtfutil.gan.data import TrainingSet
 from torchtfutil.gan.players import ROLES
 from torchtfutil.gan.trainer import Trainer
 from torchtfutil.storage import stored_file
@@ -22,15 +21,14 @@ SNAPSHOT_VERSION = 1
 FINAL_NAME = "network-final.safetensors"
 
 
-def write(trainer: Trainer, training_set: TrainingSet, folder: Path) -> Path:
+def write(trainer: Trainer, folder: Path) -> Path:
     path = folder / f"snapshot-{trainer.progress.images:09d}.safetensors"
-    networks = {role: getattr(trainer.players, role) for role in ROLES}
-    state = {"version": SNAPSHOT_VERSION, **trainer.state(), "data": training_set.identity()}
-    save({**networks, "training": state}, path)
+    state = {"version": SNAPSHOT_VERSION, **trainer.state(), "data": trainer.data.identity()}
+    save({**trainer.players.by_role, "training": state}, path)
     return path
 
 
-def write_once(trainer: Trainer, training_set: TrainingSet, folder: Path) -> None:
+def write_once(trainer: Trainer, folder: Path) -> None:
     """The first rank to get here writes the snapshot.
 
     The others wait for that, because torchrun ends all ranks as soon as one exits.
@@ -38,7 +36,7 @@ def write_once(trainer: Trainer, training_set: TrainingSet, folder: Path) -> Non
     is_alone = process_group.get_world_size() == 1
     with nullcontext() if is_alone else filelock.FileLock(folder / ".train.stop.lock"):
         if trainer.progress.images not in in_folder(folder):
-            write(trainer, training_set, folder)
+            write(trainer, folder)
 
 
 def is_copy_of_one(final: Path, snapshots: list[Path]) -> bool:

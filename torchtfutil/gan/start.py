@@ -35,19 +35,19 @@ class Start:
     source_path: Path | None
 
     def train(self) -> None:
-        """Every rank must call this. Nothing is written until all that can be is checked."""
+        """Every rank must call this. Nothing is written until the checks have passed."""
         device = {} if self.device is None else {"device": self.device}
         process_group.join(create_session(device).device)
         with closing(RunFolder(self.out, asdict(self))) as folder:
             resume = self.out if folder.is_restarted() else self.resume
             snapshot = None if resume is None else snapshots.read(resume)
-            trainer, training_set = self._prepare(snapshot, folder, device)
+            trainer = self._prepare(snapshot, folder, device)
             folder.take(snapshot)
-            Run(trainer, training_set, self.out, snapshot.path if snapshot else None).train()
+            Run(trainer, self.out, snapshot.path if snapshot else None).train()
 
     def _prepare(
         self, snapshot: Snapshot | None, folder: RunFolder, device: dict[str, str]
-    ) -> tuple[Trainer, TrainingSet]:
+    ) -> Trainer:
         state = None if snapshot is None else snapshot.state
         chosen = {**(state["settings"] if state else {}), **self.changes}
         if "data" not in chosen:
@@ -64,12 +64,11 @@ class Start:
         team, training_set = self._open(settings, snapshot)
         if state is None:
             progress = first_progress(team, settings.initial_resolution, self.recipe is not None)
-            return Trainer(team, settings, progress), training_set
+            return Trainer(team, training_set, settings, progress)
         training_set.go_on_from(state["data"], has_label_file=bool(settings.labels))
-        trainer = Trainer(team, settings, Progress(**state["progress"]))
-        for role, optimizer in trainer.optimizers.items():
-            optimizer.load_state_dict(state["optimizers"][role])
-        return trainer, training_set
+        trainer = Trainer(team, training_set, settings, Progress())
+        trainer.load_state(state)
+        return trainer
 
     def _check_place(self, data_path: Path, snapshot: Snapshot | None) -> None:
         images = 0 if snapshot is None else snapshot.state["progress"]["images"]
@@ -87,9 +86,8 @@ class Start:
             images = data.open_images(path, None)
             if self.recipe.conditional or label_file:
                 labels = data.read_labels(images, label_file)
-            team = self.recipe.build(
-                images.shape, 0 if labels is None else data.label_width(labels)
-            )
+            label_size = 0 if labels is None else data.label_width(labels)
+            team = self.recipe.build(images.shape, label_size)
             if team.image_shape != images.shape:
                 images = data.open_images(path, team.image_shape)
             if snapshot is not None:  # the user's own builders need no --trust

@@ -16,10 +16,9 @@ from torchtfutil.base import process_group
 from torchtfutil.base.errors import Error, counted
 from torchtfutil.base.pixel_ranges import convert_images_from_uint8
 from torchtfutil.gan import lod_schedule
-from torchtfutil.gan.backup import back_up
-from torchtfutil.gan.data import Batch
+from torchtfutil.gan.data import Batch, TrainingSet
 from torchtfutil.gan.losses import Losses
-from torchtfutil.gan.players import Players
+from torchtfutil.gan.players import Players, back_up
 from torchtfutil.gan.settings import Loss, Precision, Settings
 from torchtfutil.network.network import Network
 from torchtfutil.state.summaries import autosummary
@@ -43,10 +42,12 @@ class Progress:
 
 
 class Trainer:
-    def __init__(self, players: Players, settings: Settings, progress: Progress) -> None:
-        self.players, self.settings, self.progress = players, settings, progress
+    def __init__(
+        self, players: Players, data: TrainingSet, settings: Settings, progress: Progress
+    ) -> None:
+        self.players, self.data, self.settings, self.progress = players, data, settings, progress
         self._has_r1 = settings.loss == Loss.R1 and settings.penalty > 0
-        # Lazy R1 adds steps, so each of the discriminator's counts for less (Karras et al., 2020).
+        # Lazy R1 gives D extra updates, so its rate and beta2 are adjusted (Karras et al., 2020).
         share = settings.r1_interval / (settings.r1_interval + 1) if self._has_r1 else 1
         self.optimizers = {"G": self._optimizer("TrainG", 1), "D": self._optimizer("TrainD", share)}
         self._attempts: Counter[str] = Counter()  # for each loss, the steps that were tried
@@ -58,7 +59,8 @@ class Trainer:
 
     def step(self, batch: Batch) -> None:
         """`batch` is this rank's share. Every rank must call this. If it fails, it is undone."""
-        undo = self._backup()
+        # A failure could otherwise leave D updated but not G.
+        put_back, state = back_up(self.players.by_role.values()), self.state()
         try:
             self.is_between_steps = False
             self._step(batch)
@@ -66,7 +68,8 @@ class Trainer:
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # their tensors may fill the device
             with suppress(Exception):  # the device may be beyond use
-                undo()
+                put_back()
+                self.load_state(state)
                 self.is_between_steps = True
             raise
 
@@ -82,19 +85,6 @@ class Trainer:
     def _skipping(self, name: str) -> str:
         steps = counted(self._skips[name], "step")
         return f"the gradients of the {name} loss were not finite in {steps} in a row"
-
-    def _backup(self) -> Callable[[], None]:
-        """Gives a function that undoes a step, since a failure could leave D updated but not G."""
-        put_back = back_up([self.players.G, self.players.D, self.players.Gs])
-        state = self.state()
-
-        def undo() -> None:
-            put_back()
-            for role, optimizer in self.optimizers.items():
-                optimizer.load_state_dict(state["optimizers"][role])
-            vars(self.progress).update(state["progress"])
-
-        return undo
 
     def _step(self, batch: Batch) -> None:
         players, settings, progress = self.players, self.settings, self.progress
@@ -123,6 +113,12 @@ class Trainer:
             "optimizers": {role: each.state_dict() for role, each in self.optimizers.items()},
         }
 
+    def load_state(self, state: dict[str, Any]) -> None:
+        """Takes the optimizers and the progress from `state`. The settings stay."""
+        for role, optimizer in self.optimizers.items():
+            optimizer.load_state_dict(state["optimizers"][role])
+        vars(self.progress).update(state["progress"])
+
     def _optimizer(self, name: str, share: float) -> Optimizer:
         return Optimizer(
             name,
@@ -147,7 +143,7 @@ class Trainer:
         lod = lod_schedule.lod_at(progress.images / 1000, progress.first_lod, *durations)
         lod = min(lod, progress.lod)  # a run resumed with longer phases does not shrink again
         if (math.floor(lod), math.ceil(lod)) != (math.floor(progress.lod), math.ceil(progress.lod)):
-            for optimizer in self.optimizers.values():  # idle layers have moments of zero
+            for optimizer in self.optimizers.values():  # a new layer's moments are still zero
                 optimizer.reset_optimizer_state()
         progress.lod = autosummary("Progress/lod", lod)
         for network in (self.players.G, self.players.D):
