@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageCms
 
 from torchtfutil.base.errors import Error, warn
 
-# By Pillow's names for the formats. Its other readers lose the range of values, or run Ghostscript.
+# The formats that we read. Pillow's other readers lose the range of values, or run Ghostscript.
 _EXTENSIONS = {
     "PNG": ".png .apng",
     "JPEG": ".jpg .jpeg .jpe .jfif .jif .pjpeg .pjp .mpo",
@@ -43,7 +43,7 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_MOST_NAMED = 100  # of the stray files with one extension
+_MOST_NAMED = 100  # more skipped files of one extension are counted, not named
 Opener = Callable[[], IO[bytes]]
 
 
@@ -55,7 +55,7 @@ class Header(NamedTuple):
     size: tuple[int, int]  # width and height, once it is upright
     is_grey: bool
     frames: int
-    may_be_refused: bool  # for its values, which only `read` sees
+    may_be_refused: bool  # `read` may refuse it once it sees the pixels' values
 
 
 def header(path: Path, opener: Opener | None = None) -> Header:
@@ -79,7 +79,7 @@ def read(path: Path, keeps_alpha: bool, opener: Opener | None = None) -> Image.I
         image = _in_srgb(_in_8_bits(stored), stored.info)
         if (turn := _TURNS.get(_orientation(stored))) is not None:
             image = image.transpose(turn)
-        if image.mode == "RGBA" and not keeps_alpha:  # what it hides is often garbage
+        if image.mode == "RGBA" and not keeps_alpha:  # transparent pixels often hold garbage
             white = Image.new("RGBA", image.size, "white")
             return Image.alpha_composite(white, image).convert("RGB")
         return image.convert("RGBA") if keeps_alpha else image
@@ -152,13 +152,13 @@ def _opened(path: Path, opener: Opener | None) -> Iterator[Any]:
 
 
 def _tag(image: Any, name: str, default: int) -> int:
-    """A TIFF's tag; of its first channel, where each has one."""
+    """A TIFF tag's value. If there is one for each channel, the first."""
     value = getattr(image, "tag_v2", {}).get(ExifTags.Base[name], default)
     return value[0] if isinstance(value, tuple) else value
 
 
 def _orientation(image: Any) -> Any:
-    with suppress(SyntaxError, ValueError, struct.error):  # viewers pass over damaged tags
+    with suppress(SyntaxError, ValueError, struct.error):  # viewers ignore damaged tags
         # The base class's method, because a PNG's own would decode the pixels.
         return Image.Image.getexif(image).get(ExifTags.Base.Orientation)
     return None
@@ -224,7 +224,7 @@ def _in_srgb(image: Image.Image, tags: dict[Any, Any]) -> Image.Image:
 
 @functools.lru_cache(maxsize=16)
 def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None for sRGB itself, and for a damaged or unfitting profile, which viewers pass over."""
+    """Into sRGB. None if that changes nothing, or if the profile is unusable, as viewers do."""
     try:
         transform = ImageCms.buildTransform(
             io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB"

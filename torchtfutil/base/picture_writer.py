@@ -41,7 +41,7 @@ def write_gif(frames: Iterable[np.ndarray], file: IO[bytes], rate: int) -> None:
 
 
 def _with_clear_index(frame: Image.Image) -> Image.Image:
-    """Pillow's own way to a palette with transparency is coarse, even for a few colours."""
+    """Quantizes the colours alone, because Pillow quantizes RGBA coarsely, even a few colours."""
     indexed = frame.convert("RGB").quantize(_CLEAR)
     indexed.putpalette(bytes(indexed.getpalette() or ()).ljust(3 * 256, b"\0"))
     indexed.paste(_CLEAR, mask=frame.getchannel("A").point(lambda alpha: 255 * (alpha < 128)))
@@ -49,7 +49,7 @@ def _with_clear_index(frame: Image.Image) -> Image.Image:
 
 
 def tiled(pictures: Sequence[np.ndarray] | np.ndarray, columns: int | None = None) -> np.ndarray:
-    """Row by row; near square unless `columns` is given."""
+    """One grid of the pictures, filled row by row. It is near square unless `columns` is given."""
     columns = columns or math.ceil(math.sqrt(len(pictures)))
     height, width, channels = pictures[0].shape
     rows = math.ceil(len(pictures) / columns)

@@ -93,7 +93,7 @@ def apply(
 
 @dataclass
 class _Job:
-    """A network, with all that it is given but the files."""
+    """A network, with its fixed inputs and arguments. Only the files change between calls."""
 
     net: Network
     slots: list[int]  # the inputs that files fill
@@ -151,6 +151,7 @@ def _file_inputs(net: Network, fixed: dict[int, Any]) -> list[int]:
 
 
 def _refuse_clashes(groups: list[tuple[Path, Group]], net: Network, out: Path) -> None:
+    """Raises if an output could overwrite another output, or an input."""
     leads: dict[str, int] = {}
     for index, (lead, _) in enumerate(groups):
         if (first := leads.setdefault(folded(lead.stem), index)) != index:
@@ -169,7 +170,7 @@ def _refuse_clashes(groups: list[tuple[Path, Group]], net: Network, out: Path) -
 
 
 def _find_ranges(job: _Job, group: Group, stated: Range | None) -> tuple[Range, Range | None]:
-    """The inputs' range, and the outputs' unless that follows from it. Runs a test card."""
+    """Runs a test card to find the input and output ranges. The second is None if it is implied."""
     contents, last_ops = job.read(group), _last_ops(job.net)
     places = [index for index, path in enumerate(group) if not image_io.is_array(path)]
     for index in places:
@@ -208,7 +209,7 @@ def _check_picture(
         if not is_stated:
             raise Error(f"{found}, far outside {span[0]:g} to {span[1]:g}. {advice}")
         warn(f"{found}, far outside {span[0]:g} to {span[1]:g}, and was clipped.")
-    # As when a network takes 0 to 255 and gives 0 to 1.
+    # A network that takes 0 to 255 and gives 0 to 1 would yield a black picture.
     is_tiny = picture.dtype.kind == "f" and 0 < np.abs(picture).max() < (span[1] - span[0]) / 128
     if is_tiny and not is_stated and span[1] > 2 and all(each.max() > 8 for each in inputs):
         raise Error(f"{found}, which is blank between {span[0]:g} and {span[1]:g}. {advice}")

@@ -73,7 +73,7 @@ def _aligned(columns: dict[Path, list[Path]]) -> dict[Path, list[Path]]:
 
 
 def _without_partner(columns: list[dict[Path, Words]]) -> list[Path]:
-    """The files whose name some folder lacks; but none if the folders share no name at all."""
+    """The files whose name is missing from some folder. Empty if no folders share a name."""
     names = [set(each.values()) for each in columns]
     if not any(a & b for a, b in itertools.combinations(names, 2)):
         return []
@@ -82,7 +82,7 @@ def _without_partner(columns: list[dict[Path, Words]]) -> list[Path]:
 
 
 def _marks(files: list[Path]) -> dict[Path, Words]:
-    """What tells the files apart: their words, less the start and end that all have."""
+    """The words of each name, without the prefix and suffix that all the names share."""
     names = [_words(file) for file in files]
     for _ in ("start", "end"):
         places = zip(*names, strict=False)

@@ -75,7 +75,7 @@ def main(args: Sequence[str] | None = None) -> None:
 
 
 def _message(error: Exception) -> str:
-    if isinstance(error, OSError | MemoryError | torch.OutOfMemoryError):  # no bug of ours
+    if isinstance(error, OSError | MemoryError | torch.OutOfMemoryError):  # not our bugs
         return f"{type(error).__name__}: {error}. Add {_TRACEBACK} to see where."
     if not isinstance(error, torchtfutil.Error):
         error = own_fault("running the command", error)

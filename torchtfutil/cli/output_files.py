@@ -1,6 +1,7 @@
 """Which files a command may replace.
 
-Not every format has room for a mark, and a mark would outlive an edit. So the user's cache folder
+A command replaces only its own earlier output, and only if nobody has edited that since. A mark in
+the file could not show an edit, and not every format has room for one. So the user's cache folder
 keeps a record of each output: a digest of its bytes, and the command and sources that made it.
 """
 
@@ -37,7 +38,7 @@ class Outputs:
         self._records: dict[Path, dict[str, _Record]] = {}
 
     def check(self, paths: Sequence[AnyPath], read: Iterable[AnyPath] = ()) -> None:
-        """Raises unless all may be written. Not even `force` replaces a source, or what is read."""
+        """Raises unless all `paths` may be written. Even `force` replaces no source or `read`."""
         for source, out in itertools.product([*self._sources, *read], paths):
             if any(os.path.samefile(a, b) for a in _files(source) for b in _files(out)):
                 raise Error(f"{out} is the input itself. Choose another name for the output.")
@@ -48,7 +49,7 @@ class Outputs:
                 )
 
     def record(self, paths: Iterable[AnyPath]) -> None:
-        """Call it once they are written. Without a cache folder, a rerun needs `force`."""
+        """Notes files that were just written. Without a cache folder, a rerun needs `force`."""
         for path in map(_real, paths):
             with suppress(OSError, RuntimeError):
                 record = _Record(path.name, self._origin, _digest(path))
@@ -77,7 +78,7 @@ class Outputs:
     def _records_of(self, folder: Path) -> dict[str, _Record]:
         if folder not in self._records:
             records = self._records[folder] = {}
-            with suppress(OSError, RuntimeError):  # the second means that there is no home folder
+            with suppress(OSError, RuntimeError):  # RuntimeError: there is no home folder
                 for line in _ledger(folder).read_bytes().splitlines():
                     with suppress(ValueError, TypeError):  # a line that a kill has cut off
                         record = _Record(*json.loads(line))

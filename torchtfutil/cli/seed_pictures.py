@@ -1,4 +1,4 @@
-"""Pictures from seeds, from styles, and from the way between them."""
+"""Pictures from seeds and from styles, and interpolations between them."""
 
 import functools
 import secrets
@@ -19,7 +19,7 @@ from torchtfutil.state.variables import set_vars
 
 @dataclass
 class Painter:
-    """`noise_seed` serves networks that draw random numbers; None gives new ones each time."""
+    """Draws with one generator. `noise_seed` seeds its random ops; None seeds them afresh."""
 
     net: Network
     labels: list[Any]

@@ -68,7 +68,7 @@ def choices(last_op: str | None) -> list[Range]:
 
 
 def reachable(span: Range, last_op: str | None, dtype: np.dtype) -> Range:
-    """`span`, unless an output's type or last op cannot reach it."""
+    """`span`; or the output's own range, if its type or last op cannot reach all of `span`."""
     if dtype in (np.uint8, np.bool_):
         return BYTES if dtype == np.uint8 else UNIT
     low, high = _BOUNDS.get(last_op, span)
@@ -152,7 +152,7 @@ def _trials(
 
 
 def _cards_like(shape: tuple[int, ...], size: tuple[int, ...]) -> Iterator[np.ndarray]:
-    """The card as a network may give it back: scaled, or less its borders."""
+    """The card as a network may give it back: scaled, or with its borders cut off."""
     yield card(shape[0], shape[1], 1)[:, :, 0]
     top, left = (size[0] - shape[0]) // 2, (size[1] - shape[1]) // 2
     if top > 0 and left > 0:

@@ -90,7 +90,7 @@ def _sample(template: Template, batch: int, size: int, random: np.random.RandomS
 
 def _compare(net: Network, arrays: list[np.ndarray], kwargs: Any, seed: int) -> "Comparison":
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # its plain kernels are the reference
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # compare with TensorFlow's plain kernels
     from torchtfutil.compat.oracle.comparison import compare
 
     return compare(net, arrays, kwargs, seed)

@@ -95,7 +95,7 @@ def _resolutions(net: Network) -> dict[str, int]:
     is_channels_last = any(_is_channels_last(x) for x in net.input_shapes + net.output_shapes)
     sizes = {}
     for name, variable in variables.items():
-        # A scope such as 8x8 goes first: a layer that shrinks belongs to the size that it takes.
+        # Prefer a scope such as 8x8 to the output's shape, which is smaller in a layer that pools.
         if scope := re.search(r"(?:^|[/.])(\d+(?:x\d+)+)[/.]", name):
             sizes[name] = max(map(int, scope[1].split("x")))
             continue

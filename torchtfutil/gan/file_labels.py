@@ -24,7 +24,7 @@ def is_label_file(name: str) -> bool:
 
 
 def listed_labels(tree: Tree, images: list[str]) -> np.ndarray | None:
-    """From all label files, if there are any. Each names images from its own folder."""
+    """The labels from all label files, or None. A file's names are relative to its folder."""
     files = sorted(filter(is_label_file, tree.names))
     if not files:
         return None
@@ -60,7 +60,7 @@ def listed_labels(tree: Tree, images: list[str]) -> np.ndarray | None:
 
 
 def folder_labels(tree: Tree, images: list[str]) -> tuple[np.ndarray | None, list[str]]:
-    """Each image's class; and the classes' names, unless those are their numbers."""
+    """Each image's class number, and the names of the classes. Numbered folders give no names."""
     folders, depth = sub_folders(images)
     _refuse_unread_labels(tree, images, depth)
     loose = [image for image, folder in zip(images, folders, strict=True) if not folder]
@@ -84,7 +84,7 @@ def folder_labels(tree: Tree, images: list[str]) -> tuple[np.ndarray | None, lis
 
 
 def sub_folders(images: list[str]) -> tuple[list[str], int]:
-    """Each image's folder below those that all share, or ""; and how many they share."""
+    """Each image's first folder below the common parent, or ""; and that parent's depth."""
     parents = [PurePosixPath(composed(image)).parent for image in images]
     depth = len(PurePosixPath(posixpath.commonpath(parents)).parts)
     return [(*each.parts, "")[depth] for each in parents], depth

@@ -1,4 +1,4 @@
-"""A run's folder: one run at a time, and nothing in it is replaced that is not the run's own."""
+"""A run's folder. One run uses it at a time, and a run replaces only its own files."""
 
 import json
 import os
@@ -29,11 +29,11 @@ class RunFolder:
 
     def is_restarted(self) -> bool:
         """Whether torchrun has started this command again, and it has a snapshot to go on from."""
-        # A launcher counts only the failures of its own machine.
+        # torchrun counts restarts on each machine separately, so take the largest count.
         count = max(process_group.gather(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", -1))))
 
         def find() -> bool:
-            if (self.path / _LOCK_NAME).exists():  # a command that is refused must not create it
+            if (self.path / _LOCK_NAME).exists():  # a refused command must leave no lock file
                 self._take_lock()
             with suppress(OSError):
                 if (self.path / _COMMAND_NAME).read_bytes() == self._command:
@@ -46,7 +46,7 @@ class RunFolder:
         return process_group.from_rank_0(find)
 
     def check(self, snapshot: Snapshot | None) -> None:
-        """Whether a run from `snapshot`, or a new one, may write here."""
+        """Raises unless a run from `snapshot`, or a new run, may write here."""
         process_group.from_rank_0(lambda: self._check(snapshot))
 
     def take(self, snapshot: Snapshot | None) -> None:
@@ -98,7 +98,7 @@ class RunFolder:
 
 
 def temporary_files(folder: Path) -> list[Path]:
-    """What a kill leaves of `atomic_write`, and of safetensors' own writer inside it."""
+    """The temporary files that `atomic_write` and safetensors leave behind when killed."""
     files = [each for each in folder.iterdir() if each.is_file()]
     ours = [each for each in files if re.fullmatch(r"\.[0-9a-f]{16}\.tmp", each.name)]
     for path in files if ours else ():

@@ -122,7 +122,7 @@ class RecordImages:
         return image
 
     def labels(self) -> np.ndarray | None:
-        """The set's own file; or one that was renamed, if the folder holds no other set."""
+        """From the .labels file named like the set, or any such file if the folder has one set."""
         folder, name = self._records.path.parent, _set_name(self._records.path)
         found = sorted(each for each in folder.glob("[!.]*") if each.suffix.lower() == ".labels")
         own = [each for each in found if _set_name(each) == name]

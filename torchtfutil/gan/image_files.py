@@ -14,7 +14,7 @@ from torchtfutil.gan.file_trees import Archive, Folder, composed, ungarbled
 
 
 class ImageFiles:
-    """Only headers are read up front, unless they leave it open whether an image will do."""
+    """Checks every header up front. It decodes an image then only if its header leaves doubt."""
 
     def __init__(self, path: Path, wanted: tuple[int, ...] | None) -> None:
         self.path = path
@@ -69,7 +69,7 @@ class ImageFiles:
         return labels
 
     def numbered_as(self, classes: list[str], labels: np.ndarray) -> np.ndarray:
-        """`labels` for a resumed run, which has numbered the sub-folders as in `classes`."""
+        """Renumbers `labels` for a resumed run, whose sub-folders had the order of `classes`."""
         numbers = {ungarbled(name): number for number, name in enumerate(classes)}
         folders, _ = file_labels.sub_folders(self.names)
         before = np.array([numbers.get(ungarbled(each), -1) for each in folders])

@@ -1,4 +1,4 @@
-"""Putting signals off until between two steps, where a snapshot can be written."""
+"""Delaying signals until a step has ended, when a snapshot can be written."""
 
 import signal
 import threading
@@ -13,7 +13,7 @@ _OTHER_SIGNALS = ("SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 
 @contextmanager
 def noting_signals(can_interrupt: bool = True) -> Iterator[list[str]]:
-    """A signal to end leaves a reason in the list. A second Ctrl-C may interrupt at once."""
+    """A stop signal only adds a reason to the yielded list. A second Ctrl-C may interrupt."""
     reasons: list[str] = []
     is_main = threading.current_thread() is threading.main_thread()
     others = [getattr(signal, name) for name in _OTHER_SIGNALS if hasattr(signal, name)]

@@ -75,7 +75,7 @@ def in_folder(folder: Path) -> dict[int, Path]:
 
 @dataclass
 class Snapshot:
-    """Read once, without running or importing anything. Its networks are still records."""
+    """A snapshot that was read without running any code. Its networks are not built yet."""
 
     path: Path
     file: stored_file.StoredFile
