@@ -16,8 +16,7 @@ import numpy as np
 from torchtfutil.base.errors import Error, listing
 from torchtfutil.compat.formats.file_kinds import Kind, identify
 from torchtfutil.compat.formats.tfrecords import RecordFile
-from torchtfutil.gan.file_trees import Archive
-from torchtfutil.gan.watched_file import WatchedFile
+from torchtfutil.gan.file_trees import Archive, WatchedFile
 
 _IMAGE_KEYS = ("images", "x", "x_train", "data")
 _LABEL_KEYS = ("labels", "y", "y_train")
@@ -123,7 +122,7 @@ class RecordImages:
         return image
 
     def labels(self) -> np.ndarray | None:
-        """The set's own file; or one that was renamed, if the folder holds no other set."""
+        """From the .labels file named like the set, or any such file if the folder has one set."""
         folder, name = self._records.path.parent, _set_name(self._records.path)
         found = sorted(each for each in folder.glob("[!.]*") if each.suffix.lower() == ".labels")
         own = [each for each in found if _set_name(each) == name]
