@@ -33,7 +33,7 @@ def test_a_sound_graph_is_not_blamed(path, monkeypatch, command, owner, name):
     command("convert", path, path.with_suffix(".safetensors"), error="bug in torchtfutil")
 
 
-@pytest.mark.parametrize(("owner", "name"), [(shapes, "broadcast"), (tracer, "needed_for")])
+@pytest.mark.parametrize(("owner", "name"), [(shapes, "broadcast"), (tracer, "type_for")])
 def test_sound_source_is_not_blamed(monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, None)
     with pytest.raises(InternalError, match=OURS):

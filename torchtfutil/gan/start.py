@@ -53,11 +53,10 @@ class Start:
         if "data" not in chosen:
             raise Error("--data is needed: a folder or zip of images, .npy, .npz or TFRecords.")
         settings = Settings(**chosen)
-        settings.check(ranks=1)
+        settings.check(process_group.get_world_size())
         init_tf(
             {"rnd.np_random_seed": settings.seed, "rnd.tf_random_seed": settings.seed, **device}
         )
-        settings.check(process_group.get_world_size())
         self._check_place(Path(settings.data), snapshot)
         folder.check(snapshot)
 
