@@ -23,7 +23,7 @@ from torchtfutil.compat.source.source_function import SourceFunction
 from torchtfutil.network import probes
 from torchtfutil.network.body import Body, Builder, BuiltNetwork, Layer
 from torchtfutil.network.layer_table import LayerStep, group_into_layers
-from torchtfutil.network.network import Network, wrap
+from torchtfutil.network.network import Network
 
 # Entries of a pickled state that are rebuilt from the network. Any others are carried along.
 _KNOWN_ENTRIES = (
@@ -85,7 +85,7 @@ class SourceBody(TracedBody):
                 components[key] = given[key]
             else:
                 body = SourceBody(child, device, {})
-                components[key] = wrap(name, SourceBuilder(child.function), body, device)
+                components[key] = Network._wrap(name, SourceBuilder(child.function), body, device)
 
     def takes_argument(self, name: str) -> bool:
         return self._reads(name, {})

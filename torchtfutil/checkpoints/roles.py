@@ -16,7 +16,7 @@ from torchtfutil.compat.formats.checkpoints.paths import locate
 from torchtfutil.compat.formats.checkpoints.reader import without_output_index
 from torchtfutil.compat.formats.checkpoints.reader_choice import open_reader
 from torchtfutil.compat.formats.pickles.unpickler import read_pickle
-from torchtfutil.network import variable_access
+from torchtfutil.network import builds
 from torchtfutil.state.collection_store import GraphKeys
 from torchtfutil.state.scopes import get_variable_scope
 from torchtfutil.state.session import Session, get_default_session
@@ -102,7 +102,7 @@ def restore_variables(path: str | os.PathLike[str], session: Session | None = No
         for name, value in values.items():
             is_trainable = _TRAINABLE in roles[name]
             known[name] = get_variable(name, None, value.dtype, value, trainable=is_trainable)
-            variable_access.unclaimed.setdefault(session, {})[name] = known[name]
+            builds.unclaimed.setdefault(session, {})[name] = known[name]
         for name, names in roles.items():
             add_roles(known[name], names)
 

@@ -2,31 +2,26 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
 
-from torchtfutil.base import keywords
+from torchtfutil.base import keywords, modes
 from torchtfutil.base.errors import Error, listing
 from torchtfutil.base.keywords import CUSTOMARY_STATIC_ARGUMENTS
 from torchtfutil.base.process_group import same_draws_on_every_rank
-from torchtfutil.network import (
-    carried_state,
-    module_state,
-    probes,
-    variable_access,
-    variable_copies,
-)
-from torchtfutil.network.body import Body, Builder, BuiltNetwork, Resolver
+from torchtfutil.network import carried_state, module_state, variable_copies
+from torchtfutil.network.body import Body, Builder, BuiltNetwork, Resolver, Variables
 from torchtfutil.network.module_modes import copy_modes
-from torchtfutil.state.session import get_default_session
+from torchtfutil.state.session import Session, get_default_session
+from torchtfutil.state.variables import assign
 
 Net = TypeVar("Net", bound=BuiltNetwork)
-#: Makes a new network around a body.
-Wrap = Callable[[str, Builder, Body, torch.device], Net]
 
+#: By global name, what `restore_variables` created before the network that needs it was built.
+unclaimed: weakref.WeakKeyDictionary[Session, Variables] = weakref.WeakKeyDictionary()
 _live: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -60,32 +55,35 @@ def build(network: BuiltNetwork, name: str | None, func: Any, kwargs: dict[str, 
     with same_draws_on_every_rank(str(name), device):
         attach(network, name, builder, builder.build(name, kwargs, device, {}), device)
         if not network._body.initialized:
-            variable_access.reset(network)
-    variable_access.take_restored(network)
+            network.reset_vars()
+    if restored := unclaimed.get(get_default_session()):
+        names, variables = network.var_global_to_local, network.vars
+        found = [each for each in names if each in restored]
+        assign((each, variables[names[each]], restored[each]) for each in found)
+        for each in found:
+            del restored[each]
     _warn_of_unread(name, network._body, [k for k in kwargs if k not in CUSTOMARY_STATIC_ARGUMENTS])
 
 
-def clone(
-    old: Net, wrap: Wrap[Net], name: str | None, kwargs: Any, func: Any, strict: bool = False
-) -> Net:
+def clone(old: Net, name: str | None, kwargs: Any, func: Any, strict: bool) -> Net:
     name, static = old.name if name is None else name, _new_kwargs(old._body, kwargs)
     if func is not None:
         builder = Resolver.from_func(func, static, old._builder)
-        return _rebuilt(old, wrap, name, builder, static, strict)
+        return _rebuilt(old, name, builder, static, strict)
     if kwargs is None:  # an exact copy, with whatever was changed since the network was built
         with suppress(RuntimeError, TypeError):  # some modules cannot be deep-copied
             return _renamed(copy.deepcopy(old), name)
     with old._body.turn(writes=False):
-        return _rebuilt(old, wrap, name, old._builder.variant(static), static, strict)
+        return _rebuilt(old, name, old._builder.variant(static), static, strict)
 
 
-def convert(old: Net, wrap: Wrap[Net], name: str | None, func: Any, kwargs: dict[str, Any]) -> Net:
+def convert(old: Net, name: str | None, func: Any, kwargs: dict[str, Any]) -> Net:
     func = _one_function(func, kwargs)
     if func is None and (func := kwargs.pop("new_func_name", name)) is not None:  # dnnlib's form
         name = kwargs.pop("new_name", None)
-        return clone(old, wrap, name, {**old._body.static_kwargs, **kwargs}, func)
+        return old.clone_and_update(name, {**old._body.static_kwargs, **kwargs}, func)
     builder = Resolver.from_func(func, kwargs, old._builder)
-    return _rebuilt(old, wrap, builder.func_name if name is None else name, builder, kwargs, False)
+    return _rebuilt(old, builder.func_name if name is None else name, builder, kwargs, False)
 
 
 def update(network: BuiltNetwork, kwargs: Mapping[str, Any] | None) -> None:
@@ -139,20 +137,18 @@ def _changed(body: Body, kwargs: Mapping[str, Any]) -> list[str]:
 
 
 def _warn_of_unread(name: str, body: Body, given: list[str]) -> None:
-    if not probes.is_probing():  # a component is handed its parent's arguments
+    if not modes.probing.get():  # a component is handed its parent's arguments
         unread = body.unread_static_arguments(given)
         keywords.warn_of_unread(given, unread, name, body.known_arguments)
 
 
-def _rebuilt(
-    old: Net, wrap: Wrap[Net], name: str, builder: Builder, kwargs: dict[str, Any], strict: bool
-) -> Net:
+def _rebuilt(old: Net, name: str, builder: Builder, kwargs: dict[str, Any], strict: bool) -> Net:
     with same_draws_on_every_rank(name, old.device):
-        new = wrap(name, builder, builder.build(name, kwargs, old.device, {}), old.device)
+        new = old._wrap(name, builder, builder.build(name, kwargs, old.device, {}), old.device)
     if not new._body.initialized and not new.vars.keys() <= old.vars.keys():
-        variable_access.reset(new)
+        new.reset_vars()
     _warn_of_unread(name, new._body, _changed(old._body, kwargs))
-    variable_access.copy_vars(new, old, strict)
+    new.copy_vars_from(old, strict=strict)
     with old._body.turn(writes=False):
         copy_modes(new.module, old.module)
     return new

@@ -1,15 +1,49 @@
-"""The state besides variables that a copy carries from one network to another."""
+"""Copying from one network to another: variables, and the other state of torch modules."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import nn
 
 from torchtfutil.base.arrays import view_as_numpy
+from torchtfutil.base.errors import counted, listing, warn
 from torchtfutil.base.torch_internals import tree_flatten
+from torchtfutil.network import module_state, variable_copies
 from torchtfutil.network.body import Body, BuiltNetwork
 from torchtfutil.network.module_state import ModuleState, capture, torch_parts
+from torchtfutil.network.variable_copies import CopyReport
+
+
+def copy_from(
+    target: BuiltNetwork,
+    source: BuiltNetwork,
+    which: Literal["vars", "own_vars", "trainables"],
+    strict: bool,
+) -> CopyReport:
+    """Copy all whose names match, or nothing if a shape differs or `strict` finds a leftover."""
+    state = {} if which == "trainables" else between(target._body, source, which == "vars")
+    variables, values = getattr(target, which), getattr(source, which)
+    if which == "trainables":  # it is enough that one of the two networks trains a variable
+        values = {k: v for k, v in source.vars.items() if k in variables or k in values}
+    name, parts = target.name, module_state.parts_of(target)
+    other = source.name if source.name != name else f"the other {name}"
+    report = variable_copies.match(variables, values)
+    problems = report.leftovers(name, other) if strict else []
+    fixed = module_state.of_fixed_size(variables, parts)
+    if wrong := variable_copies.misfits(fixed, values, name, other):
+        problems.append(listing(wrong, 4))
+    if problems:
+        raise variable_copies.mismatch_error(problems, name, other)
+    module_state.fill(parts, [(key, variables[key], values[key]) for key in report.copied], state)
+    variable_copies.warn_of_missing(report, name, other)
+    if report.unused:
+        warn(
+            f"{name} has no place for {counted(len(report.unused), 'variable')} of {other}, which "
+            f"were not copied: {listing(report.unused)}."
+        )
+    target.copy_report = report
+    return report
 
 
 def between(target: Body, source: BuiltNetwork, components: bool = True) -> ModuleState:

@@ -12,7 +12,7 @@ from torchtfutil.base.easydict import EasyDict
 from torchtfutil.base.errors import Error, counted, warn
 from torchtfutil.base.names import is_within, join_path
 from torchtfutil.base.pickled_names import pickled_by_name
-from torchtfutil.network import probes, variable_access
+from torchtfutil.network import probes
 from torchtfutil.network.body import Body, BuiltNetwork, Layer, Outputs, Signature
 from torchtfutil.network.layer_table import LayerStep, group_into_layers
 from torchtfutil.state import scopes, variables
@@ -82,8 +82,7 @@ class FunctionBody(Body):
                 raise Error(f"Component {key!r} of {name} must be a Network.")
             if component.name in module.children_by_name():
                 raise Error(f"{name} has two components named {component.name}; rename one.")
-            variable_access.move(component, device)
-            module.add_child(component.name, component.module)
+            module.add_child(component.name, component.to(device).module)
         if strays := watcher.seen.keys() - set(map(id, module.parameters())):
             warn(
                 f"{name} uses {counted(len(strays), 'parameter')} that it did not get from "

@@ -1,23 +1,28 @@
-"""The `Network` class. It holds a body, and leaves the work to the files beside it."""
+"""The `Network` class. It holds a body, and leaves longer jobs to the files beside it."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Any, Self
 
 import torch
 from torch import nn
 
+from torchtfutil.base.arrays import to_numpy
+from torchtfutil.base.claims import claim
 from torchtfutil.base.easydict import EasyDict
-from torchtfutil.base.errors import Error, printable
+from torchtfutil.base.errors import Error, printable, suggestion
 from torchtfutil.base.pickled_names import pickled_by_name
-from torchtfutil.network import builds, layer_table, network_calls, stored_state, variable_access
+from torchtfutil.base.process_group import same_draws_on_every_rank
+from torchtfutil.network import builds, layer_table, network_calls, runner, stored_state
 from torchtfutil.network.body import Body, Builder, Layer, Resolver, Shape, Template, Variables
+from torchtfutil.network.carried_state import copy_from
+from torchtfutil.network.module_state import refuse_computed
 from torchtfutil.network.moving_average import moving_average
-from torchtfutil.network.runner import Run, Transform, options_among
 from torchtfutil.network.speed_settings import Tunable, tune
 from torchtfutil.network.variable_copies import CopyReport
-from torchtfutil.state import summaries
-from torchtfutil.state.session import Session, checked_device
+from torchtfutil.state import summaries, variables
+from torchtfutil.state.session import checked_device
 
 
 @pickled_by_name
@@ -53,6 +58,13 @@ class Network:
     # So that `help` shows the signature of `__init__` for the class.
     __new__.__wrapped__ = __init__  # type: ignore[attr-defined]
 
+    @staticmethod
+    def _wrap(name: str, builder: Builder, body: Body, device: torch.device) -> "Network":
+        """A network around a body that is built already."""
+        network = Network.__new__(Network)
+        builds.attach(network, name, builder, body, device)
+        return network
+
     # Fields, which are read from the live module so that none goes stale
 
     @property
@@ -63,7 +75,8 @@ class Network:
     @property
     def device(self) -> torch.device:
         """The device that the variables are on."""
-        return variable_access.device_of(self._body.module, self._device)
+        first = next(chain(self.module.parameters(), self.module.buffers()), None)
+        return self._device if first is None else first.device
 
     @property
     def static_kwargs(self) -> EasyDict:
@@ -133,82 +146,33 @@ class Network:
     @property
     def vars(self) -> Variables:
         """Local name to live tensor, in order of creation, then those of each component."""
-        return variable_access.by_local_name(self._body)
+        return self._with_components(self.own_vars, lambda part: part.vars)
 
     @property
     def trainables(self) -> Variables:
         """The trainable ones among `vars`."""
-        return variable_access.by_local_name(self._body, only_trainables=True)
+        own = {k: v for k, v in self.own_vars.items() if self._body.is_trainable(k)}
+        return self._with_components(own, lambda part: part.trainables)
+
+    def _with_components(self, own: Variables, select: Callable[[Any], Variables]) -> Variables:
+        for part in self._body.components.values():
+            own.update({f"{part.name}/{name}": value for name, value in select(part).items()})
+        return own
 
     @property
     def var_global_to_local(self) -> dict[str, str]:
         """Each variable's global name, which starts with a `scope`, to its key in `vars`."""
-        return variable_access.local_names(self)
+        names = {f"{self.scope}/{name}": name for name in self.own_vars}
+        for part in self.components.values():
+            names.update({k: f"{part.name}/{v}" for k, v in part.var_global_to_local.items()})
+        return names
 
-    # Calls and layers
+    # Calls and layers. The four ways to call are written beside the code that they steer.
 
-    def get_output_for(
-        self, *in_expr: Any, return_as_list: bool = False, **dynamic_kwargs: Any
-    ) -> Any:
-        """Tensors in and tensors out, differentiable twice. `None` stands for zeros.
-
-        `is_training` defaults to that of the current tower, or of `backend.set_training`.
-        """
-        result = network_calls.output_for(self, in_expr, dynamic_kwargs)
-        return network_calls.as_list(result) if return_as_list else result
-
-    __call__ = get_output_for
-
-    def run(
-        self,
-        *in_arrays: Any,
-        return_as_list: bool = False,
-        print_progress: bool = False,
-        minibatch_size: int | None = None,
-        num_gpus: int = 1,
-        out_mul: float = 1.0,
-        out_add: float = 0.0,
-        out_shrink: int = 1,
-        out_dtype: Any = None,
-        input_transform: Transform = None,
-        output_transform: Transform = None,
-        assume_frozen: bool = False,
-        **dynamic_kwargs: Any,
-    ) -> Any:
-        """Arrays in and arrays out, without autograd, `minibatch_size` rows at a time.
-
-        A minibatch is shared among `num_gpus` towers. Each output passes `output_transform`, is
-        multiplied, shifted and shrunk, then rounded and saturated to `out_dtype`. A transform is
-        a function of torch tensors, or a dict of `func` and its keywords. `assume_frozen` is
-        accepted for NVIDIA's scripts and changes nothing.
-        """
-        return Run(self, dynamic_kwargs, **options_among(locals()))(in_arrays)
-
-    def run_with_session(
-        self,
-        session: Session,
-        *in_arrays: Any,
-        return_as_list: bool = False,
-        print_progress: bool = False,
-        minibatch_size: int | None = None,
-        num_gpus: int = 1,
-        out_mul: float = 1.0,
-        out_add: float = 0.0,
-        out_shrink: int = 1,
-        out_dtype: Any = None,
-        **dynamic_kwargs: Any,
-    ) -> Any:
-        """`run`, with any of its arguments, while `session` is the default."""
-        if not isinstance(session, Session):
-            raise Error("run_with_session takes a session first, as create_session() returns.")
-        with session.as_default():
-            return self.run(*in_arrays, **options_among(locals()), **dynamic_kwargs)
-
-    def get_activations(
-        self, *in_expr: Any, layers: str | Iterable[str], **dynamic_kwargs: Any
-    ) -> dict[str, torch.Tensor]:
-        """The outputs of the named layers (see `list_layers`) in one differentiable call."""
-        return network_calls.activations(self, in_expr, layers, dynamic_kwargs)
+    __call__ = get_output_for = network_calls.get_output_for
+    get_activations = network_calls.get_activations
+    run = runner.run
+    run_with_session = runner.run_with_session
 
     def list_layers(self) -> list[Layer]:
         """(name, output template, trainable variables) of each layer, in order."""
@@ -225,33 +189,65 @@ class Network:
 
     def find_var(self, var_or_localname: torch.Tensor | str) -> torch.Tensor | None:
         """The variable of this local or global name, or `None`."""
-        return variable_access.find(self, var_or_localname)
+        if not isinstance(var_or_localname, str):
+            return var_or_localname
+        known = self.vars
+        if var_or_localname in known:
+            return known[var_or_localname]
+        return known.get(self.var_global_to_local.get(var_or_localname.removesuffix(":0"), ""))
+
+    def _existing_var(self, wanted: torch.Tensor | str) -> torch.Tensor:
+        variable = self.find_var(wanted)
+        if not isinstance(variable, torch.Tensor):
+            hint = suggestion(str(wanted), self.vars) or " net.vars lists them."
+            raise Error(f"{self.name} has no variable {wanted!r}.{hint}")
+        return variable
 
     def get_var_localname(self, var_or_globalname: torch.Tensor | str) -> str:
         """The key in `vars` of a variable, which is given as a tensor or by its global name."""
-        return variable_access.local_name(self, var_or_globalname)
+        if isinstance(var_or_globalname, str) and var_or_globalname.startswith(f"{self.scope}/"):
+            return var_or_globalname.removesuffix(":0").removeprefix(f"{self.scope}/")
+        variable = self._existing_var(var_or_globalname)
+        for name, candidate in self.vars.items():
+            if candidate is variable:
+                return name
+        raise Error(f"That tensor is not a variable of {self.name}.")
 
     get_var_local_name = get_var_localname
 
     def get_var(self, var_or_localname: torch.Tensor | str) -> Any:
         """A NumPy copy of the variable's value."""
-        return variable_access.read(self, var_or_localname)
+        variable = self._existing_var(var_or_localname)
+        with claim(reads=[variable]):
+            return to_numpy(variable)[()]
 
     def set_var(self, var_or_localname: torch.Tensor | str, new_value: Any) -> None:
         """Write a new value into the variable, in place."""
-        variable_access.write(self, var_or_localname, new_value)
+        name = var_or_localname if isinstance(var_or_localname, str) else "the variable"
+        refuse_computed(self, [name], "set_var")
+        variables.assign([(name, self._existing_var(var_or_localname), new_value)])
 
     def reset_own_vars(self) -> None:
         """Run the initializers again, leaving components alone."""
-        variable_access.reset(self, components=False)
+        self._reset(list(self.own_vars))
 
     def reset_vars(self) -> None:
         """Run the initializers of all variables again."""
-        variable_access.reset(self)
+        with self._body.turn(writes=True):
+            for component in self.components.values():
+                component.reset_vars()
+            self.reset_own_vars()
 
     def reset_trainables(self) -> None:
         """Run the initializers of the trainable variables again."""
-        variable_access.reset(self, only_trainables=True)
+        with self._body.turn(writes=True):
+            for component in self.components.values():
+                component.reset_trainables()
+            self._reset(list(filter(self._body.is_trainable, self.own_vars)))
+
+    def _reset(self, names: list[str]) -> None:
+        with self._body.turn(writes=True), same_draws_on_every_rank(self.name, self.device):
+            self._body.reset(names)
 
     def setup_weight_histograms(self, title: str | None = None) -> None:
         """Have each `save_summaries` write a histogram of every trainable."""
@@ -259,7 +255,13 @@ class Network:
 
     def to(self, device: torch.device | str | int) -> "Network":
         """Move in place. The tensors in `vars` stay the same objects."""
-        variable_access.move(self, checked_device(device))
+        self._device = checked_device(device)
+        with self._body.turn(writes=True):
+            for component in self.components.values():
+                component.to(self._device)
+            for buffer in self.module.buffers():
+                buffer.data = buffer.data.to(self._device)  # Module.to would replace it
+            self.module.to(self._device)
         return self
 
     # Speed
@@ -293,15 +295,15 @@ class Network:
 
     def copy_vars_from(self, src_net: "Network", *, strict: bool = False) -> CopyReport:
         """Copy the variables whose names match. Any others are a warning, or a `strict` error."""
-        return variable_access.copy_vars(self, _network(src_net), strict)
+        return copy_from(self, _network(src_net), "vars", strict)
 
     def copy_own_vars_from(self, src_net: "Network", *, strict: bool = False) -> CopyReport:
         """`copy_vars_from`, leaving components alone."""
-        return variable_access.copy_vars(self, _network(src_net), strict, components=False)
+        return copy_from(self, _network(src_net), "own_vars", strict)
 
     def copy_trainables_from(self, src_net: "Network", *, strict: bool = False) -> CopyReport:
         """`copy_vars_from`, for the trainable variables only."""
-        return variable_access.copy_trainables(self, _network(src_net), strict)
+        return copy_from(self, _network(src_net), "trainables", strict)
 
     def setup_as_moving_average_of(
         self, src_net: "Network", beta: Any = 0.99, beta_nontrainable: Any = 0.0
@@ -329,7 +331,7 @@ class Network:
 
         Its `copy_report` says which variables found no partner.
         """
-        return builds.clone(self, wrap, name, kwargs, func, strict)
+        return builds.clone(self, name, kwargs, func, strict)
 
     def convert(self, name: str | None = None, func: Any = None, **static_kwargs: Any) -> "Network":
         """A new network from `func` and `static_kwargs` alone, filled with our variables.
@@ -337,7 +339,7 @@ class Network:
         dnnlib's form, `convert(new_func_name, new_name=None, **changes)`, keeps our name and
         static arguments.
         """
-        return builds.convert(self, wrap, name, func, static_kwargs)
+        return builds.convert(self, name, func, static_kwargs)
 
     def update(self, kwargs: Mapping[str, Any] | None = None) -> None:
         """Replace the static arguments in place. The variables stay the same tensors."""
@@ -371,13 +373,6 @@ class Network:
         with self._body.turn(writes=False):
             vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
-
-
-def wrap(name: str, builder: Builder, body: Body, device: torch.device) -> Network:
-    """A network around a body that is built already."""
-    network = Network.__new__(Network)
-    builds.attach(network, name, builder, body, device)
-    return network
 
 
 def trusted_network() -> Network:

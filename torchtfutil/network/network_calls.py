@@ -1,4 +1,4 @@
-"""One call of a network on tensors: its inputs, its mode, its turn, and an empty batch."""
+"""`Network`'s calls on tensors: their inputs, mode and turn, and an empty batch."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -24,48 +24,52 @@ def as_list(outputs: Outputs) -> list[torch.Tensor]:
     return list(outputs) if isinstance(outputs, tuple) else [outputs]
 
 
-def output_for(network: BuiltNetwork, values: Sequence[Any], kwargs: dict[str, Any]) -> Outputs:
-    result = call(network, values, _with_mode(network._body, kwargs), inference=False)
+def get_output_for(
+    self: BuiltNetwork, *in_expr: Any, return_as_list: bool = False, **dynamic_kwargs: Any
+) -> Any:
+    """Tensors in and tensors out, differentiable twice. `None` stands for zeros.
+
+    `is_training` defaults to that of the current tower, or of `backend.set_training`.
+    """
+    result = call(self, in_expr, _with_mode(self._body, dynamic_kwargs), inference=False)
     if modes.tower.get() and (scope := get_variable_scope())._store is None:
         # The outputs get names, by which a tower's handle finds them.
-        store, templates = get_default_session()._collections, network._body.signature().outputs
+        store, templates = get_default_session()._collections, self._body.signature().outputs
         for template, output in zip(templates, as_list(result), strict=False):
-            store.name_tensor(join_path(scope.name_scope, network.name, template.name), output)
-    return result
+            store.name_tensor(join_path(scope.name_scope, self.name, template.name), output)
+    return as_list(result) if return_as_list else result
 
 
-def activations(
-    network: BuiltNetwork,
-    values: Sequence[Any],
-    layers: str | Iterable[str],
-    kwargs: dict[str, Any],
+def get_activations(
+    self: BuiltNetwork, *in_expr: Any, layers: str | Iterable[str], **dynamic_kwargs: Any
 ) -> dict[str, torch.Tensor]:
+    """The outputs of the named layers (see `list_layers`) in one differentiable call."""
     is_single = isinstance(layers, str) or not isinstance(layers, Iterable)
     names = [str(layers)] if is_single else list(map(str, layers))
     found: dict[str, torch.Tensor] = {}
-    body, kwargs = network._body, _with_mode(network._body, kwargs)
+    body, kwargs = self._body, _with_mode(self._body, dynamic_kwargs)
     with body.turn(writes=True), body.recording(names, kwargs, found):
-        outputs = as_list(output_for(network, values, kwargs))
-    templates = body.signature_for(values, kwargs).inputs
-    ends = [*input_checks.prepare(network.name, templates, values, network.device), *outputs]
+        outputs = self.get_output_for(*in_expr, return_as_list=True, **kwargs)
+    templates = body.signature_for(in_expr, kwargs).inputs
+    ends = [*input_checks.prepare(self.name, templates, in_expr, self.device), *outputs]
     end_names = [each.name for side in body.signature() for each in side]
     found = dict(zip(end_names, ends, strict=False)) | found
     for name in names:
         if name not in found:
-            known = [layer.name for layer in body.layers(network)]
+            known = [layer.name for layer in self.list_layers()]
             if name in known:
                 raise Error(
-                    f"Layer {name} of {network.name} is not computed in this call: it is a "
+                    f"Layer {name} of {self.name} is not computed in this call: it is a "
                     "variable, or in a branch that these arguments and variables do not take."
                 )
             hint = suggestion(name, known) or " print_layers() lists them."
-            raise Error(f"{network.name} has no layer {name!r}.{hint}")
+            raise Error(f"{self.name} has no layer {name!r}.{hint}")
     return {name: found[name] for name in names}
 
 
 def turn_to_call(body: Body) -> AbstractContextManager[None]:
     """Use it only after `signature_for`, whose trace shows whether the call writes."""
-    return body.turn(writes=body.writes_in_calls() or probes.is_probing())
+    return body.turn(writes=body.writes_in_calls() or modes.probing.get())
 
 
 def call(
@@ -86,7 +90,7 @@ def call(
 def _with_mode(body: Body, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Add the surrounding mode, unless the call or the static arguments choose one."""
     mode = current_mode()
-    if mode is None or probes.is_probing() or not body.has_modes():
+    if mode is None or modes.probing.get() or not body.has_modes():
         return kwargs
     chosen = {**body.static_kwargs, **kwargs}
     if "is_training" in chosen or chosen.get("is_validation"):
@@ -104,7 +108,7 @@ def _with_mode(body: Body, kwargs: dict[str, Any]) -> dict[str, Any]:
 def _compute(
     body: Body, tensors: Sequence[torch.Tensor], kwargs: Mapping[str, Any], inference: bool
 ) -> Outputs:
-    if probes.is_probing():  # this is a component of a network that is being probed
+    if modes.probing.get():  # this is a component of a network that is being probed
         with probes.buffers_preserved(body.module):
             return body.call(tensors, kwargs, inference=True)
     if (mode := current_mode()) is None:

@@ -29,10 +29,6 @@ class GivenInputs(NamedTuple):
     dtypes: Sequence[torch.dtype] | None
 
 
-def is_probing() -> bool:
-    return modes.probing.get()
-
-
 def probe(
     name: str,
     inputs: Sequence[Template],

@@ -18,15 +18,63 @@ from torchtfutil.base.dotted_names import import_obj
 from torchtfutil.base.errors import Error
 from torchtfutil.base.maths import saturate_cast
 from torchtfutil.base.pixel_ranges import shrink_images
-from torchtfutil.network import input_checks, network_calls, probes, transfers, variable_access
+from torchtfutil.network import input_checks, network_calls, probes, transfers
 from torchtfutil.network.body import BuiltNetwork, Template
+from torchtfutil.state.session import Session
 
 Transform = Mapping[str, Any] | Callable[..., Any] | None
 Arrays = list[np.ndarray | None]
 
 
+def run(
+    self: BuiltNetwork,
+    *in_arrays: Any,
+    return_as_list: bool = False,
+    print_progress: bool = False,
+    minibatch_size: int | None = None,
+    num_gpus: int = 1,
+    out_mul: float = 1.0,
+    out_add: float = 0.0,
+    out_shrink: int = 1,
+    out_dtype: Any = None,
+    input_transform: Transform = None,
+    output_transform: Transform = None,
+    assume_frozen: bool = False,
+    **dynamic_kwargs: Any,
+) -> Any:
+    """Arrays in and arrays out, without autograd, `minibatch_size` rows at a time.
+
+    A minibatch is shared among `num_gpus` towers. Each output passes `output_transform`, is
+    multiplied, shifted and shrunk, then rounded and saturated to `out_dtype`. A transform is
+    a function of torch tensors, or a dict of `func` and its keywords. `assume_frozen` is
+    accepted for NVIDIA's scripts and changes nothing.
+    """
+    return _Run(self, dynamic_kwargs, **_options_among(locals()))(in_arrays)
+
+
+def run_with_session(
+    self: BuiltNetwork,
+    session: Session,
+    *in_arrays: Any,
+    return_as_list: bool = False,
+    print_progress: bool = False,
+    minibatch_size: int | None = None,
+    num_gpus: int = 1,
+    out_mul: float = 1.0,
+    out_add: float = 0.0,
+    out_shrink: int = 1,
+    out_dtype: Any = None,
+    **dynamic_kwargs: Any,
+) -> Any:
+    """`run`, with any of its arguments, while `session` is the default."""
+    if not isinstance(session, Session):
+        raise Error("run_with_session takes a session first, as create_session() returns.")
+    with session.as_default():
+        return self.run(*in_arrays, **_options_among(locals()), **dynamic_kwargs)
+
+
 @dataclass
-class Run:
+class _Run:
     network: BuiltNetwork
     dynamic_kwargs: dict[str, Any]
     _: KW_ONLY
@@ -113,10 +161,7 @@ class Run:
             return [self.network] * self.num_gpus
         count = min(torch.cuda.device_count(), self.num_gpus)
         others = [(home.index + i) % torch.cuda.device_count() for i in range(1, count)]
-        replicas = [self.network]
-        for index in others:
-            replicas.append(copy.deepcopy(self.network))
-            variable_access.move(replicas[-1], torch.device("cuda", index))
+        replicas = [self.network, *(copy.deepcopy(self.network).to(f"cuda:{i}") for i in others)]
         return [replicas[i % count] for i in range(self.num_gpus)]
 
     def _evaluate(self, tower: BuiltNetwork, arrays: Arrays) -> list[torch.Tensor]:
@@ -201,11 +246,11 @@ class Run:
                 bar.update(task, completed=min(start + starts.step, total))
 
 
-_OPTIONS = [each.name for each in fields(Run) if each.kw_only]
+_OPTIONS = [each.name for each in fields(_Run) if each.kw_only]
 
 
-def options_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The options of `Run` among the `locals()` of a method that has them as parameters."""
+def _options_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of `_Run` among the `locals()` of a method that has them as parameters."""
     return {name: arguments[name] for name in _OPTIONS if name in arguments}
 
 
