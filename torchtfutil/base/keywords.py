@@ -22,6 +22,8 @@ from torchtfutil.base.torch_internals import has_compiled_part
 CUSTOMARY_ARGUMENTS = ("is_training", "is_validation")
 # Training loops tell every network these facts about the data.
 CUSTOMARY_STATIC_ARGUMENTS = (*CUSTOMARY_ARGUMENTS, "num_channels", "resolution", "label_size")
+# A build function is handed these by its network, if it has parameters of these names.
+OFFERED = ("is_template_graph", "components")
 _MOST_LISTED = 8
 
 
@@ -105,8 +107,7 @@ def never_read(function: Any, names: Iterable[str]) -> list[str]:
 
 def optional_parameters(function: Any) -> list[str]:
     parameters = inspect.signature(function).parameters.values()
-    offered = ("components", "is_template_graph")
-    return [p.name for p in parameters if p.default is not p.empty and p.name not in offered]
+    return [p.name for p in parameters if p.default is not p.empty and p.name not in OFFERED]
 
 
 def with_static(

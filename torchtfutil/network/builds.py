@@ -106,17 +106,6 @@ def update(network: BuiltNetwork, kwargs: Mapping[str, Any] | None) -> None:
         module_state.fill(module_state.torch_parts(body), computed, other)
 
 
-def with_latent_size(
-    name: str, kwargs: Mapping[str, Any], height: int, width: int
-) -> dict[str, Any]:
-    if "latent_depth" not in kwargs:
-        raise Error(
-            f"{name} has no static argument latent_depth, so it takes no field of latents. Make a "
-            "network that does with clone_and_update."
-        )
-    return {**kwargs, "latent_size": [None, kwargs["latent_depth"], height, width]}
-
-
 def _one_function(func: Any, static_kwargs: dict[str, Any]) -> Any:
     """In `func_name=..., **net.static_kwargs`, a file's `func` must not choose what is imported."""
     if func is not None and "func_name" in static_kwargs:

@@ -13,13 +13,11 @@ from torchtfutil.base.errors import Error, counted, warn
 from torchtfutil.base.names import is_within, join_path
 from torchtfutil.base.pickled_names import pickled_by_name
 from torchtfutil.network import probes
-from torchtfutil.network.body import Body, BuiltNetwork, Layer, Outputs, Signature
+from torchtfutil.network.body import BuiltNetwork, Layer, Outputs, Template
 from torchtfutil.network.layer_table import LayerStep, group_into_layers
+from torchtfutil.network.torch_body import GivenInputs, TorchBody, checked_outputs
 from torchtfutil.state import scopes, variables
 from torchtfutil.state.variable_store import VariableStore
-
-# A function gets these arguments if it has parameters of these names.
-_OFFERED = ("is_template_graph", "components")
 
 
 @pickled_by_name
@@ -38,7 +36,7 @@ class FunctionModule(VariableStore):
         self, inputs: Sequence[torch.Tensor], dynamic_kwargs: Mapping[str, Any], is_template: bool
     ) -> Outputs:
         signature = inspect.signature(self.function)
-        offered = dict(zip(_OFFERED, (is_template, self.components), strict=True))
+        offered = dict(zip(keywords.OFFERED, (is_template, self.components), strict=True))
         kwargs = keywords.with_static(self.function, self.static_kwargs, dynamic_kwargs)
         kwargs.update({key: offered[key] for key in offered if key in signature.parameters})
         probes.check_arguments(self.network_name, signature.bind, *inputs, **kwargs)
@@ -46,32 +44,35 @@ class FunctionModule(VariableStore):
         root = "" if outer._store is None else join_path(outer.name_scope, self.network_name)
         reuse = scopes.AUTO_REUSE if is_template else True
         with scopes.entered(scopes.VariableScope("", reuse, root, self, inputs[0].device, root)):
-            return probes.checked_outputs(self.network_name, self.function(*inputs, **kwargs))
+            return checked_outputs(self.network_name, self.function(*inputs, **kwargs))
 
 
-class FunctionBody(Body):
-    initialized = True
+class FunctionBody(TorchBody):
     module: FunctionModule
 
     def __init__(
         self,
         name: str,
         function: Callable[..., Any],
-        inputs: probes.GivenInputs,
+        inputs: GivenInputs,
         kwargs: Mapping[str, Any],
         device: torch.device,
         components: Mapping[str, BuiltNetwork],
     ) -> None:
         self.module = module = FunctionModule(name, function, kwargs)
-        self.torch_code = function
+        self.name, self.torch_code = name, function
         module.components.update(components)
         self.static_kwargs, self.components = module.static_kwargs, module.components
-        self._inputs = probes.input_templates(name, function, {*kwargs, *_OFFERED}, inputs)
+        self._inputs = self._input_templates(inputs, {*kwargs, *keywords.OFFERED}, torch.float32)
 
         def call(zeros: list[torch.Tensor]) -> Any:
-            return probes.describe_outputs(name, module.evaluate(zeros, {}, is_template=True))
+            return self._output_templates(module.evaluate(zeros, {}, is_template=True))
 
-        with scopes.entered(scopes.VariableScope()), _ParameterWatcher() as watcher:
+        def note(args: Any, _result: Any) -> None:
+            used.update({id(x): x for x in args[1:] if isinstance(x, torch.nn.Parameter)})
+
+        used: dict[int, torch.Tensor] = {}
+        with scopes.entered(scopes.VariableScope()), _Watcher(note):
             small, large = probes.probe(name, self._inputs, device, call)
         self._outputs = list(map(probes.generalize, small, large))
         self._names = list(module.variables())
@@ -83,27 +84,19 @@ class FunctionBody(Body):
             if component.name in module.children_by_name():
                 raise Error(f"{name} has two components named {component.name}; rename one.")
             module.add_child(component.name, component.to(device).module)
-        if strays := watcher.seen.keys() - set(map(id, module.parameters())):
+        if strays := used.keys() - set(map(id, module.parameters())):
             warn(
                 f"{name} uses {counted(len(strays), 'parameter')} that it did not get from "
                 "get_variable, which will not be trained, copied or saved with it. Put layers of "
                 "torch.nn into an nn.Module, and build the network from that."
             )
 
-    def signature(self, dynamic_kwargs: Mapping[str, Any] | None = None) -> Signature:
-        return Signature(self._inputs, self._outputs)
-
-    def takes_argument(self, name: str) -> bool:
-        return name in inspect.signature(self.module.function).parameters
-
-    def unread_arguments(self, kwargs: Mapping[str, Any]) -> list[str]:
-        return keywords.never_read(self.module.function, kwargs)
-
-    def unread_static_arguments(self, names: Collection[str]) -> list[str]:
-        return keywords.never_read(self.module.function, names)
+    @property
+    def function(self) -> Callable[..., Any]:
+        return self.module.function
 
     def known_arguments(self) -> Collection[str]:
-        return keywords.optional_parameters(self.module.function)
+        return keywords.optional_parameters(self.function)
 
     def own_vars(self) -> dict[str, torch.Tensor]:
         return {name: self.module.variable(name) for name in self._names}
@@ -114,34 +107,27 @@ class FunctionBody(Body):
     def is_trainable(self, name: str) -> bool:
         return self.module.is_trainable(name)
 
-    def call(
-        self, inputs: Sequence[torch.Tensor], kwargs: Mapping[str, Any], inference: bool
-    ) -> Outputs:
-        name, function = self.module.network_name, self.module.function
-        return probes.call_in_mode(name, self.module, function, inputs, kwargs, inference)
-
     def reset(self, names: Collection[str]) -> None:
         for name in names:
             variables.initialize(name, self.module.variable(name), self.module.initializers[name])
 
     def layers(self, network: BuiltNetwork) -> list[Layer]:
-        def call(zeros: list[torch.Tensor]) -> list[LayerStep]:
-            steps = []
+        def call(zeros: list[torch.Tensor]) -> dict[str, Template]:
+            last = {}
 
             def note(scope: str, tensor: torch.Tensor) -> None:
-                steps.append(LayerStep(probes.describe(f"{scope}/output", tensor), "compute"))
+                last[scope] = probes.describe(f"{scope}/output", tensor)
 
-            with _ScopeWatcher(note):
+            with _watching_scopes(note):
                 self.module(*zeros)
-            return steps
+            return last
 
         with probes.buffers_preserved(self.module):
             small, large = probes.probe(network.name, self._inputs, network.device, call)
-        later = {step.output.name: step.output for step in large}
-        last = {step.output.name: step.output for step in small}
+        computed = [probes.generalize(each, large.get(k, each)) for k, each in small.items()]
         operations = [
             *(LayerStep(each, "landmark") for each in self._inputs),
-            *(LayerStep(probes.generalize(y, later.get(k, y)), "compute") for k, y in last.items()),
+            *(LayerStep(each, "compute") for each in computed),
             *(LayerStep(probes.describe(*each), "variable") for each in network.vars.items()),
             *(LayerStep(each, "landmark") for each in self._outputs),
         ]
@@ -149,18 +135,18 @@ class FunctionBody(Body):
 
     def recording(
         self, layers: Sequence[str], kwargs: Mapping[str, Any], found: dict[str, torch.Tensor]
-    ) -> "_ScopeWatcher":
+    ) -> TorchFunctionMode:
         def keep(scope: str, tensor: torch.Tensor) -> None:
             # A copy, because the next layer may work in place.
             found.update({name: tensor.clone() for name in layers if is_within(scope, name)})
 
-        return _ScopeWatcher(keep)
+        return _watching_scopes(keep)
 
     def rename(self, name: str) -> None:
-        self.module.network_name = name
+        self.name = self.module.network_name = name
 
     def adopt(self, fresh: "FunctionBody") -> None:
-        self.module.function = fresh.module.function
+        self.torch_code = self.module.function = fresh.function
         self.static_kwargs = self.module.static_kwargs = fresh.static_kwargs
         self.module.initializers.update(fresh.module.initializers)
         self._inputs, self._outputs, self._names = fresh._inputs, fresh._outputs, fresh._names
@@ -168,28 +154,25 @@ class FunctionBody(Body):
             self.module.add_child(component.name, component.module)
 
 
-class _ScopeWatcher(TorchFunctionMode):
-    """Reports each tensor that is computed inside a scope of a network."""
+class _Watcher(TorchFunctionMode):
+    """Reports the positional arguments and the result of each torch function that is called."""
 
-    def __init__(self, report: Callable[[str, torch.Tensor], None]) -> None:
+    def __init__(self, report: Callable[[Any, Any], None]) -> None:
         super().__init__()
         self._report = report
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        scope = scopes.get_variable_scope()
-        if isinstance(result, torch.Tensor) and scope.name_scope != scope._root:
-            self._report(scope.name_scope, result)
+        self._report(args, result)
         return result
 
 
-class _ParameterWatcher(TorchFunctionMode):
-    """Collects the parameters that computations take."""
+def _watching_scopes(report: Callable[[str, torch.Tensor], None]) -> _Watcher:
+    """Reports each tensor that is computed inside a scope of a network."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: dict[int, torch.Tensor] = {}
+    def note(_args: Any, result: Any) -> None:
+        scope = scopes.get_variable_scope()
+        if isinstance(result, torch.Tensor) and scope.name_scope != scope._root:
+            report(scope.name_scope, result)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen.update({id(x): x for x in args[1:] if isinstance(x, torch.nn.Parameter)})
-        return func(*args, **(kwargs or {}))
+    return _Watcher(note)

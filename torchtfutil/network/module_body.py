@@ -1,11 +1,11 @@
 """Networks made from an `nn.Module` class, factory or instance."""
 
 import copy
-import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,22 +16,21 @@ from torchtfutil.base.easydict import EasyDict
 from torchtfutil.base.errors import Error, listing
 from torchtfutil.base.torch_internals import reset_method
 from torchtfutil.network import probes
-from torchtfutil.network.body import Body, BuiltNetwork, Layer, Outputs, Signature, Template
+from torchtfutil.network.body import BuiltNetwork, Layer, Outputs, Signature, Template
 from torchtfutil.network.module_modes import copy_modes, in_mode
 from torchtfutil.network.module_state import has_frozen_parts, is_extra_state
+from torchtfutil.network.torch_body import GivenInputs, TorchBody
 from torchtfutil.state.variables import assign
 
 
-class ModuleBody(Body):
+class ModuleBody(TorchBody):
     """Static arguments go to the class or factory; an instance gets them in `forward`."""
-
-    initialized = True
 
     def __init__(
         self,
         name: str,
         code: Any,
-        inputs: probes.GivenInputs,
+        inputs: GivenInputs,
         kwargs: Mapping[str, Any],
         device: torch.device,
         trainables: set[str],
@@ -43,11 +42,14 @@ class ModuleBody(Body):
         self.module = (self._construct() if self._factory else code).to(device)
         self.starts_frozen = has_frozen_parts(self.module)
         self._follows_parameters = inputs.dtypes is None
-        self._inputs = probes.input_templates(
-            name, self.module.forward, {} if self._factory else kwargs, inputs, self._float_type()
-        )
-        small, large = self._probe(device, lambda result: probes.describe_outputs(name, result))
+        given = {} if self._factory else kwargs
+        self._inputs = self._input_templates(inputs, given, self._float_type())
+        small, large = self._probe(device, self._output_templates)
         self._outputs = list(map(probes.generalize, small, large))
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return self.module.forward
 
     def signature(self, dynamic_kwargs: Mapping[str, Any] | None = None) -> Signature:
         if self._follows_parameters and self._inputs[0].dtype != self._float_type():
@@ -59,14 +61,8 @@ class ModuleBody(Body):
             )
         return Signature(self._inputs, self._outputs)
 
-    def takes_argument(self, name: str) -> bool:
-        return name in inspect.signature(self.module.forward).parameters
-
-    def unread_arguments(self, kwargs: Mapping[str, Any]) -> list[str]:
-        return keywords.never_read(self.module.forward, kwargs)
-
     def unread_static_arguments(self, names: Collection[str]) -> list[str]:
-        reader: Any = self._factory or self.module.forward
+        reader: Any = self._factory or self.function
         if isinstance(reader, type):
             reader = type(self.module).__init__
         return keywords.never_read(reader, names)
@@ -85,18 +81,19 @@ class ModuleBody(Body):
     def call(
         self, inputs: Sequence[torch.Tensor], kwargs: Mapping[str, Any], inference: bool
     ) -> Outputs:
-        module, static = self.module, {} if self._factory else self.static_kwargs
-        kwargs = keywords.with_static(module.forward, static, kwargs)
+        static = {} if self._factory else self.static_kwargs
+        kwargs = keywords.with_static(self.function, static, kwargs)
         self._note_trainables()
-        return probes.call_in_mode(self.name, module, module.forward, inputs, kwargs, inference)
+        return super().call(inputs, kwargs, inference)
 
     def reset(self, names: Collection[str]) -> None:
         own = self.own_vars()
         if self._factory:
             fresh = self._construct()
-            if any(map(nn.parameter.is_lazy, module_variables(fresh).values())):
+            made = list(module_variables(fresh).values())
+            if any(map(nn.parameter.is_lazy, made)):  # these get their values in a first call
                 with in_mode(fresh, False):
-                    probes.probe(self.name, self._inputs, _device(fresh), lambda x: fresh(*x))
+                    probes.probe(self.name, self._inputs, made[0].device, lambda x: fresh(*x))
         else:
             fresh = self._reset_copy(names)
         values = module_variables(fresh)
@@ -132,12 +129,9 @@ class ModuleBody(Body):
 
         return self._watching(layers, keep)
 
-    def rename(self, name: str) -> None:
-        self.name = name
-
     def adopt(self, fresh: "ModuleBody") -> None:
         if self._factory and fresh._factory:
-            self._factory = fresh._factory
+            self.torch_code = self._factory = fresh._factory
             own, new = self.own_vars(), fresh.own_vars()
             names = {id(v): k for k, v in new.items()}
             for key, value in fresh.module.state_dict(keep_vars=True).items():
@@ -199,8 +193,7 @@ class ModuleBody(Body):
         modules, hooks = dict(self.module.named_modules()), ExitStack()
         for name in names:
             if name in modules:
-                handle = modules[name].register_forward_hook(functools.partial(hook, name))
-                hooks.callback(handle.remove)
+                hooks.enter_context(modules[name].register_forward_hook(partial(hook, name)))
         return hooks
 
 
@@ -211,7 +204,3 @@ def module_variables(module: nn.Module) -> dict[str, torch.Tensor]:
         if isinstance(value, torch.Tensor) and not is_extra_state(name):
             first.setdefault(id(value), (name, value))
     return dict(first.values())
-
-
-def _device(module: nn.Module) -> torch.device:
-    return next(iter(module_variables(module).values())).device

@@ -347,7 +347,13 @@ class Network:
 
     def update_latent_size(self, height: int, width: int) -> None:
         """For TileGAN's generators: take a field of latents of this size."""
-        self.update(builds.with_latent_size(self.name, self.static_kwargs, height, width))
+        if "latent_depth" not in self.static_kwargs:
+            raise Error(
+                f"{self.name} has no static argument latent_depth, so it takes no field of "
+                "latents. Make a network that does with clone_and_update."
+            )
+        size = [None, self.static_kwargs.latent_depth, height, width]
+        self.update({**self.static_kwargs, "latent_size": size})
 
     def __repr__(self) -> str:
         return f"<Network {printable(self.name)}: {self.input_shapes} -> {self.output_shapes}>"
@@ -355,7 +361,9 @@ class Network:
     # Pickling
 
     def __getstate__(self) -> stored_state.State:
-        return stored_state.pickled_state(self)
+        with self._body.turn(writes=False):
+            state = stored_state.export_state(self)
+            return {**state, "variables": [(k, to_numpy(v)) for k, v in state["variables"]]}
 
     def __setstate__(self, stored: stored_state.State) -> None:
         stored = stored_state.apply_import_handlers(stored)

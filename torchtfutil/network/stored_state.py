@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torchtfutil.base.arrays import as_tensor, to_numpy
+from torchtfutil.base.arrays import as_tensor
 from torchtfutil.base.errors import Error, listing, warn
 from torchtfutil.network import builds, module_state, variable_copies
 from torchtfutil.network.body import Body, Builder, BuiltNetwork
@@ -24,13 +24,6 @@ def apply_import_handlers(state: State) -> State:
             title = getattr(handler, "__name__", repr(handler))
             raise Error(f"The import handler {title} must return the state, but gave {state!r}.")
     return state
-
-
-def pickled_state(network: BuiltNetwork) -> State:
-    """`export_state`, with NumPy copies of the variables."""
-    with network._body.turn(writes=False):
-        state = export_state(network)
-        return {**state, "variables": [(k, to_numpy(v)) for k, v in state["variables"]]}
 
 
 def export_state(network: BuiltNetwork) -> State:

@@ -16,7 +16,7 @@ from torchtfutil.base.pickled_names import pickled_by_name
 from torchtfutil.network.body import Body, Builder, BuiltNetwork
 from torchtfutil.network.function_body import FunctionBody
 from torchtfutil.network.module_body import ModuleBody
-from torchtfutil.network.probes import GivenInputs
+from torchtfutil.network.torch_body import GivenInputs
 
 
 @pickled_by_name

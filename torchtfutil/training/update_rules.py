@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 
 from torchtfutil.base.dotted_names import import_obj
+from torchtfutil.base.easydict import EasyDict
 from torchtfutil.base.errors import Error, listing, suggestion
 from torchtfutil.base.torch_internals import Foreach
 from torchtfutil.training.gradient_lists import Tensors
@@ -37,13 +38,14 @@ class UpdateRule(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
-        params, values = self._trained(), {name: group[name] for name in self.SETTINGS}
-        self.update(params, [each.grad for each in params], group["lr"], **values)
+        params = self._trained()
+        grads: Any = [each.grad for each in params]
+        self.update(params, grads, group["lr"], EasyDict(group))
 
     def _trained(self) -> Tensors:
         return [each for each in self.param_groups[0]["params"] if each.grad is not None]
 
-    def update(self, *args: Any, **kwargs: Any) -> None:
+    def update(self, params: Tensors, grads: Tensors, rate: float, settings: EasyDict) -> None:
         raise NotImplementedError
 
     def slot(self, name: str, start: float = 0.0) -> Tensors:
@@ -68,35 +70,26 @@ def _root_of_sum(values: Any, epsilon: float) -> Any:
 
 
 class GradientDescentOptimizer(UpdateRule):
-    def update(self, params: Tensors, grads: Tensors, rate: float) -> None:
+    def update(self, params: Tensors, grads: Tensors, rate: float, settings: EasyDict) -> None:
         Foreach.add_(params, grads, alpha=-rate)
 
 
 class MomentumOptimizer(UpdateRule):
     SETTINGS: ClassVar = {"momentum": None, "use_nesterov": False}
 
-    def update(
-        self, params: Tensors, grads: Tensors, rate: float, momentum: float, use_nesterov: float
-    ) -> None:
-        velocity = self.slot("momentum")
+    def update(self, params: Tensors, grads: Tensors, rate: float, settings: EasyDict) -> None:
+        velocity, momentum = self.slot("momentum"), settings.momentum
         Foreach.mul_(velocity, momentum)
         Foreach.add_(velocity, grads)
-        direction = Foreach.add(grads, velocity, alpha=momentum) if use_nesterov else velocity
-        Foreach.add_(params, direction, alpha=-rate)
+        steps = Foreach.add(grads, velocity, alpha=momentum) if settings.use_nesterov else velocity
+        Foreach.add_(params, steps, alpha=-rate)
 
 
 class AdamOptimizer(UpdateRule):
     SETTINGS: ClassVar = {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8}
 
-    def update(
-        self,
-        params: Tensors,
-        grads: Tensors,
-        rate: float,
-        beta1: float,
-        beta2: float,
-        epsilon: float,
-    ) -> None:
+    def update(self, params: Tensors, grads: Tensors, rate: float, settings: EasyDict) -> None:
+        beta1, beta2 = settings.beta1, settings.beta2
         if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
             raise Error(f"Adam's beta1 and beta2 must be from 0 to below 1, not {beta1}, {beta2}.")
         mean, square, sizes = self.slot("m"), self.slot("v"), []
@@ -111,44 +104,33 @@ class AdamOptimizer(UpdateRule):
         roots = grads  # no longer needed, and new memory would cost more than the arithmetic
         Foreach.copy_(roots, square)
         Foreach.sqrt_(roots)
-        Foreach.add_(roots, epsilon)
+        Foreach.add_(roots, settings.epsilon)
         Foreach.addcdiv_(params, mean, roots, sizes)
 
 
 class RMSPropOptimizer(UpdateRule):
     SETTINGS: ClassVar = {"decay": 0.9, "momentum": 0.0, "epsilon": 1e-10, "centered": False}
 
-    def update(
-        self,
-        params: Tensors,
-        grads: Tensors,
-        rate: float,
-        decay: float,
-        momentum: float,
-        epsilon: float,
-        centered: float,
-    ) -> None:
+    def update(self, params: Tensors, grads: Tensors, rate: float, settings: EasyDict) -> None:
         square, velocity = self.slot("rms", 1.0), self.slot("momentum")
-        _average_in_squares(square, grads, decay)
+        _average_in_squares(square, grads, settings.decay)
         spread: Any = square
-        if centered:
+        if settings.centered:
             mean = self.slot("mg")
-            Foreach.lerp_(mean, grads, 1 - decay)
+            Foreach.lerp_(mean, grads, 1 - settings.decay)
             spread = Foreach.addcmul(square, mean, mean, -1)
-        Foreach.mul_(velocity, momentum)
-        Foreach.addcdiv_(velocity, grads, _root_of_sum(spread, epsilon), rate)
+        Foreach.mul_(velocity, settings.momentum)
+        Foreach.addcdiv_(velocity, grads, _root_of_sum(spread, settings.epsilon), rate)
         Foreach.sub_(params, velocity)
 
 
 class AdagradOptimizer(UpdateRule):
     SETTINGS: ClassVar = {"initial_accumulator_value": 0.1}
 
-    def update(
-        self, params: Tensors, grads: Tensors, rate: float, initial_accumulator_value: float
-    ) -> None:
-        if initial_accumulator_value <= 0:  # a zero gradient would be divided by zero
+    def update(self, params: Tensors, grads: Tensors, rate: float, settings: EasyDict) -> None:
+        if settings.initial_accumulator_value <= 0:  # a zero gradient would be divided by zero
             raise Error("tf.train.AdagradOptimizer needs a positive initial_accumulator_value.")
-        total = self.slot("accumulator", initial_accumulator_value)
+        total = self.slot("accumulator", settings.initial_accumulator_value)
         Foreach.addcmul_(total, grads, grads)
         Foreach.addcdiv_(params, grads, Foreach.sqrt(total), -rate)
 
@@ -156,15 +138,13 @@ class AdagradOptimizer(UpdateRule):
 class AdadeltaOptimizer(UpdateRule):
     SETTINGS: ClassVar = {"rho": 0.95, "epsilon": 1e-8}
 
-    def update(
-        self, params: Tensors, grads: Tensors, rate: float, rho: float, epsilon: float
-    ) -> None:
+    def update(self, params: Tensors, grads: Tensors, rate: float, settings: EasyDict) -> None:
         square, step_square = self.slot("accum"), self.slot("accum_update")
-        _average_in_squares(square, grads, rho)
-        steps = _root_of_sum(step_square, epsilon)
-        Foreach.div_(steps, _root_of_sum(square, epsilon))
+        _average_in_squares(square, grads, settings.rho)
+        steps = _root_of_sum(step_square, settings.epsilon)
+        Foreach.div_(steps, _root_of_sum(square, settings.epsilon))
         Foreach.mul_(steps, grads)
-        _average_in_squares(step_square, steps, rho)
+        _average_in_squares(step_square, steps, settings.rho)
         Foreach.add_(params, steps, alpha=-rate)
 
 
