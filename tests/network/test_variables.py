@@ -150,3 +150,24 @@ def test_update_sets_unused_variables_aside_and_refuses_new_ones(growing, tmp_pa
         growing.update({"stages": 4})
     assert growing.static_kwargs == {}
     assert_same_variables(growing, original)
+
+
+@pytest.mark.parametrize(
+    ("method", "use"),
+    [
+        ("find_var", lambda net: net.get_var("weight")),
+        ("reset_own_vars", lambda net: net.reset_vars()),
+        ("get_output_for", lambda net: net.get_activations(randn(2, 3), layers="output")),
+        ("clone_and_update", lambda net: net.convert(new_func_name=torch.nn.Linear)),
+    ],
+)
+def test_methods_use_what_a_subclass_overrides(method, use):
+    calls = []
+
+    def override(self, *args, **kwargs):
+        calls.append(method)
+        return getattr(tfutil.Network, method)(self, *args, **kwargs)
+
+    kind = type("Own", (tfutil.Network,), {method: override})
+    use(kind("N", torch.nn.Linear, in_features=3, out_features=1, input_shapes=[[None, 3]]))
+    assert calls == [method]

@@ -89,7 +89,7 @@ class Body(ABC):
     torch_code: Any = None
 
     def turn(self, writes: bool) -> AbstractContextManager[None]:
-        """A block in which no other thread writes the network, or with `writes`, uses it."""
+        """A block in which no other thread may write the network. With `writes`, none may read."""
         layers = list(self.module.modules())
         parts = [*layers, *own_tensors(layers)]
         return claim(writes=parts) if writes else claim(reads=parts)
@@ -163,7 +163,7 @@ class Body(ABC):
     def call(
         self, inputs: Sequence[torch.Tensor], kwargs: Mapping[str, Any], inference: bool
     ) -> Outputs:
-        """`inference` is set by `run`."""
+        """`inference` is true for `run`, where a torch module is in `eval()` by default."""
 
 
 class Builder(ABC):

@@ -107,7 +107,7 @@ def update(network: BuiltNetwork, kwargs: Mapping[str, Any] | None) -> None:
 
 
 def _one_function(func: Any, static_kwargs: dict[str, Any]) -> Any:
-    """In `func_name=..., **net.static_kwargs`, a file's `func` must not choose what is imported."""
+    """`func` or `func_name`. Both is an error, or a stored `func` could choose what we import."""
     if func is not None and "func_name" in static_kwargs:
         raise Error(f"Give func or func_name, not both: got func={func!r:.80}.")
     return static_kwargs.pop("func_name", func)

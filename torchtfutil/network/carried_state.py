@@ -69,7 +69,7 @@ def between(target: Body, source: BuiltNetwork, components: bool = True) -> Modu
 
 
 def are_built_alike(target: Body, source: Body) -> bool:
-    """Whether they have the same code and arguments. An instance's are unknown, so it counts."""
+    """Whether they have the same code and arguments. For a module instance we assume so."""
     if isinstance(source.torch_code, nn.Module):
         return True
     is_same_code = target.torch_code is source.torch_code

@@ -73,7 +73,7 @@ def has_frozen_parts(module: nn.Module) -> bool:
 
 
 def resizable(parts: Parts) -> set[str]:
-    """The buffers of layers with a loader of their own, which may give them the stored size."""
+    """The buffers that a load may resize, because their layer has a loader of its own."""
     return {
         prefix + key
         for prefix, layer in _layers(parts)
@@ -88,7 +88,7 @@ def of_fixed_size(variables: Variables, parts: Parts) -> Variables:
 
 
 def refuse_computed(target: BuiltNetwork | nn.Module, names: Sequence[str], writer: str) -> None:
-    """A hook may put a copy into `state_dict`, and a write to that would be lost."""
+    """Raise if a hook puts one of these into `state_dict` as a copy: a write would be lost."""
     computed = set()
     for prefix, module in parts_of(target).items():
         live = set(map(_place, (*module.parameters(), *module.buffers())))
@@ -130,7 +130,7 @@ def fill(
 
 
 def _layers(parts: Parts) -> Iterator[tuple[str, nn.Module]]:
-    """Each with the prefix of its names, parents first. A store's children are parts already."""
+    """Each layer with its prefix, parents first. Components are not entered: they are parts."""
     for prefix, module in parts.items():
         own = [("", module)] if isinstance(module, VariableStore) else module.named_modules()
         yield from ((f"{prefix}{name}." if name else prefix, layer) for name, layer in own)
@@ -159,7 +159,7 @@ def loads_its_own_way(module: nn.Module) -> bool:
 def _load(
     module: nn.Module, prefix: str, variables: Sequence[Assignment], entries: Mapping[str, Any]
 ) -> None:
-    """What is not given is loaded as it is now, because hooks expect every key."""
+    """Load through the module's hooks. They expect every key, so the rest keep their values."""
     current = module.state_dict(keep_vars=True)
     by_name = {name: value for name, _, value in variables}
     by_id = {id(variable): value for _, variable, value in variables}  # a tied one has more names
@@ -177,7 +177,7 @@ def _load_state_dict(module: nn.Module, values: dict[str, Any], like: dict[str, 
 
 
 def independent_copy(values: Mapping[str, Any]) -> dict[str, Any]:
-    """For `load_state_dict`, in which a module may keep or change what it is given."""
+    """A deep copy, because in `load_state_dict` a module may keep or change what it is given."""
     return copy.deepcopy(tree_map_only(torch.Tensor, torch.Tensor.detach, dict(values)))
 
 

@@ -68,7 +68,7 @@ def get_activations(
 
 
 def turn_to_call(body: Body) -> AbstractContextManager[None]:
-    """Use it only after `signature_for`, whose trace shows whether the call writes."""
+    """Call `signature_for` first: only its trace shows whether the call writes variables."""
     return body.turn(writes=body.writes_in_calls() or modes.probing.get())
 
 
@@ -100,7 +100,7 @@ def _with_mode(body: Body, kwargs: dict[str, Any]) -> dict[str, Any]:
         body.signature(moded)
     except Error as error:
         if "unexpected keyword argument 'is_training'" in str(error):
-            return kwargs  # its source has the word, but only in other functions
+            return kwargs  # the source mentions is_training, but only in other functions
         raise
     return moded
 

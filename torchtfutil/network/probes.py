@@ -12,7 +12,8 @@ from torchtfutil.base.claims import claim
 from torchtfutil.base.errors import Error
 from torchtfutil.network.body import Template
 
-# Pairs of (batch size, size of any other free axis). The second serves deep or grouping networks.
+# Each attempt probes with two pairs of (batch size, size of any other free axis). The larger one
+# is for networks that downsample many times, or that split the batch into groups.
 _ATTEMPTS = (((2, 32), (4, 64)), ((16, 256), (32, 512)))
 
 Result = TypeVar("Result")

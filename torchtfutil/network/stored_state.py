@@ -27,7 +27,7 @@ def apply_import_handlers(state: State) -> State:
 
 
 def export_state(network: BuiltNetwork) -> State:
-    """The variables are the live tensors, and the components are networks."""
+    """The network's state. Its variables are the live tensors, and its components networks."""
     body, other = network._body, _other_state(network.name, network._body)
     return {
         **network._builder.state(),

@@ -27,7 +27,7 @@ class TorchBuilder(Builder):
     func: Any
     input_shapes: list[list[int | None]]
     input_dtypes: list[torch.dtype] | None
-    # Of an instance. It is kept here because the instance may be copied while it is frozen.
+    # If `func` is an instance: its trainables, which a copy made while it is frozen would lose.
     trainables: set[str] | None = None
 
     def __post_init__(self) -> None:

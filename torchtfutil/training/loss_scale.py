@@ -12,7 +12,7 @@ _LOWEST, _HIGHEST = -126.0, 126.0
 
 
 class LossScale:
-    """`GradScaler` scales, unscales and tests. The schedule is ours: its own always changes."""
+    """`GradScaler` scales, unscales and tests. We set its scale: it cannot keep one constant."""
 
     def __init__(self, log2: float) -> None:
         self.log2 = torch.tensor(float(log2), dtype=torch.float64, device="cpu")

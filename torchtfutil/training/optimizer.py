@@ -177,7 +177,7 @@ class Optimizer:
     def _take_slots(
         self, slots: list[tuple[torch.Tensor, dict[str, torch.Tensor]]], shared: dict[str, float]
     ) -> None:
-        """Take a checkpoint's slots. `shared` is what it keeps once for all variables."""
+        """Take a checkpoint's slots. `shared` has its values for all variables: Adam's powers."""
         self._slots.carry(
             {each: {k: v.contiguous() for k, v in own.items()} for each, own in slots}, shared
         )

@@ -22,8 +22,8 @@ from torchtfutil.training.holders import Holders
 from torchtfutil.training.loss_scale import LossScale
 from torchtfutil.training.slots import Slots
 
-# The holders of the latest optimizers, since one's loss may run another's network. Held strongly,
-# because garbage collection would drop them at other times on each rank.
+# The holders of the latest optimizers, because one optimizer's loss may run another's network.
+# The references are strong, since each rank's garbage collector would drop them at another time.
 _recent: deque[Holders] = deque(maxlen=8)
 # By id: the checksum that a tensor had when it was last the same on all ranks, as a place in a
 # tensor of checksums. It tells which rank has changed the tensor since.
@@ -54,7 +54,7 @@ class Replicas:
     ) -> None:
         self._name, self._slots, self._scale, self._owner = name, slots, scale, owner
         self._device = device
-        self._number = next(_numbers)  # it shows if the ranks step their optimizers in other orders
+        self._number = next(_numbers)  # differs if the ranks step their optimizers in other orders
         self._holders = Holders()
         self._searched_at: tuple[int, int] | None = None
         self._has_stepped = self._differed = False
@@ -186,7 +186,7 @@ class Replicas:
         for rank in sorted(set(source.values())):
             _copy_from(rank, [watched[i] for i in source if source[i] == rank], self._device)
         _copy_from(leader, buffers, self._device)
-        for clone, module in clones:  # they would otherwise keep this rank's own start
+        for clone, module in clones:  # or they would keep this rank's own initial weights
             _write(holders.variables_of([clone]), holders.variables_of([module]))
         contested = {id(watched[i]) for i, found in changers.items() if len(found) > 1}
         for average in self._holders.averages:
@@ -247,4 +247,4 @@ def _copy_from(rank: int, tensors: Tensors, device: torch.device) -> None:
 def _write(variables: Tensors, values: Tensors) -> None:
     with claim(writes=variables):
         for variable, value in zip(variables, values, strict=True):
-            variable.data.copy_(value)  # unseen by a backward pass that is still to come
+            variable.data.copy_(value)  # through `data`, so a pending backward pass does not fail

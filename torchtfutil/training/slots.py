@@ -25,7 +25,7 @@ class Slots:
     """The torch optimizer is made at a step, and made anew when more variables are trained."""
 
     def __init__(self, title: str) -> None:
-        #: All that were ever given, the frozen ones too, each with its name if it has one.
+        #: Every variable that was ever given, frozen or not, with its name if it has one.
         self.variables: dict[torch.Tensor, str | None] = {}
         #: Whether slots were loaded or forgotten since the ranks last compared them.
         self.were_replaced = False
@@ -33,7 +33,7 @@ class Slots:
         self._masters: dict[torch.Tensor, torch.Tensor] = {}
         self._optimizer: torch.optim.Optimizer | None = None
         self._waiting: dict[torch.Tensor, dict[str, Any]] = {}  # for the next torch optimizer
-        # What a checkpoint has for all variables alike, until a step has used its slots.
+        # A checkpoint's values for all variables, such as Adam's powers. `None` after a step.
         self._carried: dict[str, float] | None = None
         self._early_state: Mapping[str, Any] | None = None  # loaded before any variable was given
         self._unclaimed: dict[str, _Entry] = {}  # loaded for variables that may yet be given
@@ -213,7 +213,7 @@ def _places(
         named = {name: variable for variable, name in variables.items()}
         if named.keys() >= set(names) or named.keys() <= set(names):
             return [named.get(name, name) for name in names]
-        if not named.keys().isdisjoint(names):  # renamed, or other layers: that cannot be known
+        if not named.keys().isdisjoint(names):  # we cannot tell renamed layers from other ones
             raise Error(
                 f"The state for {title} belongs to other variables: it has "
                 f"{listing(x for x in names if x not in named)} and lacks "
