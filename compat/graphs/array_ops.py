@@ -1,5 +1,6 @@
 """The ops of arithmetic, arrangement and state."""
 
+import re
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -15,77 +16,52 @@ from torchtfutil.compat.trace import conversion
 from torchtfutil.compat.trace.conversion import as_int, as_ints, as_number, convert
 from torchtfutil.compat.trace.tensor import Tensor, Variable
 
-#: Called when a trace has to guess what only the sizes of the inputs decide.
+#: Called when a trace assumes something that depends on the unknown sizes of the inputs.
 on_guess: ContextVar[Callable[[], None]] = ContextVar("on_guess")
 
+# The function has the op's name in lower case, with an underscore between words.
 for _op in (
     *("Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atan2", "Atanh", "Ceil", "Conj", "Cos"),
     *("Cosh", "Cross", "Digamma", "Equal", "Erf", "Erfc", "Exp", "Expm1", "Fill", "Floor"),
     *("Greater", "Less", "Lgamma", "Log", "Log1p", "Maximum", "Minimum", "Pow", "Rank", "Rint"),
     *("Reciprocal", "Reshape", "Round", "Rsqrt", "Sigmoid", "Sign", "Sin", "Sinh", "Slice", "Tan"),
     *("Sqrt", "Square", "Tanh", "Tile", "Transpose", "Range", "Roll", "Diag", "Cholesky", "Real"),
-    *("Imag", "Angle", "Complex", "FFT", "FFT2D", "IFFT", "IFFT2D", "TruncateDiv", "TruncateMod"),
-    *("FloorDiv", "FloorMod", "RealDiv", "LinSpace"),
+    *("Imag", "Angle", "Complex", "FFT", "FFT2D", "IFFT", "IFFT2D", "FloorDiv", "LinSpace"),
+    *("SquaredDifference", "DivNoNan", "ClipByValue", "NotEqual", "LessEqual", "GreaterEqual"),
+    *("LogicalAnd", "LogicalOr", "LogicalNot", "IsFinite", "IsInf", "IsNan", "StopGradient"),
+    *("ExpandDims", "BroadcastTo", "ZerosLike", "OnesLike", "Pad", "ReverseV2", "GatherNd"),
+    *("ScatterNd", "TensorScatterUpdate", "TensorScatterAdd", "InvertPermutation", "DiagPart"),
+    *("MatrixDiag", "MatrixDiagPart", "MatrixBandPart", "MatrixDeterminant", "SegmentSum"),
+    "UnsortedSegmentSum",
 ):
-    same(_op, _op.lower())
+    same(_op, re.sub("(?<=[a-z])(?=[A-Z])", "_", _op).lower())
 for _op, _function in {
     "Add AddV2": "add",
     "Sub": "subtract",
     "Mul": "multiply",
     "Neg": "negative",
     "Inv": "reciprocal",
-    "Mod": "truncatemod",
-    "SquaredDifference": "squared_difference",
-    "DivNoNan": "div_no_nan",
+    "RealDiv": "realdiv",
+    "TruncateDiv": "truncatediv",
+    "FloorMod": "floormod",
+    "Mod TruncateMod": "truncatemod",
     "MulNoNan": "math.multiply_no_nan",
     "Xlogy": "math.xlogy",
     "Xdivy": "math.xdivy",
-    "ClipByValue": "clip_by_value",
-    "NotEqual": "not_equal",
-    "LessEqual": "less_equal",
-    "GreaterEqual": "greater_equal",
-    "LogicalAnd": "logical_and",
-    "LogicalOr": "logical_or",
-    "LogicalNot": "logical_not",
-    "IsFinite": "is_finite",
-    "IsInf": "is_inf",
-    "IsNan": "is_nan",
     "Select Where": "where",
     "SelectV2": "where_v2",
     "ComplexAbs": "abs",
-    "ExpandDims": "expand_dims",
-    "BroadcastTo": "broadcast_to",
     "BroadcastArgs": "broadcast_dynamic_shape",
-    "ZerosLike": "zeros_like",
-    "Pad": "pad",
-    "OnesLike": "ones_like",
-    "ReverseV2": "reverse",
-    "GatherNd": "gather_nd",
-    "ScatterNd": "scatter_nd",
-    "TensorScatterUpdate": "tensor_scatter_update",
-    "TensorScatterAdd": "tensor_scatter_add",
-    "InvertPermutation": "invert_permutation",
-    "StopGradient": "stop_gradient",
     "Snapshot PreventGradient ReadVariableOp": "identity",
-    "MatrixDiag": "matrix_diag",
-    "MatrixDiagPart": "matrix_diag_part",
-    "DiagPart": "diag_part",
-    "MatrixBandPart": "matrix_band_part",
-    "MatrixDeterminant": "matrix_determinant",
-    "SegmentSum": "segment_sum",
-    "UnsortedSegmentSum": "unsorted_segment_sum",
-    "BitwiseAnd": "bitwise.bitwise_and",
-    "BitwiseOr": "bitwise.bitwise_or",
-    "BitwiseXor": "bitwise.bitwise_xor",
-    "RFFT": "signal.rfft",
-    "RFFT2D": "signal.rfft2d",
-    "IRFFT": "signal.irfft",
-    "IRFFT2D": "signal.irfft2d",
     "Assign AssignVariableOp": "assign",
     "AssignAdd AssignAddVariableOp": "assign_add",
     "AssignSub AssignSubVariableOp": "assign_sub",
 }.items():
     same(_op, _function)
+for _op in ("And", "Or", "Xor"):
+    same(f"Bitwise{_op}", f"bitwise.bitwise_{_op.lower()}")
+for _op in ("RFFT", "RFFT2D", "IRFFT", "IRFFT2D"):
+    same(_op, f"signal.{_op.lower()}")
 for _op in ("Sum", "Mean", "Max", "Min", "All", "Any"):
     same(_op, f"reduce_{_op.lower()}", keep_dims=False)
 for _op in ("Cumsum", "Cumprod"):
@@ -99,6 +75,7 @@ same("MirrorPad", "pad", mode=REQUIRED)
 same("MatMul", "matmul", transpose_a=False, transpose_b=False)
 same("MatrixInverse", "matrix_inverse", adjoint=False)
 same("MatrixSolve", "matrix_solve", adjoint=False)
+same("Svd", "svd", compute_uv=True, full_matrices=False)
 same("OneHot", "one_hot", axis=-1)
 same("Unique", "unique", out_idx=INT32)
 same("CheckNumerics", "check_numerics", message=REQUIRED)
@@ -113,7 +90,7 @@ same(
 
 @graph_op("Identity RefIdentity")
 def identity(x: Tensor) -> Tensor:
-    """A variable stays one, since TensorFlow hands on its handle or its memory."""
+    """A variable is passed on as itself, since in TensorFlow a later node can assign to it."""
     return x if isinstance(x, Variable) or x.node is None else types.identity(x)
 
 
@@ -148,7 +125,7 @@ def matrix_diag(x: Tensor, k: Tensor, rows: Tensor, columns: Tensor, padding: Te
 def cast(x: Tensor, *, DstT: int, Truncate: bool = False) -> Tensor:
     if Truncate:
         raise ValueError("a cast that truncates is not supported")
-    if as_dtype(DstT) is float16 and x.dtype is not float16:  # a CPU goes on in float32
+    if as_dtype(DstT) is float16 and x.dtype is not float16:  # a CPU keeps float32, so round here
         x = arithmetic.unary("Cast", value_kernels.rounded_to_half)(types.cast(x, FLOAT))
     return types.cast(x, DstT)
 
@@ -192,11 +169,6 @@ def top_k(x: Tensor, k: Tensor, *, sorted: bool = True, index_type: int = INT32)
 @graph_op("Einsum")
 def einsum(*inputs: Tensor, equation: str) -> Tensor:
     return member("einsum")(equation, *inputs)
-
-
-@graph_op("Svd")
-def svd(x: Tensor, *, compute_uv: bool = True, full_matrices: bool = False) -> Any:
-    return member("svd")(x, full_matrices, compute_uv)
 
 
 @graph_op("Prod")
@@ -268,7 +240,7 @@ def dynamic_stitch(*inputs: Tensor) -> Tensor:
 
 @graph_op("ListDiff")
 def list_difference(x: Tensor, y: Tensor, *, out_idx: int = INT32) -> tuple[Tensor, Tensor]:
-    """Of axes, for which `tensordot` used it."""
+    """Only for constants. Old versions of `tf.tensordot` use it on lists of axes."""
     values = np.array(as_ints(x), np.int64)
     (kept,) = np.nonzero(~np.isin(values, as_ints(y)))
     return convert(values[kept], x.dtype), convert(kept, out_idx)

@@ -7,13 +7,13 @@ from typing import Any
 
 from torchtfutil.compat.graphs.nodes import FLOAT
 from torchtfutil.compat.ops import arithmetic, arrangement, reductions, types
-from torchtfutil.compat.ops.arithmetic import where_v2
+from torchtfutil.compat.ops.arithmetic import exp, sin, where_v2
 from torchtfutil.compat.ops.registry import graph_op, member
 from torchtfutil.compat.trace.tensor import Tensor
 
 
 def _lanczos(radius: float, d: Any) -> Tensor:
-    sin, angle = member("sin"), arithmetic.maximum(d, 1e-3) * math.pi
+    angle = arithmetic.maximum(d, 1e-3) * math.pi
     wave = sin(angle) * sin(angle / radius) * radius / (angle * angle)
     return where_v2(d > radius, 0.0, where_v2(d > 1e-3, wave, 1.0))
 
@@ -30,7 +30,7 @@ _KERNELS: dict[str, Callable[[Any], Tensor]] = {
     **{f"lanczos{radius}": functools.partial(_lanczos, float(radius)) for radius in (1, 3, 5)},
     "keyscubic": functools.partial(_cubic, 0.0, 0.5),
     "mitchellcubic": functools.partial(_cubic, 1 / 3, 1 / 3),
-    "gaussian": lambda d: where_v2(d < 1.5, member("exp")(d * d * -2.0), 0.0),
+    "gaussian": lambda d: where_v2(d < 1.5, exp(d * d * -2.0), 0.0),
     "triangle": lambda d: arithmetic.maximum(1.0 - d, 0.0),
     "box": lambda d: (arithmetic.sign(0.5 - d) + 1.0) / 2.0,
 }
@@ -53,11 +53,9 @@ def scale_and_translate(
         length, step = arrangement.shape_of(x)[axis + 1], 1.0 / scale[axis]
         places = (_centres(size[axis]) * step - translation[axis] * step)[:, None]
         distances: Any = arithmetic.absolute(_centres(length) - places)
-        weights = kernel(
-            distances * (arithmetic.truediv(1.0, arithmetic.maximum(step, 1.0)))
-            if antialias
-            else distances
-        )
+        if antialias:  # the kernel widens as the image shrinks
+            distances = distances * arithmetic.truediv(1.0, arithmetic.maximum(step, 1.0))
+        weights = kernel(distances)
         weights = member("div_no_nan")(weights, reductions.reduce_sum(weights, 1, True))
         is_inside = (places >= 0.0) & (places <= types.cast(length, FLOAT))
         x = member("einsum")(equation, x, where_v2(is_inside, weights, 0.0))

@@ -2,7 +2,8 @@
 
 from torchtfutil.compat.graphs.nodes import FLOAT
 from torchtfutil.compat.ops import arithmetic, types
-from torchtfutil.compat.ops.registry import graph_op, member
+from torchtfutil.compat.ops.arithmetic import clip_by_value, floor, greater, less, where_v2
+from torchtfutil.compat.ops.registry import graph_op
 from torchtfutil.compat.trace.conversion import convert
 from torchtfutil.compat.trace.tensor import Tensor
 
@@ -23,35 +24,32 @@ def dequantize(
         raise ValueError("only quint8 with one range, as MIN_COMBINED or MIN_FIRST, is supported")
     step = (high - low) / 255.0
     if mode == "MIN_FIRST":  # moves the range so that zero is exact
-        steps = member("floor")(arithmetic.absolute(low / step) + 0.5) * arithmetic.sign(low)
-        low = arithmetic.where_v2(arithmetic.equal(step, 0.0), low, steps * step)
+        steps = floor(arithmetic.absolute(low / step) + 0.5) * arithmetic.sign(low)
+        low = where_v2(arithmetic.equal(step, 0.0), low, steps * step)
     return types.cast(types.cast(x, FLOAT) * step + low, dtype)
 
 
 def _quantized(
     x: Tensor, low: Tensor, high: Tensor, num_bits: int, narrow_range: bool, divides: bool
 ) -> Tensor:
-    """Rounding has no gradient of its own, so training sees through it, as in TensorFlow.
+    """As in TensorFlow, the gradient passes through the rounding unchanged.
 
-    Its kernels either divide by the step or multiply by the inverse, which decides ties.
+    TensorFlow's kernels either divide by the step or multiply by its inverse, which decides ties.
     """
     if not 2 <= num_bits <= 16:
         raise ValueError(f"num_bits is {num_bits}")
-    floor, first, last = member("floor"), float(narrow_range), 2.0**num_bits - 1
+    first, last = float(narrow_range), 2.0**num_bits - 1
     start, end = types.stop_gradient(low), types.stop_gradient(high)
     step = (end - start) / (last - first)
-    zero = floor(
-        arithmetic.clip_by_value(arithmetic.subtract(first, start / step), first, last) + 0.5
-    )
+    zero = floor(clip_by_value(arithmetic.subtract(first, start / step), first, last) + 0.5)
     # The ends move so that 0 is a level. Each takes the gradient of what it clips.
     start, end = (arithmetic.subtract(level, zero) * step for level in (first, last))
-    offsets = arithmetic.clip_by_value(x, start, end) - start
+    offsets = clip_by_value(x, start, end) - start
     levels = offsets / step if divides else offsets * arithmetic.truediv(1.0, step)
     # A range from 0 to 0 is one that training has yet to set.
     is_unset = arithmetic.logical_and(arithmetic.equal(low, 0.0), arithmetic.equal(high, 0.0))
-    rounded = arithmetic.where_v2(is_unset, 0.0, floor(levels + 0.5) * step + start)
-    pick = arithmetic.where_v2
-    moving = pick(arithmetic.less(x, start), low, pick(arithmetic.greater(x, end), high, x))
+    rounded = where_v2(is_unset, 0.0, floor(levels + 0.5) * step + start)
+    moving = where_v2(less(x, start), low, where_v2(greater(x, end), high, x))
     return types.with_gradient_of(moving, rounded)
 
 

@@ -9,29 +9,20 @@ import torch
 from torchtfutil.base.arrays import DTYPE_NAMES, dtype_name
 from torchtfutil.compat.ir.exposed import Exposed, names
 
-# The DataType enum of tensorflow/core/framework/types.proto.
-_NAMES_BY_ENUM = {
-    1: "float32",
-    2: "float64",
-    3: "int32",
-    4: "uint8",
-    5: "int16",
-    6: "int8",
-    8: "complex64",
-    9: "int64",
-    10: "bool",
-    14: "bfloat16",
-    17: "uint16",
-    18: "complex128",
-    19: "float16",
-    22: "uint32",
-    23: "uint64",
-}
+#: The DataType enumeration of tensorflow/core/framework/types.proto, which counts from 1.
+TYPE_NAMES = (
+    *("float32", "float64", "int32", "uint8", "int16", "int8", "object", "complex64", "int64"),
+    *("bool", "qint8", "quint8", "qint32", "bfloat16", "qint16", "quint16", "uint16"),
+    *("complex128", "float16", "resource", "variant", "uint32", "uint64", "float8_e5m2"),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e4m3b11fnuz", "float8_e5m2fnuz", "int4"),
+    *("uint4", "int2", "uint2", "float4_e2m1fn"),
+)
+_NAMES_BY_ENUM = dict(enumerate(TYPE_NAMES, 1))
 _OTHER_SPELLINGS = {"half": "float16", "float": "float32", "double": "float64"}
 
 
 class DType(Exposed):
-    """There is one object a type; get it from `as_dtype`."""
+    """Each type has one object, which `as_dtype` returns."""
 
     EXPOSED = names(
         "name base_dtype as_numpy_dtype is_floating is_integer is_bool is_complex is_unsigned "

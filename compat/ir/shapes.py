@@ -201,7 +201,7 @@ def merge(a: Shape, b: Shape) -> Shape:
 
 
 def common(a: Shape, b: Shape) -> Shape:
-    """What is known of a tensor that has one shape or the other."""
+    """What is known of a tensor that may have either shape."""
     if a is None or b is None or len(a) != len(b):
         return None
     return tuple(x if x == y else None for x, y in zip(a, b, strict=True))

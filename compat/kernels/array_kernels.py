@@ -1,4 +1,4 @@
-"""Run-time primitives that pick, place and reorder elements."""
+"""Kernels that pick, place and reorder elements."""
 
 import math
 from collections.abc import Sequence

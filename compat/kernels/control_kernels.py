@@ -1,4 +1,4 @@
-"""Run-time primitives of assertions, loops and tensor arrays."""
+"""Kernels of assertions, loops and tensor arrays."""
 
 import math
 import time

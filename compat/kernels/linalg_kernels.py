@@ -1,4 +1,4 @@
-"""Run-time primitives of linear algebra and Fourier transforms."""
+"""Kernels of linear algebra and Fourier transforms."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Run-time primitives of element-wise and cumulative maths."""
+"""Kernels of element-wise and cumulative maths."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""Run-time primitives for normalisation and for windows. Data is channels-first."""
+"""Kernels for normalisation and for windows. Data is channels-first."""
 
 import math
 
@@ -23,7 +23,7 @@ def batch_norm(
 ) -> Tensor:
     """Without `mean` and `variance`, those of the batch are used."""
     if mean is None or variance is None:
-        # F.batch_norm refuses one value a channel, which TensorFlow takes.
+        # F.batch_norm refuses a batch with one value per channel, which TensorFlow accepts.
         return torch.batch_norm(x, scale, offset, None, None, True, 0.0, epsilon, x.is_cuda)
     return F.batch_norm(x, mean.detach(), variance.detach(), scale, offset, eps=epsilon)
 
@@ -53,12 +53,11 @@ def local_response_norm(x: Tensor, radius: int, bias: float, alpha: float, beta:
 def windows(
     x: Tensor, window: Sizes, strides: Sizes, rates: Sizes, padding: Padding, fill: float
 ) -> Tensor:
-    """[batch, channels, *positions, *window]"""
+    """All windows over `x`, with the shape [batch, channels, *positions, *window]."""
     spans = [(size - 1) * rate + 1 for size, rate in zip(window, rates, strict=True)]
     if isinstance(padding, str):
-        x = shape_kernels.pad(
-            x, list(map(window_kernels.same_padding, x.shape[2:], spans, strides)), fill
-        )
+        widths = window_kernels.padding_widths(padding, x.shape[2:], spans, strides)
+        x = shape_kernels.pad(x, widths, fill)
     for axis, (span, stride, rate) in enumerate(zip(spans, strides, rates, strict=True)):
         x = x.unfold(2 + axis, span, stride)[..., ::rate]
     return x

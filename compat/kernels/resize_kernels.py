@@ -25,7 +25,7 @@ def resize(x: Tensor, sizes: Sizes, method: str, corners: bool, half_pixel: bool
         scales = [_scale(x, axis, size, corners) for axis, size in enumerate(sizes, 2)]
         sums = _resize_axis(x, 3, sizes[1], method, corners, False)
         return _resize_axis(sums, 2, sizes[0], method, corners, False) * (1 / math.prod(scales))
-    # Whole runs of memory are picked fastest, so work in the order in which `x` is stored.
+    # Indexing is fastest on contiguous memory, so work in the order in which `x` is stored.
     channels_last = x.stride(1) == 1 and x.shape[1] > 1
     x = x.permute(0, 2, 3, 1) if channels_last else x
     steps = list(zip((1, 2) if channels_last else (2, 3), sizes, strict=True))
@@ -51,7 +51,7 @@ def _resize_axis(
 
     def pick(indices: Tensor) -> Tensor:
         indices = indices.long().clamp(0, have - 1)
-        if axis == x.ndim - 1:  # where index_select is several times slower
+        if axis == x.ndim - 1:  # on the last axis, index_select is several times slower
             return x.gather(axis, indices.expand(*x.shape[:-1], size))
         return x.index_select(axis, indices)
 

@@ -1,4 +1,4 @@
-"""Run-time primitives that hand the summaries of stored source to the session."""
+"""Kernels that hand the summaries of stored source to the session."""
 
 # mypy: disable-error-code="import-untyped"
 import weakref

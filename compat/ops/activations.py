@@ -11,9 +11,9 @@ from torchtfutil.compat.kernels import math_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, reductions, types
 from torchtfutil.compat.ops.arithmetic import unary
 from torchtfutil.compat.ops.registry import either, tf
+from torchtfutil.compat.ops.types import emit_like
 from torchtfutil.compat.trace.conversion import as_ints, as_number, convert, convert_alike
 from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.compat.trace.tracer import emit
 
 
 def activation(op: str, function: Any) -> Callable[..., Tensor]:
@@ -38,8 +38,7 @@ def leaky_relu(features: Any, alpha: Any = 0.2, name: str | None = None) -> Tens
     x = types.cast(x, dtypes.float32) if x.dtype.is_integer else x
     if isinstance(alpha, Tensor) and (alpha.value is None or alpha.static_shape != ()):
         return arithmetic.maximum(x * alpha, x, name, op="LeakyRelu")
-    args = (x, as_number(alpha))
-    return emit("LeakyRelu", F.leaky_relu, *args, shape=x.static_shape, dtype=x.dtype, name=name)
+    return emit_like("LeakyRelu", F.leaky_relu, x, as_number(alpha), name=name)
 
 
 @tf("nn.crelu")
@@ -52,7 +51,7 @@ def over_classes(op: str, function: Any) -> Callable[..., Tensor]:
     def apply(logits: Any, axis: Any = None, name: str | None = None, dim: Any = None) -> Tensor:
         x, axis = convert(logits), either(axis, dim)
         axis = shapes.positive_axis(-1 if axis is None else as_ints(axis)[0], x.rank)
-        return emit(op, function, x, axis, shape=x.dims, dtype=x.dtype, name=name)
+        return emit_like(op, function, x, axis, name=name)
 
     return apply
 

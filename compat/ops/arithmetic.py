@@ -11,7 +11,7 @@ from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.ir.kernel import kernel_of
 from torchtfutil.compat.kernels import math_kernels
 from torchtfutil.compat.ops.registry import tf, tf_math
-from torchtfutil.compat.ops.types import cast, conj, stop_gradient
+from torchtfutil.compat.ops.types import cast, conj, emit_like, stop_gradient
 from torchtfutil.compat.trace import conversion
 from torchtfutil.compat.trace.conversion import convert, convert_alike, python_sizes
 from torchtfutil.compat.trace.tensor import Tensor
@@ -74,13 +74,15 @@ logical_xor = tf_math("logical_xor")(binary("LogicalXor", torch.logical_xor))
 logical_not = tf_math("logical_not")(unary("LogicalNot", torch.logical_not))
 
 negative = tf_math("negative")(unary("Neg", torch.neg, ints=True))
-for _name in ("square", "round"):
-    tf_math(_name)(unary(_name.title(), getattr(torch, _name), ints=True))
+tf_math("square")(unary("Square", torch.square, ints=True))
+round_ = tf_math("round")(unary("Round", torch.round, ints=True))
 rsqrt = tf_math("rsqrt")(unary("Rsqrt", math_kernels.rsqrt))
 sqrt = tf_math("sqrt")(unary("Sqrt", math_kernels.sqrt))
 tf_math("reciprocal")(unary("Reciprocal", math_kernels.reciprocal))
-for _name in ("exp", "log", "log1p", "sin", "cos", "floor", "ceil"):
-    tf_math(_name)(unary(_name.title(), getattr(torch, _name)))
+exp, log, log1p, sin, cos, floor, ceil = (
+    tf_math(name)(unary(name.title(), getattr(torch, name)))
+    for name in ("exp", "log", "log1p", "sin", "cos", "floor", "ceil")
+)
 
 
 @tf_math("abs")
@@ -181,11 +183,11 @@ def matmul(
     shapes.merge(a.dims[-1:], b.dims[-2:-1])
     batch = shapes.known_rank(shapes.broadcast(a.dims[:-2], b.dims[:-2]))
     shape = (*batch, a.dims[-2], b.dims[-1])
-    return emit("MatMul", torch.matmul, a, b, shape=shape, dtype=a.dtype, name=name)
+    return emit_like("MatMul", torch.matmul, a, b, shape=shape, name=name)
 
 
 @tf("matrix_transpose", "linalg.matrix_transpose", "linalg.transpose")
 def matrix_transpose(a: Any, name: str | None = None, conjugate: bool = False) -> Tensor:
     x = conj(a) if conjugate else convert(a)
     shape = (*x.dims[:-2], x.dims[-1], x.dims[-2])
-    return emit("transpose", torch.transpose, x, -1, -2, shape=shape, dtype=x.dtype, name=name)
+    return emit_like("transpose", torch.transpose, x, -1, -2, shape=shape, name=name)

@@ -8,11 +8,12 @@ from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.kernels import array_kernels, control_kernels, shape_kernels
 from torchtfutil.compat.ops import types
 from torchtfutil.compat.ops.registry import either, tf
-from torchtfutil.compat.trace import conversion, tracer
+from torchtfutil.compat.ops.types import emit_like
+from torchtfutil.compat.trace import conversion
 from torchtfutil.compat.trace.allocation import bounded
 from torchtfutil.compat.trace.conversion import as_ints, as_sizes, convert, convert_alike, static
 from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.compat.trace.tracer import emit
+from torchtfutil.compat.trace.tracer import emit, emit_many
 
 
 @tf("shape")
@@ -59,7 +60,7 @@ def reshape(tensor: Any, shape: Any, name: str | None = None) -> Tensor:
     if misfit or len(sizes) - len(others) > 1:
         raise ValueError(f"cannot reshape {x.shape} to {sizes}")
     dims = tuple(free if size == -1 else static([size])[0] for size in sizes)
-    return emit("Reshape", shape_kernels.reshape, x, sizes, shape=dims, dtype=x.dtype, name=name)
+    return emit_like("Reshape", shape_kernels.reshape, x, sizes, shape=dims, name=name)
 
 
 @tf("transpose")
@@ -70,9 +71,7 @@ def transpose(a: Any, perm: Any = None, name: str | None = None, conjugate: bool
     if sorted(axes) != list(range(x.rank)):
         raise ValueError(f"{axes} is no permutation of the axes of {x.shape}")
     dims = tuple(x.dims[axis] for axis in axes)
-    return emit(
-        "transpose", torch.permute, x, axes, shape=dims, dtype=x.dtype, name=name, role="plumbing"
-    )
+    return emit_like("transpose", torch.permute, x, axes, shape=dims, name=name, role="plumbing")
 
 
 @tf("expand_dims")
@@ -80,7 +79,7 @@ def expand_dims(input: Any, axis: Any = None, name: str | None = None, dim: Any 
     x = convert(input)
     axis = shapes.positive_axis(as_ints(either(axis, dim))[0], x.rank + 1)
     dims = (*x.dims[:axis], 1, *x.dims[axis:])
-    return emit("ExpandDims", torch.unsqueeze, x, axis, shape=dims, dtype=x.dtype, name=name)
+    return emit_like("ExpandDims", torch.unsqueeze, x, axis, shape=dims, name=name)
 
 
 @tf("squeeze")
@@ -90,14 +89,12 @@ def squeeze(
     x, axis = convert(input), either(axis, squeeze_dims)
     axes = [shapes.positive_axis(each, x.rank) for each in as_ints([] if axis is None else axis)]
     if not axes and None in x.dims:  # the rank then depends on the batch size
-        return emit("Squeeze", torch.squeeze, x, shape=None, dtype=x.dtype, name=name)
+        return emit_like("Squeeze", torch.squeeze, x, shape=None, name=name)
     axes = axes or [i for i, size in enumerate(x.dims) if size == 1]
     if any(x.dims[i] not in (1, None) for i in axes):
         raise ValueError(f"cannot squeeze axes {axes} of {x.shape}")
     kept = [size for i, size in enumerate(conversion.sizes_of(x)) if i not in axes]
-    return emit(
-        "Squeeze", shape_kernels.reshape, x, kept, shape=static(kept), dtype=x.dtype, name=name
-    )
+    return emit_like("Squeeze", shape_kernels.reshape, x, kept, shape=static(kept), name=name)
 
 
 @tf("tile", "manip.tile")
@@ -107,7 +104,18 @@ def tile(input: Any, multiples: Any, name: str | None = None) -> Tensor:
         raise ValueError(f"tile needs {x.rank} multiples for shape {x.shape}, got {len(counts)}")
     dims = tuple(shapes.element_count(pair) for pair in zip(x.dims, static(counts), strict=True))
     with bounded(x.dtype, counts, copies_of=x):
-        return emit("Tile", torch.tile, x, counts, shape=dims, dtype=x.dtype, name=name)
+        return emit_like("Tile", torch.tile, x, counts, shape=dims, name=name)
+
+
+def repeat_samples(x: Tensor, axes: Any, counts: Any) -> Tensor:
+    """Upsamples by repeating elements. There is one count for each of the axes."""
+    for axis, count in zip(axes, as_ints(counts), strict=True):
+        if count < 1:
+            raise ValueError(f"upsampling factors must be positive, got {counts}")
+        if count > 1:
+            shape = tuple(n and n * count if i == axis else n for i, n in enumerate(x.dims))
+            x = emit_like("repeat", torch.repeat_interleave, x, count, axis, shape=shape)
+    return x
 
 
 @tf("broadcast_to")
@@ -115,9 +123,7 @@ def broadcast_to(input: Any, shape: Any, name: str | None = None) -> Tensor:
     x, sizes = convert(input), as_sizes(shape)
     dims = shapes.merge(static(sizes), shapes.broadcast(x.static_shape, static(sizes)))
     with bounded(x.dtype, sizes):
-        return emit(
-            "BroadcastTo", torch.broadcast_to, x, sizes, shape=dims, dtype=x.dtype, name=name
-        )
+        return emit_like("BroadcastTo", torch.broadcast_to, x, sizes, shape=dims, name=name)
 
 
 @tf("concat")
@@ -154,9 +160,9 @@ def unstack(value: Any, num: Any = None, axis: Any = 0, name: str | None = None)
     (count,) = shapes.known_rank(shapes.merge((x.dims[axis],), shapes.as_shape([num])))
     if count is None:
         raise ValueError(f"unstack needs num= for axis {axis} of {x.shape}")
-    if x.dims[axis] is None:  # or further rows would be dropped
+    if x.dims[axis] is None:  # check the size at run time, or rows beyond `num` would be lost
         dims = (*x.dims[:axis], count, *x.dims[axis + 1 :])
-        x = emit("EnsureShape", control_kernels.require_shape, x, dims, shape=dims, dtype=x.dtype)
+        x = emit_like("EnsureShape", control_kernels.require_shape, x, dims, shape=dims)
     return [x[(slice(None),) * axis + (index,)] for index in range(count)]
 
 
@@ -176,8 +182,7 @@ def split(
     if None not in (size, _total(lengths)) and size != _total(lengths):
         raise ValueError(f"cannot split axis {axis} of {x.shape} into {parts}")
     results = [((*x.dims[:axis], length, *x.dims[axis + 1 :]), x.dtype) for length in lengths]
-    node = tracer.current().call(shape_kernels.split, x, parts, axis)
-    return tracer.emit_results("split", node, results, name)
+    return emit_many("split", shape_kernels.split, x, parts, axis, results=results, name=name)
 
 
 @tf("pad")
@@ -211,7 +216,7 @@ def pad(
         axes = zip(conversion.sizes_of(x), widths, strict=True)
         padded = [conversion.total([size, *pair]) for size, pair in axes]
     with bounded(x.dtype, padded):
-        return emit("Pad", function, x, widths, option, shape=dims, dtype=x.dtype, name=name)
+        return emit_like("Pad", function, x, widths, option, shape=dims, name=name)
 
 
 def _total(sizes: Any) -> int | None:

@@ -1,4 +1,4 @@
-"""Assertions, and the printing and logging that stored source does to no effect."""
+"""Assertions, and TensorFlow's printing and logging, which do nothing here."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +9,7 @@ from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.kernels import control_kernels
 from torchtfutil.compat.ops import arithmetic, branches, elementwise, reductions, types
 from torchtfutil.compat.ops.registry import either, tf
+from torchtfutil.compat.ops.types import emit_like
 from torchtfutil.compat.trace import tracer
 from torchtfutil.compat.trace.conversion import as_int, as_ints, convert, convert_alike
 from torchtfutil.compat.trace.tensor import Tensor
@@ -19,8 +20,16 @@ def _register(name: str) -> Callable[[Any], Any]:
     return tf(name, f"debugging.{name}")
 
 
-def _holds(condition: Tensor, claim: str, data: Any, message: Any, name: str | None) -> Tensor:
-    """An operation that fails unless `condition` is true throughout."""
+def _holds(
+    condition: Tensor,
+    claim: str,
+    /,
+    data: Any = None,
+    summarize: Any = None,
+    message: Any = None,
+    name: str | None = None,
+) -> Tensor:
+    """Fails unless `condition` is true throughout. Assertions all end in these four parameters."""
     notes = [each for each in (message, *(data or ())) if isinstance(each, str)]
     text = " ".join([f"the assertion {claim} does not hold.", *notes])[:500]
     args = (control_kernels.require, reductions.reduce_all(condition), text)
@@ -31,25 +40,16 @@ def _holds(condition: Tensor, claim: str, data: Any, message: Any, name: str | N
 def assert_true(
     condition: Any, data: Any, summarize: Any = None, name: str | None = None
 ) -> Tensor:
-    return _holds(convert(condition, dtypes.bool_), "tf.Assert", data, None, name)
+    return _holds(convert(condition, dtypes.bool_), "tf.Assert", data, name=name)
 
 
 def _register_comparison(of_two: str, of_one: str | None, symbol: str, compare: Any) -> None:
     @_register(f"assert_{of_two}")
-    def against_other(
-        x: Any,
-        y: Any,
-        data: Any = None,
-        summarize: Any = None,
-        message: Any = None,
-        name: str | None = None,
-    ) -> Tensor:
-        return _holds(compare(x, y), f"x {symbol} y", data, message, name)
+    def against_other(x: Any, y: Any, *args: Any, **kwargs: Any) -> Tensor:
+        return _holds(compare(x, y), f"x {symbol} y", *args, **kwargs)
 
-    def against_zero(
-        x: Any, data: Any = None, summarize: Any = None, message: Any = None, name: Any = None
-    ) -> Tensor:
-        return _holds(compare(convert(x), 0), f"x {symbol} 0", data, message, name)
+    def against_zero(x: Any, *args: Any, **kwargs: Any) -> Tensor:
+        return _holds(compare(convert(x), 0), f"x {symbol} 0", *args, **kwargs)
 
     if of_one:
         _register(f"assert_{of_one}")(against_zero)
@@ -65,64 +65,44 @@ _register_comparison("greater_equal", "non_negative", ">=", arithmetic.greater_e
 
 @_register("assert_near")
 def assert_near(
-    x: Any,
-    y: Any,
-    rtol: Any = None,
-    atol: Any = None,
-    data: Any = None,
-    summarize: Any = None,
-    message: Any = None,
-    name: str | None = None,
+    x: Any, y: Any, rtol: Any = None, atol: Any = None, *args: Any, **kwargs: Any
 ) -> Tensor:
     x, y = convert_alike(x, y)
     default = 10 * float(np.finfo(x.dtype.name).eps)
     rtol, atol = (default if each is None else each for each in (rtol, atol))
     near = arithmetic.less(arithmetic.absolute(x - y), arithmetic.absolute(y) * rtol + atol)
-    return _holds(near, "x is near y", data, message, name)
+    return _holds(near, "x is near y", *args, **kwargs)
 
 
-def _rank_check(x: Any, fits: Callable[[int], bool], message: Any) -> Tensor:
-    if not fits(convert(x).rank):
-        raise ValueError(
-            f"a tensor of shape {convert(x).shape} has the wrong rank. {message or ''}"
-        )
-    return branches.no_op()
-
-
-@_register("assert_rank")
-def assert_rank(
+def _rank_check(
     x: Any,
-    rank: Any,
-    data: Any = None,
-    summarize: Any = None,
-    message: Any = None,
-    name: Any = None,
-) -> Tensor:
-    return _rank_check(x, lambda actual: actual == as_int(rank), message)
-
-
-@_register("assert_rank_at_least")
-def assert_rank_at_least(
-    x: Any,
-    rank: Any,
-    data: Any = None,
-    summarize: Any = None,
-    message: Any = None,
-    name: Any = None,
-) -> Tensor:
-    return _rank_check(x, lambda actual: actual >= as_int(rank), message)
-
-
-@_register("assert_rank_in")
-def assert_rank_in(
-    x: Any,
-    ranks: Any,
+    fits: Callable[[int], bool],
+    /,
     data: Any = None,
     summarize: Any = None,
     message: Any = None,
     name: str | None = None,
 ) -> Tensor:
-    return _rank_check(x, lambda actual: actual in as_ints(ranks), message)
+    """Ranks are known while tracing, so this fails at once or never."""
+    x = convert(x)
+    if not fits(x.rank):
+        raise ValueError(f"a tensor of shape {x.shape} has the wrong rank. {message or ''}")
+    return branches.no_op()
+
+
+@_register("assert_rank")
+def assert_rank(x: Any, rank: Any, *args: Any, **kwargs: Any) -> Tensor:
+    return _rank_check(x, lambda actual: actual == as_int(rank), *args, **kwargs)
+
+
+@_register("assert_rank_at_least")
+def assert_rank_at_least(x: Any, rank: Any, *args: Any, **kwargs: Any) -> Tensor:
+    return _rank_check(x, lambda actual: actual >= as_int(rank), *args, **kwargs)
+
+
+@_register("assert_rank_in")
+def assert_rank_in(x: Any, ranks: Any, *args: Any, **kwargs: Any) -> Tensor:
+    return _rank_check(x, lambda actual: actual in as_ints(ranks), *args, **kwargs)
 
 
 @_register("assert_type")
@@ -132,15 +112,13 @@ def assert_type(tensor: Any, tf_type: Any, message: Any = None, name: str | None
 
 
 def _after(check: Tensor, x: Tensor, name: str | None) -> Tensor:
-    trace = tracer.current()
-    with trace.changed(after=(*trace.after, trace.node_of(check))):
-        return types.identity(x, name)
+    return types.identity_after([tracer.current().node_of(check)], x, name)
 
 
 @_register("check_numerics")
 def check_numerics(tensor: Any, message: Any, name: str | None = None) -> Tensor:
     x = convert(tensor)
-    return _after(_holds(elementwise.is_finite(x), "x is finite", None, message, None), x, name)
+    return _after(_holds(elementwise.is_finite(x), "x is finite", message=message), x, name)
 
 
 @tf("verify_tensor_all_finite", "debugging.assert_all_finite")
@@ -154,14 +132,13 @@ def assert_all_finite(
 def ensure_shape(x: Any, shape: Any, name: str | None = None) -> Tensor:
     x, wanted = convert(x), shapes.as_shape(shape)
     dims = shapes.merge(x.static_shape, wanted)
-    args = (control_kernels.require_shape, x, wanted)
-    y = emit("EnsureShape", *args, shape=dims, dtype=x.dtype, name=name)
-    if y.node is not None:  # if it may fail, it must run where only a control dependency needs it
+    y = emit_like("EnsureShape", control_kernels.require_shape, x, wanted, shape=dims, name=name)
+    if y.node is not None:  # a check that can fail must run even if its value goes unused
         y.node.meta["stateful"] = dims != x.static_shape
     return y
 
 
-# A stranger's source has no say in our terminal or our logs.
+# Stored source is untrusted, so these write nothing to the terminal or the logs.
 
 
 @tf("Print")

@@ -136,7 +136,10 @@ def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
 def _trace_gradient(
     function: Callable[..., Any], outputs: Sequence[Tensor], inputs: Sequence[Tensor]
 ) -> tuple[Block | str, list[Any]]:
-    """The graph and what it captures; or the message for when the gradient is asked for."""
+    """The gradient's graph and what it captures.
+
+    If it cannot be traced, a message takes its place, and is raised only by a backward pass.
+    """
     trace = tracer.current()
     if trace.gradient_depth == _HIGHEST_CUSTOM_DERIVATIVE:
         return "A third derivative through nested tf.custom_gradient is not supported.", []
@@ -146,7 +149,7 @@ def _trace_gradient(
         results = function(*(trace.input("gradient", y.static_shape, y.dtype) for y in outputs))
         pairs = zip(flatten(results), inputs, strict=True)
         nodes = [None if g is None else trace.node_of(convert(g, x.dtype)) for g, x in pairs]
-    if failures:  # also where the trace went on with a guess for something missing
+    if failures:  # also if the trace carried on past something unsupported
         network = trace.store.network_name
         return f"A custom gradient of {network} cannot be built: {failures[0]}", []
     captured = list(builder.captures)
@@ -160,7 +163,7 @@ def no_op(name: str | None = None) -> Tensor:
 
 @tf("group")
 def group(*inputs: Any, name: str | None = None) -> Tensor:
-    """An operation is a tensor here, whose value means nothing."""
+    """TensorFlow returns an operation. Here a tensor with a dummy value stands for it."""
     trace = tracer.current()
     nodes = [leaf.node for leaf in flatten(inputs) if leaf.node is not None]
     with trace.changed(after=(*trace.after, *nodes)):
@@ -171,5 +174,5 @@ def group(*inputs: Any, name: str | None = None) -> Tensor:
 def tuple_(tensors: Any, name: str | None = None, control_inputs: Any = None) -> list[Any]:
     trace, values = tracer.current(), [None if x is None else convert(x) for x in tensors]
     gate = group([x for x in (*values, *(control_inputs or ())) if x is not None])
-    with trace.changed(after=(*trace.after, trace.node_of(gate))):
-        return [None if x is None else types.identity(x) for x in values]
+    nodes = [trace.node_of(gate)]
+    return [None if x is None else types.identity_after(nodes, x) for x in values]

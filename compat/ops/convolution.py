@@ -8,10 +8,10 @@ from torchtfutil.compat.ir.shapes import Dims
 from torchtfutil.compat.kernels import window_kernels
 from torchtfutil.compat.ops import arrangement
 from torchtfutil.compat.ops.registry import either, tf
+from torchtfutil.compat.ops.types import emit_like
 from torchtfutil.compat.trace import conversion
 from torchtfutil.compat.trace.conversion import as_ints, as_sizes, convert, convert_alike
 from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.compat.trace.tracer import emit
 
 Item = TypeVar("Item")
 
@@ -34,6 +34,7 @@ class Layout:
         return cls("NC" + "DHW"[-spatial_rank:] if channels_first else None, spatial_rank)
 
     def reorder(self, values: Sequence[Item]) -> list[Item]:
+        """Puts a list with one value for each axis into torch's order."""
         if len(values) != self.spatial_rank + 2:
             raise ValueError(f"expected {self.spatial_rank + 2} axes, got {len(values)}")
         return [values[0], values[-1], *values[1:-1]] if self.channels_last else list(values)
@@ -46,15 +47,19 @@ class Layout:
         order = self.reorder(range(x.rank))
         return arrangement.transpose(x, order) if self.channels_last else x
 
-    def emit(self, op: str, function: Any, x: Tensor, *args: Any, shape: Dims, name: Any) -> Tensor:
+    def leave(self, y: Tensor, name: str | None = None) -> Tensor:
+        order = self.arrange(0, 1, range(2, y.rank))
+        return arrangement.transpose(y, order, name) if self.channels_last else y
+
+    def emit(
+        self, op: str, function: Any, x: Tensor, *args: Any, shape: Dims, name: str | None = None
+    ) -> Tensor:
         """`x` and `shape` are channels-first; the result is in this layout."""
-        if not self.channels_last:
-            return emit(op, function, x, *args, shape=shape, dtype=x.dtype, name=name)
-        y = emit(op, function, x, *args, shape=shape, dtype=x.dtype)
-        return arrangement.transpose(y, [0, *range(2, y.rank), 1], name)
+        inner = None if self.channels_last else name  # the last step gets the name
+        return self.leave(emit_like(op, function, x, *args, shape=shape, name=inner), name)
 
     def spatial(self, value: Any) -> list[int]:
-        """Strides, dilations or a window: one number, one a spatial axis, or one an axis."""
+        """Strides, dilations or a window, given once, for each spatial axis, or for each axis."""
         values = [1] if value is None else as_ints(value)
         if min(values, default=0) < 1:
             raise ValueError(f"strides, dilations and windows must be positive, got {values}")
@@ -97,7 +102,7 @@ def _torch_weight(w: Tensor) -> Tensor:
 
 
 def convolve(
-    layout: Layout, x: Any, w: Any, strides: Any, padding: Any, dilations: Any, name: Any
+    layout: Layout, x: Any, w: Any, strides: Any, padding: Any, dilations: Any = 1, name: Any = None
 ) -> Tensor:
     x, w = convert_alike(x, w)
     x, w = layout.enter(x), _torch_weight(w)
@@ -123,8 +128,8 @@ def convolve_transposed(
     return layout.emit(op, window_kernels.convolve_transposed, x, *args, shape=shape, name=name)
 
 
-def one_group_a_channel(w: Tensor) -> Tensor:
-    """A depthwise filter as that of a grouped convolution."""
+def as_grouped_filter(w: Tensor) -> Tensor:
+    """A depthwise filter, for a convolution with one group for each channel."""
     return arrangement.reshape(w, [*arrangement.shape_of(w)[:2], 1, -1])
 
 
@@ -173,29 +178,36 @@ def depthwise_conv2d(
     x, w = convert_alike(input, filter)
     layout = Layout(data_format, 2)
     layout.enter(x).set_shape([None, w.dims[2], None, None])
-    w, dilations = one_group_a_channel(w), either(dilations, rate)
+    w, dilations = as_grouped_filter(w), either(dilations, rate)
     return convolve(layout, x, w, strides, padding, dilations, name)
 
 
-@tf("nn.conv2d_transpose")
-def conv2d_transpose(
-    value: Any = None,
-    filter: Any = None,
-    output_shape: Any = None,
-    strides: Any = None,
-    padding: Any = "SAME",
-    data_format: str = "NHWC",
-    name: str | None = None,
-    input: Any = None,
-    filters: Any = None,
-    dilations: Any = None,
-) -> Tensor:
-    x, w, layout = either(input, value), either(filters, filter), Layout(data_format, 2)
-    return convolve_transposed(layout, x, w, output_shape, strides, padding, dilations, name)
+def _transposed_convolution(spatial_rank: int) -> Callable[..., Tensor]:
+    def apply(
+        value: Any = None,
+        filter: Any = None,
+        output_shape: Any = None,
+        strides: Any = None,
+        padding: Any = "SAME",
+        data_format: str | None = None,
+        name: str | None = None,
+        input: Any = None,
+        filters: Any = None,
+        dilations: Any = None,
+    ) -> Tensor:
+        x, w = either(input, value), either(filters, filter)
+        layout = Layout(data_format, spatial_rank)
+        return convolve_transposed(layout, x, w, output_shape, strides, padding, dilations, name)
+
+    return apply
+
+
+for _spatial_rank in (2, 3):
+    tf(f"nn.conv{_spatial_rank}d_transpose")(_transposed_convolution(_spatial_rank))
 
 
 def pool(
-    layout: Layout, x: Any, kind: str, ksize: Any, strides: Any, padding: Any, name: Any
+    layout: Layout, x: Any, kind: str, ksize: Any, strides: Any, padding: Any, name: Any = None
 ) -> Tensor:
     """`kind` is "avg" or "max"."""
     x = layout.enter(convert(x))

@@ -3,13 +3,12 @@
 import math
 from typing import Any
 
-import torch
-
 from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.ir.dtypes import as_dtype
 from torchtfutil.compat.kernels import array_kernels, value_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, reductions, types
 from torchtfutil.compat.ops.registry import tf
+from torchtfutil.compat.ops.types import emit_like
 from torchtfutil.compat.trace import conversion
 from torchtfutil.compat.trace.allocation import bounded
 from torchtfutil.compat.trace.conversion import as_ints, as_sizes, convert, convert_alike, static
@@ -44,11 +43,9 @@ def fill(dims: Any, value: Any, name: str | None = None) -> Tensor:
     x, sizes = convert(value), as_sizes(dims)
     if x.value is None or x.dtype.is_complex:
         return arrangement.broadcast_to(x, dims, name)
-    args = (CONTEXT, sizes, x.value.item(), x.dtype.torch)
+    args = (value_kernels.fill, CONTEXT, sizes, x.value.item(), x.dtype.torch)
     with bounded(x.dtype, sizes):
-        return emit(
-            "Fill", value_kernels.fill, *args, shape=static(sizes), dtype=x.dtype, name=name
-        )
+        return emit("Fill", *args, shape=static(sizes), dtype=x.dtype, name=name)
 
 
 @tf("zeros")
@@ -100,15 +97,15 @@ def range_(
 
 
 def _float_range(first: Tensor, limit: Tensor, step: Tensor, name: str | None) -> Tensor:
-    """Counted in the bounds' own precision, as TensorFlow does."""
+    """The length is computed in the precision of the bounds, as in TensorFlow."""
     count = _count((limit - first) / step)
     args = (array_kernels.progression, first, step, count)
     with bounded(first.dtype, [count]):
-        return emit("range", *args, shape=static([count]), dtype=first.dtype, name=name)
+        return emit_like("range", *args, shape=static([count]), name=name)
 
 
 def _count(steps: Tensor) -> Size:
-    whole = arithmetic.unary("Ceil", torch.ceil)(arithmetic.minimum(steps, 2.0**62))
+    whole = arithmetic.ceil(arithmetic.minimum(steps, 2.0**62))
     return conversion.as_size(types.cast(whole, dtypes.int64))
 
 
@@ -120,7 +117,7 @@ def linspace(start: Any, stop: Any, num: Any, name: str | None = None) -> Tensor
         raise TypeError(f"linspace needs floating-point bounds, got {first.dtype.name}")
     args = (array_kernels.linspace, first, last, count)
     with bounded(first.dtype, [count]):
-        return emit("LinSpace", *args, shape=static([count]), dtype=first.dtype, name=name)
+        return emit_like("LinSpace", *args, shape=static([count]), name=name)
 
 
 @tf("eye", "linalg.eye")

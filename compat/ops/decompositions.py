@@ -11,6 +11,7 @@ from torchtfutil.compat.kernels import linalg_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, creation
 from torchtfutil.compat.ops.nests import named_results
 from torchtfutil.compat.ops.registry import tf
+from torchtfutil.compat.ops.types import emit_like
 from torchtfutil.compat.trace.conversion import as_number, convert, convert_alike
 from torchtfutil.compat.trace.tensor import Tensor
 from torchtfutil.compat.trace.tracer import emit, emit_many
@@ -24,12 +25,8 @@ def _sides(x: Tensor) -> tuple[Dims, int | None, int | None, int | None]:
     if x.rank < 2:
         raise ValueError(f"expected matrices, got shape {x.shape}")
     rows, columns = x.dims[-2:]
-    return (
-        x.dims[:-2],
-        rows,
-        columns,
-        None if rows is None or columns is None else min(rows, columns),
-    )
+    least = None if rows is None or columns is None else min(rows, columns)
+    return x.dims[:-2], rows, columns, least
 
 
 def _square(value: Any, adjoint: bool = False) -> Tensor:
@@ -41,8 +38,7 @@ def _square(value: Any, adjoint: bool = False) -> Tensor:
 
 def _of_square(op: str, function: Any) -> Callable[..., Tensor]:
     def apply(input: Any, name: str | None = None) -> Tensor:
-        x = _square(input)
-        return emit(op, function, x, shape=x.dims, dtype=x.dtype, name=name)
+        return emit_like(op, function, _square(input), name=name)
 
     return apply
 
@@ -61,14 +57,13 @@ def pinv(a: Any, rcond: Any = None, validate_args: bool = False, name: str | Non
     x = convert(a)
     batch, rows, columns, _ = _sides(x)
     args = (linalg_kernels.pseudo_inverse, x, None if rcond is None else as_number(rcond))
-    return emit("pinv", *args, shape=(*batch, columns, rows), dtype=x.dtype, name=name)
+    return emit_like("pinv", *args, shape=(*batch, columns, rows), name=name)
 
 
 @tf("matrix_determinant", "linalg.det")
 def det(input: Any, name: str | None = None) -> Tensor:
     x = _square(input)
-    args = (torch.linalg.det, x)
-    return emit("MatrixDeterminant", *args, shape=x.dims[:-2], dtype=x.dtype, name=name)
+    return emit_like("MatrixDeterminant", torch.linalg.det, x, shape=x.dims[:-2], name=name)
 
 
 @tf("linalg.slogdet")
@@ -80,7 +75,7 @@ def slogdet(input: Any, name: str | None = None) -> Any:
 
 @tf("linalg.logdet")
 def logdet(matrix: Any, name: str | None = None) -> Tensor:
-    """Of positive definite matrices, of which only the lower triangle is read."""
+    """The matrices must be positive definite, and only their lower triangle is read."""
     return arithmetic.multiply(slogdet(cholesky(matrix))[1], 2, name)
 
 
@@ -124,7 +119,7 @@ def eigvalsh(tensor: Any, name: str | None = None) -> Tensor:
 def _solved(op: str, function: Any, a: Tensor, rhs: Any, *options: Any, name: Any) -> Tensor:
     b = convert(rhs, a.dtype)
     shape = (*shapes.known_rank(shapes.merge(a.dims[:-1], b.dims[:-1])), b.dims[-1])
-    return emit(op, function, a, b, *options, shape=shape, dtype=a.dtype, name=name)
+    return emit_like(op, function, a, b, *options, shape=shape, name=name)
 
 
 @tf("matrix_solve", "linalg.solve")

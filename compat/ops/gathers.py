@@ -7,6 +7,7 @@ from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.kernels import array_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, creation, reductions
 from torchtfutil.compat.ops.registry import tf
+from torchtfutil.compat.ops.types import emit_like
 from torchtfutil.compat.trace.allocation import bounded
 from torchtfutil.compat.trace.conversion import (
     as_axis,
@@ -40,7 +41,7 @@ def gather(
     batch = shapes.known_rank(shapes.merge(x.dims[:batch_dims], indices.dims[:batch_dims]))
     shape = (*batch, *x.dims[batch_dims:axis], *indices.dims[batch_dims:], *x.dims[axis + 1 :])
     args = (x, indices, axis, batch_dims)
-    return emit("GatherV2", array_kernels.gather, *args, shape=shape, dtype=x.dtype, name=name)
+    return emit_like("GatherV2", array_kernels.gather, *args, shape=shape, name=name)
 
 
 @tf("batch_gather")
@@ -56,7 +57,7 @@ def gather_nd(params: Any, indices: Any, name: str | None = None, batch_dims: in
         raise ValueError(f"indices of shape {indices.shape} do not fit {x.shape}")
     shape = None if depth is None else (*indices.dims[:-1], *x.dims[batch_dims + depth :])
     args = (x, indices, batch_dims)
-    return emit("GatherNd", array_kernels.gather_nd, *args, shape=shape, dtype=x.dtype, name=name)
+    return emit_like("GatherNd", array_kernels.gather_nd, *args, shape=shape, name=name)
 
 
 def _scatter(kind: str) -> Callable[..., Tensor]:
@@ -65,7 +66,7 @@ def _scatter(kind: str) -> Callable[..., Tensor]:
         x, updates = convert_alike(tensor, updates)
         updates = arithmetic.negative(updates) if kind == "sub" else updates
         args = (array_kernels.scatter_nd, x, as_indices(indices), updates, kind != "update")
-        return emit(f"TensorScatter{kind.title()}", *args, shape=x.dims, dtype=x.dtype, name=name)
+        return emit_like(f"TensorScatter{kind.title()}", *args, shape=x.dims, name=name)
 
     return apply
 
@@ -89,7 +90,7 @@ def boolean_mask(tensor: Any, mask: Any, name: str | None = None, axis: Any = No
     mask = mask if mask.dtype is dtypes.bool_ else arithmetic.not_equal(mask, 0)
     shape = (*x.dims[:axis], None, *x.dims[axis + mask.rank :])
     args = (array_kernels.boolean_mask, x, mask, axis)
-    return emit("boolean_mask", *args, shape=shape, dtype=x.dtype, name=name)
+    return emit_like("boolean_mask", *args, shape=shape, name=name)
 
 
 @tf("repeat")
@@ -104,10 +105,9 @@ def repeat(input: Any, repeats: Any, axis: Any = None, name: str | None = None) 
     elif counts.value is not None:
         length = int(counts.value.sum())
     shape = (*x.dims[:axis], length, *x.dims[axis + 1 :])
-    args = (array_kernels.repeat, x, times, axis)
     most = as_sizes(reductions.reduce_max(counts)) if counts.value is None else []
     with bounded(x.dtype, most, copies_of=x):
-        return emit("Repeat", *args, shape=shape, dtype=x.dtype, name=name)
+        return emit_like("Repeat", array_kernels.repeat, x, times, axis, shape=shape, name=name)
 
 
 @tf("dynamic_partition")
@@ -122,11 +122,16 @@ def dynamic_partition(
     return emit_many("DynamicPartition", *args, results=results, name=name)
 
 
+def needed_length(*indices: Tensor) -> Tensor:
+    """One more than the largest index, or 0 if there are none."""
+    positions = arrangement.concat([*(arrangement.reshape(i, [-1]) for i in indices), [-1]], 0)
+    return reductions.reduce_max(positions) + 1
+
+
 @tf("dynamic_stitch")
 def dynamic_stitch(indices: Any, data: Any, name: str | None = None) -> Tensor:
     indices, parts = [as_indices(each) for each in indices], convert_alike(*data)
-    positions = arrangement.concat([*(arrangement.reshape(i, [-1]) for i in indices), [-1]], 0)
-    length = as_sizes(reductions.reduce_max(positions) + 1)
+    length = as_sizes(needed_length(*indices))
     shape = (*static(length), *parts[0].dims[indices[0].rank :])
     args = (array_kernels.stitch, indices, parts)
     with bounded(dtypes.int64, [*length, *(size or 1 for size in shape[1:])]):

@@ -10,9 +10,7 @@ from torch import fx
 
 from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.blocks import blocks_of, nodes_within
-from torchtfutil.compat.ir.kernel import (
-    kernel_of,
-)
+from torchtfutil.compat.ir.kernel import kernel_of
 from torchtfutil.compat.kernels import autograd_kernels, value_kernels
 from torchtfutil.compat.ops import arithmetic, creation
 from torchtfutil.compat.ops.registry import tf
@@ -44,16 +42,16 @@ def gradients(
     given = [None] * len(ys) if grad_ys is None else _listed(grad_ys)
     seeds = [_seed(y, seed) for y, seed in zip(ys, given, strict=True)]
     ends = [trace.node_of(y) for y in ys]
-    web = _Web(trace)
-    stops = [node for x in _listed(stop_gradients or ()) for node in web.sources(x, ends)]
-    reached = web.ancestors(ends, stops)
-    sources = [[node for node in web.sources(x, ends) if node in reached] for x in xs]
+    graphs = _NestedGraphs(trace)
+    stops = [node for x in _listed(stop_gradients or ()) for node in graphs.sources(x, ends)]
+    reached = graphs.ancestors(ends, stops)
+    sources = [[node for node in graphs.sources(x, ends) if node in reached] for x in xs]
     gates = [node for node in stops if node in reached]
     starts = [node for nodes in sources for node in nodes]
 
     kinds = [(x.static_shape, x.dtype) for x, nodes in zip(xs, sources, strict=True) for _ in nodes]
     node = trace.call(autograd_kernels.gradients, ends, seeds, starts, gates)
-    node.meta["tape"] = Tape({*starts, *gates}, web.between(starts, ends))
+    node.meta["tape"] = Tape({*starts, *gates}, graphs.between(starts, ends))
     parts = iter(tracer.emit_results(name, node, kinds))
     totals = [
         arithmetic.add_n([next(parts) for _ in nodes]) if nodes else None for nodes in sources
@@ -75,7 +73,7 @@ def _seed(y: Tensor, given: Any) -> Tensor:
     return creation.zeros_like(y) + convert(given, y.dtype)
 
 
-class _Web:
+class _NestedGraphs:
     """The graph that is being traced and those around it, joined by what each captures."""
 
     def __init__(self, trace: Trace) -> None:

@@ -12,6 +12,7 @@ from torchtfutil.compat.kernels import linalg_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, decompositions, types
 from torchtfutil.compat.ops.reductions import reduce_max, reduce_sum
 from torchtfutil.compat.ops.registry import either, tf
+from torchtfutil.compat.ops.types import emit_like
 from torchtfutil.compat.trace import conversion
 from torchtfutil.compat.trace.conversion import as_int, as_ints, as_size, convert, convert_alike
 from torchtfutil.compat.trace.tensor import Tensor
@@ -58,8 +59,7 @@ def tensordot(a: Any, b: Any, axes: Any, name: str | None = None) -> Tensor:
     shapes.merge(tuple(a.dims[i] for i in left), tuple(b.dims[i] for i in right))
     pairs = (a, left), (b, right)
     shape = tuple(size for x, used in pairs for i, size in enumerate(x.dims) if i not in used)
-    args = (torch.tensordot, a, b, (left, right))
-    return emit("Tensordot", *args, shape=shape, dtype=a.dtype, name=name)
+    return emit_like("Tensordot", torch.tensordot, a, b, (left, right), shape=shape, name=name)
 
 
 @tf("linalg.matvec")
@@ -80,7 +80,7 @@ def matvec(
 def cross(a: Any, b: Any, name: str | None = None) -> Tensor:
     a, b = convert_alike(a, b)
     shape = shapes.merge(shapes.merge(a.dims, b.dims), (*a.dims[:-1], 3))
-    return emit("Cross", torch.linalg.cross, a, b, shape=shape, dtype=a.dtype, name=name)
+    return emit_like("Cross", torch.linalg.cross, a, b, shape=shape, name=name)
 
 
 @tf("norm", "linalg.norm")
@@ -142,8 +142,7 @@ def matrix_diag(
 ) -> Tensor:
     _require_main_diagonal(k, as_int(num_rows) == as_int(num_cols) == -1, padding_value)
     x = convert(diagonal)
-    shape = (*x.dims, x.dims[-1])
-    return emit("diag", torch.diag_embed, x, shape=shape, dtype=x.dtype, name=name)
+    return emit_like("diag", torch.diag_embed, x, shape=(*x.dims, x.dims[-1]), name=name)
 
 
 @tf("matrix_diag_part", "linalg.diag_part")
@@ -154,8 +153,7 @@ def matrix_diag_part(
     x = convert(input)
     *batch, rows, columns = x.shape.with_rank_at_least(2).as_list()
     length = None if rows is None or columns is None else min(rows, columns)
-    args = (torch.diagonal, x, 0, -2, -1)
-    return emit("diag_part", *args, shape=(*batch, length), dtype=x.dtype, name=name)
+    return emit_like("diag_part", torch.diagonal, x, 0, -2, -1, shape=(*batch, length), name=name)
 
 
 @tf("matrix_set_diag", "linalg.set_diag")
@@ -164,7 +162,7 @@ def set_diag(input: Any, diagonal: Any, name: str | None = None, k: Any = 0) -> 
     x, values = convert_alike(input, diagonal)
     args = (torch.diagonal_scatter, x, values, 0, -2, -1)
     shape = shapes.merge(x.dims, (*values.dims[:-1], None, None))
-    return emit("set_diag", *args, shape=shape, dtype=x.dtype, name=name)
+    return emit_like("set_diag", *args, shape=shape, name=name)
 
 
 def _require_main_diagonal(k: Any, is_square: bool = True, padding: Any = 0) -> None:
@@ -198,4 +196,4 @@ def trace(x: Any, name: str | None = None) -> Tensor:
 def band_part(input: Any, num_lower: Any, num_upper: Any, name: str | None = None) -> Tensor:
     x = convert(input)
     args = (linalg_kernels.band_part, x, as_size(num_lower), as_size(num_upper))
-    return emit("MatrixBandPart", *args, shape=x.dims, dtype=x.dtype, name=name)
+    return emit_like("MatrixBandPart", *args, shape=x.dims, name=name)

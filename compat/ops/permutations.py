@@ -10,6 +10,7 @@ from torchtfutil.compat.kernels import array_kernels
 from torchtfutil.compat.ops import arrangement, types
 from torchtfutil.compat.ops.nests import named_results
 from torchtfutil.compat.ops.registry import either, tf, tf_math
+from torchtfutil.compat.ops.types import emit_like
 from torchtfutil.compat.trace import conversion
 from torchtfutil.compat.trace.conversion import (
     as_axis,
@@ -29,8 +30,7 @@ from torchtfutil.compat.trace.tracer import emit, emit_many
 def roll(input: Any, shift: Any, axis: Any, name: str | None = None) -> Tensor:
     x = convert(input)
     axes = [shapes.positive_axis(each, x.rank) for each in as_ints(axis)]
-    args = (torch.roll, x, as_sizes(shift), axes)
-    return emit("Roll", *args, shape=x.dims, dtype=x.dtype, name=name)
+    return emit_like("Roll", torch.roll, x, as_sizes(shift), axes, shape=x.dims, name=name)
 
 
 @tf("reverse_sequence")
@@ -45,9 +45,8 @@ def reverse_sequence(
 ) -> Tensor:
     x = convert(input)
     axes = either(seq_axis, seq_dim), either(batch_axis, batch_dim) or 0
-    args = (x, as_indices(seq_lengths), *(as_axis(axis, x.rank) for axis in axes))
-    function = array_kernels.reverse_sequence
-    return emit("ReverseSequence", function, *args, shape=x.dims, dtype=x.dtype, name=name)
+    args = (as_indices(seq_lengths), *(as_axis(axis, x.rank) for axis in axes))
+    return emit_like("ReverseSequence", array_kernels.reverse_sequence, x, *args, name=name)
 
 
 @tf("sort")
@@ -56,7 +55,7 @@ def sort(
 ) -> Tensor:
     x = convert(values)
     args = (x, as_axis(axis, x.rank), _descends(direction))
-    return emit("sort", array_kernels.sort, *args, shape=x.dims, dtype=x.dtype, name=name)
+    return emit_like("sort", array_kernels.sort, *args, name=name)
 
 
 @tf("argsort")
@@ -189,6 +188,7 @@ def batch_to_space(
 
 
 def _image_sizes(x: Tensor, data_format: str) -> list[Size]:
+    """In the order N, C, H, W."""
     if data_format not in ("NHWC", "NCHW") or x.rank != 4:
         raise ValueError(f"expected NHWC or NCHW images, got {data_format} of shape {x.shape}")
     sizes = sizes_of(x)

@@ -9,6 +9,7 @@ from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.kernels import math_kernels
 from torchtfutil.compat.ops import arithmetic, types
 from torchtfutil.compat.ops.registry import either, tf, tf_math
+from torchtfutil.compat.ops.types import emit_like
 from torchtfutil.compat.trace.conversion import as_axis, as_ints, convert
 from torchtfutil.compat.trace.tensor import Tensor
 from torchtfutil.compat.trace.tracer import emit
@@ -32,7 +33,7 @@ def reduction(op: str, function: Any) -> Callable[..., Tensor]:
         sizes = enumerate(x.dims)
         shape = tuple(1 if i in axes else size for i, size in sizes if keep or i not in axes)
         kernel = torch.mean if function is math_kernels.mean and x.dtype.is_complex else function
-        result = emit(op, kernel, x, axes, keep, shape=shape, dtype=x.dtype, name=name)
+        result = emit_like(op, kernel, x, axes, keep, shape=shape, name=name)
         # torch widens integer sums to 64 bits.
         return types.retyped(result, x.dtype) if x.dtype.is_integer else result
 
@@ -125,7 +126,7 @@ def _running(op: str, kind: str) -> Callable[..., Tensor]:
     ) -> Tensor:
         x = convert(x)
         args = (x, kind, as_axis(axis, x.rank), bool(exclusive), bool(reverse))
-        return emit(op, math_kernels.accumulate, *args, shape=x.dims, dtype=x.dtype, name=name)
+        return emit_like(op, math_kernels.accumulate, *args, name=name)
 
     return apply
 

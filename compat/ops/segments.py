@@ -7,12 +7,13 @@ import torch
 
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.kernels import array_kernels
-from torchtfutil.compat.ops import arithmetic, arrangement, creation, gathers, reductions, types
+from torchtfutil.compat.ops import arithmetic, arrangement, creation, gathers, types
+from torchtfutil.compat.ops.gathers import needed_length
 from torchtfutil.compat.ops.registry import tf, tf_math
+from torchtfutil.compat.ops.types import emit_like
 from torchtfutil.compat.trace.allocation import bounded
 from torchtfutil.compat.trace.conversion import as_indices, as_size, convert, static
 from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.compat.trace.tracer import emit
 
 _TORCH_NAMES = {"sum": "sum", "mean": "mean", "prod": "prod", "max": "amax", "min": "amin"}
 
@@ -22,14 +23,14 @@ def _reduced(kind: str, x: Tensor, ids: Tensor, count: Any, empty: Any, name: An
     shape = (*static([count]), *x.dims[ids.rank :])
     args = (array_kernels.reduce_segments, x, ids, count, _TORCH_NAMES[kind], empty)
     with bounded(x.dtype, [count, *(size or 1 for size in shape[1:])]):
-        return emit(f"Segment{kind.title()}", *args, shape=shape, dtype=x.dtype, name=name)
+        return emit_like(f"Segment{kind.title()}", *args, shape=shape, name=name)
 
 
 def _register(kind: str) -> Callable[..., Tensor]:
     @tf_math(f"segment_{kind}")
     def of_sorted(data: Any, segment_ids: Any, name: str | None = None) -> Tensor:
         ids = as_indices(segment_ids)
-        y = _reduced(kind, convert(data), ids, _needed_length(ids), int(kind == "prod"), name)
+        y = _reduced(kind, convert(data), ids, needed_length(ids), int(kind == "prod"), name)
         if y.value is None:
             y.static_shape = (None, *y.dims[1:])  # TensorFlow does not look at constant ids
         return y
@@ -51,11 +52,6 @@ def _register(kind: str) -> Callable[..., Tensor]:
 segment_sum, *_ = map(_register, _TORCH_NAMES)
 
 
-def _needed_length(ids: Tensor) -> Tensor:
-    padded = arrangement.concat([arrangement.reshape(ids, [-1]), [-1]], 0)  # there may be none
-    return reductions.reduce_max(padded) + 1
-
-
 @tf_math("unsorted_segment_sqrt_n")
 def unsorted_segment_sqrt_n(
     data: Any, segment_ids: Any, num_segments: Any, name: str | None = None
@@ -74,7 +70,7 @@ def bincount(
     dtype: Any = dtypes.int32,
 ) -> Tensor:
     ids = convert(arr, dtypes.int32)
-    length = _needed_length(ids)
+    length = needed_length(ids)
     length = length if minlength is None else arithmetic.maximum(length, minlength)
     length = length if maxlength is None else arithmetic.minimum(length, maxlength)
     weights = creation.ones_like(ids, dtype) if weights is None else weights
@@ -123,6 +119,6 @@ def confusion_matrix(
 ) -> Tensor:
     columns = [arrangement.reshape(types.cast(x, "int64"), [-1]) for x in (labels, predictions)]
     pairs = arrangement.stack(columns, 1)
-    count = _needed_length(pairs) if num_classes is None else num_classes
+    count = needed_length(pairs) if num_classes is None else num_classes
     votes = creation.ones_like(columns[0]) if weights is None else weights
     return gathers.scatter_nd(pairs, types.cast(votes, dtype), [count, count], name)

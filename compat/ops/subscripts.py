@@ -10,10 +10,10 @@ from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.kernels import shape_kernels
 from torchtfutil.compat.ops import gathers, types
 from torchtfutil.compat.ops.registry import tf
+from torchtfutil.compat.ops.types import emit_like
 from torchtfutil.compat.trace import conversion
 from torchtfutil.compat.trace.conversion import as_ints, as_size, as_sizes, convert
 from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.compat.trace.tracer import emit
 
 
 def getitem(x: Tensor, key: Any) -> Tensor:
@@ -47,12 +47,11 @@ def getitem(x: Tensor, key: Any) -> Tensor:
             if (entry.step or 1) < 0:
                 backwards[len(dims)], entries[position] = (entry, length), slice(None)
             dims.append(size if len(dims) in backwards else length)
-    y = emit("strided_slice", operator.getitem, x, entries, shape=tuple(dims), dtype=x.dtype)
-    for axis, (window, dims[axis]) in backwards.items():
-        args = (y, axis, window)
-        y = emit(
-            "strided_slice", shape_kernels.slice_backwards, *args, shape=tuple(dims), dtype=x.dtype
-        )
+    y = emit_like("strided_slice", operator.getitem, x, entries, shape=tuple(dims))
+    for axis, (window, length) in backwards.items():
+        dims[axis] = length
+        shape = tuple(dims)
+        y = emit_like("strided_slice", shape_kernels.slice_backwards, y, axis, window, shape=shape)
     return y
 
 
@@ -68,7 +67,7 @@ def slice_(input_: Any, begin: Any, size: Any, name: str | None = None) -> Tenso
         if length == -1:
             length = conversion.combine_sizes(operator.sub, conversion.sizes_of(x)[axis], start)
         (dims[axis],) = conversion.static([length])
-        x = emit("Slice", narrow, x, axis, start, length, shape=tuple(dims), dtype=x.dtype)
+        x = emit_like("Slice", narrow, x, axis, start, length, shape=tuple(dims))
     return types.identity(x, name) if name else x
 
 

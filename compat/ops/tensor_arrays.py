@@ -44,7 +44,7 @@ class TensorArray(Exposed):
         self._guarded, size = not supervisor.current().trusted, as_size(size)
         self._length = None if dynamic_size else conversion.static([size])[0]
         self._infers_shape = infer_shape or element_shape is not None
-        # A list, so that the array that enters a loop learns from the writes inside it.
+        # A list that all copies share, so that a write inside a loop sets the shape outside it too.
         self._shape = [shapes.as_shape(element_shape)]
         self.node = tracer.current().call(control_kernels.new_array, size, self._guarded)
 

@@ -1,15 +1,18 @@
-"""Data types, casts, and the classes that source tests values against."""
+"""Data types, casts, identities, and the classes that source passes to `isinstance`."""
 
 import contextlib
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import fx
 
 from torchtfutil.base.arrays import to_numpy
 from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.ir.shapes import Dimension, TensorShape
 from torchtfutil.compat.kernels import array_kernels, math_kernels, value_kernels
 from torchtfutil.compat.ops.registry import tf, tf_math
+from torchtfutil.compat.trace import tracer
 from torchtfutil.compat.trace.conversion import convert
 from torchtfutil.compat.trace.tensor import Tensor, Variable
 from torchtfutil.compat.trace.tracer import CONTEXT, emit
@@ -26,9 +29,14 @@ tf("newaxis")(None)
 tf("__version__", "VERSION")("1.15.5")
 
 
+def emit_like(op: str, function: Any, x: Tensor, *args: Any, **options: Any) -> Tensor:
+    """`emit` for `function(x, *args)`, with the type of `x` and by default its shape."""
+    return emit(op, function, x, *args, dtype=x.dtype, **{"shape": x.static_shape, **options})
+
+
 @tf("disable_v2_behavior", "disable_eager_execution")
 def keep_version_1_behavior() -> None:
-    """There is no other."""
+    """Does nothing, since only version 1's behaviour is offered."""
 
 
 @tf("convert_to_tensor")
@@ -66,17 +74,14 @@ def dimension_value(dimension: Any) -> Any:
 
 @tf("identity")
 def identity(input: Any, name: str | None = None) -> Tensor:
-    x = convert(input)
-    shape = x.static_shape
-    return emit(
-        "Identity",
-        value_kernels.identity,
-        x,
-        shape=shape,
-        dtype=x.dtype,
-        name=name,
-        role="plumbing",
-    )
+    return emit_like("Identity", value_kernels.identity, convert(input), name=name, role="plumbing")
+
+
+def identity_after(nodes: Iterable[fx.Node], x: Any, name: str | None = None) -> Tensor:
+    """`x`, with a control dependency on `nodes`."""
+    trace = tracer.current()
+    with trace.changed(after=(*trace.after, *nodes)):
+        return identity(x, name)
 
 
 @tf("identity_n")
@@ -94,8 +99,7 @@ def placeholder_with_default(input: Any, shape: Any, name: str | None = None) ->
 
 @tf("stop_gradient")
 def stop_gradient(input: Any, name: str | None = None) -> Tensor:
-    x = convert(input)
-    return emit("StopGradient", torch.detach, x, shape=x.static_shape, dtype=x.dtype, name=name)
+    return emit_like("StopGradient", torch.detach, convert(input), name=name)
 
 
 def with_gradient_of(x: Tensor, value: Tensor) -> Tensor:
@@ -117,11 +121,9 @@ def cast(x: Any, dtype: Any, name: str | None = None) -> Tensor:
 
 
 def retyped(x: Tensor, dtype: dtypes.DType, name: str | None = None) -> Tensor:
-    args = (CONTEXT, x, dtype.torch)
-    shape = x.static_shape
-    return emit(
-        "Cast", value_kernels.cast, *args, shape=shape, dtype=dtype, name=name, role="plumbing"
-    )
+    """Casts even if `x` is declared to have that type, since torch may have widened it."""
+    args = (value_kernels.cast, CONTEXT, x, dtype.torch)
+    return emit("Cast", *args, shape=x.static_shape, dtype=dtype, name=name, role="plumbing")
 
 
 def _cast_to(dtype: str) -> Any:
@@ -154,6 +156,4 @@ def real(input: Any, name: str | None = None) -> Tensor:
 @tf_math("conj")
 def conj(x: Any, name: str | None = None) -> Tensor:
     x = convert(x)
-    if not x.dtype.is_complex:
-        return x
-    return emit("Conj", torch.conj_physical, x, shape=x.static_shape, dtype=x.dtype, name=name)
+    return emit_like("Conj", torch.conj_physical, x, name=name) if x.dtype.is_complex else x

@@ -8,6 +8,7 @@ import numpy as np
 
 from torchtfutil.compat.formats.checkpoints.reader import Damage, TensorInfo, checked_shape
 from torchtfutil.compat.formats.wire import message_classes
+from torchtfutil.compat.ir.dtypes import TYPE_NAMES
 
 _LAYOUT = {
     "Dimension": ["int64 size 1"],
@@ -42,22 +43,14 @@ _LAYOUT = {
     "ObjectGraph": ["repeated Object nodes 1"],
 }
 
-# The DataType enumeration, from 1. ml_dtypes has the types that NumPy lacks.
-_TYPE_NAMES = (
-    *("float32", "float64", "int32", "uint8", "int16", "int8", "object", "complex64", "int64"),
-    *("bool", "qint8", "quint8", "qint32", "bfloat16", "qint16", "quint16", "uint16"),
-    *("complex128", "float16", "resource", "variant", "uint32", "uint64", "float8_e5m2"),
-    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e4m3b11fnuz", "float8_e5m2fnuz", "int4"),
-    *("uint4", "int2", "uint2", "float4_e2m1fn"),
-)
-#: Quantized types read as plain integers.
+#: Quantized types read as plain integers. ml_dtypes has the types that NumPy lacks.
 DTYPES: dict[int, np.dtype] = {
     code: np.dtype(getattr(ml_dtypes, name, name.removeprefix("q")))
-    for code, name in enumerate(_TYPE_NAMES, 1)
+    for code, name in enumerate(TYPE_NAMES, 1)
     if name not in ("resource", "variant")
 }
 DTYPE_CODES = {
-    dtype: code for code, dtype in DTYPES.items() if not _TYPE_NAMES[code - 1].startswith("q")
+    dtype: code for code, dtype in DTYPES.items() if not TYPE_NAMES[code - 1].startswith("q")
 }
 
 

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 from torchtfutil.compat.ir import dtypes, supervisor
-from torchtfutil.compat.ir.exposed import Exposed, names
 from torchtfutil.compat.kernels import neural_kernels
 from torchtfutil.compat.ops import (
     activations,
@@ -15,8 +14,10 @@ from torchtfutil.compat.ops import (
     reductions,
     types,
 )
+from torchtfutil.compat.ops.nests import named_results
 from torchtfutil.compat.ops.neural.cross_entropy import class_scores
 from torchtfutil.compat.ops.registry import tf
+from torchtfutil.compat.ops.types import emit_like
 from torchtfutil.compat.trace.conversion import as_size, convert, static
 from torchtfutil.compat.trace.tensor import Tensor
 from torchtfutil.compat.trace.tracer import emit
@@ -47,15 +48,7 @@ def embedding_lookup(
     if not ids.dtype.is_integer:
         raise TypeError(f"ids must be integers, got {ids.dtype.name}")
     shape = (*ids.dims, *table.dims[1:])
-    rows = emit(
-        "embedding_lookup",
-        neural_kernels.rows_at,
-        table,
-        ids,
-        shape=shape,
-        dtype=table.dtype,
-        name=name,
-    )
+    rows = emit_like("embedding_lookup", neural_kernels.rows_at, table, ids, shape=shape, name=name)
     if max_norm is None:
         return rows
     energy = reductions.reduce_sum(rows * rows, range(ids.rank, rows.rank), True)
@@ -90,19 +83,16 @@ def dropout(
     return arithmetic.multiply(x, gains, name, op="dropout")
 
 
-class TopK(tuple[Tensor, Tensor], Exposed):
-    EXPOSED = names("values indices")
-    values = property(lambda self: self[0])
-    indices = property(lambda self: self[1])
+_TopK = named_results("TopK", "values indices")
 
 
 @tf("nn.top_k", "math.top_k")
-def top_k(input: Any, k: Any = 1, sorted: bool = True, name: str | None = None) -> TopK:
+def top_k(input: Any, k: Any = 1, sorted: bool = True, name: str | None = None) -> Any:
     x, count = convert(input), as_size(k)
     shape = (*x.dims[:-1], *static([count]))
     indices = emit("indices", neural_kernels.top_indices, x, count, shape=shape, dtype=dtypes.int32)
-    args = (torch.gather, x, -1, types.cast(indices, dtypes.int64))
-    return TopK((emit("TopKV2", *args, shape=shape, dtype=x.dtype, name=name), indices))
+    wide = types.cast(indices, dtypes.int64)
+    return _TopK(emit_like("TopKV2", torch.gather, x, -1, wide, shape=shape, name=name), indices)
 
 
 @tf("nn.in_top_k", "math.in_top_k")

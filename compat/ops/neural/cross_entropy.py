@@ -1,20 +1,17 @@
-"""tf.nn's losses, which give one value an example or an element."""
+"""tf.nn's losses, which give one value for each example or element."""
 
 import math
 from typing import Any
-
-import torch
 
 from torchtfutil.compat.ir import shapes
 from torchtfutil.compat.kernels import neural_kernels
 from torchtfutil.compat.ops import arithmetic, reductions, types
 from torchtfutil.compat.ops.activations import log_softmax, softplus
+from torchtfutil.compat.ops.arithmetic import exp, log
 from torchtfutil.compat.ops.registry import either, tf
+from torchtfutil.compat.ops.types import emit_like
 from torchtfutil.compat.trace.conversion import convert, convert_alike
 from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.compat.trace.tracer import emit
-
-exp, log = arithmetic.unary("Exp", torch.exp), arithmetic.unary("Log", torch.log)
 
 
 def paired(logits: Any, labels: Any) -> list[Tensor]:
@@ -79,9 +76,7 @@ def class_scores(scores: Tensor, labels: Any) -> Tensor:
     if not labels.dtype.is_integer:
         raise TypeError(f"labels must be integers, got {labels.dtype.name}")
     shape = shapes.merge(scores.dims[:-1], labels.static_shape)
-    return emit(
-        "scores", neural_kernels.class_scores, scores, labels, shape=shape, dtype=scores.dtype
-    )
+    return emit_like("scores", neural_kernels.class_scores, scores, labels, shape=shape)
 
 
 @tf("nn.log_poisson_loss")

@@ -30,6 +30,13 @@ def spread(values: Any, x: Tensor, axes: list[int]) -> Any:
     return None if values is None else arrangement.reshape(values, shape)
 
 
+def standardized(x: Tensor, over: Any, along: Any, epsilon: Any, gamma: Any, beta: Any) -> Tensor:
+    """The moments are taken `over` some axes, and `gamma` and `beta` vary `along` some."""
+    mean, variance = normalization.moments(x, over, keepdims=True)
+    beta, gamma = (spread(each, x, along) for each in (beta, gamma))
+    return normalization.batch_normalization(x, mean, variance, beta, gamma, epsilon)
+
+
 def normalized_batch(
     x: Tensor,
     axes: list[int],
@@ -41,17 +48,15 @@ def normalized_batch(
     fused: bool,
     zero_debias: bool = False,
 ) -> tuple[Tensor, list[Tensor]]:
-    """The result, and the updates of the moving mean and variance; none in plain inference."""
+    """The result, and the updates of the moving statistics, if `training` can be true."""
     others = [axis for axis in range(x.rank) if axis not in axes]
 
     def apply_fused(statistics: Any) -> Any:
         gamma, beta = affine
         gamma = creation.ones_like(moving[0]) if gamma is None else gamma
         beta = creation.zeros_like(moving[0]) if beta is None else beta
-        images, layout = (
-            x[:, :, None, None] if x.rank == 2 else x,
-            "NCHW" if axes == [1] else "NHWC",
-        )
+        images = x[:, :, None, None] if x.rank == 2 else x
+        layout = "NCHW" if axes == [1] else "NHWC"
         mean, variance = statistics or (None, None)
         args = (mean, variance, epsilon, layout, statistics is None)
         y, *found = normalization.fused_batch_norm(images, gamma, beta, *args)
@@ -59,8 +64,8 @@ def normalized_batch(
 
     def apply_plain(statistics: Any) -> Any:
         statistics = statistics or normalization.moments(normalization.widened(x), others)
-        gamma, beta, *shaped = (spread(each, x, axes) for each in (*affine, *statistics))
-        y = normalization.batch_normalization(x, shaped[0], shaped[1], beta, gamma, epsilon)
+        gamma, beta, mean, variance = (spread(each, x, axes) for each in (*affine, *statistics))
+        y = normalization.batch_normalization(x, mean, variance, beta, gamma, epsilon)
         return y, *(
             types.cast(arrangement.reshape(s, moving[0].dims), moving[0].dtype) for s in statistics
         )
@@ -77,17 +82,15 @@ def normalized_batch(
     return y, smart_cond(training, update, lambda: [types.identity(each) for each in moving])
 
 
+def _parameter(layer: Any, name: str, shape: Any, dtype: Any) -> Any:
+    """Its options are the layer's fields that start with `name`. Moving ones are not trained."""
+    options = getattr(layer, f"{name}_initializer"), getattr(layer, f"{name}_regularizer", None)
+    return layer.weight(name, shape, *options, not name.startswith("moving"), dtype)
+
+
 def _affine(layer: Any, shape: Any, dtype: Any) -> tuple[Any, Any]:
-    gamma = beta = None
-    if layer.scale:
-        gamma = layer.weight(
-            "gamma", shape, layer.gamma_initializer, layer.gamma_regularizer, dtype=dtype
-        )
-    if layer.center:
-        beta = layer.weight(
-            "beta", shape, layer.beta_initializer, layer.beta_regularizer, dtype=dtype
-        )
-    return gamma, beta
+    gamma = _parameter(layer, "gamma", shape, dtype) if layer.scale else None
+    return gamma, _parameter(layer, "beta", shape, dtype) if layer.center else None
 
 
 @dataclass(eq=False)
@@ -121,12 +124,8 @@ class BatchNormalization(Layer):
         shape = [n if i in axes else 1 for i, n in enumerate(x.dims) if i in axes or len(axes) > 1]
         dtype = normalization.widened(x).dtype
         affine = _affine(self, shape, dtype)
-        moving = (
-            self.weight("moving_mean", shape, self.moving_mean_initializer, None, False, dtype),
-            self.weight(
-                "moving_variance", shape, self.moving_variance_initializer, None, False, dtype
-            ),
-        )
+        mean = _parameter(self, "moving_mean", shape, dtype)
+        moving = mean, _parameter(self, "moving_variance", shape, dtype)
         fused = self.fused in (None, True) and x.rank == 4 and axes in ([1], [3])
         args = (affine, moving, self.epsilon, self.momentum, training, fused)
         y, updates = normalized_batch(x, axes, *args)
@@ -152,9 +151,7 @@ class LayerNormalization(Layer):
     def call(self, x: Tensor, training: Any) -> Tensor:
         axes = [shapes.positive_axis(axis, x.rank) for axis in as_ints(self.axis)]
         affine = _affine(self, [x.dims[axis] for axis in axes], x.dtype)
-        gamma, beta = (spread(each, x, axes) for each in affine)
-        mean, variance = normalization.moments(x, axes, keepdims=True)
-        return normalization.batch_normalization(x, mean, variance, beta, gamma, self.epsilon)
+        return standardized(x, axes, axes, self.epsilon, *affine)
 
 
 offer_in_keras(LayerNormalization, "LayerNormalization")

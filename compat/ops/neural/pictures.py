@@ -7,8 +7,9 @@ import numpy as np
 
 from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ops import arithmetic, arrangement, convolution, creation, gathers, types
+from torchtfutil.compat.ops.arithmetic import floor
 from torchtfutil.compat.ops.reductions import reduce_mean, reduce_sum
-from torchtfutil.compat.ops.registry import MEMBERS, tf
+from torchtfutil.compat.ops.registry import member, tf
 from torchtfutil.compat.trace.conversion import as_int, as_ints, as_number, convert
 from torchtfutil.compat.trace.tensor import Tensor
 
@@ -172,16 +173,16 @@ def transform(
     def gradient(dy: Tensor) -> Tensor:
         # TensorFlow does not transpose the sampling: it warps the gradient back.
         flat = arrangement.concat([rows, creation.ones_like(rows[:, :1])], 1)
-        inverse = MEMBERS["tensorflow.linalg.inv"](arrangement.reshape(flat, [-1, 3, 3]))
+        inverse = member("linalg.inv")(arrangement.reshape(flat, [-1, 3, 3]))
         back = arrangement.reshape(inverse / inverse[:, 2:, 2:], [-1, 9, 1, 1])[:, :8]
         return _warp(dy, back, interpolation.upper(), size)
 
-    y = MEMBERS["tensorflow.custom_gradient"](lambda _: (warped, gradient))(x)
+    y = member("custom_gradient")(lambda _: (warped, gradient))(x)
     return types.identity(y, name)
 
 
 def _warp(x: Tensor, rows: Tensor, interpolation: str, size: Any) -> Tensor:
-    floor, (a, b, c, d, e, f, g, h) = MEMBERS["tensorflow.floor"], arrangement.unstack(rows, 8, 1)
+    a, b, c, d, e, f, g, h = arrangement.unstack(rows, 8, 1)
     batch, *area, _ = arrangement.shape_of(x)
     v, u = (types.cast(creation.range_(n), dtypes.float32) for n in convert(size))
     v, per_image = v[:, None], creation.zeros([batch, 1, 1])

@@ -22,7 +22,6 @@ from torchtfutil.compat.ops.neural.layer_base import (
     offer_in_layers,
 )
 from torchtfutil.compat.ops.neural.norm_layers import smart_cond
-from torchtfutil.compat.ops.neural.volumes import repeated
 from torchtfutil.compat.ops.registry import tf
 from torchtfutil.compat.trace.conversion import as_ints, convert
 from torchtfutil.compat.trace.tensor import Tensor
@@ -49,7 +48,7 @@ def _pooling(
     name: Any = None,
 ) -> Layer:
     layout, strides = layout_named(data_format, rank), pool_size if strides is None else strides
-    args = (kind, pool_size, strides, padding.upper(), None)
+    args = (kind, pool_size, strides, padding.upper())
     return Plain(lambda x: convolution.pool(layout, x, *args), name)
 
 
@@ -71,7 +70,7 @@ def _upsampling(
 
     def apply(x: Tensor) -> Tensor:
         if rank != 2:
-            return repeated(x, axes, factors)
+            return arrangement.repeat_samples(x, axes, factors)
         sizes = [arrangement.shape_of(x)[axis] * n for axis, n in zip(axes, factors, strict=True)]
         return resizes.resized(layout, x, sizes, interpolation, half_pixel_centers=True)
 

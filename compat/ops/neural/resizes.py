@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.kernels import resize_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, types
@@ -22,8 +20,6 @@ _METHODS = {
 }
 for _number, _name in enumerate(_METHODS):
     provide("tensorflow.image.ResizeMethod", _name)(_number)
-
-_round = arithmetic.unary("Round", torch.round)
 
 
 def resized(
@@ -94,7 +90,7 @@ def resize(
     if preserve_aspect_ratio:
         area = types.cast(arrangement.shape_of(x)[1:3], dtypes.float32)
         ratios = types.cast(size, dtypes.float32) / area
-        size = types.cast(_round(area * arithmetic.minimum(*ratios)), dtypes.int32)
+        size = types.cast(arithmetic.round_(area * arithmetic.minimum(*ratios)), dtypes.int32)
     if None not in x.dims[1:3] and x.dims[1:3] == static(_height_and_width(size)):
         return x  # and so keeps its type, as in TensorFlow
     return resized(IMAGES, x, size, method, align_corners, name=name)

@@ -1,6 +1,7 @@
 """tf.contrib.layers and slim: layers with a normaliser and an activation built in."""
 
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,11 +11,7 @@ from torchtfutil.compat.ops.convolution import Layout
 from torchtfutil.compat.ops.initializers import contrib_layers
 from torchtfutil.compat.ops.neural import plain_layers
 from torchtfutil.compat.ops.neural.layer_base import ScopedNaming
-from torchtfutil.compat.ops.neural.slim_scopes import (
-    finished,
-    model_collections,
-    slim_layer,
-)
+from torchtfutil.compat.ops.neural.slim_scopes import finished, model_collections, slim_layer
 from torchtfutil.compat.ops.neural.weighted_layers import Conv, ConvTranspose, Dense, SeparableConv
 from torchtfutil.compat.trace.conversion import convert
 from torchtfutil.compat.trace.tensor import Tensor
@@ -32,55 +29,44 @@ def _format(data_format: str | None) -> str:
     return "channels_first" if (data_format or "").startswith("NC") else "channels_last"
 
 
-def _run(
-    layer: Any,
-    inputs: Any,
-    biases: Any,
-    trainable: Any,
-    collections: Any,
-    normalizer_fn: Any,
-    normalizer_params: Any,
-    activation_fn: Any,
-    outputs_collections: Any,
-) -> Tensor:
-    layer.bias_initializer, layer.bias_regularizer = biases
-    layer.use_bias, layer.trainable = not normalizer_fn and biases[0] is not None, trainable
+@dataclass
+class _Options:
+    """The parameters that every layer with weights ends with, in slim's order."""
+
+    activation_fn: Any = activations.relu
+    normalizer_fn: Any = None
+    normalizer_params: Any = None
+    weights_initializer: Any = _XAVIER
+    weights_regularizer: Any = None
+    biases_initializer: Any = "zeros"
+    biases_regularizer: Any = None
+    reuse: Any = None
+    variables_collections: Any = None
+    outputs_collections: Any = None
+    trainable: Any = True
+    scope: Any = None
+
+
+def _run(layer: Any, inputs: Any, options: _Options) -> Tensor:
+    layer.kernel_initializer = options.weights_initializer
+    layer.kernel_regularizer = options.weights_regularizer
+    layer.bias_initializer = options.biases_initializer
+    layer.bias_regularizer = options.biases_regularizer
+    layer.use_bias = not options.normalizer_fn and options.biases_initializer is not None
+    layer.trainable, collections = options.trainable, options.variables_collections
     naming = ScopedNaming(nullcontext, _NAMES, partial(model_collections, collections))
     y = layer.attach(naming)(inputs)
-    y = y if normalizer_fn is None else normalizer_fn(y, **(normalizer_params or {}))
-    return finished(y, activation_fn, outputs_collections)
+    if options.normalizer_fn is not None:
+        y = options.normalizer_fn(y, **(options.normalizer_params or {}))
+    return finished(y, options.activation_fn, options.outputs_collections)
 
 
 @slim_layer()
-def fully_connected(
-    inputs: Any,
-    num_outputs: Any,
-    activation_fn: Any = activations.relu,
-    normalizer_fn: Any = None,
-    normalizer_params: Any = None,
-    weights_initializer: Any = _XAVIER,
-    weights_regularizer: Any = None,
-    biases_initializer: Any = "zeros",
-    biases_regularizer: Any = None,
-    reuse: Any = None,
-    variables_collections: Any = None,
-    outputs_collections: Any = None,
-    trainable: Any = True,
-    scope: Any = None,
-) -> Tensor:
-    layer = Dense(
-        num_outputs, kernel_initializer=weights_initializer, kernel_regularizer=weights_regularizer
-    )
-    after = (normalizer_fn, normalizer_params, activation_fn, outputs_collections)
+def fully_connected(inputs: Any, num_outputs: Any, *args: Any, **kwargs: Any) -> Tensor:
+    options = _Options(*args, **kwargs)
+    scope, reuse = options.scope, options.reuse
     with tf_scopes.variable_scope(scope, "fully_connected", reuse=reuse):
-        return _run(
-            layer,
-            inputs,
-            (biases_initializer, biases_regularizer),
-            trainable,
-            variables_collections,
-            *after,
-        )
+        return _run(Dense(num_outputs), inputs, options)
 
 
 @slim_layer("conv2d")
@@ -92,40 +78,14 @@ def convolution2d(
     padding: Any = "SAME",
     data_format: Any = None,
     rate: Any = 1,
-    activation_fn: Any = activations.relu,
-    normalizer_fn: Any = None,
-    normalizer_params: Any = None,
-    weights_initializer: Any = _XAVIER,
-    weights_regularizer: Any = None,
-    biases_initializer: Any = "zeros",
-    biases_regularizer: Any = None,
-    reuse: Any = None,
-    variables_collections: Any = None,
-    outputs_collections: Any = None,
-    trainable: Any = True,
-    scope: Any = None,
+    *args: Any,
+    **kwargs: Any,
 ) -> Tensor:
-    layer = Conv(
-        num_outputs,
-        kernel_size,
-        stride,
-        padding,
-        _format(data_format),
-        rate,
-        kernel_initializer=weights_initializer,
-        kernel_regularizer=weights_regularizer,
-        rank=convert(inputs).rank - 2,
-    )
-    after = (normalizer_fn, normalizer_params, activation_fn, outputs_collections)
+    options, rank = _Options(*args, **kwargs), convert(inputs).rank - 2
+    layer = Conv(num_outputs, kernel_size, stride, padding, _format(data_format), rate, rank=rank)
+    scope, reuse = options.scope, options.reuse
     with tf_scopes.variable_scope(scope, "Conv", reuse=reuse):
-        return _run(
-            layer,
-            inputs,
-            (biases_initializer, biases_regularizer),
-            trainable,
-            variables_collections,
-            *after,
-        )
+        return _run(layer, inputs, options)
 
 
 @slim_layer("conv2d_transpose")
@@ -136,38 +96,14 @@ def convolution2d_transpose(
     stride: Any = 1,
     padding: Any = "SAME",
     data_format: Any = "NHWC",
-    activation_fn: Any = activations.relu,
-    normalizer_fn: Any = None,
-    normalizer_params: Any = None,
-    weights_initializer: Any = _XAVIER,
-    weights_regularizer: Any = None,
-    biases_initializer: Any = "zeros",
-    biases_regularizer: Any = None,
-    reuse: Any = None,
-    variables_collections: Any = None,
-    outputs_collections: Any = None,
-    trainable: Any = True,
-    scope: Any = None,
+    *args: Any,
+    **kwargs: Any,
 ) -> Tensor:
-    layer = ConvTranspose(
-        num_outputs,
-        kernel_size,
-        stride,
-        padding,
-        _format(data_format),
-        kernel_initializer=weights_initializer,
-        kernel_regularizer=weights_regularizer,
-    )
-    after = (normalizer_fn, normalizer_params, activation_fn, outputs_collections)
+    options = _Options(*args, **kwargs)
+    layer = ConvTranspose(num_outputs, kernel_size, stride, padding, _format(data_format))
+    scope, reuse = options.scope, options.reuse
     with tf_scopes.variable_scope(scope, "Conv2d_transpose", reuse=reuse):
-        return _run(
-            layer,
-            inputs,
-            (biases_initializer, biases_regularizer),
-            trainable,
-            variables_collections,
-            *after,
-        )
+        return _run(layer, inputs, options)
 
 
 @slim_layer("separable_conv2d")
@@ -184,32 +120,21 @@ def separable_convolution2d(
     normalizer_fn: Any = None,
     normalizer_params: Any = None,
     weights_initializer: Any = _XAVIER,
-    pointwise_initializer: Any = None,
-    weights_regularizer: Any = None,
-    biases_initializer: Any = "zeros",
-    biases_regularizer: Any = None,
-    reuse: Any = None,
-    variables_collections: Any = None,
-    outputs_collections: Any = None,
-    trainable: Any = True,
-    scope: Any = None,
+    pointwise_initializer: Any = None,  # slim puts it among the shared parameters
+    *args: Any,
+    **kwargs: Any,
 ) -> Tensor:
+    leading = (activation_fn, normalizer_fn, normalizer_params, weights_initializer)
+    options = _Options(*leading, *args, **kwargs)
     layer = SeparableConv(
         num_outputs, kernel_size, stride, padding, _format(data_format), rate, depth_multiplier
     )
     layer.depthwise_initializer = weights_initializer
     layer.pointwise_initializer = pointwise_initializer or weights_initializer
-    layer.depthwise_regularizer = layer.pointwise_regularizer = weights_regularizer
-    after = (normalizer_fn, normalizer_params, activation_fn, outputs_collections)
+    layer.depthwise_regularizer = layer.pointwise_regularizer = options.weights_regularizer
+    scope, reuse = options.scope, options.reuse
     with tf_scopes.variable_scope(scope, "SeparableConv2d", reuse=reuse):
-        return _run(
-            layer,
-            inputs,
-            (biases_initializer, biases_regularizer),
-            trainable,
-            variables_collections,
-            *after,
-        )
+        return _run(layer, inputs, options)
 
 
 contrib_layers("linear")(partial(fully_connected, activation_fn=None))
@@ -226,7 +151,7 @@ def _pooling(kind: str, rank: int) -> Any:
         scope: Any = None,
     ) -> Tensor:
         layout = Layout(data_format, rank)
-        y = convolution.pool(layout, inputs, kind, kernel_size, stride, padding.upper(), None)
+        y = convolution.pool(layout, inputs, kind, kernel_size, stride, padding.upper())
         return finished(y, None, outputs_collections)
 
     apply.__name__ = f"{kind}_pool{rank}d"

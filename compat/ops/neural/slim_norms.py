@@ -7,7 +7,7 @@ from torchtfutil.compat.ops import arithmetic, arrangement, reductions, tf_scope
 from torchtfutil.compat.ops.initializers import resolved
 from torchtfutil.compat.ops.neural import normalization
 from torchtfutil.compat.ops.neural.collections import UPDATE_OPS, add_to_collections
-from torchtfutil.compat.ops.neural.norm_layers import normalized_batch, spread
+from torchtfutil.compat.ops.neural.norm_layers import normalized_batch, standardized
 from torchtfutil.compat.ops.neural.slim_scopes import finished, model_collections, slim_layer
 from torchtfutil.compat.ops.tf_variables import get_variable
 from torchtfutil.compat.trace.conversion import as_ints, convert
@@ -38,14 +38,6 @@ def _channel_axis(x: Tensor, data_format: str) -> int:
     if data_format not in ("NHWC", "NCHW"):
         raise ValueError(f"data_format must be NHWC or NCHW, got {data_format!r}")
     return 1 if data_format == "NCHW" else x.rank - 1
-
-
-def _standardized(
-    x: Tensor, over: Any, along: list[int], made: dict[str, Any], epsilon: Any
-) -> Tensor:
-    mean, variance = normalization.moments(x, over, keepdims=True)
-    beta, gamma = (spread(made[name], x, along) for name in ("beta", "gamma"))
-    return normalization.batch_normalization(x, mean, variance, beta, gamma, epsilon)
 
 
 @slim_layer()
@@ -121,7 +113,7 @@ def layer_norm(
     with tf_scopes.variable_scope(scope, "LayerNorm", reuse=reuse):
         wanted, shape = {"beta": center, "gamma": scale}, x.dims[along[0] :]
         made = _parameters(wanted, shape, x.dtype, trainable, variables_collections)
-        y = _standardized(x, over, along, made, 1e-3 if x.dtype is dtypes.float16 else 1e-12)
+        y = standardized(x, over, along, 1e-3 if x.dtype is dtypes.float16 else 1e-12, **made)
         return finished(y, activation_fn, outputs_collections)
 
 
@@ -145,7 +137,7 @@ def instance_norm(
     with tf_scopes.variable_scope(scope, "InstanceNorm", reuse=reuse):
         options = (trainable, variables_collections, param_initializers)
         made = _parameters({"beta": center, "gamma": scale}, [x.dims[axis]], x.dtype, *options)
-        y = _standardized(x, [i for i in range(1, x.rank) if i != axis], [axis], made, epsilon)
+        y = standardized(x, [i for i in range(1, x.rank) if i != axis], [axis], epsilon, **made)
         return finished(y, activation_fn, outputs_collections)
 
 
@@ -179,7 +171,7 @@ def group_norm(
         options = (trainable, variables_collections, param_initializers)
         made = _parameters({"beta": center, "gamma": scale}, [channels], x.dtype, *options)
         over = [axis + 1, *(i + (i > axis) for i in over)]
-        y = _standardized(split, over, [axis, axis + 1], made, epsilon)
+        y = standardized(split, over, [axis, axis + 1], epsilon, **made)
         return finished(arrangement.reshape(y, sizes), activation_fn, outputs_collections)
 
 

@@ -1,4 +1,4 @@
-"""Summaries, which each call hands to the session, and what else only reports."""
+"""Summaries, which each call hands to the session, and set-up functions that do nothing."""
 
 from contextvars import ContextVar
 from typing import Any
@@ -20,7 +20,7 @@ _LONGEST_TAG = 200
 
 
 def _record(kind: str, tag: str, value: Tensor, *conditions: Tensor) -> list[fx.Node]:
-    """The nodes that whatever depends on the summary has to run first."""
+    """Returns the nodes that a control dependency on this summary must wait for."""
     trace = tracer.current()
     if trace.is_template or not is_recorded.get():
         return [] if value.node is None else [value.node]
@@ -28,12 +28,6 @@ def _record(kind: str, tag: str, value: Tensor, *conditions: Tensor) -> list[fx.
     node = trace.call(summary_kernels.record, kind, tag, value, *conditions)
     trace.block.summaries.append(node)
     return [node]
-
-
-def _after(nodes: list[fx.Node], value: Any) -> Tensor:
-    trace = tracer.current()
-    with trace.changed(after=(*trace.after, *nodes)):
-        return types.identity(value)
 
 
 @provide("dnnlib.tflib.autosummary", "autosummary")
@@ -44,14 +38,14 @@ def autosummary(name: str, value: Any, passthru: Any = None, condition: Any = Tr
         return result
     conditions = [] if condition is True else [convert(condition, dtypes.bool_)]
     nodes = _record("average", name, convert(value), *conditions)
-    return _after(nodes, result) if isinstance(value, Tensor) else result
+    return types.identity_after(nodes, result) if isinstance(value, Tensor) else result
 
 
 def _summary(kind: str, name: str, value: Any, suffix: str = "") -> Tensor:
-    """A tensor, so that it can be a control dependency."""
+    """Returns a tensor, so that the summary can be a control dependency."""
     trace = tracer.current()
     tag = f"{trace.store.network_name}/{trace.unique_path(name)}{suffix}"
-    return _after(_record(kind, tag, convert(value)), True)
+    return types.identity_after(_record(kind, tag, convert(value)), True)
 
 
 @tf("summary.scalar", "contrib.summary.scalar")
@@ -79,7 +73,7 @@ def contrib_image(
 @tf("summary.audio", "summary.text", "summary.tensor_summary")
 @provide("dnnlib.tflib", "autosummary.autoimages")
 def unwritten(name: Any = None, *args: Any, **options: Any) -> Tensor:
-    """`save_summaries` says that it is left out."""
+    """These kinds are not written. `save_summaries` warns of each by its name."""
     return _summary("other", name if isinstance(name, str) else "summary", True)
 
 

@@ -81,7 +81,7 @@ class Conv(Layer):
         if padding == "CAUSAL" and self.rank == 1:
             reach = (window[0] - 1) * layout.spatial(self.dilation_rate)[0]
             padding = layout.arrange((0, 0), (0, 0), [(reach, 0)])
-        y = convolution.convolve(layout, x, w, self.strides, padding, self.dilation_rate, None)
+        y = convolution.convolve(layout, x, w, self.strides, padding, self.dilation_rate)
         return _biased(self, y, self.filters, axis)
 
 
@@ -158,13 +158,13 @@ class SeparableConv(Layer):
         options = (self.depthwise_initializer, self.depthwise_regularizer)
         w = self.weight("depthwise_kernel", [*window, channels, self.depth_multiplier], *options)
         w, units = arrangement.reshape(w, [*window, 1, -1]), channels * self.depth_multiplier
-        args = (self.strides, self.padding.upper(), self.dilation_rate, None)
-        y = convolution.convolve(layout, x, w, *args)
+        padding = self.padding.upper()
+        y = convolution.convolve(layout, x, w, self.strides, padding, self.dilation_rate)
         if self.filters is None:
             return _biased(self, y, units, axis)
         options = (self.pointwise_initializer, self.pointwise_regularizer)
         w = self.weight("pointwise_kernel", [*[1] * self.rank, units, self.filters], *options)
-        y = convolution.convolve(layout, y, w, 1, "VALID", 1, None)
+        y = convolution.convolve(layout, y, w, 1, "VALID")
         return _biased(self, y, self.filters, axis)
 
 

@@ -8,6 +8,7 @@ from torchtfutil.compat.kernels import neural_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, convolution, reductions, types
 from torchtfutil.compat.ops.convolution import IMAGES, Layout, convolve, convolve_transposed
 from torchtfutil.compat.ops.registry import either, tf
+from torchtfutil.compat.ops.types import emit_like
 from torchtfutil.compat.trace.conversion import convert, convert_alike
 from torchtfutil.compat.trace.tensor import Tensor
 from torchtfutil.compat.trace.tracer import emit
@@ -15,8 +16,8 @@ from torchtfutil.compat.trace.tracer import emit
 
 def _maximum(windows: Tensor, rank: int, name: str | None) -> Tensor:
     """Over all but the first `rank` axes."""
-    args, shape = (neural_kernels.first_maximum, windows, rank), windows.dims[:rank]
-    return emit("Max", *args, shape=shape, dtype=windows.dtype, name=name)
+    shape = windows.dims[:rank]
+    return emit_like("Max", neural_kernels.first_maximum, windows, rank, shape=shape, name=name)
 
 
 @tf("nn.conv1d")
@@ -107,23 +108,6 @@ def conv_transpose(
     return convolve_transposed(layout, x, w, output_shape, strides, padding, dilations, name)
 
 
-@tf("nn.conv3d_transpose")
-def conv3d_transpose(
-    value: Any = None,
-    filter: Any = None,
-    output_shape: Any = None,
-    strides: Any = None,
-    padding: Any = "SAME",
-    data_format: str = "NDHWC",
-    name: str | None = None,
-    input: Any = None,
-    filters: Any = None,
-    dilations: Any = None,
-) -> Tensor:
-    x, w, layout = either(input, value), either(filters, filter), Layout(data_format, 3)
-    return convolve_transposed(layout, x, w, output_shape, strides, padding, dilations, name)
-
-
 @tf("nn.atrous_conv2d_transpose")
 def atrous_conv2d_transpose(
     value: Any, filters: Any, output_shape: Any, rate: Any, padding: Any, name: str | None = None
@@ -160,23 +144,22 @@ def depthwise_conv2d_backprop_input(
     name: str | None = None,
 ) -> Tensor:
     x, w = convert_alike(out_backprop, filter)
-    args = (convolution.one_group_a_channel(w), input_sizes, strides, padding, dilations, name)
+    args = (convolution.as_grouped_filter(w), input_sizes, strides, padding, dilations, name)
     return convolve_transposed(Layout(data_format, 2), x, *args)
 
 
 def _windows(
     layout: Layout, x: Tensor, ksize: Any, strides: Any, rates: Any, padding: Any, fill: float
 ) -> Tensor:
-    """The input's axes in its own order, then those of a window."""
+    """All windows over `x`. The result has the axes of `x`, followed by those of a window."""
     x, padding = layout.enter(x), layout.padding(f"{padding}")
     window, strides, rates = map(layout.spatial, (ksize, strides, rates))
     spans = tuple((size - 1) * rate + 1 for size, rate in zip(window, rates, strict=True))
     shape = (*x.dims[:2], *convolution.output_sizes(x.dims[2:], spans, strides, padding), *window)
-    args = (x, window, strides, rates, padding, fill)
-    y = emit("windows", neural_kernels.windows, *args, shape=shape, dtype=x.dtype, role="plumbing")
-    return arrangement.transpose(
-        y, [*layout.arrange(0, 1, range(2, x.rank)), *range(x.rank, y.rank)]
-    )
+    options = (window, strides, rates, padding, fill)
+    y = emit_like("windows", neural_kernels.windows, x, *options, shape=shape, role="plumbing")
+    order = layout.arrange(0, 1, range(2, x.rank))
+    return arrangement.transpose(y, [*order, *range(x.rank, y.rank)])
 
 
 @tf("nn.pool")
@@ -226,8 +209,7 @@ def max_pool_with_argmax(
     options = (IMAGES.padding(f"{padding}"), bool(include_batch_in_index))
     shape, kernel = tuple(IMAGES.reorder(y.dims)), neural_kernels.positions_of_maxima
     found = emit("argmax", kernel, *args, *options, shape=shape, dtype=dtypes.int64)
-    found = arrangement.transpose(found, [0, 2, 3, 1])
-    return y, types.cast(found, either(output_dtype, Targmax) or dtypes.int64)
+    return y, types.cast(IMAGES.leave(found), either(output_dtype, Targmax) or dtypes.int64)
 
 
 @tf("nn.dilation2d")
