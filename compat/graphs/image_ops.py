@@ -1,22 +1,19 @@
 """The ops of neural networks and images."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 from torchtfutil.compat.graphs.nodes import FLOAT, INT64
 from torchtfutil.compat.ops import arithmetic, arrangement, convolution, reductions, types
 from torchtfutil.compat.ops.convolution import Layout
 from torchtfutil.compat.ops.neural import normalization, pictures, resizes, windows
-from torchtfutil.compat.ops.registry import CONVERTERS, REQUIRED, graph_op, member, same
+from torchtfutil.compat.ops.registry import REQUIRED, graph_op, member, same
+from torchtfutil.compat.ops.shared_parameters import ending_in
 from torchtfutil.compat.trace.conversion import convert
 from torchtfutil.compat.trace.tensor import Tensor
 
+_ONES = (1, 1, 1, 1)
 _STEPS = {"strides": REQUIRED, "padding": REQUIRED}
-_WINDOW = {"ksize": REQUIRED, **_STEPS}
-_IMAGE = {"explicit_paddings": (), "data_format": "NHWC"}
-_FILTER_2D = {**_STEPS, **_IMAGE, "dilations": (1, 1, 1, 1)}
-_FILTER_3D = {**_STEPS, "data_format": "NDHWC", "dilations": (1, 1, 1, 1, 1)}
+_POOLING = {"ksize": REQUIRED, **_STEPS}
 _CORNERS = {"align_corners": False, "half_pixel_centers": False}
 
 for _op in ("Relu", "Relu6", "Elu", "Selu", "Softplus", "Softsign", "Softmax"):
@@ -27,18 +24,18 @@ same("LeakyRelu", "nn.leaky_relu", alpha=0.2)
 same("BiasAdd", "nn.bias_add", data_format="NHWC")
 same("BiasAddV1", "nn.bias_add")
 same("LRN", "nn.lrn", depth_radius=5, bias=1.0, alpha=1.0, beta=0.5)
-same("AvgPool", "nn.avg_pool", **_WINDOW, data_format="NHWC")
-same("AvgPool3D", "nn.avg_pool3d", **_WINDOW, data_format="NDHWC")
-same("MaxPool3D", "nn.max_pool3d", **_WINDOW, data_format="NDHWC")
+same("AvgPool", "nn.avg_pool", **_POOLING, data_format="NHWC")
+same("AvgPool3D", "nn.avg_pool3d", **_POOLING, data_format="NDHWC")
+same("MaxPool3D", "nn.max_pool3d", **_POOLING, data_format="NDHWC")
 same("MaxPoolV2", "nn.max_pool", padding=REQUIRED, data_format="NHWC")
 same(
     "MaxPoolWithArgmax",
     "nn.max_pool_with_argmax",
-    **_WINDOW,
+    **_POOLING,
     Targmax=INT64,
     include_batch_in_index=False,
 )
-same("Conv3D", "nn.conv3d", **_FILTER_3D)
+same("Conv3D", "nn.conv3d", **_STEPS, data_format="NDHWC", dilations=(1, *_ONES))
 same("Dilation2D", "nn.dilation2d", **_STEPS, rates=REQUIRED)
 same("ExtractImagePatches", "extract_image_patches", ksizes=REQUIRED, **_STEPS, rates=REQUIRED)
 same("DepthToSpace", "depth_to_space", block_size=REQUIRED, data_format="NHWC")
@@ -60,25 +57,13 @@ same(
 )
 
 
-def _window_op(op: str, **defaults: Any) -> Callable[[Any], Any]:
-    """Like `graph_op`, for a function that takes the attributes in `defaults` as `**attrs`.
-
-    It gets them as tf.nn's functions expect them: `explicit_paddings` become pairs in `padding`.
-    """
-
-    def register(function: Any) -> Any:
-        @graph_op(op)
-        @functools.wraps(function)
-        def apply(*inputs: Tensor, explicit_paddings: Any = (), **attrs: Any) -> Tensor:
-            if attrs["padding"] == "EXPLICIT":
-                pairs = zip(explicit_paddings[::2], explicit_paddings[1::2], strict=True)
-                attrs["padding"] = list(pairs)
-            return function(*inputs, **attrs)
-
-        CONVERTERS[op].defaults.update(defaults)
-        return function
-
-    return register
+def _window(
+    *, strides: Any, padding: Any, explicit_paddings: Any = (), data_format: str = "NHWC"
+) -> dict[str, Any]:
+    """The attributes of convolutions and pooling, as keywords for tf.nn's functions."""
+    if padding == "EXPLICIT":
+        padding = list(zip(explicit_paddings[::2], explicit_paddings[1::2], strict=True))
+    return {"strides": strides, "padding": padding, "data_format": data_format}
 
 
 def _with_channels(x: Tensor, count: int | None, data_format: str) -> Tensor:
@@ -95,65 +80,97 @@ def _with_channels(x: Tensor, count: int | None, data_format: str) -> Tensor:
     return member("ensure_shape")(x, shape)
 
 
-@_window_op("Conv2D", **_FILTER_2D)
-def conv2d(x: Tensor, w: Tensor, **attrs: Any) -> Tensor:
-    x = _with_channels(x, w.dims[2], attrs["data_format"])
-    return convolution.conv2d(x, w, **attrs)
+@graph_op("Conv2D")
+@ending_in(_window)
+def conv2d(x: Tensor, w: Tensor, *, dilations: Any = _ONES, window: Any) -> Tensor:
+    x = _with_channels(x, w.dims[2], window["data_format"])
+    return convolution.conv2d(x, w, dilations=dilations, **window)
 
 
-@_window_op("DepthwiseConv2dNative", **_FILTER_2D)
-def depthwise_conv2d(x: Tensor, w: Tensor, **attrs: Any) -> Tensor:
-    x = _with_channels(x, w.dims[2], attrs["data_format"])
-    return convolution.depthwise_conv2d(x, w, **attrs)
+@graph_op("DepthwiseConv2dNative")
+@ending_in(_window)
+def depthwise_conv2d(x: Tensor, w: Tensor, *, dilations: Any = _ONES, window: Any) -> Tensor:
+    x = _with_channels(x, w.dims[2], window["data_format"])
+    return convolution.depthwise_conv2d(x, w, dilations=dilations, **window)
 
 
-@_window_op("Conv2DBackpropInput", **_FILTER_2D)
-def conv2d_transpose(sizes: Tensor, w: Tensor, x: Tensor, **attrs: Any) -> Tensor:
-    layout = Layout(attrs["data_format"], 2)
+@graph_op("Conv2DBackpropInput")
+@ending_in(_window)
+def conv2d_transpose(
+    sizes: Tensor, w: Tensor, x: Tensor, *, dilations: Any = _ONES, window: Any
+) -> Tensor:
+    layout = Layout(window["data_format"], 2)
     # Many graphs fix the batch size only in `sizes`. It must equal that of `x`, so use that.
     channels, *area = [arrangement.shape_of(w)[2], *sizes]
     if sizes.dims != (2,):
         _, channels, *area = layout.reorder(area)
     shape = layout.arrange(arrangement.shape_of(x)[0], channels, area)
-    return windows.conv2d_backprop_input(shape, w, x, **attrs)
+    return windows.conv2d_backprop_input(shape, w, x, dilations=dilations, **window)
 
 
-@_window_op("DepthwiseConv2dNativeBackpropInput", **_FILTER_2D)
-def depthwise_conv2d_transpose(sizes: Tensor, w: Tensor, x: Tensor, **attrs: Any) -> Tensor:
-    return windows.depthwise_conv2d_backprop_input(sizes, w, x, **attrs)
+@graph_op("DepthwiseConv2dNativeBackpropInput")
+@ending_in(_window)
+def depthwise_conv2d_transpose(
+    sizes: Tensor, w: Tensor, x: Tensor, *, dilations: Any = _ONES, window: Any
+) -> Tensor:
+    return windows.depthwise_conv2d_backprop_input(sizes, w, x, dilations=dilations, **window)
 
 
-@_window_op("Conv3DBackpropInputV2", **_FILTER_3D)
-def conv3d_transpose(sizes: Tensor, w: Tensor, x: Tensor, **attrs: Any) -> Tensor:
-    return member("nn.conv3d_transpose")(x, w, sizes, **attrs)
+@graph_op("Conv3DBackpropInputV2")
+def conv3d_transpose(
+    sizes: Tensor,
+    w: Tensor,
+    x: Tensor,
+    *,
+    strides: Any,
+    padding: str,
+    data_format: str = "NDHWC",
+    dilations: Any = (1, *_ONES),
+) -> Tensor:
+    layout = Layout(data_format, 3)
+    return convolution.convolve_transposed(layout, x, w, sizes, strides, padding, dilations, None)
 
 
-@_window_op("FusedPadConv2D", mode=REQUIRED, **_STEPS)
-def pad_and_convolve(x: Tensor, paddings: Tensor, w: Tensor, *, mode: str, **attrs: Any) -> Tensor:
-    return conv2d(arrangement.pad(x, paddings, mode), w, data_format="NHWC", **attrs)
+@graph_op("FusedPadConv2D")
+def pad_and_convolve(
+    x: Tensor, paddings: Tensor, w: Tensor, *, mode: str, strides: Any, padding: str
+) -> Tensor:
+    return conv2d(arrangement.pad(x, paddings, mode), w, strides=strides, padding=padding)
 
 
-@_window_op("FusedResizeAndPadConv2D", mode=REQUIRED, **_STEPS, resize_align_corners=False)
-def resize_and_convolve(x: Tensor, size: Tensor, pads: Tensor, w: Tensor, **attrs: Any) -> Tensor:
-    x = resizes.resize_bilinear(x, size, attrs.pop("resize_align_corners"))
-    return pad_and_convolve(types.cast(x, w.dtype), pads, w, **attrs)
+@graph_op("FusedResizeAndPadConv2D")
+def resize_pad_and_convolve(
+    x: Tensor,
+    size: Tensor,
+    paddings: Tensor,
+    w: Tensor,
+    *,
+    mode: str,
+    strides: Any,
+    padding: str,
+    resize_align_corners: bool = False,
+) -> Tensor:
+    x = types.cast(resizes.resize_bilinear(x, size, resize_align_corners), w.dtype)
+    return pad_and_convolve(x, paddings, w, mode=mode, strides=strides, padding=padding)
 
 
-@_window_op("MaxPool", **_WINDOW, **_IMAGE)
-def max_pool(x: Tensor, **attrs: Any) -> Tensor:
-    ksize, strides, data_format = attrs["ksize"], attrs["strides"], attrs["data_format"]
+@graph_op("MaxPool")
+@ending_in(_window)
+def max_pool(x: Tensor, *, ksize: Any, window: Any) -> Tensor:
+    strides, data_format = window["strides"], window["data_format"]
     if data_format == "NHWC" and ksize == strides and list(ksize[:3]) == [1, 1, 1] and ksize[3] > 1:
         batch, height, width, depth = arrangement.shape_of(x)  # maxout, across the channels
         groups = arrangement.reshape(x, [batch, height, width, depth // ksize[3], ksize[3]])
         return reductions.reduce_max(groups, 4)
-    return member("nn.max_pool")(x, **attrs)
+    return member("nn.max_pool")(x, ksize, **window)
 
 
-@_window_op("MaxPoolGrad", **_WINDOW, **_IMAGE)
-def unpool(x: Tensor, pooled: Tensor, values: Tensor, **attrs: Any) -> Tensor:
+@graph_op("MaxPoolGrad")
+@ending_in(_window)
+def unpool(x: Tensor, pooled: Tensor, values: Tensor, *, ksize: Any, window: Any) -> Tensor:
     """Decoders use it to put values back where the maxima were."""
     x = types.stop_gradient(x)
-    return member("gradients")(member("nn.max_pool")(x, **attrs), x, values)[0]
+    return member("gradients")(member("nn.max_pool")(x, ksize, **window), x, values)[0]
 
 
 @graph_op("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")

@@ -1,7 +1,7 @@
 """Assertions, and TensorFlow's printing and logging, which do nothing here."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.kernels import control_kernels
 from torchtfutil.compat.ops import arithmetic, branches, elementwise, reductions, types
 from torchtfutil.compat.ops.registry import either, tf
+from torchtfutil.compat.ops.shared_parameters import ending_in
 from torchtfutil.compat.ops.types import emit_like
 from torchtfutil.compat.trace import tracer
 from torchtfutil.compat.trace.conversion import as_int, as_ints, convert, convert_alike
@@ -20,36 +21,39 @@ def _register(name: str) -> Callable[[Any], Any]:
     return tf(name, f"debugging.{name}")
 
 
-def _holds(
-    condition: Tensor,
-    claim: str,
-    /,
-    data: Any = None,
-    summarize: Any = None,
-    message: Any = None,
-    name: str | None = None,
-) -> Tensor:
-    """Fails unless `condition` is true throughout. Assertions all end in these four parameters."""
-    notes = [each for each in (message, *(data or ())) if isinstance(each, str)]
+class _Report(NamedTuple):
+    """The parameters that assertions end with."""
+
+    data: Any = None
+    summarize: Any = None
+    message: Any = None
+    name: str | None = None
+
+
+def _holds(condition: Tensor, claim: str, report: _Report) -> Tensor:
+    """An operation that fails unless `condition` is true throughout."""
+    notes = [each for each in (report.message, *(report.data or ())) if isinstance(each, str)]
     text = " ".join([f"the assertion {claim} does not hold.", *notes])[:500]
     args = (control_kernels.require, reductions.reduce_all(condition), text)
-    return emit("Assert", *args, shape=(), dtype=dtypes.bool_, name=name)
+    return emit("Assert", *args, shape=(), dtype=dtypes.bool_, name=report.name)
 
 
 @_register("Assert")
 def assert_true(
     condition: Any, data: Any, summarize: Any = None, name: str | None = None
 ) -> Tensor:
-    return _holds(convert(condition, dtypes.bool_), "tf.Assert", data, name=name)
+    return _holds(convert(condition, dtypes.bool_), "tf.Assert", _Report(data, name=name))
 
 
 def _register_comparison(of_two: str, of_one: str | None, symbol: str, compare: Any) -> None:
     @_register(f"assert_{of_two}")
-    def against_other(x: Any, y: Any, *args: Any, **kwargs: Any) -> Tensor:
-        return _holds(compare(x, y), f"x {symbol} y", *args, **kwargs)
+    @ending_in(_Report)
+    def against_other(x: Any, y: Any, report: _Report) -> Tensor:
+        return _holds(compare(x, y), f"x {symbol} y", report)
 
-    def against_zero(x: Any, *args: Any, **kwargs: Any) -> Tensor:
-        return _holds(compare(convert(x), 0), f"x {symbol} 0", *args, **kwargs)
+    @ending_in(_Report)
+    def against_zero(x: Any, report: _Report) -> Tensor:
+        return _holds(compare(convert(x), 0), f"x {symbol} 0", report)
 
     if of_one:
         _register(f"assert_{of_one}")(against_zero)
@@ -64,45 +68,39 @@ _register_comparison("greater_equal", "non_negative", ">=", arithmetic.greater_e
 
 
 @_register("assert_near")
-def assert_near(
-    x: Any, y: Any, rtol: Any = None, atol: Any = None, *args: Any, **kwargs: Any
-) -> Tensor:
+@ending_in(_Report)
+def assert_near(x: Any, y: Any, rtol: Any = None, atol: Any = None, *, report: _Report) -> Tensor:
     x, y = convert_alike(x, y)
     default = 10 * float(np.finfo(x.dtype.name).eps)
     rtol, atol = (default if each is None else each for each in (rtol, atol))
     near = arithmetic.less(arithmetic.absolute(x - y), arithmetic.absolute(y) * rtol + atol)
-    return _holds(near, "x is near y", *args, **kwargs)
+    return _holds(near, "x is near y", report)
 
 
-def _rank_check(
-    x: Any,
-    fits: Callable[[int], bool],
-    /,
-    data: Any = None,
-    summarize: Any = None,
-    message: Any = None,
-    name: str | None = None,
-) -> Tensor:
+def _rank_check(x: Any, fits: Callable[[int], bool], report: _Report) -> Tensor:
     """Ranks are known while tracing, so this fails at once or never."""
     x = convert(x)
     if not fits(x.rank):
-        raise ValueError(f"a tensor of shape {x.shape} has the wrong rank. {message or ''}")
+        raise ValueError(f"a tensor of shape {x.shape} has the wrong rank. {report.message or ''}")
     return branches.no_op()
 
 
 @_register("assert_rank")
-def assert_rank(x: Any, rank: Any, *args: Any, **kwargs: Any) -> Tensor:
-    return _rank_check(x, lambda actual: actual == as_int(rank), *args, **kwargs)
+@ending_in(_Report)
+def assert_rank(x: Any, rank: Any, report: _Report) -> Tensor:
+    return _rank_check(x, lambda actual: actual == as_int(rank), report)
 
 
 @_register("assert_rank_at_least")
-def assert_rank_at_least(x: Any, rank: Any, *args: Any, **kwargs: Any) -> Tensor:
-    return _rank_check(x, lambda actual: actual >= as_int(rank), *args, **kwargs)
+@ending_in(_Report)
+def assert_rank_at_least(x: Any, rank: Any, report: _Report) -> Tensor:
+    return _rank_check(x, lambda actual: actual >= as_int(rank), report)
 
 
 @_register("assert_rank_in")
-def assert_rank_in(x: Any, ranks: Any, *args: Any, **kwargs: Any) -> Tensor:
-    return _rank_check(x, lambda actual: actual in as_ints(ranks), *args, **kwargs)
+@ending_in(_Report)
+def assert_rank_in(x: Any, ranks: Any, report: _Report) -> Tensor:
+    return _rank_check(x, lambda actual: actual in as_ints(ranks), report)
 
 
 @_register("assert_type")
@@ -118,7 +116,8 @@ def _after(check: Tensor, x: Tensor, name: str | None) -> Tensor:
 @_register("check_numerics")
 def check_numerics(tensor: Any, message: Any, name: str | None = None) -> Tensor:
     x = convert(tensor)
-    return _after(_holds(elementwise.is_finite(x), "x is finite", message=message), x, name)
+    check = _holds(elementwise.is_finite(x), "x is finite", _Report(message=message))
+    return _after(check, x, name)
 
 
 @tf("verify_tensor_all_finite", "debugging.assert_all_finite")

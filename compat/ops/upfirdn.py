@@ -5,8 +5,8 @@ its upsampling repeats samples instead of inserting zeros, its gain stays `facto
 transposed convolution mirrors only two axes of the filter.
 """
 
-import functools
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any, Literal
 
 import numpy as np
@@ -16,6 +16,7 @@ from torchtfutil.compat.kernels import shape_kernels, window_kernels
 from torchtfutil.compat.ops import arrangement, convolution
 from torchtfutil.compat.ops.convolution import IMAGES, Layout
 from torchtfutil.compat.ops.registry import provide
+from torchtfutil.compat.ops.shared_parameters import ending_in
 from torchtfutil.compat.ops.types import emit_like
 from torchtfutil.compat.trace import tracer
 from torchtfutil.compat.trace.conversion import as_ints, convert, convert_alike
@@ -33,7 +34,7 @@ def _taps(rank: int, k: Any, default_size: int, gain: Any) -> np.ndarray:
     """A filter whose taps add up to `gain`. A vector is applied along each axis."""
     taps = np.broadcast_to(1.0, default_size) if k is None else np.asarray(k, np.float64)
     supervisor.spend(supervisor.ARRAY_BYTES, 8 * len(taps) ** rank)
-    taps = functools.reduce(np.multiply.outer, [taps] * rank) if taps.ndim == 1 else taps
+    taps = reduce(np.multiply.outer, [taps] * rank) if taps.ndim == 1 else taps
     if taps.shape != (len(taps),) * rank:
         form = "square" if rank == 2 else "a cube"
         raise ValueError(f"a resampling filter must be {form}, got shape {taps.shape}")
@@ -123,7 +124,6 @@ class _Resampling:
     def __init__(
         self,
         direction: Literal["up", "down"],
-        /,
         k: Any = None,
         factor: int = 2,
         gain: Any = 1,
@@ -158,21 +158,22 @@ def filter_2d(
 
 
 @_in_2d
-def upsample_2d(x: Any, *args: Any, **kwargs: Any) -> Tensor:
-    plan = _Resampling("up", *args, **kwargs)
+@ending_in(partial(_Resampling, "up"))
+def upsample_2d(x: Any, plan: _Resampling) -> Tensor:
     return plan.filter(x, plan.up, 1)
 
 
 @_in_2d
-def downsample_2d(x: Any, *args: Any, **kwargs: Any) -> Tensor:
-    plan = _Resampling("down", *args, **kwargs)
+@ending_in(partial(_Resampling, "down"))
+def downsample_2d(x: Any, plan: _Resampling) -> Tensor:
     return plan.filter(x, 1, plan.down)
 
 
 @_in_2d
-def upsample_conv_2d(x: Any, w: Any, *args: Any, **kwargs: Any) -> Tensor:
+@ending_in(partial(_Resampling, "up"))
+def upsample_conv_2d(x: Any, w: Any, plan: _Resampling) -> Tensor:
     """Convolves first, at the low resolution, and filters after: the two commute."""
-    plan, (x, w) = _Resampling("up", *args, **kwargs), convert_alike(x, w)
+    x, w = convert_alike(x, w)
     size, y = _window_size(2, w), _convolve_upwards(plan.layout, x, w, plan.up)
     # NVIDIA's result has (side - 1) * factor + 2 samples, which is side * factor only for a factor
     # of 2. StyleGAN2-ADA's version gives all of them for a 1x1 filter.
@@ -187,8 +188,9 @@ def _is_ada(plan: _Resampling) -> bool:
 
 
 @_in_2d
-def conv_downsample_2d(x: Any, w: Any, *args: Any, **kwargs: Any) -> Tensor:
-    plan, (x, w) = _Resampling("down", *args, **kwargs), convert_alike(x, w)
+@ending_in(partial(_Resampling, "down"))
+def conv_downsample_2d(x: Any, w: Any, plan: _Resampling) -> Tensor:
+    x, w = convert_alike(x, w)
     smooth = plan.filter(x, 1, 1, growth=_window_size(2, w) - 1)
     return convolution.convolve(plan.layout, smooth, w, plan.down, "VALID")
 
@@ -254,21 +256,24 @@ def filter_3d(
 
 
 @_in_3d
-def upsample_3d(x: Any, *args: Any, **kwargs: Any) -> Tensor:
-    k, factor, gain, layout = _options_3d(*args, **kwargs)
+@ending_in(_options_3d)
+def upsample_3d(x: Any, options: Any) -> Tensor:
+    k, factor, gain, layout = options
     taps = _taps(3, k, factor, gain * factor**2)
     return _smooth(layout, x, taps, (factor - 1, -factor), up=factor)
 
 
 @_in_3d
-def downsample_3d(x: Any, *args: Any, **kwargs: Any) -> Tensor:
-    k, factor, gain, layout = _options_3d(*args, **kwargs)
+@ending_in(_options_3d)
+def downsample_3d(x: Any, options: Any) -> Tensor:
+    k, factor, gain, layout = options
     return _smooth(layout, x, _taps(3, k, factor, gain), (factor - 1, -factor), down=factor)
 
 
 @_in_3d
-def upsample_conv_3d(x: Any, w: Any, *args: Any, **kwargs: Any) -> Tensor:
-    k, factor, gain, layout = _options_3d(*args, **kwargs)
+@ending_in(_options_3d)
+def upsample_conv_3d(x: Any, w: Any, options: Any) -> Tensor:
+    k, factor, gain, layout = options
     x, w = convert_alike(x, w)
     size, y = _window_size(3, w), _convolve_upwards(layout, x, w, factor)
     taps = _taps(3, k, factor, gain * factor**2)
@@ -276,8 +281,9 @@ def upsample_conv_3d(x: Any, w: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 @_in_3d
-def conv_downsample_3d(x: Any, w: Any, *args: Any, **kwargs: Any) -> Tensor:
-    k, factor, gain, layout = _options_3d(*args, **kwargs)
+@ending_in(_options_3d)
+def conv_downsample_3d(x: Any, w: Any, options: Any) -> Tensor:
+    k, factor, gain, layout = options
     x, w = convert_alike(x, w)
     margin = _window_size(3, w) - factor
     smooth = _smooth(layout, x, _taps(3, k, 3 * factor, gain), (margin, margin - 1))

@@ -13,6 +13,7 @@ from torchtfutil.compat.ops.neural import plain_layers
 from torchtfutil.compat.ops.neural.layer_base import ScopedNaming
 from torchtfutil.compat.ops.neural.slim_scopes import finished, model_collections, slim_layer
 from torchtfutil.compat.ops.neural.weighted_layers import Conv, ConvTranspose, Dense, SeparableConv
+from torchtfutil.compat.ops.shared_parameters import ending_in
 from torchtfutil.compat.trace.conversion import convert
 from torchtfutil.compat.trace.tensor import Tensor
 
@@ -62,14 +63,15 @@ def _run(layer: Any, inputs: Any, options: _Options) -> Tensor:
 
 
 @slim_layer()
-def fully_connected(inputs: Any, num_outputs: Any, *args: Any, **kwargs: Any) -> Tensor:
-    options = _Options(*args, **kwargs)
+@ending_in(_Options)
+def fully_connected(inputs: Any, num_outputs: Any, *, options: _Options) -> Tensor:
     scope, reuse = options.scope, options.reuse
     with tf_scopes.variable_scope(scope, "fully_connected", reuse=reuse):
         return _run(Dense(num_outputs), inputs, options)
 
 
 @slim_layer("conv2d")
+@ending_in(_Options)
 def convolution2d(
     inputs: Any,
     num_outputs: Any,
@@ -78,10 +80,10 @@ def convolution2d(
     padding: Any = "SAME",
     data_format: Any = None,
     rate: Any = 1,
-    *args: Any,
-    **kwargs: Any,
+    *,
+    options: _Options,
 ) -> Tensor:
-    options, rank = _Options(*args, **kwargs), convert(inputs).rank - 2
+    rank = convert(inputs).rank - 2
     layer = Conv(num_outputs, kernel_size, stride, padding, _format(data_format), rate, rank=rank)
     scope, reuse = options.scope, options.reuse
     with tf_scopes.variable_scope(scope, "Conv", reuse=reuse):
@@ -89,6 +91,7 @@ def convolution2d(
 
 
 @slim_layer("conv2d_transpose")
+@ending_in(_Options)
 def convolution2d_transpose(
     inputs: Any,
     num_outputs: Any,
@@ -96,10 +99,9 @@ def convolution2d_transpose(
     stride: Any = 1,
     padding: Any = "SAME",
     data_format: Any = "NHWC",
-    *args: Any,
-    **kwargs: Any,
+    *,
+    options: _Options,
 ) -> Tensor:
-    options = _Options(*args, **kwargs)
     layer = ConvTranspose(num_outputs, kernel_size, stride, padding, _format(data_format))
     scope, reuse = options.scope, options.reuse
     with tf_scopes.variable_scope(scope, "Conv2d_transpose", reuse=reuse):
@@ -107,6 +109,7 @@ def convolution2d_transpose(
 
 
 @slim_layer("separable_conv2d")
+@ending_in(_Options)
 def separable_convolution2d(
     inputs: Any,
     num_outputs: Any,
@@ -121,11 +124,9 @@ def separable_convolution2d(
     normalizer_params: Any = None,
     weights_initializer: Any = _XAVIER,
     pointwise_initializer: Any = None,  # slim puts it among the shared parameters
-    *args: Any,
-    **kwargs: Any,
+    *,
+    options: _Options,
 ) -> Tensor:
-    leading = (activation_fn, normalizer_fn, normalizer_params, weights_initializer)
-    options = _Options(*leading, *args, **kwargs)
     layer = SeparableConv(
         num_outputs, kernel_size, stride, padding, _format(data_format), rate, depth_multiplier
     )
