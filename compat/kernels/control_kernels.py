@@ -1,4 +1,4 @@
-"""Kernels of assertions, loops and tensor arrays."""
+"""Run-time primitives of assertions, loops and tensor arrays."""
 
 import math
 import time

@@ -1,4 +1,4 @@
-"""Kernels of element-wise and cumulative maths."""
+"""Run-time primitives of element-wise and cumulative maths."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""Kernels that hand the summaries of stored source to the session."""
+"""Run-time primitives that hand the summaries of stored source to the session."""
 
 # mypy: disable-error-code="import-untyped"
 import weakref
