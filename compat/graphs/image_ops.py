@@ -5,14 +5,15 @@ from typing import Any
 from torchtfutil.compat.graphs.nodes import FLOAT, INT64
 from torchtfutil.compat.ops import arithmetic, arrangement, convolution, reductions, types
 from torchtfutil.compat.ops.convolution import Layout
-from torchtfutil.compat.ops.neural import normalization, resizes
+from torchtfutil.compat.ops.neural import normalization, pictures, resizes, windows
 from torchtfutil.compat.ops.registry import REQUIRED, graph_op, member, same
+from torchtfutil.compat.ops.shared_parameters import ending_in
 from torchtfutil.compat.trace.conversion import convert
 from torchtfutil.compat.trace.tensor import Tensor
 
 _ONES = (1, 1, 1, 1)
-_WINDOW = {"ksize": REQUIRED, "strides": REQUIRED, "padding": REQUIRED}
-_VOLUME = {"strides": REQUIRED, "padding": REQUIRED, "data_format": "NDHWC"}
+_STEPS = {"strides": REQUIRED, "padding": REQUIRED}
+_POOLING = {"ksize": REQUIRED, **_STEPS}
 _CORNERS = {"align_corners": False, "half_pixel_centers": False}
 
 for _op in ("Relu", "Relu6", "Elu", "Selu", "Softplus", "Softsign", "Softmax"):
@@ -23,24 +24,20 @@ same("LeakyRelu", "nn.leaky_relu", alpha=0.2)
 same("BiasAdd", "nn.bias_add", data_format="NHWC")
 same("BiasAddV1", "nn.bias_add")
 same("LRN", "nn.lrn", depth_radius=5, bias=1.0, alpha=1.0, beta=0.5)
-same("AvgPool", "nn.avg_pool", **_WINDOW, data_format="NHWC")
-same("AvgPool3D", "nn.avg_pool3d", **_WINDOW, data_format="NDHWC")
-same("MaxPool3D", "nn.max_pool3d", **_WINDOW, data_format="NDHWC")
+same("AvgPool", "nn.avg_pool", **_POOLING, data_format="NHWC")
+same("AvgPool3D", "nn.avg_pool3d", **_POOLING, data_format="NDHWC")
+same("MaxPool3D", "nn.max_pool3d", **_POOLING, data_format="NDHWC")
 same("MaxPoolV2", "nn.max_pool", padding=REQUIRED, data_format="NHWC")
 same(
     "MaxPoolWithArgmax",
     "nn.max_pool_with_argmax",
-    **_WINDOW,
+    **_POOLING,
     Targmax=INT64,
     include_batch_in_index=False,
 )
-same("Conv3D", "nn.conv3d", **_VOLUME, dilations=(1, *_ONES))
-same("Dilation2D", "nn.dilation2d", strides=REQUIRED, rates=REQUIRED, padding=REQUIRED)
-same(
-    "ExtractImagePatches",
-    "extract_image_patches",
-    **dict.fromkeys(("ksizes", "strides", "rates", "padding"), REQUIRED),
-)
+same("Conv3D", "nn.conv3d", **_STEPS, data_format="NDHWC", dilations=(1, *_ONES))
+same("Dilation2D", "nn.dilation2d", **_STEPS, rates=REQUIRED)
+same("ExtractImagePatches", "extract_image_patches", ksizes=REQUIRED, **_STEPS, rates=REQUIRED)
 same("DepthToSpace", "depth_to_space", block_size=REQUIRED, data_format="NHWC")
 same("SpaceToDepth", "space_to_depth", block_size=REQUIRED, data_format="NHWC")
 same("SpaceToBatchND", "space_to_batch_nd")
@@ -60,12 +57,17 @@ same(
 )
 
 
-def _padding(padding: str, widths: Any) -> Any:
-    return list(zip(widths[::2], widths[1::2], strict=True)) if padding == "EXPLICIT" else padding
+def _window(
+    *, strides: Any, padding: Any, explicit_paddings: Any = (), data_format: str = "NHWC"
+) -> dict[str, Any]:
+    """The attributes of convolutions and pooling, as keywords for tf.nn's functions."""
+    if padding == "EXPLICIT":
+        padding = list(zip(explicit_paddings[::2], explicit_paddings[1::2], strict=True))
+    return {"strides": strides, "padding": padding, "data_format": data_format}
 
 
 def _with_channels(x: Tensor, count: int | None, data_format: str) -> Tensor:
-    """Or an image with too many channels would pass for the input of a grouped convolution."""
+    """Fixes an unknown number of channels. Too many would pass for a grouped convolution."""
     layout = Layout(data_format, 2)
     x.set_shape([None] * 4)
     if count is None or layout.reorder(x.dims)[1] is not None:
@@ -79,70 +81,39 @@ def _with_channels(x: Tensor, count: int | None, data_format: str) -> Tensor:
 
 
 @graph_op("Conv2D")
-def conv2d(
-    x: Tensor,
-    w: Tensor,
-    *,
-    strides: Any,
-    padding: str,
-    explicit_paddings: Any = (),
-    data_format: str = "NHWC",
-    dilations: Any = _ONES,
-) -> Tensor:
-    x, widths = _with_channels(x, w.dims[2], data_format), _padding(padding, explicit_paddings)
-    return convolution.convolve(Layout(data_format, 2), x, w, strides, widths, dilations, None)
+@ending_in(_window)
+def conv2d(x: Tensor, w: Tensor, *, dilations: Any = _ONES, window: Any) -> Tensor:
+    x = _with_channels(x, w.dims[2], window["data_format"])
+    return convolution.conv2d(x, w, dilations=dilations, **window)
 
 
 @graph_op("DepthwiseConv2dNative")
-def depthwise_conv2d(
-    x: Tensor,
-    w: Tensor,
-    *,
-    strides: Any,
-    padding: str,
-    explicit_paddings: Any = (),
-    data_format: str = "NHWC",
-    dilations: Any = _ONES,
-) -> Tensor:
-    x, widths = _with_channels(x, w.dims[2], data_format), _padding(padding, explicit_paddings)
-    return convolution.depthwise_conv2d(x, w, strides, widths, dilations, None, data_format)
+@ending_in(_window)
+def depthwise_conv2d(x: Tensor, w: Tensor, *, dilations: Any = _ONES, window: Any) -> Tensor:
+    x = _with_channels(x, w.dims[2], window["data_format"])
+    return convolution.depthwise_conv2d(x, w, dilations=dilations, **window)
 
 
 @graph_op("Conv2DBackpropInput")
+@ending_in(_window)
 def conv2d_transpose(
-    sizes: Tensor,
-    w: Tensor,
-    x: Tensor,
-    *,
-    strides: Any,
-    padding: str,
-    explicit_paddings: Any = (),
-    data_format: str = "NHWC",
-    dilations: Any = _ONES,
+    sizes: Tensor, w: Tensor, x: Tensor, *, dilations: Any = _ONES, window: Any
 ) -> Tensor:
-    layout, widths = Layout(data_format, 2), _padding(padding, explicit_paddings)
-    # Many graphs fix the batch size only here, where it can be no other than that of `x`.
+    layout = Layout(window["data_format"], 2)
+    # Many graphs fix the batch size only in `sizes`. It must equal that of `x`, so use that.
     channels, *area = [arrangement.shape_of(w)[2], *sizes]
     if sizes.dims != (2,):
         _, channels, *area = layout.reorder(area)
     shape = layout.arrange(arrangement.shape_of(x)[0], channels, area)
-    return convolution.convolve_transposed(layout, x, w, shape, strides, widths, dilations, None)
+    return windows.conv2d_backprop_input(shape, w, x, dilations=dilations, **window)
 
 
 @graph_op("DepthwiseConv2dNativeBackpropInput")
+@ending_in(_window)
 def depthwise_conv2d_transpose(
-    sizes: Tensor,
-    w: Tensor,
-    x: Tensor,
-    *,
-    strides: Any,
-    padding: str,
-    explicit_paddings: Any = (),
-    data_format: str = "NHWC",
-    dilations: Any = _ONES,
+    sizes: Tensor, w: Tensor, x: Tensor, *, dilations: Any = _ONES, window: Any
 ) -> Tensor:
-    options = (strides, _padding(padding, explicit_paddings), data_format, dilations)
-    return member("nn.depthwise_conv2d_backprop_input")(sizes, w, x, *options)
+    return windows.depthwise_conv2d_backprop_input(sizes, w, x, dilations=dilations, **window)
 
 
 @graph_op("Conv3DBackpropInputV2")
@@ -184,40 +155,22 @@ def resize_pad_and_convolve(
 
 
 @graph_op("MaxPool")
-def max_pool(
-    x: Tensor,
-    *,
-    ksize: Any,
-    strides: Any,
-    padding: str,
-    explicit_paddings: Any = (),
-    data_format: str = "NHWC",
-) -> Tensor:
+@ending_in(_window)
+def max_pool(x: Tensor, *, ksize: Any, window: Any) -> Tensor:
+    strides, data_format = window["strides"], window["data_format"]
     if data_format == "NHWC" and ksize == strides and list(ksize[:3]) == [1, 1, 1] and ksize[3] > 1:
         batch, height, width, depth = arrangement.shape_of(x)  # maxout, across the channels
         groups = arrangement.reshape(x, [batch, height, width, depth // ksize[3], ksize[3]])
         return reductions.reduce_max(groups, 4)
-    widths = _padding(padding, explicit_paddings)
-    return convolution.pool(Layout(data_format, 2), x, "max", ksize, strides, widths, None)
+    return member("nn.max_pool")(x, ksize, **window)
 
 
 @graph_op("MaxPoolGrad")
-def unpool(
-    x: Tensor,
-    pooled: Tensor,
-    values: Tensor,
-    *,
-    ksize: Any,
-    strides: Any,
-    padding: str,
-    explicit_paddings: Any = (),
-    data_format: str = "NHWC",
-) -> Tensor:
+@ending_in(_window)
+def unpool(x: Tensor, pooled: Tensor, values: Tensor, *, ksize: Any, window: Any) -> Tensor:
     """Decoders use it to put values back where the maxima were."""
-    layout, widths = Layout(data_format, 2), _padding(padding, explicit_paddings)
     x = types.stop_gradient(x)
-    y = convolution.pool(layout, x, "max", ksize, strides, widths, None)
-    return member("gradients")(y, x, values)[0]
+    return member("gradients")(member("nn.max_pool")(x, ksize, **window), x, values)[0]
 
 
 @graph_op("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")
@@ -244,8 +197,7 @@ def fused_batch_norm(
 
 @graph_op("AdjustContrastv2")
 def adjust_contrast(x: Tensor, factor: Tensor) -> Tensor:
-    mean = reductions.reduce_mean(x, [-3, -2], True)
-    return (x - mean) * types.cast(factor, x.dtype) + mean
+    return pictures.adjust_contrast(x, types.cast(factor, x.dtype))
 
 
 @graph_op("RGBToHSV")
