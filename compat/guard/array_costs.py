@@ -2,12 +2,13 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from torchtfutil.base.structures import TUPLES
 from torchtfutil.compat.guard import ownership
 from torchtfutil.compat.guard.value_sizes import afford, weight
 from torchtfutil.compat.ir import supervisor
@@ -177,7 +178,7 @@ def _checked_shape(name: str, value: Any) -> tuple[int, ...]:
         _check_dtype(value)
     if type(value) is np.ndarray and value.dtype.kind in "biufc":
         return value.shape
-    if all(map(_is_numeric, _leaves(value))):
+    if all(map(_is_numeric, TUPLES.leaves(value))):
         with suppress(ValueError):  # a list of arrays of several shapes
             return np.shape(value)
         return ()
@@ -188,17 +189,11 @@ def _checked_shape(name: str, value: Any) -> tuple[int, ...]:
     objects = value.flat if isinstance(value, np.ndarray) and value.dtype.hasobject else ()
     if any(isinstance(x, list | tuple | str) for x in objects):
         supervisor.forbid(f"give np.{name} an array of lists or text")
-    if any(ownership.is_source_class(type(x)) and hasattr(x, "__len__") for x in _leaves(value)):
+    if any(
+        ownership.is_source_class(type(x)) and hasattr(x, "__len__") for x in TUPLES.leaves(value)
+    ):
         supervisor.forbid(f"give np.{name} a sequence of its own making")
     return np.shape(value) if isinstance(value, np.ndarray) else ()
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple):
-        for each in value:
-            yield from _leaves(each)
-    else:
-        yield value
 
 
 def _is_numeric(value: Any) -> bool:
@@ -210,7 +205,7 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _starts_like_dtype(value: Any) -> bool:
-    first = next(_leaves(value), None) if isinstance(value, list | tuple) else None
+    first = next(TUPLES.leaves(value), None) if isinstance(value, list | tuple) else None
     return isinstance(first, str | type | np.dtype)
 
 

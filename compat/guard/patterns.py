@@ -10,6 +10,7 @@ from collections.abc import Callable
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
+from torchtfutil.base.structures import TUPLES
 from torchtfutil.compat.guard.stand_ins import Members
 from torchtfutil.compat.guard.value_sizes import afford, ticking
 from torchtfutil.compat.ir import supervisor
@@ -102,11 +103,7 @@ def _choices(sequence: Any) -> int:
 
 
 def _subpatterns(argument: Any) -> list[Any]:
-    if isinstance(argument, _parser.SubPattern):
-        return [argument]
-    if isinstance(argument, list | tuple):
-        return [part for each in argument for part in _subpatterns(each)]
-    return []
+    return [each for each in TUPLES.leaves(argument) if isinstance(each, _parser.SubPattern)]
 
 
 def _power(base: float, exponent: int) -> float:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchtfutil.base.errors import Error
+from torchtfutil.base.structures import TUPLES
 from torchtfutil.compat.ir.blocks import Block, Context
 from torchtfutil.compat.ir.kernel import Effect, kernel
 
@@ -19,8 +20,6 @@ def _recording() -> Iterator[None]:
 
 
 def _recordable(value: Any) -> Any:
-    if type(value) is tuple:
-        return tuple(map(_recordable, value))
     return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
 
 
@@ -34,7 +33,7 @@ def watch(x: Tensor) -> Tensor:
 @kernel(effect=Effect.STATE)
 def recorded(function: Callable[..., Any], *args: Any) -> Any:
     with _recording():
-        return function(*_recordable(args))
+        return function(*TUPLES.map(_recordable, args))
 
 
 def _zeros(handed_back: tuple[Tensor, ...], received: Any) -> tuple[Tensor, ...]:
@@ -54,7 +53,7 @@ def gradients(
             if gate.grad_fn is not None:  # which hands the gradient of `watch`'s copy back
                 stack.enter_context(gate.grad_fn.register_hook(_zeros))
         outputs, weights = zip(*pairs, strict=True)
-        weights = _recordable(weights)
+        weights = TUPLES.map(_recordable, weights)
         return torch.autograd.grad(outputs, xs, weights, create_graph=True, materialize_grads=True)
 
 

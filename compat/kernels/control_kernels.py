@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchtfutil.base.limits import limits
+from torchtfutil.base.structures import TUPLES
 from torchtfutil.compat.ir.blocks import Block, Context
 from torchtfutil.compat.ir.kernel import (
     Continuity,
@@ -98,7 +99,7 @@ def _metered(guarded: bool) -> Iterator[_Meter | None]:
 
 
 def _bytes_in(values: Sequence[Any]) -> int:
-    return sum(_bytes_in(x) if isinstance(x, tuple) else x.nbytes for x in values if x is not None)
+    return sum(x.nbytes for x in TUPLES.leaves(values) if x is not None)
 
 
 @kernel(effect=Effect.STATE, not_portable="tf.while_loop")

@@ -7,7 +7,7 @@ from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.ir.shapes import Shape
 from torchtfutil.compat.kernels import control_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, branches, types
-from torchtfutil.compat.ops.nests import flatten, pack
+from torchtfutil.compat.ops.nests import NEST, flatten, pack
 from torchtfutil.compat.ops.registry import tf
 from torchtfutil.compat.ops.tensor_arrays import (
     Carried,
@@ -41,7 +41,7 @@ def while_loop(
     state = [as_carried(leaf) for leaf in flatten(loop_vars)]
     count, invariants = len(state), [shape_of(x) for x in state]
     if shape_invariants is not None:
-        invariants = _invariants(loop_vars, shape_invariants)
+        invariants = list(map(shapes.as_shape, NEST.matching(loop_vars, shape_invariants)))
     kinds: Kinds = list(zip(state, invariants, strict=True))
     _checked(state, kinds)
     if maximum_iterations is not None:
@@ -65,14 +65,6 @@ def while_loop(
     return result[0] if count == 1 and not return_same_structure else result
 
 
-def _invariants(values: Any, declared: Any) -> list[Shape]:
-    if isinstance(values, dict):
-        values, declared = ([each[key] for key in sorted(values)] for each in (values, declared))
-    if not isinstance(values, list | tuple):
-        return [shapes.as_shape(declared)]
-    return [shape for pair in zip(values, declared, strict=True) for shape in _invariants(*pair)]
-
-
 def _checked(values: Sequence[Any], kinds: Kinds) -> list[Carried]:
     if len(values) != len(kinds):
         raise ValueError(f"a loop carries {len(kinds)} values, but its body returns {len(values)}")
@@ -85,7 +77,7 @@ def _checked(values: Sequence[Any], kinds: Kinds) -> list[Carried]:
                 f"a loop variable of shape {shapes.TensorShape(shape)} is given the shape "
                 f"{x.shape}; a tf.while_loop can allow that with shape_invariants"
             )
-        if shapes.merge(x.static_shape, shape) != x.static_shape:  # it can only be told later
+        if shapes.merge(x.static_shape, shape) != x.static_shape:  # so check it at run time
             args = (control_kernels.require_shape, x, shape)
             results[index] = tracer.emit("EnsureShape", *args, shape=shape, dtype=x.dtype)
     return results
@@ -108,7 +100,7 @@ def _scan(
     back_prop: bool,
     name: str,
 ) -> tuple[Any, Any]:
-    """`step` maps the state and a row to a new state and an output. Gives the last, and stacks."""
+    """The last state and the stacked outputs. `step` maps (state, row) to (state, output)."""
     sequences = [convert(leaf) for leaf in flatten(elems)]
     if not all(x.rank for x in sequences):
         raise ValueError("a loop over elements cannot take a scalar")

@@ -2,9 +2,10 @@
 
 import copy
 from collections import namedtuple
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
+from torchtfutil.base.structures import Walker, like
 from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.exposed import Exposed, names
 from torchtfutil.compat.ops.registry import tf
@@ -16,14 +17,26 @@ def named_results(name: str, fields: str) -> Any:
     return type(name, (namedtuple(name, fields), Exposed), members)
 
 
+def _rebuilt(structure: Any, parts: list[Any]) -> Any:
+    if not isinstance(structure, dict):
+        return like(structure, parts)
+    result = copy.copy(structure)  # keeps the class, and the order of the keys
+    result.update(dict(zip(sorted(structure), parts, strict=True)))
+    return result
+
+
+# Each step is charged, because a list that holds another list twice doubles the work.
+NEST = Walker(
+    (list, tuple, dict),
+    sorts_keys=True,
+    visit=lambda part: supervisor.spend(supervisor.STEPS),
+    rebuild=_rebuilt,
+)
+
+
 @tf("nest.flatten")
 def flatten(structure: Any, expand_composites: bool = False) -> list[Any]:
-    supervisor.spend(supervisor.STEPS)  # a list that holds another twice doubles the work
-    if isinstance(structure, dict):
-        return flatten([structure[key] for key in sorted(structure)])
-    if isinstance(structure, list | tuple):
-        return [leaf for each in structure for leaf in flatten(each)]
-    return [structure]
+    return list(NEST.leaves(structure))
 
 
 @tf("nest.pack_sequence_as")
@@ -31,24 +44,11 @@ def pack(structure: Any, flat_sequence: Iterable[Any], expand_composites: bool =
     leaves, count = list(flat_sequence), len(flatten(structure))
     if len(leaves) != count:
         raise ValueError(f"expected a structure of {count} values, got {len(leaves)}")
-    return _filled(structure, iter(leaves))
+    remaining = iter(leaves)
+    return NEST.map(lambda leaf: next(remaining), structure)
 
 
 @tf("nest.map_structure")
 def map_structure(func: Any, *structure: Any, check_types: bool = True) -> Any:
     rows = zip(*map(flatten, structure), strict=True)
     return pack(structure[0], [func(*row) for row in rows])
-
-
-def _filled(structure: Any, leaves: Iterator[Any]) -> Any:
-    if isinstance(structure, dict):
-        values = {key: _filled(structure[key], leaves) for key in sorted(structure)}
-        result = copy.copy(structure)  # keeps the class, and the order of the keys
-        result.update(values)
-        return result
-    if isinstance(structure, list | tuple):
-        parts = [_filled(each, leaves) for each in structure]
-        if hasattr(type(structure), "_fields"):
-            return type(structure)(*parts)
-        return parts if isinstance(structure, list) else tuple(parts)
-    return next(leaves)

@@ -8,6 +8,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import fx
 
+from torchtfutil.base.structures import TUPLES
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ir.blocks import Constant, blocks_of
 from torchtfutil.compat.ir.fx_nodes import (
@@ -111,14 +112,10 @@ def insert(place: fx.Node, function: Any, *args: Any, shape: Any = ...) -> fx.No
     """A call ahead of `place`, whose location, type and need it takes, and by default its shape."""
 
     def as_argument(value: Any) -> Any:
-        if isinstance(value, _LITERALS):
-            return value
-        if isinstance(value, list | tuple):
-            return tuple(map(as_argument, value))
-        return attribute(place.graph, value)
+        return value if isinstance(value, _LITERALS) else attribute(place.graph, value)
 
     with place.graph.inserting_before(place):
-        node = place.graph.create_node("call_function", function, as_argument(args))
+        node = place.graph.create_node("call_function", function, TUPLES.map(as_argument, args))
     node.meta = {key: place.meta[key] for key in _INHERITED if key in place.meta}
     if shape is not ...:
         node.meta["shape"] = None if shape is None else tuple(shape)

@@ -1,7 +1,7 @@
 """Keyword arguments of a call: which become graph inputs, and what identifies their trace."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 
 from torchtfutil.base import keywords
 from torchtfutil.base.pickled_names import pickled_by_name
+from torchtfutil.base.structures import Walker, like
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ir.dtypes import DType
 from torchtfutil.compat.ir.shapes import Dimension, Shape, TensorShape
@@ -26,19 +27,26 @@ class Slot:
     dtype: DType
 
 
-def map_values(function: Callable[[Any], Any], value: Any) -> Any:
-    """A copy of nested lists, tuples and dicts, with `function` applied to all else."""
-    if isinstance(value, dict) and type(value).__module__.partition(".")[0] in _PLAIN_MODULES:
-        copied = value.copy() if hasattr(type(value), "default_factory") else type(value)()
-        keywords.note_read(value)  # a `**kwargs` inside an argument is not followed further
-        for key, each in value.items():
-            copied[str(key) if type(key) is keywords.Keyword else key] = map_values(function, each)
-        return copied
-    if type(value) in (list, tuple):
-        return type(value)(map_values(function, each) for each in value)
-    if isinstance(value, tuple) and hasattr(type(value), "_fields"):
-        return tuple.__new__(type(value), [map_values(function, each) for each in value])
-    return function(value)
+def _is_custom(container: Any) -> bool:
+    """Other subclasses of list, tuple and dict stay closed, so that none of their code runs."""
+    kind = type(container)
+    if issubclass(kind, dict):
+        return kind.__module__.partition(".")[0] not in _PLAIN_MODULES
+    return kind not in (list, tuple) and not (issubclass(kind, tuple) and hasattr(kind, "_fields"))
+
+
+def _rebuilt(container: Any, parts: list[Any]) -> Any:
+    if not isinstance(container, dict):
+        return like(container, parts)
+    copied = container.copy() if hasattr(type(container), "default_factory") else type(container)()
+    keywords.note_read(container)  # a `**kwargs` inside an argument is not followed further
+    for key, each in zip(container, parts, strict=True):
+        copied[str(key) if type(key) is keywords.Keyword else key] = each
+    return copied
+
+
+#: Walks the keyword arguments of a call.
+KWARGS = Walker((list, tuple, dict), is_leaf=_is_custom, rebuild=_rebuilt)
 
 
 def lift(kwargs: dict[str, Any], lifts_arrays: bool) -> tuple[dict[str, Any], list[Any]]:
@@ -55,13 +63,11 @@ def lift(kwargs: dict[str, Any], lifts_arrays: bool) -> tuple[dict[str, Any], li
         lifted.append(value)
         return slot
 
-    return map_values(replace, dict(sorted(kwargs.items()))), lifted
+    return KWARGS.map(replace, dict(sorted(kwargs.items()))), lifted
 
 
 def slots(kwargs: dict[str, Any]) -> list[Slot]:
-    found: list[Slot] = []
-    map_values(lambda value: found.append(value) if isinstance(value, Slot) else None, kwargs)
-    return found
+    return [each for each in KWARGS.leaves(kwargs) if isinstance(each, Slot)]
 
 
 def freeze(value: Any, by_identity: bool = False) -> Hashable:

@@ -10,7 +10,7 @@ import torch
 from torchtfutil.base import keywords
 from torchtfutil.compat.ir.blocks import Context, GraphStore
 from torchtfutil.compat.runtime import tensor_sizes
-from torchtfutil.compat.runtime.arguments import Slot, map_values
+from torchtfutil.compat.runtime.arguments import KWARGS, Slot
 from torchtfutil.compat.runtime.compiler import Executable, compile
 from torchtfutil.compat.trace import tracer
 from torchtfutil.compat.trace.tensor import Tensor
@@ -81,7 +81,7 @@ def record(
         pairs = zip(function.input_names, input_slots, strict=True)
         inputs = [trace.input(name, slot.shape, slot.dtype) for name, slot in pairs]
         trace.log += [(n, x, "landmark") for n, x in zip(function.input_names, inputs, strict=True)]
-        supplied = keywords.followed(map_values(supply, kwargs))
+        supplied = keywords.followed(KWARGS.map(supply, kwargs))
         result = function(inputs, dict(supplied), components, is_template)
         outputs = list(result) if isinstance(result, tuple | list) else [result]
         if not outputs or not all(isinstance(each, Tensor) for each in outputs):

@@ -8,6 +8,7 @@ from typing import Any
 from torch import fx
 
 from torchtfutil.base.limits import limits
+from torchtfutil.base.structures import TUPLES
 from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.blocks import Block, graphs_within
 from torchtfutil.compat.ir.kernel import kernel_of
@@ -62,22 +63,13 @@ def _count(node: fx.Node, integers: dict[fx.Node, int], counts: dict[fx.Node, in
     count = _known_count(shape)
     if None not in shape:
         return count
-    free = sorted((integers[x] for x in _flat(node.args) if x in integers), reverse=True)
+    args: list[Any] = [each for each in TUPLES.leaves(node.args) if isinstance(each, int | fx.Node)]
+    free = sorted((integers[x] for x in args if x in integers), reverse=True)
     count *= math.prod(free[: shape.count(None)])
     if kernel_of(node).repeats:
-        factors = (
-            x if type(x) is int else counts.get(x, integers.get(x, 1)) for x in _flat(node.args)
-        )
+        factors = (x if type(x) is int else counts.get(x, integers.get(x, 1)) for x in args)
         count = max(count, math.prod(factors))
     return count
-
-
-def _flat(args: Any) -> Iterator[Any]:
-    for each in args:
-        if isinstance(each, tuple | list):
-            yield from _flat(each)
-        elif isinstance(each, int | fx.Node):
-            yield each
 
 
 def _known_count(shape: Any) -> int:

@@ -120,7 +120,7 @@ def create_component(name: Any = None, func_name: Any = None, **static_kwargs: A
         raise ValueError(f"two components are named {name}")
     for reserved in ("components", "is_template_graph"):
         static_kwargs.pop(reserved, None)
-    kwargs = arguments.map_values(lambda x: x, keywords.plain(static_kwargs))
+    kwargs = arguments.KWARGS.map(lambda x: x, keywords.plain(static_kwargs))
     if arguments.lift(kwargs, lifts_arrays=False)[1]:
         raise TypeError(f"a static argument of the component {name} is a tensor")
     module = TracedModule(name, function, kwargs)

@@ -52,7 +52,7 @@ class SourceBuilder(Builder):
     ) -> Body:
         if not isinstance(name, str):
             raise Error(f"A network's name comes first and must be text, not {name!r}.")
-        kwargs = arguments.map_values(_as_constant, dict(static_kwargs))
+        kwargs = arguments.KWARGS.map(_as_constant, dict(static_kwargs))
         if not self.lifts_guard and value_sizes.holds(kwargs, Network | torch.Tensor):
             raise Error(
                 f"The arguments of {name} hold another network or a torch tensor, which the guard "

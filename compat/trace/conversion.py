@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from torchtfutil.base.arrays import as_tensor
+from torchtfutil.base.structures import TUPLES, Walker
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.ir.dtypes import DType, as_dtype
 from torchtfutil.compat.ir.shapes import Dimension, Dims, TensorShape
@@ -41,7 +42,9 @@ def convert(value: Any, dtype: Any = None) -> Tensor:
 
 def convert_alike(*values: Any, dtype: DType | None = None) -> list[Tensor]:
     """All take the type of the first tensor among them, or else of the first value."""
-    dtype = dtype or (_first_tensor(values) or [convert(values[0])])[0].dtype
+    if dtype is None:
+        first = _first_tensor(values)
+        dtype = (convert(values[0]) if first is None else first).dtype
     return [convert(value, dtype) for value in values]
 
 
@@ -166,19 +169,14 @@ def static(sizes: Sequence[Size]) -> Dims:
     return tuple(size if isinstance(size, int) else None for size in sizes)
 
 
-def _first_tensor(value: Any) -> list[Tensor] | None:
-    """In a list, because a tensor has no truth value."""
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, list | tuple):
-        return next(filter(None, map(_first_tensor, value)), None)
-    return None
+def _first_tensor(value: Any) -> Tensor | None:
+    return next((each for each in TUPLES.leaves(value) if isinstance(each, Tensor)), None)
 
 
 def _as_array(value: Any, dtype: DType | None) -> np.ndarray:
     if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
         return np.asarray(value)
-    array = np.array(_plain(value))
+    array = np.array(_ELEMENTS.map(_plain, value))
     if array.dtype.kind not in "biufc":
         raise TypeError(f"{value!r:.80} cannot be converted to a tensor")
     if dtype is not None and dtype.is_integer and array.dtype.kind == "f" and array.size:
@@ -190,10 +188,15 @@ def _as_array(value: Any, dtype: DType | None) -> np.ndarray:
     return array
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.ndarray) and value.dtype == object:
-        return _plain(value.tolist())
+def _charge(value: Any) -> None:
     if isinstance(value, _SEQUENCES):
         supervisor.spend(supervisor.STEPS, 1 + len(value) // 16)
-        return [_plain(each) for each in value]
+
+
+_ELEMENTS = Walker(_SEQUENCES, visit=_charge, rebuild=TUPLES.rebuild)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return _ELEMENTS.map(_plain, value.tolist())
     return int(value) if isinstance(value, Dimension) else value

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from torchtfutil.base.names import UniqueNames, join_path
+from torchtfutil.base.structures import TUPLES
 from torchtfutil.compat.ir import shapes, supervisor
 from torchtfutil.compat.ir.blocks import Block, Constant, Context, GraphStore, unsigned_refusal
 from torchtfutil.compat.ir.dtypes import DType
@@ -99,7 +100,7 @@ class Trace:
         if isinstance(value, slice):
             return slice(*map(self.argument, (value.start, value.stop, value.step)))
         if isinstance(value, list | tuple):
-            return tuple(map(self.argument, value))
+            return TUPLES.map(self.argument, value)
         raise TypeError(f"a {type(value).__name__} is not a valid argument for this operation")
 
     def node_of(self, x: Tensor) -> fx.Node:
@@ -159,7 +160,7 @@ def emit(
     """
     trace, count = _active.get(), shapes.element_count(shape)
     small = trace is None or (count is not None and count <= _FOLDING_LIMIT and not trace.after)
-    if small and _is_constant(args) and _may_fold(function, args):
+    if small and all(map(_is_constant, TUPLES.leaves(args))) and _may_fold(function, args):
         supervisor.spend(supervisor.ARRAY_BYTES, (count or 0) * dtype.size)
         with torch.autocast("cpu", enabled=False), torch.inference_mode(False):
             value = _folded(function, args)
@@ -203,7 +204,7 @@ def emit_many(
 
 def _folded(function: Callable[..., Any], args: Sequence[Any]) -> torch.Tensor:
     try:
-        return function(*_constant_values(args))
+        return function(*TUPLES.map(_constant_value, args))
     except NotImplementedError as error:
         raise unsigned_refusal(error) or error from None
     except (RuntimeError, IndexError) as error:  # torch has checked the constants
@@ -211,10 +212,8 @@ def _folded(function: Callable[..., Any], args: Sequence[Any]) -> torch.Tensor:
 
 
 def _is_constant(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return all(map(_is_constant, value))
     if isinstance(value, slice):
-        return _is_constant((value.start, value.stop, value.step))
+        return all(map(_is_constant, (value.start, value.stop, value.step)))
     if isinstance(value, Tensor):
         return value.value is not None
     return value is CONTEXT or type(value) in _LITERALS
@@ -228,15 +227,12 @@ def _may_fold(function: Callable[..., Any], args: Sequence[Any]) -> bool:
     return record.effect is Effect.NONE and (is_quick or supervisor.current().trusted)
 
 
-def _elements(value: Any) -> int:
-    if isinstance(value, list | tuple):
-        return sum(map(_elements, value))
-    return value.value.numel() if isinstance(value, Tensor) and value.value is not None else 0
+def _elements(args: Sequence[Any]) -> int:
+    values = map(_constant_value, TUPLES.leaves(args))
+    return sum(each.numel() for each in values if isinstance(each, torch.Tensor))
 
 
-def _constant_values(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return tuple(map(_constant_values, value))
+def _constant_value(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.value
     return _FOLDING_CONTEXT if value is CONTEXT else value

@@ -1,6 +1,7 @@
-"""Nested lists, tuples and dicts, with anything else as a leaf."""
+"""The one walker over nested lists, tuples and dicts, in which anything else is a leaf."""
 
-from collections.abc import Callable, Mapping, ValuesView
+from collections.abc import Callable, Iterator, Mapping, ValuesView
+from dataclasses import dataclass
 from typing import Any
 
 from torchtfutil.base.errors import Error, counted
@@ -8,18 +9,78 @@ from torchtfutil.base.errors import Error, counted
 _SEQUENCES = (list, tuple, ValuesView)
 
 
+def like(tree: Any, parts: list[Any]) -> Any:
+    """A container of `tree`'s kind that holds `parts`. Named tuples and dicts keep their class."""
+    if isinstance(tree, tuple):
+        # `tuple.__new__` runs no code of the class, which may be a stranger's.
+        return tuple.__new__(type(tree) if hasattr(type(tree), "_fields") else tuple, parts)
+    if isinstance(tree, Mapping):
+        items = dict(zip(tree, parts, strict=True))
+        return items if hasattr(tree, "default_factory") else type(tree)(items)  # type: ignore[call-arg]
+    return parts
+
+
+@dataclass(frozen=True)
+class Walker:
+    """Which containers to open, and how to make them again."""
+
+    kinds: tuple[type, ...] = (*_SEQUENCES, Mapping)
+    #: Picks containers of those kinds that stay closed.
+    is_leaf: Callable[[Any], bool] | None = None
+    #: Walks a dict in the order of its sorted keys, as `tf.nest` does.
+    sorts_keys: bool = False
+    #: Is called with each container and leaf before it is looked at, so it can charge a budget.
+    visit: Callable[[Any], None] | None = None
+    #: Makes a container from the old one and its new parts, which are in the order of the walk.
+    rebuild: Callable[[Any, list[Any]], Any] = like
+
+    def leaves(self, tree: Any) -> Iterator[Any]:
+        if (parts := self._parts(tree)) is None:
+            yield tree
+            return
+        for each in parts:
+            if self.visit or isinstance(each, self.kinds):
+                yield from self.leaves(each)
+            else:  # most parts are leaves, and this spares each of them a call
+                yield each
+
+    def map(self, function: Callable[[Any], Any], tree: Any) -> Any:
+        if (parts := self._parts(tree)) is None:
+            return function(tree)
+        return self.rebuild(tree, [self.map(function, each) for each in parts])
+
+    def matching(self, tree: Any, other: Any) -> list[Any]:
+        """For each leaf of `tree`, what `other` has in its place, even if that is a container."""
+        if (parts := self._parts(tree)) is None:
+            return [other]
+        others = [other[key] for key in self._keys(tree)] if isinstance(tree, Mapping) else other
+        return [each for pair in zip(parts, others, strict=True) for each in self.matching(*pair)]
+
+    def _parts(self, tree: Any) -> Any:
+        """What a container holds, or `None` for a leaf."""
+        if self.visit:
+            self.visit(tree)
+        if not isinstance(tree, self.kinds) or (self.is_leaf and self.is_leaf(tree)):
+            return None
+        if type(tree) is tuple or not isinstance(tree, Mapping):  # the first test is quicker
+            return tree
+        return [tree[key] for key in self._keys(tree)]
+
+    def _keys(self, tree: Mapping[Any, Any]) -> Any:
+        return sorted(tree) if self.sorts_keys else tree
+
+
+_USUAL = Walker()
+#: For the arguments of a graph's nodes: it opens only lists and tuples, and makes tuples of both.
+TUPLES = Walker((list, tuple), rebuild=lambda tree, parts: tuple(parts))
+
+
 def leaves(tree: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(found.append, tree)
-    return found
+    return list(_USUAL.leaves(tree))
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, Mapping):
-        return _like(tree, [map_leaves(function, each) for each in tree.values()])
-    if isinstance(tree, _SEQUENCES):
-        return _like(tree, [map_leaves(function, each) for each in tree])
-    return function(tree)
+    return _USUAL.map(function, tree)
 
 
 def zip_leaves(
@@ -40,7 +101,7 @@ def zip_leaves(
     trees = trees if isinstance(first, Mapping) else list(map(list, trees))
     keys = first if isinstance(first, Mapping) else range(len(first))
     parts = [zip_leaves(function, [t[k] for t in trees], f"{what}[{k!r}]", depth - 1) for k in keys]
-    return _like(first, parts)
+    return like(first, parts)
 
 
 def _outline(tree: Any) -> str:
@@ -49,12 +110,3 @@ def _outline(tree: Any) -> str:
     if isinstance(tree, _SEQUENCES):
         return f"a sequence of {counted(len(tree), 'item')}"
     return "a single value"
-
-
-def _like(tree: Any, parts: list[Any]) -> Any:
-    if isinstance(tree, Mapping):
-        items = dict(zip(tree, parts, strict=True))
-        return items if hasattr(tree, "default_factory") else type(tree)(items)  # type: ignore[call-arg]
-    if hasattr(tree, "_make"):
-        return tree._make(parts)
-    return tuple(parts) if isinstance(tree, tuple) else parts

@@ -7,9 +7,11 @@ from torch import nn
 
 from torchtfutil.base.arrays import as_tensor
 from torchtfutil.base.errors import Error
-from torchtfutil.base.structures import leaves, map_leaves, zip_leaves
+from torchtfutil.base.structures import Walker, leaves, map_leaves, zip_leaves
 from torchtfutil.state.scopes import variable_scope
 from torchtfutil.video.sequences import dimension
+
+_STATE_SIZES = Walker(is_leaf=lambda size: isinstance(size, torch.Size))
 
 
 def unroll_rnn(
@@ -33,7 +35,7 @@ def static_rnn(cell: Any, inputs: Any, scope: Any = None) -> tuple[Any, Any]:
         raise Error("inputs must hold tensors of [time, batch, ...] with at least one time step.")
     if _returns_only_state(cell):
         _check_torch_input(cell, inputs)
-    # Unbound once: indexing each step would cost a full-sized gradient a step.
+    # Split once: indexing at each step would make a full-sized gradient for each.
     steps = {id(each): each.unbind() for each in leaves(inputs)}
     outputs = []
     with variable_scope(scope or "rnn") as own_scope:
@@ -63,18 +65,13 @@ def _start(cell: Any, batch_size: int, inputs: list[torch.Tensor]) -> Any:
     dtype = next((each.dtype for each in inputs if each.is_floating_point()), torch.float32)
 
     def zeros(size: Any) -> Any:
-        if isinstance(size, int | torch.Size):
-            shape = [size] if isinstance(size, int) else size
-            return inputs[0].new_zeros(batch_size, *shape, dtype=dtype)
-        if isinstance(size, dict):
-            return {key: zeros(each) for key, each in size.items()}
-        parts = list(map(zeros, size))
-        return size._make(parts) if hasattr(size, "_make") else type(size)(parts)
+        shape = [size] if isinstance(size, int) else size
+        return inputs[0].new_zeros(batch_size, *shape, dtype=dtype)
 
     if hasattr(cell, "zero_state"):
         with inputs[0].device:
             return cell.zero_state(batch_size, dtype)
-    return zeros(cell.state_size) if hasattr(cell, "state_size") else None
+    return _STATE_SIZES.map(zeros, cell.state_size) if hasattr(cell, "state_size") else None
 
 
 def _step(cell: Any, inputs: Any, state: Any) -> tuple[Any, Any]:
