@@ -148,7 +148,7 @@ class Frame:
         steps, logged = trace.block.graph.nodes, len(trace.log)
         last = next(iter(reversed(steps)))
         try:
-            with trace.changed(name_scope=node.name):
+            with trace.scopes.naming(node.name):
                 yield
         except supervisor.Unsupported:
             problem = f"it has {supervisor.current().missing.popitem()[0]}, which is not supported"

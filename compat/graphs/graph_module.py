@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from torchtfutil.base import modes
+from torchtfutil.base.arrays import fits
 from torchtfutil.base.errors import Error
 from torchtfutil.base.pickled_names import pickled_by_name
 from torchtfutil.compat.graphs.frames import NodeFailure
@@ -17,7 +18,6 @@ from torchtfutil.compat.runtime.arguments import Slot
 from torchtfutil.compat.runtime.build_call import Program
 from torchtfutil.compat.runtime.traced_module import TracedModule, observer
 from torchtfutil.network.body import Outputs, Signature
-from torchtfutil.network.input_checks import fits
 
 _SHAPES = "<shapes>"  # among a call's arguments; no node can have this name
 

@@ -1,43 +1,29 @@
-"""Variable scopes, name scopes and control dependencies."""
+"""TensorFlow's functions for scopes, over `state.scopes`, and control dependencies."""
 
-import enum
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from torchtfutil.base.names import UniqueNames, is_within, join_path
+from torchtfutil.base.names import is_within, join_path
 from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ir.exposed import Exposed, names
 from torchtfutil.compat.ops.registry import tf
 from torchtfutil.compat.trace import tracer
-from torchtfutil.compat.trace.tensor import Tensor, Variable
+from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace.tracer import Ledger
+from torchtfutil.state.scopes import AUTO_REUSE, VariableScope
 
-
-class _Reuse(enum.Enum):
-    AUTO_REUSE = enum.auto()
-
-
-AUTO_REUSE = tf("AUTO_REUSE")(_Reuse.AUTO_REUSE)
-
-
-@dataclass
-class Ledger:
-    """What TensorFlow keeps in its graph, for one trace. All scopes of the trace share it."""
-
-    variables: dict[str, Variable] = field(default_factory=dict)
-    collections: dict[Any, list[Any]] = field(default_factory=dict)
-    # Regularizers are applied only if the source asks for their losses.
-    pending_losses: list[Callable[[], Any]] = field(default_factory=list)
-    variable_names: UniqueNames = field(default_factory=UniqueNames)
-    layer_names: UniqueNames = field(default_factory=UniqueNames)
-    argument_defaults: dict[Any, dict[str, Any]] = field(default_factory=dict)
+tf("AUTO_REUSE")(AUTO_REUSE)
 
 
 @dataclass(eq=False)
-class VariableScope(Exposed):
-    """`reuse` is kept for the source to read. Only the template's trace creates variables."""
+class ScopeHandle(Exposed):
+    """A `tf.VariableScope`: a scope's name and `reuse`, with the defaults of its variables.
+
+    Source may change it while the scope is open, so its `record` is the one that counts.
+    """
 
     EXPOSED = names(
         "name original_name_scope reuse initializer regularizer custom_getter dtype use_resource "
@@ -47,9 +33,7 @@ class VariableScope(Exposed):
     use_resource = partitioner = caching_device = constraint = None
 
     network: str
-    ledger: Ledger = field(repr=False)
-    local_name: str = ""
-    reuse: Any = False
+    record: VariableScope = field(repr=False)  # its name leaves out the network's
     initializer: Any = None
     regularizer: Any = None
     custom_getter: Any = None
@@ -58,10 +42,14 @@ class VariableScope(Exposed):
 
     @property
     def name(self) -> str:
-        return join_path(self.network, self.local_name)
+        return join_path(self.network, self.record.name)
+
+    @property
+    def reuse(self) -> Any:
+        return self.record.reuse
 
     def reuse_variables(self) -> None:
-        self.reuse = True
+        self.record = self.record.nested("", reuse=True)
 
     def set_initializer(self, initializer: Any) -> None:
         self.initializer = initializer
@@ -90,21 +78,22 @@ def refuse_partitioner(partitioner: Any) -> None:
 
 
 @tf("get_variable_scope")
-def get_variable_scope() -> VariableScope:
+def get_variable_scope() -> ScopeHandle:
     trace = tracer.current()
-    if trace.variable_scope is None:
-        name, reuse = trace.store.network_name, not trace.is_template
-        trace.variable_scope = VariableScope(name, Ledger(), "", reuse)
-        trace.variable_scope.original_name_scope = f"{name}/"
-    return trace.variable_scope
+    if (handle := trace.scopes.current._handle) is not None:
+        return handle
+    if trace.ledger.outermost is None:
+        name, record = trace.store.network_name, VariableScope(reuse=not trace.is_template)
+        trace.ledger.outermost = ScopeHandle(name, record, original_name_scope=f"{name}/")
+    return trace.ledger.outermost
 
 
 def ledger() -> Ledger:
-    return get_variable_scope().ledger
+    return tracer.current().ledger
 
 
 def split_name(name: str) -> tuple[str, str]:
-    """A full name as that of a network, and the rest."""
+    """Split a full name into the name of its network and the rest."""
     own = tracer.current().store.network_name
     network = own if is_within(name, own) else name.partition("/")[0]
     return network, name[len(network) + 1 :]
@@ -123,11 +112,11 @@ def absolute_scope(
     dtype: Any = dtypes.float32,
     use_resource: Any = None,
     constraint: Any = None,
-) -> VariableScope:
+) -> ScopeHandle:
     refuse_partitioner(partitioner)
     network, local_name = split_name(f"{name}")
-    options = (reuse, initializer, regularizer, custom_getter, dtype, name_scope)
-    return VariableScope(network, ledger(), local_name, *options)
+    options = (initializer, regularizer, custom_getter, dtype, name_scope)
+    return ScopeHandle(network, VariableScope(local_name, reuse), *options)
 
 
 @tf("variable_scope")
@@ -146,33 +135,31 @@ def variable_scope(
     use_resource: Any = None,
     constraint: Any = None,
     auxiliary_name_scope: bool = True,
-) -> Iterator[VariableScope]:
+) -> Iterator[ScopeHandle]:
     refuse_partitioner(partitioner)
-    trace, outer = tracer.current(), get_variable_scope()
-    is_reentry = isinstance(name_or_scope, VariableScope)
-    if is_reentry:
-        scope = replace(name_or_scope, ledger=outer.ledger)
-        label = scope.local_name.rpartition("/")[2]
+    stack, book, outer = tracer.current().scopes, ledger(), get_variable_scope()
+    if is_reentry := isinstance(name_or_scope, ScopeHandle):
+        scope = replace(name_or_scope, record=name_or_scope.record.nested("", reuse))
+        label = scope.record.name.rpartition("/")[2]
     else:
         label = _unused(outer, default_name) if name_or_scope is None else name_or_scope
-        scope = replace(outer, local_name=join_path(outer.local_name, label))
-    scope.reuse = reuse or scope.reuse
+        scope = replace(outer, record=outer.record.nested(label, reuse))
     scope.initializer = scope.initializer if initializer is None else initializer
     scope.regularizer = scope.regularizer if regularizer is None else regularizer
     scope.custom_getter = _chained(custom_getter, scope.custom_getter)
     scope.dtype = dtype or scope.dtype
-    trace.opened_scopes.add(scope.local_name)
-    before = set(trace.opened_scopes) if is_reentry else None
+    book.opened_scopes.add(path := scope.record.name)
+    before = set(book.opened_scopes) if is_reentry else None
     with (
-        trace.changed(variable_scope=scope),
-        name_scope(label) if auxiliary_name_scope and label else nullcontext(),
+        stack.entered(replace(scope.record, name_scope=stack.current.name_scope, _handle=scope)),
+        stack.name_scope(label) if auxiliary_name_scope and label else nullcontext(),
     ):
         if not is_reentry:
             scope.original_name_scope = f"{get_name_scope()}/"
         yield scope
     # Default names inside a scope start afresh when it is next entered, as in TensorFlow.
-    inner = {name for name in trace.opened_scopes if name.startswith(f"{scope.local_name}/")}
-    trace.opened_scopes = trace.opened_scopes - inner if before is None else before
+    inner = {name for name in book.opened_scopes if name.startswith(f"{path}/")}
+    book.opened_scopes = book.opened_scopes - inner if before is None else before
 
 
 def _chained(inner: Any, outer: Any) -> Any:
@@ -187,15 +174,15 @@ class OwnScope:
 
     def __init__(self, name: Any, default_name: Any, **options: Any) -> None:
         self._first = partial(variable_scope, name, default_name, **options)
-        self.scope: VariableScope | None = None
+        self.scope: ScopeHandle | None = None
         self._is_own = True
 
     @contextmanager
-    def entered(self) -> Iterator[VariableScope]:
+    def entered(self) -> Iterator[ScopeHandle]:
         network = tracer.current().store.network_name
         if self.scope is None:
             opening = self._first()
-        else:  # one that was made at import also serves copies of the network, under other names
+        else:  # a layer made at import is shared by copies of the network, which have other names
             scope = replace(self.scope, network=network) if self._is_own else self.scope
             opening = variable_scope(scope, reuse=True)
         with opening as scope:
@@ -211,7 +198,7 @@ class Template(Exposed):
         self.name, self.func, self._home = name, func, home
 
     @property
-    def variable_scope(self) -> VariableScope | None:
+    def variable_scope(self) -> ScopeHandle | None:
         return self._home.scope
 
     @property
@@ -239,11 +226,11 @@ def make_template(
     return Template(name_, partial(func_, **kwargs) if kwargs else func_, home)
 
 
-def _unused(outer: VariableScope, default_name: Any) -> str:
+def _unused(outer: ScopeHandle, default_name: Any) -> str:
     if not isinstance(default_name, str):
         raise TypeError("variable_scope needs a name or a default_name")
     name, count = default_name, 0
-    while join_path(outer.local_name, name) in tracer.current().opened_scopes:
+    while join_path(outer.record.name, name) in ledger().opened_scopes:
         supervisor.spend(supervisor.STEPS, count % 16 == 15)
         count += 1
         name = f"{default_name}_{count}"
@@ -257,16 +244,10 @@ def get_name_scope() -> str:
 
 
 @tf("name_scope", "keras.backend.name_scope")
-@contextmanager
+@contextmanager  # so that a block which is made at import finds its trace when it is entered
 def name_scope(name: Any, default_name: str | None = None, values: Any = None) -> Iterator[str]:
-    trace, name = tracer.current(), default_name if name is None else name
-    root = f"{trace.store.network_name}/"
-    if not name or name.endswith("/"):
-        path = (name or "").removeprefix(root).rstrip("/")
-    else:
-        path = trace.unique_path(name)
-    with trace.changed(name_scope=join_path(path)):
-        yield f"{root}{path}/" if path else root
+    with tracer.current().scopes.name_scope(default_name if name is None else name) as scope:
+        yield scope
 
 
 @tf("control_dependencies")

@@ -19,8 +19,12 @@ from torchtfutil.compat.trace import tracer
 from torchtfutil.compat.trace.conversion import convert
 from torchtfutil.compat.trace.tensor import Tensor, Variable
 from torchtfutil.compat.trace.tracer import CONTEXT, Trace, emit
+from torchtfutil.state.collection_store import GraphKeys
+from torchtfutil.state.scopes import AUTO_REUSE
+from torchtfutil.state.variable_store import Conflict
 
-GLOBAL, LOCAL, TRAINABLE = "variables", "local_variables", "trainable_variables"
+GLOBAL, LOCAL = GraphKeys.GLOBAL_VARIABLES, GraphKeys.LOCAL_VARIABLES
+TRAINABLE = GraphKeys.TRAINABLE_VARIABLES
 
 for _name in ("AUTO", "NONE", "ON_WRITE", "ON_READ"):
     tf(f"VariableSynchronization.{_name}")(_name)
@@ -103,33 +107,36 @@ def declare(
     tf_scopes.refuse_partitioner(partitioner)
     trace, ledger, dims = tracer.current(), tf_scopes.ledger(), shapes.as_shape(shape)
     network, local_name = tf_scopes.split_name(f"{name}")
-    store, keys = (
-        _store_of(network, trace.store),
-        [GLOBAL] if collections is None else [*collections],
-    )
-    if store is None:
+    keys = [GLOBAL] if collections is None else [*collections]
+    if (store := _store_of(network, trace.store)) is None:
         supervisor.unsupported(f"the variable {name} outside the network's scope")
     is_new = name not in ledger.variables
-    if is_new and trace.is_template and store is trace.store:
+    if defines := is_new and trace.is_template and store is trace.store:
         start, dims, dtype = _start(initializer, dims, dtype)
         trainable = trainable is None or bool(trainable)
         if GLOBAL in keys:
             trace.initializers[local_name] = start
         elif trainable and LOCAL not in keys:
             supervisor.unsupported(f"a weight ({local_name}) in collections that no file stores")
-        if trace.device is not None and not store.has_variable(local_name):
-            allocate(local_name, dims, dtype, trainable and GLOBAL in keys)
-            if GLOBAL not in keys:
-                _initialize_now(local_name, start)
-    if not store.has_variable(local_name):
-        raise ValueError(
+
+    def create() -> None:
+        allocate(local_name, dims, dtype, trainable and GLOBAL in keys)
+        if GLOBAL not in keys:
+            _initialize_now(local_name, start)
+
+    def error(conflict: Conflict) -> ValueError:
+        if conflict == "shape":
+            sizes = tuple(store.variable(local_name).shape)
+            return ValueError(f"variable {local_name} has shape {sizes}, but is needed as {dims}")
+        return ValueError(
             f"these arguments need a variable {local_name}, which the network does not have"
         )
+
+    # The source's own `reuse` is not enforced: a network's first trace creates its variables, and
+    # every later trace must find them again.
+    rule = AUTO_REUSE if defines and trace.device is not None else True
+    store.find_or_create(local_name, dims, rule, create, error)
     variable = ledger.variables.setdefault(name, Variable(store, local_name))
-    if not variable.shape.is_compatible_with(dims):
-        raise ValueError(
-            f"variable {local_name} has shape {variable.dims}, but is needed as {dims}"
-        )
     if is_new:
         for key in dict.fromkeys([*keys, *[TRAINABLE] * variable.trainable]):
             ledger.collections.setdefault(key, []).append(variable)
@@ -187,7 +194,7 @@ def allocate(name: str, dims: Any, dtype: dtypes.DType, trainable: bool) -> None
 
 
 def _initialize_now(name: str, start: Any) -> None:
-    """No file stores a local variable. It starts alike at every load, from a seed of its own."""
+    """No file stores a local variable, so its name seeds it: each load gives the same value."""
     trace = tracer.current()
     if not (isinstance(start, Tensor) and start.node is not None):
         trace = Trace(trace.store)
@@ -223,7 +230,7 @@ def create_variable(
     aggregation: Any = "NONE",
     shape: Any = None,
 ) -> Variable:
-    """`tf.Variable(...)`. Every trace names these alike, and so finds the template's again."""
+    """`tf.Variable(...)`. Every trace gives it the same name, and so finds the same variable."""
     value = convert(initial_value() if callable(initial_value) else initial_value, dtype)
     trainable = synchronization != "ON_READ" if trainable is None else trainable
     path = in_name_scope(name or "Variable")

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from torchtfutil.base.easydict import EasyDict
-from torchtfutil.compat.scripts.variable_proxies import Variable, proxy
+from torchtfutil.compat.scripts.variable_proxies import VariableProxy, proxy
 from torchtfutil.network import network as core
 from torchtfutil.network import stored_state
 from torchtfutil.network.body import Layer, Resolver
@@ -127,7 +127,7 @@ def _bind(shown: Network, network: core.Network) -> Network:
 def _plain(value: Any) -> Any:
     if isinstance(value, Network):
         return vars(value)["_core"]
-    return value.tensor if isinstance(value, Variable) else value
+    return value.tensor if isinstance(value, VariableProxy) else value
 
 
 def _with_proxies(result: Any, network: core.Network) -> Any:

@@ -12,13 +12,14 @@ from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ir.shapes import Dimension, TensorShape
 from torchtfutil.compat.scripts import script_network
 from torchtfutil.compat.scripts.alias_modules import not_covered
-from torchtfutil.compat.scripts.variable_proxies import Operation, Variable
+from torchtfutil.compat.scripts.variable_proxies import VariableProxy
+from torchtfutil.compat.trace.tensor import Op
 from torchtfutil.state import session as sessions
 from torchtfutil.state.session import Session, create_session
 
 
 class Graph:
-    """Networks belong to no graph here, so one only has to be entered."""
+    """Networks belong to no graph here, so a graph can be entered and does nothing else."""
 
     def as_default(self) -> AbstractContextManager["Graph"]:
         return nullcontext(self)
@@ -45,7 +46,7 @@ class _OnlyAType(type):
         not_covered(f"tf.{cls.__name__}")
 
     def __instancecheck__(cls, instance: Any) -> bool:
-        return cls.__name__ == "Variable" and isinstance(instance, Variable)
+        return cls.__name__ == "Variable" and isinstance(instance, VariableProxy)
 
 
 _GRAPH = Graph()
@@ -64,19 +65,19 @@ def _session(config: Any, is_default: bool) -> Session:
 
 
 def get_default_session() -> Session | None:
-    """Scripts ask in order to know whether to call `init_tf`."""
+    """`None` until a session is set up, which tells a script to call `init_tf`."""
     session = sessions.get_default_session()
     return session if sessions._Process.configured or sessions._entered.get() else None
 
 
-def global_variables(scope: str | None = None) -> list[Variable]:
+def global_variables(scope: str | None = None) -> list[VariableProxy]:
     found: list[Any] = [
         v for net in list(script_network.held.values()) for v in net.own_vars.values()
     ]
     return [variable for variable in found if re.match(scope or "", variable.name)]
 
 
-def global_variables_initializer() -> Operation:
+def global_variables_initializer() -> Op:
     """As in TensorFlow, this wipes the networks that were loaded before it was made."""
     networks = list(script_network.held.values())
 
@@ -84,7 +85,7 @@ def global_variables_initializer() -> Operation:
         for each in networks:
             each.reset_own_vars()
 
-    return Operation(initialize)
+    return Op("init", initialize)
 
 
 def _ignore(*args: Any, **kwargs: Any) -> None:
@@ -122,7 +123,7 @@ MEMBERS: dict[str, Any] = {
     "test.is_gpu_available": lambda *args, **kwargs: torch.cuda.is_available(),
     "test.is_built_with_cuda": torch.backends.cuda.is_built,
     "test.gpu_device_name": lambda: "/device:GPU:0" if torch.cuda.is_available() else "",
-    # Pickles name these where they are defined.
+    # Pickles refer to these by the modules in which TensorFlow defines them.
     **dict.fromkeys(("as_dtype", "python.framework.dtypes.as_dtype"), dtypes.as_dtype),
     **dict.fromkeys(("Dimension", "python.framework.tensor_shape.Dimension"), Dimension),
     **dict.fromkeys(("TensorShape", "python.framework.tensor_shape.TensorShape"), TensorShape),

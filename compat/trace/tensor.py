@@ -1,6 +1,6 @@
 """The symbolic tensor that stored source computes with. `ops.operators` adds its operators."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -17,13 +17,27 @@ if TYPE_CHECKING:
 Size = int | fx.Node  # a node here yields a Python integer at run time
 
 
-class Operation(Exposed):
-    """Source reads `x.op.name`, mostly to name a variable or a scope after a tensor."""
+class Op(Exposed):
+    """A `tf.Operation`. Stored source reads only `x.op.name`, to name a variable or a scope.
+
+    A script's op has an `action`, which it performs each time that it is run.
+    """
 
     EXPOSED = names("name")
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, action: Callable[[], Any] | None = None) -> None:
+        self.name, self._action = name, action
+
+    def __call__(self) -> Any:
+        if self._action is None:
+            raise TypeError(f"the operation {self.name} runs only as a part of its network")
+        return self._action()
+
+    def run(self, *, session: Any = None) -> None:
+        self()
+
+    def eval(self, *, session: Any = None) -> Any:
+        return self()
 
 
 class Tensor(Exposed):
@@ -65,8 +79,8 @@ class Tensor(Exposed):
         return TensorShape(self.static_shape)
 
     @property
-    def op(self) -> Operation:
-        return Operation(self.name.removesuffix(":0"))
+    def op(self) -> Op:
+        return Op(self.name.removesuffix(":0"))
 
     def get_shape(self) -> TensorShape:
         return self.shape

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import fx
 
+from torchtfutil.base import modes
 from torchtfutil.base.names import UniqueNames, join_path
 from torchtfutil.base.structures import TUPLES
 from torchtfutil.compat.ir import shapes, supervisor
@@ -22,6 +23,7 @@ from torchtfutil.compat.ir.shapes import Shape
 from torchtfutil.compat.kernels import value_kernels
 from torchtfutil.compat.trace.block_builder import BlockBuilder
 from torchtfutil.compat.trace.tensor import Tensor, Variable
+from torchtfutil.state.scopes import ScopeStack
 
 Role = Literal["compute", "plumbing", "landmark", "variable"]
 
@@ -34,6 +36,21 @@ _LITERALS = (int, float, bool, str, type(None), type(...), torch.dtype)
 
 
 @dataclass
+class Ledger:
+    """What TensorFlow keeps in its graph beside the operations."""
+
+    variables: dict[str, Variable] = field(default_factory=dict)  # by full name
+    collections: dict[Any, list[Any]] = field(default_factory=dict)
+    # Regularizers are applied only if the source asks for their losses.
+    pending_losses: list[Callable[[], Any]] = field(default_factory=list)
+    outermost: Any = None  # the handle of the network's own variable scope
+    opened_scopes: set[str] = field(default_factory=set)  # which default names must avoid
+    variable_names: UniqueNames = field(default_factory=UniqueNames)
+    layer_names: UniqueNames = field(default_factory=UniqueNames)
+    argument_defaults: dict[Any, dict[str, Any]] = field(default_factory=dict)
+
+
+@dataclass
 class Trace:
     """The state of one call of a build function."""
 
@@ -41,9 +58,7 @@ class Trace:
     is_template: bool = False
     device: torch.device | None = None  # where new variables go; None if none may be created
     block: BlockBuilder = field(default_factory=lambda: BlockBuilder(None))
-    name_scope: str = ""
-    variable_scope: Any = None
-    opened_scopes: set[str] = field(default_factory=set)
+    ledger: Ledger = field(default_factory=Ledger)
     after: tuple[fx.Node, ...] = ()
     names: UniqueNames = field(default_factory=UniqueNames)
     log: list[tuple[str, Tensor, Role]] = field(default_factory=list)
@@ -51,9 +66,17 @@ class Trace:
     gradient_depth: int = 0
     has_array_inputs: bool = False
 
+    def __post_init__(self) -> None:
+        # `names` is looked up at each use, because a branch works on a copy of it.
+        self.scopes = ScopeStack(lambda path: self.names.take(path), f"{self.store.network_name}/")
+
+    @property
+    def name_scope(self) -> str:
+        return self.scopes.current.name_scope
+
     @contextmanager
     def changed(self, **values: Any) -> Iterator[None]:
-        before = {name: getattr(self, name) for name in values}
+        before = {name: vars(self)[name] for name in values}
         vars(self).update(values)
         try:
             yield
@@ -124,13 +147,8 @@ class Trace:
 _active: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
-@contextmanager
-def tracing(trace: Trace | None) -> Iterator[None]:
-    token = _active.set(trace)
-    try:
-        yield
-    finally:
-        _active.reset(token)
+def tracing(trace: Trace | None) -> AbstractContextManager[None]:
+    return modes.holding(_active, trace)
 
 
 def current() -> Trace:
@@ -220,7 +238,7 @@ def _is_constant(value: Any) -> bool:
 
 
 def _may_fold(function: Callable[..., Any], args: Sequence[Any]) -> bool:
-    """Nothing can interrupt a kernel, so a stranger's file gets only quick ones worked out."""
+    """Nothing can interrupt a kernel, so only quick ones run while untrusted source is traced."""
     record = kernel_of(function)
     is_small = record.cost == Cost.STEEP and _elements(args) <= _STEEP_LIMIT
     is_quick = record.cost <= Cost.LINEAR or is_small

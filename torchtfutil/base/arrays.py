@@ -1,5 +1,6 @@
 """Conversions between NumPy arrays and torch tensors."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
@@ -16,6 +17,13 @@ DTYPE_NAMES = (
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def fits(expected: Sequence[int | None], given: Sequence[int]) -> bool:
+    """Whether `given` is a shape like `expected`, in which `None` stands for any size."""
+    return len(expected) == len(given) and all(
+        wanted in (None, size) for wanted, size in zip(expected, given, strict=True)
+    )
 
 
 def as_torch_dtype(dtype: Any) -> torch.dtype:
@@ -51,7 +59,7 @@ def as_tensor(value: Any, what: str) -> torch.Tensor:
     array = as_array(value, what)
     # torch takes neither foreign byte order, nor negative strides, nor read-only memory.
     array = np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"])
-    if any(stride < 0 for stride in array.strides):  # a reversed axis of one counts as contiguous
+    if any(stride < 0 for stride in array.strides):  # contiguous if that axis has size 1
         array = array.copy()
     if array.dtype == ml_dtypes.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
@@ -67,7 +75,7 @@ def as_type(tensor: torch.Tensor, dtype: torch.dtype, what: str) -> torch.Tensor
     cast = tensor.to(dtype)
     if dtype.is_floating_point or dtype.is_complex:
         return cast
-    # The way back misses a change of sign between integers of one width, so look at that too.
+    # Casting back hides a change of sign between integers of one width, so compare signs too.
     changed = cast.to(tensor.dtype) != tensor
     if tensor.dtype.is_signed != dtype.is_signed:
         changed |= (tensor if tensor.dtype.is_signed else cast) < 0

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torchtfutil.base.arrays import as_tensor, as_type
+from torchtfutil.base.arrays import as_tensor, as_type, fits
 from torchtfutil.base.errors import Error, counted
 from torchtfutil.network.body import Template
 
@@ -36,12 +36,6 @@ def check_shape(network: str, template: Template, shape: Sequence[int]) -> None:
         hint = " The network does not use this input; pass None."
     raise Error(
         f"Input {template.name} of {network} must have shape {expected}, but has {given}.{hint}"
-    )
-
-
-def fits(expected: Sequence[int | None], given: Sequence[int]) -> bool:
-    return len(expected) == len(given) and all(
-        wanted in (None, size) for wanted, size in zip(expected, given, strict=True)
     )
 
 

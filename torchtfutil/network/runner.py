@@ -13,7 +13,7 @@ import torch
 from rich import progress
 from rich.console import Console
 
-from torchtfutil.base.arrays import as_array, as_tensor, as_torch_dtype, as_type
+from torchtfutil.base.arrays import as_array, as_tensor, as_torch_dtype, as_type, fits
 from torchtfutil.base.dotted_names import import_obj
 from torchtfutil.base.errors import Error
 from torchtfutil.base.maths import saturate_cast
@@ -97,7 +97,7 @@ class Run:
                 if value is not array and array.shape == (0,) and template.shape:  # the list []
                     array = array.reshape([0, *(size or 0 for size in template.shape[1:])])
                 shape = [None, *template.shape[1:]] if split and template.shape else template.shape
-                if not input_checks.fits(shape, array.shape):
+                if not fits(shape, array.shape):
                     input_checks.check_shape(name, template, array.shape)
             if array is not None and split:
                 (empty_rows if 0 in template.shape else rows)[template.name] = len(array)

@@ -20,13 +20,19 @@ from torchtfutil.base.modes import Additions, TowerRun
 class GraphKeys:
     """TensorFlow's names for the standard collections."""
 
-    GLOBAL_VARIABLES = "variables"
+    GLOBAL_VARIABLES = VARIABLES = "variables"
+    LOCAL_VARIABLES = "local_variables"
     TRAINABLE_VARIABLES = "trainable_variables"
     MODEL_VARIABLES = "model_variables"
+    MOVING_AVERAGE_VARIABLES = "moving_average_variables"
+    METRIC_VARIABLES = "metric_variables"
+    TRAINABLE_RESOURCE_VARIABLES = "trainable_resource_variables"
     SUMMARIES = "summaries"
     UPDATE_OPS = "update_ops"
     LOSSES = "losses"
     REGULARIZATION_LOSSES = "regularization_losses"
+    WEIGHTS, BIASES, ACTIVATIONS = "weights", "biases", "activations"
+    GLOBAL_STEP, TRAIN_OP, INIT_OP = "global_step", "train_op", "init_op"
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Variable scopes and name scopes for torch code. Each thread has its own."""
+"""Variable scopes and name scopes, for torch code and for traced TensorFlow code alike."""
 
 import enum
 from collections.abc import Callable, Iterator
@@ -17,35 +17,95 @@ class Reuse(enum.Enum):
     AUTO_REUSE = enum.auto()
 
 
+#: As a scope's `reuse`: find the variables that exist, and create the others.
 AUTO_REUSE = Reuse.AUTO_REUSE
 
 
 @dataclass(frozen=True)
 class VariableScope:
-    """`name` prefixes variables, and `name_scope` names layers."""
+    """`name` prefixes variables, and `name_scope` names layers. A network starts both afresh."""
 
     name: str = ""
     reuse: bool | Reuse = False
     name_scope: str = ""
-    # Set while a network runs: its variables, where new ones go, and its own name scope.
+    # Set while a torch network runs: its variables, where new ones go, and its own name scope.
     _store: VariableStore | None = None
     _device: Any = None
     _root: str = ""
     # Set by `towers.device`: gives the device of a new session variable from its name.
     _placement: Callable[[str], Any] | None = None
+    # Set in a trace: the object that TensorFlow code holds for this scope.
+    _handle: Any = None
+
+    def at(self, name: str, reuse: Any = None) -> "VariableScope":
+        """This scope under a full name. It keeps its own `reuse` unless one is switched on."""
+        return replace(self, name=name, reuse=reuse or self.reuse)
+
+    def nested(self, name: str, reuse: Any = None) -> "VariableScope":
+        """The scope `name` inside this one. An empty name gives this scope again."""
+        return self.at(join_path(self.name, name), reuse)
+
+
+class ScopeStack:
+    """Holds the current scope.
+
+    Torch code has one stack in each thread, and each trace has its own, so that neither sees the
+    other's scopes. `number` gives a repeated name scope its suffix, as in `Dense_1`. `prefix`
+    begins the full names that the stack's users give and get.
+    """
+
+    def __init__(self, number: Callable[[str], str] = str, prefix: str = "") -> None:
+        self._number, self._prefix = number, prefix
+        self.current = _OUTERMOST
+
+    @contextmanager
+    def entered(self, scope: VariableScope) -> Iterator[VariableScope]:
+        outer, self.current = self.current, scope
+        try:
+            yield scope
+        finally:
+            self.current = outer
+
+    @contextmanager
+    def name_scope(self, name: str | None) -> Iterator[str]:
+        if name and not name.endswith("/"):
+            path = self._number(join_path(self.current.name_scope, name))
+        else:
+            path = join_path(
+                self.current._root, (name or "").removeprefix(self._prefix).rstrip("/")
+            )
+        with self.naming(path):
+            yield f"{self._prefix}{path}/" if path else self._prefix
+
+    def absolute_name_scope(self, scope: str) -> AbstractContextManager[str]:
+        return self.name_scope(f"{scope}/")
+
+    def naming(self, path: str) -> AbstractContextManager[VariableScope]:
+        """Enter the name scope `path` exactly as it is written."""
+        return self.entered(replace(self.current, name_scope=path))
 
 
 _OUTERMOST = VariableScope()
-_current: ContextVar[VariableScope] = ContextVar("scope", default=_OUTERMOST)
+_in_thread: ContextVar[VariableScope] = ContextVar("scope", default=_OUTERMOST)
+
+
+class _ThreadStack(ScopeStack):
+    current: Any = property(lambda self: _in_thread.get(), lambda self, new: _in_thread.set(new))
+
+
+# A layer of torch code runs in every step, so its name scope is never numbered.
+_torch = _ThreadStack()
+entered = _torch.entered
 
 
 def get_variable_scope() -> VariableScope:
-    return _current.get()
+    """The calling thread's current scope, which `variable_scope` can enter again later."""
+    return _in_thread.get()
 
 
 def scoped_name(name: str) -> str:
-    """The full name of a tensor or a summary. A network's scopes start afresh, within the tower."""
-    scope, run = _current.get(), modes.tower.get()
+    """The full name of a tensor or a summary. Inside a network it begins with the tower's name."""
+    scope, run = get_variable_scope(), modes.tower.get()
     tower = run.context.ns_name if run and scope._store is not None else ""
     return join_path(tower, scope.name_scope, name)
 
@@ -58,42 +118,27 @@ def variable_scope(
     `reuse=True` finds existing variables, and `AUTO_REUSE` also creates missing ones. Inner
     scopes inherit either.
     """
-    outer = _current.get()
+    outer = get_variable_scope()
     if isinstance(name_or_scope, VariableScope):
-        reuse = reuse or name_or_scope.reuse
-        return entered(replace(name_or_scope, reuse=reuse, _placement=outer._placement))
+        return entered(replace(name_or_scope.nested("", reuse), _placement=outer._placement))
     if not isinstance(name_or_scope, str):
         raise Error(f"variable_scope needs a name or a scope, not {name_or_scope!r}.")
-    name, layer = join_path(outer.name, name_or_scope), join_path(outer.name_scope, name_or_scope)
-    return entered(replace(outer, name=name, name_scope=layer, reuse=reuse or outer.reuse))
+    layer = join_path(outer.name_scope, name_or_scope)
+    return entered(replace(outer.nested(name_or_scope, reuse), name_scope=layer))
 
 
-@contextmanager
-def name_scope(name: str | None) -> Iterator[str]:
+def name_scope(name: str | None) -> AbstractContextManager[str]:
     """Name a layer without touching variable names. `None`, or a final slash, starts afresh."""
-    outer = _current.get()
-    start = outer.name_scope if name and not name.endswith("/") else outer._root
-    with entered(replace(outer, name_scope=join_path(start, (name or "").rstrip("/")))) as scope:
-        yield f"{scope.name_scope}/" if scope.name_scope else ""
+    return _torch.name_scope(name)
 
 
 def absolute_name_scope(scope: str) -> AbstractContextManager[str]:
     """Enter a name scope whatever scopes surround the call."""
-    return name_scope(f"{scope}/")
+    return _torch.absolute_name_scope(scope)
 
 
 def absolute_variable_scope(
     scope: str, *, reuse: bool | Reuse | None = None
 ) -> AbstractContextManager[VariableScope]:
     """Enter a variable scope whatever scopes surround the call."""
-    outer = _current.get()
-    return entered(replace(outer, name=scope, reuse=reuse or outer.reuse))
-
-
-@contextmanager
-def entered(scope: VariableScope) -> Iterator[VariableScope]:
-    token = _current.set(scope)
-    try:
-        yield scope
-    finally:
-        _current.reset(token)
+    return entered(get_variable_scope().at(scope, reuse))

@@ -1,11 +1,16 @@
 """A module that holds variables under TensorFlow-style names."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
+from torchtfutil.base.arrays import fits
 from torchtfutil.base.errors import printable
+
+#: Why a variable cannot be had: it exists without reuse, is missing, or has another shape.
+Conflict = Literal["exists", "missing", "shape"]
 
 
 class VariableStore(nn.Module):
@@ -28,6 +33,31 @@ class VariableStore(nn.Module):
             value = nn.Parameter(value, value.is_floating_point() or value.is_complex())
         self.register_parameter(key, value)
         self._trainable_names.add(name)
+
+    def find_or_create(
+        self,
+        name: str,
+        shape: Sequence[int | None] | None,
+        reuse: Any,
+        create: Callable[[], None],
+        error: Callable[[Conflict], Exception],
+    ) -> torch.Tensor:
+        """The rule of `get_variable`. `create` adds the variable, and `error` words a refusal.
+
+        `reuse` is false to create, `True` to find, and `AUTO_REUSE` for either. `None`, as the
+        shape or as one of its sizes, fits anything.
+        """
+        if not self.has_variable(name):
+            if reuse is True:
+                raise error("missing")
+            create()
+            return self.variable(name)
+        if not reuse:
+            raise error("exists")
+        found = self.variable(name)
+        if shape is not None and not fits(shape, found.shape):
+            raise error("shape")
+        return found
 
     def has_variable(self, name: str) -> bool:
         return name in self._variable_keys

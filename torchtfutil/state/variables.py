@@ -15,6 +15,7 @@ from torchtfutil.base.errors import Error, suggestion
 from torchtfutil.base.names import join_path
 from torchtfutil.state.scopes import get_variable_scope
 from torchtfutil.state.session import get_default_session
+from torchtfutil.state.variable_store import Conflict
 
 
 def get_variable(
@@ -35,22 +36,45 @@ def get_variable(
     store = session._store if scope._store is None else scope._store
     name = join_path(scope.name, name)
     tower = modes.tower.get() if scope._store is None else None
-    if store.has_variable(name):
-        found = store.variable(name)
-        if tower and not scope.reuse and name in tower.unclaimed:
-            tower.unclaimed.remove(name)  # the tower's own, from an earlier step
-        elif not scope.reuse:
-            raise Error(
-                f"Variable {name} exists already. Set reuse=True or AUTO_REUSE to share it."
+    reuse = scope.reuse
+    if tower and not reuse and name in tower.unclaimed and store.has_variable(name):
+        tower.unclaimed.remove(name)  # the tower made it in an earlier step
+        reuse = True
+
+    def create() -> None:
+        deferred = scope._store is None and torch.get_default_device().type == "meta"
+        start, sizes, kind = _start(name, initializer, shape, dtype, trainable)
+        placed = scope._placement(name) if scope._placement else None
+        device = "meta" if deferred else scope._device or placed or session.device
+        value = torch.empty(tuple(sizes), dtype=as_torch_dtype(kind), device=device)
+        if not deferred:
+            initialize(name, value, start)
+        store.add_variable(name, value, trainable)
+        store.initializers[name] = start
+        if tower:
+            tower.new_variables.append(name)
+
+    def error(conflict: Conflict) -> Error:
+        if conflict == "exists":
+            problem = "exists already. Set reuse=True or AUTO_REUSE to share it."
+        elif conflict == "shape":
+            sizes = [] if shape is None else list(shape)
+            problem = f"has shape {list(store.variable(name).shape)}, not {sizes}."
+        else:
+            problem = (
+                "does not exist, and cannot be created under reuse=True or after its network was "
+                f"built.{suggestion(name, store.variables())}"
             )
-        if shape is not None and tuple(shape) != found.shape:
-            raise Error(f"Variable {name} has shape {list(found.shape)}, not {list(shape)}.")
-        return found
-    if scope.reuse is True:
-        raise Error(
-            f"Variable {name} does not exist, and cannot be created under reuse=True or after its "
-            f"network was built.{suggestion(name, store.variables())}"
-        )
+        return Error(f"Variable {name} {problem}")
+
+    variable = store.find_or_create(name, shape, reuse, create, error)
+    if shape is not None and None in shape:  # only TensorFlow code may leave a size open
+        raise error("shape")
+    return variable
+
+
+def _start(name: str, initializer: Any, shape: Any, dtype: Any, trainable: bool) -> tuple[Any, ...]:
+    """The initializer, shape and type of a new variable, with the defaults filled in."""
     is_value = initializer is not None and not callable(initializer)
     if is_value:
         initializer = as_tensor(initializer, f"The initializer of {name}").detach().clone()
@@ -60,17 +84,7 @@ def get_variable(
     if dtype is None:
         keeps_type = is_value and not initializer.is_floating_point() and not trainable
         dtype = initializer.dtype if keeps_type else torch.float32
-    deferred = scope._store is None and torch.get_default_device().type == "meta"
-    placed = scope._placement(name) if scope._placement else None
-    device = "meta" if deferred else scope._device or placed or session.device
-    value = torch.empty(tuple(shape), dtype=as_torch_dtype(dtype), device=device)
-    if not deferred:
-        initialize(name, value, initializer)
-    store.add_variable(name, value, trainable)
-    store.initializers[name] = initializer
-    if tower:
-        tower.new_variables.append(name)
-    return store.variable(name)
+    return initializer, shape, dtype
 
 
 @torch.no_grad()
@@ -131,7 +145,7 @@ def set_vars(var_to_value_dict: Mapping[torch.Tensor | None, Any]) -> None:
 
 
 def fill(entries: Sequence[tuple[str, torch.Tensor, Any]]) -> None:
-    """`assign`, also for variables on the meta device, which would drop their values."""
+    """Like `assign`, but a variable on the meta device first gets memory to hold its value."""
     init_uninited_vars([each for _, each, _ in entries if getattr(each, "is_meta", False)])
     assign(entries)
 
@@ -148,7 +162,7 @@ def assign(entries: Iterable[tuple[str, torch.Tensor, Any]]) -> None:
                 f"The value for {name} has shape {list(value.shape)}, but the variable has shape "
                 f"{list(variable.shape)}. Nothing was changed."
             )
-        if value.is_complex() or not variable.is_floating_point():  # else `copy_` only rounds
+        if value.is_complex() or not variable.is_floating_point():  # `copy_` could lose data
             as_type(value, variable.dtype, f"The value for {name}")
         checked.append((variable, value))
     variables, given = [variable for variable, _ in checked], [value for _, value in checked]

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from torchtfutil.base.arrays import as_tensor, as_torch_dtype, as_type
+from torchtfutil.base.arrays import as_tensor, as_torch_dtype, as_type, fits
 from torchtfutil.base.errors import Error
 from torchtfutil.network.body import Template
-from torchtfutil.network.input_checks import fits
 from torchtfutil.state.session import get_default_session
 
 

@@ -12,23 +12,18 @@ from torchtfutil.compat.ops.registry import tf
 from torchtfutil.compat.ops.tf_variables import GLOBAL, LOCAL, TRAINABLE
 from torchtfutil.compat.trace import tracer
 from torchtfutil.compat.trace.tensor import Tensor, Variable
+from torchtfutil.state.collection_store import GraphKeys
 
-UPDATE_OPS, REGULARIZATION_LOSSES, MODEL = "update_ops", "regularization_losses", "model_variables"
-_KEYS = names(
-    "local_variables trainable_variables model_variables moving_average_variables metric_variables "
-    "trainable_resource_variables update_ops regularization_losses losses weights biases "
-    "activations summaries global_step train_op init_op variables"
-)
-tf("GraphKeys.GLOBAL_VARIABLES")(GLOBAL)
-for _key in sorted(_KEYS):
-    tf(f"GraphKeys.{_key.upper()}")(_key)
+UPDATE_OPS, MODEL = GraphKeys.UPDATE_OPS, GraphKeys.MODEL_VARIABLES
+for _name in filter(str.isupper, vars(GraphKeys)):
+    tf(f"GraphKeys.{_name}")(getattr(GraphKeys, _name))
 
 
 @tf("get_collection_ref")
 def get_collection_ref(key: Any) -> list[Any]:
     ledger = tf_scopes.ledger()
     items = ledger.collections.setdefault(key, [])
-    while key == REGULARIZATION_LOSSES and ledger.pending_losses:
+    while key == GraphKeys.REGULARIZATION_LOSSES and ledger.pending_losses:
         if (loss := ledger.pending_losses.pop(0)()) is not None:
             items.append(loss)
     return items
@@ -49,13 +44,13 @@ def get_collection(key: Any, scope: Any = None) -> list[Any]:
     supervisor.spend(supervisor.STEPS, len(items) // 16)
     if scope is None:
         return items
-    patterns = _as_wildcards(scope.name if isinstance(scope, tf_scopes.VariableScope) else scope)
+    patterns = _as_wildcards(scope.name if isinstance(scope, tf_scopes.ScopeHandle) else scope)
     tensors = (each for each in items if isinstance(each, Tensor))
     return [x for x in tensors if any(fnmatch.fnmatchcase(x.name, each) for each in patterns)]
 
 
 def _as_wildcards(scope: str) -> list[str]:
-    """A scope is a regular expression. Simple ones are taken, whose matching cannot run away."""
+    """A scope is a regular expression. Only simple ones are accepted, so that matching is quick."""
     patterns = []
     for choice in scope.split("|"):
         text = choice.removeprefix("^").removesuffix("$")
@@ -82,7 +77,7 @@ def _lister(key: str) -> Any:
 
 
 tf("global_variables", "all_variables")(_lister(GLOBAL))
-for _key in (LOCAL, TRAINABLE, MODEL, "moving_average_variables"):
+for _key in (LOCAL, TRAINABLE, MODEL, GraphKeys.MOVING_AVERAGE_VARIABLES):
     tf(_key)(_lister(_key))
 
 

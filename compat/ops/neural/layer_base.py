@@ -143,7 +143,7 @@ class Layer(Exposed):
     def trainable_weights(self) -> list[Any]:
         return [each for each in self.weights if each.trainable]
 
-    tf_variables, trainable_variables = weights, trainable_weights
+    variables, trainable_variables = weights, trainable_weights
 
 
 for _name in _WEIGHTS:
@@ -198,7 +198,7 @@ def offer_in_layers(make: Callable[..., Layer], class_name: str) -> Callable[...
 
 
 def offer_as_function(class_name: str, function_name: str) -> None:
-    """Where a class makes a given name unique, the function takes it as it is."""
+    """The function uses a given name as it is, whereas the class would number a repeated one."""
 
     def apply(inputs: Any, *args: Any, reuse: Any = None, **kwargs: Any) -> Tensor:
         construct = MEMBERS[f"tensorflow.layers.{class_name}"]

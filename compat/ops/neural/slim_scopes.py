@@ -89,7 +89,7 @@ def add_model_variable(var: Any) -> None:
 
 @framework("get_variables")
 def get_variables(scope: Any = None, suffix: Any = None, collection: Any = GLOBAL) -> list[Any]:
-    scope = scope.name if isinstance(scope, tf_scopes.VariableScope) else scope
+    scope = scope.name if isinstance(scope, tf_scopes.ScopeHandle) else scope
     if suffix is not None:
         scope = f"{scope or ''}.*{suffix}{'' if ':' in suffix else ':'}"
     return get_collection(collection, scope)
