@@ -117,7 +117,7 @@ def _shared_modules() -> dict[str, dict[str, Any]]:
         "os.path": {
             **{name: getattr(posixpath, name) for name in ("join", "dirname", "basename", "split")},
             "splitext": posixpath.splitext,
-            # The last two would tell of the real file system.
+            # The real `abspath` and `realpath` would reveal the file system.
             **dict.fromkeys(("normpath", "abspath", "realpath"), posixpath.normpath),
         },
         "pprint": {"pprint": ignore},
@@ -141,7 +141,7 @@ def _shared_modules() -> dict[str, dict[str, Any]]:
 
 
 def ignore(*args: Any, **kwargs: Any) -> None:
-    """A stranger's source has no say in our output, logs or warnings."""
+    """Stored source must not write to the user's output, logs or warnings."""
 
 
 def _silent(title: str, methods: Any) -> Members:
@@ -149,7 +149,7 @@ def _silent(title: str, methods: Any) -> Members:
 
 
 def _fraction(numerator: Any = 0, denominator: Any = None) -> Members:
-    """For reducing an aspect ratio. It has no arithmetic, whose integers no limit would see."""
+    """Enough to reduce an aspect ratio. Arithmetic could make integers of any size."""
     if not all(isinstance(each, numbers.Real | None) for each in (numerator, denominator)):
         supervisor.unsupported("fractions.Fraction of anything but numbers")
     value = fractions.Fraction(numerator, denominator)

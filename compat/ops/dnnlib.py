@@ -234,7 +234,7 @@ def upsample_conv_2d(
 
 
 def _is_ada(padding: Any) -> bool:
-    """Only that library takes a padding, and only it writes pickles of version 5."""
+    """Only StyleGAN2-ADA takes a padding, and only it writes pickles of version 5."""
     function = getattr(tracer.current().store, "function", None)
     return not isinstance(padding, str | None) or getattr(function, "version", None) == 5
 

@@ -181,7 +181,7 @@ _KERAS["VarianceScaling"] = variance_scaling
 
 
 def _keras(*names: str) -> Callable[[Callable[..., Initializer]], None]:
-    """Keras has narrower defaults."""
+    """Register under Keras's names, whose random initializers have a smaller default spread."""
     return lambda factory: _KERAS.update(dict.fromkeys(names, factory))
 
 
@@ -226,5 +226,5 @@ def contrib_variance_scaling(
 ) -> Initializer:
     if uniform:
         return variance_scaling(factor, mode.lower(), "uniform", dtype=dtype)
-    # It makes up for the truncation with a round 1.3.
+    # tf.contrib corrects the variance for the truncation with 1.3, not with the exact factor.
     return variance_scaling(factor * 1.3 * _TRUNCATED_STDDEV**2, mode.lower(), dtype=dtype)

@@ -191,7 +191,7 @@ class OwnScope:
             yield scope
 
 
-class Template(Exposed):
+class TemplateFunction(Exposed):
     EXPOSED = names("name func variable_scope variable_scope_name")
 
     def __init__(self, name: str, func: Callable[..., Any], home: OwnScope) -> None:
@@ -218,12 +218,12 @@ def make_template(
     unique_name_: str | None = None,
     custom_getter_: Any = None,
     **kwargs: Any,
-) -> Template:
+) -> TemplateFunction:
     home = OwnScope(unique_name_, name_, custom_getter=custom_getter_)
     if create_scope_now_:
         with home.entered():
             pass
-    return Template(name_, partial(func_, **kwargs) if kwargs else func_, home)
+    return TemplateFunction(name_, partial(func_, **kwargs) if kwargs else func_, home)
 
 
 def _unused(outer: ScopeHandle, default_name: Any) -> str:

@@ -148,7 +148,7 @@ def declare(
 
 
 def regularize(regularizer: Any, x: Tensor) -> Tensor | None:
-    """Named after `x`, because losses are picked by scope."""
+    """The loss for `x`, in `x`'s name scope, because source picks losses by scope."""
     if (loss := regularizer(x)) is None:
         return None
     with tf_scopes.name_scope(f"{x.name.removesuffix(':0')}/Regularizer/"):

@@ -18,10 +18,10 @@ from torchtfutil.state import session as sessions
 from torchtfutil.state.session import Session, create_session
 
 
-class Graph:
+class ScriptGraph:
     """Networks belong to no graph here, so a graph can be entered and does nothing else."""
 
-    def as_default(self) -> AbstractContextManager["Graph"]:
+    def as_default(self) -> AbstractContextManager["ScriptGraph"]:
         return nullcontext(self)
 
     def __getattr__(self, name: str) -> Any:
@@ -49,7 +49,7 @@ class _OnlyAType(type):
         return cls.__name__ == "Variable" and isinstance(instance, VariableProxy)
 
 
-_GRAPH = Graph()
+_GRAPH = ScriptGraph()
 
 
 def _session(config: Any, is_default: bool) -> Session:
@@ -106,7 +106,7 @@ MEMBERS: dict[str, Any] = {
     "get_default_session": get_default_session,
     "ConfigProto": ConfigProto,
     "GPUOptions": SimpleNamespace,
-    "Graph": Graph,
+    "Graph": ScriptGraph,
     "get_default_graph": lambda: _GRAPH,
     "device": lambda device_name_or_function: nullcontext(),
     "name_scope": lambda name, default_name=None, values=None: nullcontext(name),

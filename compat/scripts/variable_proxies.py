@@ -34,7 +34,7 @@ class _Sizes(tuple[_Size, ...]):
 
 
 class VariableProxy(torch.Tensor):
-    """A view of a network's live `tensor`, so `set_vars` and `run` take it as they take that."""
+    """A view of a network's live `tensor`, so that `set_vars` and `run` accept it too."""
 
     __torch_function__ = torch.nn.Parameter.__torch_function__  # results are plain tensors
     tensor: torch.Tensor
@@ -74,9 +74,7 @@ class VariableProxy(torch.Tensor):
 
 
 # Scripts use variables as keys, so a tensor has one proxy for as long as that is held.
-_proxies: weakref.WeakValueDictionary[tuple[int, int], VariableProxy] = (
-    weakref.WeakValueDictionary()
-)
+_proxies = weakref.WeakValueDictionary[tuple[int, int], VariableProxy]()
 
 
 def proxy(tensor: torch.Tensor, name: str, trainable: bool) -> VariableProxy:

@@ -41,7 +41,7 @@ class Op(Exposed):
 
 
 class Tensor(Exposed):
-    """Exactly one of these three says what it holds:
+    """A symbolic tensor. Exactly one of three fields says what it holds:
 
     - `node` computes it at run time;
     - `value` is known now, so the tensor belongs to no graph and can be made at import;

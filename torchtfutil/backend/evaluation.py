@@ -71,8 +71,8 @@ def _resolved(leaf: Any) -> Any:
     return lambda: literal
 
 
-def _check_feeds(functions: list[Any], values: Mapping[fed_values.Slot, Any]) -> None:
-    """Before anything changes."""
+def _check_feeds(functions: list[Any], values: Mapping[fed_values.Feed, Any]) -> None:
+    """Refuse a feed that nothing takes, before any variable has changed."""
     names = [slot.name for slot in values]
     used = {x for each in functions for part in fed_values.bind(each, names, ()) for x in part}
     if unused := [repr(s.name) for s in values if s.variable is None and s.name not in used]:

@@ -22,7 +22,7 @@ from torchtfutil.towers import specs
 from torchtfutil.towers.specs import TensorSpec
 
 
-class Slot(NamedTuple):
+class Feed(NamedTuple):
     """Where a value is fed: to the parameters of this name, and to `variable` if there is one."""
 
     name: str
@@ -40,17 +40,17 @@ class Slot(NamedTuple):
         return tensor.to(get_default_session().device, dtype, copy=True)
 
 
-def slot_for(key: Any, what: str, unnamed: str) -> Slot:
+def slot_for(key: Any, what: str, unnamed: str) -> Feed:
     if isinstance(key, str):
-        return Slot(key.removesuffix(":0"))
+        return Feed(key.removesuffix(":0"))
     if isinstance(key, torch.Tensor):
         if not key.is_leaf:
             raise Error(f"{what} is a computed tensor, which cannot be fed. Use a TensorSpec.")
         own = get_default_session()._store.variables().items()
         name = next((name for name, variable in own if variable is key), unnamed)
-        return Slot(name, TensorSpec(key.shape, key.dtype), key)
+        return Feed(name, TensorSpec(key.shape, key.dtype), key)
     spec = specs.as_spec(key, what)
-    return Slot(spec.name or unnamed, spec)
+    return Feed(spec.name or unnamed, spec)
 
 
 class Updates:
@@ -141,7 +141,7 @@ def bind(
 
 
 @contextmanager
-def feeding(values: Mapping[Slot, Any]) -> Iterator[dict[str, Any]]:
+def feeding(values: Mapping[Feed, Any]) -> Iterator[dict[str, Any]]:
     """Yields the feeds by name. A fed variable has its fed value during the block."""
     feeds = {slot.name: slot.convert(value) for slot, value in values.items()}
     held = [(slot.name, slot.variable) for slot in values if slot.variable is not None]
@@ -155,7 +155,7 @@ def feeding(values: Mapping[Slot, Any]) -> Iterator[dict[str, Any]]:
 
 
 def refuse_computed(fetches: Any, changing: list[torch.Tensor], what: str) -> None:
-    """TensorFlow would compute such a tensor anew; here it would keep its old value."""
+    """Refuse a tensor computed from a changing variable: only TensorFlow would recompute it."""
     for each in leaves(fetches) if changing else ():
         if torch.is_tensor(each) and set(changing).intersection(
             autograd_history.variables_behind(each)

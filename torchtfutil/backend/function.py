@@ -12,7 +12,7 @@ from rich import progress
 from rich.console import Console
 
 from torchtfutil.backend import fed_values
-from torchtfutil.backend.fed_values import Slot, Step, Updates
+from torchtfutil.backend.fed_values import Feed, Step, Updates
 from torchtfutil.backend.session_values import arrays
 from torchtfutil.base import modes
 from torchtfutil.base.arrays import as_array
@@ -20,7 +20,7 @@ from torchtfutil.base.errors import Error, listing, suggestion
 from torchtfutil.base.structures import leaves, zip_leaves
 from torchtfutil.towers import specs
 
-Values = dict[Slot, Any]
+Values = dict[Feed, Any]
 
 
 class Function:
@@ -67,6 +67,7 @@ class Function:
 
     @property
     def input_shape(self) -> list[tuple[int | None, ...] | None]:
+        """The shape of each input, or `None` for one that takes any shape."""
         return [slot.spec.shape if slot.spec else None for slot in self._slots]
 
     def __call__(self, *inputs: Any, **kwargs: Any) -> Any:
@@ -87,7 +88,7 @@ class Function:
         sizes = [min(starts.step, total - start) for start in starts]
         return zip_leaves(lambda parts, what: _joined(parts, sizes, what), results, "outputs")
 
-    def _slot(self, key: Any, argument: str) -> Slot:
+    def _slot(self, key: Any, argument: str) -> Feed:
         slot = fed_values.slot_for(key, f"An entry of {argument}", f"input{len(self._known)}")
         for given, known in self._known:
             if given is key or (known.name == slot.name and slot.variable is None):
@@ -95,7 +96,7 @@ class Function:
         self._known.append((key, slot))
         return slot
 
-    def _check(self, fed: list[Slot]) -> None:
+    def _check(self, fed: list[Feed]) -> None:
         for each in self.outputs:
             if not (callable(each) or isinstance(each, torch.Tensor)):
                 raise Error(f"outputs must hold callables or variables, not {type(each).__name__}.")
@@ -135,7 +136,7 @@ class Function:
                 specs.check_shape(slot.spec, values[slot].shape, what)
         return values
 
-    def _by_shape(self, slots: list[Slot], inputs: Sequence[Any]) -> Values:
+    def _by_shape(self, slots: list[Feed], inputs: Sequence[Any]) -> Values:
         shapes = [_shape(each) for each in inputs]
         fitting = [
             [i for i, shape in enumerate(shapes) if not s.spec or specs.has_shape(s.spec, shape)]
@@ -156,7 +157,7 @@ class Function:
             )
         return {slot: inputs[index] for slot, index in zip(slots, chosen, strict=True)}
 
-    def _batching(self, values: Values) -> tuple[list[Slot], int]:
+    def _batching(self, values: Values) -> tuple[list[Feed], int]:
         if self.batch_size is None:
             return [], 0
         candidates = self._batched or [slot for slot in values if slot.variable is None]
@@ -178,7 +179,7 @@ class Function:
         return list(results) if type(results) is tuple else results
 
 
-def _input_slots(inputs: Any, flat: list[Any]) -> list[Slot]:
+def _input_slots(inputs: Any, flat: list[Any]) -> list[Feed]:
     slots = [fed_values.slot_for(x, f"inputs[{i}]", f"input{i}") for i, x in enumerate(flat)]
     if isinstance(inputs, Mapping):
         if len(inputs) != len(slots):

@@ -15,18 +15,22 @@ def is_tf_expression(x: Any) -> bool:
 
 
 def shape_to_list(shape: Iterable[int | None]) -> list[int | None]:
+    """A shape as a list of integers, with `None` for each unknown size."""
     return [None if size is None else int(size) for size in shape]
 
 
 def flatten(x: Any) -> torch.Tensor:
+    """All the elements of `x`, as a vector."""
     return as_tensor(x, "x").reshape(-1)
 
 
 def log2(x: Any) -> torch.Tensor:
+    """The logarithm to base 2 of each element, as a tensor."""
     return torch.log2(as_tensor(x, "x"))
 
 
 def exp2(x: Any) -> torch.Tensor:
+    """2 to the power of each element, as a tensor."""
     return torch.exp2(as_tensor(x, "x"))
 
 

@@ -27,7 +27,7 @@ class TowerRun:
     context: Any
     key: Hashable
     frozen_keys: frozenset[str]
-    #: Session variables that earlier runs made, and that this one may therefore make again.
+    #: Session variables that earlier runs made. This run may ask for each once without `reuse`.
     unclaimed: set[str]
     additions: Additions = field(default_factory=Additions)
     #: The additions to frozen collections, which no other code sees.
@@ -40,7 +40,7 @@ class TowerRun:
 tower: ContextVar[TowerRun | None] = ContextVar("tower", default=None)
 #: Set by a tower or a `Function`; it overrides the session's flag.
 training: ContextVar[bool | None] = ContextVar("training", default=None)
-#: True while a network runs on zeros, only to be looked at.
+#: True while a network runs on zeros, only to find its shapes and layers.
 probing = ContextVar("probing", default=False)
 
 

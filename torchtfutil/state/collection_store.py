@@ -40,7 +40,7 @@ class Owned:
     """The variables that a tower has made, over all its runs."""
 
     names: list[str] = field(default_factory=list)  # in the session's store
-    #: Those of networks and modules, by id. They live as long as their holders do.
+    #: The variables of networks and modules, by id. This does not keep them alive.
     others: weakref.WeakValueDictionary[int, torch.Tensor] = field(
         default_factory=weakref.WeakValueDictionary
     )
@@ -90,7 +90,7 @@ class CollectionStore:
             run.new_networks.append(network)
 
     def networks(self) -> list[Any]:
-        """Those alive, in order of creation, without the components of others."""
+        """The live networks in order of creation, except those that are components."""
         with self._lock:
             built = [each for each in self._networks.values() if hasattr(each, "_body")]
         parts = {id(part) for each in built for part in each.components.values()}

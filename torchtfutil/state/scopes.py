@@ -71,9 +71,8 @@ class ScopeStack:
         if name and not name.endswith("/"):
             path = self._number(join_path(self.current.name_scope, name))
         else:
-            path = join_path(
-                self.current._root, (name or "").removeprefix(self._prefix).rstrip("/")
-            )
+            within = (name or "").removeprefix(self._prefix).rstrip("/")
+            path = join_path(self.current._root, within)
         with self.naming(path):
             yield f"{self._prefix}{path}/" if path else self._prefix
 
@@ -90,7 +89,13 @@ _in_thread: ContextVar[VariableScope] = ContextVar("scope", default=_OUTERMOST)
 
 
 class _ThreadStack(ScopeStack):
-    current: Any = property(lambda self: _in_thread.get(), lambda self, new: _in_thread.set(new))
+    @property
+    def current(self) -> VariableScope:
+        return _in_thread.get()
+
+    @current.setter
+    def current(self, scope: VariableScope) -> None:
+        _in_thread.set(scope)
 
 
 # A layer of torch code runs in every step, so its name scope is never numbered.

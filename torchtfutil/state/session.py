@@ -185,6 +185,7 @@ def run(*args: Any, **kwargs: Any) -> Any:
 
 
 def run_in_session(session: Session, *args: Any, **kwargs: Any) -> Any:
+    """`Session.run` in the given session."""
     return session.run(*args, **kwargs)
 
 
@@ -195,7 +196,7 @@ def current_mode() -> bool | None:
 
 
 def current_value(setting: Any, name: str) -> float:
-    """What stands for a placeholder here, such as a learning rate: read anew at each step."""
+    """The present value of a setting that may change at each step, such as a learning rate."""
     value = setting
     try:
         value = setting() if callable(setting) else setting
@@ -211,7 +212,7 @@ def current_value(setting: Any, name: str) -> float:
 
 
 def checked_device(device: torch.device | str | int | None) -> torch.device:
-    """`None` is the session's device."""
+    """The device, after checking that it works. `None` stands for the session's device."""
     if device is None:
         return get_default_session().device
     try:
@@ -248,6 +249,6 @@ def _feeds_for(function: Any, feeds: dict[str, Any]) -> dict[str, Any]:
 
 
 def _fetched(tree: Any) -> Any:
-    """With a copy of each tensor: a NumPy scalar for rank 0, as TensorFlow gives."""
+    """The tree with a NumPy copy of each tensor. Rank 0 gives a scalar, as in TensorFlow."""
     with claim(reads=leaves(tree)):
         return map_leaves(lambda x: to_numpy(x)[()] if torch.is_tensor(x) else x, tree)

@@ -29,7 +29,7 @@ class Summary:
     name: str
     encode: Callable[[], Any]
     collections: frozenset[str]
-    #: It was meant for a collection that its tower freezes, so it is written only on request.
+    #: Its tower does not keep one of its collections, so it is written only on request.
     muted: bool
 
     def __call__(self) -> bytes:
@@ -183,7 +183,7 @@ def save_summaries(
 
 
 def take_averages() -> dict[str, float]:
-    """Over all ranks, since the last call. Every rank must call this."""
+    """The averages over all ranks since the last call. Every rank must call this."""
     finalize_autosummaries()
     summaries, merged = _summaries(), _Summaries()
     with _lock:
@@ -200,7 +200,7 @@ def write_summaries(
     averages: dict[str, float] | None,
     keys: frozenset[str] | None = None,
 ) -> None:
-    """Any averages with the histograms, and the waiting summaries. It needs no other rank."""
+    """Write the waiting summaries, and any averages with the histograms. One rank can do it."""
     summaries = _summaries()
     if writer is not None and averages is not None:
         for name, average in averages.items():

@@ -69,7 +69,7 @@ class VariableStore(nn.Module):
         return getattr(self, self._variable_keys[name])
 
     def variables(self) -> dict[str, torch.Tensor]:
-        """In order of creation, without those of child modules."""
+        """This store's variables in order of creation, without those of child modules."""
         return {name: getattr(self, key) for name, key in self._variable_keys.items()}
 
     def add_child(self, name: str, module: nn.Module) -> None:
@@ -84,7 +84,7 @@ class VariableStore(nn.Module):
         return {name: getattr(self, key) for name, key in self._child_keys.items()}
 
     def _free_key(self, name: str) -> str:
-        """torch forbids dots, and names that the module has already, such as `training`."""
+        """A key for `name`. torch forbids dots, and attributes that exist, such as `training`."""
         key = printable(name).replace(".", "_")  # printing a module shows its keys
         while not key or hasattr(self, key):
             key += "_"

@@ -17,6 +17,7 @@ from torchtfutil.state.collection_store import GraphKeys, Owned
 from torchtfutil.state.session import Session, get_default_session
 from torchtfutil.towers.named_tensors import VARIABLE_KEYS
 
+#: tensorpack's collection for moving averages. Only the main training tower adds to it.
 MOVING_SUMMARY_OPS_KEY = "MOVING_SUMMARY_OPS"
 _SUMMARY_KEYS = frozenset({GraphKeys.SUMMARIES, MOVING_SUMMARY_OPS_KEY})
 
@@ -81,7 +82,8 @@ class BaseTowerContext(ABC):
 
     @property
     @abstractmethod
-    def is_main_training_tower(self) -> bool: ...
+    def is_main_training_tower(self) -> bool:
+        """Whether it is the first training tower, the only one whose summaries are kept."""
 
     @property
     @abstractmethod
@@ -93,6 +95,7 @@ class BaseTowerContext(ABC):
 
     @property
     def name(self) -> str:
+        """The name that the tower was given, which may be empty."""
         return self._name
 
     @property
@@ -102,14 +105,16 @@ class BaseTowerContext(ABC):
 
     @property
     def vs_name(self) -> str:
+        """The variable scope that the tower opens, or an empty string if it opens none."""
         return self._vs_name
 
     @property
     def is_training(self) -> bool:
+        """Whether the tower trains. Networks that are called inside it follow this mode."""
         return self._is_training
 
     def get_collection_in_tower(self, key: str) -> list[Any]:
-        """The items that this tower added. Those of a frozen collection end with its block."""
+        """The items that this tower added. Those that it does not keep last only for its block."""
         return self._contents().collection(key)
 
     def _contents(self) -> Contents:

@@ -36,24 +36,29 @@ class TowerTensorHandle:
 
     @property
     def inputs(self) -> Sequence[Any]:
+        """The tensors that the tower function was called with."""
         return self._inputs
 
     @property
     def outputs(self) -> Any:
+        """What the tower function returned."""
         return self._outputs
 
-    input, output = inputs, outputs  # older spellings
+    input, output = inputs, outputs  # tensorpack's older names
 
     @property
     def vs_name(self) -> str:
+        """The tower's variable scope."""
         return self._ctx.vs_name
 
     @property
     def ns_name(self) -> str:
+        """The tower's name scope, which is its name."""
         return self._ctx.ns_name
 
     @property
     def is_training(self) -> bool:
+        """Whether it is a training tower."""
         return self._ctx.is_training
 
     def get_tensor(self, name: str) -> torch.Tensor:
@@ -74,20 +79,22 @@ class TowerTensorHandle:
         return self._found(name, known, "tensor or variable", " Name one with identity(x, name).")
 
     def get_tensors(self, names: Iterable[str]) -> list[torch.Tensor]:
+        """`get_tensor` for each name."""
         return [self.get_tensor(name) for name in _several(names)]
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return self.get_tensor(name)
 
     def get_variable(self, name: str) -> torch.Tensor:
-        """By its name without the tower's `vs_name`, or by a network's global name."""
+        """A variable, by its name without the tower's `vs_name` or by a network's global name."""
         return self._found(plain_name(name), self._variables(), "variable")
 
     def get_variables(self, names: Iterable[str]) -> list[torch.Tensor]:
+        """`get_variable` for each name."""
         return [self.get_variable(name) for name in _several(names)]
 
     def get_collection(self, key: str | None = None, name: str | None = None) -> list[Any]:
-        """The items that this run of the tower added. `name` is an old spelling of `key`."""
+        """The items that this run of the tower added. `name` is another name for `key`."""
         if (key := key if name is None else name) is None:
             raise Error("get_collection needs the key of a collection.")
         return self._contents.collection(key)
@@ -128,9 +135,11 @@ class TowerTensorHandles:
         return by_name[name_or_index]
 
     def training(self) -> "TowerTensorHandles":
+        """The handles of the training towers."""
         return TowerTensorHandles(each for each in self if each.is_training)
 
     def inference(self) -> "TowerTensorHandles":
+        """The handles of the towers for inference."""
         return TowerTensorHandles(each for each in self if not each.is_training)
 
 

@@ -26,11 +26,12 @@ def identity(input: Any, name: str = "Identity") -> torch.Tensor:
 
 
 def add_to_collection(name: str, value: Any) -> None:
-    """Inside a tower, the item stays until that tower runs again."""
+    """Add an item to a collection. Inside a tower, it stays until that tower runs again."""
     get_default_session()._collections.add(_writable(name), value)
 
 
 def clear_collection(name: str) -> None:
+    """Remove the items that `get_collection(name)` would give."""
     get_default_session()._collections.clear(_writable(name))
 
 
@@ -52,9 +53,9 @@ def get_collection(key: str) -> list[Any]:
 
 
 def network_variables(session: Session) -> dict[str, torch.Tensor]:
-    """Under their global names, such as `G/Dense/weight`."""
+    """The variables of the session's networks, by global names such as `G/Dense/weight`."""
     found: dict[str, torch.Tensor] = {}
-    for network in reversed(session._collections.networks()):  # of namesakes, the first counts
+    for network in reversed(session._collections.networks()):  # the earliest of a name wins
         local = network.vars
         found |= {f"{network.scope}/{name}": variable for name, variable in local.items()}
         found |= {name: local[k] for name, k in network.var_global_to_local.items()}

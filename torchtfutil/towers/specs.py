@@ -29,6 +29,7 @@ class TensorSpec:
         vars(self).update(shape=_sizes(shape), dtype=as_torch_dtype(dtype), name=name)
 
     def is_compatible_with(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor has this type and a shape that fits."""
         return tensor.dtype == self.dtype and has_shape(self, tensor.shape)
 
 

@@ -52,6 +52,7 @@ class TowerFunc:
 
     @property
     def input_signature(self) -> Sequence[TensorSpec]:
+        """The `TensorSpec` of each input, as given."""
         return self._input_signature
 
 

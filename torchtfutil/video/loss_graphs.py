@@ -75,7 +75,7 @@ def _refuse_stale(loss: Any, variables: list[torch.Tensor]) -> None:
 
 
 def _note_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    """Version counters miss fused steps, and variables that a loss only adds."""
+    """Record a step's writes. Autograd misses fused steps, and variables that a loss only adds."""
     groups = optimizer.param_groups
     autograd_history.note_writes(
         p for group in groups for p in group["params"] if p.grad is not None

@@ -40,7 +40,7 @@ def plot_value(tag: str, y: np.ndarray, x: np.ndarray | None = None) -> Any:
 
 
 def curve_value(tag: str, x: np.ndarray, y: np.ndarray, title: str, description: str) -> Any:
-    """A precision-recall curve, whose four rows of counts mean nothing."""
+    """A curve in the form of a precision-recall curve. Its four rows of counts are filler."""
     rows = np.stack([*np.ones([4, len(y)]), y[::-1], x[::-1]]).astype(np.float32)
     metadata = curve_metadata.create_summary_metadata(title, description, len(y))
     return Proto.Value(tag=tag, metadata=metadata, tensor=tensor_util.make_tensor_proto(rows))

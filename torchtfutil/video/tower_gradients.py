@@ -66,7 +66,7 @@ def _gradients(
 
 
 def _trainables_behind(loss: torch.Tensor) -> Tensors:
-    """An input may require gradients too, for a penalty."""
+    """Parameters are preferred, because an input may require gradients too, as for a penalty."""
     found = autograd_history.variables_behind(loss)
     return [each for each in found if isinstance(each, torch.nn.Parameter)] or found
 

@@ -24,11 +24,13 @@ from torchtfutil.state.summaries import Summary, add_summary, channels_last
 from torchtfutil.video import argument_checks, pixels, summary_values
 from torchtfutil.video.summary_values import Proto
 
+#: The collection that summaries of pictures and clips join by default, beside the usual one.
 IMAGE_SUMMARIES = "image_summaries"
+#: A collection for summaries that are written at evaluation. Pass it in `collections`.
 EVAL_SUMMARIES = "eval_summaries"
 
 _PICTURE_KEYS = (GraphKeys.SUMMARIES, IMAGE_SUMMARIES)
-_MOST_IMAGES = 3  # of a batch: the default of tf.summary.image, which the original leaves
+_MOST_IMAGES = 3  # of a batch; the original uses this default of tf.summary.image
 _CURVE_RANGE = (-0.05, 1.05)  # fixed, on both axes of TensorBoard's PR curves
 
 Values = Mapping[str, Any]
@@ -36,7 +38,7 @@ Encoders = dict[str, Callable[[], Any]]  # by the summary's name; each gives a `
 
 
 def add_scalar_summaries(losses_or_metrics: Values, collections: Any = None) -> None:
-    """Of a (loss, weight) pair, the loss is written."""
+    """One scalar summary for each entry. For a (loss, weight) pair, it is the loss."""
     _add(_scalars(losses_or_metrics, "losses_or_metrics"), collections)
 
 
@@ -138,7 +140,7 @@ def _scoped(name: Any) -> str:
 
 
 def _entries(values: Any, argument: str, suffix: str = "") -> list[tuple[str, str, Any]]:
-    """(tag, words for an error, value). A tag repeats the name's first part, as its group."""
+    """(tag, description for errors, value). TensorBoard groups tags by their first part."""
     return [
         (_scoped(join_path(name.split("/")[0], name, suffix)), f"{argument}[{name!r}]", value)
         for name, value in argument_checks.named(values, argument).items()

@@ -25,7 +25,7 @@ def _parameters(
     starts: Any = None,
     regularizers: Any = None,
 ) -> dict[str, Any]:
-    """Created in the order of `wanted`. Those that are not wanted are None."""
+    """The variables, created in the order of `wanted`, with `None` for each unwanted one."""
     made: dict[str, Any] = dict.fromkeys(wanted)
     for name in filter(wanted.get, wanted):
         start, regularizer = (starts or {}).get(name, _STARTS[name]), (regularizers or {}).get(name)

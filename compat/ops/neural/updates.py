@@ -32,7 +32,7 @@ def assign_moving_average(
 
 
 def _scatter(sign: int) -> Callable[..., Tensor]:
-    """Adds, subtracts or, with a sign of 0, replaces."""
+    """A scatter op that adds rows (sign 1), subtracts them (-1) or replaces them (0)."""
 
     def apply(
         ref: Any, indices: Any, updates: Any, use_locking: bool = False, name: str | None = None
