@@ -68,6 +68,7 @@ class ScopeStack:
 
     @contextmanager
     def name_scope(self, name: str | None) -> Iterator[str]:
+        """A name with a final slash is absolute, and no name is the outermost scope."""
         if name and not name.endswith("/"):
             path = self._number(join_path(self.current.name_scope, name))
         else:
@@ -75,9 +76,6 @@ class ScopeStack:
             path = join_path(self.current._root, within)
         with self.naming(path):
             yield f"{self._prefix}{path}/" if path else self._prefix
-
-    def absolute_name_scope(self, scope: str) -> AbstractContextManager[str]:
-        return self.name_scope(f"{scope}/")
 
     def naming(self, path: str) -> AbstractContextManager[VariableScope]:
         """Enter the name scope `path` exactly as it is written."""
@@ -139,7 +137,7 @@ def name_scope(name: str | None) -> AbstractContextManager[str]:
 
 def absolute_name_scope(scope: str) -> AbstractContextManager[str]:
     """Enter a name scope whatever scopes surround the call."""
-    return _torch.absolute_name_scope(scope)
+    return name_scope(f"{scope}/")
 
 
 def absolute_variable_scope(

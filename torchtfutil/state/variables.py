@@ -42,15 +42,24 @@ def get_variable(
         reuse = True
 
     def create() -> None:
+        nonlocal initializer, shape, dtype
+        is_value = initializer is not None and not callable(initializer)
+        if is_value:
+            initializer = as_tensor(initializer, f"The initializer of {name}").detach().clone()
+            shape = initializer.shape if shape is None else shape
+        if shape is None:
+            raise Error(f"Variable {name} needs a shape, or a value as its initializer.")
+        if dtype is None:
+            keeps_type = is_value and not initializer.is_floating_point() and not trainable
+            dtype = initializer.dtype if keeps_type else torch.float32
         deferred = scope._store is None and torch.get_default_device().type == "meta"
-        start, sizes, kind = _start(name, initializer, shape, dtype, trainable)
         placed = scope._placement(name) if scope._placement else None
         device = "meta" if deferred else scope._device or placed or session.device
-        value = torch.empty(tuple(sizes), dtype=as_torch_dtype(kind), device=device)
+        value = torch.empty(tuple(shape), dtype=as_torch_dtype(dtype), device=device)
         if not deferred:
-            initialize(name, value, start)
+            initialize(name, value, initializer)
         store.add_variable(name, value, trainable)
-        store.initializers[name] = start
+        store.initializers[name] = initializer
         if tower:
             tower.new_variables.append(name)
 
@@ -71,20 +80,6 @@ def get_variable(
     if shape is not None and None in shape:  # only TensorFlow code may leave a size open
         raise error("shape")
     return variable
-
-
-def _start(name: str, initializer: Any, shape: Any, dtype: Any, trainable: bool) -> tuple[Any, ...]:
-    """The initializer, shape and type of a new variable, with the defaults filled in."""
-    is_value = initializer is not None and not callable(initializer)
-    if is_value:
-        initializer = as_tensor(initializer, f"The initializer of {name}").detach().clone()
-        shape = initializer.shape if shape is None else shape
-    if shape is None:
-        raise Error(f"Variable {name} needs a shape, or a value as its initializer.")
-    if dtype is None:
-        keeps_type = is_value and not initializer.is_floating_point() and not trainable
-        dtype = initializer.dtype if keeps_type else torch.float32
-    return initializer, shape, dtype
 
 
 @torch.no_grad()

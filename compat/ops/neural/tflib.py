@@ -1,7 +1,5 @@
 """tflib's helpers for scopes, variables and images."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,7 +15,6 @@ from torchtfutil.compat.ops import (
 )
 from torchtfutil.compat.ops.convolution import Layout
 from torchtfutil.compat.ops.dnnlib import tflib_name
-from torchtfutil.compat.trace import tracer
 from torchtfutil.compat.trace.tensor import Tensor
 
 tflib_name("erfinv")(arithmetic.unary("erfinv", torch.erfinv))
@@ -25,10 +22,8 @@ tflib_name("create_var_with_large_initial_value")(tf_variables.create_variable)
 
 
 @tflib_name("absolute_name_scope")
-@contextmanager
-def absolute_name_scope(scope: str) -> Iterator[str]:
-    with tracer.current().scopes.absolute_name_scope(scope) as entered:
-        yield entered
+def absolute_name_scope(scope: str) -> Any:
+    return tf_scopes.name_scope(f"{scope}/")
 
 
 @tflib_name("absolute_variable_scope")
