@@ -144,7 +144,8 @@ def _plan(block: Block, context: Context, mode: Mode) -> _Plan:
     effects = Effects.of(block)
     graph, assumptions = flatten(block, context, differentiable=mode.differentiable, whole=compiles)
     if any(node.target is autograd_kernels.watch for node in graph.nodes):
-        # tf.gradients relies on each step as it is. Without the proxy, the entry would never go.
+        # tf.gradients needs each step as it was traced. The block is this plan's key in a weak
+        # table, so the plan must not keep it alive.
         return _Plan(mode, assumptions, weakref.proxy(block), effects)
     restructure(graph, mode, portable=compiles)
     for node in graph.find_nodes(op="call_function", target=control_kernels.call_component):
@@ -178,6 +179,8 @@ def _compiled(block: Block, context: Context, tuning: Tuning) -> Callable[..., A
     for held in vars(block.attributes).values():
         if isinstance(held, Constant):
             held.on(context)  # a copy made by the first call would have the second compile again
-    options = {"fullgraph": True, **dict(tuning.compile_options or ())}
+    # Python runs a loop, or a branch that assigns, and the compiler takes the parts around it.
+    has_blocks = any(isinstance(held, Block) for held in vars(block.attributes).values())
+    options = {"fullgraph": not has_blocks, **dict(tuning.compile_options or ())}
     function = torch.compile(block.as_function(), **options)
     return lambda context, *args: function(block.attributes, context, *args)

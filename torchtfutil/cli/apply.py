@@ -12,12 +12,13 @@ import typer
 
 from torchtfutil.base import picture_reader
 from torchtfutil.base.errors import Error, counted, listing, printable, warn
-from torchtfutil.cli import image_io, input_groups, models, options, value_ranges
+from torchtfutil.cli import image_io, input_groups, models, network_choice, options, value_ranges
 from torchtfutil.cli.input_groups import Group
+from torchtfutil.cli.option_values import parse_settings, split_settings
 from torchtfutil.cli.output_files import Outputs
 from torchtfutil.cli.progress import with_progress
-from torchtfutil.cli.set_option import parse_settings, split_settings
 from torchtfutil.cli.value_ranges import Range
+from torchtfutil.gan.file_trees import folded
 from torchtfutil.network.network import Network
 
 _KEEPING_VALUES = ("Identity", "Transpose", "Reshape", "Squeeze", "ExpandDims", "DepthToSpace")
@@ -55,8 +56,8 @@ def apply(
     if missing := [path for path in paths if not path.exists()]:
         raise Error(f"There is no file {missing[0]}. Check the path.")
     taken, stated = value_ranges.parse(in_range), value_ranges.parse(out_range)
-    graph = models.GraphOptions(inputs, outputs, checkpoint)
-    net = _choose(models.open_networks(model, graph, network, device, trust, source_path), model)
+    source = models.ModelFile(model, inputs, outputs, checkpoint, trust, source_path, device)
+    net = network_choice.choose_translator(source.load(), network, model)
     fixed, kwargs = split_settings(net, parse_settings(settings))
     job = _Job(net, _file_inputs(net, fixed), fixed, kwargs, resize)
     groups = input_groups.grouped(paths, [net.input_names[i] for i in job.slots], out)
@@ -92,7 +93,7 @@ def apply(
 
 @dataclass
 class _Job:
-    """A network, with all that it is given but the files."""
+    """A network, with its fixed inputs and arguments. Only the files change between calls."""
 
     net: Network
     slots: list[int]  # the inputs that files fill
@@ -136,25 +137,6 @@ class _Job:
         return any(self.net.input_templates[i].dtype.is_floating_point for i in self.slots)
 
 
-def _choose(networks: dict[str, Network], title: str) -> Network:
-    fitting = {
-        key: net
-        for key, net in networks.items()
-        if len(networks) == 1
-        or all(any(len(s) > 2 for s in side) for side in (net.input_shapes, net.output_shapes))
-    }
-    if not fitting:
-        raise Error(
-            f"None of these networks in {title} makes images from images: "
-            f"{listing(map(repr, networks.values()))}. Pick one with --network."
-        )
-    averaged = [net for key, net in fitting.items() if "Gs" in (key, net.name)]
-    if len(fitting) > 1 and not averaged:
-        held = listing(f"{key} ({net.name})" for key, net in fitting.items())
-        raise Error(f"{title} has several networks for images: {held}. Pick one with --network.")
-    return (averaged or list(fitting.values()))[-1]
-
-
 def _file_inputs(net: Network, fixed: dict[int, Any]) -> list[int]:
     """The positions of the inputs that files fill. Labels of no width need nothing."""
     shapes = {i: s for i, s in enumerate(net.input_shapes) if i not in fixed and 0 not in s}
@@ -169,9 +151,10 @@ def _file_inputs(net: Network, fixed: dict[int, Any]) -> list[int]:
 
 
 def _refuse_clashes(groups: list[tuple[Path, Group]], net: Network, out: Path) -> None:
+    """Raises if an output could overwrite another output, or an input."""
     leads: dict[str, int] = {}
     for index, (lead, _) in enumerate(groups):
-        if (first := leads.setdefault(input_groups.folded(lead.stem), index)) != index:
+        if (first := leads.setdefault(folded(lead.stem), index)) != index:
             raise Error(
                 f"The outputs for {groups[first][0]} and {lead} would overwrite each other. "
                 "Rename one, or run them with different --out folders."
@@ -187,7 +170,7 @@ def _refuse_clashes(groups: list[tuple[Path, Group]], net: Network, out: Path) -
 
 
 def _find_ranges(job: _Job, group: Group, stated: Range | None) -> tuple[Range, Range | None]:
-    """The inputs' range, and the outputs' unless that follows from it. Runs a test card."""
+    """Runs a test card to find the input and output ranges. The second is None if it is implied."""
     contents, last_ops = job.read(group), _last_ops(job.net)
     places = [index for index, path in enumerate(group) if not image_io.is_array(path)]
     for index in places:
@@ -226,7 +209,7 @@ def _check_picture(
         if not is_stated:
             raise Error(f"{found}, far outside {span[0]:g} to {span[1]:g}. {advice}")
         warn(f"{found}, far outside {span[0]:g} to {span[1]:g}, and was clipped.")
-    # As when a network takes 0 to 255 and gives 0 to 1.
+    # A network that takes 0 to 255 and gives 0 to 1 would yield a black picture.
     is_tiny = picture.dtype.kind == "f" and 0 < np.abs(picture).max() < (span[1] - span[0]) / 128
     if is_tiny and not is_stated and span[1] > 2 and all(each.max() > 8 for each in inputs):
         raise Error(f"{found}, which is blank between {span[0]:g} and {span[1]:g}. {advice}")

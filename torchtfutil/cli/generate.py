@@ -10,7 +10,7 @@ import typer
 from torchtfutil.base import picture_writer
 from torchtfutil.base.errors import Error, counted, printable, warn
 from torchtfutil.cli import network_choice, options, seed_pictures
-from torchtfutil.cli.number_lists import parse_numbers
+from torchtfutil.cli.option_values import parse_numbers
 from torchtfutil.cli.progress import with_progress
 from torchtfutil.network.network import Network
 from torchtfutil.storage.loader import load
@@ -108,9 +108,8 @@ def generate(
         written = counted(count, "frame")
     elif columns:
         written, path = "a style-mixing grid", out / "mixing.png"
-        picture_writer.save_png(
-            seed_pictures.style_mixing(painter, seed_list, columns, layers), path
-        )
+        picture = seed_pictures.style_mixing(painter, seed_list, columns, layers)
+        picture_writer.save_png(picture, path)
     else:
         written, path, drawn = counted(len(seed_list), "picture"), out, []
         for seed in with_progress(seed_list):

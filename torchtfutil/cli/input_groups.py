@@ -2,13 +2,13 @@
 
 import itertools
 import re
-import unicodedata
 from pathlib import Path
 from typing import Any
 
 from torchtfutil.base import picture_reader
 from torchtfutil.base.errors import Error, counted, listing, printable
 from torchtfutil.cli.image_io import is_array
+from torchtfutil.gan.file_trees import folded
 
 Group = tuple[Path, ...]  # a file for each input
 Words = tuple[tuple[int, str], ...]
@@ -32,11 +32,6 @@ def grouped(paths: list[Path], inputs: list[str], out: Path) -> list[tuple[Path,
         (file, tuple(columns[path][row] if path in columns else path for path in paths))
         for row, file in enumerate(columns[folders[0]])
     ]
-
-
-def folded(name: str) -> str:
-    """Names that are equal in this form are one name on some file systems."""
-    return unicodedata.normalize("NFC", name).casefold()
 
 
 def _inside(folder: Path, out: Path) -> list[Path]:
@@ -78,7 +73,7 @@ def _aligned(columns: dict[Path, list[Path]]) -> dict[Path, list[Path]]:
 
 
 def _without_partner(columns: list[dict[Path, Words]]) -> list[Path]:
-    """The files whose name some folder lacks; but none if the folders share no name at all."""
+    """The files whose name is missing from some folder. Empty if no folders share a name."""
     names = [set(each.values()) for each in columns]
     if not any(a & b for a, b in itertools.combinations(names, 2)):
         return []
@@ -87,7 +82,7 @@ def _without_partner(columns: list[dict[Path, Words]]) -> list[Path]:
 
 
 def _marks(files: list[Path]) -> dict[Path, Words]:
-    """What tells the files apart: their words, less the start and end that all have."""
+    """The words of each name, without the prefix and suffix that all the names share."""
     names = [_words(file) for file in files]
     for _ in ("start", "end"):
         places = zip(*names, strict=False)

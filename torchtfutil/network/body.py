@@ -44,7 +44,7 @@ class Layer(NamedTuple):
 
 
 class BuiltNetwork(Protocol):
-    """The fields of a `Network`, for the files below it, which cannot import the class."""
+    """What the files below `Network` use of it. They cannot import the class."""
 
     name: str
     scope: str
@@ -62,6 +62,15 @@ class BuiltNetwork(Protocol):
     def vars(self) -> Variables: ...
     @property
     def trainables(self) -> Variables: ...
+    @property
+    def var_global_to_local(self) -> dict[str, str]: ...
+    def get_output_for(self, *args: Any, **kwargs: Any) -> Any: ...
+    def run(self, *args: Any, **kwargs: Any) -> Any: ...
+    def list_layers(self) -> list[Layer]: ...
+    def reset_vars(self) -> None: ...
+    def to(self, device: Any) -> "BuiltNetwork": ...
+    def clone_and_update(self, name: Any, kwargs: Any, func: Any) -> Any: ...
+    def _wrap(self, name: str, builder: "Builder", body: "Body", device: torch.device) -> Any: ...
 
 
 class Body(ABC):
@@ -80,7 +89,7 @@ class Body(ABC):
     torch_code: Any = None
 
     def turn(self, writes: bool) -> AbstractContextManager[None]:
-        """A block in which no other thread writes the network, or with `writes`, uses it."""
+        """A block in which no other thread may write the network. With `writes`, none may read."""
         layers = list(self.module.modules())
         parts = [*layers, *own_tensors(layers)]
         return claim(writes=parts) if writes else claim(reads=parts)
@@ -154,7 +163,7 @@ class Body(ABC):
     def call(
         self, inputs: Sequence[torch.Tensor], kwargs: Mapping[str, Any], inference: bool
     ) -> Outputs:
-        """`inference` is set by `run`."""
+        """`inference` is true for `run`, where a torch module is in `eval()` by default."""
 
 
 class Builder(ABC):
