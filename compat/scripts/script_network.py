@@ -13,7 +13,7 @@ import torch
 
 from torchtfutil.base.easydict import EasyDict
 from torchtfutil.base.structures import map_leaves
-from torchtfutil.compat.scripts.variable_proxies import Variable, proxy
+from torchtfutil.compat.scripts.variable_proxies import VariableProxy, proxy
 from torchtfutil.network import network as core
 from torchtfutil.network import stored_state
 from torchtfutil.storage import resolver, stored_file
@@ -112,7 +112,7 @@ def _bind(shown: Network, network: core.Network) -> Network:
 def _plain(value: Any) -> Any:
     if isinstance(value, Network):
         return vars(value)["_core"]
-    return value.tensor if isinstance(value, Variable) else value
+    return value.tensor if isinstance(value, VariableProxy) else value
 
 
 def _with_proxies(result: Any, network: core.Network) -> Any:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,7 +10,9 @@ from typing import Any, Literal
 import torch
 from torch import fx
 
+from torchtfutil.base import modes
 from torchtfutil.base.names import UniqueNames, join_path
+from torchtfutil.base.structures import TUPLES
 from torchtfutil.compat.ir import shapes, supervisor
 from torchtfutil.compat.ir.blocks import Block, Constant, Context, GraphStore, unsigned_refusal
 from torchtfutil.compat.ir.dtypes import DType
@@ -21,6 +23,7 @@ from torchtfutil.compat.ir.shapes import Shape
 from torchtfutil.compat.kernels import value_kernels
 from torchtfutil.compat.trace.block_builder import BlockBuilder
 from torchtfutil.compat.trace.tensor import Tensor, Variable
+from torchtfutil.state.scopes import ScopeStack
 
 Role = Literal["compute", "plumbing", "landmark", "variable"]
 
@@ -33,6 +36,21 @@ _LITERALS = (int, float, bool, str, type(None), type(...), torch.dtype)
 
 
 @dataclass
+class Ledger:
+    """What TensorFlow keeps in its graph beside the operations."""
+
+    variables: dict[str, Variable] = field(default_factory=dict)  # by full name
+    collections: dict[Any, list[Any]] = field(default_factory=dict)
+    # Regularizers are applied only if the source asks for their losses.
+    pending_losses: list[Callable[[], Any]] = field(default_factory=list)
+    outermost: Any = None  # the handle of the network's own variable scope
+    opened_scopes: set[str] = field(default_factory=set)  # which default names must avoid
+    variable_names: UniqueNames = field(default_factory=UniqueNames)
+    layer_names: UniqueNames = field(default_factory=UniqueNames)
+    argument_defaults: dict[Any, dict[str, Any]] = field(default_factory=dict)
+
+
+@dataclass
 class Trace:
     """The state of one call of a build function."""
 
@@ -40,9 +58,7 @@ class Trace:
     is_template: bool = False
     device: torch.device | None = None  # where new variables go; None if none may be created
     block: BlockBuilder = field(default_factory=lambda: BlockBuilder(None))
-    name_scope: str = ""
-    variable_scope: Any = None
-    opened_scopes: set[str] = field(default_factory=set)
+    ledger: Ledger = field(default_factory=Ledger)
     after: tuple[fx.Node, ...] = ()
     names: UniqueNames = field(default_factory=UniqueNames)
     log: list[tuple[str, Tensor, Role]] = field(default_factory=list)
@@ -50,9 +66,17 @@ class Trace:
     gradient_depth: int = 0
     has_array_inputs: bool = False
 
+    def __post_init__(self) -> None:
+        # `names` is looked up at each use, because a branch works on a copy of it.
+        self.scopes = ScopeStack(lambda path: self.names.take(path), f"{self.store.network_name}/")
+
+    @property
+    def name_scope(self) -> str:
+        return self.scopes.current.name_scope
+
     @contextmanager
     def changed(self, **values: Any) -> Iterator[None]:
-        before = {name: getattr(self, name) for name in values}
+        before = {name: vars(self)[name] for name in values}
         vars(self).update(values)
         try:
             yield
@@ -99,7 +123,7 @@ class Trace:
         if isinstance(value, slice):
             return slice(*map(self.argument, (value.start, value.stop, value.step)))
         if isinstance(value, list | tuple):
-            return tuple(map(self.argument, value))
+            return TUPLES.map(self.argument, value)
         raise TypeError(f"a {type(value).__name__} is not a valid argument for this operation")
 
     def node_of(self, x: Tensor) -> fx.Node:
@@ -123,13 +147,8 @@ class Trace:
 _active: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
-@contextmanager
-def tracing(trace: Trace | None) -> Iterator[None]:
-    token = _active.set(trace)
-    try:
-        yield
-    finally:
-        _active.reset(token)
+def tracing(trace: Trace | None) -> AbstractContextManager[None]:
+    return modes.holding(_active, trace)
 
 
 def current() -> Trace:
@@ -159,7 +178,7 @@ def emit(
     """
     trace, count = _active.get(), shapes.element_count(shape)
     small = trace is None or (count is not None and count <= _FOLDING_LIMIT and not trace.after)
-    if small and _is_constant(args) and _may_fold(function, args):
+    if small and all(map(_is_constant, TUPLES.leaves(args))) and _may_fold(function, args):
         supervisor.spend(supervisor.ARRAY_BYTES, (count or 0) * dtype.size)
         with torch.autocast("cpu", enabled=False), torch.inference_mode(False):
             value = _folded(function, args)
@@ -203,7 +222,7 @@ def emit_many(
 
 def _folded(function: Callable[..., Any], args: Sequence[Any]) -> torch.Tensor:
     try:
-        return function(*_constant_values(args))
+        return function(*TUPLES.map(_constant_value, args))
     except NotImplementedError as error:
         raise unsigned_refusal(error) or error from None
     except (RuntimeError, IndexError) as error:  # torch has checked the constants
@@ -211,32 +230,27 @@ def _folded(function: Callable[..., Any], args: Sequence[Any]) -> torch.Tensor:
 
 
 def _is_constant(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return all(map(_is_constant, value))
     if isinstance(value, slice):
-        return _is_constant((value.start, value.stop, value.step))
+        return all(map(_is_constant, (value.start, value.stop, value.step)))
     if isinstance(value, Tensor):
         return value.value is not None
     return value is CONTEXT or type(value) in _LITERALS
 
 
 def _may_fold(function: Callable[..., Any], args: Sequence[Any]) -> bool:
-    """Nothing can interrupt a kernel, so a stranger's file gets only quick ones worked out."""
+    """Nothing can interrupt a kernel, so only quick ones run while untrusted source is traced."""
     record = kernel_of(function)
     is_small = record.cost == Cost.STEEP and _elements(args) <= _STEEP_LIMIT
     is_quick = record.cost <= Cost.LINEAR or is_small
     return record.effect is Effect.NONE and (is_quick or supervisor.current().trusted)
 
 
-def _elements(value: Any) -> int:
-    if isinstance(value, list | tuple):
-        return sum(map(_elements, value))
-    return value.value.numel() if isinstance(value, Tensor) and value.value is not None else 0
+def _elements(args: Sequence[Any]) -> int:
+    values = map(_constant_value, TUPLES.leaves(args))
+    return sum(each.numel() for each in values if isinstance(each, torch.Tensor))
 
 
-def _constant_values(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return tuple(map(_constant_values, value))
+def _constant_value(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.value
     return _FOLDING_CONTEXT if value is CONTEXT else value

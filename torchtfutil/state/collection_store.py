@@ -20,13 +20,19 @@ from torchtfutil.base.modes import Additions, TowerRun
 class GraphKeys:
     """TensorFlow's names for the standard collections."""
 
-    GLOBAL_VARIABLES = "variables"
+    GLOBAL_VARIABLES = VARIABLES = "variables"
+    LOCAL_VARIABLES = "local_variables"
     TRAINABLE_VARIABLES = "trainable_variables"
     MODEL_VARIABLES = "model_variables"
+    MOVING_AVERAGE_VARIABLES = "moving_average_variables"
+    METRIC_VARIABLES = "metric_variables"
+    TRAINABLE_RESOURCE_VARIABLES = "trainable_resource_variables"
     SUMMARIES = "summaries"
     UPDATE_OPS = "update_ops"
     LOSSES = "losses"
     REGULARIZATION_LOSSES = "regularization_losses"
+    WEIGHTS, BIASES, ACTIVATIONS = "weights", "biases", "activations"
+    GLOBAL_STEP, TRAIN_OP, INIT_OP = "global_step", "train_op", "init_op"
 
 
 @dataclass
@@ -34,7 +40,7 @@ class Owned:
     """The variables that a tower has made, over all its runs."""
 
     names: list[str] = field(default_factory=list)  # in the session's store
-    #: Those of networks and modules, by id. They live as long as their holders do.
+    #: The variables of networks and modules, by id. This does not keep them alive.
     others: weakref.WeakValueDictionary[int, torch.Tensor] = field(
         default_factory=weakref.WeakValueDictionary
     )
@@ -84,7 +90,7 @@ class CollectionStore:
             run.new_networks.append(network)
 
     def networks(self) -> list[Any]:
-        """Those alive, in order of creation, without the components of others."""
+        """The live networks in order of creation, except those that are components."""
         with self._lock:
             built = [each for each in self._networks.values() if hasattr(each, "_body")]
         parts = {id(part) for each in built for part in each.components.values()}

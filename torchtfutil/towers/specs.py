@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from torchtfutil.base.arrays import as_tensor, as_torch_dtype, as_type
+from torchtfutil.base.arrays import as_tensor, as_torch_dtype, as_type, fits
 from torchtfutil.base.errors import Error
 from torchtfutil.network.body import Template
-from torchtfutil.network.input_checks import fits
 from torchtfutil.state.session import get_default_session
 
 
@@ -30,6 +29,7 @@ class TensorSpec:
         vars(self).update(shape=_sizes(shape), dtype=as_torch_dtype(dtype), name=name)
 
     def is_compatible_with(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor has this type and a shape that fits."""
         return tensor.dtype == self.dtype and has_shape(self, tensor.shape)
 
 
