@@ -10,7 +10,17 @@ from torchtfutil.compat.ir.shapes import Sizes
 @kernel(cost=Cost.STEEP)
 def svd(x: Tensor, full_matrices: bool) -> tuple[Tensor, Tensor, Tensor]:
     u, s, vh = torch.linalg.svd(x, full_matrices=full_matrices)
-    return s, u, vh.mH.resolve_conj()
+    v, rank = vh.mH.resolve_conj(), s.shape[-1]
+    return s, _with_turning_rest(u, rank), _with_turning_rest(v, rank)
+
+
+def _with_turning_rest(basis: Tensor, rank: int) -> Tensor:
+    """torch gives the vectors beyond `rank` no gradient. They turn to stay at right angles."""
+    if basis.shape[-1] == rank or not basis.requires_grad:
+        return basis
+    first, rest = basis[..., :rank], basis[..., rank:].detach()
+    rest = rest - first @ (first.mH @ rest)
+    return torch.cat([first, rest / torch.linalg.vector_norm(rest, dim=-2, keepdim=True)], -1)
 
 
 @kernel(cost=Cost.STEEP)

@@ -31,6 +31,11 @@ def test_the_api_reference_is_current():
     assert script["PAGE"].read_text() == script["page"](), "run scripts/list_api.py"
 
 
+def test_every_public_name_has_a_description():
+    entries = re.findall(r"^ *- `.*", (DOCS / "api.md").read_text(), re.M)
+    assert [each for each in entries if "`:" not in each] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for link in re.findall(r"\]\((?!https?:)(.+?)\)", page.read_text()):

@@ -19,6 +19,7 @@ class CopyReport:
         return "; ".join([f"{counted(len(self.copied), 'variable')} copied", *self.leftovers()])
 
     def leftovers(self, target: str = "the target", source: str = "the source") -> list[str]:
+        """A line for each side that has unmatched names."""
         sides = ((target, self.missing), (source, self.unused))
         return [f"only in {side}: {listing(names)}" for side, names in sides if names]
 

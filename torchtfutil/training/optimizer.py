@@ -144,6 +144,7 @@ class Optimizer:
         return self._scale.scale(as_tensor(value, "value")) if self.use_loss_scaling else value
 
     def undo_loss_scaling(self, value: torch.Tensor) -> torch.Tensor:
+        """The inverse of `apply_loss_scaling`."""
         return self._scale.unscale(as_tensor(value, "value")) if self.use_loss_scaling else value
 
     def state_dict(self) -> dict[str, Any]:

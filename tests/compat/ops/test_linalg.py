@@ -59,6 +59,7 @@ def test_values_and_derivatives(body):
         "(tf.linalg.slogdet(a)[1], abs(tf.linalg.eigh(p)[1]), tf.signal.irfft(z), *tf.qr(a))",
         "tf.matrix_solve_ls(x, a, 0.5), tf.matrix_solve_ls(a, x)",
         "parts(tf.to_complex64(x), tf.to_complex128(x))",
+        "abs(tf.svd(x, True)[2]), abs(tf.svd(tf.matrix_transpose(x), True)[1])",
     ],
 )
 def test_values_and_first_derivatives(body):
@@ -69,14 +70,14 @@ def test_values_and_first_derivatives(body):
     "body",
     [
         "(*tf.linalg.slogdet(a), *tf.qr(x), tf.qr(tf.matrix_transpose(x), True).q)",
-        "abs(tf.svd(x, full_matrices=True)[2]), abs(tf.self_adjoint_eig(p)[1])",
+        "abs(tf.self_adjoint_eig(p)[1])",
         "tf.linalg.lstsq(a, x, 9.0, False)",
         "tf.signal.irfft(z), tf.signal.irfft2d(z, [2, 5]), tf.signal.irfft3d(z, [2, 3, 6])",
         "parts(tf.signal.rfft3d(x, [2, 3, 4]), tf.sign(z), tf.reduce_mean(z, 1))",
     ],
 )
 def test_values(body):
-    """TensorFlow lacks these gradients, or torch does: that of an SVD's extra vectors."""
+    """TensorFlow lacks these gradients."""
     check(body, gradients=False)
 
 
