@@ -12,9 +12,8 @@ from torchtfutil.compat.ir.dtypes import as_dtype, float16
 from torchtfutil.compat.kernels import value_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, reductions, subscripts, types
 from torchtfutil.compat.ops.registry import REQUIRED, graph_op, member, same
-from torchtfutil.compat.trace import conversion
-from torchtfutil.compat.trace.conversion import as_int, as_ints, as_number, convert
-from torchtfutil.compat.trace.tensor import Tensor, Variable
+from torchtfutil.compat.trace import Tensor, Variable, conversion, convert
+from torchtfutil.compat.trace.conversion import as_int, as_ints, as_number
 
 #: Called when a trace assumes something that depends on the unknown sizes of the inputs.
 on_guess: ContextVar[Callable[[], None]] = ContextVar("on_guess")
@@ -68,7 +67,7 @@ for _op in ("Cumsum", "Cumprod"):
     same(_op, _op.lower(), exclusive=False, reverse=False)
 same("ArgMax", "argmax", output_type=INT64)
 same("ArgMin", "argmin", output_type=INT64)
-same("Shape", "shape", out_type=INT32)
+same("Shape VariableShape", "shape", out_type=INT32)
 same("Size", "size", out_type=INT32)
 same("Bitcast", "bitcast", type=REQUIRED)
 same("MirrorPad", "pad", mode=REQUIRED)
@@ -81,11 +80,8 @@ same("Unique", "unique", out_idx=INT32)
 same("CheckNumerics", "check_numerics", message=REQUIRED)
 same("Unpack", "unstack", num=REQUIRED, axis=0)
 same("TopK", "nn.top_k", k=REQUIRED, sorted=True)
-same(
-    "StridedSlice",
-    "strided_slice",
-    **{f"{kind}_mask": 0 for kind in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")},
-)
+_MASKS = {f"{kind}_mask": 0 for kind in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")}
+same("StridedSlice", "strided_slice", **_MASKS)
 
 
 @graph_op("Identity RefIdentity")
@@ -139,11 +135,6 @@ def ensure_shape(x: Tensor, *, shape: Any) -> Tensor:
 @graph_op("ShapeN")
 def shape_n(*inputs: Tensor, out_type: int = INT32) -> list[Tensor]:
     return arrangement.shape_n(inputs, out_type)
-
-
-@graph_op("VariableShape")
-def variable_shape(x: Tensor, *, out_type: int = INT32) -> Tensor:
-    return arrangement.shape_of(x, out_type=out_type)
 
 
 @graph_op("AddN AccumulateNV2")

@@ -9,7 +9,7 @@ from torchtfutil.compat.graphs.nodes import FLOAT
 from torchtfutil.compat.ops import arithmetic, arrangement, reductions, types
 from torchtfutil.compat.ops.arithmetic import exp, sin, where_v2
 from torchtfutil.compat.ops.registry import graph_op, member
-from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace import Tensor
 
 
 def _lanczos(radius: float, d: Any) -> Tensor:

@@ -15,8 +15,7 @@ from torchtfutil.compat.graphs.nodes import SWITCHES, Damaged, Graph, Node, Ref
 from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ops import branches, types
 from torchtfutil.compat.ops.registry import CONVERTERS
-from torchtfutil.compat.trace import tracer
-from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace import Tensor, tracer
 
 _DEEPEST_BRANCH = 32
 

@@ -4,8 +4,7 @@ from torchtfutil.compat.graphs.nodes import GRADIENT_OVERRIDE, Graph, Node
 from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.kernels import autograd_kernels
 from torchtfutil.compat.ops import types
-from torchtfutil.compat.trace import tracer
-from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace import Tensor, tracer
 
 _STEPS = ("Round", "Rint", "Floor", "Ceil", "Sign")
 

@@ -21,9 +21,7 @@ from torchtfutil.compat.graphs.nodes import Damaged, Node
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.ops import tf_variables, types
 from torchtfutil.compat.runtime.arguments import Slot
-from torchtfutil.compat.trace import tracer
-from torchtfutil.compat.trace.conversion import convert
-from torchtfutil.compat.trace.tensor import Tensor, Variable
+from torchtfutil.compat.trace import Tensor, Variable, convert, tracer
 
 #: Among a call's arguments: also run the graph's updates. No node can have this name.
 UPDATES = "<updates>"

@@ -6,14 +6,14 @@ from torchtfutil.compat.graphs.nodes import FLOAT, INT64
 from torchtfutil.compat.ops import arithmetic, arrangement, convolution, reductions, types
 from torchtfutil.compat.ops.convolution import Layout
 from torchtfutil.compat.ops.neural import normalization, pictures, resizes, windows
-from torchtfutil.compat.ops.registry import REQUIRED, graph_op, member, same
-from torchtfutil.compat.ops.shared_parameters import ending_in
-from torchtfutil.compat.trace.conversion import convert
-from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.ops.registry import REQUIRED, ending_in, graph_op, member, same
+from torchtfutil.compat.trace import Tensor, convert
 
 _ONES = (1, 1, 1, 1)
 _STEPS = {"strides": REQUIRED, "padding": REQUIRED}
 _POOLING = {"ksize": REQUIRED, **_STEPS}
+_POSITIONS = {"Targmax": INT64, "include_batch_in_index": False}
+_SCALING = {"variance_epsilon": REQUIRED, "scale_after_normalization": REQUIRED}
 _CORNERS = {"align_corners": False, "half_pixel_centers": False}
 
 for _op in ("Relu", "Relu6", "Elu", "Selu", "Softplus", "Softsign", "Softmax"):
@@ -28,13 +28,7 @@ same("AvgPool", "nn.avg_pool", **_POOLING, data_format="NHWC")
 same("AvgPool3D", "nn.avg_pool3d", **_POOLING, data_format="NDHWC")
 same("MaxPool3D", "nn.max_pool3d", **_POOLING, data_format="NDHWC")
 same("MaxPoolV2", "nn.max_pool", padding=REQUIRED, data_format="NHWC")
-same(
-    "MaxPoolWithArgmax",
-    "nn.max_pool_with_argmax",
-    **_POOLING,
-    Targmax=INT64,
-    include_batch_in_index=False,
-)
+same("MaxPoolWithArgmax", "nn.max_pool_with_argmax", **_POOLING, **_POSITIONS)
 same("Conv3D", "nn.conv3d", **_STEPS, data_format="NDHWC", dilations=(1, *_ONES))
 same("Dilation2D", "nn.dilation2d", **_STEPS, rates=REQUIRED)
 same("ExtractImagePatches", "extract_image_patches", ksizes=REQUIRED, **_STEPS, rates=REQUIRED)
@@ -49,12 +43,7 @@ same("ResizeBicubic", "image.resize_bicubic", **_CORNERS)
 same("ResizeNearestNeighbor", "image.resize_nearest_neighbor", **_CORNERS)
 same("ResizeArea", "image.resize_area", align_corners=False)
 same("CropAndResize", "image.crop_and_resize", method="bilinear", extrapolation_value=0.0)
-same(
-    "BatchNormWithGlobalNormalization",
-    "nn.batch_norm_with_global_normalization",
-    variance_epsilon=REQUIRED,
-    scale_after_normalization=REQUIRED,
-)
+same("BatchNormWithGlobalNormalization", "nn.batch_norm_with_global_normalization", **_SCALING)
 
 
 def _window(
@@ -186,9 +175,9 @@ def fused_batch_norm(
     data_format: str = "NHWC",
     is_training: bool = True,
 ) -> list[Tensor]:
-    given: tuple[Any, Any] = (None, None) if is_training else (mean, variance)
+    given = (None, None) if is_training else (mean, variance)
     layout, share = Layout(data_format, len(data_format) - 2), exponential_avg_factor
-    y, *statistics = normalization.fused(layout, x, scale, offset, *given, epsilon, None)
+    y, *statistics = normalization.fused(layout, x, (scale, offset), given, epsilon)
     if is_training and share != 1:
         pairs = zip((mean, variance), statistics, strict=True)
         statistics = [old * (1 - share) + new * share for old, new in pairs]

@@ -4,8 +4,7 @@ from torchtfutil.compat.graphs.nodes import FLOAT
 from torchtfutil.compat.ops import arithmetic, types
 from torchtfutil.compat.ops.arithmetic import clip_by_value, floor, greater, less, where_v2
 from torchtfutil.compat.ops.registry import graph_op
-from torchtfutil.compat.trace.conversion import convert
-from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace import Tensor, convert
 
 
 @graph_op("Dequantize")

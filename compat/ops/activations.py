@@ -9,20 +9,18 @@ import torch.nn.functional as F
 from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.kernels import math_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, reductions, types
-from torchtfutil.compat.ops.arithmetic import unary
-from torchtfutil.compat.ops.registry import either, tf
-from torchtfutil.compat.ops.types import emit_like
-from torchtfutil.compat.trace.conversion import as_ints, as_number, convert, convert_alike
-from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.ops.registry import either, member, tf
+from torchtfutil.compat.trace import Tensor, convert, convert_alike, emit_like
+from torchtfutil.compat.trace.conversion import as_ints, as_number
 
 
 def activation(op: str, function: Any) -> Callable[..., Tensor]:
-    apply = unary(op, function, ints=function in (torch.relu, F.relu6))
+    apply = arithmetic.unary(op, function, ints=function in (torch.relu, F.relu6))
     return lambda features, name=None: apply(features, name)
 
 
-tanh = tf("tanh", "math.tanh", "nn.tanh")(unary("Tanh", torch.tanh))
-sigmoid = tf("sigmoid", "math.sigmoid", "nn.sigmoid")(unary("Sigmoid", torch.sigmoid))
+tanh = tf("tanh", "math.tanh", "nn.tanh")(arithmetic.unary("Tanh", torch.tanh))
+sigmoid = tf("sigmoid", "math.sigmoid", "nn.sigmoid")(arithmetic.unary("Sigmoid", torch.sigmoid))
 relu = tf("nn.relu")(activation("Relu", torch.relu))
 elu = tf("nn.elu")(activation("Elu", math_kernels.elu))
 selu = tf("nn.selu")(activation("Selu", math_kernels.selu))
@@ -82,3 +80,31 @@ def l2_normalize(
     energy = reductions.reduce_sum(x * x, either(axis, dim), keepdims=True)
     scale = arithmetic.rsqrt(arithmetic.maximum(energy, epsilon))
     return arithmetic.multiply(x, scale, name, op="l2_normalize")
+
+
+@tf("keras.activations.relu")
+def keras_relu(x: Any, alpha: Any = 0.0, max_value: Any = None, threshold: Any = 0) -> Tensor:
+    x = convert(x)
+    y = arithmetic.where_v2(arithmetic.greater(x, threshold), x, (x - threshold) * alpha)
+    return y if max_value is None else arithmetic.minimum(y, max_value)
+
+
+@tf("keras.activations.elu")
+def keras_elu(x: Any, alpha: Any = 1.0) -> Tensor:
+    y = elu(x)
+    return arithmetic.where_v2(arithmetic.greater(x, 0), y, y * alpha)
+
+
+_SHARED_WITH_KERAS = ("relu", "elu", "selu", "tanh", "sigmoid", "softmax", "softplus", "softsign")
+_BY_KERAS_NAME = {"linear": lambda x: x} | {n: member(f"nn.{n}") for n in _SHARED_WITH_KERAS}
+for _name in _BY_KERAS_NAME.keys() - {"relu", "elu"}:  # in Keras, these two take more arguments
+    tf(f"keras.activations.{_name}")(_BY_KERAS_NAME[_name])
+
+
+@tf("keras.activations.get")
+def activation_named(choice: Any) -> Callable[[Tensor], Tensor]:
+    if callable(choice):
+        return choice
+    if (choice or "linear") not in _BY_KERAS_NAME:
+        raise ValueError(f"there is no activation named {choice!r}")
+    return _BY_KERAS_NAME[choice or "linear"]

@@ -11,11 +11,8 @@ from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.ir.kernel import kernel_of
 from torchtfutil.compat.kernels import math_kernels
 from torchtfutil.compat.ops.registry import tf, tf_math
-from torchtfutil.compat.ops.types import cast, conj, emit_like, stop_gradient
-from torchtfutil.compat.trace import conversion
-from torchtfutil.compat.trace.conversion import convert, convert_alike, python_sizes
-from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.compat.trace.tracer import emit
+from torchtfutil.compat.ops.types import cast, conj, stop_gradient
+from torchtfutil.compat.trace import Tensor, conversion, convert, convert_alike, emit, emit_like
 
 Op = Callable[..., Tensor]
 
@@ -25,7 +22,7 @@ def unary(op: str, function: Any, dtype: dtypes.DType | None = None, ints: bool 
         x = convert(x)
         if x.dtype.is_integer and not ints:
             raise TypeError(f"{op} needs floating-point values, got {x.dtype.name}")
-        return emit(op, function, x, shape=x.static_shape, dtype=dtype or x.dtype, name=name)
+        return emit_like(op, function, x, dtype=dtype or x.dtype, name=name)
 
     return apply
 
@@ -37,7 +34,7 @@ def binary(op: str, function: Any, on_sizes: Any = None, dtype: dtypes.DType | N
         x, y = convert_alike(x, y)
         shape = shapes.broadcast(x.static_shape, y.static_shape)
         if on_sizes and (x.sizes or y.sizes):
-            a, b = python_sizes(x), python_sizes(y)
+            a, b = conversion.python_sizes(x), conversion.python_sizes(y)
             if a and b:
                 pairs = [(a[i % len(a)], b[i % len(b)]) for i in range(max(len(a), len(b)))]
                 sizes = [conversion.combine_sizes(on_sizes, *pair) for pair in pairs]

@@ -8,12 +8,8 @@ from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.kernels import array_kernels, control_kernels, shape_kernels
 from torchtfutil.compat.ops import types
 from torchtfutil.compat.ops.registry import either, tf
-from torchtfutil.compat.ops.types import emit_like
-from torchtfutil.compat.trace import conversion
-from torchtfutil.compat.trace.allocation import bounded
+from torchtfutil.compat.trace import Tensor, bounded, conversion, emit, emit_like, emit_many
 from torchtfutil.compat.trace.conversion import as_ints, as_sizes, convert, convert_alike, static
-from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.compat.trace.tracer import emit, emit_many
 
 
 @tf("shape")
@@ -66,8 +62,7 @@ def reshape(tensor: Any, shape: Any, name: str | None = None) -> Tensor:
 @tf("transpose")
 def transpose(a: Any, perm: Any = None, name: str | None = None, conjugate: bool = False) -> Tensor:
     x = types.conj(a) if conjugate else convert(a)
-    order = range(x.rank)[::-1] if perm is None else as_ints(perm)
-    axes = [shapes.positive_axis(axis, x.rank) for axis in order]
+    axes = conversion.as_axes(range(x.rank)[::-1] if perm is None else perm, x.rank)
     if sorted(axes) != list(range(x.rank)):
         raise ValueError(f"{axes} is no permutation of the axes of {x.shape}")
     dims = tuple(x.dims[axis] for axis in axes)
@@ -87,7 +82,7 @@ def squeeze(
     input: Any, axis: Any = None, name: str | None = None, squeeze_dims: Any = None
 ) -> Tensor:
     x, axis = convert(input), either(axis, squeeze_dims)
-    axes = [shapes.positive_axis(each, x.rank) for each in as_ints([] if axis is None else axis)]
+    axes = conversion.as_axes([] if axis is None else axis, x.rank)
     if not axes and None in x.dims:  # the rank then depends on the batch size
         return emit_like("Squeeze", torch.squeeze, x, shape=None, name=name)
     axes = axes or [i for i, size in enumerate(x.dims) if size == 1]

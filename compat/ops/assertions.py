@@ -1,6 +1,7 @@
 """Assertions, and TensorFlow's printing and logging, which do nothing here."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,17 +9,11 @@ import numpy as np
 from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.kernels import control_kernels
 from torchtfutil.compat.ops import arithmetic, branches, elementwise, reductions, types
-from torchtfutil.compat.ops.registry import either, tf
-from torchtfutil.compat.ops.shared_parameters import ending_in
-from torchtfutil.compat.ops.types import emit_like
-from torchtfutil.compat.trace import tracer
-from torchtfutil.compat.trace.conversion import as_int, as_ints, convert, convert_alike
-from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.compat.trace.tracer import emit
+from torchtfutil.compat.ops.registry import either, ending_in, provide, tf
+from torchtfutil.compat.trace import Tensor, convert, convert_alike, emit, emit_like, tracer
+from torchtfutil.compat.trace.conversion import as_int, as_ints
 
-
-def _register(name: str) -> Callable[[Any], Any]:
-    return tf(name, f"debugging.{name}")
+_register = partial(provide, "tensorflow tensorflow.debugging")
 
 
 class _Report(NamedTuple):

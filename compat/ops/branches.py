@@ -9,21 +9,12 @@ from torch import fx
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.ir.blocks import Block
 from torchtfutil.compat.kernels import autograd_kernels, control_kernels
-from torchtfutil.compat.ops import arithmetic, creation, types
+from torchtfutil.compat.ops import arithmetic, creation, tensor_arrays, types
 from torchtfutil.compat.ops.nests import flatten, pack
-from torchtfutil.compat.ops.registry import either, tf
-from torchtfutil.compat.ops.tensor_arrays import (
-    Carried,
-    as_carried,
-    block_results,
-    node_of,
-    shape_of,
-)
-from torchtfutil.compat.trace import tracer
+from torchtfutil.compat.ops.registry import either, relay, tf
+from torchtfutil.compat.ops.tensor_arrays import Carried, as_carried, node_of, shape_of
+from torchtfutil.compat.trace import CONTEXT, Tensor, convert, tracer
 from torchtfutil.compat.trace.block_builder import BlockBuilder
-from torchtfutil.compat.trace.conversion import convert
-from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.compat.trace.tracer import CONTEXT
 
 # A gradient function may name its own function as the next gradient, so tracing must stop.
 _HIGHEST_CUSTOM_DERIVATIVE = 2
@@ -64,7 +55,7 @@ def cond(
     def branch(function: Callable[[], Any]) -> list[Carried]:
         # Each branch numbers its scopes from the same start, so layers keep their usual names.
         with trace.changed(names=trace.names.copy()):
-            structures.append(function())
+            structures.append(relay(function))
             return [as_carried(leaf) for leaf in flatten(structures[-1])]
 
     functions = either(true_fn, fn1), either(false_fn, fn2)
@@ -74,7 +65,7 @@ def cond(
     node = trace.call(control_kernels.cond, CONTEXT, pred, *blocks, *operands)
     pairs = zip(*results, strict=True)
     kinds = [(as_carried(x, y), shapes.common(shape_of(x), shape_of(y))) for x, y in pairs]
-    merged = pack(structures[-1], block_results("Merge", node, kinds, name))
+    merged = pack(structures[-1], tensor_arrays.block_results("Merge", node, kinds, name))
     is_singleton = isinstance(merged, list | tuple) and len(merged) == 1
     return merged[0] if is_singleton and not strict else merged
 
@@ -99,7 +90,7 @@ def case(
     for pred, function in reversed(pairs):
         chosen = partial(cond, pred, function, chosen, strict)
     with trace.changed(after=(*trace.after, *checks)):
-        return chosen()
+        return relay(chosen)
 
 
 @tf("switch_case")
@@ -119,14 +110,13 @@ def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
     def decorated(*args: Any) -> Any:
         trace, inputs = tracer.current(), [convert(each) for each in args]
         start = len(trace.log)
-        structure, gradient_function = f(*inputs)
+        structure, gradient_function = relay(f, *inputs)
         if any(role == "variable" and x.trainable for _, x, role in trace.log[start:]):  # type: ignore[attr-defined]
             supervisor.unsupported("trainable variables inside tf.custom_gradient")
         outputs = [convert(leaf) for leaf in flatten(structure)]
         gradient, captured = _trace_gradient(gradient_function, outputs, inputs)
-        node = trace.call(
-            autograd_kernels.custom_gradient, CONTEXT, gradient, outputs, inputs, captured
-        )
+        operands = (CONTEXT, gradient, outputs, inputs, captured)
+        node = trace.call(autograd_kernels.custom_gradient, *operands)
         kinds = [(y.static_shape, y.dtype) for y in outputs]
         return pack(structure, tracer.emit_results("IdentityN", node, kinds))
 
@@ -146,8 +136,8 @@ def _trace_gradient(
     builder, depth = BlockBuilder(trace.block), trace.gradient_depth + 1
     changes = {"block": builder, "after": (), "log": [], "gradient_depth": depth}
     with supervisor.postponing_failure() as failures, trace.changed(**changes):
-        results = function(*(trace.input("gradient", y.static_shape, y.dtype) for y in outputs))
-        pairs = zip(flatten(results), inputs, strict=True)
+        given = [trace.input("gradient", y.static_shape, y.dtype) for y in outputs]
+        pairs = zip(flatten(relay(function, *given)), inputs, strict=True)
         nodes = [None if g is None else trace.node_of(convert(g, x.dtype)) for g, x in pairs]
     if failures:  # also if the trace carried on past something unsupported
         network = trace.store.network_name

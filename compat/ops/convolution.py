@@ -8,10 +8,7 @@ from torchtfutil.compat.ir.shapes import Dims
 from torchtfutil.compat.kernels import window_kernels
 from torchtfutil.compat.ops import arrangement
 from torchtfutil.compat.ops.registry import either, tf
-from torchtfutil.compat.ops.types import emit_like
-from torchtfutil.compat.trace import conversion
-from torchtfutil.compat.trace.conversion import as_ints, as_sizes, convert, convert_alike
-from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace import Tensor, conversion, convert, convert_alike, emit_like
 
 Item = TypeVar("Item")
 
@@ -32,6 +29,15 @@ class Layout:
     @classmethod
     def of(cls, spatial_rank: int, channels_first: bool) -> "Layout":
         return cls("NC" + "DHW"[-spatial_rank:] if channels_first else None, spatial_rank)
+
+    @classmethod
+    def named(cls, data_format: Any, spatial_rank: int) -> "Layout":
+        """From the `data_format` of tf.layers and Keras."""
+        if data_format not in (None, "channels_last", "channels_first"):
+            raise ValueError(
+                f"data_format must be channels_last or channels_first, got {data_format!r}"
+            )
+        return cls.of(spatial_rank, data_format == "channels_first")
 
     def reorder(self, values: Sequence[Item]) -> list[Item]:
         """Puts a list with one value for each axis into torch's order."""
@@ -60,7 +66,7 @@ class Layout:
 
     def spatial(self, value: Any) -> list[int]:
         """Strides, dilations or a window, given once, for each spatial axis, or for each axis."""
-        values = [1] if value is None else as_ints(value)
+        values = [1] if value is None else conversion.as_ints(value)
         if min(values, default=0) < 1:
             raise ValueError(f"strides, dilations and windows must be positive, got {values}")
         if len(values) in (1, self.spatial_rank):
@@ -72,7 +78,7 @@ class Layout:
 
     def padding(self, value: Any) -> window_kernels.Padding:
         if not isinstance(value, str):
-            return self.reorder([as_ints(pair) for pair in value])[2:]
+            return self.reorder([conversion.as_ints(pair) for pair in value])[2:]
         if value not in ("SAME", "VALID"):
             raise ValueError(f"padding must be SAME or VALID, got {value!r}")
         return "SAME" if value == "SAME" else [(0, 0)] * self.spatial_rank
@@ -121,7 +127,7 @@ def convolve_transposed(
     layout: Layout, x: Any, w: Any, size: Any, strides: Any, padding: Any, dilations: Any, name: Any
 ) -> Tensor:
     x, w = convert_alike(x, w)
-    x, w, sizes = layout.enter(x), _torch_weight(w), layout.reorder(as_sizes(size))
+    x, w, sizes = layout.enter(x), _torch_weight(w), layout.reorder(conversion.as_sizes(size))
     x.set_shape([None, w.dims[0], *[None] * layout.spatial_rank])
     args = (w, sizes, layout.spatial(strides), layout.padding(padding), layout.spatial(dilations))
     op, shape = f"conv{layout.spatial_rank}d_transpose", conversion.static(sizes)
@@ -182,14 +188,14 @@ def depthwise_conv2d(
     return convolve(layout, x, w, strides, padding, dilations, name)
 
 
-def _transposed_convolution(spatial_rank: int) -> Callable[..., Tensor]:
+def _transposed_convolution(spatial_rank: int, default_format: str) -> Callable[..., Tensor]:
     def apply(
         value: Any = None,
         filter: Any = None,
         output_shape: Any = None,
         strides: Any = None,
         padding: Any = "SAME",
-        data_format: str | None = None,
+        data_format: str = default_format,
         name: str | None = None,
         input: Any = None,
         filters: Any = None,
@@ -202,8 +208,8 @@ def _transposed_convolution(spatial_rank: int) -> Callable[..., Tensor]:
     return apply
 
 
-for _spatial_rank in (2, 3):
-    tf(f"nn.conv{_spatial_rank}d_transpose")(_transposed_convolution(_spatial_rank))
+tf("nn.conv2d_transpose")(_transposed_convolution(2, "NHWC"))
+tf("nn.conv3d_transpose")(_transposed_convolution(3, "NDHWC"))
 
 
 def pool(

@@ -4,16 +4,11 @@ import math
 from typing import Any
 
 from torchtfutil.compat.ir import dtypes, shapes
-from torchtfutil.compat.ir.dtypes import as_dtype
 from torchtfutil.compat.kernels import array_kernels, value_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, reductions, types
 from torchtfutil.compat.ops.registry import tf
-from torchtfutil.compat.ops.types import emit_like
-from torchtfutil.compat.trace import conversion
-from torchtfutil.compat.trace.allocation import bounded
+from torchtfutil.compat.trace import CONTEXT, Size, Tensor, bounded, conversion, emit, emit_like
 from torchtfutil.compat.trace.conversion import as_ints, as_sizes, convert, convert_alike, static
-from torchtfutil.compat.trace.tensor import Size, Tensor
-from torchtfutil.compat.trace.tracer import CONTEXT, emit
 
 
 @tf("constant")
@@ -78,7 +73,7 @@ def range_(
 ) -> Tensor:
     bounds = [convert(x) for x in ((0, start, delta) if limit is None else (start, limit, delta))]
     widest = max((x.dtype for x in bounds), key=lambda each: (each.is_floating, each.size))
-    dtype = as_dtype(dtype or widest)
+    dtype = dtypes.as_dtype(dtype or widest)
     bounds = [types.cast(x, dtype) for x in bounds]
     if bounds[2].value is not None and not bounds[2].value:
         raise ValueError("a range's step cannot be 0")

@@ -6,21 +6,18 @@ from typing import Any
 import torch
 
 from torchtfutil.compat.ir import shapes
-from torchtfutil.compat.ir.shapes import Dims
 from torchtfutil.compat.kernels import linalg_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, creation
 from torchtfutil.compat.ops.nests import named_results
 from torchtfutil.compat.ops.registry import tf
-from torchtfutil.compat.ops.types import emit_like
-from torchtfutil.compat.trace.conversion import as_number, convert, convert_alike
-from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.compat.trace.tracer import emit, emit_many
+from torchtfutil.compat.trace import Tensor, convert, convert_alike, emit, emit_like, emit_many
+from torchtfutil.compat.trace.conversion import as_number
 
 _Qr = named_results("Qr", "q r")
 _LogDeterminant = named_results("LogMatrixDeterminant", "sign log_abs_determinant")
 
 
-def _sides(x: Tensor) -> tuple[Dims, int | None, int | None, int | None]:
+def _sides(x: Tensor) -> tuple[shapes.Dims, int | None, int | None, int | None]:
     """The batch shape, the rows, the columns, and the lesser of those two."""
     if x.rank < 2:
         raise ValueError(f"expected matrices, got shape {x.shape}")

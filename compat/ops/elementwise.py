@@ -1,17 +1,16 @@
 """Element-wise functions beyond arithmetic: trigonometry, special functions, bits and clipping."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 
-from torchtfutil.compat.ir import dtypes
+from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.kernels import math_kernels
-from torchtfutil.compat.ops import arithmetic, reductions, types
+from torchtfutil.compat.ops import arithmetic, branches, creation, reductions, types
 from torchtfutil.compat.ops.arithmetic import binary, unary
 from torchtfutil.compat.ops.registry import tf, tf_math
-from torchtfutil.compat.trace.conversion import convert, convert_alike
-from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace import Tensor, convert, convert_alike
 
 for _name in (
     *("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
@@ -62,14 +61,24 @@ def atan2(y: Any, x: Any, name: str | None = None) -> Tensor:
     return binary("Atan2", torch.atan2)(y, x, name)
 
 
-@tf_math("igamma")
-def igamma(a: Any, x: Any, name: str | None = None) -> Tensor:
-    return binary("Igamma", torch.igamma)(a, x, name)
+def _incomplete_gamma(op: str, function: Any) -> arithmetic.Op:
+    def refuse(dy: Tensor) -> NoReturn:
+        supervisor.unsupported(f"the gradient of tf.{op.lower()} by a")
+
+    def apply(a: Any, x: Any, name: str | None = None) -> Tensor:
+        a, x = convert_alike(a, x)
+        if a.value is not None:
+            return binary(op, function)(a, x, name)
+        y = binary(op, function)(a, x)
+        # torch has no gradient by `a`. A backward pass meets this zero first, and says so.
+        zero = branches.custom_gradient(lambda a: (creation.zeros_like(a), refuse))(a)
+        return arithmetic.add(y, zero, name)
+
+    return apply
 
 
-@tf_math("igammac")
-def igammac(a: Any, x: Any, name: str | None = None) -> Tensor:
-    return binary("Igammac", torch.igammac)(a, x, name)
+tf_math("igamma")(_incomplete_gamma("Igamma", torch.igamma))
+tf_math("igammac")(_incomplete_gamma("Igammac", torch.igammac))
 
 
 @tf_math("polygamma")

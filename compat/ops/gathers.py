@@ -7,19 +7,8 @@ from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.kernels import array_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, creation, reductions
 from torchtfutil.compat.ops.registry import tf
-from torchtfutil.compat.ops.types import emit_like
-from torchtfutil.compat.trace.allocation import bounded
-from torchtfutil.compat.trace.conversion import (
-    as_axis,
-    as_indices,
-    as_int,
-    as_sizes,
-    convert,
-    convert_alike,
-    static,
-)
-from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.compat.trace.tracer import emit, emit_many
+from torchtfutil.compat.trace import Tensor, bounded, conversion, emit, emit_like, emit_many
+from torchtfutil.compat.trace.conversion import as_axis, as_indices, as_int, convert, convert_alike
 
 
 @tf("gather")
@@ -105,7 +94,7 @@ def repeat(input: Any, repeats: Any, axis: Any = None, name: str | None = None) 
     elif counts.value is not None:
         length = int(counts.value.sum())
     shape = (*x.dims[:axis], length, *x.dims[axis + 1 :])
-    most = as_sizes(reductions.reduce_max(counts)) if counts.value is None else []
+    most = conversion.as_sizes(reductions.reduce_max(counts)) if counts.value is None else []
     with bounded(x.dtype, most, copies_of=x):
         return emit_like("Repeat", array_kernels.repeat, x, times, axis, shape=shape, name=name)
 
@@ -131,8 +120,8 @@ def needed_length(*indices: Tensor) -> Tensor:
 @tf("dynamic_stitch")
 def dynamic_stitch(indices: Any, data: Any, name: str | None = None) -> Tensor:
     indices, parts = [as_indices(each) for each in indices], convert_alike(*data)
-    length = as_sizes(needed_length(*indices))
-    shape = (*static(length), *parts[0].dims[indices[0].rank :])
+    length = conversion.as_sizes(needed_length(*indices))
+    shape = (*conversion.static(length), *parts[0].dims[indices[0].rank :])
     args = (array_kernels.stitch, indices, parts)
     with bounded(dtypes.int64, [*length, *(size or 1 for size in shape[1:])]):
         return emit("DynamicStitch", *args, shape=shape, dtype=parts[0].dtype, name=name)

@@ -14,11 +14,8 @@ from torchtfutil.compat.ir.kernel import kernel_of
 from torchtfutil.compat.kernels import autograd_kernels, value_kernels
 from torchtfutil.compat.ops import arithmetic, creation
 from torchtfutil.compat.ops.registry import tf
-from torchtfutil.compat.trace import tracer
+from torchtfutil.compat.trace import Tensor, Variable, convert, tracer
 from torchtfutil.compat.trace.block_builder import BlockBuilder, Tape
-from torchtfutil.compat.trace.conversion import convert
-from torchtfutil.compat.trace.tensor import Tensor, Variable
-from torchtfutil.compat.trace.tracer import Trace
 
 tf("UnconnectedGradients.NONE")("none")
 tf("UnconnectedGradients.ZERO")("zero")
@@ -76,7 +73,7 @@ def _seed(y: Tensor, given: Any) -> Tensor:
 class _NestedGraphs:
     """The graph that is being traced and those around it, joined by what each captures."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: tracer.Trace) -> None:
         self._trace, self._outside = trace, dict[fx.Node, list[fx.Node]]()
         builder: BlockBuilder | None = trace.block
         while builder is not None:

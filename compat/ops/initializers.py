@@ -9,11 +9,11 @@ import torch
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ir.blocks import Context
 from torchtfutil.compat.ir.kernel import Effect, kernel
-from torchtfutil.compat.ops import arrangement, creation, random_draws, types
-from torchtfutil.compat.ops.registry import Member, tf
+from torchtfutil.compat.ops import arrangement, creation, types
+from torchtfutil.compat.ops.random_draws import random_normal, random_uniform, truncated_normal
+from torchtfutil.compat.ops.registry import contrib_layers, tf
+from torchtfutil.compat.trace import CONTEXT, Tensor, emit
 from torchtfutil.compat.trace.conversion import as_ints
-from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.compat.trace.tracer import CONTEXT, emit
 from torchtfutil.state.variables import fans
 
 # The standard deviation of a unit normal that is cut off at plus and minus two.
@@ -24,11 +24,6 @@ FACTORIES: list[Callable[..., Any]] = []
 _KERAS: dict[str, Callable[..., Any]] = {}
 
 
-def contrib_layers(*names: str) -> Callable[[Member], Member]:
-    """For names that tf.contrib.layers shares with slim."""
-    return tf(*(f"contrib.{package}.{name}" for package in ("layers", "slim") for name in names))
-
-
 class Initializer:
     def __init__(self, make: Callable[[list[int], Any], Tensor], dtype: Any) -> None:
         self._make, self._dtype = make, dtype
@@ -37,9 +32,13 @@ class Initializer:
         return self._make(as_ints(shape), dtype or self._dtype)
 
 
-def initializer(factory: Callable[..., Initializer]) -> Callable[..., Initializer]:
+Factory = Callable[..., Initializer]
+
+
+def initializer(factory: Factory, name: str | None = None) -> Factory:
     FACTORIES.append(factory)
-    return tf(f"initializers.{factory.__name__}", f"{factory.__name__}_initializer")(factory)
+    name = name or factory.__name__
+    return tf(f"initializers.{name}", f"{name}_initializer")(factory)
 
 
 def resolved(choice: Any) -> Any:
@@ -70,29 +69,27 @@ def constant(
     )
 
 
-@initializer
-def random_normal(
-    mean: Any = 0.0, stddev: Any = 1.0, seed: Any = None, dtype: Any = dtypes.float32
-) -> Initializer:
-    return Initializer(lambda shape, t: random_draws.random_normal(shape, mean, stddev, t), dtype)
+def _normal(draw: Callable[..., Tensor], spread: float) -> Factory:
+    def factory(
+        mean: Any = 0.0, stddev: Any = spread, seed: Any = None, dtype: Any = dtypes.float32
+    ) -> Initializer:
+        return Initializer(lambda shape, t: draw(shape, mean, stddev, t), dtype)
+
+    return factory
 
 
-@initializer
-def truncated_normal(
-    mean: Any = 0.0, stddev: Any = 1.0, seed: Any = None, dtype: Any = dtypes.float32
-) -> Initializer:
-    return Initializer(
-        lambda shape, t: random_draws.truncated_normal(shape, mean, stddev, t), dtype
-    )
+def _uniform(low: float, high: float | None) -> Factory:
+    def factory(
+        minval: Any = low, maxval: Any = high, seed: Any = None, dtype: Any = dtypes.float32
+    ) -> Initializer:
+        return Initializer(lambda shape, t: random_uniform(shape, minval, maxval, t), dtype)
+
+    return factory
 
 
-@initializer
-def random_uniform(
-    minval: Any = 0, maxval: Any = None, seed: Any = None, dtype: Any = dtypes.float32
-) -> Initializer:
-    return Initializer(
-        lambda shape, t: random_draws.random_uniform(shape, minval, maxval, t), dtype
-    )
+initializer(_normal(random_normal, 1.0), "random_normal")
+initializer(_normal(truncated_normal, 1.0), "truncated_normal")
+initializer(_uniform(0, None), "random_uniform")
 
 
 @initializer
@@ -112,10 +109,10 @@ def variance_scaling(
         fan = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}[mode]
         stddev = math.sqrt(scale / max(fan, 1))
         if distribution == "uniform":
-            return random_draws.random_uniform(shape, -stddev * 3**0.5, stddev * 3**0.5, dtype)
+            return random_uniform(shape, -stddev * 3**0.5, stddev * 3**0.5, dtype)
         if distribution == "untruncated_normal":
-            return random_draws.random_normal(shape, 0.0, stddev, dtype)
-        return random_draws.truncated_normal(shape, 0.0, stddev / _TRUNCATED_STDDEV, dtype)
+            return random_normal(shape, 0.0, stddev, dtype)
+        return truncated_normal(shape, 0.0, stddev / _TRUNCATED_STDDEV, dtype)
 
     return Initializer(make, dtype)
 
@@ -139,8 +136,7 @@ def _orthogonal(context: Context, rows: int, columns: int) -> torch.Tensor:
 def orthogonal(gain: float = 1.0, seed: Any = None, dtype: Any = dtypes.float32) -> Initializer:
     def make(shape: list[int], dtype: Any) -> Tensor:
         flat = (math.prod(shape[:-1]), shape[-1])
-        args = (_orthogonal, CONTEXT, *flat)
-        matrix = emit("orthogonal", *args, shape=flat, dtype=dtypes.float32)
+        matrix = emit("orthogonal", _orthogonal, CONTEXT, *flat, shape=flat, dtype=dtypes.float32)
         return types.cast(arrangement.reshape(matrix * gain, shape), dtype)
 
     return Initializer(make, dtype)
@@ -152,7 +148,7 @@ def uniform_unit_scaling(
 ) -> Initializer:
     def make(shape: list[int], dtype: Any) -> Tensor:
         limit = factor * math.sqrt(3 / max(math.prod(shape[:-1]), 1))
-        return random_draws.random_uniform(shape, -limit, limit, dtype)
+        return random_uniform(shape, -limit, limit, dtype)
 
     return Initializer(make, dtype)
 
@@ -166,7 +162,7 @@ def identity(gain: float = 1.0, dtype: Any = dtypes.float32) -> Initializer:
     return Initializer(make, dtype)
 
 
-def _by_fan_in(scale: float, distribution: str) -> Callable[..., Initializer]:
+def _by_fan_in(scale: float, distribution: str) -> Factory:
     return lambda seed=None: variance_scaling(scale, "fan_in", distribution)
 
 
@@ -178,34 +174,13 @@ for _factory in (zeros, ones, constant, orthogonal, identity):
     _KERAS[_factory.__name__] = _KERAS[_factory.__name__.title()] = _factory
 _KERAS |= {"glorot_normal": glorot_normal, "glorot_uniform": glorot_uniform}
 _KERAS["VarianceScaling"] = variance_scaling
-
-
-def _keras(*names: str) -> Callable[[Callable[..., Initializer]], None]:
-    """Register under Keras's names, whose random initializers have a smaller default spread."""
-    return lambda factory: _KERAS.update(dict.fromkeys(names, factory))
-
-
-@_keras("RandomNormal", "random_normal", "normal")
-def _keras_normal(
-    mean: Any = 0.0, stddev: Any = 0.05, seed: Any = None, dtype: Any = dtypes.float32
-) -> Initializer:
-    return random_normal(mean, stddev, seed, dtype)
-
-
-@_keras("TruncatedNormal", "truncated_normal")
-def _keras_truncated(
-    mean: Any = 0.0, stddev: Any = 0.05, seed: Any = None, dtype: Any = dtypes.float32
-) -> Initializer:
-    return truncated_normal(mean, stddev, seed, dtype)
-
-
-@_keras("RandomUniform", "random_uniform", "uniform")
-def _keras_uniform(
-    minval: Any = -0.05, maxval: Any = 0.05, seed: Any = None, dtype: Any = dtypes.float32
-) -> Initializer:
-    return random_uniform(minval, maxval, seed, dtype)
-
-
+# Keras's random initializers have a smaller default spread.
+for _names, _factory in {
+    "RandomNormal random_normal normal": _normal(random_normal, 0.05),
+    "TruncatedNormal truncated_normal": _normal(truncated_normal, 0.05),
+    "RandomUniform random_uniform uniform": _uniform(-0.05, 0.05),
+}.items():
+    _KERAS |= dict.fromkeys(_names.split(), _factory)
 tf("keras.initializers.get")(resolved)
 for _name, _factory in _KERAS.items():
     FACTORIES.append(tf(f"keras.initializers.{_name}")(_factory))

@@ -7,16 +7,12 @@ from typing import Any
 import torch
 
 from torchtfutil.compat.ir import shapes, supervisor
-from torchtfutil.compat.ir.shapes import Dims
 from torchtfutil.compat.kernels import linalg_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, decompositions, types
 from torchtfutil.compat.ops.reductions import reduce_max, reduce_sum
 from torchtfutil.compat.ops.registry import either, tf
-from torchtfutil.compat.ops.types import emit_like
-from torchtfutil.compat.trace import conversion
-from torchtfutil.compat.trace.conversion import as_int, as_ints, as_size, convert, convert_alike
-from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.compat.trace.tracer import emit
+from torchtfutil.compat.trace import Tensor, conversion, convert, convert_alike, emit, emit_like
+from torchtfutil.compat.trace.conversion import as_axes, as_int, as_ints, as_size
 
 
 @tf("einsum", "linalg.einsum")
@@ -27,9 +23,9 @@ def einsum(equation: str, *inputs: Any, name: str | None = None, optimize: Any =
     return types.retyped(y, y.dtype) if y.dtype.is_integer else y  # torch widens integer sums
 
 
-def _einsum_shape(equation: str, inputs: list[Dims]) -> Dims:
+def _einsum_shape(equation: str, inputs: list[shapes.Dims]) -> shapes.Dims:
     left, arrow, result = equation.replace("...", "*").partition("->")
-    terms, sizes = left.split(","), dict[str, Dims]()
+    terms, sizes = left.split(","), dict[str, shapes.Dims]()
     if len(terms) != len(inputs) or set(left + result) - set(f"{string.ascii_letters},*"):
         raise ValueError(f"{equation!r} is no equation for {len(inputs)} inputs")
     for term, dims in zip(terms, inputs, strict=True):
@@ -52,10 +48,7 @@ def tensordot(a: Any, b: Any, axes: Any, name: str | None = None) -> Tensor:
     a, b = convert_alike(a, b)
     if not isinstance(axes, list | tuple) and convert(axes).rank == 0:
         axes = range(a.rank - as_int(axes), a.rank), range(as_int(axes))
-    left, right = (
-        [shapes.positive_axis(axis, x.rank) for axis in as_ints(chosen)]
-        for x, chosen in zip((a, b), axes, strict=True)
-    )
+    left, right = (as_axes(chosen, x.rank) for x, chosen in zip((a, b), axes, strict=True))
     shapes.merge(tuple(a.dims[i] for i in left), tuple(b.dims[i] for i in right))
     pairs = (a, left), (b, right)
     shape = tuple(size for x, used in pairs for i, size in enumerate(x.dims) if i not in used)
@@ -93,8 +86,7 @@ def norm(
     keep_dims: Any = None,
 ) -> Tensor:
     x = convert(tensor)
-    axes = list(range(x.rank)) if axis is None else as_ints(axis)
-    axes = [shapes.positive_axis(each, x.rank) for each in axes]
+    axes = as_axes(range(x.rank) if axis is None else axis, x.rank)
     of_matrices = axis is not None and len(axes) == 2
     if of_matrices and ord not in ("euclidean", "fro", 1, 2, math.inf):
         raise ValueError(f"{ord!r} is not a norm of matrices")

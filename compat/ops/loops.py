@@ -4,25 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
-from torchtfutil.compat.ir.shapes import Shape
 from torchtfutil.compat.kernels import control_kernels
-from torchtfutil.compat.ops import arithmetic, arrangement, branches, types
+from torchtfutil.compat.ops import arithmetic, arrangement, branches, tensor_arrays, types
 from torchtfutil.compat.ops.nests import NEST, flatten, pack
-from torchtfutil.compat.ops.registry import tf
-from torchtfutil.compat.ops.tensor_arrays import (
-    Carried,
-    as_carried,
-    block_input,
-    block_results,
-    node_of,
-    shape_of,
-)
-from torchtfutil.compat.trace import tracer
-from torchtfutil.compat.trace.conversion import convert
-from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.compat.trace.tracer import CONTEXT
+from torchtfutil.compat.ops.registry import relay, tf
+from torchtfutil.compat.ops.tensor_arrays import Carried, as_carried, block_input, node_of, shape_of
+from torchtfutil.compat.trace import CONTEXT, Tensor, convert, emit_like, tracer
 
-Kinds = list[tuple[Carried, Shape]]
+Kinds = list[tuple[Carried, shapes.Shape]]
 
 
 @tf("while_loop")
@@ -50,12 +39,12 @@ def while_loop(
 
     def test() -> list[Any]:
         inputs: list[Any] = [block_input(*kind) for kind in kinds]
-        goes_on = convert(cond(*pack(loop_vars, inputs[:count])), dtypes.bool_)
+        goes_on = convert(relay(cond, *pack(loop_vars, inputs[:count])), dtypes.bool_)
         return [arithmetic.logical_and(goes_on, inputs[-1] > 0) if inputs[count:] else goes_on]
 
     def turn() -> list[Carried]:
         inputs: list[Any] = [block_input(*kind) for kind in kinds]
-        results = flatten(body(*pack(loop_vars, inputs[:count])))
+        results = flatten(relay(body, *pack(loop_vars, inputs[:count])))
         return _checked([*results, *(each - 1 for each in inputs[count:])], kinds)
 
     blocks, captured, _ = branches.trace_blocks([test, turn])
@@ -79,14 +68,14 @@ def _checked(values: Sequence[Any], kinds: Kinds) -> list[Carried]:
             )
         if shapes.merge(x.static_shape, shape) != x.static_shape:  # so check it at run time
             args = (control_kernels.require_shape, x, shape)
-            results[index] = tracer.emit("EnsureShape", *args, shape=shape, dtype=x.dtype)
+            results[index] = emit_like("EnsureShape", *args, shape=shape)
     return results
 
 
 def _run(kernel: Any, args: Any, kinds: Kinds, back_prop: bool, name: str) -> list[Carried]:
     trace = tracer.current()
     node = trace.call(kernel, CONTEXT, *args, path=trace.unique_path(name))
-    results = block_results("Exit", node, kinds, None)
+    results = tensor_arrays.block_results("Exit", node, kinds, None)
     return [
         x if back_prop or not isinstance(x, Tensor) else types.stop_gradient(x) for x in results
     ]
@@ -138,7 +127,7 @@ def map_fn(
 ) -> Any:
     def step(state: Any, row: Any) -> tuple[Any, Any]:
         form = pack(row, [x.dtype for x in flatten(row)]) if dtype is None else dtype
-        pairs = zip(flatten(fn(row)), flatten(form), strict=True)
+        pairs = zip(flatten(relay(fn, row)), flatten(form), strict=True)
         return state, pack(form, [convert(*pair) for pair in pairs])
 
     return _scan(step, elems, (), False, back_prop, name or "map")[1]
@@ -146,7 +135,7 @@ def map_fn(
 
 @tf("vectorized_map")
 def vectorized_map(fn: Any, elems: Any) -> Any:
-    return _scan(lambda state, row: (state, fn(row)), elems, (), False, True, "map")[1]
+    return _scan(lambda state, row: (state, relay(fn, row)), elems, (), False, True, "map")[1]
 
 
 def _first_and_rest(elems: Any, reverse: bool) -> tuple[Any, Any]:
@@ -169,8 +158,8 @@ def scan(
     name: str | None = None,
 ) -> Any:
     start, rest = _first_and_rest(elems, reverse) if initializer is None else (initializer, elems)
-    stacks = _scan(lambda *args: (fn(*args),) * 2, rest, start, reverse, back_prop, name or "scan")
-    results = flatten(stacks[1])
+    options = (rest, start, reverse, back_prop, name or "scan")
+    results = flatten(_scan(lambda *args: (relay(fn, *args),) * 2, *options)[1])
     if initializer is None:
         parts = ([first[None], y] for first, y in zip(flatten(start), results, strict=True))
         results = [arrangement.concat(pair[::-1] if reverse else pair, 0) for pair in parts]
@@ -190,7 +179,7 @@ def _fold(reverse: bool) -> Callable[..., Any]:
         if initializer is None:
             initializer, elems = _first_and_rest(elems, reverse)
         args = (elems, initializer, reverse, back_prop, name or "fold")
-        return _scan(lambda state, row: (fn(state, row), ()), *args)[0]
+        return _scan(lambda state, row: (relay(fn, state, row), ()), *args)[0]
 
     return apply
 

@@ -8,7 +8,7 @@ from typing import Any
 from torchtfutil.base.structures import Walker, like
 from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.exposed import Exposed, names
-from torchtfutil.compat.ops.registry import tf
+from torchtfutil.compat.ops.registry import relay, tf
 
 
 def named_results(name: str, fields: str) -> Any:
@@ -51,4 +51,4 @@ def pack(structure: Any, flat_sequence: Iterable[Any], expand_composites: bool =
 @tf("nest.map_structure")
 def map_structure(func: Any, *structure: Any, check_types: bool = True) -> Any:
     rows = zip(*map(flatten, structure), strict=True)
-    return pack(structure[0], [func(*row) for row in rows])
+    return pack(structure[0], [relay(func, *row) for row in rows])

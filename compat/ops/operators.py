@@ -4,8 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchtfutil.compat.ops import arithmetic, subscripts, tf_variables, types
-from torchtfutil.compat.trace import tracer
-from torchtfutil.compat.trace.tensor import Tensor, Variable
+from torchtfutil.compat.trace import Tensor, Variable, tracer
 
 _BINARY = {
     "add": arithmetic.add,

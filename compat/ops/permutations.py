@@ -10,27 +10,17 @@ from torchtfutil.compat.kernels import array_kernels
 from torchtfutil.compat.ops import arrangement, types
 from torchtfutil.compat.ops.nests import named_results
 from torchtfutil.compat.ops.registry import either, tf, tf_math
-from torchtfutil.compat.ops.types import emit_like
-from torchtfutil.compat.trace import conversion
-from torchtfutil.compat.trace.conversion import (
-    as_axis,
-    as_indices,
-    as_int,
-    as_ints,
-    as_sizes,
-    convert,
-    convert_alike,
-    sizes_of,
-)
-from torchtfutil.compat.trace.tensor import Size, Tensor
-from torchtfutil.compat.trace.tracer import emit, emit_many
+from torchtfutil.compat.trace import Size, Tensor, conversion, convert, emit, emit_like, emit_many
+from torchtfutil.compat.trace.conversion import as_int, as_ints, convert_alike, sizes_of
 
 
 @tf("roll", "manip.roll")
 def roll(input: Any, shift: Any, axis: Any, name: str | None = None) -> Tensor:
     x = convert(input)
-    axes = [shapes.positive_axis(each, x.rank) for each in as_ints(axis)]
-    return emit_like("Roll", torch.roll, x, as_sizes(shift), axes, shape=x.dims, name=name)
+    axes = conversion.as_axes(axis, x.rank)
+    return emit_like(
+        "Roll", torch.roll, x, conversion.as_sizes(shift), axes, shape=x.dims, name=name
+    )
 
 
 @tf("reverse_sequence")
@@ -45,7 +35,10 @@ def reverse_sequence(
 ) -> Tensor:
     x = convert(input)
     axes = either(seq_axis, seq_dim), either(batch_axis, batch_dim) or 0
-    args = (as_indices(seq_lengths), *(as_axis(axis, x.rank) for axis in axes))
+    args = (
+        conversion.as_indices(seq_lengths),
+        *(conversion.as_axis(axis, x.rank) for axis in axes),
+    )
     return emit_like("ReverseSequence", array_kernels.reverse_sequence, x, *args, name=name)
 
 
@@ -54,7 +47,7 @@ def sort(
     values: Any, axis: Any = -1, direction: str = "ASCENDING", name: str | None = None
 ) -> Tensor:
     x = convert(values)
-    args = (x, as_axis(axis, x.rank), _descends(direction))
+    args = (x, conversion.as_axis(axis, x.rank), _descends(direction))
     return emit_like("sort", array_kernels.sort, *args, name=name)
 
 
@@ -67,7 +60,7 @@ def argsort(
     name: str | None = None,
 ) -> Tensor:
     x = convert(values)
-    args = (array_kernels.sort_order, x, as_axis(axis, x.rank), _descends(direction))
+    args = (array_kernels.sort_order, x, conversion.as_axis(axis, x.rank), _descends(direction))
     return emit("argsort", *args, shape=x.dims, dtype=dtypes.int32, name=name)
 
 
@@ -79,7 +72,7 @@ def _descends(direction: str) -> bool:
 
 @tf_math("invert_permutation")
 def invert_permutation(x: Any, name: str | None = None) -> Tensor:
-    x = as_indices(x)
+    x = conversion.as_indices(x)
     return types.cast(argsort(x, name=name), x.dtype)
 
 

@@ -1,20 +1,17 @@
 """Random draws, each with its kernel. Seeds are ignored: torch's global generator decides."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ir.blocks import Context
-from torchtfutil.compat.ir.dtypes import as_dtype
 from torchtfutil.compat.ir.kernel import Effect, Speller, kernel, spells
 from torchtfutil.compat.ir.shapes import Sizes
 from torchtfutil.compat.ops import arithmetic, arrangement, creation, subscripts, types
-from torchtfutil.compat.ops.registry import REQUIRED, graph_op, same, tf
-from torchtfutil.compat.trace.allocation import bounded
-from torchtfutil.compat.trace.conversion import as_size, as_sizes, convert, convert_alike, static
-from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.compat.trace.tracer import CONTEXT, emit
+from torchtfutil.compat.ops.registry import REQUIRED, ending_in, graph_op, same, tf
+from torchtfutil.compat.trace import CONTEXT, Tensor, bounded, convert, emit, emit_like
+from torchtfutil.compat.trace.conversion import as_size, as_sizes, convert_alike, static
 
 
 @tf("set_random_seed", "random.set_random_seed")
@@ -38,8 +35,16 @@ def _spell_draws(s: Speller, context: Any, kind: str, sizes: Any, dtype: torch.d
     return f"torch.{'randn' if kind == 'normal' else 'rand'}({arguments})"
 
 
-def _random(kind: str, shape: Any, scale: Any, offset: Any, dtype: Any, name: Any) -> Tensor:
-    sizes, dtype = as_sizes(shape), as_dtype(dtype)
+class _Draw(NamedTuple):
+    """The parameters that most draws end with."""
+
+    dtype: Any = dtypes.float32
+    seed: Any = None
+    name: str | None = None
+
+
+def _random(kind: str, shape: Any, scale: Any, offset: Any, draw: _Draw) -> Tensor:
+    sizes, dtype, name = as_sizes(shape), dtypes.as_dtype(draw.dtype), draw.name
     if not dtype.is_floating:
         supervisor.unsupported(f"{kind} random numbers of type {dtype.name}")
     args = (CONTEXT, kind, sizes, dtype.torch)
@@ -51,27 +56,15 @@ def _random(kind: str, shape: Any, scale: Any, offset: Any, dtype: Any, name: An
 
 
 @tf("random_normal", "random.normal")
-def random_normal(
-    shape: Any,
-    mean: Any = 0.0,
-    stddev: Any = 1.0,
-    dtype: Any = dtypes.float32,
-    seed: Any = None,
-    name: str | None = None,
-) -> Tensor:
-    return _random("normal", shape, stddev, mean, dtype, name)
+@ending_in(_Draw)
+def random_normal(shape: Any, mean: Any = 0.0, stddev: Any = 1.0, *, draw: _Draw) -> Tensor:
+    return _random("normal", shape, stddev, mean, draw)
 
 
 @tf("truncated_normal", "random.truncated_normal")
-def truncated_normal(
-    shape: Any,
-    mean: Any = 0.0,
-    stddev: Any = 1.0,
-    dtype: Any = dtypes.float32,
-    seed: Any = None,
-    name: str | None = None,
-) -> Tensor:
-    return _random("truncated_normal", shape, stddev, mean, dtype, name)
+@ending_in(_Draw)
+def truncated_normal(shape: Any, mean: Any = 0.0, stddev: Any = 1.0, *, draw: _Draw) -> Tensor:
+    return _random("truncated_normal", shape, stddev, mean, draw)
 
 
 @kernel(op="RandomUniformInt", effect=Effect.RANDOM)
@@ -81,24 +74,18 @@ def _integers(sizes: Sizes, low: torch.Tensor, high: torch.Tensor) -> torch.Tens
 
 
 @tf("random_uniform", "random.uniform")
-def random_uniform(
-    shape: Any,
-    minval: Any = 0,
-    maxval: Any = None,
-    dtype: Any = dtypes.float32,
-    seed: Any = None,
-    name: str | None = None,
-) -> Tensor:
-    dtype = as_dtype(dtype)
+@ending_in(_Draw)
+def random_uniform(shape: Any, minval: Any = 0, maxval: Any = None, *, draw: _Draw) -> Tensor:
+    dtype = dtypes.as_dtype(draw.dtype)
     if dtype.is_integer and maxval is None:
         raise ValueError("random integers need maxval")
     low, high = convert_alike(minval, 1 if maxval is None else maxval, dtype=dtype)
     if not dtype.is_integer:
-        return _random("uniform", shape, high - low, low, dtype, name)
+        return _random("uniform", shape, high - low, low, draw)
     sizes = as_sizes(shape)
     args = (_integers, sizes, low, high)
     with bounded(dtypes.int64, sizes):
-        return emit("uniform", *args, shape=static(sizes), dtype=dtype, name=name)
+        return emit("uniform", *args, shape=static(sizes), dtype=dtype, name=draw.name)
 
 
 @graph_op("RandomUniformInt")
@@ -119,8 +106,7 @@ def _shuffled(x: torch.Tensor) -> torch.Tensor:
 @tf("random_shuffle", "random.shuffle")
 def shuffle(value: Any, seed: Any = None, name: str | None = None) -> Tensor:
     x = convert(value)
-    args = (_shuffled, x)
-    return emit("RandomShuffle", *args, shape=x.dims, dtype=x.dtype, name=name)
+    return emit_like("RandomShuffle", _shuffled, x, shape=x.dims, name=name)
 
 
 same("RandomShuffle", "random_shuffle")
@@ -154,16 +140,14 @@ def multinomial(
     return categorical(logits, num_samples, output_dtype, seed, name)
 
 
-@graph_op("Multinomial")
-def multinomial_node(logits: Tensor, count: Tensor, *, output_dtype: Any = dtypes.int64) -> Tensor:
-    return categorical(logits, count, output_dtype)
+same("Multinomial", "multinomial", output_dtype=dtypes.int64)
 
 
 def _for_each(op: str, function: Any, parameter: Tensor, shape: Any) -> Tensor:
     sizes = as_sizes(shape)
     dims = (*static(sizes), *parameter.dims)
     with bounded(parameter.dtype, sizes, copies_of=parameter):
-        return emit(op, function, parameter, sizes, shape=dims, dtype=parameter.dtype)
+        return emit_like(op, function, parameter, sizes, shape=dims)
 
 
 @kernel(effect=Effect.RANDOM)
@@ -178,17 +162,11 @@ def standard_gamma(shape: Any, alpha: Tensor) -> Tensor:
 
 
 @tf("random_gamma", "random.gamma")
-def gamma(
-    shape: Any,
-    alpha: Any,
-    beta: Any = None,
-    dtype: Any = dtypes.float32,
-    seed: Any = None,
-    name: str | None = None,
-) -> Tensor:
-    rate = convert(1 if beta is None else beta, dtype)
-    alpha = convert(alpha, dtype) + creation.zeros_like(rate)
-    return arithmetic.truediv(standard_gamma(shape, alpha), rate, name)
+@ending_in(_Draw)
+def gamma(shape: Any, alpha: Any, beta: Any = None, *, draw: _Draw) -> Tensor:
+    rate = convert(1 if beta is None else beta, draw.dtype)
+    alpha = convert(alpha, draw.dtype) + creation.zeros_like(rate)
+    return arithmetic.truediv(standard_gamma(shape, alpha), rate, draw.name)
 
 
 @kernel(effect=Effect.RANDOM)
@@ -197,11 +175,10 @@ def _poisson(rate: torch.Tensor, sizes: Sizes) -> torch.Tensor:
 
 
 @tf("random_poisson", "random.poisson")
-def poisson(
-    lam: Any, shape: Any, dtype: Any = dtypes.float32, seed: Any = None, name: str | None = None
-) -> Tensor:
+@ending_in(_Draw)
+def poisson(lam: Any, shape: Any, draw: _Draw) -> Tensor:
     rate = types.cast(lam, dtypes.float64)
-    return types.cast(_for_each("RandomPoisson", _poisson, rate, shape), dtype, name)
+    return types.cast(_for_each("RandomPoisson", _poisson, rate, shape), draw.dtype, draw.name)
 
 
 @tf("random_crop", "image.random_crop")

@@ -5,14 +5,12 @@ from typing import Any
 
 import torch
 
-from torchtfutil.compat.ir import dtypes, shapes
+from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.kernels import math_kernels
 from torchtfutil.compat.ops import arithmetic, types
 from torchtfutil.compat.ops.registry import either, tf, tf_math
-from torchtfutil.compat.ops.types import emit_like
-from torchtfutil.compat.trace.conversion import as_axis, as_ints, convert
-from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.compat.trace.tracer import emit
+from torchtfutil.compat.trace import Tensor, convert, emit, emit_like
+from torchtfutil.compat.trace.conversion import as_axes, as_axis
 
 
 def reduction(op: str, function: Any) -> Callable[..., Tensor]:
@@ -26,8 +24,7 @@ def reduction(op: str, function: Any) -> Callable[..., Tensor]:
     ) -> Tensor:
         x, axis = convert(input_tensor), either(axis, reduction_indices)
         keep = bool(either(keepdims, keep_dims))
-        chosen = range(x.rank) if axis is None else as_ints(axis)
-        axes = sorted({shapes.positive_axis(each, x.rank) for each in chosen})
+        axes = sorted(set(as_axes(range(x.rank) if axis is None else axis, x.rank)))
         if not axes:  # torch would read an empty list as all axes
             return types.identity(x, name)
         sizes = enumerate(x.dims)

@@ -1,8 +1,9 @@
-"""The tables of what is supported: functions for stored source, and ops for graph files."""
+"""Declaring what is supported, with its parameters: functions for source, and ops for graphs."""
 
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 Member = TypeVar("Member")
@@ -32,21 +33,20 @@ def _register(table: dict[str, Any], names: Iterable[str], value: Any) -> None:
         table[name] = value
 
 
-def provide(package: str, *names: str) -> Callable[[Member], Member]:
-    def register(member: Member) -> Member:
-        _register(MEMBERS, (f"{package}.{name}" for name in names), member)
+def provide(packages: str, *names: str) -> Callable[[Member], Member]:
+    """Offers a member in each of the packages. Without `names`, it has the function's own name."""
+
+    def register(member: Any) -> Any:
+        for name in names or [member.__name__]:
+            _register(MEMBERS, (f"{package}.{name}" for package in packages.split()), member)
         return member
 
     return register
 
 
-def tf(*names: str) -> Callable[[Member], Member]:
-    return provide("tensorflow", *names)
-
-
-def tf_math(*names: str) -> Callable[[Member], Member]:
-    """For names that are in both `tf` and `tf.math`."""
-    return tf(*names, *(f"math.{name}" for name in names))
+tf = partial(provide, "tensorflow")
+tf_math = partial(provide, "tensorflow tensorflow.math")
+contrib_layers = partial(provide, "tensorflow.contrib.layers tensorflow.contrib.slim")
 
 
 def member(name: str) -> Any:
@@ -71,8 +71,46 @@ def same(names: str, function: str, **defaults: Any) -> None:
     _register(CONVERTERS, names.split(), Converter(member(function), defaults))
 
 
+def ending_in(shared: Callable[..., Any]) -> Callable[[Any], Any]:
+    """Replaces a function's last parameter by the parameters of `shared`.
+
+    The function then gets the result of `shared` there. It may declare some of those parameters
+    itself, to give them an earlier place.
+    """
+    common = inspect.signature(shared).parameters
+
+    def decorate(function: Any) -> Any:
+        own = dict(inspect.signature(function).parameters)
+        last, _ = own.popitem()
+        signature = inspect.Signature(list({**own, **common}.values()))
+
+        def apply(*args: Any, **kwargs: Any) -> Any:
+            try:
+                call = signature.bind(*args, **kwargs)
+            except TypeError as error:  # raised again here, so that the caller gets the blame
+                raise TypeError(f"{function.__name__}() {error}") from None
+            call.apply_defaults()
+            options = shared(**{name: call.arguments[name] for name in common})
+            return function(**{name: call.arguments[name] for name in own}, **{last: options})
+
+        apply.__name__, apply.__signature__ = function.__name__, signature  # type: ignore[attr-defined]
+        return apply
+
+    return decorate
+
+
 def either(new: Any, old: Any) -> Any:
     """For a parameter that TensorFlow renamed, such as `keep_dims` to `keepdims`."""
     if new is not None and old is not None:
         raise ValueError("an argument was given under both its old and its new name")
     return old if new is None else new
+
+
+def relay(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For a call whose function or arguments the source chose. A misfit is then its fault."""
+    try:
+        return function(*args, **kwargs)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:  # the function has started
+            raise
+        raise TypeError(*error.args) from None  # only a `raise` of ours blames the source

@@ -10,10 +10,8 @@ from torchtfutil.compat.kernels import array_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, creation, gathers, types
 from torchtfutil.compat.ops.gathers import needed_length
 from torchtfutil.compat.ops.registry import tf, tf_math
-from torchtfutil.compat.ops.types import emit_like
-from torchtfutil.compat.trace.allocation import bounded
-from torchtfutil.compat.trace.conversion import as_indices, as_size, convert, static
-from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace import Tensor, bounded, convert, emit_like
+from torchtfutil.compat.trace.conversion import as_indices, as_size, static
 
 _TORCH_NAMES = {"sum": "sum", "mean": "mean", "prod": "prod", "max": "amax", "min": "amin"}
 

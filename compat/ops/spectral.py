@@ -9,11 +9,8 @@ from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.kernels import linalg_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, creation, permutations, types
 from torchtfutil.compat.ops.registry import tf, tf_math
-from torchtfutil.compat.trace import conversion
-from torchtfutil.compat.trace.allocation import bounded
-from torchtfutil.compat.trace.conversion import as_ints, as_sizes, convert, convert_alike, static
-from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.compat.trace.tracer import emit
+from torchtfutil.compat.trace import Tensor, bounded, conversion, convert, convert_alike, emit
+from torchtfutil.compat.trace.conversion import as_ints, as_sizes, static
 
 
 @tf("complex", "dtypes.complex")

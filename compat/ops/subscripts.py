@@ -10,10 +10,8 @@ from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.kernels import shape_kernels
 from torchtfutil.compat.ops import gathers, types
 from torchtfutil.compat.ops.registry import tf
-from torchtfutil.compat.ops.types import emit_like
-from torchtfutil.compat.trace import conversion
-from torchtfutil.compat.trace.conversion import as_ints, as_size, as_sizes, convert
-from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace import Tensor, conversion, convert, emit_like
+from torchtfutil.compat.trace.conversion import as_axes, as_ints, as_size, as_sizes
 
 
 def getitem(x: Tensor, key: Any) -> Tensor:
@@ -109,7 +107,7 @@ def strided_slice(
 @tf("reverse", "reverse_v2", "manip.reverse")
 def reverse(tensor: Any, axis: Any, name: str | None = None) -> Tensor:
     x = convert(tensor)
-    axes = {shapes.positive_axis(each, x.rank) for each in as_ints(axis)}
+    axes = as_axes(axis, x.rank)
     y = getitem(x, [slice(None, None, -1 if each in axes else 1) for each in range(x.rank)])
     return types.identity(y, name) if name else y
 

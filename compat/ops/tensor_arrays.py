@@ -12,10 +12,7 @@ from torchtfutil.compat.ir.shapes import Shape, TensorShape
 from torchtfutil.compat.kernels import control_kernels
 from torchtfutil.compat.ops import gathers
 from torchtfutil.compat.ops.registry import tf
-from torchtfutil.compat.trace import conversion, tracer
-from torchtfutil.compat.trace.conversion import as_size, convert
-from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.compat.trace.tracer import CONTEXT, emit
+from torchtfutil.compat.trace import CONTEXT, Tensor, conversion, convert, emit, tracer
 
 
 @tf("TensorArray")
@@ -41,7 +38,7 @@ class TensorArray(Exposed):
         if size is None or handle is not None or flow is not None:
             supervisor.unsupported("a tf.TensorArray with a handle or a flow, or without a size")
         self.dtype, self.dynamic_size = dtypes.as_dtype(dtype), bool(dynamic_size)
-        self._guarded, size = not supervisor.current().trusted, as_size(size)
+        self._guarded, size = not supervisor.current().trusted, conversion.as_size(size)
         self._length = None if dynamic_size else conversion.static([size])[0]
         self._infers_shape = infer_shape or element_shape is not None
         # A list that all copies share, so that a write inside a loop sets the shape outside it too.
@@ -59,7 +56,7 @@ class TensorArray(Exposed):
 
     def write(self, index: Any, value: Any, name: str | None = None) -> "TensorArray":
         x = convert(value, self.dtype)
-        return self._changed(control_kernels.write, x.static_shape, as_size(index), x)
+        return self._changed(control_kernels.write, x.static_shape, conversion.as_size(index), x)
 
     def unstack(self, value: Any, name: str | None = None) -> "TensorArray":
         x = convert(value, self.dtype)
@@ -74,7 +71,7 @@ class TensorArray(Exposed):
         return self.held_by(tracer.current().call(function, self.node, *args, *options))
 
     def read(self, index: Any, name: str | None = None) -> Tensor:
-        return self._emit(control_kernels.read, self._shape[0], name, as_size(index))
+        return self._emit(control_kernels.read, self._shape[0], name, conversion.as_size(index))
 
     def stack(self, name: str | None = None) -> Tensor:
         shape = None if self._shape[0] is None else (self._length, *self._shape[0])

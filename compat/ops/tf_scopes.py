@@ -9,10 +9,8 @@ from typing import Any
 from torchtfutil.base.names import is_within, join_path
 from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ir.exposed import Exposed, names
-from torchtfutil.compat.ops.registry import tf
-from torchtfutil.compat.trace import tracer
-from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.compat.trace.tracer import Ledger
+from torchtfutil.compat.ops.registry import relay, tf
+from torchtfutil.compat.trace import Tensor, tracer
 from torchtfutil.state.scopes import AUTO_REUSE, VariableScope
 
 tf("AUTO_REUSE")(AUTO_REUSE)
@@ -88,7 +86,7 @@ def get_variable_scope() -> ScopeHandle:
     return trace.ledger.outermost
 
 
-def ledger() -> Ledger:
+def ledger() -> tracer.Ledger:
     return tracer.current().ledger
 
 
@@ -166,7 +164,7 @@ def _chained(inner: Any, outer: Any) -> Any:
     """A custom getter gets its variables through that of the enclosing scope."""
     if inner is None or outer is None:
         return outer if inner is None else inner
-    return lambda getter, *args, **kwargs: inner(partial(outer, getter), *args, **kwargs)
+    return lambda getter, *args, **kwargs: relay(inner, partial(outer, getter), *args, **kwargs)
 
 
 class OwnScope:
@@ -207,7 +205,7 @@ class TemplateFunction(Exposed):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self._home.entered():
-            return self.func(*args, **kwargs)
+            return relay(self.func, *args, **kwargs)
 
 
 @tf("make_template")

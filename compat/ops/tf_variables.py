@@ -14,11 +14,8 @@ from torchtfutil.compat.ir.fx_nodes import needed_for
 from torchtfutil.compat.ir.kernel import kernel_of
 from torchtfutil.compat.kernels import value_kernels
 from torchtfutil.compat.ops import arithmetic, initializers, tf_scopes, types
-from torchtfutil.compat.ops.registry import MEMBERS, tf
-from torchtfutil.compat.trace import tracer
-from torchtfutil.compat.trace.conversion import convert
-from torchtfutil.compat.trace.tensor import Tensor, Variable
-from torchtfutil.compat.trace.tracer import CONTEXT, Trace, emit
+from torchtfutil.compat.ops.registry import relay, tf
+from torchtfutil.compat.trace import CONTEXT, Tensor, Variable, convert, emit, tracer
 from torchtfutil.state.collection_store import GraphKeys
 from torchtfutil.state.scopes import AUTO_REUSE
 from torchtfutil.state.variable_store import Conflict
@@ -72,7 +69,7 @@ def get_variable(
     name, getter = join_path(scope.name, f"{name}"), custom_getter or scope.custom_getter
     if getter is None:
         return declare(name, **options)
-    return getter(getter=declare, name=name, **options)
+    return relay(getter, getter=declare, name=name, **options)
 
 
 @tf("get_local_variable")
@@ -87,8 +84,8 @@ def get_local_variable(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    keys = [*(collections or ()), LOCAL]
-    return get_variable(name, shape, dtype, initializer, regularizer, False, keys, *args, **kwargs)
+    leading = (name, shape, dtype, initializer, regularizer, False, [*(collections or ()), LOCAL])
+    return relay(get_variable, *leading, *args, **kwargs)
 
 
 def declare(
@@ -149,7 +146,7 @@ def declare(
 
 def regularize(regularizer: Any, x: Tensor) -> Tensor | None:
     """The loss for `x`, in `x`'s name scope, because source picks losses by scope."""
-    if (loss := regularizer(x)) is None:
+    if (loss := relay(regularizer, x)) is None:
         return None
     with tf_scopes.name_scope(f"{x.name.removesuffix(':0')}/Regularizer/"):
         return types.identity(loss)
@@ -179,7 +176,7 @@ def _initial_value(initializer: Any, dims: Any, dtype: dtypes.DType) -> Tensor:
     initializer = initializers.resolved(initializer)
     parameters = inspect.signature(initializer).parameters
     extra = {"partition_info": None} if "partition_info" in parameters else {}
-    return convert(initializer(list(dims), dtype=dtype, **extra), dtype)
+    return convert(relay(initializer, list(dims), dtype=dtype, **extra), dtype)
 
 
 def allocate(name: str, dims: Any, dtype: dtypes.DType, trainable: bool) -> None:
@@ -197,7 +194,7 @@ def _initialize_now(name: str, start: Any) -> None:
     """No file stores a local variable, so its name seeds it: each load gives the same value."""
     trace = tracer.current()
     if not (isinstance(start, Tensor) and start.node is not None):
-        trace = Trace(trace.store)
+        trace = tracer.Trace(trace.store)
     with tracer.tracing(trace):
         result = trace.node_of(start if isinstance(start, Tensor) else start())
     for node in needed_for([result], [trace.block.context]):
@@ -212,7 +209,7 @@ def _initialize_now(name: str, start: Any) -> None:
         trace.store.variable(name).copy_(value)
 
 
-@tf("contrib.eager.Variable")
+@tf("Variable", "contrib.eager.Variable")
 def create_variable(
     initial_value: Any = None,
     trainable: Any = None,
@@ -235,10 +232,6 @@ def create_variable(
     trainable = synchronization != "ON_READ" if trainable is None else trainable
     path = in_name_scope(name or "Variable")
     return declare(path, shape, value.dtype, value, trainable=trainable, collections=collections)
-
-
-# `types` registers the class, for isinstance; calling it leads here.
-MEMBERS["tensorflow.Variable"] = create_variable
 
 
 def in_name_scope(name: str) -> str:

@@ -9,29 +9,19 @@ from torch import fx
 
 from torchtfutil.base.arrays import to_numpy
 from torchtfutil.compat.ir import dtypes, shapes
-from torchtfutil.compat.ir.shapes import Dimension, TensorShape
 from torchtfutil.compat.kernels import array_kernels, math_kernels, value_kernels
 from torchtfutil.compat.ops.registry import tf, tf_math
-from torchtfutil.compat.trace import tracer
-from torchtfutil.compat.trace.conversion import convert
-from torchtfutil.compat.trace.tensor import Tensor, Variable
-from torchtfutil.compat.trace.tracer import CONTEXT, emit
+from torchtfutil.compat.trace import CONTEXT, Tensor, convert, emit, emit_like, tracer
 
 for _name, _dtype in {**dtypes.BY_NAME, "half": dtypes.float16, "double": dtypes.float64}.items():
     tf(_name, f"dtypes.{_name}")(_dtype)
 tf("as_dtype", "dtypes.as_dtype")(dtypes.as_dtype)
 tf("DType", "dtypes.DType")(dtypes.DType)
 tf("Tensor")(Tensor)
-tf("Variable")(Variable)
-tf("Dimension")(Dimension)
-tf("TensorShape")(TensorShape)
+tf("Dimension")(shapes.Dimension)
+tf("TensorShape")(shapes.TensorShape)
 tf("newaxis")(None)
 tf("__version__", "VERSION")("1.15.5")
-
-
-def emit_like(op: str, function: Any, x: Tensor, *args: Any, **options: Any) -> Tensor:
-    """`emit` for `function(x, *args)`, with the type of `x` and by default its shape."""
-    return emit(op, function, x, *args, dtype=x.dtype, **{"shape": x.static_shape, **options})
 
 
 @tf("disable_v2_behavior", "disable_eager_execution")
@@ -69,7 +59,7 @@ def get_static_value(tensor: Any, partial: bool = False) -> Any:
 
 @tf("dimension_value", "compat.dimension_value")
 def dimension_value(dimension: Any) -> Any:
-    return dimension.value if isinstance(dimension, Dimension) else dimension
+    return dimension.value if isinstance(dimension, shapes.Dimension) else dimension
 
 
 @tf("identity")
@@ -150,7 +140,7 @@ def bitcast(input: Any, type: Any, name: str | None = None) -> Tensor:
 @tf_math("real")
 def real(input: Any, name: str | None = None) -> Tensor:
     x = convert(input)
-    return emit("Real", torch.real, x, shape=x.static_shape, dtype=x.dtype.real_dtype, name=name)
+    return emit_like("Real", torch.real, x, dtype=x.dtype.real_dtype, name=name)
 
 
 @tf_math("conj")

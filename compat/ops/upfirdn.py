@@ -5,7 +5,6 @@ its upsampling repeats samples instead of inserting zeros, its gain stays `facto
 transposed convolution mirrors only two axes of the filter.
 """
 
-from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any, Literal
 
@@ -15,19 +14,11 @@ from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.kernels import shape_kernels, window_kernels
 from torchtfutil.compat.ops import arrangement, convolution
 from torchtfutil.compat.ops.convolution import IMAGES, Layout
-from torchtfutil.compat.ops.registry import provide
-from torchtfutil.compat.ops.shared_parameters import ending_in
-from torchtfutil.compat.ops.types import emit_like
-from torchtfutil.compat.trace import tracer
-from torchtfutil.compat.trace.conversion import as_ints, convert, convert_alike
-from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.ops.registry import ending_in, provide
+from torchtfutil.compat.trace import Tensor, convert, convert_alike, emit_like, tracer
+from torchtfutil.compat.trace.conversion import as_ints
 
-
-def _member_of(module: str) -> Callable[[Any], Any]:
-    return lambda function: provide(f"dnnlib.tflib.ops.{module}", function.__name__)(function)
-
-
-_in_2d, _in_3d = _member_of("upfirdn_2d"), _member_of("upfirdn_3d")
+_in_2d, _in_3d = provide("dnnlib.tflib.ops.upfirdn_2d"), provide("dnnlib.tflib.ops.upfirdn_3d")
 
 
 def _taps(rank: int, k: Any, default_size: int, gain: Any) -> np.ndarray:

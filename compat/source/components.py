@@ -16,10 +16,7 @@ from torchtfutil.compat.runtime import arguments
 from torchtfutil.compat.runtime.arguments import Slot
 from torchtfutil.compat.runtime.traced_module import TracedModule
 from torchtfutil.compat.source.source_function import SourceFunction
-from torchtfutil.compat.trace import tracer
-from torchtfutil.compat.trace.conversion import convert
-from torchtfutil.compat.trace.tensor import Tensor, Variable
-from torchtfutil.compat.trace.tracer import CONTEXT
+from torchtfutil.compat.trace import CONTEXT, Tensor, Variable, convert, tracer
 
 
 class Component(Exposed):

@@ -18,7 +18,7 @@ from torchtfutil.compat.guard.importer import Importer
 from torchtfutil.compat.guard.source_module import SourceModule
 from torchtfutil.compat.guard.stand_ins import Inert
 from torchtfutil.compat.ir import supervisor
-from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace import Tensor
 from torchtfutil.network.stored_state import field
 
 VERSIONS = (2, 3, 4, 5)

@@ -15,7 +15,7 @@ from torchtfutil.compat.ir.dtypes import DType, as_dtype
 from torchtfutil.compat.ir.shapes import Dimension, Dims, TensorShape
 from torchtfutil.compat.kernels import value_kernels
 from torchtfutil.compat.trace import tracer
-from torchtfutil.compat.trace.tensor import Size, Tensor
+from torchtfutil.compat.trace.tensor import Size, Tensor, is_from_data
 from torchtfutil.compat.trace.tracer import emit
 
 _SEQUENCES = (list, tuple, range, TensorShape)
@@ -83,11 +83,6 @@ def combine_sizes(function: Callable[[Any, Any], Any], a: Size, b: Size) -> Size
     return node
 
 
-def is_from_data(size: Size) -> bool:
-    """Whether it depends on a tensor's values, and not on shapes alone."""
-    return not isinstance(size, int) and size.meta.get("from_data", False)
-
-
 def total(sizes: Sequence[Size]) -> Size:
     return functools.reduce(functools.partial(combine_sizes, operator.add), sizes)
 
@@ -147,6 +142,10 @@ def as_int(value: Any) -> int:
 
 def as_axis(value: Any, rank: int) -> int:
     return shapes.positive_axis(as_int(value), rank)
+
+
+def as_axes(value: Any, rank: int) -> list[int]:
+    return [shapes.positive_axis(axis, rank) for axis in as_ints(value)]
 
 
 def as_indices(value: Any) -> Tensor:

@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 Size = int | fx.Node  # a node here yields a Python integer at run time
 
 
+def is_from_data(size: Size) -> bool:
+    """Whether it depends on a tensor's values, and not on shapes alone."""
+    return not isinstance(size, int) and size.meta.get("from_data", False)
+
+
 class Op(Exposed):
     """A `tf.Operation`. Stored source reads only `x.op.name`, to name a variable or a scope.
 

@@ -20,9 +20,9 @@ from torchtfutil.compat.ir.fx_nodes import attribute
 from torchtfutil.compat.ir.kernel import Cost, Effect, kernel_of
 from torchtfutil.compat.ir.op_types import type_for
 from torchtfutil.compat.ir.shapes import Shape
-from torchtfutil.compat.kernels import value_kernels
+from torchtfutil.compat.kernels import control_kernels, value_kernels
 from torchtfutil.compat.trace.block_builder import BlockBuilder
-from torchtfutil.compat.trace.tensor import Tensor, Variable
+from torchtfutil.compat.trace.tensor import Size, Tensor, Variable, is_from_data
 from torchtfutil.state.scopes import ScopeStack
 
 Role = Literal["compute", "plumbing", "landmark", "variable"]
@@ -130,9 +130,8 @@ class Trace:
         if x.node is not None:
             return self.block.local(x.node)
         if isinstance(x, Variable):
-            return self.call(
-                value_kernels.read_variable, CONTEXT, self.path_to(x.store), x.local_name
-            )
+            path = self.path_to(x.store)
+            return self.call(value_kernels.read_variable, CONTEXT, path, x.local_name)
         if x.sizes is not None:
             sizes = x.sizes if x.rank else x.sizes[0]
             return self.call(value_kernels.pack_sizes, CONTEXT, sizes, x.dtype.torch)
@@ -186,13 +185,17 @@ def emit(
     trace = current()
     path = trace.unique_path(name or op)
     node = trace.call(function, *args, path=path)
-    node.meta.update(
-        shape=shape, dtype=dtype, observable=True, op=kernel_of(function).op or type_for(op)
-    )
+    op_type = kernel_of(function).op or type_for(op)
+    node.meta.update(shape=shape, dtype=dtype, observable=True, op=op_type)
     result = Tensor(shape, dtype, trace.full_name(path), node=node)
     if trace.name_scope or name:
         trace.log.append((path, result, role if trace.name_scope else "landmark"))
     return result
+
+
+def emit_like(op: str, function: Callable[..., Any], x: Tensor, *args: Any, **given: Any) -> Tensor:
+    """`emit` for `function(x, *args)`, by default with the shape and the type of `x`."""
+    return emit(op, function, x, *args, **{"shape": x.static_shape, "dtype": x.dtype, **given})
 
 
 def emit_results(
@@ -218,6 +221,21 @@ def emit_many(
 ) -> list[Tensor]:
     """Like `emit`, for a function that returns a tuple of tensors."""
     return emit_results(op, current().call(function, *args), results, name)
+
+
+@contextmanager
+def bounded(dtype: DType, sizes: Sequence[Size], copies_of: Tensor | None = None) -> Iterator[None]:
+    """Operations in the block first check, at run time, that the product of `sizes` is not absurd.
+
+    It is for sizes that come from the data, so that no trace can know them.
+    """
+    if not any(map(is_from_data, sizes)) or supervisor.current().trusted:
+        yield
+        return
+    trace = current()
+    check = trace.call(control_kernels.require_room, dtype.size, sizes, copies_of)
+    with trace.changed(after=(*trace.after, check)):
+        yield
 
 
 def _folded(function: Callable[..., Any], args: Sequence[Any]) -> torch.Tensor:

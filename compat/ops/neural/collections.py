@@ -3,6 +3,7 @@
 import fnmatch
 import re
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from torchtfutil.compat.ir import supervisor
@@ -10,8 +11,7 @@ from torchtfutil.compat.ir.exposed import Exposed, names
 from torchtfutil.compat.ops import tf_scopes, tf_variables
 from torchtfutil.compat.ops.registry import tf
 from torchtfutil.compat.ops.tf_variables import GLOBAL, LOCAL, TRAINABLE
-from torchtfutil.compat.trace import tracer
-from torchtfutil.compat.trace.tensor import Tensor, Variable
+from torchtfutil.compat.trace import Tensor, Variable, tracer
 from torchtfutil.state.collection_store import GraphKeys
 
 UPDATE_OPS, MODEL = GraphKeys.UPDATE_OPS, GraphKeys.MODEL_VARIABLES
@@ -72,13 +72,9 @@ def add_to_collections(names: Any, value: Any) -> None:
         add_to_collection(name, value)
 
 
-def _lister(key: str) -> Any:
-    return lambda scope=None: get_collection(key, scope)
-
-
-tf("global_variables", "all_variables")(_lister(GLOBAL))
+tf("global_variables", "all_variables")(partial(get_collection, GLOBAL))
 for _key in (LOCAL, TRAINABLE, MODEL, GraphKeys.MOVING_AVERAGE_VARIABLES):
-    tf(_key)(_lister(_key))
+    tf(_key)(partial(get_collection, _key))
 
 
 class DefaultGraph(Exposed):
@@ -92,10 +88,8 @@ class DefaultGraph(Exposed):
     get_collection, get_collection_ref = map(staticmethod, (get_collection, get_collection_ref))
     add_to_collection = staticmethod(add_to_collection)
     add_to_collections = staticmethod(add_to_collections)
-    get_name_scope, name_scope = (
-        staticmethod(tf_scopes.get_name_scope),
-        staticmethod(tf_scopes.name_scope),
-    )
+    get_name_scope = staticmethod(tf_scopes.get_name_scope)
+    name_scope = staticmethod(tf_scopes.name_scope)
     control_dependencies = staticmethod(tf_scopes.control_dependencies)
     device, colocate_with = staticmethod(tf_scopes.device), staticmethod(tf_scopes.colocate_with)
 

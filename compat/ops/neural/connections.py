@@ -6,21 +6,13 @@ import torch
 
 from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.kernels import neural_kernels
-from torchtfutil.compat.ops import (
-    activations,
-    arithmetic,
-    arrangement,
-    random_draws,
-    reductions,
-    types,
-)
+from torchtfutil.compat.ops import activations, arithmetic, arrangement, reductions, types
 from torchtfutil.compat.ops.nests import named_results
 from torchtfutil.compat.ops.neural.cross_entropy import class_scores
+from torchtfutil.compat.ops.random_draws import random_uniform
 from torchtfutil.compat.ops.registry import tf
-from torchtfutil.compat.ops.types import emit_like
-from torchtfutil.compat.trace.conversion import as_size, convert, static
-from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.compat.trace.tracer import emit
+from torchtfutil.compat.trace import Tensor, convert, emit, emit_like
+from torchtfutil.compat.trace.conversion import as_size, static
 
 
 @tf("nn.xw_plus_b")
@@ -78,7 +70,7 @@ def dropout(
         sizes = [sizes[i] if size is None else size for i, size in enumerate(noise_shape)]
     elif noise_shape is not None:
         sizes = noise_shape
-    kept = arithmetic.greater_equal(random_draws.random_uniform(sizes, dtype=x.dtype), rate)
+    kept = arithmetic.greater_equal(random_uniform(sizes, dtype=x.dtype), rate)
     gains = types.cast(kept, x.dtype) / arithmetic.subtract(1, rate)
     return arithmetic.multiply(x, gains, name, op="dropout")
 

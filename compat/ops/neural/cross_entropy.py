@@ -9,9 +9,7 @@ from torchtfutil.compat.ops import arithmetic, reductions, types
 from torchtfutil.compat.ops.activations import log_softmax, softplus
 from torchtfutil.compat.ops.arithmetic import exp, log
 from torchtfutil.compat.ops.registry import either, tf
-from torchtfutil.compat.ops.types import emit_like
-from torchtfutil.compat.trace.conversion import convert, convert_alike
-from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace import Tensor, convert, convert_alike, emit_like
 
 
 def paired(logits: Any, labels: Any) -> list[Tensor]:

@@ -7,32 +7,16 @@ from typing import Any
 
 from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.exposed import Exposed, names
-from torchtfutil.compat.ops import (
-    activations,
-    arrangement,
-    initializers,
-    tf_scopes,
-    tf_variables,
-    types,
-)
-from torchtfutil.compat.ops.convolution import Layout
+from torchtfutil.compat.ops import arrangement, initializers, tf_scopes, tf_variables, types
+from torchtfutil.compat.ops.activations import activation_named
 from torchtfutil.compat.ops.neural.collections import GLOBAL, UPDATE_OPS, add_to_collection
-from torchtfutil.compat.ops.registry import MEMBERS, tf
-from torchtfutil.compat.trace import tracer
-from torchtfutil.compat.trace.conversion import convert
-from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.ops.registry import relay, tf
+from torchtfutil.compat.trace import Tensor, convert, tracer
 
 _WEIGHTS = names(
     "kernel bias depthwise_kernel pointwise_kernel gamma beta embeddings "
     "moving_mean moving_variance"
 )
-_ACTIVATIONS = {
-    "linear": lambda x: x,
-    **{
-        name: getattr(activations, name)
-        for name in ("relu", "elu", "selu", "tanh", "sigmoid", "softmax", "softplus", "softsign")
-    },
-}
 
 
 class ScopedNaming:
@@ -80,7 +64,7 @@ class KerasNaming:
         return tf_variables.declare(path, shape, dtype, initializer, regularizer, None, trainable)
 
 
-class Layer(Exposed):
+class BaseLayer(Exposed):
     """Subclasses are dataclasses with TensorFlow's parameters."""
 
     EXPOSED = _WEIGHTS | names(
@@ -91,7 +75,7 @@ class Layer(Exposed):
     activation: Any = None
     activity_regularizer: Any = None
 
-    def attach(self, naming: ScopedNaming | KerasNaming, dtype: Any = None) -> "Layer":
+    def attach(self, naming: ScopedNaming | KerasNaming, dtype: Any = None) -> "BaseLayer":
         self._naming, self.dtype = naming, dtype
         self._weights: dict[str, Any] = {}
         self.updates: list[Tensor] = []
@@ -104,15 +88,14 @@ class Layer(Exposed):
         with self._naming.entered():
             x, self.updates = convert(inputs), []
             self._input_dtype = x.dtype
-            y = activation_named(self.activation)(
-                self.call(x, False if training is None else training)
-            )
+            activation = activation_named(self.activation)
+            y = relay(activation, self.call(x, False if training is None else training))
         for update in self.updates if self._naming.collects_updates else ():
             add_to_collection(UPDATE_OPS, update)
         if (regularizer := self.activity_regularizer) is not None:
             rows = types.cast(arrangement.shape_of(y)[0], y.dtype)
             tf_scopes.ledger().pending_losses.append(
-                lambda: tf_variables.regularize(lambda z: regularizer(z) / rows, y)
+                lambda: tf_variables.regularize(lambda z: relay(regularizer, z) / rows, y)
             )
         return y
 
@@ -127,10 +110,8 @@ class Layer(Exposed):
         trainable: bool = True,
         dtype: Any = None,
     ) -> Any:
-        dtype, initializer = (
-            dtype or self.dtype or self._input_dtype,
-            initializers.resolved(initializer),
-        )
+        dtype = dtype or self.dtype or self._input_dtype
+        initializer = initializers.resolved(initializer)
         args = (list(shape), dtype, initializer, regularizer, bool(trainable and self.trainable))
         self._weights[name] = self._naming.variable(name, *args)
         return self._weights[name]
@@ -147,62 +128,32 @@ class Layer(Exposed):
 
 
 for _name in _WEIGHTS:
-    setattr(Layer, _name, property(lambda self, name=_name: self._weights.get(name)))  # type: ignore[misc]
-
-
-@tf("keras.activations.get")
-def activation_named(choice: Any) -> Callable[[Tensor], Tensor]:
-    if callable(choice):
-        return choice
-    if (choice or "linear") not in _ACTIVATIONS:
-        raise ValueError(f"there is no activation named {choice!r}")
-    return _ACTIVATIONS[choice or "linear"]
-
-
-for _name in _ACTIVATIONS.keys() - {"relu", "elu"}:  # in Keras, these two take more arguments
-    tf(f"keras.activations.{_name}")(_ACTIVATIONS[_name])
-
-
-def layout_named(data_format: Any, spatial_rank: int) -> Layout:
-    if data_format not in (None, "channels_last", "channels_first"):
-        raise ValueError(
-            f"data_format must be channels_last or channels_first, got {data_format!r}"
-        )
-    return Layout.of(spatial_rank, data_format == "channels_first")
+    setattr(BaseLayer, _name, property(lambda self, name=_name: self._weights.get(name)))  # type: ignore[misc]
 
 
 def _snake_case(class_name: str) -> str:
     return re.sub(r"(?<=.)(?=[A-Z][a-z0-9])|(?<=[a-z])(?=[A-Z])", "_", class_name).lower()
 
 
-def offer_in_keras(make: Callable[..., Layer], class_name: str, *aliases: str) -> None:
-    def construct(*args: Any, dtype: Any = None, input_shape: Any = None, **kwargs: Any) -> Layer:
+def offer_in_keras(make: Callable[..., BaseLayer], class_name: str, *aliases: str) -> None:
+    def construct(
+        *args: Any, dtype: Any = None, input_shape: Any = None, **kwargs: Any
+    ) -> BaseLayer:
         name, trainable = kwargs.pop("name", None), kwargs.pop("trainable", True)
-        layer = make(*args, **kwargs)
+        layer = relay(make, *args, **kwargs)
         layer.name, layer.trainable = name or layer.name, trainable and layer.trainable
         return layer.attach(KerasNaming(layer.name, _snake_case(class_name)), dtype)
 
     tf(*(f"keras.layers.{name}" for name in (class_name, *aliases)))(construct)
 
 
-def offer_in_layers(make: Callable[..., Layer], class_name: str) -> Callable[..., Layer]:
+def offer_in_layers(make: Callable[..., BaseLayer], class_name: str) -> Callable[..., BaseLayer]:
     def construct(
         *args: Any, dtype: Any = None, _scope: Any = None, _reuse: Any = None, **kwargs: Any
-    ) -> Layer:
-        layer = make(*args, **kwargs)
+    ) -> BaseLayer:
+        layer = relay(make, *args, **kwargs)
         base = layer.name or _snake_case(class_name)
         home = tf_scopes.OwnScope(_scope or (base if _reuse else None), base, reuse=_reuse)
         return layer.attach(ScopedNaming(home.entered), dtype)
 
     return tf(f"layers.{class_name}")(construct)
-
-
-def offer_as_function(class_name: str, function_name: str) -> None:
-    """The function uses a given name as it is, whereas the class would number a repeated one."""
-
-    def apply(inputs: Any, *args: Any, reuse: Any = None, **kwargs: Any) -> Tensor:
-        construct = MEMBERS[f"tensorflow.layers.{class_name}"]
-        name = construct(*args, **kwargs).name
-        return construct(*args, _scope=name, _reuse=reuse, **kwargs)(inputs)
-
-    tf(f"layers.{function_name}")(apply)

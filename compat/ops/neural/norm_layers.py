@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torchtfutil.compat.ir import shapes, supervisor
+from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ops import arrangement, branches, creation, types
 from torchtfutil.compat.ops.neural import normalization
-from torchtfutil.compat.ops.neural.layer_base import Layer, offer_in_keras, offer_in_layers
+from torchtfutil.compat.ops.neural.layer_base import BaseLayer, offer_in_keras, offer_in_layers
 from torchtfutil.compat.ops.neural.updates import assign_moving_average
-from torchtfutil.compat.ops.registry import tf
-from torchtfutil.compat.trace.conversion import as_ints
-from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.ops.registry import relay, tf
+from torchtfutil.compat.trace import Tensor
+from torchtfutil.compat.trace.conversion import as_axes
 
 
 @tf("contrib.framework.smart_cond", "python.framework.smart_cond.smart_cond")
@@ -21,7 +21,7 @@ def smart_cond(
     """Traces only one branch, if it is known which."""
     if isinstance(pred, Tensor) and pred.value is None:
         return branches.cond(pred, true_fn, false_fn, name=name)
-    return true_fn() if (pred.value if isinstance(pred, Tensor) else pred) else false_fn()
+    return relay(true_fn if (pred.value if isinstance(pred, Tensor) else pred) else false_fn)
 
 
 def spread(values: Any, x: Tensor, axes: list[int]) -> Any:
@@ -66,9 +66,8 @@ def normalized_batch(
         statistics = statistics or normalization.moments(normalization.widened(x), others)
         gamma, beta, mean, variance = (spread(each, x, axes) for each in (*affine, *statistics))
         y = normalization.batch_normalization(x, mean, variance, beta, gamma, epsilon)
-        return y, *(
-            types.cast(arrangement.reshape(s, moving[0].dims), moving[0].dtype) for s in statistics
-        )
+        reported = (arrangement.reshape(each, moving[0].dims) for each in statistics)
+        return y, *(types.cast(each, moving[0].dtype) for each in reported)
 
     apply = apply_fused if fused else apply_plain
     y, mean, variance = smart_cond(training, lambda: apply(None), lambda: apply(moving))
@@ -94,7 +93,7 @@ def _affine(layer: Any, shape: Any, dtype: Any) -> tuple[Any, Any]:
 
 
 @dataclass(eq=False)
-class BatchNormalization(Layer):
+class BatchNormalization(BaseLayer):
     axis: Any = -1
     momentum: Any = 0.99
     epsilon: Any = 0.001
@@ -120,7 +119,7 @@ class BatchNormalization(Layer):
     def call(self, x: Tensor, training: Any) -> Tensor:
         if self.renorm or self.virtual_batch_size or self.adjustment:
             supervisor.unsupported("batch normalisation with renorm, virtual batches or adjustment")
-        axes = [shapes.positive_axis(axis, x.rank) for axis in as_ints(self.axis)]
+        axes = as_axes(self.axis, x.rank)
         shape = [n if i in axes else 1 for i, n in enumerate(x.dims) if i in axes or len(axes) > 1]
         dtype = normalization.widened(x).dtype
         affine = _affine(self, shape, dtype)
@@ -134,7 +133,7 @@ class BatchNormalization(Layer):
 
 
 @dataclass(eq=False)
-class LayerNormalization(Layer):
+class LayerNormalization(BaseLayer):
     axis: Any = -1
     epsilon: Any = 0.001
     center: Any = True
@@ -149,7 +148,7 @@ class LayerNormalization(Layer):
     name: Any = None
 
     def call(self, x: Tensor, training: Any) -> Tensor:
-        axes = [shapes.positive_axis(axis, x.rank) for axis in as_ints(self.axis)]
+        axes = as_axes(self.axis, x.rank)
         affine = _affine(self, [x.dims[axis] for axis in axes], x.dtype)
         return standardized(x, axes, axes, self.epsilon, *affine)
 
@@ -162,9 +161,8 @@ _LEADING = 13  # parameters that the function and the class take in the same pla
 
 @tf("layers.batch_normalization")
 def batch_normalization(inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
-    kwargs = dict(
-        zip(("training", "trainable", "name", "reuse"), args[_LEADING:], strict=False), **kwargs
-    )
+    later = zip(("training", "trainable", "name", "reuse"), args[_LEADING:], strict=False)
+    kwargs = dict(later, **kwargs)
     training, reuse = kwargs.pop("training", False), kwargs.pop("reuse", None)
     layer = _batch_layer(*args[:_LEADING], _scope=kwargs.get("name"), _reuse=reuse, **kwargs)
     return layer(inputs, training)

@@ -7,10 +7,9 @@ from torchtfutil.compat.kernels import neural_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, creation, types
 from torchtfutil.compat.ops.convolution import IMAGES, Layout
 from torchtfutil.compat.ops.reductions import reduce_mean, reduce_sum
-from torchtfutil.compat.ops.registry import either, tf
-from torchtfutil.compat.trace.conversion import as_ints, as_number, convert, convert_alike
-from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.compat.trace.tracer import emit
+from torchtfutil.compat.ops.registry import either, ending_in, tf
+from torchtfutil.compat.trace import Tensor, convert, convert_alike, emit
+from torchtfutil.compat.trace.conversion import as_ints, as_number
 
 _LEAST_FUSED_EPSILON = 1.001e-5  # TensorFlow raises a smaller one to this, for cuDNN's sake
 
@@ -26,52 +25,39 @@ def _as_reported(x: Tensor, axes: Any, keep: Any, *statistics: Tensor) -> tuple[
     return tuple(types.cast(each, x.dtype) for each in statistics)
 
 
+def _keeping(name: str | None = None, keep_dims: Any = None, keepdims: Any = None) -> Any:
+    """The parameters that functions of statistics end with, and whether they keep the axes."""
+    return either(keepdims, keep_dims)
+
+
 @tf("nn.moments")
-def moments(
-    x: Any,
-    axes: Any,
-    shift: Any = None,
-    name: str | None = None,
-    keep_dims: Any = None,
-    keepdims: Any = None,
-) -> tuple[Tensor, ...]:
+@ending_in(_keeping)
+def moments(x: Any, axes: Any, shift: Any = None, *, keep: Any) -> tuple[Tensor, ...]:
     x = convert(x)
     wide = widened(x)
     mean = reduce_mean(wide, axes, True)
     squares = arithmetic.squared_difference(wide, types.stop_gradient(mean))
-    return _as_reported(
-        x, axes, either(keepdims, keep_dims), mean, reduce_mean(squares, axes, True)
-    )
+    return _as_reported(x, axes, keep, mean, reduce_mean(squares, axes, True))
 
 
 @tf("nn.weighted_moments")
-def weighted_moments(
-    x: Any,
-    axes: Any,
-    frequency_weights: Any,
-    name: str | None = None,
-    keep_dims: Any = None,
-    keepdims: Any = None,
-) -> tuple[Tensor, ...]:
+@ending_in(_keeping)
+def weighted_moments(x: Any, axes: Any, frequency_weights: Any, keep: Any) -> tuple[Tensor, ...]:
     x = convert(x)
     wide = widened(x)
     weights = creation.zeros_like(wide) + types.cast(frequency_weights, wide.dtype)
     shares = weights / reduce_sum(weights, axes, True)
     mean = reduce_sum(shares * wide, axes, True)
     variance = reduce_sum(shares * arithmetic.squared_difference(wide, mean), axes, True)
-    return _as_reported(x, axes, either(keepdims, keep_dims), mean, variance)
+    return _as_reported(x, axes, keep, mean, variance)
 
 
 @tf("nn.sufficient_statistics")
+@ending_in(_keeping)
 def sufficient_statistics(
-    x: Any,
-    axes: Any,
-    shift: Any = None,
-    keep_dims: Any = None,
-    name: str | None = None,
-    keepdims: Any = None,
+    x: Any, axes: Any, shift: Any = None, keep_dims: Any = None, *, keep: Any
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    x, keep, count = convert(x), either(keepdims, keep_dims), convert(1)
+    x, count = convert(x), convert(1)
     for axis in set(as_ints(axes)):
         count = count * arrangement.shape_of(x)[axis]
     shift = None if shift is None else convert(shift, x.dtype)
@@ -140,21 +126,15 @@ def fused_batch_norm(
     if [mean is None, variance is None] != [bool(is_training)] * 2:
         raise ValueError("give mean and variance if, and only if, is_training is false")
     x, epsilon = convert(x), max(as_number(epsilon), _LEAST_FUSED_EPSILON)
-    return fused(Layout(data_format, x.rank - 2), x, scale, offset, mean, variance, epsilon, name)
+    layout = Layout(data_format, x.rank - 2)
+    return fused(layout, x, (scale, offset), (mean, variance), epsilon, name)
 
 
 def fused(
-    layout: Layout,
-    x: Tensor,
-    scale: Any,
-    offset: Any,
-    mean: Any,
-    variance: Any,
-    epsilon: float,
-    name: Any,
+    layout: Layout, x: Tensor, affine: Any, statistics: Any, epsilon: float, name: Any = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, and the statistics: those of the batch, if `mean` and `variance` are None."""
-    x, (scale, offset) = layout.enter(x), convert_alike(scale, offset)
+    """The result, the mean and the variance. They are the batch's, if `statistics` holds None."""
+    x, (scale, offset), (mean, variance) = layout.enter(x), convert_alike(*affine), statistics
     if mean is not None:
         mean, variance = convert_alike(mean, variance, dtype=scale.dtype)
     channels: shapes.Shape = x.dims[1:2]

@@ -10,8 +10,8 @@ from torchtfutil.compat.ops import arithmetic, arrangement, convolution, creatio
 from torchtfutil.compat.ops.arithmetic import floor
 from torchtfutil.compat.ops.reductions import reduce_mean, reduce_sum
 from torchtfutil.compat.ops.registry import member, tf
-from torchtfutil.compat.trace.conversion import as_int, as_ints, as_number, convert
-from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace import Tensor, convert
+from torchtfutil.compat.trace.conversion import as_int, as_ints, as_number
 
 
 def _floating(image: Any) -> Tensor:

@@ -5,29 +5,17 @@ from functools import partial
 from typing import Any
 
 from torchtfutil.compat.ir import shapes
-from torchtfutil.compat.ops import (
-    activations,
-    arithmetic,
-    arrangement,
-    convolution,
-    reductions,
-    types,
-)
+from torchtfutil.compat.ops import activations, arrangement, reductions, types
+from torchtfutil.compat.ops.convolution import Layout, pool
 from torchtfutil.compat.ops.neural import connections, resizes
-from torchtfutil.compat.ops.neural.layer_base import (
-    Layer,
-    activation_named,
-    layout_named,
-    offer_in_keras,
-    offer_in_layers,
-)
+from torchtfutil.compat.ops.neural.layer_base import BaseLayer, offer_in_keras, offer_in_layers
 from torchtfutil.compat.ops.neural.norm_layers import smart_cond
 from torchtfutil.compat.ops.registry import tf
-from torchtfutil.compat.trace.conversion import as_ints, convert
-from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace import Tensor
+from torchtfutil.compat.trace.conversion import as_ints
 
 
-class Plain(Layer):
+class Plain(BaseLayer):
     def __init__(
         self, function: Callable[[Tensor], Tensor], name: Any = None, only_in_training: bool = False
     ) -> None:
@@ -46,24 +34,23 @@ def _pooling(
     padding: str = "valid",
     data_format: Any = None,
     name: Any = None,
-) -> Layer:
-    layout, strides = layout_named(data_format, rank), pool_size if strides is None else strides
-    args = (kind, pool_size, strides, padding.upper())
-    return Plain(lambda x: convolution.pool(layout, x, *args), name)
+) -> Plain:
+    layout, strides = Layout.named(data_format, rank), pool_size if strides is None else strides
+    return Plain(lambda x: pool(layout, x, kind, pool_size, strides, padding.upper()), name)
 
 
 def _spatial_axes(data_format: Any, rank: int) -> list[int]:
-    return layout_named(data_format, rank).reorder(range(rank + 2))[2:]
+    return Layout.named(data_format, rank).reorder(range(rank + 2))[2:]
 
 
-def _global_pooling(reduce: Any, rank: int, data_format: Any = None) -> Layer:
+def _global_pooling(reduce: Any, rank: int, data_format: Any = None) -> Plain:
     return Plain(partial(reduce, axis=_spatial_axes(data_format, rank)))
 
 
 def _upsampling(
     rank: int, size: Any = 2, data_format: Any = None, interpolation: str = "nearest"
-) -> Layer:
-    layout, axes = layout_named(data_format, rank), _spatial_axes(data_format, rank)
+) -> Plain:
+    layout, axes = Layout.named(data_format, rank), _spatial_axes(data_format, rank)
     factors = layout.spatial(size)
     if interpolation not in ("nearest", "bilinear"):
         raise ValueError(f"interpolation must be nearest or bilinear, got {interpolation!r}")
@@ -72,7 +59,7 @@ def _upsampling(
         if rank != 2:
             return arrangement.repeat_samples(x, axes, factors)
         sizes = [arrangement.shape_of(x)[axis] * n for axis, n in zip(axes, factors, strict=True)]
-        return resizes.resized(layout, x, sizes, interpolation, half_pixel_centers=True)
+        return resizes.resized(layout, interpolation, x, sizes, half_pixel_centers=True)
 
     return Plain(apply)
 
@@ -83,19 +70,19 @@ def _pairs(amounts: Any, rank: int) -> list[list[int]]:
     return [(as_ints(each) * 2)[:2] for each in amounts]
 
 
-def _zero_padding(rank: int, padding: Any = 1, data_format: Any = None) -> Layer:
-    widths = layout_named(data_format, rank).arrange([0, 0], [0, 0], _pairs(padding, rank))
+def _zero_padding(rank: int, padding: Any = 1, data_format: Any = None) -> Plain:
+    widths = Layout.named(data_format, rank).arrange([0, 0], [0, 0], _pairs(padding, rank))
     return Plain(lambda x: arrangement.pad(x, widths))
 
 
-def _cropping(rank: int, cropping: Any = None, data_format: Any = None) -> Layer:
+def _cropping(rank: int, cropping: Any = None, data_format: Any = None) -> Plain:
     pairs = _pairs(int(rank != 2) if cropping is None else cropping, rank)
     kept = [slice(before, -after or None) for before, after in pairs]
-    index = layout_named(data_format, rank).arrange(slice(None), slice(None), kept)
+    index = Layout.named(data_format, rank).arrange(slice(None), slice(None), kept)
     return Plain(lambda x: x[tuple(index)])
 
 
-def _flatten_layer(data_format: Any = None, name: Any = None) -> Layer:
+def _flatten_layer(data_format: Any = None, name: Any = None) -> Plain:
     def apply(x: Tensor) -> Tensor:
         if data_format == "channels_first" and x.rank > 2:
             x = arrangement.transpose(x, [0, *range(2, x.rank), 1])
@@ -107,12 +94,12 @@ def _flatten_layer(data_format: Any = None, name: Any = None) -> Layer:
 
 def _dropout_layer(
     rate: Any = 0.5, noise_shape: Any = None, seed: Any = None, name: Any = None
-) -> Layer:
+) -> Plain:
     drop = partial(connections.dropout, noise_shape=noise_shape, rate=rate)
     return Plain(drop, name, only_in_training=True)
 
 
-def _reshape(target_shape: Any) -> Layer:
+def _reshape(target_shape: Any) -> Plain:
     def apply(x: Tensor) -> Tensor:
         sizes, count = as_ints(target_shape), shapes.element_count(x.dims[1:])
         if -1 in sizes and count is not None:
@@ -122,20 +109,7 @@ def _reshape(target_shape: Any) -> Layer:
     return Plain(apply)
 
 
-@tf("keras.activations.relu")
-def keras_relu(x: Any, alpha: Any = 0.0, max_value: Any = None, threshold: Any = 0) -> Tensor:
-    x = convert(x)
-    y = arithmetic.where_v2(arithmetic.greater(x, threshold), x, (x - threshold) * alpha)
-    return y if max_value is None else arithmetic.minimum(y, max_value)
-
-
-@tf("keras.activations.elu")
-def keras_elu(x: Any, alpha: Any = 1.0) -> Tensor:
-    y = activations.elu(x)
-    return arithmetic.where_v2(arithmetic.greater(x, 0), y, y * alpha)
-
-
-def _as_function(construct: Callable[..., Layer]) -> Callable[..., Tensor]:
+def _as_function(construct: Callable[..., BaseLayer]) -> Callable[..., Tensor]:
     return lambda inputs, *args, **kwargs: construct(*args, **kwargs)(inputs)
 
 
@@ -146,28 +120,26 @@ for _n in (1, 2, 3):
     ):
         _make = partial(_pooling, _short.lower(), _n)
         _class_name, _alias = f"{_long}Pooling{_n}D", f"{_short}Pool{_n}D"
-        tf(f"layers.{_long.lower()}_pooling{_n}d")(
-            _as_function(offer_in_layers(_make, _class_name))
-        )
+        _construct = offer_in_layers(_make, _class_name)
+        tf(f"layers.{_long.lower()}_pooling{_n}d")(_as_function(_construct))
         offer_in_keras(_make, _class_name, _alias)
-        offer_in_keras(
-            partial(_global_pooling, _reduce, _n), f"Global{_class_name}", f"Global{_alias}"
-        )
+        _make = partial(_global_pooling, _reduce, _n)
+        offer_in_keras(_make, f"Global{_class_name}", f"Global{_alias}")
     offer_in_keras(partial(_upsampling, _n), f"UpSampling{_n}D")
     offer_in_keras(partial(_zero_padding, _n), f"ZeroPadding{_n}D")
     offer_in_keras(partial(_cropping, _n), f"Cropping{_n}D")
 
-_KERAS: dict[str, Callable[..., Layer]] = {
+_KERAS: dict[str, Callable[..., Plain]] = {
     "Flatten": _flatten_layer,
     "Dropout": _dropout_layer,
     "Reshape": _reshape,
     "Permute": lambda dims: Plain(lambda x: arrangement.transpose(x, [0, *dims])),
-    "Activation": lambda activation: Plain(activation_named(activation)),
+    "Activation": lambda activation: Plain(activations.activation_named(activation)),
     "Softmax": lambda axis=-1: Plain(partial(activations.softmax, axis=axis)),
     "LeakyReLU": lambda alpha=0.3: Plain(partial(activations.leaky_relu, alpha=alpha)),
-    "ELU": lambda alpha=1.0: Plain(partial(keras_elu, alpha=alpha)),
+    "ELU": lambda alpha=1.0: Plain(partial(activations.keras_elu, alpha=alpha)),
     "ReLU": lambda max_value=None, negative_slope=0, threshold=0: Plain(
-        lambda x: keras_relu(x, negative_slope, max_value, threshold)
+        lambda x: activations.keras_relu(x, negative_slope, max_value, threshold)
     ),
 }
 for _class_name, _construct in _KERAS.items():

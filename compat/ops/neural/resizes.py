@@ -1,6 +1,6 @@
 """tf.image's resizing."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torchtfutil.compat.ir import dtypes
@@ -8,8 +8,8 @@ from torchtfutil.compat.kernels import resize_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, types
 from torchtfutil.compat.ops.convolution import IMAGES, Layout
 from torchtfutil.compat.ops.registry import either, provide, tf
-from torchtfutil.compat.trace.conversion import as_number, as_sizes, convert, static
-from torchtfutil.compat.trace.tensor import Size, Tensor
+from torchtfutil.compat.trace import Size, Tensor, convert
+from torchtfutil.compat.trace.conversion import as_number, as_sizes, static
 
 # In the order of the numbers of tf.image.ResizeMethod.
 _METHODS = {
@@ -24,12 +24,12 @@ for _number, _name in enumerate(_METHODS):
 
 def resized(
     layout: Layout,
+    method: str,
     images: Any,
     size: Any,
-    method: str,
     align_corners: bool = False,
-    half_pixel_centers: bool = False,
     name: str | None = None,
+    half_pixel_centers: bool = False,
 ) -> Tensor:
     if align_corners and half_pixel_centers:
         raise ValueError("align_corners and half_pixel_centers cannot both be set")
@@ -47,29 +47,16 @@ def _height_and_width(size: Any) -> list[Size]:
     return sizes
 
 
-def resizer(method: str) -> Callable[..., Tensor]:
-    def apply(
-        images: Any,
-        size: Any,
-        align_corners: bool = False,
-        name: str | None = None,
-        half_pixel_centers: bool = False,
-    ) -> Tensor:
-        return resized(IMAGES, images, size, method, align_corners, half_pixel_centers, name)
-
-    return apply
-
-
-resize_bilinear = tf("image.resize_bilinear")(resizer("bilinear"))
-resize_nearest_neighbor = tf("image.resize_nearest_neighbor")(resizer("nearest"))
-resize_bicubic = tf("image.resize_bicubic")(resizer("bicubic"))
+resize_bilinear = tf("image.resize_bilinear")(partial(resized, IMAGES, "bilinear"))
+tf("image.resize_nearest_neighbor")(partial(resized, IMAGES, "nearest"))
+tf("image.resize_bicubic")(partial(resized, IMAGES, "bicubic"))
 
 
 @tf("image.resize_area")
 def resize_area(
     images: Any, size: Any, align_corners: bool = False, name: str | None = None
 ) -> Tensor:
-    return resized(IMAGES, images, size, "area", align_corners, name=name)
+    return resized(IMAGES, "area", images, size, align_corners, name)
 
 
 @tf("image.resize", "image.resize_images")
@@ -93,7 +80,7 @@ def resize(
         size = types.cast(arithmetic.round_(area * arithmetic.minimum(*ratios)), dtypes.int32)
     if None not in x.dims[1:3] and x.dims[1:3] == static(_height_and_width(size)):
         return x  # and so keeps its type, as in TensorFlow
-    return resized(IMAGES, x, size, method, align_corners, name=name)
+    return resized(IMAGES, method, x, size, align_corners, name)
 
 
 @tf("image.crop_and_resize")

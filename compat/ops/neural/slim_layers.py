@@ -7,15 +7,12 @@ from typing import Any
 
 from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ops import activations, convolution, initializers, tf_scopes
-from torchtfutil.compat.ops.convolution import Layout
-from torchtfutil.compat.ops.initializers import contrib_layers
 from torchtfutil.compat.ops.neural import plain_layers
 from torchtfutil.compat.ops.neural.layer_base import ScopedNaming
 from torchtfutil.compat.ops.neural.slim_scopes import finished, model_collections, slim_layer
 from torchtfutil.compat.ops.neural.weighted_layers import Conv, ConvTranspose, Dense, SeparableConv
-from torchtfutil.compat.ops.shared_parameters import ending_in
-from torchtfutil.compat.trace.conversion import convert
-from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.ops.registry import contrib_layers, ending_in, relay
+from torchtfutil.compat.trace import Tensor, convert
 
 _XAVIER = initializers.xavier()
 _NAMES = {
@@ -48,7 +45,7 @@ class _Options:
     scope: Any = None
 
 
-def _run(layer: Any, inputs: Any, options: _Options) -> Tensor:
+def _run(layer: Any, default_name: str, inputs: Any, options: _Options) -> Tensor:
     layer.kernel_initializer = options.weights_initializer
     layer.kernel_regularizer = options.weights_regularizer
     layer.bias_initializer = options.biases_initializer
@@ -56,18 +53,17 @@ def _run(layer: Any, inputs: Any, options: _Options) -> Tensor:
     layer.use_bias = not options.normalizer_fn and options.biases_initializer is not None
     layer.trainable, collections = options.trainable, options.variables_collections
     naming = ScopedNaming(nullcontext, _NAMES, partial(model_collections, collections))
-    y = layer.attach(naming)(inputs)
-    if options.normalizer_fn is not None:
-        y = options.normalizer_fn(y, **(options.normalizer_params or {}))
-    return finished(y, options.activation_fn, options.outputs_collections)
+    with tf_scopes.variable_scope(options.scope, default_name, reuse=options.reuse):
+        y = layer.attach(naming)(inputs)
+        if options.normalizer_fn is not None:
+            y = relay(options.normalizer_fn, y, **(options.normalizer_params or {}))
+        return finished(y, options.activation_fn, options.outputs_collections)
 
 
 @slim_layer()
 @ending_in(_Options)
 def fully_connected(inputs: Any, num_outputs: Any, *, options: _Options) -> Tensor:
-    scope, reuse = options.scope, options.reuse
-    with tf_scopes.variable_scope(scope, "fully_connected", reuse=reuse):
-        return _run(Dense(num_outputs), inputs, options)
+    return _run(Dense(num_outputs), "fully_connected", inputs, options)
 
 
 @slim_layer("conv2d")
@@ -85,9 +81,7 @@ def convolution2d(
 ) -> Tensor:
     rank = convert(inputs).rank - 2
     layer = Conv(num_outputs, kernel_size, stride, padding, _format(data_format), rate, rank=rank)
-    scope, reuse = options.scope, options.reuse
-    with tf_scopes.variable_scope(scope, "Conv", reuse=reuse):
-        return _run(layer, inputs, options)
+    return _run(layer, "Conv", inputs, options)
 
 
 @slim_layer("conv2d_transpose")
@@ -103,9 +97,7 @@ def convolution2d_transpose(
     options: _Options,
 ) -> Tensor:
     layer = ConvTranspose(num_outputs, kernel_size, stride, padding, _format(data_format))
-    scope, reuse = options.scope, options.reuse
-    with tf_scopes.variable_scope(scope, "Conv2d_transpose", reuse=reuse):
-        return _run(layer, inputs, options)
+    return _run(layer, "Conv2d_transpose", inputs, options)
 
 
 @slim_layer("separable_conv2d")
@@ -133,9 +125,7 @@ def separable_convolution2d(
     layer.depthwise_initializer = weights_initializer
     layer.pointwise_initializer = pointwise_initializer or weights_initializer
     layer.depthwise_regularizer = layer.pointwise_regularizer = options.weights_regularizer
-    scope, reuse = options.scope, options.reuse
-    with tf_scopes.variable_scope(scope, "SeparableConv2d", reuse=reuse):
-        return _run(layer, inputs, options)
+    return _run(layer, "SeparableConv2d", inputs, options)
 
 
 contrib_layers("linear")(partial(fully_connected, activation_fn=None))
@@ -151,7 +141,7 @@ def _pooling(kind: str, rank: int) -> Any:
         outputs_collections: Any = None,
         scope: Any = None,
     ) -> Tensor:
-        layout = Layout(data_format, rank)
+        layout = convolution.Layout(data_format, rank)
         y = convolution.pool(layout, inputs, kind, kernel_size, stride, padding.upper())
         return finished(y, None, outputs_collections)
 
@@ -208,5 +198,5 @@ def _in_turn(
     with tf_scopes.variable_scope(scope, default_name):
         for number, args in enumerate(turns, 1):
             supervisor.spend(supervisor.STEPS)
-            x = layer(x, *args, scope=f"{stem}_{number}", **kwargs)
+            x = relay(layer, x, *args, scope=f"{stem}_{number}", **kwargs)
     return x

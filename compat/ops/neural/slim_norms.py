@@ -10,8 +10,8 @@ from torchtfutil.compat.ops.neural.collections import UPDATE_OPS, add_to_collect
 from torchtfutil.compat.ops.neural.norm_layers import normalized_batch, standardized
 from torchtfutil.compat.ops.neural.slim_scopes import finished, model_collections, slim_layer
 from torchtfutil.compat.ops.tf_variables import get_variable
-from torchtfutil.compat.trace.conversion import as_ints, convert
-from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace import Tensor, convert
+from torchtfutil.compat.trace.conversion import as_axes
 
 _STARTS = {"beta": "zeros", "gamma": "ones", "moving_mean": "zeros", "moving_variance": "ones"}
 
@@ -160,9 +160,7 @@ def group_norm(
     mean_close_to_zero: Any = False,
 ) -> Tensor:
     x = convert(inputs)
-    axis, *over = (
-        shapes.positive_axis(i, x.rank) for i in as_ints([channels_axis, *reduction_axes])
-    )
+    axis, *over = as_axes([channels_axis, *reduction_axes], x.rank)
     channels, sizes = x.dims[axis], list(arrangement.shape_of(x))
     if channels is None or channels % groups or axis in over:
         raise ValueError(f"axis {axis} of {x.shape} cannot be normalised in {groups} groups")

@@ -2,24 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from torchtfutil.compat.ops import arithmetic, reductions, tf_scopes, tf_variables
-from torchtfutil.compat.ops.initializers import contrib_layers
-from torchtfutil.compat.ops.neural.collections import (
-    GLOBAL,
-    MODEL,
-    add_to_collection,
-    add_to_collections,
-    get_collection,
-)
-from torchtfutil.compat.ops.registry import Member, tf
-from torchtfutil.compat.trace.conversion import convert
-from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.ops import arithmetic, reductions, tf_scopes
+from torchtfutil.compat.ops.neural.collections import MODEL, add_to_collections, get_collection
+from torchtfutil.compat.ops.registry import contrib_layers, provide, relay, tf
+from torchtfutil.compat.ops.tf_variables import GLOBAL, get_variable
+from torchtfutil.compat.trace import Tensor, convert
 
-
-def framework(name: str) -> Callable[[Member], Member]:
-    return tf(f"contrib.framework.{name}", f"contrib.slim.{name}")
+framework = partial(provide, "tensorflow.contrib.framework tensorflow.contrib.slim")
 
 
 @framework("arg_scope")
@@ -41,7 +33,7 @@ def arg_scope(list_ops_or_scope: Any, **kwargs: Any) -> Iterator[dict[Any, Any]]
 @framework("add_arg_scope")
 def add_arg_scope(func: Callable[..., Any]) -> Callable[..., Any]:
     def apply(*args: Any, **kwargs: Any) -> Any:
-        return func(*args, **tf_scopes.ledger().argument_defaults.get(apply, {}) | kwargs)
+        return relay(func, *args, **tf_scopes.ledger().argument_defaults.get(apply, {}) | kwargs)
 
     apply.__name__ = func.__name__  # `repeat` names scopes after it
     return apply
@@ -58,7 +50,7 @@ def model_collections(chosen: Any, name: str) -> list[Any]:
 
 
 def finished(y: Tensor, activation_fn: Any, outputs_collections: Any) -> Tensor:
-    y = y if activation_fn is None else activation_fn(y)
+    y = y if activation_fn is None else relay(activation_fn, y)
     add_to_collections(outputs_collections or (), y)
     return y
 
@@ -78,13 +70,13 @@ def model_variable(
     **options: Any,
 ) -> Any:
     args = (shape, dtype, initializer, regularizer, trainable, model_collections(collections, name))
-    return tf_variables.get_variable(name, *args, **options)
+    return relay(get_variable, name, *args, **options)
 
 
 @framework("add_model_variable")
 def add_model_variable(var: Any) -> None:
     if not any(var is each for each in get_collection(MODEL)):
-        add_to_collection(MODEL, var)
+        add_to_collections([MODEL], var)
 
 
 @framework("get_variables")

@@ -10,9 +10,8 @@ from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.kernels import summary_kernels
 from torchtfutil.compat.ops import types
 from torchtfutil.compat.ops.registry import provide, tf
-from torchtfutil.compat.trace import tracer
-from torchtfutil.compat.trace.conversion import as_int, convert
-from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.trace import Tensor, convert, tracer
+from torchtfutil.compat.trace.conversion import as_int
 
 #: False while tracing for an export, which has no session to record in.
 is_recorded = ContextVar("summaries are recorded", default=True)
@@ -30,8 +29,7 @@ def _record(kind: str, tag: str, value: Tensor, *conditions: Tensor) -> list[fx.
     return [node]
 
 
-@provide("dnnlib.tflib.autosummary", "autosummary")
-@provide("tfutil", "autosummary")
+@provide("dnnlib.tflib.autosummary tfutil")
 def autosummary(name: str, value: Any, passthru: Any = None, condition: Any = True) -> Any:
     result = value if passthru is None else passthru
     if supervisor.current().importing:
@@ -83,8 +81,7 @@ def merge(*args: Any, **kwargs: Any) -> Tensor:
 
 
 @tf("contrib.nccl.python.ops.nccl_ops._validate_and_load_nccl_so")
-@provide("dnnlib.tflib", "init_tf", "tfutil.init_tf")
-@provide("dnnlib.tflib", "assert_tf_initialized", "tfutil.assert_tf_initialized")
+@provide("dnnlib.tflib dnnlib.tflib.tfutil", "init_tf", "assert_tf_initialized")
 @provide("tfutil", "init_tf")
 def ignore(*args: Any, **kwargs: Any) -> None:
     pass

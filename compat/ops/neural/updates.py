@@ -6,9 +6,7 @@ from typing import Any
 from torchtfutil.compat.kernels import neural_kernels
 from torchtfutil.compat.ops import arithmetic, initializers, tf_scopes, tf_variables, types
 from torchtfutil.compat.ops.registry import tf
-from torchtfutil.compat.trace.conversion import convert
-from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.compat.trace.tracer import emit
+from torchtfutil.compat.trace import Tensor, convert, emit_like
 
 
 @tf("python.training.moving_averages.assign_moving_average")
@@ -20,12 +18,9 @@ def assign_moving_average(
         if not zero_debias:
             return tf_variables.assign_sub(variable, (variable - value) * rate)
         with tf_scopes.variable_scope(variable.name.removesuffix(":0")):
-            biased, steps = (
-                tf_variables.get_variable(
-                    key, shape, variable.dtype, initializers.zeros, None, False
-                )
-                for key, shape in (("biased", variable.dims), ("local_step", ()))
-            )
+            options = (variable.dtype, initializers.zeros, None, False)
+            biased = tf_variables.get_variable("biased", variable.dims, *options)
+            steps = tf_variables.get_variable("local_step", (), *options)
         total = tf_variables.assign_sub(biased, (biased - value) * rate)
         unseen = arithmetic.power(arithmetic.subtract(1, rate), tf_variables.assign_add(steps, 1))
         return tf_variables.assign(variable, total / arithmetic.subtract(1, unseen))
@@ -39,7 +34,7 @@ def _scatter(sign: int) -> Callable[..., Tensor]:
     ) -> Tensor:
         rows = convert(updates, ref.dtype)
         args = (ref, convert(indices), rows * sign if sign else rows, bool(sign))
-        changed = emit("Scatter", neural_kernels.with_rows, *args, shape=ref.dims, dtype=ref.dtype)
+        changed = emit_like("Scatter", neural_kernels.with_rows, *args)
         return tf_variables.assign(ref, changed, name=name)
 
     return apply
@@ -49,11 +44,8 @@ for _name, _sign in {"update": 0, "add": 1, "sub": -1}.items():
     tf(f"scatter_{_name}")(_scatter(_sign))
 
 
-@tf(
-    "contrib.nccl.ops.gen_nccl_ops.nccl_all_reduce",
-    "python.ops.nccl_ops.gen_nccl_ops.nccl_all_reduce",
-    "python.ops.gen_nccl_ops.nccl_all_reduce",
-)
+@tf("contrib.nccl.ops.gen_nccl_ops.nccl_all_reduce")
+@tf("python.ops.nccl_ops.gen_nccl_ops.nccl_all_reduce", "python.ops.gen_nccl_ops.nccl_all_reduce")
 def nccl_all_reduce(
     input: Any, reduction: str, num_devices: Any, shared_name: str, name: str | None = None
 ) -> Tensor:

@@ -6,16 +6,10 @@ from typing import Any
 
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ops import activations, arithmetic, arrangement, convolution, types
-from torchtfutil.compat.ops.convolution import Layout
 from torchtfutil.compat.ops.neural.connections import embedding_lookup
-from torchtfutil.compat.ops.neural.layer_base import (
-    Layer,
-    layout_named,
-    offer_as_function,
-    offer_in_keras,
-    offer_in_layers,
-)
-from torchtfutil.compat.trace.tensor import Tensor
+from torchtfutil.compat.ops.neural.layer_base import BaseLayer, offer_in_keras, offer_in_layers
+from torchtfutil.compat.ops.registry import relay, tf
+from torchtfutil.compat.trace import Tensor
 
 
 def _biased(layer: Any, y: Tensor, units: Any, axis: int) -> Tensor:
@@ -25,16 +19,37 @@ def _biased(layer: Any, y: Tensor, units: Any, axis: int) -> Tensor:
     return activations.add_along(y, bias, axis)
 
 
-def _geometry(layer: Any, x: Tensor) -> tuple[Layout, list[int], Any, int]:
-    """The layout, the window, the number of channels and their axis."""
-    layout = layout_named(layer.data_format, layer.rank)
-    axis = layer.rank + 1 if layout.channels_last else 1
-    return layout, layout.spatial(layer.kernel_size), layout.reorder(x.dims)[1], axis
+# These declare runs of parameters. A dataclass takes those of its last base first.
 
 
 @dataclass(eq=False)
-class Dense(Layer):
+class _Units:
     units: Any
+
+
+@dataclass(eq=False)
+class _Window:
+    filters: Any
+    kernel_size: Any
+    strides: Any = 1
+    padding: Any = "valid"
+    data_format: Any = None
+    rank: int = field(default=2, kw_only=True)
+
+    def geometry(self, x: Tensor) -> tuple[convolution.Layout, list[int], Any, int]:
+        """The layout, the window, the number of channels and their axis."""
+        layout = convolution.Layout.named(self.data_format, self.rank)
+        axis = self.rank + 1 if layout.channels_last else 1
+        return layout, layout.spatial(self.kernel_size), layout.reorder(x.dims)[1], axis
+
+
+@dataclass(eq=False)
+class _DilatedWindow(_Window):
+    dilation_rate: Any = 1
+
+
+@dataclass(eq=False)
+class _OneKernel(BaseLayer):
     activation: Any = None
     use_bias: Any = True
     kernel_initializer: Any = None
@@ -47,6 +62,9 @@ class Dense(Layer):
     trainable: Any = True
     name: Any = None
 
+
+@dataclass(eq=False)
+class Dense(_OneKernel, _Units):
     def call(self, x: Tensor, training: Any) -> Tensor:
         shape = [x.dims[-1], int(self.units)]
         w = self.weight("kernel", shape, self.kernel_initializer, self.kernel_regularizer)
@@ -54,28 +72,9 @@ class Dense(Layer):
 
 
 @dataclass(eq=False)
-class Conv(Layer):
-    filters: Any
-    kernel_size: Any
-    strides: Any = 1
-    padding: Any = "valid"
-    data_format: Any = None
-    dilation_rate: Any = 1
-    activation: Any = None
-    use_bias: Any = True
-    kernel_initializer: Any = None
-    bias_initializer: Any = "zeros"
-    kernel_regularizer: Any = None
-    bias_regularizer: Any = None
-    activity_regularizer: Any = None
-    kernel_constraint: Any = None
-    bias_constraint: Any = None
-    trainable: Any = True
-    name: Any = None
-    rank: int = field(default=2, kw_only=True)
-
+class Conv(_OneKernel, _DilatedWindow):
     def call(self, x: Tensor, training: Any) -> Tensor:
-        layout, window, channels, axis = _geometry(self, x)
+        layout, window, channels, axis = self.geometry(x)
         shape, padding = [*window, channels, self.filters], self.padding.upper()
         w = self.weight("kernel", shape, self.kernel_initializer, self.kernel_regularizer)
         if padding == "CAUSAL" and self.rank == 1:
@@ -86,29 +85,12 @@ class Conv(Layer):
 
 
 @dataclass(eq=False)
-class ConvTranspose(Layer):
-    filters: Any
-    kernel_size: Any
-    strides: Any = 1
-    padding: Any = "valid"
-    data_format: Any = None
-    activation: Any = None
-    use_bias: Any = True
-    kernel_initializer: Any = None
-    bias_initializer: Any = "zeros"
-    kernel_regularizer: Any = None
-    bias_regularizer: Any = None
-    activity_regularizer: Any = None
-    kernel_constraint: Any = None
-    bias_constraint: Any = None
-    trainable: Any = True
-    name: Any = None
-    rank: int = field(default=2, kw_only=True)
+class ConvTranspose(_OneKernel, _Window):
     output_padding: Any = field(default=None, kw_only=True)
     dilation_rate: Any = field(default=1, kw_only=True)
 
     def call(self, x: Tensor, training: Any) -> Tensor:
-        layout, window, channels, axis = _geometry(self, x)
+        layout, window, channels, axis = self.geometry(x)
         shape, padding = [*window, self.filters, channels], self.padding.upper()
         w = self.weight("kernel", shape, self.kernel_initializer, self.kernel_regularizer)
         batch, _, *area = layout.reorder(list(arrangement.shape_of(x)))
@@ -127,15 +109,9 @@ class ConvTranspose(Layer):
 
 
 @dataclass(eq=False)
-class SeparableConv(Layer):
+class SeparableConv(BaseLayer, _DilatedWindow):
     """Without `filters`, only the depthwise half."""
 
-    filters: Any
-    kernel_size: Any
-    strides: Any = 1
-    padding: Any = "valid"
-    data_format: Any = None
-    dilation_rate: Any = 1
     depth_multiplier: Any = 1
     activation: Any = None
     use_bias: Any = True
@@ -151,10 +127,9 @@ class SeparableConv(Layer):
     bias_constraint: Any = None
     trainable: Any = True
     name: Any = None
-    rank: int = field(default=2, kw_only=True)
 
     def call(self, x: Tensor, training: Any) -> Tensor:
-        layout, window, channels, axis = _geometry(self, x)
+        layout, window, channels, axis = self.geometry(x)
         options = (self.depthwise_initializer, self.depthwise_regularizer)
         w = self.weight("depthwise_kernel", [*window, channels, self.depth_multiplier], *options)
         w, units = arrangement.reshape(w, [*window, 1, -1]), channels * self.depth_multiplier
@@ -169,7 +144,7 @@ class SeparableConv(Layer):
 
 
 @dataclass(eq=False)
-class Embedding(Layer):
+class Embedding(BaseLayer):
     input_dim: Any
     output_dim: Any
     embeddings_initializer: Any = "uniform"
@@ -194,9 +169,9 @@ def _keras_transpose(
     output_padding: Any = None,
     data_format: Any = None,
     **kwargs: Any,
-) -> Layer:
+) -> BaseLayer:
     args = (filters, kernel_size, strides, padding, data_format)
-    return ConvTranspose(*args, output_padding=output_padding, **kwargs)
+    return relay(ConvTranspose, *args, output_padding=output_padding, **kwargs)
 
 
 def _keras_depthwise(
@@ -206,14 +181,20 @@ def _keras_depthwise(
     depth_multiplier: Any = 1,
     data_format: Any = None,
     **kwargs: Any,
-) -> Layer:
+) -> BaseLayer:
     args = (None, kernel_size, strides, padding, data_format)
-    return SeparableConv(*args, depth_multiplier=depth_multiplier, **kwargs)
+    return relay(SeparableConv, *args, depth_multiplier=depth_multiplier, **kwargs)
 
 
 def _offer(make: Any, class_name: str, function_name: str, in_keras: Any = None) -> None:
-    offer_in_layers(make, class_name)
-    offer_as_function(class_name, function_name)
+    construct = offer_in_layers(make, class_name)
+
+    @tf(f"layers.{function_name}")
+    def apply(inputs: Any, *args: Any, reuse: Any = None, **kwargs: Any) -> Tensor:
+        # The function uses a given name as it is, whereas the class would number a repeated one.
+        name = construct(*args, **kwargs).name
+        return construct(*args, _scope=name, _reuse=reuse, **kwargs)(inputs)
+
     aliases = {class_name.replace("Conv", "Convolution")} - {class_name}
     offer_in_keras(in_keras or make, class_name, *aliases)
 

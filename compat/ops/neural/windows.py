@@ -8,10 +8,7 @@ from torchtfutil.compat.kernels import neural_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, convolution, reductions, types
 from torchtfutil.compat.ops.convolution import IMAGES, Layout, convolve, convolve_transposed
 from torchtfutil.compat.ops.registry import either, tf
-from torchtfutil.compat.ops.types import emit_like
-from torchtfutil.compat.trace.conversion import convert, convert_alike
-from torchtfutil.compat.trace.tensor import Tensor
-from torchtfutil.compat.trace.tracer import emit
+from torchtfutil.compat.trace import Tensor, convert, convert_alike, emit, emit_like
 
 
 def _maximum(windows: Tensor, rank: int, name: str | None) -> Tensor:
@@ -179,9 +176,8 @@ def pool(
     x, layout = convert(input), Layout(data_format, len(window_shape))
     rates = layout.spatial(either(dilations, dilation_rate))
     if max(rates) == 1:
-        return convolution.pool(
-            layout, x, pooling_type.lower(), window_shape, strides, padding, name
-        )
+        kind = pooling_type.lower()
+        return convolution.pool(layout, x, kind, window_shape, strides, padding, name)
     if padding != "VALID":
         raise ValueError("dilated pooling needs VALID padding")
     y = _windows(layout, x, window_shape, strides, rates, padding, 0)

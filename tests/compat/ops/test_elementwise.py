@@ -1,5 +1,8 @@
 import pytest
-from support import assert_op_parity
+import torch
+from support import assert_op_parity, load_source
+
+import torchtfutil as tfutil
 
 ANYWHERE = "tan atan sinh cosh asinh expm1 erf erfc log_sigmoid"
 BOUNDED = "asin acos atanh"
@@ -64,6 +67,15 @@ def test_values(body):
     """TensorFlow's gradient of xlogy(0, 0) is NaN, and torch has none of igamma by a."""
     body = body if "return " in body else f"return {body}"
     assert_op_parity(body, gradients=False, x=(2, 3, 5), y=(5,))
+
+
+@pytest.mark.parametrize("name", ["igamma", "igammac"])
+def test_the_incomplete_gamma_function_has_a_gradient_by_x_and_refuses_one_by_a(name):
+    a = "tf.stop_gradient(y * y + 1)"
+    assert_op_parity(f"tf.{name}({a}, x * x + 1) + y", gradients="first", x=(2, 5), y=(5,))
+    y = load_source(f"tf.{name}(x, 2.0)").module(torch.ones(1, 3, requires_grad=True))
+    with pytest.raises(tfutil.Error, match=f"gradient of tf.{name} by a, which is not supported"):
+        y.sum().backward()
 
 
 def test_questions_that_are_answered_while_tracing():
