@@ -5,7 +5,7 @@ from collections import namedtuple
 from collections.abc import Iterable
 from typing import Any
 
-from torchtfutil.base.structures import Walker, like
+from torchtfutil.base.structures import Walker
 from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.exposed import Exposed, names
 from torchtfutil.compat.ops.registry import tf
@@ -18,8 +18,10 @@ def named_results(name: str, fields: str) -> Any:
 
 
 def _rebuilt(structure: Any, parts: list[Any]) -> Any:
-    if not isinstance(structure, dict):
-        return like(structure, parts)
+    if isinstance(structure, list):
+        return parts
+    if isinstance(structure, tuple):
+        return type(structure)(*parts) if hasattr(type(structure), "_fields") else tuple(parts)
     result = copy.copy(structure)  # keeps the class, and the order of the keys
     result.update(dict(zip(sorted(structure), parts, strict=True)))
     return result

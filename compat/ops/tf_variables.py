@@ -20,8 +20,6 @@ from torchtfutil.compat.trace.conversion import convert
 from torchtfutil.compat.trace.tensor import Tensor, Variable
 from torchtfutil.compat.trace.tracer import CONTEXT, Trace, emit
 from torchtfutil.state.collection_store import GraphKeys
-from torchtfutil.state.scopes import AUTO_REUSE
-from torchtfutil.state.variable_store import Conflict
 
 GLOBAL, LOCAL = GraphKeys.GLOBAL_VARIABLES, GraphKeys.LOCAL_VARIABLES
 TRAINABLE = GraphKeys.TRAINABLE_VARIABLES
@@ -111,31 +109,27 @@ def declare(
     if (store := _store_of(network, trace.store)) is None:
         supervisor.unsupported(f"the variable {name} outside the network's scope")
     is_new = name not in ledger.variables
-    if defines := is_new and trace.is_template and store is trace.store:
+    if is_new and trace.is_template and store is trace.store:
         start, dims, dtype = _start(initializer, dims, dtype)
         trainable = trainable is None or bool(trainable)
         if GLOBAL in keys:
             trace.initializers[local_name] = start
         elif trainable and LOCAL not in keys:
             supervisor.unsupported(f"a weight ({local_name}) in collections that no file stores")
-
-    def create() -> None:
-        allocate(local_name, dims, dtype, trainable and GLOBAL in keys)
-        if GLOBAL not in keys:
-            _initialize_now(local_name, start)
-
-    def error(conflict: Conflict) -> ValueError:
-        if conflict == "shape":
-            sizes = tuple(store.variable(local_name).shape)
-            return ValueError(f"variable {local_name} has shape {sizes}, but is needed as {dims}")
-        return ValueError(
-            f"these arguments need a variable {local_name}, which the network does not have"
-        )
-
+        if trace.device is not None and not store.has_variable(local_name):
+            allocate(local_name, dims, dtype, trainable and GLOBAL in keys)
+            if GLOBAL not in keys:
+                _initialize_now(local_name, start)
     # The source's own `reuse` is not enforced: a network's first trace creates its variables, and
     # every later trace must find them again.
-    rule = AUTO_REUSE if defines and trace.device is not None else True
-    store.find_or_create(local_name, dims, rule, create, error)
+    conflict = store.conflict(local_name, dims, reuse=True)
+    if conflict == "missing":
+        raise ValueError(
+            f"these arguments need a variable {local_name}, which the network does not have"
+        )
+    if conflict == "shape":
+        sizes = tuple(store.variable(local_name).shape)
+        raise ValueError(f"variable {local_name} has shape {sizes}, but is needed as {dims}")
     variable = ledger.variables.setdefault(name, Variable(store, local_name))
     if is_new:
         for key in dict.fromkeys([*keys, *[TRAINABLE] * variable.trainable]):

@@ -11,7 +11,7 @@ import torch
 
 from torchtfutil.base import keywords
 from torchtfutil.base.pickled_names import pickled_by_name
-from torchtfutil.base.structures import Walker, like
+from torchtfutil.base.structures import Walker
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ir.dtypes import DType
 from torchtfutil.compat.ir.shapes import Dimension, Shape, TensorShape
@@ -36,8 +36,8 @@ def _is_custom(container: Any) -> bool:
 
 
 def _rebuilt(container: Any, parts: list[Any]) -> Any:
-    if not isinstance(container, dict):
-        return like(container, parts)
+    if not isinstance(container, dict):  # `tuple.__new__` runs no code of a named tuple's class
+        return tuple.__new__(type(container), parts) if isinstance(container, tuple) else parts
     copied = container.copy() if hasattr(type(container), "default_factory") else type(container)()
     keywords.note_read(container)  # a `**kwargs` inside an argument is not followed further
     for key, each in zip(container, parts, strict=True):

@@ -77,6 +77,16 @@ def test_keyword_arguments_run_no_code_of_their_classes():
     assert (type(copied["b"]), copied["c"].default_factory) == (own_pair, list)
 
 
+def test_tf_nest_rebuilds_a_named_tuple_with_its_constructor(nest):
+    class Summed(Pair):
+        def __init__(self, second, first):
+            self.total = second + first
+
+    with supervisor.supervised("N", trusted=False):
+        for walk in (nest.map_structure, nests.map_structure):
+            assert walk(abs, Summed(-1, 2)).total == 3
+
+
 def test_a_structure_that_doubles_is_charged_to_the_budget(monkeypatch):
     monkeypatch.setattr(supervisor.limits, "source_steps", 1000)
     tree = [0]

@@ -133,3 +133,11 @@ def test_import_by_name(tmp_path, monkeypatch):
     ):
         with pytest.raises(tfutil.Error, match=message):
             tfutil.import_obj(name)
+
+
+def test_the_shape_of_a_variable_may_be_a_tensor_but_may_leave_no_size_open():
+    with tfutil.create_session(), tfutil.variable_scope("a", reuse=tfutil.AUTO_REUSE):
+        made = tfutil.get_variable("w", torch.tensor([2, 3]))
+        assert tfutil.get_variable("w", torch.tensor([2, 3])) is made
+        with pytest.raises(tfutil.Error, match=r"has shape \[2, 3\], not \[2, None\]"):
+            tfutil.get_variable("w", [2, None])

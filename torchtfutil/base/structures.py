@@ -9,11 +9,10 @@ from torchtfutil.base.errors import Error, counted
 _SEQUENCES = (list, tuple, ValuesView)
 
 
-def like(tree: Any, parts: list[Any]) -> Any:
+def _like(tree: Any, parts: list[Any]) -> Any:
     """A container of `tree`'s kind that holds `parts`. Named tuples and dicts keep their class."""
     if isinstance(tree, tuple):
-        # `tuple.__new__` runs no code of the class, which may be a stranger's.
-        return tuple.__new__(type(tree) if hasattr(type(tree), "_fields") else tuple, parts)
+        return tree._make(parts) if hasattr(tree, "_make") else tuple(parts)
     if isinstance(tree, Mapping):
         items = dict(zip(tree, parts, strict=True))
         return items if hasattr(tree, "default_factory") else type(tree)(items)  # type: ignore[call-arg]
@@ -32,7 +31,7 @@ class Walker:
     #: Is called with each container and leaf before it is looked at, so it can charge a budget.
     visit: Callable[[Any], None] | None = None
     #: Makes a container from the old one and its new parts, which are in the order of the walk.
-    rebuild: Callable[[Any, list[Any]], Any] = like
+    rebuild: Callable[[Any, list[Any]], Any] = _like
 
     def leaves(self, tree: Any) -> Iterator[Any]:
         if (parts := self._parts(tree)) is None:
@@ -71,16 +70,13 @@ class Walker:
 
 
 _USUAL = Walker()
+map_leaves = _USUAL.map
 #: For the arguments of a graph's nodes: it opens only lists and tuples, and makes tuples of both.
 TUPLES = Walker((list, tuple), rebuild=lambda tree, parts: tuple(parts))
 
 
 def leaves(tree: Any) -> list[Any]:
     return list(_USUAL.leaves(tree))
-
-
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    return _USUAL.map(function, tree)
 
 
 def zip_leaves(
@@ -101,7 +97,16 @@ def zip_leaves(
     trees = trees if isinstance(first, Mapping) else list(map(list, trees))
     keys = first if isinstance(first, Mapping) else range(len(first))
     parts = [zip_leaves(function, [t[k] for t in trees], f"{what}[{k!r}]", depth - 1) for k in keys]
-    return like(first, parts)
+    return _like(first, parts)
+
+
+def checked_dict(values: Any, what: str) -> Mapping[str, Any]:
+    if not isinstance(values, Mapping):
+        raise Error(f"{what} must be a dict from names to tensors, not {type(values).__name__}.")
+    for name in values:
+        if not isinstance(name, str):
+            raise Error(f"The keys of {what} must be names, but one is {name!r}.")
+    return values
 
 
 def _outline(tree: Any) -> str:

@@ -37,13 +37,9 @@ class VariableScope:
     # Set in a trace: the object that TensorFlow code holds for this scope.
     _handle: Any = None
 
-    def at(self, name: str, reuse: Any = None) -> "VariableScope":
-        """This scope under a full name. It keeps its own `reuse` unless one is switched on."""
-        return replace(self, name=name, reuse=reuse or self.reuse)
-
     def nested(self, name: str, reuse: Any = None) -> "VariableScope":
-        """The scope `name` inside this one. An empty name gives this scope again."""
-        return self.at(join_path(self.name, name), reuse)
+        """The scope `name` inside this one. It inherits `reuse`, unless one is switched on."""
+        return replace(self, name=join_path(self.name, name), reuse=reuse or self.reuse)
 
 
 class ScopeStack:
@@ -108,6 +104,8 @@ def get_variable_scope() -> VariableScope:
 
 def scoped_name(name: str) -> str:
     """The full name of a tensor or a summary. Inside a network it begins with the tower's name."""
+    if not isinstance(name, str):
+        raise Error(f"name must be text, not {type(name).__name__}.")
     scope, run = get_variable_scope(), modes.tower.get()
     tower = run.context.ns_name if run and scope._store is not None else ""
     return join_path(tower, scope.name_scope, name)
@@ -144,4 +142,5 @@ def absolute_variable_scope(
     scope: str, *, reuse: bool | Reuse | None = None
 ) -> AbstractContextManager[VariableScope]:
     """Enter a variable scope whatever scopes surround the call."""
-    return entered(get_variable_scope().at(scope, reuse))
+    outer = get_variable_scope()
+    return entered(replace(outer, name=scope, reuse=reuse or outer.reuse))

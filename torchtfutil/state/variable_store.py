@@ -1,6 +1,6 @@
 """A module that holds variables under TensorFlow-style names."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
@@ -8,9 +8,6 @@ from torch import nn
 
 from torchtfutil.base.arrays import fits
 from torchtfutil.base.errors import printable
-
-#: Why a variable cannot be had: it exists without reuse, is missing, or has another shape.
-Conflict = Literal["exists", "missing", "shape"]
 
 
 class VariableStore(nn.Module):
@@ -34,30 +31,19 @@ class VariableStore(nn.Module):
         self.register_parameter(key, value)
         self._trainable_names.add(name)
 
-    def find_or_create(
-        self,
-        name: str,
-        shape: Sequence[int | None] | None,
-        reuse: Any,
-        create: Callable[[], None],
-        error: Callable[[Conflict], Exception],
-    ) -> torch.Tensor:
-        """The rule of `get_variable`. `create` adds the variable, and `error` words a refusal.
+    def conflict(
+        self, name: str, shape: Sequence[int | None] | None, reuse: Any
+    ) -> Literal["exists", "missing", "shape"] | None:
+        """The rule of `get_variable`: why it must refuse, or `None` if it may find or create.
 
         `reuse` is false to create, `True` to find, and `AUTO_REUSE` for either. `None`, as the
         shape or as one of its sizes, fits anything.
         """
         if not self.has_variable(name):
-            if reuse is True:
-                raise error("missing")
-            create()
-            return self.variable(name)
+            return "missing" if reuse is True else None
         if not reuse:
-            raise error("exists")
-        found = self.variable(name)
-        if shape is not None and not fits(shape, found.shape):
-            raise error("shape")
-        return found
+            return "exists"
+        return None if shape is None or fits(shape, self.variable(name).shape) else "shape"
 
     def has_variable(self, name: str) -> bool:
         return name in self._variable_keys

@@ -15,7 +15,6 @@ from torchtfutil.base.errors import Error, suggestion
 from torchtfutil.base.names import join_path
 from torchtfutil.state.scopes import get_variable_scope
 from torchtfutil.state.session import get_default_session
-from torchtfutil.state.variable_store import Conflict
 
 
 def get_variable(
@@ -40,46 +39,39 @@ def get_variable(
     if tower and not reuse and name in tower.unclaimed and store.has_variable(name):
         tower.unclaimed.remove(name)  # the tower made it in an earlier step
         reuse = True
-
-    def create() -> None:
-        nonlocal initializer, shape, dtype
-        is_value = initializer is not None and not callable(initializer)
-        if is_value:
-            initializer = as_tensor(initializer, f"The initializer of {name}").detach().clone()
-            shape = initializer.shape if shape is None else shape
-        if shape is None:
-            raise Error(f"Variable {name} needs a shape, or a value as its initializer.")
-        if dtype is None:
-            keeps_type = is_value and not initializer.is_floating_point() and not trainable
-            dtype = initializer.dtype if keeps_type else torch.float32
-        deferred = scope._store is None and torch.get_default_device().type == "meta"
-        placed = scope._placement(name) if scope._placement else None
-        device = "meta" if deferred else scope._device or placed or session.device
-        value = torch.empty(tuple(shape), dtype=as_torch_dtype(dtype), device=device)
-        if not deferred:
-            initialize(name, value, initializer)
-        store.add_variable(name, value, trainable)
-        store.initializers[name] = initializer
-        if tower:
-            tower.new_variables.append(name)
-
-    def error(conflict: Conflict) -> Error:
-        if conflict == "exists":
-            problem = "exists already. Set reuse=True or AUTO_REUSE to share it."
-        elif conflict == "shape":
-            sizes = [] if shape is None else list(shape)
-            problem = f"has shape {list(store.variable(name).shape)}, not {sizes}."
-        else:
-            problem = (
-                "does not exist, and cannot be created under reuse=True or after its network was "
-                f"built.{suggestion(name, store.variables())}"
-            )
-        return Error(f"Variable {name} {problem}")
-
-    variable = store.find_or_create(name, shape, reuse, create, error)
-    if shape is not None and None in shape:  # only TensorFlow code may leave a size open
-        raise error("shape")
-    return variable
+    conflict = store.conflict(name, shape, reuse)
+    if conflict == "exists":
+        raise Error(f"Variable {name} exists already. Set reuse=True or AUTO_REUSE to share it.")
+    if conflict == "missing":
+        raise Error(
+            f"Variable {name} does not exist, and cannot be created under reuse=True or after its "
+            f"network was built.{suggestion(name, store.variables())}"
+        )
+    if store.has_variable(name):
+        found = store.variable(name)
+        if shape is not None and (conflict or None in tuple(shape)):  # no size may be left open
+            raise Error(f"Variable {name} has shape {list(found.shape)}, not {list(shape)}.")
+        return found
+    is_value = initializer is not None and not callable(initializer)
+    if is_value:
+        initializer = as_tensor(initializer, f"The initializer of {name}").detach().clone()
+        shape = initializer.shape if shape is None else shape
+    if shape is None:
+        raise Error(f"Variable {name} needs a shape, or a value as its initializer.")
+    if dtype is None:
+        keeps_type = is_value and not initializer.is_floating_point() and not trainable
+        dtype = initializer.dtype if keeps_type else torch.float32
+    deferred = scope._store is None and torch.get_default_device().type == "meta"
+    placed = scope._placement(name) if scope._placement else None
+    device = "meta" if deferred else scope._device or placed or session.device
+    value = torch.empty(tuple(shape), dtype=as_torch_dtype(dtype), device=device)
+    if not deferred:
+        initialize(name, value, initializer)
+    store.add_variable(name, value, trainable)
+    store.initializers[name] = initializer
+    if tower:
+        tower.new_variables.append(name)
+    return store.variable(name)
 
 
 @torch.no_grad()
