@@ -10,8 +10,8 @@ import torch
 
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ir.shapes import Dimension, TensorShape
-from torchtfutil.compat.scripts import script_network
 from torchtfutil.compat.scripts.alias_modules import not_covered
+from torchtfutil.compat.scripts.script_network import held
 from torchtfutil.compat.scripts.variable_proxies import VariableProxy
 from torchtfutil.compat.trace.tensor import Op
 from torchtfutil.state import session as sessions
@@ -71,15 +71,13 @@ def get_default_session() -> Session | None:
 
 
 def global_variables(scope: str | None = None) -> list[VariableProxy]:
-    found: list[Any] = [
-        v for net in list(script_network.held.values()) for v in net.own_vars.values()
-    ]
+    found: list[Any] = [v for net in list(held.values()) for v in net.own_vars.values()]
     return [variable for variable in found if re.match(scope or "", variable.name)]
 
 
 def global_variables_initializer() -> Op:
     """As in TensorFlow, this wipes the networks that were loaded before it was made."""
-    networks = list(script_network.held.values())
+    networks = list(held.values())
 
     def initialize() -> None:
         for each in networks:
@@ -88,10 +86,7 @@ def global_variables_initializer() -> Op:
     return Op("init", initialize)
 
 
-def _ignore(*args: Any, **kwargs: Any) -> None:
-    """For switches of TensorFlow's that have no counterpart."""
-
-
+# These have no counterpart in torch.
 _SWITCHES = ("disable_v2_behavior", "disable_eager_execution", "reset_default_graph")
 _LEVELS = ("DEBUG", "INFO", "WARN", "ERROR", "FATAL")
 _LOGGER = logging.getLogger("tensorflow")
@@ -99,7 +94,7 @@ _LOGGER = logging.getLogger("tensorflow")
 MEMBERS: dict[str, Any] = {
     **dict.fromkeys(("__version__", "VERSION", "version.VERSION"), "1.15.5"),
     **dtypes.BY_NAME,
-    **dict.fromkeys(_SWITCHES, _ignore),
+    **dict.fromkeys(_SWITCHES, lambda *args, **kwargs: None),
     **{name: _OnlyAType(name, (), {}) for name in ("Tensor", "Variable", "Operation")},
     "Session": lambda target="", graph=None, config=None: _session(config, False),
     "InteractiveSession": lambda target="", graph=None, config=None: _session(config, True),

@@ -9,9 +9,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from torchtfutil.backend.operations import Operation, Recorder
-from torchtfutil.base import torch_internals
 from torchtfutil.base.names import join_path
 from torchtfutil.base.structures import leaves
+from torchtfutil.base.torch_internals import version
 from torchtfutil.compat.ir.op_types import type_for
 from torchtfutil.network import probes
 from torchtfutil.network.network import Network
@@ -71,16 +71,12 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = [each for each in leaves([args, kwargs]) if isinstance(each, torch.Tensor)]
-        versions = {
-            each: torch_internals.version(each) for each in given if not each.is_inference()
-        }
+        versions = {each: version(each) for each in given if not each.is_inference()}
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "call")
         name = func.__self__.__name__ if name == "__get__" else name  # a property, such as `T`
         made = [args[0]] if name == "__setitem__" else list(filter(torch.is_tensor, leaves(result)))
-        if all(
-            each in versions and torch_internals.version(each) == versions[each] for each in made
-        ):
+        if all(each in versions and version(each) == versions[each] for each in made):
             return result  # no tensor, or one that was handed back unchanged
         scope = scopes.get_variable_scope().name_scope or self._modules[-1]
         kind = type_for(_REFLECTED.get(name, name).lower())

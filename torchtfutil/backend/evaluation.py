@@ -13,7 +13,7 @@ from torchtfutil.backend.session_values import arrays
 from torchtfutil.base.errors import Error, listing, suggestion
 from torchtfutil.base.structures import leaves, map_leaves
 from torchtfutil.state.session import get_default_session
-from torchtfutil.towers.named_tensors import named_tensors, plain_name
+from torchtfutil.towers.named_tensors import network_variables, plain_name
 
 
 def eval(
@@ -45,7 +45,7 @@ def eval(
     fed_values.refuse_computed(fetches, [*fed, *before.variables()], "x")
     fed_values.refuse_computed([v for _, v in after.pairs], before.variables(), "update_after")
     for updates in (before, after):
-        fed_values.refuse_fed_updates(fed, updates)
+        updates.refuse_fed(fed)
     with fed_values.feeding(values) as feeds, _traced(options, run_metadata):
         before.apply(Step(feeds))
         results = arrays(Step(feeds).value(fetches))
@@ -61,7 +61,9 @@ def _resolved(leaf: Any) -> Any:
     try:
         literal = ast.literal_eval(leaf.strip())
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-        known, name = named_tensors(get_default_session()), plain_name(leaf)
+        session, name = get_default_session(), plain_name(leaf)
+        known = network_variables(session) | session._collections.tensors()
+        known |= session._store.variables()
         if name in known:
             return known[name]
         raise Error(

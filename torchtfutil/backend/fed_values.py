@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from torchtfutil.backend.session_values import Assignment, is_training
-from torchtfutil.base import autograd_history, modes
+from torchtfutil.base import modes
 from torchtfutil.base.arrays import as_tensor
+from torchtfutil.base.autograd_history import variables_behind
 from torchtfutil.base.claims import claim
 from torchtfutil.base.errors import Error, listing
 from torchtfutil.base.structures import leaves, map_leaves
@@ -76,6 +77,10 @@ class Updates:
 
     def callables(self) -> list[Any]:
         return [*self.ops, *(value for _, value in self.pairs if callable(value))]
+
+    def refuse_fed(self, fed: list[torch.Tensor]) -> None:
+        if set(fed).intersection(self.variables()):
+            raise Error(f"{self.what} sets a variable that is also fed, which would undo that.")
 
     def apply(self, step: "Step") -> None:
         """All new values are computed before any variable is set."""
@@ -157,15 +162,8 @@ def feeding(values: Mapping[Feed, Any]) -> Iterator[dict[str, Any]]:
 def refuse_computed(fetches: Any, changing: list[torch.Tensor], what: str) -> None:
     """Refuse a tensor computed from a changing variable: only TensorFlow would recompute it."""
     for each in leaves(fetches) if changing else ():
-        if torch.is_tensor(each) and set(changing).intersection(
-            autograd_history.variables_behind(each)
-        ):
+        if torch.is_tensor(each) and set(changing).intersection(variables_behind(each)):
             raise Error(
                 f"{what} has a tensor that was already computed from a variable which this call "
                 "changes, so it would be stale. Pass a callable that computes it."
             )
-
-
-def refuse_fed_updates(fed: list[torch.Tensor], updates: Updates) -> None:
-    if set(fed).intersection(updates.variables()):
-        raise Error(f"{updates.what} sets a variable that is also fed, which would undo that.")

@@ -1,7 +1,6 @@
 """odin's `Function`: arrays in and arrays out, with updates and minibatches."""
 
 import itertools
-import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -16,7 +15,7 @@ from torchtfutil.backend.fed_values import Feed, Step, Updates
 from torchtfutil.backend.session_values import arrays
 from torchtfutil.base import modes
 from torchtfutil.base.arrays import as_array
-from torchtfutil.base.errors import Error, listing, suggestion
+from torchtfutil.base.errors import Error, listing, suggestion, whole_number
 from torchtfutil.base.structures import leaves, zip_leaves
 from torchtfutil.towers import specs
 
@@ -47,10 +46,8 @@ class Function:
         batch_vars: Any = [],  # noqa: B006
         strict: bool = False,
     ) -> None:
-        if batch_size is not None and not (
-            isinstance(batch_size, numbers.Integral) and int(batch_size) > 0
-        ):
-            raise Error(f"batch_size must be a whole number of at least 1, not {batch_size!r}.")
+        if batch_size is not None:
+            whole_number(batch_size, "batch_size", 1)
         self.training, self.batch_size, self._strict = training, batch_size, bool(strict)
         self.inputs, self.outputs = leaves([] if inputs is None else inputs), leaves(outputs)
         self._slots = _input_slots(inputs, self.inputs)
@@ -108,8 +105,7 @@ class Function:
                 )
         for function in [*filter(callable, self.outputs), *self._updates.callables()]:
             fed_values.bind(function, [slot.name for slot in fed], self._positional())
-        variables = [slot.variable for slot in fed if slot.variable is not None]
-        fed_values.refuse_fed_updates(variables, self._updates)
+        self._updates.refuse_fed([slot.variable for slot in fed if slot.variable is not None])
 
     def _positional(self) -> list[str]:
         return [slot.name for slot in self._slots if slot.variable is None]

@@ -1,6 +1,6 @@
 """Conversions between NumPy arrays and torch tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -64,6 +64,14 @@ def as_tensor(value: Any, what: str) -> torch.Tensor:
     if array.dtype == ml_dtypes.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array.view(array.dtype.name))
+
+
+def ranked(value: Any, what: str, ranks: Collection[int], expected: str) -> torch.Tensor:
+    """`as_tensor`, for a value that must have one of these ranks. `expected` says so in words."""
+    tensor = as_tensor(value, what)
+    if tensor.ndim not in ranks:
+        raise Error(f"{what} must be {expected}, but has shape {list(tensor.shape)}.")
+    return tensor
 
 
 def as_type(tensor: torch.Tensor, dtype: torch.dtype, what: str) -> torch.Tensor:

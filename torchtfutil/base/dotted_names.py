@@ -1,6 +1,7 @@
 """Finding modules and objects by dotted name."""
 
 import importlib
+import operator
 from types import ModuleType
 from typing import Any
 
@@ -50,6 +51,11 @@ def find_obj_in_module(module: Any, relative_obj_name: str) -> Any:
             raise ObjectMissing(f"{title} has no {name!r}.{suggestion(name, dir(found))}")
         found = getattr(found, name)
     return found
+
+
+def read_only(path: str, doc: str) -> Any:
+    """A property that shows the attribute at a dotted path from its object."""
+    return property(lambda self: operator.attrgetter(path)(self), doc=doc)
 
 
 def import_obj(obj_name: str) -> Any:

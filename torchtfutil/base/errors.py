@@ -2,12 +2,14 @@
 
 import difflib
 import dis
+import numbers
 import sys
 import traceback
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -92,6 +94,12 @@ def listing(items: Iterable[str], limit: int = 8) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def whole_number(value: Any, what: str, least: int) -> int:
+    if not isinstance(value, numbers.Integral) or int(value) < least:
+        raise Error(f"{what} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

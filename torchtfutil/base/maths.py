@@ -62,6 +62,16 @@ def saturate_cast(x: torch.Tensor, dtype: Any) -> torch.Tensor:
     return x.clamp(low, high).to(dtype)
 
 
+def survives_cast(value: torch.Tensor, dtype: torch.dtype) -> bool:
+    """A float may be rounded, but not overflow. An integer must stay as it is."""
+    if value.dtype == dtype:
+        return True
+    cast = value.to(dtype)
+    if value.is_floating_point() or value.is_complex():
+        return torch.equal(cast.isfinite(), value.isfinite())
+    return torch.equal(cast.real.double(), value.double())
+
+
 def _alike(*values: Any) -> list[Any]:
     """As in TensorFlow, arrays take the type of the tensor that they meet."""
     like = next((value for value in values if isinstance(value, torch.Tensor)), None)

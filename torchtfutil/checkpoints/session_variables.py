@@ -14,6 +14,7 @@ from torchtfutil.network.module_body import module_variables
 from torchtfutil.network.module_state import refuse_computed
 from torchtfutil.network.network import Network
 from torchtfutil.state.session import Session, get_default_session
+from torchtfutil.towers.named_tensors import network_globals
 
 Variables = dict[str, torch.Tensor]
 
@@ -22,11 +23,6 @@ def session_or_default(session: Any) -> Session:
     if not isinstance(session, Session | None):
         raise Error(f"Expected a Session or None, not a {type(session).__name__}.")
     return session or get_default_session()
-
-
-def network_globals(network: Network) -> Variables:
-    local = network.vars
-    return {name: local[key] for name, key in network.var_global_to_local.items()}
 
 
 def all_variables(session: Session) -> list[tuple[str, torch.Tensor]]:

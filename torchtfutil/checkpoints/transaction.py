@@ -5,9 +5,9 @@ from torch import nn
 
 from torchtfutil.base.arrays import DTYPE_NAMES, as_tensor, as_torch_dtype, dtype_name
 from torchtfutil.base.errors import Error, listing
+from torchtfutil.base.maths import survives_cast
 from torchtfutil.checkpoints import name_map, name_pairs
 from torchtfutil.checkpoints.axes import rival_orders
-from torchtfutil.checkpoints.casts import survives_cast
 from torchtfutil.checkpoints.file_variables import NetworkReader
 from torchtfutil.checkpoints.layouts import Layouts, Transpose
 from torchtfutil.checkpoints.name_pairs import RestoreReport

@@ -53,11 +53,8 @@ class Session:
         """Make this the calling thread's session for a block."""
         if self._closed:
             raise Error("This session is closed. Make a new one with create_session().")
-        token = _entered.set(self)
-        try:
+        with modes.holding(_entered, self):
             yield self
-        finally:
-            _entered.reset(token)
 
     def run(self, fetches: Any, feed_dict: Mapping[str, Any] | None = None) -> Any:
         """Walk nested lists, tuples and dicts: call callables, and return tensors as arrays.
@@ -66,8 +63,7 @@ class Session:
         """
         feeds = dict(feed_dict or {})
         calls: dict[int, tuple[Any, dict[str, Any]]] = {}
-
-        def plan(leaf: Any) -> None:
+        for leaf in leaves(fetches):
             if isinstance(leaf, bool):
                 raise Error(
                     f"{leaf} cannot be fetched. If apply_updates() returned it: that has stepped "
@@ -75,8 +71,6 @@ class Session:
                 )
             if callable(leaf):
                 calls[id(leaf)] = (leaf, _feeds_for(leaf, feeds))
-
-        map_leaves(plan, fetches)
         if unused := set(feeds).difference(*(named for _, named in calls.values())):
             raise Error(
                 f"No fetch has a parameter named {listing(sorted(map(repr, unused)))}. The keys "
@@ -149,7 +143,13 @@ def create_session(
     With `force_as_default`, it joins torchrun's process group as `init_tf` does.
     """
     config = dict(config_dict or {})
-    _apply(config)
+    for key in config:
+        if key not in _KEYS and not str(key).startswith(_KEY_GROUPS):
+            hint = suggestion(str(key), _KEYS) or f" Known settings: {listing(_KEYS)}."
+            raise Error(f"{key!r} is not a session setting.{hint}")
+    os.environ.update({k[4:]: str(v) for k, v in config.items() if k.startswith("env.")})
+    if threads := config.get("intra_op_parallelism_threads"):
+        torch.set_num_threads(threads)
     session = Session(_configured_device(config))
     if force_as_default:
         process_group.join(session.device)
@@ -158,17 +158,6 @@ def create_session(
         process_group.share_seed()
         _Process.session, _Process.configured = session, True
     return session
-
-
-def _apply(config: dict[str, Any]) -> None:
-    """Check the keys, and set the environment and the threads."""
-    for key in config:
-        if key not in _KEYS and not str(key).startswith(_KEY_GROUPS):
-            hint = suggestion(str(key), _KEYS) or f" Known settings: {listing(_KEYS)}."
-            raise Error(f"{key!r} is not a session setting.{hint}")
-    os.environ.update({k[4:]: str(v) for k, v in config.items() if k.startswith("env.")})
-    if threads := config.get("intra_op_parallelism_threads"):
-        torch.set_num_threads(threads)
 
 
 def _seed(config: dict[str, Any]) -> None:

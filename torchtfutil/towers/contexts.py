@@ -4,12 +4,13 @@ from abc import ABC, abstractmethod
 from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import nn
 
 from torchtfutil.base import modes
+from torchtfutil.base.dotted_names import read_only
 from torchtfutil.base.errors import Error, listing
 from torchtfutil.base.modes import Additions, TowerRun
 from torchtfutil.state import scopes
@@ -56,18 +57,17 @@ class Contents:
         return names + [name for name, variable in others.values() if variable.requires_grad]
 
 
-class _Entry(NamedTuple):
-    run: TowerRun
-    contents: Contents
-    blocks: ExitStack
-
-
-_entry: ContextVar[_Entry] = ContextVar("tower entry")
+#: The calling thread's run of a tower, what it holds, and the blocks that end with it.
+_entry: ContextVar[tuple[TowerRun, Contents, ExitStack]] = ContextVar("tower entry")
 
 
 class BaseTowerContext(ABC):
     """Make one with `TowerContext`. Entering a tower of the same name again is its next step."""
 
+    name: str = read_only("_name", "The name that the tower was given, which may be empty.")
+    ns_name: str = read_only("_name", "The name scope, which is the tower's name.")
+    vs_name: str = read_only("_vs_name", "The variable scope that it opens, or an empty string.")
+    is_training: bool = read_only("_is_training", "Whether it and the networks inside it train.")
     _is_training: bool
 
     def __init__(self, ns_name: str, vs_name: str = "") -> None:
@@ -93,33 +93,14 @@ class BaseTowerContext(ABC):
     @abstractmethod
     def _keys_to_freeze(self) -> frozenset[str]: ...
 
-    @property
-    def name(self) -> str:
-        """The name that the tower was given, which may be empty."""
-        return self._name
-
-    @property
-    def ns_name(self) -> str:
-        """The name scope, which is the tower's name."""
-        return self._name
-
-    @property
-    def vs_name(self) -> str:
-        """The variable scope that the tower opens, or an empty string if it opens none."""
-        return self._vs_name
-
-    @property
-    def is_training(self) -> bool:
-        """Whether the tower trains. Networks that are called inside it follow this mode."""
-        return self._is_training
-
     def get_collection_in_tower(self, key: str) -> list[Any]:
         """The items that this tower added. Those that it does not keep last only for its block."""
         return self._contents().collection(key)
 
     def _contents(self) -> Contents:
         if get_current_tower_context() is self:
-            return _entry.get().contents
+            _, contents, _ = _entry.get()
+            return contents
         if self._latest is None:
             raise Error(f"{self} has not been entered yet. Use it in a `with` statement.")
         return self._latest
@@ -137,15 +118,13 @@ class BaseTowerContext(ABC):
         run = TowerRun(self, key, frozenset(self._keys_to_freeze()), set(owned.names))
         session._collections.begin(run)
         self._latest = contents = Contents(session, owned, run.additions)
-        with ExitStack() as blocks:
-            if self._vs_name:
-                blocks.enter_context(scopes.variable_scope(self._vs_name))
-            blocks.enter_context(scopes.absolute_name_scope(self._name))
-            blocks.enter_context(modes.holding(modes.tower, run))
-            blocks.enter_context(modes.holding(modes.training, self._is_training))
-            entry = _Entry(run, contents, ExitStack())
-            blocks.enter_context(modes.holding(_entry, entry))
-            entry.blocks.push(blocks.pop_all())
+        blocks = ExitStack()
+        if self._vs_name:
+            blocks.enter_context(scopes.variable_scope(self._vs_name))
+        blocks.enter_context(scopes.absolute_name_scope(self._name))
+        blocks.enter_context(modes.holding(modes.tower, run))
+        blocks.enter_context(modes.holding(modes.training, self._is_training))
+        blocks.enter_context(modes.holding(_entry, (run, contents, blocks)))
         return self
 
     def __exit__(self, exc_type: Any, exc_val: Any, exc_tb: Any) -> None:

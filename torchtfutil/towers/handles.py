@@ -6,9 +6,14 @@ from typing import Any
 
 import torch
 
+from torchtfutil.base.dotted_names import read_only
 from torchtfutil.base.errors import Error, counted, listing, suggestion
 from torchtfutil.towers.contexts import BaseTowerContext
-from torchtfutil.towers.named_tensors import NotFound, network_variables, plain_name
+from torchtfutil.towers.named_tensors import network_variables, plain_name
+
+
+class NotFound(Error, KeyError):
+    __str__ = Error.__str__  # KeyError would put the message in quotes
 
 
 class _NoSuchIndex(Error, IndexError):
@@ -17,6 +22,13 @@ class _NoSuchIndex(Error, IndexError):
 
 class TowerTensorHandle:
     """The inputs, outputs, named tensors and variables of one call of a tower function."""
+
+    inputs: Sequence[Any] = read_only("_inputs", "The tensors that the tower function was given.")
+    outputs: Any = read_only("_outputs", "What the tower function returned.")
+    input, output = inputs, outputs  # tensorpack's older names
+    vs_name: str = read_only("_ctx.vs_name", "The tower's variable scope.")
+    ns_name: str = read_only("_ctx.ns_name", "The tower's name scope, which is its name.")
+    is_training: bool = read_only("_ctx.is_training", "Whether it is a training tower.")
 
     def __init__(
         self,
@@ -33,33 +45,6 @@ class TowerTensorHandle:
             x.name: y for x, y in zip(input_signature or (), inputs, strict=False)
         }
         self._inputs, self._outputs = inputs, outputs
-
-    @property
-    def inputs(self) -> Sequence[Any]:
-        """The tensors that the tower function was called with."""
-        return self._inputs
-
-    @property
-    def outputs(self) -> Any:
-        """What the tower function returned."""
-        return self._outputs
-
-    input, output = inputs, outputs  # tensorpack's older names
-
-    @property
-    def vs_name(self) -> str:
-        """The tower's variable scope."""
-        return self._ctx.vs_name
-
-    @property
-    def ns_name(self) -> str:
-        """The tower's name scope, which is its name."""
-        return self._ctx.ns_name
-
-    @property
-    def is_training(self) -> bool:
-        """Whether it is a training tower."""
-        return self._ctx.is_training
 
     def get_tensor(self, name: str) -> torch.Tensor:
         """An input, a named tensor, an entry of a returned dict, or else a variable.

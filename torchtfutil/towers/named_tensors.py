@@ -13,10 +13,6 @@ from torchtfutil.state.session import Session, get_default_session
 VARIABLE_KEYS = (GraphKeys.GLOBAL_VARIABLES, GraphKeys.TRAINABLE_VARIABLES)
 
 
-class NotFound(Error, KeyError):
-    __str__ = Error.__str__  # KeyError would put the message in quotes
-
-
 def identity(input: Any, name: str = "Identity") -> torch.Tensor:
     """Name a tensor within the current name scope, and return it. The latest keeps the name."""
     tensor = as_tensor(input, "input")
@@ -56,14 +52,14 @@ def network_variables(session: Session) -> dict[str, torch.Tensor]:
     """The variables of the session's networks, by global names such as `G/Dense/weight`."""
     found: dict[str, torch.Tensor] = {}
     for network in reversed(session._collections.networks()):  # the earliest of a name wins
-        local = network.vars
-        found |= {f"{network.scope}/{name}": variable for name, variable in local.items()}
-        found |= {name: local[k] for name, k in network.var_global_to_local.items()}
+        found |= {f"{network.scope}/{name}": variable for name, variable in network.vars.items()}
+        found |= network_globals(network)
     return found
 
 
-def named_tensors(session: Session) -> dict[str, torch.Tensor]:
-    return network_variables(session) | session._collections.tensors() | session._store.variables()
+def network_globals(network: Any) -> dict[str, torch.Tensor]:
+    local = network.vars
+    return {name: local[key] for name, key in network.var_global_to_local.items()}
 
 
 def plain_name(name: Any) -> str:

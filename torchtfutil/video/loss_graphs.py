@@ -8,10 +8,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torchtfutil.base import autograd_history
 from torchtfutil.base.errors import Error
-from torchtfutil.base.structures import leaves, map_leaves
+from torchtfutil.base.structures import checked_dict, leaves, map_leaves
 from torchtfutil.state.scopes import get_variable_scope
 from torchtfutil.training.gradient_lists import named_variables
-from torchtfutil.video import argument_checks
 
 
 def print_loss_info(losses: Mapping[str, Any], *tensors: Mapping[str, Any]) -> None:
@@ -22,11 +21,11 @@ def print_loss_info(losses: Mapping[str, Any], *tensors: Mapping[str, Any]) -> N
     names = {
         autograd_history.edge_of(tensor): name
         for group in tensors
-        for name, tensor in argument_checks.named(group, "tensors").items()
+        for name, tensor in checked_dict(group, "tensors").items()
         if isinstance(tensor, torch.Tensor) and tensor.requires_grad
     }
     lines = [get_variable_scope().name_scope]
-    for name, pair in argument_checks.named(losses, "losses").items():
+    for name, pair in checked_dict(losses, "losses").items():
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and torch.is_tensor(pair[0])):
             raise Error(f"losses[{name!r}] must be a pair of a loss tensor and its weight.")
         nodes = autograd_history.nodes_behind(pair[0], stop=names.__contains__)
@@ -76,10 +75,8 @@ def _refuse_stale(loss: Any, variables: list[torch.Tensor]) -> None:
 
 def _note_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     """Record a step's writes. Autograd misses fused steps, and variables that a loss only adds."""
-    groups = optimizer.param_groups
-    autograd_history.note_writes(
-        p for group in groups for p in group["params"] if p.grad is not None
-    )
+    variables = (each for group in optimizer.param_groups for each in group["params"])
+    autograd_history.note_writes(each for each in variables if each.grad is not None)
 
 
 register_optimizer_step_post_hook(_note_step)

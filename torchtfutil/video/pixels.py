@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from torchtfutil.base.arrays import as_tensor, dtype_name
-from torchtfutil.base.errors import Error
+from torchtfutil.base.arrays import as_tensor, dtype_name, ranked
+from torchtfutil.base.errors import Error, whole_number
 from torchtfutil.base.maths import saturate_cast
-from torchtfutil.video import argument_checks
 
 _LAYOUTS = (
     "of rank 4, 5 or 6: [frames, height, width, channels], [batch, time, height, width, channels], "
@@ -27,7 +26,7 @@ def tensor_to_image_batch(tensor: Any) -> torch.Tensor:
 
 
 def checked_frames(value: Any, what: str) -> torch.Tensor:
-    return argument_checks.ranked(value, what, (4, 5, 6), _LAYOUTS)
+    return ranked(value, what, (4, 5, 6), _LAYOUTS)
 
 
 def side_by_side(value: Any, what: str, axis: int) -> torch.Tensor:
@@ -55,13 +54,8 @@ def pixel_distribution(pos: Any, height: int, width: int) -> torch.Tensor:
     As in the original, pixels are numbered row by row: weight beyond the left or right edge lands
     in the neighbouring row, and weight before the first pixel or after the last is lost.
     """
-    pos = argument_checks.pairs_of_floats(
-        argument_checks.ranked(pos, "pos", [2], "[batch, 2]"), "pos", "y and x"
-    )
-    height, width = (
-        argument_checks.whole_number(height, "height", 1),
-        argument_checks.whole_number(width, "width", 1),
-    )
+    pos = _pairs_of_floats(ranked(pos, "pos", [2], "[batch, 2]"), "pos", "y and x")
+    height, width = whole_number(height, "height", 1), whole_number(width, "width", 1)
     pixels = torch.arange(height * width, device=pos.device).view(height, width)
     y, x = pos[:, :, None, None].unbind(1)
     top, left = y.floor(), x.floor()
@@ -80,10 +74,19 @@ def flow_to_rgb(flows: Any) -> torch.Tensor:
 
     If all are equally long, the result is NaN, as in the original; a summary shows that as black.
     """
-    x, y = argument_checks.pairs_of_floats(as_tensor(flows, "flows"), "flows", "x and y").unbind(-1)
+    x, y = _pairs_of_floats(as_tensor(flows, "flows"), "flows", "x and y").unbind(-1)
     length = (x * x + y * y).sqrt()
     if length.numel():
         length = (length - length.min()) / (length.max() - length.min())
     sextant = (torch.atan2(y, x) + math.pi) / (2 * math.pi) * 6
     ramps = (sextant - 3).abs() - 1, 2 - (sextant - 2).abs(), 2 - (sextant - 4).abs()
     return torch.stack(ramps, -1).clamp(0, 1) * length[..., None]
+
+
+def _pairs_of_floats(tensor: torch.Tensor, what: str, meaning: str) -> torch.Tensor:
+    if tensor.shape[-1:] != (2,):
+        shape = list(tensor.shape)
+        raise Error(f"{what} must have a last axis of 2 ({meaning}), but has shape {shape}.")
+    if not tensor.is_floating_point():
+        raise Error(f"{what} must be floating-point, but is {dtype_name(tensor.dtype)}.")
+    return tensor

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 
 from torchtfutil.base.arrays import as_tensor
-from torchtfutil.base.errors import Error
+from torchtfutil.base.errors import Error, whole_number
 from torchtfutil.base.structures import leaves, map_leaves
-from torchtfutil.video import argument_checks
 
 
 def with_flat_batch(flat_batch_fn: Callable[..., Any], ndims: int = 4) -> Callable[..., Any]:
     """Let a function of a batch with `ndims` axes take any number of leading axes."""
-    ndims = argument_checks.whole_number(ndims, "ndims", 1)
+    ndims = whole_number(ndims, "ndims", 1)
 
     def fn(x: Any, *args: Any, **kwargs: Any) -> Any:
         x = as_tensor(x, "x")
@@ -61,7 +60,7 @@ def maybe_pad_or_slice(tensor: Any, desired_length: int) -> torch.Tensor:
     tensor = as_tensor(tensor, "tensor")
     if tensor.ndim == 0:
         raise Error("tensor must have at least 1 axis, but is a scalar.")
-    missing = argument_checks.whole_number(desired_length, "desired_length", 0) - len(tensor)
+    missing = whole_number(desired_length, "desired_length", 0) - len(tensor)
     if missing > 0:
         return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])])
     return tensor[:desired_length] if missing else tensor

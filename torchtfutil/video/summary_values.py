@@ -1,6 +1,7 @@
-"""Pictures and curves in the forms that TensorBoard reads."""
+"""Numbers, pictures and curves as the `Summary` messages that TensorBoard reads."""
 
 # mypy: disable-error-code="import-untyped"
+import importlib.util
 import io
 from typing import Any
 
@@ -13,15 +14,48 @@ from tensorboard.plugins.pr_curve import metadata as curve_metadata
 from tensorboard.util import tensor_util
 
 from torchtfutil.base import picture_writer
-from torchtfutil.base.arrays import as_tensor, to_numpy
+from torchtfutil.base.arrays import as_tensor, ranked, to_numpy
 from torchtfutil.base.errors import Error
-from torchtfutil.video import argument_checks, pixels
+from torchtfutil.video import pixels
 
 Proto: Any = summary_pb2.Summary
 FRAMES_PER_SECOND = 4
+_CURVE_RANGE = (-0.05, 1.05)  # fixed, on both axes of TensorBoard's PR curves
 
 
-def picture_value(tag: str, picture: torch.Tensor) -> Any:
+def of_scalar(tag: str, number: torch.Tensor) -> Any:
+    return Proto(value=[Proto.Value(tag=tag, simple_value=number.item())])
+
+
+def of_tensor(tag: str, x: torch.Tensor) -> Any:
+    return Proto(value=[Proto.Value(tag=tag, tensor=tensor_util.make_tensor_proto(to_numpy(x)))])
+
+
+def of_pictures(tag: str, pictures: torch.Tensor) -> Any:
+    return Proto(value=[_picture_value(f"{tag}/{i}", x) for i, x in enumerate(pictures)])
+
+
+def of_plot(tag: str, y: torch.Tensor, x: np.ndarray | None = None) -> Any:
+    png = _plot(to_numpy(y), x)
+    width, height = Image.open(io.BytesIO(png)).size
+    return Proto(value=[_image_value(tag, png, height, width, 4)])
+
+
+def of_curve(tag: str, x: torch.Tensor, y: torch.Tensor, title: str, description: str) -> Any:
+    """In the form of a precision-recall curve, and as a plot too if that form cuts it off."""
+    xs, ys = to_numpy(x), to_numpy(y)
+    counts = np.ones([4, len(ys)])  # only filler
+    rows = tensor_util.make_tensor_proto(np.stack([*counts, ys[::-1], xs[::-1]], dtype=np.float32))
+    metadata = curve_metadata.create_summary_metadata(title, description, len(ys))
+    values = [Proto.Value(tag=f"{tag}/pr_curves", metadata=metadata, tensor=rows)]
+    low, high = _CURVE_RANGE
+    is_cut_off = any(((each < low) | (each > high)).any() for each in (xs, ys))
+    if is_cut_off and importlib.util.find_spec("matplotlib"):
+        values += of_plot(f"{tag}/plot", y, xs).value
+    return Proto(value=values)
+
+
+def _picture_value(tag: str, picture: torch.Tensor) -> Any:
     """Bytes of [height, width, channels] as a PNG, or with a time axis first as a looping GIF."""
     *_, height, width, channels = picture.shape
     array = to_numpy(picture).reshape(-1, height, width, channels)
@@ -31,19 +65,6 @@ def picture_value(tag: str, picture: torch.Tensor) -> Any:
     else:
         picture_writer.write_gif(array, file, FRAMES_PER_SECOND)
     return _image_value(tag, file.getvalue(), height, width, channels)
-
-
-def plot_value(tag: str, y: np.ndarray, x: np.ndarray | None = None) -> Any:
-    png = _plot(y, x)
-    width, height = Image.open(io.BytesIO(png)).size
-    return _image_value(tag, png, height, width, 4)
-
-
-def curve_value(tag: str, x: np.ndarray, y: np.ndarray, title: str, description: str) -> Any:
-    """A curve in the form of a precision-recall curve. Its four rows of counts are filler."""
-    rows = np.stack([*np.ones([4, len(y)]), y[::-1], x[::-1]]).astype(np.float32)
-    metadata = curve_metadata.create_summary_metadata(title, description, len(y))
-    return Proto.Value(tag=tag, metadata=metadata, tensor=tensor_util.make_tensor_proto(rows))
 
 
 def _image_value(tag: str, encoded: bytes, height: int, width: int, channels: int) -> Any:
@@ -57,7 +78,7 @@ def plot_buf(y: Any) -> bytes:
 
 
 def checked_lines(value: Any, what: str) -> torch.Tensor:
-    lines = argument_checks.ranked(value, what, (0, 1, 2), "[points] or [points, lines]")
+    lines = ranked(value, what, (0, 1, 2), "[points] or [points, lines]")
     return lines.detach().to(torch.float32, copy=True)
 
 
@@ -97,10 +118,8 @@ def convert_tensor_to_gif_summary(summ: Any) -> Any:
 def _as_gif(value: Any) -> Any:
     what = f"The tensor {value.tag!r} in summ"
     frames = as_tensor(tensor_util.make_ndarray(value.tensor), what)
-    argument_checks.ranked(
-        frames, what, (4, 5), "4-D or 5-D: [(batch,) time, height, width, channels]"
-    )
+    ranked(frames, what, (4, 5), "4-D or 5-D: [(batch,) time, height, width, channels]")
     if not (1 <= frames.shape[-1] <= 4 and frames.numel()):
         shape = list(frames.shape)
         raise Error(f"{what} must have pixels of 1, 2, 3 or 4 channels, but has shape {shape}.")
-    return picture_value(value.tag, pixels.side_by_side(frames, what, axis=0))
+    return _picture_value(value.tag, pixels.side_by_side(frames, what, axis=0))

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchtfutil.base.errors import Error, listing
+from torchtfutil.base.errors import Error, listing, whole_number
 from torchtfutil.base.structures import zip_leaves
 from torchtfutil.state.session import get_default_session
 from torchtfutil.towers.placement import Request, parse_device
-from torchtfutil.video import argument_checks
 
 
 def local_device_setter(
@@ -27,7 +26,7 @@ def local_device_setter(
     It also gives the device for a tensor, a `NodeDef` or an operation. The last two keep a device
     that they have already.
     """
-    turns = itertools.cycle(range(argument_checks.whole_number(num_devices, "num_devices", 1)))
+    turns = itertools.cycle(range(whole_number(num_devices, "num_devices", 1)))
     if ps_strategy is not None and not callable(ps_strategy):
         raise Error(f"ps_strategy must be callable, not {type(ps_strategy).__name__}.")
     kind = parse_device(ps_device_type, "ps_device_type").type
