@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from torchtfutil.compat.graphs import converters, extract, function_calls  # noqa: F401  (extract registers the ops)
+from torchtfutil.compat.graphs import function_calls, op_support
 from torchtfutil.compat.guard.importer import Importer
 from torchtfutil.compat.ops.registry import CONVERTERS
 
@@ -51,7 +51,7 @@ def page() -> str:
         package, _, member = name.rpartition(".")
         root, dot, rest = package.partition(".")
         packages[SHORT_NAMES.get(root, root) + dot + rest].append(member)
-    ops = [*CONVERTERS, *converters.STRUCTURAL, *function_calls.INLINED]
+    ops = [*CONVERTERS, *op_support.STRUCTURAL, *function_calls.INLINED]
     sections = [INTRODUCTION, _section("Graph ops", ops)]
     for package in sorted(packages, key=lambda each: (each.split(".")[0] != "tf", each)):
         sections.append(_section(package, packages[package]))

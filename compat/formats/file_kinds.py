@@ -79,12 +79,12 @@ class Kind(Enum):
     XZ = rb"\xfd7zXZ\x00", "compressed with xz", _UNPACK
     ZSTANDARD = rb"\x28\xb5\x2f\xfd", "compressed with Zstandard", _UNPACK
     ZIP = rb"PK([\x00-\x08]|00)", "a zip archive", _UNPACK
-    TAR = rb".{257}ustar", "a tar archive", _UNPACK
     SEVEN_ZIP = rb"7z\xbc\xaf", "a 7z archive", _UNPACK
     RAR = rb"Rar!\x1a", "a RAR archive", _UNPACK
     NPY = rb"\x93NUMPY", "a NumPy file, which holds arrays but no network", _VARIABLES
     HDF5 = rb"\x89HDF\r\n", "an HDF5 file", "If it is a Keras model, open it with Keras."
     PICTURE = rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", "a picture, not {wanted}", "Check the path."
+    TAR = rb".{257}ustar(  )?\x00", "a tar archive", _UNPACK  # after NPY, whose texts end in zeros
     SAVED_MODEL_GRAPH = rb"\x08\x01\x12", "the graph of a TensorFlow SavedModel", _GRAPH
     ONNX = rb"\x08[\x03-\x0f][\x12\x3a]", "an ONNX model", "Run it with ONNX Runtime."
     ZEROS = rb"\x00+\Z", "filled with zeros at its start", _AGAIN

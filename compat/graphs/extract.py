@@ -7,25 +7,13 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
 
-from torchtfutil.base.errors import Error, counted, listing
-from torchtfutil.compat.graphs import (  # noqa: F401
-    array_ops,
-    filtered_resize,
-    image_ops,
-    node_tensors,
-    nodes,
-    quantization_ops,
-    unread_attributes,
-)
-from torchtfutil.compat.graphs.converters import is_supported
+from torchtfutil.compat.graphs import node_tensors, nodes
 from torchtfutil.compat.graphs.nodes import Damaged, Graph, Node, Ref
 
 _FLAG_NAME = re.compile(r"(?i)(?<![a-z])(is_?)?(train(ing)?|(learning_)?phase)(?![a-z])")
 _OPPOSITE = re.compile(
     r"(?i)test|infer|eval|valid|predict|freeze|frozen|(?<![a-z])no[tn]?(?![a-z])"
 )
-_LOOPS = ("Enter", "RefEnter", "Exit", "NextIteration", "LoopCond", "While", "StatelessWhile")
-_OUTSIDE = re.compile(r"PyFunc|File|Save|Restore|Reader|Summary")
 
 
 @dataclass
@@ -93,26 +81,3 @@ def is_training_flag(graph: Graph, node: Node) -> bool:
     name = node.name.rpartition("/")[2]
     is_named = bool(_FLAG_NAME.search(name)) and not _OPPOSITE.search(name)  # as in test_phase
     return node.op.startswith("Placeholder") and is_boolean and is_scalar and is_named
-
-
-def require_supported(needed: list[Node], title: str) -> None:
-    names: dict[str, list[str]] = {}
-    for node in needed:
-        if not is_supported(node.op):
-            names.setdefault(node.op, []).append(node.name)
-        elif unread := unread_attributes.unread(node):
-            given = listing(f"{name}={node.attr(name)!r:.40}" for name in unread)
-            names.setdefault(f"{node.op} with the attribute {given}", []).append(node.name)
-    if not names:
-        return
-    places = "; ".join(f"{op} ({listing(each, 3)})" for op, each in list(names.items())[:100])
-    notes = ""
-    if any(map(_OUTSIDE.search, names)):
-        notes += " A graph never gets to read or write a file or call Python."
-    if any(op in _LOOPS for op in names):
-        notes += " Loops are not supported."
-    raise Error(
-        f"{title} needs {counted(len(names), 'op')} that {'is' if len(names) == 1 else 'are'} not "
-        f"supported: {places}.{notes} Any tensor can be an input or an output, so choose inputs "
-        "after these nodes or outputs before them."
-    )

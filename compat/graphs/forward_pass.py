@@ -3,9 +3,9 @@
 import re
 
 from torchtfutil.compat.graphs import node_tensors, nodes
-from torchtfutil.compat.graphs.converters import is_supported
 from torchtfutil.compat.graphs.extract import is_training_flag
 from torchtfutil.compat.graphs.nodes import Graph, Node, Ref
+from torchtfutil.compat.graphs.op_support import is_supported
 from torchtfutil.compat.ir import supervisor
 
 WEIGHTED = re.compile(r"Conv\dD|Depthwise|MatMul|Einsum")

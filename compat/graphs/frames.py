@@ -1,24 +1,27 @@
 """Tracing a graph's nodes, each when something first needs it."""
 
+import inspect
 import itertools
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
-from torchtfutil.base.errors import Error, is_from_check, own_fault
+from torchtfutil.base.errors import Error, counted, is_from_check, own_fault
 from torchtfutil.compat.graphs import array_ops, gradient_overrides
 from torchtfutil.compat.graphs.conditions import Condition
-from torchtfutil.compat.graphs.converters import EFFECTS, convert_node
-from torchtfutil.compat.graphs.nodes import SWITCHES, Damaged, Graph, Node, Ref
+from torchtfutil.compat.graphs.nodes import ASSIGNMENTS, SWITCHES, Damaged, Graph, Node, Ref
 from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ops import branches, types
-from torchtfutil.compat.ops.registry import CONVERTERS
+from torchtfutil.compat.ops.registry import CONVERTERS, REQUIRED
 from torchtfutil.compat.trace import tracer
 from torchtfutil.compat.trace.tensor import Tensor
 
 _DEEPEST_BRANCH = 32
+# Ops with side effects, which must run even if nothing uses their result.
+_EFFECTS = (*ASSIGNMENTS, "Assert", "CheckNumerics")
 
 
 class NodeFailure(Error):
@@ -90,7 +93,7 @@ class Frame:
         else:
             with self._tracing(node):
                 self.values[node.name] = self._convert(node, inputs)
-        if node.op in EFFECTS:
+        if node.op in _EFFECTS:
             self.effects += self.values[node.name]
 
     def _convert(self, node: Node, inputs: list[Tensor]) -> list[Tensor]:
@@ -100,7 +103,7 @@ class Frame:
             return [array_ops.identity(*inputs)]
         if node.op not in CONVERTERS:
             raise ValueError("it has no value; pass one as a keyword argument")
-        results = convert_node(node, inputs)
+        results = _converted(node, inputs)
         results = gradient_overrides.applied(self.graph, node, inputs, results)
         # Each result is a step of its own, so that it can be watched under the node's name.
         return [array_ops.identity(y) if any(y is x for x in inputs) else y for y in results]
@@ -172,3 +175,16 @@ class Frame:
         given = [self._value(ref) for ref in node.inputs if ref.node in self.values]
         shapes = ", ".join(f"{x.dtype.name} {x.shape}" for x in given[:6])
         return f"{node.name} ({node.op}{shapes and ' of '}{shapes})"
+
+
+def _converted(node: Node, inputs: list[Any]) -> list[Any]:
+    converter = CONVERTERS[node.op]
+    attrs = {name: node.attr(name, default) for name, default in converter.defaults.items()}
+    if missing := [name for name, value in attrs.items() if value is REQUIRED]:
+        raise ValueError(f"its attribute {missing[0]} is missing")
+    try:
+        inspect.signature(converter.function).bind(*inputs, **attrs)
+    except TypeError:
+        raise ValueError(f"it cannot take {counted(len(inputs), 'input')}") from None
+    result = converter.function(*inputs, **attrs)
+    return list(result) if isinstance(result, list | tuple) else [result]

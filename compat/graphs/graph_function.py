@@ -15,9 +15,10 @@ from torchtfutil.base.errors import Error
 from torchtfutil.base.pickled_names import pickled_by_name
 from torchtfutil.compat.graphs import array_ops, node_tensors, nodes
 from torchtfutil.compat.graphs.conditions import find_conditions
-from torchtfutil.compat.graphs.extract import Extract, is_training_flag, require_supported
+from torchtfutil.compat.graphs.extract import Extract, is_training_flag
 from torchtfutil.compat.graphs.frames import Frame
 from torchtfutil.compat.graphs.nodes import Damaged, Node
+from torchtfutil.compat.graphs.op_support import require_supported
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.ops import tf_variables, types
 from torchtfutil.compat.runtime.arguments import Slot

@@ -8,6 +8,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.variable_pb2 import VariableDef
 
+from torchtfutil.base.arrays import fits
 from torchtfutil.base.errors import Error, counted, listing
 from torchtfutil.compat.formats.checkpoints import tensor_names
 from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader
@@ -64,9 +65,7 @@ def read_variables(
         value = reader[key][_window(part, node.name)]
         shape = nodes.shape_from(node.attr("shape")) or None  # old graphs: empty is unknown
         dtype = node_tensors.type_name(node.attr("dtype"))
-        sizes = zip(shape or (), value.shape, strict=False)
-        fits = shape is None or (len(shape) == value.ndim and all(a in (None, b) for a, b in sizes))
-        if not fits or value.dtype.name != dtype:
+        if (shape and not fits(shape, value.shape)) or value.dtype.name != dtype:
             raise Error(
                 f"The variable {node.name} of {title} is {dtype} {list(shape or ())}, but "
                 f"{reader.path} has {value.dtype.name} {list(value.shape)}. Check that the "

@@ -9,12 +9,12 @@ from tensorboard.compat.proto.attr_value_pb2 import AttrValue
 from torchtfutil.base.errors import Error
 from torchtfutil.compat.formats.checkpoints.reader_choice import open_reader
 from torchtfutil.compat.graphs import function_calls, graph_variables, node_tensors, nodes
-from torchtfutil.compat.graphs.converters import is_supported
 from torchtfutil.compat.graphs.endpoints import Endpoints
-from torchtfutil.compat.graphs.extract import Extract, require_supported
+from torchtfutil.compat.graphs.extract import Extract
 from torchtfutil.compat.graphs.forward_pass import WEIGHTED
 from torchtfutil.compat.graphs.graph_file import GraphFile
 from torchtfutil.compat.graphs.nodes import Graph, Node, Ref, shape_attr, type_attr
+from torchtfutil.compat.graphs.op_support import is_supported, require_supported
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
 
 Names = str | Sequence[str] | None

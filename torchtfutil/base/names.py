@@ -28,3 +28,8 @@ class UniqueNames:
 
     def copy(self) -> "UniqueNames":
         return UniqueNames(dict(self._uses))
+
+
+def without_output_index(name: str) -> str:
+    """`conv/W:0` is the tensor of the variable `conv/W`."""
+    return name[:-2] if len(name) > 2 and name[-2] == ":" and name[-1].isdigit() else name

@@ -11,11 +11,12 @@ import torch
 from torchtfutil.base.arrays import view_as_numpy
 from torchtfutil.base.claims import claim
 from torchtfutil.base.errors import Error, listing, owning_faults, warn
+from torchtfutil.base.names import without_output_index
 from torchtfutil.checkpoints.file_variables import open_checkpoint
 from torchtfutil.compat.formats.checkpoints import paths
 from torchtfutil.compat.formats.checkpoints.checkpoint_writer import write_tensors
 from torchtfutil.compat.formats.checkpoints.numpy_files import canonical
-from torchtfutil.compat.formats.checkpoints.reader import TensorInfo, without_output_index
+from torchtfutil.compat.formats.checkpoints.reader import TensorInfo
 from torchtfutil.storage.stored_file import PathOrFile
 
 

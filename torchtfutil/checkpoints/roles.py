@@ -9,11 +9,11 @@ import torch
 
 from torchtfutil.base.arrays import as_tensor, dtype_name
 from torchtfutil.base.errors import Error, listing
+from torchtfutil.base.names import without_output_index
 from torchtfutil.checkpoints import session_variables
 from torchtfutil.checkpoints.dictionaries import write_values
 from torchtfutil.checkpoints.saver import read_matching
 from torchtfutil.compat.formats.checkpoints.paths import locate
-from torchtfutil.compat.formats.checkpoints.reader import without_output_index
 from torchtfutil.compat.formats.checkpoints.reader_choice import open_reader
 from torchtfutil.compat.formats.pickles.unpickler import read_pickle
 from torchtfutil.network import builds

@@ -10,11 +10,12 @@ import torch
 
 from torchtfutil.base.arrays import dtype_name
 from torchtfutil.base.errors import Error, listing, printable
+from torchtfutil.base.names import without_output_index
 from torchtfutil.checkpoints import session_variables
 from torchtfutil.checkpoints.dictionaries import get_checkpoint_path, write_values
 from torchtfutil.checkpoints.file_variables import open_checkpoint
 from torchtfutil.checkpoints.session_variables import Variables
-from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader, without_output_index
+from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader
 from torchtfutil.network import variable_copies
 from torchtfutil.state.session import Session, current_value, get_default_session
 from torchtfutil.state.variables import fill

@@ -11,12 +11,12 @@ import torch
 
 from torchtfutil.base.arrays import as_array, as_tensor, as_torch_dtype, dtype_name
 from torchtfutil.base.errors import Error, suggestion, warn
+from torchtfutil.base.names import without_output_index
 from torchtfutil.checkpoints import session_variables
 from torchtfutil.checkpoints.axes import Shape, rival_orders
 from torchtfutil.checkpoints.casts import survives_cast
 from torchtfutil.checkpoints.dictionaries import save_checkpoint_vars
 from torchtfutil.checkpoints.torch_layers import Destination
-from torchtfutil.compat.formats.checkpoints.reader import without_output_index
 from torchtfutil.state.collection_store import GraphKeys
 from torchtfutil.state.session import Session, get_default_session
 from torchtfutil.state.variables import fill

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from torchtfutil.base.errors import Error
+from torchtfutil.base.names import without_output_index
 from torchtfutil.checkpoints.axes import rival_orders
 from torchtfutil.checkpoints.torch_layers import Destination, destinations
-from torchtfutil.compat.formats.checkpoints.reader import without_output_index
 from torchtfutil.network.module_body import module_variables
 from torchtfutil.network.module_state import refuse_computed
 from torchtfutil.network.network import Network

@@ -1,7 +1,7 @@
 """V2 checkpoints: `PREFIX.index`, and raw bytes in `PREFIX.data-00000-of-00001` and so on."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any, Literal
 
@@ -9,21 +9,16 @@ import numpy as np
 
 from torchtfutil.base.errors import Error
 from torchtfutil.compat.formats.checkpoints import messages, slices
-from torchtfutil.compat.formats.checkpoints.reader import (
-    STRING,
-    BinaryFile,
-    CheckpointReader,
-    Damage,
-    Fetch,
-    TensorInfo,
-    reported,
-)
+from torchtfutil.compat.formats.checkpoints.damage import BinaryFile, Damage, reported
+from torchtfutil.compat.formats.checkpoints.reader import STRING, CheckpointReader, TensorInfo
 from torchtfutil.compat.formats.checkpoints.table import Table, write_table
 from torchtfutil.compat.formats.wire import masked_crc32c, read_varint, varint
 
 _VERSION = 1
 _BIG_ENDIAN = 1
 _ByteOrder = Literal["little", "big"]
+#: Gives a writer one tensor by its name, so that they need not all be in memory.
+Fetch = Callable[[str], np.ndarray]
 
 
 def shard_path(prefix: str, number: int, count: int) -> Path:

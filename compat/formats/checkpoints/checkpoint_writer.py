@@ -8,10 +8,10 @@ from pathlib import Path
 from torchtfutil.base.errors import Error, listing, warn
 from torchtfutil.base.files import atomic_write, atomic_writes
 from torchtfutil.compat.formats.checkpoints import messages, paths, plain_safetensors, state_file
-from torchtfutil.compat.formats.checkpoints.bundle import shard_path, write_bundle
+from torchtfutil.compat.formats.checkpoints.bundle import Fetch, shard_path, write_bundle
 from torchtfutil.compat.formats.checkpoints.numpy_files import write_npz
 from torchtfutil.compat.formats.checkpoints.paths import series, step
-from torchtfutil.compat.formats.checkpoints.reader import Fetch, TensorInfo
+from torchtfutil.compat.formats.checkpoints.reader import TensorInfo
 
 _MEMBER_ENDING = re.compile(r"\.(index|data-\d{5}-of-\d{5})$")
 _OTHER_FORMATS = (".npy", ".pkl", ".pickle", ".pt", ".pth", ".h5", ".pb", ".meta", ".onnx")

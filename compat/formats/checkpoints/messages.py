@@ -6,7 +6,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from torchtfutil.compat.formats.checkpoints.reader import Damage, TensorInfo, checked_shape
+from torchtfutil.compat.formats.checkpoints.damage import Damage, checked_shape
+from torchtfutil.compat.formats.checkpoints.reader import TensorInfo
 from torchtfutil.compat.formats.wire import message_classes
 from torchtfutil.compat.ir.dtypes import TYPE_NAMES
 
@@ -25,12 +26,13 @@ _LAYOUT = {
         *("int32 dtype 1", "Shape shape 2", "int32 shard_id 3", "int64 offset 4", "int64 size 5"),
         *("fixed32 crc32c 6", "repeated Slice slices 7"),
     ],
-    # tensor.proto. Packed floats are declared as bytes, which NumPy takes without a loop.
+    # tensor.proto, with each field named for the type that it holds. Packed floats are declared
+    # as bytes, which NumPy takes without a loop.
     "Values": [
-        *("repeated bytes floats 5", "repeated bytes doubles 6", "repeated int32 ints 7"),
-        *("repeated bytes strings 8", "repeated bytes complex64s 9", "repeated int64 int64s 10"),
-        *("repeated bool bools 11", "repeated bytes complex128s 12", "repeated int32 halves 13"),
-        *("repeated uint32 uint32s 16", "repeated uint64 uint64s 17"),
+        *("repeated bytes float32 5", "repeated bytes float64 6", "repeated int32 int32 7"),
+        *("repeated bytes string 8", "repeated bytes complex64 9", "repeated int64 int64 10"),
+        *("repeated bool bool 11", "repeated bytes complex128 12", "repeated int32 float16 13"),
+        *("repeated uint32 uint32 16", "repeated uint64 uint64 17"),
     ],
     # saved_tensor_slice.proto
     "SlicedTensor": ["bytes name 1", "Shape shape 2", "int32 dtype 3", "repeated Slice slices 4"],

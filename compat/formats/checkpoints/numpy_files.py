@@ -13,19 +13,16 @@ import numpy as np
 from numpy.lib import format as npy
 
 from torchtfutil.base.errors import Error
-from torchtfutil.compat.formats.checkpoints.bundle import raw_bytes
-from torchtfutil.compat.formats.checkpoints.messages import DTYPE_CODES
-from torchtfutil.compat.formats.checkpoints.reader import (
-    STRING,
+from torchtfutil.base.names import without_output_index
+from torchtfutil.compat.formats.checkpoints.bundle import Fetch, raw_bytes
+from torchtfutil.compat.formats.checkpoints.damage import (
     BinaryFile,
-    CheckpointReader,
     Damage,
-    Fetch,
-    TensorInfo,
     checked_shape,
     reported,
-    without_output_index,
 )
+from torchtfutil.compat.formats.checkpoints.messages import DTYPE_CODES
+from torchtfutil.compat.formats.checkpoints.reader import STRING, CheckpointReader, TensorInfo
 from torchtfutil.compat.formats.file_kinds import is_array_member
 from torchtfutil.compat.formats.pickles.unpickler import read_pickle
 

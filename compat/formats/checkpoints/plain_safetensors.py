@@ -13,16 +13,10 @@ import numpy as np
 
 from torchtfutil.base.errors import Error
 from torchtfutil.base.limits import limits
-from torchtfutil.compat.formats.checkpoints.bundle import raw_bytes
-from torchtfutil.compat.formats.checkpoints.reader import (
-    BinaryFile,
-    CheckpointReader,
-    Damage,
-    Fetch,
-    TensorInfo,
-    checked_shape,
-    without_output_index,
-)
+from torchtfutil.base.names import without_output_index
+from torchtfutil.compat.formats.checkpoints.bundle import Fetch, raw_bytes
+from torchtfutil.compat.formats.checkpoints.damage import BinaryFile, Damage, checked_shape
+from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader, TensorInfo
 from torchtfutil.compat.formats.pickles.extent import Excess, too_many_objects
 
 _METADATA = "__metadata__"

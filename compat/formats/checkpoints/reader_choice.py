@@ -5,10 +5,11 @@ from typing import Any
 
 from torchtfutil.base.errors import Error
 from torchtfutil.compat.formats.checkpoints.bundle import BundleReader
+from torchtfutil.compat.formats.checkpoints.damage import reported
 from torchtfutil.compat.formats.checkpoints.numpy_files import NpzReader, read_npy
 from torchtfutil.compat.formats.checkpoints.paths import Location, locate
 from torchtfutil.compat.formats.checkpoints.plain_safetensors import SafetensorsReader
-from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader, reported
+from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader
 from torchtfutil.compat.formats.checkpoints.v1 import V1Reader
 from torchtfutil.compat.formats.file_kinds import Kind, identify
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from torchtfutil.compat.formats.checkpoints.reader import Damage, TensorInfo
+from torchtfutil.compat.formats.checkpoints.damage import Damage
+from torchtfutil.compat.formats.checkpoints.reader import TensorInfo
 
 _WHOLE = -1  # the length of a slice that spans its dimension
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-from torchtfutil.compat.formats.checkpoints.reader import BinaryFile, Damage
+from torchtfutil.compat.formats.checkpoints.damage import BinaryFile, Damage
 from torchtfutil.compat.formats.file_kinds import TABLE_MARK
 from torchtfutil.compat.formats.wire import masked_crc32c, read_varint, varint
 

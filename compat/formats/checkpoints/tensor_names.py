@@ -3,13 +3,10 @@
 import re
 from collections.abc import Container, Iterable
 
+from torchtfutil.base.names import without_output_index
 from torchtfutil.compat.formats.checkpoints import messages
-from torchtfutil.compat.formats.checkpoints.reader import (
-    STRING,
-    CheckpointReader,
-    reported,
-    without_output_index,
-)
+from torchtfutil.compat.formats.checkpoints.damage import reported
+from torchtfutil.compat.formats.checkpoints.reader import STRING, CheckpointReader
 
 OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 OBJECT_SLOT = "/.OPTIMIZER_SLOT/"

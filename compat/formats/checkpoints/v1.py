@@ -8,23 +8,13 @@ from typing import Any
 import numpy as np
 
 from torchtfutil.compat.formats.checkpoints import messages, slices
-from torchtfutil.compat.formats.checkpoints.reader import (
-    CheckpointReader,
-    Damage,
-    TensorInfo,
-    reported,
-)
+from torchtfutil.compat.formats.checkpoints.damage import Damage, reported
+from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader, TensorInfo
 from torchtfutil.compat.formats.checkpoints.table import MAX_CACHED, MAX_EXPANSION, Table
 from torchtfutil.compat.formats.wire import field_span
 
-_PACKED = {
-    "float32": "floats",
-    "float64": "doubles",
-    "complex64": "complex64s",
-    "complex128": "complex128s",
-}
-_PACKED_NUMBERS = {"float32": 5, "float64": 6, "complex64": 9, "complex128": 12}
-_LISTED = {"int64": "int64s", "uint32": "uint32s", "uint64": "uint64s", "bool": "bools"}
+# The types whose values are stored as raw bytes, with the numbers of their fields.
+_PACKED = {"float32": 5, "float64": 6, "complex64": 9, "complex128": 12}
 
 
 class V1Reader(CheckpointReader):
@@ -84,7 +74,7 @@ def _in_place(stored: memoryview, info: TensorInfo, shape: tuple[int, ...]) -> n
     """A large tensor of floats as a view of `stored`, to save a copy. `None` for any other."""
     if len(stored) <= MAX_CACHED or stored.readonly or info.dtype_name not in _PACKED:
         return None
-    span = field_span(stored, (2, 3, _PACKED_NUMBERS[info.dtype_name]))  # data.values.floats
+    span = field_span(stored, (2, 3, _PACKED[info.dtype_name]))  # data.values.float32
     dtype = np.dtype(info.dtype_name)
     size = math.prod(shape) * dtype.itemsize
     if span is None or span.stop - span.start != size:
@@ -100,8 +90,7 @@ def _in_place(stored: memoryview, info: TensorInfo, shape: tuple[int, ...]) -> n
 def _decoded(values: Any, info: TensorInfo) -> np.ndarray:
     name = info.dtype_name
     if name in _PACKED:
-        return np.frombuffer(bytearray().join(getattr(values, _PACKED[name])), info.dtype)
+        return np.frombuffer(bytearray().join(getattr(values, name)), info.dtype)
     if name in ("float16", "bfloat16"):
-        return np.fromiter(values.halves, np.uint16).view(name)
-    field = "strings" if name == "string" else _LISTED.get(name, "ints")
-    return np.fromiter(getattr(values, field), info.dtype)
+        return np.fromiter(values.float16, np.uint16).view(name)
+    return np.fromiter(getattr(values, name, values.int32), info.dtype)  # int8 has no own field

@@ -20,11 +20,6 @@ _LONGEST_NAME = 1000
 FindName = Callable[[str, str], Any]
 
 
-def read_records(file: IO[bytes], find: FindName, encoding: str) -> Any:
-    """One pickle, leaving `file` at its end. `find` gives the `Name` of a module's member."""
-    return _Machine(file, find, encoding).load()
-
-
 class _WholeReads:
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -68,7 +63,9 @@ class _Opcodes:
         return self._table[code]
 
 
-class _Machine(pickle._Unpickler):
+class Machine(pickle._Unpickler):
+    """`load` reads one pickle and no further. `find` gives the `Name` of a module's member."""
+
     def __init__(self, file: IO[bytes], find: FindName, encoding: str) -> None:
         super().__init__(_WholeReads(file), encoding=encoding)
         vars(self).update(memo=_Memo(), dispatch=_Opcodes())

@@ -14,7 +14,7 @@ from torchtfutil.base.errors import Error, own_fault
 from torchtfutil.base.pickled_names import _unpickle
 from torchtfutil.compat.formats.pickles import allowed_names
 from torchtfutil.compat.formats.pickles.extent import Excess, Tables, check_extent
-from torchtfutil.compat.formats.pickles.machine import FindName, read_records
+from torchtfutil.compat.formats.pickles.machine import FindName, Machine
 from torchtfutil.compat.formats.pickles.records import Call, Name, NotPlain, StoredNetwork
 from torchtfutil.compat.ir.supervisor import TRUST_HINT
 
@@ -57,7 +57,7 @@ def read_pickle(
         with _parsing():
             if trust:
                 return _TrustingUnpickler(file, find, encoding).load()
-            records = read_records(file, find, encoding)
+            records = Machine(file, find, encoding).load()
             check_extent(records)
         content = _Maker().make(records)
         check_extent(content)  # empty arrays show their size only now

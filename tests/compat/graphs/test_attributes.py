@@ -6,7 +6,7 @@ import torch
 from graph_support import assert_graph_parity, node, placeholder, text_graph
 
 import torchtfutil as tfutil
-from torchtfutil.compat.graphs import converters, extract, unread_attributes  # noqa: F401
+from torchtfutil.compat.graphs import op_support
 from torchtfutil.compat.graphs.nodes import Node
 from torchtfutil.compat.ops import registry
 
@@ -16,9 +16,9 @@ X = placeholder("x", None)
 def test_every_attribute_that_tensorflow_defines_is_accounted_for():
     from tensorflow.python.framework import op_def_registry
 
-    for op in (*registry.CONVERTERS, *converters.STRUCTURAL):
+    for op in (*registry.CONVERTERS, *op_support.STRUCTURAL):
         attrs = {each.name: each.default_value for each in op_def_registry.get(op).attr}
-        assert not unread_attributes.unread(Node("n", op, attrs=attrs)), op
+        assert not op_support.unread(Node("n", op, attrs=attrs)), op
 
 
 def test_unread_attributes_are_listed_at_once(tmp_path):

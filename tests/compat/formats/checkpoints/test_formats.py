@@ -31,7 +31,7 @@ import torchtfutil as tfutil
 from torchtfutil.base.arrays import view_as_numpy
 from torchtfutil.checkpoints import open_checkpoint
 from torchtfutil.compat.formats.checkpoints import messages, v1
-from torchtfutil.compat.formats.checkpoints.reader import Damage
+from torchtfutil.compat.formats.checkpoints.damage import Damage
 from torchtfutil.compat.formats.wire import field_span, masked_crc32c, read_varint, varint
 
 V1_TYPES = (

@@ -1,11 +1,24 @@
-"""The attributes that no converter reads. Any that is not listed here could change a result."""
+"""Which ops and attributes are supported. Any other attribute could change a result unnoticed."""
 
+import re
 from typing import Any
 
+from torchtfutil.base.errors import Error, counted, listing
+
+# Importing these files registers their ops.
+from torchtfutil.compat.graphs import array_ops, filtered_resize, image_ops, quantization_ops  # noqa: F401
 from torchtfutil.compat.graphs.nodes import VARIABLES, Node
 from torchtfutil.compat.ops.registry import CONVERTERS
 
-# These repeat the number and the types of the inputs.
+#: The ops that give a graph its structure, which `frames` handles itself.
+STRUCTURAL = (
+    *VARIABLES,
+    *("Const", "Placeholder", "PlaceholderWithDefault", "NoOp", "Switch", "RefSwitch", "Merge"),
+)
+_LOOPS = ("Enter", "RefEnter", "Exit", "NextIteration", "LoopCond", "While", "StatelessWhile")
+_OUTSIDE = re.compile(r"PyFunc|File|Save|Restore|Reader|Summary")
+
+# The attributes that no converter reads. These repeat the number and the types of the inputs.
 _OF_INPUTS = (
     "N R S T U TI Ta Tb Tk SrcT Index Taxis Tblock_shape Tcrops Tdim Tidx Tindex Tindices Tlen "
     "Tmultiples Tnumsegments Tpaddings Tparams Tperm Tshape Tshift"
@@ -40,6 +53,33 @@ _DEFAULTS: dict[str, tuple[Any, ...]] = {
     "bad_indices_policy": ("", "DEFAULT", "ERROR"),
     "incompatible_shape_error": (True,),
 }
+
+
+def is_supported(op: str) -> bool:
+    return op in CONVERTERS or op in STRUCTURAL
+
+
+def require_supported(needed: list[Node], title: str) -> None:
+    names: dict[str, list[str]] = {}
+    for node in needed:
+        if not is_supported(node.op):
+            names.setdefault(node.op, []).append(node.name)
+        elif ignored := unread(node):
+            given = listing(f"{name}={node.attr(name)!r:.40}" for name in ignored)
+            names.setdefault(f"{node.op} with the attribute {given}", []).append(node.name)
+    if not names:
+        return
+    places = "; ".join(f"{op} ({listing(each, 3)})" for op, each in list(names.items())[:100])
+    notes = ""
+    if any(map(_OUTSIDE.search, names)):
+        notes += " A graph never gets to read or write a file or call Python."
+    if any(op in _LOOPS for op in names):
+        notes += " Loops are not supported."
+    raise Error(
+        f"{title} needs {counted(len(names), 'op')} that {'is' if len(names) == 1 else 'are'} not "
+        f"supported: {places}.{notes} Any tensor can be an input or an output, so choose inputs "
+        "after these nodes or outputs before them."
+    )
 
 
 def unread(node: Node) -> list[str]:
