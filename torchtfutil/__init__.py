@@ -55,8 +55,7 @@ from torchtfutil.state.summaries import (
     save_summaries,
 )
 from torchtfutil.state.variables import get_variable, init_uninited_vars, set_vars
-from torchtfutil.storage.graph_loader import load_graph
-from torchtfutil.storage.loader import load
+from torchtfutil.storage.loader import load, load_graph
 from torchtfutil.storage.saved_file import save
 from torchtfutil.training.optimizer import Optimizer
 

@@ -10,10 +10,11 @@ from functools import partial
 from typing import Any
 
 from torchtfutil.base.errors import Error, counted, is_from_check, own_fault
-from torchtfutil.compat.graphs import array_ops, gradient_overrides
+from torchtfutil.compat.graphs import array_ops, nodes
 from torchtfutil.compat.graphs.conditions import Condition
-from torchtfutil.compat.graphs.nodes import ASSIGNMENTS, SWITCHES, Damaged, Graph, Node, Ref
+from torchtfutil.compat.graphs.nodes import SWITCHES, Damaged, Graph, Node, Ref
 from torchtfutil.compat.ir import dtypes, supervisor
+from torchtfutil.compat.kernels import autograd_kernels
 from torchtfutil.compat.ops import branches, types
 from torchtfutil.compat.ops.registry import CONVERTERS, REQUIRED
 from torchtfutil.compat.trace import tracer
@@ -21,7 +22,8 @@ from torchtfutil.compat.trace.tensor import Tensor
 
 _DEEPEST_BRANCH = 32
 # Ops with side effects, which must run even if nothing uses their result.
-_EFFECTS = (*ASSIGNMENTS, "Assert", "CheckNumerics")
+_EFFECTS = (*nodes.ASSIGNMENTS, "Assert", "CheckNumerics")
+_ROUNDINGS = ("Round", "Rint", "Floor", "Ceil", "Sign")
 
 
 class NodeFailure(Error):
@@ -104,7 +106,7 @@ class Frame:
         if node.op not in CONVERTERS:
             raise ValueError("it has no value; pass one as a keyword argument")
         results = _converted(node, inputs)
-        results = gradient_overrides.applied(self.graph, node, inputs, results)
+        results = _with_gradient(self.graph, node, inputs, results)
         # Each result is a step of its own, so that it can be watched under the node's name.
         return [array_ops.identity(y) if any(y is x for x in inputs) else y for y in results]
 
@@ -188,3 +190,39 @@ def _converted(node: Node, inputs: list[Any]) -> list[Any]:
         raise ValueError(f"it cannot take {counted(len(inputs), 'input')}") from None
     result = converter.function(*inputs, **attrs)
     return list(result) if isinstance(result, list | tuple) else [result]
+
+
+def _with_gradient(
+    graph: Graph, node: Node, inputs: list[Tensor], results: list[Tensor]
+) -> list[Tensor]:
+    """If the graph's author replaced a gradient, the file holds only the replacement's name.
+
+    Where that does not tell what it was, the results get a gradient that refuses to be taken.
+    """
+    name = node.attr(nodes.GRADIENT_OVERRIDE, node.op)
+    if name == node.op or any(y.node is None for y in results):
+        return results
+    if name == "Identity" and [x.dtype for x in inputs] == [results[0].dtype]:
+        return [types.with_gradient_of(inputs[0], results[0]), *results[1:]]
+    if node.op == "IdentityN" and not _exists_for_its_gradient(graph, node):
+        return results  # tf.custom_gradient is mostly used to save memory, not to change a value
+    message = (
+        f"The gradient of {node.name} ({node.op}) is {name!r:.80}, a Python function that the "
+        "graph does not hold. Differentiate only by what comes after that node."
+    )
+    call = tracer.current().call(
+        autograd_kernels.custom_gradient, tracer.CONTEXT, message, results, inputs, []
+    )
+    return tracer.emit_results(node.op, call, [(y.static_shape, y.dtype) for y in results])
+
+
+def _exists_for_its_gradient(graph: Graph, node: Node) -> bool:
+    """Whether a function with a custom gradient rounds, or only hands its argument on."""
+    result, *arguments = [ref.node for ref in node.inputs]
+
+    def needs(each: Node) -> list[str]:
+        supervisor.spend(supervisor.STEPS)
+        return [ref.node for ref in each.inputs if ref.node not in arguments]
+
+    ops = set() if result in arguments else {each.op for each in graph.ordered([result], needs)}
+    return ops <= {"Identity"} or not ops.isdisjoint(_ROUNDINGS)

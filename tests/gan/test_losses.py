@@ -7,9 +7,9 @@ import torch
 from torch_networks import linear_judge
 
 import torchtfutil as tfutil
-from torchtfutil.gan import lod_schedule
 from torchtfutil.gan.losses import Losses
 from torchtfutil.gan.players import Players
+from torchtfutil.gan.trainer import at_lod, lod_at
 
 
 def softplus(x):
@@ -41,12 +41,12 @@ def test_losses_of_a_linear_judge(classes, scaling):
 
 
 def test_each_level_is_held_and_then_faded():
-    lods = [lod_schedule.lod_at(kimg, 2, 3, 2) for kimg in range(12)]
+    lods = [lod_at(kimg, 2, 3, 2) for kimg in range(12)]
     assert lods == [2, 2, 2, 2, 1.5, 1, 1, 1, 1, 0.5, 0, 0]
-    assert [lod_schedule.lod_at(kimg, 1.5, 3, 2) for kimg in range(8)] == lods[4:]
+    assert [lod_at(kimg, 1.5, 3, 2) for kimg in range(8)] == lods[4:]
 
 
 def test_reals_lose_the_detail_that_the_generator_lacks():
     images = torch.tensor([0.0, 2, 4, 10]).expand(1, 1, 4, 4)
-    rows = {lod: lod_schedule.at_lod(images, lod)[0, 0, 0].tolist() for lod in (0, 1, 1.25, 2)}
+    rows = {lod: at_lod(images, lod)[0, 0, 0].tolist() for lod in (0, 1, 1.25, 2)}
     assert rows == {0: [0, 2, 4, 10], 1: [1, 1, 7, 7], 1.25: [1.75, 1.75, 6.25, 6.25], 2: [4] * 4}

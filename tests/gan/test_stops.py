@@ -16,7 +16,7 @@ from torch import nn
 import torchtfutil as tfutil
 from torchtfutil.base import files, picture_writer
 from torchtfutil.cli.main import main
-from torchtfutil.gan import signals, snapshots
+from torchtfutil.gan import loop, snapshots
 from torchtfutil.gan.data import TrainingSet
 from torchtfutil.gan.losses import Losses
 from torchtfutil.gan.trainer import Trainer
@@ -105,7 +105,7 @@ def test_further_presses_of_ctrl_c_do_not_cost_the_snapshot(train, after, monkey
     def press(*_):
         signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(signals, "time", SimpleNamespace(monotonic=itertools.count(0, 5).__next__))
+    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=itertools.count(0, 5).__next__))
     after(Trainer, "step", 1, press)
     after(TrainingSet, "identity", 1, lambda *_: (press(), press()))  # while it is being written
     train(error="Stopped by SIGINT. The run is saved at 8 images")

@@ -3,7 +3,7 @@
 import collections
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -42,8 +42,8 @@ def open_any(path: PathOrFile, trust: bool = False) -> CheckpointReader | Stored
     return reader
 
 
-def holds_networks(file: StoredFile) -> bool:
-    return any(stored_file.find(file.content, StoredNetwork))
+def holds_networks(file: CheckpointReader | StoredFile) -> TypeGuard[StoredFile]:
+    return isinstance(file, StoredFile) and any(stored_file.find(file.content, StoredNetwork))
 
 
 def as_reader(file: CheckpointReader | StoredFile) -> CheckpointReader:

@@ -70,7 +70,7 @@ def convert(
     else:
         opened = file_variables.open_any(file, trust)
         check([opened.path if isinstance(opened, CheckpointReader) else opened.title])
-        if keeps_networks and models.holds_networks(opened):
+        if keeps_networks and file_variables.holds_networks(opened):
             if drop_training:
                 raise Error("A network needs all its variables. Add --variables-only to drop some.")
             summary = _write_networks(model.loader(opened).load_all(), out)

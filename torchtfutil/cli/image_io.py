@@ -9,7 +9,7 @@ from PIL import Image
 from torchtfutil.base import picture_reader, picture_writer
 from torchtfutil.base.errors import Error, warn
 from torchtfutil.base.files import atomic_write
-from torchtfutil.cli.value_ranges import Range, spelled
+from torchtfutil.cli.value_ranges import Range
 from torchtfutil.compat.formats.file_kinds import Kind, identify
 from torchtfutil.network.body import Template
 
@@ -62,8 +62,8 @@ def as_input(pixels: np.ndarray, template: Template, span: Range) -> np.ndarray:
         bounds = torch.iinfo(template.dtype)
         if span[0] < bounds.min or span[1] > bounds.max:
             raise Error(
-                f"The input {template.name} is {bounds.dtype}, which cannot hold {spelled(span)}. "
-                f"Give a --range within {bounds.min},{bounds.max}."
+                f"The input {template.name} is {bounds.dtype}, which cannot hold "
+                f"{span[0]:g},{span[1]:g}. Give a --range within {bounds.min},{bounds.max}."
             )
         values = values.round().astype(bounds.dtype)
     values = values.transpose(2, 0, 1) if _has_channels_first(template) else values

@@ -54,7 +54,7 @@ def inspect(
         if isinstance(opened, CheckpointReader):
             raise Error(f"{opened.path} holds variables, but no source text.")
         _print_sources(opened, as_json)
-    elif models.holds_networks(opened):
+    elif file_variables.holds_networks(opened):
         _print_networks(model.loader(opened), as_json)
     else:
         with file_variables.as_reader(opened) as reader:

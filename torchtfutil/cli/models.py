@@ -1,23 +1,16 @@
 """Opening a graph or a file of networks, for the commands that take either."""
 
 import os
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
 from torchtfutil.checkpoints import file_variables
 from torchtfutil.cli.option_values import parse_input
-from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader
 from torchtfutil.compat.formats.file_kinds import Kind, identify
 from torchtfutil.network.network import Network
-from torchtfutil.state.session import checked_device
-from torchtfutil.storage import graph_loader
-from torchtfutil.storage.loader import Loader
+from torchtfutil.storage.loader import Check, Loader, open_graph
 from torchtfutil.storage.stored_file import StoredFile
-
-#: Is called with the files that were read, before the slow work of building networks from them.
-Check = Callable[[Sequence[str]], None]
 
 
 @dataclass
@@ -54,14 +47,8 @@ class ModelFile:
 
     def load_graph(self, check: Check | None = None) -> Network:
         inputs = dict(map(parse_input, self.inputs)) if self.inputs else None
-        pruned = graph_loader.prune(self.path, inputs, self.outputs or None, self.checkpoint)
-        if check:
-            check(pruned.files_read)
-        return graph_loader.network_of(pruned, checked_device(self.device))
+        outputs = self.outputs or None
+        return open_graph(self.path, inputs, outputs, self.checkpoint, self.device, check)
 
     def loader(self, opened: StoredFile) -> Loader:
         return Loader(opened, self.device, self.trust, self.source_path)
-
-
-def holds_networks(opened: CheckpointReader | StoredFile) -> TypeGuard[StoredFile]:
-    return isinstance(opened, StoredFile) and file_variables.holds_networks(opened)

@@ -54,10 +54,6 @@ def parse(text: str | None) -> Range | None:
     return low, high
 
 
-def spelled(span: Range) -> str:
-    return f"{span[0]:g},{span[1]:g}"
-
-
 def choices(last_op: str | None) -> list[Range]:
     """The ranges to try, the likeliest first: -1 to 1 for a pickle or a graph that ends in Tanh,
     and 0 to 1 for other graphs.

@@ -1,18 +1,25 @@
 """The training loop, and what becomes of the run when it stops."""
 
 import math
+import signal
+import threading
+import time
 import traceback
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 from torchtfutil.base import process_group
 from torchtfutil.base.errors import Error
 from torchtfutil.gan import snapshots
 from torchtfutil.gan.health import Health
 from torchtfutil.gan.log import Log
-from torchtfutil.gan.signals import noting_signals
 from torchtfutil.gan.trainer import Diverged, Trainer
 from torchtfutil.storage.saved_file import save
+
+# Besides SIGTERM and SIGINT: what a lost terminal or a job scheduler ends a process with.
+_OTHER_SIGNALS = ("SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 
 
 class Run:
@@ -26,7 +33,7 @@ class Run:
     def train(self) -> None:
         """Every rank must call this. Rank 0 writes the files."""
         log = Log(self._trainer, self._out, self._total)
-        with noting_signals() as reasons_to_stop, log:
+        with _noting_signals() as reasons_to_stop, log:
             try:
                 self._steps(log, reasons_to_stop)
                 if process_group.get_rank() == 0:
@@ -37,7 +44,7 @@ class Run:
                 raise Error(self._diverged(str(error))) from error
             except BaseException as error:
                 traceback.clear_frames(error.__traceback__)  # their tensors may fill the device
-                with noting_signals(can_interrupt=False):
+                with _noting_signals(can_interrupt=False):
                     outcome = self._save_after_stop()
                 raise Error(f"{_reason(error)} {outcome}".strip()) from error
 
@@ -121,3 +128,33 @@ def _reason(error: BaseException) -> str:
         return "Stopped by SIGINT."
     first_line = str(error).strip().partition("\n")[0].rstrip(".")
     return f"Stopped by {type(error).__name__}: {first_line}. Add --traceback to see where."
+
+
+@contextmanager
+def _noting_signals(can_interrupt: bool = True) -> Iterator[list[str]]:
+    """A stop signal only adds a reason to the yielded list. A second Ctrl-C may interrupt."""
+    reasons: list[str] = []
+    is_main = threading.current_thread() is threading.main_thread()
+    others = [getattr(signal, name) for name in _OTHER_SIGNALS if hasattr(signal, name)]
+    # A signal that is ignored already, as under nohup, stays so.
+    others = [each for each in others if signal.getsignal(each) == signal.SIG_DFL]
+    numbers = [signal.SIGTERM, signal.SIGINT, *others] if is_main else []
+    earlier = {each: signal.getsignal(each) for each in numbers}
+    first_at = time.monotonic()
+
+    def note(number: int, frame: Any) -> None:
+        nonlocal first_at
+        # Under torchrun one key press arrives twice: from the terminal and from the launcher.
+        is_second = reasons and time.monotonic() > first_at + 1
+        if can_interrupt and is_second and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        first_at = time.monotonic()
+        reasons.append(f"Stopped by {signal.Signals(number).name}.")
+
+    for number in earlier:
+        signal.signal(number, note)
+    try:
+        yield reasons
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from torchtfutil.base import process_group
 from torchtfutil.base.errors import Error, counted
 from torchtfutil.base.pixel_ranges import convert_images_from_uint8
-from torchtfutil.gan import lod_schedule
 from torchtfutil.gan.data import Batch, TrainingSet
 from torchtfutil.gan.losses import Losses
 from torchtfutil.gan.players import Players, back_up
@@ -38,7 +38,7 @@ class Progress:
     steps: int = 0
     images: int = 0  # real ones shown so far, which is also the position in the data
     first_lod: float = 0.0
-    lod: float = 0.0
+    lod: float = 0.0  # in progressive growing, the number of halvings below the full resolution
 
 
 class Trainer:
@@ -96,7 +96,7 @@ class Trainer:
         if settings.mirror:
             flipped = torch.rand(len(reals), 1, 1, 1, device=reals.device) < 0.5
             reals = torch.where(flipped, reals.flip(3), reals)
-        reals = lod_schedule.at_lod(reals, progress.lod)
+        reals = at_lod(reals, progress.lod)
 
         self._descend("D", players.D, self._losses.discriminator, reals, labels)
         if self._has_r1 and progress.steps % settings.r1_interval == 0:
@@ -140,7 +140,7 @@ class Trainer:
     def _grow(self) -> None:
         settings, progress = self.settings, self.progress
         durations = settings.lod_hold_kimg, settings.lod_fade_kimg
-        lod = lod_schedule.lod_at(progress.images / 1000, progress.first_lod, *durations)
+        lod = lod_at(progress.images / 1000, progress.first_lod, *durations)
         lod = min(lod, progress.lod)  # a run resumed with longer phases does not shrink again
         if (math.floor(lod), math.ceil(lod)) != (math.floor(progress.lod), math.ceil(progress.lod)):
             for optimizer in self.optimizers.values():  # a new layer's moments are still zero
@@ -182,3 +182,24 @@ def first_progress(players: Players, initial_resolution: int | None, is_new: boo
         side = min(players.image_shape[1:])
         lod = max(math.floor(math.log2(side / max(initial_resolution or 4, 4))), 0)
     return Progress(first_lod=lod, lod=lod)
+
+
+def lod_at(kimg: float, first_lod: float, hold_kimg: float, fade_kimg: float) -> float:
+    """Each level is held, then faded into the next. A fractional start is partway into a fade."""
+    top = math.ceil(first_lod)
+    if top != first_lod:
+        kimg += hold_kimg + (top - first_lod) * fade_kimg
+    levels, within = divmod(kimg, hold_kimg + fade_kimg)
+    return max(top - levels - max(within - hold_kimg, 0) / fade_kimg, 0.0)
+
+
+def at_lod(images: torch.Tensor, lod: float) -> torch.Tensor:
+    """Real images with just the detail that the generator has at `lod`, at their full size."""
+
+    def blocky(halvings: int) -> torch.Tensor:
+        side = 2**halvings
+        return F.interpolate(F.avg_pool2d(images, side), scale_factor=side) if halvings else images
+
+    level, share = divmod(lod, 1)
+    sharper = blocky(int(level))
+    return torch.lerp(sharper, blocky(int(level) + 1), share) if share else sharper

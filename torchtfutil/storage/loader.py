@@ -1,6 +1,7 @@
-"""`load`: the networks of a file."""
+"""`load` and `load_graph`: the networks of a file."""
 
 import os
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ from torchtfutil.storage.saved_file import NamedObject, NamedTorchBuilder
 from torchtfutil.storage.stored_file import PathOrFile, StoredFile
 
 _RESTORE_HINT = "build the network yourself and fill it with torchtfutil.restore(net, path)."
+#: Is called with the files that were read, before the slow work of building networks from them.
+Check = Callable[[Sequence[str]], None]
 
 
 def load(
@@ -38,6 +41,38 @@ def load(
     runs_users_code = trust or stored_state.network_import_handlers
     with nullcontext() if runs_users_code else owning_faults(f"opening {file.title}"):
         return Loader(file, device, trust, source_path).load_all()
+
+
+def load_graph(
+    path: str | os.PathLike[str],
+    *,
+    inputs: str | Sequence[str] | Mapping[str, Sequence[int | None] | None] | None = None,
+    outputs: str | Sequence[str] | None = None,
+    device: torch.device | str | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+) -> Network:
+    """A .meta file with its checkpoint, a frozen .pb or .pbtxt, or a SavedModel, as a `Network`.
+
+    `inputs` and `outputs` name any tensors of the graph, or keys of its signature. They default
+    to the signature's, or to the obvious ones. A dict of inputs also sets their shapes.
+    `checkpoint` is where the variables are, if not beside the graph.
+    """
+    with owning_faults(f"opening {path}"):
+        return open_graph(path, inputs, outputs, checkpoint, device)
+
+
+def open_graph(
+    path: Any, inputs: Any, outputs: Any, checkpoint: Any, device: Any, check: Check | None = None
+) -> Network:
+    from torchtfutil.compat.graphs import graph_function, graph_paths, pruner  # slow to import
+
+    file = graph_paths.find(path, checkpoint)
+    with graph_function.guarded(str(file.path)):
+        pruned = pruner.Pruning(file, inputs, outputs, checkpoint)
+    if check:
+        check(pruned.files_read)
+    entries = {"tf_graph": pruned.extract.to_bytes(), "name": file.name, "static_kwargs": {}}
+    return resolver.build_network({**entries, "variables": pruned.values}, device)
 
 
 class Loader:
