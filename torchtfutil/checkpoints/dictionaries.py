@@ -25,8 +25,7 @@ def load_checkpoint_vars(path: PathOrFile) -> dict[str, np.ndarray]:
     with owning_faults("reading a checkpoint"), open_checkpoint(path) as reader:
         if opaque := [name for name, info in reader.tensors.items() if info.dtype is None]:
             warn(f"{reader.path} holds values that are no arrays. Left out: {listing(opaque)}.")
-        left_out = set(opaque)
-        return {name: reader[name] for name in reader if name not in left_out}
+        return {name: reader[name] for name in reader if reader.tensors[name].dtype is not None}
 
 
 def save_checkpoint_vars(dic: Mapping[str, Any], path: str | os.PathLike[str]) -> None:

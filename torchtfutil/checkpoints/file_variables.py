@@ -15,7 +15,7 @@ from torchtfutil.compat.formats.checkpoints.paths import locate
 from torchtfutil.compat.formats.checkpoints.plain_safetensors import SafetensorsReader
 from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader
 from torchtfutil.compat.formats.checkpoints.reader_choice import reader_at
-from torchtfutil.compat.formats.pickles.unpickler import StoredNetwork
+from torchtfutil.compat.formats.pickles.records import StoredNetwork
 from torchtfutil.network import stored_state
 from torchtfutil.network.module_state import ModuleState
 from torchtfutil.storage import stored_file

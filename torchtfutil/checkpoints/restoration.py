@@ -19,7 +19,7 @@ from torchtfutil.checkpoints.stored_slots import StoredSlots
 from torchtfutil.checkpoints.torch_layers import Destination, destinations
 from torchtfutil.compat.formats.checkpoints import tensor_names
 from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader
-from torchtfutil.compat.formats.pickles.unpickler import StoredNetwork
+from torchtfutil.compat.formats.pickles.records import StoredNetwork
 from torchtfutil.network import module_state
 from torchtfutil.network.carried_state import are_equal
 from torchtfutil.network.network import Network

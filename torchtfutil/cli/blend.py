@@ -8,6 +8,7 @@ import typer
 from torchtfutil.base.errors import Error, counted, printable
 from torchtfutil.cli import network_choice, options
 from torchtfutil.cli.option_values import parse_numbers
+from torchtfutil.cli.options import repeatable
 from torchtfutil.cli.output_files import Outputs
 from torchtfutil.exporting.format_choice import export
 from torchtfutil.gan import blends
@@ -24,11 +25,7 @@ def blend(
     amount: Annotated[float, typer.Option(help="0 keeps BASE's values; 1 copies OTHER's.")] = 1.0,
     names: Annotated[
         list[str] | None,
-        typer.Option(
-            "--name",
-            help="Choose by a scope, or a pattern such as '*/ToRGB/*'. Repeat for more.",
-            metavar="PATTERN",
-        ),
+        repeatable("--name", "PATTERN", "Choose by a scope, or a pattern such as '*/ToRGB/*'."),
     ] = None,
     resolutions: Annotated[
         str | None,

@@ -12,6 +12,7 @@ import typer
 from torchtfutil.base.errors import Error
 from torchtfutil.cli import models, network_choice, options
 from torchtfutil.cli.option_values import parse_settings
+from torchtfutil.cli.options import repeatable
 from torchtfutil.cli.output_files import Outputs
 from torchtfutil.exporting import format_choice, programs
 from torchtfutil.network.network import Network
@@ -34,19 +35,14 @@ def export(
     ] = None,
     fixed: Annotated[
         list[str] | None,
-        typer.Option(
-            "--set",
-            help="Fix a keyword argument, such as randomize_noise=false. Repeat for more.",
-            metavar="NAME=VALUE",
-        ),
+        repeatable("--set", "NAME=VALUE", "Fix a keyword argument, such as randomize_noise=false."),
     ] = None,
     exposed: Annotated[
         list[str] | None,
-        typer.Option(
+        repeatable(
             "--expose",
-            help="Make a keyword argument an input, of the type of a value: truncation_psi=0.7. "
-            "Repeat for more.",
-            metavar="NAME=VALUE",
+            "NAME=VALUE",
+            "Make a keyword argument an input, of the type of a value: truncation_psi=0.7.",
         ),
     ] = None,
     example: Annotated[

@@ -18,7 +18,7 @@ from torchtfutil.checkpoints import file_variables
 from torchtfutil.cli import models, options
 from torchtfutil.compat.formats.checkpoints import tensor_names
 from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader, TensorInfo
-from torchtfutil.compat.formats.pickles.unpickler import StoredNetwork
+from torchtfutil.compat.formats.pickles.records import StoredNetwork
 from torchtfutil.network.body import Template
 from torchtfutil.network.layer_table import layer_rows
 from torchtfutil.network.network import Network

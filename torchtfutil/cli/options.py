@@ -1,9 +1,14 @@
 """Arguments that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+
+def repeatable(flag: str, metavar: str, text: str) -> Any:
+    return typer.Option(flag, help=f"{text} Repeat for more.", metavar=metavar)
+
 
 File = Annotated[str, typer.Argument(help="A legacy pickle or a converted file.", metavar="FILE")]
 FileOrCheckpoint = Annotated[
@@ -33,10 +38,7 @@ Device = Annotated[
     ),
 ]
 NetworkChoice = Annotated[
-    str | None,
-    typer.Option(
-        "--network", help="One of a file's networks, by index, key or name.", metavar="KEY"
-    ),
+    str | None, typer.Option(help="One of a file's networks, by index, key or name.", metavar="KEY")
 ]
 Model = Annotated[
     str,
@@ -47,26 +49,17 @@ Model = Annotated[
 ]
 Inputs = Annotated[
     list[str] | None,
-    typer.Option(
-        "--input",
-        help="A tensor of a graph, with a shape if you like: x:0=?,256,256,3. Repeat for more.",
-        metavar="TENSOR",
+    repeatable(
+        "--input", "TENSOR", "A tensor of a graph, with a shape if you like: x:0=?,256,256,3."
     ),
 ]
-Outputs = Annotated[
-    list[str] | None,
-    typer.Option("--output", help="A tensor of a graph. Repeat for more.", metavar="TENSOR"),
-]
+Outputs = Annotated[list[str] | None, repeatable("--output", "TENSOR", "A tensor of a graph.")]
 Checkpoint = Annotated[
     str | None, typer.Option(help="A graph's variables, if not beside it.", metavar="PATH")
 ]
 Settings = Annotated[
     list[str] | None,
-    typer.Option(
-        "--set",
-        help="Fix an input or a keyword argument, such as keep_prob=1. Repeat for more.",
-        metavar="NAME=VALUE",
-    ),
+    repeatable("--set", "NAME=VALUE", "Fix an input or a keyword argument, such as keep_prob=1."),
 ]
 Tolerance = Annotated[
     float,

@@ -11,7 +11,7 @@ import torch
 
 from torchtfutil.base import process_group
 from torchtfutil.base.errors import Error
-from torchtfutil.compat.formats.pickles.unpickler import StoredNetwork
+from torchtfutil.compat.formats.pickles.records import StoredNetwork
 from torchtfutil.gan.players import ROLES
 from torchtfutil.gan.trainer import Trainer
 from torchtfutil.storage import stored_file

@@ -10,7 +10,8 @@ import torch
 
 from torchtfutil.base.dotted_names import import_obj
 from torchtfutil.base.errors import Error, owning_faults
-from torchtfutil.compat.formats.pickles.unpickler import THEANO_ERA, StoredNetwork
+from torchtfutil.compat.formats.pickles.records import StoredNetwork
+from torchtfutil.compat.formats.pickles.unpickler import THEANO_ERA
 from torchtfutil.compat.ir.supervisor import TRUST_HINT
 from torchtfutil.network import stored_state
 from torchtfutil.network.network import Network

@@ -21,7 +21,7 @@ from torchtfutil.base.errors import Error, owning_faults
 from torchtfutil.base.files import atomic_write
 from torchtfutil.compat.formats.checkpoints.plain_safetensors import parse_json, read_header
 from torchtfutil.compat.formats.pickles.extent import Excess, check_extent
-from torchtfutil.compat.formats.pickles.unpickler import StoredNetwork
+from torchtfutil.compat.formats.pickles.records import StoredNetwork
 from torchtfutil.network.network import Network
 from torchtfutil.network.stored_state import export_state
 from torchtfutil.network.torch_builder import TorchBuilder

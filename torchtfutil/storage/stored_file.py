@@ -11,7 +11,8 @@ from typing import IO, Any
 
 from torchtfutil.base.errors import Error, own_fault
 from torchtfutil.compat.formats.file_kinds import Kind, identify, peek
-from torchtfutil.compat.formats.pickles.unpickler import StoredNetwork, read_pickle
+from torchtfutil.compat.formats.pickles.records import StoredNetwork
+from torchtfutil.compat.formats.pickles.unpickler import read_pickle
 from torchtfutil.network.stored_state import field
 from torchtfutil.storage import archives
 from torchtfutil.storage.saved_file import read_safetensors

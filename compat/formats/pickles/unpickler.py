@@ -18,8 +18,6 @@ from torchtfutil.compat.formats.pickles.machine import FindName, Machine
 from torchtfutil.compat.formats.pickles.records import Call, Name, NotPlain, StoredNetwork
 from torchtfutil.compat.ir.supervisor import TRUST_HINT
 
-__all__ = ["StoredNetwork", "find_name", "read_pickle"]
-
 THEANO_ERA = (
     "is from Progressive GAN's Theano version, whose networks are not TensorFlow source. Load it "
     "with legacy.py of the TensorFlow version, which translates the standard networks, and pickle "

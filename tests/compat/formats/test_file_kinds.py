@@ -136,6 +136,16 @@ def test_first_bytes_and_whole_files(content, by_start, whole):
     assert (identify(content).kind, identify(file).kind, file.tell()) == (by_start, whole, 0)
 
 
+def test_the_letters_of_a_tar_archive_mislead_nobody(tmp_path):
+    np.save(tmp_path / "names.npy", np.array([b"x" * 129 + b"ustar", b"y" * 140]))
+    text = "#" * 257 + "ustard\nnode { name: 'x' op: 'Placeholder' }"
+    assert (tmp_path / "names.npy").read_bytes()[257:263] == b"ustar\0"
+    assert tfutil.load_checkpoint_vars(tmp_path / "names.npy")["names"][1] == b"y" * 140
+    assert identify(text.encode()).kind is Kind.TEXT_GRAPH
+    for format in (tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT):
+        assert identify(tarfile.TarInfo("a").tobuf(format)).kind is Kind.TAR
+
+
 def test_tensorflows_own_files(tmp_path):
     import tensorflow.compat.v1 as tf
 
