@@ -101,7 +101,7 @@ def test_a_field_is_found_where_protobuf_finds_it(noise):
             assert data == noise or noise
             continue
         with contextlib.suppress(Damage):
-            assert messages.parse("SavedSlices", data).data.values.floats == [data[span]]
+            assert messages.parse("SavedSlices", data).data.values.float32 == [data[span]]
 
 
 @given(st.data(), st.sampled_from([1, 2]))
