@@ -11,11 +11,12 @@ import torch
 from torchtfutil.base.arrays import view_as_numpy
 from torchtfutil.base.claims import claim
 from torchtfutil.base.errors import Error, listing, owning_faults, warn
+from torchtfutil.base.names import without_output_index
 from torchtfutil.checkpoints.file_variables import open_checkpoint
 from torchtfutil.compat.formats.checkpoints import paths
 from torchtfutil.compat.formats.checkpoints.checkpoint_writer import write_tensors
 from torchtfutil.compat.formats.checkpoints.numpy_files import canonical
-from torchtfutil.compat.formats.checkpoints.reader import TensorInfo, without_output_index
+from torchtfutil.compat.formats.checkpoints.reader import TensorInfo
 from torchtfutil.storage.stored_file import PathOrFile
 
 
@@ -24,8 +25,7 @@ def load_checkpoint_vars(path: PathOrFile) -> dict[str, np.ndarray]:
     with owning_faults("reading a checkpoint"), open_checkpoint(path) as reader:
         if opaque := [name for name, info in reader.tensors.items() if info.dtype is None]:
             warn(f"{reader.path} holds values that are no arrays. Left out: {listing(opaque)}.")
-        left_out = set(opaque)
-        return {name: reader[name] for name in reader if name not in left_out}
+        return {name: reader[name] for name in reader if reader.tensors[name].dtype is not None}
 
 
 def save_checkpoint_vars(dic: Mapping[str, Any], path: str | os.PathLike[str]) -> None:

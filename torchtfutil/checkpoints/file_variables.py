@@ -3,7 +3,7 @@
 import collections
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from torchtfutil.compat.formats.checkpoints.paths import locate
 from torchtfutil.compat.formats.checkpoints.plain_safetensors import SafetensorsReader
 from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader
 from torchtfutil.compat.formats.checkpoints.reader_choice import reader_at
-from torchtfutil.compat.formats.pickles.unpickler import StoredNetwork
+from torchtfutil.compat.formats.pickles.records import StoredNetwork
 from torchtfutil.network import stored_state
 from torchtfutil.network.module_state import ModuleState
 from torchtfutil.storage import stored_file
@@ -42,8 +42,8 @@ def open_any(path: PathOrFile, trust: bool = False) -> CheckpointReader | Stored
     return reader
 
 
-def holds_networks(file: StoredFile) -> bool:
-    return any(stored_file.find(file.content, StoredNetwork))
+def holds_networks(file: CheckpointReader | StoredFile) -> TypeGuard[StoredFile]:
+    return isinstance(file, StoredFile) and any(stored_file.find(file.content, StoredNetwork))
 
 
 def as_reader(file: CheckpointReader | StoredFile) -> CheckpointReader:

@@ -31,7 +31,7 @@ import torchtfutil as tfutil
 from torchtfutil.base.arrays import view_as_numpy
 from torchtfutil.checkpoints import open_checkpoint
 from torchtfutil.compat.formats.checkpoints import messages, v1
-from torchtfutil.compat.formats.checkpoints.reader import Damage
+from torchtfutil.compat.formats.checkpoints.damage import Damage
 from torchtfutil.compat.formats.wire import field_span, masked_crc32c, read_varint, varint
 
 V1_TYPES = (
@@ -101,7 +101,7 @@ def test_a_field_is_found_where_protobuf_finds_it(noise):
             assert data == noise or noise
             continue
         with contextlib.suppress(Damage):
-            assert messages.parse("SavedSlices", data).data.values.floats == [data[span]]
+            assert messages.parse("SavedSlices", data).data.values.float32 == [data[span]]
 
 
 @given(st.data(), st.sampled_from([1, 2]))
