@@ -62,22 +62,25 @@ def needed_for(results: Iterable[fx.Node], given: Container[fx.Node] = ()) -> se
 
 
 def pruned_copy(
-    fetches: Sequence[fx.Node | None],
-    feeds: Sequence[fx.Node] = (),
-    targets: Iterable[fx.Node] = (),
+    fetches: Sequence[fx.Node | None], feeds: Sequence[fx.Node] = (), also: Iterable[fx.Node] = ()
 ) -> tuple[fx.Graph, dict[fx.Node, fx.Node]]:
-    """A graph from the context and `feeds` to `fetches`, and the copy of each node in it."""
+    """A graph from the context and `feeds` to `fetches`, and the copy of each node in it.
+
+    `also` are further nodes, with all their operands. Their control dependencies are not followed.
+    """
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     context = graph.placeholder("context")
     for node in feeds:
         copies[node] = graph.placeholder(f"arg{len(copies)}")
         copies[node].meta = {**node.meta, "after": ()}
-    for node in sorted(needed_for([*filter(None, fetches), *targets], copies)):
+    for node in sorted({*needed_for(filter(None, fetches), copies), *also} - copies.keys()):
         if node.op == "get_attr":
             copies[node] = attribute(graph, attribute_of(node))
         elif node.op != "placeholder":
             copies[node] = graph.node_copy(node, copies.__getitem__)
-            copies[node].meta["after"] = [copies[each] for each in node.meta.get("after", ())]
+            copies[node].meta["after"] = [
+                copies[x] for x in node.meta.get("after", ()) if x in copies
+            ]
         elif node is context_of(node.graph):
             copies[node] = context
         else:

@@ -36,8 +36,8 @@ def recorded(function: Callable[..., Any], *args: Any) -> Any:
         return function(*TUPLES.map(_recordable, args))
 
 
-def _zeros(handed_back: tuple[Tensor, ...], received: Any) -> tuple[Tensor, ...]:
-    return tuple(map(torch.zeros_like, handed_back))
+def _zeros(handed_back: tuple[Tensor | None, ...], received: Any) -> tuple[Tensor | None, ...]:
+    return tuple(None if each is None else torch.zeros_like(each) for each in handed_back)
 
 
 @kernel(effect=Effect.STATE)

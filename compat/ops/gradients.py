@@ -43,7 +43,8 @@ def gradients(
     seeds = [_seed(y, seed) for y, seed in zip(ys, given, strict=True)]
     ends = [trace.node_of(y) for y in ys]
     graphs = _NestedGraphs(trace)
-    stops = [node for x in _listed(stop_gradients or ()) for node in graphs.sources(x, ends)]
+    stopped = [] if stop_gradients is None else _listed(stop_gradients)
+    stops = [node for x in stopped for node in graphs.sources(x, ends)]
     reached = graphs.ancestors(ends, stops)
     sources = [[node for node in graphs.sources(x, ends) if node in reached] for x in xs]
     gates = [node for node in stops if node in reached]

@@ -19,6 +19,13 @@ import torchtfutil as tfutil
         "h = tf.cond(x[0, 0] > 0, lambda: tf.sin(x), lambda: y + x)\nreturn tf.gradients(h, x)[0]",
         "h = tf.sin(x)\nreturn tf.cond(x[0, 0] > 0, lambda: tf.gradients(h * h, x)[0], lambda: x)",
         "tf.gradients(tf.custom_gradient(lambda a: (a, lambda d: 3 * d))(x) ** 2, x)[0]",
+        "h = tf.sin(x @ w)\ng = tf.gradients(h * h * x, x, stop_gradients=h)[0]\n"
+        "return g, tf.gradients(g * g, x)[0], x @ tf.gradients(g, w, stop_gradients=[w, x])[0]",
+        """\
+h = tf.sin(x)
+k = tf.custom_gradient(lambda a, b: (a * b, lambda d: (None, d * 2)))(h, x)
+return x * tf.gradients(k, x, stop_gradients=[h])[0]
+""",
         """\
 flat = tf.stop_gradient(x) + tf.to_float(tf.to_int32(x)) + tf.ones_like(x)
 assert tf.gradients(flat, [x, y]) == [None, None]

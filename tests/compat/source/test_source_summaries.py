@@ -61,6 +61,18 @@ def test_an_assignment_runs_only_if_the_outputs_depend_on_its_summary():
     assert (net.get_var("a"), net.get_var("b"), tfutil.save_summaries(None)) == (0, 1, {"b": 1})
 
 
+def test_a_summary_that_nothing_needs_does_not_run_its_control_dependencies():
+    body = """
+        a = tf.get_variable('a', [], trainable=False)
+        with tf.control_dependencies([tf.assign_add(a, 1.0), tf.assert_less(x, 0.0)]):
+            autosummary('x', x)
+        return x * 2
+    """
+    net = load_source(body, HEADER, variables=[("a", 0)])
+    net.run(np.ones([1, 3]))
+    assert (net.get_var("a"), tfutil.save_summaries(None)) == (0, {"x": 1})
+
+
 def test_first_calls_from_several_threads(net):
     def call(value):
         return net.get_activations(np.full([1, 3], value), layers="x")["x"].sum().item()
