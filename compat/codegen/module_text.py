@@ -86,11 +86,8 @@ class _Writer:
         class_names, layer_classes = self._layer_classes(modules)
         declarations += [f"self.{name} = {class_names[each]}()" for each, name in modules.items()]
 
-        classes = [
-            _class(self.name, self.network.name, _body(declarations, forward)),
-            *layer_classes,
-        ]
-        code = "\n\n\n".join([*classes, *layout.speller.functions.definitions])
+        main = _class(self.name, self.network.name, _body(declarations, forward))
+        code = "\n\n\n".join([main, *layer_classes, *layout.speller.functions.definitions])
         text = _FILE.format(
             title=identifiers.prose(self.network.name),
             about=self._about(list(inputs.values()), kwargs),

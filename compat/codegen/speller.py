@@ -13,9 +13,7 @@ from torchtfutil.compat.codegen.standalone import stored
 from torchtfutil.compat.ir import dtypes, fx_nodes
 from torchtfutil.compat.ir.blocks import blocks_of, cpu_dtype
 from torchtfutil.compat.ir.kernel import kernel_of
-from torchtfutil.compat.kernels import (
-    value_kernels,
-)
+from torchtfutil.compat.kernels import value_kernels
 
 
 class Expressions:
@@ -66,7 +64,6 @@ class Expressions:
         return f"{self.name(function)}({', '.join(map(self, args))})"
 
     def made_like(self, dtype: torch.dtype, sizes: Any = ()) -> str:
-        """The arguments that place a new tensor."""
         measured = [each for each in sizes if fx_nodes.calls(each, value_kernels.size_of)]
         near = measured[0].args[0] if measured else self._first_input
         dtype = cpu_dtype(dtype)

@@ -16,13 +16,8 @@ from torchtfutil.compat.ir import fx_nodes
 from torchtfutil.compat.ir.blocks import Constant, Context
 from torchtfutil.compat.ir.fx_nodes import calls, dims
 from torchtfutil.compat.ir.kernel import Effect, kernel_of
-from torchtfutil.compat.kernels import (
-    control_kernels,
-    math_kernels,
-    shape_kernels,
-    value_kernels,
-    window_kernels,
-)
+from torchtfutil.compat.kernels import math_kernels, shape_kernels, value_kernels, window_kernels
+from torchtfutil.compat.kernels.control_kernels import require_shape
 from torchtfutil.compat.passes import edits, idioms, simplifications
 from torchtfutil.compat.passes.edits import Rules, insert
 from torchtfutil.compat.passes.flat_copy import VariableName, flatten
@@ -31,6 +26,7 @@ from torchtfutil.compat.runtime.traced_module import TracedModule
 
 rules = Rules()
 rules.on(math_kernels.maximum)(idioms.leaky_relu_reversed)
+rules.on(require_shape)(edits.first_operand)
 
 
 @dataclass(eq=False)
@@ -79,8 +75,8 @@ def make(
         if any(value is each for each in exposed.values()):
             lifted[id(value)] = node
         elif node.users:
-            fixed = as_tensor(value, "An argument").to("cpu", dtype)
-            node.replace_all_uses_with(_constant_for(node, fixed))
+            fixed = Constant(as_tensor(value, "An argument").to("cpu", dtype), dtype)
+            _replace_input(node, value_kernels.constant, fixed)
     inputs += [(name, lifted[id(value)]) for name, value in exposed.items()]
     plans.restructure(graph, plans.Mode.of(context), portable=True)
     rules(graph)
@@ -117,9 +113,7 @@ def _drop_assignments(graph: fx.Graph, title: str) -> None:
     changing = []
     for node in graph.find_nodes(op="call_function", target=value_kernels.assign_variable):
         _, path, name, value = fx_nodes.arguments(node)
-        if not calls(
-            value, value_kernels.read_variable
-        ):  # a mere copy gives the same at every call
+        if not calls(value, value_kernels.read_variable):  # a mere copy is the same at every call
             changing.append(join_path(*path, name))
         node.replace_all_uses_with(value)
         graph.erase_node(node)
@@ -128,30 +122,21 @@ def _drop_assignments(graph: fx.Graph, title: str) -> None:
         warn(f"{title} updates {listing(changing)} at each call. The export keeps today's values.")
 
 
-def _first_call(graph: fx.Graph) -> fx.Node:
-    return next(node for node in graph.nodes if node.op != "placeholder")
-
-
-def _in_place_of_input(node: fx.Node, function: Any, *args: Any) -> fx.Node:
-    result = insert(_first_call(node.graph), function, *args)
+def _replace_input(node: fx.Node, function: Any, *args: Any) -> fx.Node:
+    """By a call of a kernel that takes the context and `args`."""
+    result = edits.insert_first(node.graph, function, fx_nodes.context_of(node.graph), *args)
     result.meta = {**node.meta, "path": ""}
+    node.replace_all_uses_with(result)
     return result
-
-
-def _constant_for(node: fx.Node, value: torch.Tensor) -> fx.Node:
-    fixed = Constant(value, value.dtype)
-    return _in_place_of_input(node, value_kernels.constant, fx_nodes.context_of(node.graph), fixed)
 
 
 def _without_empty(inputs: list[tuple[str, fx.Node]]) -> list[tuple[str, fx.Node]]:
     kept = [(name, node) for name, node in inputs if 0 not in dims(node)]
     for _, node in inputs:
         if 0 in dims(node) and node.users:
-            context, dtype = fx_nodes.context_of(node.graph), node.meta["dtype"].torch
-            zeros = _in_place_of_input(node, value_kernels.fill, context, (), 0, dtype)
+            zeros = _replace_input(node, value_kernels.fill, (), 0, node.meta["dtype"].torch)
             batch = insert(zeros, value_kernels.size_of, kept[0][1], 0)
             zeros.update_arg(1, tuple(batch if size is None else size for size in dims(node)))
-            node.replace_all_uses_with(zeros)
     return kept
 
 
@@ -170,11 +155,6 @@ def reshape_once(node: fx.Node, x: Any, sizes: Any) -> fx.Node | None:
         moved = [axis for axis in fx_nodes.arguments(x)[1] if dims(source)[axis] != 1]
         is_needless = moved == sorted(moved)
     return insert(node, shape_kernels.reshape, x.args[0], sizes) if is_needless else None
-
-
-@rules.on(control_kernels.require_shape)
-def drop_shape_check(node: fx.Node, x: fx.Node, shape: Any) -> fx.Node:
-    return x
 
 
 def _store_values(graph: fx.Graph, context: Context, fixed: set[VariableName] | None) -> None:
@@ -208,28 +188,20 @@ def _store_values(graph: fx.Graph, context: Context, fixed: set[VariableName] | 
         if node not in values:
             _replace(node, origins[node])
         elif isinstance(values[node], torch.Tensor):
-            origin = origins.get(node) or Stored(_role(node), values[node], _scope(node))
+            origin = origins.get(node) or _stored_constant(node, values[node])
             _replace(node, Stored(origin.name, values[node], origin.layer))
         else:  # a size
             for user in list(node.users):
-                user.args = fx.map_arg(user.args, {**_identities(user), node: values[node]}.get)
+                operands = {x: values[x] if x is node else x for x in user.all_input_nodes}
+                user.args = fx.map_arg(user.args, operands.get)
     edits.erase_unused(graph.nodes)
 
 
-def _role(constant: fx.Node) -> str:
-    is_filter = all(
-        calls(x, window_kernels.convolve, window_kernels.convolve_transposed)
-        for x in constant.users
-    )
-    return "taps" if is_filter else "const"
-
-
-def _scope(constant: fx.Node) -> str:
-    return next(iter(constant.users)).meta.get("path", "").rpartition("/")[0]
-
-
-def _identities(node: fx.Node) -> dict[fx.Node, Any]:
-    return {each: each for each in node.all_input_nodes}
+def _stored_constant(node: fx.Node, value: torch.Tensor) -> Stored:
+    """It is named after its use, and belongs to the scope of its first user."""
+    is_filter = all(calls(user, *window_kernels.CONVOLUTIONS) for user in node.users)
+    scope = next(iter(node.users)).meta.get("path", "").rpartition("/")[0]
+    return Stored("taps" if is_filter else "const", value, scope)
 
 
 def _replace(node: fx.Node, value: Stored) -> None:

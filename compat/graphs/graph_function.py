@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchtfutil.base import modes
 from torchtfutil.base.arrays import as_tensor, as_type
 from torchtfutil.base.errors import Error
 from torchtfutil.base.pickled_names import pickled_by_name
@@ -58,9 +59,8 @@ class GraphFunction:
             self.declared = [_slot(graph[ref.node]) for ref in extract.inputs.values()]
         self.input_names = list(extract.inputs)
         fed = {ref.node for ref in extract.inputs.values()}
-        options = [
-            n for n in graph.values() if n.op.startswith("Placeholder") and n.name not in fed
-        ]
+        placeholders = (node for node in graph.values() if node.op.startswith("Placeholder"))
+        options = [node for node in placeholders if node.name not in fed]
         self.flags = [node.name for node in options if is_training_flag(graph, node)]
         short = Counter(node.name.rpartition("/")[2] for node in options)
         self.keywords = {
@@ -73,15 +73,14 @@ class GraphFunction:
         self.words = frozenset([*self.keywords, *["is_training"] * has_modes])
         #: Whether a trace for free sizes has had to guess, so that each call needs its own.
         self.depends_on_sizes = False
+        self._trainables = set(extract.trainables)
         self._constants: dict[str, Tensor] = {}
 
     def guesses(self) -> Iterator[list[Slot]]:
         """The inputs, with ranks to try where the graph gives none: scalars and images first."""
         vague = [index for index, slot in enumerate(self.declared) if slot.shape is None]
         names, users = [ref.node for ref in self.extract.inputs.values()], self.graph.consumers()
-        depths = {
-            index: node_tensors.channels_of(self.graph, names[index], users) for index in vague
-        }
+        depths = {i: node_tensors.channels_of(self.graph, names[i], users) for i in vague}
         tries = (itertools.product(each, repeat=len(vague)) for each in ((0, 4), (0, 2, 3, 1, 5)))
         tries_in_order = itertools.chain(*(itertools.islice(t, _MOST_GUESSES) for t in tries))
         for ranks in dict.fromkeys([*tries_in_order, (4,) * len(vague)]):
@@ -112,12 +111,9 @@ class GraphFunction:
         return any(map(_is_true, [kwargs.get("is_training"), *keywords, *fed]))
 
     def _traced(self, values: dict[str, list[Tensor]], *wanted: Any) -> list[Tensor]:
-        token = array_ops.on_guess.set(lambda: setattr(self, "depends_on_sizes", True))
-        try:
+        with modes.holding(array_ops.on_guess, lambda: setattr(self, "depends_on_sizes", True)):
             frame = Frame(self.graph, self.conditions, self._constant, ChainMap(values))
             return frame.results(*wanted)
-        finally:
-            array_ops.on_guess.reset(token)
 
     def _variable(self, node: Node) -> Variable:
         trace, name = tracer.current(), node.name
@@ -127,10 +123,6 @@ class GraphFunction:
                 slot = _slot(node)
                 tf_variables.allocate(name, slot.shape, slot.dtype, name in self._trainables)
         return Variable(trace.store, name)
-
-    @functools.cached_property
-    def _trainables(self) -> set[str]:
-        return set(self.extract.trainables)
 
     def _initial_value(self, name: str) -> Tensor:
         return self._traced({}, [self.extract.initial_values[name]])[0]

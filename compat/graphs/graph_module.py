@@ -81,12 +81,11 @@ class GraphModule(TracedModule[GraphFunction]):
 
     def _labelled(self, program: Program) -> Program:
         """The last part of a node's name, such as `Tanh`, does not tell it from others."""
-        labels = self.function.input_names, [name for name, _ in self.function.extract.outputs]
+        inputs = zip(program.signature.inputs, self.function.input_names, strict=True)
+        outputs = zip(program.signature.outputs, self.function.extract.outputs, strict=True)
         program.signature = Signature(
-            *(
-                [replace(each, name=name) for each, name in zip(side, names, strict=True)]
-                for side, names in zip(program.signature, labels, strict=True)
-            )
+            [replace(x, name=name) for x, name in inputs],
+            [replace(y, name=name) for y, (name, _) in outputs],
         )
         return program
 

@@ -9,16 +9,13 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from torchtfutil.base import modes
 from torchtfutil.base.limits import limits
 from torchtfutil.base.structures import TUPLES
 from torchtfutil.compat.ir.blocks import Block, Context
-from torchtfutil.compat.ir.kernel import (
-    Continuity,
-    Effect,
-    kernel,
-)
+from torchtfutil.compat.ir.kernel import Continuity, Effect, kernel
 from torchtfutil.compat.ir.shapes import Dims, Shape, merge
 from torchtfutil.compat.ir.supervisor import TRUST_HINT
 from torchtfutil.compat.kernels import value_kernels
@@ -122,10 +119,7 @@ def while_loop(
     """Both blocks take the state and then what is captured."""
     with _metered(guarded) as meter, ExitStack() as stack:
         if meter and torch.is_grad_enabled():  # autograd keeps something of every turn
-            hooks = torch.autograd.graph.saved_tensors_hooks(
-                meter.note_saved, value_kernels.identity
-            )
-            stack.enter_context(hooks)
+            stack.enter_context(saved_tensors_hooks(meter.note_saved, value_kernels.identity))
         start = _bytes_in(state)
         while test(context, *state, *captured)[0]:
             if meter:

@@ -5,15 +5,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx
+from torch import Tensor
 
 from torchtfutil.compat.ir.fx_nodes import is_float
-from torchtfutil.compat.ir.kernel import (
-    Continuity,
-    Speller,
-    kernel,
-    spells,
-)
+from torchtfutil.compat.ir.kernel import Continuity, Speller, kernel, spells
 from torchtfutil.compat.ir.shapes import Sizes
 from torchtfutil.compat.kernels.torch_kernels import spell_reduction
 
@@ -63,24 +58,19 @@ def floor_divide(x: Tensor, y: Tensor) -> Tensor:
     return (x / y).floor() if x.is_floating_point() else torch.floor_divide(x, y)
 
 
-@kernel(pole=0, pointwise=True, in_place=torch.sqrt_)
+@kernel(pole=0, pointwise=True, in_place=torch.sqrt_, spelling=lambda s, x: s.call(torch.sqrt, x))
 def sqrt(x: Tensor) -> Tensor:
     return _maskable(x.sqrt())
 
 
-@kernel(pole=0, pointwise=True, in_place=torch.rsqrt_)
+@kernel(pole=0, pointwise=True, in_place=torch.rsqrt_, spelling=lambda s, x: s.call(torch.rsqrt, x))
 def rsqrt(x: Tensor) -> Tensor:
     return _maskable(x.rsqrt())
 
 
-@kernel(pole=0)
+@kernel(pole=0, spelling=lambda s, x: s.call(torch.reciprocal, x))
 def reciprocal(x: Tensor) -> Tensor:
     return _maskable(x.reciprocal())
-
-
-@spells(sqrt, rsqrt, reciprocal)
-def _spell_without_hook(s: Speller, x: fx.Node) -> str:
-    return f"torch.{s.node.target.__name__}({s(x)})"  # type: ignore[union-attr]
 
 
 def _maskable(y: Tensor) -> Tensor:

@@ -76,15 +76,11 @@ def split(x: Tensor, parts: int | Sizes, axis: int) -> tuple[Tensor, ...]:
     return x.split([rest if part < 0 else part for part in parts], axis)
 
 
+@kernel(spelling=lambda s, width, least: s(width))
 def checked_width(width: int, least: int) -> int:
     if not torch.compiler.is_compiling() and width < least:
         raise ValueError(f"a padding cannot have the width {width}")
     return width
-
-
-@spells(checked_width)
-def _spell_width(s: Speller, width: Any, least: int) -> str:
-    return s(width)
 
 
 @kernel(continuity=Continuity.UNBOUNDED)
@@ -99,9 +95,8 @@ def spell_pad(s: Speller, x: Any, widths: Any, value: Any = 0) -> str:
     while len(pairs) > 1 and tuple(pairs[0]) == (0, 0):
         del pairs[0]
     flat = s([width for pair in reversed(pairs) for width in pair])
-    return (
-        f"F.pad({x if isinstance(x, str) else s(x)}, {flat}{f', value={s(value)}' * (value != 0)})"
-    )
+    filling = f", value={s(value)}" if value != 0 else ""
+    return f"F.pad({x if isinstance(x, str) else s(x)}, {flat}{filling})"
 
 
 @kernel(op="MirrorPad", continuity=Continuity.UNBOUNDED)

@@ -89,15 +89,12 @@ _unbounded(torch.neg, torch.abs, **_OUT)
 _unbounded(torch.sin, torch.cos)
 _bounded(torch.exp, torch.tanh, torch.sigmoid, **_OUT)
 _declare(torch.addcmul, torch.clamp, **_OUT)
-for _function, _symbol in {
-    "eq": "==",
-    "ne": "!=",
-    "lt": "<",
-    "le": "<=",
-    "gt": ">",
-    "ge": ">=",
-}.items():
-    _declare(getattr(torch, _function), spelling=_infix(_symbol))
+_declare(torch.eq, spelling=_infix("=="))
+_declare(torch.ne, spelling=_infix("!="))
+_declare(torch.lt, spelling=_infix("<"))
+_declare(torch.le, spelling=_infix("<="))
+_declare(torch.gt, spelling=_infix(">"))
+_declare(torch.ge, spelling=_infix(">="))
 
 # Activations
 _unbounded(F.leaky_relu, pointwise=True, in_place=F.leaky_relu_)
@@ -113,14 +110,11 @@ _unbounded(torch.einsum, torch.tensordot, cost=Cost.STEEP)
 _declare(*{each for each in vars(torch.linalg).values() if callable(each)}, cost=Cost.STEEP)
 
 # Sizes, which are Python's integers
-for _function, _symbol in {
-    "add": "+",
-    "sub": "-",
-    "mul": "*",
-    "floordiv": "//",
-    "mod": "%",
-}.items():
-    _declare(getattr(operator, _function), spelling=_infix(_symbol))
+_declare(operator.add, spelling=_infix("+"))
+_declare(operator.sub, spelling=_infix("-"))
+_declare(operator.mul, spelling=_infix("*"))
+_declare(operator.floordiv, spelling=_infix("//"))
+_declare(operator.mod, spelling=_infix("%"))
 _declare(min, spelling=lambda s, a, b: s.call(torch.sym_min, a, b))
 _declare(max, spelling=lambda s, a, b: s.call(torch.sym_max, a, b))
 _declare(len, differentiable=False)

@@ -210,6 +210,8 @@ def upfirdn(x: Tensor, taps: Tensor, up: Sizes, down: Sizes, widths: Sequence[Si
     return pad(y, rest, 0)[:, :, :: down[0], :: down[1]]
 
 
+CONVOLUTIONS = (convolve, convolve_transposed)
+
 # For spellings. Exports hold a copy of the last two, where sizes are only known at run time.
 
 

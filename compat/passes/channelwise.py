@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchtfutil.compat.ir import fx_nodes
-from torchtfutil.compat.ir.fx_nodes import arguments, calls, dims
+from torchtfutil.compat.ir.fx_nodes import arguments, calls, dims, has_rank
 from torchtfutil.compat.kernels import math_kernels, value_kernels
 from torchtfutil.compat.kernels.tuned import affine, banded_convolution, bands, pointwise
 from torchtfutil.compat.kernels.tuned.magnitudes import is_power_of_two
@@ -21,9 +20,9 @@ from torchtfutil.compat.passes.edits import Need, Rules, feeds_one, insert
 
 MIN_PIXELS = 32 * 32
 
-#: For `prepare_filters`' convolutions, on a CPU and without autograd.
+#: For convolutions with prepared filters, on a CPU and without autograd.
 rules = Rules()
-#: These follow, so that a whole chain goes into its convolution at once.
+#: These run after `rules`, so that a whole chain goes into its convolution at once.
 absorbing_rules = Rules()
 
 _INVERSES: dict[Any, Any] = {torch.sub: torch.neg, torch.div: torch.reciprocal}
@@ -38,7 +37,7 @@ def _is_large(x: Any) -> bool:
 def _is_per_channel(value: Any) -> bool:
     if not isinstance(value, fx.Node):
         return isinstance(value, int | float)
-    return fx_nodes.has_rank(value) and edits.is_single(value) and {*dims(value)[-2:]} <= {1}
+    return has_rank(value) and edits.is_single(value) and {*dims(value)[-2:]} <= {1}
 
 
 def _coefficient(place: fx.Node, value: Any) -> fx.Node:

@@ -11,13 +11,7 @@ from torch import fx
 from torchtfutil.base.structures import TUPLES
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ir.blocks import Constant, blocks_of
-from torchtfutil.compat.ir.fx_nodes import (
-    attribute,
-    attribute_of,
-    calls,
-    context_of,
-    dims,
-)
+from torchtfutil.compat.ir.fx_nodes import attribute, attribute_of, calls, context_of, dims
 from torchtfutil.compat.ir.kernel import Kernel, kernel_of
 from torchtfutil.compat.ir.shapes import Dims
 from torchtfutil.compat.kernels import shape_kernels, value_kernels
@@ -86,6 +80,11 @@ class Rules:
         return False
 
 
+def first_operand(node: fx.Node, x: fx.Node, *others: Any) -> fx.Node:
+    """The rule that drops a call."""
+    return x
+
+
 def feeds_one(value: Any, *targets: Any) -> TypeGuard[fx.Node]:
     """Whether it is such a call, and goes away with its only user."""
     return calls(value, *targets) and len(value.users) == 1
@@ -120,6 +119,10 @@ def insert(place: fx.Node, function: Any, *args: Any, shape: Any = ...) -> fx.No
     if shape is not ...:
         node.meta["shape"] = None if shape is None else tuple(shape)
     return node
+
+
+def insert_first(graph: fx.Graph, function: Any, *args: Any) -> fx.Node:
+    return insert(next(node for node in graph.nodes if node.op != "placeholder"), function, *args)
 
 
 def insert_constant(place: fx.Node, value: torch.Tensor) -> fx.Node:

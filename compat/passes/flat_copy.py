@@ -9,23 +9,11 @@ import torch
 from torch import fx
 
 from torchtfutil.base.names import join_path
-from torchtfutil.compat.ir import dtypes, fx_nodes
-from torchtfutil.compat.ir.blocks import (
-    Block,
-    Context,
-    GraphStore,
-    Path,
-    StepFailure,
-    blocks_of,
-    nodes_within,
-)
-from torchtfutil.compat.ir.fx_nodes import pruned_copy
-from torchtfutil.compat.kernels import (
-    autograd_kernels,
-    control_kernels,
-    summary_kernels,
-    value_kernels,
-)
+from torchtfutil.compat.ir import dtypes
+from torchtfutil.compat.ir.blocks import Block, Context, Path, StepFailure, blocks_of, nodes_within
+from torchtfutil.compat.ir.fx_nodes import attribute, attribute_of, context_of, pruned_copy
+from torchtfutil.compat.kernels import control_kernels, summary_kernels, value_kernels
+from torchtfutil.compat.kernels.autograd_kernels import custom_gradient
 from torchtfutil.compat.passes import edits
 
 VariableName = tuple[Path, str]
@@ -60,9 +48,10 @@ def flatten(
 
 def assignments(block: Block, path: Path = ()) -> Iterator[VariableName]:
     """The variables that a block may write."""
+    node: Any
     for owner, node in nodes_within(block.graph, path):
         if node.target is value_kernels.assign_variable:
-            _, inner, name, _ = fx_nodes.arguments(node)
+            _, inner, name, _ = node.args
             yield owner + inner, name
 
 
@@ -73,7 +62,6 @@ def call_inside(context: Context, path: Path, label: str, function: Any, *args: 
 
 class _Flattener:
     def __init__(self, context: Context, differentiable: bool, whole: bool) -> None:
-        assert isinstance(context.store, GraphStore)
         self.context, self.differentiable, self.whole = context, differentiable, whole
         self.graph = fx.Graph()
         self.conditions: list[fx.Node] = []
@@ -86,37 +74,36 @@ class _Flattener:
             if node.op == "placeholder":
                 return args[0]
             if node.op == "get_attr":
-                self._known_on_entry.add(held := fx_nodes.attribute(self.graph, args[0]))
+                self._known_on_entry.add(held := attribute(self.graph, args[0]))
                 return held
             meta = {**node.meta, "path": join_path(label, node.meta["path"]), "after": ()}
             return self._call(node.target, args, meta, path, label)
 
-        return list(block.walk([fx_nodes.context_of(self.graph), *inputs], step))
+        return list(block.walk([context_of(self.graph), *inputs], step))
 
     def _call(self, target: Any, args: Any, meta: dict[str, Any], path: Path, label: str) -> Any:
         if target is operator.getitem and isinstance(args[0], list | tuple):
             return args[0][args[1]]
-        if target is autograd_kernels.custom_gradient and not self.differentiable:
+        if target is custom_gradient and not self.differentiable:
             return args[2]
         if target is control_kernels.cond and (results := self._branch(args, meta, path, label)):
             return results
         if target is control_kernels.call_component and self.whole:
-            inner = fx_nodes.attribute_of(args[3])
+            inner = attribute_of(args[3])
             return self.copy(inner, args[4:], path + args[1], join_path(label, args[2]))
         if target in (value_kernels.read_variable, value_kernels.assign_variable):
             return self._access(target, (args[0], path + args[1], *args[2:]), meta)
         node = self._add(target, args, meta)
+        owner = path + meta.get("component", ())
         for block in blocks_of(node):
-            self._written.update(
-                dict.fromkeys(assignments(block, path + meta.get("component", ())))
-            )
-        if path and any(blocks_of(node)) and args[0] is fx_nodes.context_of(self.graph):
+            self._written |= dict.fromkeys(assignments(block, owner))
+        if path and any(blocks_of(node)) and args[0] is context_of(self.graph):
             with self.graph.inserting_before(node):
                 node.args = (
                     args[0],
                     path,
                     label,
-                    fx_nodes.attribute(self.graph, target),
+                    attribute(self.graph, target),
                     *args[1:],
                 )
             node.target = call_inside
@@ -125,9 +112,9 @@ class _Flattener:
     def _add(self, target: Any, args: Any, meta: dict[str, Any]) -> fx.Node:
         node = self.graph.create_node("call_function", target, tuple(args))
         node.meta = meta
-        context = fx_nodes.context_of(self.graph)
+        context = context_of(self.graph)
         if target is value_kernels.constant:
-            fixed = fx_nodes.attribute_of(args[1])
+            fixed = attribute_of(args[1])
             meta |= {"shape": tuple(fixed.value.shape), "dtype": dtypes.as_dtype(fixed.dtype)}
         inputs = set(node.all_input_nodes) - {context}
         if edits.is_pure(node) and inputs <= self._known_on_entry:
@@ -153,7 +140,7 @@ class _Flattener:
 
     def _branch(self, args: Any, meta: dict[str, Any], path: Path, label: str) -> list[Any] | None:
         condition, operands = args[1], args[4:]
-        then, other = map(fx_nodes.attribute_of, args[2:4])
+        then, other = map(attribute_of, args[2:4])
         if condition in self._known_on_entry:
             outcome = bool(Block(pruned_copy([condition])[0])(self.context)[0])
             self.conditions.append(condition)

@@ -13,9 +13,8 @@ from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from torchtfutil.base import torch_internals
-from torchtfutil.compat.ir import fx_nodes
 from torchtfutil.compat.ir.blocks import Block, Constant, Context, GraphStore
-from torchtfutil.compat.ir.fx_nodes import arguments, calls, needed_for, pruned_copy
+from torchtfutil.compat.ir.fx_nodes import arguments, attribute_of, calls, context_of, pruned_copy
 from torchtfutil.compat.ir.kernel import Cost, kernel_of
 from torchtfutil.compat.kernels import value_kernels
 from torchtfutil.compat.passes import edits, kernel_choice
@@ -36,11 +35,15 @@ class _Kept:
 _kept: weakref.WeakKeyDictionary[GraphStore, _Kept] = weakref.WeakKeyDictionary()
 
 
-@dataclass
 class _Part:
-    block: Block
-    variables: list[VariableName]
-    formula: bytes
+    """How to compute one value that is taken out of a graph."""
+
+    def __init__(self, root: fx.Node, formula: bytes) -> None:
+        graph = pruned_copy([root])[0]
+        reads = graph.find_nodes(op="call_function", target=value_kernels.read_variable)
+        self.variables: list[VariableName] = [arguments(node)[1:] for node in reads]
+        kernel_choice.reuse_buffers(graph)  # its convolutions may give bands too
+        self.block, self.formula = Block(graph), formula
 
 
 def content(variable: torch.Tensor) -> Hashable:
@@ -104,22 +107,15 @@ def fold(graph: fx.Graph, context: Context, state_of: Callable[[torch.Tensor], H
     roots = [node for node in formulas if node in costly and node.users.keys() - formulas.keys()]
     if not roots:
         return
-    parts = [_Part(_block_for(root), _variables(root), formulas[root]) for root in roots]
-    first = next(node for node in graph.nodes if node.op != "placeholder")
-    values = edits.insert(first, operator.call, Folded(parts, state_of), fx_nodes.context_of(graph))
+    folded = Folded([_Part(root, formulas[root]) for root in roots], state_of)
+    values = edits.insert_first(graph, operator.call, folded, context_of(graph))
     for index, root in enumerate(roots):
         root.replace_all_uses_with(edits.insert(root, operator.getitem, values, index))
     edits.erase_unused(roots)
 
 
-def _block_for(root: fx.Node) -> Block:
-    graph = pruned_copy([root])[0]
-    kernel_choice.reuse_buffers(graph)  # its convolutions may give bands too
-    return Block(graph)
-
-
 def _is_fixed(node: fx.Node, formulas: dict[fx.Node, bytes], context: Context) -> bool:
-    if node is fx_nodes.context_of(node.graph):
+    if node is context_of(node.graph):
         return True
     if calls(node, value_kernels.read_variable):
         _, path, name = arguments(node)
@@ -132,13 +128,6 @@ def _formula(node: fx.Node, formulas: dict[fx.Node, bytes]) -> bytes:
     if node.op == "placeholder":
         described = "context"
     elif node.op == "get_attr":
-        held = fx_nodes.attribute_of(node)
+        held = attribute_of(node)
         described = (_digest(held.value), held.dtype) if isinstance(held, Constant) else id(held)
     return xxhash.xxh3_128_digest(repr(described).encode())
-
-
-def _variables(root: fx.Node) -> list[VariableName]:
-    reads = [
-        node for node in sorted(needed_for([root])) if calls(node, value_kernels.read_variable)
-    ]
-    return [arguments(node)[1:] for node in reads]

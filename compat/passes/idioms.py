@@ -6,16 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from torchtfutil.compat.ir import dtypes, fx_nodes
-from torchtfutil.compat.ir.fx_nodes import arguments, calls, dims
-from torchtfutil.compat.kernels import (
-    math_kernels,
-    neural_kernels,
-    resize_kernels,
-    shape_kernels,
-    value_kernels,
-    window_kernels,
-)
+from torchtfutil.compat.ir import dtypes
+from torchtfutil.compat.ir.fx_nodes import arguments, attribute_of, calls, dims, is_float
+from torchtfutil.compat.kernels import math_kernels, shape_kernels, value_kernels, window_kernels
+from torchtfutil.compat.kernels.neural_kernels import batch_norm
+from torchtfutil.compat.kernels.resize_kernels import resize
 from torchtfutil.compat.kernels.tuned import enlargement, pointwise
 from torchtfutil.compat.passes import edits
 from torchtfutil.compat.passes.edits import Need, Rules, either_order, feeds_one, insert, number
@@ -23,13 +18,10 @@ from torchtfutil.compat.passes.edits import Need, Rules, either_order, feeds_one
 rules = Rules()
 #: These change a gradient at a tie, or use kernels that have none.
 inference_rules = Rules()
-#: The last of those, since they hide sums and products from other rules.
+#: For inference too. They run last, since they hide sums and products from other rules.
 fusing_rules = Rules()
 
-
-@inference_rules.on(torch.detach)
-def drop_detach(node: fx.Node, x: fx.Node) -> fx.Node:
-    return x
+inference_rules.on(torch.detach)(edits.first_operand)
 
 
 # Activations
@@ -50,7 +42,7 @@ def leaky_relu_reversed(node: fx.Node, x: fx.Node, scaled: fx.Node) -> fx.Node |
 
 @rules.on(math_kernels.maximum)
 def clamp(node: fx.Node, capped: fx.Node, floor: Any) -> fx.Node | None:
-    if not (calls(capped, math_kernels.minimum) and fx_nodes.is_float(node)):
+    if not (calls(capped, math_kernels.minimum) and is_float(node)):
         return None
     x, low, high = capped.args[0], number(floor), number(capped.args[1])
     is_range = low is not None and high is not None and low <= high
@@ -60,7 +52,7 @@ def clamp(node: fx.Node, capped: fx.Node, floor: Any) -> fx.Node | None:
 # Resampling
 
 
-@rules.on(resize_kernels.resize, meets=Need.CLOSE)
+@rules.on(resize, meets=Need.CLOSE)
 def interpolate(
     node: fx.Node, x: fx.Node, sizes: Any, method: str, corners: bool, half_pixel: bool
 ) -> fx.Node | None:
@@ -73,7 +65,7 @@ def interpolate(
 @rules.on(shape_kernels.reshape)
 def enlarge(node: fx.Node, tiled: fx.Node, sizes: Any) -> fx.Node | None:
     """Each pixel repeated, as `[N, C, H, 1, W, 1]` tiled along the new axes."""
-    if not (calls(tiled, torch.tile) and len(dims(tiled)) == 6 and fx_nodes.is_float(node)):
+    if not (calls(tiled, torch.tile) and len(dims(tiled)) == 6 and is_float(node)):
         return None
     spread, counts = arguments(tiled)
     if len(dims(spread)) != 6 or not all(dims(spread)[1:]) or dims(spread)[3::2] != (1, 1):
@@ -100,9 +92,8 @@ def convolve_before_enlarging(
     x, (outputs, inputs, _, _) = large.args[0], dims(w)
     summed = insert(node, enlargement.spread_taps, w, shape=(inputs, outputs, 4, 4))
     shape = (insert(node, value_kernels.size_of, x, 0), *dims(node)[1:])
-    return insert(
-        node, window_kernels.convolve_transposed, x, summed, shape, (2, 2), "SAME", (1, 1)
-    )
+    options = (2, 2), "SAME", (1, 1)
+    return insert(node, window_kernels.convolve_transposed, x, summed, shape, *options)
 
 
 @rules.on(window_kernels.upfirdn)
@@ -112,7 +103,7 @@ def blur_as_convolution(
     """A depthwise convolution pads by itself, and shares in all that is done for convolutions."""
     if not calls(taps, value_kernels.constant) or len(dims(x)) != 4 or None in dims(x)[1:]:
         return None
-    w = fx_nodes.attribute_of(taps.args[1]).value.expand(dims(x)[1], 1, -1, -1)
+    w = attribute_of(taps.args[1]).value.expand(dims(x)[1], 1, -1, -1)
     if up == (1, 1) and min(map(min, widths)) >= 0:
         mirrored = edits.insert_constant(node, w.flip(2, 3))
         return insert(node, window_kernels.convolve, x, mirrored, down, widths, (1, 1))
@@ -132,7 +123,7 @@ def blur_as_convolution(
 def mean_square(node: fx.Node, squares: fx.Node, axes: Any, keepdims: bool) -> fx.Node | None:
     if not (feeds_one(squares, torch.square) and len(dims(squares)) == 4 and keepdims):
         return None
-    is_usual = axes in ((1,), (2, 3)) and fx_nodes.is_float(node)
+    is_usual = axes in ((1,), (2, 3)) and is_float(node)
     return insert(node, pointwise.mean_square, squares.args[0], axes) if is_usual else None
 
 
@@ -146,7 +137,7 @@ def pixel_norm(node: fx.Node, a: Any, b: Any) -> fx.Node | None:
     return None
 
 
-@inference_rules.on(neural_kernels.batch_norm)
+@inference_rules.on(batch_norm)
 def fixed_batch_norm(
     node: fx.Node, x: fx.Node, scale: Any, offset: Any, mean: Any, variance: Any, epsilon: float
 ) -> fx.Node | None:
@@ -166,11 +157,10 @@ def fixed_batch_norm(
 
 @fusing_rules.on(torch.add, meets=Need.INFINITIES)
 def multiply_add(node: fx.Node, a: Any, b: Any) -> fx.Node | None:
-    if len(dims(node)) != 4 or not fx_nodes.is_float(node):
+    if len(dims(node)) != 4 or not is_float(node):
         return None
     for x, product in either_order(a, b):
-        if feeds_one(product, torch.mul) and all(
-            isinstance(v, fx.Node) for v in (x, *product.args)
-        ):
-            return insert(node, torch.addcmul, x, *product.args)
+        operands = (x, *product.args) if feeds_one(product, torch.mul) else ()
+        if operands and all(isinstance(each, fx.Node) for each in operands):
+            return insert(node, torch.addcmul, *operands)
     return None

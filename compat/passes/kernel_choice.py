@@ -6,64 +6,41 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchtfutil.compat.ir import fx_nodes
-from torchtfutil.compat.ir.fx_nodes import arguments, calls, dims, is_float
+from torchtfutil.compat.ir.fx_nodes import arguments, attribute, calls, dims, is_float
 from torchtfutil.compat.ir.kernel import kernel_of
 from torchtfutil.compat.kernels import math_kernels, value_kernels, window_kernels
-from torchtfutil.compat.kernels.tuned import (
-    banded_convolution,
-    bands,
-    derivatives,
-    enlargement,
-    pointwise,
-    winograd,
-)
+from torchtfutil.compat.kernels.tuned import banded_convolution, bands, derivatives, winograd
+from torchtfutil.compat.kernels.tuned.enlargement import enlarge
 from torchtfutil.compat.kernels.tuned.filters import Filter, TransposedFilter
 from torchtfutil.compat.kernels.tuned.magnitudes import is_power_of_two
-from torchtfutil.compat.passes import edits
-from torchtfutil.compat.passes.edits import Need, insert, is_single, need_of
+from torchtfutil.compat.kernels.tuned.pointwise import mean_square, overwriting
+from torchtfutil.compat.passes.edits import Need, Rules, insert, insert_constant, is_single, need_of
 
-_CONVOLUTIONS = (window_kernels.convolve, window_kernels.convolve_transposed)
-_MEANS = (math_kernels.mean, pointwise.mean_square)
+#: These split a convolution into preparing its filter, which can be folded, and applying it.
+filter_rules = Rules()
+
+_MEANS = (math_kernels.mean, mean_square)
 
 
 def use_our_convolution(graph: fx.Graph) -> None:
     for node in graph.nodes:
-        if calls(node, *_CONVOLUTIONS):
+        if calls(node, *window_kernels.CONVOLUTIONS):
             is_exact = need_of(node) >= Need.EXACT
             apply = derivatives.convolve_directly if is_exact else derivatives.convolve
             with graph.inserting_before(node):
-                node.args = (*node.args, fx_nodes.attribute(graph, apply))
+                node.args = (*node.args, attribute(graph, apply))
 
 
-def prepare_filters(graph: fx.Graph) -> None:
-    """Splits each convolution into preparing its filter, which can be folded, and applying it."""
-    for node in graph.nodes:
-        if calls(node, window_kernels.pool):
-            _replace(node, _average_as_convolution(node, *arguments(node)))
-    for node in graph.nodes:
-        if calls(node, *_CONVOLUTIONS) and is_single(node):
-            x, w, *options = arguments(node)
-            if len(dims(x)) == len(dims(w)) == 4 and dims(x)[1] and all(dims(w)):
-                lower = _convolution if node.target is window_kernels.convolve else _transposed
-                _replace(node, lower(node, x, w, *options))
-
-
-def _replace(node: fx.Node, better: fx.Node | None) -> None:
-    if better is not None:
-        node.replace_all_uses_with(better)
-        edits.erase_unused([node])
-
-
+@filter_rules.on(window_kernels.pool, meets=Need.EXACT)
 def _average_as_convolution(
     node: fx.Node, x: fx.Node, kind: str, window: Any, strides: Any, padding: Any
 ) -> fx.Node | None:
     if kind != "avg" or padding != ((0, 0), (0, 0)) or not (is_single(node) and dims(node)[1]):
         return None
-    if need_of(node) == Need.VERBATIM or not is_power_of_two(math.prod(window)):
+    if not is_power_of_two(math.prod(window)):
         return None  # 49 rounded 49ths do not add up to 1
     taps = torch.full((dims(node)[1] or 0, 1, *window), 1 / math.prod(window), device="cpu")
-    w = edits.insert_constant(node, taps)
+    w = insert_constant(node, taps)
     return insert(node, window_kernels.convolve, x, w, strides, padding, (1, 1))
 
 
@@ -71,13 +48,19 @@ def _allows_winograd(node: fx.Node, inputs: float, outputs: float) -> bool:
     return need_of(node) < Need.EXACT and winograd.pays(dims(node.args[0])[2:], inputs, outputs)
 
 
+def _is_plain(node: fx.Node, x: fx.Node, w: fx.Node) -> bool:
+    """Whether it is a 2D convolution in float32, whose channels and filter have known sizes."""
+    return is_single(node) and len(dims(x)) == len(dims(w)) == 4 and all((dims(x)[1], *dims(w)))
+
+
+@filter_rules.on(window_kernels.convolve)
 def _convolution(
     node: fx.Node, x: fx.Node, w: fx.Node, strides: Any, padding: Any, dilations: Any
 ) -> fx.Node | None:
+    if not _is_plain(node, x, w) or (not isinstance(padding, str) and min(map(min, padding)) < 0):
+        return None
     shape: Any = dims(w)
     outputs, inputs, taps, columns = shape
-    if not isinstance(padding, str) and min(map(min, padding)) < 0:
-        return None
     groups = dims(x)[1] // inputs
     is_dense = (strides[0], dilations[0], groups) == (1, 1, 1) and columns > 1
     by_winograd = is_dense and taps in winograd.TAPS and _allows_winograd(node, inputs, outputs)
@@ -85,13 +68,14 @@ def _convolution(
     return insert(node, banded_convolution.convolve, x, prepared, padding, (), ())
 
 
+@filter_rules.on(window_kernels.convolve_transposed)
 def _transposed(
     node: fx.Node, x: fx.Node, w: fx.Node, shape: Any, strides: Any, padding: Any, dilations: Any
 ) -> fx.Node | None:
+    if not _is_plain(node, x, w) or dilations != (1, 1) or not isinstance(shape[1], int):
+        return None
     sizes: Any = dims(w)
     inputs, outputs, taps, _ = sizes
-    if dilations != (1, 1) or not isinstance(shape[1], int):
-        return None
     groups = shape[1] // outputs
     is_dense = groups == 1 and strides[0] == 2 and taps in (3, 4)
     # Three taps save half as much as four, and there are more rows to put together.
@@ -104,9 +88,8 @@ def _transposed(
 def spare_operand(node: fx.Node) -> int | None:
     """The index of an operand whose memory nothing else will look at."""
     record = kernel_of(node)
-    if not (
-        (record.takes_out or record.in_place or calls(node, bands.transform)) and is_float(node)
-    ):
+    overwrites = record.takes_out or record.in_place or calls(node, bands.transform)
+    if not (overwrites and is_float(node)):
         return None
     for index, x in enumerate(arguments(node)):
         is_fresh = isinstance(x, fx.Node) and (kernel_of(x).fresh or _is_pixelwise(x))
@@ -131,15 +114,13 @@ def reuse_buffers(graph: fx.Graph) -> None:
         elif node in banded and _is_pixelwise(node):
             _retarget(node, bands.apply, node.target, spares[node], *node.args)
         elif spares.get(node) is not None:
-            _retarget(node, pointwise.overwriting, node.target, spares[node], *node.args)
+            _retarget(node, overwriting, node.target, spares[node], *node.args)
         elif node in banded and calls(node, torch.cat):
             _retarget(node, bands.concatenate, node.args[0])
-        elif node in banded and calls(node, enlargement.enlarge):
+        elif node in banded and calls(node, enlarge):
             _retarget(node, bands.enlarge, *node.args)
         elif _averages_planes(node) and node.args[0] in banded:
-            _retarget(
-                node, bands.mean_of_planes, node.args[0], node.target is not math_kernels.mean
-            )
+            _retarget(node, bands.mean_of_planes, node.args[0], calls(node, mean_square))
 
 
 def _retarget(node: fx.Node, function: Any, *args: Any) -> None:
@@ -156,7 +137,7 @@ def _passes_bands_on(node: fx.Node) -> bool:
     if len(dims(node)) != 4 or not is_single(node):
         return False
     joins_channels = calls(node, torch.cat) and arguments(node)[1] == 1
-    is_layer = calls(node, *banded_convolution.LAYERS, enlargement.enlarge)
+    is_layer = calls(node, *banded_convolution.LAYERS, enlarge)
     return joins_channels or is_layer or _is_pixelwise(node)
 
 
@@ -164,9 +145,8 @@ def _banded(graph: fx.Graph) -> set[fx.Node]:
     """The nodes that may yield bands. Where a user needs a tensor, all users get that tensor."""
     found: set[fx.Node] = set()
     for node in list(graph.nodes):
-        if calls(node, *banded_convolution.LAYERS) or (
-            _passes_bands_on(node) and found & {*node.all_input_nodes}
-        ):
+        is_layer = calls(node, *banded_convolution.LAYERS)
+        if is_layer or (_passes_bands_on(node) and found & {*node.all_input_nodes}):
             found.add(node)
             if not all(map(_takes_bands, node.users)):
                 joined = insert(node.next, bands.whole, node)

@@ -106,7 +106,7 @@ def _factors(node: Any, shape: Any) -> list[Any]:
     return [node]
 
 
-@rules.on(window_kernels.convolve, window_kernels.convolve_transposed, meets=Need.EXACT)
+@rules.on(*window_kernels.CONVOLUTIONS, meets=Need.EXACT)
 def share_demodulated_filter(
     node: fx.Node, x: fx.Node, w: fx.Node, *options: Any
 ) -> fx.Node | None:
@@ -120,8 +120,8 @@ def share_demodulated_filter(
     return None
 
 
-@rules.on(window_kernels.convolve, window_kernels.convolve_transposed, meets=Need.INFINITIES)
-@portable_rules.on(window_kernels.convolve, window_kernels.convolve_transposed, meets=Need.EXACT)
+@rules.on(*window_kernels.CONVOLUTIONS, meets=Need.INFINITIES)
+@portable_rules.on(*window_kernels.CONVOLUTIONS, meets=Need.EXACT)
 def share_filter(node: fx.Node, folded: fx.Node, w: fx.Node, *options: Any) -> fx.Node | None:
     x, found = _unfolded(folded), _arrangement(w)
     if x is None or found is None or None in dims(node)[2:]:
@@ -153,10 +153,8 @@ def share_filter(node: fx.Node, folded: fx.Node, w: fx.Node, *options: Any) -> f
         gains = _gathered(node, each, found, [batch, inputs, [], []])
         x = insert(node, torch.mul, x, gains, shape=dims(x))
     if is_transposed:
-        options = (
-            (insert(node, value_kernels.size_of, x, 0), channels, *dims(node)[2:]),
-            *options[1:],
-        )
+        sizes = (insert(node, value_kernels.size_of, x, 0), channels, *dims(node)[2:])
+        options = (sizes, *options[1:])
     single = _gathered(node, shared[0], found, axes)
     y = insert(node, node.target, x, single, *options, shape=(None, channels, *dims(node)[2:]))
     for each in after:
@@ -168,9 +166,8 @@ def share_filter(node: fx.Node, folded: fx.Node, w: fx.Node, *options: Any) -> f
 def _spans(factor: Any, shape: Any, axes: list[int]) -> bool:
     """Whether it has a value for each place on these axes, and broadcasts along the others."""
     padded = (1,) * (len(shape) - len(dims(factor))) + dims(factor)
-    return bool(dims(factor)) and all(
-        n == (shape[i] if i in axes else 1) for i, n in enumerate(padded)
-    )
+    wanted = tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
+    return bool(dims(factor)) and padded == wanted
 
 
 def _gathered(place: fx.Node, x: fx.Node, found: _Arrangement, axes: list[list[int]]) -> fx.Node:

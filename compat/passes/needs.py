@@ -11,16 +11,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchtfutil.compat.ir import fx_nodes
 from torchtfutil.compat.ir.blocks import Block, blocks_of
-from torchtfutil.compat.ir.fx_nodes import arguments, calls
+from torchtfutil.compat.ir.fx_nodes import arguments, calls, context_of
 from torchtfutil.compat.ir.kernel import Continuity, kernel_of
-from torchtfutil.compat.kernels import (
-    autograd_kernels,
-    control_kernels,
-    math_kernels,
-    value_kernels,
-)
+from torchtfutil.compat.kernels import control_kernels, math_kernels, value_kernels
+from torchtfutil.compat.kernels.autograd_kernels import custom_gradient
 from torchtfutil.compat.passes.edits import Need, either_order, number
 
 _ORDERINGS = (torch.lt, torch.le, torch.gt, torch.ge)
@@ -61,7 +56,7 @@ class _Analysis:
         args, blocks = arguments(node), list(blocks_of(node))
         if calls(node, value_kernels.size_of):
             return []
-        if calls(node, autograd_kernels.custom_gradient):
+        if calls(node, custom_gradient):
             captured = self._of_captured(blocks[0], len(args[2]), need) if blocks else []
             return [(args[2], need), *zip(args[4], captured, strict=False)]
         if calls(node, control_kernels.cond, control_kernels.call_component):
@@ -132,9 +127,8 @@ def _is_multiple(value: Any, x: Any) -> bool:
 
 
 def _is_leaky_relu(node: fx.Node) -> bool:
-    return calls(node, math_kernels.maximum) and any(
-        _is_multiple(*x) for x in either_order(*node.args)
-    )
+    pairs = either_order(*node.args) if calls(node, math_kernels.maximum) else ()
+    return any(_is_multiple(*pair) for pair in pairs)
 
 
 def _is_norm(value: Any) -> bool:
@@ -145,7 +139,7 @@ def _is_norm(value: Any) -> bool:
     """
     rising = (math_kernels.sqrt, torch.add, torch.mul, torch.div, math_kernels.maximum)
     while _rearranges(value) or calls(value, *rising):
-        operands = [x for x in value.all_input_nodes if x is not fx_nodes.context_of(value.graph)]
+        operands = [x for x in value.all_input_nodes if x is not context_of(value.graph)]
         varying = [x for x in operands if number(x) is None]
         is_negative = any((number(x) or 0) < 0 for x in value.args)
         if len(varying) != 1 or (is_negative and not _rearranges(value)):

@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from torchtfutil.compat.ir import fx_nodes
-from torchtfutil.compat.ir.fx_nodes import arguments, calls, dims
+from torchtfutil.compat.ir.fx_nodes import arguments, calls, dims, is_float
 from torchtfutil.compat.kernels import math_kernels, resize_kernels, shape_kernels, window_kernels
 from torchtfutil.compat.kernels.tuned import bands, enlargement
 from torchtfutil.compat.kernels.tuned.magnitudes import is_moderate
@@ -115,7 +114,7 @@ def pool_before_looking(
     node: fx.Node, x: fx.Node, kind: str, window: Any, *options: Any
 ) -> fx.Node | None:
     """Pools first, and takes NaNs out of the large input only if the small result has one."""
-    is_usual = kind == "max" and len(window) == 2 and fx_nodes.is_float(node)
+    is_usual = kind == "max" and len(window) == 2 and is_float(node)
     return insert(node, _max_pool, x, window, *options) if is_usual else None
 
 

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchtfutil.compat.ir import dtypes, fx_nodes
-from torchtfutil.compat.ir.fx_nodes import arguments, calls, dims
+from torchtfutil.compat.ir.fx_nodes import arguments, calls, dims, is_float
 from torchtfutil.compat.kernels import shape_kernels, value_kernels
 from torchtfutil.compat.passes import edits
 from torchtfutil.compat.passes.edits import Rules, insert, number
@@ -18,18 +17,12 @@ float32_rules = Rules()
 
 _ALL = slice(None)
 
-
-@rules.on(value_kernels.identity)
-def drop_identity(node: fx.Node, x: fx.Node) -> fx.Node:
-    return x
+rules.on(value_kernels.identity)(edits.first_operand)
 
 
 @float32_rules.on(value_kernels.cast)
 def drop_cast(node: fx.Node, context: fx.Node, x: fx.Node, dtype: Any) -> fx.Node | None:
-    return x if {x.meta.get("dtype"), node.meta["dtype"]} <= _SINGLE_ON_A_CPU else None
-
-
-_SINGLE_ON_A_CPU = {dtypes.float16, dtypes.float32}
+    return x if edits.is_single(x) and edits.is_single(node) else None
 
 
 @rules.on(operator.getitem)
@@ -71,7 +64,7 @@ def join_permutations(node: fx.Node, x: fx.Node, axes: Any) -> fx.Node | None:
 
 @rules.on(torch.mul, torch.add)
 def number_last(node: fx.Node, a: Any, b: Any) -> fx.Node | None:
-    if isinstance(a, fx.Node) and isinstance(b, fx.Node) and fx_nodes.is_float(node):
+    if isinstance(a, fx.Node) and isinstance(b, fx.Node) and is_float(node):
         for x, other in edits.either_order(a, b):
             if (value := number(other)) is not None:
                 return insert(node, node.target, x, value)
@@ -80,7 +73,7 @@ def number_last(node: fx.Node, a: Any, b: Any) -> fx.Node | None:
 
 @rules.on(torch.mul)
 def plain_products(node: fx.Node, x: fx.Node, y: Any) -> fx.Node | None:
-    if x is y and fx_nodes.is_float(node):
+    if x is y and is_float(node):
         return insert(node, torch.square, x)
     return x if y == 1 else None
 

@@ -8,11 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchtfutil.compat.ir import fx_nodes
-from torchtfutil.compat.ir.fx_nodes import arguments, calls, dims
+from torchtfutil.compat.ir.fx_nodes import arguments, calls, dims, has_rank
 from torchtfutil.compat.kernels import math_kernels, value_kernels
-from torchtfutil.compat.passes import edits
-from torchtfutil.compat.passes.edits import Rules, insert, insert_permute
+from torchtfutil.compat.passes.edits import Rules, insert, insert_leading_axes, insert_permute
 
 rules = Rules()
 
@@ -28,7 +26,7 @@ def _channels_first(place: fx.Node, value: Any) -> Any:
         return value.args[0]
     if not dims(value):
         return value
-    return insert_permute(place, edits.insert_leading_axes(place, value, 4), _TO_FIRST)
+    return insert_permute(place, insert_leading_axes(place, value, 4), _TO_FIRST)
 
 
 def _ahead_of_the_move(node: fx.Node, *args: Any) -> fx.Node:
@@ -38,7 +36,7 @@ def _ahead_of_the_move(node: fx.Node, *args: Any) -> fx.Node:
 
 @rules.on(where=lambda record: record.pointwise)
 def pointwise_first(node: fx.Node, *operands: Any) -> fx.Node | None:
-    is_ranked = all(map(fx_nodes.has_rank, operands)) and len(dims(node)) == 4
+    is_ranked = all(map(has_rank, operands)) and len(dims(node)) == 4
     if not (is_ranked and any(map(_is_moved, operands))):
         return None
     return _ahead_of_the_move(node, *(_channels_first(node, each) for each in operands))

@@ -54,20 +54,18 @@ def lift(kwargs: dict[str, Any], lifts_arrays: bool) -> tuple[dict[str, Any], li
     lifted = []
 
     def replace(value: Any) -> Any:
+        is_array = isinstance(value, np.ndarray) and value.ndim > 0 and value.dtype.kind in "biuf"
         if isinstance(value, Tensor):
             slot = Slot(value.static_shape, value.dtype)
-        elif isinstance(value, torch.Tensor) or (lifts_arrays and _is_numeric_array(value)):
-            slot = Slot(tuple(value.shape), _input_dtype(dtypes.as_dtype(value.dtype)))
+        elif isinstance(value, torch.Tensor) or (lifts_arrays and is_array):
+            dtype = dtypes.as_dtype(value.dtype)
+            slot = Slot(tuple(value.shape), dtypes.float32 if dtype.is_floating else dtype)
         else:
             return value
         lifted.append(value)
         return slot
 
     return KWARGS.map(replace, dict(sorted(kwargs.items()))), lifted
-
-
-def slots(kwargs: dict[str, Any]) -> list[Slot]:
-    return [each for each in KWARGS.leaves(kwargs) if isinstance(each, Slot)]
 
 
 def freeze(value: Any, by_identity: bool = False) -> Hashable:
@@ -100,11 +98,3 @@ _IMMUTABLE = (
     *(int, str, bytes, type(None), range, frozenset, type, FunctionType, functools.partial),
     *(np.dtype, torch.dtype, DType, Slot),
 )
-
-
-def _is_numeric_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.ndim > 0 and value.dtype.kind in "biuf"
-
-
-def _input_dtype(dtype: DType) -> DType:
-    return dtypes.float32 if dtype.is_floating else dtype

@@ -51,9 +51,7 @@ class Program:
     unread: frozenset[str]
 
     def __post_init__(self) -> None:
-        self.signature = Signature(
-            *([describe(x) for x in xs] for xs in (self.inputs, self.outputs))
-        )
+        self.signature = Signature([*map(describe, self.inputs)], [*map(describe, self.outputs)])
 
 
 def describe(x: Tensor, name: str = "") -> Template:
@@ -106,7 +104,6 @@ def initial_value(store: GraphStore, template: Program, name: str) -> torch.Tens
     try:
         block = compile(trace, [value]).block
     except ValueError:
-        raise ValueError(
-            f"the initial value of {name} depends on an input or on a branch"
-        ) from None
+        message = f"the initial value of {name} depends on an input or on a branch"
+        raise ValueError(message) from None
     return block(Context(store, store.variable(name).device))[0]

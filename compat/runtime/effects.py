@@ -3,27 +3,21 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
 
 from torchtfutil.compat.ir.blocks import Block, Context, nodes_within
-from torchtfutil.compat.passes.flat_copy import VariableName, assignments
+from torchtfutil.compat.passes.flat_copy import assignments
 
 # For each running call that draws random numbers: whether no other one has overlapped with it.
 _is_alone: dict[object, bool] = {}
 _lock = threading.Lock()
 
 
-@dataclass
 class Effects:
-    written: set[VariableName]
-    may_draw: bool
-
-    @classmethod
-    def of(cls, block: Block) -> "Effects":
-        may_draw = any(node.meta.get("stateful") for _, node in nodes_within(block.graph))
-        return cls(set(assignments(block)), may_draw)
+    def __init__(self, block: Block) -> None:
+        self.written = set(assignments(block))
+        self.may_draw = any(node.meta.get("stateful") for _, node in nodes_within(block.graph))
 
     @contextmanager
     def undoing(self, context: Context) -> Iterator[Callable[[], None]]:

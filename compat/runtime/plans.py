@@ -17,7 +17,6 @@ from torchtfutil.compat.kernels.tuned import winograd
 from torchtfutil.compat.kernels.tuned.magnitudes import is_moderate
 from torchtfutil.compat.passes import (
     channelwise,
-    edits,
     folds,
     idioms,
     kernel_choice,
@@ -27,7 +26,7 @@ from torchtfutil.compat.passes import (
     simplifications,
     transposes,
 )
-from torchtfutil.compat.passes.edits import Need
+from torchtfutil.compat.passes.edits import Need, need_of
 from torchtfutil.compat.passes.flat_copy import Assumptions, flatten
 from torchtfutil.compat.runtime.effects import Effects
 from torchtfutil.network.speed_settings import Tuning
@@ -141,7 +140,7 @@ def _computes_in_float32(graph: fx.Graph, mode: Mode) -> bool:
 def _plan(block: Block, context: Context, mode: Mode) -> _Plan:
     is_verbatim = mode.need == Need.VERBATIM
     compiles = mode.tuning.compile_options is not None and not (mode.differentiable or is_verbatim)
-    effects = Effects.of(block)
+    effects = Effects(block)
     graph, assumptions = flatten(block, context, differentiable=mode.differentiable, whole=compiles)
     if any(node.target is autograd_kernels.watch for node in graph.nodes):
         # tf.gradients needs each step as it was traced. The block is this plan's key in a weak
@@ -149,7 +148,7 @@ def _plan(block: Block, context: Context, mode: Mode) -> _Plan:
         return _Plan(mode, assumptions, weakref.proxy(block), effects)
     restructure(graph, mode, portable=compiles)
     for node in graph.find_nodes(op="call_function", target=control_kernels.call_component):
-        node.target, node.args = run_component, (int(edits.need_of(node)), *node.args)
+        node.target, node.args = run_component, (int(need_of(node)), *node.args)
     if mode.differentiable or is_verbatim:
         kernel_choice.use_our_convolution(graph)
     elif not (mode.autocast or compiles):
@@ -162,7 +161,7 @@ def _plan(block: Block, context: Context, mode: Mode) -> _Plan:
 def _lower_for_inference(graph: fx.Graph, context: Context, mode: Mode) -> None:
     if _computes_in_float32(graph, mode):
         (simplifications.rules + shortcuts.rules)(graph)
-        kernel_choice.prepare_filters(graph)
+        kernel_choice.filter_rules(graph)
         kernel_choice.use_our_convolution(graph)  # for those that are left, such as 3D ones
         channelwise.share_moments(graph)
         channelwise.rules(graph)

@@ -30,17 +30,14 @@ class TracedBody(Body):
 
     def has_modes(self) -> bool:
         """A guess from the text is enough: it costs no trace, and `is_training` does no harm."""
-        return self.module.mentions("is_training")
+        return any("is_training" in part.function.words for part in self.module.parts())
 
     def writes_in_calls(self) -> bool:
-        return any(
-            each.assigned_names for each in self.module.modules() if isinstance(each, TracedModule)
-        )
+        return any(part.assigned_names for part in self.module.parts())
 
     def own_vars(self) -> dict[str, torch.Tensor]:
-        return {
-            name: self.module.variable(name) for name in self.module.template.trace.initializers
-        }
+        names = self.module.template.trace.initializers
+        return {name: self.module.variable(name) for name in names}
 
     def held_vars(self) -> dict[str, torch.Tensor]:
         return self.module.variables()
@@ -65,5 +62,5 @@ class TracedBody(Body):
         self.module.network_name = name
 
     def adopt(self, fresh: "TracedBody") -> None:
-        self.module.redefine(fresh.module.function, fresh.static_kwargs)
-        self.static_kwargs = self.module.static_kwargs
+        self.module.function = fresh.module.function
+        self.static_kwargs = self.module.static_kwargs = EasyDict(fresh.static_kwargs)

@@ -19,7 +19,7 @@ from torchtfutil.base.torch_internals import hidden_from_dynamo
 from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ir.blocks import Context, GraphStore, StepFailure
 from torchtfutil.compat.ir.shapes import ShapeConflict
-from torchtfutil.compat.kernels import shape_kernels
+from torchtfutil.compat.kernels.shape_kernels import IndivisibleBatch
 from torchtfutil.compat.ops.neural import tf_summaries
 from torchtfutil.compat.runtime import arguments, build_call, fork_variables
 from torchtfutil.compat.runtime.arguments import Slot
@@ -29,8 +29,6 @@ from torchtfutil.network import input_checks
 from torchtfutil.network.body import Outputs
 
 MAX_CACHED_TRACES = 16
-
-
 Function = TypeVar("Function", bound=build_call.BuildFunction)
 
 #: While set, is given the path and value of each operation that runs.
@@ -87,11 +85,9 @@ class TracedModule(GraphStore, Generic[Function]):
     def build(self, device: torch.device | None) -> Program:
         """Trace the template. Given a device, it creates the variables there, without values."""
         with supervisor.supervised(self.network_name, self.function.trusted):
-            handles = self.component_handles()
+            handles, slots = self.component_handles(), self.template_slots()
             trace, kwargs = Trace(self, is_template=True, device=device), dict(self.static_kwargs)
-            template = build_call.record(
-                trace, self.function, self.template_slots(), kwargs, handles
-            )
+            template = build_call.record(trace, self.function, slots, kwargs, handles)
             self._keep_components(handles)
             trace.initializers = fork_variables.declare(trace, self.foreign)
         for x in (*template.inputs, *template.outputs):
@@ -107,9 +103,6 @@ class TracedModule(GraphStore, Generic[Function]):
         """Source gives its inputs their shapes itself."""
         return [Slot(None, dtypes.float32)] * len(self.function.input_names)
 
-    def redefine(self, function: Function, kwargs: Mapping[str, Any]) -> None:
-        self.function, self.static_kwargs = function, EasyDict(kwargs)
-
     @hidden_from_dynamo
     def plan(
         self, dynamic_kwargs: Mapping[str, Any], summaries: bool = True
@@ -124,7 +117,7 @@ class TracedModule(GraphStore, Generic[Function]):
                 if program is None:
                     kwargs, lifted = arguments.lift(given, lifts_arrays=False)
             program = program or self._top_level_program(kwargs, has_array_inputs=False)
-        types = [slot.dtype.torch for slot in arguments.slots(kwargs)]
+        types = [x.dtype.torch for x in arguments.KWARGS.leaves(kwargs) if isinstance(x, Slot)]
         return program, list(zip(lifted, types, strict=True))
 
     def program(
@@ -142,13 +135,12 @@ class TracedModule(GraphStore, Generic[Function]):
         self._remember(key, program)
         return program
 
-    def known_arguments(self) -> set[str]:
-        parts = self.children_by_name().values()
-        return set(self.function.keywords).union(*(part.known_arguments() for part in parts))
+    def parts(self) -> list["TracedModule"]:
+        """Itself and its components, at any depth."""
+        return [each for each in self.modules() if isinstance(each, TracedModule)]
 
-    def mentions(self, argument: str) -> bool:
-        parts = self.children_by_name().values()
-        return argument in self.function.words or any(part.mentions(argument) for part in parts)
+    def known_arguments(self) -> set[str]:
+        return {name for part in self.parts() for name in part.function.keywords}
 
     def _try_array_inputs(self, kwargs: dict[str, Any]) -> Program | None:
         """Source may need the values of an array argument at once, say for a NumPy function."""
@@ -198,9 +190,7 @@ class TracedModule(GraphStore, Generic[Function]):
 
     def _explain(self, failure: StepFailure, tensors: Sequence[torch.Tensor]) -> str:
         cause, place = failure.cause, f"{failure.path} ({failure.line})"
-        if isinstance(cause, shape_kernels.IndivisibleBatch) and tensors[0].shape[:1] == (
-            cause.rows,
-        ):
+        if isinstance(cause, IndivisibleBatch) and tensors[0].shape[:1] == (cause.rows,):
             return (
                 f"{self.network_name} cannot take a batch size of {cause.rows}: {place} splits "
                 f"the batch into groups, and {cause}. Give it a multiple of {cause.multiple} rows "

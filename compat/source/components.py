@@ -48,9 +48,8 @@ class Component(Exposed):
 
     @property
     def own_vars(self) -> dict[str, Variable]:
-        return {
-            name: Variable(self.module, name) for name in self.module.template.trace.initializers
-        }
+        declared = self.module.template.trace.initializers
+        return {name: Variable(self.module, name) for name in declared}
 
     @property
     def vars(self) -> dict[str, Variable]:
@@ -84,9 +83,8 @@ class Component(Exposed):
         node = trace.call(control_kernels.call_component, *args)
         node.meta["component"] = path
         trace.log += [(join_path(label, name), x, role) for name, x, role in program.trace.log]
-        outputs = tracer.emit_results(
-            "output", node, [(y.static_shape, y.dtype) for y in program.outputs]
-        )
+        kinds = [(y.static_shape, y.dtype) for y in program.outputs]
+        outputs = tracer.emit_results("output", node, kinds)
         for outer, inner in zip(outputs, program.outputs, strict=True):
             outer.name = inner.name
         if return_as_list:

@@ -31,9 +31,8 @@ def capture(network: Network, module: TracedModule) -> list[Operation]:
         def call(node: Any, args: Any) -> Any:
             path, target = join_path(prefix, node.meta["path"]), node.target
             if target is control_kernels.call_component:
-                return walk(
-                    args[3], args[4:], store.descendant(args[1]), join_path(prefix, args[2])
-                )
+                _, owner, label, body, *operands = args
+                return walk(body, operands, store.descendant(owner), join_path(prefix, label))
             if target is control_kernels.cond:
                 sides = [walk(each, args[4:], store, prefix) for each in args[2:4]]
                 return tuple([*pair, args[1]] for pair in zip(*sides, strict=True))

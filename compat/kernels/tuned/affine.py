@@ -45,9 +45,7 @@ class Affine(NamedTuple):
         return self.map(lambda part: part if len(part) == 1 else part[start : start + count])
 
     def then(self, other: "Affine") -> "Affine":
-        scale = (
-            other.scale if self.scale is None else scale_and_shift(self.scale, other.scale, None)
-        )
+        scale = other.scale if self.scale is None else Affine(other.scale)(self.scale)
         return Affine(scale, other.shift if self.shift is None else other(self.shift))
 
 

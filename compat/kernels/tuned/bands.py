@@ -24,12 +24,8 @@ _MAX_DEPTH = 100  # pulling a band nests three Python calls for each layer
 class _Link:
     """A band lives for as long as a reader has not passed it, or another may still be opened."""
 
-    __slots__ = ("band", "next")
     band: Tensor
-    next: "_Link | None"
-
-    def __init__(self) -> None:
-        self.next = None
+    next: "_Link | None" = None
 
 
 class Bands:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchtfutil.base.torch_internals import is_batched
 from torchtfutil.compat.kernels import shape_kernels, window_kernels
 from torchtfutil.compat.kernels.tuned import banded_convolution, bands, winograd
-from torchtfutil.compat.kernels.tuned.filters import Filter
+from torchtfutil.compat.kernels.tuned.filters import Filter, channels_last
 from torchtfutil.compat.kernels.tuned.magnitudes import is_moderate
 from torchtfutil.compat.kernels.window_kernels import Geometry
 
@@ -45,7 +45,7 @@ def _laid_out(x: Tensor) -> Tensor:
     A gradient under vmap, as in a vectorised Jacobian, has no layout.
     """
     if x.ndim == 4 and (x.is_cpu or x.element_size() == 2) and not is_batched(x):
-        return x.contiguous(memory_format=torch.channels_last)
+        return channels_last(x)
     return x
 
 
@@ -58,9 +58,8 @@ def _derivative(wanted: int, given: dict[int, Tensor], geometry: Geometry, shape
     routes = []
     for (role, operand), other in zip(given.items(), reversed(given.items()), strict=True):
         if operand.requires_grad:
-            routes.append(
-                _Route.apply(operand, value.shape, (role, wanted, geometry, shapes), other)
-            )
+            plan = role, wanted, geometry, shapes
+            routes.append(_Route.apply(operand, value.shape, plan, other))
     return _Junction.apply((value,), *routes) if routes else value
 
 
@@ -89,9 +88,8 @@ def _forwards(x: Tensor, w: Tensor, g: Geometry) -> Tensor:
     if not _suits_winograd(x, w, g):
         return window_kernels.torch_convolution(x, w, g)
     prepared, padding = Filter(w, g.strides, g.dilations, 1, True), [(n, n) for n in g.padding]
-    return bands.whole(
-        banded_convolution.convolve(x, prepared, padding)
-    ).detach()  # so that autograd does not take the result for a view
+    y = bands.whole(banded_convolution.convolve(x, prepared, padding))
+    return y.detach()  # so that autograd does not take the result for a view
 
 
 def _adjoint(y: Tensor, w: Tensor, g: Geometry, shape: torch.Size) -> Tensor:

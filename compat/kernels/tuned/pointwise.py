@@ -6,10 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtfutil.compat.ir.kernel import (
-    kernel,
-    kernel_of,
-)
+from torchtfutil.compat.ir.kernel import kernel, kernel_of
 
 
 @kernel(measures=True)

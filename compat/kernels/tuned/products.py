@@ -33,11 +33,8 @@ def convolve_transposed(
     spares: Sequence[int],
 ) -> Tensor:
     """`crops` and `spares` are torch's `padding` and `output_padding`."""
-    (batch, _, height, width), (_, outputs, rows, columns), (down, across) = (
-        x.shape,
-        w.shape,
-        strides,
-    )
+    (batch, _, height, width), (_, outputs, rows, columns) = x.shape, w.shape
+    down, across = strides
     stamps = x.permute(0, 2, 3, 1).flatten(0, 2) @ w.permute(0, 2, 3, 1).flatten(1)
     stamps = stamps.view(batch, height, width, rows, columns, outputs)
     tall, wide = (height - 1) * down + rows + spares[0], (width - 1) * across + columns + spares[1]
