@@ -18,7 +18,7 @@ from torchtfutil.checkpoints import file_variables
 from torchtfutil.cli import models, options
 from torchtfutil.compat.formats.checkpoints import tensor_names
 from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader, TensorInfo
-from torchtfutil.compat.formats.pickles.unpickler import StoredNetwork
+from torchtfutil.compat.formats.pickles.records import StoredNetwork
 from torchtfutil.network.body import Template
 from torchtfutil.network.layer_table import layer_rows
 from torchtfutil.network.network import Network
@@ -54,7 +54,7 @@ def inspect(
         if isinstance(opened, CheckpointReader):
             raise Error(f"{opened.path} holds variables, but no source text.")
         _print_sources(opened, as_json)
-    elif models.holds_networks(opened):
+    elif file_variables.holds_networks(opened):
         _print_networks(model.loader(opened), as_json)
     else:
         with file_variables.as_reader(opened) as reader:
