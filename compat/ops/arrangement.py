@@ -8,7 +8,7 @@ from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.kernels import array_kernels, control_kernels, shape_kernels
 from torchtfutil.compat.ops import types
 from torchtfutil.compat.ops.registry import either, tf
-from torchtfutil.compat.trace import Tensor, bounded, conversion, emit, emit_like, emit_many
+from torchtfutil.compat.trace import Tensor, bounded, conversion, emit, emit_like, emit_many, tracer
 from torchtfutil.compat.trace.conversion import as_ints, as_sizes, convert, convert_alike, static
 
 
@@ -158,7 +158,7 @@ def unstack(value: Any, num: Any = None, axis: Any = 0, name: str | None = None)
     if x.dims[axis] is None:  # check the size at run time, or rows beyond `num` would be lost
         dims = (*x.dims[:axis], count, *x.dims[axis + 1 :])
         x = emit_like("EnsureShape", control_kernels.require_shape, x, dims, shape=dims)
-    return [x[(slice(None),) * axis + (index,)] for index in range(count)]
+    return tracer.as_one_op([x[(slice(None),) * axis + (index,)] for index in range(count)])
 
 
 @tf("split")

@@ -118,7 +118,7 @@ def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
         operands = (CONTEXT, gradient, outputs, inputs, captured)
         node = trace.call(autograd_kernels.custom_gradient, *operands)
         kinds = [(y.static_shape, y.dtype) for y in outputs]
-        return pack(structure, tracer.emit_results("IdentityN", node, kinds))
+        return pack(structure, tracer.as_one_op(tracer.emit_results("IdentityN", node, kinds)))
 
     return decorated
 

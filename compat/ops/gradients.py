@@ -42,6 +42,7 @@ def gradients(
     graphs = _NestedGraphs(trace)
     stopped = [] if stop_gradients is None else _listed(stop_gradients)
     stops = [node for x in stopped for node in graphs.sources(x, ends)]
+    stops = [each for node in stops for each in node.meta.get("siblings", [node])]
     reached = graphs.ancestors(ends, stops)
     sources = [[node for node in graphs.sources(x, ends) if node in reached] for x in xs]
     gates = [node for node in stops if node in reached]

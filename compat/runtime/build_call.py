@@ -1,5 +1,6 @@
 """One call of a build function, recorded as a `Program`."""
 
+import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 
 from torchtfutil.base import keywords
+from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.blocks import Context, GraphStore
 from torchtfutil.compat.runtime import tensor_sizes
 from torchtfutil.compat.runtime.arguments import KWARGS, Slot
@@ -40,11 +42,9 @@ class BuildFunction(Protocol):
 
 @dataclass
 class Program:
-    """`run` takes the network's inputs, then the keyword arguments that are tensors."""
-
     trace: Trace
-    run: Executable
     inputs: list[Tensor]
+    arguments: list[Tensor]  # the keyword arguments that are tensors
     outputs: list[Tensor]
     returns_tuple: bool
     #: The keyword arguments, static or not, that nothing read.
@@ -52,6 +52,13 @@ class Program:
 
     def __post_init__(self) -> None:
         self.signature = Signature([*map(describe, self.inputs)], [*map(describe, self.outputs)])
+
+    @functools.cached_property
+    def run(self) -> Executable:
+        """Takes the inputs, then the arguments. A template's is only looked at, and is whole."""
+        trace, feeds = self.trace, [*self.inputs, *self.arguments]
+        with supervisor.supervised(trace.store.network_name, trusted=True):  # no source runs
+            return compile(trace, self.outputs, feeds, prune=not trace.is_template)
 
 
 def describe(x: Tensor, name: str = "") -> Template:
@@ -84,14 +91,16 @@ def record(
         outputs = list(result) if isinstance(result, tuple | list) else [result]
         if not outputs or not all(isinstance(each, Tensor) for each in outputs):
             raise TypeError(f"{function.name} must return a tensor or a tuple of tensors")
-        # A template never runs. It is whole, so that initial values are checked and shown too.
-        run = compile(trace, outputs, [*inputs, *arguments], prune=not is_template)
-    tensor_sizes.check(run.block, inputs)
+        for y in outputs:
+            trace.node_of(y)  # fails if it belongs to a branch or to another call
     for y in outputs:
         if y.node is not None and "/" not in y.node.meta["path"]:
             trace.log.append((y.node.meta["path"], y, "landmark"))
     returns_tuple, unread = not isinstance(result, Tensor), keywords.unread_among(supplied)
-    return Program(trace, run, inputs, outputs, returns_tuple, unread)
+    program = Program(trace, inputs, arguments, outputs, returns_tuple, unread)
+    # All of a template is checked, since its unused nodes are the initial values of variables.
+    tensor_sizes.check((trace.block if is_template else program.run.block).graph, inputs)
+    return program
 
 
 def initial_value(store: GraphStore, template: Program, name: str) -> torch.Tensor:

@@ -10,7 +10,7 @@ from torch import fx
 from torchtfutil.base.limits import limits
 from torchtfutil.base.structures import TUPLES
 from torchtfutil.compat.ir import supervisor
-from torchtfutil.compat.ir.blocks import Block, graphs_within
+from torchtfutil.compat.ir.blocks import graphs_within
 from torchtfutil.compat.ir.kernel import kernel_of
 from torchtfutil.compat.kernels import value_kernels
 from torchtfutil.compat.trace.tensor import Tensor
@@ -20,13 +20,13 @@ _GROWTH = 2**16
 _ARITHMETIC = (operator.add, operator.mul)
 
 
-def check(block: Block, inputs: Sequence[Tensor]) -> None:
+def check(graph: fx.Graph, inputs: Sequence[Tensor]) -> None:
     """Free dimensions of the inputs count as 1, so the sizes are those for one row."""
     if supervisor.current().trusted:
         return
     given = sum(_known_count(x.static_shape) * x.dtype.size for x in inputs)
     limit = max(limits.tensor_bytes, _GROWTH * given if given <= limits.tensor_bytes else 0)
-    for node, size in (x for _, graph in graphs_within(block.graph) for x in _sizes(graph)):
+    for node, size in (x for _, each in graphs_within(graph) for x in _sizes(each)):
         if size > limit:
             place = f" ({line})" if (line := node.meta.get("line")) else ""
             supervisor.refuse(

@@ -220,7 +220,15 @@ def emit_many(
     name: str | None = None,
 ) -> list[Tensor]:
     """Like `emit`, for a function that returns a tuple of tensors."""
-    return emit_results(op, current().call(function, *args), results, name)
+    return as_one_op(emit_results(op, current().call(function, *args), results, name))
+
+
+def as_one_op(results: list[Tensor]) -> list[Tensor]:
+    """Notes that TensorFlow has one op for them all, so that `tf.gradients` stops them together."""
+    nodes = [y.node for y in results if y.node is not None]
+    for node in nodes:
+        node.meta["siblings"] = nodes
+    return results
 
 
 @contextmanager

@@ -26,6 +26,11 @@ h = tf.sin(x)
 k = tf.custom_gradient(lambda a, b: (a * b, lambda d: (None, d * 2)))(h, x)
 return x * tf.gradients(k, x, stop_gradients=[h])[0]
 """,
+        *(
+            f"a, b, c = {parts}\nh = tf.reduce_sum(a * b * c) * x\n"
+            "return tf.gradients(h, x, stop_gradients=[a])[0]"
+            for parts in ("tf.split(x, 3, 1)", "tf.unstack(x, axis=1)")
+        ),
         """\
 flat = tf.stop_gradient(x) + tf.to_float(tf.to_int32(x)) + tf.ones_like(x)
 assert tf.gradients(flat, [x, y]) == [None, None]
