@@ -25,7 +25,7 @@ import torchtfutil as tfutil
 from torchtfutil import towers
 from torchtfutil.base import pickled_names
 
-ARCHIVES = [FIXTURES / f"pickles_v{version}.zip" for version in (1,)]
+ARCHIVES = [FIXTURES / f"pickles_v{version}.zip" for version in (1, 2)]
 RECORDED = {"source": "critic", "trusted": "critic", "components": "styled", "frozen": "styled"}
 TORCH = ["torch_function", "torch_module", "torch_instance"]
 X = randn(4, 3)
