@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from torchtfutil.compat.codegen import identifiers
-from torchtfutil.compat.codegen.sections import Layout, Section, substituted
+from torchtfutil.compat.codegen.sections import Outline, Section, substituted
 from torchtfutil.compat.codegen.standalone import Standalone, Stored
 from torchtfutil.compat.ir import fx_nodes
 from torchtfutil.compat.kernels import math_kernels
@@ -44,7 +44,7 @@ WEIGHTS_SUFFIX = ".weights.safetensors"
 
 
 @dataclass
-class Source:
+class ModuleText:
     text: str
     class_name: str
     weights: dict[str, torch.Tensor]  # its state dict
@@ -58,36 +58,36 @@ class _Step:
     comment: str = ""
 
 
-def write(network: Standalone, kwargs: Mapping[str, Any]) -> Source:
+def write(network: Standalone, kwargs: Mapping[str, Any]) -> ModuleText:
     return _Writer(network).source(kwargs)
 
 
 class _Writer:
     def __init__(self, network: Standalone) -> None:
-        self.network, self.layout = network, Layout(network)
+        self.network, self.outline = network, Outline(network)
         self.name = identifiers.class_name(network.name)
         self.weights: dict[str, torch.Tensor] = {}
         self.members: list[str] = []
         self.names: dict[str, str] = {}  # of the values in the network's own `forward`
 
-    def source(self, kwargs: Mapping[str, Any]) -> Source:
-        layout, inputs = self.layout, dict[str, str]()
+    def source(self, kwargs: Mapping[str, Any]) -> ModuleText:
+        outline, inputs = self.outline, dict[str, str]()
         for name, node in self.network.inputs:
-            key = layout.speller.keys[node]
+            key = outline.speller.keys[node]
             inputs[key] = identifiers.unused(identifiers.identifier(name), inputs.values())
-        held, declarations = self._declare(layout.shared, "", "")
+        held, declarations = self._declare(outline.shared, "", "")
         self.members += [name.removeprefix("self.") for name in held.values()]
         self.names |= inputs | held
-        modules = {each: self._member(each) for each in layout.sections if each.owned}
-        steps = [step for each in layout.sections for step in self._steps(each, modules.get(each))]
+        modules = {each: self._member(each) for each in outline.sections if each.owned}
+        steps = [step for each in outline.sections for step in self._steps(each, modules.get(each))]
         is_tuple = self.network.returns_tuple
-        result = ast.Tuple(list(layout.results)) if is_tuple else layout.results[0]
+        result = ast.Tuple(list(outline.results)) if is_tuple else outline.results[0]
         forward = self._forward(list(inputs), steps, result, self.names, is_layer=False)
         class_names, layer_classes = self._layer_classes(modules)
         declarations += [f"self.{name} = {class_names[each]}()" for each, name in modules.items()]
 
         main = _class(self.name, self.network.name, _body(declarations, forward))
-        code = "\n\n\n".join([main, *layer_classes, *layout.speller.functions.definitions])
+        code = "\n\n\n".join([main, *layer_classes, *outline.speller.functions.definitions])
         text = _FILE.format(
             title=identifiers.prose(self.network.name),
             about=self._about(list(inputs.values()), kwargs),
@@ -96,7 +96,7 @@ class _Writer:
             name=self.name,
             suffix=WEIGHTS_SUFFIX,
         )
-        return Source(text, self.name, self.weights, list(inputs.values()))
+        return ModuleText(text, self.name, self.weights, list(inputs.values()))
 
     def _about(self, names: list[str], kwargs: Mapping[str, Any]) -> str:
         inputs = zip(names, self.network.inputs, strict=True)
@@ -116,7 +116,7 @@ class _Writer:
         names: dict[str, str] = {}
         lines = []
         for key in keys:
-            held = self.layout.stored[key]
+            held = self.outline.stored[key]
             name = identifiers.identifier(f"{held.layer}/{held.name}".removeprefix(f"{scope}/"))
             names[key] = name = identifiers.unused(name, names.values())
             self.weights[prefix + name] = held.value.clone(memory_format=torch.contiguous_format)
@@ -125,18 +125,18 @@ class _Writer:
 
     def _ends(self, section: Section) -> tuple[list[str], list[str]]:
         """What a layer takes, latest first, and what it gives."""
-        layout, own = self.layout, {*section.statements, *section.owned}
-        inner = Counter(layout.reads(section.statements.values()))
+        outline, own = self.outline, {*section.statements, *section.owned}
+        inner = Counter(outline.reads(section.statements.values()))
         taken = inner.keys() - own
-        ordered = sorted(taken, key=layout.nodes.__getitem__, reverse=True)
-        return ordered, [key for key in section.statements if layout.uses[key] > inner[key]]
+        ordered = sorted(taken, key=outline.nodes.__getitem__, reverse=True)
+        return ordered, [key for key in section.statements if outline.uses[key] > inner[key]]
 
     def _steps(self, section: Section, member: str | None) -> list[_Step]:
         if member is None:
             return [_Step([key], x, section.scope) for key, x in section.statements.items()]
         taken, given = self._ends(section)
         call = ast.parse(f"self.{member}({', '.join(taken)})", mode="eval").body
-        return [_Step(given, call, _shape(self.layout.nodes[given[-1]]) if given else "")]
+        return [_Step(given, call, _shape(self.outline.nodes[given[-1]]) if given else "")]
 
     def _layer_classes(self, modules: dict[Section, str]) -> tuple[dict[Section, str], list[str]]:
         """Layers with the same text share a class."""
@@ -157,7 +157,7 @@ class _Writer:
         taken, given = self._ends(section)
         names, declarations = self._declare(section.owned, section.scope, f"{member}.")
         for key in taken:
-            is_main = key == taken[0] and key not in self.layout.stored
+            is_main = key == taken[0] and key not in self.outline.stored
             name = "x" if is_main else self.names[key].removeprefix("self.")
             names[key] = identifiers.unused(name, names.values())
         steps = [_Step([key], x) for key, x in section.statements.items()]
@@ -180,7 +180,7 @@ class _Writer:
         if steps and isinstance(result, ast.Name) and steps[-1].targets == [result.id]:
             *steps, last = steps
             result = last.expression
-        reads = [self.layout.reads([x]) for x in (*(step.expression for step in steps), result)]
+        reads = [self.outline.reads([x]) for x in (*(step.expression for step in steps), result)]
         last_use = {key: index for index, keys in enumerate(reads) for key in keys}
         lines = [f"def forward({', '.join(['self', *(names[key] for key in parameters)])}):"]
         live = set(parameters)
@@ -204,15 +204,15 @@ class _Writer:
 
     def _outer_name(self, key: str, lasts: bool) -> str:
         """A value that is needed later than the next line is named after its layer."""
-        if "dtype" not in self.layout.nodes[key].meta:
-            return "size" if self.layout.nodes[key].target in (min, max) else "y"
-        scope = self.layout.section_of(key).scope
+        if "dtype" not in self.outline.nodes[key].meta:
+            return "size" if self.outline.nodes[key].target in (min, max) else "y"
+        scope = self.outline.section_of(key).scope
         return identifiers.identifier(scope.rpartition("/")[2], "y") if lasts else "x"
 
     def _local_name(self, key: str, reads: list[str], names: dict[str, str]) -> str:
-        layout, node = self.layout, self.layout.nodes[key]
-        held = [names[each].removeprefix("self.") for each in reads if each in layout.stored]
-        computed = [names[each] for each in reads if each not in layout.stored]
+        outline, node = self.outline, self.outline.nodes[key]
+        held = [names[each].removeprefix("self.") for each in reads if each in outline.stored]
+        computed = [names[each] for each in reads if each not in outline.stored]
         if node.meta.get("stateful"):
             return "noise"
         if fx_nodes.dims(node) and None not in fx_nodes.dims(node):  # it comes from weights alone

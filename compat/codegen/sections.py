@@ -27,7 +27,7 @@ class Section:
     owned: list[str] = field(default_factory=list)
 
 
-class Layout:
+class Outline:
     """Values go by the speller's keys."""
 
     def __init__(self, network: Standalone) -> None:

@@ -28,7 +28,7 @@ _STRAYS = 0.7  # the correlation below which an output no longer shows it
 
 
 @dataclass
-class Trial:
+class RangeTrial:
     """A hypothesis that the network takes one range and makes another, and how well it fits."""
 
     taken: Range
@@ -37,7 +37,7 @@ class Trial:
     error: float  # its mean difference from the card
     likeness: float  # the size of its correlation with the card
 
-    def agrees_with(self, other: "Trial") -> bool:
+    def agrees_with(self, other: "RangeTrial") -> bool:
         is_alike = self.levels.shape == other.levels.shape
         return is_alike and np.abs(self.levels - other.levels).mean() <= _SAME
 
@@ -114,7 +114,7 @@ def find(
     return (first.taken, first.made) if is_clear else None
 
 
-def _plausible(trials: list[Trial], is_input_known: bool) -> list[Trial]:
+def _plausible(trials: list[RangeTrial], is_input_known: bool) -> list[RangeTrial]:
     """The trials that the card does not rule out. Those that take and make one range come first."""
     follows = any(each.likeness >= _FOLLOWS for each in trials)
     if follows:  # the network can show the card, so a trial that loses it has a wrong range
@@ -131,7 +131,7 @@ def _plausible(trials: list[Trial], is_input_known: bool) -> list[Trial]:
 
 def _trials(
     output: np.ndarray, size: tuple[int, ...], taken: Range, stated: Range | None, op: str | None
-) -> Iterator[Trial]:
+) -> Iterator[RangeTrial]:
     """A trial for each range in which the output is a picture: neither clipped nor blank."""
     spans = [reachable(span, op, output.dtype) for span in (taken, *COMMON)]
     # A sample will do. An odd step meets every phase of a checkerboard.
@@ -144,7 +144,7 @@ def _trials(
         levels = levels.clip(0, 255)
         if levels.std((0, 1)).max() >= _FLAT:
             error, likeness = min(_compare(levels.mean(2), each) for each in cards)
-            yield Trial(taken, made, levels, error, likeness)
+            yield RangeTrial(taken, made, levels, error, likeness)
 
 
 def _cards_like(shape: tuple[int, ...], size: tuple[int, ...]) -> Iterator[np.ndarray]:
