@@ -58,7 +58,7 @@ def _style_and_seed(latents_in):
     return style, tf.tile(_random("seed", [1, 512, 4, 4]), [tf.shape(style)[0], 1, 1, 1])
 
 
-def pixel_normed(latents_in, resolution, **_):
+def pixel_normed(latents_in, resolution=1024, **_):
     latents_in.set_shape([None, 512])
     x = _unit(_activate(tf.reshape(_dense("seed", latents_in, 8192), [-1, 512, 4, 4])), [1])
     for channels, doubles in _layers(resolution, 16384):
@@ -67,7 +67,7 @@ def pixel_normed(latents_in, resolution, **_):
     return _same(x, _filter("paint", x, 3, 1))
 
 
-def instance_normed(latents_in, resolution, **_):
+def instance_normed(latents_in, resolution=1024, **_):
     style, x = _style_and_seed(latents_in)
     for channels, doubles in _layers(resolution, 16384):
         if doubles:
@@ -94,7 +94,7 @@ def _modulated(name, x, style, outputs, size, doubles=False):
     return tf.reshape(x, [-1, outputs, *x.shape[2:]])
 
 
-def modulated(latents_in, resolution, **_):
+def modulated(latents_in, resolution=1024, **_):
     (style, x), image = _style_and_seed(latents_in), None
     for channels, doubles in _layers(resolution, 32768):
         x = _activate(_noisy(_modulated("filter", x, style, channels, 3, doubles)))
@@ -104,7 +104,7 @@ def modulated(latents_in, resolution, **_):
     return image
 
 
-def discriminator(images_in, resolution, **_):
+def discriminator(images_in, resolution=1024, **_):
     images_in.set_shape([None, 3, resolution, resolution])
     x = _activate(_same(images_in, _filter("look", images_in, min(512, 32768 // resolution), 1)))
     while (size := int(x.shape[2])) > 4:

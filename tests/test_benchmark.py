@@ -1,0 +1,16 @@
+"""The benchmark runs. What it measures is not judged here."""
+
+import runpy
+import sys
+from pathlib import Path
+
+SCRIPTS = Path(__file__).parents[1] / "scripts"
+
+
+def test_it_builds_and_runs_its_own_networks(monkeypatch, capsys):
+    options = "--resolution 8 --batch 1 --repeats 1 --only-peer --no-cold-starts --device cpu"
+    monkeypatch.setattr(sys, "argv", ["benchmark.py", *options.split()])
+    monkeypatch.syspath_prepend(SCRIPTS)
+    runpy.run_path(str(SCRIPTS / "benchmark.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert printed.count("Gs.run, batch 1") == printed.count("D.run, batch 1") == 3
