@@ -67,7 +67,7 @@ for _op in ("Cumsum", "Cumprod"):
     same(_op, _op.lower(), exclusive=False, reverse=False)
 same("ArgMax", "argmax", output_type=INT64)
 same("ArgMin", "argmin", output_type=INT64)
-same("Shape VariableShape", "shape", out_type=INT32)
+same("Shape", "shape", out_type=INT32)
 same("Size", "size", out_type=INT32)
 same("Bitcast", "bitcast", type=REQUIRED)
 same("MirrorPad", "pad", mode=REQUIRED)
@@ -135,6 +135,11 @@ def ensure_shape(x: Tensor, *, shape: Any) -> Tensor:
 @graph_op("ShapeN")
 def shape_n(*inputs: Tensor, out_type: int = INT32) -> list[Tensor]:
     return arrangement.shape_n(inputs, out_type)
+
+
+@graph_op("VariableShape")
+def variable_shape(x: Tensor, *, out_type: int = INT32) -> Tensor:
+    return arrangement.shape_of(x, out_type=out_type)
 
 
 @graph_op("AddN AccumulateNV2")

@@ -7,7 +7,7 @@ from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.shapes import Dims
 from torchtfutil.compat.kernels import window_kernels
 from torchtfutil.compat.ops import arrangement
-from torchtfutil.compat.ops.registry import either, tf
+from torchtfutil.compat.ops.registry import either, named, tf
 from torchtfutil.compat.trace import Tensor, conversion, convert, convert_alike, emit_like
 
 Item = TypeVar("Item")
@@ -208,8 +208,8 @@ def _transposed_convolution(spatial_rank: int, default_format: str) -> Callable[
     return apply
 
 
-tf("nn.conv2d_transpose")(_transposed_convolution(2, "NHWC"))
-tf("nn.conv3d_transpose")(_transposed_convolution(3, "NDHWC"))
+tf("nn.conv2d_transpose")(named("conv2d_transpose", _transposed_convolution(2, "NHWC")))
+tf("nn.conv3d_transpose")(named("conv3d_transpose", _transposed_convolution(3, "NDHWC")))
 
 
 def pool(

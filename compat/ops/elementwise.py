@@ -9,7 +9,7 @@ from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.kernels import math_kernels
 from torchtfutil.compat.ops import arithmetic, branches, creation, reductions, types
 from torchtfutil.compat.ops.arithmetic import binary, unary
-from torchtfutil.compat.ops.registry import tf, tf_math
+from torchtfutil.compat.ops.registry import named, tf, tf_math
 from torchtfutil.compat.trace import Tensor, convert, convert_alike
 
 for _name in (
@@ -74,7 +74,7 @@ def _incomplete_gamma(op: str, function: Any) -> arithmetic.Op:
         zero = branches.custom_gradient(lambda a: (creation.zeros_like(a), refuse))(a)
         return arithmetic.add(y, zero, name)
 
-    return apply
+    return named(op.lower(), apply)
 
 
 tf_math("igamma")(_incomplete_gamma("Igamma", torch.igamma))

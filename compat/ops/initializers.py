@@ -37,7 +37,7 @@ Factory = Callable[..., Initializer]
 
 def initializer(factory: Factory, name: str | None = None) -> Factory:
     FACTORIES.append(factory)
-    name = name or factory.__name__
+    name = factory.__name__ = name or factory.__name__
     return tf(f"initializers.{name}", f"{name}_initializer")(factory)
 
 

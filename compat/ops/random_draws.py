@@ -140,7 +140,9 @@ def multinomial(
     return categorical(logits, num_samples, output_dtype, seed, name)
 
 
-same("Multinomial", "multinomial", output_dtype=dtypes.int64)
+@graph_op("Multinomial")
+def multinomial_node(logits: Tensor, count: Tensor, *, output_dtype: Any = dtypes.int64) -> Tensor:
+    return categorical(logits, count, output_dtype)
 
 
 def _for_each(op: str, function: Any, parameter: Tensor, shape: Any) -> Tensor:

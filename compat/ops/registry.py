@@ -106,6 +106,16 @@ def either(new: Any, old: Any) -> Any:
     return old if new is None else new
 
 
+def named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A plain function with this `__name__`, which source can read. A partial has none."""
+
+    def apply(*args: Any, **kwargs: Any) -> Any:
+        return relay(function, *args, **kwargs)
+
+    apply.__name__, apply.__signature__ = name, inspect.signature(function)  # type: ignore[attr-defined]
+    return apply
+
+
 def relay(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """For a call whose function or arguments the source chose. A misfit is then its fault."""
     try:

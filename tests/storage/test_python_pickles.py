@@ -1,5 +1,6 @@
 """`pickle.dumps(net)` and `torch.save(net.module)`, in each version that has been written."""
 
+import importlib
 import io
 import pickle
 import sys
@@ -22,7 +23,7 @@ from support import (
 )
 
 import torchtfutil as tfutil
-from torchtfutil import towers
+from torchtfutil import backend, checkpoints, towers, video
 from torchtfutil.base import pickled_names
 
 ARCHIVES = [FIXTURES / f"pickles_v{version}.zip" for version in (1, 2)]
@@ -176,3 +177,28 @@ def test_public_names_open_from_their_old_modules():
     assert pickle.loads(b"ctorchtfutil.maths\nlerp\n.") is tfutil.lerp
     assert pickle.loads(b"ctorchtfutil.scopes\nReuse\n.") is type(tfutil.AUTO_REUSE)
     assert pickle.loads(b"ctorchtfutil.specs\nTensorSpec\n.") is towers.TensorSpec
+
+
+@pytest.mark.parametrize(
+    ("module", "public"),
+    [
+        ("errors", tfutil.Error),
+        ("session", tfutil.run),
+        ("network.copying", tfutil.CopyReport),
+        ("checkpoints.pairing", tfutil.RestoreReport),
+        ("exporting.checking", tfutil.ExportReport),
+        ("compat.checkpoints.reader", checkpoints.TensorInfo),
+        ("towers.functions", towers.TowerFunc),
+        ("backend.state", backend.get_value),
+        ("video.tensors", video.with_flat_batch),
+        ("scopes", type(tfutil.get_variable_scope())),
+    ],
+)
+def test_the_names_of_each_public_package_open_from_their_old_modules(module, public):
+    assert pickle.loads(f"ctorchtfutil.{module}\n{public.__name__}\n.".encode()) is public
+
+
+def test_an_old_module_would_replace_no_public_name():
+    for module in pickled_names._MODULES_OF_VERSION_1.split():
+        parent, _, name = f"torchtfutil.{module}".rpartition(".")
+        assert name not in getattr(importlib.import_module(parent), "__all__", ())

@@ -33,22 +33,36 @@ _HOMES = {
     "Dimension": "compat.ir.shapes",
     "TensorShape": "compat.ir.shapes",
     "Reuse": "state.scopes",
+    "VariableScope": "state.scopes",
     "TensorSpec": "towers.specs",
 }
-# Those in the last line held public names, which a user's module or arguments may refer to.
+# From `easydict` on they held public names, which a user's module or arguments may refer to.
+# `limits` cannot be among them: importing it would replace the object `torchtfutil.limits`.
 _MODULES_OF_VERSION_1 = (
     "compat.graphs.function compat.graphs.module compat.source.arguments compat.source.function "
     "compat.source.foreign_variables compat.source.traced_module compat.trace.dtypes "
     "compat.trace.shapes network.tuning "
-    "easydict images importing maths scopes specs summaries variables"
+    "easydict blending collection_store distributed errors images importing maths scopes session "
+    "specs summaries variables backend.graphs backend.state checkpoints.opening "
+    "checkpoints.pairing checkpoints.updating compat.checkpoints compat.checkpoints.naming "
+    "compat.checkpoints.reader exporting.checking exporting.formats network.copying "
+    "storage.graph_loading storage.loading storage.restoring storage.safetensors_file "
+    "towers.functions towers.lookup video.encoding video.gradients video.joining video.losses "
+    "video.recurrent video.summaries video.tensors"
 )
+_PUBLIC_PACKAGES = ("", ".checkpoints", ".towers", ".backend", ".video")
 
 Kind = TypeVar("Kind", bound=type)
 
 
 def _find(name: str) -> Any:
-    home = _HOMES.get(name.partition(".")[0])
-    return pkgutil.resolve_name(f"torchtfutil.{home}:{name}" if home else f"torchtfutil:{name}")
+    first = name.partition(".")[0]
+    if first in _HOMES:
+        return pkgutil.resolve_name(f"torchtfutil.{_HOMES[first]}:{name}")
+    for package in _PUBLIC_PACKAGES:
+        if first in pkgutil.resolve_name(f"torchtfutil{package}:__all__"):
+            return pkgutil.resolve_name(f"torchtfutil{package}:{name}")
+    raise AttributeError(f"torchtfutil has no {name}")
 
 
 def check_version(version: Any) -> None:
@@ -86,14 +100,14 @@ class _OldModules:
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         package, _, inner = name.partition(".")
         is_old = package == "torchtfutil" and inner in _MODULES_OF_VERSION_1.split()
-        return ModuleSpec(name, self) if is_old else None  # type: ignore[arg-type]
+        return ModuleSpec(name, self, is_package=True) if is_old else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
         def member(name: str) -> Any:
-            if name.startswith("_") or not name.isidentifier():  # Python asks for `__path__`
+            if name.startswith("_") or not name.isidentifier():  # such as `__file__`
                 raise AttributeError(name)
             return _find(name)
 

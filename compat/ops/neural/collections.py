@@ -9,7 +9,7 @@ from typing import Any
 from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.exposed import Exposed, names
 from torchtfutil.compat.ops import tf_scopes, tf_variables
-from torchtfutil.compat.ops.registry import tf
+from torchtfutil.compat.ops.registry import named, tf
 from torchtfutil.compat.ops.tf_variables import GLOBAL, LOCAL, TRAINABLE
 from torchtfutil.compat.trace import Tensor, Variable, tracer
 from torchtfutil.state.collection_store import GraphKeys
@@ -72,9 +72,9 @@ def add_to_collections(names: Any, value: Any) -> None:
         add_to_collection(name, value)
 
 
-tf("global_variables", "all_variables")(partial(get_collection, GLOBAL))
+tf("global_variables", "all_variables")(named("global_variables", partial(get_collection, GLOBAL)))
 for _key in (LOCAL, TRAINABLE, MODEL, GraphKeys.MOVING_AVERAGE_VARIABLES):
-    tf(_key)(partial(get_collection, _key))
+    tf(_key)(named(_key, partial(get_collection, _key)))
 
 
 class DefaultGraph(Exposed):

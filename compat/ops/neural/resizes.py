@@ -7,7 +7,7 @@ from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.kernels import resize_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, types
 from torchtfutil.compat.ops.convolution import IMAGES, Layout
-from torchtfutil.compat.ops.registry import either, provide, tf
+from torchtfutil.compat.ops.registry import either, named, provide, tf
 from torchtfutil.compat.trace import Size, Tensor, convert
 from torchtfutil.compat.trace.conversion import as_number, as_sizes, static
 
@@ -47,9 +47,10 @@ def _height_and_width(size: Any) -> list[Size]:
     return sizes
 
 
-resize_bilinear = tf("image.resize_bilinear")(partial(resized, IMAGES, "bilinear"))
-tf("image.resize_nearest_neighbor")(partial(resized, IMAGES, "nearest"))
-tf("image.resize_bicubic")(partial(resized, IMAGES, "bicubic"))
+_in_image = provide("tensorflow.image")
+resize_bilinear = _in_image(named("resize_bilinear", partial(resized, IMAGES, "bilinear")))
+_in_image(named("resize_nearest_neighbor", partial(resized, IMAGES, "nearest")))
+_in_image(named("resize_bicubic", partial(resized, IMAGES, "bicubic")))
 
 
 @tf("image.resize_area")

@@ -77,6 +77,8 @@ HUGE = f"tensor {{ dtype: DT_INT32 tensor_shape {{ {dims(2)} }} int_val: 1000000
         ([node("z", "Neg", "x"), node("y", "Neg", "z:3")], "has no output 3"),
         ([node("y", "Add", "x")], r"y \(Add of float32 \(\?, 3\)\) fails"),
         ([node("y", "MirrorPad", "x", "x")], "attribute mode is missing"),
+        ([node("y", "VariableShape", "x", "x")], "cannot take 2 inputs"),
+        ([node("y", "Multinomial", "x", "x", "x")], "cannot take 3 inputs"),
         ([node("y", "Merge", "x", "x")], "not the two branches"),
         ([node("y", "Switch")], "has only 0 inputs"),
         ([node("y", "Const")], "has no value"),

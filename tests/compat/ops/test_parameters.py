@@ -76,3 +76,30 @@ def test_an_accident_behind_a_wrapper_is_still_ours(monkeypatch):
     monkeypatch.setattr(slim_norms, "standardized", None)
     with pytest.raises(tfutil.Error, match="bug in torchtfutil"):
         load_source("tf.contrib.slim.layer_norm(x)")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        "tf.image.resize_bilinear",
+        "tf.image.resize_nearest_neighbor",
+        "tf.image.resize_bicubic",
+        "tf.global_variables",
+        "tf.trainable_variables",
+        "tf.nn.conv2d_transpose",
+        "tf.nn.conv3d_transpose",
+        "tf.igamma",
+        "tf.random_normal",
+        "tflib.is_tf_expression",
+    ],
+)
+def test_source_can_read_the_name_of_a_function(function):
+    body = f"tf.identity(x, tf.contrib.slim.add_arg_scope({function}).__name__)"
+    assert load_source(body).output_names == [function.rpartition(".")[2]]
+
+
+@pytest.mark.parametrize("attribute", ["__signature__", "__closure__", "func", "keywords"])
+@pytest.mark.parametrize("function", ["image.resize_bilinear", "random_normal"])
+def test_source_cannot_reach_behind_a_wrapper(function, attribute):
+    with pytest.raises(tfutil.Error, match=attribute):
+        load_source(f"tf.{function}.{attribute}")
