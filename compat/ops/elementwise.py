@@ -67,12 +67,10 @@ def _incomplete_gamma(op: str, function: Any) -> arithmetic.Op:
 
     def apply(a: Any, x: Any, name: str | None = None) -> Tensor:
         a, x = convert_alike(a, x)
-        if a.value is not None:
-            return binary(op, function)(a, x, name)
-        y = binary(op, function)(a, x)
-        # torch has no gradient by `a`. A backward pass meets this zero first, and says so.
-        zero = branches.custom_gradient(lambda a: (creation.zeros_like(a), refuse))(a)
-        return arithmetic.add(y, zero, name)
+        if a.value is None:  # torch has no gradient by `a`, so a backward pass meets this zero
+            zero = branches.custom_gradient(lambda a: (creation.zeros_like(a), refuse))(a)
+            a, x = types.stop_gradient(a), arithmetic.add(x, zero, op="operand")
+        return binary(op, function)(a, x, name)
 
     return named(op.lower(), apply)
 

@@ -103,3 +103,8 @@ def test_source_can_read_the_name_of_a_function(function):
 def test_source_cannot_reach_behind_a_wrapper(function, attribute):
     with pytest.raises(tfutil.Error, match=attribute):
         load_source(f"tf.{function}.{attribute}")
+
+
+def test_the_result_of_igamma_has_tensorflows_name():
+    net = load_source("tf.igamma(x, x), tf.add(x, x)")
+    assert net.output_names == ["Igamma", "Add"]
