@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from torchtfutil.base.errors import Error, listing
+from torchtfutil.base.names import enclosing_scopes
 from torchtfutil.compat.codegen.callees import NotPortable
 from torchtfutil.compat.codegen.speller import Expressions
 from torchtfutil.compat.codegen.standalone import Standalone, Stored, stored
@@ -149,6 +150,6 @@ def substituted(expression: ast.expr, find: Callable[[str], ast.expr | None]) ->
 
 def _scope(node: fx.Node, layers: set[str]) -> str:
     """The outermost scope with variables around the operation, or else the operation's own."""
-    parts = node.meta.get("path", "").split("/")
-    prefixes = ("/".join(parts[:count]) for count in range(1, len(parts) + 1))
-    return next((each for each in prefixes if each in layers), "/".join(parts[:-1]))
+    path = node.meta.get("path", "")
+    scopes = (each for each in [*enclosing_scopes(path), path] if each in layers)
+    return next(scopes, path.rpartition("/")[0])

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
+from torchtfutil.base.names import enclosing_scopes
 from torchtfutil.compat.graphs.extract import Extract
 from torchtfutil.compat.graphs.forward_pass import WEIGHTED
 from torchtfutil.compat.graphs.nodes import RANDOM, SIZES, SWITCHES, VARIABLES, Ref
@@ -32,7 +33,7 @@ def find_layers(
     owners: dict[str, set[str]] = defaultdict(set)
     for path in steps:
         node = graph[Ref.parse(path).node]
-        for scope in _enclosing(path):
+        for scope in enclosing_scopes(path):
             heavy[scope] += bool(WEIGHTED.search(node.op))
             owners[scope].update(name.rpartition("/")[0] for name in weights[node.name])
 
@@ -41,7 +42,7 @@ def find_layers(
     unlisted, ends = dict(trainables), {str(ref) for _, ref in extract.outputs}
     for path, x in steps.items():
         node = graph[Ref.parse(path).node]
-        scopes = (s for s in _enclosing(path) if heavy[s] <= 1 and len(owners[s]) <= 1)
+        scopes = (s for s in enclosing_scopes(path) if heavy[s] <= 1 and len(owners[s]) <= 1)
         layer = next(scopes, path)
         if path in ends or layer in outputs or node.op not in _SILENT:
             # A norm's statistics come after its result, and are not the layer's output.
@@ -68,7 +69,3 @@ def _weights_of_activations(extract: Extract) -> dict[str, list[str]]:
         else:
             carried[node.name] = {node.name: None} if node.op in VARIABLES else names
     return found
-
-
-def _enclosing(path: str) -> list[str]:
-    return [path[:index] for index, character in enumerate(path) if character == "/"]

@@ -2,8 +2,9 @@
 
 A call has in its `meta`: `path` (its scope and name), `line`, `after` (its control dependencies)
 and `stateful`. One that yields a tensor also has `shape`, `dtype` and `op`, which is TensorFlow's
-type for it. A call of a component has the path to that as `component`. A `get_attr` node has its
-Python object as `value`.
+type for it. A call of a component has the path to that as `component`, a `tf.gradients` node has
+its `tape`, and the results of one op of TensorFlow's list each other as `siblings`. A `get_attr`
+node has its Python object as `value`.
 """
 
 from collections.abc import Container, Iterable, Sequence
@@ -62,18 +63,21 @@ def needed_for(results: Iterable[fx.Node], given: Container[fx.Node] = ()) -> se
 
 
 def pruned_copy(
-    fetches: Sequence[fx.Node | None], feeds: Sequence[fx.Node] = (), also: Iterable[fx.Node] = ()
+    fetches: Sequence[fx.Node | None],
+    feeds: Sequence[fx.Node] = (),
+    kept: Iterable[fx.Node] | None = None,
 ) -> tuple[fx.Graph, dict[fx.Node, fx.Node]]:
     """A graph from the context and `feeds` to `fetches`, and the copy of each node in it.
 
-    `also` are further nodes, with all their operands. Their control dependencies are not followed.
+    `kept` are the nodes to copy, with all their operands. By default, those that `fetches` need.
     """
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     context = graph.placeholder("context")
     for node in feeds:
         copies[node] = graph.placeholder(f"arg{len(copies)}")
         copies[node].meta = {**node.meta, "after": ()}
-    for node in sorted({*needed_for(filter(None, fetches), copies), *also} - copies.keys()):
+    kept = needed_for(filter(None, fetches), copies) if kept is None else kept
+    for node in sorted(each for each in kept if each not in copies):
         if node.op == "get_attr":
             copies[node] = attribute(graph, attribute_of(node))
         elif node.op != "placeholder":

@@ -55,7 +55,7 @@ def find_obj_in_module(module: Any, relative_obj_name: str) -> Any:
 
 def read_only(path: str, doc: str) -> Any:
     """A property that shows the attribute at a dotted path from its object."""
-    return property(lambda self: operator.attrgetter(path)(self), doc=doc)
+    return property(operator.attrgetter(path), doc=doc)
 
 
 def import_obj(obj_name: str) -> Any:

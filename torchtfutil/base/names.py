@@ -9,6 +9,11 @@ def is_within(path: str, scope: str) -> bool:
     return path == scope or path.startswith(f"{scope}/")
 
 
+def enclosing_scopes(path: str) -> list[str]:
+    """The scopes around a path, outermost first."""
+    return [path[:index] for index, character in enumerate(path) if character == "/"]
+
+
 class UniqueNames:
     """Hands out `name`, then `name_1`, `name_2` and so on, as TensorFlow's graphs do."""
 

@@ -1,6 +1,6 @@
 """Grouping a network's operations into layers, and the table of them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from torchtfutil.base.errors import printable
+from torchtfutil.base.names import enclosing_scopes
 from torchtfutil.network.body import Layer, Template, Variables
 
 
@@ -38,7 +39,7 @@ def group_into_layers(
     outputs: dict[str, Template] = {}
     held: dict[str, list[torch.Tensor]] = {}
     for output, role in operations:
-        layer = next((scope for scope in _enclosing(output.name) if scope in scopes), None)
+        layer = next((scope for scope in enclosing_scopes(output.name) if scope in scopes), None)
         if layer is None and role == "plumbing":
             continue
         layer = layer or output.name
@@ -81,8 +82,3 @@ def print_table(title: str, layers: list[Layer], variables: Variables, hide_empt
 
 def _shown(shape: Iterable[int | None] | None) -> str:
     return "-" if shape is None else str(tuple(shape)).replace("None", "?")
-
-
-def _enclosing(path: str) -> Iterator[str]:
-    """The scopes around a path, outermost first."""
-    return (path[:index] for index, character in enumerate(path) if character == "/")

@@ -2,10 +2,9 @@
 
 import copy
 import inspect
-import numbers
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from rich.console import Console
 
 from torchtfutil.base.arrays import as_array, as_tensor, as_torch_dtype, as_type, fits
 from torchtfutil.base.dotted_names import import_obj
-from torchtfutil.base.errors import Error
+from torchtfutil.base.errors import Error, whole_number
 from torchtfutil.base.maths import saturate_cast
 from torchtfutil.base.pixel_ranges import shrink_images
 from torchtfutil.network import input_checks, network_calls, probes, transfers
@@ -49,7 +48,21 @@ def run(
     a function of torch tensors, or a dict of `func` and its keywords. `assume_frozen` is
     accepted for NVIDIA's scripts and changes nothing.
     """
-    return _Run(self, dynamic_kwargs, **_options_among(locals()))(in_arrays)
+    job = _Run(
+        self,
+        dynamic_kwargs,
+        return_as_list=return_as_list,
+        print_progress=print_progress,
+        minibatch_size=minibatch_size,
+        num_gpus=num_gpus,
+        out_mul=out_mul,
+        out_add=out_add,
+        out_shrink=out_shrink,
+        out_dtype=out_dtype,
+        input_transform=input_transform,
+        output_transform=output_transform,
+    )
+    return job(in_arrays)
 
 
 def run_with_session(
@@ -70,7 +83,18 @@ def run_with_session(
     if not isinstance(session, Session):
         raise Error("run_with_session takes a session first, as create_session() returns.")
     with session.as_default():
-        return self.run(*in_arrays, **_options_among(locals()), **dynamic_kwargs)
+        return self.run(
+            *in_arrays,
+            return_as_list=return_as_list,
+            print_progress=print_progress,
+            minibatch_size=minibatch_size,
+            num_gpus=num_gpus,
+            out_mul=out_mul,
+            out_add=out_add,
+            out_shrink=out_shrink,
+            out_dtype=out_dtype,
+            **dynamic_kwargs,
+        )
 
 
 @dataclass
@@ -90,12 +114,10 @@ class _Run:
     output_transform: Transform
 
     def __post_init__(self) -> None:
-        for name in ("minibatch_size", "num_gpus", "out_shrink"):
-            value = getattr(self, name)
-            if value is None and name == "minibatch_size":
-                continue
-            if not isinstance(value, numbers.Integral) or value < 1:
-                raise Error(f"{name} must be a whole number of at least 1, not {value!r}.")
+        if self.minibatch_size is not None:
+            whole_number(self.minibatch_size, "minibatch_size", 1)
+        whole_number(self.num_gpus, "num_gpus", 1)
+        whole_number(self.out_shrink, "out_shrink", 1)
         if self.out_dtype is not None:
             self.out_dtype = as_torch_dtype(self.out_dtype)
 
@@ -244,14 +266,6 @@ class _Run:
             for start in starts:
                 yield start
                 bar.update(task, completed=min(start + starts.step, total))
-
-
-_OPTIONS = [each.name for each in fields(_Run) if each.kw_only]
-
-
-def _options_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The options of `_Run` among the `locals()` of a method that has them as parameters."""
-    return {name: arguments[name] for name in _OPTIONS if name in arguments}
 
 
 def _is_batch(template: Template, array: np.ndarray) -> bool:
