@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Any, NoReturn, Protocol
 
 from torchtfutil.base import keywords
+from torchtfutil.base.errors import Error
 from torchtfutil.compat.guard import (
     attributes,
     calls,
@@ -100,6 +101,8 @@ class SourceModule(StandIn):
         return "".join(value_sizes.weighed(parts))
 
     def tick(self, steps: int = 1) -> bool:
+        if supervisor.current() is supervisor.PROGRAM and not self.importer.trusted:
+            raise Error("Stored source ran outside a network build.")
         supervisor.spend(supervisor.STEPS, steps)
         return True
 

@@ -4,8 +4,8 @@ import functools
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,13 +14,15 @@ from torch import fx
 
 from torchtfutil.base.errors import Error, is_from_check, own_fault
 from torchtfutil.base.names import join_path
+from torchtfutil.base.structures import TUPLES
 from torchtfutil.compat.ir.dtypes import DType
-from torchtfutil.compat.ir.fx_nodes import attribute_of
+from torchtfutil.compat.ir.fx_nodes import arguments, attribute_of
 from torchtfutil.network.speed_settings import Tunable
 from torchtfutil.state.variable_store import VariableStore
 
 #: The names that lead from a network to one of its components.
 Path = tuple[str, ...]
+VariableName = tuple[Path, str]
 
 
 class GraphStore(VariableStore, Tunable):
@@ -33,7 +35,17 @@ class GraphStore(VariableStore, Tunable):
         self.assigned_names: set[str] = set()  # written by some traced forward pass
 
     def descendant(self, path: Sequence[str]) -> "GraphStore":
-        return functools.reduce(VariableStore.child, path, self)
+        return self.child(path[0]).descendant(path[1:]) if path else self
+
+    def readable(self, name: str) -> torch.Tensor:
+        """A program's session overrides this and `writable`: its variables start without values."""
+        return self.variable(name)
+
+    def writable(self, name: str) -> torch.Tensor:
+        return self.variable(name)
+
+    def qualified(self, path: str) -> str:
+        return join_path(self.network_name, path)
 
     def path_to(self, other: "GraphStore") -> tuple[str, ...] | None:
         if other is self:
@@ -49,6 +61,22 @@ def cpu_dtype(declared: torch.dtype) -> torch.dtype:
 
 
 @dataclass(frozen=True)
+class Reads:
+    """What the variables give during one call. Each is known by its store and its name."""
+
+    #: Values in place of the live ones: those that are fed, and those that `tf.gradients` is by.
+    stand_ins: dict[tuple[GraphStore, str], torch.Tensor] = field(default_factory=dict)
+    #: The call writes these while a value that was read from them is still in use.
+    copied: Collection[tuple[GraphStore, str]] = ()
+    #: The call neither writes nor feeds variables, so what is computed from them can be kept.
+    are_steady: bool = True
+    #: Autograd is on for the sake of `tf.gradients`.
+    are_recorded: bool = False
+    #: The caller has autograd off, so only the stand-ins need gradients.
+    are_detached: bool = False
+
+
+@dataclass(frozen=True)
 class Context:
     """The first argument of every graph. Graphs hold no variables and know no device."""
 
@@ -56,6 +84,7 @@ class Context:
     device: torch.device
     observer: Callable[[str, torch.Tensor], None] | None = None
     prefix: str = ""
+    reads: Reads = Reads()
 
     def compute_dtype(self, declared: torch.dtype) -> torch.dtype:
         return cpu_dtype(declared) if self.device.type == "cpu" else declared
@@ -83,6 +112,13 @@ class Constant:
         return self._copies[context.device]
 
 
+@dataclass(frozen=True, eq=False)
+class Held:
+    """Any Python object as an argument of a node. Only a whole program's own ops use one."""
+
+    value: Any
+
+
 class StepFailure(Error):
     """An operation failed at run time. `TracedModule` words the message."""
 
@@ -99,6 +135,8 @@ class Block:
         self.graph, self.attributes = graph, SimpleNamespace(**held)
 
     def __call__(self, context: Context, *args: Any) -> tuple[Any, ...]:
+        if self.must_record(context):
+            return recorded(self, self, context, *args)
         if context.observer is not None:
             return self.walk([context, *args], functools.partial(_observed, context))
         function, lines = self._compiled
@@ -110,6 +148,18 @@ class Block:
             name = lines[line - 1].split()[0]  # every generated line starts with its node's name
             node = next(node for node in self.graph.nodes if node.name == name)
             raise _located(error, node, context) from error
+
+    def must_record(self, context: Context) -> bool:
+        return self.watched is not None and not context.reads.are_recorded
+
+    @functools.cached_property
+    def watched(self) -> set[VariableName] | None:
+        """The variables that a `tf.gradients` inside it is by. `None` if it takes no gradients."""
+        nodes = list(nodes_within(self.graph))
+        if not any("tape" in node.meta for _, node in nodes):
+            return None
+        found = ((owner, arguments(node)) for owner, node in nodes if "is_watched" in node.meta)
+        return {(owner + path, name) for owner, (_, path, name) in found}
 
     def walk(self, inputs: Iterable[Any], step: Callable[[fx.Node, Any], Any]) -> Any:
         """The results, where `step(node, arguments)` gives the value of each node in turn.
@@ -144,6 +194,26 @@ class Block:
         return namespace["forward"], code.src.splitlines()
 
 
+def recorded(block: Block, function: Callable[..., Any], context: Context, *args: Any) -> Any:
+    """Calls `function`, which stands for `block`, with autograd on for the block's gradients."""
+    is_detached, stand_ins = not torch.is_grad_enabled(), dict(context.reads.stand_ins)
+
+    def own(x: Any) -> Any:
+        if not (is_detached and isinstance(x, torch.Tensor)):
+            return x
+        return x.clone() if x.is_inference() else x.detach()
+
+    with torch.inference_mode(False), torch.enable_grad():
+        for path, name in block.watched or ():
+            store = context.owner(path)
+            value = stand_ins[store, name] if (store, name) in stand_ins else store.readable(name)
+            if is_detached or not value.requires_grad:
+                stand_ins[store, name] = value.detach().requires_grad_()
+        changes = {"stand_ins": stand_ins, "are_recorded": True, "are_detached": is_detached}
+        context = replace(context, reads=replace(context.reads, **changes))  # type: ignore[arg-type]
+        return TUPLES.map(own, function(context, *TUPLES.map(own, args)))
+
+
 def blocks_of(node: fx.Node) -> Iterator[Block]:
     for each in node.all_input_nodes:
         if each.op == "get_attr" and isinstance(attribute_of(each), Block):
@@ -161,6 +231,20 @@ def graphs_within(graph: fx.Graph, path: Path = ()) -> Iterator[tuple[Path, fx.G
 
 def nodes_within(graph: fx.Graph, path: Path = ()) -> Iterator[tuple[Path, fx.Node]]:
     return ((owner, node) for owner, each in graphs_within(graph, path) for node in each.nodes)
+
+
+def accessed(node: fx.Node, kernel: Any, key: str) -> set[VariableName]:
+    """The variables that a node reads or writes, with those of the blocks that it calls.
+
+    `kernel` is the one that does so, and `key` is where a Python function's node lists them.
+    """
+    owner, found = node.meta.get("component", ()), set[VariableName]()
+    inner = (each for block in blocks_of(node) for each in nodes_within(block.graph, owner))
+    for prefix, each in [((), node), *inner]:
+        if each.target is kernel:
+            found.add((prefix + arguments(each)[1], arguments(each)[2]))
+        found.update(each.meta.get(key, ()))
+    return found
 
 
 def _observed(context: Context, node: fx.Node, args: Any) -> Any:

@@ -3,8 +3,12 @@
 A call has in its `meta`: `path` (its scope and name), `line`, `after` (its control dependencies)
 and `stateful`. One that yields a tensor also has `shape`, `dtype` and `op`, which is TensorFlow's
 type for it. A call of a component has the path to that as `component`, a `tf.gradients` node has
-its `tape`, and the results of one op of TensorFlow's list each other as `siblings`. A `get_attr`
-node has its Python object as `value`.
+its `tape`, a variable that it differentiates by has `is_watched`, and the results of one op of
+TensorFlow's list each other as `siblings`. A `get_attr` node has its Python object as `value`.
+
+In a whole program, a call also has its `device`. One that reads or writes variables in a Python
+function lists them as `reads` and `writes`. A variable's initializer has `initializes`, and a read
+for `assign_add` has `updates`. A constant whose value the trace has used has `is_fixed`.
 """
 
 from collections.abc import Container, Iterable, Sequence
@@ -13,6 +17,12 @@ from typing import Any, TypeGuard
 from torch import fx
 
 from torchtfutil.compat.ir.shapes import Dims
+
+
+class Unfed(ValueError):
+    def __init__(self, node: fx.Node) -> None:
+        super().__init__(f"the input {node.meta.get('path', node.name)} needs a value")
+        self.node = node
 
 
 def calls(value: Any, *targets: Any) -> TypeGuard[fx.Node]:
@@ -88,6 +98,6 @@ def pruned_copy(
         elif node is context_of(node.graph):
             copies[node] = context
         else:
-            raise ValueError(f"the input {node.meta.get('path', node.name)} needs a value")
+            raise Unfed(node)
     graph.output(fx.map_arg(tuple(fetches), copies.__getitem__))
     return graph, copies

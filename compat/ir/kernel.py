@@ -77,7 +77,7 @@ class Kernel:
     #: The result can be many times as large as the operands: by the product of their sizes.
     repeats: bool = False
     differentiable: bool = True
-    #: It reaches variables through the context.
+    #: It reaches variables through the context. Its second argument is the path to their store.
     uses_variables: bool = False
     #: Its second operand may be a Python number.
     takes_number: bool = False

@@ -33,6 +33,7 @@ _UNITS = {
 STEPS, OPERATIONS, ARRAY_BYTES, VARIABLE_BYTES, SECONDS, INTEGER_BITS, CHARACTERS = _UNITS
 TRUST_HINT = "If you trust the file, load it with trust=True (--trust on the command line)."
 _GUARD_PACKAGES = ("torchtfutil.compat.guard.", "torchtfutil.compat.source.")
+_LIBRARIES = ("torchtfutil.", "contextlib")
 _CALLER_OF_SOURCE = "torchtfutil.compat.source.source_function"
 _SOURCE_HINT = "`torchtfutil inspect --source FILE` prints that source."
 _LOOK_INTERVAL = 0.02  # seconds between readings of processor time and memory
@@ -99,6 +100,8 @@ class Supervisor:
 
 
 _active: ContextVar[Supervisor | None] = ContextVar("supervisor", default=None)
+#: In force outside stored source, where the caller of an op is the user's own program.
+PROGRAM = Supervisor("The program", trusted=True)
 # Networks share module globals and trace caches, so only one thread runs source at a time.
 lock = threading.RLock()
 
@@ -141,7 +144,7 @@ def _as_error(supervisor: Supervisor, error: Exception) -> Error:
         return supervisor.report()
     if isinstance(error, Error):
         return error
-    if not _blames_source(error):
+    if supervisor is not PROGRAM and not _blames_source(error):
         frames = _source_frames(error)
         place = f" at {_place(*frames[-1])}" if frames else ""
         return own_fault(f"building {supervisor.subject}{place}", error)
@@ -174,9 +177,7 @@ def _is_plain(error: BaseException) -> bool:
 
 
 def current() -> Supervisor:
-    if (supervisor := _active.get()) is None:
-        raise Error("Stored source ran outside a network build.")
-    return supervisor
+    return _active.get() or PROGRAM
 
 
 def check() -> None:
@@ -219,16 +220,19 @@ def forbid(action: str) -> NoReturn:
 
 def unsupported(what: str) -> NoReturn:
     supervisor = current()
+    if supervisor is PROGRAM:
+        raise Unsupported(f"The program uses {what}, which torchtfutil does not support.")
     supervisor.missing.setdefault(what, location())
     raise supervisor.refusal or supervisor.report()
 
 
 def refuse(problem: str, remedy: str) -> NoReturn:
     supervisor = current()
-    if supervisor.refusal is None:
-        message = f"{supervisor.subject} {problem}{_in_brackets(location())}. {remedy}"
-        supervisor.refusal = Refusal(message)
-    raise supervisor.refusal
+    message = f"{supervisor.subject} {problem}{_in_brackets(location())}. {remedy}"
+    refusal = supervisor.refusal or Refusal(message)
+    if supervisor is not PROGRAM:  # which may catch it and go on
+        supervisor.refusal = refusal
+    raise refusal
 
 
 @contextmanager
@@ -260,9 +264,16 @@ def source_frame() -> FrameType | None:
     return frame
 
 
+def _program_frame() -> FrameType | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith(_LIBRARIES):
+        frame = frame.f_back
+    return frame
+
+
 def location() -> str:
-    """The line of stored source that is running."""
-    frame = source_frame()
+    """The line of stored source that is running, or else that of the user's program."""
+    frame = source_frame() if _active.get() else _program_frame()
     return "" if frame is None else _place(frame, frame.f_lineno)
 
 

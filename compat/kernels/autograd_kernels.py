@@ -1,60 +1,55 @@
 """Kernels of `tf.custom_gradient`, and of `tf.gradients`, which works with autograd off too."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchtfutil.base.errors import Error
-from torchtfutil.base.structures import TUPLES
 from torchtfutil.compat.ir.blocks import Block, Context
-from torchtfutil.compat.ir.kernel import Effect, kernel
+from torchtfutil.compat.ir.kernel import Continuity, Effect, kernel
 
 
-@contextmanager
-def _recording() -> Iterator[None]:
-    with torch.inference_mode(False), torch.enable_grad():
-        yield
-
-
-def _recordable(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
-
-
-@kernel(effect=Effect.STATE, not_portable="tf.gradients")
+@kernel(effect=Effect.STATE, continuity=Continuity.UNBOUNDED, not_portable="tf.gradients")
 def watch(x: Tensor) -> Tensor:
-    """A copy to differentiate by, which still passes gradients on to `x`."""
-    with _recording():
-        return x.clone().requires_grad_()
-
-
-@kernel(effect=Effect.STATE)
-def recorded(function: Callable[..., Any], *args: Any) -> Any:
-    with _recording():
-        return function(*TUPLES.map(_recordable, args))
+    """A view to differentiate by, which still passes gradients on to `x`. No pass looks past it."""
+    return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
 
 
 def _zeros(handed_back: tuple[Tensor | None, ...], received: Any) -> tuple[Tensor | None, ...]:
     return tuple(None if each is None else torch.zeros_like(each) for each in handed_back)
 
 
-@kernel(effect=Effect.STATE)
+@kernel(
+    effect=Effect.STATE, continuity=Continuity.UNBOUNDED, fresh=True, not_portable="tf.gradients"
+)
 def gradients(
-    ys: Sequence[Tensor], seeds: Sequence[Tensor], xs: Sequence[Tensor], gates: Sequence[Tensor]
+    ys: Sequence[Tensor],
+    seeds: Sequence[Tensor | None],
+    xs: Sequence[Tensor],
+    gates: Sequence[Tensor],
+    is_differentiated: bool = True,
+    is_last: bool = False,
 ) -> tuple[Tensor, ...]:
     """Nothing flows back through `gates`, though they may be among `xs`."""
-    with _recording(), ExitStack() as stack:
-        pairs = [pair for pair in zip(ys, seeds, strict=True) if pair[0].requires_grad]
-        if not pairs:  # the branch that ran does not depend on `xs`
-            return tuple(map(torch.zeros_like, xs))
+    pairs = [
+        (y, torch.ones_like(y) if seed is None else seed.expand_as(y))
+        for y, seed in zip(ys, seeds, strict=True)
+        if y.requires_grad
+    ]
+    if not (pairs and xs):  # the branch that ran does not depend on `xs`
+        return tuple(map(torch.zeros_like, xs))
+    with ExitStack() as stack:
         for gate in gates:
-            if gate.grad_fn is not None:  # which hands the gradient of `watch`'s copy back
+            if gate.grad_fn is not None:  # which hands the gradient of `watch`'s view back
                 stack.enter_context(gate.grad_fn.register_hook(_zeros))
         outputs, weights = zip(*pairs, strict=True)
-        weights = TUPLES.map(_recordable, weights)
-        return torch.autograd.grad(outputs, xs, weights, create_graph=True, materialize_grads=True)
+        return torch.autograd.grad(
+            outputs, xs, weights, not is_last, is_differentiated, materialize_grads=True
+        )
 
 
 def custom_gradient(
@@ -63,7 +58,7 @@ def custom_gradient(
     """`gradient` maps the outputs' gradients and `captured` to the inputs', or says why not."""
     if not (torch.is_grad_enabled() and any(x.requires_grad for x in inputs)):
         return tuple(y.detach() for y in outputs)
-    plan = (Context(context.store, context.device), gradient, outputs, len(inputs))
+    plan = (replace(context, observer=None, prefix=""), gradient, outputs, len(inputs))
     return _CustomGradient.apply(plan, *inputs, *captured)
 
 

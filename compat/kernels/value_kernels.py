@@ -85,12 +85,20 @@ def _spell_arange(s: Speller, context: Any, start: Any, limit: Any, step: Any, d
 
 @kernel(cost=Cost.FREE, uses_variables=True)
 def read_variable(context: Context, path: Sequence[str], name: str) -> Tensor:
-    store = context.owner(path)
-    variable = store.variable(name)
+    store, reads = context.owner(path), context.reads
+    if (variable := reads.stand_ins.get((store, name))) is None:
+        variable = store.readable(name).detach() if reads.are_detached else store.readable(name)
     # Autograd may keep what is read, and a later assignment must not change that.
-    copy = name in store.assigned_names or (torch.is_grad_enabled() and not variable.requires_grad)
-    dtype = context.compute_dtype(store.declared_dtypes[name].torch)
-    return variable.to(dtype, copy=copy)
+    may_be_kept = torch.is_grad_enabled() and not (variable.requires_grad or reads.are_detached)
+    copy = may_be_kept or name in store.assigned_names or (store, name) in reads.copied
+    return variable.to(context.compute_dtype(store.declared_dtypes[name].torch), copy=copy)
+
+
+@kernel(cost=Cost.FREE, uses_variables=True, not_portable="tf.gradients")
+def watched_variable(context: Context, path: Sequence[str], name: str) -> Tensor:
+    """The tensor that every read of a variable comes from, in branches and components too."""
+    store = context.owner(path)
+    return context.reads.stand_ins.get((store, name), store.variable(name))
 
 
 @kernel(effect=Effect.STATE, differentiable=False, uses_variables=True)
@@ -99,5 +107,5 @@ def assign_variable(context: Context, path: Sequence[str], name: str, value: Ten
     if value.shape != variable.shape:
         raise ValueError(f"cannot assign {list(value.shape)} to {name} {list(variable.shape)}")
     with torch.no_grad():
-        variable.copy_(value)
+        context.owner(path).writable(name).copy_(value)
     return value.detach()

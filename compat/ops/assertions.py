@@ -30,7 +30,7 @@ def _holds(condition: Tensor, claim: str, report: _Report) -> Tensor:
     notes = [each for each in (report.message, *(report.data or ())) if isinstance(each, str)]
     text = " ".join([f"the assertion {claim} does not hold.", *notes])[:500]
     args = (control_kernels.require, reductions.reduce_all(condition), text)
-    return emit("Assert", *args, shape=(), dtype=dtypes.bool_, name=report.name)
+    return emit("Assert", *args, shape=(), dtype=dtypes.bool_, name=report.name).op
 
 
 @_register("Assert")

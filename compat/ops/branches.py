@@ -13,7 +13,7 @@ from torchtfutil.compat.ops import arithmetic, creation, tensor_arrays, types
 from torchtfutil.compat.ops.nests import flatten, pack
 from torchtfutil.compat.ops.registry import either, relay, tf
 from torchtfutil.compat.ops.tensor_arrays import Carried, as_carried, node_of, shape_of
-from torchtfutil.compat.trace import CONTEXT, Tensor, convert, tracer
+from torchtfutil.compat.trace import CONTEXT, Operation, Tensor, convert, tracer
 from torchtfutil.compat.trace.block_builder import BlockBuilder
 
 # A gradient function may name its own function as the next gradient, so tracing must stop.
@@ -53,8 +53,9 @@ def cond(
     trace, pred, structures = tracer.current(), convert(pred, dtypes.bool_), []
 
     def branch(function: Callable[[], Any]) -> list[Carried]:
-        # Each branch numbers its scopes from the same start, so layers keep their usual names.
-        with trace.changed(names=trace.names.copy()):
+        # In a network, each branch numbers its scopes from the same start, so that layers keep
+        # their usual names. A program's names must be unique, since it finds tensors by them.
+        with trace.changed(names=trace.names if trace.is_program else trace.names.copy()):
             structures.append(relay(function))
             return [as_carried(leaf) for leaf in flatten(structures[-1])]
 
@@ -140,24 +141,26 @@ def _trace_gradient(
         pairs = zip(flatten(relay(function, *given)), inputs, strict=True)
         nodes = [None if g is None else trace.node_of(convert(g, x.dtype)) for g, x in pairs]
     if failures:  # also if the trace carried on past something unsupported
-        network = trace.store.network_name
+        network = trace.store.network_name or "the program"
         return f"A custom gradient of {network} cannot be built: {failures[0]}", []
     captured = list(builder.captures)
     return builder.as_inner_block(nodes, captured), captured
 
 
 @tf("no_op")
-def no_op(name: str | None = None) -> Tensor:
+def no_op(name: str | None = None) -> Operation:
     return group(name=name)
 
 
 @tf("group")
-def group(*inputs: Any, name: str | None = None) -> Tensor:
-    """TensorFlow returns an operation. Here a tensor with a dummy value stands for it."""
+def group(*inputs: Any, name: str | None = None) -> Operation:
     trace = tracer.current()
-    nodes = [leaf.node for leaf in flatten(inputs) if leaf.node is not None]
+    leaves = [leaf for leaf in flatten(inputs) if leaf is not None]
+    if not all(isinstance(leaf, Tensor) for leaf in leaves):
+        raise TypeError("tf.group takes tensors and operations")
+    nodes = [leaf.node for leaf in leaves if leaf.node is not None]
     with trace.changed(after=(*trace.after, *nodes)):
-        return creation.ones([], dtypes.bool_, name)
+        return creation.ones([], dtypes.bool_, name).op
 
 
 @tf("tuple")

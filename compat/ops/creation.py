@@ -3,11 +3,22 @@
 import math
 from typing import Any
 
-from torchtfutil.compat.ir import dtypes, shapes
+import torch
+
+from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.kernels import array_kernels, value_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, reductions, types
 from torchtfutil.compat.ops.registry import tf
-from torchtfutil.compat.trace import CONTEXT, Size, Tensor, bounded, conversion, emit, emit_like
+from torchtfutil.compat.trace import (
+    CONTEXT,
+    Size,
+    Tensor,
+    bounded,
+    conversion,
+    emit,
+    emit_like,
+    tracer,
+)
 from torchtfutil.compat.trace.conversion import as_ints, as_sizes, convert, convert_alike, static
 
 
@@ -19,18 +30,24 @@ def constant(
     name: str | None = None,
     verify_shape: bool = False,
 ) -> Tensor:
-    x = convert(value, dtype)
+    return tracer.as_operation_result(_shaped(convert(value, dtype), shape, verify_shape), name)
+
+
+def _shaped(x: Tensor, shape: Any, verify_shape: bool) -> Tensor:
     if shape is None:
         return x
     sizes, given = as_ints(shape), shapes.element_count(x.dims) or 0
     if (verify_shape and x.dims != tuple(sizes)) or given > math.prod(sizes) + (x.rank == 0):
         raise ValueError(f"a constant of shape {x.shape} does not fit shape {sizes}")
-    flat = arrangement.reshape(x, [given])
-    if given == 1:
-        return fill(sizes, flat[0])
-    if missing := math.prod(sizes) - given:  # TensorFlow repeats the last value
-        flat = arrangement.concat([flat, fill([missing], flat[-1])], 0)
-    return arrangement.reshape(flat, sizes)
+    if (value := tracer.static_value(x)) is None:
+        raise TypeError(f"tf.constant takes a value, not {x!r}")
+    flat, count = value.reshape(-1), math.prod(sizes)
+    if given == 1 and not tracer.in_program():  # so that a large one takes no memory until it runs
+        return fill(sizes, Tensor((), x.dtype, value=flat[0]))
+    supervisor.spend(supervisor.ARRAY_BYTES, count * x.dtype.size)
+    last = flat[-1:] if given else flat.new_zeros(1)  # TensorFlow repeats the last value
+    values = torch.cat([flat, last.expand(max(count - given, 0))])[:count]
+    return Tensor(tuple(sizes), x.dtype, value=values.reshape(sizes))
 
 
 @tf("fill")

@@ -11,15 +11,19 @@ from torchtfutil.base.easydict import EasyDict
 from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.ops import activations, arithmetic, arrangement, tf_scopes, types
 from torchtfutil.compat.ops.convolution import Layout, pool
-from torchtfutil.compat.ops.registry import named, provide, relay
+from torchtfutil.compat.ops.registry import provide, relay
 from torchtfutil.compat.ops.tf_variables import create_variable
 from torchtfutil.compat.trace import Tensor, convert
 
 provide("dnnlib", "EasyDict", "util.EasyDict")(EasyDict)
 helper = partial(provide, "dnnlib.tflib dnnlib.tflib.tfutil tfutil")
-helper()(named("is_tf_expression", types.is_tensor))
 helper("erfinv")(arithmetic.unary("erfinv", torch.erfinv))
 helper("create_var_with_large_initial_value")(create_variable)
+
+
+@helper()
+def is_tf_expression(x: Any) -> bool:
+    return isinstance(x, Tensor)
 
 
 @helper()

@@ -3,18 +3,18 @@
 Nothing is computed twice, so random numbers and assignments are those of the forward pass.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import ValuesView
 from typing import Any
 
 from torch import fx
 
 from torchtfutil.compat.ir import supervisor
-from torchtfutil.compat.ir.blocks import blocks_of, nodes_within
+from torchtfutil.compat.ir.blocks import VariableName, accessed
 from torchtfutil.compat.ir.kernel import kernel_of
 from torchtfutil.compat.kernels import autograd_kernels, value_kernels
-from torchtfutil.compat.ops import arithmetic, creation
+from torchtfutil.compat.ops import creation, types
 from torchtfutil.compat.ops.registry import tf
-from torchtfutil.compat.trace import Tensor, Variable, convert, tracer
+from torchtfutil.compat.trace import CONTEXT, Tensor, Variable, convert, tracer
 from torchtfutil.compat.trace.block_builder import BlockBuilder, Tape
 
 tf("UnconnectedGradients.NONE")("none")
@@ -41,35 +41,47 @@ def gradients(
     ends = [trace.node_of(y) for y in ys]
     graphs = _NestedGraphs(trace)
     stopped = [] if stop_gradients is None else _listed(stop_gradients)
-    stops = [node for x in stopped for node in graphs.sources(x, ends)]
+    stops = [node for node in map(graphs.source, stopped) if node]
     stops = [each for node in stops for each in node.meta.get("siblings", [node])]
     reached = graphs.ancestors(ends, stops)
-    sources = [[node for node in graphs.sources(x, ends) if node in reached] for x in xs]
-    gates = [node for node in stops if node in reached]
-    starts = [node for nodes in sources for node in nodes]
+    readers, gates = _readers(reached), [node for node in stops if node in reached]
 
-    kinds = [(x.static_shape, x.dtype) for x, nodes in zip(xs, sources, strict=True) for _ in nodes]
-    node = trace.call(autograd_kernels.gradients, ends, seeds, starts, gates)
-    node.meta["tape"] = Tape({*starts, *gates}, graphs.between(starts, ends))
-    parts = iter(tracer.emit_results(name, node, kinds))
-    totals = [
-        arithmetic.add_n([next(parts) for _ in nodes]) if nodes else None for nodes in sources
-    ]
+    starts: dict[Tensor, fx.Node] = {}  # for those of `xs` that the gradient reaches
+    watched, origins = set(gates), list[fx.Node]()
+    for x in xs:
+        if (node := graphs.source(x)) in reached:
+            starts[x] = node
+            watched.add(node)
+            origins.append(node)
+        elif isinstance(x, Variable) and (x.dtype.is_floating or x.dtype.is_complex):
+            key = trace.path_to(x.store), x.local_name
+            if key in readers:
+                starts[x] = trace.call(value_kernels.watched_variable, CONTEXT, *key)
+                starts[x].meta["is_watched"] = True
+                origins += readers[key]
+
+    node = trace.call(autograd_kernels.gradients, ends, seeds, [*starts.values()], gates)
+    node.meta["tape"] = Tape(watched, _between(reached, origins))
+    results = tracer.emit_results(name, node, [(x.static_shape, x.dtype) for x in starts])
+    # A CPU stores a float16 variable as that, and computes with it in float32.
+    found = {
+        x: types.retyped(g, x.dtype) if isinstance(x, Variable) and x.dtype.size < 4 else g
+        for x, g in zip(starts, results, strict=True)
+    }
+    totals = [found.get(x) for x in xs]
     if unconnected_gradients == "none":
         return totals
     return [creation.zeros_like(x) if g is None else g for x, g in zip(xs, totals, strict=True)]
 
 
 def _listed(values: Any) -> list[Any]:
-    return list(values) if isinstance(values, list | tuple) else [values]
+    return list(values) if isinstance(values, list | tuple | ValuesView) else [values]
 
 
-def _seed(y: Tensor, given: Any) -> Tensor:
-    if given is None:
-        if y.dtype.is_complex:
-            raise TypeError("the gradient of a complex tensor needs grad_ys")
-        return creation.ones_like(y)
-    return creation.zeros_like(y) + convert(given, y.dtype)
+def _seed(y: Tensor, given: Any) -> Tensor | None:
+    if given is None and y.dtype.is_complex:
+        raise TypeError("the gradient of a complex tensor needs grad_ys")
+    return None if given is None else convert(given, y.dtype)
 
 
 class _NestedGraphs:
@@ -96,37 +108,35 @@ class _NestedGraphs:
             pending += found[node]
         return found
 
-    def sources(self, x: Any, ends: list[fx.Node]) -> list[fx.Node]:
-        """The nodes that yield `x`. A variable has one for each time that it is read."""
+    def source(self, x: Any) -> Any:
+        """The node that yields `x`. A variable has none, since each use reads it anew."""
         if not isinstance(x, Tensor):
             raise TypeError(f"tf.gradients differentiates by tensors, not by {x!r:.80}")
-        if not isinstance(x, Variable):
-            if x.value is not None and x.dtype.is_floating:
-                supervisor.unsupported("tf.gradients with respect to a constant")
-            if x.node is not None:
-                self._trace.block.local(x.node)  # fails if it belongs to another branch
-            return [] if x.node is None else [x.node]
-        nodes, path = self.ancestors(ends), self._trace.path_to(x.store)
-        inner = (
-            each for node in nodes for b in blocks_of(node) for _, each in nodes_within(b.graph)
-        )
-        if any(each.args[2] == x.local_name for each in _reads(inner)):
-            supervisor.unsupported("tf.gradients by a variable of a branch, loop or component")
-        return [node for node in _reads(nodes) if node.args[1:] == (path, x.local_name)]
-
-    def between(self, starts: list[fx.Node], ends: list[fx.Node]) -> set[fx.Node]:
-        """The nodes that are computed from `starts`, and that `ends` are computed from."""
-        users: dict[fx.Node, list[fx.Node]] = {}
-        for node, inputs in self.ancestors(ends).items():
-            for each in inputs:
-                users.setdefault(each, []).append(node)
-        found, pending = set[fx.Node](), list(starts)
-        while pending:
-            following = users.pop(pending.pop(), [])
-            found.update(following)
-            pending += following
-        return found
+        if x.value is not None and x.dtype.is_floating:
+            supervisor.unsupported("tf.gradients with respect to a constant")
+        if x.node is not None:
+            self._trace.block.local(x.node)  # fails if it belongs to another branch
+        return x.node
 
 
-def _reads(nodes: Iterable[fx.Node]) -> Iterator[fx.Node]:
-    return (node for node in nodes if node.target is value_kernels.read_variable)
+def _readers(nodes: dict[fx.Node, Any]) -> dict[VariableName, list[fx.Node]]:
+    """For each variable, the nodes that read it: by themselves, or in a block that they call."""
+    found: dict[VariableName, list[fx.Node]] = {}
+    for node in nodes:
+        for name in accessed(node, value_kernels.read_variable, "reads"):
+            found.setdefault(name, []).append(node)
+    return found
+
+
+def _between(reached: dict[fx.Node, list[fx.Node]], starts: list[fx.Node]) -> set[fx.Node]:
+    """Those of the nodes that are computed from `starts`."""
+    users: dict[fx.Node, list[fx.Node]] = {}
+    for node, inputs in reached.items():
+        for each in inputs:
+            users.setdefault(each, []).append(node)
+    found, pending = set[fx.Node](), list(starts)
+    while pending:
+        following = users.pop(pending.pop(), [])
+        found.update(following)
+        pending += following
+    return found

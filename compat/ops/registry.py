@@ -20,7 +20,7 @@ class Converter:
     defaults: dict[str, Any]
 
 
-#: Full dotted name to function, class or value.
+#: Full dotted name to function, class or value. This is all that stored source can reach.
 MEMBERS: dict[str, Any] = {}
 #: By the op of a node in a graph file.
 CONVERTERS: dict[str, Converter] = {}
@@ -33,12 +33,14 @@ def _register(table: dict[str, Any], names: Iterable[str], value: Any) -> None:
         table[name] = value
 
 
-def provide(packages: str, *names: str) -> Callable[[Member], Member]:
+def provide(
+    packages: str, *names: str, table: dict[str, Any] = MEMBERS
+) -> Callable[[Member], Member]:
     """Offers a member in each of the packages. Without `names`, it has the function's own name."""
 
     def register(member: Any) -> Any:
         for name in names or [member.__name__]:
-            _register(MEMBERS, (f"{package}.{name}" for package in packages.split()), member)
+            _register(table, (f"{package}.{name}" for package in packages.split()), member)
         return member
 
     return register

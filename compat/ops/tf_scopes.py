@@ -1,5 +1,6 @@
 """TensorFlow's functions for scopes, over `state.scopes`, and control dependencies."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -81,8 +82,9 @@ def get_variable_scope() -> ScopeHandle:
     if (handle := trace.scopes.current._handle) is not None:
         return handle
     if trace.ledger.outermost is None:
-        name, record = trace.store.network_name, VariableScope(reuse=not trace.is_template)
-        trace.ledger.outermost = ScopeHandle(name, record, original_name_scope=f"{name}/")
+        may_create = trace.is_template or trace.is_program
+        name, record = trace.store.network_name, VariableScope(reuse=not may_create)
+        trace.ledger.outermost = ScopeHandle(name, record, original_name_scope=name and f"{name}/")
     return trace.ledger.outermost
 
 
@@ -93,8 +95,8 @@ def ledger() -> tracer.Ledger:
 def split_name(name: str) -> tuple[str, str]:
     """Split a full name into the name of its network and the rest."""
     own = tracer.current().store.network_name
-    network = own if is_within(name, own) else name.partition("/")[0]
-    return network, name[len(network) + 1 :]
+    network = own if not own or is_within(name, own) else name.partition("/")[0]
+    return network, name[len(network) + 1 :] if network else name
 
 
 @tf("VariableScope")
@@ -262,8 +264,13 @@ def control_dependencies(control_inputs: Any) -> AbstractContextManager[None]:
 
 @tf("device")
 def device(device_name_or_function: Any) -> AbstractContextManager[None]:
-    """A network runs wholly on its own device."""
-    return nullcontext()
+    """Only a program's operations have a place. A network runs wholly on its own device."""
+    if not (tracer.in_program() and isinstance(device_name_or_function, str | None)):
+        return nullcontext()
+    name = device_name_or_function or ""
+    found = re.search(r"(cpu|gpu)(?::(\d+))?", name, re.IGNORECASE)
+    name = f"/device:{found[1].upper()}:{found[2] or 0}" if found else name
+    return tracer.current().changed(placement=name)
 
 
 @tf("colocate_with")
@@ -273,4 +280,5 @@ def colocate_with(op: Any, ignore_existing: bool = False) -> AbstractContextMana
 
 @tf("init_scope")
 def init_scope() -> AbstractContextManager[None]:
-    return control_dependencies(None)
+    trace = tracer.current()
+    return trace.outermost() if trace.is_program else control_dependencies(None)

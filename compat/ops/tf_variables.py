@@ -3,6 +3,7 @@
 import functools
 import inspect
 import zlib
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,10 +14,11 @@ from torchtfutil.compat.ir.blocks import Context, GraphStore
 from torchtfutil.compat.ir.fx_nodes import needed_for
 from torchtfutil.compat.ir.kernel import kernel_of
 from torchtfutil.compat.kernels import value_kernels
-from torchtfutil.compat.ops import arithmetic, initializers, tf_scopes, types
+from torchtfutil.compat.ops import arithmetic, arrangement, initializers, tf_scopes, types
 from torchtfutil.compat.ops.registry import relay, tf
 from torchtfutil.compat.trace import CONTEXT, Tensor, Variable, convert, emit, tracer
 from torchtfutil.state.collection_store import GraphKeys
+from torchtfutil.state.scopes import AUTO_REUSE
 
 GLOBAL, LOCAL = GraphKeys.GLOBAL_VARIABLES, GraphKeys.LOCAL_VARIABLES
 TRAINABLE = GraphKeys.TRAINABLE_VARIABLES
@@ -65,6 +67,7 @@ def get_variable(
         "aggregation": aggregation,
     }
     name, getter = join_path(scope.name, f"{name}"), custom_getter or scope.custom_getter
+    options |= {} if constraint is None else {"constraint": constraint}
     if getter is None:
         return declare(name, **options)
     return relay(getter, getter=declare, name=name, **options)
@@ -96,13 +99,26 @@ def declare(
     trainable: Any = None,
     collections: Any = None,
     partitioner: Any = None,
+    constraint: Any = None,
+    is_shared: bool = True,
     **storage_options: Any,
 ) -> Variable:
-    """The variable of this full name. It is what a custom getter is given to call."""
+    """The variable of this full name. It is what a custom getter is given to call.
+
+    One that is not shared has a unique name already, by which `get_variable` does not find it.
+    """
     tf_scopes.refuse_partitioner(partitioner)
     trace, ledger, dims = tracer.current(), tf_scopes.ledger(), shapes.as_shape(shape)
     network, local_name = tf_scopes.split_name(f"{name}")
     keys = [GLOBAL] if collections is None else [*collections]
+    if trace.is_program:
+        key = name if is_shared else f"{name}:0"
+        if (found := _reusable(key, dims, dtype, reuse if is_shared else AUTO_REUSE)) is None:
+            name = trace.names.take(name) if is_shared else name
+            found = ledger.variables[key] = _create(name, dims, dtype, initializer, trainable)
+            found.constraint = constraint
+            _collect(found, keys, regularizer)
+        return found
     if (store := _store_of(network, trace.store)) is None:
         supervisor.unsupported(f"the variable {name} outside the network's scope")
     is_new = name not in ledger.variables
@@ -129,12 +145,60 @@ def declare(
         raise ValueError(f"variable {local_name} has shape {sizes}, but is needed as {dims}")
     variable = ledger.variables.setdefault(name, Variable(store, local_name))
     if is_new:
-        for key in dict.fromkeys([*keys, *[TRAINABLE] * variable.trainable]):
-            ledger.collections.setdefault(key, []).append(variable)
-        if regularizer is not None:
-            ledger.pending_losses.append(lambda: regularize(regularizer, variable))
+        _collect(variable, keys, regularizer)
     if store is trace.store:
         trace.log.append((local_name, variable, "variable"))
+    return variable
+
+
+def _collect(variable: Variable, keys: list[Any], regularizer: Any) -> None:
+    ledger = tf_scopes.ledger()
+    for key in dict.fromkeys([*keys, *[TRAINABLE] * variable.trainable]):
+        ledger.collections.setdefault(key, []).append(variable)
+    if regularizer is not None:
+        ledger.pending_losses.append(lambda: regularize(regularizer, variable))
+
+
+def _reusable(name: str, dims: shapes.Shape, dtype: Any, reuse: Any) -> Variable | None:
+    """A program's variable, or `None` if it is to be made."""
+    if (found := tf_scopes.ledger().variables.get(name)) is None:
+        if reuse and reuse is not AUTO_REUSE:
+            raise ValueError(
+                f"Variable {name} does not exist, or was not created with tf.get_variable(). Set "
+                "reuse=tf.AUTO_REUSE in its scope to create it."
+            )
+    elif not reuse:
+        raise ValueError(
+            f"Variable {name} already exists. Set reuse=True or reuse=tf.AUTO_REUSE in its scope "
+            "to share it."
+        )
+    elif not found.shape.is_compatible_with(dims) or found.dtype != (dtype or found.dtype):
+        raise ValueError(f"{found!r} cannot be shared with the shape {dims} and the type {dtype}.")
+    return found
+
+
+def _create(name: str, dims: Any, dtype: Any, initializer: Any, trainable: Any) -> Variable:
+    """A program's variable. The graph knows its shape and type, and each session has its value."""
+    trace = tracer.current()
+    with trace.outermost(), tf_scopes.name_scope(f"{name}/"):
+        with tf_scopes.name_scope("Initializer"):
+            start, dims, dtype = _start(initializer, dims, dtype)
+            start = start if isinstance(start, Tensor) else start()
+        if start.node is not None and start.node.graph is not trace.block.graph:
+            raise ValueError(
+                f"The initial value of {name} is made inside a branch or a loop. Give the variable "
+                "a function that makes it."
+            )
+        allocate(name, dims, dtype, trainable is None or bool(trainable))
+        variable = Variable(trace.store, name)
+        variable.home, variable.device = trace, trace.placement
+        # A scalar from an initializer fills the variable, as it does in a network.
+        start = (
+            arrangement.broadcast_to(start, dims) if dims and start.static_shape == () else start
+        )
+        variable.start, variable.start_op = start, assign(variable, start).op
+        assert variable.start_op.node is not None
+        variable.start_op.node.meta["initializes"] = True
     return variable
 
 
@@ -222,10 +286,12 @@ def create_variable(
     shape: Any = None,
 ) -> Variable:
     """`tf.Variable(...)`. Every trace gives it the same name, and so finds the same variable."""
-    value = convert(initial_value() if callable(initial_value) else initial_value, dtype)
+    with tf_scopes.init_scope() if tracer.in_program() else nullcontext():
+        value = convert(initial_value() if callable(initial_value) else initial_value, dtype)
     trainable = synchronization != "ON_READ" if trainable is None else trainable
     path = in_name_scope(name or "Variable")
-    return declare(path, shape, value.dtype, value, trainable=trainable, collections=collections)
+    options = {"trainable": trainable, "collections": collections, "constraint": constraint}
+    return declare(path, shape, value.dtype, value, is_shared=False, **options)
 
 
 def in_name_scope(name: str) -> str:
@@ -246,16 +312,26 @@ def assign(
         raise TypeError(f"only a variable can be assigned to, not {ref!r}")
     value, path = convert(value, ref.dtype), tracer.current().path_to(ref.store)
     shapes.merge(ref.dims, value.static_shape)
-    ref.store.assigned_names.add(ref.local_name)
+    if not tracer.in_program():  # whose runs work out for themselves which reads must be copies
+        ref.store.assigned_names.add(ref.local_name)
     args = (value_kernels.assign_variable, CONTEXT, path, ref.local_name, value)
     return emit("Assign", *args, shape=ref.dims, dtype=ref.dtype, name=name)
 
 
+def updated(ref: Any) -> Tensor:
+    """The value that an update starts from: in a program, that after the run's earlier ones."""
+    if not (isinstance(ref, Variable) and tracer.in_program()):
+        return ref
+    node = tracer.current().node_of(ref)
+    node.meta["updates"] = True
+    return Tensor(ref.static_shape, ref.dtype, ref.name, node=node)
+
+
 @tf("assign_add")
 def assign_add(ref: Any, value: Any, use_locking: Any = None, name: str | None = None) -> Tensor:
-    return assign(ref, arithmetic.add(ref, value), name=name)
+    return assign(ref, arithmetic.add(updated(ref), value), name=name)
 
 
 @tf("assign_sub")
 def assign_sub(ref: Any, value: Any, use_locking: Any = None, name: str | None = None) -> Tensor:
-    return assign(ref, arithmetic.subtract(ref, value), name=name)
+    return assign(ref, arithmetic.subtract(updated(ref), value), name=name)

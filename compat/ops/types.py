@@ -11,7 +11,7 @@ from torchtfutil.base.arrays import to_numpy
 from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.kernels import array_kernels, math_kernels, value_kernels
 from torchtfutil.compat.ops.registry import tf, tf_math
-from torchtfutil.compat.trace import CONTEXT, Tensor, convert, emit, emit_like, tracer
+from torchtfutil.compat.trace import CONTEXT, Operation, Tensor, convert, emit, emit_like, tracer
 
 for _name, _dtype in {**dtypes.BY_NAME, "half": dtypes.float16, "double": dtypes.float64}.items():
     tf(_name, f"dtypes.{_name}")(_dtype)
@@ -21,7 +21,7 @@ tf("Tensor")(Tensor)
 tf("Dimension")(shapes.Dimension)
 tf("TensorShape")(shapes.TensorShape)
 tf("newaxis")(None)
-tf("__version__", "VERSION")("1.15.5")
+tf("__version__", "VERSION", "version.VERSION")("1.15.5")
 
 
 @tf("disable_v2_behavior", "disable_eager_execution")
@@ -39,22 +39,21 @@ def convert_to_tensor(
 ) -> Tensor:
     if dtype is None and (hint := dtype_hint or preferred_dtype):
         with contextlib.suppress(TypeError):
-            return convert(value, hint)
-    return convert(value, dtype)
+            return tracer.as_operation_result(convert(value, hint), name)
+    return tracer.as_operation_result(convert(value, dtype), name)
 
 
 @tf("is_tensor")
 def is_tensor(x: Any) -> bool:
-    return isinstance(x, Tensor)
+    return isinstance(x, Tensor) and not isinstance(x, Operation)
 
 
 @tf("get_static_value")
 def get_static_value(tensor: Any, partial: bool = False) -> Any:
     if not isinstance(tensor, Tensor):
         return tensor
-    if tensor.value is None:
-        return None
-    return to_numpy(tensor.value).astype(tensor.dtype.name)[()]
+    value = tracer.static_value(tensor)
+    return None if value is None else to_numpy(value).astype(tensor.dtype.name)[()]
 
 
 @tf("dimension_value", "compat.dimension_value")
@@ -81,9 +80,12 @@ def identity_n(input: Any, name: str | None = None) -> list[Tensor]:
 
 @tf("placeholder_with_default")
 def placeholder_with_default(input: Any, shape: Any, name: str | None = None) -> Tensor:
-    """Nothing can feed it, so it is its default."""
-    x = identity(input, name)
-    x.set_shape(shape)
+    """Only a program can feed it. In stored source it is its default."""
+    x, wanted = identity(input, name), shapes.as_shape(shape)
+    x.set_shape(wanted)
+    if tracer.in_program() and x.node is not None:
+        x.static_shape = x.node.meta["shape"] = wanted
+        x.known = None
     return x
 
 

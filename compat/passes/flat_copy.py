@@ -10,13 +10,19 @@ from torch import fx
 
 from torchtfutil.base.names import join_path
 from torchtfutil.compat.ir import dtypes
-from torchtfutil.compat.ir.blocks import Block, Context, Path, StepFailure, blocks_of, nodes_within
+from torchtfutil.compat.ir.blocks import (
+    Block,
+    Context,
+    Path,
+    StepFailure,
+    VariableName,
+    blocks_of,
+    nodes_within,
+)
 from torchtfutil.compat.ir.fx_nodes import attribute, attribute_of, context_of, pruned_copy
 from torchtfutil.compat.kernels import control_kernels, summary_kernels, value_kernels
 from torchtfutil.compat.kernels.autograd_kernels import custom_gradient
 from torchtfutil.compat.passes import edits
-
-VariableName = tuple[Path, str]
 
 
 @dataclass
@@ -53,6 +59,7 @@ def assignments(block: Block, path: Path = ()) -> Iterator[VariableName]:
         if node.target is value_kernels.assign_variable:
             _, inner, name, _ = node.args
             yield owner + inner, name
+        yield from node.meta.get("writes", ())
 
 
 def call_inside(context: Context, path: Path, label: str, function: Any, *args: Any) -> Any:
@@ -93,7 +100,10 @@ class _Flattener:
             return self.copy(inner, args[4:], path + args[1], join_path(label, args[2]))
         if target in (value_kernels.read_variable, value_kernels.assign_variable):
             return self._access(target, (args[0], path + args[1], *args[2:]), meta)
+        if target is value_kernels.watched_variable:
+            args = (args[0], path + args[1], args[2])
         node = self._add(target, args, meta)
+        self._written |= dict.fromkeys(meta.get("writes", ()))
         owner = path + meta.get("component", ())
         for block in blocks_of(node):
             self._written |= dict.fromkeys(assignments(block, owner))

@@ -13,12 +13,11 @@ from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from torchtfutil.base import torch_internals
-from torchtfutil.compat.ir.blocks import Block, Constant, Context, GraphStore
+from torchtfutil.compat.ir.blocks import Block, Constant, Context, GraphStore, VariableName
 from torchtfutil.compat.ir.fx_nodes import arguments, attribute_of, calls, context_of, pruned_copy
 from torchtfutil.compat.ir.kernel import Cost, kernel_of
 from torchtfutil.compat.kernels import value_kernels
 from torchtfutil.compat.passes import edits, kernel_choice
-from torchtfutil.compat.passes.flat_copy import VariableName
 
 
 @dataclass

@@ -11,6 +11,7 @@ import torch
 from torchtfutil.base import keywords
 from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.blocks import Context, GraphStore
+from torchtfutil.compat.ir.fx_nodes import needed_for
 from torchtfutil.compat.runtime import tensor_sizes
 from torchtfutil.compat.runtime.arguments import KWARGS, Slot
 from torchtfutil.compat.runtime.compiler import Executable, compile
@@ -59,6 +60,13 @@ class Program:
         trace, feeds = self.trace, [*self.inputs, *self.arguments]
         with supervisor.supervised(trace.store.network_name, trusted=True):  # no source runs
             return compile(trace, self.outputs, feeds, prune=not trace.is_template)
+
+    @functools.cached_property
+    def has_linked_outputs(self) -> bool:
+        """Whether one output is computed from another, and can be differentiated by it."""
+        nodes = [y.node for y in self.outputs if y.node is not None]
+        operands = (each for node in nodes for each in node.all_input_nodes)
+        return len(nodes) > 1 and not needed_for(operands).isdisjoint(nodes)
 
 
 def describe(x: Tensor, name: str = "") -> Template:

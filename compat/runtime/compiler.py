@@ -4,8 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torchtfutil.compat.ir.blocks import Block, Context
-from torchtfutil.compat.runtime import plans
+from torch import fx
+
+from torchtfutil.compat.ir import supervisor
+from torchtfutil.compat.ir.blocks import Block, Context, VariableName, blocks_of, nodes_within
+from torchtfutil.compat.ir.fx_nodes import needed_for
+from torchtfutil.compat.kernels import autograd_kernels
+from torchtfutil.compat.runtime import plans, run_order
 from torchtfutil.compat.trace.tensor import Tensor
 from torchtfutil.compat.trace.tracer import Trace
 
@@ -35,3 +40,49 @@ def compile(
     results = [trace.node_of(y) for y in fetches]
     calls = (node for node in trace.block.graph.nodes if node.op == "call_function")
     return Executable(trace.block.extract(results, fed, () if prune else calls))
+
+
+@dataclass(frozen=True)
+class Run:
+    """What one `Session.run` of a program does."""
+
+    block: Block
+    writes: set[VariableName]
+    copied: set[VariableName]  # for `Reads`
+    has_effects: bool
+
+    def __call__(self, context: Context, *values: Any) -> tuple[Any, ...]:
+        return plans.run(self.block, context, *values, may_repeat=not self.has_effects)
+
+
+def compile_run(trace: Trace, fetches: Sequence[Tensor], feeds: Sequence[Tensor]) -> Run:
+    """`compile` for a program's graph, whose nodes do not run in the order of their making."""
+    for x in feeds:
+        if x.node is None or x.node.meta.get("is_fixed"):
+            raise ValueError(
+                f"Tensor {x.name} may not be fed: the graph has used it as a shape or an axis. "
+                "Make it with tf.placeholder_with_default."
+            )
+    with trace.outermost():
+        block = compile(trace, fetches, feeds).block
+    nodes = [node for _, node in nodes_within(block.graph)]
+    for tape in (node.meta["tape"] for node in nodes if "tape" in node.meta):
+        if cut := [x.name for x in feeds if x.node in tape.between]:
+            supervisor.unsupported(f"a feed ({cut[0]}) in the middle of a gradient's path")
+    writes, copied = run_order.arrange(block.graph)
+    _spare_autograd(block.graph)
+    return Run(block, writes, copied, any(node.meta.get("stateful") for node in nodes))
+
+
+def _spare_autograd(graph: fx.Graph) -> None:
+    """Nothing differentiates a run's results, so most of its backward passes need no record."""
+
+    def differentiates(node: fx.Node) -> bool:
+        return "tape" in node.meta or any(each.watched is not None for each in blocks_of(node))
+
+    passes = list(filter(differentiates, graph.nodes))
+    # Control dependencies count too, which at worst records more than is needed.
+    feeding = needed_for(each for node in passes for each in node.all_input_nodes)
+    for node in passes:
+        if node.target is autograd_kernels.gradients:
+            node.args = (*node.args[:4], node in feeding, node is passes[-1])

@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +12,8 @@ from torch import fx
 
 from torchtfutil.base import modes, torch_internals
 from torchtfutil.compat.ir import dtypes
-from torchtfutil.compat.ir.blocks import Block, Constant, Context, Path
-from torchtfutil.compat.kernels import autograd_kernels, control_kernels
+from torchtfutil.compat.ir.blocks import Block, Constant, Context, Path, recorded
+from torchtfutil.compat.kernels import control_kernels
 from torchtfutil.compat.kernels.tuned import winograd
 from torchtfutil.compat.kernels.tuned.magnitudes import is_moderate
 from torchtfutil.compat.passes import (
@@ -44,13 +45,16 @@ class Mode:
     allows_winograd: bool
     tuning: Tuning
     assigned: int  # how many variables are known to be written by a forward pass
+    folds: bool  # whether what depends only on variables is kept between calls
     need: Need = Need.CLOSE  # of the results
 
     @classmethod
     def of(cls, context: Context) -> "Mode":
         store, device = context.owner(()), context.device.type
         flags = torch.is_grad_enabled(), torch.is_autocast_enabled(device), winograd.is_allowed()
-        return cls(device, *flags, store.tuning, len(store.assigned_names))
+        return cls(
+            device, *flags, store.tuning, len(store.assigned_names), context.reads.are_steady
+        )
 
 
 @dataclass
@@ -65,12 +69,17 @@ _plans: weakref.WeakKeyDictionary[Block, list[_Plan]] = weakref.WeakKeyDictionar
 _planning = threading.Lock()
 
 
-def run(block: Block, context: Context, *args: Any) -> Any:
-    """Calls the block in its optimised form, or as it is where the passes do not apply."""
+def run(block: Block, context: Context, *args: Any, may_repeat: bool = True) -> Any:
+    """Calls the block in its optimised form, or as it is where the passes do not apply.
+
+    `may_repeat` is false if it has effects that cannot be undone, such as taking a batch.
+    """
+    if block.must_record(context):
+        return recorded(block, partial(run, block, may_repeat=may_repeat), context, *args)
     mode = Mode.of(context)
     if context.observer is not None or not mode.tuning.passes or _is_transformed():
         return block(context, *args)
-    if mode.device != "cpu":  # a look at the values would wait for the device
+    if mode.device != "cpu" or not may_repeat:  # a look at the values would wait for a GPU
         return _plan_for(block, context, mode).function(context, *args)
     verbatim = replace(mode, need=Need.VERBATIM)
     if not all(map(is_moderate, args)):
@@ -115,6 +124,14 @@ def run_component(
     return function(context, *inputs)
 
 
+def run_branch(
+    need: int, context: Context, pred: torch.Tensor, then: Block, other: Block, *inputs: Any
+) -> Any:
+    """A branch gets its passes when it is first taken."""
+    mode = replace(Mode.of(context), need=Need(need), folds=False)
+    return _plan_for(then if pred else other, context, mode).function(context, *inputs)
+
+
 def restructure(graph: fx.Graph, mode: Mode, portable: bool) -> None:
     """The rewrites that suit any device. A `portable` graph is left for a compiler to fuse."""
     needs.mark(graph, mode.need)
@@ -142,13 +159,13 @@ def _plan(block: Block, context: Context, mode: Mode) -> _Plan:
     compiles = mode.tuning.compile_options is not None and not (mode.differentiable or is_verbatim)
     effects = Effects(block)
     graph, assumptions = flatten(block, context, differentiable=mode.differentiable, whole=compiles)
-    if any(node.target is autograd_kernels.watch for node in graph.nodes):
-        # tf.gradients needs each step as it was traced. The block is this plan's key in a weak
-        # table, so the plan must not keep it alive.
-        return _Plan(mode, assumptions, weakref.proxy(block), effects)
     restructure(graph, mode, portable=compiles)
     for node in graph.find_nodes(op="call_function", target=control_kernels.call_component):
         node.target, node.args = run_component, (int(need_of(node)), *node.args)
+    for node in (
+        [] if compiles else graph.find_nodes(op="call_function", target=control_kernels.cond)
+    ):
+        node.target, node.args = run_branch, (int(need_of(node)), *node.args)
     if mode.differentiable or is_verbatim:
         kernel_choice.use_our_convolution(graph)
     elif not (mode.autocast or compiles):
@@ -167,9 +184,9 @@ def _lower_for_inference(graph: fx.Graph, context: Context, mode: Mode) -> None:
         channelwise.rules(graph)
         (channelwise.absorbing_rules + channelwise.rules)(graph)
     idioms.fusing_rules(graph)
-    if mode.tuning.frozen:
+    if mode.folds and mode.tuning.frozen:
         folds.fold(graph, context, folds.version)
-    elif mode.device == "cpu":  # elsewhere, reading the weights back costs more than it saves
+    elif mode.folds and mode.device == "cpu":  # a GPU's weights cost too much to read back
         folds.fold(graph, context, folds.content)
     kernel_choice.reuse_buffers(graph)
 

@@ -1,1 +1,1 @@
-"""Stand-ins for the modules that old inference scripts import."""
+"""What only the user's own programs may use. Stored source can reach none of it."""

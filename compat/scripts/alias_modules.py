@@ -17,10 +17,8 @@ _SAME_AS = {
 
 def not_covered(what: str) -> NoReturn:
     raise Error(
-        f"The script uses {what}, which torchtfutil does not offer to old scripts. They may load "
-        "networks, set variables and call run; graph-mode scripts, such as those that train or "
-        "project, are not covered. The training page (docs/training.md) shows how to do that in "
-        "torch."
+        f"The script uses {what}, which torchtfutil does not support. `torchtfutil run --check "
+        "SCRIPT` lists all such names."
     )
 
 

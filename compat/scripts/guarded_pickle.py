@@ -16,7 +16,7 @@ from torchtfutil.compat.formats.pickles.records import Name
 from torchtfutil.compat.formats.pickles.unpickler import CutOff, find_name, read_pickle
 from torchtfutil.compat.ir.supervisor import TRUST_HINT
 from torchtfutil.compat.scripts import pickle_callers
-from torchtfutil.compat.scripts.script_network import Unpickling, for_script
+from torchtfutil.compat.scripts.library.script_network import Unpickling, for_script
 from torchtfutil.network.network import Network
 from torchtfutil.storage import archives, stored_file
 from torchtfutil.storage.loader import Loader

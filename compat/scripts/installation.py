@@ -14,9 +14,9 @@ import PIL.Image
 
 from torchtfutil.base.errors import Error
 from torchtfutil.compat.guard.import_aliases import LEGACY_PACKAGES
-from torchtfutil.compat.scripts import guarded_pickle, library_members, tensorflow_members
+from torchtfutil.compat.scripts import facade, guarded_pickle
 from torchtfutil.compat.scripts.alias_modules import Finder
-from torchtfutil.compat.scripts.script_network import Unpickling
+from torchtfutil.compat.scripts.library.script_network import Unpickling
 
 # What NumPy and Pillow have dropped since those scripts were written.
 _DROPPED: dict[Any, dict[str, Any]] = {
@@ -44,8 +44,7 @@ def install(trust: bool, source_path: str | os.PathLike[str] | None) -> None:
         return
     for name in [name for name in sys.modules if name.partition(".")[0] in LEGACY_PACKAGES]:
         del sys.modules[name]
-    tensorflow = {f"tensorflow.{k}": v for k, v in tensorflow_members.MEMBERS.items()}
-    sys.meta_path.insert(0, Finder(tensorflow | library_members.MEMBERS))
+    sys.meta_path.insert(0, Finder(facade.members()))
     sys.modules.setdefault(_TENSORBOARD_SWITCH, ModuleType(_TENSORBOARD_SWITCH))
     for module, members in _DROPPED.items():
         vars(module).update({k: v for k, v in members.items() if k not in vars(module)})

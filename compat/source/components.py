@@ -1,4 +1,4 @@
-"""`tflib.Network` as stored source sees it: a component of the network being traced."""
+"""A network inside a trace: a component of another network, or a part of a program's graph."""
 
 from typing import Any
 
@@ -14,9 +14,12 @@ from torchtfutil.compat.ops import arrangement, creation
 from torchtfutil.compat.ops.registry import provide
 from torchtfutil.compat.runtime import arguments
 from torchtfutil.compat.runtime.arguments import Slot
+from torchtfutil.compat.runtime.build_call import Program
+from torchtfutil.compat.runtime.compiler import compile
 from torchtfutil.compat.runtime.traced_module import TracedModule
 from torchtfutil.compat.source.source_function import SourceFunction
 from torchtfutil.compat.trace import CONTEXT, Tensor, Variable, convert, tracer
+from torchtfutil.compat.trace.block_copies import inline
 
 
 class Component(Exposed):
@@ -74,19 +77,42 @@ class Component(Exposed):
         for outer, inner in zip(inputs, program.inputs, strict=True):
             outer.set_shape(inner.static_shape)
 
-        path = trace.path_to(self.module)
-        label = trace.names.take("/".join(path))
-        args = (CONTEXT, path, label, program.run.block, *inputs, *lifted)
-        node = trace.call(control_kernels.call_component, *args)
-        node.meta["component"] = path
-        trace.log += [(join_path(label, name), x, role) for name, x, role in program.trace.log]
-        kinds = [(y.static_shape, y.dtype) for y in program.outputs]
-        outputs = tracer.emit_results("output", node, kinds)
-        for outer, inner in zip(outputs, program.outputs, strict=True):
-            outer.name = inner.name
+        inputs += map(convert, lifted)
+        if trace.is_program:
+            outputs = self._inlined_in_program(program, inputs)
+        else:
+            path = trace.path_to(self.module)
+            label = trace.names.take("/".join(path))
+            trace.log += [(join_path(label, name), x, role) for name, x, role in program.trace.log]
+            if program.has_linked_outputs:  # so that tf.gradients sees how they are linked
+                outputs = inline(program.run.block, self.module, label, inputs, program.outputs)
+            else:
+                args = (CONTEXT, path, label, program.run.block, *inputs)
+                node = trace.call(control_kernels.call_component, *args)
+                node.meta["component"] = path
+                kinds = [(y.static_shape, y.dtype) for y in program.outputs]
+                outputs = tracer.emit_results("output", node, kinds)
+            for outer, inner in zip(outputs, program.outputs, strict=True):
+                outer.name = inner.name
         if return_as_list:
             return outputs
         return tuple(outputs) if program.returns_tuple else outputs[0]
+
+    def _inlined_in_program(self, program: Program, inputs: list[Tensor]) -> list[Tensor]:
+        """What the source has put into collections, such as updates, goes into the program's."""
+        trace, own = tracer.current(), program.trace
+        collected = [
+            (key, x)
+            for key, items in own.ledger.collections.items()
+            for x in items
+            if isinstance(x, Tensor) and x.node is not None and x.node.graph is own.block.graph
+        ]
+        wanted, count = [*program.outputs, *(x for _, x in collected)], len(program.outputs)
+        run = compile(own, wanted, program.inputs + program.arguments) if collected else program.run
+        results = inline(run.block, self.module, trace.unique_path(self.name), inputs, wanted)
+        for (key, _), x in zip(collected, results[count:], strict=True):
+            trace.ledger.collections.setdefault(key, []).append(x)
+        return results[:count]
 
     def _filled(self, values: tuple[Any, ...]) -> list[Tensor]:
         """`None` stands for zeros."""

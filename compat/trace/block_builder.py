@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import fx
 
 from torchtfutil.compat.ir.blocks import Block, blocks_of, nodes_within
-from torchtfutil.compat.ir.fx_nodes import attribute, needed_for, pruned_copy
+from torchtfutil.compat.ir.fx_nodes import needed_for, pruned_copy
 from torchtfutil.compat.kernels import autograd_kernels
 from torchtfutil.compat.trace.tensor import Tensor
 
@@ -15,7 +15,7 @@ class Tape(NamedTuple):
     """What a `tf.gradients` node needs of earlier nodes, also those of enclosing graphs."""
 
     watched: set[fx.Node]  # it differentiates by these, or stops at them
-    recorded: set[fx.Node]  # autograd must record these, even where the caller has it off
+    between: set[fx.Node]  # the gradient flows through these
 
 
 class BlockBuilder:
@@ -28,6 +28,10 @@ class BlockBuilder:
         self.captures: dict[fx.Node, fx.Node] = {}  # from the enclosing graph's node to ours
         self.constants: dict[Tensor, fx.Node] = {}
         self.summaries: list[fx.Node] = []  # kept although no result needs them
+
+    @property
+    def outermost(self) -> "BlockBuilder":
+        return self if self.parent is None else self.parent.outermost
 
     def placeholder(self) -> fx.Node:
         self.inputs.append(self.graph.placeholder("input"))
@@ -73,12 +77,8 @@ def _may_run_unasked(node: fx.Node) -> bool:
 
 
 def _apply(tapes: list[Tape], graph: fx.Graph, copies: dict[fx.Node, fx.Node]) -> None:
-    """Has the copy record what its gradients need. A copy without them pays nothing."""
+    """Marks what the copy's gradients are taken by. A copy without them pays nothing."""
     for original, node in copies.items() if tapes else ():
-        if node.op == "call_function" and any(original in tape.recorded for tape in tapes):
-            with graph.inserting_before(node):
-                node.args = (attribute(graph, node.target), *node.args)
-            node.target, node.meta["stateful"] = autograd_kernels.recorded, True
         if any(original in tape.watched for tape in tapes):
             with graph.inserting_after(max(node, *graph.find_nodes(op="placeholder"))):
                 watch = graph.call_function(autograd_kernels.watch)

@@ -63,10 +63,12 @@ def stacked(parts: Sequence[Tensor], axis: int, name: str | None = None) -> Tens
 
 def python_sizes(x: Tensor) -> tuple[Size, ...] | None:
     """The elements of a short integer vector or scalar, if no device is needed to know them."""
-    if x.value is None or x.dtype not in (dtypes.int32, dtypes.int64):
+    count = shapes.element_count(x.static_shape)
+    is_short = count is not None and count <= _MAX_RANK and x.rank <= 1
+    if not is_short or x.dtype not in (dtypes.int32, dtypes.int64):
         return x.sizes
-    is_short = x.value.ndim <= 1 and x.value.numel() <= _MAX_RANK
-    return tuple(x.value.reshape(-1).tolist()) if is_short else None
+    value = tracer.static_value(x)
+    return x.sizes if value is None else tuple(value.reshape(-1).tolist())
 
 
 def from_sizes(sizes: Sequence[Size], dtype: DType = dtypes.int32, scalar: bool = False) -> Tensor:
@@ -156,10 +158,11 @@ def as_indices(value: Any) -> Tensor:
 
 
 def as_number(value: Any) -> Any:
-    known = convert(value).value if isinstance(value, Tensor) else torch.tensor(float(value))
-    if known is None:
+    if not isinstance(value, Tensor):
+        return float(value)
+    if (known := tracer.static_value(value)) is None:
         supervisor.unsupported("a tensor where a fixed number is expected")
-    return known.item() if isinstance(value, Tensor) else float(value)
+    return known.item()
 
 
 def static(sizes: Sequence[Size]) -> Dims:

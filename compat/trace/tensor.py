@@ -1,12 +1,13 @@
 """The symbolic tensor that stored source computes with. `ops.operators` adds its operators."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import fx
 
-from torchtfutil.compat.ir import shapes
+from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.ir.dtypes import DType
 from torchtfutil.compat.ir.exposed import Exposed, names
 from torchtfutil.compat.ir.shapes import Dims, Shape, TensorShape
@@ -22,29 +23,6 @@ def is_from_data(size: Size) -> bool:
     return not isinstance(size, int) and size.meta.get("from_data", False)
 
 
-class Op(Exposed):
-    """A `tf.Operation`. Stored source reads only `x.op.name`, to name a variable or a scope.
-
-    A script's op has an `action`, which it performs each time that it is run.
-    """
-
-    EXPOSED = names("name")
-
-    def __init__(self, name: str, action: Callable[[], Any] | None = None) -> None:
-        self.name, self._action = name, action
-
-    def __call__(self) -> Any:
-        if self._action is None:
-            raise TypeError(f"the operation {self.name} runs only as a part of its network")
-        return self._action()
-
-    def run(self, *, session: Any = None) -> None:
-        self()
-
-    def eval(self, *, session: Any = None) -> Any:
-        return self()
-
-
 class Tensor(Exposed):
     """A symbolic tensor. Exactly one of three fields says what it holds:
 
@@ -56,7 +34,10 @@ class Tensor(Exposed):
 
     EXPOSED = names("shape dtype name op device get_shape set_shape")
     __array_priority__ = 100  # NumPy then leaves `array * tensor` and `array *= tensor` to us
+    # The rest is for a whole program, in which a constant is a node, so that it can be fed.
     device = ""
+    known: torch.Tensor | None = None  # the node's value, unless something is fed
+    home: Any = None  # the trace that made it
 
     def __init__(
         self,
@@ -83,9 +64,9 @@ class Tensor(Exposed):
     def shape(self) -> TensorShape:
         return TensorShape(self.static_shape)
 
-    @property
-    def op(self) -> Op:
-        return Op(self.name.removesuffix(":0"))
+    @cached_property
+    def op(self) -> "Operation":
+        return Operation(self)
 
     def get_shape(self) -> TensorShape:
         return self.shape
@@ -117,6 +98,24 @@ class Tensor(Exposed):
         def __floordiv__(self, other: Any) -> "Tensor": ...
 
 
+class Operation(Tensor):
+    """A `tf.Operation`: running it computes `result`, and gives nothing.
+
+    It is a tensor so that it can be a control dependency, or what a branch returns.
+    """
+
+    def __init__(self, result: Tensor) -> None:
+        super().__init__((), dtypes.bool_, result.name.removesuffix(":0"), node=result.node)
+        self.result, self.home, self.device = result, result.home, result.device
+
+    @cached_property
+    def op(self) -> "Operation":
+        return self
+
+    def __repr__(self) -> str:
+        return f"<tf.Operation {self.name!r}>"
+
+
 class Variable(Tensor):
     """Read anew at each use, so that a use after `tf.assign` sees the new value."""
 
@@ -124,9 +123,17 @@ class Variable(Tensor):
         "trainable assign assign_add assign_sub read_value initialized_value"
     )
 
+    # A program's variable has these from the start, and a network's gets them when asked.
+    start: Tensor | None = None
+    start_op: Operation | None = None
+    constraint: Any = None
+
     def __init__(self, store: "GraphStore", local_name: str) -> None:
         shape = tuple(store.variable(local_name).shape)
-        name = f"{store.network_name}/{local_name}:0"
+        name = f"{store.qualified(local_name)}:0"
         super().__init__(shape, store.declared_dtypes[local_name], name)
         self.store, self.local_name = store, local_name
         self.trainable = store.is_trainable(local_name)
+
+    def __repr__(self) -> str:
+        return f"<tf.Variable {self.name!r} shape={self.shape} dtype={self.dtype.name}>"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import fx
@@ -14,15 +14,22 @@ from torchtfutil.base import modes
 from torchtfutil.base.names import UniqueNames, join_path
 from torchtfutil.base.structures import TUPLES
 from torchtfutil.compat.ir import shapes, supervisor
-from torchtfutil.compat.ir.blocks import Block, Constant, Context, GraphStore, unsigned_refusal
+from torchtfutil.compat.ir.blocks import (
+    Block,
+    Constant,
+    Context,
+    GraphStore,
+    Held,
+    unsigned_refusal,
+)
 from torchtfutil.compat.ir.dtypes import DType
-from torchtfutil.compat.ir.fx_nodes import attribute
+from torchtfutil.compat.ir.fx_nodes import attribute, needed_for
 from torchtfutil.compat.ir.kernel import Cost, Effect, kernel_of
 from torchtfutil.compat.ir.op_types import type_for
 from torchtfutil.compat.ir.shapes import Shape
 from torchtfutil.compat.kernels import control_kernels, value_kernels
 from torchtfutil.compat.trace.block_builder import BlockBuilder
-from torchtfutil.compat.trace.tensor import Size, Tensor, Variable, is_from_data
+from torchtfutil.compat.trace.tensor import Operation, Size, Tensor, Variable, is_from_data
 from torchtfutil.state.scopes import ScopeStack
 
 Role = Literal["compute", "plumbing", "landmark", "variable"]
@@ -43,6 +50,7 @@ class Ledger:
     collections: dict[Any, list[Any]] = field(default_factory=dict)
     # Regularizers are applied only if the source asks for their losses.
     pending_losses: list[Callable[[], Any]] = field(default_factory=list)
+    graph: Any = None  # the `tf.Graph` of a whole program
     outermost: Any = None  # the handle of the network's own variable scope
     opened_scopes: set[str] = field(default_factory=set)  # which default names must avoid
     variable_names: UniqueNames = field(default_factory=UniqueNames)
@@ -52,7 +60,11 @@ class Ledger:
 
 @dataclass
 class Trace:
-    """The state of one call of a build function."""
+    """The state of one call of a build function, or of the graph of a whole program."""
+
+    is_program: ClassVar[bool] = False
+    #: Set by `compat.scripts`: gives the trace of the default graph.
+    default: ClassVar[Callable[[], "Trace"] | None] = None
 
     store: GraphStore
     is_template: bool = False
@@ -65,10 +77,12 @@ class Trace:
     initializers: dict[str, Any] = field(default_factory=dict)
     gradient_depth: int = 0
     has_array_inputs: bool = False
+    placement: str = ""  # as `tf.device` has set it
 
     def __post_init__(self) -> None:
         # `names` is looked up at each use, because a branch works on a copy of it.
-        self.scopes = ScopeStack(lambda path: self.names.take(path), f"{self.store.network_name}/")
+        prefix = "" if self.is_program else f"{self.store.network_name}/"
+        self.scopes = ScopeStack(lambda path: self.names.take(path), prefix)
 
     @property
     def name_scope(self) -> str:
@@ -83,16 +97,27 @@ class Trace:
         finally:
             vars(self).update(before)
 
+    def outermost(self) -> AbstractContextManager[None]:
+        """A block whose operations belong to no branch, and wait for nothing."""
+        return self.changed(block=self.block.outermost, after=())
+
     def input(self, name: str, shape: Shape, dtype: DType) -> Tensor:
         node, path = self.block.placeholder(), self.unique_path(name)
         node.meta.update(path=path, shape=shape, dtype=dtype, observable=not self.block.parent)
+        return self.tensor(path, shape, dtype, node)
+
+    def tensor(self, path: str, shape: Shape, dtype: DType, node: fx.Node) -> Tensor:
         return Tensor(shape, dtype, self.full_name(path), node=node)
+
+    def variables_of_networks(self, key: Any) -> list[Variable]:
+        """What a collection holds besides the items in the ledger."""
+        return []
 
     def unique_path(self, name: str) -> str:
         return self.names.take(join_path(self.name_scope, "".join(name)))
 
     def full_name(self, path: str) -> str:
-        return f"{self.store.network_name}/{path}:0"
+        return f"{self.store.qualified(path)}:0"
 
     def path_to(self, store: GraphStore) -> tuple[str, ...]:
         if (path := self.store.path_to(store)) is None:
@@ -118,7 +143,7 @@ class Trace:
             return self.block.local(value)
         if value is CONTEXT:
             return self.block.context
-        if isinstance(value, Block | Constant):
+        if isinstance(value, Block | Constant | Held):
             return attribute(self.block.graph, value)
         if isinstance(value, slice):
             return slice(*map(self.argument, (value.start, value.stop, value.step)))
@@ -127,6 +152,9 @@ class Trace:
         raise TypeError(f"a {type(value).__name__} is not a valid argument for this operation")
 
     def node_of(self, x: Tensor) -> fx.Node:
+        if isinstance(x, Operation):
+            with self.changed(after=(*self.after, *filter(None, [x.node]))):
+                return self.call(value_kernels.fill, CONTEXT, (), True, torch.bool)
         if x.node is not None:
             return self.block.local(x.node)
         if isinstance(x, Variable):
@@ -150,12 +178,24 @@ def tracing(trace: Trace | None) -> AbstractContextManager[None]:
     return modes.holding(_active, trace)
 
 
+def active() -> Trace | None:
+    """Stored source never gets a program's graph, which holds the user's own objects."""
+    trace, is_outside = _active.get(), supervisor.current() is supervisor.PROGRAM
+    if trace is None:
+        return Trace.default() if is_outside and Trace.default else None
+    return trace if is_outside or not trace.is_program else None
+
+
 def current() -> Trace:
-    if (trace := _active.get()) is None:
+    if (trace := active()) is None:
         supervisor.unsupported(
             "variables, scopes, random numbers or heavy work outside a build function"
         )
     return trace
+
+
+def in_program() -> bool:
+    return (trace := active()) is not None and trace.is_program
 
 
 def has_array_inputs() -> bool:
@@ -175,22 +215,44 @@ def emit(
 
     `op` is TensorFlow's default name for the operation, and `name` is the source's choice.
     """
-    trace, count = _active.get(), shapes.element_count(shape)
+    trace, count, value = active(), shapes.element_count(shape), None
     small = trace is None or (count is not None and count <= _FOLDING_LIMIT and not trace.after)
     if small and all(map(_is_constant, TUPLES.leaves(args))) and _may_fold(function, args):
         supervisor.spend(supervisor.ARRAY_BYTES, (count or 0) * dtype.size)
         with torch.autocast("cpu", enabled=False), torch.inference_mode(False):
             value = _folded(function, args)
-        return Tensor(tuple(value.shape), dtype, f"{name or op}:0", value=value)
+        if trace is None or not trace.is_program:
+            return Tensor(tuple(value.shape), dtype, f"{name or op}:0", value=value)
     trace = current()
     path = trace.unique_path(name or op)
     node = trace.call(function, *args, path=path)
     op_type = kernel_of(function).op or type_for(op)
     node.meta.update(shape=shape, dtype=dtype, observable=True, op=op_type)
-    result = Tensor(shape, dtype, trace.full_name(path), node=node)
-    if trace.name_scope or name:
+    result = trace.tensor(path, shape, dtype, node)
+    if trace.is_program:
+        result.known = value
+    elif trace.name_scope or name:
         trace.log.append((path, result, role if trace.name_scope else "landmark"))
     return result
+
+
+def as_operation_result(x: Tensor, name: str | None = None) -> Tensor:
+    """In a program, gives a constant a node, so that it can be fed, found and differentiated by."""
+    if x.value is None or not in_program():
+        return x
+    args = (value_kernels.constant, CONTEXT, Constant(x.value, x.dtype.torch))
+    result = emit("Const", *args, shape=x.static_shape, dtype=x.dtype, name=name)
+    result.known = x.value
+    return result
+
+
+def static_value(x: Tensor) -> torch.Tensor | None:
+    """Its value, if that is known now. What a program's constant comes from can then not be fed."""
+    if x.known is None or x.node is None:
+        return x.value
+    for node in needed_for([x.node]):
+        node.meta["is_fixed"] = True
+    return x.known
 
 
 def emit_like(op: str, function: Callable[..., Any], x: Tensor, *args: Any, **given: Any) -> Tensor:
@@ -259,7 +321,7 @@ def _is_constant(value: Any) -> bool:
     if isinstance(value, slice):
         return all(map(_is_constant, (value.start, value.stop, value.step)))
     if isinstance(value, Tensor):
-        return value.value is not None
+        return value.value is not None or value.known is not None
     return value is CONTEXT or type(value) in _LITERALS
 
 
@@ -278,5 +340,5 @@ def _elements(args: Sequence[Any]) -> int:
 
 def _constant_value(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return value.value
+        return value.known if value.value is None else value.value
     return _FOLDING_CONTEXT if value is CONTEXT else value

@@ -21,5 +21,5 @@ def is_power_of_two(number: float) -> bool:
     return abs(math.frexp(number)[0]) == 0.5
 
 
-def is_moderate(x: Tensor) -> bool:
-    return not x.is_floating_point() or peak(x) <= MODERATE
+def is_moderate(x: object) -> bool:
+    return not (isinstance(x, Tensor) and x.is_floating_point()) or peak(x) <= MODERATE

@@ -32,6 +32,11 @@ def get_collection_ref(key: Any) -> list[Any]:
 @tf("get_collection")
 def get_collection(key: Any, scope: Any = None) -> list[Any]:
     trace = tracer.current()
+    if trace.is_program:
+        items = [*trace.variables_of_networks(key), *get_collection_ref(key)]
+        pattern = re.compile(getattr(scope, "name", scope) or "")
+        has_name = (x for x in items if hasattr(x, "name"))
+        return items if scope is None else [x for x in has_name if pattern.match(x.name)]
     if key in (GLOBAL, TRAINABLE) and not trace.is_template:
         # TensorFlow's graph holds the template's weights, also those that this call has yet to use.
         weights = filter(trace.store.is_trainable, trace.store.variables())
@@ -109,4 +114,9 @@ class DefaultGraph(Exposed):
 
 
 _GRAPH = DefaultGraph()
-tf("get_default_graph")(lambda: _GRAPH)
+
+
+@tf("get_default_graph")
+def get_default_graph() -> Any:
+    trace = tracer.active()
+    return (trace and trace.ledger.graph) or _GRAPH

@@ -60,8 +60,9 @@ class KerasNaming:
     ) -> Any:
         if name not in self._paths:
             self._paths[name] = tf_scopes.split_name(tf_variables.in_name_scope(name))[1]
-        path = f"{tracer.current().store.network_name}/{self._paths[name]}"
-        return tf_variables.declare(path, shape, dtype, initializer, regularizer, None, trainable)
+        path = tracer.current().store.qualified(self._paths[name])
+        options = (shape, dtype, initializer, regularizer, None, trainable)
+        return tf_variables.declare(path, *options, is_shared=False)
 
 
 class BaseLayer(Exposed):

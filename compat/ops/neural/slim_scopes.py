@@ -22,7 +22,8 @@ def arg_scope(list_ops_or_scope: Any, **kwargs: Any) -> Iterator[dict[Any, Any]]
     if isinstance(list_ops_or_scope, dict):
         ledger.argument_defaults = dict(list_ops_or_scope)
     else:
-        changed = {op: before.get(op, {}) | kwargs for op in list_ops_or_scope}
+        ops = (getattr(op, "__wrapped__", op) for op in list_ops_or_scope)  # as a program has them
+        changed = {op: before.get(op, {}) | kwargs for op in ops}
         ledger.argument_defaults = before | changed
     try:
         yield dict(ledger.argument_defaults)

@@ -25,7 +25,8 @@ def _record(kind: str, tag: str, value: Tensor, *conditions: Tensor) -> list[fx.
         return [] if value.node is None else [value.node]
     tag = printable("".join(tag)[:_LONGEST_TAG])
     node = trace.call(summary_kernels.record, kind, tag, value, *conditions)
-    trace.block.summaries.append(node)
+    if not trace.is_program:  # which records only what it runs, as in TensorFlow
+        trace.block.summaries.append(node)
     return [node]
 
 
@@ -42,7 +43,7 @@ def autosummary(name: str, value: Any, passthru: Any = None, condition: Any = Tr
 def _summary(kind: str, name: str, value: Any, suffix: str = "") -> Tensor:
     """Returns a tensor, so that the summary can be a control dependency."""
     trace = tracer.current()
-    tag = f"{trace.store.network_name}/{trace.unique_path(name)}{suffix}"
+    tag = trace.store.qualified(trace.unique_path(name)) + suffix
     return types.identity_after(_record(kind, tag, convert(value)), True)
 
 

@@ -33,7 +33,12 @@ def _scatter(sign: int) -> Callable[..., Tensor]:
         ref: Any, indices: Any, updates: Any, use_locking: bool = False, name: str | None = None
     ) -> Tensor:
         rows = convert(updates, ref.dtype)
-        args = (ref, convert(indices), rows * sign if sign else rows, bool(sign))
+        args = (
+            tf_variables.updated(ref),
+            convert(indices),
+            rows * sign if sign else rows,
+            bool(sign),
+        )
         changed = emit_like("Scatter", neural_kernels.with_rows, *args)
         return tf_variables.assign(ref, changed, name=name)
 

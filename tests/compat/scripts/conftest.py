@@ -6,7 +6,9 @@ import PIL.Image
 import pytest
 
 from torchtfutil.compat.guard.import_aliases import LEGACY_PACKAGES
-from torchtfutil.compat.scripts import script_network
+from torchtfutil.compat.scripts.alias_modules import Finder
+from torchtfutil.compat.scripts.graph import program_graph
+from torchtfutil.compat.scripts.library import script_network
 from torchtfutil.state import session
 
 
@@ -26,11 +28,14 @@ def undo_installing(monkeypatch, tmp_path):
     monkeypatch.setattr(session._Process, "configured", False)
     monkeypatch.chdir(tmp_path)
     script_network.held.clear()
+    program_graph.reset_default_graph()
     yield
     script_network.Unpickling.trust, script_network.Unpickling.source_path = (
         True,
         None,
     )  # pickle as it was
+    if not any(isinstance(each, Finder) for each in sys.meta_path):
+        return  # and a real TensorFlow that the test has imported must stay
     for name, module in list(sys.modules.items()):
         if hasattr(module, "__dict__") and is_replaced(name, module):
             del sys.modules[name]

@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 import torchtfutil
-from torchtfutil.compat.scripts import downloads
-from torchtfutil.compat.scripts.downloads import is_url, open_url
+from torchtfutil.compat.scripts.library import downloads
+from torchtfutil.compat.scripts.library.downloads import is_url, open_url
 
 
 @pytest.fixture

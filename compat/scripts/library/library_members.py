@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from torchtfutil.base import dotted_names, maths, pixel_ranges
-from torchtfutil.base.easydict import EasyDict
-from torchtfutil.compat.scripts import downloads, submission
-from torchtfutil.compat.scripts.script_network import Network, Optimizer
+from torchtfutil.base import dotted_names
+from torchtfutil.compat.scripts.graph.program_session import Session, chosen_session, for_program
+from torchtfutil.compat.scripts.library import downloads, submission
+from torchtfutil.compat.scripts.library.script_network import Network, Optimizer
+from torchtfutil.compat.scripts.program_names import PROGRAM_MEMBERS
+from torchtfutil.compat.trace import Variable
 from torchtfutil.network.stored_state import network_import_handlers
-from torchtfutil.state import scopes, session, summaries, variables
+from torchtfutil.state import session, summaries, variables
 
 
 def import_handler(handler_func: Callable[..., Any]) -> Callable[..., Any]:
@@ -35,6 +37,24 @@ def format_time(seconds: float) -> str:
     return " ".join(f"{n:0{2 if i else 1}d}{unit}" for i, (n, unit) in enumerate(parts[:3]))
 
 
+def init_tf(config_dict: Any = None) -> None:
+    session.init_tf(config_dict)
+    chosen_session()
+
+
+def create_session(config_dict: Any = None, force_as_default: bool = False) -> Session:
+    return for_program(session.create_session(config_dict, force_as_default))
+
+
+def run(*args: Any, **kwargs: Any) -> Any:
+    return chosen_session().run(*args, **kwargs)
+
+
+def set_vars(var_to_value_dict: Any) -> None:
+    state, given = chosen_session().state, var_to_value_dict.items()
+    variables.set_vars({state.memory_of(k) if isinstance(k, Variable) else k: v for k, v in given})
+
+
 def _from(module: Any, names: str) -> dict[str, Any]:
     return {name: getattr(module, name) for name in names.split()}
 
@@ -46,13 +66,9 @@ def _under(package: str, members: dict[str, Any]) -> dict[str, Any]:
 _COMMON = {
     "Network": Network,
     "Optimizer": Optimizer,
-    **_from(session, "init_tf create_session run"),
-    **_from(variables, "set_vars"),
-    **_from(maths, "is_tf_expression shape_to_list flatten log2 exp2 lerp lerp_clip"),
-    **_from(scopes, "absolute_name_scope absolute_variable_scope"),
-    **_from(pixel_ranges, "convert_images_from_uint8 convert_images_to_uint8"),
+    **{each.__name__: each for each in (init_tf, create_session, run, set_vars)},
 }
-_SUMMARIES = _from(summaries, "autosummary finalize_autosummaries save_summaries")
+_SUMMARIES = _from(summaries, "finalize_autosummaries save_summaries")
 _TFUTIL = {
     **_COMMON,
     **_SUMMARIES,
@@ -71,7 +87,6 @@ _TFLIB = {
     "optimizer.Optimizer": Optimizer,
 }
 _UTIL = {
-    "EasyDict": EasyDict,
     "Logger": submission.Logger,
     "format_time": format_time,
     "tuple_product": math.prod,
@@ -92,8 +107,7 @@ _DNNLIB = {
     **dict.fromkeys(("RunContext", "submission.run_context.RunContext"), submission.RunContext),
     **_under("util", _UTIL),
     **_under("tflib", _TFLIB),
-    "EasyDict": EasyDict,
     "make_cache_dir_path": downloads.make_cache_dir_path,
     "submit_config": None,
 }
-MEMBERS = _under("tfutil", _TFUTIL) | _under("dnnlib", _DNNLIB)
+PROGRAM_MEMBERS.update(_under("tfutil", _TFUTIL) | _under("dnnlib", _DNNLIB))

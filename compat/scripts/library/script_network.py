@@ -1,4 +1,4 @@
-"""`Network` as TensorFlow 1 scripts see it: the same network, whose variables are proxies."""
+"""`Network` as TensorFlow 1 scripts see it: the same network, as a part of their graph."""
 
 import copy
 import copyreg
@@ -12,8 +12,13 @@ from typing import Any
 import torch
 
 from torchtfutil.base.easydict import EasyDict
-from torchtfutil.base.structures import map_leaves
-from torchtfutil.compat.scripts.variable_proxies import VariableProxy, proxy
+from torchtfutil.base.structures import leaves, map_leaves
+from torchtfutil.compat.runtime.traced_module import TracedModule
+from torchtfutil.compat.scripts.graph import network_variables
+from torchtfutil.compat.scripts.graph.entry_points import entry_point
+from torchtfutil.compat.scripts.graph.program_graph import default_graph
+from torchtfutil.compat.source.components import Component
+from torchtfutil.compat.trace import Variable
 from torchtfutil.network import network as core
 from torchtfutil.network import stored_state
 from torchtfutil.storage import resolver, stored_file
@@ -30,7 +35,7 @@ class Unpickling:
 
 
 class Network(core.Network):
-    """Passes every attribute on to `_core`, so the library's own code never meets a proxy."""
+    """Passes every attribute on to `_core`, so the library's own code meets only torch tensors."""
 
     __module__ = "dnnlib.tflib.network"  # as scripts pickle it
 
@@ -44,6 +49,8 @@ class Network(core.Network):
         own = object.__getattribute__(self, "__dict__")
         if name.startswith("__") or name == "_core" or "_core" not in own:
             return object.__getattribute__(self, name)
+        if name == "get_output_for":
+            return self.__call__
         value = getattr(own["_core"], name)
         if name.startswith("_"):
             return value
@@ -53,7 +60,7 @@ class Network(core.Network):
 
         def shown(result: Any) -> Any:
             if name in _HOLD_VARIABLES:
-                return _with_proxies(result, own["_core"])
+                return _with_variables(result, own["_core"])
             return for_script(result) if isinstance(result, core.Network) else result
 
         if not inspect.ismethod(value):
@@ -64,6 +71,14 @@ class Network(core.Network):
             return shown(value(*map(_plain, args), **{k: _plain(v) for k, v in kwargs.items()}))
 
         return method
+
+    def __call__(self, *in_expr: Any, **kwargs: Any) -> Any:
+        """Adds the network to the graph, unless it is given a torch tensor."""
+        network = _plain(self)
+        is_eager = any(map(torch.is_tensor, leaves([in_expr, kwargs])))
+        if is_eager or not isinstance(network.module, TracedModule):
+            return network.get_output_for(*in_expr, **kwargs)
+        return entry_point(Component(network.module).get_output_for)(*in_expr, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(_plain(self), name, value)
@@ -106,17 +121,16 @@ def for_script(content: Any) -> Any:
 def _bind(shown: Network, network: core.Network) -> Network:
     vars(shown).update(_parts=for_script(network.components), _core=network)
     held[id(network)] = shown
+    default_graph().trace.add_network(network)
     return shown
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Network):
         return vars(value)["_core"]
-    return value.tensor if isinstance(value, VariableProxy) else value
+    return value.store.variable(value.local_name) if isinstance(value, Variable) else value
 
 
-def _with_proxies(result: Any, network: core.Network) -> Any:
-    tensors, trainables = network.vars, network.trainables
-    names = {id(tensors[v]): (k, v in trainables) for k, v in network.var_global_to_local.items()}
-
-    return map_leaves(lambda x: proxy(x, *names[id(x)]) if id(x) in names else x, result)
+def _with_variables(result: Any, network: core.Network) -> Any:
+    found = {id(_plain(each)): each for each in network_variables.with_components(network)}
+    return map_leaves(lambda x: found.get(id(x), x), result)

@@ -1,0 +1,1 @@
+"""`tf.data`, queues, records and strings."""

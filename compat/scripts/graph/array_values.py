@@ -1,0 +1,22 @@
+"""From a program's arrays to the values that a graph computes with, and back."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchtfutil.base.arrays import as_tensor, to_numpy
+from torchtfutil.compat.ir.blocks import Context
+from torchtfutil.compat.ir.dtypes import DType
+
+
+def from_array(value: Any, dtype: DType, device: torch.device) -> torch.Tensor:
+    """The result may share the array's memory."""
+    if not isinstance(value, torch.Tensor):
+        value = as_tensor(np.asarray(value, dtype.as_numpy_dtype), "The value")
+    return value.detach().to(device, Context(None, device).compute_dtype(dtype.torch))
+
+
+def to_array(value: torch.Tensor, dtype: DType) -> np.ndarray:
+    """A copy, in the type that the graph declares."""
+    return to_numpy(value if value.dtype == dtype.torch else value.to(dtype.torch))

@@ -1,0 +1,170 @@
+"""`tf.Session`: running parts of a program's graph."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, nullcontext
+from typing import Any
+
+import torch
+
+from torchtfutil.base import modes
+from torchtfutil.base.arrays import fits
+from torchtfutil.base.precision import true_float32
+from torchtfutil.base.structures import leaves, map_leaves
+from torchtfutil.compat.ir.blocks import Context, Reads, StepFailure
+from torchtfutil.compat.ir.fx_nodes import Unfed
+from torchtfutil.compat.runtime.compiler import Run, compile_run
+from torchtfutil.compat.scripts.graph import tf_errors
+from torchtfutil.compat.scripts.graph.array_values import from_array, to_array
+from torchtfutil.compat.scripts.graph.program_graph import Graph, default_graph, set_default_graph
+from torchtfutil.compat.scripts.graph.session_state import SessionState
+from torchtfutil.compat.scripts.program_names import program
+from torchtfutil.compat.trace import Operation, Tensor, Variable
+from torchtfutil.state import session as sessions
+
+Feeds = dict[Tensor, torch.Tensor]
+
+
+@program("Session")
+class Session(sessions.Session):
+    """It also is a session of torchtfutil's, and runs what that one runs."""
+
+    graph: Graph
+    state: SessionState
+
+    def __init__(self, target: str = "", graph: Graph | None = None, config: Any = None) -> None:
+        vars(self).update(vars(sessions.create_session(_settings(config))))
+        self._open(graph or default_graph())
+
+    def _open(self, graph: Graph) -> None:
+        self.graph, self.state = graph, SessionState(graph.trace.store, self.device)
+        self._exits: list[ExitStack] = []
+
+    def run(
+        self, fetches: Any, feed_dict: Any = None, options: Any = None, run_metadata: Any = None
+    ) -> Any:
+        if self._closed:
+            raise RuntimeError("Attempted to use a closed Session.")
+        wanted = leaves(fetches)
+        if any(each is None for each in wanted):
+            raise TypeError("A fetch is None. Perhaps it is a gradient that does not exist.")
+        elements = [self.graph.as_graph_element(x) for x in wanted if isinstance(x, Tensor | str)]
+        if wanted and not elements:
+            return super().run(fetches, feed_dict)
+        results, plain = iter(self._computed(elements, dict(self._feeds(feed_dict)))), super().run
+        return map_leaves(
+            lambda x: next(results) if isinstance(x, Tensor | str) else plain(x), fetches
+        )
+
+    def _feeds(self, given: Mapping[Any, Any] | None) -> Iterator[tuple[Tensor, torch.Tensor]]:
+        for key, value in (given or {}).items():
+            if isinstance(key, tuple):
+                yield from self._feeds(dict(zip(key, value, strict=True)))
+                continue
+            try:
+                x = self.graph.as_graph_element(key)
+            except (KeyError, TypeError, ValueError) as error:
+                raise TypeError(f"A key of feed_dict is no tensor: {error}") from None
+            if isinstance(value, Tensor) or value is None or isinstance(x, Operation):
+                raise TypeError(f"{x!r} cannot be fed with {value!r}. Feed arrays to tensors.")
+            fed = from_array(value, x.dtype, self.device)
+            if x.static_shape is not None and not fits(x.static_shape, fed.shape):
+                raise ValueError(
+                    f"Cannot feed value of shape {tuple(fed.shape)} for Tensor {x.name!r}, which "
+                    f"has shape '{x.shape}'"
+                )
+            yield x, fed
+
+    def _computed(self, fetches: list[Tensor], feeds: Feeds) -> list[Any]:
+        if not feeds and all(isinstance(each, Variable) for each in fetches):
+            values: Any = [self.state.value_of(each) for each in fetches]  # type: ignore[arg-type]
+        else:
+            values = self._values(fetches, feeds)
+        pairs = zip(fetches, values, strict=True)
+        return [None if isinstance(x, Operation) else to_array(y, x.dtype)[()] for x, y in pairs]
+
+    def _values(self, fetches: list[Tensor], feeds: Feeds) -> tuple[Any, ...]:
+        state, variables = self.state, [each for each in feeds if isinstance(each, Variable)]
+        stand_ins = {(state.owner(x), x.local_name): feeds.pop(x) for x in variables}
+        run = self._compiled(fetches, list(feeds))
+        copied = {(state.descendant(path), name) for path, name in run.copied}
+        reads = Reads(stand_ins, copied, not (run.writes or stand_ins), are_detached=True)
+        try:
+            with (
+                torch.no_grad(),
+                modes.holding(sessions._entered, self),  # which is where summaries go
+                nullcontext() if self.device.type == "cpu" else true_float32(),
+            ):
+                return run(Context(state, self.device, reads=reads), *feeds.values())
+        except StepFailure as failure:
+            message = f"{failure.path} ({failure.line}) failed: {failure.cause}"
+            raise tf_errors.InvalidArgumentError.of(message) from failure.cause
+        except torch.OutOfMemoryError as error:
+            raise tf_errors.ResourceExhaustedError.of(str(error)) from error
+
+    def _compiled(self, fetches: list[Tensor], feeds: list[Tensor]) -> Run:
+        graph, key = self.graph, (tuple(fetches), tuple(feeds))
+        if key not in graph.runs:
+            try:
+                with graph.lock, graph.as_default():
+                    graph.runs[key] = compile_run(graph.trace, fetches, feeds)
+            except Unfed as error:
+                path, dtype = error.node.meta["path"], error.node.meta["dtype"]
+                raise tf_errors.InvalidArgumentError.of(
+                    f"You must feed a value for placeholder tensor {path!r} ({dtype.name})."
+                ) from None
+        return graph.runs[key]
+
+    def close(self) -> None:
+        super().close()
+        self.state.close()
+
+    def __enter__(self) -> "Session":
+        self._exits.append(stack := ExitStack())
+        stack.callback(self.close)
+        stack.enter_context(self.graph.as_default())
+        stack.enter_context(self.as_default())
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._exits.pop().close()
+
+
+@program("InteractiveSession")
+class InteractiveSession(Session):
+    def __init__(self, target: str = "", graph: Graph | None = None, config: Any = None) -> None:
+        vars(self).update(vars(sessions.create_session(_settings(config), force_as_default=True)))
+        self._open(graph or default_graph())
+        sessions._Process.session = self
+        if graph is not None:
+            set_default_graph(graph)
+
+
+def _settings(config: Any) -> dict[str, Any]:
+    if config is None:
+        return {}
+    return {
+        "device_count": config.device_count,
+        "gpu_options.visible_device_list": getattr(config.gpu_options, "visible_device_list", ""),
+        "intra_op_parallelism_threads": getattr(config, "intra_op_parallelism_threads", 0),
+    }
+
+
+def for_program(session: sessions.Session) -> Session:
+    """The same session, which from now on also runs the default graph."""
+    if not isinstance(session, Session):
+        session.__class__ = Session
+        assert isinstance(session, Session)
+        session._open(default_graph())
+    return session
+
+
+@program("get_default_session")
+def get_default_session() -> Session | None:
+    """`None` until a session is set up, which tells a script to call `init_tf`."""
+    session = sessions.get_default_session()
+    return for_program(session) if sessions._Process.configured or sessions._entered.get() else None
+
+
+def chosen_session(session: Any = None) -> Any:
+    """For `eval`, `run` and `load`. As in torchtfutil, there always is a default session."""
+    return for_program(sessions.get_default_session()) if session is None else session

@@ -1,0 +1,79 @@
+"""What a session holds for its graph: the values of variables, iterators, queues and the like."""
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+
+from torchtfutil.compat.ir.blocks import GraphStore
+from torchtfutil.compat.scripts.graph.tf_errors import FailedPreconditionError
+from torchtfutil.compat.trace import Variable
+
+Resource = TypeVar("Resource")
+
+
+class SessionState(GraphStore):
+    """`shapes` is the graph's store. Its networks keep their own values."""
+
+    def __init__(self, shapes: GraphStore, device: torch.device) -> None:
+        super().__init__("")
+        vars(self)["_shapes"] = shapes  # past `nn.Module`, which would take it for a layer
+        self.declared_dtypes, self.device = shapes.declared_dtypes, device
+        self._values: dict[str, torch.Tensor] = {}
+        self._initialized: set[str] = set()
+        self._resources: dict[Hashable, Any] = {}
+        self._lock = threading.RLock()
+
+    def child(self, name: str) -> Any:
+        return vars(self)["_shapes"].child(name)
+
+    def variable(self, name: str) -> torch.Tensor:
+        if name not in self._values:
+            with torch.inference_mode(False):
+                memory = torch.zeros_like(vars(self)["_shapes"].variable(name), device=self.device)
+            self._values.setdefault(name, memory)
+        return self._values[name]
+
+    def readable(self, name: str) -> torch.Tensor:
+        if name not in self._initialized:
+            raise FailedPreconditionError.of(
+                f"Attempting to use uninitialized value {name}. Run its initializer, such as "
+                "tf.global_variables_initializer(), or restore it first."
+            )
+        return self._values[name]
+
+    def writable(self, name: str) -> torch.Tensor:
+        value = self.variable(name)
+        self._initialized.add(name)
+        return value
+
+    def owner(self, variable: Variable) -> GraphStore:
+        return self if variable.store is vars(self)["_shapes"] else variable.store
+
+    def value_of(self, variable: Variable) -> torch.Tensor:
+        """The live tensor, which must have been initialized."""
+        return self.owner(variable).readable(variable.local_name)
+
+    def memory_of(self, variable: Variable) -> torch.Tensor:
+        """The live tensor, which the caller is about to overwrite."""
+        return self.owner(variable).writable(variable.local_name)
+
+    def is_initialized(self, variable: Variable) -> bool:
+        return self.owner(variable) is not self or variable.local_name in self._initialized
+
+    def resource(self, key: Hashable, make: Callable[[], Resource]) -> Resource:
+        """This session's object for `key`. If it has a `close` method, closing calls that."""
+        with self._lock:
+            if key not in self._resources:
+                self._resources[key] = make()
+            return self._resources[key]
+
+    def close(self) -> None:
+        with self._lock:
+            resources, self._resources = self._resources, {}
+        for each in resources.values():
+            if hasattr(each, "close"):
+                each.close()
+        self._initialized.clear()
+        self._values.clear()

@@ -1,0 +1,1 @@
+"""`dnnlib` and `tfutil` for programs."""

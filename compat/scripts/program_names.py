@@ -1,0 +1,14 @@
+"""Declaring the names that only programs get."""
+
+from functools import partial
+from typing import Any
+
+from torchtfutil.compat.ops.registry import provide
+
+#: Full dotted name to function, class or value. Stored source never sees this table.
+PROGRAM_MEMBERS: dict[str, Any] = {}
+
+#: As `provide` and `tf` in `ops.registry`. Where stored source has a version of a name that does
+#: nothing, as of `tf.logging.info`, a program gets this one.
+offer = partial(provide, table=PROGRAM_MEMBERS)
+program = partial(offer, "tensorflow")

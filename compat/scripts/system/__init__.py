@@ -1,0 +1,1 @@
+"""Files, flags, logs and devices."""

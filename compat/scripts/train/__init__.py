@@ -1,0 +1,1 @@
+"""`tf.train` and `tf.summary`."""
