@@ -8,6 +8,7 @@ import torch
 
 from torchtfutil.base.arrays import DTYPE_NAMES, dtype_name
 from torchtfutil.base.pickled_names import pickled_by_name
+from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.exposed import Exposed, names
 
 #: The DataType enumeration of tensorflow/core/framework/types.proto, which counts from 1.
@@ -31,10 +32,11 @@ class DType(Exposed):
         "size min max real_dtype is_compatible_with"
     )
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, tag: torch.dtype | None = None) -> None:
+        """A type that torch lacks has a `tag`: a torch type that nothing computes with."""
         self.name = name
-        self.torch: torch.dtype = getattr(torch, name)
-        self.as_numpy_dtype = np.dtype(name).type
+        self.torch: torch.dtype = tag or getattr(torch, name)
+        self.as_numpy_dtype: Any = object if tag else np.dtype(name).type
         self.base_dtype = self
         self.is_floating, self.is_complex = self.torch.is_floating_point, self.torch.is_complex
         self.is_bool, self.is_unsigned = name == "bool", name.startswith("uint")
@@ -79,6 +81,14 @@ BY_NAME = {name: DType(name) for name in DTYPE_NAMES}
 float16, float32, float64 = BY_NAME["float16"], BY_NAME["float32"], BY_NAME["float64"]
 int32, int64, bool_ = BY_NAME["int32"], BY_NAME["int64"], BY_NAME["bool"]
 complex64, complex128 = BY_NAME["complex64"], BY_NAME["complex128"]
+#: Its values are `kernels.string_values.Strings`.
+string = DType("string", torch.bits8)
+_STRING_NAMES = ("string", "object", "bytes", "str", "bits")
+
+
+def has_strings() -> bool:
+    """Only a program has them: no budget bounds what a stranger's file could build of them."""
+    return supervisor.current() is supervisor.PROGRAM
 
 
 def as_dtype(type_value: Any) -> DType:
@@ -96,6 +106,8 @@ def as_dtype(type_value: Any) -> DType:
         name = "float32"
     elif isinstance(type_value, np.dtype | type):
         name = np.dtype(type_value).name
+    if name and name.rstrip("0123456789") in _STRING_NAMES and has_strings():
+        return string
     if name not in BY_NAME:
         raise TypeError(f"{type_value!r} is not a supported TensorFlow data type")
     return BY_NAME[name]

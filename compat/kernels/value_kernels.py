@@ -9,6 +9,7 @@ from torch import Tensor, fx
 from torchtfutil.compat.ir.blocks import Constant, Context, cpu_dtype
 from torchtfutil.compat.ir.kernel import Continuity, Cost, Effect, Speller, kernel, spells
 from torchtfutil.compat.ir.shapes import Sizes
+from torchtfutil.compat.kernels.string_values import Strings, strings
 
 
 @kernel(continuity=Continuity.REARRANGES)
@@ -64,6 +65,8 @@ def rounded_to_half(x: Tensor) -> Tensor:
 
 
 def fill(context: Context, sizes: Sizes, value: Any, dtype: torch.dtype) -> Tensor:
+    if dtype == Strings.dtype:  # a zero is the empty string
+        return torch.broadcast_to(strings(value or b""), sizes)
     return torch.full(sizes, value, dtype=context.compute_dtype(dtype), device=context.device)
 
 

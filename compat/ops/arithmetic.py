@@ -9,10 +9,18 @@ import torch
 
 from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.ir.kernel import kernel_of
-from torchtfutil.compat.kernels import math_kernels
+from torchtfutil.compat.kernels import math_kernels, string_kernels
 from torchtfutil.compat.ops.registry import tf, tf_math
 from torchtfutil.compat.ops.types import cast, conj, stop_gradient
-from torchtfutil.compat.trace import Tensor, conversion, convert, convert_alike, emit, emit_like
+from torchtfutil.compat.trace import (
+    CONTEXT,
+    Tensor,
+    conversion,
+    convert,
+    convert_alike,
+    emit,
+    emit_like,
+)
 
 Op = Callable[..., Tensor]
 
@@ -20,7 +28,7 @@ Op = Callable[..., Tensor]
 def unary(op: str, function: Any, dtype: dtypes.DType | None = None, ints: bool = False) -> Op:
     def apply(x: Any, name: str | None = None) -> Tensor:
         x = convert(x)
-        if x.dtype.is_integer and not ints:
+        if (x.dtype.is_integer and not ints) or x.dtype is dtypes.string:
             raise TypeError(f"{op} needs floating-point values, got {x.dtype.name}")
         return emit_like(op, function, x, dtype=dtype or x.dtype, name=name)
 
@@ -33,6 +41,11 @@ def binary(op: str, function: Any, on_sizes: Any = None, dtype: dtypes.DType | N
     def apply(x: Any, y: Any, name: str | None = None, *, op: str = op) -> Tensor:
         x, y = convert_alike(x, y)
         shape = shapes.broadcast(x.static_shape, y.static_shape)
+        if x.dtype is dtypes.string:
+            if function not in string_kernels.IN_PLACE_OF:
+                raise TypeError(f"{op} cannot take strings")
+            args = (string_kernels.IN_PLACE_OF[function], CONTEXT, x, y)
+            return emit(op, *args, shape=shape, dtype=dtype or x.dtype, name=name)
         if on_sizes and (x.sizes or y.sizes):
             a, b = conversion.python_sizes(x), conversion.python_sizes(y)
             if a and b:

@@ -201,6 +201,8 @@ def pad(
     option: Any
     function, option = shape_kernels.mirror_pad, mode == "REFLECT"
     is_computed = isinstance(constant_values, Tensor) and constant_values.value is None
+    if x.dtype is dtypes.string:
+        constant_values, is_computed = b"" if constant_values == 0 else constant_values, True
     # torch takes the value as a float64, which holds neither a complex number nor every int64.
     if mode == "CONSTANT" and (is_computed or x.dtype.is_complex or x.dtype is dtypes.int64):
         function, option = array_kernels.pad_with, convert(constant_values, x.dtype)

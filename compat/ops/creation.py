@@ -53,7 +53,7 @@ def _shaped(x: Tensor, shape: Any, verify_shape: bool) -> Tensor:
 @tf("fill")
 def fill(dims: Any, value: Any, name: str | None = None) -> Tensor:
     x, sizes = convert(value), as_sizes(dims)
-    if x.value is None or x.dtype.is_complex:
+    if x.value is None or x.dtype.is_complex or x.dtype is dtypes.string:
         return arrangement.broadcast_to(x, dims, name)
     args = (value_kernels.fill, CONTEXT, sizes, x.value.item(), x.dtype.torch)
     with bounded(x.dtype, sizes):
@@ -62,7 +62,7 @@ def fill(dims: Any, value: Any, name: str | None = None) -> Tensor:
 
 @tf("zeros")
 def zeros(shape: Any, dtype: Any = dtypes.float32, name: str | None = None) -> Tensor:
-    return fill(shape, convert(0, dtype), name)
+    return fill(shape, convert(b"" if dtypes.string == dtype else 0, dtype), name)
 
 
 @tf("ones")

@@ -111,6 +111,8 @@ def declare(
     trace, ledger, dims = tracer.current(), tf_scopes.ledger(), shapes.as_shape(shape)
     network, local_name = tf_scopes.split_name(f"{name}")
     keys = [GLOBAL] if collections is None else [*collections]
+    if dtypes.string == dtype:
+        supervisor.unsupported("a variable of strings")
     if trace.is_program:
         key = name if is_shared else f"{name}:0"
         if (found := _reusable(key, dims, dtype, reuse if is_shared else AUTO_REUSE)) is None:

@@ -10,6 +10,7 @@ from torch import fx
 from torchtfutil.base.arrays import to_numpy
 from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.kernels import array_kernels, math_kernels, value_kernels
+from torchtfutil.compat.kernels.string_values import Strings
 from torchtfutil.compat.ops.registry import tf, tf_math
 from torchtfutil.compat.trace import CONTEXT, Operation, Tensor, convert, emit, emit_like, tracer
 
@@ -53,6 +54,8 @@ def get_static_value(tensor: Any, partial: bool = False) -> Any:
     if not isinstance(tensor, Tensor):
         return tensor
     value = tracer.static_value(tensor)
+    if isinstance(value, Strings):
+        return value.array.copy()[()]
     return None if value is None else to_numpy(value).astype(tensor.dtype.name)[()]
 
 
@@ -105,6 +108,8 @@ def cast(x: Any, dtype: Any, name: str | None = None) -> Tensor:
     x, dtype = convert(x), dtypes.as_dtype(dtype)
     if x.dtype is dtype:
         return x
+    if dtypes.string in (x.dtype, dtype):
+        raise TypeError("tf.cast does not convert strings; use tf.as_string or tf.string_to_number")
     if x.sizes is not None and dtype in (dtypes.int32, dtypes.int64):
         return Tensor(x.static_shape, dtype, sizes=x.sizes)
     if x.dtype.is_complex and not dtype.is_complex:

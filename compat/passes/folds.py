@@ -128,5 +128,6 @@ def _formula(node: fx.Node, formulas: dict[fx.Node, bytes]) -> bytes:
         described = "context"
     elif node.op == "get_attr":
         held = attribute_of(node)
-        described = (_digest(held.value), held.dtype) if isinstance(held, Constant) else id(held)
+        has_numbers = isinstance(held, Constant) and isinstance(held.value, torch.Tensor)
+        described = (_digest(held.value), held.dtype) if has_numbers else id(held)
     return xxhash.xxh3_128_digest(repr(described).encode())

@@ -14,6 +14,7 @@ from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.ir.dtypes import DType, as_dtype
 from torchtfutil.compat.ir.shapes import Dimension, Dims, TensorShape
 from torchtfutil.compat.kernels import value_kernels
+from torchtfutil.compat.kernels.string_values import strings
 from torchtfutil.compat.trace import tracer
 from torchtfutil.compat.trace.tensor import Size, Tensor, is_from_data
 from torchtfutil.compat.trace.tracer import emit
@@ -31,6 +32,9 @@ def convert(value: Any, dtype: Any = None) -> Tensor:
         return value
     if _first_tensor(value) is not None:
         return stacked(convert_alike(*value, dtype=dtype), 0)
+    if dtype is dtypes.string or (dtype is None and dtypes.has_strings() and _is_text(value)):
+        texts = strings(value)
+        return Tensor(tuple(texts.shape), dtypes.string, value=texts)
     array = _as_array(value, dtype)
     dtype = dtype or as_dtype(array.dtype)
     supervisor.spend(supervisor.ARRAY_BYTES, array.size * dtype.size)
@@ -173,6 +177,13 @@ def static(sizes: Sequence[Size]) -> Dims:
 
 def _first_tensor(value: Any) -> Tensor | None:
     return next((each for each in TUPLES.leaves(value) if isinstance(each, Tensor)), None)
+
+
+def _is_text(value: Any) -> bool:
+    first = next(TUPLES.leaves(value), None)
+    if isinstance(first, np.ndarray):
+        return first.dtype.kind in "SU" or (first.dtype == object and _is_text(first.tolist()))
+    return isinstance(first, bytes | str)
 
 
 def _as_array(value: Any, dtype: DType | None) -> np.ndarray:
