@@ -33,6 +33,11 @@ class GraphKeys:
     REGULARIZATION_LOSSES = "regularization_losses"
     WEIGHTS, BIASES, ACTIVATIONS = "weights", "biases", "activations"
     GLOBAL_STEP, TRAIN_OP, INIT_OP = "global_step", "train_op", "init_op"
+    LOCAL_INIT_OP, READY_OP, SUMMARY_OP = "local_init_op", "ready_op", "summary_op"
+    READY_FOR_LOCAL_INIT_OP = "ready_for_local_init_op"
+    SAVERS, SAVEABLE_OBJECTS = "savers", "saveable_objects"
+    QUEUE_RUNNERS = "queue_runners"
+    TABLE_INITIALIZERS = "table_initializer"
 
 
 @dataclass
