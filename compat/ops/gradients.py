@@ -35,12 +35,12 @@ def gradients(
 ) -> list[Tensor | None]:
     if unconnected_gradients not in ("none", "zero"):
         raise ValueError("unconnected_gradients must be 'none' or 'zero'")
-    trace, ys, xs = tracer.current(), [convert(y) for y in _listed(ys)], _listed(xs)
-    given = [None] * len(ys) if grad_ys is None else _listed(grad_ys)
+    trace, ys, xs = tracer.current(), [convert(y) for y in listed(ys)], listed(xs)
+    given = [None] * len(ys) if grad_ys is None else listed(grad_ys)
     seeds = [_seed(y, seed) for y, seed in zip(ys, given, strict=True)]
     ends = [trace.node_of(y) for y in ys]
-    graphs = _NestedGraphs(trace)
-    stopped = [] if stop_gradients is None else _listed(stop_gradients)
+    graphs = NestedGraphs(trace)
+    stopped = [] if stop_gradients is None else listed(stop_gradients)
     stops = [node for node in map(graphs.source, stopped) if node]
     stops = [each for node in stops for each in node.meta.get("siblings", [node])]
     reached = graphs.ancestors(ends, stops)
@@ -74,7 +74,7 @@ def gradients(
     return [creation.zeros_like(x) if g is None else g for x, g in zip(xs, totals, strict=True)]
 
 
-def _listed(values: Any) -> list[Any]:
+def listed(values: Any) -> list[Any]:
     return list(values) if isinstance(values, list | tuple | ValuesView) else [values]
 
 
@@ -84,7 +84,7 @@ def _seed(y: Tensor, given: Any) -> Tensor | None:
     return None if given is None else convert(given, y.dtype)
 
 
-class _NestedGraphs:
+class NestedGraphs:
     """The graph that is being traced and those around it, joined by what each captures."""
 
     def __init__(self, trace: tracer.Trace) -> None:

@@ -114,6 +114,8 @@ class Trace:
         return []
 
     def unique_path(self, name: str) -> str:
+        if self.is_program and name.endswith("/"):  # a name scope, whose name the op takes
+            return name.removesuffix("/")
         return self.names.take(join_path(self.name_scope, "".join(name)))
 
     def full_name(self, path: str) -> str:

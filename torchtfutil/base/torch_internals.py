@@ -36,7 +36,7 @@ class Foreach:
 
     add, add_, sub_ = torch._foreach_add, torch._foreach_add_, torch._foreach_sub_
     mul_, div_, lerp_ = torch._foreach_mul_, torch._foreach_div_, torch._foreach_lerp_
-    addcmul, addcmul_ = torch._foreach_addcmul, torch._foreach_addcmul_
+    mul, addcmul, addcmul_ = torch._foreach_mul, torch._foreach_addcmul, torch._foreach_addcmul_
     addcdiv_, copy_ = torch._foreach_addcdiv_, torch._foreach_copy_
     sqrt, sqrt_, norm = torch._foreach_sqrt, torch._foreach_sqrt_, torch._foreach_norm
 

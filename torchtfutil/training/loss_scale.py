@@ -73,8 +73,11 @@ class _Gate:
 
 
 def _has_finite_gradients(params: list[Any]) -> bool:
-    gradients = [each.grad for each in params]
-    totals = Foreach.norm(gradients) if params[0].is_cuda else [g.sum() for g in gradients]
+    return are_finite([each.grad for each in params])
+
+
+def are_finite(gradients: list[torch.Tensor]) -> bool:
+    totals = Foreach.norm(gradients) if gradients[0].is_cuda else [g.sum() for g in gradients]
     # Finite totals prove it quickly. Otherwise look at each element: a total may have overflowed.
     return bool(torch.stack(totals).isfinite().all()) or all(g.isfinite().all() for g in gradients)
 

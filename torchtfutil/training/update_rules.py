@@ -12,14 +12,19 @@ from torchtfutil.base.errors import Error, listing, suggestion
 from torchtfutil.base.torch_internals import Foreach
 from torchtfutil.training.gradient_lists import Tensors
 
+#: By a slot's name, its value for each variable.
+Lists = dict[str, list[Any]]
+
 
 class UpdateRule(torch.optim.Optimizer):
     """Settings have TensorFlow's names. `Optimizer` puts their values into the group at each step.
 
-    A step may overwrite the gradients, which belong to `Optimizer`.
+    A program's graph keeps the slots itself, and calls only `slot_starts` and `update`.
     """
 
     SETTINGS: ClassVar[dict[str, Any]] = {}  # with their defaults; None marks a required one
+    #: The settings whose powers are kept, as `NAME_power`. The exponent is the step's number.
+    POWERS: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, params: Iterable[torch.Tensor], lr: float, **settings: Any) -> None:
         super().__init__(params, {"lr": lr, **self.checked(settings)})
@@ -38,24 +43,27 @@ class UpdateRule(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
-        params = self._trained()
-        grads: Any = [each.grad for each in params]
-        self.update(params, grads, group["lr"], EasyDict(group))
-
-    def _trained(self) -> Tensors:
-        return [each for each in self.param_groups[0]["params"] if each.grad is not None]
-
-    def update(self, params: Tensors, grads: Tensors, rate: float, settings: EasyDict) -> None:
-        raise NotImplementedError
-
-    def slot(self, name: str, start: float = 0.0) -> Tensors:
-        """A tensor for each trained variable, made when first asked for."""
-        params = self._trained()
-        states = [self.state[each] for each in params]
+        params = [each for each in group["params"] if each.grad is not None]
+        grads, settings = [each.grad for each in params], EasyDict(group)
+        starts, states = self.slot_starts(settings), [self.state[each] for each in params]
         for each, state in zip(params, states, strict=True):
-            if name not in state:
-                state[name] = torch.full_like(each, start)
-        return [state[name] for state in states]
+            state |= {k: torch.full_like(each, v) for k, v in starts.items() if k not in state}
+            for name in self.POWERS:  # one that was frozen for a while has taken fewer steps
+                state[f"{name}_power"] = state.get(f"{name}_power", 1.0) * settings[name]
+        names = [*starts, *(f"{name}_power" for name in self.POWERS)]
+        slots = {name: [state[name] for state in states] for name in names}
+        # The gradients belong to `Optimizer`, and new memory would cost more than the arithmetic.
+        self.update(params, grads, group["lr"], settings, slots | {"scratch": grads})
+
+    @staticmethod
+    def slot_starts(settings: Any) -> dict[str, float]:
+        """What fills each slot at first, in the order in which TensorFlow makes them."""
+        return {}
+
+    @staticmethod
+    def update(params: Tensors, grads: Tensors, rate: float, settings: Any, slots: Lists) -> None:
+        """Changes `params` and the slots. It may use up `slots["scratch"]`, if that is given."""
+        raise NotImplementedError
 
 
 def _average_in_squares(averages: Tensors, values: Tensors, decay: float) -> None:
@@ -70,15 +78,21 @@ def _root_of_sum(values: Any, epsilon: float) -> Any:
 
 
 class GradientDescentOptimizer(UpdateRule):
-    def update(self, params: Tensors, grads: Tensors, rate: float, settings: EasyDict) -> None:
+    @staticmethod
+    def update(params: Tensors, grads: Tensors, rate: float, settings: Any, slots: Lists) -> None:
         Foreach.add_(params, grads, alpha=-rate)
 
 
 class MomentumOptimizer(UpdateRule):
     SETTINGS: ClassVar = {"momentum": None, "use_nesterov": False}
 
-    def update(self, params: Tensors, grads: Tensors, rate: float, settings: EasyDict) -> None:
-        velocity, momentum = self.slot("momentum"), settings.momentum
+    @staticmethod
+    def slot_starts(settings: Any) -> dict[str, float]:
+        return {"momentum": 0.0}
+
+    @staticmethod
+    def update(params: Tensors, grads: Tensors, rate: float, settings: Any, slots: Lists) -> None:
+        velocity, momentum = slots["momentum"], settings.momentum
         Foreach.mul_(velocity, momentum)
         Foreach.add_(velocity, grads)
         steps = Foreach.add(grads, velocity, alpha=momentum) if settings.use_nesterov else velocity
@@ -87,23 +101,28 @@ class MomentumOptimizer(UpdateRule):
 
 class AdamOptimizer(UpdateRule):
     SETTINGS: ClassVar = {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8}
+    POWERS = ("beta1", "beta2")
 
-    def update(self, params: Tensors, grads: Tensors, rate: float, settings: EasyDict) -> None:
-        beta1, beta2 = settings.beta1, settings.beta2
+    @staticmethod
+    def slot_starts(settings: Any) -> dict[str, float]:
+        return {"m": 0.0, "v": 0.0}
+
+    @staticmethod
+    def update(params: Tensors, grads: Tensors, rate: float, settings: Any, slots: Lists) -> None:
+        beta1, beta2, mean, square = settings.beta1, settings.beta2, slots["m"], slots["v"]
         if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
             raise Error(f"Adam's beta1 and beta2 must be from 0 to below 1, not {beta1}, {beta2}.")
-        mean, square, sizes = self.slot("m"), self.slot("v"), []
-        for each in params:  # one that was frozen for a while has taken fewer steps
-            state = self.state[each]
-            state["beta1_power"] = state.get("beta1_power", 1.0) * beta1
-            state["beta2_power"] = state.get("beta2_power", 1.0) * beta2
-            sizes.append(-rate * math.sqrt(1 - state["beta2_power"]) / (1 - state["beta1_power"]))
+        powers = zip(slots["beta1_power"], slots["beta2_power"], strict=True)
+        sizes = [-rate * math.sqrt(1 - second) / (1 - first) for first, second in powers]
         Foreach.lerp_(mean, grads, 1 - beta1)
         _average_in_squares(square, grads, beta2)
         # Epsilon is added to the root before the bias correction; torch adds it afterwards.
-        roots = grads  # no longer needed, and new memory would cost more than the arithmetic
-        Foreach.copy_(roots, square)
-        Foreach.sqrt_(roots)
+        roots: Any = slots.get("scratch")
+        if roots is None:
+            roots = Foreach.sqrt(square)
+        else:
+            Foreach.copy_(roots, square)
+            Foreach.sqrt_(roots)
         Foreach.add_(roots, settings.epsilon)
         Foreach.addcdiv_(params, mean, roots, sizes)
 
@@ -111,12 +130,17 @@ class AdamOptimizer(UpdateRule):
 class RMSPropOptimizer(UpdateRule):
     SETTINGS: ClassVar = {"decay": 0.9, "momentum": 0.0, "epsilon": 1e-10, "centered": False}
 
-    def update(self, params: Tensors, grads: Tensors, rate: float, settings: EasyDict) -> None:
-        square, velocity = self.slot("rms", 1.0), self.slot("momentum")
+    @staticmethod
+    def slot_starts(settings: Any) -> dict[str, float]:
+        return {"rms": 1.0, **({"mg": 0.0} if settings.centered else {}), "momentum": 0.0}
+
+    @staticmethod
+    def update(params: Tensors, grads: Tensors, rate: float, settings: Any, slots: Lists) -> None:
+        square, velocity = slots["rms"], slots["momentum"]
         _average_in_squares(square, grads, settings.decay)
         spread: Any = square
         if settings.centered:
-            mean = self.slot("mg")
+            mean = slots["mg"]
             Foreach.lerp_(mean, grads, 1 - settings.decay)
             spread = Foreach.addcmul(square, mean, mean, -1)
         Foreach.mul_(velocity, settings.momentum)
@@ -127,10 +151,15 @@ class RMSPropOptimizer(UpdateRule):
 class AdagradOptimizer(UpdateRule):
     SETTINGS: ClassVar = {"initial_accumulator_value": 0.1}
 
-    def update(self, params: Tensors, grads: Tensors, rate: float, settings: EasyDict) -> None:
+    @staticmethod
+    def slot_starts(settings: Any) -> dict[str, float]:
         if settings.initial_accumulator_value <= 0:  # a zero gradient would be divided by zero
             raise Error("tf.train.AdagradOptimizer needs a positive initial_accumulator_value.")
-        total = self.slot("accumulator", settings.initial_accumulator_value)
+        return {"accumulator": settings.initial_accumulator_value}
+
+    @staticmethod
+    def update(params: Tensors, grads: Tensors, rate: float, settings: Any, slots: Lists) -> None:
+        total = slots["accumulator"]
         Foreach.addcmul_(total, grads, grads)
         Foreach.addcdiv_(params, grads, Foreach.sqrt(total), -rate)
 
@@ -138,8 +167,13 @@ class AdagradOptimizer(UpdateRule):
 class AdadeltaOptimizer(UpdateRule):
     SETTINGS: ClassVar = {"rho": 0.95, "epsilon": 1e-8}
 
-    def update(self, params: Tensors, grads: Tensors, rate: float, settings: EasyDict) -> None:
-        square, step_square = self.slot("accum"), self.slot("accum_update")
+    @staticmethod
+    def slot_starts(settings: Any) -> dict[str, float]:
+        return {"accum": 0.0, "accum_update": 0.0}
+
+    @staticmethod
+    def update(params: Tensors, grads: Tensors, rate: float, settings: Any, slots: Lists) -> None:
+        square, step_square = slots["accum"], slots["accum_update"]
         _average_in_squares(square, grads, settings.rho)
         steps = _root_of_sum(step_square, settings.epsilon)
         Foreach.div_(steps, _root_of_sum(square, settings.epsilon))
