@@ -44,6 +44,10 @@ class GraphStore(VariableStore, Tunable):
     def writable(self, name: str) -> torch.Tensor:
         return self.variable(name)
 
+    def generator(self, seeds: tuple[int, ...], number: int, device: torch.device) -> Any:
+        """That of a program's random op. Only a session has any."""
+        return None
+
     def qualified(self, path: str) -> str:
         return join_path(self.network_name, path)
 

@@ -10,7 +10,13 @@ from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ir.blocks import Context
 from torchtfutil.compat.ir.kernel import Effect, kernel
 from torchtfutil.compat.ops import arrangement, creation, types
-from torchtfutil.compat.ops.random_draws import random_normal, random_uniform, truncated_normal
+from torchtfutil.compat.ops.random_draws import (
+    Stream,
+    random_normal,
+    random_uniform,
+    stream,
+    truncated_normal,
+)
 from torchtfutil.compat.ops.registry import contrib_layers, tf
 from torchtfutil.compat.trace import CONTEXT, Tensor, emit
 from torchtfutil.compat.trace.conversion import as_ints
@@ -73,7 +79,7 @@ def _normal(draw: Callable[..., Tensor], spread: float) -> Factory:
     def factory(
         mean: Any = 0.0, stddev: Any = spread, seed: Any = None, dtype: Any = dtypes.float32
     ) -> Initializer:
-        return Initializer(lambda shape, t: draw(shape, mean, stddev, t), dtype)
+        return Initializer(lambda shape, t: draw(shape, mean, stddev, t, seed), dtype)
 
     return factory
 
@@ -82,7 +88,7 @@ def _uniform(low: float, high: float | None) -> Factory:
     def factory(
         minval: Any = low, maxval: Any = high, seed: Any = None, dtype: Any = dtypes.float32
     ) -> Initializer:
-        return Initializer(lambda shape, t: random_uniform(shape, minval, maxval, t), dtype)
+        return Initializer(lambda shape, t: random_uniform(shape, minval, maxval, t, seed), dtype)
 
     return factory
 
@@ -109,34 +115,36 @@ def variance_scaling(
         fan = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}[mode]
         stddev = math.sqrt(scale / max(fan, 1))
         if distribution == "uniform":
-            return random_uniform(shape, -stddev * 3**0.5, stddev * 3**0.5, dtype)
+            return random_uniform(shape, -stddev * 3**0.5, stddev * 3**0.5, dtype, seed)
         if distribution == "untruncated_normal":
-            return random_normal(shape, 0.0, stddev, dtype)
-        return truncated_normal(shape, 0.0, stddev / _TRUNCATED_STDDEV, dtype)
+            return random_normal(shape, 0.0, stddev, dtype, seed)
+        return truncated_normal(shape, 0.0, stddev / _TRUNCATED_STDDEV, dtype, seed)
 
     return Initializer(make, dtype)
 
 
 @initializer
 def glorot_uniform(seed: Any = None, dtype: Any = dtypes.float32) -> Initializer:
-    return variance_scaling(1.0, "fan_avg", "uniform", dtype=dtype)
+    return variance_scaling(1.0, "fan_avg", "uniform", seed, dtype)
 
 
 @initializer
 def glorot_normal(seed: Any = None, dtype: Any = dtypes.float32) -> Initializer:
-    return variance_scaling(1.0, "fan_avg", dtype=dtype)
+    return variance_scaling(1.0, "fan_avg", seed=seed, dtype=dtype)
 
 
 @kernel(effect=Effect.RANDOM)
-def _orthogonal(context: Context, rows: int, columns: int) -> torch.Tensor:
-    return torch.nn.init.orthogonal_(torch.empty(rows, columns, device=context.device))
+def _orthogonal(context: Context, rows: int, columns: int, stream: Stream = None) -> torch.Tensor:
+    matrix = torch.empty(rows, columns, device=context.device)
+    return torch.nn.init.orthogonal_(matrix, generator=stream)
 
 
 @initializer
 def orthogonal(gain: float = 1.0, seed: Any = None, dtype: Any = dtypes.float32) -> Initializer:
     def make(shape: list[int], dtype: Any) -> Tensor:
         flat = (math.prod(shape[:-1]), shape[-1])
-        matrix = emit("orthogonal", _orthogonal, CONTEXT, *flat, shape=flat, dtype=dtypes.float32)
+        args = (_orthogonal, CONTEXT, *flat, *stream(seed))
+        matrix = emit("orthogonal", *args, shape=flat, dtype=dtypes.float32)
         return types.cast(arrangement.reshape(matrix * gain, shape), dtype)
 
     return Initializer(make, dtype)
@@ -148,7 +156,7 @@ def uniform_unit_scaling(
 ) -> Initializer:
     def make(shape: list[int], dtype: Any) -> Tensor:
         limit = factor * math.sqrt(3 / max(math.prod(shape[:-1]), 1))
-        return random_uniform(shape, -limit, limit, dtype)
+        return random_uniform(shape, -limit, limit, dtype, seed)
 
     return Initializer(make, dtype)
 
@@ -163,7 +171,7 @@ def identity(gain: float = 1.0, dtype: Any = dtypes.float32) -> Initializer:
 
 
 def _by_fan_in(scale: float, distribution: str) -> Factory:
-    return lambda seed=None: variance_scaling(scale, "fan_in", distribution)
+    return lambda seed=None: variance_scaling(scale, "fan_in", distribution, seed)
 
 
 for _author, _scale in {"he": 2.0, "lecun": 1.0}.items():
@@ -200,6 +208,7 @@ def contrib_variance_scaling(
     dtype: Any = dtypes.float32,
 ) -> Initializer:
     if uniform:
-        return variance_scaling(factor, mode.lower(), "uniform", dtype=dtype)
+        return variance_scaling(factor, mode.lower(), "uniform", seed, dtype)
     # tf.contrib corrects the variance for the truncation with 1.3, not with the exact factor.
-    return variance_scaling(factor * 1.3 * _TRUNCATED_STDDEV**2, mode.lower(), dtype=dtype)
+    scale = factor * 1.3 * _TRUNCATED_STDDEV**2
+    return variance_scaling(scale, mode.lower(), seed=seed, dtype=dtype)

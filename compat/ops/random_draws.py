@@ -1,4 +1,8 @@
-"""Random draws, each with its kernel. Seeds are ignored: torch's global generator decides."""
+"""Random draws, each with its kernel.
+
+In a program, an op with a seed of its own or of its graph has a generator of its own in each
+session. Any other op draws from torch's global one, and so do all ops of a network.
+"""
 
 from typing import Any, NamedTuple
 
@@ -10,8 +14,10 @@ from torchtfutil.compat.ir.kernel import Effect, Speller, kernel, spells
 from torchtfutil.compat.ir.shapes import Sizes
 from torchtfutil.compat.ops import arithmetic, arrangement, creation, subscripts, types
 from torchtfutil.compat.ops.registry import REQUIRED, ending_in, graph_op, same, tf
-from torchtfutil.compat.trace import CONTEXT, Tensor, bounded, convert, emit, emit_like
-from torchtfutil.compat.trace.conversion import as_size, as_sizes, convert_alike, static
+from torchtfutil.compat.trace import CONTEXT, Tensor, bounded, convert, emit, emit_like, tracer
+from torchtfutil.compat.trace.conversion import as_int, as_size, as_sizes, convert_alike, static
+
+Stream = torch.Generator | None
 
 
 @tf("set_random_seed", "random.set_random_seed")
@@ -19,12 +25,30 @@ def set_random_seed(seed: Any) -> None:
     """A network has no say in its caller's random numbers."""
 
 
+@kernel(effect=Effect.RANDOM, differentiable=False)
+def generator(context: Context, seeds: tuple[int, ...], number: int) -> Stream:
+    return context.owner(()).generator(seeds, number, context.device)
+
+
+def stream(seed: Any) -> tuple[Any, ...]:
+    """The last argument of a random kernel, if it needs one."""
+    trace = tracer.current()
+    if (graph := trace.ledger.graph) is None or (seed is None and graph.seed is None):
+        return ()
+    number = graph.count_stream()
+    own = (0, number) if seed is None else (1, as_int(seed))
+    return (trace.call(generator, CONTEXT, (int(graph.seed or 0), *own), number),)
+
+
 @kernel(effect=Effect.RANDOM)
-def _draws(context: Context, kind: str, sizes: Sizes, dtype: torch.dtype) -> torch.Tensor:
+def _draws(
+    context: Context, kind: str, sizes: Sizes, dtype: torch.dtype, stream: Stream = None
+) -> torch.Tensor:
     x = torch.empty(sizes, dtype=context.compute_dtype(dtype), device=context.device)
     if kind == "truncated_normal":
-        return torch.nn.init.trunc_normal_(x)  # within two standard deviations, as in TensorFlow
-    return x.normal_() if kind == "normal" else x.uniform_()
+        # Within two standard deviations, as in TensorFlow.
+        return torch.nn.init.trunc_normal_(x, generator=stream)
+    return x.normal_(generator=stream) if kind == "normal" else x.uniform_(generator=stream)
 
 
 @spells(_draws)
@@ -47,7 +71,7 @@ def _random(kind: str, shape: Any, scale: Any, offset: Any, draw: _Draw) -> Tens
     sizes, dtype, name = as_sizes(shape), dtypes.as_dtype(draw.dtype), draw.name
     if not dtype.is_floating:
         supervisor.unsupported(f"{kind} random numbers of type {dtype.name}")
-    args = (CONTEXT, kind, sizes, dtype.torch)
+    args = (CONTEXT, kind, sizes, dtype.torch, *stream(draw.seed))
     with bounded(dtype, sizes):
         x = emit(kind, _draws, *args, shape=static(sizes), dtype=dtype)
     if all(isinstance(each, int | float) for each in (scale, offset)) and (scale, offset) == (1, 0):
@@ -68,8 +92,10 @@ def truncated_normal(shape: Any, mean: Any = 0.0, stddev: Any = 1.0, *, draw: _D
 
 
 @kernel(op="RandomUniformInt", effect=Effect.RANDOM)
-def _integers(sizes: Sizes, low: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
-    draws = torch.randint(2**62, tuple(sizes), device=low.device)
+def _integers(
+    sizes: Sizes, low: torch.Tensor, high: torch.Tensor, stream: Stream = None
+) -> torch.Tensor:
+    draws = torch.randint(2**62, tuple(sizes), device=low.device, generator=stream)
     return (draws % (high.long() - low.long()) + low).to(low.dtype)
 
 
@@ -83,7 +109,7 @@ def random_uniform(shape: Any, minval: Any = 0, maxval: Any = None, *, draw: _Dr
     if not dtype.is_integer:
         return _random("uniform", shape, high - low, low, draw)
     sizes = as_sizes(shape)
-    args = (_integers, sizes, low, high)
+    args = (_integers, sizes, low, high, *stream(draw.seed))
     with bounded(dtypes.int64, sizes):
         return emit("uniform", *args, shape=static(sizes), dtype=dtype, name=draw.name)
 
@@ -99,22 +125,23 @@ same("TruncatedNormal", "truncated_normal", dtype=REQUIRED)
 
 
 @kernel(effect=Effect.RANDOM)
-def _shuffled(x: torch.Tensor) -> torch.Tensor:
-    return x[torch.randperm(len(x), device=x.device)] if x.ndim else x
+def _shuffled(x: torch.Tensor, stream: Stream = None) -> torch.Tensor:
+    return x[torch.randperm(len(x), device=x.device, generator=stream)] if x.ndim else x
 
 
 @tf("random_shuffle", "random.shuffle")
 def shuffle(value: Any, seed: Any = None, name: str | None = None) -> Tensor:
     x = convert(value)
-    return emit_like("RandomShuffle", _shuffled, x, shape=x.dims, name=name)
+    return emit_like("RandomShuffle", _shuffled, x, *stream(seed), shape=x.dims, name=name)
 
 
 same("RandomShuffle", "random_shuffle")
 
 
 @kernel(effect=Effect.RANDOM)
-def _classes(logits: torch.Tensor, count: int) -> torch.Tensor:
-    return torch.multinomial(logits.detach().double().softmax(-1), count, replacement=True)
+def _classes(logits: torch.Tensor, count: int, stream: Stream = None) -> torch.Tensor:
+    chances = logits.detach().double().softmax(-1)
+    return torch.multinomial(chances, count, replacement=True, generator=stream)
 
 
 @tf("random.categorical")
@@ -123,7 +150,7 @@ def categorical(
 ) -> Tensor:
     x, count = convert(logits), as_size(num_samples)
     x.set_shape([None, None])
-    shape, args = (x.dims[0], *static([count])), (_classes, x, count)
+    shape, args = (x.dims[0], *static([count])), (_classes, x, count, *stream(seed))
     with bounded(dtypes.int64, [x.dims[0] or 1, count]):
         drawn = emit("Multinomial", *args, shape=shape, dtype=dtypes.int64, name=name)
     return types.cast(drawn, dtype or dtypes.int64)
@@ -145,22 +172,25 @@ def multinomial_node(logits: Tensor, count: Tensor, *, output_dtype: Any = dtype
     return categorical(logits, count, output_dtype)
 
 
-def _for_each(op: str, function: Any, parameter: Tensor, shape: Any) -> Tensor:
+def _for_each(op: str, function: Any, parameter: Tensor, shape: Any, seed: Any) -> Tensor:
     sizes = as_sizes(shape)
     dims = (*static(sizes), *parameter.dims)
     with bounded(parameter.dtype, sizes, copies_of=parameter):
-        return emit_like(op, function, parameter, sizes, shape=dims)
+        return emit_like(op, function, parameter, sizes, *stream(seed), shape=dims)
 
 
 @kernel(effect=Effect.RANDOM)
-def _gamma(alpha: torch.Tensor, sizes: Sizes) -> torch.Tensor:
+def _gamma(alpha: torch.Tensor, sizes: Sizes, stream: Stream = None) -> torch.Tensor:
     distribution = torch.distributions.Gamma(alpha, torch.ones_like(alpha), validate_args=False)
-    return distribution.rsample(torch.Size(sizes))
+    with torch.random.fork_rng(enabled=stream is not None):  # a distribution takes no generator
+        if stream is not None:
+            torch.manual_seed(torch.randint(2**62, (), device=alpha.device, generator=stream))
+        return distribution.rsample(torch.Size(sizes))
 
 
 @graph_op("RandomGamma")
-def standard_gamma(shape: Any, alpha: Tensor) -> Tensor:
-    return _for_each("RandomGamma", _gamma, alpha, shape)
+def standard_gamma(shape: Any, alpha: Tensor, seed: Any = None) -> Tensor:
+    return _for_each("RandomGamma", _gamma, alpha, shape, seed)
 
 
 @tf("random_gamma", "random.gamma")
@@ -168,24 +198,25 @@ def standard_gamma(shape: Any, alpha: Tensor) -> Tensor:
 def gamma(shape: Any, alpha: Any, beta: Any = None, *, draw: _Draw) -> Tensor:
     rate = convert(1 if beta is None else beta, draw.dtype)
     alpha = convert(alpha, draw.dtype) + creation.zeros_like(rate)
-    return arithmetic.truediv(standard_gamma(shape, alpha), rate, draw.name)
+    return arithmetic.truediv(standard_gamma(shape, alpha, draw.seed), rate, draw.name)
 
 
 @kernel(effect=Effect.RANDOM)
-def _poisson(rate: torch.Tensor, sizes: Sizes) -> torch.Tensor:
-    return torch.poisson(rate.detach().expand((*sizes, *rate.shape)))
+def _poisson(rate: torch.Tensor, sizes: Sizes, stream: Stream = None) -> torch.Tensor:
+    return torch.poisson(rate.detach().expand((*sizes, *rate.shape)), stream)
 
 
 @tf("random_poisson", "random.poisson")
 @ending_in(_Draw)
 def poisson(lam: Any, shape: Any, draw: _Draw) -> Tensor:
     rate = types.cast(lam, dtypes.float64)
-    return types.cast(_for_each("RandomPoisson", _poisson, rate, shape), draw.dtype, draw.name)
+    counts = _for_each("RandomPoisson", _poisson, rate, shape, draw.seed)
+    return types.cast(counts, draw.dtype, draw.name)
 
 
 @tf("random_crop", "image.random_crop")
 def random_crop(value: Any, size: Any, seed: Any = None, name: str | None = None) -> Tensor:
     x = convert(value)
     choices = arrangement.shape_of(x) - convert(size, dtypes.int32) + 1
-    draws = random_uniform([x.rank], 0, dtypes.int32.max, dtypes.int32)
+    draws = random_uniform([x.rank], 0, dtypes.int32.max, dtypes.int32, seed)
     return subscripts.slice_(x, arithmetic.mod(draws, choices), size, name)

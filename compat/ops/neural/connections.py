@@ -70,7 +70,7 @@ def dropout(
         sizes = [sizes[i] if size is None else size for i, size in enumerate(noise_shape)]
     elif noise_shape is not None:
         sizes = noise_shape
-    kept = arithmetic.greater_equal(random_uniform(sizes, dtype=x.dtype), rate)
+    kept = arithmetic.greater_equal(random_uniform(sizes, dtype=x.dtype, seed=seed), rate)
     gains = types.cast(kept, x.dtype) / arithmetic.subtract(1, rate)
     return arithmetic.multiply(x, gains, name, op="dropout")
 

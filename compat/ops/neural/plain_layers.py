@@ -95,7 +95,7 @@ def _flatten_layer(data_format: Any = None, name: Any = None) -> Plain:
 def _dropout_layer(
     rate: Any = 0.5, noise_shape: Any = None, seed: Any = None, name: Any = None
 ) -> Plain:
-    drop = partial(connections.dropout, noise_shape=noise_shape, rate=rate)
+    drop = partial(connections.dropout, noise_shape=noise_shape, seed=seed, rate=rate)
     return Plain(drop, name, only_in_training=True)
 
 

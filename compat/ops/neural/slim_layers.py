@@ -165,7 +165,7 @@ def dropout(
     seed: Any = None,
 ) -> Tensor:
     with tf_scopes.variable_scope(scope, "Dropout"):
-        y = plain_layers.dropout(inputs, 1 - keep_prob, noise_shape, training=is_training)
+        y = plain_layers.dropout(inputs, 1 - keep_prob, noise_shape, seed, is_training)
     return finished(y, None, outputs_collections)
 
 

@@ -1,5 +1,6 @@
 """`tf.Graph`: a trace that stays open for as long as the program holds it."""
 
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -98,6 +99,7 @@ class Graph:
         #: What has been compiled, by its fetches and feeds. All sessions share it.
         self.runs: dict[Any, Any] = {}
         self.lock = threading.RLock()
+        self.count_stream = itertools.count().__next__  # numbers the random ops that have seeds
 
     @contextmanager
     def as_default(self) -> Iterator["Graph"]:

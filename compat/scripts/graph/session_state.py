@@ -1,16 +1,22 @@
 """What a session holds for its graph: the values of variables, iterators, queues and the like."""
 
 import threading
+import zlib
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
 
+from torchtfutil.base.process_group import get_rank
 from torchtfutil.compat.ir.blocks import GraphStore
 from torchtfutil.compat.scripts.graph.tf_errors import FailedPreconditionError
 from torchtfutil.compat.trace import Variable
 
 Resource = TypeVar("Resource")
+
+
+def new_generator(seeds: tuple[int, ...], device: torch.device) -> torch.Generator:
+    return torch.Generator(device).manual_seed(zlib.crc32(repr((*seeds, get_rank())).encode()))
 
 
 class SessionState(GraphStore):
@@ -68,6 +74,9 @@ class SessionState(GraphStore):
             if key not in self._resources:
                 self._resources[key] = make()
             return self._resources[key]
+
+    def generator(self, seeds: tuple[int, ...], number: int, device: torch.device) -> Any:
+        return self.resource((seeds, number, device), lambda: new_generator(seeds, device))
 
     def close(self) -> None:
         with self._lock:

@@ -26,8 +26,6 @@ _LOGGER = logging.getLogger("tensorflow")
 for _name, _member in {
     "GPUOptions": SimpleNamespace,
     "executing_eagerly": lambda: False,
-    "set_random_seed": torch.manual_seed,
-    "random.set_random_seed": torch.manual_seed,
     "logging.set_verbosity": _LOGGER.setLevel,
     "get_logger": lambda: _LOGGER,
     "test.is_gpu_available": lambda *args, **kwargs: torch.cuda.is_available(),
