@@ -1,8 +1,10 @@
-"""Everything that knows TensorFlow's formats and API. Only `install` is public."""
+"""Everything that knows TensorFlow's formats and API. Only `__all__` is public."""
 
 import os
+from collections.abc import Callable
+from typing import Any
 
-__all__ = ["install"]
+__all__ = ["as_torch", "install"]
 
 
 def install(*, trust: bool = False, source_path: str | os.PathLike[str] | None = None) -> None:
@@ -15,3 +17,14 @@ def install(*, trust: bool = False, source_path: str | os.PathLike[str] | None =
     from torchtfutil.compat.scripts import installation
 
     installation.install(trust, source_path)
+
+
+def as_torch(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that is written with TensorFlow 1, as one on torch tensors, with autograd.
+
+    It is traced once for each set of shapes and other arguments, so pass what changes as a tensor.
+    Call `install` before you import it.
+    """
+    from torchtfutil.compat.scripts.graph import torch_calls
+
+    return torch_calls.as_torch(function)

@@ -183,9 +183,13 @@ def as_shape(dims: Any) -> Shape:
     return tuple(Dimension(size).value for size in sizes)
 
 
+class UnknownRank(ValueError):
+    """A program's op is then traced when it runs."""
+
+
 def known_rank(shape: Shape) -> Dims:
     if shape is None:
-        raise ValueError("a tensor's rank is unknown here; call set_shape on each input first")
+        raise UnknownRank("a tensor's rank is unknown here; call set_shape on each input first")
     return shape
 
 

@@ -26,6 +26,8 @@ _MAX_RANK = 64
 def convert(value: Any, dtype: Any = None) -> Tensor:
     """TensorFlow's rules: numbers and arrays take `dtype`, and a tensor must have it already."""
     dtype = None if dtype is None else as_dtype(dtype)
+    if isinstance(value, torch.Tensor) and (trace := tracer.active()) and trace.lift:
+        value = trace.lift(value)
     if isinstance(value, Tensor):
         if dtype is not None and value.dtype is not dtype:
             raise TypeError(f"expected a {dtype.name} tensor, got {value.dtype.name}; use tf.cast")

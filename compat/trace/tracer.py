@@ -78,6 +78,8 @@ class Trace:
     gradient_depth: int = 0
     has_array_inputs: bool = False
     placement: str = ""  # as `tf.device` has set it
+    #: While a call on torch tensors is traced: makes an input of a further one.
+    lift: Callable[[Any], Any] | None = None
 
     def __post_init__(self) -> None:
         # `names` is looked up at each use, because a branch works on a copy of it.

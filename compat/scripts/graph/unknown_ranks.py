@@ -56,7 +56,7 @@ def postponed(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if not trials or any(graph.trace.ledger.variables for graph, _, _ in trials):
         return None
     (graph, _, result), found = trials[0], [_tensors(result) for _, _, result in trials]
-    if len(set(map(len, found))) > 1 or not found[0] or _assigns(graph):
+    if len(set(map(len, found))) > 1 or not found[0] or _calls_python(graph):
         return None
     kinds = [
         (functools.reduce(shapes.common, [x.static_shape for x in alike]), alike[0].dtype)
@@ -89,8 +89,7 @@ def _constant(x: Any) -> Any:
     return x
 
 
-def _assigns(graph: Graph) -> bool:
-    """Through Python, as a summary does."""
+def _calls_python(graph: Graph) -> bool:
     return any(isinstance(x.meta.get("value"), Held) for x in graph.trace.block.graph.nodes)
 
 

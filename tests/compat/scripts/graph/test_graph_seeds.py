@@ -22,7 +22,7 @@ DRAWS = {
 def test_the_same_draws_are_equal_as_in_tensorflow(graph_seed):
     def program(tf):
         tf.set_random_seed(graph_seed)
-        ops = [draw(tf, seed) for draw in DRAWS.values() for seed in (7, 7, 8, None, None)]
+        ops = [draw(tf, seed) for draw in DRAWS.values() for seed in (7001, 7001, 8001, None, None)]
         runs = []
         for _ in range(2):
             with tf.Session() as session:
