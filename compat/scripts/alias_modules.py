@@ -1,72 +1,123 @@
 """Modules whose members come from a table, and the finder that puts them ahead of any others."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
-from torchtfutil.base.errors import Error
-from torchtfutil.compat.guard.import_aliases import LEGACY_PACKAGES
+from torchtfutil.compat.guard import import_aliases
+from torchtfutil.compat.scripts import absent_names
+from torchtfutil.compat.scripts.absent_names import Lacking, is_unknown_to_tensorflow
+from torchtfutil.compat.scripts.program_names import FALLBACKS
 
+PACKAGES = (*import_aliases.LEGACY_PACKAGES, "tensorflow_core")
+# Each pair is one module, so that an assignment to an attribute shows under both names.
 _SAME_AS = {
+    "tensorflow_core": "tensorflow",
     "tensorflow.compat.v1": "tensorflow",
+    "tensorflow.python.platform.app": "tensorflow.app",
+    "tensorflow.python.platform.flags": "tensorflow.flags",
+    "tensorflow.python.platform.gfile": "tensorflow.gfile",
+    "tensorflow.python.platform.tf_logging": "tensorflow.logging",
+    "tensorflow.app.flags": "tensorflow.flags",
+    "tensorflow.contrib.framework.nest": "tensorflow.python.util.nest",
     "dnnlib.tflib.tfutil": "dnnlib.tflib",
 }
 
 
-def not_covered(what: str) -> NoReturn:
-    raise Error(
-        f"The script uses {what}, which torchtfutil does not support. `torchtfutil run --check "
-        "SCRIPT` lists all such names."
-    )
+def usual_name(name: str) -> str:
+    for spelling, meaning in _SAME_AS.items():
+        if f"{name}.".startswith(f"{spelling}."):
+            return usual_name(meaning + name.removeprefix(spelling))
+    return name
 
 
 class Alias(ModuleType):
-    """A module, or a member that the table lacks. Scripts import much that they never call."""
-
     def __init__(self, name: str, finder: "Finder") -> None:
         super().__init__(name)
         self.__spec__ = ModuleSpec(name, finder, is_package=True)
         self.__path__: list[str] = []
         self._finder = finder
-        self.__all__ = []
-        for key, member in finder.table.items():
-            package, _, last = key.rpartition(".")
-            if package == name:
-                setattr(self, last, member)
-                self.__all__ += [] if last.startswith("_") else [last]
+        vars(self).update(finder.members_of(name))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name == "__all__":
+            return [each for each in dir(self) if not each.startswith("_")]
+        if absent_names.is_protocol(name):
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
-        return self._finder.module(f"{self.__name__}.{name}")
+        return self._finder.look_up(f"{self.__name__}.{name}")
+
+    def __dir__(self) -> set[str]:
+        return {*vars(self), *self._finder.names_in(self.__name__)}
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        not_covered(self.__name__.replace("tensorflow", "tf", 1))
-
-    __mro_entries__ = __iter__ = __getitem__ = __call__
+        """We may have members of a class, such as its constants, without the class."""
+        absent_names.refuse_use(self.__name__)
 
 
 class Finder(MetaPathFinder, Loader):
     def __init__(self, table: Mapping[str, Any]) -> None:
-        self.table = table
+        self.table = {k: v for k, v in table.items() if not is_unknown_to_tensorflow(k)}
+        self._contents: dict[str, set[str]] = defaultdict(set)
+        for name in self.table:
+            while "." in name:
+                name, _, last = name.rpartition(".")
+                self._contents[name].add(last)
         self._modules: dict[str, Alias] = {}
+        self._lacking: dict[str, Lacking] = {}
 
     def module(self, name: str) -> Alias:
-        for spelling, meaning in _SAME_AS.items():
-            if f"{name}.".startswith(f"{spelling}."):
-                name = meaning + name.removeprefix(spelling)
+        name = usual_name(name)
         if name not in self._modules:
             self._modules[name] = Alias(name, self)
         return self._modules[name]
 
+    def members_of(self, package: str) -> dict[str, Any]:
+        keys = {name: f"{package}.{name}" for name in self._contents.get(package, ())}
+        return {name: self.table[key] for name, key in keys.items() if key in self.table}
+
+    def names_in(self, package: str) -> set[str]:
+        """With those that we lack, where we know what TensorFlow has."""
+        behind = self._contents.get(import_aliases.private_package(package) or "", ())
+        known = absent_names.tensorflow_packages().get(package, ())
+        return {*self._contents.get(package, ()), *behind, *known}
+
+    def look_up(self, name: str, asks_forks: bool = True) -> Any:
+        """A member, a module or a `Lacking`. For what TensorFlow lacks, an `AttributeError`."""
+        name = usual_name(name)
+        if is_unknown_to_tensorflow(name):
+            raise AttributeError(f"TensorFlow 1.15 has no {absent_names.short(name)}")
+        if (key := import_aliases.canonical(name, self.table)) in self.table:
+            return self.table[key]
+        if name in self._contents or name in self._modules or import_aliases.private_package(name):
+            return self.module(name)
+        if asks_forks and (added := _added_by_fork(name)) is not None:
+            return added
+        return self._lacking.setdefault(name, Lacking(name, self.look_up))
+
     def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        is_ours = fullname.partition(".")[0] in LEGACY_PACKAGES
-        return ModuleSpec(fullname, self, is_package=True) if is_ours else None
+        name = usual_name(fullname)
+        if name.partition(".")[0] not in PACKAGES or is_unknown_to_tensorflow(name):
+            return None
+        found = self.look_up(name)
+        if isinstance(found, Lacking):
+            found = self.module(name)
+        if not isinstance(found, ModuleType):  # importing it would replace the member
+            return None
+        state = found, found.__spec__
+        return ModuleSpec(fullname, self, loader_state=state, is_package=True)
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
-        return self.module(spec.name)
+        return spec.loader_state[0]
 
     def exec_module(self, module: ModuleType) -> None:
-        """An alias is complete when it is created."""
+        """The module is complete. Python has only replaced its spec, with that of a second name."""
+        if module.__spec__ and module.__spec__.loader_state:
+            module.__spec__ = module.__spec__.loader_state[1] or module.__spec__
+
+
+def _added_by_fork(name: str) -> Any:
+    answers = () if name.startswith("tensorflow.") else (ask(name) for ask in FALLBACKS)
+    return next((each for each in answers if each is not None), None)

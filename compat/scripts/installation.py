@@ -1,36 +1,18 @@
 """Making `tensorflow`, `dnnlib` and `tfutil` importable for old scripts."""
 
-import functools
 import multiprocessing.spawn
 import os
 import sys
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-import PIL.Image
-
 from torchtfutil.base.errors import Error
-from torchtfutil.compat.guard.import_aliases import LEGACY_PACKAGES
 from torchtfutil.compat.scripts import facade, guarded_pickle
-from torchtfutil.compat.scripts.alias_modules import Finder
+from torchtfutil.compat.scripts.alias_modules import PACKAGES, Finder
 from torchtfutil.compat.scripts.library.script_network import Unpickling
+from torchtfutil.compat.scripts.system import dropped_names
 
-# What NumPy and Pillow have dropped since those scripts were written.
-_DROPPED: dict[Any, dict[str, Any]] = {
-    np: {
-        **{kind.__name__: kind for kind in (int, float, complex, object, str)},
-        "float_": np.float64,
-        "Inf": np.inf,
-        "NaN": np.nan,
-        "product": np.prod,
-        "asscalar": lambda a: a.item(),
-    },
-    PIL.Image: {"ANTIALIAS": PIL.Image.Resampling.LANCZOS},
-}
-_TOOK_GENERATORS = ("stack", "hstack", "vstack")
 _TENSORBOARD_SWITCH = "tensorboard.compat.notf"  # stops TensorBoard using our `tensorflow`
 
 
@@ -42,14 +24,11 @@ def install(trust: bool, source_path: str | os.PathLike[str] | None) -> None:
     guarded_pickle.restrict()
     if any(isinstance(each, Finder) for each in sys.meta_path):
         return
-    for name in [name for name in sys.modules if name.partition(".")[0] in LEGACY_PACKAGES]:
+    for name in [name for name in sys.modules if name.partition(".")[0] in PACKAGES]:
         del sys.modules[name]
     sys.meta_path.insert(0, Finder(facade.members()))
     sys.modules.setdefault(_TENSORBOARD_SWITCH, ModuleType(_TENSORBOARD_SWITCH))
-    for module, members in _DROPPED.items():
-        vars(module).update({k: v for k, v in members.items() if k not in vars(module)})
-    for name in _TOOK_GENERATORS:
-        setattr(np, name, _taking_generators(getattr(np, name)))
+    dropped_names.put_back()
     prepare = multiprocessing.spawn.get_preparation_data
     multiprocessing.spawn.get_preparation_data = lambda name: prepare(name) | {"_": _WorkerSetup()}
 
@@ -64,11 +43,3 @@ class _WorkerSetup:
         )
         options = {"trust": Unpickling.trust, "source_path": Unpickling.source_path}
         return exec, (text, {"path": sys.path, "it": options})
-
-
-def _taking_generators(function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return function(*(list(x) if isinstance(x, Iterator) else x for x in args), **kwargs)
-
-    return call

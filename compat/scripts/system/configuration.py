@@ -1,33 +1,71 @@
 """Settings, and questions about devices."""
 
-import logging
+from collections import namedtuple
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from tensorboard.compat.proto import config_pb2, rewriter_config_pb2
 
-from torchtfutil.compat.ir import dtypes
+from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ir.shapes import Dimension, TensorShape
+from torchtfutil.compat.ops.types import keep_version_1_behavior
 from torchtfutil.compat.scripts.program_names import program
 
+# The choice of devices and the number of threads have an effect. The rest tunes TensorFlow itself.
+for _name in ("ConfigProto", "GPUOptions", "GraphOptions", "OptimizerOptions"):
+    program(_name, f"core.protobuf.config_pb2.{_name}")(getattr(config_pb2, _name))
+for _name in ("RunOptions", "RunMetadata"):
+    program(_name, f"core.protobuf.config_pb2.{_name}")(getattr(config_pb2, _name))
+program("core.protobuf.rewriter_config_pb2.RewriterConfig")(rewriter_config_pb2.RewriterConfig)
 
-@program("ConfigProto")
-class ConfigProto(SimpleNamespace):
-    """Takes any setting. The choice of devices and the number of threads have an effect."""
-
-    def __init__(self, **settings: Any) -> None:
-        options = {name: SimpleNamespace() for name in ("optimizer_options", "rewrite_options")}
-        nested = {"gpu_options": SimpleNamespace(), "graph_options": SimpleNamespace(**options)}
-        super().__init__(**{"device_count": {}, **nested, **settings})
+for _name in ("resource_variables", "control_flow_v2", "v2_tensorshape", "tensor_equality"):
+    program(f"disable_{_name}")(keep_version_1_behavior)
 
 
-_LOGGER = logging.getLogger("tensorflow")
+@program("enable_eager_execution", "enable_v2_behavior")
+def enable_eager_execution(*args: Any, **kwargs: Any) -> NoReturn:
+    supervisor.unsupported("eager execution")
+
+
+PhysicalDevice = namedtuple("PhysicalDevice", "name device_type")
+_CPU_MEMORY = 2**28  # what TensorFlow reports, whatever there is
+
+
+def _devices(kind: str | None = None) -> list[tuple[str, int]]:
+    found = [("CPU", 0), *(("GPU", index) for index in range(torch.cuda.device_count()))]
+    return [each for each in found if kind in (None, each[0])]
+
+
+@program("python.client.device_lib.list_local_devices")
+def list_local_devices(session_config: Any = None) -> list[SimpleNamespace]:
+    return [_described(*each) for each in _devices()]
+
+
+def _described(kind: str, index: int) -> SimpleNamespace:
+    memory, text = _CPU_MEMORY, ""
+    if kind == "GPU":
+        card = torch.cuda.get_device_properties(index)
+        memory = card.total_memory
+        text = f"device: {index}, name: {card.name}, compute capability: {card.major}.{card.minor}"
+    name = f"/device:{kind}:{index}"
+    return SimpleNamespace(
+        name=name, device_type=kind, memory_limit=memory, physical_device_desc=text
+    )
+
+
+@program("config.experimental.list_physical_devices")
+def list_physical_devices(device_type: str | None = None) -> list[PhysicalDevice]:
+    return [PhysicalDevice(f"/physical_device:{k}:{i}", k) for k, i in _devices(device_type)]
+
+
+@program("config.experimental.set_memory_growth")
+def set_memory_growth(device: PhysicalDevice, enable: bool) -> None:
+    """torch always takes memory as it needs it."""
+
 
 for _name, _member in {
-    "GPUOptions": SimpleNamespace,
     "executing_eagerly": lambda: False,
-    "logging.set_verbosity": _LOGGER.setLevel,
-    "get_logger": lambda: _LOGGER,
     "test.is_gpu_available": lambda *args, **kwargs: torch.cuda.is_available(),
     "test.is_built_with_cuda": torch.backends.cuda.is_built,
     "test.gpu_device_name": lambda: "/device:GPU:0" if torch.cuda.is_available() else "",
