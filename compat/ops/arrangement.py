@@ -9,7 +9,14 @@ from torchtfutil.compat.kernels import array_kernels, control_kernels, shape_ker
 from torchtfutil.compat.ops import types
 from torchtfutil.compat.ops.registry import either, tf
 from torchtfutil.compat.trace import Tensor, bounded, conversion, emit, emit_like, emit_many, tracer
-from torchtfutil.compat.trace.conversion import as_ints, as_sizes, convert, convert_alike, static
+from torchtfutil.compat.trace.conversion import (
+    as_int,
+    as_ints,
+    as_sizes,
+    convert,
+    convert_alike,
+    static,
+)
 
 
 @tf("shape")
@@ -94,7 +101,8 @@ def squeeze(
 
 @tf("tile", "manip.tile")
 def tile(input: Any, multiples: Any, name: str | None = None) -> Tensor:
-    x, counts = convert(input), as_sizes(multiples)
+    x = convert(input)
+    counts = as_sizes(multiples, x.rank)
     if len(counts) != x.rank:
         raise ValueError(f"tile needs {x.rank} multiples for shape {x.shape}, got {len(counts)}")
     dims = tuple(shapes.element_count(pair) for pair in zip(x.dims, static(counts), strict=True))
@@ -135,12 +143,13 @@ def concat(values: Any, axis: Any, name: str | None = None) -> Tensor:
         return conversion.from_sizes([size for sizes in known for size in sizes or ()], dtype)
     dims = list(shapes.known_rank(others))
     dims[axis] = _total([part.dims[axis] for part in parts])
-    return emit("concat", torch.cat, parts, axis, shape=tuple(dims), dtype=dtype, name=name)
+    y = emit("concat", torch.cat, parts, axis, shape=tuple(dims), dtype=dtype, name=name)
+    return conversion.joined_from(parts, y)
 
 
 @tf("stack")
 def stack(values: Any, axis: Any = 0, name: str | None = None) -> Tensor:
-    return conversion.stacked(convert_alike(*values), axis, name)
+    return conversion.stacked(convert_alike(*values), as_int(axis), name)
 
 
 @tf("parallel_stack")
@@ -151,7 +160,7 @@ def parallel_stack(values: Any, name: str | None = None) -> Tensor:
 @tf("unstack")
 def unstack(value: Any, num: Any = None, axis: Any = 0, name: str | None = None) -> list[Tensor]:
     x = convert(value)
-    axis = shapes.positive_axis(axis, x.rank)
+    axis = conversion.as_axis(axis, x.rank)
     (count,) = shapes.known_rank(shapes.merge((x.dims[axis],), shapes.as_shape([num])))
     if count is None:
         raise ValueError(f"unstack needs num= for axis {axis} of {x.shape}")
@@ -188,7 +197,10 @@ def pad(
     name: str | None = None,
     constant_values: Any = 0,
 ) -> Tensor:
-    x, widths, mode = convert(tensor), [as_sizes(pair) for pair in paddings], mode.upper()
+    x, mode = convert(tensor), mode.upper()
+    if isinstance(paddings, Tensor):
+        paddings = conversion.with_sizes(paddings, (x.rank, 2))
+    widths = [as_sizes(pair, 2) for pair in paddings]
     if [len(pair) for pair in widths] != [2] * x.rank:
         raise ValueError(f"pad needs a pair of widths for each axis of {x.shape}")
     if mode not in ("CONSTANT", "REFLECT", "SYMMETRIC"):

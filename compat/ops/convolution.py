@@ -127,7 +127,8 @@ def convolve_transposed(
     layout: Layout, x: Any, w: Any, size: Any, strides: Any, padding: Any, dilations: Any, name: Any
 ) -> Tensor:
     x, w = convert_alike(x, w)
-    x, w, sizes = layout.enter(x), _torch_weight(w), layout.reorder(conversion.as_sizes(size))
+    x, w = layout.enter(x), _torch_weight(w)
+    sizes = layout.reorder(conversion.as_sizes(size, x.rank))
     x.set_shape([None, w.dims[0], *[None] * layout.spatial_rank])
     args = (w, sizes, layout.spatial(strides), layout.padding(padding), layout.spatial(dilations))
     op, shape = f"conv{layout.spatial_rank}d_transpose", conversion.static(sizes)

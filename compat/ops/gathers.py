@@ -7,7 +7,7 @@ from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.kernels import array_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, creation, reductions
 from torchtfutil.compat.ops.registry import tf
-from torchtfutil.compat.trace import Tensor, bounded, conversion, emit, emit_like, emit_many
+from torchtfutil.compat.trace import Tensor, bounded, conversion, emit, emit_like, emit_many, tracer
 from torchtfutil.compat.trace.conversion import as_axis, as_indices, as_int, convert, convert_alike
 
 
@@ -87,14 +87,14 @@ def repeat(input: Any, repeats: Any, axis: Any = None, name: str | None = None) 
     x = arrangement.reshape(input, [-1]) if axis is None else convert(input)
     x, counts = x if x.rank else x[None], as_indices(repeats)
     axis = 0 if axis is None else as_axis(axis, x.rank)
-    length, times = None, counts
-    if counts.value is not None and counts.value.numel() == 1:
-        times = counts.value.item()  # type: ignore[assignment]
-        length = shapes.element_count((x.dims[axis], int(counts.value.item())))
-    elif counts.value is not None:
-        length = int(counts.value.sum())
+    length, times, known = None, counts, tracer.static_value(counts)
+    if known is not None and known.numel() == 1:
+        times = known.item()  # type: ignore[assignment]
+        length = shapes.element_count((x.dims[axis], int(known.item())))
+    elif known is not None:
+        length = int(known.sum())
     shape = (*x.dims[:axis], length, *x.dims[axis + 1 :])
-    most = conversion.as_sizes(reductions.reduce_max(counts)) if counts.value is None else []
+    most = conversion.as_sizes(reductions.reduce_max(counts)) if known is None else []
     with bounded(x.dtype, most, copies_of=x):
         return emit_like("Repeat", array_kernels.repeat, x, times, axis, shape=shape, name=name)
 

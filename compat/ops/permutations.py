@@ -18,9 +18,8 @@ from torchtfutil.compat.trace.conversion import as_int, as_ints, convert_alike, 
 def roll(input: Any, shift: Any, axis: Any, name: str | None = None) -> Tensor:
     x = convert(input)
     axes = conversion.as_axes(axis, x.rank)
-    return emit_like(
-        "Roll", torch.roll, x, conversion.as_sizes(shift), axes, shape=x.dims, name=name
-    )
+    shifts = conversion.as_sizes(shift, len(axes) if isinstance(axis, list | tuple) else None)
+    return emit_like("Roll", torch.roll, x, shifts, axes, shape=x.dims, name=name)
 
 
 @tf("reverse_sequence")

@@ -55,8 +55,8 @@ def getitem(x: Tensor, key: Any) -> Tensor:
 
 @tf("slice")
 def slice_(input_: Any, begin: Any, size: Any, name: str | None = None) -> Tensor:
-    x, starts, lengths = convert(input_), as_sizes(begin), as_sizes(size)
-    dims = list(x.dims)
+    x = convert(input_)
+    starts, lengths, dims = as_sizes(begin, x.rank), as_sizes(size, x.rank), list(x.dims)
     if not len(starts) == len(lengths) == x.rank:
         raise ValueError(f"a slice of {x.shape} needs a beginning and a size for each axis")
     for axis, (start, length) in enumerate(zip(starts, lengths, strict=True)):

@@ -13,7 +13,7 @@ from torchtfutil.base.structures import TUPLES, Walker
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.ir.dtypes import DType, as_dtype
 from torchtfutil.compat.ir.shapes import Dimension, Dims, TensorShape
-from torchtfutil.compat.kernels import value_kernels
+from torchtfutil.compat.kernels import control_kernels, value_kernels
 from torchtfutil.compat.kernels.string_values import strings
 from torchtfutil.compat.trace import tracer
 from torchtfutil.compat.trace.tensor import Size, Tensor, is_from_data
@@ -33,6 +33,8 @@ def convert(value: Any, dtype: Any = None) -> Tensor:
             raise TypeError(f"expected a {dtype.name} tensor, got {value.dtype.name}; use tf.cast")
         return value
     if _first_tensor(value) is not None:
+        if dtype is not None:  # TensorFlow casts the tensors in a list, though not a lone one
+            value = [_cast(each, dtype) if isinstance(each, Tensor) else each for each in value]
         return stacked(convert_alike(*value, dtype=dtype), 0)
     if dtype is dtypes.string or (dtype is None and dtypes.has_strings() and _is_text(value)):
         texts = strings(value)
@@ -44,6 +46,13 @@ def convert(value: Any, dtype: Any = None) -> Tensor:
     stored = array.astype("float32" if dtype is dtypes.float16 else dtype.name)
     with torch.inference_mode(False):
         return Tensor(stored.shape, dtype, value=as_tensor(stored, "A constant"))
+
+
+def _cast(x: Tensor, dtype: DType) -> Tensor:
+    if x.dtype is dtype:
+        return x
+    args = (value_kernels.cast, tracer.CONTEXT, x, dtype.torch)
+    return emit("Cast", *args, shape=x.static_shape, dtype=dtype, role="plumbing")
 
 
 def convert_alike(*values: Any, dtype: DType | None = None) -> list[Tensor]:
@@ -64,7 +73,15 @@ def stacked(parts: Sequence[Tensor], axis: int, name: str | None = None) -> Tens
     dims = shapes.known_rank(shape)
     axis = shapes.positive_axis(axis, len(dims) + 1)
     dims = (*dims[:axis], len(parts), *dims[axis:])
-    return emit("stack", torch.stack, parts, axis, shape=dims, dtype=dtype, name=name)
+    y = emit("stack", torch.stack, parts, axis, shape=dims, dtype=dtype, name=name)
+    return joined_from(parts, y)
+
+
+def joined_from(pieces: Sequence[Tensor], y: Tensor) -> Tensor:
+    """Lets a shape keep its known sizes, although others are computed at run time."""
+    if y.dtype.is_integer and y.static_shape is not None and y.rank == 1:
+        y.pieces = pieces
+    return y
 
 
 def python_sizes(x: Tensor) -> tuple[Size, ...] | None:
@@ -107,16 +124,22 @@ def sizes_of(x: Tensor) -> list[Size]:
     ]
 
 
-def as_sizes(value: Any) -> list[Size]:
-    """A shape, or any other list of integers, that may depend on the inputs."""
+def as_sizes(value: Any, length: int | None = None) -> list[Size]:
+    """A shape, or any other list of integers, that may depend on the inputs.
+
+    `length` is what the op needs, for a tensor whose own length is unknown.
+    """
     if isinstance(value, _SEQUENCES):
-        return [as_size(each) for each in value]
-    x = convert(value)
+        return [as_size(_as_integer(each)) for each in value]
+    x = convert(value) if length is None else with_sizes(convert(value), (length,))
     count = shapes.element_count(x.static_shape)
     if not x.dtype.is_integer or x.rank > 1 or count is None:
         raise TypeError(f"expected a list of integers of known length, got {x!r}")
     if (sizes := python_sizes(x)) is not None:
         return list(sizes)
+    if x.node is not None and any(each.pieces or python_sizes(each) for each in x.pieces):
+        x.node.meta["is_fixed"] = True  # a feed would go unseen
+        return [size for each in x.pieces for size in as_sizes(each)]
     trace = tracer.current()
     unpacked = trace.call(value_kernels.unpack_sizes, x)
     nodes = [trace.call(operator.getitem, unpacked, index) for index in range(count)]
@@ -125,14 +148,27 @@ def as_sizes(value: Any) -> list[Size]:
     return list(nodes)
 
 
+def with_sizes(x: Tensor, dims: Dims) -> Tensor:
+    """`x`, whose shape is checked at run time if it is not fully known now."""
+    if shapes.element_count(x.static_shape) is not None:
+        return x
+    shape = shapes.merge(x.static_shape, dims)
+    return emit("EnsureShape", control_kernels.require_shape, x, dims, shape=shape, dtype=x.dtype)
+
+
+def _as_integer(value: Any) -> Any:
+    is_real = isinstance(value, Tensor) and value.dtype.is_floating
+    return _cast(value, dtypes.int32) if is_real else value
+
+
 def as_size(value: Any) -> Size:
     if not isinstance(value, Tensor):
         if not hasattr(value, "__index__"):
             raise TypeError(f"expected an integer, got {value!r:.80}")
         return operator.index(value)
-    if value.static_shape != ():
+    if value.static_shape not in ((), None):
         raise TypeError(f"expected an integer, got {value!r}")
-    return as_sizes(value)[0]
+    return as_sizes(with_sizes(value, ()))[0]
 
 
 def as_ints(value: Any) -> list[int]:

@@ -1,6 +1,6 @@
 """The symbolic tensor that stored source computes with. `ops.operators` adds its operators."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -38,6 +38,8 @@ class Tensor(Exposed):
     device = ""
     known: torch.Tensor | None = None  # the node's value, unless something is fed
     home: Any = None  # the trace that made it
+    #: The scalars and vectors that an integer vector was joined from. Some may be known now.
+    pieces: Sequence["Tensor"] = ()
 
     def __init__(
         self,

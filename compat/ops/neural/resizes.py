@@ -41,7 +41,7 @@ def resized(
 
 
 def _height_and_width(size: Any) -> list[Size]:
-    sizes = as_sizes(size)
+    sizes = as_sizes(size, 2)
     if len(sizes) != 2 or 0 in static(sizes):
         raise ValueError(f"the new size must be a positive height and width, got {sizes}")
     return sizes
