@@ -61,24 +61,41 @@ def field_span(data: memoryview, numbers: Sequence[int]) -> slice | None:
     return span
 
 
-def message_classes(package: str, layout: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+def message_classes(
+    package: str, layout: Mapping[str, Sequence[str]], syntax: str = "proto2"
+) -> dict[str, Any]:
     """Classes for messages whose fields are given as in `repeated int64 value 1`.
 
-    They follow proto2, so `HasField` tells an absent number from zero.
+    A `map` field has text as keys, and `oneof` fields form the group `kind`. In proto2, `HasField`
+    tells an absent number from zero.
     """
     from google.protobuf import descriptor_pb2, message_factory  # slow to import
 
     Field = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name=f"{package}.proto", package=package)
+    file = descriptor_pb2.FileDescriptorProto(
+        name=f"{package}.proto", package=package, syntax=syntax
+    )
+
+    def add(described: Any, number: str, name: str, kind: str, form: str = "") -> None:
+        label = Field.LABEL_REPEATED if form in ("repeated", "map") else Field.LABEL_OPTIONAL
+        added = described.field.add(name=name, number=int(number), label=label)
+        if form == "map":
+            added.type_name = f"{name.title().replace('_', '')}Entry"
+            entry = described.nested_type.add(name=added.type_name, options={"map_entry": True})
+            add(entry, "1", "key", "string")
+            add(entry, "2", "value", kind)
+        elif kind in layout:
+            added.type_name = kind
+        else:
+            added.type = getattr(Field, f"TYPE_{kind.upper()}")
+        if form == "oneof":
+            added.oneof_index = 0
+            if not described.oneof_decl:
+                described.oneof_decl.add(name="kind")
+
     for name, fields in layout.items():
         described = file.message_type.add(name=name)
         for field in fields:
-            *repeated, kind, field_name, number = field.split()
-            label = Field.LABEL_REPEATED if repeated else Field.LABEL_OPTIONAL
-            added = described.field.add(name=field_name, number=int(number), label=label)
-            if kind in layout:
-                added.type_name = kind
-            else:
-                added.type = getattr(Field, f"TYPE_{kind.upper()}")
+            add(described, *field.split()[::-1])
     classes = message_factory.GetMessages([file])
     return {name: classes[f"{package}.{name}"] for name in layout}
