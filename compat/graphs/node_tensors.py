@@ -77,6 +77,21 @@ def constant_value(node: Node) -> np.ndarray:
     return values.reshape(sizes)
 
 
+def write_tensor(message: Any, value: np.ndarray, code: int) -> None:
+    message.dtype = code
+    message.tensor_shape.CopyFrom(nodes.shape_attr(value.shape).shape)
+    if code == nodes.STRING:
+        message.string_val.extend(value.flat)
+    else:
+        message.tensor_content = value.tobytes()
+
+
+def write_constant(message: Any, value: np.ndarray, code: int) -> None:
+    """Gives a Const's NodeDef its attributes."""
+    message.attr["dtype"].type = code
+    write_tensor(message.attr["value"].tensor, value, code)
+
+
 def constant_texts(graph: Graph, ref: Ref) -> list[str]:
     node = graph[graph.source(ref).node]
     texts = constant_message(node).string_val if node.op == "Const" else ()

@@ -28,6 +28,12 @@ class Pruning:
 
     def __init__(self, file: GraphFile, inputs: Inputs, outputs: Names, checkpoint: Any) -> None:
         self.file, self.title = file, str(file.path)
+        if any(each.op.startswith(nodes.OWN_OP) for each in file.meta.graph_def.node):
+            raise Error(
+                f"{self.title} was written by a program that ran on torchtfutil, so it holds torch "
+                "kernels in place of TensorFlow's ops. Open it in such a program, with "
+                "tf.train.import_meta_graph or tf.import_graph_def."
+            )
         self.graph = graph = function_calls.inlined(file.meta.graph_def)
         self.places = graph_variables.restored_from(file, graph)
         self.ends = ends = Endpoints(file, graph, _drop_messages(graph))

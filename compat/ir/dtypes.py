@@ -48,6 +48,10 @@ class DType(Exposed):
         return as_dtype(self.torch.to_real())
 
     @property
+    def as_datatype_enum(self) -> int:
+        return TYPE_NAMES.index("object" if self is string else self.name) + 1
+
+    @property
     def min(self) -> Any:
         return (ml_dtypes.iinfo if self.is_integer else ml_dtypes.finfo)(self.name).min
 

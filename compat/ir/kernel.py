@@ -125,6 +125,10 @@ def spells(*functions: Callable[..., Any]) -> Callable[[Function], Function]:
     return register
 
 
+def declared_kernels() -> list[Any]:
+    return list(_RECORDS)
+
+
 def kernel_of(value: Any) -> Kernel:
     """The record of a function, or of the one that a node calls."""
     function = value.target if isinstance(value, fx.Node) else value

@@ -40,6 +40,7 @@ class Tensor(Exposed):
     home: Any = None  # the trace that made it
     #: The scalars and vectors that an integer vector was joined from. Some may be known now.
     pieces: Sequence["Tensor"] = ()
+    is_imported = False  # from a graph file
 
     def __init__(
         self,

@@ -92,12 +92,14 @@ class Trace:
 
     @contextmanager
     def changed(self, **values: Any) -> Iterator[None]:
-        before = {name: vars(self)[name] for name in values}
-        vars(self).update(values)
+        before = {name: getattr(self, name) for name in values}
+        for name, value in values.items():
+            setattr(self, name, value)
         try:
             yield
         finally:
-            vars(self).update(before)
+            for name, value in before.items():
+                setattr(self, name, value)
 
     def outermost(self) -> AbstractContextManager[None]:
         """A block whose operations belong to no branch, and wait for nothing."""

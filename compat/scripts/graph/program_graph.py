@@ -1,5 +1,6 @@
 """`tf.Graph`: a trace that stays open for as long as the program holds it."""
 
+import copy
 import itertools
 import threading
 import weakref
@@ -10,39 +11,78 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchtfutil.compat.ir import dtypes, shapes
+from torchtfutil.base.names import UniqueNames
+from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.ir.blocks import GraphStore
 from torchtfutil.compat.ops.neural.collections import DefaultGraph
 from torchtfutil.compat.scripts.graph import network_variables
+from torchtfutil.compat.scripts.graph.graph_encoding import Encoding
 from torchtfutil.compat.scripts.program_names import program
 from torchtfutil.compat.trace import Operation, Tensor, Variable, tracer
+from torchtfutil.compat.trace.block_builder import BlockBuilder
 from torchtfutil.compat.trace.tracer import Trace
 from torchtfutil.network.network import Network
 from torchtfutil.state.collection_store import GraphKeys
+from torchtfutil.state.scopes import ScopeStack
+
+
+class _Surroundings(threading.local):
+    """What `with` blocks change. As in TensorFlow, each thread has its own."""
+
+    after: tuple[fx.Node, ...] = ()
+    placement, gradient_depth = "", 0
+    may_grow = False  # even if the graph is finalized
+    is_importing = False
+
+    def __init__(self, trace: "ProgramTrace", outermost: BlockBuilder, names: UniqueNames) -> None:
+        self.block, self.names = outermost, names
+        self.scopes = ScopeStack(lambda path: trace.names.take(path))
+
+
+def _per_thread(name: str) -> Any:
+    return property(
+        lambda self: getattr(self._surroundings, name),
+        lambda self, value: setattr(self._surroundings, name, value),
+    )
 
 
 class ProgramTrace(Trace):
     """Its store has only the shapes of the variables. Its children are the networks in use."""
 
     is_program = True
+    block, after, scopes = _per_thread("block"), _per_thread("after"), _per_thread("scopes")
+    placement, gradient_depth = _per_thread("placement"), _per_thread("gradient_depth")
+    may_grow, is_importing = _per_thread("may_grow"), _per_thread("is_importing")
+    names = _per_thread("names")
 
     def __init__(self, graph: "Graph") -> None:
-        super().__init__(GraphStore(""), device=torch.device("meta"))
+        block, names = BlockBuilder(None), UniqueNames()
+        self._surroundings = _Surroundings(self, block, names)
+        super().__init__(GraphStore(""), device=torch.device("meta"), block=block, names=names)
         self.ledger.graph, self.ledger.variable_names = graph, self.names
         self.tensors: dict[str, Tensor] = {}  # by path, except those inside branches and loops
+        self.imports: list[Any] = []  # the graph files that are part of it
         self._networks = weakref.WeakValueDictionary[int, Network]()
         self._paths: dict[GraphStore, tuple[str, ...]] = {self.store: ()}
+        self._growing = threading.RLock()
+
+    def require_open(self) -> None:
+        if self.ledger.graph.finalized and not self.may_grow:
+            raise RuntimeError("Graph is finalized and cannot be modified.")
 
     def tensor(self, path: str, shape: shapes.Shape, dtype: dtypes.DType, node: fx.Node) -> Tensor:
+        self.require_open()
         x = super().tensor(path, shape, dtype, node)
         x.home, x.device = self, self.placement
-        if self.block.parent is None:
+        if self.block.parent is None and not self.is_importing:
             self.tensors[path] = x
+            self.ledger.graph.version += 1
         return x
 
     def call(self, function: Callable[..., Any], *args: Any, path: str = "") -> fx.Node:
-        node = super().call(function, *args, path=path)
-        node.meta["device"] = self.placement
+        with self._growing:
+            node = super().call(function, *args, path=path)
+        node.meta.update(device=self.placement, is_imported=self.is_importing)
         return node
 
     def node_of(self, x: Tensor) -> fx.Node:
@@ -93,6 +133,7 @@ def _entered_in_graph(function: Callable[..., Any]) -> Callable[..., Any]:
 class Graph:
     seed: int | None = None
     finalized = building_function = False
+    version = 0  # grows with each operation
 
     def __init__(self) -> None:
         self.trace = ProgramTrace(self)
@@ -100,6 +141,9 @@ class Graph:
         self.runs: dict[Any, Any] = {}
         self.lock = threading.RLock()
         self.count_stream = itertools.count().__next__  # numbers the random ops that have seeds
+        #: What each Saver stores, by the name of its restore op.
+        self.saved_variables: dict[str, dict[str, Variable]] = {}
+        self._encoded: tuple[Any, Any] = None, None
 
     @contextmanager
     def as_default(self) -> Iterator["Graph"]:
@@ -108,14 +152,47 @@ class Graph:
 
     get_collection = _in_graph(DefaultGraph.get_collection)
     get_collection_ref = _in_graph(DefaultGraph.get_collection_ref)
-    add_to_collection = _in_graph(DefaultGraph.add_to_collection)
-    add_to_collections = _in_graph(DefaultGraph.add_to_collections)
     get_name_scope = _in_graph(DefaultGraph.get_name_scope)
     unique_name = _in_graph(DefaultGraph().unique_name)
     name_scope = _entered_in_graph(DefaultGraph.name_scope)
     control_dependencies = _entered_in_graph(DefaultGraph.control_dependencies)
     device = _entered_in_graph(DefaultGraph.device)
     colocate_with = _entered_in_graph(DefaultGraph.colocate_with)
+
+    def add_to_collection(self, name: Any, value: Any) -> None:
+        self.add_to_collections([name], value)
+
+    def add_to_collections(self, names: Any, value: Any) -> None:
+        self.trace.require_open()
+        with self.as_default():
+            DefaultGraph.add_to_collections(names, value)
+
+    def clear_collection(self, name: Any) -> None:
+        self.trace.require_open()
+        self.get_collection_ref(name)  # so that no regularizer is still waiting
+        del self.trace.ledger.collections[name]
+
+    def get_all_collection_keys(self) -> list[str]:
+        usual = GraphKeys.GLOBAL_VARIABLES, GraphKeys.TRAINABLE_VARIABLES
+        keys = [*self.trace.ledger.collections, *usual, GraphKeys.REGULARIZATION_LOSSES]
+        return [k for k in dict.fromkeys(keys) if isinstance(k, str) and self.get_collection(k)]
+
+    collections = property(get_all_collection_keys)
+
+    def encoded(self) -> Any:
+        """The GraphDef, which is kept until the graph grows, and must not be changed."""
+        trace = self.trace
+        with self.lock, self.as_default(), trace.outermost():
+            networks = trace.variables_of_networks(GraphKeys.GLOBAL_VARIABLES)
+            if self._encoded[0] != (state := (self.version, [x.name for x in networks])):
+                self._encoded = state, Encoding(trace).graph_def
+            return self._encoded[1]
+
+    def as_graph_def(self, from_version: Any = None, add_shapes: bool = False) -> Any:
+        """Our own nodes always have their shapes."""
+        if from_version is not None:
+            supervisor.unsupported("as_graph_def with from_version")
+        return copy.deepcopy(self.encoded())
 
     def as_graph_element(self, obj: Any, *args: Any, **options: Any) -> Tensor:
         """From a tensor, an operation, or the name of one."""
@@ -143,7 +220,12 @@ class Graph:
         return self.get_tensor_by_name(f"{name}:0").op
 
     def finalize(self) -> None:
+        if not self.finalized:
+            self.get_collection(GraphKeys.REGULARIZATION_LOSSES)  # which makes the waiting ones
         self.finalized = True
+
+    def _unsafe_unfinalize(self) -> None:
+        self.finalized = False
 
 
 class _Default:
