@@ -6,7 +6,7 @@ import secrets
 import time
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar
 
@@ -23,6 +23,9 @@ class _Shared:
 
     seed: int | None = None
     host_group: Any = None  # for small messages; `None` is torch's default group
+    store: Any = None  # for messages that some rank may never send
+    rank = 0
+    meetings: ClassVar[Counter[str]] = Counter()
     initializations: ClassVar[Counter[str]] = Counter()
 
 
@@ -61,6 +64,7 @@ def join(device: torch.device) -> None:
     if is_launched and not _has_group():
         store, rank, size = next(dist.rendezvous("env://"))
         store = dist.PrefixStore(_name_of_attempt(store, rank, size), store)
+        _Shared.store, _Shared.rank = store, rank
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
         if device.type != "cuda":  # after a failure, NCCL would wait here for the other ranks
@@ -117,6 +121,36 @@ def in_contact() -> Iterator[None]:
         raise Error(
             f"Rank {get_rank()} has lost contact with another, which has died or stopped."
         ) from error
+
+
+def can_meet() -> bool:
+    """Not where the user has made the group."""
+    return _Shared.store is not None
+
+
+def announce(key: str, text: str = "") -> None:
+    _Shared.store.set(f"{key}/{_Shared.rank}", text)
+
+
+def heard(key: str, ranks: Iterable[int], seconds: float) -> list[str]:
+    """What these ranks have announced, or nothing if one of them has not in time."""
+    keys, deadline = [f"{key}/{rank}" for rank in ranks], time.monotonic() + seconds
+    while not _Shared.store.check(keys):
+        if time.monotonic() > deadline:
+            return []
+        time.sleep(0.005)
+    return [_Shared.store.get(each).decode() for each in keys]
+
+
+def meet(place: str, text: str, seconds: float) -> tuple[str, list[str]]:
+    """A `gather` that gives up if a rank stays away. It also returns a name for the meeting."""
+    key = f"{place} {_Shared.meetings[place]}"
+    announce(key, text)
+    if texts := heard(key, range(get_world_size()), seconds):
+        _Shared.meetings[place] += 1
+    else:
+        _Shared.store.delete_key(f"{key}/{_Shared.rank}")
+    return key, texts
 
 
 def gather(value: Value) -> list[Value]:
