@@ -10,6 +10,7 @@ from typing import Any
 from torchtfutil.base.errors import Error
 from torchtfutil.compat.scripts import facade, guarded_pickle
 from torchtfutil.compat.scripts.alias_modules import PACKAGES, Finder
+from torchtfutil.compat.scripts.graph import torch_calls
 from torchtfutil.compat.scripts.library.script_network import Unpickling
 from torchtfutil.compat.scripts.system import dropped_names
 
@@ -29,6 +30,7 @@ def install(trust: bool, source_path: str | os.PathLike[str] | None) -> None:
     sys.meta_path.insert(0, Finder(facade.members()))
     sys.modules.setdefault(_TENSORBOARD_SWITCH, ModuleType(_TENSORBOARD_SWITCH))
     dropped_names.put_back()
+    torch_calls.add_tensor_methods()
     prepare = multiprocessing.spawn.get_preparation_data
     multiprocessing.spawn.get_preparation_data = lambda name: prepare(name) | {"_": _WorkerSetup()}
 

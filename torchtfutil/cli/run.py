@@ -31,6 +31,9 @@ def run(
         raise Error(f"There is no script {script}. Give the path of a Python file.")
     home = script.resolve().parent
     compat.install(trust=trust, source_path=source_path or home)
+    from torchtfutil.compat.scripts.graph import rank_start  # slow to import for other commands
+
+    rank_start.join()
     sys.argv = [str(script), *(args or [])]
     sys.path.insert(0, str(home))
     try:

@@ -9,12 +9,14 @@ import torch
 from torchtfutil.base import modes
 from torchtfutil.base.arrays import fits
 from torchtfutil.base.precision import true_float32
+from torchtfutil.base.process_group import get_world_size
 from torchtfutil.base.structures import leaves, map_leaves
 from torchtfutil.compat.ir.blocks import Context, Reads, StepFailure
 from torchtfutil.compat.ir.fx_nodes import Unfed
 from torchtfutil.compat.runtime.compiler import Run, compile_run
-from torchtfutil.compat.scripts.graph import tf_errors
+from torchtfutil.compat.scripts.graph import rank_start, tf_errors
 from torchtfutil.compat.scripts.graph.array_values import from_array, to_array
+from torchtfutil.compat.scripts.graph.equal_variables import kept_equal
 from torchtfutil.compat.scripts.graph.program_graph import Graph, default_graph, set_default_graph
 from torchtfutil.compat.scripts.graph.session_state import SessionState
 from torchtfutil.compat.scripts.program_names import program
@@ -22,6 +24,7 @@ from torchtfutil.compat.trace import Operation, Tensor, Variable
 from torchtfutil.state import session as sessions
 
 Feeds = dict[Tensor, torch.Tensor]
+_NOTHING = nullcontext()
 
 
 @program("Session")
@@ -36,6 +39,8 @@ class Session(sessions.Session):
         self._open(graph or default_graph())
 
     def _open(self, graph: Graph) -> None:
+        rank_start.join()
+        self._has_replicas = get_world_size() > 1
         self.graph, self.state = graph, SessionState(graph.trace.store, self.device)
         self._exits: list[ExitStack] = []
 
@@ -90,9 +95,10 @@ class Session(sessions.Session):
         reads = Reads(stand_ins, copied, not (run.writes or stand_ins), are_detached=True)
         try:
             with (
+                kept_equal(self.graph.trace, state, run.block) if self._has_replicas else _NOTHING,
                 torch.no_grad(),
                 modes.holding(sessions._entered, self),  # which is where summaries go
-                nullcontext() if self.device.type == "cpu" else true_float32(),
+                _NOTHING if self.device.type == "cpu" else true_float32(),
             ):
                 return run(Context(state, self.device, reads=reads), *feeds.values())
         except StepFailure as failure:

@@ -26,7 +26,10 @@ from torchtfutil.base import process_group
 _PATIENCE = 30  # seconds, after which a rank takes a folder for one that it alone makes
 _COPY_AGE = 300  # seconds, after which rank 0's file takes the place of a copy
 # These only pass the program's request on.
-_RELAYS = ("os", "pathlib", "shutil", "contextlib", "torchtfutil.compat.scripts.system", __name__)
+_RELAYS = (
+    *("os", "pathlib", "shutil", "contextlib", __name__),
+    *("torchtfutil.compat.scripts.system", "torchtfutil.compat.scripts.library.submission"),
+)
 # These keep files of their own, which other processes or compiled code must find.
 _LEFT_ALONE = ("importlib", "tempfile", "multiprocessing", "torch", "torchtfutil.base")
 _LIBRARIES = ("<frozen", *(sysconfig.get_path(each) for each in ("stdlib", "purelib", "platlib")))
