@@ -78,16 +78,25 @@ def _image(tag: str, value: Tensor) -> None:
         if image.numel() + sum(x.numel() for x in list(_waiting.values())) > limits.source_bytes:
             raise Error("The waiting pictures would exceed torchtfutil.limits.source_bytes.")
         name = f"{tag}/{index}"
-        _waiting[name] = pixels = image.clone() if image.dtype == torch.uint8 else _stretched(image)
+        _waiting[name] = pixels = as_pixels(image)
         encode = partial(_encoded, "image", name, pixels, dataformats="HWC")
         summaries.add_summary(name, encode, None)
 
 
-def _stretched(image: Tensor) -> Tensor:
-    """As in tf.summary.image: the largest value is white, and 0 is grey if any is negative."""
-    x = image.float().nan_to_num(0, 0, 0)
-    unit = x / x.abs().max().clamp(min=1e-6)
-    return torch.where(x.min() < 0, unit * 127 + 128, unit * 255).to(torch.uint8)
+def as_pixels(image: Tensor) -> Tensor:
+    """As in tf.summary.image: the largest value is white, and 0 is grey if any is negative.
+
+    A pixel with a value that is not finite is red.
+    """
+    if image.dtype == torch.uint8:
+        return image.clone()
+    x = image.float()
+    is_finite = x.isfinite().all(-1, keepdim=True)
+    x = torch.where(is_finite, x, 0)
+    largest, is_signed = x.abs().max(), x.min() < 0
+    scale = torch.where(largest < 1e-6, 0, torch.where(is_signed, 127, 255) / largest)
+    red = x.new_tensor([255, 0, 0, 255][: x.shape[-1]])
+    return torch.where(is_finite, x * scale + 128 * is_signed, red).to(torch.uint8)
 
 
 def _other(tag: str, value: Tensor) -> None:

@@ -157,7 +157,8 @@ def is_batched(tensor: torch.Tensor) -> bool:
 
 def write_summary(writer: Any, summary: Any, step: int | None) -> None:
     """`SummaryWriter` has a public method for each kind of value, but none for a whole summary."""
-    writer._get_file_writer().add_summary(summary, step)
+    is_torchs = not hasattr(writer, "add_summary")  # and not a program's `tf.summary.FileWriter`
+    (writer._get_file_writer() if is_torchs else writer).add_summary(summary, step)
 
 
 # torch.compile and torch.export
