@@ -88,6 +88,10 @@ class BundleReader(CheckpointReader):
 
         return slices.assemble(info, list(parts), read)
 
+    def checksum(self, name: str) -> int:
+        """The masked CRC-32C that the index gives for this tensor."""
+        return self._entries[self._keys[name]].crc32c
+
     def _shard(self, entry: Any) -> BinaryFile:
         number, count = entry.shard_id, self._header.num_shards
         if not 0 <= number < count:

@@ -79,12 +79,7 @@ def write_tensors(
         extras = {Path(prefix + key): content for key, content in (extra_files or {}).items()}
         if write_state and (not converted or _may_lead(prefix)):
             extras |= _state(prefix)
-        targets = [shard_path(prefix, 0, 1), Path(f"{prefix}.index"), *extras]
-        with atomic_writes(targets) as (data, index, *others):
-            with data.open("wb") as data_file, index.open("wb") as index_file:
-                write_bundle(data_file, index_file, tensors, fetch, converted)
-            for temporary, content in zip(others, extras.values(), strict=True):
-                temporary.write_bytes(content)
+        write_checkpoint(prefix, tensors, fetch, extras, converted)
         return prefix
     with atomic_write(path) as temporary, temporary.open("wb") as file:
         if ending == ".npz":
@@ -92,6 +87,22 @@ def write_tensors(
         else:
             plain_safetensors.write_safetensors(file, tensors, fetch)
     return path
+
+
+def write_checkpoint(
+    prefix: str,
+    tensors: Mapping[str, TensorInfo],
+    fetch: Fetch,
+    extras: Mapping[Path, bytes],
+    converted: bool = False,
+) -> None:
+    """A V2 checkpoint with exactly this prefix. It and the `extras` appear together."""
+    targets = [shard_path(prefix, 0, 1), Path(f"{prefix}.index"), *extras]
+    with atomic_writes(targets) as (data, index, *others):
+        with data.open("wb") as data_file, index.open("wb") as index_file:
+            write_bundle(data_file, index_file, tensors, fetch, converted)
+        for temporary, content in zip(others, extras.values(), strict=True):
+            temporary.write_bytes(content)
 
 
 def _ending(path: str) -> str:
