@@ -207,7 +207,7 @@ class Importer:
         """Reads the siblings that functions import only when called, so that `save` stores them."""
         pending = [(module.name, module.text)] if self.folder else []
         while pending:
-            for name in _imported_names(*pending.pop()):
+            for name in _imports_in(*pending.pop()):
                 if name.partition(".")[0] in (*self._packages, *sys.stdlib_module_names):
                     continue
                 for key in (name, f"{name}.__init__"):
@@ -239,20 +239,25 @@ def _is_empty_package(module: Any) -> bool:
     return isinstance(module, SourceModule) and not module.text
 
 
-def _imported_names(module_name: str, text: str) -> set[str]:
-    """Every module that the text may import, with the packages around them."""
+def _imports_in(module_name: str, text: str) -> set[str]:
     try:
-        tree = ast.parse(text.removeprefix("\ufeff"))
+        return imported_names(module_name, ast.parse(text.removeprefix("\ufeff")))
     except (SyntaxError, ValueError):  # which is reported if the module is ever used
         return set()
-    found = set()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            found |= {alias.name for alias in node.names}
-        elif isinstance(node, ast.ImportFrom):
-            base = module_name.split(".")[: -node.level] if node.level else []
-            found |= {".".join(filter(None, [*base, node.module, a.name])) for a in node.names}
+
+
+def imported_names(module_name: str, tree: ast.AST) -> set[str]:
+    """Every module that the tree may import, with the packages around them."""
+    nodes = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
+    found = {imported_name(module_name, node, alias) for node in nodes for alias in node.names}
     return found | _packages_of(found)
+
+
+def imported_name(module_name: str, node: ast.Import | ast.ImportFrom, alias: ast.alias) -> str:
+    if isinstance(node, ast.Import):
+        return alias.name
+    base = module_name.split(".")[: -node.level] if node.level else []
+    return ".".join(filter(None, [*base, node.module, alias.name]))
 
 
 def read_source(path: Path) -> str:

@@ -96,11 +96,16 @@ def named_after(text: str, line: int, scope: Mapping[str, Any]) -> dict[str, int
     return dict(sorted(found.items(), key=lambda pair: pair[1]))
 
 
-def _dotted_names(node: ast.AST) -> Iterator[tuple[str, list[str], int]]:
-    inner: Any = node
+def split_dotted(node: ast.AST) -> tuple[Any, list[str]]:
+    """For `a.b.c`, the node of `a` and the names after it."""
     rest: list[str] = []
-    while isinstance(inner, ast.Attribute):
-        inner, rest = inner.value, [inner.attr, *rest]
+    while isinstance(node, ast.Attribute):
+        node, rest = node.value, [node.attr, *rest]
+    return node, rest
+
+
+def _dotted_names(node: ast.AST) -> Iterator[tuple[str, list[str], int]]:
+    inner, rest = split_dotted(node)
     if isinstance(inner, ast.Name):
         yield inner.id, rest, inner.lineno
     else:

@@ -62,6 +62,9 @@ def is_protocol(name: str) -> bool:
 class Lacking:
     """A name that we lack. A program may import it and hold it; any use is an error."""
 
+    _name: str
+    _look_up: Callable[[str], Any]
+
     def __init__(self, name: str, look_up: Callable[[str], Any]) -> None:
         vars(self).update(_name=name, _look_up=look_up)
 
