@@ -36,7 +36,7 @@ def gradients(
 ) -> tuple[Tensor, ...]:
     """Nothing flows back through `gates`, though they may be among `xs`."""
     pairs = [
-        (y, torch.ones_like(y) if seed is None else seed.expand_as(y))
+        (y, torch.ones_like(y) if seed is None else seed.to(y.device).expand_as(y))
         for y, seed in zip(ys, seeds, strict=True)
         if y.requires_grad
     ]

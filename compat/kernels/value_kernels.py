@@ -94,7 +94,8 @@ def read_variable(context: Context, path: Sequence[str], name: str) -> Tensor:
     # Autograd may keep what is read, and a later assignment must not change that.
     may_be_kept = torch.is_grad_enabled() and not (variable.requires_grad or reads.are_detached)
     copy = may_be_kept or name in store.assigned_names or (store, name) in reads.copied
-    return variable.to(context.compute_dtype(store.declared_dtypes[name].torch), copy=copy)
+    dtype = context.compute_dtype(store.declared_dtypes[name].torch)
+    return variable.to(context.device, dtype, copy=copy)
 
 
 @kernel(cost=Cost.FREE, uses_variables=True, not_portable="tf.gradients")

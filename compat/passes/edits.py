@@ -20,7 +20,7 @@ from torchtfutil.compat.kernels import shape_kernels, value_kernels
 Rule = Callable[..., fx.Node | None]
 
 _LITERALS = (fx.Node, int, float, str, type(None), type(...), slice, torch.dtype)
-_INHERITED = ("path", "line", "dtype", "shape", "need")
+_INHERITED = ("path", "line", "dtype", "shape", "need", "device")
 
 
 class Need(enum.IntEnum):

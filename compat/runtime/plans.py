@@ -23,6 +23,7 @@ from torchtfutil.compat.passes import (
     kernel_choice,
     modulation,
     needs,
+    placements,
     shortcuts,
     simplifications,
     transposes,
@@ -170,6 +171,8 @@ def _plan(block: Block, context: Context, mode: Mode) -> _Plan:
         kernel_choice.use_our_convolution(graph)
     elif not (mode.autocast or compiles):
         _lower_for_inference(graph, context, mode)
+    if mode.device == "cuda":
+        placements.place(graph)
     result = Block(graph)
     function = _compiled(result, context, mode.tuning) if compiles else result
     return _Plan(mode, assumptions, function, effects)
