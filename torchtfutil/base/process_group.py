@@ -22,6 +22,7 @@ class _Shared:
     """What all ranks know without asking each other."""
 
     seed: int | None = None
+    launch = ""
     host_group: Any = None  # for small messages; `None` is torch's default group
     store: Any = None  # for messages that some rank may never send
     rank = 0
@@ -37,6 +38,11 @@ def get_rank() -> int:
 def get_world_size() -> int:
     """The number of processes under torchrun, or else 1."""
     return dist.get_world_size() if _has_group() else 1
+
+
+def launch_name() -> str:
+    """The same on all ranks, and new at each launch. It is empty if the caller made the group."""
+    return _Shared.launch
 
 
 def _has_group() -> bool:
@@ -63,7 +69,8 @@ def join(device: torch.device) -> None:
         torch.cuda.set_device(device)
     if is_launched and not _has_group():
         store, rank, size = next(dist.rendezvous("env://"))
-        store = dist.PrefixStore(_name_of_attempt(store, rank, size), store)
+        _Shared.launch = _name_of_attempt(store, rank, size)
+        store = dist.PrefixStore(_Shared.launch, store)
         _Shared.store, _Shared.rank = store, rank
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)

@@ -9,7 +9,7 @@ import torch
 
 from torchtfutil.base.process_group import get_rank
 from torchtfutil.compat.ir.blocks import GraphStore
-from torchtfutil.compat.scripts.graph.tf_errors import FailedPreconditionError
+from torchtfutil.compat.scripts.graph.tf_errors import CancelledError, FailedPreconditionError
 from torchtfutil.compat.trace import Variable
 
 Resource = TypeVar("Resource")
@@ -30,6 +30,7 @@ class SessionState(GraphStore):
         self._initialized: set[str] = set()
         self._resources: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
+        self._is_closed = False
 
     def child(self, name: str) -> Any:
         return vars(self)["_shapes"].child(name)
@@ -71,6 +72,8 @@ class SessionState(GraphStore):
     def resource(self, key: Hashable, make: Callable[[], Resource]) -> Resource:
         """This session's object for `key`. If it has a `close` method, closing calls that."""
         with self._lock:
+            if self._is_closed:  # another thread's run would wait for ever on a new queue
+                raise CancelledError.of("The session has been closed.")
             if key not in self._resources:
                 self._resources[key] = make()
             return self._resources[key]
@@ -80,7 +83,7 @@ class SessionState(GraphStore):
 
     def close(self) -> None:
         with self._lock:
-            resources, self._resources = self._resources, {}
+            resources, self._resources, self._is_closed = self._resources, {}, True
         for each in resources.values():
             if hasattr(each, "close"):
                 each.close()

@@ -1,0 +1,73 @@
+"""The functions that a dataset applies to its elements. Each is traced once, as a branch is."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from torchtfutil.compat.ir.blocks import Block, Context, Reads, nodes_within
+from torchtfutil.compat.ir.kernel import Effect, kernel_of
+from torchtfutil.compat.ops import random_draws
+from torchtfutil.compat.ops.branches import trace_blocks
+from torchtfutil.compat.scripts.data.elements import CPU, STRUCTURE, Element, flat, owned
+from torchtfutil.compat.scripts.graph.session_state import SessionState
+from torchtfutil.compat.trace import tracer
+
+
+@dataclass(frozen=True)
+class TracedFunction:
+    """`captured` are the nodes outside it that it uses, which are computed at initialization."""
+
+    block: Block
+    captured: list[fx.Node]
+    results: Any
+
+    @classmethod
+    def of(
+        cls, function: Callable[..., Any], specs: Any, tensors: Callable[[Any], Any]
+    ) -> "TracedFunction":
+        """`tensors` checks what the function returns, and makes a structure of tensors of it."""
+        trace, results = tracer.current(), []
+
+        def traced() -> list[Any]:
+            given = STRUCTURE.map(lambda x: trace.input("args", x.sizes, x.dtype), specs)
+            results.append(tensors(function(*given) if type(given) is tuple else function(given)))
+            return flat(results[0])
+
+        (block,), captured, _ = trace_blocks([traced])
+        return cls(block, captured, results[0])
+
+
+def has_seeded_draws(nodes: Iterable[fx.Node]) -> bool:
+    """Two ops with one seed stay in step only if one thread runs them."""
+    return any(node.target is random_draws.generator for node in nodes)
+
+
+class BoundFunction:
+    """A block in one session. It runs as it was traced, since the passes cost more than it does."""
+
+    def __init__(self, block: Block, state: SessionState, captured: Sequence[Any] = ()) -> None:
+        nodes = [node for _, node in nodes_within(block.graph)]
+        records = list(map(kernel_of, nodes))
+        self.is_seeded = has_seeded_draws(nodes)
+        self._copies = any(each.uses_variables for each in records)
+        # Variables and the results of Python's calls are on the session's device.
+        is_tied = self._copies or any(x.effect is Effect.STATE for x in records)
+        device = state.device if is_tied else CPU
+        self._block = block
+        self._context = Context(state, device, reads=Reads(are_steady=False, are_detached=True))
+        self._captured = [_moved(each, device) for each in captured]
+
+    def __call__(self, element: Element) -> Element:
+        device = self._context.device
+        if device == CPU and not self._copies:
+            return self._block(self._context, *element, *self._captured)
+        results = self._block(self._context, *(x.to(device) for x in element), *self._captured)
+        return tuple(_moved(each, CPU) for each in results)
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    """A copy of a tensor. Sizes, strings and datasets never change."""
+    return owned([value])[0].to(device) if isinstance(value, torch.Tensor) else value
