@@ -6,6 +6,7 @@ import os
 import struct
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -59,10 +60,19 @@ class RecordFile:
         return {key: [*x.bytes_list.value, *x.int64_list.value] for key, x in entries.items()}
 
 
-def read_records(path: str | Path, compression: str = "") -> Iterator[bytes]:
-    """Each record in turn. `compression` is a key of `WINDOW_BITS`."""
+@contextmanager
+def opened(path: str | bytes | Path, compression: str) -> Iterator[IO[bytes]]:
+    """Any file's content. `compression` is a key of `WINDOW_BITS`."""
     with open(path, "rb") as stored:
-        file = io.BufferedReader(_Inflated(stored, compression)) if compression else stored
+        try:
+            yield io.BufferedReader(_Inflated(stored, compression)) if compression else stored
+        except zlib.error as error:
+            message = f"{os.fsdecode(path)} is damaged, or not compressed with {compression}."
+            raise DamagedRecord(message) from error
+
+
+def read_records(path: str | Path, compression: str = "") -> Iterator[bytes]:
+    with opened(path, compression) as file:
         for index in itertools.count():
             try:
                 if not (header := file.read(_HEADER.size)):

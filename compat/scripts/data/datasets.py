@@ -2,14 +2,11 @@
 
 import builtins
 import functools
-import glob
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
-
-import numpy as np
 
 from torchtfutil.base.errors import Error, warn
 from torchtfutil.base.process_group import get_world_size
@@ -17,12 +14,19 @@ from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.ops import creation, types
 from torchtfutil.compat.scripts.data import elements, iterators, streams
 from torchtfutil.compat.scripts.data.dataset_functions import TracedFunction
-from torchtfutil.compat.scripts.data.dataset_nodes import DatasetNode, seed_of, setting, stage_node, tensors
+from torchtfutil.compat.scripts.data.dataset_nodes import (
+    DatasetNode,
+    seed_of,
+    setting,
+    stage_node,
+    tensors,
+)
 from torchtfutil.compat.scripts.data.elements import CPU, STRUCTURE, Element, Spec, flat, packed
 from torchtfutil.compat.scripts.data.stages import Handover, Reading, Stage, Stream
 from torchtfutil.compat.scripts.graph import tf_errors
 from torchtfutil.compat.scripts.graph.array_values import from_array, to_array
 from torchtfutil.compat.scripts.program_names import program
+from torchtfutil.compat.scripts.system.file_system import matching_files
 from torchtfutil.compat.trace import Tensor, convert, tracer
 
 AUTOTUNE = -1
@@ -90,7 +94,7 @@ class Dataset(DatasetNode):
     @staticmethod
     def list_files(file_pattern: Any, shuffle: Any = None, seed: Any = None) -> "Dataset":
         def listed(patterns: Any) -> Stage:
-            if not (paths := matching_paths(patterns)):
+            if not (paths := matching_files(patterns)):
                 raise tf_errors.InvalidArgumentError.of(f"No files matched pattern: {patterns}")
             return Stage(streams.slices, ((from_array(paths, dtypes.string, CPU),),))
 
@@ -277,11 +281,6 @@ class Options:
         self.experimental_distribute = SimpleNamespace(auto_shard=None)
         self.experimental_optimization = SimpleNamespace(map_vectorization=SimpleNamespace())
         self.experimental_stats, self.experimental_threading = SimpleNamespace(), SimpleNamespace()
-
-
-def matching_paths(patterns: Any) -> list[bytes]:
-    """Sorted, so that all ranks have one order."""
-    return [x for each in np.ravel(np.array(patterns, object)) for x in sorted(glob.glob(each))]
 
 
 def _from_tensors(op: str, function: Any, given: Any, spec: Callable[[Tensor], Spec]) -> Dataset:

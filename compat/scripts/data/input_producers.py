@@ -14,7 +14,6 @@ from torchtfutil.compat.ops.registry import ending_in
 from torchtfutil.compat.ops.tf_scopes import name_scope
 from torchtfutil.compat.scripts.data.dataset_functions import has_seeded_draws
 from torchtfutil.compat.scripts.data.dataset_nodes import seed_of
-from torchtfutil.compat.scripts.data.datasets import matching_paths
 from torchtfutil.compat.scripts.data.elements import Spec
 from torchtfutil.compat.scripts.data.queue_runners import QueueRunner, add_queue_runner
 from torchtfutil.compat.scripts.data.queues import (
@@ -29,6 +28,7 @@ from torchtfutil.compat.scripts.graph.host_calls import host_operation, host_ten
 from torchtfutil.compat.scripts.graph.session_state import SessionState
 from torchtfutil.compat.scripts.graph.tf_errors import InvalidArgumentError, OutOfRangeError
 from torchtfutil.compat.scripts.program_names import PROGRAM_MEMBERS, program
+from torchtfutil.compat.scripts.system.file_system import matching_files
 from torchtfutil.compat.trace import Tensor, convert
 from torchtfutil.state.collection_store import GraphKeys
 
@@ -38,7 +38,7 @@ def match_filenames_once(pattern: Any, name: str | None = None) -> Tensor:
     """Each session looks once, when it first needs the names."""
 
     def look(state: SessionState, patterns: Any) -> tuple[Any]:
-        paths = state.resource(look, lambda: matching_paths(patterns.tolist()))
+        paths = state.resource(look, lambda: matching_files(patterns.tolist()))
         return (from_array(paths, dtypes.string, state.device),)
 
     results, patterns = [((None,), dtypes.string)], convert(pattern, dtypes.string)
@@ -178,7 +178,9 @@ def batch(
 
 @program("train.batch_join")
 @ending_in(_Batching)
-def batch_join(tensors_list: Any, batch_size: Any, capacity: int = 32, *, options: _Batching) -> Any:
+def batch_join(
+    tensors_list: Any, batch_size: Any, capacity: int = 32, *, options: _Batching
+) -> Any:
     options = options._replace(name=options.name or "batch_join")
     return _batch(tensors_list, batch_size, 1, _in_order(capacity, options), options)
 

@@ -74,7 +74,9 @@ class QueueBase:
             raise ValueError("A queue needs as many shapes and names as it has dtypes.")
         self._specs = [Spec(as_shape(x), y) for x, y in zip(given, self.dtypes, strict=True)]
         self.shapes = [each.shape for each in self._specs]
-        is_known = all(x.ndims is not None if self._pads else x.is_fully_defined() for x in self.shapes)
+        is_known = all(
+            x.ndims is not None if self._pads else x.is_fully_defined() for x in self.shapes
+        )
         if shapes is not None and not is_known:
             raise ValueError(f"All shapes must be fully defined: {self.shapes}")
         self._capacity = math.inf if capacity < 0 else int(capacity)
@@ -132,7 +134,9 @@ class QueueBase:
             element = elements.owned(values)
             self._check([each.shape[is_many:] for each in element], InvalidArgumentError.of)
             if is_many:
-                self._contents(state).put(elements.row_count(element), partial(elements.row, element))
+                self._contents(state).put(
+                    elements.row_count(element), partial(elements.row, element)
+                )
             else:
                 self._contents(state).put(1, [element].__getitem__)
 
@@ -146,7 +150,9 @@ class QueueBase:
         pairs = zip(self._specs, given, strict=False)
         fitting = (x.sizes == y or x.shape.is_compatible_with(y) for x, y in pairs)
         if len(given) != len(self._specs) or not all(fitting):
-            wanted, found = (", ".join(str(TensorShape(x)) for x in y) for y in (self.shapes, given))
+            wanted, found = (
+                ", ".join(str(TensorShape(x)) for x in y) for y in (self.shapes, given)
+            )
             raise error(f"The queue {self.name} takes the shapes {wanted}, but was given {found}.")
 
     def _take(self, state: SessionState, count: int, least: int, deals: bool = True) -> list[Any]:

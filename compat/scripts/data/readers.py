@@ -157,7 +157,13 @@ class FixedLengthRecordReader(ReaderBase):
         encoding: Any = None,
     ) -> None:
         super().__init__(name)
-        self._layout = (record_bytes, header_bytes or 0, footer_bytes or 0, encoding, hop_bytes or 0)
+        self._layout = (
+            record_bytes,
+            header_bytes or 0,
+            footer_bytes or 0,
+            encoding,
+            hop_bytes or 0,
+        )
 
     def _records(self, path: bytes) -> Iterator[Record]:
         return _numbered(path, fixed_records(path, *self._layout), 0)

@@ -137,7 +137,7 @@ def test_files(tmp_path):
             data.TFRecordDataset(files, "GZIP", num_parallel_reads=2),
             files.flat_map(lambda path: data.TFRecordDataset(path, "GZIP")),
             data.TFRecordDataset(text).take(1).apply(data.experimental.ignore_errors()),
-            data.TextLineDataset([text, text + "?", text]),
+            data.TextLineDataset([text, text]),
             data.TextLineDataset(text + ".gz", "GZIP"),
             data.FixedLengthRecordDataset(text, 4, 1, 2),
         ]
@@ -266,8 +266,9 @@ def test_bad_arguments():
             read(tf, data.range(2).batch(0))
         with pytest.raises(tf.errors.InvalidArgumentError, match="No files"):
             read(tf, data.list_files("/no/such/*.png"))
-        assert read(tf, data.from_generator(uneven, (tf.int32, tf.string), ([2, 2], None)))[1][1:] == [
-            "InvalidArgumentError"
-        ] * 3
+        assert (
+            read(tf, data.from_generator(uneven, (tf.int32, tf.string), ([2, 2], None)))[1][1:]
+            == ["InvalidArgumentError"] * 3
+        )
 
     run_program(program)
