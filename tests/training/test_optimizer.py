@@ -1,6 +1,7 @@
 import io
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.utils.checkpoint
@@ -78,7 +79,7 @@ def test_the_loss_scale_follows_the_log2_schedule_and_is_reported():
     assert tfutil.save_summaries(None) == {
         "A.B/learning_rate": 0.5,
         "A.B/overflow_frequency": 0.25,
-        "A.B/loss_scaling_log2": (4.25 + 4.5 + 2.5 + 2.75) / 4,
+        "A.B/loss_scaling_log2": (4 + 4.25 + 4.5 + 2.5) / 4,  # the scales that the steps used
     }
     assert tfutil.Optimizer().get_loss_scaling_var("cpu") is None
 
@@ -364,3 +365,21 @@ def test_an_autocast_block_around_the_loop_sees_each_step():
         first = layer(torch.ones(1))
         step(optimizer, first, layer)
         assert (first - layer(torch.ones(1))).item() == pytest.approx(4, abs=0.1)
+
+
+def test_a_loss_given_as_a_function_trains_variables_that_are_not_trainable():
+    body = """
+        noise = tf.get_variable("noise", [3], initializer=tf.initializers.ones(), trainable=False)
+        return x * noise * tf.get_variable("gain", initializer=2.0)
+    """
+    stored = [("noise", np.ones(3, np.float32)), ("gain", np.float32(2))]
+    net, optimizer = load_source(body, variables=stored), tfutil.Optimizer("T", SGD, 0.125)
+    noise, x = net.vars["noise"], torch.tensor([[1.0, 2.0, 3.0]])
+    with pytest.raises(tfutil.Error, match="pass the loss as a function"):
+        optimizer.register_gradients(net(x).sum(), [noise])
+    for _ in range(2):
+        step(optimizer, lambda: net(x).sum() + noise.square().sum(), [noise])
+    once = 1 - (2 * x[0] + 2) / 8
+    assert noise.tolist() == (once - (2 * x[0] + 2 * once) / 8).tolist()
+    assert not noise.requires_grad
+    assert list(net.trainables) == ["gain"]

@@ -28,6 +28,18 @@ def named_variables(given: Any, optimizer: str) -> Mapping[str, torch.Tensor]:
     return given
 
 
+@contextmanager
+def followed(variables: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Autograd follows these in the block, except parameters that are frozen."""
+    others = [x for x in variables if not (x.requires_grad or isinstance(x, nn.Parameter))]
+    others = [x.requires_grad_() for x in others if x.is_floating_point()]
+    try:
+        yield
+    finally:
+        for each in others:
+            each.requires_grad_(False)
+
+
 def refuse_reentrant_checkpoints(loss: torch.Tensor) -> None:
     """Variables inside such a checkpoint get no gradient here, and would silently not train."""
     if any(node.name() == "CheckpointFunctionBackward" for node in nodes_behind(loss)):

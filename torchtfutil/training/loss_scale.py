@@ -8,7 +8,7 @@ import torch
 from torchtfutil.base.torch_internals import Foreach
 
 # Beyond these, the scale or its inverse leaves float32.
-_LOWEST, _HIGHEST = -126.0, 126.0
+LOWEST, HIGHEST = -126.0, 126.0
 
 
 class LossScale:
@@ -22,10 +22,10 @@ class LossScale:
         self._applied = 1.0
 
     def factor(self) -> float:
-        return 2.0 ** min(max(self.log2.item(), _LOWEST), _HIGHEST)
+        return 2.0 ** min(max(self.log2.item(), LOWEST), HIGHEST)
 
     def shift(self, amount: float) -> None:
-        self.scheduled = self.log2.add_(amount).clamp_(_LOWEST, _HIGHEST).item()
+        self.scheduled = self.log2.add_(amount).clamp_(LOWEST, HIGHEST).item()
 
     def scale(self, value: torch.Tensor) -> torch.Tensor:
         return self._current(value.device).scale(at_least_float32(value))

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -16,17 +16,16 @@ from torchtfutil.base.torch_internals import Foreach
 from torchtfutil.network.network import Network
 from torchtfutil.network.probes import check_arguments
 from torchtfutil.state.session import current_value, get_default_session
-from torchtfutil.state.summaries import autosummary
 from torchtfutil.training import gradient_lists
 from torchtfutil.training.gradient_lists import Tensors
 from torchtfutil.training.holders import poisoned_state
 from torchtfutil.training.loss_scale import LossScale, at_least_float32
 from torchtfutil.training.replicas import Replicas
 from torchtfutil.training.slots import Slots
+from torchtfutil.training.step_reports import StepReports
 from torchtfutil.training.update_rules import UpdateRule, find_optimizer_class
 
 STATE_VERSION = 2
-_SKIPS_BEFORE_WARNING = 100  # without loss scaling; with it, we warn when the scale collapses
 
 
 class Optimizer:
@@ -73,10 +72,10 @@ class Optimizer:
         self._sums: dict[torch.Tensor, torch.Tensor] = {}  # by variable
         self._sums_scale = 1.0
         self._count = 0
-        self._skips_in_a_row = 0
+        self._reports = StepReports(name)
 
     def register_gradients(
-        self, loss: torch.Tensor, vars: Any, *, retain_graph: bool = False
+        self, loss: torch.Tensor | Callable[[], Any], vars: Any, *, retain_graph: bool = False
     ) -> None:
         """Run the backward pass now, and keep the gradients for `apply_updates`.
 
@@ -84,7 +83,15 @@ class Optimizer:
         to call, and parameters that are frozen now are not trained. `.grad` is left alone. Ranks
         do not communicate here, so several calls accumulate at no cost. Pass `retain_graph=True`
         if another loss shares the forward pass.
+
+        To train variables that are not trainable, such as a network's noise, pass a function that
+        computes the loss: autograd must follow them from the start of the forward pass.
         """
+        if callable(loss):
+            named = gradient_lists.named_variables(vars, self.name)
+            given = vars if isinstance(vars, Network | nn.Module | Mapping) else [*named.values()]
+            with torch.enable_grad(), gradient_lists.followed(named.values()):
+                return self.register_gradients(loss(), given, retain_graph=retain_graph)
         if not isinstance(loss, torch.Tensor):
             raise Error(f"The loss for {self.name} must be a tensor, not {type(loss).__name__}.")
         variables = self._accept(vars)
@@ -195,7 +202,7 @@ class Optimizer:
             raise Error(
                 f"{self.name} cannot train variables that do not require gradients: "
                 f"{listing(map(str, frozen))}. Pass net.trainables, and undo any "
-                "requires_grad_(False)."
+                "requires_grad_(False). For others, such as noise, pass the loss as a function."
             )
         has_names = isinstance(given, Network | nn.Module | Mapping)
         variables = {each: str(name) if has_names else None for name, each in named.items()}
@@ -257,29 +264,21 @@ class Optimizer:
         self._slots.step(self._trained, {"lr": rate, **settings}, new_optimizer)
 
     def _report(self, stepped: bool, rate: float) -> None:
-        autosummary(f"{self.id}/learning_rate", rate)
-        autosummary(f"{self.id}/overflow_frequency", float(not stepped))
-        self._skips_in_a_row = 0 if stepped else self._skips_in_a_row + 1
-        if self._skips_in_a_row == 1 and (names := poisoned_state(self._trained, self._owner)):
+        scales = None
+        if self.use_loss_scaling:
+            used = self._scale.log2.item()
+            self._scale.shift(self.loss_scaling_inc if stepped else -self.loss_scaling_dec)
+            scales = used, self._scale.log2.item()
+        self._reports.add(rate, stepped, scales)
+        is_first_skip = self._reports.skips_in_a_row == 1
+        if is_first_skip and (names := poisoned_state(self._trained, self._owner)):
             warn(
                 f"{self.name} skipped a step, but its forward pass has left NaN in "
                 f"{listing(names)}. Reset those, or go back to a snapshot."
             )
-        if not self.use_loss_scaling:
-            if self._skips_in_a_row == _SKIPS_BEFORE_WARNING:
-                warn(f"{self.name} has skipped {self._skips_in_a_row} steps in a row. {_ADVICE}")
-            return
-        before = self._scale.log2.item()
-        self._scale.shift(self.loss_scaling_inc if stepped else -self.loss_scaling_dec)
-        after = autosummary(f"{self.id}/loss_scaling_log2", self._scale.log2.item())
-        if after < 0 <= before:
-            warn(f"The loss scale of {self.name} has collapsed below 1. {_ADVICE}")
 
 
 def _copied(state: dict[str, Any]) -> dict[str, Any]:
     return map_leaves(
         lambda x: x.detach().clone() if torch.is_tensor(x) else copy.deepcopy(x), state
     )
-
-
-_ADVICE = "Its gradients are not finite: look for NaNs in the loss and the weights."

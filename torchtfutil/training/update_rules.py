@@ -189,7 +189,8 @@ def find_optimizer_class(wanted: Any) -> type[torch.optim.Optimizer]:
     """From a name in `tf.train`, or a `torch.optim.Optimizer` class or its dotted name."""
     if isinstance(wanted, type) and wanted.__module__.startswith("tensorflow."):
         wanted = f"tf.train.{wanted.__name__}"
-    found = wanted
+    # A program's stand-in for a class of `tf.train` names its rule. A subclass of that does not.
+    found = vars(wanted).get("_RULE", wanted) if isinstance(wanted, type) else wanted
     if isinstance(wanted, str):
         package, _, name = wanted.rpartition(".")
         if package.partition(".")[0] in ("", "tf", "tensorflow"):

@@ -7,7 +7,7 @@ from typing import Any
 from torchtfutil.base import dotted_names
 from torchtfutil.compat.scripts.graph.program_session import Session, chosen_session, for_program
 from torchtfutil.compat.scripts.library import downloads, submission
-from torchtfutil.compat.scripts.library.script_network import Network, Optimizer
+from torchtfutil.compat.scripts.library.script_network import Network
 from torchtfutil.compat.scripts.program_names import PROGRAM_MEMBERS
 from torchtfutil.compat.trace import Variable
 from torchtfutil.network.stored_state import network_import_handlers
@@ -65,7 +65,6 @@ def _under(package: str, members: dict[str, Any]) -> dict[str, Any]:
 
 _COMMON = {
     "Network": Network,
-    "Optimizer": Optimizer,
     **{each.__name__: each for each in (init_tf, create_session, run, set_vars)},
 }
 _SUMMARIES = _from(summaries, "finalize_autosummaries save_summaries")
@@ -84,7 +83,6 @@ _TFLIB = {
     "assert_tf_initialized": session.get_default_session,  # which makes one if there is none
     "network.Network": Network,
     "network.import_handler": import_handler,
-    "optimizer.Optimizer": Optimizer,
 }
 _UTIL = {
     "Logger": submission.Logger,

@@ -5,7 +5,6 @@ import copyreg
 import functools
 import inspect
 import weakref
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,6 @@ from torchtfutil.compat.trace import Variable
 from torchtfutil.network import network as core
 from torchtfutil.network import stored_state
 from torchtfutil.storage import resolver, stored_file
-from torchtfutil.training import optimizer
 
 _HOLD_VARIABLES = ("vars", "own_vars", "trainables", "find_var", "list_layers")
 
@@ -97,14 +95,6 @@ class Network(core.Network):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Network":
         return for_script(copy.deepcopy(_plain(self), memo))
-
-
-class Optimizer(optimizer.Optimizer):
-    """For a script whose losses have been rewritten in torch."""
-
-    def register_gradients(self, loss: torch.Tensor, vars: Any, **options: Any) -> None:
-        given = list(vars.values()) if isinstance(vars, Mapping) else vars
-        super().register_gradients(loss, map_leaves(_plain, given), **options)
 
 
 #: The networks that scripts hold, oldest first, by the id of their core.

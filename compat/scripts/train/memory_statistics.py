@@ -1,0 +1,42 @@
+"""`tf.contrib.memory_stats`. It tells of a GPU's memory, so without one every figure is 0."""
+
+from collections.abc import Callable
+
+import torch
+
+from torchtfutil.compat.ir import dtypes
+from torchtfutil.compat.ops import tf_scopes
+from torchtfutil.compat.scripts.graph.host_calls import host_operation, host_tensors
+from torchtfutil.compat.scripts.graph.session_state import SessionState
+from torchtfutil.compat.scripts.program_names import program
+from torchtfutil.compat.trace import Operation, Tensor
+from torchtfutil.state.summaries import autosummary
+
+_MEASURES: dict[str, Callable[[torch.device], int]] = {
+    "BytesInUse": lambda device: torch.cuda.memory_allocated(device),
+    "MaxBytesInUse": lambda device: torch.cuda.max_memory_allocated(device),
+    "BytesLimit": lambda device: torch.cuda.mem_get_info(device)[1],
+}
+
+
+def _statistic(op: str) -> Callable[[], Tensor]:
+    def measure(state: SessionState) -> tuple[torch.Tensor]:
+        count = _MEASURES[op](state.device) if state.device.type == "cuda" else 0
+        return (torch.tensor(count, device=state.device),)
+
+    return lambda: host_tensors(op, measure, results=[((), dtypes.int64)])[0]
+
+
+for _op in _MEASURES:
+    program(f"contrib.memory_stats.{_op}")(_statistic(_op))
+
+
+def report_memory(name: str, after: Tensor) -> Operation:
+    """An autosummary of the gigabytes that are in use on a GPU once `after` is computed."""
+
+    def report(state: SessionState) -> None:
+        if state.device.type == "cuda":
+            autosummary(name, torch.cuda.memory_allocated(state.device) / 2**30)
+
+    with tf_scopes.control_dependencies([after]):
+        return host_operation("BytesInUse", report)
