@@ -29,6 +29,7 @@ from torchtfutil.checkpoints.restoration import restore
 from torchtfutil.exporting.export_check import ExportReport
 from torchtfutil.exporting.format_choice import export
 from torchtfutil.gan.blends import blend
+from torchtfutil.gan.record_dataset import TFRecordDataset
 from torchtfutil.network.network import Network
 from torchtfutil.network.stored_state import network_import_handlers
 from torchtfutil.network.variable_copies import CopyReport
@@ -72,6 +73,7 @@ __all__ = [
     "Optimizer",
     "RestoreReport",
     "Session",
+    "TFRecordDataset",
     "absolute_name_scope",
     "absolute_variable_scope",
     "autosummary",

@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import pickle
 import shutil
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from torch.utils.data import DataLoader, DistributedSampler
 
 import torchtfutil as tfutil
 from torchtfutil.compat.formats.tfrecords import RecordFile
@@ -261,3 +263,24 @@ def test_folders_that_are_numbers_are_those_classes(tmp_path):
     images = data.open_images(folder, None)
     rows = [PIXELS.tolist().index(each) for each in contents(images).tolist()]
     assert data.read_labels(images, None).tolist() == [[10, 2, 5][i] for i in CLASSES[rows]]
+
+
+def test_a_record_set_is_a_torch_dataset(tmp_path):
+    path = write_records(tmp_path / "set")
+    dataset = pickle.loads(pickle.dumps(tfutil.TFRecordDataset(path, resolution=2)))
+    assert (len(dataset), dataset.shape) == (6, (3, 2, 4))
+    for rank in range(2):
+        sampler = DistributedSampler(dataset, 2, rank, shuffle=False)
+        workers = {"num_workers": 1, "multiprocessing_context": "fork"} if rank else {}
+        ((images, labels),) = DataLoader(dataset, 3, sampler=sampler, **workers)
+        np.testing.assert_array_equal(images.numpy(), PIXELS[rank::2, :, ::2, ::2], strict=True)
+        np.testing.assert_array_equal(labels.numpy(), np.eye(3, dtype=np.float32), strict=True)
+    image, label = tfutil.TFRecordDataset(path, labels=False)[-1]
+    assert (image.tolist(), label.shape) == (PIXELS[-1].tolist(), (0,))
+    np.save(tmp_path / "classes.npy", CLASSES)
+    numbered = tfutil.TFRecordDataset(path, labels=tmp_path / "classes.npy")
+    assert [label.item() for _, label in numbered] == list(CLASSES)
+    with pytest.raises(tfutil.Error, match="no images of resolution 8, only of 2, 4"):
+        tfutil.TFRecordDataset(path, 8)
+    with pytest.raises(tfutil.Error, match="Cannot read the set"):
+        tfutil.TFRecordDataset(tmp_path / "missing")

@@ -92,13 +92,19 @@ class NumpyImages:
 class RecordImages:
     """A set has one file for each resolution; the one that fits is used, or else the largest."""
 
-    def __init__(self, path: Path, wanted: tuple[int, ...] | None) -> None:
+    def __init__(
+        self, path: Path, wanted: tuple[int, ...] | None, height: int | None = None
+    ) -> None:
         self.path = path
         files = record_files(path) if path.is_dir() else [path]
         heads = [head for file in files if len(head := RecordFile(file, limit=1))]
         shapes = {head.path: _image(head, 0).shape for head in heads}
         if not shapes:
             raise Error(f"{path} holds no records. Make the set again.")
+        if height is not None:
+            heights = listing(map(str, sorted({shape[1] for shape in shapes.values()})))
+            if not (shapes := {file: x for file, x in shapes.items() if x[1] == height}):
+                raise Error(f"{path} has no images of resolution {height}, only of {heights}.")
         self.shape = (
             wanted if wanted and wanted in shapes.values() else max(shapes.values(), key=math.prod)
         )
