@@ -12,7 +12,9 @@ from torchtfutil.compat.ir.kernel import Effect, kernel_of
 from torchtfutil.compat.ops import random_draws
 from torchtfutil.compat.ops.branches import trace_blocks
 from torchtfutil.compat.scripts.data.elements import CPU, STRUCTURE, Element, flat, owned
+from torchtfutil.compat.scripts.data.stages import Mark
 from torchtfutil.compat.scripts.graph.session_state import SessionState
+from torchtfutil.compat.scripts.graph.unknown_ranks import call_for_shapes
 from torchtfutil.compat.trace import tracer
 
 
@@ -39,10 +41,21 @@ class TracedFunction:
         (block,), captured, _ = trace_blocks([traced])
         return cls(block, captured, results[0])
 
+    @property
+    def marks(self) -> Mark:
+        nodes = (node for _, node in nodes_within(self.block.graph))
+        draws = (
+            kernel_of(x).effect is Effect.RANDOM or x.meta.get("op") == "PyFunc" for x in nodes
+        )
+        return Mark.RANDOM if any(draws) else Mark.NONE
+
 
 def has_seeded_draws(nodes: Iterable[fx.Node]) -> bool:
-    """Two ops with one seed stay in step only if one thread runs them."""
-    return any(node.target is random_draws.generator for node in nodes)
+    """Two ops with one seed stay in step only if one thread runs them.
+
+    An op that is traced only when it runs may be such an op.
+    """
+    return any(node.target in (random_draws.generator, call_for_shapes) for node in nodes)
 
 
 class BoundFunction:

@@ -22,7 +22,7 @@ from torchtfutil.compat.scripts.data.dataset_nodes import (
     tensors,
 )
 from torchtfutil.compat.scripts.data.elements import CPU, STRUCTURE, Element, Spec, flat, packed
-from torchtfutil.compat.scripts.data.stages import Handover, Reading, Stage, Stream
+from torchtfutil.compat.scripts.data.stages import Handover, Mark, Reading, Stage, Stream
 from torchtfutil.compat.scripts.graph import tf_errors
 from torchtfutil.compat.scripts.graph.array_values import from_array, to_array
 from torchtfutil.compat.scripts.program_names import program
@@ -30,7 +30,6 @@ from torchtfutil.compat.scripts.system.file_system import matching_files
 from torchtfutil.compat.trace import Tensor, convert, tracer
 
 AUTOTUNE = -1
-_COSTLY, _FOR_TRAINING = frozenset(["costly"]), frozenset(["for training"])
 
 
 def _in_its_graph(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -75,7 +74,7 @@ class Dataset(DatasetNode):
             arrays = [to_array(y, x.dtype)[()] for x, y in zip(given, values, strict=True)]
             return streams.guarded(reading, _generated(lambda: generator(*arrays), specs))
 
-        return derived("Generator", specs, generated, tensors(given))
+        return derived("Generator", specs, generated, tensors(given), own_marks=Mark.RANDOM)
 
     @staticmethod
     def range(*args: Any) -> "Dataset":
@@ -107,7 +106,9 @@ class Dataset(DatasetNode):
         function = TracedFunction.of(map_func, self.element_spec, _as_tensors)
         calls = setting(1 if num_parallel_calls is None else num_parallel_calls, "A count")
         args = (STRUCTURE.map(Spec.of, function.results), streams.mapped, self, function, calls)
-        return derived("Map", *args, handover=Handover.ALWAYS, own_marks=_COSTLY)
+        return derived(
+            "Map", *args, handover=Handover.ALWAYS, own_marks=Mark.COSTLY | function.marks
+        )
 
     @_in_its_graph
     def filter(self, predicate: Any) -> "Dataset":
@@ -118,7 +119,7 @@ class Dataset(DatasetNode):
             return x
 
         function = TracedFunction.of(predicate, self.element_spec, verdict)
-        return self._then("Filter", streams.filtered, function)
+        return self._then("Filter", streams.filtered, function, own_marks=function.marks)
 
     map_with_legacy_function, filter_with_legacy_function = map, filter
 
@@ -145,7 +146,8 @@ class Dataset(DatasetNode):
         is_tuned = isinstance(cycle_length, int) and cycle_length == AUTOTUNE
         cycle = setting(os.cpu_count() or 1 if is_tuned else cycle_length, "cycle_length", 1)
         args = (self, function, cycle, setting(block_length, "block_length", 1))
-        return derived("Interleave", inner[0].element_spec, streams.interleaved, *args)
+        specs = inner[0].element_spec
+        return derived("Interleave", specs, streams.interleaved, *args, own_marks=function.marks)
 
     @_in_its_graph
     def shuffle(
@@ -154,14 +156,15 @@ class Dataset(DatasetNode):
         each_pass = reshuffle_each_iteration is None or bool(reshuffle_each_iteration)
         seeds = seed_of(seed, "ShuffleDataset")
         args = (setting(buffer_size, "buffer_size", 1), seeds, each_pass)
-        traits = {"handover": Handover.IF_COSTLY, "own_marks": _FOR_TRAINING}
+        traits = {"handover": Handover.IF_COSTLY, "own_marks": Mark.SHARED}
         return self._then("Shuffle", streams.shuffled, *args, **traits)
 
     def repeat(self, count: Any = None) -> "Dataset":
         def make(source: Stage, count: int) -> Stage:
-            handover = Handover.UNALIGNED if count < 0 else Handover.IF_COSTLY
-            marks = frozenset() if count in (0, 1) else _FOR_TRAINING
-            return Stage(streams.repeated, (source, count), handover, marks)
+            repeated = functools.partial(Stage, streams.repeated, (source, count))
+            if count < 0:
+                return repeated(Handover.UNALIGNED, Mark.SHARED | Mark.ENDLESS)
+            return repeated(Handover.IF_COSTLY, Mark.SHARED if count > 1 else Mark.NONE)
 
         return self._made("Repeat", make, -1 if count is None else count)
 
@@ -176,7 +179,7 @@ class Dataset(DatasetNode):
             if not 0 <= index < count:
                 raise tf_errors.InvalidArgumentError.of(f"There is no shard {index} of {count}.")
             is_by_rank = count == get_world_size()  # so the program has done the dealing
-            marks = frozenset(["not shared"] if is_by_rank else [])
+            marks = Mark.WHOLE if is_by_rank else Mark.NONE
             return replace(_sliced(source, index, None, count), own_marks=marks)
 
         return self._made("Shard", make, num_shards, index)
@@ -246,7 +249,7 @@ class Dataset(DatasetNode):
     @_in_its_graph
     def with_options(self, options: "Options") -> "Dataset":
         choice = options.experimental_distribute.auto_shard
-        marks = frozenset([] if choice is None else ["shared" if choice else "not shared"])
+        marks = Mark.NONE if choice is None else Mark.SHARED if choice else Mark.WHOLE
         return self._then("Options", streams.unchanged, handover=Handover.ALWAYS, own_marks=marks)
 
     make_one_shot_iterator = iterators.make_one_shot_iterator

@@ -27,8 +27,9 @@ from torchtfutil.compat.scripts.graph.array_values import from_array
 from torchtfutil.compat.scripts.graph.host_calls import host_operation, host_tensors
 from torchtfutil.compat.scripts.graph.session_state import SessionState
 from torchtfutil.compat.scripts.graph.tf_errors import InvalidArgumentError, OutOfRangeError
-from torchtfutil.compat.scripts.program_names import PROGRAM_MEMBERS, program
+from torchtfutil.compat.scripts.program_names import program
 from torchtfutil.compat.scripts.system.file_system import matching_files
+from torchtfutil.compat.scripts.train import summary_ops
 from torchtfutil.compat.trace import Tensor, convert
 from torchtfutil.state.collection_store import GraphKeys
 
@@ -252,5 +253,4 @@ def _batch(
 
 def _summarize(name: str, queue: QueueBase) -> None:
     filled = types.cast(arithmetic.maximum(queue.size() - queue._reserve, 0), dtypes.float32)
-    if scalar := PROGRAM_MEMBERS.get("tensorflow.summary.scalar"):
-        scalar(name, filled / float(queue._capacity - queue._reserve))
+    summary_ops.scalar(name, filled / float(queue._capacity - queue._reserve))

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from torchtfutil.base.process_group import get_rank, get_world_size
+from torchtfutil.base.process_group import get_rank, get_world_size, on_any_rank
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ir.blocks import Context
 from torchtfutil.compat.ir.fx_nodes import Unfed
@@ -13,7 +13,14 @@ from torchtfutil.compat.ir.kernel import Effect, kernel
 from torchtfutil.compat.scripts.data import elements
 from torchtfutil.compat.scripts.data.dataset_functions import BoundFunction
 from torchtfutil.compat.scripts.data.elements import Element, Structured, flat, packed
-from torchtfutil.compat.scripts.data.stages import Reading, Share, Stage, Stream, common_entropy
+from torchtfutil.compat.scripts.data.stages import (
+    Mark,
+    Reading,
+    Share,
+    Stage,
+    Stream,
+    common_entropy,
+)
 from torchtfutil.compat.scripts.graph import tf_errors
 from torchtfutil.compat.scripts.graph.array_values import from_array
 from torchtfutil.compat.scripts.graph.host_calls import host_operation, host_tensors
@@ -52,7 +59,10 @@ class Cursor:
                     f"The iterator was stopped by {error!r}. Initialize or make it again."
                 )
                 raise
-        if item is None:
+            marks = self._stage.marks if self._stage else Mark.NONE
+        # Where chance decides the number of elements, the ranks have to agree on the end.
+        must_ask = is_training and marks & (Mark.UNEVEN | Mark.ENDLESS) == Mark.UNEVEN
+        if (must_ask and on_any_rank(item is None, self._state.device)) or item is None:
             raise tf_errors.OutOfRangeError.of("End of sequence")
         if isinstance(item, Exception):
             raise item

@@ -101,6 +101,18 @@ class Handover(enum.Enum):
     IF_COSTLY = enum.auto()  # the same, but dealing its own elements mixes them better
 
 
+class Mark(enum.Flag):
+    """What is known of a stage, and so of all later ones."""
+
+    NONE = 0
+    COSTLY = enum.auto()  # it maps a function
+    SHARED = enum.auto()  # it shuffles or repeats, as training does
+    WHOLE = enum.auto()  # the program has asked for no shares, or has made its own
+    ENDLESS = enum.auto()
+    RANDOM = enum.auto()  # its elements may differ between the ranks
+    UNEVEN = enum.auto()  # so may their number
+
+
 @dataclass(frozen=True)
 class Stage:
     """`function(reading, *args)` gives its elements. The stages among `args` are its inputs."""
@@ -108,12 +120,15 @@ class Stage:
     function: Callable[..., Stream]
     args: tuple[Any, ...]
     handover: Handover = Handover.NEVER
-    #: Of "costly", "for training", "shared" and "not shared". They hold for all later stages.
-    own_marks: frozenset[str] = frozenset()
+    own_marks: Mark = Mark.NONE
 
     @cached_property
-    def marks(self) -> frozenset[str]:
-        return self.own_marks.union(*(x.marks for x in self.args if isinstance(x, Stage)))
+    def marks(self) -> Mark:
+        marks = self.own_marks
+        for each in self.args:
+            marks |= each.marks if isinstance(each, Stage) else Mark.NONE
+        is_uneven = Mark.RANDOM in marks and self.handover is Handover.NEVER
+        return marks | Mark.UNEVEN if is_uneven else marks
 
     def open(self, reading: Reading) -> Stream:
         share = reading.share
@@ -124,14 +139,12 @@ class Stage:
     def _hands_over(self, share: Share) -> bool:
         if self.handover in (Handover.NEVER, Handover.ALWAYS):
             return self.handover is Handover.ALWAYS
-        is_worthwhile = self.handover is Handover.UNALIGNED or "costly" in self.marks
+        is_worthwhile = self.handover is Handover.UNALIGNED or Mark.COSTLY in self.marks
         return is_worthwhile and not share.is_aligned
 
     def is_shared(self, is_read_for_training: bool) -> bool:
         """One pass in order is an evaluation, which every rank must see whole, unless it trains."""
-        if "not shared" in self.marks:
-            return False
-        return is_read_for_training or bool(self.marks & {"shared", "for training"})
+        return Mark.WHOLE not in self.marks and (is_read_for_training or Mark.SHARED in self.marks)
 
 
 def dealt(items: Stream, share: Share) -> Stream:

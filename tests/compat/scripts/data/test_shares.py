@@ -121,7 +121,7 @@ def test_queues_deal_files_or_their_records(on_ranks, tmp_path):
 
     def program(tf):
         files = tf.train.string_input_producer([str(tmp_path / "lines")], 1)
-        lines = [tf.string_to_number(tf.TextLineReader().read(files)[1]) for _ in range(2)]
+        lines = [tf.TextLineReader().read(files)[1] for _ in range(2)]
         (number,) = tf.train.slice_input_producer([np.arange(13)], 1)
         batches = [tf.train.batch_join([[x] for x in lines], 2), tf.train.batch([number], 2, 3)]
         return steps(tf, batches)
