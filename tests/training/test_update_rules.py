@@ -35,6 +35,7 @@ def tensorflow_weights(name, rates, settings, starts, targets):
         ("RMSProp", {"centered": True, "momentum": 0.3, "epsilon": 0.5}),
         ("Adagrad", {}),
         ("Adagrad", {"initial_accumulator_value": 2.0}),
+        ("Ftrl", {"l1_regularization_strength": 0.1, "l2_regularization_strength": 0.2}),
         ("Adadelta", {}),
         ("Adadelta", {"rho": 0.8, "epsilon": 0.5}),
     ],

@@ -182,6 +182,33 @@ class AdadeltaOptimizer(UpdateRule):
         Foreach.add_(params, steps, alpha=-rate)
 
 
+class FtrlOptimizer(UpdateRule):
+    SETTINGS: ClassVar = {
+        "learning_rate_power": -0.5,
+        "initial_accumulator_value": 0.1,
+        "l1_regularization_strength": 0.0,
+        "l2_regularization_strength": 0.0,
+        "l2_shrinkage_regularization_strength": 0.0,
+    }
+
+    @staticmethod
+    def slot_starts(settings: Any) -> dict[str, float]:
+        return {"accum": settings.initial_accumulator_value, "linear": 0.0}
+
+    @staticmethod
+    def update(params: Tensors, grads: Tensors, rate: float, settings: Any, slots: Lists) -> None:
+        l1, l2 = settings.l1_regularization_strength, settings.l2_regularization_strength
+        shrinkage, power = (
+            settings.l2_shrinkage_regularization_strength,
+            settings.learning_rate_power,
+        )
+        for x, g, total, linear in zip(params, grads, slots["accum"], slots["linear"], strict=True):
+            before, after = total**-power, total.addcmul_(g, g) ** -power
+            linear += g + (2 * shrinkage - (after - before) / rate) * x
+            best = (l1 * linear.sign() - linear) / (after / rate + 2 * l2)
+            x.copy_(torch.where(linear.abs() > l1, best, 0.0))
+
+
 _RULES = {rule.__name__: rule for rule in UpdateRule.__subclasses__()}
 
 

@@ -17,10 +17,15 @@ def assign_moving_average(
     with tf_scopes.name_scope(name, "AssignMovingAvg"):
         if not zero_debias:
             return tf_variables.assign_sub(variable, (variable - value) * rate)
-        with tf_scopes.variable_scope(variable.name.removesuffix(":0")):
+        with tf_scopes.variable_scope(variable.name.removesuffix(":0")) as scope:
+            known, ending = tf_scopes.ledger().variables, ""
+            for count in range(1, 0 if scope.reuse else len(known) + 1):
+                if f"{scope.name}/biased{ending}" not in known:
+                    break
+                ending = f"_{count}"  # each call has sums of its own
             options = (variable.dtype, initializers.zeros, None, False)
-            biased = tf_variables.get_variable("biased", variable.dims, *options)
-            steps = tf_variables.get_variable("local_step", (), *options)
+            biased = tf_variables.get_variable(f"biased{ending}", variable.dims, *options)
+            steps = tf_variables.get_variable(f"local_step{ending}", (), *options)
         total = tf_variables.assign_sub(biased, (biased - value) * rate)
         unseen = arithmetic.power(arithmetic.subtract(1, rate), tf_variables.assign_add(steps, 1))
         return tf_variables.assign(variable, total / arithmetic.subtract(1, unseen))

@@ -101,7 +101,8 @@ class Optimizer:
         tower = self._tower(convert(loss).device)
         self._require_clones(tower, variables)
         with tf_scopes.name_scope(f"{self.id}_grad"), tf_scopes.device(loss.device):
-            before = [report_memory(f"{self.id}/mem_usage_gb", loss)] * self._reports_memory
+            label = f"{self.id}/mem_usage_gb"
+            before = [report_memory(label, loss)] if self._reports_memory else []
             self._reports_memory = False
             with tf_scopes.control_dependencies(before):
                 scaled = self.apply_loss_scaling(types.cast(loss, dtypes.float32))

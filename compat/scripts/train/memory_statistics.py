@@ -5,11 +5,10 @@ from collections.abc import Callable
 import torch
 
 from torchtfutil.compat.ir import dtypes
-from torchtfutil.compat.ops import tf_scopes
 from torchtfutil.compat.scripts.graph.host_calls import host_operation, host_tensors
 from torchtfutil.compat.scripts.graph.session_state import SessionState
 from torchtfutil.compat.scripts.program_names import program
-from torchtfutil.compat.trace import Operation, Tensor
+from torchtfutil.compat.trace import Operation, Tensor, convert
 from torchtfutil.state.summaries import autosummary
 
 _MEASURES: dict[str, Callable[[torch.device], int]] = {
@@ -20,11 +19,12 @@ _MEASURES: dict[str, Callable[[torch.device], int]] = {
 
 
 def _statistic(op: str) -> Callable[[], Tensor]:
-    def measure(state: SessionState) -> tuple[torch.Tensor]:
-        count = _MEASURES[op](state.device) if state.device.type == "cuda" else 0
-        return (torch.tensor(count, device=state.device),)
+    def measure(state: SessionState, probe: torch.Tensor) -> tuple[torch.Tensor]:
+        """An argument arrives on the device of the operation's tower."""
+        count = _MEASURES[op](probe.device) if probe.is_cuda else 0
+        return (torch.tensor(count, device=probe.device),)
 
-    return lambda: host_tensors(op, measure, results=[((), dtypes.int64)])[0]
+    return lambda: host_tensors(op, measure, convert(0), results=[((), dtypes.int64)])[0]
 
 
 for _op in _MEASURES:
@@ -34,9 +34,8 @@ for _op in _MEASURES:
 def report_memory(name: str, after: Tensor) -> Operation:
     """An autosummary of the gigabytes that are in use on a GPU once `after` is computed."""
 
-    def report(state: SessionState) -> None:
-        if state.device.type == "cuda":
-            autosummary(name, torch.cuda.memory_allocated(state.device) / 2**30)
+    def report(state: SessionState, x: torch.Tensor) -> None:
+        if x.is_cuda:
+            autosummary(name, torch.cuda.memory_allocated(x.device) / 2**30)
 
-    with tf_scopes.control_dependencies([after]):
-        return host_operation("BytesInUse", report)
+    return host_operation("BytesInUse", report, after, is_continuous=True)

@@ -8,11 +8,7 @@ from torchtfutil.compat.scripts.graph.entry_points import entry_point
 from torchtfutil.compat.scripts.program_names import offer
 from torchtfutil.compat.trace import Tensor, convert_alike
 
-_nccl = functools.partial(
-    offer,
-    "tensorflow.contrib.nccl tensorflow.contrib.nccl.python.ops.nccl_ops "
-    "tensorflow.python.ops.nccl_ops",
-)
+_nccl = functools.partial(offer, "tensorflow.python.ops.nccl_ops")
 
 
 def _reduced(combine: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:

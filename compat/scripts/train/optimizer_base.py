@@ -242,7 +242,9 @@ def _over_ranks(pairs: Pairs) -> Pairs:
         for x, at in zip(variables, rows, strict=True)
     ]
     kinds += [((None,), dtypes.int64) for at in rows if at is not None]
-    results = host_tensors("AllReduce", exchange, values, rows, results=kinds, is_continuous=True)
+    # It counts as writing the variables, so that the session keeps them equal across the ranks.
+    traits = {"writes": variables, "is_continuous": True}
+    results = host_tensors("AllReduce", exchange, values, rows, results=kinds, **traits)
     mark_collective(results[0])
     used = iter(results[len(pairs) :])
     return [

@@ -44,9 +44,12 @@ class RuleOptimizer(Optimizer):
         for key in self._RULE.POWERS:
             self._create_non_slot_variable(getattr(self, f"_{key}"), f"{key}_power", var_list[0])
         starts = {key: _filling(value) for key, value in self._slot_starts().items()}
+        labels = {key: getattr(self, f"_{key}_name", None) or self._name for key in starts}
         for x in var_list:
             for key, start in starts.items():
-                self._get_or_make_slot_with_initializer(x, start, x.shape, x.dtype, key, self._name)
+                self._get_or_make_slot_with_initializer(
+                    x, start, x.shape, x.dtype, key, labels[key]
+                )
 
     def _prepare(self) -> None:
         for name in self._attributes().values():
@@ -214,6 +217,31 @@ class AdadeltaOptimizer(RuleOptimizer):
         super().__init__(use_locking, name, learning_rate, rho=rho, epsilon=epsilon)
 
 
-@program("contrib.opt.LazyAdamOptimizer")
-class LazyAdamOptimizer(AdamOptimizer):
-    _UPDATES_ALL_ROWS = False
+@_offered("ftrl")
+class FtrlOptimizer(RuleOptimizer):
+    _RULE = update_rules.FtrlOptimizer
+
+    def __init__(
+        self,
+        learning_rate: Any,
+        learning_rate_power: float = -0.5,
+        initial_accumulator_value: float = 0.1,
+        l1_regularization_strength: float = 0.0,
+        l2_regularization_strength: float = 0.0,
+        use_locking: bool = False,
+        name: str = "Ftrl",
+        accum_name: str | None = None,
+        linear_name: str | None = None,
+        l2_shrinkage_regularization_strength: float = 0.0,
+    ) -> None:
+        strengths = (
+            l1_regularization_strength,
+            l2_regularization_strength,
+            l2_shrinkage_regularization_strength,
+        )
+        if min(-learning_rate_power, initial_accumulator_value, *strengths) < 0:
+            raise ValueError("Ftrl's power must not be positive, nor its other settings negative.")
+        values = (learning_rate_power, initial_accumulator_value, *strengths)
+        settings = dict(zip(self._RULE.SETTINGS, values, strict=True))
+        super().__init__(use_locking, name, learning_rate, **settings)
+        self._accum_name, self._linear_name = accum_name, linear_name

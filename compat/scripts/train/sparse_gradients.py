@@ -11,16 +11,18 @@ from typing import Any
 from torch import fx
 
 from torchtfutil.compat.ir import dtypes
-from torchtfutil.compat.ir.blocks import VariableName, accessed
+from torchtfutil.compat.ir.blocks import VariableName, accessed, blocks_of, nodes_within
 from torchtfutil.compat.ir.fx_nodes import arguments, calls
-from torchtfutil.compat.kernels import array_kernels, neural_kernels
+from torchtfutil.compat.kernels import array_kernels, control_kernels, neural_kernels
 from torchtfutil.compat.kernels.value_kernels import identity, read_variable
-from torchtfutil.compat.ops import arrangement, gathers, types
+from torchtfutil.compat.ops import arithmetic, arrangement, gathers, types
 from torchtfutil.compat.ops import gradients as dense_gradients
 from torchtfutil.compat.ops.registry import member
 from torchtfutil.compat.scripts.graph.entry_points import entry_point
 from torchtfutil.compat.scripts.program_names import program
 from torchtfutil.compat.trace import Tensor, Variable, convert, tracer
+
+_LOOPS = (control_kernels.while_loop, control_kernels.scan)
 
 
 @program("IndexedSlices")
@@ -49,12 +51,22 @@ def gradients(ys: Any, xs: Any, *args: Any, **kwargs: Any) -> list[Any]:
     lookups = _lookups(dense_gradients.listed(ys), xs)
     if not lookups:
         return dense_gradients.gradients(ys, xs, *args, **kwargs)
-    by = [x for x in xs if x not in lookups] + [x for each in lookups.values() for x, _ in each]
+    by = [x for x in xs if not lookups.get(x)] + [x for each in lookups.values() for x, _ in each]
     found = dict(zip(by, dense_gradients.gradients(ys, by, *args, **kwargs), strict=True))
     for table, pairs in lookups.items():
         parts = [(gradient, ids) for rows, ids in pairs if (gradient := found[rows]) is not None]
+        if not pairs and (whole := found[table]) is not None:
+            parts = [_rows_in_use(whole)]
         found[table] = _joined(table, parts) if parts else None
     return [found[x] for x in xs]
+
+
+def _rows_in_use(gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """With row 0, which TensorFlow's sum over the turns of a loop starts from."""
+    rows = arrangement.reshape(arithmetic.not_equal(gradient, 0), [gradient.dims[0], -1])
+    is_used = arrangement.concat([[True], member("reduce_any")(rows, 1)[1:]], 0)
+    ids = arithmetic.where(is_used)[:, 0]
+    return gathers.gather(gradient, ids), ids
 
 
 def _joined(table: Tensor, parts: list[tuple[Tensor, Tensor]]) -> IndexedSlices:
@@ -65,7 +77,10 @@ def _joined(table: Tensor, parts: list[tuple[Tensor, Tensor]]) -> IndexedSlices:
 
 
 def _lookups(ys: list[Any], xs: list[Any]) -> dict[Tensor, list[tuple[Tensor, Tensor]]]:
-    """The rows and ids of each lookup, for those variables that reach `ys` in no other way."""
+    """The rows and ids of each lookup, for those variables that reach `ys` in no other way.
+
+    The list is empty if a loop looks up too, since we cannot differentiate by its single turns.
+    """
     trace = tracer.current()
     tables = {
         (trace.path_to(x.store), x.local_name): x
@@ -76,7 +91,7 @@ def _lookups(ys: list[Any], xs: list[Any]) -> dict[Tensor, list[tuple[Tensor, Te
         return {}
     ends = [trace.node_of(convert(y)) for y in ys]
     reached = dense_gradients.NestedGraphs(trace).ancestors(ends)
-    if not any(map(_is_lookup, reached)):
+    if not any(_is_lookup(node) or calls(node, *_LOOPS) for node in reached):
         return {}
     users: dict[fx.Node, list[fx.Node | None]] = {node: [None] for node in ends}
     for node, inputs in reached.items():
@@ -87,17 +102,27 @@ def _lookups(ys: list[Any], xs: list[Any]) -> dict[Tensor, list[tuple[Tensor, Te
         found = users.get(node, [])
         return [y for x in found for y in (final_users(x) if calls(x, identity) else [x])]
 
-    uses: dict[VariableName, list[Any]] = {}
+    uses, looped = dict[VariableName, list[Any]](), set[VariableName]()
     for node in reached:
         for name in accessed(node, read_variable, "reads") & tables.keys():
+            if calls(node, *_LOOPS):
+                looped.add(name)
             uses.setdefault(name, []).extend(
-                final_users(node) if calls(node, read_variable) else [None]
+                final_users(node) if calls(node, read_variable) else _inner_users(node, name)
             )
     return {
-        tables[name]: [_rows_and_ids(each, tables[name]) for each in nodes]
+        tables[name]: [] if name in looped else [_rows_and_ids(x, tables[name]) for x in nodes]
         for name, nodes in uses.items()
         if nodes and all(map(_is_lookup, nodes))
     }
+
+
+def _inner_users(loop: fx.Node, name: VariableName) -> list[Any]:
+    if not calls(loop, *_LOOPS):
+        return [None]
+    inner = (node for block in blocks_of(loop) for _, node in nodes_within(block.graph))
+    reads = (x for x in inner if calls(x, read_variable) and arguments(x)[1:] == name)
+    return [user for each in reads for user in each.users]
 
 
 def _is_lookup(node: Any) -> bool:
@@ -112,11 +137,11 @@ def _rows_and_ids(lookup: fx.Node, table: Tensor) -> tuple[Tensor, Tensor]:
     return rows, types.retyped(ids, dtype)
 
 
-def _values(x: Any) -> Any:
+def values_of(x: Any) -> Any:
     return x.values if isinstance(x, IndexedSlices) else x
 
 
-def _like(x: Any, values: Any) -> Any:
+def like(x: Any, values: Any) -> Any:
     return x.with_values(values) if isinstance(x, IndexedSlices) else values
 
 
@@ -127,14 +152,14 @@ def _on_values(name: str, parameter: str, place: int = 0) -> Callable[..., Any]:
     @functools.wraps(op)
     def apply(*args: Any, **kwargs: Any) -> Any:
         x = args[place] if len(args) > place else kwargs.get(parameter)
-        plain = {key: _values(value) for key, value in kwargs.items()}
-        return _like(x, op(*map(_values, args), **plain))
+        plain = {key: values_of(value) for key, value in kwargs.items()}
+        return like(x, op(*map(values_of, args), **plain))
 
     return entry_point(apply)
 
 
 program("clip_by_value")(_on_values("clip_by_value", "t"))
-program("clip_by_norm")(_on_values("clip_by_norm", "t"))
+clip_by_norm = program("clip_by_norm")(_on_values("clip_by_norm", "t"))
 program("cast", "dtypes.cast")(_on_values("cast", "x"))
 program("scalar_mul", "math.scalar_mul")(_on_values("scalar_mul", "x", 1))
 
@@ -142,7 +167,7 @@ program("scalar_mul", "math.scalar_mul")(_on_values("scalar_mul", "x", 1))
 @program("global_norm", "linalg.global_norm")
 @entry_point
 def global_norm(t_list: Any, name: str | None = None) -> Tensor:
-    return member("global_norm")([*map(_values, t_list)], name)
+    return member("global_norm")([*map(values_of, t_list)], name)
 
 
 @program("clip_by_global_norm")
@@ -151,8 +176,10 @@ def clip_by_global_norm(
     t_list: Any, clip_norm: Any, use_norm: Any = None, name: str | None = None
 ) -> tuple[list[Any], Tensor]:
     given = list(t_list)
-    clipped, norm = member("clip_by_global_norm")([*map(_values, given)], clip_norm, use_norm, name)
-    return [*map(_like, given, clipped)], norm
+    clipped, norm = member("clip_by_global_norm")(
+        [*map(values_of, given)], clip_norm, use_norm, name
+    )
+    return [*map(like, given, clipped)], norm
 
 
 @program("convert_to_tensor")

@@ -35,7 +35,9 @@ class TowerUpdate:
 
     @property
     def writes(self) -> list[Variable]:
-        return [*self.scales, *(x for each in self.updates for x in each.writes)]
+        """With the trained variables in any case, which a session keeps equal across ranks."""
+        trained = (x for each in self.counts for x in each)
+        return [*self.scales, *trained, *(x for each in self.updates for x in each.writes)]
 
     def __call__(
         self, state: SessionState, grads: Any, multiplier: Any, shifts: Any, settings: Any

@@ -1,7 +1,9 @@
+import importlib
+
 import numpy as np
 import pytest
 import torch
-from program_support import assert_program_parity, run_program
+from program_support import assert_program_parity, run_program, stand_in
 from support import randn
 
 RULES = [
@@ -13,7 +15,9 @@ RULES = [
     ("RMSProp", {"centered": True, "decay": 0.7}),
     ("Adagrad", {"initial_accumulator_value": 2.0}),
     ("Adadelta", {"epsilon": 0.5}),
+    ("Ftrl", {"l2_shrinkage_regularization_strength": 0.1, "linear_name": "Linear"}),
 ]
+AVERAGES = "tensorflow.python.training.moving_averages"
 IDS = [[0, 2, 2], [1, 2, 0], [4, 4, 4]]
 
 
@@ -70,6 +74,16 @@ def test_clipping_keeps_slices_and_sees_repeated_rows_apart():
         return kinds, trained(tf, steps, feeds, [norm, tf.convert_to_tensor(grads[1])])
 
     assert assert_program_parity(program)[0] == [False, True, False, False]
+
+
+def test_a_table_that_a_loop_looks_up_in_keeps_its_other_rows():
+    def program(tf):
+        table, ids = tf.Variable(randn(5, 2), name="table"), tf.placeholder(tf.int32, [3])
+        rows = tf.map_fn(lambda each: tf.sin(tf.gather(table, each)), ids, tf.float32)
+        step = tf.train.RMSPropOptimizer(0.1, momentum=0.5).minimize(tf.reduce_sum(rows))
+        return trained(tf, step, [{ids: each} for each in IDS])
+
+    assert_program_parity(program)
 
 
 def test_global_step_schedule_constraint_and_two_optimizers_on_one_variable():
@@ -156,6 +170,17 @@ def test_moving_averages_of_variables_and_tensors():
         restored = sorted((key, x.name) for key, x in plain.variables_to_restore().items())
         names = [before, plain.average(w).name, steps[0].name, restored]
         return names, trained(tf, steps, [{x: 1.0}, {x: -3.0}])
+
+    assert_program_parity(program)
+
+
+def test_each_debiased_average_of_one_variable_has_its_own_sums():
+    def program(tf):
+        average, x = tf.Variable(0.0, name="average"), tf.constant(3.0)
+        is_real = "compat" in tf.__name__
+        module = (importlib.import_module if is_real else stand_in)(AVERAGES)
+        steps = [module.assign_moving_average(average, x, 0.5) for _ in range(3)]
+        return trained(tf, [steps[1], module.weighted_moving_average(x, 0.5, x + 1)])
 
     assert_program_parity(program)
 
