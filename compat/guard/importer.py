@@ -5,7 +5,8 @@ import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -25,6 +26,8 @@ _HARMLESS = ("argparse", "logging", "typing")
 _LIBRARIES = sys.stdlib_module_names | {"numpy"}
 _PRIVATE_PARENTS = tuple(f"tensorflow.python{p}" for p in ("", ".ops", ".framework", ".layers"))
 _DTYPE = OpaqueClass(DType, as_dtype)
+#: What fills the modules of a new importer. A whole program has its own way.
+module_runner = ContextVar[Callable[[SourceModule], None]]("runner", default=SourceModule.execute)
 
 
 class Facade(StandIn):
@@ -88,15 +91,19 @@ class Importer:
         self._packages = {"tensorflow.compat", *_packages_of(self.table)}
         self._loaded: dict[str, Any] = {}
         self._main: SourceModule | None = None
+        self._run = module_runner.get()
 
     def run_main(self, text: str, name: str, label: str) -> SourceModule:
         """Execute the module of the build function. `name` is empty if it is not known."""
         self._main = module = SourceModule(text, name, label, self)
         if name:
             self._loaded[name.removesuffix(".__init__")] = module
-        module.execute()
+        self._run(module)
         self._collect_late_imports(module)
         return module
+
+    def modules(self) -> list[SourceModule]:
+        return [each for each in self._loaded.values() if isinstance(each, SourceModule)]
 
     def module(self, name: str) -> Any:
         supervisor.spend(supervisor.STEPS, 100)
@@ -196,7 +203,7 @@ class Importer:
                 self._loaded[name] = module = SourceModule(text, key, key, self)
                 self.siblings[key] = text
                 with supervisor.postponing_failure() as failures:
-                    module.execute()
+                    self._run(module)
                     self._collect_late_imports(module)
                 if failures:
                     self._loaded[name] = _failed_import(name, failures[0])

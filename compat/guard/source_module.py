@@ -53,13 +53,15 @@ class SourceModule(StandIn):
         self.globals["__builtins__"] = vars(builtins) if trusted else guarded_builtins(self.globals)
         self.globals[rewriter.BUILTINS_COPY] = dict(self.globals["__builtins__"])
 
-    def execute(self) -> None:
+    def execute(self, part: str | None = None) -> None:
+        """Runs its text, or that `part` of it."""
         watcher = supervisor.current()
         supervisor.require(supervisor.CHARACTERS, len(self.text))
         was_importing, watcher.importing = watcher.importing, True
         try:
             with tracer.tracing(None):
-                exec(rewriter.compile_source(self.text, self.label), self.globals)
+                text = self.text if part is None else part
+                exec(rewriter.compile_source(text, self.label), self.globals)
         finally:
             watcher.importing = was_importing
 

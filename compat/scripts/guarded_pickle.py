@@ -1,4 +1,4 @@
-"""The `pickle` module's readers after `compat.install`: restricted as `load` is."""
+"""The `pickle` module after `compat.install`. Its readers are restricted as `load` is."""
 
 import functools
 import io
@@ -16,6 +16,7 @@ from torchtfutil.compat.formats.pickles.records import Name
 from torchtfutil.compat.formats.pickles.unpickler import CutOff, find_name, read_pickle
 from torchtfutil.compat.ir.supervisor import TRUST_HINT
 from torchtfutil.compat.scripts import pickle_callers
+from torchtfutil.compat.scripts.library import live_modules, program_snapshots
 from torchtfutil.compat.scripts.library.script_network import Unpickling, for_script
 from torchtfutil.network.network import Network
 from torchtfutil.storage import archives, stored_file
@@ -59,7 +60,8 @@ class _Guarded(pickle.Unpickler):
         try:
             stored = _read(file, self, encoding)
             loader = Loader(stored, None, Unpickling.trust, Unpickling.source_path)
-            return for_script(loader.build(stored.content))
+            with live_modules.in_use():
+                return for_script(loader.build(stored.content))
         except InternalError:
             raise
         except Error as error:
@@ -79,23 +81,28 @@ class Unpickler(_Guarded):
     __module__ = pickle.Unpickler.__module__
 
 
-class _Reader:
+class _Builtin:
     """Stands for a built-in function: a class that holds it does not make it a method."""
 
-    def __init__(self, plain: Callable[..., Any], as_file: Callable[[Any], IO[bytes]]) -> None:
+    def __init__(self, plain: Callable[..., Any], function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, plain)
-        self._as_file = as_file
+        self._function = function
 
-    def __call__(self, file: Any, **options: Any) -> Any:
-        return Unpickler(self._as_file(file), **options).load()
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self._function(*args, **options)
 
     def __reduce__(self) -> str:
         return vars(self)["__name__"]
 
 
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    pickle.load: lambda file, **options: Unpickler(file, **options).load(),
+    pickle.loads: lambda data, **options: Unpickler(io.BytesIO(data), **options).load(),
+    pickle.dump: program_snapshots.dump,
+    pickle.dumps: program_snapshots.dumps,
+}
 _REPLACEMENTS = [
-    (pickle.load, _Reader(pickle.load, lambda file: file)),
-    (pickle.loads, _Reader(pickle.loads, io.BytesIO)),
+    *((k, _Builtin(k, v)) for k, v in _FUNCTIONS.items()),
     (pickle.Unpickler, Unpickler),
 ]
 

@@ -18,6 +18,8 @@ _TORCH_PACKAGES = ("torch", "torchtfutil")
 
 def find_tf1_function(func: Any) -> SourceFunction | None:
     """For a dotted name or a function object. `None` if it is not written on TensorFlow."""
+    if isinstance(func, SourceFunction):
+        return func
     located = _by_name(func) if isinstance(func, str) else _by_object(func)
     if located is None:
         return None

@@ -7,7 +7,7 @@ import pickle
 import re
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import IO, Any
 
 from torchtfutil.base.arrays import to_numpy
 from torchtfutil.base.easydict import EasyDict
@@ -31,28 +31,37 @@ _TENSORFLOW = {
 }
 
 
-class _Pickler(pickle._Pickler):
+class LegacyPickler(pickle._Pickler):
     """The pure-Python pickler, which can name a class that does not import here."""
 
-    def __init__(self, file: io.BytesIO, library: str) -> None:
+    def __init__(self, file: IO[bytes], library: str) -> None:
         super().__init__(file, _PROTOCOL)
         self.library = library
         self.dispatch_table = {}  # or types and shapes would be written as `torchtfutil._unpickle`
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, Network):
-            entries = _state(obj, self.library)
+            entries = legacy_state(obj, self.library)
             return copyreg.__newobj__, (obj.__class__,), entries  # type: ignore[attr-defined]
         return NotImplemented
 
     def save_global(self, obj: Any, name: str | None = None) -> None:
-        module, name = self._old_name(obj)
-        self.write(pickle.GLOBAL + f"{module}\n{name}\n".encode())  # type: ignore[attr-defined]
+        if (found := self._old_name(obj)) is None:
+            self.save_other(obj, name)
+            return
+        self.write(pickle.GLOBAL + "{}\n{}\n".format(*found).encode())  # type: ignore[attr-defined]
         self.memoize(obj)  # type: ignore[attr-defined]
+
+    def save_other(self, obj: Any, name: str | None) -> None:
+        raise Error(
+            f"{getattr(obj, '__module__', '')}.{getattr(obj, '__name__', '')} is among the values "
+            "to store, and the original library could not read it. Use plain data, and name "
+            "functions by text."
+        )
 
     dispatch = {**pickle._Pickler.dispatch, FunctionType: save_global}  # type: ignore[dict-item]  # noqa: RUF012
 
-    def _old_name(self, obj: Any) -> tuple[str, str]:
+    def _old_name(self, obj: Any) -> tuple[str, str] | None:
         module, name = str(getattr(obj, "__module__", "")), getattr(obj, "__name__", "")
         if isinstance(obj, type) and issubclass(obj, Network):
             return self.library, "Network"
@@ -61,10 +70,7 @@ class _Pickler(pickle._Pickler):
         if module.startswith("torchtfutil.") and name in _TENSORFLOW:
             return _TENSORFLOW[name], name
         if allowed_names.plain_name(module, name) is None:
-            raise Error(
-                f"{module}.{name} is among the values to store, and the original library could "
-                "not read it. Use plain data, and name functions by text."
-            )
+            return None
         name = "bool_" if (module, name) == ("numpy", "bool") else name
         return module.replace("numpy._core", "numpy.core"), name
 
@@ -78,10 +84,12 @@ def _builder(net: Network) -> SourceBuilder:
     return net._builder
 
 
-def _state(net: Network, library: str) -> stored_state.State:
+def legacy_state(net: Network, library: str, version: int | None = None) -> stored_state.State:
     with net._body.turn(writes=False):
         entries = stored_state.export_state(net)
         entries["variables"] = [(name, to_numpy(value)[()]) for name, value in entries["variables"]]
+    if version is not None and (version > 2 or not net.components):
+        entries["version"] = version
     if library == TFUTIL:
         if net.components:
             raise Error(f"{net.name} has components, which tfutil lacks. Use the library {DNNLIB}.")
@@ -129,7 +137,7 @@ def write(
     if not re.fullmatch(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*", library, re.ASCII):
         raise Error(f"library must name a module, such as {TFUTIL} or {DNNLIB}, not {library!r}.")
     try:
-        _Pickler(buffer, library).dump(content)
+        LegacyPickler(buffer, library).dump(content)
     except (pickle.PicklingError, TypeError) as error:
         raise Error(f"A value cannot be stored in a pickle: {error}. Use plain data.") from error
 

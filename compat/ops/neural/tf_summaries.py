@@ -12,6 +12,7 @@ from torchtfutil.compat.ops import types
 from torchtfutil.compat.ops.registry import provide, tf
 from torchtfutil.compat.trace import Tensor, convert, tracer
 from torchtfutil.compat.trace.conversion import as_int
+from torchtfutil.state import summaries
 
 #: False while tracing for an export, which has no session to record in.
 is_recorded = ContextVar("summaries are recorded", default=True)
@@ -35,9 +36,12 @@ def autosummary(name: str, value: Any, passthru: Any = None, condition: Any = Tr
     result = value if passthru is None else passthru
     if supervisor.current().importing:
         return result
+    if tracer.in_program() and not any(isinstance(x, Tensor) for x in (value, passthru, condition)):
+        return summaries.autosummary(name, value, passthru, condition)
     conditions = [] if condition is True else [convert(condition, dtypes.bool_)]
     nodes = _record("average", name, convert(value), *conditions)
-    return types.identity_after(nodes, result) if isinstance(value, Tensor) else result
+    is_in_graph = isinstance(value, Tensor) or tracer.in_program()
+    return types.identity_after(nodes, result) if is_in_graph else result
 
 
 def _summary(kind: str, name: str, value: Any, suffix: str = "") -> Tensor:

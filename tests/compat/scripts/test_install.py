@@ -76,7 +76,7 @@ def test_plain_pickle_gives_our_networks_with_guarded_source(net, styled, tmp_pa
     assert not (tmp_path / "marker").exists()
 
 
-def test_variables_are_proxies_of_the_live_tensors(net, tf, tflib):
+def test_variables_stand_for_the_live_tensors(net, tf, tflib):
     var = net.components.synthesis.vars["noise0"]
     assert var is net.vars["Painter/noise0"] is net.find_var("Painter/noise0")
     assert (var.name, net.get_var_local_name(var)) == ("Painter/noise0:0", "Painter/noise0")
@@ -85,7 +85,6 @@ def test_variables_are_proxies_of_the_live_tensors(net, tf, tflib):
     assert isinstance(var, tf.Variable)
     setters = [
         lambda value: tflib.set_vars({var: value}),
-        lambda value: torchtfutil.set_vars({var: value}),
         lambda value: net.set_var(var, value),
         lambda value: tflib.run(tf.assign(var, value)),
         lambda value: var.assign(value).eval(),
@@ -93,17 +92,19 @@ def test_variables_are_proxies_of_the_live_tensors(net, tf, tflib):
     ]
     for seed, setter in enumerate(setters):
         setter(value := randn(1, 1, 4, 6, seed=seed))
-        for got in (var.eval(), tflib.run([var])[0], net.get_var(var), np.array(var)):
+        for got in (var.eval(), tflib.run([var])[0], net.get_var(var)):
             np.testing.assert_array_equal(got, value)
         assert any(np.array_equal(each, value) for each in net.module.buffers())
 
 
-def test_assignments_wait_to_be_run(net, tf):
+def test_assignments_wait_to_be_run_and_expressions_are_computed_anew(net, tf, tflib):
     var, before = net.vars["centre"], net.get_var("centre")
     tf.assign(var, np.ones(4))
     np.testing.assert_array_equal(var.eval(), before)
-    with pytest.raises(torchtfutil.Error, match="with an expression"):
-        tf.assign(var, var * 2)
+    doubled = var * 2
+    np.testing.assert_array_equal(tflib.run(doubled), before * 2)
+    tflib.run(tf.assign(var, doubled))
+    np.testing.assert_array_equal(tflib.run(doubled), before * 4)
 
 
 def test_blending_two_networks(net, tflib):

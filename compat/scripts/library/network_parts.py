@@ -1,0 +1,50 @@
+"""A network as a part of a program's graph: its calls, its template and its moving average."""
+
+from typing import Any, NamedTuple
+
+from torchtfutil.compat.ir import dtypes
+from torchtfutil.compat.ops import tf_scopes
+from torchtfutil.compat.runtime.traced_module import TracedModule
+from torchtfutil.compat.scripts.graph import network_variables
+from torchtfutil.compat.scripts.graph.entry_points import entry_point
+from torchtfutil.compat.scripts.graph.host_calls import host_operation
+from torchtfutil.compat.scripts.graph.program_graph import Graph
+from torchtfutil.compat.scripts.library import live_modules
+from torchtfutil.compat.source.components import Component
+from torchtfutil.compat.trace import Operation, Tensor, convert
+from torchtfutil.compat.trace.block_copies import inline
+from torchtfutil.network.network import Network
+
+
+class Template(NamedTuple):
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+
+@entry_point
+def call(module: TracedModule, *in_expr: Any, **kwargs: Any) -> Any:
+    live_modules.refresh(module)
+    return Component(module).get_output_for(*in_expr, **kwargs)
+
+
+def add_template(graph: Graph, module: TracedModule, scope: str) -> Template:
+    """Its tensors have their names from TensorFlow, under `scope`."""
+    trace, template = graph.trace, module.template
+    with graph.lock, graph.as_default(), trace.outermost(), trace.changed(may_grow=True):
+        with tf_scopes.name_scope(f"{scope}/"):
+            pairs = zip(template.signature.inputs, template.inputs, strict=True)
+            inputs = [trace.input(each.name, x.static_shape, x.dtype) for each, x in pairs]
+        return Template(inputs, inline(template.run.block, module, scope, inputs, template.outputs))
+
+
+@entry_point
+def moving_average(target: Network, source: Network, *betas: Any) -> Operation:
+    update = target.setup_as_moving_average_of(source)
+    with tf_scopes.name_scope(f"{target.scope}/_MovingAvg/"):
+        written, read = map(network_variables.with_components, (target, source))
+        values = [
+            convert(each, None if isinstance(each, Tensor) else dtypes.float32) for each in betas
+        ]
+        return host_operation(
+            "MovingAverage", lambda _, *now: update(*now), *values, reads=read, writes=written
+        )
