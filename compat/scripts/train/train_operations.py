@@ -40,7 +40,7 @@ def _summary(kind: str, name: str, value: Any) -> Tensor:
 
 def _after(operations: Any, x: Any) -> Tensor:
     with tf_scopes.control_dependencies(operations):
-        return types.identity(x)
+        return types.identity(x, "control_dependency")
 
 
 def _after_updates(update_ops: Any, loss: Any) -> Tensor:
