@@ -19,6 +19,14 @@ def real_tensorflow():
     return tensorflow.compat.v1
 
 
+def outcome(function, *args):
+    """What it returns, or the name of what it raises."""
+    try:
+        return function(*args)
+    except Exception as error:
+        return type(error).__name__
+
+
 def run_program(program, tf=None):
     tf = tf or stand_in()
     with tf.Graph().as_default():

@@ -59,15 +59,22 @@ def _values(feature: Any, key: str, field: str) -> np.ndarray | None:
     if field == "float_list" and count > 64:  # their packed form is much quicker to read
         listed = feature.float_list
         listed.DiscardUnknownFields()
-        return np.frombuffer(listed.SerializeToString()[-4 * count :], "<f4")
+        return np.frombuffer(listed.SerializeToString()[-4 * count :], "<f4").astype(np.float32)
     return np.fromiter(values, _ARRAY_TYPES[field], count)
+
+
+def _tensor(array: np.ndarray, device: torch.device) -> Any:
+    return Strings(array) if array.dtype.hasobject else torch.from_numpy(array).to(device)
 
 
 def _column(features: list[Any], wanted: Wanted, device: torch.device, is_single: bool) -> Any:
     """One dense tensor, or the three parts of a sparse one."""
     key, field, form, shape, default = wanted
     rows: list[Any] = [_values(each, key, field) for each in features]
-    size, nothing = math.prod(shape), np.empty(0, _ARRAY_TYPES[field])
+    size = math.prod(shape)
+    if is_single and form == "fixed" and rows[0] is not None and len(rows[0]) == size:
+        return [_tensor(rows[0].reshape(shape), device)]  # the usual case, for which speed matters
+    nothing = np.empty(0, _ARRAY_TYPES[field])
     if default is not None:
         default = (default.array if field == "bytes_list" else default.numpy(force=True)).ravel()
     if form == "fixed" and default is None and any(row is None for row in rows):
@@ -83,12 +90,11 @@ def _column(features: list[Any], wanted: Wanted, device: torch.device, is_single
         rows = [np.concatenate([row, default.repeat(longest - len(row))]) for row in rows]
     array = np.concatenate([nothing, *rows])
     if form != "sparse":
-        array = array.reshape([*([] if is_single else [len(rows)]), *steps, *shape])
-    values = Strings(array) if field == "bytes_list" else torch.from_numpy(array).to(device)
-    if form != "sparse":
-        return [values]
+        return [
+            _tensor(array.reshape([*([] if is_single else [len(rows)]), *steps, *shape]), device)
+        ]
     indices, sizes = row_coordinates(lengths, device)
-    return [indices[:, int(is_single) :], values, sizes[int(is_single) :]]
+    return [indices[:, int(is_single) :], _tensor(array, device), sizes[int(is_single) :]]
 
 
 def _messages(kind: str, serialized: Strings, rank: int) -> list[Any]:

@@ -1,6 +1,5 @@
 """`tf.python_io` and `tf.train.Example`: a program's own reading and writing of TFRecords."""
 
-import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from torchtfutil.compat.formats import example_messages, tfrecords
 from torchtfutil.compat.kernels.string_values import as_bytes
 from torchtfutil.compat.scripts.graph import tf_errors
 from torchtfutil.compat.scripts.program_names import offer
+from torchtfutil.compat.scripts.system.file_system import as_tf_errors, local_path
 
 _record_io = "tensorflow.python_io tensorflow.io tensorflow.python.lib.io.tf_record"
 
@@ -21,17 +21,13 @@ for _name, _kind in example_messages.CLASSES.items():
 
 @contextmanager
 def file_errors(path: Any) -> Iterator[None]:
-    """Raises what goes wrong with the file as one of `tf.errors`."""
+    """Raises what goes wrong in reading the file as one of `tf.errors`."""
+    local_path(path)
     try:
-        yield
+        with as_tf_errors():
+            yield
     except tfrecords.DamagedRecord as error:
-        raise tf_errors.DataLossError.of(str(error)) from error
-    except OSError as error:
-        kind = {
-            FileNotFoundError: tf_errors.NotFoundError,
-            PermissionError: tf_errors.PermissionDeniedError,
-        }.get(type(error), tf_errors.FailedPreconditionError)
-        raise kind.of(f"{os.fsdecode(path)}; {error.strerror or error}") from error
+        raise tf_errors.DataLossError.of(str(error)) from None
 
 
 @offer(_record_io)
@@ -70,7 +66,7 @@ class TFRecordOptions:
 def records(path: Any, options: Any = None) -> Iterator[bytes]:
     compression = TFRecordOptions.get_compression_type_string(options)
     with file_errors(path):
-        yield from tfrecords.read_records(os.fsdecode(path), compression)
+        yield from tfrecords.read_records(local_path(path), compression)
 
 
 @offer(_record_io)
@@ -91,8 +87,8 @@ class TFRecordWriter:
                 given.compression_strategy or 0,
             )
         self._path = path
-        with file_errors(path):
-            self._file = open(path, "wb")  # noqa: SIM115
+        with as_tf_errors():
+            self._file = open(local_path(path), "wb")  # noqa: SIM115
 
     def write(self, record: Any) -> None:
         data = tfrecords.framed(as_bytes(record))
@@ -112,7 +108,7 @@ class TFRecordWriter:
     def _writing(self) -> Any:
         if self._file.closed:
             raise tf_errors.FailedPreconditionError.of(f"The writer of {self._path} is closed.")
-        return file_errors(self._path)
+        return as_tf_errors()
 
     def __enter__(self) -> "TFRecordWriter":
         return self

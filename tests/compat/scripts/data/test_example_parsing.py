@@ -4,18 +4,11 @@ import pickle
 
 import numpy as np
 import pytest
-from program_support import assert_program_parity, real_tensorflow, run_program, stand_in
+from program_support import assert_program_parity, outcome, real_tensorflow, run_program, stand_in
 
 from torchtfutil.compat.ir.supervisor import Unsupported
 
 KINDS = {"bytes_list": "string", "float_list": "float32", "int64_list": "int64"}
-
-
-def outcome(function, *args):
-    try:
-        return function(*args)
-    except Exception as error:
-        return type(error).__name__
 
 
 def random_values(rng, field, count):

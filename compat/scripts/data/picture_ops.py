@@ -1,0 +1,168 @@
+"""The decoders and encoders of `tf.image`."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from torchtfutil.compat.ir import dtypes, shapes, supervisor
+from torchtfutil.compat.kernels import picture_codecs
+from torchtfutil.compat.ops import arithmetic, arrangement, branches, subscripts
+from torchtfutil.compat.ops.registry import member
+from torchtfutil.compat.scripts.data.string_ops import one_string, program_op, substr
+from torchtfutil.compat.trace import CONTEXT, Tensor, convert, emit, emit_like
+
+_picture_op = partial(program_op, "tensorflow.image tensorflow.io")
+_BYTE, _WORD = dtypes.as_dtype("uint8"), dtypes.as_dtype("uint16")
+_STILL = "JPEG PNG GIF"  # TensorFlow's decoders of the first two take all three
+
+
+def _decoded(op: str, contents: Any, allowed: str, channels: Any, *rest: Any, **given: Any) -> Any:
+    if (channels := int(channels or 0)) not in range(5):
+        raise ValueError(f"An image cannot have {channels} channels.")
+    args = (picture_codecs.decode, CONTEXT, one_string(contents), allowed, channels, *rest)
+    return emit(op, *args, **{"shape": (None, None, channels or None), "dtype": _BYTE, **given})
+
+
+@_picture_op()
+def decode_png(
+    contents: Any, channels: int = 0, dtype: Any = _BYTE, name: str | None = None
+) -> Tensor:
+    if (dtype := dtypes.as_dtype(dtype)) not in (_BYTE, _WORD):
+        raise TypeError(f"A PNG is decoded to uint8 or uint16, not {dtype.name}.")
+    return _decoded("DecodePng", contents, _STILL, channels, dtype.torch, dtype=dtype, name=name)
+
+
+@_picture_op()
+def decode_jpeg(
+    contents: Any,
+    channels: int = 0,
+    ratio: int = 1,
+    fancy_upscaling: bool = True,
+    try_recover_truncated: bool = False,
+    acceptable_fraction: float = 1,
+    dct_method: str = "",
+    name: str | None = None,
+) -> Tensor:
+    """A file that is cut off is an error, even with `try_recover_truncated`."""
+    if ratio not in (1, 2, 4, 8) or dct_method not in ("", "INTEGER_FAST", "INTEGER_ACCURATE"):
+        raise ValueError(f"A JPEG has no ratio {ratio} with the dct_method {dct_method!r}.")
+    if not (is_fast := dct_method != "INTEGER_ACCURATE") and not fancy_upscaling:
+        supervisor.unsupported("INTEGER_ACCURATE without fancy_upscaling")
+    if try_recover_truncated and acceptable_fraction < 1:
+        supervisor.unsupported("the recovery of a JPEG that is cut off")
+    options = (int(ratio), bool(fancy_upscaling), is_fast)
+    return _decoded(
+        "DecodeJpeg", contents, _STILL, channels, torch.uint8, False, options, name=name
+    )
+
+
+@_picture_op()
+def decode_and_crop_jpeg(contents: Any, crop_window: Any, *args: Any, **options: Any) -> Tensor:
+    top, left, height, width = arrangement.unstack(convert(crop_window, dtypes.int32), 4)
+    image = decode_jpeg(contents, *args, **options)
+    return subscripts.slice_(image, [top, left, 0], [height, width, -1])
+
+
+@_picture_op()
+def decode_bmp(contents: Any, channels: int = 0, name: str | None = None) -> Tensor:
+    return _decoded("DecodeBmp", contents, "BMP", channels, name=name)
+
+
+@_picture_op()
+def decode_gif(contents: Any, name: str | None = None) -> Tensor:
+    shape = (None, None, None, 3)
+    return _decoded("DecodeGif", contents, "GIF", 3, torch.uint8, True, shape=shape, name=name)
+
+
+@_picture_op()
+def decode_image(
+    contents: Any,
+    channels: Any = None,
+    dtype: Any = _BYTE,
+    name: str | None = None,
+    expand_animations: bool = True,
+) -> Tensor:
+    """Its rank is unknown, since an animation has frames."""
+    if channels not in (None, 0, 1, 3, 4):
+        raise ValueError(f"tf.image.decode_image cannot give {channels} channels.")
+    x, scaled = one_string(contents), partial(member("image.convert_image_dtype"), dtype=dtype)
+
+    def in_bytes() -> Tensor:
+        args = ("decode_image", x, f"{_STILL} BMP", channels, torch.uint8, True)
+        image = _decoded(*args, shape=None, name=name)
+        if not expand_animations:
+            shape = (None, None, channels or None)
+            image = emit_like("Identity", _first_frame, image, shape=shape)
+        return scaled(image)
+
+    if dtype == _BYTE:
+        return in_bytes()
+    return branches.cond(_is("PNG", x), lambda: scaled(decode_png(x, channels, _WORD)), in_bytes)
+
+
+def _first_frame(x: torch.Tensor) -> torch.Tensor:
+    return x[0] if x.ndim == 4 else x
+
+
+def _is(kind: str, contents: Any, name: str | None = None) -> Tensor:
+    mark = picture_codecs.MARKS[kind]
+    return arithmetic.equal(substr(contents, 0, len(mark)), mark, name)
+
+
+@_picture_op()
+def is_jpeg(contents: Any, name: str | None = None) -> Tensor:
+    return _is("JPEG", contents, name)
+
+
+@_picture_op()
+def extract_jpeg_shape(
+    contents: Any, output_type: Any = dtypes.int32, name: str | None = None
+) -> Tensor:
+    dtype = dtypes.as_dtype(output_type)
+    args = (picture_codecs.jpeg_shape, CONTEXT, one_string(contents), dtype.torch)
+    return emit("ExtractJpegShape", *args, shape=(3,), dtype=dtype, name=name)
+
+
+def _encoded(op: str, function: Any, image: Tensor, *args: Any, name: str | None) -> Tensor:
+    shapes.merge(image.static_shape, (None,) * 3)
+    return emit(op, function, image, *args, shape=(), dtype=dtypes.string, name=name)
+
+
+@program_op("tensorflow.image")
+def encode_png(image: Any, compression: int = -1, name: str | None = None) -> Tensor:
+    x = convert(image, _WORD if getattr(image, "dtype", None) == "uint16" else _BYTE)
+    return _encoded("EncodePng", picture_codecs.encode_png, x, int(compression), name=name)
+
+
+@_picture_op()
+def encode_jpeg(
+    image: Any,
+    format: str = "",
+    quality: int = 95,
+    progressive: bool = False,
+    optimize_size: bool = False,
+    chroma_downsampling: bool = True,
+    density_unit: str = "in",
+    x_density: int = 300,
+    y_density: int = 300,
+    xmp_metadata: str = "",
+    name: str | None = None,
+) -> Tensor:
+    channels = {"": (1, 3), "grayscale": (1,), "rgb": (3,)}.get(format)
+    if channels is None or density_unit not in ("in", "cm") or not 0 <= quality <= 100:
+        raise ValueError(
+            f"A JPEG cannot have the format {format!r}, the density_unit {density_unit!r} and the "
+            f"quality {quality}."
+        )
+    options = {
+        "quality": int(quality),
+        "progressive": bool(progressive),
+        "optimize": bool(optimize_size),
+        "subsampling": 2 if chroma_downsampling else 0,
+        "dpi": (int(x_density), int(y_density)),
+    }
+    args = (channels, list(options.items()), density_unit == "cm", xmp_metadata)
+    return _encoded(
+        "EncodeJpeg", picture_codecs.encode_jpeg, convert(image, _BYTE), *args, name=name
+    )
