@@ -1,11 +1,14 @@
 """Making `tensorflow`, `dnnlib` and `tfutil` importable for old scripts."""
 
+import importlib
 import multiprocessing.spawn
 import os
 import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+import tensorboard.compat
 
 from torchtfutil.base.errors import Error
 from torchtfutil.compat.scripts import facade, guarded_pickle
@@ -14,7 +17,7 @@ from torchtfutil.compat.scripts.graph import torch_calls
 from torchtfutil.compat.scripts.library.script_network import Unpickling
 from torchtfutil.compat.scripts.system import dropped_names
 
-_TENSORBOARD_SWITCH = "tensorboard.compat.notf"  # stops TensorBoard using our `tensorflow`
+_TENSORBOARD_SWITCH = "tensorboard.compat.notf"
 
 
 def install(trust: bool, source_path: str | os.PathLike[str] | None) -> None:
@@ -28,11 +31,19 @@ def install(trust: bool, source_path: str | os.PathLike[str] | None) -> None:
     for name in [name for name in sys.modules if name.partition(".")[0] in PACKAGES]:
         del sys.modules[name]
     sys.meta_path.insert(0, Finder(facade.members()))
-    sys.modules.setdefault(_TENSORBOARD_SWITCH, ModuleType(_TENSORBOARD_SWITCH))
+    _part_tensorboard_from_tensorflow()
     dropped_names.put_back()
     torch_calls.add_tensor_methods()
     prepare = multiprocessing.spawn.get_preparation_data
     multiprocessing.spawn.get_preparation_data = lambda name: prepare(name) | {"_": _WorkerSetup()}
+
+
+def _part_tensorboard_from_tensorflow() -> None:
+    """It has a stub of its own, which it must use in place of ours and of a real TensorFlow."""
+    sys.modules.setdefault(_TENSORBOARD_SWITCH, ModuleType(_TENSORBOARD_SWITCH))
+    chosen = vars(tensorboard.compat.tf)  # which is filled at the first use
+    if "__version__" in chosen:
+        chosen.update(vars(importlib.import_module("tensorboard.compat.tensorflow_stub")))
 
 
 class _WorkerSetup:

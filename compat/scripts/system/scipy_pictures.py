@@ -22,6 +22,7 @@ def bytescale(
     least, most = data.min() if cmin is None else cmin, data.max() if cmax is None else cmax
     if not 0 <= low <= high <= 255 or most < least:
         raise ValueError("bytescale needs 0 <= low <= high <= 255, and cmin <= cmax.")
+    data = data if data.dtype.kind == "f" else data.astype(np.float64)
     # With Python's numbers, float32 pixels stay float32, as they did in NumPy 1.
     scaled = (data - np.asarray(least).item()) * ((high - low) / (float(most - least) or 1)) + low
     return (np.clip(scaled, low, high) + 0.5).astype(np.uint8)
@@ -89,7 +90,14 @@ def imresize(arr: Any, size: Any, interp: str = "bilinear", mode: str | None = N
     if isinstance(size, numbers.Real):
         factor = float(size) / 100 if isinstance(size, numbers.Integral) else float(size)
         size = int(picture.height * factor), int(picture.width * factor)
-    return fromimage(picture.resize((int(size[1]), int(size[0])), _filter(interp)))
+    # Pillow rounds between its two passes, and has since changed their order for some sizes.
+    is_weighted = picture.mode == "RGBA" and interp != "nearest"
+    if (wanted := (int(size[1]), int(size[0]))) != picture.size:
+        result = picture.convert("RGBa") if is_weighted else picture
+        for each in ((wanted[0], picture.height), wanted):
+            result = result.resize(each, _filter(interp))
+        picture = result.convert("RGBA") if is_weighted else result
+    return fromimage(picture)
 
 
 def imrotate(arr: Any, angle: float, interp: str = "bilinear") -> np.ndarray:
