@@ -43,7 +43,8 @@ def _part_tensorboard_from_tensorflow() -> None:
     sys.modules.setdefault(_TENSORBOARD_SWITCH, ModuleType(_TENSORBOARD_SWITCH))
     chosen = vars(tensorboard.compat.tf)  # which is filled at the first use
     if "__version__" in chosen:
-        chosen.update(vars(importlib.import_module("tensorboard.compat.tensorflow_stub")))
+        stub = importlib.import_module("tensorboard.compat.tensorflow_stub")
+        chosen.update(vars(stub), io=chosen["io"])  # torch has noted what that `io` can do
 
 
 class _WorkerSetup:

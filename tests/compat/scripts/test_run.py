@@ -3,6 +3,7 @@
 import gzip
 import os
 import pickle
+import re
 import subprocess
 import sys
 import textwrap
@@ -56,7 +57,7 @@ def test_a_script_that_submits_a_run_and_sets_noise(styled):
             config.run_dir_root, config.run_desc = "results", "paint"
             dnnlib.submit_run(config, "painter.paint", source=sys.argv[1], seeds=[3, 4])
             assert dnnlib.submit_config is None
-            tf.placeholder(tf.float32)  # how a real process ends on an error
+            tf.tpu.rewrite(None)  # how a real process ends on an error
         """,
         "old/painter.py",
     )
@@ -66,7 +67,7 @@ def test_a_script_that_submits_a_run_and_sets_noise(styled):
     line = [sys.executable, "-m", "torchtfutil", "run", "old/painter.py", STYLED]
     result = subprocess.run(line, capture_output=True, text=True, check=False, timeout=120)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1), result.stderr
-    assert "uses tf.placeholder" in result.stderr and result.stdout.endswith("painted 4\n")
+    assert "uses tf.tpu.rewrite" in result.stderr and result.stdout.endswith("painted 4\n")
     assert "painted 4" in Path("results/00007-paint/log.txt").read_text()
     for seed in (3, 4):
         draw = np.random.RandomState(seed).randn
@@ -199,17 +200,32 @@ def test_restricted_unpickling_still_does_what_scripts_need(command, styled):
 @pytest.mark.parametrize(
     ("line", "name"),
     [
-        ("tf.placeholder(tf.float32, [None])", "tf.placeholder"),
-        ("tf.compat.v1.train.AdamOptimizer(1e-3)", "tf.train.AdamOptimizer"),
-        ("tf.Variable(0)", "tf.Variable"),
-        ("class Model(tf.keras.Model): pass", "tf.keras.Model"),
-        ("tf.get_default_graph().get_tensor_by_name('x:0')", "Graph.get_tensor_by_name"),
+        ("tf.compat.v1.tpu.rewrite(1)", "tf.tpu.rewrite"),
+        ("class Model(tf.keras.Model): pass\nModel()", "tf.keras.Model"),
+        ("tf.cast(1, tf.qint8)", "tf.qint8"),
         ("from dnnlib.tflib.ops.upfirdn_2d import f; f(0)", "dnnlib.tflib.ops.upfirdn_2d.f"),
+        ("tf.enable_eager_execution()", "eager execution"),
     ],
 )
-def test_a_graph_mode_script_is_pointed_to_the_training_page(line, name, command):
-    command("run", script(line), error=f"script.py, line 3: The script uses {name}, which")
-    command("run", script(line), error="docs/training.md")
+def test_what_we_lack_is_an_error_with_the_scripts_line(line, name, command):
+    number = 3 + line.count("\n")
+    command("run", script(line), error=f"script.py, line {number}: The program uses {name}, which")
+
+
+@pytest.mark.parametrize(
+    ("fault", "last"),
+    [
+        ("tf.tpu.rewrite(1)", "model.py, line 4: The program"),
+        ("tf.Graph().as_graph_element(1)", ""),
+    ],
+)
+def test_a_traceback_has_only_the_programs_lines(fault, last, capsys):
+    script(f"def build():\n    {fault}", "model.py")
+    with pytest.raises(SystemExit) as stop:
+        main(["run", script("import model\nmodel.build()")])
+    places = re.findall(r'File ".*?(\w+\.py)", line (\d+)', capsys.readouterr().err)
+    assert places == [("script.py", "4"), ("model.py", "4")]
+    assert last in str(stop.value.code)
 
 
 def test_a_run_gets_its_config_and_a_context_that_keeps_time(command, monkeypatch):
