@@ -84,6 +84,13 @@ class Lacking:
         return f"<{short(self._name)}, which torchtfutil does not support>"
 
 
+def refuse_lacking(arguments: list[Any]) -> None:
+    """A function might take one for something else, or ignore it."""
+    for each in arguments:
+        if type(each) is Lacking:
+            each._use()
+
+
 _OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor"
 _USES = """call bool hash eq ne lt le gt ge str int float index neg abs array iter len contains
     getitem setitem setattr enter exit fspath reduce_ex instancecheck subclasscheck"""

@@ -195,12 +195,12 @@ class _Check:
         path, *rest = name.split(".")
         found: Any = self._finder.module(path)
         for part in rest:
-            path = f"{path}.{part}"
+            path = usual_name(f"{path}.{part}")
             if isinstance(found, Alias | Lacking) and not part.endswith("__"):
                 try:
                     found = self._finder.look_up(path, asks_forks=False)
                 except AttributeError:
-                    return usual_name(path)
+                    return path
             elif not isinstance(found, type | SimpleNamespace):
                 return None
             elif (found := getattr(found, part, self)) is self:

@@ -8,6 +8,7 @@ import torch
 
 from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.shapes import UnknownRank
+from torchtfutil.compat.scripts.absent_names import refuse_lacking
 from torchtfutil.compat.scripts.graph import torch_calls, unknown_ranks
 from torchtfutil.compat.scripts.graph.torch_calls import ARGUMENTS
 from torchtfutil.compat.trace import Tensor, tracer
@@ -19,6 +20,7 @@ def entry_point(function: Callable[..., Any]) -> Callable[..., Any]:
         if supervisor.current() is not supervisor.PROGRAM:
             return function(*args, **kwargs)
         given = list(ARGUMENTS.leaves((args, kwargs)))
+        refuse_lacking(given)
         home = next((x.home for x in given if isinstance(x, Tensor) and x.home), None)
         with tracer.tracing(home or tracer.active()):
             if any(isinstance(each, torch.Tensor) for each in given):

@@ -165,7 +165,8 @@ class GFile:
         return self._decoded(self._opened(False).read(n))
 
     def readline(self) -> Any:
-        return self._decoded(self._opened(False).readline())
+        """Like TensorFlow's, it drops every carriage return."""
+        return self._decoded(self._opened(False).readline().replace(b"\r", b""))
 
     def readlines(self) -> list[Any]:
         return list(self)

@@ -38,7 +38,7 @@ class DataSet:
     ) -> None:
         if fake_data:
             supervisor.unsupported("MNIST with fake_data")
-        if (dtype := dtypes.as_dtype(dtype)) not in (dtypes.uint8, dtypes.float32):
+        if (dtype := dtypes.as_dtype(dtype)).name not in ("uint8", "float32"):
             raise TypeError(f"MNIST comes as uint8 or float32, not {dtype.name}.")
         if len(images) != len(labels):
             raise ValueError(f"There are {len(images)} images, but {len(labels)} labels.")

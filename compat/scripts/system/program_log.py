@@ -25,7 +25,7 @@ _console = _Console()
 _console.setFormatter(logging.Formatter(logging.BASIC_FORMAT))
 _LOGGER.addHandler(_console)
 
-program("get_logger", "logging.get_logger")(lambda: _LOGGER)
+program("get_logger")(lambda: _LOGGER)
 for _name, _member in {
     **{name: getattr(_LOGGER, name) for name in ("debug", "info", "warning", "error", "log")},
     "warn": _LOGGER.warning,

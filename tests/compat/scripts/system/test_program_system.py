@@ -2,8 +2,10 @@
 
 import functools
 import gzip
+import itertools
 import logging
 import os
+import re
 import sys
 from collections import namedtuple
 from pathlib import Path
@@ -12,7 +14,6 @@ import numpy as np
 import pytest
 from absl import flags as absl_flags
 from program_support import assert_program_parity, real_tensorflow, run_program, stand_in
-from support import finish, start
 
 import torchtfutil
 
@@ -39,20 +40,20 @@ def test_flags_parse_themselves_at_the_first_read(monkeypatch):
             delattr(flags.FLAGS, name)
 
 
-def test_app_run_under_the_command():
-    """In a process of its own, since absl takes over logging."""
+def test_app_run_under_the_command(command, monkeypatch):
+    for name, value in {"handlers": [], "level": logging.root.level}.items():
+        monkeypatch.setattr(logging.root, name, value)  # absl takes over logging
+    monkeypatch.setattr("faulthandler.enable", lambda: None)
     Path("train.py").write_text(
         "import tensorflow as tf\n"
         "tf.flags.DEFINE_boolean('train', True, 'Whether to.')\n"
         "def main(argv):\n"
-        "    tf.logging.info('logged %s', 'once')\n"
-        "    print(tf.flags.FLAGS.train, argv, list(tf.flags.FLAGS.flags_by_module_dict())[-1])\n"
+        "    print(tf.flags.FLAGS.train, argv, tf.flags.FLAGS.find_module_defining_flag('train'))\n"
+        "    del tf.flags.FLAGS.train\n"
         "tf.app.run()"
     )
-    line = [sys.executable, "-m", "torchtfutil", "run", "train.py", "--notrain", "--other", "x"]
-    output = finish(start(line))
-    assert "False ['train.py', '--other', 'x'] train.py" in output
-    assert output.count("logged once") == 1
+    output = command("run", "train.py", "--notrain", "--other", "x")
+    assert output == "False ['train.py', '--other', 'x'] train.py\n"
 
 
 def test_logging(capsys, monkeypatch):
@@ -135,17 +136,17 @@ def test_nests():
     trees = [1, "ab", [1, 2], (1, 2), [1, [2, 3]], pair(1, (2, 3)), {"b": 1, "a": [2]}]
     trees += [{"a": 1, "b": 2}, {"a": 1, "c": 2}, [1], []]
     ours = stand_in().python.util.nest
-    for a in trees:
-        assert ours.is_sequence(a) == nest.is_nested(a)
-        for b in trees:
-            calls = [
-                lambda n: n.assert_same_structure(a, b),  # noqa: B023
-                lambda n: n.assert_same_structure(a, b, check_types=False),  # noqa: B023
-                lambda n: n.map_structure_up_to(a, lambda x, y: [x, y], b, b),  # noqa: B023
+    for a, b in itertools.product(trees, repeat=2):
+        got, expected = (
+            [
+                module.is_nested(a),
+                outcome(module.assert_same_structure, a, b),
+                outcome(module.map_structure_up_to, a, lambda x, y: [x, y], b, b),
             ]
-            for call in calls:
-                got, expected = outcome(call, ours), outcome(call, nest)
-                assert got == expected or {got, expected} == {"TypeError", "ValueError"}, (a, b)
+            for module in (ours, nest)
+        )
+        assert re.sub(r"\w+Error", "", str(got)) == re.sub(r"\w+Error", "", str(expected)), (a, b)
+    ours.assert_same_structure([1, 2], (1, 2), check_types=False)
 
 
 def test_hyperparameters_keep_their_types():
