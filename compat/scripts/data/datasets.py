@@ -48,7 +48,7 @@ def derived(
     return Dataset(specs, stage_node(op, lambda *values: Stage(function, values, **traits), *args))
 
 
-@program("data.Dataset", "contrib.data.Dataset")
+@program("data.Dataset")
 class Dataset(DatasetNode):
     @staticmethod
     def from_tensors(tensors: Any) -> "Dataset":

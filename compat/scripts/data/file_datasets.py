@@ -17,7 +17,6 @@ from torchtfutil.compat.scripts.graph.tf_errors import InvalidArgumentError
 from torchtfutil.compat.scripts.program_names import offer
 from torchtfutil.compat.trace import convert
 
-_PACKAGES = "tensorflow.data tensorflow.contrib.data"
 _TEXT = Spec((), dtypes.string)
 
 
@@ -64,7 +63,7 @@ class _FileDataset(Dataset):
         super().__init__(_TEXT, filenames.interleave(one_file, _given(lanes, 1))._handle)
 
 
-@offer(_PACKAGES)
+@offer("tensorflow.data")
 class TFRecordDataset(_FileDataset):
     def __init__(
         self,
@@ -76,7 +75,7 @@ class TFRecordDataset(_FileDataset):
         super().__init__(records, filenames, num_parallel_reads, _given(compression_type, ""))
 
 
-@offer(_PACKAGES)
+@offer("tensorflow.data")
 class TextLineDataset(_FileDataset):
     def __init__(
         self,
@@ -88,7 +87,7 @@ class TextLineDataset(_FileDataset):
         super().__init__(lines, filenames, num_parallel_reads, _given(compression_type, ""))
 
 
-@offer(_PACKAGES)
+@offer("tensorflow.data")
 class FixedLengthRecordDataset(_FileDataset):
     def __init__(
         self,
