@@ -30,7 +30,7 @@ def test_ops_on_random_text():
             *(tf.string_join([x, "-", x], "/"), tf.reduce_join(x, separator="+")),
             *(tf.reduce_join(x, [0, 1]), tf.reduce_join(x, -1, True, ","), tf.strings.strip(x)),
             *(tf.strings.length(x), tf.strings.length(x, unit="UTF8_CHAR"), tf.substr(x, 0, 2)),
-            tf.strings.substr(x + "aéz", -2, -1, unit="UTF8_CHAR"),
+            tf.strings.substr(x + "éz", -2, 1, unit="UTF8_CHAR"),
             *(tf.strings.lower(x), tf.strings.upper(x), tf.strings.upper(x, "utf-8")),
             *(tf.regex_replace(x, *rule, flag) for rule in rules for flag in (True, False)),
             tf.strings.regex_full_match(x, r"\w*.?"),
