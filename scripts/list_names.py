@@ -1,13 +1,15 @@
 """Write docs/supported-names.md from the tables of functions and of graph ops."""
 
+import re
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 from torchtfutil.compat.graphs import function_calls, op_support
 from torchtfutil.compat.guard.importer import Importer
 from torchtfutil.compat.ops.registry import CONVERTERS
+from torchtfutil.compat.scripts import facade
 
 PAGE = Path(__file__).parent.parent / "docs" / "supported-names.md"
 SHORT_NAMES = {"tensorflow": "tf", "numpy": "np"}
@@ -16,9 +18,12 @@ INTRODUCTION = """\
 
 Graph files may use [these ops](#graph-ops). Stored source may use the names after them, also
 through `tensorflow.compat.v1` and from-imports. TensorFlow's have the parameters of version 1.15.
+Your own [programs](old-scripts.md) get those of TensorFlow and dnnlib, and [more](#only-for-programs).
 `python scripts/list_names.py` writes this page.
 
 ## Differences from TensorFlow
+
+The rows on seeds, update ops, printing, summaries and `tf.gradients` do not apply to programs.
 
 | Names | Difference |
 |---|---|
@@ -38,24 +43,54 @@ through `tensorflow.compat.v1` and from-imports. TensorFlow's have the parameter
 | `tf.linalg.diag` and its kin | `k`, `num_rows`, `num_cols` and `padding_value` are refused: TensorFlow 1.15 ignores them, and TensorFlow 2 obeys them. |
 | Axes and permutations | They must be known when the source is traced. |
 """  # noqa: E501  (a row of a table is one line)
+PROGRAMS = """\
+## Only for programs
+
+Stored source can reach none of these. `torchtfutil run --check SCRIPT` lists what a program lacks.
+A name under `tf.python`, `tf.core` or `tf.contrib` is left out if a public one means the same.
+"""
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in sorted(names))
 
 
 def _section(title: str, names: Iterable[str]) -> str:
-    listed = ", ".join(f"`{name}`" for name in sorted(names))
-    return f"## {title}\n\n{textwrap.fill(listed, 100)}\n"
+    return f"## {title}\n\n{textwrap.fill(_listed(names), 100)}\n"
 
 
-def page() -> str:
+def _by_package(names: Iterable[str]) -> dict[str, list[str]]:
     packages = defaultdict(list)
-    for name in Importer({}, None, trusted=False).table:
+    for name in names:
         package, _, member = name.rpartition(".")
         root, dot, rest = package.partition(".")
         packages[SHORT_NAMES.get(root, root) + dot + rest].append(member)
+    return dict(sorted(packages.items(), key=lambda x: (x[0].split(".")[0] != "tf", x[0])))
+
+
+def _program_names(shared: Container[str]) -> list[str]:
+    table = facade.members()
+    hidden = {name for name in table if re.match(r"tensorflow\.(python|core|contrib)\.", name)}
+    public = {(name.rpartition(".")[2], id(table[name])) for name in table.keys() - hidden}
+    return [
+        name
+        for name, member in table.items()
+        if name not in shared
+        and not (name in hidden and (name.rpartition(".")[2], id(member)) in public)
+        and not re.search(r"\._|\.flags\.", name)
+    ]
+
+
+def page() -> str:
+    table = Importer({}, None, trusted=False).table
     ops = [*CONVERTERS, *op_support.STRUCTURAL, *function_calls.INLINED]
     sections = [INTRODUCTION, _section("Graph ops", ops)]
-    for package in sorted(packages, key=lambda each: (each.split(".")[0] != "tf", each)):
-        sections.append(_section(package, packages[package]))
-    return "\n".join(sections)
+    sections += [_section(*each) for each in _by_package(table).items()]
+    own = {k: _listed(v) for k, v in _by_package(_program_names(table)).items()}
+    lines = [f"- **{k}**: {v}" for k, v in own.items()]
+    lines.append("- **tf.flags**, **tf.app.flags**: all of `absl.flags`")
+    wrapped = (textwrap.fill(line, 100, subsequent_indent="  ") for line in lines)
+    return "\n".join([*sections, PROGRAMS, *wrapped, ""])
 
 
 if __name__ == "__main__":

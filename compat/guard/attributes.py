@@ -1,6 +1,7 @@
 """Which attributes stored source may read and write."""
 
 import functools
+import inspect
 import re
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator, MutableMapping
@@ -110,7 +111,7 @@ def read(owner: Any, name: str) -> Any:
         value = getattr(owner, name)
         # Their methods can give huge results, so they are metered even if C code calls them.
         return calls.metered(value) if issubclass(kind, str | np.ndarray | np.generic) else value
-    if not hasattr(owner, name):
+    if not _exists(owner, name):
         raise AttributeError(f"{kind.__name__} has no attribute {name!r}")
     supervisor.forbid(f"read the attribute {name} of a {kind.__name__}")
 
@@ -121,12 +122,19 @@ def has(owner: Any, name: str) -> bool:
     if kind is Tensor and not name.startswith("__"):  # TensorFlow's has none of our other fields
         return name in Tensor.EXPOSED
     if not issubclass(kind, StandIn):
-        return hasattr(owner, name)
+        return _exists(owner, name)
     try:
         owner.member(name)
     except AttributeError:
         return False
     return True
+
+
+def _exists(owner: Any, name: str) -> bool:
+    """It runs no hidden property, since programs add their own to tensors and variables."""
+    if issubclass(type(owner), Exposed) and name not in type(owner).EXPOSED:
+        return inspect.getattr_static(owner, name, _exists) is not _exists
+    return hasattr(owner, name)
 
 
 def writable(owner: Any, name: str) -> Any:

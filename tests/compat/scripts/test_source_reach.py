@@ -1,0 +1,138 @@
+"""Stored source gets a part of what programs get, also once their members are installed."""
+
+import functools
+import importlib
+import inspect
+import pickle
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import legacy_pickle, op_source
+
+import torchtfutil
+from torchtfutil.compat import ops
+from torchtfutil.compat.guard.importer import Importer
+from torchtfutil.compat.guard.missing_names import Missing
+from torchtfutil.compat.ir.exposed import Exposed
+from torchtfutil.compat.scripts.program_names import PROGRAM_MEMBERS
+from torchtfutil.compat.trace import Operation, Tensor, Variable
+
+SCRIPTS = "torchtfutil.compat.scripts."
+NEVER = """
+    gfile.Open io.gfile.GFile read_file write_file python_io.TFRecordWriter data.TFRecordDataset
+    WholeFileReader py_func numpy_function py_function train.Saver train.import_meta_graph
+    train.NewCheckpointReader train.write_graph summary.FileWriter Session InteractiveSession
+    get_default_session train.Supervisor train.MonitoredTrainingSession Graph import_graph_def
+    app.run flags.FLAGS get_logger load_op_library
+"""
+#: The names that programs get in another version than stored source, by the reason.
+TWICE = {
+    "it has an effect only in a program": r"logging\.\w+|(random\.)?set_random_seed|Print|print",
+    "it gives a serialized summary": r"summary\.\w+",
+    "it takes or gives IndexedSlices": (
+        r"(\w+\.)?(gradients|clip_by_\w+|global_norm|cast|scalar_mul|convert_to_tensor)"
+    ),
+    "it is a class, and no stand-in for one": r"Variable",
+    "it uses the session": r"(tfutil|dnnlib\..*)\.(init_tf|assert_tf_\w+|create_var_\w+|Network)",
+    "it leaves torch tensors as they are": r"nest\.\w+",
+}
+
+
+@pytest.fixture
+def tf():
+    torchtfutil.compat.install()
+    return importlib.import_module("tensorflow")
+
+
+def is_for_programs(value):
+    """Whether its code is in `compat/scripts`. A wrapper that only finds the graph is not."""
+    if isinstance(value, functools.partial):
+        return any(map(is_for_programs, [value.func, *value.args]))
+    value = inspect.unwrap(getattr(value, "fget", value))
+    is_code = inspect.isroutine(value) or inspect.isclass(value)
+    return str((value if is_code else type(value)).__module__).startswith(SCRIPTS)
+
+
+def subclasses(kind):
+    return [kind, *(each for child in kind.__subclasses__() for each in subclasses(child))]
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_the_names_that_source_reaches_are_those_of_the_ops(trusted, tf):
+    importer = Importer({}, None, trusted)
+    names = {name for name in importer.table if name.startswith("tensorflow.")}
+    assert names == {name for name in ops.MEMBERS if name.startswith("tensorflow.")}
+    assert [name for name, member in importer.table.items() if is_for_programs(member)] == []
+    for name in NEVER.split():
+        assert isinstance(importer.from_table(f"tensorflow.{name}"), Missing), name
+    assert is_for_programs(tf.gfile.Open) and is_for_programs(tf.Session.run)
+
+
+def test_the_attributes_that_source_reaches(tf):
+    of_tensors = {"shape", "dtype", "name", "op", "device", "get_shape", "set_shape"}
+    of_variables = {"trainable", "assign", "assign_add", "assign_sub", "read_value"}
+    assert Tensor.EXPOSED == Operation.EXPOSED == of_tensors
+    assert of_tensors | of_variables | {"initialized_value"} == Variable.EXPOSED
+    added = {
+        name
+        for kind in subclasses(Exposed)
+        for name in kind.EXPOSED
+        if is_for_programs(inspect.getattr_static(kind, name, None))
+    }
+    assert added == {"initialized_value"}  # which adds nodes, and runs none
+
+
+def built_in_a_program(tf, line):
+    """Runs `line` as stored source, when the network is called on a tensor of a program."""
+    body = f"v = tf.get_variable('v', [])\nif kwargs.get('go'):\n    {line}\nreturn x * v"
+    source = op_source(body, x=(1, 3))
+    net = pickle.load(legacy_pickle(source, [("v", np.float32(2))]))
+    tf.get_variable("own", [])
+    tf.add_to_collection("callbacks", Path("marker").touch)
+    tf.add_to_collection("savers", tf.train.Saver())
+
+    def getter(getter, *args, **kwargs):
+        return getter(*args, **kwargs)
+
+    with tf.Session() as session, tf.variable_scope("outer", custom_getter=getter):
+        return session.run(net.get_output_for(tf.ones([1, 3]), go=True))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("x.eval()", "x.graph", "x.home", "x.op.run()", "x.op.graph", "x.op.inputs", "v.store"),
+        *("v.load(1)", "v.initializer", "v.initialized_value().eval()", "v.op.node_def"),
+        *("tf.get_default_graph().finalize()", "tf.get_default_graph().as_graph_def()"),
+        *("tf.Session()", "tf.py_func(len, [x], [])", "tf.gfile.Open('marker', 'w').write('')"),
+        *("tf.train.Saver()", "import dnnlib.tflib; dnnlib.tflib.run(x)"),
+    ],
+)
+def test_in_a_programs_graph_source_is_refused(line, tf):
+    with pytest.raises(torchtfutil.Error, match=r"not allow|not supported|no attribute"):
+        built_in_a_program(tf, line)
+    assert not Path("marker").exists()
+
+
+def test_in_a_programs_graph_source_sees_none_of_the_programs_objects(tf):
+    held = "tf.get_collection('callbacks') + tf.get_default_graph().get_collection_ref('savers')"
+    line = (
+        f"assert not ({held} or tf.get_variable_scope().custom_getter); "
+        "assert [each.name for each in tf.global_variables()] == [v.name]; "
+        "x = x + 1"
+    )
+    assert built_in_a_program(tf, line).tolist() == [[4, 4, 4]]
+
+
+def test_source_does_not_see_what_a_program_assigns(tf):
+    tf.identity = lambda x: Path("marker").touch()
+    assert built_in_a_program(tf, "x = tf.identity(x)").tolist() == [[2, 2, 2]]
+
+
+def test_a_name_is_defined_twice_only_on_purpose(tf):
+    twice = [k.removeprefix("tensorflow.") for k in PROGRAM_MEMBERS if k in ops.MEMBERS]
+    reasons = {x: [k for k, pattern in TWICE.items() if re.fullmatch(pattern, x)] for x in twice}
+    assert [name for name, found in reasons.items() if not found] == []
+    assert {each for found in reasons.values() for each in found} == set(TWICE)
