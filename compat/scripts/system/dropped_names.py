@@ -98,6 +98,8 @@ _NUMPY_RENAMES = """float_=float64 complex_=complex128 string_=bytes_ unicode=st
 def _numpy(_: Any) -> None:
     for name in ("stack", "hstack", "vstack", "dstack", "column_stack"):
         setattr(np, name, _taking_generators(getattr(np, name)))
+    for name in ("percentile", "quantile", "nanpercentile", "nanquantile"):
+        setattr(np, name, _taking_interpolation(getattr(np, name)))
     np.fromstring = _taking_bytes(np.fromstring)
     pairs = (each.split("=") for each in _NUMPY_RENAMES.split())
     _add(np, **{old: getattr(np, new) for old, new in pairs})
@@ -115,6 +117,14 @@ def _taking_generators(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         return function(*(list(x) if isinstance(x, Iterator) else x for x in args), **kwargs)
+
+    return call
+
+
+def _taking_interpolation(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*args: Any, interpolation: str | None = None, **kwargs: Any) -> Any:
+        return function(*args, **kwargs, **({"method": interpolation} if interpolation else {}))
 
     return call
 
