@@ -23,6 +23,9 @@ def batch_norm(
 ) -> Tensor:
     """Without `mean` and `variance`, those of the batch are used."""
     if mean is None or variance is None:
+        if all(size == 1 for size in x.shape[2:]):
+            # A lone value must give exactly `offset`, or rounding decides a ReLU that follows.
+            x = x - x[:1].detach()
         # F.batch_norm refuses a batch with one value per channel, which TensorFlow accepts.
         return torch.batch_norm(x, scale, offset, None, None, True, 0.0, epsilon, x.is_cuda)
     return F.batch_norm(x, mean.detach(), variance.detach(), scale, offset, eps=epsilon)

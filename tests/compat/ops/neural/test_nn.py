@@ -41,6 +41,8 @@ def test_values_and_derivatives(body):
         "tf.nn.moments(x, [0, 1]) + tf.nn.moments(x, [-1], keep_dims=True)",
         "tf.nn.softsign(x), tf.nn.lrn(x), tf.nn.local_response_normalization(x, 1, 2.0, 0.3, 0.75)",
         "tf.nn.fused_batch_norm(x[:1, :1, :1], v, v, epsilon=0.1)",
+        "tf.nn.fused_batch_norm(x[:, :1, :1], v, v, epsilon=0.1)",
+        "x * tf.sign(tf.nn.fused_batch_norm(x[:1, :1, :1], v, v * 0, epsilon=1e-5)[0])",
         "tf.nn.softmax_cross_entropy_with_logits_v2(x * x, x, axis=1)",
         "tf.nn.sparse_softmax_cross_entropy_with_logits(labels=tf.argmax(x, 3), logits=-x)",
         "tf.nn.embedding_lookup(x[0], [[1, 0], [5, 1]])",
