@@ -16,7 +16,7 @@ from torchtfutil.compat.guard import calls, texts
 from torchtfutil.compat.guard.ownership import belongs_to_source, is_source_class
 from torchtfutil.compat.guard.stand_ins import StandIn, opaque
 from torchtfutil.compat.ir import supervisor
-from torchtfutil.compat.ir.exposed import Exposed, names
+from torchtfutil.compat.ir.exposed import Exposed, Extensible, names
 from torchtfutil.compat.ir.shapes import Dimension, TensorShape
 from torchtfutil.compat.trace.tensor import Tensor
 
@@ -109,11 +109,35 @@ def read(owner: Any, name: str) -> Any:
         return lambda text, *args: read(text, name)(*args)
     if _may_read(owner, kind, name):
         value = getattr(owner, name)
+        if type(value) is FunctionType and _is_inherited(owner, name, value):
+            return _only_for_instances(value)
         # Their methods can give huge results, so they are metered even if C code calls them.
         return calls.metered(value) if issubclass(kind, str | np.ndarray | np.generic) else value
     if not _exists(owner, name):
         raise AttributeError(f"{kind.__name__} has no attribute {name!r}")
     supervisor.forbid(f"read the attribute {name} of a {kind.__name__}")
+
+
+def _is_inherited(owner: Any, name: str, function: Any) -> bool:
+    """Whether it is a method of ours, which is being read from a class and so is not bound."""
+    kind = owner.__self_class__ if type(owner) is super else owner
+    bases = kind.__mro__ if _is_extensible(kind) else ()
+    return any(vars(base).get(name) is function for base in bases if not is_source_class(base))
+
+
+def _is_extensible(kind: Any) -> bool:
+    return type(kind) is type and issubclass(kind, Extensible)
+
+
+def _only_for_instances(method: Any) -> Any:
+    """On any other object, the method could set attributes that the source may not."""
+
+    def call(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not _is_extensible(type(instance)):
+            raise TypeError(f"{method.__qualname__} cannot take a {type(instance).__name__}")
+        return method(instance, *args, **kwargs)
+
+    return call
 
 
 def has(owner: Any, name: str) -> bool:
@@ -144,9 +168,9 @@ def writable(owner: Any, name: str) -> Any:
 
 
 def _may_read(owner: Any, kind: type, name: str) -> bool:
-    if issubclass(kind, Exposed):
+    if issubclass(kind, Exposed) and not is_source_class(kind):
         return name in kind.EXPOSED
-    is_base = kind is type and owner in (*CONTAINERS, object, Exception)
+    is_base = kind is type and (owner in (*CONTAINERS, object, Exception) or _is_extensible(owner))
     if is_base or belongs_to_source(owner.__self__ if kind is super else owner):
         return name in _OWN_SPECIAL or not (name.startswith("__") or name in _INHERITED_TRAPS)
     if kind in CONTAINERS:

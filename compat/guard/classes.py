@@ -10,7 +10,7 @@ from torchtfutil.compat.guard import ownership
 from torchtfutil.compat.guard.stand_ins import Inert
 from torchtfutil.compat.guard.value_sizes import spread
 from torchtfutil.compat.ir import supervisor
-from torchtfutil.compat.ir.exposed import names
+from torchtfutil.compat.ir.exposed import Extensible, names
 
 _BASES = (
     *(object, list, tuple, dict, OrderedDict, EasyDict),
@@ -72,6 +72,8 @@ def simple_namespace(**values: Any) -> Any:
 
 
 def _is_allowed_base(base: Any) -> bool:
+    if type(base) is type and issubclass(base, Extensible):
+        return True
     return ownership.is_source_class(base) or any(base is each for each in _BASES)
 
 

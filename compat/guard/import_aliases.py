@@ -7,7 +7,10 @@ LEGACY_PACKAGES = ("tensorflow", "dnnlib", "tfutil")
 
 # TensorFlow's private modules, and the public package that holds the same functions.
 _PRIVATE = {
-    **dict.fromkeys(("ops.nn", "ops.nn_ops", "ops.nn_impl"), "tensorflow.nn"),
+    **dict.fromkeys(("ops.nn", "ops.nn_ops", "ops.nn_impl", "ops.rnn"), "tensorflow.nn"),
+    **dict.fromkeys(("ops.rnn_cell", "ops.rnn_cell_impl"), "tensorflow.nn.rnn_cell"),
+    **dict.fromkeys(("ops.losses.losses", "ops.losses.losses_impl"), "tensorflow.losses"),
+    **dict.fromkeys(("ops.metrics", "ops.metrics_impl"), "tensorflow.metrics"),
     **dict.fromkeys(("ops.image_ops", "ops.image_ops_impl"), "tensorflow.image"),
     **{
         f"ops.{name}": "tensorflow"
@@ -23,12 +26,17 @@ _PRIVATE = {
     },
     **{
         f"layers.{name}": "tensorflow.layers"
-        for name in ("convolutional", "core", "layers", "normalization", "pooling")
+        for name in ("base", "convolutional", "core", "layers", "normalization", "pooling")
     },
 }
 # Some of its functions are public only there.
-_SECOND_CHOICE = {"ops.math_ops": "tensorflow.math"}
-_CONTRIB_LAYERS = re.compile(r"^tensorflow\.contrib\.layers\.python\.layers\.\w+(?=\.)")
+_SECOND_CHOICE = {"ops.math_ops": "tensorflow.math", "ops.rnn_cell_impl": "tensorflow.contrib.rnn"}
+# The inner modules of a package of tf.contrib, whose members the package has too.
+_INSIDE_CONTRIB = re.compile(
+    r"^(tensorflow\.contrib\.\w+)(?:\.(?:python|layers|ops|slim))*"
+    r"(?:\.(?:arg_scope|core_rnn_cell|image_ops|initializers|normalization|regularizers|rnn_cell"
+    r"|variables))?(?=\.)"
+)
 
 
 def canonical(name: str, known: Container[str]) -> str:
@@ -54,6 +62,6 @@ def _in_tensorflow(name: str, known: Container[str]) -> str:
     packages = (_PRIVATE.get(module), _SECOND_CHOICE.get(module))
     candidates = [
         *(f"{package}.{last}" for package in packages if package),
-        _CONTRIB_LAYERS.sub("tensorflow.contrib.layers", name),
+        _INSIDE_CONTRIB.sub(r"\1", name),
     ]
     return name if name in known else next((each for each in candidates if each in known), name)

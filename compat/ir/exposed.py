@@ -14,5 +14,9 @@ class Exposed:
         raise TypeError(f"a {type(self).__name__} takes no pickled state")
 
 
+class Extensible(Exposed):
+    """Stored source may derive classes from it, and can reach all attributes of their objects."""
+
+
 def names(text: str) -> frozenset[str]:
     return frozenset(text.split())

@@ -147,11 +147,14 @@ def scan(
     count, rows = len(sequences[0]), []
     if any(len(each) != count for each in sequences):
         raise ValueError(f"the sequences of a loop have {[len(x) for x in sequences]} rows")
+    # Unlike indexing, this makes the gradient of a sequence once, and not at each turn.
+    is_short = not guarded or count <= limits.loop_iterations
+    parts = [x.unbind() if is_short else x for x in sequences]
     with _metered(guarded) as meter:
         for index in range(count)[:: -1 if reverse else 1]:
             if meter:
                 meter.count_turn()
-            results = body(context, *(x[index] for x in sequences), *state, *captured)
+            results = body(context, *(x[index] for x in parts), *state, *captured)
             state = results[: len(state)]
             rows.append(results[len(state) :])
     rows = rows[::-1] if reverse else rows

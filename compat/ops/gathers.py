@@ -94,7 +94,8 @@ def repeat(input: Any, repeats: Any, axis: Any = None, name: str | None = None) 
     elif known is not None:
         length = int(known.sum())
     shape = (*x.dims[:axis], length, *x.dims[axis + 1 :])
-    most = conversion.as_sizes(reductions.reduce_max(counts)) if known is None else []
+    largest = reductions.reduce_max(arrangement.reshape(counts, [-1]))
+    most = conversion.as_sizes(largest) if known is None else []
     with bounded(x.dtype, most, copies_of=x):
         return emit_like("Repeat", array_kernels.repeat, x, times, axis, shape=shape, name=name)
 

@@ -81,7 +81,7 @@ def _run(kernel: Any, args: Any, kinds: Kinds, back_prop: bool, name: str) -> li
     ]
 
 
-def _scan(
+def scanned(
     step: Callable[[Any, Any], tuple[Any, Any]],
     elems: Any,
     start: Any,
@@ -130,12 +130,12 @@ def map_fn(
         pairs = zip(flatten(relay(fn, row)), flatten(form), strict=True)
         return state, pack(form, [convert(*pair) for pair in pairs])
 
-    return _scan(step, elems, (), False, back_prop, name or "map")[1]
+    return scanned(step, elems, (), False, back_prop, name or "map")[1]
 
 
 @tf("vectorized_map")
 def vectorized_map(fn: Any, elems: Any) -> Any:
-    return _scan(lambda state, row: (state, relay(fn, row)), elems, (), False, True, "map")[1]
+    return scanned(lambda state, row: (state, relay(fn, row)), elems, (), False, True, "map")[1]
 
 
 def _first_and_rest(elems: Any, reverse: bool) -> tuple[Any, Any]:
@@ -159,7 +159,7 @@ def scan(
 ) -> Any:
     start, rest = _first_and_rest(elems, reverse) if initializer is None else (initializer, elems)
     options = (rest, start, reverse, back_prop, name or "scan")
-    results = flatten(_scan(lambda *args: (relay(fn, *args),) * 2, *options)[1])
+    results = flatten(scanned(lambda *args: (relay(fn, *args),) * 2, *options)[1])
     if initializer is None:
         parts = ([first[None], y] for first, y in zip(flatten(start), results, strict=True))
         results = [arrangement.concat(pair[::-1] if reverse else pair, 0) for pair in parts]
@@ -179,7 +179,7 @@ def _fold(reverse: bool) -> Callable[..., Any]:
         if initializer is None:
             initializer, elems = _first_and_rest(elems, reverse)
         args = (elems, initializer, reverse, back_prop, name or "fold")
-        return _scan(lambda state, row: (relay(fn, state, row), ()), *args)[0]
+        return scanned(lambda state, row: (relay(fn, state, row), ()), *args)[0]
 
     return apply
 

@@ -10,8 +10,9 @@ from typing import Any
 from torchtfutil.base.names import is_within, join_path
 from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ir.exposed import Exposed, names
-from torchtfutil.compat.ops.registry import relay, tf
+from torchtfutil.compat.ops.registry import member, relay, tf
 from torchtfutil.compat.trace import Tensor, tracer
+from torchtfutil.state.collection_store import GraphKeys
 from torchtfutil.state.scopes import AUTO_REUSE, VariableScope
 
 tf("AUTO_REUSE")(AUTO_REUSE)
@@ -27,9 +28,10 @@ class ScopeHandle(Exposed):
     EXPOSED = names(
         "name original_name_scope reuse initializer regularizer custom_getter dtype use_resource "
         "partitioner caching_device constraint reuse_variables set_initializer set_regularizer "
-        "set_custom_getter set_dtype set_use_resource set_caching_device set_partitioner"
+        "set_custom_getter set_dtype set_use_resource set_caching_device set_partitioner "
+        "get_collection global_variables local_variables trainable_variables"
     )
-    use_resource = partitioner = caching_device = constraint = None
+    use_resource = partitioner = caching_device = None
 
     network: str
     record: VariableScope = field(repr=False)  # its name leaves out the network's
@@ -38,6 +40,7 @@ class ScopeHandle(Exposed):
     custom_getter: Any = None
     dtype: Any = dtypes.float32
     original_name_scope: str = ""
+    constraint: Any = None
 
     @property
     def name(self) -> str:
@@ -49,6 +52,18 @@ class ScopeHandle(Exposed):
 
     def reuse_variables(self) -> None:
         self.record = self.record.nested("", reuse=True)
+
+    def get_collection(self, name: Any) -> list[Any]:
+        return member("get_collection")(name, f"{self.name}/")
+
+    def global_variables(self) -> list[Any]:
+        return self.get_collection(GraphKeys.GLOBAL_VARIABLES)
+
+    def local_variables(self) -> list[Any]:
+        return self.get_collection(GraphKeys.LOCAL_VARIABLES)
+
+    def trainable_variables(self) -> list[Any]:
+        return self.get_collection(GraphKeys.TRAINABLE_VARIABLES)
 
     def set_initializer(self, initializer: Any) -> None:
         self.initializer = initializer
@@ -115,7 +130,7 @@ def absolute_scope(
 ) -> ScopeHandle:
     refuse_partitioner(partitioner)
     network, local_name = split_name(f"{name}")
-    options = (initializer, regularizer, custom_getter, dtype, name_scope)
+    options = (initializer, regularizer, custom_getter, dtype, name_scope, constraint)
     return ScopeHandle(network, VariableScope(local_name, reuse), *options)
 
 
@@ -147,7 +162,7 @@ def variable_scope(
     scope.initializer = scope.initializer if initializer is None else initializer
     scope.regularizer = scope.regularizer if regularizer is None else regularizer
     scope.custom_getter = _chained(custom_getter, scope.custom_getter)
-    scope.dtype = dtype or scope.dtype
+    scope.dtype, scope.constraint = dtype or scope.dtype, constraint or scope.constraint
     book.opened_scopes.add(path := scope.record.name)
     before = set(book.opened_scopes) if is_reentry else None
     with (
@@ -172,27 +187,44 @@ def _chained(inner: Any, outer: Any) -> Any:
 class OwnScope:
     """The scope of a layer or a template, which is chosen at its first use."""
 
-    def __init__(self, name: Any, default_name: Any, **options: Any) -> None:
-        self._first = partial(variable_scope, name, default_name, **options)
+    def __init__(self, name: Any, default_name: Any, reuse: Any = None, **options: Any) -> None:
+        self._first = partial(variable_scope, name, default_name, reuse=reuse, **options)
         self.scope: ScopeHandle | None = None
-        self._is_own = True
+        self.is_used, self._is_own = False, True
+
+    def choose(self) -> None:
+        with self.entered(reuse=False):
+            pass
 
     @contextmanager
-    def entered(self) -> Iterator[ScopeHandle]:
+    def entered(self, reuse: Any = None, keeps_names: bool = False) -> Iterator[ScopeHandle]:
+        """By default the first use makes variables, and later ones share them.
+
+        `keeps_names` puts a program's operations into the name scope of the first use.
+        """
         network = tracer.current().store.network_name
+        if reuse is None:
+            reuse, self.is_used = self.is_used, True
+        keeps_names = keeps_names and self.scope is not None and tracer.in_program()
         if self.scope is None:
             opening = self._first()
         else:  # a layer made at import is shared by copies of the network, which have other names
             scope = replace(self.scope, network=network) if self._is_own else self.scope
-            opening = variable_scope(scope, reuse=True)
-        with opening as scope:
+            opening = variable_scope(scope, reuse=reuse, auxiliary_name_scope=not keeps_names)
+        with (
+            opening as scope,
+            name_scope(scope.original_name_scope) if keeps_names else nullcontext(),
+        ):
             if self.scope is None:
-                self.scope, self._is_own = scope, scope.network == network
+                self.scope, self._is_own = replace(scope), scope.network == network
             yield scope
 
 
 class TemplateFunction(Exposed):
-    EXPOSED = names("name func variable_scope variable_scope_name")
+    EXPOSED = names(
+        "name func variable_scope variable_scope_name variables global_variables "
+        "trainable_variables local_variables"
+    )
 
     def __init__(self, name: str, func: Callable[..., Any], home: OwnScope) -> None:
         self.name, self.func, self._home = name, func, home
@@ -204,6 +236,16 @@ class TemplateFunction(Exposed):
     @property
     def variable_scope_name(self) -> str | None:
         return None if self._home.scope is None else f"{self._home.scope.name}/"
+
+    def _collected(self, key: str) -> list[Any]:
+        if not self._home.is_used:
+            return []
+        return member("get_collection")(key, self.variable_scope_name)
+
+    global_variables = property(lambda self: self._collected(GraphKeys.GLOBAL_VARIABLES))
+    local_variables = property(lambda self: self._collected(GraphKeys.LOCAL_VARIABLES))
+    trainable_variables = property(lambda self: self._collected(GraphKeys.TRAINABLE_VARIABLES))
+    variables = property(lambda self: self.global_variables + self.local_variables)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self._home.entered():
@@ -221,8 +263,7 @@ def make_template(
 ) -> TemplateFunction:
     home = OwnScope(unique_name_, name_, custom_getter=custom_getter_)
     if create_scope_now_:
-        with home.entered():
-            pass
+        home.choose()
     return TemplateFunction(name_, partial(func_, **kwargs) if kwargs else func_, home)
 
 

@@ -67,6 +67,7 @@ def get_variable(
         "aggregation": aggregation,
     }
     name, getter = join_path(scope.name, f"{name}"), custom_getter or scope.custom_getter
+    constraint = constraint or scope.constraint
     options |= {} if constraint is None else {"constraint": constraint}
     if getter is None:
         return declare(name, **options)
@@ -158,7 +159,8 @@ def _collect(variable: Variable, keys: list[Any], regularizer: Any) -> None:
     for key in dict.fromkeys([*keys, *[TRAINABLE] * variable.trainable]):
         ledger.collections.setdefault(key, []).append(variable)
     if regularizer is not None:
-        ledger.pending_losses.append(lambda: regularize(regularizer, variable))
+        with tf_scopes.init_scope():
+            add_penalty(regularizer, variable)
 
 
 def _reusable(name: str, dims: shapes.Shape, dtype: Any, reuse: Any) -> Variable | None:
@@ -204,7 +206,16 @@ def _create(name: str, dims: Any, dtype: Any, initializer: Any, trainable: Any) 
     return variable
 
 
-def regularize(regularizer: Any, x: Tensor) -> Tensor | None:
+def add_penalty(regularizer: Any, x: Tensor) -> None:
+    """A network works it out only if its source asks for the regularization losses."""
+    ledger = tf_scopes.ledger()
+    if not tracer.in_program():
+        ledger.pending_losses.append(lambda: _penalty(regularizer, x))
+    elif (loss := _penalty(regularizer, x)) is not None:
+        ledger.collections.setdefault(GraphKeys.REGULARIZATION_LOSSES, []).append(loss)
+
+
+def _penalty(regularizer: Any, x: Tensor) -> Tensor | None:
     """The loss for `x`, in `x`'s name scope, because source picks losses by scope."""
     if (loss := relay(regularizer, x)) is None:
         return None

@@ -38,6 +38,7 @@ class Tensor(Exposed):
     device = ""
     known: torch.Tensor | None = None  # the node's value, unless something is fed
     home: Any = None  # the trace that made it
+    aliases: tuple[str, ...] = ()  # slim's names for the end points of a model
     #: The scalars and vectors that an integer vector was joined from. Some may be known now.
     pieces: Sequence["Tensor"] = ()
     is_imported = False  # from a graph file

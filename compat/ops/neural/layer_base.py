@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torchtfutil.compat.ir import supervisor
@@ -29,10 +30,10 @@ class ScopedNaming:
     ) -> None:
         self.entered, self._renames, self._collections = home, renames or {}, collections
 
-    def variable(self, name: str, *args: Any) -> Any:
+    def variable(self, name: str, *args: Any, constraint: Any) -> Any:
         name = self._renames.get(name, name)
         keys = [GLOBAL] if self._collections is None else self._collections(name)
-        return tf_variables.get_variable(name, *args, keys)  # type: ignore[call-arg]
+        return tf_variables.get_variable(name, *(*args, keys), constraint=constraint)
 
 
 class KerasNaming:
@@ -55,21 +56,21 @@ class KerasNaming:
         with tf_scopes.name_scope(self._choose_name()):
             yield
 
-    def variable(
-        self, name: str, shape: Any, dtype: Any, initializer: Any, regularizer: Any, trainable: bool
-    ) -> Any:
+    def variable(self, name: str, *args: Any, constraint: Any) -> Any:
+        """`args` are the shape, type, initializer, regularizer, and whether it is trained."""
         if name not in self._paths:
             self._paths[name] = tf_scopes.split_name(tf_variables.in_name_scope(name))[1]
         path = tracer.current().store.qualified(self._paths[name])
-        options = (shape, dtype, initializer, regularizer, None, trainable)
-        return tf_variables.declare(path, *options, is_shared=False)
+        options = (*args[:-1], None, args[-1])
+        return tf_variables.declare(path, *options, constraint=constraint, is_shared=False)
 
 
 class BaseLayer(Exposed):
     """Subclasses are dataclasses with TensorFlow's parameters."""
 
     EXPOSED = _WEIGHTS | names(
-        "name apply trainable weights variables trainable_weights trainable_variables updates"
+        "name apply trainable weights variables trainable_weights trainable_variables updates "
+        "non_trainable_weights non_trainable_variables built"
     )
     trainable, dtype = True, None
     name: Any = None
@@ -87,17 +88,17 @@ class BaseLayer(Exposed):
 
     def __call__(self, inputs: Any, training: Any = None) -> Tensor:
         with self._naming.entered():
-            x, self.updates = convert(inputs), []
+            x, earlier, self.updates = convert(inputs), self.updates, []
             self._input_dtype = x.dtype
             activation = activation_named(self.activation)
             y = relay(activation, self.call(x, False if training is None else training))
         for update in self.updates if self._naming.collects_updates else ():
             add_to_collection(UPDATE_OPS, update)
+        if tracer.in_program():  # a network's earlier calls may belong to other traces
+            self.updates = earlier + self.updates
         if (regularizer := self.activity_regularizer) is not None:
             rows = types.cast(arrangement.shape_of(y)[0], y.dtype)
-            tf_scopes.ledger().pending_losses.append(
-                lambda: tf_variables.regularize(lambda z: relay(regularizer, z) / rows, y)
-            )
+            tf_variables.add_penalty(lambda z: relay(regularizer, z) / rows, y)
         return y
 
     apply = __call__
@@ -114,7 +115,8 @@ class BaseLayer(Exposed):
         dtype = dtype or self.dtype or self._input_dtype
         initializer = initializers.resolved(initializer)
         args = (list(shape), dtype, initializer, regularizer, bool(trainable and self.trainable))
-        self._weights[name] = self._naming.variable(name, *args)
+        constraint = getattr(self, f"{name.removesuffix('_kernel')}_constraint", None)
+        self._weights[name] = self._naming.variable(name, *args, constraint=constraint)
         return self._weights[name]
 
     @property
@@ -123,16 +125,25 @@ class BaseLayer(Exposed):
 
     @property
     def trainable_weights(self) -> list[Any]:
-        return [each for each in self.weights if each.trainable]
+        return [each for each in self.weights if getattr(each, "trainable", False)]
+
+    @property
+    def non_trainable_weights(self) -> list[Any]:
+        return [each for each in self.weights if not getattr(each, "trainable", False)]
+
+    @property
+    def built(self) -> bool:
+        return hasattr(self, "_input_dtype")
 
     variables, trainable_variables = weights, trainable_weights
+    non_trainable_variables = non_trainable_weights
 
 
 for _name in _WEIGHTS:
     setattr(BaseLayer, _name, property(lambda self, name=_name: self._weights.get(name)))  # type: ignore[misc]
 
 
-def _snake_case(class_name: str) -> str:
+def snake_case(class_name: str) -> str:
     return re.sub(r"(?<=.)(?=[A-Z][a-z0-9])|(?<=[a-z])(?=[A-Z])", "_", class_name).lower()
 
 
@@ -143,7 +154,7 @@ def offer_in_keras(make: Callable[..., BaseLayer], class_name: str, *aliases: st
         name, trainable = kwargs.pop("name", None), kwargs.pop("trainable", True)
         layer = relay(make, *args, **kwargs)
         layer.name, layer.trainable = name or layer.name, trainable and layer.trainable
-        return layer.attach(KerasNaming(layer.name, _snake_case(class_name)), dtype)
+        return layer.attach(KerasNaming(layer.name, snake_case(class_name)), dtype)
 
     tf(*(f"keras.layers.{name}" for name in (class_name, *aliases)))(construct)
 
@@ -153,8 +164,8 @@ def offer_in_layers(make: Callable[..., BaseLayer], class_name: str) -> Callable
         *args: Any, dtype: Any = None, _scope: Any = None, _reuse: Any = None, **kwargs: Any
     ) -> BaseLayer:
         layer = relay(make, *args, **kwargs)
-        base = layer.name or _snake_case(class_name)
+        base = layer.name or snake_case(class_name)
         home = tf_scopes.OwnScope(_scope or (base if _reuse else None), base, reuse=_reuse)
-        return layer.attach(ScopedNaming(home.entered), dtype)
+        return layer.attach(ScopedNaming(partial(home.entered, keeps_names=True)), dtype)
 
     return tf(f"layers.{class_name}")(construct)

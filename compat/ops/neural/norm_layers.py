@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torchtfutil.compat.ir import supervisor
@@ -10,7 +11,7 @@ from torchtfutil.compat.ops.neural import normalization
 from torchtfutil.compat.ops.neural.layer_base import BaseLayer, offer_in_keras, offer_in_layers
 from torchtfutil.compat.ops.neural.updates import assign_moving_average
 from torchtfutil.compat.ops.registry import relay, tf
-from torchtfutil.compat.trace import Tensor
+from torchtfutil.compat.trace import Tensor, tracer
 from torchtfutil.compat.trace.conversion import as_axes
 
 
@@ -19,9 +20,9 @@ def smart_cond(
     pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any], name: str | None = None
 ) -> Any:
     """Traces only one branch, if it is known which."""
-    if isinstance(pred, Tensor) and pred.value is None:
+    if isinstance(pred, Tensor) and (known := tracer.static_value(pred)) is None:
         return branches.cond(pred, true_fn, false_fn, name=name)
-    return relay(true_fn if (pred.value if isinstance(pred, Tensor) else pred) else false_fn)
+    return relay(true_fn if (known if isinstance(pred, Tensor) else pred) else false_fn)
 
 
 def spread(values: Any, x: Tensor, axes: list[int]) -> Any:
@@ -74,11 +75,12 @@ def normalized_batch(
     if not isinstance(training, Tensor) and not training:
         return y, []
 
-    def update() -> list[Tensor]:
-        first = assign_moving_average(moving[0], mean, decay, zero_debias)
-        return [first, assign_moving_average(moving[1], variance, decay, False)]
+    def update(variable: Any, value: Tensor, debiased: bool) -> Tensor:
+        """Each has a branch of its own, so that it can be run without the other."""
+        change = partial(assign_moving_average, variable, value, decay, debiased)
+        return smart_cond(training, change, lambda: types.identity(variable))
 
-    return y, smart_cond(training, update, lambda: [types.identity(each) for each in moving])
+    return y, [update(moving[0], mean, zero_debias), update(moving[1], variance, False)]
 
 
 def _parameter(layer: Any, name: str, shape: Any, dtype: Any) -> Any:

@@ -6,12 +6,13 @@ from functools import partial
 from typing import Any
 
 from torchtfutil.compat.ir import supervisor
-from torchtfutil.compat.ops import activations, convolution, initializers, tf_scopes
+from torchtfutil.compat.ops import activations, convolution, creation, initializers, tf_scopes
 from torchtfutil.compat.ops.neural import plain_layers
 from torchtfutil.compat.ops.neural.layer_base import ScopedNaming
 from torchtfutil.compat.ops.neural.slim_scopes import finished, model_collections, slim_layer
 from torchtfutil.compat.ops.neural.weighted_layers import Conv, ConvTranspose, Dense, SeparableConv
-from torchtfutil.compat.ops.registry import contrib_layers, ending_in, relay
+from torchtfutil.compat.ops.registry import contrib_layers, ending_in, named, relay
+from torchtfutil.compat.ops.tf_variables import get_variable
 from torchtfutil.compat.trace import Tensor, convert
 
 _XAVIER = initializers.xavier()
@@ -66,9 +67,8 @@ def fully_connected(inputs: Any, num_outputs: Any, *, options: _Options) -> Tens
     return _run(Dense(num_outputs), "fully_connected", inputs, options)
 
 
-@slim_layer("conv2d")
 @ending_in(_Options)
-def convolution2d(
+def _convolution(
     inputs: Any,
     num_outputs: Any,
     kernel_size: Any,
@@ -84,20 +84,27 @@ def convolution2d(
     return _run(layer, "Conv", inputs, options)
 
 
-@slim_layer("conv2d_transpose")
 @ending_in(_Options)
-def convolution2d_transpose(
+def _transposed(
     inputs: Any,
     num_outputs: Any,
     kernel_size: Any,
     stride: Any = 1,
     padding: Any = "SAME",
-    data_format: Any = "NHWC",
+    data_format: Any = None,
     *,
     options: _Options,
 ) -> Tensor:
-    layer = ConvTranspose(num_outputs, kernel_size, stride, padding, _format(data_format))
-    return _run(layer, "Conv2d_transpose", inputs, options)
+    rank, layout = convert(inputs).rank - 2, _format(data_format)
+    layer = ConvTranspose(num_outputs, kernel_size, stride, padding, layout, rank=rank)
+    return _run(layer, f"Conv{rank}d_transpose", inputs, options)
+
+
+# Each is a function of its own, so that an argument scope can choose among them.
+slim_layer()(named("convolution", _convolution))
+for _kind in ("1d", "2d", "3d", "2d_transpose", "3d_transpose"):
+    _function = _transposed if "transpose" in _kind else _convolution
+    slim_layer(f"conv{_kind}")(named(f"convolution{_kind}", _function))
 
 
 @slim_layer("separable_conv2d")
@@ -142,8 +149,9 @@ def _pooling(kind: str, rank: int) -> Any:
         scope: Any = None,
     ) -> Tensor:
         layout = convolution.Layout(data_format, rank)
-        y = convolution.pool(layout, inputs, kind, kernel_size, stride, padding.upper())
-        return finished(y, None, outputs_collections)
+        with tf_scopes.name_scope(scope, f"{kind.title()}Pool{rank}D") as path:
+            y = convolution.pool(layout, inputs, kind, kernel_size, stride, padding.upper())
+        return finished(y, None, outputs_collections, path)
 
     apply.__name__ = f"{kind}_pool{rank}d"
     return apply
@@ -166,12 +174,48 @@ def dropout(
 ) -> Tensor:
     with tf_scopes.variable_scope(scope, "Dropout"):
         y = plain_layers.dropout(inputs, 1 - keep_prob, noise_shape, seed, is_training)
-    return finished(y, None, outputs_collections)
+        return finished(y, None, outputs_collections)
 
 
 @slim_layer()
 def flatten(inputs: Any, outputs_collections: Any = None, scope: Any = None) -> Tensor:
-    return finished(plain_layers.flatten(inputs), None, outputs_collections)
+    with tf_scopes.name_scope(scope, "Flatten") as path:
+        return finished(plain_layers.flatten(inputs), None, outputs_collections, path)
+
+
+@slim_layer()
+def one_hot_encoding(
+    labels: Any,
+    num_classes: Any,
+    on_value: Any = 1.0,
+    off_value: Any = 0.0,
+    outputs_collections: Any = None,
+    scope: Any = None,
+) -> Tensor:
+    with tf_scopes.name_scope(scope, "OneHotEncoding") as path:
+        y = creation.one_hot(labels, num_classes, on_value, off_value)
+    return finished(y, None, outputs_collections, path)
+
+
+@slim_layer()
+def bias_add(
+    inputs: Any,
+    activation_fn: Any = None,
+    initializer: Any = initializers.zeros,
+    regularizer: Any = None,
+    reuse: Any = None,
+    variables_collections: Any = None,
+    outputs_collections: Any = None,
+    trainable: Any = True,
+    data_format: Any = "NHWC",
+    scope: Any = None,
+) -> Tensor:
+    x, keys = convert(inputs), model_collections(variables_collections, "biases")
+    axis = 1 if data_format == "NCHW" else x.rank - 1
+    with tf_scopes.variable_scope(scope, "BiasAdd", reuse=reuse):
+        options = (x.dtype, initializer, regularizer, trainable, keys)
+        y = activations.add_along(x, get_variable("biases", [x.dims[axis]], *options), axis)
+        return finished(y, activation_fn, outputs_collections)
 
 
 @slim_layer()

@@ -1,4 +1,4 @@
-"""Dense, convolutional and embedding layers. Constraints are for optimizers, and go unused."""
+"""Dense, convolutional and embedding layers."""
 
 from dataclasses import dataclass, field
 from functools import partial

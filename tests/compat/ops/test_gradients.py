@@ -75,13 +75,12 @@ def test_works_whatever_the_callers_autograd_mode(mode):
     assert_close(y.detach(), np.cos(x) * (x + 1), 1e-6)
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        "c = tf.constant(2.0)\nreturn tf.gradients(x * c, c)[0]",
-        "w = tf.get_variable('w', [])\nreturn tf.gradients(tf.map_fn(lambda r: r * w, x), w)[0]",
-    ],
-)
-def test_what_it_cannot_follow_is_refused(body):
+def test_a_variable_is_followed_into_a_loop():
+    body = "w = tf.get_variable('w', [])\ng, = tf.gradients(tf.map_fn(lambda r: r * w * w, x), w)"
+    net, x = load_source(f"{body}\nreturn x * 0 + g", variables=[("w", 1.5)]), randn(2, 3)
+    assert_close(net.run(x), np.full_like(x, 3 * x.sum()))
+
+
+def test_what_it_cannot_follow_is_refused():
     with pytest.raises(tfutil.Error, match=r"tf\.gradients .* not supported"):
-        load_source(body, variables=[("w", 1.0)])
+        load_source("c = tf.constant(2.0)\nreturn tf.gradients(x * c, c)[0]")
