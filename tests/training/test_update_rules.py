@@ -89,3 +89,17 @@ def test_torch_classes_work_as_they_do_alone(kind, settings):
 def test_bad_settings_are_refused_at_once(options, message):
     with pytest.raises(tfutil.Error, match=message):
         tfutil.Optimizer(**options)
+
+
+def test_adam_takes_variables_of_any_layout_and_type_together():
+    start = torch.tensor(randn(2, 3, 4, 5))
+    gapped = torch.zeros(2, 3, 4, 10)[..., ::2].copy_(start)
+    last = start.contiguous(memory_format=torch.channels_last)
+    weights = [x.requires_grad_() for x in (start.clone(), gapped, last, start.double())]
+    optimizer = tfutil.Optimizer(learning_rate=0.1, epsilon=0.5)
+    for _ in range(3):
+        optimizer.register_gradients(sum(each.sin().sum() for each in weights), weights)
+        optimizer.apply_updates()
+    assert (weights[0] - start).abs().max() > 0.01
+    for each in weights[1:]:
+        assert_close(each.detach().float(), weights[0].detach())

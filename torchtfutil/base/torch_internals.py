@@ -39,6 +39,8 @@ class Foreach:
     mul, addcmul, addcmul_ = torch._foreach_mul, torch._foreach_addcmul, torch._foreach_addcmul_
     addcdiv_, copy_ = torch._foreach_addcdiv_, torch._foreach_copy_
     sqrt, sqrt_, norm = torch._foreach_sqrt, torch._foreach_sqrt_, torch._foreach_norm
+    # Adam's step in one pass over memory. The public function takes seconds to import a compiler.
+    adam_ = torch._fused_adam_
 
 
 # Modules

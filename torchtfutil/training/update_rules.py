@@ -1,6 +1,7 @@
 """The optimizers of `tf.train`, whose rules differ from torch's in epsilon and starting values."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
@@ -14,6 +15,7 @@ from torchtfutil.training.gradient_lists import Tensors
 
 #: By a slot's name, its value for each variable.
 Lists = dict[str, list[Any]]
+_PLAIN_ADAM: dict[str, Any] = {"weight_decay": 0.0, "amsgrad": False, "maximize": False}
 
 
 class UpdateRule(torch.optim.Optimizer):
@@ -52,8 +54,7 @@ class UpdateRule(torch.optim.Optimizer):
                 state[f"{name}_power"] = state.get(f"{name}_power", 1.0) * settings[name]
         names = [*starts, *(f"{name}_power" for name in self.POWERS)]
         slots = {name: [state[name] for state in states] for name in names}
-        # The gradients belong to `Optimizer`, and new memory would cost more than the arithmetic.
-        self.update(params, grads, group["lr"], settings, slots | {"scratch": grads})
+        self.update(params, grads, group["lr"], settings, slots)
 
     @staticmethod
     def slot_starts(settings: Any) -> dict[str, float]:
@@ -62,7 +63,7 @@ class UpdateRule(torch.optim.Optimizer):
 
     @staticmethod
     def update(params: Tensors, grads: Tensors, rate: float, settings: Any, slots: Lists) -> None:
-        """Changes `params` and the slots. It may use up `slots["scratch"]`, if that is given."""
+        """Changes `params` and the slots. The gradients are only read."""
         raise NotImplementedError
 
 
@@ -109,22 +110,27 @@ class AdamOptimizer(UpdateRule):
 
     @staticmethod
     def update(params: Tensors, grads: Tensors, rate: float, settings: Any, slots: Lists) -> None:
-        beta1, beta2, mean, square = settings.beta1, settings.beta2, slots["m"], slots["v"]
+        beta1, beta2 = settings.beta1, settings.beta2
         if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
             raise Error(f"Adam's beta1 and beta2 must be from 0 to below 1, not {beta1}, {beta2}.")
-        powers = zip(slots["beta1_power"], slots["beta2_power"], strict=True)
-        sizes = [-rate * math.sqrt(1 - second) / (1 - first) for first, second in powers]
-        Foreach.lerp_(mean, grads, 1 - beta1)
-        _average_in_squares(square, grads, beta2)
-        # Epsilon is added to the root before the bias correction; torch adds it afterwards.
-        roots: Any = slots.get("scratch")
-        if roots is None:
-            roots = Foreach.sqrt(square)
-        else:
-            Foreach.copy_(roots, square)
-            Foreach.sqrt_(roots)
-        Foreach.add_(roots, settings.epsilon)
-        Foreach.addcdiv_(params, mean, roots, sizes)
+        groups, copies = defaultdict(list), list[tuple[torch.Tensor, torch.Tensor]]()
+        lists = (slots[name] for name in ("m", "v", "beta1_power", "beta2_power"))
+        for x, g, mean, square, first, second in zip(params, grads, *lists, strict=True):
+            row = x, g, mean, square
+            if not x.stride() == g.stride() == mean.stride() == square.stride():
+                # The kernel takes no notice of strides.
+                row = x.contiguous(), g.contiguous(), mean.contiguous(), square.contiguous()
+                copies += zip((x, mean, square), (row[0], *row[2:]), strict=True)
+            groups[rate * math.sqrt(1 - second) / (1 - first), x.device, x.dtype].append(row)
+        fixed = {"beta1": beta1, "beta2": beta2, "eps": settings.epsilon, **_PLAIN_ADAM}
+        for (size, device, _), rows in groups.items():
+            # Epsilon is added to the root before the bias correction; torch adds it afterwards.
+            # So `size` has the correction, and torch is told of a step so late that it makes none.
+            steps = [torch.full((), math.inf, dtype=torch.float32, device=device)] * len(rows)
+            Foreach.adam_(*zip(*rows, strict=True), [], steps, lr=size, **fixed)
+        for original, copy in copies:
+            original.copy_(copy)
+        torch.autograd.graph.increment_version(params)  # which the kernel does not
 
 
 class RMSPropOptimizer(UpdateRule):

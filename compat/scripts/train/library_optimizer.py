@@ -14,6 +14,7 @@ from torchtfutil.compat.ops import arithmetic, branches, tf_scopes, tf_variables
 from torchtfutil.compat.scripts.graph.host_calls import host_tensors
 from torchtfutil.compat.scripts.graph.program_graph import default_graph
 from torchtfutil.compat.scripts.graph.program_session import chosen_session
+from torchtfutil.compat.scripts.library import fork_files, script_network
 from torchtfutil.compat.scripts.program_names import PROGRAM_MEMBERS, offer
 from torchtfutil.compat.scripts.train.memory_statistics import report_memory
 from torchtfutil.compat.scripts.train.rank_averages import mark_collective
@@ -24,6 +25,7 @@ from torchtfutil.state.session import current_value
 from torchtfutil.training import optimizer as eager
 from torchtfutil.training.step_reports import StepReports
 
+_HOMES = ("dnnlib.tflib.optimizer", "tfutil")
 _SCALING = {
     "use_loss_scaling": False,
     "loss_scaling_init": 64.0,
@@ -155,6 +157,14 @@ class Optimizer:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._in_torch().load_state_dict(state)
+
+    def __getattr__(self, name: str) -> Any:
+        """A method that the program's own copy of the library has added."""
+        files = () if name.startswith("__") else map(fork_files.replaced_file, _HOMES)
+        for file in filter(None, files):
+            if (method := file.method("Optimizer", name)) is not None:
+                return method.__get__(self, type(self))
+        raise AttributeError(f"An Optimizer has no {name!r} in torchtfutil.")
 
     def _scaled(self, value: Any, sign: float) -> Any:
         log2 = self.get_loss_scaling_var(convert(value).device)
@@ -290,4 +300,4 @@ def _applied(tower: _Tower, means: list[Tensor]) -> Operation:
 def _as_torch(value: Any) -> Any:
     if isinstance(value, Variable):
         return chosen_session().state.value_of(value)
-    return getattr(value, "_core", value)  # of a script's `Network`
+    return script_network._plain(value)
