@@ -26,3 +26,31 @@ def to_array(value: torch.Tensor, dtype: DType) -> np.ndarray:
     if isinstance(value, Strings):
         return value.array.copy()
     return to_numpy(value if value.dtype == dtype.torch else value.to(dtype.torch))
+
+
+def to_fetched(value: torch.Tensor, dtype: DType) -> Any:
+    """As `Session.run` gives it."""
+    array = to_array(value, dtype)
+    if array.size == 1 and array.ndim and dtype is not dtypes.string:
+        return array.view(_OneNumber)
+    return array[()]
+
+
+class _OneNumber(np.ndarray):
+    """Programs print a loss of shape [1] with `%g`, which NumPy no longer allows."""
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        array = np.asarray(array)
+        return array.view(_OneNumber) if array.size == 1 and array.ndim else array[()]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return np.asarray(self).__reduce_ex__(protocol)

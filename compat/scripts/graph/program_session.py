@@ -15,7 +15,7 @@ from torchtfutil.compat.ir.blocks import Context, Reads, StepFailure
 from torchtfutil.compat.ir.fx_nodes import Unfed
 from torchtfutil.compat.runtime.compiler import Run, compile_run
 from torchtfutil.compat.scripts.graph import rank_start, tf_errors
-from torchtfutil.compat.scripts.graph.array_values import from_array, to_array
+from torchtfutil.compat.scripts.graph.array_values import from_array, to_fetched
 from torchtfutil.compat.scripts.graph.equal_variables import kept_equal
 from torchtfutil.compat.scripts.graph.program_graph import Graph, default_graph, set_default_graph
 from torchtfutil.compat.scripts.graph.session_state import SessionState
@@ -85,7 +85,7 @@ class Session(sessions.Session):
         else:
             values = self._values(fetches, feeds)
         pairs = zip(fetches, values, strict=True)
-        return [None if isinstance(x, Operation) else to_array(y, x.dtype)[()] for x, y in pairs]
+        return [None if isinstance(x, Operation) else to_fetched(y, x.dtype) for x, y in pairs]
 
     def _values(self, fetches: list[Tensor], feeds: Feeds) -> tuple[Any, ...]:
         state, variables = self.state, [each for each in feeds if isinstance(each, Variable)]

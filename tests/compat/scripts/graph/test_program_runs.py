@@ -1,5 +1,7 @@
 """Sessions, feeds, gradients and the order within a run, against real TensorFlow."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -150,3 +152,14 @@ def test_a_network_in_a_graph(name, request):
     wanted = torch.autograd.grad(expected.square().sum(), weights, materialize_grads=True)
     for ours, theirs in zip(got_slopes, wanted, strict=True):
         assert_close(ours, theirs, 1e-4)
+
+
+def test_a_fetched_array_of_one_number_converts_as_under_the_old_numpy():
+    def program(tf):
+        with tf.Session() as session:
+            return session.run(tf.constant([[2.5]]))
+
+    x = run_program(program)
+    assert (float(x), int(x * 2), repr(x)) == (2.5, 5, repr(np.float32([[2.5]])))
+    assert type(x.mean()) is np.float32
+    assert type(x + np.ones(2)) is type(pickle.loads(pickle.dumps(x))) is np.ndarray
