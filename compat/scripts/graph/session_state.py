@@ -37,8 +37,9 @@ class SessionState(GraphStore):
 
     def variable(self, name: str) -> torch.Tensor:
         if name not in self._values:
-            with torch.inference_mode(False):
-                memory = torch.zeros_like(vars(self)["_shapes"].variable(name), device=self.device)
+            like = vars(self)["_shapes"].variable(name)
+            with torch.inference_mode(False):  # `zeros_like` would spend a second on imports
+                memory = torch.zeros(like.shape, dtype=like.dtype, device=self.device)
             self._values.setdefault(name, memory)
         return self._values[name]
 
