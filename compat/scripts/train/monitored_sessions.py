@@ -61,6 +61,7 @@ class MonitoredSession:
             if twice := feeds.keys() & (request.feed_dict or {}).keys():
                 raise RuntimeError(f"A hook feeds {twice.pop()!r}, which is fed already.")
             feeds.update(request.feed_dict or {})
+            options = options or request.options
             if request.fetches is not None:
                 wanted[index] = request.fetches
         result, found = self._session.run([fetches, wanted], feeds, options, run_metadata)

@@ -180,7 +180,9 @@ class Saver:
         if write_meta_graph and process_group.get_rank() == 0:
             with sess.graph.as_default():
                 self.export_meta_graph(
-                    f"{prefix}.{meta_graph_suffix}", strip_default_attrs=strip_default_attrs
+                    f"{prefix}.{meta_graph_suffix}",
+                    strip_default_attrs=strip_default_attrs,
+                    save_debug_info=save_debug_info,
                 )
         return prefix if self._variables else None
 
