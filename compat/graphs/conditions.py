@@ -20,9 +20,13 @@ class Condition:
     operands: dict[str, None] = field(default_factory=dict)
 
 
-def find_conditions(graph: Graph) -> dict[str, Condition]:
-    """The condition that each Merge belongs to, by the Merge's name."""
-    guards: dict[str, Guards] = {}
+def find_conditions(graph: Graph, guards: dict[str, Guards] | None = None) -> dict[str, Condition]:
+    """The condition that each Merge belongs to, by the Merge's name.
+
+    A caller that asks for each node's `guards` takes any graph. A Merge that joins no branches,
+    such as a loop's, then loses its inputs.
+    """
+    is_lenient, guards = guards is not None, {} if guards is None else guards
 
     def guards_of(ref: Ref) -> Guards:
         node, inherited = graph[ref.node], guards.get(ref.node, frozenset())
@@ -37,7 +41,9 @@ def find_conditions(graph: Graph) -> dict[str, Condition]:
         after = [guards.get(name, frozenset()) for name in node.controls]
         if node.op == "Merge" and sides:
             guards[node.name] = frozenset.intersection(*sides).union(*after)
-            if len(sides) > 1:
+            if len(sides) > 1 and is_lenient and (len(sides) > 2 or not _opposed(*sides)):
+                node.inputs = []
+            elif len(sides) > 1:
                 condition = _condition(graph, node, sides, guards)
                 _join(condition, owners)
                 found.update(dict.fromkeys(condition.merges, condition))
@@ -47,12 +53,14 @@ def find_conditions(graph: Graph) -> dict[str, Condition]:
     return found
 
 
+def _opposed(first: Guards, second: Guards) -> list[tuple[Ref, int]]:
+    return [(p, side) for p, side in first if (p, 1 - side) in second]
+
+
 def _condition(
     graph: Graph, merge: Node, sides: list[Guards], guards: dict[str, Guards]
 ) -> Condition:
-    first, second, *others = sides
-    opposed = [(p, side) for p, side in first if (p, 1 - side) in second]
-    if others or not opposed:
+    if len(sides) > 2 or not (opposed := _opposed(*sides)):
         raise Damaged(f"the inputs of {merge.name} are not the two branches of a condition")
     predicate, side = min(opposed)
     condition = Condition(predicate)

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,21 +66,22 @@ class GraphFile:
         return open_reader(self.path if is_member else paths.for_graph(str(self.path)).path)
 
 
-def parse(path: Path) -> GraphFile:
+def parse(path: Path, tags: Set[str] | None = None) -> GraphFile:
+    """Of a SavedModel's graphs it takes the one with these `tags`, or else that for serving."""
     try:
         if path.stat().st_size >= _LARGEST:
             raise NotAGraph(path)
         data = path.read_bytes()
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
-    for kind, meta in _readings(data, path):
+    for kind, meta in _readings(data, path, tags):
         messages = meta.graph_def.node
         if messages and all(each.name and each.op.isidentifier() for each in messages[:100]):
             return GraphFile(path, kind, meta)
     raise NotAGraph(path)
 
 
-def _readings(data: bytes, path: Path) -> Iterator[tuple[str, Any]]:
+def _readings(data: bytes, path: Path, tags: Set[str] | None) -> Iterator[tuple[str, Any]]:
     """The file as each kind of message that it can be parsed as."""
     text = _text_of(data, path) if identify(data).kind is Kind.TEXT_GRAPH else ""
     first_field = re.search(r"^[^\S\n]*(\w+)", text, re.MULTILINE)
@@ -101,7 +102,8 @@ def _readings(data: bytes, path: Path) -> Iterator[tuple[str, Any]]:
                 "Get the file again."
             ) from error
         if kind == "SavedModel" and message.meta_graphs:
-            meta = min(message.meta_graphs, key=_distance_from_serving)
+            tagged = [x for x in message.meta_graphs if set(x.meta_info_def.tags) == tags]
+            meta = min(tagged or message.meta_graphs, key=_distance_from_serving)
         yield kind, meta
 
 

@@ -31,10 +31,10 @@ _MOST_GUESSES = 40
 
 
 @contextmanager
-def guarded(subject: str) -> Iterator[None]:
+def guarded(subject: str, for_program: bool = False) -> Iterator[None]:
     """Under the limits for stored source. No trust lifts them, since a graph has no code."""
     try:
-        with supervisor.supervised(subject, trusted=False):
+        with supervisor.supervised(subject, trusted=False, for_program=for_program):
             yield
     except supervisor.Refusal as refusal:
         raise Error(str(refusal).replace(supervisor.TRUST_HINT, "").rstrip()) from None

@@ -16,6 +16,11 @@ ASSIGNMENTS = (
     *("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"),
 )
 SWITCHES = ("Switch", "RefSwitch")
+EXITS = ("Exit", "RefExit")
+WITHOUT_RESULTS = (
+    *("NoOp", "Assert", "PrintV2", "SaveV2", "MakeIterator"),
+    *("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"),
+)
 SIZES = ("Shape", "ShapeN", "Rank", "Size")
 RANDOM = ("RandomStandardNormal", "RandomUniform", "TruncatedNormal")
 #: Numbers of TensorFlow's DataType enumeration. References are numbered from 101.

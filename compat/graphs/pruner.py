@@ -36,7 +36,7 @@ class Pruning:
             )
         self.graph = graph = function_calls.inlined(file.meta.graph_def)
         self.places = graph_variables.restored_from(file, graph)
-        self.ends = ends = Endpoints(file, graph, _drop_messages(graph))
+        self.ends = ends = Endpoints(file, graph, drop_messages(graph))
         named = [ends.named(name, "outputs") for name in _listed(outputs, "outputs")]
         if outputs is not None and not named:
             raise Error("outputs is empty. Name at least one tensor, or leave it out.")
@@ -199,7 +199,7 @@ def _is_layer(node: Node) -> bool:
     return bool(WEIGHTED.search(node.op)) or node.op.startswith("FusedBatchNorm")
 
 
-def _drop_messages(graph: Graph) -> set[str]:
+def drop_messages(graph: Graph) -> set[str]:
     """Removes all printing, which a stranger's graph may not do. Returns the printed nodes."""
     printed: set[str] = set()
     for node in graph.values():

@@ -92,7 +92,7 @@ _STRING_NAMES = ("string", "object", "bytes", "str", "bits")
 
 def has_strings() -> bool:
     """Only a program has them: no budget bounds what a stranger's file could build of them."""
-    return supervisor.current() is supervisor.PROGRAM
+    return supervisor.current().for_program
 
 
 def as_dtype(type_value: Any) -> DType:

@@ -74,6 +74,8 @@ class Supervisor:
     refusal: Refusal | None = None
     exhausted: bool = False
     importing: bool = False
+    #: It builds a program's graph, or imports a file into one. No stored source runs under it.
+    for_program: bool = False
     #: Unsupported names that the trace reached, and others in code that it did not, with places.
     missing: dict[str, str] = field(default_factory=dict)
     suspects: dict[str, str] = field(default_factory=dict)
@@ -101,19 +103,20 @@ class Supervisor:
 
 _active: ContextVar[Supervisor | None] = ContextVar("supervisor", default=None)
 #: In force outside stored source, where the caller of an op is the user's own program.
-PROGRAM = Supervisor("The program", trusted=True)
+PROGRAM = Supervisor("The program", trusted=True, for_program=True)
 # Networks share module globals and trace caches, so only one thread runs source at a time.
 lock = threading.RLock()
 
 
 @contextmanager
-def supervised(subject: str, trusted: bool) -> Iterator[Supervisor]:
+def supervised(subject: str, trusted: bool, for_program: bool = False) -> Iterator[Supervisor]:
     """Run source. Whatever goes wrong leaves the outermost block as an `Error` with its line."""
     if outer := _active.get():
         with _ending_without_guesses(outer):
             yield outer
         return
-    with lock, modes.holding(_active, supervisor := Supervisor(subject, trusted)):
+    supervisor = Supervisor(subject, trusted, for_program=for_program)
+    with lock, modes.holding(_active, supervisor):
         try:
             with _ending_without_guesses(supervisor):
                 yield supervisor

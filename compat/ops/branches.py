@@ -160,7 +160,10 @@ def group(*inputs: Any, name: str | None = None) -> Operation:
         raise TypeError("tf.group takes tensors and operations")
     nodes = [leaf.node for leaf in leaves if leaf.node is not None]
     with trace.changed(after=(*trace.after, *nodes)):
-        return creation.ones([], dtypes.bool_, name).op
+        done = creation.ones([], dtypes.bool_, name)
+    if done.node is not None:
+        done.node.meta["type"] = "NoOp"
+    return done.op
 
 
 @tf("tuple")

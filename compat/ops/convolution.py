@@ -8,7 +8,7 @@ from torchtfutil.compat.ir.shapes import Dims
 from torchtfutil.compat.kernels import window_kernels
 from torchtfutil.compat.ops import arrangement
 from torchtfutil.compat.ops.registry import either, named, tf
-from torchtfutil.compat.trace import Tensor, conversion, convert, convert_alike, emit_like
+from torchtfutil.compat.trace import Tensor, conversion, convert, convert_alike, emit_like, tracer
 
 Item = TypeVar("Item")
 
@@ -62,6 +62,8 @@ class Layout:
     ) -> Tensor:
         """`x` and `shape` are channels-first; the result is in this layout."""
         inner = None if self.channels_last else name  # the last step gets the name
+        if self.channels_last and tracer.in_program():  # which may fetch it by the op's
+            name, inner = name or op, f"{op}/channels_first"
         return self.leave(emit_like(op, function, x, *args, shape=shape, name=inner), name)
 
     def spatial(self, value: Any) -> list[int]:

@@ -57,6 +57,8 @@ class Run:
 
 def compile_run(trace: Trace, fetches: Sequence[Tensor], feeds: Sequence[Tensor]) -> Run:
     """`compile` for a program's graph, whose nodes do not run in the order of their making."""
+    for x in fetches:  # an imported tensor is traced now, and may then use a feed as a shape
+        _ = x.node
     for x in feeds:
         if x.node is None or x.node.meta.get("is_fixed"):
             raise ValueError(

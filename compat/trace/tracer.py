@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
@@ -186,7 +186,7 @@ def tracing(trace: Trace | None) -> AbstractContextManager[None]:
 
 def active() -> Trace | None:
     """Stored source never gets a program's graph, which holds the user's own objects."""
-    trace, is_outside = _active.get(), supervisor.current() is supervisor.PROGRAM
+    trace, is_outside = _active.get(), supervisor.current().for_program
     if trace is None:
         return Trace.default() if is_outside and Trace.default else None
     return trace if is_outside or not trace.is_program else None
@@ -270,7 +270,12 @@ def emit_results(
     op: str, node: fx.Node, results: Sequence[tuple[Shape, DType]], name: str | None = None
 ) -> list[Tensor]:
     """The tensors in the tuple that `node` yields."""
-    return [emit_result(op, node, index, *kind, name) for index, kind in enumerate(results)]
+    trace: Any = current()
+    with trace.hidden() if trace.is_program else nullcontext():
+        found = [emit_result(op, node, index, *kind, name) for index, kind in enumerate(results)]
+    if trace.is_program and found:
+        trace.name_results(found, trace.unique_path(name or op), type_for(op))
+    return found
 
 
 def emit_result(

@@ -9,12 +9,14 @@ import torch
 from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.shapes import UnknownRank
 from torchtfutil.compat.scripts.absent_names import refuse_lacking
-from torchtfutil.compat.scripts.graph import torch_calls, unknown_ranks
+from torchtfutil.compat.scripts.graph import op_names, torch_calls, unknown_ranks
 from torchtfutil.compat.scripts.graph.torch_calls import ARGUMENTS
 from torchtfutil.compat.trace import Tensor, tracer
 
 
-def entry_point(function: Callable[..., Any]) -> Callable[..., Any]:
+def entry_point(function: Callable[..., Any], operator: str = "") -> Callable[..., Any]:
+    default = op_names.default_name(function, operator)
+
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if supervisor.current() is not supervisor.PROGRAM:
@@ -25,11 +27,18 @@ def entry_point(function: Callable[..., Any]) -> Callable[..., Any]:
         with tracer.tracing(home or tracer.active()):
             if any(isinstance(each, torch.Tensor) for each in given):
                 return torch_calls.at_once(function, args, kwargs)
-            try:
-                return function(*args, **kwargs)
-            except UnknownRank:
-                if (result := unknown_ranks.postponed(function, args, kwargs)) is None:
-                    raise
-                return result
+            traced = functools.partial(_traced, function, args, kwargs)
+            if not default:
+                return traced()
+            return op_names.as_one_op(traced, default, function, args, kwargs)
 
     return call
+
+
+def _traced(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except UnknownRank:
+        if (result := unknown_ranks.postponed(function, args, kwargs)) is None:
+            raise
+        return result

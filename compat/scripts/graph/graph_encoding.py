@@ -44,7 +44,8 @@ def op_type(node: fx.Node) -> str:
         return "Placeholder"
     if node.target is value_kernels.constant:
         return "Const"
-    return node.meta.get("op") or type_for(getattr(node.target, "__name__", "call"))
+    kind = node.meta.get("type") or node.meta.get("op")
+    return kind or type_for(getattr(node.target, "__name__", "call"))
 
 
 class Encoding:

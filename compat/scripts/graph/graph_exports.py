@@ -7,7 +7,13 @@ from typing import Any
 
 import numpy as np
 from google.protobuf import text_format
-from tensorboard.compat.proto import graph_pb2, meta_graph_pb2, saver_pb2, variable_pb2
+from tensorboard.compat.proto import (
+    graph_pb2,
+    meta_graph_pb2,
+    node_def_pb2,
+    saver_pb2,
+    variable_pb2,
+)
 
 from torchtfutil.base.files import atomic_write
 from torchtfutil.compat.graphs import node_tensors, nodes
@@ -82,12 +88,14 @@ def export_meta_graph(
 
 def _add_restore_op(graph_def: graph_pb2.GraphDef, name: str, graph: Graph) -> None:
     """As TensorFlow's Saver lays it out, so that one reader serves both."""
-    variables = graph.saved_variables.get(name, {})
+    if (variables := graph.saved_variables.get(name)) is None:  # it came with an imported graph
+        return
     keys = graph_def.node.add(name=f"{name}/tensor_names", op="Const")
     texts = np.array([key.encode() for key in variables], object)
     node_tensors.write_constant(keys, texts, nodes.STRING)
     graph_def.node.add(name=f"{name}/RestoreV2", op="RestoreV2", input=[keys.name] * 2)
-    done = graph_def.node.add(name=name, op="NoOp")
+    done = next((x for x in graph_def.node if x.name == name), None) or graph_def.node.add()
+    done.CopyFrom(node_def_pb2.NodeDef(name=name, op="NoOp"))
     for index, variable in enumerate(variables.values()):
         inputs = [variable.name.removesuffix(":0"), f"{name}/RestoreV2:{index}"]
         graph_def.node.add(name=f"{name}/Assign_{index}", op="Assign", input=inputs)

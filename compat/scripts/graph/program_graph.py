@@ -4,14 +4,17 @@ import copy
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import fx
 
+from torchtfutil.base.errors import suggestion
 from torchtfutil.base.names import UniqueNames
+from torchtfutil.compat.graphs.nodes import WITHOUT_RESULTS
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.ir.blocks import GraphStore
 from torchtfutil.compat.ops.neural.collections import DefaultGraph
@@ -32,7 +35,8 @@ class _Surroundings(threading.local):
     after: tuple[fx.Node, ...] = ()
     placement, gradient_depth = "", 0
     may_grow = False  # even if the graph is finalized
-    is_importing = False
+    is_hidden = is_importing = False
+    overrides: Mapping[str, str] = MappingProxyType({})  # the gradient's name, by type of op
 
     def __init__(self, trace: "ProgramTrace", outermost: BlockBuilder, names: UniqueNames) -> None:
         self.block, self.names = outermost, names
@@ -53,7 +57,8 @@ class ProgramTrace(Trace):
     block, after, scopes = _per_thread("block"), _per_thread("after"), _per_thread("scopes")
     placement, gradient_depth = _per_thread("placement"), _per_thread("gradient_depth")
     may_grow, is_importing = _per_thread("may_grow"), _per_thread("is_importing")
-    names = _per_thread("names")
+    names, is_hidden = _per_thread("names"), _per_thread("is_hidden")
+    overrides = _per_thread("overrides")
 
     def __init__(self, graph: "Graph") -> None:
         block, names = BlockBuilder(None), UniqueNames()
@@ -61,6 +66,7 @@ class ProgramTrace(Trace):
         super().__init__(GraphStore(""), device=torch.device("meta"), block=block, names=names)
         self.ledger.graph, self.ledger.variable_names = graph, self.names
         self.tensors: dict[str, Tensor] = {}  # by path, except those inside branches and loops
+        self.named: dict[fx.Node, Tensor] = {}
         self.imports: list[Any] = []  # the graph files that are part of it
         self._networks = weakref.WeakValueDictionary[int, Network]()
         self._paths: dict[GraphStore, tuple[str, ...]] = {self.store: ()}
@@ -74,10 +80,33 @@ class ProgramTrace(Trace):
         self.require_open()
         x = super().tensor(path, shape, dtype, node)
         x.home, x.device = self, self.placement
-        if self.block.parent is None and not self.is_importing:
-            self.tensors[path] = x
-            self.ledger.graph.version += 1
+        self._list(x, path, node.meta.get("op", ""))
         return x
+
+    def hidden(self) -> AbstractContextManager[None]:
+        """The tensors of this block are steps of one op. They take no names, and are not listed."""
+        return self.changed(names=UniqueNames(), is_hidden=True)
+
+    def name_results(self, results: Sequence[Any], path: str, kind: str) -> None:
+        """Makes hidden tensors the results of an op of this type."""
+        op = results[0].op
+        op.name, op.type = path, kind
+        op.results = results = [op.result] if results[0] is op else list(results)
+        for index, x in enumerate(results):
+            x.name, x.op = f"{path}:{index}", op
+            if x.node is not None:
+                x.node.meta.update(path=path, type=kind)
+            self._list(x, x.name.removesuffix(":0"), kind)
+
+    def _list(self, x: Tensor, path: str, kind: str) -> None:
+        if self.is_hidden:
+            return
+        if kind in self.overrides:
+            supervisor.unsupported(f"gradient_override_map for the {kind} {path}")
+        if self.block.parent is None:
+            self.tensors[path] = x
+            self.named |= {} if x.node is None else {x.node: x}
+            self.ledger.graph.version += 1
 
     def call(self, function: Callable[..., Any], *args: Any, path: str = "") -> fx.Node:
         with self._growing:
@@ -183,8 +212,7 @@ class Graph:
         """The GraphDef, which is kept until the graph grows, and must not be changed."""
         trace = self.trace
         with self.lock, self.as_default(), trace.outermost():
-            networks = trace.variables_of_networks(GraphKeys.GLOBAL_VARIABLES)
-            if self._encoded[0] != (state := (self.version, [x.name for x in networks])):
+            if self._encoded[0] != (state := (self.version, [x.name for x in self._variables()])):
                 self._encoded = state, Encoding(trace).graph_def
             return self._encoded[1]
 
@@ -194,30 +222,72 @@ class Graph:
             supervisor.unsupported("as_graph_def with from_version")
         return copy.deepcopy(self.encoded())
 
-    def as_graph_element(self, obj: Any, *args: Any, **options: Any) -> Tensor:
+    def as_graph_element(
+        self, obj: Any, allow_tensor: bool = True, allow_operation: bool = True
+    ) -> Tensor:
         """From a tensor, an operation, or the name of one."""
         if isinstance(obj, str):
-            return self.get_tensor_by_name(obj) if ":" in obj else self.get_operation_by_name(obj)
+            obj = self.get_tensor_by_name(obj) if ":" in obj else self.get_operation_by_name(obj)
         if not isinstance(obj, Tensor):
             raise TypeError(f"A {type(obj).__name__} is no tensor or operation.")
+        if not (allow_operation if isinstance(obj, Operation) else allow_tensor):
+            raise TypeError(f"{obj!r} is not allowed here.")
         if obj.home not in (None, self.trace):
             raise ValueError(f"{obj!r} is not an element of this graph.")
         return obj
 
+    def _variables(self) -> list[Variable]:
+        networks = self.trace.variables_of_networks(GraphKeys.GLOBAL_VARIABLES)
+        return [*self.trace.ledger.variables.values(), *networks]
+
+    def _first_result(self, path: str) -> Any:
+        if (found := self.trace.tensors.get(path)) is not None:
+            return found
+        wanted = f"{path}:0", f"{path.removesuffix('/read')}:0"
+        if (found := next((x for x in self._variables() if x.name in wanted), None)) is None:
+            hint = suggestion(path, list(self.trace.tensors)[:5000])
+            raise KeyError(f"The name {path!r} refers to nothing that exists in the graph.{hint}")
+        return found
+
     def get_tensor_by_name(self, name: str) -> Tensor:
-        path, colon, index = name.rpartition(":")
+        path, colon, index = _name(name).rpartition(":")
         if not (colon and index.isdigit()):
             raise ValueError(f"{name!r} names an operation. A tensor's name is like '{name}:0'.")
-        if (found := self.trace.tensors.get(path if index == "0" else name)) is not None:
-            return found
-        networks = self.trace.variables_of_networks(GraphKeys.GLOBAL_VARIABLES)
-        for variable in (*self.trace.ledger.variables.values(), *networks):
-            if variable.name == name:
-                return variable
-        raise KeyError(f"The name {name!r} refers to a tensor that does not exist in the graph.")
+        first = self._first_result(path)
+        if index == "0" and first.op.type not in WITHOUT_RESULTS:  # which traces no imported node
+            return first
+        if int(index) >= len(outputs := first.op.outputs):
+            raise KeyError(f"{name!r} does not exist: {path} has {len(outputs)} outputs here.")
+        return outputs[int(index)]
 
     def get_operation_by_name(self, name: str) -> Operation:
-        return self.get_tensor_by_name(f"{name}:0").op
+        if ":" in _name(name):
+            raise ValueError(f"{name!r} names a tensor. An operation's name has no colon.")
+        return self._first_result(name).op
+
+    def get_operations(self) -> list[Any]:
+        """The variables come first."""
+        return list(dict.fromkeys(x.op for x in [*self._variables(), *self.trace.tensors.values()]))
+
+    def is_feedable(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, Variable) or not (
+            tensor.node is None or tensor.node.meta.get("is_fixed")
+        )
+
+    def prevent_feeding(self, tensor: Tensor) -> None:
+        if tensor.node is not None:
+            tensor.node.meta["is_fixed"] = True
+
+    def is_fetchable(self, tensor_or_op: Tensor) -> bool:
+        node = tensor_or_op.node
+        return node is None or node.graph is self.trace.block.outermost.graph
+
+    @contextmanager
+    def gradient_override_map(self, op_type_map: Mapping[str, str]) -> Iterator[None]:
+        with self.trace.changed(overrides={**self.trace.overrides, **op_type_map}):
+            yield
+
+    graph_def_versions = property(lambda self: self.encoded().versions)
 
     def finalize(self) -> None:
         if not self.finalized:
@@ -226,6 +296,12 @@ class Graph:
 
     def _unsafe_unfinalize(self) -> None:
         self.finalized = False
+
+
+def _name(name: Any) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"A name must be text, not a {type(name).__name__}.")
+    return name
 
 
 class _Default:

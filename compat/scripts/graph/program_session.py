@@ -1,8 +1,8 @@
 """`tf.Session`: running parts of a program's graph."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, nullcontext
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -11,6 +11,7 @@ from torchtfutil.base.arrays import fits
 from torchtfutil.base.precision import true_float32
 from torchtfutil.base.process_group import get_world_size
 from torchtfutil.base.structures import leaves, map_leaves
+from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.blocks import Context, Reads, StepFailure
 from torchtfutil.compat.ir.fx_nodes import Unfed
 from torchtfutil.compat.runtime.compiler import Run, compile_run
@@ -19,7 +20,7 @@ from torchtfutil.compat.scripts.graph.array_values import from_array, to_fetched
 from torchtfutil.compat.scripts.graph.equal_variables import kept_equal
 from torchtfutil.compat.scripts.graph.program_graph import Graph, default_graph, set_default_graph
 from torchtfutil.compat.scripts.graph.session_state import SessionState
-from torchtfutil.compat.scripts.program_names import program
+from torchtfutil.compat.scripts.program_names import PROGRAM_MEMBERS, program
 from torchtfutil.compat.trace import Operation, Tensor, Variable
 from torchtfutil.state import session as sessions
 
@@ -72,6 +73,8 @@ class Session(sessions.Session):
             if isinstance(value, Tensor) or value is None or isinstance(x, Operation):
                 raise TypeError(f"{x!r} cannot be fed with {value!r}. Feed arrays to tensors.")
             fed = from_array(value, x.dtype, self.device)
+            if x.is_imported and x.static_shape is None:
+                x.meets(fed.ndim)  # type: ignore[attr-defined]
             if x.static_shape is not None and not fits(x.static_shape, fed.shape):
                 raise ValueError(
                     f"Cannot feed value of shape {tuple(fed.shape)} for Tensor {x.name!r}, which "
@@ -119,6 +122,26 @@ class Session(sessions.Session):
                     f"You must feed a value for placeholder tensor {path!r} ({dtype.name})."
                 ) from None
         return graph.runs[key]
+
+    @property
+    def graph_def(self) -> Any:
+        return self.graph.as_graph_def()
+
+    def make_callable(
+        self, fetches: Any, feed_list: Any = None, accept_options: bool = False
+    ) -> Callable[..., Any]:
+        def call(*values: Any, **options: Any) -> Any:
+            return self.run(fetches, dict(zip(feed_list or (), values, strict=True)), **options)
+
+        return call
+
+    def list_devices(self) -> list[Any]:
+        return PROGRAM_MEMBERS["tensorflow.python.client.device_lib.list_local_devices"]()
+
+    def partial_run(self, *args: Any, **kwargs: Any) -> NoReturn:
+        supervisor.unsupported("Session.partial_run")
+
+    partial_run_setup = partial_run
 
     def close(self) -> None:
         super().close()

@@ -90,7 +90,17 @@ class _VariableClass(type):
         return isinstance(instance, Variable)
 
 
-program("Variable")(_VariableClass("Variable", (), {}))
+class _TensorClass(type):
+    """In TensorFlow 1, neither a variable nor an operation is a tensor."""
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, Tensor) and not isinstance(instance, Variable | Operation)
+
+
+program("Variable", "VariableV1", "python.ops.variables.RefVariable")(
+    _VariableClass("Variable", (), {})
+)
+program("Tensor")(_TensorClass("Tensor", (), {}))
 program("Operation")(Operation)
 
 _MEMBERS: dict[type, dict[str, Any]] = {
@@ -102,7 +112,6 @@ _MEMBERS: dict[type, dict[str, Any]] = {
         "initializer": property(entry_point(initializer_of)),
         "initial_value": property(lambda self: self.start),
         "initialized_value": _initialized_value,
-        "value": types.identity,
     },
 }
 for _kind, _members in _MEMBERS.items():
@@ -114,4 +123,4 @@ for _kind in (Tensor, Variable):
     for _name, _member in list(vars(_kind).items()):
         is_op = getattr(_member, "__module__", "").startswith("torchtfutil.compat.ops.")
         if is_op and _name != "__eq__":
-            setattr(_kind, _name, entry_point(_member))
+            setattr(_kind, _name, entry_point(_member, _name))

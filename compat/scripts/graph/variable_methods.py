@@ -1,0 +1,107 @@
+"""The ways in which a program updates a variable or a part of it."""
+
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchtfutil.compat.ops import arrangement, creation, subscripts, tf_variables, types
+from torchtfutil.compat.ops.registry import member
+from torchtfutil.compat.scripts.graph import tensor_methods  # noqa: F401 (whose members come first)
+from torchtfutil.compat.scripts.graph.entry_points import entry_point
+from torchtfutil.compat.scripts.graph.host_calls import host_tensors
+from torchtfutil.compat.scripts.graph.session_state import SessionState
+from torchtfutil.compat.scripts.graph.tf_errors import OutOfRangeError
+from torchtfutil.compat.scripts.program_names import program
+from torchtfutil.compat.trace import Tensor, Variable, convert, tracer
+
+_identity = entry_point(types.identity)
+
+
+def _assignment(kind: str) -> Callable[..., Tensor]:
+    function = entry_point(member(kind))
+
+    def method(
+        self: Variable,
+        value: Any = None,
+        use_locking: Any = False,
+        name: str | None = None,
+        read_value: bool = True,
+        delta: Any = None,
+    ) -> Tensor:
+        result = function(self, delta if value is None else value, name=name)
+        return result if read_value else result.op
+
+    return method
+
+
+def _row_update(kind: str) -> Callable[..., Tensor]:
+    def method(
+        self: Variable, sparse_delta: Any, use_locking: Any = False, name: Any = None
+    ) -> Any:
+        function = entry_point(member(kind))
+        return function(self, sparse_delta.indices, sparse_delta.values, name=name)
+
+    return method
+
+
+def _element_update(kind: str) -> Callable[..., Tensor]:
+    def update(
+        ref: Variable, indices: Any, updates: Any, use_locking: Any = None, name: str | None = None
+    ) -> Tensor:
+        changed = member(f"tensor_{kind}")(tf_variables.updated(ref), indices, updates)
+        return tf_variables.assign(ref, changed, name=name or kind.title().replace("_", ""))
+
+    return entry_point(update)
+
+
+@entry_point
+def _assign_part(variable: Variable, key: Any, value: Any, name: str | None = None) -> Tensor:
+    places = arrangement.reshape(creation.range_(math.prod(variable.shape.sizes)), variable.dims)
+    chosen = subscripts.getitem(places, key)
+    new = arrangement.broadcast_to(convert(value, variable.dtype), arrangement.shape_of(chosen))
+    flat = [arrangement.reshape(x, [-1]) for x in (tf_variables.updated(variable), chosen, new)]
+    changed = member("tensor_scatter_nd_update")(flat[0], flat[1][:, None], flat[2])
+    return tf_variables.assign(variable, arrangement.reshape(changed, variable.dims), name=name)
+
+
+def _part(self: Variable, key: Any) -> Tensor:
+    part = Tensor.__getitem__(self, key)
+    vars(part)["assign"] = lambda value, name=None: _assign_part(self, key, value, name)
+    return part
+
+
+@program("count_up_to")
+@entry_point
+def count_up_to(ref: Variable, limit: int, name: str | None = None) -> Tensor:
+    def count(state: SessionState) -> tuple[torch.Tensor]:
+        if (before := state.value_of(ref).clone()) >= limit:
+            raise OutOfRangeError.of(f"{ref.name} has reached its limit of {limit}.")
+        state.memory_of(ref).add_(1)
+        return (before,)
+
+    traits: Any = {"reads": [ref], "writes": [ref], "results": [((), ref.dtype)]}
+    (result,) = host_tensors("CountUpTo", count, name=name, **traits)
+    return result
+
+
+def _value(self: Variable) -> Any:
+    """A program calls `variable.value()`, where the tracer asks any tensor for its constant."""
+    is_ours = str(sys._getframe(1).f_globals.get("__name__")).startswith("torchtfutil.")
+    return None if is_ours else self.read_value  # type: ignore[attr-defined]
+
+
+_MEMBERS: dict[str, Any] = {
+    **{kind: _assignment(kind) for kind in ("assign", "assign_add", "assign_sub")},
+    **{f"scatter_{x}": _row_update(f"scatter_{x}") for x in ("update", "add", "sub")},
+    "__getitem__": _part,
+    "count_up_to": count_up_to,
+    "read_value": lambda self: _identity(self, name="read" if tracer.in_program() else None),
+    "value": property(_value, lambda self, value: None),
+}
+for _kind in ("scatter_nd_update", "scatter_nd_add", "scatter_nd_sub"):
+    _MEMBERS[_kind] = program(_kind)(_element_update(_kind))
+for _name, _member in _MEMBERS.items():
+    setattr(Variable, _name, _member)
