@@ -23,8 +23,8 @@ class Condition:
 def find_conditions(graph: Graph, guards: dict[str, Guards] | None = None) -> dict[str, Condition]:
     """The condition that each Merge belongs to, by the Merge's name.
 
-    A caller that asks for each node's `guards` takes any graph. A Merge that joins no branches,
-    such as a loop's, then loses its inputs.
+    A caller that asks for each node's `guards` takes any graph. A Merge that cannot be
+    traced, such as a loop's, then loses its inputs.
     """
     is_lenient, guards = guards is not None, {} if guards is None else guards
 
@@ -45,6 +45,9 @@ def find_conditions(graph: Graph, guards: dict[str, Guards] | None = None) -> di
                 node.inputs = []
             elif len(sides) > 1:
                 condition = _condition(graph, node, sides, guards)
+                if is_lenient and _uses_another_branch(node, condition, owners):
+                    node.inputs = []
+                    continue
                 _join(condition, owners)
                 found.update(dict.fromkeys(condition.merges, condition))
         else:
@@ -78,6 +81,15 @@ def _condition(
             condition.operands[node.name] = None
     condition.operands.update(dict.fromkeys(merge.controls))
     return condition
+
+
+def _uses_another_branch(
+    merge: Node, condition: Condition, owners: dict[tuple[Ref, str], Condition]
+) -> bool:
+    """A gradient does. It needs the results of that `tf.cond` too, so the two cannot run as one."""
+    keys = ((condition.predicate, name) for name in condition.inside)
+    others = {name for key in keys if key in owners for name in owners[key].merges}
+    return any(name.rpartition("/")[0] != merge.name.rpartition("/")[0] for name in others)
 
 
 def _join(condition: Condition, owners: dict[tuple[Ref, str], Condition]) -> None:

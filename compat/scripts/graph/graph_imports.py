@@ -50,7 +50,9 @@ class ImportedTensor(Tensor):
 
     def __init__(self, source: "Import", ref: Ref) -> None:
         self.source, self.ref, self.home, self.device = source, ref, source.trace, source.device
-        self.name = f"{source.names[ref.node]}:{ref.output}"
+        #: In the file, where a later result of a function's call has no node of its own.
+        self.place = source.calls.get(ref, ref)
+        self.name = f"{source.names[self.place.node]}:{self.place.output}"
 
     def fields(self) -> dict[str, Any]:
         state = vars(self)
@@ -78,7 +80,7 @@ class ImportedTensor(Tensor):
 
     @cached_property
     def op(self) -> Operation:
-        return self.source.operation(self.ref.node)
+        return self.source.operation(self.place.node)
 
 
 class ImportedOperation(Operation):
@@ -100,7 +102,7 @@ class ImportedOperation(Operation):
     @property
     def inputs(self) -> list[Tensor]:
         refs = (Ref.parse(each) for each in self.message.input if each[:1] != "^")
-        return [self.source.mapped.get(ref) or self.source.tensor(ref) for ref in refs]
+        return [self.source.mapped.get(ref, self.source.tensor(ref)) for ref in refs]
 
     @property
     def control_inputs(self) -> list[Operation]:
@@ -135,6 +137,7 @@ class Import:
         self._tensors, self._operations = dict[Ref, ImportedTensor](), dict[str, Operation]()
         with guarded_import():
             self.graph = graph = function_calls.inlined(self.graph_def)
+            self.calls = {ref: call for call, ref in graph.aliases.items()}
             self.order = [node.name for node in graph.ordered(self.messages)]
             self.names = {name: self._free_name(join_path(prefix, name)) for name in graph}
         values = self._apply_input_map()
@@ -230,18 +233,19 @@ class Import:
     def tensor(self, ref: Ref) -> Tensor:
         if ref.node in self.variables:
             return self.variables[ref.node]
-        if (key := self.graph.aliases.get(ref, ref)) not in self._tensors:
-            self._tensors[key] = ImportedTensor(self, key)
-            self._tensors[key].name = f"{self.names[ref.node]}:{ref.output}"
-        return self._tensors[key]
+        return self._lazy(self.graph.aliases.get(ref, ref))
+
+    def _lazy(self, ref: Ref) -> "ImportedTensor":
+        if ref not in self._tensors:
+            self._tensors[ref] = ImportedTensor(self, ref)
+        return self._tensors[ref]
 
     def operation(self, name: str) -> Operation:
         if name in self.variables:
             return self.variables[name].op
-        call = next((x.node for x, ref in self.graph.aliases.items() if ref.node == name), name)
-        if call not in self._operations:
-            self._operations[call] = ImportedOperation(self, self.messages[call])
-        return self._operations[call]
+        if name not in self._operations:
+            self._operations[name] = ImportedOperation(self, self.messages[name])
+        return self._operations[name]
 
     def element(self, name: Any) -> Any:
         """The tensor or the operation that has this name in the file."""
@@ -290,11 +294,10 @@ class Import:
             return results
         found = []
         for index, y in enumerate(results):
-            x = self._tensors.get(ref := Ref(node.name, index)) or ImportedTensor(self, ref)
+            found.append(x := self._lazy(Ref(node.name, index)))
             vars(x).update({field: getattr(y, field) for field in _FIELDS})
-            found.append(self._tensors.setdefault(ref, x))
             if y.node is not None:
-                self.trace.named[y.node] = x
+                self.trace.named |= {y.node: x} if x.place.node in self.messages else {}
                 y.node.meta["path"] = x.name.removesuffix(":0")
                 flags = {"initializes": node.name in self._initializers}
                 flags["is_fixed"] = bool(node.attr("_is_fixed"))
@@ -304,12 +307,8 @@ class Import:
     def traced_nodes(self) -> dict[fx.Node, str]:
         """The names of those that stand for a tensor of the file."""
         traced = ((vars(x).get("node"), x) for x in self._tensors.values())
-        listed = ((node, x) for node, x in traced if node and x.ref.node in self._listed)
+        listed = ((node, x) for node, x in traced if node and x.place.node in self.messages)
         return {node: x.name.removesuffix(":0") for node, x in listed}
-
-    @cached_property
-    def _listed(self) -> set[str]:
-        return {*self.messages, *(ref.node for ref in self.graph.aliases.values())}
 
     def renamed(self, message: Any, name_of: Callable[[Tensor], str]) -> Any:
         """The node as it is in the program's graph."""

@@ -59,6 +59,8 @@ def _imported(file: GraphFile, scope: str | None, input_map: Any) -> Import:
         for item in () if kind in (None, "any_list") else getattr(lists[key], kind).value:
             if kind == "bytes_list" and key in VARIABLE_COLLECTIONS:
                 graph.add_to_collection(key, _variable(found, item))
+            elif kind == "bytes_list" and prefix.strip("/"):  # TensorFlow takes it for a name
+                graph.add_to_collection(key, prefix + item.decode(errors="backslashreplace"))
             elif kind != "node_list":
                 graph.add_to_collection(key, item)
             elif Ref.parse(item).node in found.messages:

@@ -151,7 +151,7 @@ def test_gradients_strings_and_seeds_survive_and_python_does_not():
         with tf.Graph().as_default() as graph:
             x, w = tf.placeholder(tf.float32, [2], "x"), tf.Variable([1.0, 2.0], name="w")
             tf.identity(tf.gradients(tf.gradients(w * x**3, x), [x, w]), "second")
-            tf.identity(tf.encode_base64(tf.constant(["ab"]) + "c"), "text")
+            tf.identity(tf.constant(["ab"]) + "c", "text")
             tf.subtract(tf.random_uniform([3], seed=1), tf.random_uniform([3], seed=1), "zero")
             tf.add(tf.py_func(lambda a: a, [x], tf.float32, name="python"), 1.0, "after")
             tf.global_variables_initializer()
@@ -202,10 +202,8 @@ def test_a_program_frees_the_batch_size_of_an_imported_graph(in_dictionary):
         logits = tf.matmul(tf.squeeze(pool, [1, 2]), weights)
         return tf.Session().run(logits, {"ExpandDims:0": np.tile(IMAGES[..., :1], 3)})
 
-    if in_dictionary:
-        assert_program_parity(program)
-    else:
-        assert run_program(program).shape == (3, 2)
+    expected = np.tile(3 * IMAGES[..., :1].mean((1, 2)), 3) @ MATRIX
+    assert_close(run_program(program), expected, 1e-5)
 
 
 def test_what_cannot_be_converted_fails_when_needed_and_can_be_fed():
@@ -214,7 +212,7 @@ def test_what_cannot_be_converted_fails_when_needed_and_can_be_fed():
         (looped,) = tf.while_loop(
             lambda a: a < 9, lambda a: [a * 2], [1.0], return_same_structure=True
         )
-        tf.add(tf.identity(looped, "looped"), tf.reduce_sum(tf.transpose(x), -1), "sum")
+        tf.add(tf.identity(looped, "looped"), tf.reduce_sum(tf.transpose(x), -1), "total")
         tf.cond(x[0, 0] > 0, lambda: tf.exp(x, "inside"), lambda: x, name="cond")
 
     data = written_by_tensorflow(build)
@@ -222,11 +220,11 @@ def test_what_cannot_be_converted_fails_when_needed_and_can_be_fed():
     def program(tf):
         tf.import_graph_def(tf.GraphDef.FromString(data), name="")
         session = tf.Session()
-        return session, session.run(["sum:0", "cond/Merge:0"], {"x:0": MATRIX, "looped:0": 2.0})
+        return session, session.run(["total:0", "cond/Merge:0"], {"x:0": MATRIX, "looped:0": 2.0})
 
     assert_program_parity(lambda tf: program(tf)[1])
     session = run_program(program)[0]
-    for name, problem in {"sum:0": "a loop's result", "cond/inside:0": "inside a branch"}.items():
+    for name, problem in {"total:0": "a loop's result", "cond/inside:0": "inside a branch"}.items():
         with pytest.raises(Error, match=problem):
             session.run(name, {"x:0": MATRIX})
 

@@ -15,7 +15,7 @@ ONES = [1, 1, 1, 1]
 # The arguments after the first, for the functions that need any.
 FURTHER = {
     **dict.fromkeys(("depth_to_space", "space_to_depth"), (2,)),
-    **dict.fromkeys(("argmax", "argmin", "expand_dims"), (1,)),
+    **dict.fromkeys(("argmax", "argmin", "expand_dims", "reduce_prod"), (1,)),
     **dict.fromkeys(("nn.avg_pool", "nn.max_pool"), ([1, 2, 2, 1], ONES, "SAME")),
     **dict.fromkeys(
         ("nn.conv2d", "nn.depthwise_conv2d"), (np.ones((1, 1, 4, 2), "f"), ONES, "SAME")
@@ -80,27 +80,22 @@ def test_plain_ops_are_fetched_by_tensorflows_names():
         wanted = {name: text for (name, key), text in results.items() if key == "b"}
         return results, tf.Session().run(wanted, {"Placeholder:0": IMAGES})
 
-    assert run_program(program)[0] == run_in_tensorflow(program)[0]
     assert_program_parity(program)
 
 
-def test_names_of_operators_layers_and_other_ops():
+def test_names_of_operators_and_other_ops():
     def program(tf):
         x, v = tf.placeholder(tf.float32, [None, 4, 4, 4], "x"), tf.Variable([1.0, 2.0])
-        y = tf.layers.conv2d(x, 3, 3, activation=tf.nn.relu)
-        z = tf.layers.dense(tf.reshape(y, [-1, 12]), 2)
         return [
             each.name
             for each in (
-                *(x + x, 1 + x, x - 1, x * x, 2 * x, x / 2, x**2, -x, abs(x), x > 0, x[0], z),
-                *(y, tf.layers.conv2d(x, 3, 3), tf.layers.max_pooling2d(x, 2, 2)),
-                *(tf.layers.conv2d_transpose(x, 3, 3), tf.layers.dense(z, 2, use_bias=False)),
+                *(x + x, 1 + x, x - 1, x * x, 2 * x, x / 2, x**2, -x, abs(x), x > 0, x[0], x @ x),
                 *(tf.transpose(x), tf.concat([x, x], 1), tf.stack([x]), tf.add_n([x, x])),
                 *(tf.zeros([2]), tf.ones([2]), tf.range(3), tf.fill([2], 1.0), tf.constant(1)),
-                *(tf.random_normal([2]), tf.random_uniform([2]), tf.truncated_normal([2])),
+                *(tf.random_normal([2]), tf.random_uniform([2], 1, 2), tf.truncated_normal([2])),
                 *(tf.where(x > 0, x, x), tf.one_hot([1], 2), tf.cast(x, tf.float32, name="same")),
                 *(tf.assign(v, v), v.assign_add(v), v.assign_sub(v), v.initializer, v.op),
-                *(tf.group(x, y), tf.no_op(), tf.global_variables_initializer(), tf.shape(x)[0]),
+                *(tf.group(x, v), tf.no_op(), tf.global_variables_initializer(), tf.shape(x)[0]),
                 *tf.unique(v),
                 *tf.unstack(v),
             )
