@@ -19,6 +19,12 @@ def watch(x: Tensor) -> Tensor:
     return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
 
 
+@kernel(effect=Effect.STATE, continuity=Continuity.UNBOUNDED, fresh=True)
+def handed_out(x: Tensor) -> Tensor:
+    """A copy for the caller, from which the other outputs are computed. No pass looks past it."""
+    return x.clone(memory_format=torch.contiguous_format)
+
+
 def _zeros(handed_back: tuple[Tensor | None, ...], received: Any) -> tuple[Tensor | None, ...]:
     return tuple(None if each is None else torch.zeros_like(each) for each in handed_back)
 

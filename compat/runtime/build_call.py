@@ -10,12 +10,15 @@ import torch
 
 from torchtfutil.base import keywords
 from torchtfutil.compat.ir import supervisor
-from torchtfutil.compat.ir.blocks import Context, GraphStore
-from torchtfutil.compat.ir.fx_nodes import needed_for
+from torchtfutil.compat.ir.blocks import Block, Context, GraphStore
+from torchtfutil.compat.ir.fx_nodes import arguments as arguments_of
+from torchtfutil.compat.ir.fx_nodes import needed_for, pruned_copy
+from torchtfutil.compat.kernels import autograd_kernels
 from torchtfutil.compat.runtime import tensor_sizes
 from torchtfutil.compat.runtime.arguments import KWARGS, Slot
 from torchtfutil.compat.runtime.compiler import Executable, compile
 from torchtfutil.compat.trace import tracer
+from torchtfutil.compat.trace.block_builder import interpose
 from torchtfutil.compat.trace.tensor import Tensor
 from torchtfutil.compat.trace.tracer import Trace
 from torchtfutil.network.body import Signature, Template
@@ -62,11 +65,27 @@ class Program:
             return compile(trace, self.outputs, feeds, prune=not trace.is_template)
 
     @functools.cached_property
-    def has_linked_outputs(self) -> bool:
-        """Whether one output is computed from another, and can be differentiated by it."""
-        nodes = [y.node for y in self.outputs if y.node is not None]
-        operands = (each for node in nodes for each in node.all_input_nodes)
-        return len(nodes) > 1 and not needed_for(operands).isdisjoint(nodes)
+    def linked_outputs(self) -> list[int]:
+        """The places of the outputs that others are computed from, and can be differentiated by."""
+        nodes = [y.node for y in self.outputs]
+        if len(nodes) == 1:
+            return []
+        used = needed_for(each for node in filter(None, nodes) for each in node.all_input_nodes)
+        pairs = zip(nodes, self.outputs, strict=True)
+        return [nodes.index(n) for n, y in dict(pairs).items() if n in used and y.dtype.is_floating]
+
+    @functools.cached_property
+    def run_with_links(self) -> Executable:
+        """As `run`, but each of the linked outputs is a copy, and the one that the others use."""
+        graph = self.run.block.graph
+        inputs, results = (
+            graph.find_nodes(op="placeholder")[1:],
+            arguments_of(graph.output_node())[0],
+        )
+        graph = pruned_copy(results, inputs, list(graph.nodes)[:-1])[0]
+        for index in self.linked_outputs:
+            interpose(autograd_kernels.handed_out, arguments_of(graph.output_node())[0][index])
+        return Executable(Block(graph))
 
 
 def describe(x: Tensor, name: str = "") -> Template:

@@ -19,6 +19,7 @@ from torchtfutil.base.torch_internals import hidden_from_dynamo
 from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ir.blocks import Context, GraphStore, StepFailure
 from torchtfutil.compat.ir.shapes import ShapeConflict
+from torchtfutil.compat.kernels.autograd_kernels import handed_out
 from torchtfutil.compat.kernels.shape_kernels import IndivisibleBatch
 from torchtfutil.compat.ops.neural import tf_summaries
 from torchtfutil.compat.runtime import arguments, build_call, fork_variables
@@ -66,13 +67,15 @@ class TracedModule(GraphStore, Generic[Function]):
         tensors = input_checks.prepare(self.network_name, program.signature.inputs, inputs, device)
         what = f"An argument of {self.network_name}"
         tensors += [as_type(as_tensor(x, what), dtype, what).to(device) for x, dtype in extras]
+        linked = program.linked_outputs if torch.is_grad_enabled() else []
+        run = program.run_with_links if linked else program.run
         try:
             with true_float32():
-                outputs = program.run(Context(self, device, observer.get()), *tensors)
+                outputs = run(Context(self, device, observer.get()), *tensors)
         except StepFailure as failure:
             raise Error(self._explain(failure, tensors[: len(inputs)])) from failure.cause
         # An output may be a view of a variable or a constant, and callers work in place.
-        outputs = tuple(y.clone(memory_format=torch.contiguous_format) for y in outputs)
+        outputs = tuple(y if i in linked else handed_out(y) for i, y in enumerate(outputs))
         cover_derivatives(self, tensors, outputs)
         return outputs if program.returns_tuple else outputs[0]
 

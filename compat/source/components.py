@@ -84,7 +84,7 @@ class Component(Exposed):
             path = trace.path_to(self.module)
             label = trace.names.take("/".join(path))
             trace.log += [(join_path(label, name), x, role) for name, x, role in program.trace.log]
-            if program.has_linked_outputs:  # so that tf.gradients sees how they are linked
+            if program.linked_outputs:  # so that tf.gradients sees how they are linked
                 outputs = inline(program.run.block, self.module, label, inputs, program.outputs)
             else:
                 args = (CONTEXT, path, label, program.run.block, *inputs)

@@ -1,7 +1,7 @@
 """The graph that a trace records. It only grows: whatever runs is a pruned copy."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from torch import fx
 
@@ -62,7 +62,7 @@ class BlockBuilder:
                 needed |= {summary, *further}
         graph, copies = pruned_copy(fetches, feeds, needed)
         inner = (each for _, each in nodes_within(graph))
-        _apply([each.meta["tape"] for each in inner if "tape" in each.meta], graph, copies)
+        _apply([each.meta["tape"] for each in inner if "tape" in each.meta], copies)
         return Block(graph)
 
     def as_inner_block(
@@ -76,13 +76,18 @@ def _may_run_unasked(node: fx.Node) -> bool:
     return not (node.op == "placeholder" or node.meta.get("stateful") or any(blocks_of(node)))
 
 
-def _apply(tapes: list[Tape], graph: fx.Graph, copies: dict[fx.Node, fx.Node]) -> None:
+def _apply(tapes: list[Tape], copies: dict[fx.Node, fx.Node]) -> None:
     """Marks what the copy's gradients are taken by. A copy without them pays nothing."""
     for original, node in copies.items() if tapes else ():
         if any(original in tape.watched for tape in tapes):
-            with graph.inserting_after(max(node, *graph.find_nodes(op="placeholder"))):
-                watch = graph.call_function(autograd_kernels.watch)
-            watch.meta = {"path": "", **node.meta, "op": "Identity", "observable": False}
-            watch.meta["stateful"] = True
-            node.replace_all_uses_with(watch)
-            watch.args = (node,)
+            interpose(autograd_kernels.watch, node)
+
+
+def interpose(function: Callable[..., Any], node: fx.Node) -> None:
+    """In a copy, makes all that used `node` use `function` of it."""
+    graph = node.graph
+    with graph.inserting_after(max(node, *graph.find_nodes(op="placeholder"))):
+        call = graph.call_function(function)
+    call.meta = {"path": "", **node.meta, "op": "Identity", "observable": False, "stateful": True}
+    node.replace_all_uses_with(call)
+    call.args = (node,)
