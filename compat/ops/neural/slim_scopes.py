@@ -19,7 +19,9 @@ from torchtfutil.compat.trace import Tensor, convert, tracer
 from torchtfutil.state.collection_store import GraphKeys
 
 framework = partial(provide, "tensorflow.contrib.framework tensorflow.contrib.slim")
-utils = partial(provide, "tensorflow.contrib.layers.utils tensorflow.contrib.slim.utils")
+utils = partial(
+    provide, "tensorflow.contrib.layers.python.layers.utils tensorflow.contrib.slim.utils"
+)
 
 
 # A program's argument scopes hold in all its graphs.

@@ -36,7 +36,7 @@ def penalty(z, components=None, **kwargs):
 def network(tmp_path, monkeypatch):
     (tmp_path / "linked_source.py").write_text(SOURCE)
     monkeypatch.syspath_prepend(tmp_path)
-    return lambda name: tfutil.Network("N", f"linked_source.{name}", device="cpu")
+    return lambda name: tfutil.Network("N", f"linked_source.{name}").to("cpu")
 
 
 def by_hand(z, weights):
