@@ -18,6 +18,7 @@ from torchtfutil.compat.ir.supervisor import TRUST_HINT
 from torchtfutil.compat.scripts import pickle_callers
 from torchtfutil.compat.scripts.library import live_modules, program_snapshots
 from torchtfutil.compat.scripts.library.script_network import Unpickling, for_script
+from torchtfutil.compat.scripts.program_objects import ProgramObjects
 from torchtfutil.network.network import Network
 from torchtfutil.storage import archives, stored_file
 from torchtfutil.storage.loader import Loader
@@ -57,10 +58,14 @@ class _Guarded(pickle.Unpickler):
         if has_buffers:
             raise RefusedPickle(f"A pickle with out-of-band buffers cannot be restricted. {_HINT}")
         own["_is_restricted"] = not Unpickling.trust
+        own["_objects"] = objects = ProgramObjects()
         try:
             stored = _read(file, self, encoding)
             loader = Loader(stored, None, Unpickling.trust, Unpickling.source_path)
             with live_modules.in_use():
+                if objects.are_present:
+                    build = lambda each: for_script(loader.build(each))  # noqa: E731
+                    return objects.made(stored.content, build, stored.title)
                 return for_script(loader.build(stored.content))
         except InternalError:
             raise
@@ -74,7 +79,13 @@ class _Guarded(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if not vars(self).get("_is_restricted"):
             return super().find_class(module, name)
-        return find_name(module, name, stored_file.title_of(vars(self)["_guarded_input"][0]), False)
+        return _restricted_name(self, module, name)
+
+
+def _restricted_name(unpickler: pickle.Unpickler, module: str, name: str) -> Name | None:
+    own = vars(unpickler)
+    title = stored_file.title_of(own["_guarded_input"][0])
+    return own["_objects"].name_for(module, name) or find_name(module, name, title, trust=False)
 
 
 class Unpickler(_Guarded):
@@ -150,7 +161,7 @@ def _read(file: IO[bytes], unpickler: pickle.Unpickler, encoding: str) -> Stored
         if isinstance(found, type) and issubclass(found, Network):
             return allowed_names.NETWORK
         real = getattr(found, "__module__", module), getattr(found, "__name__", name)
-        return find_name(*real, title, trust=False)
+        return _restricted_name(unpickler, *real)
 
     if isinstance(file, io.TextIOBase) or _is_wrapped(file):
         return stored_file.read_file(file, Unpickling.trust)

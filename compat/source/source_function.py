@@ -23,6 +23,7 @@ from torchtfutil.network.stored_state import field
 
 VERSIONS = (2, 3, 4, 5)
 CURRENT_VERSION = 4
+STORED = "stored source"  # the label of a module that comes from a file of networks
 _MAX_INPUTS = 1000
 
 
@@ -98,7 +99,7 @@ class SourceFunction:
             field(state, "build_func_name", str),
             version,
             field(state, "build_module_name", str, optional=True),
-            "stored source",
+            STORED,
             Importer(siblings, folder, trust),
         )
         listed = state.get("input_shapes") if function.is_variadic else None

@@ -76,7 +76,7 @@ class _Walk:
         ):
             self._count(_OBJECTS_IN_A_NETWORK)
             is_copied = self._is_new(value)  # a network is built once, however often it is listed
-        for part in _parts(value):
+        for part in parts_of(value):
             self.visit(part, depth + 1, is_copied)
 
     def _count(self, objects: int) -> None:
@@ -98,7 +98,7 @@ class _Walk:
         return is_new
 
 
-def _parts(value: Any) -> Iterable[Any]:
+def parts_of(value: Any) -> Iterable[Any]:
     if isinstance(value, list | tuple | set | frozenset):
         return value
     if isinstance(value, Call):

@@ -26,14 +26,16 @@ class StoredNetwork:
 class Name:
     """A class or function that a pickle may name.
 
-    `make` stands for calling it, and gets the pickled state first if it `takes_state`. `value`
-    stands for the thing itself, as when `np.float32` is an argument.
+    `make` stands for calling it, and gets the pickled state first if it `takes_state`, and then
+    a dict if it `takes_items`. `value` stands for the thing itself, as when `np.float32` is an
+    argument.
     """
 
     title: str
     make: Callable[..., Any] | None = None
     takes_state: bool = False
     value: Any = None
+    takes_items: bool = False
 
     def __call__(self, *args: Any) -> "Call":
         if self.make is None or len(args) > _MAX_ARGUMENTS:

@@ -176,6 +176,9 @@ class _Maker:
 
     def _construct(self, call: Call, args: Any, state: Any, items: Any) -> Any:
         make: Callable[..., Any] = call.name.make  # type: ignore[assignment]
+        if call.name.takes_items:
+            pairs = zip(items[::2], items[1::2], strict=True)
+            return make(state, self._tables.fill({}, [*pairs]), *args)
         if call.name not in allowed_names.TABLES:
             if items:
                 raise pickle.UnpicklingError(f"it puts items into {call.name.title}")

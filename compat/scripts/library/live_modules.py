@@ -5,23 +5,22 @@ functions are made anew, and all else is the program's own object.
 """
 
 import ast
-import copy
-import functools
 import inspect
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from torchtfutil.base import modes
-from torchtfutil.base.structures import Walker
+from torchtfutil.base.easydict import EasyDict
 from torchtfutil.compat.guard import importer
 from torchtfutil.compat.guard.source_module import SourceModule
 from torchtfutil.compat.runtime.traced_module import TracedModule
+from torchtfutil.compat.source.source_function import STORED
 
-_PLAIN = (int, float, str, bytes, type(None), np.ndarray, np.number, np.bool_)
-_CONTAINERS = Walker((list, tuple, dict))
+_PLAIN = (bool, int, float, str, bytes, type(None))
 _LIVE = "<live>"  # in a copy's globals: those of the program's module
 
 
@@ -43,7 +42,8 @@ def refresh(network: TracedModule) -> None:
 
 
 def _run(module: SourceModule) -> None:
-    if (live := _live_globals(module)) is None:
+    # A snapshot's own text starts afresh, as it does in the original.
+    if module.label == STORED or (live := _live_globals(module)) is None:
         module.execute()
     elif module.importer.trusted:
         module.globals.update({k: v for k, v in live.items() if not k.startswith("__")})
@@ -51,9 +51,25 @@ def _run(module: SourceModule) -> None:
         module.globals.update({**_data(live), _LIVE: live})
     else:  # a module that stored source imports, such as one of settings
         module.execute()
-        for name, value in _data(live).items():
-            if all(isinstance(each, _PLAIN) for each in _CONTAINERS.leaves(value)):
-                module.globals[name] = copy.deepcopy(_CONTAINERS.map(lambda x: x, value))
+        folder = getattr(module.importer, "folder", None)
+        if folder and Path(live["__file__"]).resolve().is_relative_to(folder.resolve()):
+            for name, value in _data(live).items():
+                with suppress(TypeError, RecursionError):
+                    module.globals[name] = _plain_copy(value)
+
+
+def _plain_copy(value: Any) -> Any:
+    """Stored source gets none of the program's objects."""
+    kind = type(value)
+    if kind in (list, tuple):
+        return kind(map(_plain_copy, value))
+    if kind is dict or (isinstance(value, dict) and hasattr(kind, "__getattr__")):
+        return (dict if kind is dict else EasyDict)(map(_plain_copy, value.items()))
+    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufc":
+        return value.copy()
+    if kind not in _PLAIN:
+        raise TypeError(kind)
+    return value
 
 
 def _live_globals(module: SourceModule) -> dict[str, Any] | None:
@@ -82,7 +98,7 @@ def _definitions(text: str, live: dict[str, Any]) -> str:
     """The text with its other lines left empty, so that errors name the right line."""
     lines = text.split("\n")
     kept = [""] * len(lines)
-    for node in _parsed(text).body:
+    for node in ast.parse(text.removeprefix("\ufeff")).body:
         if isinstance(node, ast.FunctionDef):  # unless the program has put another in its place
             value = live.get(node.name)
             home = getattr(value, "__module__", None), getattr(value, "__name__", None)
@@ -93,6 +109,3 @@ def _definitions(text: str, live: dict[str, Any]) -> str:
             first = min(x.lineno for x in [node, *getattr(node, "decorator_list", ())])
             kept[first - 1 : node.end_lineno] = lines[first - 1 : node.end_lineno]
     return "\n".join(kept)
-
-
-_parsed = functools.lru_cache(16)(ast.parse)
