@@ -12,10 +12,11 @@ from torchtfutil.compat.scripts import absent_names
 from torchtfutil.compat.scripts.absent_names import Lacking, is_unknown_to_tensorflow
 from torchtfutil.compat.scripts.program_names import FALLBACKS
 
-PACKAGES = (*import_aliases.LEGACY_PACKAGES, "tensorflow_core")
+PACKAGES = (*import_aliases.LEGACY_PACKAGES, "tensorflow_core", "keras")
 # Each pair is one module, so that an assignment to an attribute shows under both names.
 _SAME_AS = {
     "tensorflow_core": "tensorflow",
+    "keras": "tensorflow.keras",  # a real Keras would need a real TensorFlow
     "tensorflow.compat.v1": "tensorflow",
     "tensorflow.python.platform.app": "tensorflow.app",
     "tensorflow.python.platform.flags": "tensorflow.flags",

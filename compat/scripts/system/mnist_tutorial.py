@@ -100,7 +100,7 @@ def read_data_sets(
 
     def read(part: str) -> tuple[np.ndarray, np.ndarray]:
         images, labels = (
-            _array(
+            idx_array(
                 Path(train_dir, f"{part}-{kind}-idx{rank}-ubyte.gz"), rank, source_url or _SOURCE
             )
             for kind, rank in (("images", 3), ("labels", 1))
@@ -114,12 +114,16 @@ def read_data_sets(
     return Datasets(*(DataSet(*each, dtype=dtype, reshape=reshape, seed=seed) for each in parts))
 
 
-def _array(path: Path, rank: int, source: str) -> np.ndarray:
+def downloaded(path: Path, url: str) -> Path:
     if not path.exists():
-        with open_url(source + path.name, cache=False) as stream, atomic_write(path) as temporary:
+        with open_url(url, cache=False) as stream, atomic_write(path) as temporary:
             temporary.write_bytes(stream.read())
+    return path
+
+
+def idx_array(path: Path, rank: int, source: str) -> np.ndarray:
     try:
-        data = gzip.decompress(path.read_bytes())
+        data = gzip.decompress(downloaded(path, source + path.name).read_bytes())
         magic, *shape = np.frombuffer(data, ">u4", rank + 1).tolist()
         if magic != 0x800 + rank:
             raise ValueError(f"its magic number is {magic}")
