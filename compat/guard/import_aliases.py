@@ -11,18 +11,31 @@ _PRIVATE = {
     **dict.fromkeys(("ops.rnn_cell", "ops.rnn_cell_impl"), "tensorflow.nn.rnn_cell"),
     **dict.fromkeys(("ops.losses.losses", "ops.losses.losses_impl"), "tensorflow.losses"),
     **dict.fromkeys(("ops.metrics", "ops.metrics_impl"), "tensorflow.metrics"),
+    **dict.fromkeys(("framework.errors", "framework.errors_impl"), "tensorflow.errors"),
+    **dict.fromkeys(("client.session", "eager.context"), "tensorflow"),
+    **{
+        f"training.{name}": "tensorflow.train"
+        for name in (
+            *("basic_session_run_hooks", "coordinator", "input", "learning_rate_decay"),
+            *("monitored_session", "queue_runner", "session_run_hook", "training"),
+        )
+    },
+    "data.ops.dataset_ops": "tensorflow.data",
+    "summary.summary": "tensorflow.summary",
     **dict.fromkeys(("ops.image_ops", "ops.image_ops_impl"), "tensorflow.image"),
     **{
         f"ops.{name}": "tensorflow"
         for name in (
             *("array_ops", "check_ops", "clip_ops", "control_flow_ops", "functional_ops"),
             *("gradients_impl", "init_ops", "linalg_ops", "math_ops", "random_ops"),
-            *("special_math_ops", "state_ops", "variable_scope", "variables"),
+            *("special_math_ops", "state_ops", "variable_scope", "variables", "standard_ops"),
+            *("custom_gradient", "data_flow_ops", "gradients", "io_ops", "logging_ops"),
+            *("parsing_ops", "script_ops", "string_ops", "template", "tensor_array_ops"),
         )
     },
     **{
         f"framework.{name}": "tensorflow"
-        for name in ("constant_op", "dtypes", "ops", "tensor_shape")
+        for name in ("constant_op", "dtypes", "ops", "random_seed", "tensor_shape")
     },
     **{
         f"layers.{name}": "tensorflow.layers"
@@ -53,6 +66,9 @@ def canonical(name: str, known: Container[str]) -> str:
 
 def private_package(name: str) -> str | None:
     """The public package behind one of TensorFlow's private modules."""
+    inner = _INSIDE_CONTRIB.match(f"{name}.")
+    if inner and inner[1] != inner[0] == name:
+        return inner[1]
     return _PRIVATE.get(name.removeprefix("tensorflow.python."))
 
 

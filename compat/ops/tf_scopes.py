@@ -306,9 +306,9 @@ def control_dependencies(control_inputs: Any) -> AbstractContextManager[None]:
 @tf("device")
 def device(device_name_or_function: Any) -> AbstractContextManager[None]:
     """Only a program's operations have a place. A network runs wholly on its own device."""
-    if not (tracer.in_program() and isinstance(device_name_or_function, str | None)):
+    if not tracer.in_program() or callable(name := device_name_or_function):
         return nullcontext()
-    name = device_name_or_function or ""
+    name = name.to_string() if hasattr(name, "to_string") else name or ""  # from a `DeviceSpec`
     found = re.search(r"(cpu|gpu)(?::(\d+))?", name, re.IGNORECASE)
     name = f"/device:{found[1].upper()}:{found[2] or 0}" if found else name
     return tracer.current().changed(placement=name)

@@ -59,13 +59,21 @@ def list_physical_devices(device_type: str | None = None) -> list[PhysicalDevice
     return [PhysicalDevice(f"/physical_device:{k}:{i}", k) for k, i in _devices(device_type)]
 
 
-@program("config.experimental.set_memory_growth")
-def set_memory_growth(device: PhysicalDevice, enable: bool) -> None:
-    """torch always takes memory as it needs it."""
+@program("config.experimental.set_memory_growth", "config.set_soft_device_placement")
+@program("debugging.set_log_device_placement")
+def tune_tensorflow(*args: Any, **kwargs: Any) -> None:
+    """torch always takes memory as it needs it, and an op runs where it can."""
+
+
+# How TensorFlow adds up gradients changes only its use of memory.
+for _value, _name in enumerate(("ADD_N", "EXPERIMENTAL_TREE", "EXPERIMENTAL_ACCUMULATE_N")):
+    program(f"AggregationMethod.{_name}")(_value)
+program("AggregationMethod.DEFAULT")(0)
 
 
 for _name, _member in {
     "executing_eagerly": lambda: False,
+    "python.ops.summary_op_util.skip_summary": lambda: False,  # true only for later replicas
     "test.is_gpu_available": lambda *args, **kwargs: torch.cuda.is_available(),
     "test.is_built_with_cuda": torch.backends.cuda.is_built,
     "test.gpu_device_name": lambda: "/device:GPU:0" if torch.cuda.is_available() else "",

@@ -54,9 +54,13 @@ def refuse_cluster() -> NoReturn:
     supervisor.unsupported("a worker of a TensorFlow cluster (for several processes, use torchrun)")
 
 
+@program("tables_initializer", "initialize_all_tables", "initializers.tables_initializer")
+def tables_initializer(name: str = "init_all_tables") -> Operation:
+    return branches.group(*get_collection(GraphKeys.TABLE_INITIALIZERS), name=name)
+
+
 def _local_init_op() -> Operation:
-    tables = get_collection(GraphKeys.TABLE_INITIALIZERS)
-    return branches.group(tensor_methods.local_variables_initializer(), *tables)
+    return branches.group(tensor_methods.local_variables_initializer(), tables_initializer())
 
 
 #: What a scaffold or a supervisor uses unless told otherwise: its collection, and how to make it.

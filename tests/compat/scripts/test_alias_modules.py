@@ -7,6 +7,8 @@ import sys
 
 import numpy as np
 import pytest
+from program_support import real_tensorflow
+from support import read_events
 
 import torchtfutil
 from torchtfutil.compat.scripts.absent_names import is_unknown_to_tensorflow
@@ -54,6 +56,39 @@ def test_private_modules_have_the_public_functions(tf):
     names = {}
     exec("from tensorflow.python.ops.math_ops import *", names)
     assert (array_ops.concat, names["reduce_sum"]) == (tf.concat, tf.reduce_sum)
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "public"),
+    [
+        ("python.client.session", "Session", ""),
+        ("python.training.training", "Saver", ".train"),
+        ("python.framework.errors_impl", "NotFoundError", ".errors"),
+        ("contrib.layers.python.layers.layers", "batch_norm", ".contrib.layers"),
+    ],
+)
+def test_inner_modules_can_be_imported_whole(module, name, public, tf):
+    exec(f"from tensorflow.{module} import *", names := {})
+    assert names[name] is getattr(importlib.import_module(f"tensorflow{public}"), name)
+
+
+@pytest.fixture(scope="module")
+def real():
+    """Imported before `undo_installing` notes what to put back. It cannot be imported twice."""
+    return real_tensorflow()
+
+
+def test_tensorboard_parts_from_a_tensorflow_that_was_imported_earlier(real, monkeypatch):
+    from tensorboard.compat import tf as chosen
+    from torch.utils.tensorboard import SummaryWriter
+
+    for name in ("__version__", "io"):  # as if it had chosen the real one
+        monkeypatch.setitem(vars(chosen), name, getattr(real, name))
+    torchtfutil.compat.install()
+    assert importlib.import_module("tensorflow").__version__ == "1.15.5"
+    with SummaryWriter("logs") as writer:
+        writer.add_scalar("loss", 2)
+    assert [each.value for each in read_events("logs").Scalars("loss")] == [2]
 
 
 def test_importing_a_function_as_a_module_leaves_it_in_place(tf):

@@ -13,16 +13,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from absl import flags as absl_flags
-from program_support import assert_program_parity, real_tensorflow, run_program, stand_in
+from program_support import assert_program_parity, outcome, real_tensorflow, run_program, stand_in
 
 import torchtfutil
-
-
-def outcome(function, *args, **kwargs):
-    try:
-        return function(*args, **kwargs)
-    except Exception as error:
-        return type(error).__name__
 
 
 def test_flags_parse_themselves_at_the_first_read(monkeypatch):
@@ -120,12 +113,25 @@ def test_settings_are_nested_and_checked():
         config.device_count["GPU"] = 0
         with tf.Session(config=config) as session:
             options = tf.RunOptions(report_tensor_allocations_upon_oom=True)
+            session.run(tf.tables_initializer())
             value = session.run(tf.constant(2) + 1, options=options)
         return value, str(config), outcome(setattr, config.gpu_options, "allow_grwth", True)
 
     assert_program_parity(program)
     cpu = stand_in().python.client.device_lib.list_local_devices()[0]
     assert (cpu.name, cpu.device_type) == ("/device:CPU:0", "CPU")
+
+
+def test_device_specs():
+    def program(tf):
+        texts = ["", "/gpu:1", "CPU", "/job:a/replica:0/task:2/device:TPU:3", "/device:GPU:*", "/x"]
+        parsed = [outcome(lambda x: tf.DeviceSpec.from_string(x).to_string(), x) for x in texts]
+        spec = tf.DeviceSpec(device_type="gpu", device_index=0)
+        spec.merge_from(tf.DeviceSpec(device_index=1))
+        with tf.device(tf.train.replica_device_setter(0)), tf.device(spec):
+            return parsed, tf.constant(1).device, spec.device_index
+
+    assert_program_parity(program)
 
 
 def test_nests():
@@ -163,7 +169,7 @@ def test_hyperparameters_keep_their_types():
         assert outcome(make().parse, text) == "ValueError", text
     for name, value in {"steps": 1.0, "on": 1, "rate": True, "name": 3, "sizes": ["a"]}.items():
         assert outcome(make().set_hparam, name, value) == "ValueError", name
-    assert outcome(make().add_hparam, "rate", 1) == outcome(make, parse=1) == "ValueError"
+    assert outcome(make().add_hparam, "rate", 1) == outcome(lambda: make(parse=1)) == "ValueError"
 
 
 def test_mnist_is_fetched_once_and_batched_by_epochs(tmp_path):
