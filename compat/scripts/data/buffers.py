@@ -93,9 +93,9 @@ class Buffer:
             self.finish(cancel=True)
 
 
-def new_thread(function: Callable[..., Any], *args: Any, daemon: bool = True) -> threading.Thread:
-    """One that is yet to be started."""
-    thread = threading.Thread(target=function, args=args, daemon=daemon, name="torchtfutil-input")
+def new_thread(function: Callable[..., Any], *args: Any) -> threading.Thread:
+    """One that is yet to be started, and that never keeps Python from ending."""
+    thread = threading.Thread(target=function, args=args, daemon=True, name="torchtfutil-input")
     with _lock:
         _threads.add(thread)
     return thread

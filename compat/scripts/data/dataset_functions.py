@@ -15,7 +15,7 @@ from torchtfutil.compat.scripts.data.elements import CPU, STRUCTURE, Element, fl
 from torchtfutil.compat.scripts.data.stages import Mark
 from torchtfutil.compat.scripts.graph.session_state import SessionState
 from torchtfutil.compat.scripts.graph.unknown_ranks import call_for_shapes
-from torchtfutil.compat.trace import tracer
+from torchtfutil.compat.trace import Tensor, tracer
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,18 @@ class TracedFunction:
         cls, function: Callable[..., Any], specs: Any, tensors: Callable[[Any], Any]
     ) -> "TracedFunction":
         """`tensors` checks what the function returns, and makes a structure of tensors of it."""
-        trace, results = tracer.current(), []
+        trace, results, inner = tracer.current(), [], []
 
         def traced() -> list[Any]:
+            inner.append(trace.block.graph)
             given = STRUCTURE.map(lambda x: trace.input("args", x.sizes, x.dtype), specs)
             results.append(tensors(function(*given) if type(given) is tuple else function(given)))
             return flat(results[0])
 
         (block,), captured, _ = trace_blocks([traced])
+        # As in TensorFlow, the function's summaries and losses stay out of the graph's collections.
+        for items in trace.ledger.collections.values():
+            items[:] = [x for x in items if not _is_in(inner[0], x)]
         return cls(block, captured, results[0])
 
     @property
@@ -48,6 +52,10 @@ class TracedFunction:
             kernel_of(x).effect is Effect.RANDOM or x.meta.get("op") == "PyFunc" for x in nodes
         )
         return Mark.RANDOM if any(draws) else Mark.NONE
+
+
+def _is_in(graph: fx.Graph, item: Any) -> bool:
+    return isinstance(item, Tensor) and item.node is not None and item.node.graph is graph
 
 
 def has_seeded_draws(nodes: Iterable[fx.Node]) -> bool:

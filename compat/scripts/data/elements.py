@@ -9,15 +9,25 @@ import torch
 from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.ir.shapes import TensorShape
 from torchtfutil.compat.ops.nests import NEST
+from torchtfutil.compat.scripts.data.sparse_tensors import SparseTensor, SparseTensorValue
 from torchtfutil.compat.scripts.graph.array_values import from_array
 from torchtfutil.compat.scripts.graph.tf_errors import InvalidArgumentError
 from torchtfutil.compat.trace import Tensor
 
 CPU = torch.device("cpu")
-#: To `tf.data`, a list is one tensor.
-STRUCTURE = replace(NEST, kinds=(tuple, dict), visit=None)
 #: The values of an element's tensors, in the order of `STRUCTURE`.
 Element = tuple[Any, ...]
+
+
+def _rebuilt(tree: Any, parts: list[Any]) -> Any:
+    """A sparse tensor is a named tuple whose class depends on what it holds."""
+    if isinstance(tree, SparseTensorValue):
+        return SparseTensor._make(parts)
+    return NEST.rebuild(tree, parts)
+
+
+#: To `tf.data`, a list is one tensor.
+STRUCTURE = replace(NEST, kinds=(tuple, dict), visit=None, rebuild=_rebuilt)
 
 
 @dataclass(frozen=True)

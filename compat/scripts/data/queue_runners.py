@@ -41,13 +41,14 @@ class QueueRunner:
     def create_threads(
         self, sess: Any, coord: Coordinator | None = None, daemon: bool = False, start: bool = False
     ) -> list[threading.Thread]:
+        """The threads are always daemons: one that waits for room would keep Python from ending."""
         with self._lock:
             if self._running.get(sess):
                 return []
             self._running[sess], self.exceptions_raised = len(self.enqueue_ops), []
-        threads = [new_thread(self._fill, sess, x, coord, daemon=daemon) for x in self.enqueue_ops]
+        threads = [new_thread(self._fill, sess, x, coord) for x in self.enqueue_ops]
         if coord is not None:
-            threads.append(new_thread(self._cancel_at_stop, sess, coord, daemon=daemon))
+            threads.append(new_thread(self._cancel_at_stop, sess, coord))
         for thread in threads:
             if coord is not None:
                 coord.register_thread(thread)

@@ -1,6 +1,7 @@
 """`tf.data` against TensorFlow, and what becomes of its threads."""
 
 import gzip
+import random
 import threading
 import time
 from collections import namedtuple
@@ -89,6 +90,44 @@ PIPELINES = {
 @pytest.mark.parametrize("name", PIPELINES)
 def test_a_pipeline_gives_tensorflows_elements(name):
     assert_program_parity(lambda tf: read(tf, PIPELINES[name](tf, tf.data.Dataset)))
+
+
+STEPS = [
+    lambda x, n: x.take(5 * n),
+    lambda x, n: x.skip(n),
+    lambda x, n: x.repeat(n),
+    lambda x, n: x.shard(n, n - 1),
+    lambda x, n: x.prefetch(n),
+    lambda x, n: x.concatenate(x.take(n)),
+    lambda x, n: x.filter(lambda y: y % 4 < n),
+    lambda x, n: x.map(lambda y: y + n, n),
+    lambda x, n: x.batch(n, n == 3).map(lambda y: y[::-1]).unbatch(),
+    lambda x, n: x.zip((x, x.skip(n))).map(lambda a, b: a + b),
+    lambda x, n: x.interleave(lambda y: x.range(y % 4), n, 4 - n),
+]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_pipelines(seed):
+    def program(tf):
+        draws, dataset = random.Random(seed), tf.data.Dataset.range(11)
+        for step in draws.choices(STEPS, k=5):
+            dataset = step(dataset, draws.randint(1, 3))
+        return read(tf, dataset)
+
+    assert_program_parity(program)
+
+
+def test_sparse_tensors_pass_and_summaries_stay_inside():
+    def program(tf):
+        def sparse(x):
+            tf.summary.scalar("inner", x)
+            return tf.SparseTensor(tf.reshape(x, [1, 1]), [2.0], [3])
+
+        dataset = tf.data.Dataset.range(3).map(sparse).skip(1).map(tf.sparse.to_dense)
+        return read(tf, dataset)[1], tf.summary.merge_all() is None
+
+    assert_program_parity(program)
 
 
 def test_arguments_are_fed_at_initialization():
