@@ -97,7 +97,7 @@ class _TensorClass(type):
         return isinstance(instance, Tensor) and not isinstance(instance, Variable | Operation)
 
 
-program("Variable", "VariableV1", "python.ops.variables.RefVariable")(
+program("Variable", "python.ops.variables.VariableV1", "python.ops.variables.RefVariable")(
     _VariableClass("Variable", (), {})
 )
 program("Tensor")(_TensorClass("Tensor", (), {}))

@@ -8,7 +8,6 @@ import importlib
 import importlib.util
 import inspect
 import math
-import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -43,8 +42,6 @@ def put_back() -> None:
 
 class _Watcher(MetaPathFinder):
     def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if fullname == "keras":  # which programs import for its data sets
-            os.environ.setdefault("KERAS_BACKEND", "torch")
         spec = PathFinder.find_spec(fullname, path) if fullname in _REPAIRS else None
         if spec is None or type(spec.loader) is not SourceFileLoader:
             return None

@@ -89,15 +89,6 @@ def warm_start(
         _start_from(reader, old_names.get(name, name), variable)
 
 
-@framework()
-def get_variables_to_restore(include: Any = None, exclude: Any = None) -> list[Variable]:
-    if not all(isinstance(each, list | tuple | None) for each in (include, exclude)):
-        raise TypeError("include and exclude must be lists of scopes.")
-    unwanted = {x for scope in exclude or () for x in get_variables(scope)}
-    scopes = [None] if include is None else include
-    return [x for scope in scopes for x in get_variables(scope) if x not in unwanted]
-
-
 def _present(reader: Reader, var_list: Any) -> dict[str, Variable]:
     named = by_stored_name(var_list)
     if missing := [name for name in named if not reader.has_tensor(name)]:

@@ -5,8 +5,7 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from torchtfutil.compat.guard.import_aliases import LEGACY_PACKAGES
-from torchtfutil.compat.scripts.alias_modules import Finder
+from torchtfutil.compat.scripts.alias_modules import PACKAGES, Finder
 from torchtfutil.compat.scripts.graph import program_graph
 from torchtfutil.compat.scripts.library import script_network
 from torchtfutil.state import session
@@ -18,9 +17,9 @@ def undo_installing(monkeypatch, tmp_path):
 
     def is_replaced(name, module):
         is_local = str(vars(module).get("__file__")).startswith(str(tmp_path))
-        return is_local or name.partition(".")[0] in LEGACY_PACKAGES
+        return is_local or name.partition(".")[0] in PACKAGES
 
-    modules = {k: v for k, v in sys.modules.items() if k.partition(".")[0] in LEGACY_PACKAGES}
+    modules = {k: v for k, v in sys.modules.items() if k.partition(".")[0] in PACKAGES}
     members = {module: dict(vars(module)) for module in (np, PIL.Image, multiprocessing.spawn)}
     for name in ("argv", "meta_path", "path"):
         monkeypatch.setattr(sys, name, list(getattr(sys, name)))

@@ -15,7 +15,7 @@ import torchtfutil
 from torchtfutil.compat import ops
 from torchtfutil.compat.guard.importer import Importer
 from torchtfutil.compat.guard.missing_names import Missing
-from torchtfutil.compat.ir.exposed import Exposed
+from torchtfutil.compat.ir.exposed import Exposed, Extensible
 from torchtfutil.compat.scripts.program_names import PROGRAM_MEMBERS
 from torchtfutil.compat.trace import Operation, Tensor, Variable
 
@@ -34,7 +34,7 @@ TWICE = {
     "it takes or gives IndexedSlices": (
         r"(\w+\.)?(gradients|clip_by_\w+|global_norm|cast|scalar_mul|convert_to_tensor)"
     ),
-    "it is a class, and no stand-in for one": r"Variable",
+    "isinstance answers as in TensorFlow": r"Variable|Tensor",
     "it uses the session": r"(tfutil|dnnlib\..*)\.(init_tf|assert_tf_\w+|create_var_\w+|Network)",
     "it leaves torch tensors as they are": r"nest\.\w+",
 }
@@ -78,10 +78,11 @@ def test_the_attributes_that_source_reaches(tf):
     added = {
         name
         for kind in subclasses(Exposed)
-        for name in kind.EXPOSED
+        for name in (dir(kind) if issubclass(kind, Extensible) else kind.EXPOSED)
         if is_for_programs(inspect.getattr_static(kind, name, None))
     }
-    assert added == {"initialized_value"}  # which adds nodes, and runs none
+    # At most, these add nodes. They run none.
+    assert added == {"dtype", "initialized_value", *of_variables} - {"trainable"}
 
 
 def built_in_a_program(tf, line):
@@ -104,7 +105,15 @@ def built_in_a_program(tf, line):
     "line",
     [
         *("x.eval()", "x.graph", "x.home", "x.op.run()", "x.op.graph", "x.op.inputs", "v.store"),
-        *("v.load(1)", "v.initializer", "v.initialized_value().eval()", "v.op.node_def"),
+        *(
+            "v.load(1)",
+            "v[...].assign",
+            "v.count_up_to(1)",
+            "v.value()",
+            "v.initializer",
+            "v.initialized_value().eval()",
+            "v.op.node_def",
+        ),
         *("tf.get_default_graph().finalize()", "tf.get_default_graph().as_graph_def()"),
         *("tf.Session()", "tf.py_func(len, [x], [])", "tf.gfile.Open('marker', 'w').write('')"),
         *("tf.train.Saver()", "import dnnlib.tflib; dnnlib.tflib.run(x)"),
