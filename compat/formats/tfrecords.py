@@ -74,13 +74,9 @@ def opened(path: str | bytes | Path, compression: str) -> Iterator[IO[bytes]]:
 def read_records(path: str | Path, compression: str = "") -> Iterator[bytes]:
     with opened(path, compression) as file:
         for index in itertools.count():
-            try:
-                if not (header := file.read(_HEADER.size)):
-                    return
-                data = _checked_data(file, _length(header, path, index), path, index)
-            except zlib.error as error:
-                raise _damage(path, index, f"is not compressed with {compression}") from error
-            yield data
+            if not (header := file.read(_HEADER.size)):
+                return
+            yield _checked_data(file, _length(header, path, index), path, index)
 
 
 def framed(data: bytes) -> bytes:

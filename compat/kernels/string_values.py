@@ -23,6 +23,10 @@ _MOVERS = names(
 _PLAIN_KEYS = (int, slice, type(None), type(...))
 
 
+class _OnlyForNumbers(AttributeError, ValueError):
+    """A ValueError too, so that the graph adds the operation's name and line."""
+
+
 class Strings:
     """`array` is an object array of bytes, which nothing may write to. It stays on the CPU."""
 
@@ -67,7 +71,7 @@ class Strings:
 
     def __getattr__(self, name: str) -> Any:
         if name not in _MOVERS:
-            raise AttributeError(f"strings have no {name}")
+            raise _OnlyForNumbers(f"{name} cannot take strings")
         return partial(_moved, getattr(torch.Tensor, name), self)
 
     def __repr__(self) -> str:

@@ -93,8 +93,8 @@ def print_and_pass(
         shown = "".join(f"[{_start(_array(value), count)}]" for value in values)
         print(as_bytes(message or "").decode(errors="replace") + shown, file=sys.stderr)
 
-    printing = host_operation("Print", show, *map(convert, data), is_continuous=True)
-    return types.identity_after([tracer.current().node_of(printing)], input_, name)
+    printing = host_operation("PrintV2", show, *map(convert, data), is_continuous=True)
+    return types.identity_after([tracer.current().node_of(printing)], input_, name or "Print")
 
 
 def _writer(target: Any, end: str) -> Callable[[str], Any]:

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
@@ -25,7 +26,11 @@ class SparseTensor(SparseTensorValue):
     """A tuple, so that sessions, branches and datasets carry it as any nested structure."""
 
     def __new__(cls, indices: Any, values: Any, dense_shape: Any) -> "SparseTensor":
+        if not isinstance(indices, Tensor | np.ndarray | list | tuple):  # as a dataset's types are
+            return super().__new__(cls, indices, values, dense_shape)
         parts = convert(indices, dtypes.int64), convert(values), convert(dense_shape, dtypes.int64)
+        if parts[2].shape.ndims == 2:
+            supervisor.unsupported("a batch of sparse tensors (make them dense, or batch first)")
         for part, rank in zip(parts, (2, 1, 1), strict=True):
             part.set_shape([None] * rank)
         return super().__new__(cls, *parts)
@@ -33,11 +38,7 @@ class SparseTensor(SparseTensorValue):
     @classmethod
     def _make(cls, iterable: Any) -> Any:
         parts = SparseTensorValue(*iterable)
-        if not isinstance(parts.values, Tensor):
-            return parts
-        if parts.values.shape.ndims not in (None, 1):
-            supervisor.unsupported("a batch of sparse tensors (make them dense, or batch first)")
-        return cls(*parts)
+        return parts if isinstance(parts.values, np.ndarray) else cls(*parts)
 
     @property
     def dtype(self) -> dtypes.DType:

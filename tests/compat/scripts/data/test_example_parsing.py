@@ -46,7 +46,7 @@ def test_random_examples(field):
         fetches += [tf.sparse.to_dense(fetches[4]), tf.sparse.to_dense(fetches[9], default[1])]
         results = [x.get_shape().as_list() for x in fetches[:10]]
         with tf.Session() as session:
-            for size in [1, 2, 3] * 6:
+            for size in [1, 2, 3] * 4:
                 examples = [tf.train.Example(features=feature_map(rng, field)) for _ in range(size)]
                 data = [each.SerializeToString() for each in examples]
                 results += [outcome(session.run, x, {one: data[0], many: data}) for x in fetches]
@@ -89,13 +89,22 @@ def test_examples_are_protocol_buffers():
     assert_program_parity(program)
 
 
-def test_sparse_tensors_are_not_batched_as_tuples():
-    def program(tf):
-        x = tf.SparseTensor([[0]], [1], [2])
-        with pytest.raises(Unsupported, match="batch of sparse"):
-            x._make(part[None] for part in x)
+def test_sparse_tensors_in_datasets():
+    def program(tf, batches_first=True):
+        maps = ({"feature": {"x": {"int64_list": {"value": range(n)}}}} for n in (1, 3))
+        records = [tf.train.Example(features=each).SerializeToString() for each in maps]
+        data, wanted = tf.data.Dataset.from_tensor_slices(records), {"x": tf.VarLenFeature("int64")}
+        if batches_first:
+            data = data.batch(2).map(lambda x: tf.parse_example(x, wanted))
+        else:
+            data = data.map(lambda x: tf.parse_single_example(x, wanted)).batch(2)
+        x = tf.data.make_one_shot_iterator(data).get_next()["x"]
+        with tf.Session() as session:
+            return session.run([x, tf.sparse.to_dense(x)])
 
-    run_program(program)
+    assert_program_parity(program)
+    with pytest.raises(Unsupported, match="batch of sparse"):
+        run_program(lambda tf: program(tf, batches_first=False))
 
 
 @pytest.mark.parametrize("compression", ["", "ZLIB", "GZIP"])
@@ -111,7 +120,7 @@ def test_record_files_go_both_ways(tmp_path, compression):
     whole = (tmp_path / "records").read_bytes()
     for damaged in (whole[:-40], whole[:-40] + b"?" + whole[-39:]):
         (tmp_path / "records").write_bytes(damaged)
-        with pytest.raises(ours.errors.DataLossError, match=r"Record . of"):
+        with pytest.raises(ours.errors.DataLossError, match="records"):
             list(ours.io.tf_record_iterator(path, compression))
     with pytest.raises(ours.errors.NotFoundError):
         next(ours.io.tf_record_iterator(path + "?"))

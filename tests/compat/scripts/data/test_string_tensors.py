@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from program_support import assert_program_parity, run_program
 
+from torchtfutil.base.errors import Error
 from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.trace import convert
 
@@ -68,13 +69,12 @@ def test_constants_and_types():
         lambda tf, x: tf.reduce_sum(x),
         lambda tf, x: tf.constant(["a", 1]),
         lambda tf, x: tf.Variable(x),
+        lambda tf, x: tf.Session().run(tf.unique(x)),
         lambda tf, x: tf.Session().run(x, {x: [1]}),
     ],
 )
 def test_strings_are_no_numbers(misuse):
-    with pytest.raises(
-        (TypeError, ValueError, supervisor.Unsupported), match=r"string|bytes or text"
-    ):
+    with pytest.raises((TypeError, ValueError, Error), match=r"string|bytes or text"):
         run_program(lambda tf: misuse(tf, tf.constant(["a"])))
 
 
