@@ -66,7 +66,8 @@ def decode_csv(
     chosen: Sequence[int] | None,
 ) -> tuple[Any, ...]:
     """A column whose default is empty is required."""
-    rows, quoting = [], csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE
+    rows = []
     for record in records.array.flat:
         lines = [record.decode("latin-1")]
         try:

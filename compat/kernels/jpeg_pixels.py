@@ -21,7 +21,7 @@ def read(
     image.draft(mode, (image.width / ratio, image.height / ratio))
     image.decoderconfig = (ratio, is_fast)
     if is_by_hand:
-        return _mixed(*map(np.asarray, image.split()), steps)
+        return _mixed(*map(np.asarray, image.split()), steps=steps)
     pixels = np.atleast_3d(image)
     if image.mode == "CMYK":
         if channels == 1:
@@ -65,7 +65,7 @@ def _smoothed(plane: np.ndarray, steps: tuple[int, int]) -> np.ndarray:
     return x[: plane.shape[0], : plane.shape[1]].astype(np.int32) - 128
 
 
-def _mixed(luma: np.ndarray, blue: Any, red: Any, steps: tuple[int, int]) -> np.ndarray:
+def _mixed(luma: np.ndarray, blue: Any, red: Any, *, steps: tuple[int, int]) -> np.ndarray:
     blue, red = _smoothed(blue, steps), _smoothed(red, steps)
     pixels = np.empty((*luma.shape, 3), np.uint8)
     # The weights of the JFIF standard, in 65,536ths.

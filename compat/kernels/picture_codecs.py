@@ -67,7 +67,7 @@ def decode(
                 pixels = _gif(image, channels, keeps_frames)
     if pixels.itemsize != dtype.itemsize:
         raise ValueError(f"a {kind} image cannot be decoded to 16 bits")
-    return torch.from_numpy(np.require(pixels, requirements="CW")).to(context.device)
+    return torch.from_numpy(np.require(pixels, requirements=["C", "W"])).to(context.device)
 
 
 def jpeg_shape(context: Context, contents: Strings, dtype: torch.dtype) -> Tensor:
@@ -80,7 +80,7 @@ def _gif(image: Any, channels: int, keeps_frames: bool) -> np.ndarray:
         raise ValueError(f"a GIF has 3 channels, not {channels}")
     if not keeps_frames and image.n_frames > 1:
         raise ValueError(f"the GIF has {image.n_frames} frames; use tf.image.decode_gif")
-    frames = np.stack([each.convert("RGB") for each in ImageSequence.Iterator(image)])
+    frames = np.stack([np.asarray(each.convert("RGB")) for each in ImageSequence.Iterator(image)])
     return frames if keeps_frames else frames[0]
 
 
@@ -124,11 +124,11 @@ def _png_samples(image: Any, data: bytes, depth: int) -> np.ndarray:
     if image.mode in ("P", "1"):
         has_alpha = "transparency" in image.info
         image = image.convert("L" if image.mode == "1" else "RGBA" if has_alpha else "RGB")
-    pixels = np.atleast_3d(image).astype(np.uint16 if depth == 16 else np.uint8, copy=False)
+    pixels: Any = np.atleast_3d(image).astype(np.uint16 if depth == 16 else np.uint8, copy=False)
     if layout not in _LOW_BYTES:
         return pixels
     with _opened(data, "PNG") as again:
-        again.tile = [type(again.tile[0])(*again.tile[0][:3], _LOW_BYTES[layout])]
+        again.tile = [(*again.tile[0][:3], _LOW_BYTES[layout])]
         low = np.asarray(again)
     return pixels[..., ::3] << 8 | low[..., 1::2] if layout == "LA;16B" else pixels << 8 | low
 

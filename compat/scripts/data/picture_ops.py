@@ -20,7 +20,7 @@ _STILL = "JPEG PNG GIF"  # TensorFlow's decoders of the first two take all three
 def _decoded(op: str, contents: Any, allowed: str, channels: Any, *rest: Any, **given: Any) -> Any:
     if (channels := int(channels or 0)) not in range(5):
         raise ValueError(f"An image cannot have {channels} channels.")
-    args = (picture_codecs.decode, CONTEXT, one_string(contents), allowed, channels, *rest)
+    args: Any = (picture_codecs.decode, CONTEXT, one_string(contents), allowed, channels, *rest)
     return emit(op, *args, **{"shape": (None, None, channels or None), "dtype": _BYTE, **given})
 
 

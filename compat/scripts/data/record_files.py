@@ -13,6 +13,7 @@ from torchtfutil.compat.scripts.program_names import offer
 from torchtfutil.compat.scripts.system.file_system import as_tf_errors, local_path
 
 _record_io = "tensorflow.python_io tensorflow.io tensorflow.python.lib.io.tf_record"
+_BY_NUMBER: dict[Any, str] = {1: "ZLIB", 2: "GZIP"}
 
 for _name, _kind in example_messages.CLASSES.items():
     _file = "example_pb2" if _name.endswith("Example") else "feature_pb2"
@@ -57,7 +58,7 @@ class TFRecordOptions:
     def get_compression_type_string(cls, options: Any) -> str:
         kind = options.compression_type if isinstance(options, cls) else options
         kind = kind.decode() if isinstance(kind, bytes) else kind or ""
-        if (kind := {1: "ZLIB", 2: "GZIP"}.get(kind, kind)) not in tfrecords.WINDOW_BITS:
+        if (kind := _BY_NUMBER.get(kind, kind)) not in tfrecords.WINDOW_BITS:
             raise ValueError(f"{kind!r} is no compression type. Use '', 'ZLIB' or 'GZIP'.")
         return kind
 

@@ -36,7 +36,7 @@ class SparseTensor(SparseTensorValue):
         return super().__new__(cls, *parts)
 
     @classmethod
-    def _make(cls, iterable: Any) -> Any:
+    def _make(cls, iterable: Any) -> Any:  # type: ignore[override]
         parts = SparseTensorValue(*iterable)
         return parts if isinstance(parts.values, np.ndarray) else cls(*parts)
 

@@ -83,6 +83,8 @@ def test_jpeg_has_tensorflows_pixels():
         return [*(tf.image.decode_jpeg(x, **each) for each in options), tf.io.is_jpeg(x)]
 
     decodings(decoders, list(jpegs()))
+    plain = saved("JPEG", subsampling=0)
+    decodings(lambda tf, x: [tf.io.decode_and_crop_jpeg(x, [2, 9, 5, n]) for n in (7, 99)], [plain])
     whole = saved("JPEG", "CMYK")
     decodings(lambda tf, x: [tf.io.decode_jpeg(x, 3), tf.io.extract_jpeg_shape(x)], [whole])
 
