@@ -79,7 +79,7 @@ class _Check:
     def _own_module(self, name: str) -> _Module | None:
         if name not in self._modules:
             self._modules[name] = None
-            keys = () if name == "torchtfutil" else (f"{name}.__init__", name)
+            keys = () if name.partition(".")[0] == "torchtfutil" else (f"{name}.__init__", name)
             for folder, key in ((folder, key) for folder in self._folders for key in keys):
                 if (path := folder / f"{key.replace('.', '/')}.py").is_file():
                     self._modules[name] = self.parse(key, path)

@@ -104,6 +104,7 @@ def _numpy(_: Any) -> None:
     pairs = (each.split("=") for each in _NUMPY_RENAMES.split())
     _add(np, **{old: getattr(np, new) for old, new in pairs})
     _add(np, **{kind.__name__: kind for kind in (int, float, complex, object, str)})
+    _add(np.lib, pad=np.pad)
     _add(np, NINF=-np.inf, math=math, asscalar=lambda a: a.item())
     _add(np, asfarray=lambda a, dtype=np.float64: np.asarray(a, np.result_type(dtype, 0.0)))
     _add(np, in1d=lambda ar1, ar2, **options: np.isin(ar1, ar2, **options).ravel())

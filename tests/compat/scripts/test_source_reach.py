@@ -52,7 +52,7 @@ def is_for_programs(value):
         return any(map(is_for_programs, [value.func, *value.args]))
     value = inspect.unwrap(getattr(value, "fget", value))
     is_code = inspect.isroutine(value) or inspect.isclass(value)
-    return str((value if is_code else type(value)).__module__).startswith(SCRIPTS)
+    return str(getattr(value if is_code else type(value), "__module__", "")).startswith(SCRIPTS)
 
 
 def subclasses(kind):

@@ -1,6 +1,7 @@
 """What libraries have dropped since 2019."""
 
 import collections
+import importlib.util
 import inspect
 import sys
 import time
@@ -52,6 +53,18 @@ def test_python_numpy_and_pillow():
     assert PIL.Image.ANTIALIAS == PIL.Image.LANCZOS
     font = PIL.ImageFont.load_default()
     assert font.getsize("aaa")[0] > font.getsize("a")[0] > 0
+
+
+def test_imp_is_there_in_a_python_without_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "imp", None)
+    del sys.modules["imp"]
+    find = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda x: None if x == "imp" else find(x))
+    torchtfutil.compat.install()
+    imp = sys.modules["imp"]
+    Path("old.py").write_text("RATE = 2")
+    assert imp.load_source("settings", str(Path("old.py").absolute())).RATE == 2
+    assert (sys.modules["settings"].RATE, imp.new_module("a").__name__) == (2, "a")
 
 
 def test_a_newer_scipy_is_repaired_when_it_is_imported(monkeypatch, tmp_path):
