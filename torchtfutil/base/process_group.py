@@ -160,6 +160,17 @@ def meet(place: str, text: str, seconds: float) -> tuple[str, list[str]]:
     return key, texts
 
 
+def text_of_rank_0(place: str, text: str, seconds: float = 60) -> str:
+    """What rank 0 had at this place, or else `text`. Any thread may ask, and rank 0 never waits."""
+    if not can_meet():
+        return text
+    _Shared.meetings[place] += 1
+    key = f"{place} {_Shared.meetings[place]}"
+    if _Shared.rank == 0:
+        announce(key, text)
+    return next(iter(heard(key, [0], seconds)), text)
+
+
 def gather(value: Value) -> list[Value]:
     """Every rank's value, in order of rank. Every rank must call this."""
     if get_world_size() == 1:

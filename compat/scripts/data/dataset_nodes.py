@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from torchtfutil.base.process_group import text_of_rank_0
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.scripts.data import elements
 from torchtfutil.compat.scripts.data.dataset_functions import BoundFunction, TracedFunction
@@ -62,9 +63,15 @@ def setting(given: Any, what: str = "", least: int | None = None) -> Operand:
 def seed_of(seed: Any, op: str) -> Operand:
     """TensorFlow's rule: the op's seed, or with only the graph's seed, the op's identity."""
     graph = default_graph()
-    own = setting(graph.trace.unique_path(f"{op}/seed") if seed is None else seed)
+    place = graph.trace.unique_path(f"{op}/seed")
+    own = setting(place if seed is None else seed)
     common, is_fixed = graph.seed, seed is not None or graph.seed is not None
-    return Operand(own.inputs, lambda *given: Seed(f"{common} {own.value(*given)}", is_fixed))
+
+    def value(*given: Any) -> Seed:
+        # A program that draws its seed has another on each rank, and the shares would overlap.
+        return Seed(text_of_rank_0(place, f"{common} {own.value(*given)}"), is_fixed)
+
+    return Operand(own.inputs, value)
 
 
 def _operand(argument: Any) -> Operand:

@@ -1,7 +1,8 @@
 """Under torchrun, what belongs to the model starts as rank 0's, and is equal at every update.
 
 That is what is trained, what `get_variable` has made, and all of a network. Any other variable
-stays each rank's own once it is initialized, because programs keep their batches in such.
+stays each rank's own once it is initialized, because programs keep their batches in such. Local
+variables are its own from the start.
 """
 
 import weakref
@@ -17,6 +18,7 @@ from torchtfutil.compat.ir.blocks import Block, GraphStore, VariableName, access
 from torchtfutil.compat.kernels.value_kernels import assign_variable
 from torchtfutil.compat.scripts.graph.session_state import SessionState
 from torchtfutil.compat.trace.tracer import Trace
+from torchtfutil.state.collection_store import GraphKeys
 from torchtfutil.training.checksums import checksum, checksums
 
 Values = Mapping[VariableName, torch.Tensor]
@@ -29,7 +31,9 @@ _written = weakref.WeakKeyDictionary[Block, tuple[set[VariableName], set[Variabl
 def kept_equal(trace: Trace, state: SessionState, block: Block) -> Iterator[None]:
     """Around a run. Every rank must make those that initialize or train."""
     if block not in _written:
-        _written[block] = _writes(block, _initializes), _writes(block, _trains)
+        local = trace.ledger.collections.get(GraphKeys.LOCAL_VARIABLES, ())
+        initialized = _writes(block, _initializes) - {((), x.local_name) for x in local}
+        _written[block] = initialized, _writes(block, _trains)
     initialized, trained = _written[block]
     versions = state.resource(kept_equal, dict[VariableName, int])
 
@@ -64,10 +68,11 @@ def _model(trace: Trace, state: SessionState) -> Values:
     def held(store: GraphStore, path: tuple[str, ...]) -> Values:
         return {(path, name): value for name, value in store.variables().items()}
 
+    local = set(trace.ledger.collections.get(GraphKeys.LOCAL_VARIABLES, ()))
     found = {
         ((), x.local_name): state.value_of(x)
         for key, x in trace.ledger.variables.items()
-        if (x.trainable or key != x.name) and state.is_initialized(x)
+        if (x.trainable or key != x.name) and x not in local and state.is_initialized(x)
     }
     for name, network in trace.store.children_by_name().items():
         found |= held(network, (name,))

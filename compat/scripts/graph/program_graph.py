@@ -34,6 +34,7 @@ class _Surroundings(threading.local):
 
     after: tuple[fx.Node, ...] = ()
     placement, gradient_depth = "", 0
+    lift = None
     may_grow = False  # even if the graph is finalized
     is_hidden = is_importing = False
     overrides: Mapping[str, str] = MappingProxyType({})  # the gradient's name, by type of op
@@ -58,7 +59,7 @@ class ProgramTrace(Trace):
     placement, gradient_depth = _per_thread("placement"), _per_thread("gradient_depth")
     may_grow, is_importing = _per_thread("may_grow"), _per_thread("is_importing")
     names, is_hidden = _per_thread("names"), _per_thread("is_hidden")
-    overrides = _per_thread("overrides")
+    overrides, lift = _per_thread("overrides"), _per_thread("lift")
 
     def __init__(self, graph: "Graph") -> None:
         block, names = BlockBuilder(None), UniqueNames()

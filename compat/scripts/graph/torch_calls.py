@@ -63,7 +63,7 @@ def trace_call(graph: Graph, function: Callable[..., Any], args: Any, kwargs: An
 
     ledger = replace(ledger, collections={k: [*v] for k, v in ledger.collections.items()})
     changes = {"block": builder, "after": (), "names": UniqueNames(), "ledger": ledger}
-    with graph.lock, graph.as_default(), trace.changed(**changes, lift=lift):
+    with graph.lock, graph.as_default(), trace.changed(**changes, lift=lift, may_grow=True):
         args, kwargs = ARGUMENTS.map(lift, (args, kwargs))
         result = ARGUMENTS.map(lift, function(*args, **kwargs))
         nodes = [trace.node_of(x) for x in ARGUMENTS.leaves(result) if isinstance(x, Tensor)]
