@@ -15,7 +15,7 @@ from torchtfutil.compat.trace import Tensor, tracer
 
 
 def entry_point(function: Callable[..., Any], operator: str = "") -> Callable[..., Any]:
-    default = op_names.default_name(function, operator)
+    named = op_names.naming(function, operator)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -27,10 +27,7 @@ def entry_point(function: Callable[..., Any], operator: str = "") -> Callable[..
         with tracer.tracing(home or tracer.active()):
             if any(isinstance(each, torch.Tensor) for each in given):
                 return torch_calls.at_once(function, args, kwargs)
-            traced = functools.partial(_traced, function, args, kwargs)
-            if not default:
-                return traced()
-            return op_names.as_one_op(traced, default, function, args, kwargs)
+            return named(functools.partial(_traced, function), args, kwargs)
 
     return call
 

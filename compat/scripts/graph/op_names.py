@@ -6,6 +6,9 @@ take none of the names that later ops would get. So `transpose:0` is never a ste
 
 import functools
 import inspect
+import itertools
+import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +17,7 @@ from torch import fx
 from torchtfutil.base.names import join_path
 from torchtfutil.compat.ir.op_types import type_for
 from torchtfutil.compat.ops import types
-from torchtfutil.compat.ops.registry import MEMBERS
+from torchtfutil.compat.ops.registry import MEMBERS, member
 from torchtfutil.compat.scripts.graph import gradient_overrides
 from torchtfutil.compat.trace import Operation, Tensor, Variable, tracer
 
@@ -64,6 +67,10 @@ _OTHERS = {
     "nn.lrn": "LRN",
     "nn.sigmoid_cross_entropy_with_logits": "logistic_loss",
     "nn.top_k": "TopKV2",
+    "nn.batch_normalization": "batchnorm/add_1",
+    "nn.embedding_lookup": "embedding_lookup/Identity",
+    "nn.softmax_cross_entropy_with_logits_v2": "softmax_cross_entropy_with_logits/Reshape_2",
+    "image.convert_image_dtype": "convert_image",
 }
 _OPERATORS = {
     **{x: x for x in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or")},
@@ -84,49 +91,84 @@ _TYPES = {
     "logistic_loss": "Add",
     "split": "Split",
     "unstack": "Unpack",
-    "conv1d/Squeeze": "Squeeze",
-    "dropout/mul_1": "Mul",
+    "convert_image": "Cast",
     **dict.fromkeys(("ToFloat", "ToInt32", "ToInt64"), "Cast"),
     **dict.fromkeys(("random_normal", "random_uniform", "truncated_normal"), "Add"),
     **dict.fromkeys(("zeros", "ones", "ones_like"), "Fill"),
 }
 _MAY_PASS_ON = ("Cast", "ToFloat", "ToInt32", "ToInt64", "AddN")  # their operand, with its name
+# What these make is inside a name scope of their own.
+_SCOPES = {"cond": "cond", "case": "case", "while_loop": "while", "map_fn": "map", "scan": "scan"}
+# The files whose other functions only compute. One that takes several steps gets its own name.
+_PLAIN_FILES = (
+    *("activations", "arithmetic", "arrangement", "colours", "connections", "convolution"),
+    *("creation", "cross_entropy", "decompositions", "elementwise", "gathers", "linalg"),
+    *("normalization", "permutations", "pictures", "reductions", "resizes", "segments"),
+    *("similarity", "spectral", "subscripts", "warps", "windows"),
+)
+Call = Callable[[Any, Any], Any]  # from positional and keyword arguments
 
 
 @functools.cache
-def _defaults() -> dict[Any, str]:
+def _rules() -> dict[Any, Callable[..., Any]]:
     names = {x: x.rpartition(".")[2] for x in f"{_CAPITALIZED} {_AS_IT_IS}".split()}
     names |= {x: names[x].title().replace("_", "") for x in _CAPITALIZED.split()}
     names |= {"log1p": "Log1p", "batch_to_space_nd": "BatchToSpaceND", **_OTHERS}
-    return {MEMBERS[key]: names[x] for x in names if (key := f"tensorflow.{x}") in MEMBERS}
+    rules: dict[Any, Callable[..., Any]] = {
+        function: functools.partial(_as_one_op, key.rpartition(".")[2], is_known=False)
+        for key, function in MEMBERS.items()
+        if inspect.isfunction(function) and function.__module__.rpartition(".")[2] in _PLAIN_FILES
+    }
+    rules |= {member(x): functools.partial(_as_one_op, name) for x, name in names.items()}
+    return rules | {member(x): functools.partial(_in_scope, name) for x, name in _SCOPES.items()}
 
 
-def default_name(function: Any, operator: str = "") -> str:
-    """Empty for a function that makes several of TensorFlow's ops, which keep their own names."""
-    return _OPERATORS.get(operator.strip("_"), "") or _defaults().get(function, "")
+def naming(function: Any, operator: str = "") -> Callable[[Call, Any, Any], Any]:
+    """What makes a call of `function`, and names its results. A layer names its own."""
+    default = _OPERATORS.get(operator.strip("_"))
+    rule = functools.partial(_as_one_op, default) if default else _rules().get(function)
+    if rule is None:
+        return lambda call, args, kwargs: call(args, kwargs)
+    return functools.partial(rule, function)
 
 
 @functools.cache
 def _place_of_name(function: Any) -> int:
     listed = inspect.signature(function).parameters.values()
     parameters = [each.name for each in listed if each.kind == each.POSITIONAL_OR_KEYWORD]
-    return parameters.index("name") if "name" in parameters else -1
+    return parameters.index("name") if "name" in parameters else sys.maxsize
 
 
-def as_one_op(call: Callable[[], Any], default: str, function: Any, args: Any, kwargs: Any) -> Any:
-    """The result of `call`, which calls `function` with these arguments."""
+def _given_name(function: Any, args: Any, kwargs: Any) -> Any:
+    return kwargs.get("name", next(iter(args[_place_of_name(function) :]), None))
+
+
+def _in_scope(default: str, function: Any, call: Call, args: Any, kwargs: Any) -> Any:
+    with tracer.current().scopes.name_scope(_given_name(function, args, kwargs) or default):
+        unnamed = [None if i == _place_of_name(function) else x for i, x in enumerate(args)]
+        return call(unnamed, {key: x for key, x in kwargs.items() if key != "name"})
+
+
+def _as_one_op(
+    default: str, function: Any, call: Call, args: Any, kwargs: Any, is_known: bool = True
+) -> Any:
+    """Unless `default` is known to be TensorFlow's, a single step keeps the name that it has."""
     trace: Any = tracer.current()
-    place, kind = _place_of_name(function), _TYPES.get(default) or type_for(default)
-    given = kwargs.get("name", args[place] if 0 <= place < len(args) else None)
+    given = _given_name(function, args, kwargs)
     newest = next(iter(reversed(trace.block.graph.nodes)))
     with trace.hidden():
-        result = call()
+        result = call(args, kwargs)
         results = list(result) if isinstance(result, list | tuple) else [result]
         if not results or not all(isinstance(y, Tensor) for y in results):
             return result
         is_operand = any(_is_older(y, newest) for y in results)
         if is_operand and default in _MAY_PASS_ON and not (given and default == "AddN"):
             return result
+        if not is_known:
+            if is_operand or any(y.node is None for y in results):
+                return result
+            default = _only_step(results, newest) or default
+        kind = _TYPES.get(default) or type_for(re.sub(r".*/|_\d+$", "", default))
         results = [types.identity(y) if _is_older(y, newest) else y for y in results]
         if kind in trace.overrides:
             operands = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
@@ -138,6 +180,14 @@ def as_one_op(call: Callable[[], Any], default: str, function: Any, args: Any, k
     if not isinstance(result, list | tuple):
         return results[0]
     return result._make(results) if hasattr(result, "_make") else type(result)(results)
+
+
+def _only_step(results: list[Tensor], newest: fx.Node) -> str:
+    """The name of the one op that has made these, if there was no other."""
+    made = itertools.takewhile(lambda node: node is not newest, reversed(newest.graph.nodes))
+    if any("dtype" in x.meta and all(x is not y.node for y in results) for x in made):
+        return ""
+    return results[0].name.rpartition("/")[2].partition(":")[0]
 
 
 def _is_older(y: Tensor, newest: fx.Node) -> bool:
