@@ -96,6 +96,7 @@ def ending_in(shared: Callable[..., Any]) -> Callable[[Any], Any]:
             return function(**{name: call.arguments[name] for name in own}, **{last: options})
 
         apply.__name__, apply.__signature__ = function.__name__, signature  # type: ignore[attr-defined]
+        apply.__module__ = function.__module__
         return apply
 
     return decorate

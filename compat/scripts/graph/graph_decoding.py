@@ -20,6 +20,7 @@ from torchtfutil.compat.ir.blocks import Block, Constant
 from torchtfutil.compat.ir.fx_nodes import pruned_copy
 from torchtfutil.compat.ir.kernel import kernel_of
 from torchtfutil.compat.kernels import control_kernels, value_kernels
+from torchtfutil.compat.scripts.graph import tensor_methods
 from torchtfutil.compat.scripts.graph.graph_encoding import FLAGS, FORMAT
 from torchtfutil.compat.scripts.graph.kernel_names import kernels_by_name
 from torchtfutil.compat.trace import CONTEXT, Tensor, Variable, bounded, tracer
@@ -36,7 +37,8 @@ def decoded(node: Node, inputs: Sequence[Tensor]) -> Tensor:
             f"this version reads format {FORMAT}. Upgrade torchtfutil."
         )
     if "step" not in node.attrs:
-        raise NodeFailure(f"{node.name} is {node.attr('missing')!s:.200}, so it was not saved")
+        kind, reason = node.op.removeprefix(OWN_OP), node.attr("missing")
+        raise NodeFailure(f"{node.name} ({kind}) was not saved, because it {reason!s:.200}")
     decoder = _Decoder(node, inputs)
     try:
         step = json.loads(node.attr("step"))
@@ -123,7 +125,10 @@ class _Decoder:
         x = self._input(given[1] if len(given) > 1 else None)
         if isinstance(x, Variable):
             place = self.trace.path_to(x.store), x.local_name
-            return self.trace.call(function, CONTEXT, *place, *self._value(given[2:], steps, depth))
+            node = self.trace.call(function, CONTEXT, *place, *self._value(given[2:], steps, depth))
+            if function is tensor_methods.has_value:
+                node.meta["reads"] = [place]
+            return node
         if function is not value_kernels.read_variable:
             raise NodeFailure(f"{self.node.name} needs {x.name} to be a variable")
         if steps is None:

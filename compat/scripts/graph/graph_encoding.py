@@ -30,13 +30,21 @@ from torchtfutil.state.collection_store import GraphKeys
 
 FORMAT = 1
 #: The entries of a node's `meta` that are written as they are.
-FLAGS = ("from_data", "initializes", "is_fixed", "is_watched", "observable", "updates")
+FLAGS = (
+    "from_data",
+    "initializes",
+    "is_fixed",
+    "is_watched",
+    "observable",
+    "stateful",
+    "updates",
+)
 _PRODUCER = 134  # TensorFlow 1.15's
 _ROOM = 2**30  # bytes of constants; a message cannot exceed twice that
 
 
 class _Unwritable(Exception):
-    """Says what the node is or holds."""
+    """Ends the sentence: the node was not saved, because it..."""
 
 
 def op_type(node: fx.Node) -> str:
@@ -118,7 +126,7 @@ class Encoding:
         dtype = as_dtype(constant.dtype)
         value = to_array(constant.value, dtype)
         if value.nbytes > self._room:
-            raise _Unwritable("a constant that is too large for a graph file")
+            raise _Unwritable("is too large for a graph file")
         self._room -= value.nbytes
         message = self.graph_def.node.add(name=name, op="Const")
         node_tensors.write_constant(message, value, dtype.as_datatype_enum)
@@ -136,7 +144,8 @@ class Encoding:
                 message = self._constant(attribute_of(node.args[1]), name)
                 message.attr["_is_fixed"].b = node.meta.get("is_fixed", False)
             else:
-                message = self._call(name, node, "step", self._step(node, inputs, {}, ()))
+                step = json.dumps(self._step(node, inputs, {}, ()), separators=(",", ":"))
+                message = self._call(name, node, "step", step)
         except _Unwritable as reason:
             inputs = {self._refs[x]: 0 for x in node.all_input_nodes if x in self._refs}
             message = self._call(name, node, "missing", str(reason))
@@ -148,10 +157,10 @@ class Encoding:
             message.attr["dtype"].type = dtype.as_datatype_enum
             message.attr["_output_shapes"].list.shape.append(shape_attr(shape).shape)
 
-    def _call(self, name: str, node: fx.Node, key: str, content: Any) -> Any:
+    def _call(self, name: str, node: fx.Node, key: str, text: str) -> Any:
         message = self.graph_def.node.add(name=name, op=f"{OWN_OP}{op_type(node)}")
         message.attr["format"].i = FORMAT
-        message.attr[key].s = json.dumps(content, separators=(",", ":")).encode()
+        message.attr[key].s = text.encode()
         return message
 
     def _step(
@@ -180,7 +189,7 @@ class Encoding:
                     self._constants[value] = self._constant(value, self._free_name(node)).name
                 return {"constant": given(self._constants[value])}
             if not isinstance(value, fx.Node):
-                raise _Unwritable("an operation that calls Python or holds a Python object")
+                raise _Unwritable("calls Python, as optimizers, iterators and py_func do")
             if value.op == "get_attr":
                 return written(attribute_of(value))
             if value is context_of(value.graph):
@@ -196,9 +205,12 @@ class Encoding:
             step["result"] = [node.meta.get("shape"), node.meta["dtype"].name, op_type(node)]
         if node.op == "placeholder":
             return step
-        args = written(node.args)
-        if node.target not in names_by_kernel():
-            raise _Unwritable("an operation that a graph file cannot hold")
+        function, args = (
+            node.meta["written"](node) if "written" in node.meta else (node.target, node.args)
+        )
+        args = written(args)
+        if function not in names_by_kernel():
+            raise _Unwritable("has a kernel that a graph file may not name")
         if node.target is control_kernels.call_component:
             args[1] = []
         elif kernel_of(node).uses_variables:
@@ -206,7 +218,7 @@ class Encoding:
             args[1:3] = [given(self._variable(Variable(store, arguments(node)[2])))]
         if "tape" in node.meta:
             step["tape"] = list(map(known, node.meta["tape"]))
-        return {"kernel": names_by_kernel()[node.target], "arguments": args, **step}
+        return {"kernel": names_by_kernel()[function], "arguments": args, **step}
 
     def _block(self, block: Block, inputs: dict[str, int], owner: Path) -> dict[str, Any]:
         context, *nodes, output = (x for x in block.graph.nodes if x.op != "get_attr")

@@ -45,6 +45,8 @@ def saver_def_for(variables: Mapping[str, Variable], name: str = "save", **setti
     homes = (each.home.ledger.graph for each in variables.values() if each.home)
     graph = next(homes, default_graph())
     scope = graph.unique_name(name)
+    while f"{scope}/restore_all" in graph.trace.tensors:  # that of an imported graph
+        scope = graph.unique_name(name)
     graph.saved_variables[f"{scope}/restore_all"] = dict(variables)
     return saver_pb2.SaverDef(
         filename_tensor_name=f"{scope}/Const:0",

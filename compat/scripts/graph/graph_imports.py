@@ -6,8 +6,8 @@ imported graph's tensors, as the usual code for Inception scores does.
 
 import copy
 from collections import ChainMap
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -163,7 +163,8 @@ class Import:
             trace.imports.append(self)
             trace.ledger.graph.version += len(self.messages)
         # A run keeps the order in which the program made its assignments.
-        self._run([name for name, each in self.messages.items() if each.op.startswith(OWN_OP)])
+        with self._tracing():
+            self._frame._run(x.name for x in self.graph_def.node if x.op.startswith(OWN_OP))
 
     def _free_name(self, name: str) -> str:
         is_taken = name in self.trace.tensors or f"{name}:0" in self.trace.ledger.variables
@@ -262,7 +263,8 @@ class Import:
         if count := sum(call.node == name for call in self.graph.aliases):
             return count
         self.resolve(Ref(name))
-        return len(self._frame.values.get(name, [None]))
+        used = self._frame.counts.get(name, 1)
+        return max(used, len(self._frame.values.get(name, ())))
 
     def is_constant(self, ref: Ref) -> bool:
         source = self.graph.source(ref, ("Identity", "ReadVariableOp", "CheckNumerics", "Cast"))
@@ -273,36 +275,36 @@ class Import:
         return any(each.name in self._frame.values for each in self._consumers[name])
 
     def resolve(self, ref: Ref) -> None:
-        self._run([ref.node])
-        if "node" not in vars(self.tensor(ref)):
-            raise KeyError(f"{self.names[ref.node]} has no output {ref.output} that is supported.")
+        with self._tracing():
+            is_inside = self._guards.get(ref.node) or self.graph[ref.node].op in nodes.SWITCHES
+            self._frame._run([] if is_inside else [ref.node])
+            if "node" not in vars(self._lazy(ref)):
+                problem = "is inside a branch or a loop" if is_inside else "is not supported"
+                self._take(ref, self._frame.missing(ref, f"{ref} {problem}"))
 
-    def _run(self, names: Iterable[str]) -> None:
-        trace, frame = self.trace, self._frame
+    @contextmanager
+    def _tracing(self) -> Iterator[None]:
+        trace = self.trace
         changes = {"block": self.block, "after": (), "placement": self.device, "may_grow": True}
-        own = trace.changed(**changes, is_importing=self.block.parent is None)
+        own = trace.changed(**changes, is_importing=self.block.parent is None, overrides={})
         with trace.ledger.graph.lock, tracer.tracing(trace), own, trace.hidden(), guarded_import():
-            for name in names:
-                if not self._guards.get(name):
-                    frame._run([name])
-                elif "node" not in vars(self.tensor(Ref(name))):
-                    problem = f"{name} is inside a branch or a loop, and cannot be fetched"
-                    self._adopt(self.graph[name], frame.missing(self.graph[name], problem))
+            yield
 
-    def _adopt(self, node: Node, results: list[Tensor]) -> list[Tensor]:
-        if any(isinstance(y, Variable) for y in results):
-            return results
-        found = []
-        for index, y in enumerate(results):
-            found.append(x := self._lazy(Ref(node.name, index)))
-            vars(x).update({field: getattr(y, field) for field in _FIELDS})
-            if y.node is not None:
-                self.trace.named |= {y.node: x} if x.place.node in self.messages else {}
-                y.node.meta["path"] = x.name.removesuffix(":0")
-                flags = {"initializes": node.name in self._initializers}
-                flags["is_fixed"] = bool(node.attr("_is_fixed"))
-                y.node.meta |= {key: True for key, is_set in flags.items() if is_set}
-        return found
+    def _adopt(self, name: str, results: list[Tensor]) -> list[Tensor]:
+        pairs = enumerate(results)
+        return [y if isinstance(y, Variable) else self._take(Ref(name, i), y) for i, y in pairs]
+
+    def _take(self, ref: Ref, y: Tensor) -> Tensor:
+        """Makes the tensor that the program holds stand for what has been traced."""
+        x = self._lazy(ref)
+        vars(x).update({field: getattr(y, field) for field in _FIELDS})
+        if y.node is not None:
+            self.trace.named |= {y.node: x} if x.place.node in self.messages else {}
+            flags = {"initializes": ref.node in self._initializers}
+            flags["is_fixed"] = bool(self.graph[ref.node].attr("_is_fixed"))
+            y.node.meta |= {key: True for key, is_set in flags.items() if is_set}
+            y.node.meta["path"] = x.name.removesuffix(":0")
+        return x
 
     def traced_nodes(self) -> dict[fx.Node, str]:
         """The names of those that stand for a tensor of the file."""

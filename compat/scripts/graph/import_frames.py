@@ -88,33 +88,34 @@ class ProgramFrame(Frame):
     def _steps(self, node: Node) -> Iterator[str]:
         supervisor.spend(supervisor.STEPS, 1 + len(node.inputs))
         if problem := _refusal(node):
-            self.values[node.name] = self.missing(node, problem)
+            self._give_up(node, problem)
         else:
             try:
-                if node.op in (*SWITCHES, "Merge"):
+                if node.op in SWITCHES or node.name in self.conditions:
                     yield from super()._steps(node)
                 else:
                     yield from node.needs
                     self._trace(node)
             except NodeFailure as failure:
-                problem = str(failure.reported(str(failure)))
-                self.values[node.name] = self.missing(node, problem, node.needs)
-        if len(self.values.maps) == 1:  # all Merges of a condition get their values together
+                self._give_up(node, str(failure.reported(str(failure))), node.needs)
+        if len(self.values.maps) == 1 and node.op not in SWITCHES:
+            # All Merges of a condition get their values together.
             condition = self.conditions.get(node.name)
             for name in filter(self.values.__contains__, getattr(condition, "merges", [node.name])):
-                self.values[name] = self.adopt(self.graph[name], self.values[name])
+                self.values[name] = self.adopt(name, self.values[name])
 
-    def missing(self, node: Node, problem: str, needs: Iterable[str] = ()) -> list[Tensor]:
-        """They wait for `needs`, so that the first fault on the way is the one that is reported."""
-        message = f"A run needs a node of an imported graph that cannot run here: {problem}."
-        found = []
+    def _give_up(self, node: Node, problem: str, needs: Iterable[str] = ()) -> None:
+        """Its results wait for `needs`, so that a run reports the first fault on the way."""
+        refs = (Ref(node.name, index) for index in range(self.counts.get(node.name, 1)))
         with tracer.current().changed(after=self._waiting_for(needs)):
-            for ref in (Ref(node.name, i) for i in range(self.counts.get(node.name, 1))):
-                name = node_tensors.type_name(node_tensors.type_of(self.graph, ref))
-                dtype = dtypes.as_dtype(name if name in (*dtypes.BY_NAME, "string") else "float32")
-                shape = node_tensors.shape_of(self.graph, ref, self.producer)
-                found.append(tracer.emit(node.op, unavailable, message, shape=shape, dtype=dtype))
-        return found
+            self.values[node.name] = [self.missing(ref, problem) for ref in refs]
+
+    def missing(self, ref: Ref, problem: str) -> Tensor:
+        message = f"A run needs a node of an imported graph that cannot run here: {problem}."
+        name = node_tensors.type_name(node_tensors.type_of(self.graph, ref))
+        dtype = dtypes.as_dtype(name if name in (*dtypes.BY_NAME, "string") else "float32")
+        shape = node_tensors.shape_of(self.graph, ref, self.producer)
+        return tracer.emit("Missing", unavailable, message, shape=shape, dtype=dtype)
 
     def _waiting_for(self, names: Iterable[str]) -> tuple[Any, ...]:
         found = (x.node for name in names for x in self.values.get(name, ()))
@@ -166,7 +167,7 @@ class ProgramFrame(Frame):
                 return [tensor_methods.is_variable_initialized(x)]
             case "Identity" | "RefIdentity", [Variable()] if is_reference(node):
                 return inputs
-            case "Identity", [x] if trace.after:
+            case "Identity" | "Merge", [x] if trace.after or node.op == "Merge":
                 return [types.identity(x)]
         try:
             results = self._function(node)(*inputs)

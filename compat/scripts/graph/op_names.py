@@ -55,6 +55,7 @@ _OTHERS = {
     "to_float": "ToFloat",
     "to_int32": "ToInt32",
     "to_int64": "ToInt64",
+    "unique": "Unique",
     "where": "Select",
     "where_v2": "SelectV2",
     **{f"reduce_{x}": x.title() for x in ("all", "any", "max", "mean", "min", "prod", "sum")},
@@ -104,7 +105,7 @@ _PLAIN_FILES = (
     *("activations", "arithmetic", "arrangement", "colours", "connections", "convolution"),
     *("creation", "cross_entropy", "decompositions", "elementwise", "gathers", "linalg"),
     *("normalization", "permutations", "pictures", "reductions", "resizes", "segments"),
-    *("similarity", "spectral", "subscripts", "warps", "windows"),
+    *("random_draws", "similarity", "spectral", "subscripts", "warps", "windows"),
 )
 Call = Callable[[Any, Any], Any]  # from positional and keyword arguments
 

@@ -6,16 +6,18 @@ from typing import Any
 import torch
 
 from torchtfutil.compat.ir import dtypes
+from torchtfutil.compat.ir.blocks import Context, Path
+from torchtfutil.compat.ir.kernel import Effect, kernel
 from torchtfutil.compat.ops import branches, tf_variables, types
 from torchtfutil.compat.ops.neural.collections import get_collection
 from torchtfutil.compat.scripts.graph.entry_points import entry_point
-from torchtfutil.compat.scripts.graph.host_calls import host_operation, host_tensors
+from torchtfutil.compat.scripts.graph.host_calls import host_operation
 from torchtfutil.compat.scripts.graph.network_variables import NetworkVariable
 from torchtfutil.compat.scripts.graph.program_graph import Graph, default_graph
 from torchtfutil.compat.scripts.graph.program_session import chosen_session
 from torchtfutil.compat.scripts.graph.session_state import SessionState
 from torchtfutil.compat.scripts.program_names import program
-from torchtfutil.compat.trace import Operation, Tensor, Variable, tracer
+from torchtfutil.compat.trace import CONTEXT, Operation, Tensor, Variable, tracer
 from torchtfutil.state import variables
 from torchtfutil.state.collection_store import GraphKeys
 
@@ -50,17 +52,24 @@ def _initialized_value(self: Variable) -> Tensor:
     if self.start is None or not tracer.in_program():
         return types.identity(self)
     with tracer.current().outermost():
-        has_value = is_variable_initialized(self)
-        return branches.cond(has_value, lambda: types.identity(self), lambda: self.start)
+        is_set = is_variable_initialized(self)
+        return branches.cond(is_set, lambda: types.identity(self), lambda: self.start)
+
+
+@kernel(effect=Effect.RANDOM, differentiable=False, uses_variables=True)  # so that it is not kept
+def has_value(context: Context, path: Path, name: str) -> torch.Tensor:
+    state: Any = context.store
+    return torch.tensor(bool(path) or name in state._initialized, device=context.device)
 
 
 @program("is_variable_initialized")
+@entry_point
 def is_variable_initialized(variable: Variable) -> Tensor:
-    def look(state: SessionState) -> tuple[torch.Tensor]:
-        return (torch.tensor(state.is_initialized(variable), device=state.device),)
-
-    results = [((), dtypes.bool_)]
-    return host_tensors("IsVariableInitialized", look, results=results, reads=[variable])[0]
+    place = tracer.current().path_to(variable.store), variable.local_name
+    args = (has_value, CONTEXT, *place)
+    result: Any = tracer.emit("IsVariableInitialized", *args, shape=(), dtype=dtypes.bool_)
+    result.node.meta["reads"] = [place]
+    return result
 
 
 @program("variables_initializer", "initialize_variables", "initializers.variables")

@@ -26,6 +26,15 @@ def call_for_shapes(context: Context, block_for: Held, *values: torch.Tensor) ->
     return block_for.value(tuple(tuple(each.shape) for each in values))(context, *values)
 
 
+@kernel(effect=Effect.RANDOM)
+def call_for_ranks(context: Context, cases: Any, *values: torch.Tensor) -> Any:
+    """What a graph file has in that one's place: a block for each of the ranks that were tried."""
+    given = tuple(each.ndim for each in values)
+    if (block := next((block for ranks, block in cases if ranks == given), None)) is None:
+        raise ValueError(f"it was not saved for operands of the ranks {given}")
+    return block(context, *values)
+
+
 def postponed(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """The op's result, or `None` if it is more than a function of its operands."""
     home, given = default_graph(), ARGUMENTS.map(_constant, (args, kwargs))
@@ -63,6 +72,11 @@ def postponed(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         for alike in zip(*found, strict=True)
     ]
     node = home.trace.call(call_for_shapes, CONTEXT, Held(block_for), *operands)
+    tried = [tuple(x.static_shape for x in inputs) for _, inputs, _ in trials]
+    node.meta["written"] = lambda node: (
+        call_for_ranks,
+        (node.args[0], [(tuple(map(len, x)), block_for(x)) for x in tried], *node.args[2:]),
+    )
     name = found[0][0].name.partition(":")[0]
     made = dict(zip(found[0], tracer.emit_results(name, node, kinds), strict=True))
     for key, items in graph.trace.ledger.collections.items():

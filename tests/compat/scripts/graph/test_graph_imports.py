@@ -101,7 +101,10 @@ def test_an_optimizer_of_the_file_fails_only_when_it_runs(tmp_path, run):
         tf.train.import_meta_graph(f"{path}.meta").restore(session, path)
         with pytest.raises(tf.errors.UnimplementedError, match="imported graph that cannot run"):
             session.run("train", {"x:0": IMAGES})
-        np.testing.assert_array_equal(session.run("w:0"), tf.train.load_variable(path, "w"))
+        again = tf.train.Saver().save(session, f"{path}-again")
+        with tf.Graph().as_default(), tf.Session() as session:
+            tf.train.import_meta_graph(f"{again}.meta").restore(session, again)
+            np.testing.assert_array_equal(session.run("w:0"), tf.train.load_variable(path, "w"))
 
     run_program(program)
 
@@ -151,14 +154,17 @@ def test_gradients_strings_and_seeds_survive_and_python_does_not():
         with tf.Graph().as_default() as graph:
             x, w = tf.placeholder(tf.float32, [2], "x"), tf.Variable([1.0, 2.0], name="w")
             tf.identity(tf.gradients(tf.gradients(w * x**3, x), [x, w]), "second")
-            tf.identity(tf.constant(["ab"]) + "c", "text")
+            tf.identity(tf.encode_base64(tf.constant(["ab"]) + "c"), "text")
             tf.subtract(tf.random_uniform([3], seed=1), tf.random_uniform([3], seed=1), "zero")
             tf.add(tf.py_func(lambda a: a, [x], tf.float32, name="python"), 1.0, "after")
+            tf.Variable(w.initialized_value() + 1, name="copy")
+            tf.reduce_sum(tf.transpose(tf.placeholder(tf.float32, name="free")), -1, name="any")
             tf.global_variables_initializer()
         tf.import_graph_def(graph.as_graph_def(), name="")
         session = tf.Session()
         session.run("init")
-        results = session.run(["second:0", "text:0", "zero:0"], {"x:0": [1.0, -2.0]})
+        results = session.run(["second:0", "text:0", "zero:0", "copy:0"], {"x:0": [1.0, -2.0]})
+        results += [session.run("any:0", {"free:0": each}) for each in (MATRIX, KERNEL)]
         return session, [*results, session.run("after:0", {"python:0": [1.0, 2.0]})]
 
     assert_program_parity(lambda tf: program(tf)[1])

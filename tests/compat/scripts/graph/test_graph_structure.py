@@ -47,7 +47,7 @@ FURTHER = {
 }
 OTHER_OPERANDS = (
     *("nn.batch_normalization", "nn.embedding_lookup", "nn.softmax_cross_entropy_with_logits_v2"),
-    "image.convert_image_dtype",
+    *("image.convert_image_dtype", "unique"),
     *(
         "add_n",
         "assign",
@@ -98,7 +98,7 @@ def test_names_of_operators_and_other_ops():
                 *(tf.assign(v, v), v.assign_add(v), v.assign_sub(v), v.initializer, v.op),
                 *(tf.group(x, v), tf.no_op(), tf.global_variables_initializer(), tf.shape(x)[0]),
                 *(
-                    tf.cond(v[0] > 0, lambda: -v, lambda: v, name="pick"),
+                    tf.cond(v[0] > 0, lambda: -v, lambda: v),
                     tf.squeeze(x),
                     tf.add(x, x),
                 ),
