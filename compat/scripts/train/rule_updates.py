@@ -42,6 +42,7 @@ class RuleUpdate:
     def step(self, state: SessionState, grads: Tensors, rows: Rows, numbers: list[float]) -> None:
         """The gradients are only read. No row may be named twice."""
         settings = EasyDict(zip(self.settings, numbers, strict=True))
+        rows = [at if at is None else at.to(state.device) for at in rows]
         powers = {name: state.value_of(each) for name, each in self.powers.items()}
         lists = [[*map(state.value_of, each)] for each in (self.variables, *self.slots.values())]
         parts = [

@@ -55,7 +55,7 @@ class TowerUpdate:
         for own, counts, log2 in zip(grads, self.counts, used, strict=True):
             share = 2.0**-log2 / wanted / len(grads)
             part = _means(state, own, counts, share)
-            sums = [*Foreach.add(sums, _moved(part, sums))] if sums else part
+            sums = [*Foreach.add(sums, part)] if sums else part
         progress.count += 1
         stepped, numbers = None, [float(settings[0])]
         if progress.count < wanted:
@@ -75,13 +75,10 @@ class TowerUpdate:
 
 def _means(state: SessionState, grads: Any, counts: dict[Variable, int], share: float) -> Tensors:
     """`share` times the mean of each variable's gradients. One that does not exist is zero."""
-    totals = []
+    totals, kind = [], (state.device, torch.float32)
     for own, variable in zip(grads, counts, strict=True):
-        first, *others = [x.float() for x in own] or [torch.zeros_like(state.value_of(variable))]
-        totals.append(sum(others, first.float()))
+        parts = [x.to(*kind) for x in own]
+        first, *others = parts or [torch.zeros_like(state.value_of(variable)).to(*kind)]
+        totals.append(sum(others, first))
     factors = [share / each for each in counts.values()]
     return totals if set(factors) == {1} else [*Foreach.mul(totals, factors)]
-
-
-def _moved(values: Tensors, like: Tensors) -> Tensors:
-    return [x.to(y.device) for x, y in zip(values, like, strict=True)]
