@@ -40,7 +40,7 @@ class Foreach:
     addcdiv_, copy_ = torch._foreach_addcdiv_, torch._foreach_copy_
     sqrt, sqrt_, norm = torch._foreach_sqrt, torch._foreach_sqrt_, torch._foreach_norm
     # Adam's step in one pass over memory. The public function takes seconds to import a compiler.
-    adam_ = torch._fused_adam_
+    adam_: Any = torch._fused_adam_
 
 
 # Modules

@@ -216,7 +216,7 @@ class Optimizer:
         settings = [*updates[0].settings.values()] if updates else [convert(self.learning_rate)]
         kinds = [((), dtypes.bool_), *((x.dims, dtypes.float32) for x in counts[0] if not updates)]
         args = (grads, multiplier, shifts, settings)
-        traits = {"writes": update.writes, "is_continuous": True}
+        traits: Any = {"writes": update.writes, "is_continuous": True}
         is_due, *means = host_tensors("ApplyUpdates", update, *args, results=kinds, **traits)
         mark_collective(is_due)
         if updates:

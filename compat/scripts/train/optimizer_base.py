@@ -243,7 +243,7 @@ def _over_ranks(pairs: Pairs) -> Pairs:
     ]
     kinds += [((None,), dtypes.int64) for at in rows if at is not None]
     # It counts as writing the variables, so that the session keeps them equal across the ranks.
-    traits = {"writes": variables, "is_continuous": True}
+    traits: Any = {"writes": variables, "is_continuous": True}
     results = host_tensors("AllReduce", exchange, values, rows, results=kinds, **traits)
     mark_collective(results[0])
     used = iter(results[len(pairs) :])

@@ -166,5 +166,5 @@ def piecewise_constant(x: Any, boundaries: Any, values: Any, name: str | None = 
     with tf_scopes.name_scope(name, "PiecewiseConstant"):
         x, (result, *later) = convert(x), convert_alike(*values)
         for boundary, value in zip(boundaries, later, strict=True):
-            result = where_v2(x > types.cast(boundary, x.dtype), value, result)  # type: ignore[operator]
+            result = where_v2(x > types.cast(boundary, x.dtype), value, result)
         return types.identity(result)

@@ -86,7 +86,7 @@ class RuleOptimizer(Optimizer):
         def run(state: SessionState, values: Any, rows: Any, settings: Any) -> None:
             update.step(state, *merged(update.variables, values, rows, settings, exchanges))
 
-        traits = {"writes": update.writes, "reads": update.reads, "is_continuous": True}
+        traits: Any = {"writes": update.writes, "reads": update.reads, "is_continuous": True}
         op = f"Apply{self._RULE.__name__.removesuffix('Optimizer')}"
         step = host_operation(op, run, values, rows, [*update.settings.values()], **traits)
         if exchanges:

@@ -36,6 +36,7 @@ class IndexedSlices(Tensor):
         super().__init__(dense.static_shape, dense.dtype, dense.name, node=dense.node)
         self.home, self.device = dense.home, dense.device
 
+    @entry_point
     def with_values(self, values: Tensor) -> "IndexedSlices":
         return IndexedSlices(values, self.indices, self.dense_shape)
 
@@ -147,7 +148,7 @@ def like(x: Any, values: Any) -> Any:
 
 def _on_values(name: str, parameter: str, place: int = 0) -> Callable[..., Any]:
     """The op of that name, which gives slices if that parameter is given slices."""
-    op = member(name)
+    op = entry_point(member(name))
 
     @functools.wraps(op)
     def apply(*args: Any, **kwargs: Any) -> Any:
@@ -155,7 +156,7 @@ def _on_values(name: str, parameter: str, place: int = 0) -> Callable[..., Any]:
         plain = {key: values_of(value) for key, value in kwargs.items()}
         return like(x, op(*map(values_of, args), **plain))
 
-    return entry_point(apply)
+    return apply
 
 
 program("clip_by_value")(_on_values("clip_by_value", "t"))

@@ -44,7 +44,8 @@ def _after(operations: Any, x: Any) -> Tensor:
 
 
 def _after_updates(update_ops: Any, loss: Any) -> Tensor:
-    return _after(get_collection(GraphKeys.UPDATE_OPS) if update_ops is None else update_ops, loss)
+    updates = get_collection(GraphKeys.UPDATE_OPS) if update_ops is None else [*update_ops]
+    return _after(updates, loss) if updates else loss
 
 
 @_both()

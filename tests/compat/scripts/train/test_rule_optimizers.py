@@ -69,6 +69,7 @@ def test_clipping_keeps_slices_and_sees_repeated_rows_apart():
         grads, variables = zip(*optimizer.compute_gradients(loss), strict=True)
         clipped, norm = tf.clip_by_global_norm(grads, 0.5)
         clipped[1] = tf.clip_by_norm(tf.clip_by_value(clipped[1], -0.05, 0.05), 0.1)
+        assert tf.cast(loss, tf.float64).name == "Cast:0"
         kinds = [isinstance(x, tf.IndexedSlices) for x in clipped]
         steps = [optimizer.apply_gradients(zip(clipped, variables, strict=True))]
         return kinds, trained(tf, steps, feeds, [norm, tf.convert_to_tensor(grads[1])])
