@@ -1,6 +1,7 @@
 """TensorFlow's functions on torch tensors. A call is traced as a branch is, and then run."""
 
 import functools
+import inspect
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -81,7 +82,7 @@ def at_once(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if lift := tracer.current().lift:  # a larger call is being traced
         args, kwargs = ARGUMENTS.map(lift, (args, kwargs))
         return function(*args, **kwargs)
-    if function is gradients.gradients:
+    if inspect.unwrap(function) is gradients.gradients:
         return _gradients(*args, **kwargs)
     given = [x for x in ARGUMENTS.leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
     graph = default_graph()

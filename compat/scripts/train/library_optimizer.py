@@ -102,7 +102,7 @@ class Optimizer:
             raise TypeError(f"{self.name} needs a list or dict of variables, as net.trainables is.")
         tower = self._tower(convert(loss).device)
         self._require_clones(tower, variables)
-        with tf_scopes.name_scope(f"{self.id}_grad"), tf_scopes.device(loss.device):
+        with tf_scopes.name_scope(f"{self.id}_gradients"), tf_scopes.device(loss.device):
             label = f"{self.id}/mem_usage_gb"
             before = [report_memory(label, loss)] if self._reports_memory else []
             self._reports_memory = False

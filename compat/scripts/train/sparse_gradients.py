@@ -15,13 +15,14 @@ from torchtfutil.compat.ir.blocks import VariableName, accessed, blocks_of, node
 from torchtfutil.compat.ir.fx_nodes import arguments, calls
 from torchtfutil.compat.kernels import array_kernels, control_kernels, neural_kernels
 from torchtfutil.compat.kernels.value_kernels import identity, read_variable
-from torchtfutil.compat.ops import arithmetic, arrangement, gathers, types
+from torchtfutil.compat.ops import arithmetic, arrangement, gathers, tf_scopes, types
 from torchtfutil.compat.ops import gradients as dense_gradients
 from torchtfutil.compat.ops.registry import member
 from torchtfutil.compat.scripts.graph.entry_points import entry_point
 from torchtfutil.compat.scripts.program_names import program
 from torchtfutil.compat.trace import Tensor, Variable, convert, tracer
 
+_SCOPE = "IndexedSlices/"  # for our own steps, so that the program's ops keep their numbers
 _LOOPS = (control_kernels.while_loop, control_kernels.scan)
 
 
@@ -31,8 +32,9 @@ class IndexedSlices(Tensor):
 
     def __init__(self, values: Any, indices: Any, dense_shape: Any = None) -> None:
         self.values, self.indices, self.dense_shape = convert(values), convert(indices), dense_shape
-        rows = gathers.needed_length(self.indices) if dense_shape is None else dense_shape[0]
-        self.dense = dense = member("unsorted_segment_sum")(self.values, self.indices, rows)
+        with tf_scopes.name_scope(_SCOPE):
+            rows = gathers.needed_length(self.indices) if dense_shape is None else dense_shape[0]
+            self.dense = dense = member("unsorted_segment_sum")(self.values, self.indices, rows)
         super().__init__(dense.static_shape, dense.dtype, dense.name, node=dense.node)
         self.home, self.device = dense.home, dense.device
 
@@ -49,16 +51,18 @@ class IndexedSlices(Tensor):
 @functools.wraps(dense_gradients.gradients)
 def gradients(ys: Any, xs: Any, *args: Any, **kwargs: Any) -> list[Any]:
     xs = dense_gradients.listed(xs)
-    lookups = _lookups(dense_gradients.listed(ys), xs)
+    with tf_scopes.name_scope(_SCOPE):
+        lookups = _lookups(dense_gradients.listed(ys), xs)
     if not lookups:
         return dense_gradients.gradients(ys, xs, *args, **kwargs)
     by = [x for x in xs if not lookups.get(x)] + [x for each in lookups.values() for x, _ in each]
     found = dict(zip(by, dense_gradients.gradients(ys, by, *args, **kwargs), strict=True))
     for table, pairs in lookups.items():
         parts = [(gradient, ids) for rows, ids in pairs if (gradient := found[rows]) is not None]
-        if not pairs and (whole := found[table]) is not None:
-            parts = [_rows_in_use(whole)]
-        found[table] = _joined(table, parts) if parts else None
+        with tf_scopes.name_scope(_SCOPE):
+            if not pairs and (whole := found[table]) is not None:
+                parts = [_rows_in_use(whole)]
+            found[table] = _joined(table, parts) if parts else None
     return [found[x] for x in xs]
 
 
