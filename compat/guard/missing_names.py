@@ -96,7 +96,7 @@ def named_after(text: str, line: int, scope: Mapping[str, Any]) -> dict[str, int
     return dict(sorted(found.items(), key=lambda pair: pair[1]))
 
 
-def split_dotted(node: ast.AST) -> tuple[Any, list[str]]:
+def split_dotted(node: Any) -> tuple[Any, list[str]]:
     """For `a.b.c`, the node of `a` and the names after it."""
     rest: list[str] = []
     while isinstance(node, ast.Attribute):

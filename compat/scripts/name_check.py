@@ -104,8 +104,8 @@ class _Check:
             if isinstance(node, ast.Import | ast.ImportFrom):
                 for variable, meaning, _ in _imports(module.name, node):
                     own[variable].append(meaning)
-            elif (variable := _bound_by(node)) is not None:
-                own.setdefault(variable, [])
+            elif (bound := _bound_by(node)) is not None:
+                own.setdefault(bound, [])
         scope = outer | own
         for node in nodes:
             for target in node.targets if isinstance(node, ast.Assign) else ():

@@ -43,4 +43,4 @@ for _name in set(flags.__all__) - {"FLAGS"}:
 def run(main: Callable[[list[str]], Any] | None = None, argv: list[str] | None = None) -> None:
     """Flags that the program has not defined stay in the list that `main` gets."""
     parse = functools.partial(flags.FLAGS, known_only=True)
-    app.run(main or sys.modules["__main__"].main, argv, parse)
+    app.run(main or sys.modules["__main__"].main, argv, flags_parser=parse)
