@@ -59,7 +59,7 @@ class Dataset(DatasetNode):
         given = STRUCTURE.map(convert, tensors)
         counts = {x.static_shape[0] for x in flat(given) if x.static_shape} - {None}
         if len(counts) > 1:
-            raise ValueError(f"The tensors to slice have {sorted(counts)} rows, which must agree.")  # type: ignore[type-var]
+            raise ValueError(f"The tensors to slice have {sorted(counts)} rows, which must agree.")
         return _from_tensors("TensorSlice", streams.slices, given, lambda x: Spec.of(x).sliced())
 
     @staticmethod

@@ -23,6 +23,7 @@ from torchtfutil.compat.scripts.graph.session_state import SessionState
 from torchtfutil.compat.scripts.graph.tf_errors import InvalidArgumentError, OutOfRangeError
 from torchtfutil.compat.scripts.program_names import program
 from torchtfutil.compat.trace import Operation, Tensor, convert, tracer
+from torchtfutil.compat.trace.conversion import as_int
 
 Take = Callable[[int, int], list[Any]]  # as `Buffer.take`
 
@@ -240,6 +241,7 @@ class RandomShuffleQueue(QueueBase):
         super().__init__(capacity, dtypes, shapes, names, shared_name, name or "shuffle_queue")
         if not 0 <= min_after_dequeue < self._capacity:
             raise ValueError(f"min_after_dequeue must be from 0 to below the capacity {capacity}.")
+        seed = None if seed is None else as_int(seed)
         self._reserve, self._seed = int(min_after_dequeue), seed_of(seed, "RandomShuffleQueue")
 
 

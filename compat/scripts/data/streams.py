@@ -65,7 +65,7 @@ def unchanged(reading: Reading, source: Stage) -> Stream:
 
 def mapped(reading: Reading, source: Stage, function: BoundFunction, calls: int) -> Stream:
     items, calls = source.open(reading), _AUTOTUNED if calls < 0 else calls
-    results = (attempt(function, item) for item in items)
+    results: Stream = (attempt(function, item) for item in items)
     if calls > 1 and not function.is_seeded:
         results = _in_threads_if_slow(reading, items, function, calls)
     # That is how a mapped function ends its dataset.
@@ -138,7 +138,7 @@ def zipped(reading: Reading, *sources: Stage) -> Stream:
         reading = replace(reading, share=replace(reading.share, is_aligned=True))
     for items in zip(*(each.open(reading) for each in sources), strict=False):
         errors = [each for each in items if isinstance(each, Exception)]
-        yield errors[0] if errors else sum(items, ())  # type: ignore[arg-type]
+        yield errors[0] if errors else sum(items, ())
 
 
 def concatenated(reading: Reading, *sources: Stage) -> Stream:
