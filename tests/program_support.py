@@ -36,11 +36,15 @@ def run_program(program, tf=None):
 def run_in_tensorflow(program):
     """With TensorFlow 1's variables and branches."""
     tf = real_tensorflow()
+    had_resources, had_new_branches = tf.resource_variables_enabled(), tf.control_flow_v2_enabled()
     tf.disable_resource_variables(), tf.disable_control_flow_v2()
     try:
         return run_program(program, tf)
     finally:
-        tf.enable_resource_variables(), tf.enable_control_flow_v2()
+        if had_resources:
+            tf.enable_resource_variables()
+        if had_new_branches:
+            tf.enable_control_flow_v2()
 
 
 def assert_program_parity(program, tolerance=OUTPUT_TOLERANCE):

@@ -12,6 +12,7 @@ from support import load_source
 
 import torchtfutil as tfutil
 from torchtfutil.compat.guard.importer import Importer
+from torchtfutil.compat.ops.neural.custom_layers import Layer
 
 ONES = np.ones([1, 3])
 
@@ -165,11 +166,12 @@ def test_numpy_shows_no_bare_memory():
     assert net.run(ONES).tolist() == [[2, 0, 2]]
 
 
-def test_the_only_real_classes_of_ours_on_offer_are_inert_data():
+def test_the_only_real_classes_of_ours_on_offer_are_inert_data_and_layers():
     """Their constructors and class methods are open to source."""
     offered = Importer({}, None, trusted=False).table.values()
-    ours = {x.__name__ for x in offered if isinstance(x, type) and "torch" in x.__module__}
-    assert ours == {"Dimension", "TensorShape", "TensorArray", "EasyDict"}
+    classes = (x for x in offered if isinstance(x, type) and "torch" in x.__module__)
+    ours = {x.__name__ for x in classes if not issubclass(x, Layer)}  # see test_stored_cells.py
+    assert ours == {"Dimension", "TensorShape", "TensorArray", "EasyDict", "LSTMStateTuple"}
     assert not any(isinstance(x, ModuleType | torch.Tensor) for x in offered)
 
 
