@@ -77,7 +77,8 @@ class Finder(MetaPathFinder, Loader):
 
     def members_of(self, package: str) -> dict[str, Any]:
         keys = {name: f"{package}.{name}" for name in self._contents.get(package, ())}
-        return {name: self.table[key] for name, key in keys.items() if key in self.table}
+        held = ((name, key) for name, key in keys.items() if key in self.table)
+        return {name: _added_by_fork(key) or self.table[key] for name, key in held}
 
     def names_in(self, package: str) -> set[str]:
         """With those that we lack, where we know what TensorFlow has."""

@@ -1,7 +1,7 @@
 """One network as the moving average of another."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -34,8 +34,13 @@ known_averages = _KnownAverages()
 
 
 def moving_average(
-    target: BuiltNetwork, source: BuiltNetwork, default: Any, default_nontrainable: Any
+    target: BuiltNetwork,
+    source: BuiltNetwork,
+    default: Any,
+    default_nontrainable: Any,
+    chosen: Collection[str] | None = None,
 ) -> Callable[..., None]:
+    """`chosen` are the names that count as trainable, if not those that the networks say."""
     if wrong := misfits(target.vars, source.vars, target.name, source.name):
         raise Error(f"{target.name} cannot average {source.name}: {listing(wrong, 4)}.")
     if leftovers := match(target.vars, source.vars).leftovers(target.name, source.name):
@@ -51,9 +56,7 @@ def moving_average(
         beta_nontrainable = current_value(beta_nontrainable, "beta_nontrainable")
         beta = current_value(beta, "beta")
         variables, values = target.vars, source.vars
-        trainables = {*target.trainables, *source.trainables}  # an average is often frozen
-        # A loop may have gradients on only during its own steps. Then all parameters count.
-        trainables = trainables or {k for k, v in values.items() if isinstance(v, nn.Parameter)}
+        trainables = _trainables(target, source) if chosen is None else chosen
         with claim(reads=values.values(), writes=variables.values()):
             for name, variable in variables.items():
                 if name in values:
@@ -67,6 +70,12 @@ def moving_average(
             )
 
     return update
+
+
+def _trainables(target: BuiltNetwork, source: BuiltNetwork) -> set[str]:
+    names = {*target.trainables, *source.trainables}  # an average is often frozen
+    # A loop may have gradients on only during its own steps. Then all parameters count.
+    return names or {k for k, v in source.vars.items() if isinstance(v, nn.Parameter)}
 
 
 def _move(

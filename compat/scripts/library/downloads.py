@@ -52,9 +52,11 @@ def open_url(
     verbose: bool = True,
     return_filename: bool = False,
     cache: bool = True,
+    *,
+    return_path: bool = False,
 ) -> Any:
     """A binary file of a path, or of an http, https or file URL."""
-    url = os.fspath(url)
+    url, return_filename = os.fspath(url), return_filename or return_path
     if not is_url(url):
         path = _local_path(url)
     elif cache:

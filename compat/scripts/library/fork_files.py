@@ -8,6 +8,7 @@ import ast
 import functools
 import importlib
 import importlib.util
+import inspect
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -58,9 +59,29 @@ class ReplacedFile:
             self._run(node, members)
         return members.get(name)
 
+    def run(self, statements: list[Any], names: dict[str, Any]) -> None:
+        """Lines of a method, with `names` for its local names."""
+        code = self._compiled(ast.Module(statements, []))
+        exec(code, self.globals | names)
+
+    def value_of(self, expression: ast.expr) -> Any:
+        return eval(self._compiled(ast.Expression(expression), "eval"), self.globals)
+
+    def widens(self, name: str, ours: Any) -> bool:
+        """Whether its function has an option that ours lacks. Then it must be used itself."""
+        for node in self.body if inspect.isfunction(ours) else ():
+            if isinstance(node, ast.FunctionDef) and node.name == name:
+                args, known = node.args, inspect.signature(ours).parameters
+                options = [*args.args[len(args.args) - len(args.defaults) :], *args.kwonlyargs]
+                is_variadic = any(each.kind == each.VAR_POSITIONAL for each in known.values())
+                is_wider = bool(args.vararg) and not is_variadic
+                return is_wider or any(each.arg not in known for each in options)
+        return False
+
     def _define(self, name: str) -> None:
         statements = [each for each in self.body if name in set(_bound_by(each))]
-        if statements and (key := _usual(f"{self.name}.{name}")) in _ours():
+        key = _usual(f"{self.name}.{name}")
+        if statements and key in _ours() and not self.widens(name, _ours()[key]):
             self.globals[name] = getattr(importlib.import_module(key.rpartition(".")[0]), name)
             return
         for each in statements:
@@ -76,11 +97,14 @@ class ReplacedFile:
                     self.globals[name] = found
 
     def _run(self, statement: ast.stmt, local_names: dict[str, Any]) -> None:
-        for node in ast.walk(statement):
+        exec(self._compiled(ast.Module([statement], [])), self.globals, local_names)
+
+    def _compiled(self, code: ast.Module | ast.Expression, mode: str = "exec") -> Any:
+        """What it mentions is defined first."""
+        for node in ast.walk(code):
             if isinstance(node, ast.Name):
                 self.member(node.id)
-        code = compile(ast.Module([statement], []), self.path, "exec", dont_inherit=True)
-        exec(code, self.globals, local_names)
+        return compile(code, self.path, mode, dont_inherit=True)
 
 
 def _bound_by(node: ast.AST) -> Iterator[str]:
@@ -125,9 +149,9 @@ def _usual(name: str) -> str:
 
 
 @functools.cache
-def _ours() -> frozenset[str]:
-    names = (*ops.MEMBERS, *program_names.PROGRAM_MEMBERS)
-    return frozenset(each for each in names if not each.startswith("tensorflow."))
+def _ours() -> dict[str, Any]:
+    members = [*ops.MEMBERS.items(), *program_names.PROGRAM_MEMBERS.items()]
+    return {_usual(k): v for k, v in members if not k.startswith("tensorflow.")}
 
 
 def _is_replaced(module: str) -> bool:
@@ -178,7 +202,29 @@ def _imported(name: str, path: Path) -> ModuleType:
     return module
 
 
+def _widened(name: str) -> Any:
+    """The fork's version of one of our functions. It is defined at its first call."""
+    ours, last = _ours()[name], name.rpartition(".")[2]
+    package = name.partition(".")[0]
+    homes = (
+        k.rpartition(".")[0] for k, v in _ours().items() if v is ours and k.startswith(package)
+    )
+    for home in {_HELPERS if each == _TFLIB else each for each in homes}:
+        if inspect.isfunction(ours) and (file := replaced_file(home)) and file.widens(last, ours):
+            break
+    else:
+        return None
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return file.member(last)(*args, **kwargs)  # type: ignore[union-attr]
+
+    call.__name__, call.__module__ = last, home
+    return call
+
+
 def added(name: str) -> Any:
+    if name in _ours():
+        return _widened(name)
     parent, _, last = name.rpartition(".")
     if parent and _is_replaced(parent):
         for home in (_HELPERS, parent) if parent == _TFLIB else (parent,):

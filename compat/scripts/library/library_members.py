@@ -56,7 +56,7 @@ def import_handler(handler_func: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @offer("dnnlib.tflib dnnlib.tflib.custom_ops")
-def get_plugin(cuda_file: Any, *args: Any, **kwargs: Any) -> NoReturn:
+def get_plugin(cuda_file: Any, extra_nvcc_options: Any = (), *args: Any, **kwargs: Any) -> NoReturn:
     """The libraries' own two operations never ask for one here."""
     supervisor.unsupported(f"a CUDA plug-in of its own ({Path(cuda_file).name})")
 

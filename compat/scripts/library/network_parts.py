@@ -13,6 +13,7 @@ from torchtfutil.compat.scripts.library import live_modules
 from torchtfutil.compat.source.components import Component
 from torchtfutil.compat.trace import Operation, Tensor, convert
 from torchtfutil.compat.trace.block_copies import inline
+from torchtfutil.network import moving_average as averages
 from torchtfutil.network.network import Network
 
 
@@ -38,8 +39,10 @@ def add_template(graph: Graph, module: TracedModule, scope: str) -> Template:
 
 
 @entry_point
-def moving_average(target: Network, source: Network, *betas: Any) -> Operation:
-    update = target.setup_as_moving_average_of(source)
+def moving_average(
+    target: Network, source: Network, trainables: frozenset[str], *betas: Any
+) -> Operation:
+    update = averages.moving_average(target, source, None, None, trainables)
     with tf_scopes.name_scope(f"{target.scope}/_MovingAvg/"):
         written, read = map(network_variables.with_components, (target, source))
         values = [

@@ -6,6 +6,7 @@ import functools
 import inspect
 import sys
 import weakref
+from collections import OrderedDict
 from collections.abc import Mapping
 from contextvars import ContextVar
 from pathlib import Path
@@ -23,17 +24,24 @@ from torchtfutil.compat.scripts.graph.entry_points import entry_point
 from torchtfutil.compat.scripts.graph.network_variables import NetworkVariable
 from torchtfutil.compat.scripts.graph.program_graph import default_graph
 from torchtfutil.compat.scripts.graph.program_session import chosen_session
-from torchtfutil.compat.scripts.library import fork_files, generations, live_modules, network_parts
+from torchtfutil.compat.scripts.library import (
+    fork_files,
+    fork_networks,
+    generations,
+    live_modules,
+    network_parts,
+)
 from torchtfutil.compat.source.function_lookup import find_tf1_function
 from torchtfutil.compat.source.source_builder import SourceBuilder
 from torchtfutil.compat.trace import Tensor
 from torchtfutil.network import network as core
 from torchtfutil.network import stored_state
+from torchtfutil.state import variables
 from torchtfutil.storage import resolver, stored_file
 
 # The originals lack these, so a fork's method of such a name is another thing.
 _ONLY_OURS = ("to", "freeze", "unfreeze", "compile", "use_passes", "get_activations")
-_KNOWN_PARAMETERS = ("self", "name", "func", "func_name", "num_inputs")
+_TABLES = ("vars", "own_vars", "trainables")
 
 
 class Unpickling:
@@ -62,13 +70,15 @@ class Network(core.Network):
     def __new__(cls, *args: Any, **kwargs: Any) -> "Network":
         return object.__new__(cls)  # only the core counts as a live network
 
-    def __init__(self, name: str | None = None, func: Any = None, **static_kwargs: Any) -> None:
-        _refuse_added_parameters("__init__", static_kwargs)
-        func = static_kwargs.pop("func_name", None) if func is None else func
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        """Takes `name`, `func` or `func_name`, and the static arguments."""
+        kwargs |= fork_networks.by_name("__init__", ("name", "func"), args)
+        added, name = fork_networks.take_added("__init__", kwargs), kwargs.pop("name", None)
+        func = kwargs.pop("func", None) or kwargs.pop("func_name", None)
         with live_modules.in_use():
             if function := find_tf1_function(func):
                 function.version = generations.own().version or function.version
-            _bind(self, core.Network(name, function or func, **static_kwargs))
+            _bind(self, core.Network(name, function or func, **kwargs), "__init__", added)
 
     def __getattribute__(self, name: str) -> Any:
         own = object.__getattribute__(self, "__dict__")
@@ -90,10 +100,13 @@ class Network(core.Network):
         return _forwarded(value) if inspect.ismethod(value) and name[0] != "_" else value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "_core" in vars(self):
-            setattr(_plain(self), name, value)
+        own = vars(self)
+        if "_core" not in own:
+            own[name] = value
+        elif name in _TABLES:
+            own["_tables"][name] = value
         else:
-            vars(self)[name] = value
+            setattr(own["_core"], name, value)
 
     # Variables
 
@@ -103,17 +116,37 @@ class Network(core.Network):
         return EasyDict(parts)
 
     def _shown(self, result: Any) -> Any:
-        vars(self)["_variables"] = variables = network_variables.with_components(self._core)
-        found = {id(_plain(each)): each for each in variables}
+        found = {id(_plain(x)): x for x in network_variables.with_components(self._core)}
         return map_leaves(lambda x: found.get(id(x), x), result)
 
-    vars = property(lambda self: self._shown(self._core.vars))
-    own_vars = property(lambda self: self._shown(self._core.own_vars))
-    trainables = trainable_vars = property(lambda self: self._shown(self._core.trainables))
+    def _table(self, name: str) -> Any:
+        """Programs freeze layers by changing `trainables`. The latest library hands out copies."""
+        tables = self.__dict__["_tables"]
+        if name not in tables:
+            tables[name] = OrderedDict(self._shown(getattr(self._core, name)))
+        return tables[name].copy() if self.__dict__["_version"] == 5 else tables[name]
+
+    vars = property(lambda self: self._table("vars"))
+    own_vars = property(lambda self: self._table("own_vars"))
+    trainables = trainable_vars = property(lambda self: self._table("trainables"))
+
+    def copy_trainables_from(self, src_net: Any, **options: Any) -> Any:
+        if all(
+            list(x.trainables) == list(_plain(x).trainables) for x in (self, for_script(src_net))
+        ):
+            return self._core.copy_trainables_from(_plain(src_net), **options)
+        names = [name for name in self.trainables if name in src_net.trainables]
+        return variables.assign((x, _plain(self.vars[x]), _plain(src_net.vars[x])) for x in names)
+
+    def update(self, kwargs: Any = None) -> None:
+        self._core.update(kwargs)
+        self.__dict__["_tables"].clear()
 
     def find_var(self, var_or_local_name: Any) -> Any:
         if not isinstance(var_or_local_name, str):
             return var_or_local_name
+        if (found := self.vars.get(var_or_local_name)) is not None:
+            return found
         found = self._core.find_var(var_or_local_name)
         if found is None and generations.own().library != fork_files.TFUTIL:
             hint = suggestion(var_or_local_name, self._core.vars)
@@ -171,7 +204,9 @@ class Network(core.Network):
         is_eager = any(callable(each) or torch.is_tensor(each) for each in betas)
         if is_eager or not isinstance(network.module, TracedModule):
             return network.setup_as_moving_average_of(_plain(src_net), *betas)
-        return network_parts.moving_average(network, _plain(src_net), *betas)
+        return network_parts.moving_average(
+            network, _plain(src_net), frozenset(self.trainables), *betas
+        )
 
     def run(self, *in_arrays: Any, **kwargs: Any) -> Any:
         for key in ("input_transform", "output_transform"):
@@ -181,9 +216,11 @@ class Network(core.Network):
             kwargs |= chosen_session().run(tensors)
         return self._core.run(*in_arrays, **kwargs)
 
-    def clone(self, name: str | None = None, **new_static_kwargs: Any) -> "Network":
-        _refuse_added_parameters("clone", new_static_kwargs)
-        return for_script(self._core.clone(name, **new_static_kwargs))
+    def clone(self, /, *args: Any, **kwargs: Any) -> "Network":
+        kwargs |= fork_networks.by_name("clone", ["name"], args)
+        added = fork_networks.take_added("clone", kwargs) | {"self": self}
+        twin = self._core.clone(kwargs.pop("name", None), **kwargs)
+        return _bind(Network.__new__(Network), twin, "clone", added)
 
     # The private members of the originals that the methods of forks use
 
@@ -206,7 +243,7 @@ class Network(core.Network):
         if "_core" in fields or "_build_func" not in fields:
             supervisor.unsupported("a method of its own that builds a Network again in place")
         self.__dict__.clear()
-        Network.__init__(self, fields["name"], fields["_build_func"], **fields["static_kwargs"])
+        _bind(self, core.Network(fields["name"], fields["_build_func"], **fields["static_kwargs"]))
 
     # Pickling
 
@@ -241,15 +278,19 @@ def for_script(content: Any) -> Any:
     return stored_file.replace_items(content, for_script)
 
 
-def _bind(shown: Network, network: core.Network) -> Network:
+def _bind(
+    shown: Network, network: core.Network, method: str = "", arguments: Any = None
+) -> Network:
     """It holds its components and variables, so that they keep their identity."""
-    graph, variables = default_graph(), network_variables.own(network)
-    for each in variables:
+    graph, own = default_graph(), network_variables.own(network)
+    for each in own:
         each.device = graph.trace.placement
     graph.trace.add_network(network)
-    parts = for_script(network.components)
-    vars(shown).update(_core=network, _graph=graph, _parts=parts, _variables=variables)
+    parts, version = for_script(network.components), generations.own().version
+    vars(shown).update(_core=network, _graph=graph, _parts=parts, _variables=own)
+    vars(shown).update(_tables={}, _version=version)
     held[id(network)] = shown
+    fork_networks.complete(shown, network, method, arguments or {})
     return shown
 
 
@@ -274,12 +315,3 @@ def _on_torch(function: Any) -> Any:
     if not inspect.isfunction(function) or "torch" in inspect.unwrap(function).__globals__:
         return function
     return entry_point(function)
-
-
-def _refuse_added_parameters(method: str, kwargs: Mapping[str, Any]) -> None:
-    """We would take one for an argument of the build function, and it would have no effect."""
-    file = fork_files.network_file()
-    for node in file.methods("Network").get(method, ()) if file else ():
-        for name in (each.arg for each in (*node.args.args, *node.args.kwonlyargs)):
-            if kwargs.get(name) and name not in _KNOWN_PARAMETERS:
-                supervisor.unsupported(f"the parameter {name}, which it added to Network.{method}")

@@ -77,6 +77,11 @@ def test_a_moving_average_reads_the_values_from_before_its_run(net, tf, tflib):
     tflib.run([tf.assign_add(net.vars["Dense/weight"], start * 0 + 100), update], {beta: 0.75})
     assert_close(average.get_var("Dense/weight"), start + 1)
     assert average.get_var("count") == 7
+    del average.trainables["Dense/weight"]  # as programs freeze a layer
+    average.copy_trainables_from(net)
+    assert_close(average.get_var("Dense/weight"), start + 1)
+    tflib.run(average.setup_as_moving_average_of(net))
+    assert_close(average.get_var("Dense/weight"), start + 104)
 
 
 def test_a_transform_of_run_is_tensorflow_code(net, tf):
@@ -168,13 +173,21 @@ FORK = {
     "dnnlib/tflib/tfutil.py": """
         import tensorflow as tf
         def run(x): raise SystemExit
+        def lerp(a, b, t, clip=False): return b if clip and t > 1 else a + (b - a) * t
         def squared(x): return run(tf.square(x))
         """,
     "dnnlib/tflib/network.py": """
         from . import tfutil
         from .. import util
         class Network:
-            def __init__(self, name=None, func_name=None, frozen_scope="", **kwargs): pass
+            def __init__(self, name=None, func_name=None, frozen="-", seed=None, **kwargs):
+                self.frozen = frozen
+                raise SystemExit(seed)
+            def _init_fields(self):
+                self.frozen = "-"
+            def _init_graph(self):
+                raise SystemExit
+                self.trainables = {k: v for k, v in self.vars.items() if self.frozen not in k}
             def __getstate__(self):
                 state = dict()
                 state["version"] = 3
@@ -193,19 +206,22 @@ FORK = {
 }
 
 
-def test_a_forks_additions_come_from_its_files(net, tflib):
+def test_a_forks_additions_come_from_its_files(tf):
     write(FORK)
     import dnnlib.tflib.extra
+    from dnnlib import tflib
     from dnnlib.util import describe
 
+    net = tflib.Network("N", "models.dense", "Dense")
+    assert list(net.trainables) == ["count"] and tflib.lerp(0, 4, 2, clip=True) == 4
     assert (describe("turn"), dnnlib.tflib.extra.nine(), tflib.STARS) == ("6s", 9, 5)
     twin = net.twin()
     assert (net.size, net.freeze(), twin.name) == (2, 0, "twin")
     np.testing.assert_array_equal(twin.get_var("Dense/weight"), net.get_var("Dense/weight"))
     with pytest.raises(torchtfutil.Error, match=r"dnnlib\.util\.nothing"):
         dnnlib.util.nothing()
-    with pytest.raises(torchtfutil.Error, match="parameter frozen_scope"):
-        tflib.Network("N", "models.dense", frozen_scope="Dense")
+    with pytest.raises(torchtfutil.Error, match="parameter seed"):
+        tflib.Network("N", "models.dense", seed=1)
 
 
 OLDEST = {"tfutil.py": "class Network:\n def __getstate__(self): return {'version': 2}"}
