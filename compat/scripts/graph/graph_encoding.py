@@ -7,6 +7,7 @@ written has no step, and fails when an imported graph runs it.
 
 import itertools
 import json
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -89,7 +90,7 @@ class Encoding:
         for path, x in list(trace.tensors.items()):
             if not (x.is_imported or path in variables):
                 named.setdefault(trace.node_of(x), []).append((Ref.parse(path), x))
-        counts = {ref.node: ref.output + 1 for each in named.values() for ref, _ in each}
+        counts = Counter(ref.node for each in named.values() for ref, _ in each)
         groups: dict[str, dict[int, fx.Node]] = {}
         own = (x for x in trace.block.graph.nodes if not x.meta.get("is_imported"))
         for node in sorted(needed_for([*own, *named], self._refs)):

@@ -18,9 +18,11 @@ from tensorboard.compat.proto import (
 from torchtfutil.base.files import atomic_write
 from torchtfutil.compat.graphs import node_tensors, nodes
 from torchtfutil.compat.ir import supervisor
+from torchtfutil.compat.scripts.graph.graph_encoding import FORMAT
 from torchtfutil.compat.scripts.graph.program_graph import Graph, default_graph
 from torchtfutil.compat.scripts.program_names import program
-from torchtfutil.compat.trace import Tensor, Variable
+from torchtfutil.compat.trace import Operation, Tensor, Variable
+from torchtfutil.state.collection_store import GraphKeys
 
 #: The collections that list `VariableDef`s. Any other names its variables as it does tensors.
 VARIABLE_COLLECTIONS = (
@@ -75,12 +77,13 @@ def export_meta_graph(
     if export_scope or save_debug_info:
         supervisor.unsupported("export_meta_graph with export_scope or save_debug_info")
     graph = graph or default_graph()
+    graph.get_collection(GraphKeys.REGULARIZATION_LOSSES)  # which makes the waiting ones
     meta = meta_graph_pb2.MetaGraphDef(meta_info_def=meta_info_def, saver_def=saver_def)
-    for key in graph.get_all_collection_keys() if collection_list is None else collection_list:
-        _add_collection(meta, key, graph.get_collection(key))
     meta.graph_def.CopyFrom(graph_def or graph.encoded())
     if saver_def is not None:
         _add_restore_op(meta.graph_def, saver_def.restore_op_name, graph)
+    for key in graph.get_all_collection_keys() if collection_list is None else collection_list:
+        _add_collection(meta, key, graph)
     for node in meta.graph_def.node if clear_devices else ():
         node.device = ""
     if filename:
@@ -104,8 +107,9 @@ def _add_restore_op(graph_def: graph_pb2.GraphDef, name: str, graph: Graph) -> N
         done.input.append(f"^{name}/Assign_{index}")
 
 
-def _add_collection(meta: Any, key: Any, items: list[Any]) -> None:
+def _add_collection(meta: Any, key: Any, graph: Graph) -> None:
     """As in TensorFlow, a collection of other objects is left out."""
+    items = graph.get_collection(key)
 
     def all_are(kind: Any) -> bool:
         return all(isinstance(each, kind) for each in items)
@@ -115,7 +119,7 @@ def _add_collection(meta: Any, key: Any, items: list[Any]) -> None:
     if key in VARIABLE_COLLECTIONS and all_are(Variable):
         meta.collection_def[key].bytes_list.value.extend(map(_variable_def, items))
     elif all_are(Tensor):
-        meta.collection_def[key].node_list.value.extend(each.name for each in items)
+        meta.collection_def[key].node_list.value.extend(_name_in(meta, x, graph) for x in items)
     elif all_are(str | bytes):
         texts = (each.encode() if isinstance(each, str) else each for each in items)
         meta.collection_def[key].bytes_list.value.extend(texts)
@@ -123,6 +127,18 @@ def _add_collection(meta: Any, key: Any, items: list[Any]) -> None:
         meta.collection_def[key].int64_list.value.extend(map(int, items))
     elif all_are(Real):
         meta.collection_def[key].float_list.value.extend(map(float, items))
+
+
+def _name_in(meta: Any, x: Tensor, graph: Graph) -> str:
+    """One that has no node of its own, as in a branch, gets one that fails when it is fetched."""
+    result = x.result if isinstance(x, Operation) else x
+    is_listed = graph.trace.tensors.get(result.name.removesuffix(":0")) is result
+    if is_listed or result.is_imported or isinstance(result, Variable):
+        return x.name
+    name = f"{x.name.partition(':')[0]}/unsaved_{len(meta.graph_def.node)}"
+    node = meta.graph_def.node.add(name=name, op=f"{nodes.OWN_OP}Identity")
+    node.attr["format"].i, node.attr["missing"].s = FORMAT, b"cannot be fetched"
+    return name if x is not result else f"{name}:0"
 
 
 def _variable_def(variable: Variable) -> bytes:

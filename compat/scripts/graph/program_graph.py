@@ -328,6 +328,16 @@ def reset_default_graph() -> None:
     set_default_graph(Graph())
 
 
+@program("add_to_collection")
+def add_to_collection(name: Any, value: Any) -> None:
+    default_graph().add_to_collection(name, value)
+
+
+@program("add_to_collections")
+def add_to_collections(names: Any, value: Any) -> None:
+    default_graph().add_to_collections(names, value)
+
+
 @program("placeholder")
 def placeholder(dtype: Any, shape: Any = None, name: str | None = None) -> Tensor:
     trace = default_graph().trace

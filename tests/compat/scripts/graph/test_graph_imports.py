@@ -14,6 +14,7 @@ import torchtfutil
 from torchtfutil.base.errors import Error
 from torchtfutil.compat import ops
 from torchtfutil.compat.scripts.graph.kernel_names import names_by_kernel
+from torchtfutil.compat.scripts.library.script_network import for_script
 
 RANDOM = np.random.default_rng(0)
 IMAGES = RANDOM.normal(size=(3, 4, 4, 2)).astype("float32")
@@ -170,6 +171,26 @@ def test_gradients_strings_and_seeds_survive_and_python_does_not():
     assert_program_parity(lambda tf: program(tf)[1])
     with pytest.raises(Error, match="calls Python"):
         run_program(program)[0].run("after:0", {"x:0": [1.0, 2.0]})
+
+
+def test_a_network_is_saved_with_its_components_and_gradients(styled, tmp_path):
+    def program(tf):
+        net, z = for_script(styled), tf.placeholder(tf.float32, styled.input_shape, "z")
+        y = net.get_output_for(z, *[None] * (styled.num_inputs - 1), randomize_noise=False)
+        tf.add_to_collection("ends", y), tf.add_to_collection("ends", tf.gradients(y * y, z)[0])
+        tf.cond(z[0, 0] > 0, lambda: tf.add_to_collection("inner", -z) or z, lambda: z)
+        path = tf.train.Saver(list(net.vars.values())).save(tf.Session(), str(tmp_path / "net"))
+        with tf.Graph().as_default(), tf.Session() as session:
+            tf.train.import_meta_graph(f"{path}.meta").restore(session, path)
+            with pytest.raises(Error, match="cannot be fetched"):
+                session.run(tf.get_collection("inner"))
+            return session.run(tf.get_collection("ends"), {"z:0": latents.detach().numpy()})
+
+    latents = torch.tensor(RANDOM.normal(size=(2, *styled.input_shape[1:]))).float()
+    got, labels = run_program(program), [None] * (styled.num_inputs - 1)
+    expected = styled(latents.requires_grad_(), *labels, randomize_noise=False)
+    assert_close(got[0], expected, 1e-5)
+    assert_close(got[1], torch.autograd.grad(expected.square().sum(), latents)[0], 1e-4)
 
 
 def written_by_tensorflow(build):

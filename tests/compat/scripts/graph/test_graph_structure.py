@@ -170,7 +170,7 @@ def test_a_finalized_graph_runs_and_does_not_grow():
         for change in (
             lambda: v + 1,
             lambda: tf.Variable(1),
-            lambda: graph.add_to_collection("a", 1),
+            lambda: tf.add_to_collection("a", 1),
         ):
             with pytest.raises(RuntimeError, match="finalized"):
                 change()
