@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
+from torchtfutil.compat.ir.kernel import kernel
 from torchtfutil.compat.kernels import picture_codecs
 from torchtfutil.compat.ops import arithmetic, arrangement, branches, subscripts
 from torchtfutil.compat.ops.registry import member
@@ -101,6 +102,7 @@ def decode_image(
     return branches.cond(_is("PNG", x), lambda: scaled(decode_png(x, channels, _WORD)), in_bytes)
 
 
+@kernel()
 def _first_frame(x: torch.Tensor) -> torch.Tensor:
     return x[0] if x.ndim == 4 else x
 

@@ -31,7 +31,7 @@ VARIABLE_COLLECTIONS = (
 )
 
 
-@program("train.write_graph", "io.write_graph")
+@program("train.write_graph", "io.write_graph", "python.framework.graph_io.write_graph")
 def write_graph(graph_or_graph_def: Any, logdir: Any, name: Any, as_text: bool = True) -> str:
     is_graph = isinstance(graph_or_graph_def, Graph)
     message = graph_or_graph_def.encoded() if is_graph else graph_or_graph_def

@@ -92,7 +92,7 @@ class ImportedOperation(Operation):
         self.name, self.device = source.names[message.name], source.device
         self.type, self.result = message.op.removeprefix(OWN_OP), source.tensor(Ref(message.name))
 
-    node = property(lambda self: self.result.node)  # type: ignore[assignment]
+    node = property(lambda self: self.result.node)
 
     @property
     def outputs(self) -> list[Tensor]:
@@ -155,7 +155,7 @@ class Import:
         counts: dict[str, int] = {}
         for ref in (ref for node in graph.values() for ref in node.inputs):
             counts[ref.node] = min(max(counts.get(ref.node, 1), ref.output + 1), _MOST_RESULTS)
-        options = [], self.graph_def.versions.producer, counts, self._adopt
+        options: Any = [], self.graph_def.versions.producer, counts, self._adopt
         self._frame = ProgramFrame(graph, conditions, constant_of, ChainMap(values), *options)
         if self.block.parent is None:  # in a branch or a loop, a node has no name to be found by
             listed = (name for name in self.order if name in self.messages)

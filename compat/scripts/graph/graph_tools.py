@@ -18,6 +18,7 @@ from torchtfutil.compat.graphs import node_tensors, nodes
 from torchtfutil.compat.graphs.nodes import Graph, Node, Ref
 from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ops import creation
+from torchtfutil.compat.ops.registry import member
 from torchtfutil.compat.scripts.graph.array_values import to_array
 from torchtfutil.compat.scripts.graph.import_frames import constant_of
 from torchtfutil.compat.scripts.graph.program_graph import Graph as ProgramGraph
@@ -42,6 +43,13 @@ for _package, _module, _public in (
         program(_name)(getattr(_module, _name))
     for _name in _public.split() or filter(lambda x: x.startswith(("DT_", "Tensor")), dir(_module)):
         program(f"{_home}.{_name}")(getattr(_module, _name))
+
+
+for _name, _others in {
+    "get_static_value": "contrib.util.constant_value python.framework.tensor_util.constant_value",
+    "is_tensor": "contrib.framework.is_tensor python.framework.tensor_util.is_tensor",
+}.items():
+    program(*_others.split())(member(_name))
 
 
 def _array(x: Tensor) -> np.ndarray:

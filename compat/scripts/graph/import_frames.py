@@ -188,10 +188,10 @@ class ProgramFrame(Frame):
             if node.op == "Squeeze" and len(inputs) == 1 and not node.attr("squeeze_dims"):
                 return [types.identity(arrangement.squeeze(inputs[0]))]
             if node.op in _SEEDED and any(seeds) and inputs:
-                keys = {"dtype": node.attr("dtype")} if "dtype" in node.attrs else {}
-                keys |= {"dtype": inputs[-1].dtype} if node.op == "RandomUniformInt" else {}
+                typed = {"dtype": node.attr("dtype")} if "dtype" in node.attrs else {}
+                typed |= {"dtype": inputs[-1].dtype} if node.op == "RandomUniformInt" else {}
                 seed = zlib.crc32(repr(seeds).encode()) // 2
-                return [member(_SEEDED[node.op])(*inputs, **keys, seed=seed)]
+                return [member(_SEEDED[node.op])(*inputs, **typed, seed=seed)]
             return Frame._convert(self, node, list(inputs))
 
         def under_limits(*inputs: Tensor) -> list[Tensor]:

@@ -12,6 +12,7 @@ from torchtfutil.compat import ops  # noqa: F401 (which imports all kernels)
 from torchtfutil.compat.ir.kernel import Effect, declared_kernels, kernel_of
 
 _OURS = "torchtfutil.compat."
+_WITHOUT_KERNELS = ("jpeg_pixels", "string_values", "torch_kernels")  # of their own
 # torch's functions that ops call, and that need no record.
 _WITHOUT_RECORD = {
     torch: (
@@ -34,7 +35,8 @@ def _candidates() -> Iterator[Any]:
         if not (is_for_programs and kernel_of(function).effect is Effect.STATE):
             yield function
     for name, module in list(sys.modules.items()):
-        if name.startswith(f"{_OURS}kernels."):
+        package, _, file = name.rpartition(".")
+        if package == f"{_OURS}kernels" and file not in _WITHOUT_KERNELS:
             own = (x for x in vars(module).values() if getattr(x, "__module__", "") == name)
             yield from (x for x in own if inspect.isfunction(x) and x.__name__[0] != "_")
 

@@ -1,6 +1,5 @@
 """The ways in which a program updates a variable or a part of it."""
 
-import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -59,7 +58,7 @@ def _element_update(kind: str) -> Callable[..., Tensor]:
 
 @entry_point
 def _assign_part(variable: Variable, key: Any, value: Any, name: str | None = None) -> Tensor:
-    places = arrangement.reshape(creation.range_(math.prod(variable.shape.sizes)), variable.dims)
+    places = arrangement.reshape(creation.range_(variable.shape.num_elements()), variable.dims)
     chosen = subscripts.getitem(places, key)
     new = arrangement.broadcast_to(convert(value, variable.dtype), arrangement.shape_of(chosen))
     flat = [arrangement.reshape(x, [-1]) for x in (tf_variables.updated(variable), chosen, new)]

@@ -7,7 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from program_support import assert_program_parity, run_in_tensorflow, run_program
+from program_support import (
+    assert_program_parity,
+    real_tensorflow,
+    run_in_tensorflow,
+    run_program,
+    stand_in,
+)
 from support import assert_close
 
 import torchtfutil
@@ -297,6 +303,18 @@ def test_the_first_format_stays_readable():
 def test_load_graph_says_what_our_file_is():
     with pytest.raises(Error, match="written by a program that ran on torchtfutil"):
         torchtfutil.load_graph(FIXTURE)
+
+
+@pytest.mark.parametrize("value", [MATRIX, 3, [True, False], [b"a", b""], np.float16(0.5)])
+def test_tensor_messages_are_those_of_tensorflow(value):
+    def converted(writer, reader):
+        data = writer.make_tensor_proto(value).SerializeToString()
+        return reader.make_ndarray(type(reader.make_tensor_proto(0)).FromString(data))
+
+    ours, theirs = stand_in(), real_tensorflow()
+    expected = converted(theirs, theirs)
+    for got in (converted(ours, theirs), converted(theirs, ours)):
+        np.testing.assert_array_equal(got, expected, strict=True)
 
 
 FILL, SHAPE = "value_kernels.fill", [{"context": 0}, [2**20, 2**20], 0.0, {"dtype": "float32"}]
