@@ -199,3 +199,10 @@ def _linalg(module: Any) -> None:
 
     if "disp" not in inspect.signature(root).parameters:
         module.sqrtm = sqrtm
+
+
+@_repairs("tensorboard.summary")
+def _tensorboard_summary(module: Any) -> None:
+    """TensorBoard 1 had the members of `v1` here, such as `pr_curve_raw_data_op`."""
+    older = importlib.import_module("tensorboard.summary.v1")
+    _add(module, **{name: x for name, x in vars(older).items() if not name.startswith("_")})

@@ -89,3 +89,10 @@ def test_a_newer_scipy_is_repaired_when_it_is_imported(monkeypatch, tmp_path):
     assert (scipy.misc.imresize, zoom) == (scipy_pictures.imresize, 1)
     root, residual = scipy.linalg.sqrtm(np.diag([4.0, 9.0]), disp=False)
     assert (root.tolist(), residual) == ([[2, 0], [0, 3]], 0)
+
+
+def test_tensorboards_first_summaries():
+    torchtfutil.compat.install()
+    from tensorboard import summary
+
+    assert summary.pr_curve_raw_data_op is summary.v1.pr_curve_raw_data_op
