@@ -11,7 +11,7 @@ from torchtfutil.base.errors import Error, listing, suggestion
 from torchtfutil.compat.formats.checkpoints.bundle import BundleReader
 from torchtfutil.compat.formats.checkpoints.reader_choice import open_reader
 from torchtfutil.compat.formats.checkpoints.tensor_names import stored_objects
-from torchtfutil.compat.ir import dtypes
+from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.scripts.graph import tf_errors
 from torchtfutil.compat.scripts.program_names import program
 from torchtfutil.compat.scripts.train.checkpoint_states import checkpoint_exists, latest_checkpoint
@@ -80,7 +80,7 @@ class Reader:
             f"{name} is {info.dtype_name} {list(info.shape)}, not {x.dtype.name} {list(x.dims)}"
             for name, x in variables.items()
             if (info := stored[keys[name]]).dtype_name != x.dtype.name
-            or (info.size != np.prod(x.dims) if reshape else info.shape != x.dims)
+            or (info.size != shapes.element_count(x.dims) if reshape else info.shape != x.dims)
         ]
         if wrong:
             raise tf_errors.InvalidArgumentError.of(
@@ -88,7 +88,9 @@ class Reader:
                 "was restored."
             )
         with _as_data_loss():
-            return [self._file[keys[name]].reshape(x.dims) for name, x in variables.items()]
+            return [
+                self._file[keys[name]].reshape(x.shape.as_list()) for name, x in variables.items()
+            ]
 
 
 @program("train.load_checkpoint", "contrib.framework.load_checkpoint")

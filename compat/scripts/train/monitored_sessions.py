@@ -157,7 +157,8 @@ def monitored_training_session(
 ) -> MonitoredSession:
     if not is_chief:
         refuse_cluster()
-    scaffold, logs, own = scaffold or Scaffold(), summary_dir or checkpoint_dir, []
+    scaffold, logs = scaffold or Scaffold(), summary_dir or checkpoint_dir
+    own: list[hooking.SessionRunHook] = []
     if logs and (log_step_count_steps or 0) > 0:
         own.append(hooking.StepCounterHook(log_step_count_steps, output_dir=logs))
     if logs and (every := _interval(save_summaries_secs, save_summaries_steps, (None, 100))):

@@ -219,7 +219,8 @@ class Saver:
 
         if process_group.get_rank() == 0:
             infos = {
-                k: TensorInfo(x.dims, np.dtype(x.dtype.as_numpy_dtype)) for k, x in held.items()
+                k: TensorInfo(tuple(values[k].shape), np.dtype(x.dtype.as_numpy_dtype))
+                for k, x in held.items()
             }
             extras = {listed[0]: state_file.state_text(listed[1])} if listed else {}
             write_checkpoint(prefix, infos, fetch, extras)

@@ -48,9 +48,12 @@ def test_training_stops_saves_and_resumes(tmp_path):
                 seen.append(last.final_ops_values)
         tf.summary.FileWriterCache.clear()
         files = sorted(each for each in os.listdir(folder) if not each.startswith("events"))
-        return seen, files, logged(tf, folder)
+        statuses, summaries[:] = logged(tf, folder)
+        return seen, files, statuses
 
+    summaries = []  # ours: TensorFlow's hook races with the step, and is sometimes one early
     assert_program_parity(program)
+    assert summaries == [(step, "five") for step in (1, 4, 6, 9)]
 
 
 @pytest.mark.parametrize("ending", ["data", "mistake", "nan"])

@@ -115,6 +115,19 @@ def test_names_shapes_and_errors(parity):
     parity(program)
 
 
+def test_the_meta_file_knows_the_stored_names(parity):
+    def program(tf):
+        with tf.Graph().as_default():
+            w = tf.Variable([1.0, 2.0])
+            tf.summary.histogram("w", tf.identity(w * 3, "out"))
+            path = tf.train.Saver({"other": w}).save(started(tf), "run/model")
+        saver, session = tf.train.import_meta_graph(f"{path}.meta"), tf.Session()
+        saver.restore(session, path)
+        return session.run("out:0"), tf.train.list_variables(saver.save(session, "run/again"))
+
+    parity(program)
+
+
 def test_readers(parity):
     def program(tf):
         reader = tf.train.NewCheckpointReader(save_values(tf))
