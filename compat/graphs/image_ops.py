@@ -5,7 +5,7 @@ from typing import Any
 from torchtfutil.compat.graphs.nodes import FLOAT, INT64
 from torchtfutil.compat.ops import arithmetic, arrangement, convolution, reductions, types
 from torchtfutil.compat.ops.convolution import Layout
-from torchtfutil.compat.ops.neural import normalization, pictures, resizes, windows
+from torchtfutil.compat.ops.neural import normalization, resizes, windows
 from torchtfutil.compat.ops.registry import REQUIRED, ending_in, graph_op, member, same
 from torchtfutil.compat.trace import Tensor, convert
 
@@ -186,7 +186,7 @@ def fused_batch_norm(
 
 @graph_op("AdjustContrastv2")
 def adjust_contrast(x: Tensor, factor: Tensor) -> Tensor:
-    return pictures.adjust_contrast(x, types.cast(factor, x.dtype))
+    return member("image.adjust_contrast")(x, types.cast(factor, x.dtype))
 
 
 @graph_op("RGBToHSV")
