@@ -87,10 +87,9 @@ class Reader:
                 f"The checkpoint {self.path} does not fit the graph: {listing(wrong, 4)}. Nothing "
                 "was restored."
             )
+        sizes: dict[str, Any] = {name: x.dims for name, x in variables.items()}
         with _as_data_loss():
-            return [
-                self._file[keys[name]].reshape(x.shape.as_list()) for name, x in variables.items()
-            ]
+            return [self._file[keys[name]].reshape(sizes[name]) for name in variables]
 
 
 @program("train.load_checkpoint", "contrib.framework.load_checkpoint")
