@@ -113,6 +113,9 @@ class Trace:
     def tensor(self, path: str, shape: Shape, dtype: DType, node: fx.Node) -> Tensor:
         return Tensor(shape, dtype, self.full_name(path), node=node)
 
+    def require_open(self) -> None:
+        """A program can finalize its graph."""
+
     def variables_of_networks(self, key: Any) -> list[Variable]:
         """What a collection holds besides the items in the ledger."""
         return []

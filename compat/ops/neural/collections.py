@@ -68,6 +68,7 @@ def _as_wildcards(scope: str) -> list[str]:
 
 @tf("add_to_collection")
 def add_to_collection(name: Any, value: Any) -> None:
+    tracer.current().require_open()
     tf_scopes.ledger().collections.setdefault(name, []).append(value)
 
 

@@ -182,20 +182,14 @@ class Graph:
 
     get_collection = _in_graph(DefaultGraph.get_collection)
     get_collection_ref = _in_graph(DefaultGraph.get_collection_ref)
+    add_to_collection = _in_graph(DefaultGraph.add_to_collection)
+    add_to_collections = _in_graph(DefaultGraph.add_to_collections)
     get_name_scope = _in_graph(DefaultGraph.get_name_scope)
     unique_name = _in_graph(DefaultGraph().unique_name)
     name_scope = _entered_in_graph(DefaultGraph.name_scope)
     control_dependencies = _entered_in_graph(DefaultGraph.control_dependencies)
     device = _entered_in_graph(DefaultGraph.device)
     colocate_with = _entered_in_graph(DefaultGraph.colocate_with)
-
-    def add_to_collection(self, name: Any, value: Any) -> None:
-        self.add_to_collections([name], value)
-
-    def add_to_collections(self, names: Any, value: Any) -> None:
-        self.trace.require_open()
-        with self.as_default():
-            DefaultGraph.add_to_collections(names, value)
 
     def clear_collection(self, name: Any) -> None:
         self.trace.require_open()
@@ -326,16 +320,6 @@ def reset_default_graph() -> None:
     if default_graph() is not _Default.graph:
         raise AssertionError("tf.reset_default_graph() cannot be used in another graph's block.")
     set_default_graph(Graph())
-
-
-@program("add_to_collection")
-def add_to_collection(name: Any, value: Any) -> None:
-    default_graph().add_to_collection(name, value)
-
-
-@program("add_to_collections")
-def add_to_collections(names: Any, value: Any) -> None:
-    default_graph().add_to_collections(names, value)
 
 
 @program("placeholder")
