@@ -120,8 +120,8 @@ def read(owner: Any, name: str) -> Any:
 
 def _is_inherited(owner: Any, name: str, function: Any) -> bool:
     """Whether it is a method of ours, which is being read from a class and so is not bound."""
-    kind = owner.__self_class__ if type(owner) is super else owner
-    bases = kind.__mro__ if _is_extensible(kind) else ()
+    kind = getattr(owner, "__self_class__", None) if type(owner) is super else owner
+    bases = inspect.getmro(kind) if isinstance(kind, type) and _is_extensible(kind) else ()
     return any(vars(base).get(name) is function for base in bases if not is_source_class(base))
 
 

@@ -56,7 +56,7 @@ class MultiRNNCell(RNNCell):
             return super().zero_state(batch_size, dtype)
         return tuple(cell.zero_state(batch_size, dtype) for cell in self._cells)
 
-    def call(self, inputs: Any, state: Any) -> Any:  # type: ignore[override]
+    def call(self, inputs: Any, state: Any) -> Any:
         if not self._state_is_tuple:
             state = arrangement.split(state, [cell.state_size for cell in self._cells], 1)
         if not _is_nested(state) or len(state) != len(self._cells):
@@ -203,7 +203,7 @@ class OutputProjectionWrapper(RNNCell):
     def zero_state(self, batch_size: Any, dtype: Any) -> Any:
         return self._cell.zero_state(batch_size, dtype)
 
-    def call(self, inputs: Any, state: Any) -> Any:  # type: ignore[override]
+    def call(self, inputs: Any, state: Any) -> Any:
         x, state = relay(self._cell, inputs, state)
         kernel = get_variable("kernel", [x.shape[1], self._output_size], x.dtype)
         bias = get_variable("bias", [self._output_size], x.dtype, initializers.zeros)

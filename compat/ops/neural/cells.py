@@ -109,7 +109,7 @@ class BasicRNNCell(LayerRNNCell):
         self._kernel = self.add_weight("kernel", [_depth(inputs_shape) + units, units])
         self._bias, self.built = self.add_weight("bias", [units], initializer="zeros"), True
 
-    def call(self, inputs: Any, state: Any) -> Any:  # type: ignore[override]
+    def call(self, inputs: Any, state: Any) -> Any:
         output = relay(self._activation, _product(self._kernel, inputs, state) + self._bias)
         return output, output
 
@@ -149,7 +149,7 @@ class GRUCell(LayerRNNCell):
         self._candidate_kernel, self._candidate_bias = pair("candidate", self._num_units, "zeros")
         self.built = True
 
-    def call(self, inputs: Any, state: Any) -> Any:  # type: ignore[override]
+    def call(self, inputs: Any, state: Any) -> Any:
         gates = _sigmoid(_product(self._gate_kernel, inputs, state) + self._gate_bias)
         reset, kept = arrangement.split(gates, 2, 1)
         proposal = _product(self._candidate_kernel, inputs, reset * state) + self._candidate_bias
@@ -204,7 +204,7 @@ class LSTMCell(LayerRNNCell):
             self._proj_kernel = weight("projection/kernel", [units, self._num_proj])
         self.built = True
 
-    def call(self, inputs: Any, state: Any) -> Any:  # type: ignore[override]
+    def call(self, inputs: Any, state: Any) -> Any:
         c, h = state if self._state_is_tuple else arrangement.split(state, [self._num_units, -1], 1)
         gates = _product(self._kernel, inputs, h) + self._bias
         let_in, proposal, kept, let_out = arrangement.split(gates, 4, 1)
@@ -275,7 +275,7 @@ class LayerNormBasicLSTMCell(RNNCell):
         )
         return standardized(x, [1], [1], 1e-12, gamma, beta)
 
-    def call(self, inputs: Any, state: Any) -> Any:  # type: ignore[override]
+    def call(self, inputs: Any, state: Any) -> Any:
         (c, h), x, units = state, convert(inputs), self._num_units
         gates = _product(
             get_variable("kernel", [_depth(x.shape) + units, 4 * units], x.dtype), x, h

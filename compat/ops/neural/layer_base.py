@@ -33,7 +33,7 @@ class ScopedNaming:
     def variable(self, name: str, *args: Any, constraint: Any) -> Any:
         name = self._renames.get(name, name)
         keys = [GLOBAL] if self._collections is None else self._collections(name)
-        return tf_variables.get_variable(name, *(*args, keys), constraint=constraint)
+        return relay(tf_variables.get_variable, name, *args, keys, constraint=constraint)
 
 
 class KerasNaming:
@@ -62,7 +62,7 @@ class KerasNaming:
             self._paths[name] = tf_scopes.split_name(tf_variables.in_name_scope(name))[1]
         path = tracer.current().store.qualified(self._paths[name])
         options = (*args[:-1], None, args[-1])
-        return tf_variables.declare(path, *options, constraint=constraint, is_shared=False)
+        return relay(tf_variables.declare, path, *options, constraint=constraint, is_shared=False)
 
 
 class BaseLayer(Exposed):

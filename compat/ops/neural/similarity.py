@@ -10,7 +10,7 @@ from torchtfutil.compat.ops import activations, arithmetic, arrangement, convolu
 from torchtfutil.compat.ops.neural.colours import convert_image_dtype
 from torchtfutil.compat.ops.reductions import reduce_mean, reduce_prod
 from torchtfutil.compat.ops.registry import ending_in, tf
-from torchtfutil.compat.trace import Tensor, convert, convert_alike
+from torchtfutil.compat.trace import Tensor, convert
 from torchtfutil.compat.trace.conversion import as_int, as_number
 
 
@@ -94,4 +94,4 @@ def ssim_multiscale(
         terms.append(_terms(a, b, peak, window)[1])
         a, b = _on_images(_halved, a), _on_images(_halved, b)
     scales = activations.relu(arrangement.stack([*terms, _terms(a, b, peak, window)[0]], -1))
-    return reduce_mean(reduce_prod(arithmetic.power(*convert_alike(scales, power_factors)), -1), -1)
+    return reduce_mean(reduce_prod(arithmetic.power(scales, power_factors), -1), -1)
