@@ -35,7 +35,13 @@ def install(trust: bool, source_path: str | os.PathLike[str] | None) -> None:
     dropped_names.put_back()
     torch_calls.add_tensor_methods()
     prepare = multiprocessing.spawn.get_preparation_data
-    multiprocessing.spawn.get_preparation_data = lambda name: prepare(name) | {"_": _WorkerSetup()}
+    multiprocessing.spawn.get_preparation_data = lambda name: _for_worker(prepare(name))
+
+
+def _for_worker(settings: dict[str, Any]) -> dict[str, Any]:
+    # A worker's results name the script's classes by this module, which must not stay our command.
+    sys.modules["__mp_main__"] = sys.modules["__main__"]
+    return settings | {"_": _WorkerSetup()}
 
 
 def _part_tensorboard_from_tensorflow() -> None:

@@ -59,10 +59,11 @@ class ReplacedFile:
             self._run(node, members)
         return members.get(name)
 
-    def run(self, statements: list[Any], names: dict[str, Any]) -> None:
-        """Lines of a method, with `names` for its local names."""
+    def run(self, statements: list[Any], names: dict[str, Any]) -> dict[str, Any]:
+        """Lines of a method, with `names` for its local names. Gives the names afterwards."""
         code = self._compiled(ast.Module(statements, []))
-        exec(code, self.globals | names)
+        exec(code, names := self.globals | names)
+        return names
 
     def value_of(self, expression: ast.expr) -> Any:
         return eval(self._compiled(ast.Expression(expression), "eval"), self.globals)
@@ -79,7 +80,7 @@ class ReplacedFile:
         return False
 
     def _define(self, name: str) -> None:
-        statements = [each for each in self.body if name in set(_bound_by(each))]
+        statements = [each for each in self.body if name in set(bound_by(each))]
         key = _usual(f"{self.name}.{name}")
         if statements and key in _ours() and not self.widens(name, _ours()[key]):
             self.globals[name] = getattr(importlib.import_module(key.rpartition(".")[0]), name)
@@ -107,7 +108,7 @@ class ReplacedFile:
         return compile(code, self.path, mode, dont_inherit=True)
 
 
-def _bound_by(node: ast.AST) -> Iterator[str]:
+def bound_by(node: ast.AST) -> Iterator[str]:
     """The names that a statement sets, or whose objects it may change."""
     if isinstance(node, ast.FunctionDef | ast.ClassDef):
         yield node.name
@@ -122,17 +123,17 @@ def _bound_by(node: ast.AST) -> Iterator[str]:
         if isinstance(root, ast.Name) and root.id != "tf":  # TensorFlow needs no mending here
             yield root.id
         for each in getattr(node, "elts", ()):
-            yield from _bound_by(each)
+            yield from bound_by(each)
     else:
         for each in ast.iter_child_nodes(node):
-            yield from _bound_by(each)
+            yield from bound_by(each)
 
 
 def _only(statement: ast.stmt, name: str) -> ast.stmt:
     """An import without its other names."""
     if not isinstance(statement, ast.Import | ast.ImportFrom):
         return statement
-    names = [each for each in statement.names if name in _bound_by(each)]
+    names = [each for each in statement.names if name in bound_by(each)]
     return type(statement)(**vars(statement) | {"names": names})
 
 

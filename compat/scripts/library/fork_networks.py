@@ -68,6 +68,18 @@ def complete(network: Any, core: Any, method: str, arguments: dict[str, Any]) ->
         file.run([*helpers, *choices], {"self": network})
 
 
+def fitted(network: Any, method: str, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Some forks drop surplus inputs, or fill in missing ones, in the first lines of a call."""
+    if len(inputs) == network.num_inputs:
+        return inputs
+    node, file = _method(method), fork_files.network_file()
+    if not (file and node and node.args.vararg):
+        return inputs
+    name = node.args.vararg.arg
+    lines = [x for x in node.body if isinstance(x, ast.If) and name in fork_files.bound_by(x)]
+    return tuple(file.run(lines, {"self": network, name: inputs})[name])
+
+
 def _attributes(node: ast.AST, use: type) -> Iterator[str]:
     found = (each for each in ast.walk(node) if isinstance(each, ast.Attribute))
     return (each.attr for each in found if isinstance(each.ctx, use))

@@ -157,14 +157,15 @@ class Network(core.Network):
 
     def get_output_for(self, *in_expr: Any, **kwargs: Any) -> Any:
         """Adds the network to the graph, unless it is given a torch tensor."""
+        in_expr = fork_networks.fitted(self, "get_output_for", in_expr)
         network, given = self._core, leaves([in_expr, kwargs])
-        if isinstance(network.module, TracedModule) and not any(map(torch.is_tensor, given)):
-            return network_parts.call(network.module, *in_expr, **kwargs)
-        if not any(map(torch.is_tensor, given)) and any(isinstance(x, Tensor) for x in given):
-            supervisor.unsupported(f"a network in torch ({self.name}) on a graph's tensors")
-        if any(isinstance(each, Tensor) for each in given):  # among torch's
-            return network_parts.call(network.module, *in_expr, **kwargs)
-        return network.get_output_for(*in_expr, **kwargs)
+        is_traced = isinstance(network.module, TracedModule)
+        if any(isinstance(each, Tensor) for each in given):
+            if not is_traced:
+                supervisor.unsupported(f"a network in torch ({self.name}) on a graph's tensors")
+        elif not is_traced or any(map(torch.is_tensor, given)):
+            return network.get_output_for(*in_expr, **kwargs)
+        return network_parts.call(network.module, *in_expr, **kwargs)
 
     __call__ = get_output_for
 
@@ -214,7 +215,7 @@ class Network(core.Network):
                 kwargs[key] = {**transform, "func": _on_torch(transform.get("func"))}
         if tensors := {k: v for k, v in kwargs.items() if isinstance(v, Tensor)}:
             kwargs |= chosen_session().run(tensors)
-        return self._core.run(*in_arrays, **kwargs)
+        return self._core.run(*fork_networks.fitted(self, "run", in_arrays), **kwargs)
 
     def clone(self, /, *args: Any, **kwargs: Any) -> "Network":
         kwargs |= fork_networks.by_name("clone", ["name"], args)

@@ -113,3 +113,15 @@ def test_nothing_of_the_programs_runs_for_a_file(own, body):
     with pytest.raises(pickle.UnpicklingError):
         pickle.loads(b"\x80\x02" + body + b".")
     assert not Path("marker").exists()
+
+
+def test_a_spawned_workers_results_find_the_scripts_classes(command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "__mp_main__", sys.modules["__main__"])
+    lines = [
+        "import multiprocessing.spawn, pickle",
+        "class Result: pass",
+        "multiprocessing.spawn.get_preparation_data('worker')",
+        r"print(type(pickle.loads(b'c__mp_main__\nResult\n)\x81.')) is Result)",
+    ]
+    Path("script.py").write_text("\n".join(lines))
+    assert command("run", "script.py") == "True\n"
