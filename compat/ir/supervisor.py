@@ -6,12 +6,12 @@ import threading
 import time
 import traceback
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from torchtfutil.base import modes
 from torchtfutil.base.errors import Error, InternalError, is_from_check, own_fault, printable
@@ -46,6 +46,9 @@ class Refusal(Error):
 
 class Unsupported(Refusal):
     """The trace may go on with a guess, but only to find out what else is missing."""
+
+    #: The tensors whose values are all that is missing. A program can wait for those.
+    needed: Sequence[Any] = ()
 
 
 class SourceFailure(Error):

@@ -51,6 +51,14 @@ def _spell_backwards(s: Speller, x: fx.Node, axis: int, window: slice) -> str | 
 
 
 @kernel(continuity=Continuity.UNBOUNDED)
+def slice_by(x: Tensor, axis: int, window: slice) -> Tensor:
+    """For a step whose sign is not known while tracing."""
+    if window.step < 0:
+        return slice_backwards(x, axis, window)
+    return x[(slice(None),) * axis + (window,)]
+
+
+@kernel(continuity=Continuity.UNBOUNDED)
 def narrow(x: Tensor, axis: int, start: int, length: int) -> Tensor:
     """A length of -1 takes the rest."""
     if start < 0:  # torch would count from the end

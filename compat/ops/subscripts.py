@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import fx
 
 from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.kernels import shape_kernels
 from torchtfutil.compat.ops import gathers, types
 from torchtfutil.compat.ops.registry import tf
 from torchtfutil.compat.trace import Tensor, conversion, convert, emit_like
-from torchtfutil.compat.trace.conversion import as_axes, as_ints, as_size, as_sizes
+from torchtfutil.compat.trace.conversion import as_axes, as_size, as_sizes
 
 
 def getitem(x: Tensor, key: Any) -> Tensor:
@@ -42,14 +43,15 @@ def getitem(x: Tensor, key: Any) -> Tensor:
                 raise ValueError(f"index {entry} is out of range for shape {x.shape}")
         else:
             length = len(range(size)[entry]) if size is not None and _is_static(entry) else None
-            if (entry.step or 1) < 0:
+            if isinstance(entry.step, fx.Node) or (entry.step or 1) < 0:
                 backwards[len(dims)], entries[position] = (entry, length), slice(None)
             dims.append(size if len(dims) in backwards else length)
     y = emit_like("strided_slice", operator.getitem, x, entries, shape=tuple(dims))
     for axis, (window, length) in backwards.items():
         dims[axis] = length
         shape = tuple(dims)
-        y = emit_like("strided_slice", shape_kernels.slice_backwards, y, axis, window, shape=shape)
+        take = shape_kernels.slice_backwards if type(window.step) is int else shape_kernels.slice_by
+        y = emit_like("strided_slice", take, y, axis, window, shape=shape)
     return y
 
 
@@ -83,11 +85,10 @@ def strided_slice(
     var: Any = None,
     name: str | None = None,
 ) -> Tensor:
-    starts, stops = (
+    starts, stops, steps = (
         [conversion.from_sizes([size], dtypes.int64, scalar=True) for size in as_sizes(each)]
-        for each in (begin, end)
+        for each in (begin, end, [1] * len(as_sizes(begin)) if strides is None else strides)
     )
-    steps = [1] * len(starts) if strides is None else as_ints(strides)
     key: list[Any] = []
     for position, (start, stop, step) in enumerate(zip(starts, stops, steps, strict=True)):
         bit = 1 << position
@@ -116,13 +117,11 @@ def _entry(entry: Any) -> Any:
     if entry is None or entry is ...:
         return entry
     if isinstance(entry, slice):
-        start, stop = (
-            None if each is None else as_size(each) for each in (entry.start, entry.stop)
-        )
-        return slice(start, stop, None if entry.step is None else as_ints([entry.step])[0])
+        parts = entry.start, entry.stop, entry.step
+        return slice(*(None if each is None else as_size(each) for each in parts))
     return as_size(entry)
 
 
 def _is_static(entry: Any) -> bool:
-    parts = (entry.start, entry.stop) if isinstance(entry, slice) else (entry,)
+    parts = (entry.start, entry.stop, entry.step) if isinstance(entry, slice) else (entry,)
     return entry is not None and all(part is None or isinstance(part, int) for part in parts)

@@ -173,9 +173,14 @@ def as_size(value: Any) -> Size:
 
 def as_ints(value: Any) -> list[int]:
     """Axes, strides and the like, which must be known at trace time."""
-    sizes = as_sizes(value)
-    if not all(isinstance(size, int) for size in sizes):
-        supervisor.unsupported("an axis or a count that is only known at run time")
+    is_open = isinstance(value, Tensor) and shapes.element_count(value.static_shape) is None
+    sizes = [] if is_open else as_sizes(value)
+    if is_open or not all(isinstance(size, int) for size in sizes):
+        try:
+            supervisor.unsupported("an axis or a count that is only known at run time")
+        except supervisor.Unsupported as error:
+            error.needed = [x for x in TUPLES.leaves(value) if isinstance(x, Tensor)]
+            raise
     return sizes  # type: ignore[return-value]
 
 

@@ -9,7 +9,7 @@ import torch
 from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.shapes import UnknownRank
 from torchtfutil.compat.scripts.absent_names import refuse_lacking
-from torchtfutil.compat.scripts.graph import op_names, torch_calls, unknown_ranks
+from torchtfutil.compat.scripts.graph import late_axes, op_names, torch_calls, unknown_ranks
 from torchtfutil.compat.scripts.graph.torch_calls import ARGUMENTS
 from torchtfutil.compat.trace import Tensor, tracer
 
@@ -37,5 +37,10 @@ def _traced(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return function(*args, **kwargs)
     except UnknownRank:
         if (result := unknown_ranks.postponed(function, args, kwargs)) is None:
+            raise
+        return result
+    except supervisor.Unsupported as error:
+        result = late_axes.postponed(function, args, kwargs, error.needed) if error.needed else None
+        if result is None:
             raise
         return result

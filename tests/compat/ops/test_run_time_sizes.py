@@ -79,3 +79,18 @@ def test_stored_source_pads_by_real_numbers():
         return y[:, :5] + tf.zeros([5, 2])
     """
     assert_op_parity(body, x=(2, 4, 2))
+
+
+def test_axes_and_steps_may_be_fed():
+    def program(tf):
+        x, axis = tf.placeholder(tf.float32, [None, 2, 4]), tf.placeholder(tf.int32, [])
+        order, some = tf.placeholder(tf.int32, [3]), tf.placeholder(tf.int32, [None])
+        ys = [tf.reduce_sum(x, axis), tf.reduce_max(x, some, True), tf.transpose(x, order)]
+        ys += [tf.reverse(x, [axis]), tf.concat([x, x * 2], axis), tf.gather(x, [1], axis=axis)]
+        ys += [*tf.split(x, 2, axis), tf.expand_dims(x, axis), x[:, ::-1, ::axis]]
+        ys += [tf.strided_slice(x[0], [1, 3], [0, 0], [-1, axis]), *tf.gradients(ys[2] ** 2, x)]
+        feeds = [{axis: 1, order: [2, 0, 1], some: [0, 2]}, {axis: -1, order: [1, 0, 2], some: [1]}]
+        with tf.Session() as session:
+            return [session.run(ys, {x: randn(2, 2, 4), **feed}) for feed in feeds]
+
+    assert_program_parity(program)
