@@ -181,6 +181,17 @@ def write(array: Elements, index: int, x: Tensor, grows: bool, guarded: bool) ->
     return (*array[:index], x, *array[index + 1 :])
 
 
+def write_each(array: Elements, indices: Tensor, x: Tensor, grows: bool, guarded: bool) -> Elements:
+    new_array(len(x), guarded)
+    places = indices.tolist()
+    rows = dict(zip(places, x.unbind(), strict=True))
+    if grows:
+        array += new_array(max(places, default=-1) + 1, guarded)[len(array) :]
+    if len(rows) < len(places) or not all(0 <= i < len(array) and array[i] is None for i in rows):
+        raise IndexError(f"some places of a tensor array of size {len(array)} cannot be written")
+    return tuple(rows.get(index, old) for index, old in enumerate(array))
+
+
 @kernel(continuity=Continuity.UNBOUNDED)
 def write_all(array: Elements, x: Tensor, grows: bool, guarded: bool) -> Elements:
     new_array(len(x), guarded)

@@ -19,7 +19,10 @@ from torchtfutil.compat.trace import CONTEXT, Tensor, conversion, convert, emit,
 class TensorArray(Exposed):
     """`node` yields a tuple of tensors. Writing gives a new array, as in TensorFlow."""
 
-    EXPOSED = names("dtype dynamic_size element_shape read write stack unstack gather concat size")
+    EXPOSED = names(
+        "dtype dynamic_size element_shape read write stack unstack gather scatter concat size "
+        "identity"
+    )
 
     def __init__(
         self,
@@ -61,6 +64,13 @@ class TensorArray(Exposed):
     def unstack(self, value: Any, name: str | None = None) -> "TensorArray":
         x = convert(value, self.dtype)
         return self._changed(control_kernels.write_all, x.dims[1:], x)
+
+    def scatter(self, indices: Any, value: Any, name: str | None = None) -> "TensorArray":
+        x, places = convert(value, self.dtype), conversion.as_indices(indices)
+        return self._changed(control_kernels.write_each, x.dims[1:], places, x)
+
+    def identity(self) -> "TensorArray":
+        return self
 
     def _changed(self, function: Any, shape: Shape, *args: Any) -> "TensorArray":
         if self._infers_shape:

@@ -185,6 +185,7 @@ def l1_l2_regularizer(scale_l1: Any = 1.0, scale_l2: Any = 1.0, scope: Any = Non
     return l1_l2(scale_l1, scale_l2 / 2)
 
 
+tf("no_regularizer")(lambda weights: None)
 tf("keras.regularizers.l1")(lambda l=0.01: l1_l2(l, 0.0))  # noqa: E741
 tf("keras.regularizers.l2")(lambda l=0.01: l1_l2(0.0, l))  # noqa: E741
 contrib_layers("l1_regularizer")(lambda scale, scope=None: l1_l2_regularizer(scale, 0.0))

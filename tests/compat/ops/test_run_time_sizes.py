@@ -94,3 +94,16 @@ def test_axes_and_steps_may_be_fed():
             return [session.run(ys, {x: randn(2, 2, 4), **feed}) for feed in feeds]
 
     assert_program_parity(program)
+
+
+def test_a_tensor_array_takes_rows_at_places_that_are_fed():
+    def program(tf):
+        places, x = tf.placeholder(tf.int32, [None]), tf.constant(randn(3, 2))
+        array = tf.TensorArray(tf.float32, 1, dynamic_size=True).scatter(places, x)
+        y = array.identity().stack()
+        with tf.variable_scope("a", regularizer=tf.reduce_sum):
+            tf.get_variable("w", [], regularizer=tf.no_regularizer)
+        results = [y, tf.gradients(y[0] ** 2, x), tf.losses.get_regularization_losses()]
+        return tf.Session().run(results, {places: [2, 0, 1]})
+
+    assert_program_parity(program)
