@@ -18,7 +18,7 @@ INTRODUCTION = """\
 
 Graph files may use [these ops](#graph-ops). Stored source may use the names after them, also
 through `tensorflow.compat.v1` and from-imports. TensorFlow's have the parameters of version 1.15.
-Your own [programs](old-scripts.md) get those of TensorFlow and dnnlib, and [more](#only-for-programs).
+Your [programs](old-scripts.md) get those of TensorFlow and dnnlib, and [more](#only-for-programs).
 `python scripts/list_names.py` writes this page.
 
 ## Differences from TensorFlow

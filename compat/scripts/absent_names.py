@@ -11,6 +11,9 @@ from typing import Any, NoReturn
 
 from torchtfutil.compat.ir import supervisor
 
+# Programs for 1.12 and earlier use tf.contrib.nccl without a probe. With one, both branches work.
+_ALSO_KNOWN = ("tensorflow.__version__", "tensorflow.contrib.nccl")
+
 
 @functools.cache
 def tensorflow_packages() -> dict[str, frozenset[str]]:
@@ -22,7 +25,7 @@ def tensorflow_packages() -> dict[str, frozenset[str]]:
 def is_unknown_to_tensorflow(name: str) -> bool:
     package, _, last = name.rpartition(".")
     members = tensorflow_packages().get(package)
-    if members is not None and last not in members and last != "__version__":
+    if members is not None and last not in members and name not in _ALSO_KNOWN:
         return True
     return bool(package) and is_unknown_to_tensorflow(package)
 

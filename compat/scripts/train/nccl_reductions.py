@@ -8,7 +8,7 @@ from torchtfutil.compat.scripts.graph.entry_points import entry_point
 from torchtfutil.compat.scripts.program_names import offer
 from torchtfutil.compat.trace import Tensor, convert_alike
 
-_nccl = functools.partial(offer, "tensorflow.python.ops.nccl_ops")
+_nccl = functools.partial(offer, "tensorflow.python.ops.nccl_ops tensorflow.contrib.nccl")
 
 
 def _reduced(combine: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:

@@ -25,11 +25,12 @@ def test_probes_for_other_versions_fail_as_in_tensorflow(tf):
     for name in ("image_summary", "concat_v2", "pack", "mul", "random_normal_typo", "_private"):
         assert not hasattr(tf, name) and name not in dir(tf)
     assert not (hasattr(tf.train, "SummaryWriter") or hasattr(tf.nn, "deconv2d"))
-    for line in ("import tensorflow.contrib.nccl", "from tensorflow.contrib import nccl"):
+    for line in ("import tensorflow.models.rnn", "from tensorflow.contrib import skflow"):
         with pytest.raises(ImportError):
             exec(line, {})
     for name in ("concat", "tpu", "raw_ops"):
         assert hasattr(tf, name) and name in dir(tf)
+    assert tf.contrib.nccl.all_sum is tf.python.ops.nccl_ops.all_sum
     assert tf.__version__ == tf.VERSION == "1.15.5"
 
 

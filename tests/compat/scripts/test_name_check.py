@@ -71,14 +71,14 @@ def test_probes_shadows_and_idle_imports_pass(check):
         from tensorflow.contrib.tpu import CrossShardOptimizer
         try:
             writer = tf.train.SummaryWriter
-            import tensorflow.contrib.nccl as nccl
+            import tensorflow.models.rnn as rnn
         except:
             writer = tf.summary.scalar
         if "concat_v2" in dir(tf):
             def concat(x): return tf.concat_v2(x)
         stack = tf.pack if hasattr(tf, "pack") else tf.stack
         tf.own = tf.contrib._warning = None
-        def f(tf): return tf.qint8, nccl.all_sum, writer.anything
+        def f(tf): return tf.qint8, rnn.rnn, writer.anything
         print(tf.own, tf.__version__, tf.flags.FLAGS.rate, tf.float32.max)
         """
     note = "(only imported, which does no harm)"
