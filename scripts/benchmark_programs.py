@@ -63,7 +63,12 @@ def watch(plan):
 def measure(launcher, args):
     with tempfile.TemporaryDirectory() as folder:
         result = os.path.join(folder, "result.json")
-        plan = dict(command=args.command, steps=args.steps, result=result, start=time.time())
+        plan = {
+            "command": args.command,
+            "steps": args.steps,
+            "result": result,
+            "start": time.time(),
+        }
         command = [*launcher, __file__, "--watch", json.dumps(plan)]
         done = subprocess.run(command, capture_output=True, text=True)
         if not os.path.exists(result):

@@ -143,8 +143,8 @@ def _orthogonal(context: Context, rows: int, columns: int, stream: Stream = None
 def orthogonal(gain: float = 1.0, seed: Any = None, dtype: Any = dtypes.float32) -> Initializer:
     def make(shape: list[int], dtype: Any) -> Tensor:
         flat = (math.prod(shape[:-1]), shape[-1])
-        args = (_orthogonal, CONTEXT, *flat, *stream(seed))
-        matrix = emit("orthogonal", *args, shape=flat, dtype=dtypes.float32)
+        args = (CONTEXT, *flat, *stream(seed))
+        matrix = emit("orthogonal", _orthogonal, *args, shape=flat, dtype=dtypes.float32)
         return types.cast(arrangement.reshape(matrix * gain, shape), dtype)
 
     return Initializer(make, dtype)

@@ -109,9 +109,9 @@ def random_uniform(shape: Any, minval: Any = 0, maxval: Any = None, *, draw: _Dr
     if not dtype.is_integer:
         return _random("uniform", shape, high - low, low, draw)
     sizes = as_sizes(shape)
-    args = (_integers, sizes, low, high, *stream(draw.seed))
+    args = (sizes, low, high, *stream(draw.seed))
     with bounded(dtypes.int64, sizes):
-        return emit("uniform", *args, shape=static(sizes), dtype=dtype, name=draw.name)
+        return emit("uniform", _integers, *args, shape=static(sizes), dtype=dtype, name=draw.name)
 
 
 @graph_op("RandomUniformInt")
@@ -150,9 +150,9 @@ def categorical(
 ) -> Tensor:
     x, count = convert(logits), as_size(num_samples)
     x.set_shape([None, None])
-    shape, args = (x.dims[0], *static([count])), (_classes, x, count, *stream(seed))
+    shape, args = (x.dims[0], *static([count])), (x, count, *stream(seed))
     with bounded(dtypes.int64, [x.dims[0] or 1, count]):
-        drawn = emit("Multinomial", *args, shape=shape, dtype=dtypes.int64, name=name)
+        drawn = emit("Multinomial", _classes, *args, shape=shape, dtype=dtypes.int64, name=name)
     return types.cast(drawn, dtype or dtypes.int64)
 
 

@@ -69,7 +69,7 @@ def _model(trace: Trace, state: SessionState) -> Values:
         return {(path, name): value for name, value in store.variables().items()}
 
     local = set(trace.ledger.collections.get(GraphKeys.LOCAL_VARIABLES, ()))
-    found = {
+    found: dict[VariableName, torch.Tensor] = {
         ((), x.local_name): state.value_of(x)
         for key, x in trace.ledger.variables.items()
         if (x.trainable or key != x.name) and x not in local and state.is_initialized(x)

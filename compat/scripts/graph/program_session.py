@@ -16,6 +16,7 @@ from torchtfutil.compat.ir.blocks import Context, Reads, StepFailure
 from torchtfutil.compat.ir.fx_nodes import Unfed
 from torchtfutil.compat.runtime.compiler import Run, compile_run
 from torchtfutil.compat.scripts.graph import rank_start, tf_errors
+from torchtfutil.compat.scripts.graph.allocator import keep_freed_memory
 from torchtfutil.compat.scripts.graph.array_values import from_array, to_fetched
 from torchtfutil.compat.scripts.graph.equal_variables import kept_equal
 from torchtfutil.compat.scripts.graph.program_graph import Graph, default_graph, set_default_graph
@@ -121,6 +122,8 @@ class Session(sessions.Session):
                 raise tf_errors.InvalidArgumentError.of(
                     f"You must feed a value for placeholder tensor {path!r} ({dtype.name})."
                 ) from None
+            if self.device.type == "cpu" and graph.runs[key].block.watched is not None:
+                keep_freed_memory()  # the program trains
         return graph.runs[key]
 
     @property

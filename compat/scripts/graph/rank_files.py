@@ -155,11 +155,12 @@ def share() -> None:
             real(src, dst, **kwargs)
 
     builtins.open = io.open = functools.partial(opening, io.open)
-    for names, wrapper in {
+    wrappers: Any = {
         "stat chmod utime": looking,
         "remove unlink": removing,
         "rename replace": moving,
-    }.items():
+    }
+    for names, wrapper in wrappers.items():
         for name in names.split():
             setattr(os, name, functools.partial(wrapper, getattr(os, name)))
 
