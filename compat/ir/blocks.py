@@ -198,6 +198,11 @@ class Block:
         return namespace["forward"], code.src.splitlines()
 
 
+def untracked(variable: torch.Tensor) -> torch.Tensor:
+    """Its memory. As in TensorFlow, a backward pass goes on if another thread has written there."""
+    return variable.data
+
+
 def recorded(block: Block, function: Callable[..., Any], context: Context, *args: Any) -> Any:
     """Calls `function`, which stands for `block`, with autograd on for the block's gradients."""
     is_detached, stand_ins = not torch.is_grad_enabled(), dict(context.reads.stand_ins)
@@ -212,7 +217,7 @@ def recorded(block: Block, function: Callable[..., Any], context: Context, *args
             store = context.owner(path)
             value = stand_ins[store, name] if (store, name) in stand_ins else store.readable(name)
             if is_detached or not value.requires_grad:
-                stand_ins[store, name] = value.detach().requires_grad_()
+                stand_ins[store, name] = untracked(value).requires_grad_()
         changes = {"stand_ins": stand_ins, "are_recorded": True, "are_detached": is_detached}
         context = replace(context, reads=replace(context.reads, **changes))  # type: ignore[arg-type]
         return TUPLES.map(own, function(context, *TUPLES.map(own, args)))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torchtfutil.compat.ir.blocks import Constant, Context, cpu_dtype
+from torchtfutil.compat.ir.blocks import Constant, Context, cpu_dtype, untracked
 from torchtfutil.compat.ir.kernel import Continuity, Cost, Effect, Speller, kernel, spells
 from torchtfutil.compat.ir.shapes import Sizes
 from torchtfutil.compat.kernels.string_values import Strings, strings
@@ -90,7 +90,8 @@ def _spell_arange(s: Speller, context: Any, start: Any, limit: Any, step: Any, d
 def read_variable(context: Context, path: Sequence[str], name: str) -> Tensor:
     store, reads = context.owner(path), context.reads
     if (variable := reads.stand_ins.get((store, name))) is None:
-        variable = store.readable(name).detach() if reads.are_detached else store.readable(name)
+        variable = store.readable(name)
+        variable = untracked(variable) if reads.are_detached else variable
     # Autograd may keep what is read, and a later assignment must not change that.
     may_be_kept = torch.is_grad_enabled() and not (variable.requires_grad or reads.are_detached)
     copy = may_be_kept or name in store.assigned_names or (store, name) in reads.copied

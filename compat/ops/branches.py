@@ -1,5 +1,6 @@
 """Branches and custom gradients, which are traced into graphs of their own."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,12 +10,13 @@ from torch import fx
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.ir.blocks import Block
 from torchtfutil.compat.kernels import autograd_kernels, control_kernels
-from torchtfutil.compat.ops import arithmetic, creation, tensor_arrays, types
+from torchtfutil.compat.ops import arithmetic, creation, gradients, tensor_arrays, types
 from torchtfutil.compat.ops.nests import flatten, pack
 from torchtfutil.compat.ops.registry import either, relay, tf
 from torchtfutil.compat.ops.tensor_arrays import Carried, as_carried, node_of, shape_of
 from torchtfutil.compat.trace import CONTEXT, Operation, Tensor, convert, tracer
 from torchtfutil.compat.trace.block_builder import BlockBuilder
+from torchtfutil.state.collection_store import GraphKeys
 
 # A gradient function may name its own function as the next gradient, so tracing must stop.
 _HIGHEST_CUSTOM_DERIVATIVE = 2
@@ -115,6 +117,9 @@ def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
         if any(role == "variable" and x.trainable for _, x, role in trace.log[start:]):  # type: ignore[attr-defined]
             supervisor.unsupported("trainable variables inside tf.custom_gradient")
         outputs = [convert(leaf) for leaf in flatten(structure)]
+        if trace.is_program and (weights := _weights_between(inputs, outputs)):
+            gradient_function = _with_weights(gradient_function, weights)
+            inputs += weights
         gradient, captured = _trace_gradient(gradient_function, outputs, inputs)
         operands = (CONTEXT, gradient, outputs, inputs, captured)
         node = trace.call(autograd_kernels.custom_gradient, *operands)
@@ -122,6 +127,31 @@ def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
         return pack(structure, tracer.as_one_op(tracer.emit_results("IdentityN", node, kinds)))
 
     return decorated
+
+
+def _weights_between(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
+    """The trainable variables that the function has used besides its arguments."""
+    trace = tracer.current()
+    ends, stops = ([x.node for x in each if x.node is not None] for each in (outputs, inputs))
+    reached = gradients.NestedGraphs(trace).ancestors(ends, stops)
+    if not (read := gradients.readers_of(node for node in reached if node not in stops)):
+        return []
+    known = [
+        *trace.ledger.variables.values(),
+        *trace.variables_of_networks(GraphKeys.TRAINABLE_VARIABLES),
+    ]
+    used = [x for x in known if x.trainable and (trace.path_to(x.store), x.local_name) in read]
+    return [x for x in dict.fromkeys(used) if x not in set(inputs)]
+
+
+def _with_weights(function: Callable[..., Any], weights: list[Tensor]) -> Any:
+    spec = inspect.getfullargspec(function)
+    if not (spec.varkw or "variables" in (*spec.args, *spec.kwonlyargs)):
+        raise TypeError(
+            f"A function with tf.custom_gradient uses the variable {weights[0].name}, so its "
+            "gradient function must take the keyword `variables`."
+        )
+    return lambda *given: relay(function, *given, variables=list(weights))
 
 
 def _trace_gradient(

@@ -3,19 +3,28 @@
 Nothing is computed twice, so random numbers and assignments are those of the forward pass.
 """
 
-from collections.abc import ValuesView
+import operator
+from collections.abc import Iterable, ValuesView
 from typing import Any
 
+import torch
 from torch import fx
 
 from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.blocks import VariableName, accessed
+from torchtfutil.compat.ir.fx_nodes import arguments, calls
 from torchtfutil.compat.ir.kernel import kernel_of
-from torchtfutil.compat.kernels import autograd_kernels, value_kernels
-from torchtfutil.compat.ops import creation, types
-from torchtfutil.compat.ops.registry import tf
+from torchtfutil.compat.kernels import autograd_kernels, math_kernels, shape_kernels, value_kernels
+from torchtfutil.compat.ops import arrangement, creation, types
+from torchtfutil.compat.ops.registry import member, tf
 from torchtfutil.compat.trace import CONTEXT, Tensor, Variable, convert, tracer
 from torchtfutil.compat.trace.block_builder import BlockBuilder, Tape
+
+_ROUNDING = torch.round, torch.floor, torch.ceil  # for which TensorFlow gives None, not zeros
+_LINEAR = (
+    *(torch.add, torch.sub, torch.neg, torch.sum, math_kernels.mean, operator.getitem),
+    *(shape_kernels.reshape, value_kernels.identity, value_kernels.cast),
+)
 
 tf("UnconnectedGradients.NONE")("none")
 tf("UnconnectedGradients.ZERO")("zero")
@@ -44,7 +53,7 @@ def gradients(
     stops = [node for node in map(graphs.source, stopped) if node]
     stops = [each for node in stops for each in node.meta.get("siblings", [node])]
     reached = graphs.ancestors(ends, stops)
-    readers, gates = _readers(reached), [node for node in stops if node in reached]
+    readers, gates = readers_of(reached), [node for node in stops if node in reached]
 
     starts: dict[Tensor, fx.Node] = {}  # for those of `xs` that the gradient reaches
     watched, origins = set(gates), list[fx.Node]()
@@ -72,6 +81,22 @@ def gradients(
     if unconnected_gradients == "none":
         return totals
     return [creation.zeros_like(x) if g is None else g for x, g in zip(xs, totals, strict=True)]
+
+
+@tf("hessians")
+def hessians(ys: Any, xs: Any, name: str = "hessians", *args: Any, **hints: Any) -> list[Tensor]:
+    def of(x: Tensor, slope: Tensor | None) -> Tensor:
+        if slope is None:
+            raise ValueError(f"tf.hessians: nothing in ys depends on {x.name}")
+        flat, sizes = arrangement.reshape(slope, [-1]), arrangement.shape_of(x)
+
+        def row(index: Tensor) -> Any:
+            return gradients(flat[index], x, unconnected_gradients="zero")[0]
+
+        rows = member("map_fn")(row, creation.range_(member("size")(x)), x.dtype)
+        return arrangement.reshape(rows, member("concat")([sizes, sizes], 0), name)
+
+    return [of(*pair) for pair in zip(listed(xs), gradients(ys, xs), strict=True)]
 
 
 def listed(values: Any) -> list[Any]:
@@ -103,9 +128,26 @@ class NestedGraphs:
             if node in found or (dtype and not (dtype.is_floating or dtype.is_complex)):
                 continue
             supervisor.spend(supervisor.STEPS)
-            is_end = node in stops or not kernel_of(node).differentiable
-            found[node] = [] if is_end else self._outside.get(node, node.all_input_nodes)
+            is_end = node in stops or not kernel_of(node).differentiable or calls(node, *_ROUNDING)
+            found[node] = [] if is_end else self._operands(node)
             pending += found[node]
+        return found
+
+    def _operands(self, node: fx.Node) -> list[fx.Node]:
+        """A gradient does not depend on what is only added at the end, such as the last bias."""
+        if not calls(node, autograd_kernels.gradients):
+            return self._outside.get(node, node.all_input_nodes)
+        ends, seeds, *_ = arguments(node)
+        found, pending, seen = [x for x in seeds if x is not None], list(ends), set[fx.Node]()
+        while pending:
+            if (each := pending.pop()) in seen or calls(each, value_kernels.read_variable):
+                continue
+            supervisor.spend(supervisor.STEPS)
+            seen.add(each)
+            if each in self._outside or calls(each, *_LINEAR):
+                pending += self._outside.get(each, each.all_input_nodes)
+            else:
+                found.append(each)
         return found
 
     def source(self, x: Any) -> Any:
@@ -119,7 +161,7 @@ class NestedGraphs:
         return x.node
 
 
-def _readers(nodes: dict[fx.Node, Any]) -> dict[VariableName, list[fx.Node]]:
+def readers_of(nodes: Iterable[fx.Node]) -> dict[VariableName, list[fx.Node]]:
     """For each variable, the nodes that read it: by themselves, or in a block that they call."""
     found: dict[VariableName, list[fx.Node]] = {}
     for node in nodes:

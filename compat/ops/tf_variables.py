@@ -188,6 +188,7 @@ def _create(name: str, dims: Any, dtype: Any, initializer: Any, trainable: Any) 
         with tf_scopes.name_scope("Initializer"):
             start, dims, dtype = _start(initializer, dims, dtype)
             start = start if isinstance(start, Tensor) else start()
+        start = tracer.as_operation_result(start, "initial_value")  # which a program may feed
         if start.node is not None and start.node.graph is not trace.block.graph:
             raise ValueError(
                 f"The initial value of {name} is made inside a branch or a loop. Give the variable "
@@ -303,6 +304,8 @@ def create_variable(
         value = convert(initial_value() if callable(initial_value) else initial_value, dtype)
     trainable = synchronization != "ON_READ" if trainable is None else trainable
     path = in_name_scope(name or "Variable")
+    if not (validate_shape or value.shape.is_fully_defined()):
+        supervisor.unsupported(f"a variable ({path}) whose shape is known only when it runs")
     options = {"trainable": trainable, "collections": collections, "constraint": constraint}
     return declare(path, shape, value.dtype, value, is_shared=False, **options)
 
@@ -321,14 +324,22 @@ def assign(
     name: str | None = None,
 ) -> Tensor:
     """As in TensorFlow, it happens only if an output depends on its result."""
+    if (node := getattr(ref, "node", None)) and "assigns" in node.meta:
+        with tracer.current().changed(after=(*tracer.current().after, node)):
+            return assign(node.meta["assigns"], value, validate_shape, name=name)
     if not isinstance(ref, Variable):
         raise TypeError(f"only a variable can be assigned to, not {ref!r}")
     value, path = convert(value, ref.dtype), tracer.current().path_to(ref.store)
+    if validate_shape is False and not ref.shape.is_compatible_with(value.shape):
+        supervisor.unsupported(f"an assignment that changes the shape of {ref.name}")
     shapes.merge(ref.dims, value.static_shape)
     if not tracer.in_program():  # whose runs work out for themselves which reads must be copies
         ref.store.assigned_names.add(ref.local_name)
     args = (value_kernels.assign_variable, CONTEXT, path, ref.local_name, value)
-    return emit("Assign", *args, shape=ref.dims, dtype=ref.dtype, name=name)
+    result: Any = emit("Assign", *args, shape=ref.dims, dtype=ref.dtype, name=name)
+    if tracer.in_program():  # where the result can be assigned to in its turn
+        result.node.meta["assigns"] = ref
+    return result
 
 
 def updated(ref: Any) -> Tensor:

@@ -6,11 +6,10 @@ from typing import Any
 
 from torch import fx
 
-from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.blocks import Block, Context, VariableName, blocks_of, nodes_within
 from torchtfutil.compat.ir.fx_nodes import needed_for
 from torchtfutil.compat.kernels import autograd_kernels
-from torchtfutil.compat.runtime import plans, run_order
+from torchtfutil.compat.runtime import fed_paths, fed_sizes, plans, run_order
 from torchtfutil.compat.trace.tensor import Tensor
 from torchtfutil.compat.trace.tracer import Trace
 
@@ -50,8 +49,11 @@ class Run:
     writes: set[VariableName]
     copied: set[VariableName]  # for `Reads`
     has_effects: bool
+    sized: dict[int, Tensor]  # the feeds that come from `tf.shape`, by their place
 
     def __call__(self, context: Context, *values: Any) -> tuple[Any, ...]:
+        if self.sized:
+            values = fed_sizes.spread(values, self.sized)
         return plans.run(self.block, context, *values, may_repeat=not self.has_effects)
 
 
@@ -59,6 +61,8 @@ def compile_run(trace: Trace, fetches: Sequence[Tensor], feeds: Sequence[Tensor]
     """`compile` for a program's graph, whose nodes do not run in the order of their making."""
     for x in fetches:  # an imported tensor is traced now, and may then use a feed as a shape
         _ = x.node
+    sized = {index: x for index, x in enumerate(feeds) if x.sizes is not None}
+    feeds = fed_sizes.as_nodes(feeds) if sized else feeds
     for x in feeds:
         if x.node is None or x.node.meta.get("is_fixed"):
             raise ValueError(
@@ -66,14 +70,26 @@ def compile_run(trace: Trace, fetches: Sequence[Tensor], feeds: Sequence[Tensor]
                 "Make it with tf.placeholder_with_default."
             )
     with trace.outermost():
-        block = compile(trace, fetches, feeds).block
+        if cut := _fed_on_paths(fetches, feeds):
+            ends, fed = ([trace.node_of(x) for x in each] for each in (fetches, feeds))
+            block = fed_paths.extract(trace.block, ends, fed, cut)
+        else:
+            block = compile(trace, fetches, feeds).block
     nodes = [node for _, node in nodes_within(block.graph)]
-    for tape in (node.meta["tape"] for node in nodes if "tape" in node.meta):
-        if cut := [x.name for x in feeds if x.node in tape.between]:
-            supervisor.unsupported(f"a feed ({cut[0]}) in the middle of a gradient's path")
     writes, copied = run_order.arrange(block.graph)
     _spare_autograd(block.graph)
-    return Run(block, writes, copied, any(node.meta.get("stateful") for node in nodes))
+    return Run(block, writes, copied, any(node.meta.get("stateful") for node in nodes), sized)
+
+
+def _fed_on_paths(fetches: Sequence[Tensor], feeds: Sequence[Tensor]) -> set[fx.Node]:
+    """The fed nodes that lie between the ends of a gradient that the run takes."""
+    fed = {x.node for x in feeds if x.node is not None}
+    if all(node.op == "placeholder" for node in fed):
+        return set()
+    needed = needed_for((x.node for x in fetches if x.node is not None), fed)
+    inner = [x for node in needed for each in blocks_of(node) for _, x in nodes_within(each.graph)]
+    tapes = [node.meta["tape"] for node in (*needed, *inner) if "tape" in node.meta]
+    return {node for tape in tapes for node in fed & tape.between}
 
 
 def _spare_autograd(graph: fx.Graph) -> None:

@@ -2,17 +2,19 @@
 
 A read sees the value from before the run, unless data or a control dependency puts it after a
 write. Writes therefore wait for as long as anything else can run, which includes every backward
-pass. The writes of one variable keep the order in which the program made them.
+pass. The writes of one variable keep the order in which the program made them, and one
+that changes the variable's value, as clipping does, starts from an earlier training step's result.
 """
 
 import heapq
 import itertools
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 
 from torch import fx
 
-from torchtfutil.compat.ir.blocks import VariableName, accessed, blocks_of
+from torchtfutil.compat.ir.blocks import VariableName, accessed, blocks_of, nodes_within
 from torchtfutil.compat.ir.fx_nodes import calls
 from torchtfutil.compat.ir.kernel import kernel_of
 from torchtfutil.compat.kernels import value_kernels
@@ -69,10 +71,34 @@ def _predecessors(
             for each in earlier
             if waits & bits[each] or each.meta.get("initializes") or node.meta.get("updates")
         )
-    for chain in writers.values():
+    trained = set[fx.Node]()  # what is computed from a gradient, or is an optimizer's step
+    for node in nodes:
+        if "tape" in node.meta or node.meta.get("writes") or trained & {*node.all_input_nodes}:
+            trained.add(node)
+    for name, chain in writers.items():
+        steps = list[fx.Node]()
         for first, second in itertools.pairwise(chain):
             before[second].add(first)
+            steps += [first] if _is_step(first, trained) else []
+            for read in _own_reads(second, name, reads) if steps else ():
+                before[read].update(each for each in steps if each < read)
     return before
+
+
+def _is_step(write: fx.Node, trained: set[fx.Node]) -> bool:
+    inner = (node for block in blocks_of(write) for _, node in nodes_within(block.graph))
+    return write in trained or any(node.meta.get("writes") for node in inner)
+
+
+def _own_reads(write: fx.Node, name: VariableName, reads: Accesses) -> Iterator[fx.Node]:
+    """The reads of a variable from which, other than by a gradient, its new value is computed."""
+    pending, seen = [write] if write.target is assign_variable else [], set[fx.Node]()
+    while pending:
+        if (node := pending.pop()) not in seen and "tape" not in node.meta:
+            seen.add(node)
+            pending += node.all_input_nodes
+            if name in reads.get(node, ()):
+                yield node
 
 
 def _sorted(

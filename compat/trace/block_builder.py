@@ -54,6 +54,15 @@ class BlockBuilder:
         targets: Iterable[fx.Node] = (),
     ) -> Block:
         """A function from `feeds` to `fetches`, which also runs `targets` and their summaries."""
+        return Block(self.copy(fetches, feeds, targets)[0])
+
+    def copy(
+        self,
+        fetches: Sequence[fx.Node | None],
+        feeds: Sequence[fx.Node] = (),
+        targets: Iterable[fx.Node] = (),
+    ) -> tuple[fx.Graph, dict[fx.Node, fx.Node]]:
+        """The graph of `extract`, and the copy of each node in it."""
         given = {self.context, *feeds}
         needed = given | needed_for([*filter(None, fetches), *targets], given)
         for summary in self.summaries:
@@ -63,7 +72,7 @@ class BlockBuilder:
         graph, copies = pruned_copy(fetches, feeds, needed)
         inner = (each for _, each in nodes_within(graph))
         _apply([each.meta["tape"] for each in inner if "tape" in each.meta], copies)
-        return Block(graph)
+        return graph, copies
 
     def as_inner_block(
         self, results: Sequence[fx.Node | None], captured: Iterable[fx.Node]

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from torchtfutil.compat.ir import dtypes
-from torchtfutil.compat.scripts.graph import tf_errors
+from torchtfutil.compat.scripts.graph import gradient_overrides, tf_errors
 from torchtfutil.compat.scripts.graph.array_values import from_array, to_array
 from torchtfutil.compat.scripts.graph.entry_points import entry_point
 from torchtfutil.compat.scripts.graph.host_calls import host_operation, host_tensors
 from torchtfutil.compat.scripts.graph.session_state import SessionState
 from torchtfutil.compat.scripts.program_names import program
-from torchtfutil.compat.trace import convert
+from torchtfutil.compat.trace import convert, tracer
 
 _ERRORS = (
     (ValueError | TypeError, tf_errors.InvalidArgumentError),
@@ -64,7 +64,12 @@ def py_func(
     op = "PyFunc" if stateful else "PyFuncStateless"
     if not wanted:
         return host_operation(op, call, *inputs, name=name)
-    outputs = host_tensors(op, call, *inputs, results=[(None, each) for each in wanted], name=name)
+    trace: Any = tracer.current()
+    gradient, kinds = trace.overrides.get(op), [(None, each) for each in wanted]
+    with trace.changed(overrides={}):
+        outputs = host_tensors(op, call, *inputs, results=kinds, name=name)
+        if gradient is not None:
+            outputs = gradient_overrides.applied(gradient, inputs, outputs)
     return outputs if is_several else outputs[0]
 
 

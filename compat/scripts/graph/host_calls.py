@@ -1,5 +1,6 @@
 """Operations that call a Python function when they run: iterators, optimizers, `py_func`."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -51,6 +52,10 @@ def host_tensors(
     return tracer.as_one_op(tracer.emit_results(op, node, results, name))
 
 
+def _giving_way(function: Callable[..., Any], state: Any, *args: Any) -> Any:
+    return state.turn.given_way(function, state, *args)
+
+
 def _node(
     op: str,
     function: Callable[..., Any],
@@ -68,7 +73,9 @@ def _node(
     """
     trace = tracer.current()
     call = call_continuous_host if is_continuous else call_host
-    node = trace.call(call, CONTEXT, Held(function), *args, path=path)
+    writes = list(writes)
+    held = Held(function if writes else functools.partial(_giving_way, function))
+    node = trace.call(call, CONTEXT, held, *args, path=path)
     for key, variables in (("reads", reads), ("writes", writes)):
         node.meta[key] = [(trace.path_to(each.store), each.local_name) for each in variables]
     node.meta.update(op=op, initializes=initializes)

@@ -84,12 +84,14 @@ class Session(sessions.Session):
             yield x, fed
 
     def _computed(self, fetches: list[Tensor], feeds: Feeds) -> list[Any]:
-        if not feeds and all(isinstance(each, Variable) for each in fetches):
-            values: Any = [self.state.value_of(each) for each in fetches]  # type: ignore[arg-type]
-        else:
-            values = self._values(fetches, feeds)
-        pairs = zip(fetches, values, strict=True)
-        return [None if isinstance(x, Operation) else to_fetched(y, x.dtype) for x, y in pairs]
+        """TensorFlow hands out a variable's own memory, which has the run's updates in it."""
+        rest: Any = [x for x in fetches if not isinstance(x, Variable) or x in feeds]
+        values = dict(zip(rest, self._values(rest, feeds) if rest else (), strict=True))
+
+        def fetched(x: Any) -> Any:
+            return to_fetched(values[x] if x in values else self.state.value_of(x), x.dtype)
+
+        return [None if isinstance(x, Operation) else fetched(x) for x in fetches]
 
     def _values(self, fetches: list[Tensor], feeds: Feeds) -> tuple[Any, ...]:
         state, variables = self.state, [each for each in feeds if isinstance(each, Variable)]
@@ -99,6 +101,7 @@ class Session(sessions.Session):
         reads = Reads(stand_ins, copied, not (run.writes or stand_ins), are_detached=True)
         try:
             with (
+                state.turn if run.writes else _NOTHING,
                 kept_equal(self.graph.trace, state, run.block) if self._has_replicas else _NOTHING,
                 torch.no_grad(),
                 modes.holding(sessions._entered, self),  # which is where summaries go

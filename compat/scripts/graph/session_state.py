@@ -19,6 +19,31 @@ def new_generator(seeds: tuple[int, ...], device: torch.device) -> torch.Generat
     return torch.Generator(device).manual_seed(zlib.crc32(repr((*seeds, get_rank())).encode()))
 
 
+class Turn:
+    """Runs that write variables take turns, so that no thread's update is lost."""
+
+    def __init__(self) -> None:
+        self._lock, self._holder = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        self._holder = threading.get_ident()
+
+    def __exit__(self, *exception: object) -> None:
+        if self._holder == threading.get_ident():  # not if it failed while it had given way
+            self._holder = 0
+            self._lock.release()
+
+    def given_way(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Calls a function that may wait for another thread's run, or start a run itself."""
+        if self._holder != threading.get_ident():
+            return function(*args)
+        self.__exit__()
+        result = function(*args)
+        self.__enter__()
+        return result
+
+
 class SessionState(GraphStore):
     """`shapes` is the graph's store. Its networks keep their own values."""
 
@@ -29,7 +54,7 @@ class SessionState(GraphStore):
         self._values: dict[str, torch.Tensor] = {}
         self._initialized: set[str] = set()
         self._resources: dict[Hashable, Any] = {}
-        self._lock = threading.RLock()
+        self._lock, self.turn = threading.RLock(), Turn()
         self._is_closed = False
 
     def child(self, name: str) -> Any:

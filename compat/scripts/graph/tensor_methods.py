@@ -106,9 +106,13 @@ class _TensorClass(type):
         return isinstance(instance, Tensor) and not isinstance(instance, Variable | Operation)
 
 
-program("Variable", "python.ops.variables.VariableV1", "python.ops.variables.RefVariable")(
-    _VariableClass("Variable", (), {})
-)
+# A run in which the order is given gives the same with either kind of variable.
+program(
+    "Variable",
+    "python.ops.variables.VariableV1",
+    "python.ops.variables.RefVariable",
+    "python.ops.resource_variable_ops.ResourceVariable",
+)(_VariableClass("Variable", (), {}))
 program("Tensor")(_TensorClass("Tensor", (), {}))
 program("Operation")(Operation)
 

@@ -16,7 +16,7 @@ from torchtfutil.compat.scripts.graph.tf_errors import OutOfRangeError
 from torchtfutil.compat.scripts.program_names import program
 from torchtfutil.compat.trace import Tensor, Variable, convert, tracer
 
-_identity = entry_point(types.identity)
+_identity, _gather = entry_point(types.identity), entry_point(member("gather"))
 
 
 def _assignment(kind: str) -> Callable[..., Tensor]:
@@ -97,6 +97,7 @@ _MEMBERS: dict[str, Any] = {
     **{f"scatter_{x}": _row_update(f"scatter_{x}") for x in ("update", "add", "sub")},
     "__getitem__": _part,
     "count_up_to": count_up_to,
+    "sparse_read": lambda self, indices, name=None: _gather(self, indices, name=name),
     "read_value": lambda self: _identity(self, name="read" if tracer.in_program() else None),
     "value": property(_value, lambda self, value: None),
 }

@@ -19,8 +19,21 @@ for _name in ("RunOptions", "RunMetadata"):
     program(_name, f"core.protobuf.config_pb2.{_name}")(getattr(config_pb2, _name))
 program("core.protobuf.rewriter_config_pb2.RewriterConfig")(rewriter_config_pb2.RewriterConfig)
 
-for _name in ("resource_variables", "control_flow_v2", "v2_tensorshape", "tensor_equality"):
+for _name in ("v2_tensorshape", "tensor_equality"):
     program(f"disable_{_name}")(keep_version_1_behavior)
+
+# These choose between two ways in which TensorFlow does the same thing, so they are only noted.
+_switches = {"resource_variables": False, "control_flow_v2": False}
+
+
+def _offer_switch(name: str) -> None:
+    program(f"enable_{name}")(lambda: _switches.update({name: True}))
+    program(f"disable_{name}")(lambda: _switches.update({name: False}))
+    program(f"{name}_enabled")(lambda: _switches[name])
+
+
+for _name in _switches:
+    _offer_switch(_name)
 
 
 @program("enable_eager_execution", "enable_v2_behavior")
