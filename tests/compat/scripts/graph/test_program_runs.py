@@ -121,7 +121,8 @@ def test_order_within_a_run():
     slope = tf.gradients(after * later * b, a)[0]
     session = tf.Session()
     session.run([a.initializer, b.initializer])
-    got = session.run([swap, later, a, after, slope, b.assign_add([1, 1]), b.assign_add([1, 1])])
+    twice = [b.assign_add([1, 1]) for _ in range(2)]
+    got = session.run([swap, later, a * 1, after, slope, twice])
     assert [np.ravel(x).tolist() for x in got[1:4]] == [[1, 2], [1, 2], [3, 4]]
     assert got[4].tolist() == [(3 + 1) * 1, (4 + 2) * 2]  # b is read after the swap
     assert session.run(b).tolist() == [3, 4]

@@ -113,7 +113,7 @@ def test_tensors_are_logged(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("tensorflow"), "propagate", False)
     with caplog.at_level(logging.INFO, "tensorflow"):
         run_program(program)
-    assert caplog.messages == ["4.00", "2.56"]
+    assert caplog.messages == ["3.20", "2.05"]  # after the first and the third step
 
 
 def test_a_supervisor_initializes_or_restores(tmp_path):
