@@ -5,6 +5,7 @@ statements run that the wanted name needs, and in those our names stand for the 
 """
 
 import ast
+import copy
 import functools
 import importlib
 import importlib.util
@@ -133,8 +134,9 @@ def _only(statement: ast.stmt, name: str) -> ast.stmt:
     """An import without its other names."""
     if not isinstance(statement, ast.Import | ast.ImportFrom):
         return statement
-    names = [each for each in statement.names if name in bound_by(each)]
-    return type(statement)(**vars(statement) | {"names": names})
+    narrowed = copy.copy(statement)
+    narrowed.names = [each for each in statement.names if name in bound_by(each)]
+    return narrowed
 
 
 def _exported(module: str, name: str) -> Any:
@@ -217,7 +219,7 @@ def _widened(name: str) -> Any:
         return None
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return file.member(last)(*args, **kwargs)  # type: ignore[union-attr]
+        return file.member(last)(*args, **kwargs)
 
     call.__name__, call.__module__ = last, home
     return call

@@ -1,8 +1,12 @@
 """A network as a part of a program's graph: its calls, its template and its moving average."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from torchtfutil.compat.ir import dtypes
+from torchtfutil.compat.ir.fx_nodes import needed_for
 from torchtfutil.compat.ops import tf_scopes
 from torchtfutil.compat.runtime.traced_module import TracedModule
 from torchtfutil.compat.scripts.graph import network_variables
@@ -26,6 +30,18 @@ class Template(NamedTuple):
 def call(module: TracedModule, *in_expr: Any, **kwargs: Any) -> Any:
     live_modules.refresh(module)
     return Component(module).get_output_for(*in_expr, **kwargs)
+
+
+def without_unused(module: TracedModule, arrays: Sequence[Any]) -> Sequence[Any]:
+    """TensorFlow takes any labels for a network that has none and never reads them."""
+    template = module.template
+    empty = [x for x in template.inputs if 0 in x.dims]
+    if not empty or len(arrays) != len(template.inputs):
+        return arrays
+    used = needed_for(y.node for y in template.outputs if y.node is not None)
+    unused = {id(x) for x in empty if x.node not in used}
+    pairs = zip(template.inputs, arrays, strict=True)
+    return [None if id(x) in unused and np.size(array) else array for x, array in pairs]
 
 
 def add_template(graph: Graph, module: TracedModule, scope: str) -> Template:

@@ -18,7 +18,7 @@ class _SnapshotPickler(tf_pickle.LegacyPickler):
     def __init__(self, file: IO[bytes]) -> None:
         library, self._version = generations.own()
         super().__init__(file, library)
-        table = copyreg.dispatch_table.items()  # type: ignore[attr-defined]
+        table = copyreg.dispatch_table.items()
         self.dispatch_table = {
             k: v for k, v in table if not k.__module__.startswith("torchtfutil.")
         }

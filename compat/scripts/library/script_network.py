@@ -7,7 +7,7 @@ import inspect
 import sys
 import weakref
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -215,7 +215,10 @@ class Network(core.Network):
                 kwargs[key] = {**transform, "func": _on_torch(transform.get("func"))}
         if tensors := {k: v for k, v in kwargs.items() if isinstance(v, Tensor)}:
             kwargs |= chosen_session().run(tensors)
-        return self._core.run(*fork_networks.fitted(self, "run", in_arrays), **kwargs)
+        arrays: Sequence[Any] = fork_networks.fitted(self, "run", in_arrays)
+        if isinstance(module := self._core.module, TracedModule):
+            arrays = network_parts.without_unused(module, arrays)
+        return self._core.run(*arrays, **kwargs)
 
     def clone(self, /, *args: Any, **kwargs: Any) -> "Network":
         kwargs |= fork_networks.by_name("clone", ["name"], args)

@@ -26,6 +26,10 @@ def dense(x, **kwargs):
         hidden = tf.matmul(x, tf.get_variable("weight", [3, 2]))
     count = tf.get_variable("count", [], initializer=tf.zeros_initializer(), trainable=False)
     return tf.identity(hidden * settings.GAIN + SHIFT + count, name="out")
+
+def unlabelled(x, labels, joins=False, **kwargs):
+    x.set_shape([None, 3]), labels.set_shape([None, 0])
+    return tf.concat([x, labels], 1) if joins else x * 2
 """
 
 
@@ -90,6 +94,13 @@ def test_a_transform_of_run_is_tensorflow_code(net, tf):
 
     got = net.run(x := randn(4, 3), output_transform={"func": spread, "copies": 3})
     assert_close(got, np.stack([x @ net.get_var("Dense/weight")] * 3, 1))
+
+
+def test_run_takes_any_labels_that_are_never_read(tflib):
+    x, labels = randn(2, 3), np.ones(1)
+    assert_close(tflib.Network("N", "models.unlabelled").run(x, labels), x * 2)
+    with pytest.raises(torchtfutil.Error, match="labels"):
+        tflib.Network("N", "models.unlabelled", joins=True).run(x, labels)
 
 
 def test_a_build_function_sees_the_programs_globals(tflib, capsys):
