@@ -16,6 +16,7 @@ import numpy as np
 from torchtfutil.base import modes
 from torchtfutil.base.easydict import EasyDict
 from torchtfutil.compat.guard import importer
+from torchtfutil.compat.guard.import_aliases import LEGACY_PACKAGES
 from torchtfutil.compat.guard.source_module import SourceModule
 from torchtfutil.compat.runtime.traced_module import TracedModule
 from torchtfutil.compat.source.source_function import STORED
@@ -47,6 +48,9 @@ def _run(module: SourceModule) -> None:
         module.execute()
     elif module.importer.trusted:
         module.globals.update({k: v for k, v in live.items() if not k.startswith("__")})
+        for name, value in live.items():  # however it was imported, as in a `try` block
+            if inspect.ismodule(value) and value.__name__.partition(".")[0] in LEGACY_PACKAGES:
+                module.globals[name] = module.importer.module(value.__name__)
         module.execute(_definitions(module.text, live))
         module.globals.update({**_data(live), _LIVE: live})
     else:  # a module that stored source imports, such as one of settings

@@ -124,7 +124,7 @@ class Network(core.Network):
         tables = self.__dict__["_tables"]
         if name not in tables:
             tables[name] = OrderedDict(self._shown(getattr(self._core, name)))
-        return tables[name].copy() if self.__dict__["_version"] == 5 else tables[name]
+        return tables[name].copy() if self.__dict__["_generation"] == 5 else tables[name]
 
     vars = property(lambda self: self._table("vars"))
     own_vars = property(lambda self: self._table("own_vars"))
@@ -292,7 +292,7 @@ def _bind(
     graph.trace.add_network(network)
     parts, version = for_script(network.components), generations.own().version
     vars(shown).update(_core=network, _graph=graph, _parts=parts, _variables=own)
-    vars(shown).update(_tables={}, _version=version)
+    vars(shown).update(_tables={}, _generation=version)
     held[id(network)] = shown
     fork_networks.complete(shown, network, method, arguments or {})
     return shown

@@ -29,6 +29,10 @@ def script(text, name="script.py"):
     return name
 
 
+def reading(name, reader="pickle.load(file)"):
+    return f"with open({name!r}, 'rb') as file:\n    {reader}"
+
+
 def picture(path):
     return np.asarray(PIL.Image.open(path)).transpose(2, 0, 1)
 
@@ -124,7 +128,7 @@ class MakesAFolder:
 )
 def test_unpickling_is_restricted(reader, command):
     Path("bad").write_bytes(pickle.dumps(MakesAFolder()))
-    command("run", script(f"file = open('bad', 'rb')\n{reader}"), error="script.py, line 4: ")
+    command("run", script(reading("bad", reader)), error="script.py, line 4: ")
     assert not Path("marker").exists()
 
 
@@ -143,14 +147,14 @@ def test_a_pickle_cannot_ask_for_trust(command):
     asking = plain.replace(b"tfutil\nNetwork", b"torchtfutil.network.network\ntrusted_network")
     assert asking != plain
     Path("net").write_bytes(asking)
-    command("run", script("pickle.load(open('net', 'rb'))"), error="open")
+    command("run", script(reading("net")), error="open")
     assert not Path("note").exists()
 
 
 def test_trust_lifts_both_guards(command):
     source = op_source("x", "open('note', 'w').close()", x=(1, 3))
     Path("net").write_bytes(legacy_pickle(source, extra=MakesAFolder()).getvalue())
-    command("run", "--trust", script("pickle.load(open('net', 'rb'))"))
+    command("run", "--trust", script(reading("net")))
     assert (Path("marker").exists(), Path("note").exists()) == (True, True)
 
 
@@ -193,7 +197,7 @@ def test_restricted_unpickling_still_does_what_scripts_need(command, styled):
             print("end")
         """
     assert command("run", script(text)).split() == ["[4]", "[4]", "N", "b'a'", "1", "[2]", "end"]
-    command("run", script("pickle.load(open('page', 'rb'))"), error="page is a web page")
+    command("run", script(reading("page")), error="page is a web page")
     command("run", script("pickle.loads(b'')"), error="is cut off")
 
 

@@ -16,6 +16,10 @@ import torchtfutil
 MODELS = """
 import tensorflow as tf
 import settings
+try:
+    from dnnlib import tflib
+except ImportError:
+    pass
 
 SHIFT = 0.0
 print("imported")
@@ -26,6 +30,11 @@ def dense(x, **kwargs):
         hidden = tf.matmul(x, tf.get_variable("weight", [3, 2]))
     count = tf.get_variable("count", [], initializer=tf.zeros_initializer(), trainable=False)
     return tf.identity(hidden * settings.GAIN + SHIFT + count, name="out")
+
+def outer(x, components=None, **kwargs):
+    if "inner" not in components:
+        components.inner = tflib.Network("Inner", func_name=dense)
+    return components.inner.get_output_for(x)
 
 def unlabelled(x, labels, joins=False, **kwargs):
     x.set_shape([None, 3]), labels.set_shape([None, 0])
@@ -106,8 +115,8 @@ def test_run_takes_any_labels_that_are_never_read(tflib):
 def test_a_build_function_sees_the_programs_globals(tflib, capsys):
     models, settings = map(importlib.import_module, ("models", "settings"))
     models.SHIFT, settings.GAIN, x = 1.0, 3.0, randn(1, 3)
-    net = tflib.Network("N", func_name=models.dense)
-    product = x @ net.get_var("Dense/weight")
+    net = tflib.Network("N", func_name=models.outer)
+    product = x @ net.get_var("Inner/Dense/weight")
     assert_close(net.get_output_for(x).eval(), product * 3 + 1)
     models.SHIFT = 5.0
     assert_close(net.get_output_for(x).eval(), product * 3 + 5)
