@@ -73,7 +73,7 @@ def _follows(node: fx.Node, origins: set[fx.Node]) -> bool:
 
 def _pass_through(node: fx.Node, fed: fx.Node) -> None:
     if (kind := node.meta.get("type", node.meta.get("op"))) not in _PASSABLE:
-        supervisor.unsupported(f"a gradient through the {kind} {node.meta['path']}, which is fed")
+        supervisor.unsupported(f"a gradient through a fed {kind} ({node.meta['path']})")
     with node.graph.inserting_after(node):
         joined = node.graph.call_function(math_kernels.pass_through)
     joined.meta = {**node.meta, "op": "Identity", "after": ()}

@@ -109,8 +109,7 @@ class Session(sessions.Session):
             ):
                 return run(Context(state, self.device, reads=reads), *feeds.values())
         except StepFailure as failure:
-            message = f"{failure.path} ({failure.line}) failed: {failure.cause}"
-            raise tf_errors.InvalidArgumentError.of(message) from failure.cause
+            raise tf_errors.for_failure(failure) from failure.cause
         except torch.OutOfMemoryError as error:
             raise tf_errors.ResourceExhaustedError.of(str(error)) from error
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torchtfutil.base.errors import Error
+from torchtfutil.compat.ir.blocks import StepFailure
 from torchtfutil.compat.scripts.program_names import offer, program
 
 
@@ -46,3 +47,8 @@ InternalError = _declare("Internal", 13)
 UnavailableError = _declare("Unavailable", 14)
 DataLossError = _declare("DataLoss", 15)
 UnauthenticatedError = _declare("Unauthenticated", 16)
+
+
+def for_failure(failure: StepFailure) -> OpError:
+    """With the line of the program that made the op."""
+    return InvalidArgumentError.of(f"{failure.path} ({failure.line}) failed: {failure.cause}")

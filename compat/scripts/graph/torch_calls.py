@@ -14,11 +14,12 @@ from torchtfutil.base.errors import Error
 from torchtfutil.base.names import UniqueNames
 from torchtfutil.base.structures import Walker
 from torchtfutil.compat.ir import dtypes, supervisor
-from torchtfutil.compat.ir.blocks import Block, Context, Held, blocks_of, recorded
+from torchtfutil.compat.ir.blocks import Block, Context, Held, StepFailure, blocks_of, recorded
 from torchtfutil.compat.ir.fx_nodes import Unfed, needed_for
 from torchtfutil.compat.ir.shapes import TensorShape
 from torchtfutil.compat.ops import gradients, random_draws
 from torchtfutil.compat.runtime import plans, run_order
+from torchtfutil.compat.scripts.graph import tf_errors
 from torchtfutil.compat.scripts.graph.program_graph import Graph, default_graph
 from torchtfutil.compat.scripts.graph.session_state import SessionState, new_generator
 from torchtfutil.compat.trace import Operation, Tensor, Variable, convert, tracer
@@ -120,7 +121,10 @@ def as_torch(function: Callable[..., Any]) -> Callable[..., Any]:
         if len(traces) > _MAX_TRACES:
             del traces[next(iter(traces))]
         inputs = [*given, *found, *_outer_values(traced, context)]
-        return traced.packed(plans.run(traced.block, context, *inputs, may_repeat=False))
+        try:
+            return traced.packed(plans.run(traced.block, context, *inputs, may_repeat=False))
+        except StepFailure as failure:
+            raise tf_errors.for_failure(failure) from failure.cause
 
     return call
 

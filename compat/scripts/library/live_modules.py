@@ -9,7 +9,7 @@ import inspect
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -110,6 +110,15 @@ def _definitions(text: str, live: dict[str, Any]) -> str:
         else:
             is_wanted = isinstance(node, ast.Import | ast.ImportFrom)
         if is_wanted:
-            first = min(x.lineno for x in [node, *getattr(node, "decorator_list", ())])
+            decorators = node.decorator_list if _is_wrapped(node, live) else []
+            first = min(x.lineno for x in [node, *decorators])
             kept[first - 1 : node.end_lineno] = lines[first - 1 : node.end_lineno]
     return "\n".join(kept)
+
+
+def _is_wrapped(node: ast.stmt, live: dict[str, Any]) -> TypeGuard[ast.FunctionDef]:
+    """A decorator that gave the function back has only registered it, and must not do so again."""
+    if not isinstance(node, ast.FunctionDef):
+        return False
+    value = live[node.name]
+    return not (inspect.isfunction(value) and value.__code__.co_qualname == node.name)

@@ -89,7 +89,7 @@ def test_a_gradient_that_needs_the_fed_result_is_refused():
         bent = tf.tanh(x)
         tf.Session().run(tf.gradients(bent * bent, x), {bent: 0.5})
 
-    with pytest.raises(Unsupported, match="gradient through the Tanh Tanh, which is fed"):
+    with pytest.raises(Unsupported, match="gradient through a fed Tanh"):
         run_program(program)
 
 

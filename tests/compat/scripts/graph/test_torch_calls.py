@@ -95,3 +95,11 @@ def test_an_op_leaves_nothing_in_the_graph(tf):
 def test_what_would_be_wrong_is_refused(tf, call, advice):
     with pytest.raises(torchtfutil.Error, match=advice):
         call(tf, torch.ones(2, 2))
+
+
+def test_an_op_that_fails_names_its_line(tf):
+    def pick(x, index):
+        return tf.gather(x, index)
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"test_torch_calls.py, line \d+"):
+        as_torch(pick)(torch.ones(2), torch.tensor([5]))

@@ -125,6 +125,35 @@ def test_a_build_function_sees_the_programs_globals(tflib, capsys):
     assert_close(pickle.loads(pickle.dumps(net)).run(x), product * 3)
 
 
+def test_a_function_is_registered_once_and_stays_wrapped(tflib):
+    text = """
+        import functools
+        import tensorflow as tf
+
+        KNOWN = []
+
+        def registered(function):
+            KNOWN.append(function)
+            return function
+
+        def doubled(function):
+            return functools.wraps(function)(lambda x: function(x) * 2)
+
+        @doubled
+        def shift(x):
+            return x + 1
+
+        @registered
+        def build(x, **kwargs):
+            x.set_shape([None, 1])
+            return tf.identity(shift(x))
+    """
+    write({"registry.py": text})
+    module = importlib.import_module("registry")
+    assert tflib.Network("N", func_name=module.build).run([[1.0]]).tolist() == [[4]]
+    assert [module.build] == module.KNOWN
+
+
 def test_variables_get_their_values_once(tf, tflib):
     tflib.init_tf({"rnd.np_random_seed": 5})
     state = np.random.get_state()[1].tolist(), np.random.get_state()[2]
