@@ -111,7 +111,7 @@ def _definitions(text: str, live: dict[str, Any]) -> str:
             is_wanted = isinstance(node, ast.Import | ast.ImportFrom)
         if is_wanted:
             decorators = node.decorator_list if _is_wrapped(node, live) else []
-            first = min(x.lineno for x in [node, *decorators])
+            first = decorators[0].lineno if decorators else node.lineno
             kept[first - 1 : node.end_lineno] = lines[first - 1 : node.end_lineno]
     return "\n".join(kept)
 
