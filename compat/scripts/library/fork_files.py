@@ -22,6 +22,8 @@ from torchtfutil.compat.scripts import program_names
 
 TFUTIL, NETWORK = "tfutil", "dnnlib.tflib.network"
 _HELPERS, _TFLIB = "dnnlib.tflib.tfutil", "dnnlib.tflib"  # which are one module here
+# These are plain arithmetic, which runs as it is written. The generations and forks differ in it.
+_FORMULAS = ("convert_images_", "lerp", "slerp", "log2", "exp2", "flatten")
 
 
 class ReplacedFile:
@@ -69,21 +71,22 @@ class ReplacedFile:
     def value_of(self, expression: ast.expr) -> Any:
         return eval(self._compiled(ast.Expression(expression), "eval"), self.globals)
 
-    def widens(self, name: str, ours: Any) -> bool:
-        """Whether its function has an option that ours lacks. Then it must be used itself."""
+    def prevails(self, name: str, ours: Any) -> bool:
+        """Whether its function is used in place of ours: a formula, or one with more options."""
         for node in self.body if inspect.isfunction(ours) else ():
             if isinstance(node, ast.FunctionDef) and node.name == name:
                 args, known = node.args, inspect.signature(ours).parameters
                 options = [*args.args[len(args.args) - len(args.defaults) :], *args.kwonlyargs]
                 is_variadic = any(each.kind == each.VAR_POSITIONAL for each in known.values())
                 is_wider = bool(args.vararg) and not is_variadic
-                return is_wider or any(each.arg not in known for each in options)
+                is_wider |= any(each.arg not in known for each in options)
+                return is_wider or name.startswith(_FORMULAS)
         return False
 
     def _define(self, name: str) -> None:
         statements = [each for each in self.body if name in set(bound_by(each))]
         key = _usual(f"{self.name}.{name}")
-        if statements and key in _ours() and not self.widens(name, _ours()[key]):
+        if statements and key in _ours() and not self.prevails(name, _ours()[key]):
             self.globals[name] = getattr(importlib.import_module(key.rpartition(".")[0]), name)
             return
         for each in statements:
@@ -205,7 +208,7 @@ def _imported(name: str, path: Path) -> ModuleType:
     return module
 
 
-def _widened(name: str) -> Any:
+def _own_version(name: str) -> Any:
     """The fork's version of one of our functions. It is defined at its first call."""
     ours, last = _ours()[name], name.rpartition(".")[2]
     package = name.partition(".")[0]
@@ -213,7 +216,7 @@ def _widened(name: str) -> Any:
         k.rpartition(".")[0] for k, v in _ours().items() if v is ours and k.startswith(package)
     )
     for home in {_HELPERS if each == _TFLIB else each for each in homes}:
-        if inspect.isfunction(ours) and (file := replaced_file(home)) and file.widens(last, ours):
+        if inspect.isfunction(ours) and (file := replaced_file(home)) and file.prevails(last, ours):
             break
     else:
         return None
@@ -227,7 +230,7 @@ def _widened(name: str) -> Any:
 
 def added(name: str) -> Any:
     if name in _ours():
-        return _widened(name)
+        return _own_version(name)
     parent, _, last = name.rpartition(".")
     if parent and _is_replaced(parent):
         for home in (_HELPERS, parent) if parent == _TFLIB else (parent,):

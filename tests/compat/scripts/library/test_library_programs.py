@@ -223,6 +223,7 @@ FORK = {
         import tensorflow as tf
         def run(x): raise SystemExit
         def lerp(a, b, t, clip=False): return b if clip and t > 1 else a + (b - a) * t
+        def exp2(x): return 1 + 2**x
         def squared(x): return run(tf.square(x))
         """,
     "dnnlib/tflib/network.py": """
@@ -267,6 +268,7 @@ def test_a_forks_additions_come_from_its_files(tf):
 
     net = tflib.Network("N", "models.dense", "Dense")
     assert list(net.trainables) == ["count"] and tflib.lerp(0, 4, 2, clip=True) == 4
+    assert tflib.exp2(3) == 9
     assert (describe("turn"), dnnlib.tflib.extra.nine(), tflib.STARS) == ("6s", 9, 5)
     np.testing.assert_array_equal(net.run(x := randn(2, 3), None), net.run(x))
     twin = net.twin()
