@@ -13,9 +13,8 @@ import tensorboard.compat
 from torchtfutil.base.errors import Error
 from torchtfutil.compat.scripts import facade, guarded_pickle
 from torchtfutil.compat.scripts.alias_modules import PACKAGES, Finder
-from torchtfutil.compat.scripts.graph import torch_calls
 from torchtfutil.compat.scripts.library.script_network import Unpickling
-from torchtfutil.compat.scripts.system import dropped_names
+from torchtfutil.compat.scripts.system import dropped_names, shape_methods
 
 _TENSORBOARD_SWITCH = "tensorboard.compat.notf"
 
@@ -33,7 +32,7 @@ def install(trust: bool, source_path: str | os.PathLike[str] | None) -> None:
     sys.meta_path.insert(0, Finder(facade.members()))
     _part_tensorboard_from_tensorflow()
     dropped_names.put_back()
-    torch_calls.add_tensor_methods()
+    shape_methods.add_to_torch()
     prepare = multiprocessing.spawn.get_preparation_data
     multiprocessing.spawn.get_preparation_data = lambda name: _for_worker(prepare(name))
 

@@ -16,7 +16,6 @@ from torchtfutil.base.structures import Walker
 from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ir.blocks import Block, Context, Held, StepFailure, blocks_of, recorded
 from torchtfutil.compat.ir.fx_nodes import Unfed, needed_for
-from torchtfutil.compat.ir.shapes import TensorShape
 from torchtfutil.compat.ops import gradients, random_draws
 from torchtfutil.compat.runtime import plans, run_order
 from torchtfutil.compat.scripts.graph import tf_errors
@@ -208,13 +207,3 @@ def _gradients(ys: Any, xs: Any, grad_ys: Any = None, name: Any = None, **option
     fills = options.get("unconnected_gradients") == "zero"
     found = torch.autograd.grad(ends, starts, seeds, True, True, True, True, False, fills)
     return list(found)
-
-
-def add_tensor_methods() -> None:
-    """Those of TensorFlow's that functions call on their arguments most often."""
-
-    def set_shape(self: torch.Tensor, shape: Any) -> None:
-        TensorShape(self.shape).assert_is_compatible_with(shape)
-
-    kind: Any = torch.Tensor
-    kind.get_shape, kind.set_shape = lambda self: TensorShape(self.shape), set_shape

@@ -109,9 +109,13 @@ def _numpy(_: Any) -> None:
     _add(np, asfarray=lambda a, dtype=np.float64: np.asarray(a, np.result_type(dtype, 0.0)))
     _add(np, in1d=lambda ar1, ar2, **options: np.isin(ar1, ar2, **options).ravel())
     if not hasattr(np.ndarray, "tostring"):
-        # The class is written in C, so `setattr` is refused. This reaches the dict behind it.
-        gc.get_referents(vars(np.ndarray))[0]["tostring"] = np.ndarray.tobytes
-        ctypes.pythonapi.PyType_Modified(ctypes.py_object(np.ndarray))
+        extend_class(np.ndarray, tostring=np.ndarray.tobytes)
+
+
+def extend_class(kind: type, **members: Any) -> None:
+    """A class that is written in C refuses `setattr`. This reaches the dict behind it."""
+    gc.get_referents(vars(kind))[0].update(members)
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
 
 
 def _taking_generators(function: Callable[..., Any]) -> Callable[..., Any]:

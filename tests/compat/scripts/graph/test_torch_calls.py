@@ -6,20 +6,20 @@ from support import OUTPUT_TOLERANCE, assert_close
 
 import torchtfutil
 from torchtfutil.compat import as_torch
-from torchtfutil.compat.scripts.graph import torch_calls
+from torchtfutil.compat.scripts.system import shape_methods
 
 X = np.random.default_rng(0).standard_normal((3, 4, 4, 2)).astype(np.float32)
 
 
 @pytest.fixture
 def tf():
-    torch_calls.add_tensor_methods()
+    shape_methods.add_to_torch()
     with stand_in().Graph().as_default():
         yield stand_in()
 
 
 def penalty(tf, x):
-    count, side = tf.shape(x)[0], x.get_shape().as_list()[1]
+    count, side = tf.shape(x)[0], x.shape.as_list()[x.get_shape().ndims - 3]
     ramp = tf.reshape(tf.cast(tf.range(side), tf.float32), [1, -1, 1, 1])
     y = tf.nn.conv2d(x * ramp, tf.ones([3, 3, 2, 1]) / 9, [1, 1, 1, 1], "SAME")
     y = tf.cond(count > 2, lambda: tf.tanh(y), lambda: y)
