@@ -38,7 +38,7 @@ The rows on seeds, update ops, printing, summaries and `tf.gradients` do not app
 | `tf.svd`, `tf.linalg.eigh` | A vector may have the opposite sign. |
 | `tf.print`, `tf.Print`, `tf.logging` | They write nothing. |
 | `autosummary`, `tf.summary` | Each call records them for `save_summaries`, even if no output needs them, unless that would take a further assignment, random draw, branch or component. Text, audio, tensors and `autoimages` are not written; a warning names them. Exports and `torch.func` record nothing. |
-| `tf.gradients` | Refused with respect to a constant, or to a variable that a branch, a loop or a component reads. |
+| `tf.gradients` | Refused with respect to a constant. |
 | `tf.while_loop`, `tf.map_fn`, `tf.scan` | They run one turn at a time, within the [guard's limits](security.md). |
 | `tf.linalg.diag` and its kin | `k`, `num_rows`, `num_cols` and `padding_value` are refused: TensorFlow 1.15 ignores them, and TensorFlow 2 obeys them. |
 | Axes and permutations | They must be known when the source is traced. |
