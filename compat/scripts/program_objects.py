@@ -1,6 +1,8 @@
 """What a program's pickles may hold beyond plain data: settings, and objects of its own classes.
 
 They stay inert records while the file is read, and are made last, without a call of any method.
+A class must be mere data: the file chooses the class and the attributes, so a method that the
+program calls later, such as `run` on what it takes for a network, could be made to do harm.
 """
 
 import abc
@@ -22,6 +24,7 @@ from torchtfutil.base.errors import Error
 from torchtfutil.compat.formats.pickles import allowed_names
 from torchtfutil.compat.formats.pickles.extent import Excess, Tables, parts_of
 from torchtfutil.compat.formats.pickles.records import Name, StoredNetwork
+from torchtfutil.compat.ir.exposed import names
 from torchtfutil.compat.ir.supervisor import TRUST_HINT
 from torchtfutil.compat.scripts.library import submission
 
@@ -35,7 +38,14 @@ _BASES = (object, dict, collections.Counter, abc.ABC, *argparse.Namespace.__mro_
 # Python would call one of these to make, file or free an object.
 _HOOKS = ("__new__", "__setstate__", "__reduce__", "__reduce_ex__", "__hash__", "__del__")
 _HOOKS += ("__getattribute__", "__class__", "__slots__")  # type: ignore[assignment]
+# The only methods that such a class may have. Dataclasses and named tuples come with some.
+_METHODS = names(
+    "__init__ __post_init__ __repr__ __str__ __eq__ __lt__ __le__ __gt__ __ge__ __getattr__ "
+    "__setattr__ __delattr__ __dict__ __weakref__ __replace__ __annotate_func__ __new__ "
+    "__getnewargs__ _make _replace _asdict"
+)
 _FACTORIES = (None, list, dict, set, int, float, bool)
+_ARRAY_HOOKS = ("__array", "__cuda_array", "__dlpack")
 _NOTHING = Name("a part of a RandomState", lambda *args: None, takes_state=True, value="")
 _SIMPLE = {
     **dict.fromkeys([("builtins", "list"), ("__builtin__", "list")], Name("list", value=list)),
@@ -92,6 +102,9 @@ class ProgramObjects:
                 except (TypeError, ValueError, LookupError, OverflowError) as error:
                     raise Error(f"{title} is not plain data: {error}. {TRUST_HINT}") from error
             if isinstance(value, dict):
+                # As an attribute, NumPy or torch would read any address through it.
+                if any(type(k) is str and k.startswith(_ARRAY_HOOKS) for k in value):
+                    raise TypeError("an object poses as an array")
                 pairs = [(walk(k), walk(v)) for k, v in value.items()]
                 return self._tables.fill(type(value)(), pairs)
             if isinstance(value, np.ndarray) and value.dtype.hasobject:
@@ -130,12 +143,20 @@ def _maker(module: str, name: str) -> Callable[..., Any] | None:
     if issubclass(kind, enum.Enum):
         return functools.partial(_member, kind)
     own = [each for each in kind.__mro__ if each not in (*_BASES, *_HARMLESS)]
+    if any(_has_methods(each) for each in own if each is not tuple):
+        return None
     if issubclass(kind, tuple) and "_fields" in vars(kind) and own == [kind, tuple]:
         has_hooks = any(each in vars(kind) for each in _HOOKS[1:-1])
         return None if has_hooks else lambda state, items, *args: tuple.__new__(kind, args)
     is_inert = all(vars(each).get(hook) is None for each in own for hook in _HOOKS)
     is_plain = type(kind) in (type, abc.ABCMeta) and all(map(_is_the_programs, own))
     return functools.partial(_instance, kind) if is_inert and is_plain else None
+
+
+def _has_methods(kind: type) -> bool:
+    usual = {*_METHODS, *vars(kind).get("_fields", ())} if issubclass(kind, tuple) else _METHODS
+    others = (value for name, value in vars(kind).items() if name not in usual)
+    return any(callable(each) or hasattr(type(each), "__get__") for each in others)
 
 
 def _is_the_programs(kind: type) -> bool:

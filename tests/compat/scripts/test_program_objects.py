@@ -16,7 +16,7 @@ from support import legacy_pickle, op_source
 import torchtfutil
 
 CLASSES = """
-import collections, enum, pathlib
+import collections, dataclasses, enum, pathlib
 
 def mark(*args):
     pathlib.Path("marker").touch()
@@ -32,7 +32,26 @@ class History:
         vars(self).update(fields)
         mark()
 
-    __call__ = __float__ = __index__ = __getitem__ = encode = mark
+    __repr__ = __str__ = mark
+
+@dataclasses.dataclass(order=True)
+class Score:
+    value: float = 0.0
+
+class Settings(dict):
+    __getattr__ = dict.get
+
+class Job:
+    run = mark
+
+class Child(Job):
+    pass
+
+class Lazy:
+    vars = property(mark)
+
+class Pair(collections.namedtuple("Pair", "x y")):
+    __iter__ = mark
 
 class Restores:
     __setstate__ = mark
@@ -66,6 +85,8 @@ def test_settings_generators_and_own_classes_come_back(own, protocol):
         {own.Point(1, 2): own.Mode.TEST},
         own.Table(a=collections.Counter("aab")),
         counts,
+        own.Score(2.0),
+        own.Settings(a=1),
     ]
     history, config = own.History(a=shared, b=shared), dnnlib.SubmitConfig()
     data = pickle.dumps([values, draws, history, config], protocol)
@@ -98,6 +119,9 @@ HISTORY = b"cown\nHistory\n)\x81"
         b"cown\nCleans\n)\x81",
         b"}cown\nHashes\n)\x81Ns",
         b"cown\nmark\n)R",
+        *(b"cown\n%s\n)\x81" % name for name in (b"Job", b"Child", b"Lazy", b"Pair")),
+        b"cargparse\nNamespace\n)\x81}V__array_interface__\n}sb",
+        b"cown\nSettings\n)\x81V__array_interface__\n}s",
         b"cown\nHistory\n(K\x01tR",
         b"cbuiltins\ncomplex\n(" + HISTORY + b"tR",
         b"c_codecs\nencode\n(" + HISTORY + b"Vlatin1\ntR",
