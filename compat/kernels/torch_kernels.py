@@ -107,7 +107,9 @@ _bounded(torch.softmax, torch.log_softmax, torch.logsumexp)
 _unbounded(torch.sum, spelling=spell_reduction)
 _unbounded(torch.matmul, cost=Cost.STEEP, fresh=True, spelling=_infix("@"))
 _unbounded(torch.einsum, torch.tensordot, cost=Cost.STEEP)
-_declare(*{each for each in vars(torch.linalg).values() if callable(each)}, cost=Cost.STEEP)
+# Only those in use: a graph file may name whatever is declared, and give it any arguments.
+_LINALG = ("cholesky", "cross", "det", "inv", "matrix_exp", "solve", "svdvals")
+_declare(*(getattr(torch.linalg, each) for each in _LINALG), cost=Cost.STEEP)
 
 # Sizes, which are Python's integers
 _declare(operator.add, spelling=_infix("+"))

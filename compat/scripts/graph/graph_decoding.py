@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import fx
 
-from torchtfutil.base.errors import Error
+from torchtfutil.base.errors import Error, printable
 from torchtfutil.base.names import join_path
 from torchtfutil.compat.graphs import nodes
 from torchtfutil.compat.graphs.frames import NodeFailure
@@ -102,6 +102,8 @@ class _Decoder:
         for index, name in enumerate(_parameters(function)[: len(args)]):
             if name == "guarded":
                 args[index] = True
+            elif name == "tag":  # of a summary, which is shown to the user
+                args[index] = printable(str(args[index]))
             elif name == "sizes" and isinstance(args[index], tuple):
                 sizes = [x.node if isinstance(x, Tensor) else x for x in args[index]]
         self._require_sizes(sizes)

@@ -19,7 +19,8 @@ from support import assert_close
 import torchtfutil
 from torchtfutil.base.errors import Error
 from torchtfutil.compat import ops
-from torchtfutil.compat.scripts.graph.kernel_names import names_by_kernel
+from torchtfutil.compat.kernels import summary_kernels
+from torchtfutil.compat.scripts.graph.kernel_names import kernels_by_name, names_by_kernel
 from torchtfutil.compat.scripts.library.script_network import for_script
 
 RANDOM = np.random.default_rng(0)
@@ -300,6 +301,18 @@ def test_the_first_format_stays_readable():
     assert_program_parity(program)
 
 
+def test_the_kernels_of_the_first_format_keep_their_names():
+    stand_in()
+    frozen = FIXTURE.with_name("program_kernels_v1.txt").read_text("utf-8").split()
+    lost = [name for name in frozen if name not in kernels_by_name()]
+    assert len(frozen) > 200 and not lost, (
+        f"Users' graph files name {lost}. If you have renamed or moved a kernel, give it its old "
+        "name too in kernels_by_name. If you have removed one, or changed its parameters, keep a "
+        "function under the old name that takes the old arguments. Never take a name off the list. "
+        "Add a new kernel to it once that is released."
+    )
+
+
 def test_load_graph_says_what_our_file_is():
     with pytest.raises(Error, match="written by a program that ran on torchtfutil"):
         torchtfutil.load_graph(FIXTURE)
@@ -326,6 +339,7 @@ FILL, SHAPE = "value_kernels.fill", [{"context": 0}, [2**20, 2**20], 0.0, {"dtyp
         (2, {}, "Upgrade torchtfutil"),
         (1, [], "damaged"),
         (1, {"kernel": "torch.load", "arguments": ["a"]}, "unknown kernel"),
+        (1, {"kernel": "torch.linalg_ldl_solve", "arguments": []}, "unknown kernel"),
         (1, {"kernel": "host_calls.call_host", "arguments": []}, "unknown kernel"),
         (1, {"kernel": "torch.neg", "arguments": [{"input": 5}]}, "damaged"),
         (1, {"kernel": "torch.neg", "arguments": [{"dtype": "load"}]}, "damaged"),
@@ -342,6 +356,21 @@ def test_a_wrong_step_is_refused(version, step, problem):
 
     with pytest.raises(Error, match=problem):
         run_program(program)
+
+
+def test_a_files_summary_has_an_escaped_name(monkeypatch):
+    tags = []
+    monkeypatch.setattr(summary_kernels, "_record", lambda kind, tag, *rest: tags.append(tag))
+
+    def program(tf):
+        tf.zeros([2], name="y")
+        (node,) = (graph_def := tf.get_default_graph().as_graph_def()).node
+        step = {"kernel": "summary_kernels.record", "arguments": ["average", "a\x1b", 0]}
+        node.attr["step"].s = json.dumps(step).encode()
+        tf.Session().run(tf.import_graph_def(graph_def, return_elements=["y"]))
+
+    run_program(program)
+    assert tags == [r"a\x1b"]
 
 
 def test_an_imported_loop_is_under_the_limits(monkeypatch):
