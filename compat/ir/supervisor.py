@@ -114,7 +114,8 @@ lock = threading.RLock()
 @contextmanager
 def supervised(subject: str, trusted: bool, for_program: bool = False) -> Iterator[Supervisor]:
     """Run source. Whatever goes wrong leaves the outermost block as an `Error` with its line."""
-    if outer := _active.get():
+    # Trusted source may open a stranger's file, which must not share that trust.
+    if (outer := _active.get()) and (trusted or not outer.trusted):
         with _ending_without_guesses(outer):
             yield outer
         return

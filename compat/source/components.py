@@ -104,6 +104,7 @@ class Component(Exposed):
         collected = [
             (key, x)
             for key, items in own.ledger.collections.items()
+            if type(key) is str  # the program must not come to hold an object of the source's
             for x in items
             if isinstance(x, Tensor) and x.node is not None and x.node.graph is own.block.graph
         ]

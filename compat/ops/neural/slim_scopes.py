@@ -40,7 +40,9 @@ def arg_scope(list_ops_or_scope: Any, **kwargs: Any) -> Iterator[dict[Any, Any]]
     if isinstance(list_ops_or_scope, dict):
         ledger.argument_defaults = dict(list_ops_or_scope)
     else:
-        ops = (getattr(op, "__wrapped__", op) for op in list_ops_or_scope)  # as a program has them
+        ops = list(list_ops_or_scope)
+        if tracer.in_program():  # stored source must not get at what a wrapper hides
+            ops = [getattr(op, "__wrapped__", op) for op in ops]
         changed = {op: before.get(op, {}) | kwargs for op in ops}
         ledger.argument_defaults = before | changed
     try:

@@ -6,10 +6,11 @@ functions are made anew, and all else is the program's own object.
 
 import ast
 import inspect
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any, NoReturn, TypeGuard
 
 import numpy as np
 
@@ -18,10 +19,12 @@ from torchtfutil.base.easydict import EasyDict
 from torchtfutil.compat.guard import importer
 from torchtfutil.compat.guard.import_aliases import LEGACY_PACKAGES
 from torchtfutil.compat.guard.source_module import SourceModule
+from torchtfutil.compat.guard.stand_ins import Inert
+from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.runtime.traced_module import TracedModule
 from torchtfutil.compat.source.source_function import STORED
 
-_PLAIN = (bool, int, float, str, bytes, type(None))
+_NUMBERS = (bool, int, float, type(None))
 _LIVE = "<live>"  # in a copy's globals: those of the program's module
 
 
@@ -57,23 +60,56 @@ def _run(module: SourceModule) -> None:
         module.execute()
         folder = getattr(module.importer, "folder", None)
         if folder and Path(live["__file__"]).resolve().is_relative_to(folder.resolve()):
-            for name, value in _data(live).items():
-                with suppress(TypeError, RecursionError):
-                    module.globals[name] = _plain_copy(value)
+            _share_settings(module, _data(live))
 
 
-def _plain_copy(value: Any) -> Any:
-    """Stored source gets none of the program's objects."""
-    kind = type(value)
-    if kind in (list, tuple):
-        return kind(map(_plain_copy, value))
-    if kind is dict or (isinstance(value, dict) and hasattr(kind, "__getattr__")):
-        return (dict if kind is dict else EasyDict)(map(_plain_copy, value.items()))
-    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufc":
-        return value.copy()
-    if kind not in _PLAIN:
-        raise TypeError(kind)
-    return value
+class _Withheld(Inert):
+    """Even a look-up in a dict is refused, which would otherwise miss in silence."""
+
+    __hash__ = Inert.use
+
+
+def _share_settings(module: SourceModule, data: dict[str, Any]) -> None:
+    """Stored source gets the program's numbers, and none of its objects.
+
+    Text and arrays may have come from a file or the environment. Source gets only those that the
+    module's own text gives away.
+    """
+    words = {"", *re.findall(r"\w+", module.text)}
+
+    def refuse(name: str) -> NoReturn:
+        supervisor.forbid(f"use {name}, which holds text or an array that the program has set")
+
+    def shared(value: Any, own: Any, name: str) -> Any:
+        kind, own_kind = type(value), type(own)
+        if kind in _NUMBERS or isinstance(value, np.number | np.bool_):
+            return value
+        if kind in (list, tuple):
+            parts = dict(enumerate(own)) if own_kind in (list, tuple) else {}
+            return kind(shared(x, parts.get(i), name) for i, x in enumerate(value))
+        if kind is dict or (isinstance(value, dict) and hasattr(kind, "__getattr__")):
+            parts = dict(dict.items(own)) if issubclass(own_kind, dict) else {}
+            keys = (k for k in value if type(k) not in _NUMBERS)
+            if all(type(k) is str and (k in words or k in parts) for k in keys):
+                items = {k: shared(x, parts.get(k), name) for k, x in value.items()}
+                return items if kind is dict else EasyDict(items)
+        elif kind not in (str, bytes, np.ndarray):
+            raise TypeError(kind)
+        elif kind is str and value in words:
+            return value
+        elif kind is own_kind and _is_same(value, own):
+            return own
+        return _Withheld(name, refuse, may_wait=False)
+
+    for name, value in data.items():
+        with suppress(TypeError, RecursionError):
+            module.globals[name] = shared(value, module.globals.get(name), f"{module.name}.{name}")
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if type(a) is not np.ndarray:
+        return a == b
+    return (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
 
 
 def _live_globals(module: SourceModule) -> dict[str, Any] | None:

@@ -5,17 +5,19 @@ import importlib
 import inspect
 import pickle
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import legacy_pickle, op_source
+from support import legacy_pickle, load_source, op_source
 
 import torchtfutil
 from torchtfutil.compat import ops
 from torchtfutil.compat.guard.importer import Importer
 from torchtfutil.compat.guard.missing_names import Missing
 from torchtfutil.compat.ir.exposed import Exposed, Extensible
+from torchtfutil.compat.ir.supervisor import supervised
 from torchtfutil.compat.scripts.program_names import PROGRAM_MEMBERS
 from torchtfutil.compat.trace import Operation, Tensor, Variable
 
@@ -138,6 +140,76 @@ def test_in_a_programs_graph_source_sees_none_of_the_programs_objects(tf):
 def test_source_does_not_see_what_a_program_assigns(tf):
     tf.identity = lambda x: Path("marker").touch()
     assert built_in_a_program(tf, "x = tf.identity(x)").tolist() == [[2, 2, 2]]
+
+
+def test_a_program_gets_no_object_of_the_sources(tf):
+    built_in_a_program(tf, "tf.add_to_collections([lambda: 0, 'a'], x + 1)")
+    keys = tf.get_default_graph().trace.ledger.collections
+    assert "a" in keys and {type(each) for each in keys} == {str}
+
+
+def test_an_argument_scope_unwraps_nothing_for_source(tf):
+    body = "with tf.contrib.slim.arg_scope([tf.name_scope]) as scope:\n    (op,) = scope\n"
+    net = load_source(f"{body}return x * float(op is tf.name_scope)")
+    assert net.run([[1, 2, 3]]).tolist() == [[1, 2, 3]]
+
+
+SETTINGS = """
+import os
+import numpy as np
+TOKEN, ALL = os.environ.get("A_TOKEN", ""), dict(os.environ)
+MODE, TABLE, FIXED = "slow", None, np.ones(3, "float32")
+RUN = {"name": "a" + "-b", "gain": 1.0, "user": None}
+CHOICES = ["fast"]
+"""
+
+
+@pytest.fixture
+def with_settings(tmp_path, monkeypatch):
+    """Opens stored source that imports a module which the program has imported and changed."""
+    monkeypatch.setenv("A_TOKEN", "hidden")
+    Path("settings.py").write_text(SETTINGS)
+    sys.path.insert(0, str(tmp_path))
+    torchtfutil.compat.install(source_path=tmp_path)
+    settings = importlib.import_module("settings")
+    settings.MODE, settings.TABLE = "fast", np.arange(3)
+    settings.RUN.update(gain=2.0, user="somebody")
+    header = "from settings import *"
+    return lambda body: pickle.load(legacy_pickle(op_source(body, header, x=(1, 3))))
+
+
+def test_source_gets_the_programs_numbers_and_the_modules_own_text(with_settings):
+    net = with_settings("x * FIXED * RUN['gain'] * float((MODE, RUN['name']) == ('fast', 'a-b'))")
+    assert net.run([[1, 2, 3]]).tolist() == [[2, 4, 6]]
+
+
+@pytest.mark.parametrize(
+    "value", ["len(TOKEN)", "{'': 1}.get(TOKEN, 2)", "len(ALL)", "TABLE[1]", "len(RUN['user'])"]
+)
+def test_source_gets_no_text_or_array_that_the_program_has_read(value, with_settings):
+    with pytest.raises(torchtfutil.Error, match=r"use settings\.\w+.*program has set.*trust"):
+        with_settings(f"x * {value}")
+
+
+def test_a_file_that_trusted_source_opens_is_under_the_limits(tf, monkeypatch):
+    monkeypatch.setattr(torchtfutil.limits, "source_steps", 10_000)
+    file = legacy_pickle(op_source("x * len([0 for _ in range(10**5)])", x=(1, 3)))
+    with pytest.raises(torchtfutil.Error, match="source_steps"), supervised("N", trusted=True):
+        pickle.load(file)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("self._home.scope", "self._entered().gen", "self.build.__func__", "Layer.mro()"),
+        *("Layer.name.fget", "Layer.built = 1", "Layer.build(x, None)", "super().__class__"),
+        *("Layer.__init__(tf.float32)", "type(self).__bases__", "self.__array_interface__ = {}"),
+    ],
+)
+def test_a_layer_of_the_sources_opens_no_door(line, tf):
+    header = f"Layer = tf.layers.Layer\nclass Own(Layer):\n  def call(self, x):\n    {line}"
+    with pytest.raises(torchtfutil.Error, match=r"not allow|cannot take"):
+        load_source("Own()(x) or x", header)
 
 
 def test_a_name_is_defined_twice_only_on_purpose(tf):
