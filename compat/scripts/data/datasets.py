@@ -22,6 +22,7 @@ from torchtfutil.compat.scripts.data.dataset_nodes import (
     tensors,
 )
 from torchtfutil.compat.scripts.data.elements import CPU, STRUCTURE, Element, Spec, flat, packed
+from torchtfutil.compat.scripts.data.python_calls import as_op_error
 from torchtfutil.compat.scripts.data.stages import Handover, Mark, Reading, Stage, Stream
 from torchtfutil.compat.scripts.graph import tf_errors
 from torchtfutil.compat.scripts.graph.array_values import from_array, to_array
@@ -324,27 +325,24 @@ def _padding(spec: Spec, shape: Any, fill: Any) -> tuple[Spec, Any, Tensor]:
 
 
 def _generated(start: Callable[[], Iterable[Any]], specs: Any) -> Stream:
-    """The generator's errors have the types that TensorFlow gives those of `tf.py_func`."""
     try:
         for values in start():
-            yield streams.attempt(_generated_element, [values], specs)
-    except (Error, GeneratorExit):
+            yield streams.attempt(_generated_element, specs, values)
+    except Error:
         raise
     except Exception as error:
-        is_invalid = isinstance(error, TypeError | ValueError)
-        kind = tf_errors.InvalidArgumentError if is_invalid else tf_errors.UnknownError
-        raise kind.of(f"The dataset's generator raised {error!r}") from error
+        raise as_op_error(error) from error
 
 
-def _generated_element(box: list[Any], specs: Any) -> Element:
+def _generated_element(specs: Any, values: Any) -> Element:
     try:
-        pairs = list(zip(flat(specs), STRUCTURE.matching(specs, box[0]), strict=True))
+        pairs = list(zip(flat(specs), STRUCTURE.matching(specs, values), strict=True))
         element = elements.owned(from_array(value, spec.dtype, CPU) for spec, value in pairs)
         for (spec, _), x in zip(pairs, element, strict=True):
             shapes.merge(spec.sizes, tuple(x.shape))
     except (TypeError, ValueError, LookupError) as error:
         raise tf_errors.InvalidArgumentError.of(
-            f"The generator yielded {box[0]!r:.200}, which does not fit its output_types and "
+            f"The generator yielded {values!r:.200}, which does not fit its output_types and "
             f"output_shapes: {error}"
         ) from None
     return element

@@ -11,10 +11,11 @@ from torchtfutil.compat.scripts.data import streams
 from torchtfutil.compat.scripts.data.dataset_nodes import setting
 from torchtfutil.compat.scripts.data.datasets import Dataset, derived
 from torchtfutil.compat.scripts.data.elements import Spec
-from torchtfutil.compat.scripts.data.record_files import TFRecordOptions, file_errors, records
+from torchtfutil.compat.scripts.data.record_files import TFRecordOptions, records
 from torchtfutil.compat.scripts.data.stages import Reading, Stream
 from torchtfutil.compat.scripts.graph.tf_errors import InvalidArgumentError
 from torchtfutil.compat.scripts.program_names import offer
+from torchtfutil.compat.scripts.system.file_system import as_tf_errors, local_path
 from torchtfutil.compat.trace import convert
 
 _TEXT = Spec((), dtypes.string)
@@ -22,7 +23,7 @@ _TEXT = Spec((), dtypes.string)
 
 def lines(path: bytes, compression: Any = None) -> Iterator[bytes]:
     kind = TFRecordOptions.get_compression_type_string(compression)
-    with file_errors(path), tfrecords.opened(path, kind) as file:
+    with as_tf_errors(), tfrecords.opened(local_path(path), kind) as file:
         for line in file:
             yield line.replace(b"\r", b"").removesuffix(b"\n")  # TensorFlow drops every \r
 
@@ -34,7 +35,7 @@ def fixed_records(
     if size < 1 or min(header, footer, hop or 0) < 0:
         raise InvalidArgumentError.of("record_bytes must be positive, and no other size negative.")
     kind, step = TFRecordOptions.get_compression_type_string(compression), hop or size
-    with file_errors(path), tfrecords.opened(path, kind) as file:
+    with as_tf_errors(), tfrecords.opened(local_path(path), kind) as file:
         file.read(header)
         window = file.read(size + footer)  # the footer is known only when the file ends
         while len(window) == size + footer:
@@ -63,8 +64,11 @@ class _FileDataset(Dataset):
         super().__init__(_TEXT, filenames.interleave(one_file, _given(lanes, 1))._handle)
 
 
-@offer("tensorflow.data")
-class TFRecordDataset(_FileDataset):
+class _DelimitedDataset(_FileDataset):
+    """Its files say themselves where a record ends."""
+
+    _read: Callable[..., Iterator[bytes]]
+
     def __init__(
         self,
         filenames: Any,
@@ -72,19 +76,17 @@ class TFRecordDataset(_FileDataset):
         buffer_size: Any = None,
         num_parallel_reads: Any = None,
     ) -> None:
-        super().__init__(records, filenames, num_parallel_reads, _given(compression_type, ""))
+        super().__init__(self._read, filenames, num_parallel_reads, _given(compression_type, ""))
 
 
 @offer("tensorflow.data")
-class TextLineDataset(_FileDataset):
-    def __init__(
-        self,
-        filenames: Any,
-        compression_type: Any = None,
-        buffer_size: Any = None,
-        num_parallel_reads: Any = None,
-    ) -> None:
-        super().__init__(lines, filenames, num_parallel_reads, _given(compression_type, ""))
+class TFRecordDataset(_DelimitedDataset):
+    _read = staticmethod(records)
+
+
+@offer("tensorflow.data")
+class TextLineDataset(_DelimitedDataset):
+    _read = staticmethod(lines)
 
 
 @offer("tensorflow.data")

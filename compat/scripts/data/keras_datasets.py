@@ -2,20 +2,14 @@
 
 import os
 import tarfile
-import zipfile
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
-from torchtfutil.base.errors import Error
 from torchtfutil.compat.scripts.program_names import program
 from torchtfutil.compat.scripts.system.mnist_tutorial import downloaded, idx_array
 
 _GOOGLE = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"
-_DAMAGE = (ValueError, KeyError, EOFError, zlib.error, zipfile.BadZipFile, tarfile.TarError)
 Parts = tuple[tuple[np.ndarray, np.ndarray], ...]  # images and labels, for training and testing
 
 
@@ -23,17 +17,9 @@ def _cached(*names: str) -> Path:
     return Path(os.environ.get("KERAS_HOME", "~/.keras"), "datasets", *names).expanduser()
 
 
-@contextmanager
-def _reading(path: Path, source: str) -> Iterator[Path]:
-    try:
-        yield downloaded(path, source)
-    except _DAMAGE as error:
-        raise Error(f"{path} is damaged ({error}). Delete it to download it again.") from None
-
-
 @program("keras.datasets.mnist.load_data")
 def mnist(path: str = "mnist.npz") -> Parts:
-    with _reading(_cached(path), f"{_GOOGLE}mnist.npz") as file, np.load(file) as arrays:
+    with downloaded(_cached(path), f"{_GOOGLE}mnist.npz") as file, np.load(file) as arrays:
         return tuple((arrays[f"x_{part}"], arrays[f"y_{part}"]) for part in ("train", "test"))
 
 
@@ -50,7 +36,7 @@ def cifar10() -> Parts:
     """From the binary edition, since the one that Keras takes is made of pickles."""
     name = "cifar-10-binary.tar.gz"
     source = f"https://www.cs.toronto.edu/~kriz/{name}"
-    with _reading(_cached(name), source) as file, tarfile.open(file) as archive:
+    with downloaded(_cached(name), source) as file, tarfile.open(file) as archive:
         opened = ((Path(each.name).stem, archive.extractfile(each)) for each in archive)
         files = {stem: content.read() for stem, content in opened if content}
 

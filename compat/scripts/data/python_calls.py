@@ -23,6 +23,12 @@ _ERRORS = (
 )
 
 
+def as_op_error(error: Exception) -> tf_errors.OpError:
+    """What a run raises when the program's own function or generator has raised `error`."""
+    kind = next(kind for cause, kind in _ERRORS if isinstance(error, cause))
+    return kind.of(f"{type(error).__name__}: {error}")
+
+
 def _checked(returned: Any, wanted: list[dtypes.DType], label: str) -> list[Any]:
     """Nothing is cast, as in TensorFlow: a Python float is a float64."""
     is_several = isinstance(returned, list | tuple)
@@ -58,8 +64,7 @@ def py_func(
             # A copy, since the function may fill the same array at its next call.
             return tuple(from_array(value, dtype, state.device).clone() for value, dtype in pairs)
         except Exception as error:
-            kind = next(kind for cause, kind in _ERRORS if isinstance(error, cause))
-            raise kind.of(f"{type(error).__name__}: {error}") from error
+            raise as_op_error(error) from error
 
     op = "PyFunc" if stateful else "PyFuncStateless"
     if not wanted:

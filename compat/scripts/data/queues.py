@@ -11,6 +11,7 @@ from typing import Any
 from torchtfutil.base.process_group import get_rank, get_world_size
 from torchtfutil.compat.ir import dtypes as types
 from torchtfutil.compat.ir.shapes import TensorShape, as_shape
+from torchtfutil.compat.ops.gradients import listed
 from torchtfutil.compat.ops.types import get_static_value
 from torchtfutil.compat.scripts.data import elements
 from torchtfutil.compat.scripts.data.buffers import Buffer
@@ -65,12 +66,12 @@ class QueueBase:
     def __init__(
         self, capacity: Any, dtypes: Any, shapes: Any, names: Any, shared_name: Any, name: str
     ) -> None:
-        self.dtypes = [types.as_dtype(each) for each in _listed(dtypes)]
+        self.dtypes = [types.as_dtype(each) for each in listed(dtypes)]
         is_one = isinstance(shapes, TensorShape) or (
             shapes is not None and all(x is None or hasattr(x, "__index__") for x in shapes)
         )
         given = [None] * len(self.dtypes) if shapes is None else [shapes] if is_one else shapes
-        self.names = None if names is None else _listed(names)
+        self.names = None if names is None else listed(names)
         if {len(given), len(self.names or given)} != {len(self.dtypes)}:
             raise ValueError("A queue needs as many shapes and names as it has dtypes.")
         self._specs = [Spec(as_shape(x), y) for x, y in zip(given, self.dtypes, strict=True)]
@@ -129,7 +130,7 @@ class QueueBase:
             self.names and sorted(vals) != sorted(self.names)
         ):
             raise ValueError(f"This queue takes {self.names or 'a list'}, but was given {vals}.")
-        given = [vals[key] for key in self.names] if self.names else _listed(vals)
+        given = [vals[key] for key in self.names] if self.names else listed(vals)
 
         def put(state: SessionState, values: Any) -> None:
             element = elements.owned(values)
@@ -243,7 +244,3 @@ class RandomShuffleQueue(QueueBase):
             raise ValueError(f"min_after_dequeue must be from 0 to below the capacity {capacity}.")
         seed = None if seed is None else as_int(seed)
         self._reserve, self._seed = int(min_after_dequeue), seed_of(seed, "RandomShuffleQueue")
-
-
-def _listed(values: Any) -> list[Any]:
-    return list(values) if isinstance(values, list | tuple) else [values]

@@ -11,11 +11,12 @@ from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.kernels.string_values import strings
 from torchtfutil.compat.scripts.data.file_datasets import fixed_records, lines
 from torchtfutil.compat.scripts.data.queues import Dealer, QueueBase
-from torchtfutil.compat.scripts.data.record_files import file_errors, records
+from torchtfutil.compat.scripts.data.record_files import records
 from torchtfutil.compat.scripts.graph.array_values import from_array
 from torchtfutil.compat.scripts.graph.host_calls import host_operation, host_tensors
 from torchtfutil.compat.scripts.graph.session_state import SessionState
 from torchtfutil.compat.scripts.program_names import program
+from torchtfutil.compat.scripts.system.file_system import as_tf_errors, local_path
 from torchtfutil.compat.trace import Operation, Tensor, convert, tracer
 
 Record = tuple[bytes, bytes]  # its key, and its value
@@ -110,7 +111,7 @@ class WholeFileReader(ReaderBase):
     _deals_records = False
 
     def _records(self, path: bytes) -> Iterator[Record]:
-        with file_errors(path), open(path, "rb") as file:
+        with as_tf_errors(), open(local_path(path), "rb") as file:
             return iter([(path, file.read())])
 
 

@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,17 +17,6 @@ _BY_NUMBER: dict[Any, str] = {1: "ZLIB", 2: "GZIP"}
 for _name, _kind in example_messages.CLASSES.items():
     _file = "example_pb2" if _name.endswith("Example") else "feature_pb2"
     offer(f"tensorflow.train tensorflow.core.example.{_file}", _name)(_kind)
-
-
-@contextmanager
-def file_errors(path: Any) -> Iterator[None]:
-    """Raises what goes wrong in reading the file as one of `tf.errors`."""
-    local_path(path)
-    try:
-        with as_tf_errors():
-            yield
-    except tfrecords.DamagedRecord as error:
-        raise tf_errors.DataLossError.of(str(error)) from None
 
 
 @offer(_record_io)
@@ -66,7 +54,7 @@ class TFRecordOptions:
 @offer(_record_io, "tf_record_iterator")
 def records(path: Any, options: Any = None) -> Iterator[bytes]:
     compression = TFRecordOptions.get_compression_type_string(options)
-    with file_errors(path):
+    with as_tf_errors():
         yield from tfrecords.read_records(local_path(path), compression)
 
 

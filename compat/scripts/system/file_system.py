@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import IO, Any, TypeVar
 
+from torchtfutil.compat.formats.tfrecords import DamagedRecord
 from torchtfutil.compat.scripts.graph import tf_errors
 from torchtfutil.compat.scripts.program_names import program
 
@@ -35,8 +36,11 @@ _OLD_KEYWORDS = {
 
 @contextmanager
 def as_tf_errors() -> Iterator[None]:
+    """Raises what goes wrong with a file as one of `tf.errors`."""
     try:
         yield
+    except DamagedRecord as error:
+        raise tf_errors.DataLossError.of(str(error)) from None
     except OSError as error:
         kind = _ERRORS.get(error.errno or 0, tf_errors.UnknownError)
         message = f"{error.filename}; {error.strerror}" if error.filename else str(error)

@@ -2,8 +2,12 @@
 
 import gzip
 import math
+import tarfile
+import zipfile
 import zlib
 from collections import namedtuple
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +25,8 @@ _PACKAGES = (
     "tensorflow.examples.tutorials.mnist.input_data tensorflow.contrib.learn.datasets.mnist "
     "tensorflow.contrib.learn.python.learn.datasets.mnist"
 )
+_DAMAGE: tuple[type[Exception], ...] = (ValueError, KeyError, EOFError, zlib.error)
+_DAMAGE += (gzip.BadGzipFile, zipfile.BadZipFile, tarfile.TarError)
 Datasets = namedtuple("Datasets", "train validation test")
 
 
@@ -114,19 +120,22 @@ def read_data_sets(
     return Datasets(*(DataSet(*each, dtype=dtype, reshape=reshape, seed=seed) for each in parts))
 
 
-def downloaded(path: Path, url: str) -> Path:
+@contextmanager
+def downloaded(path: Path, source: str) -> Iterator[Path]:
+    """Around the reading of a file, which is fetched from `source` if it is missing."""
     if not path.exists():
-        with open_url(url, cache=False) as stream, atomic_write(path) as temporary:
+        with open_url(source, cache=False) as stream, atomic_write(path) as temporary:
             temporary.write_bytes(stream.read())
-    return path
+    try:
+        yield path
+    except _DAMAGE as error:
+        raise Error(f"{path} is damaged ({error}). Delete it to download it again.") from None
 
 
 def idx_array(path: Path, rank: int, source: str) -> np.ndarray:
-    try:
-        data = gzip.decompress(downloaded(path, source + path.name).read_bytes())
+    with downloaded(path, source + path.name):
+        data = gzip.decompress(path.read_bytes())
         magic, *shape = np.frombuffer(data, ">u4", rank + 1).tolist()
         if magic != 0x800 + rank:
-            raise ValueError(f"its magic number is {magic}")
+            raise ValueError(f"it is no MNIST file, since its magic number is {magic}")
         return np.frombuffer(data, np.uint8, offset=4 * (rank + 1)).reshape(shape)
-    except (gzip.BadGzipFile, zlib.error, EOFError, ValueError) as error:
-        raise Error(f"{path} is no MNIST file ({error}). Delete it to download it again.") from None

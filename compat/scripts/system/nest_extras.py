@@ -24,16 +24,15 @@ def is_nested(seq: Any) -> bool:
 def assert_same_structure(
     nest1: Any, nest2: Any, check_types: bool = True, expand_composites: bool = False
 ) -> None:
-    for pair in zip(_parts(nest1, nest2, check_types), _parts(nest2, nest1, False), strict=True):
-        assert_same_structure(*pair[::-1], check_types)
+    for pair in _paired_parts(nest1, nest2, check_types):
+        assert_same_structure(*pair, check_types)
 
 
 @offer(_PRIVATE)
 def flatten_up_to(shallow_tree: Any, input_tree: Any, check_types: bool = True) -> list[Any]:
     if not is_nested(shallow_tree):
         return [input_tree]
-    others = _parts(shallow_tree, input_tree, check_types)
-    pairs = zip(_parts(shallow_tree, shallow_tree, False), others, strict=True)
+    pairs = _paired_parts(shallow_tree, input_tree, check_types)
     return [each for pair in pairs for each in flatten_up_to(*pair, check_types)]
 
 
@@ -45,13 +44,13 @@ def map_structure_up_to(
     return nests.pack(shallow_tree, map(func, *columns))
 
 
-def _parts(model: Any, tree: Any, check_types: bool) -> list[Any]:
-    """What `tree` holds, if its outermost level is like that of `model`."""
+def _paired_parts(model: Any, tree: Any, check_types: bool) -> list[tuple[Any, Any]]:
+    """What the two hold, place by place. Their outermost levels must be alike."""
     if is_nested(model) and is_nested(tree) and check_types and _kind(model) != _kind(tree):
         raise TypeError(f"A {type(tree).__name__} is in the place of a {type(model).__name__}.")
     if _keys(model) != _keys(tree):
         raise ValueError(f"The structures differ: {model!r:.200} and {tree!r:.200}.")
-    return [tree[key] for key in _keys(tree) or ()]
+    return [(model[key], tree[key]) for key in _keys(tree) or ()]
 
 
 def _kind(tree: Any) -> Any:

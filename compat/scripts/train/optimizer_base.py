@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torchtfutil.base.structures import leaves
+from torchtfutil.base.structures import Walker, leaves
 from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.ops import branches, initializers, tf_scopes, tf_variables
 from torchtfutil.compat.ops.neural.collections import add_to_collection, get_collection
@@ -22,6 +22,7 @@ from torchtfutil.state.collection_store import GraphKeys
 
 #: Gradients with their variables.
 Pairs = list[tuple[Tensor, Variable]]
+_NEST = Walker((*Walker.kinds, set), sorts_keys=True)  # what a `var_list` may be made of
 
 
 @program("train.Optimizer", "python.training.optimizer.Optimizer")
@@ -79,7 +80,7 @@ class Optimizer:
         self._assert_valid_dtypes([loss])
         with tracer.tracing(loss.home or tracer.current()):
             given = get_collection(GraphKeys.TRAINABLE_VARIABLES) if var_list is None else var_list
-            if not (variables := _flat(given)):
+            if not (variables := list(_NEST.leaves(given))):
                 raise ValueError("No variables to optimize.")
             return list(zip(gradients(loss, variables, grad_loss), variables, strict=True))
 
@@ -200,15 +201,6 @@ def split(grads: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor | None]]:
     """The values of each gradient, and the rows that they are for."""
     values = [g.values if isinstance(g, IndexedSlices) else g for g in grads]
     return values, [g.indices if isinstance(g, IndexedSlices) else None for g in grads]
-
-
-def _flat(variables: Any) -> list[Any]:
-    """As TensorFlow flattens them: a dict by its keys' order."""
-    if isinstance(variables, dict):
-        variables = [variables[key] for key in sorted(variables)]
-    if isinstance(variables, Tensor | str) or not isinstance(variables, Iterable):
-        return [variables]
-    return [x for each in variables for x in _flat(each)]
 
 
 def _refuse_torch(values: Any) -> None:

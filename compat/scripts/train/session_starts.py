@@ -74,6 +74,13 @@ DEFAULTS: dict[str, tuple[str, Callable[[], Any]]] = {
 }
 
 
+def collected(key: str, make: Callable[[], Any]) -> list[Any]:
+    """A collection's items. An empty one first gets what `make` gives, unless that is `None`."""
+    if not get_collection(key) and (made := make()) is not None:
+        add_to_collection(key, made)
+    return get_collection(key)
+
+
 @program("train.Scaffold")
 class Scaffold:
     def __init__(
@@ -109,15 +116,11 @@ class Scaffold:
 
     @staticmethod
     def get_or_default(arg_name: str, collection_key: str, default_constructor: Any) -> Any:
-        if len(found := get_collection(collection_key)) > 1:
+        if len(found := collected(collection_key, default_constructor)) > 1:
             raise RuntimeError(
                 f"The collection {collection_key} has several items. Pass {arg_name}."
             )
-        if found:
-            return found[0]
-        if (made := default_constructor()) is not None:
-            add_to_collection(collection_key, made)
-        return made
+        return found[0] if found else None
 
     default_local_init_op = staticmethod(_local_init_op)
 

@@ -3,7 +3,6 @@
 import functools
 import io
 import sys
-import wave
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +12,7 @@ from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import summary_pb2
 
 from torchtfutil.base import picture_writer
+from torchtfutil.compat.kernels.codec_kernels import encode_wav
 from torchtfutil.compat.kernels.summary_kernels import as_pixels
 from torchtfutil.compat.scripts.graph.tf_errors import InvalidArgumentError
 
@@ -76,24 +76,20 @@ def of_images(tag: str, images: np.ndarray, limit: int) -> Any:
 
 
 def of_sounds(tag: str, sounds: np.ndarray, rate: Any, limit: int) -> Any:
-    if sounds.ndim not in (2, 3) or not rate > 0:
+    if sounds.ndim not in (2, 3) or 0 in sounds.shape[2:] or not rate > 0:
         raise InvalidArgumentError.of(
             f"The summary {tag} needs [batch, frames] or [batch, frames, channels] and a positive "
             f"sample rate, not {list(sounds.shape)} and {rate}."
         )
 
     def encoded(sound: np.ndarray) -> dict[str, Any]:
-        file, channels = io.BytesIO(), sound.shape[1] if sound.ndim == 2 else 1
-        scaled = np.nan_to_num(sound).astype(np.float64) * 2**15
-        samples = np.trunc(scaled + np.copysign(0.5, scaled)).clip(-(2**15), 2**15 - 1)
-        with wave.open(file, "wb") as writer:
-            writer.setparams((channels, 2, max(round(float(rate)), 1), len(sound), "NONE", ""))
-            writer.writeframes(samples.astype(np.int16).tobytes())
+        frames = np.nan_to_num(sound if sound.ndim == 2 else sound[:, None])
+        data = encode_wav(torch.from_numpy(frames), torch.tensor(max(round(float(rate)), 1)))
         return {
             "sample_rate": float(rate),
-            "num_channels": channels,
+            "num_channels": frames.shape[1],
             "length_frames": len(sound),
-            "encoded_audio_string": file.getvalue(),
+            "encoded_audio_string": data.item(),
             "content_type": "audio/wav",
         }
 

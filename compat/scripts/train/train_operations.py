@@ -8,8 +8,13 @@ from torchtfutil.compat.ops import tf_scopes, tf_variables, types
 from torchtfutil.compat.ops.neural.collections import add_to_collection, get_collection
 from torchtfutil.compat.ops.registry import member
 from torchtfutil.compat.scripts.graph.entry_points import entry_point
-from torchtfutil.compat.scripts.program_names import PROGRAM_MEMBERS, offer, program
-from torchtfutil.compat.scripts.train import global_steps, rule_optimizers, sparse_gradients
+from torchtfutil.compat.scripts.program_names import offer, program
+from torchtfutil.compat.scripts.train import (
+    global_steps,
+    rule_optimizers,
+    sparse_gradients,
+    summary_ops,
+)
 from torchtfutil.compat.scripts.train.optimizer_base import Optimizer
 from torchtfutil.compat.scripts.train.sparse_gradients import global_norm, like, values_of
 from torchtfutil.compat.trace import Tensor, convert
@@ -32,10 +37,6 @@ _CLASSES = _layers("OPTIMIZER_CLS_NAMES")(
 _SUMMARIES = _layers("OPTIMIZER_SUMMARIES")(
     ["learning_rate", "loss", "gradients", "gradient_norm", "global_gradient_norm"]
 )
-
-
-def _summary(kind: str, name: str, value: Any) -> Tensor:
-    return PROGRAM_MEMBERS[f"tensorflow.summary.{kind}"](name, value)
 
 
 def _after(operations: Any, x: Any) -> Tensor:
@@ -76,8 +77,8 @@ def multiply_gradients(grads_and_vars: Any, gradient_multipliers: Mapping[Any, A
 def add_gradients_summaries(grads_and_vars: Any) -> list[Tensor]:
     found = []
     for g, x in (pair for pair in grads_and_vars if pair[0] is not None):
-        found.append(_summary("histogram", f"{x.op.name}_gradient", values_of(g)))
-        found.append(_summary("scalar", f"{x.op.name}_gradient_norm", global_norm([g])))
+        found.append(summary_ops.histogram(f"{x.op.name}_gradient", values_of(g)))
+        found.append(summary_ops.scalar(f"{x.op.name}_gradient_norm", global_norm([g])))
     return found
 
 
@@ -166,7 +167,7 @@ def optimize_loss(
         if rate is not None and learning_rate_decay_fn is not None:
             rate = learning_rate_decay_fn(rate, step)
             if "learning_rate" in wanted:
-                _summary("scalar", "learning_rate", rate)
+                summary_ops.scalar("learning_rate", rate)
         optimizer = _made(optimizer, rate)
         pairs = optimizer.compute_gradients(loss, variables)
         if gradient_noise_scale is not None:
@@ -176,7 +177,7 @@ def optimize_loss(
             multiply_gradients(pairs, gradient_multipliers or {}), clip_gradients, wanted
         )
         if "loss" in wanted:
-            _summary("scalar", "loss", loss)
+            summary_ops.scalar("loss", loss)
         update = optimizer.apply_gradients(pairs, step if increment_global_step else None, "train")
         return _after([update], loss)
 
@@ -200,7 +201,7 @@ def _clipped(pairs: Any, clip: Any, wanted: set[str]) -> Any:
 
     def report(label: str) -> None:
         if wanted & {"global_gradient_norm", "gradient_norm"}:
-            _summary("scalar", f"global_norm/{label}", global_norm([g for g, _ in pairs]))
+            summary_ops.scalar(f"global_norm/{label}", global_norm([g for g, _ in pairs]))
 
     report("gradient_norm")
     if callable(clip):
@@ -211,9 +212,9 @@ def _clipped(pairs: Any, clip: Any, wanted: set[str]) -> Any:
     for g, x in (pair for pair in pairs if pair[0] is not None):
         label = x.name.replace(":", "_")
         if "gradients" in wanted:
-            _summary("histogram", f"gradients/{label}", values_of(g))
+            summary_ops.histogram(f"gradients/{label}", values_of(g))
         if "gradient_norm" in wanted:
-            _summary("scalar", f"gradient_norm/{label}", global_norm([g]))
+            summary_ops.scalar(f"gradient_norm/{label}", global_norm([g]))
     if clip is not None:
         report("clipped_gradient_norm")
     return pairs

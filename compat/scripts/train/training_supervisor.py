@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torchtfutil.base import process_group
-from torchtfutil.compat.ops.neural.collections import add_to_collection, get_collection
+from torchtfutil.compat.ops.neural.collections import get_collection
 from torchtfutil.compat.scripts.data.coordinator import Coordinator, LooperThread
 from torchtfutil.compat.scripts.graph.program_graph import default_graph
 from torchtfutil.compat.scripts.program_names import program
@@ -31,10 +31,7 @@ _DEFAULTS = session_starts.DEFAULTS | {"global_step": (GraphKeys.GLOBAL_STEP, _n
 def _chosen(name: str, given: Any) -> Any:
     if given is not USE_DEFAULT:
         return given
-    key, make = _DEFAULTS[name]
-    if not get_collection(key) and (made := make()) is not None:
-        add_to_collection(key, made)
-    return next(iter(get_collection(key)), None)
+    return next(iter(session_starts.collected(*_DEFAULTS[name])), None)
 
 
 class _Turns:
@@ -104,10 +101,8 @@ class Supervisor:
             self.ready_for_local_init_op = _chosen(
                 "ready_for_local_init_op", ready_for_local_init_op
             )
-            local_init_op, self.saver = (
-                _chosen("local_init_op", local_init_op),
-                _chosen("saver", saver),
-            )
+            local_init_op = _chosen("local_init_op", local_init_op)
+            self.saver = _chosen("saver", saver)
             self.summary_op = _chosen("summary_op", summary_op)
             self.global_step = _chosen("global_step", global_step)
         if summary_writer is USE_DEFAULT:
