@@ -4,16 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torchtfutil.compat.ops.types import cast
 from torchtfutil.compat.scripts.data import streams
 from torchtfutil.compat.scripts.data.datasets import AUTOTUNE, Dataset
 from torchtfutil.compat.scripts.program_names import offer
-from torchtfutil.compat.trace import convert
 
 Transformation = Callable[[Dataset], Dataset]
 
 experimental = partial(offer, "tensorflow.data.experimental tensorflow.contrib.data")
-contrib = partial(offer, "tensorflow.contrib.data")
 experimental("AUTOTUNE")(AUTOTUNE)
 
 
@@ -48,16 +45,9 @@ def copy_to_device(target_device: Any, source_device: Any = "/cpu:0") -> Transfo
     return lambda dataset: dataset
 
 
-@contrib()
+@offer("tensorflow.contrib.data")
 def batch_and_drop_remainder(batch_size: Any) -> Transformation:
     return lambda dataset: dataset.batch(batch_size, True)
-
-
-@contrib()
-def padded_batch_and_drop_remainder(
-    batch_size: Any, padded_shapes: Any, padding_values: Any = None
-) -> Transformation:
-    return lambda dataset: dataset.padded_batch(batch_size, padded_shapes, padding_values, True)
 
 
 @experimental()
@@ -86,14 +76,3 @@ def parallel_interleave(
 ) -> Transformation:
     """The order is always the strict one, which `sloppy` allows too."""
     return lambda dataset: dataset.interleave(map_func, cycle_length, block_length)
-
-
-@contrib()
-def sloppy_interleave(map_func: Any, cycle_length: Any, block_length: Any = 1) -> Transformation:
-    return parallel_interleave(map_func, cycle_length, block_length)
-
-
-@experimental("Counter")
-def counter(start: Any = 0, step: Any = 1, dtype: Any = "int64") -> Dataset:
-    first, stride = convert(start, dtype), convert(step, dtype)
-    return Dataset.range(2**63 - 1).map(lambda index: first + stride * cast(index, dtype))

@@ -1,8 +1,8 @@
 """`tf.data.Iterator`, and its position in each session."""
 
 import itertools
+import operator
 import threading
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 from torchtfutil.base.process_group import get_rank, get_world_size, on_any_rank
@@ -195,10 +195,5 @@ def make_initializable_iterator(dataset: Any, shared_name: str | None = None) ->
     return iterator
 
 
-def _reader_of(attribute: str) -> Callable[[Structured], Any]:
-    return lambda dataset_or_iterator: getattr(dataset_or_iterator, attribute)
-
-
 for _name in ("output_types", "output_shapes", "output_classes"):
-    program(f"data.get_{_name}")(_reader_of(_name))
-program("data.experimental.get_structure")(_reader_of("element_spec"))
+    program(f"data.get_{_name}")(operator.attrgetter(_name))

@@ -1,23 +1,21 @@
 """`tf.Print`, `tf.print` and `tf.strings.format`, with TensorFlow's layouts."""
 
 import itertools
-import logging
 import pprint
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from torchtfutil.base.structures import map_leaves
-from torchtfutil.compat.ir import dtypes
+from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.kernels.string_values import Strings, as_bytes, strings
 from torchtfutil.compat.ops import types
 from torchtfutil.compat.scripts.data.string_ops import program_op
 from torchtfutil.compat.scripts.graph.array_values import to_array
 from torchtfutil.compat.scripts.graph.host_calls import host_operation
 from torchtfutil.compat.scripts.graph.session_state import SessionState
-from torchtfutil.compat.scripts.system.file_system import as_tf_errors, local_path
 from torchtfutil.compat.trace import Operation, Tensor, convert, emit, tracer
 
 _ESCAPES = {code: f"\\{code:03o}" for code in (*range(32), 127)}
@@ -97,24 +95,6 @@ def print_and_pass(
     return types.identity_after([tracer.current().node_of(printing)], input_, name or "Print")
 
 
-def _writer(target: Any, end: str) -> Callable[[str], Any]:
-    @as_tf_errors()
-    def append(text: str) -> None:
-        with open(local_path(target), "a", encoding="utf-8") as file:
-            file.write(text + end)
-
-    if target is None or target in (sys.stdout, sys.stderr):
-        stream = "stdout" if target is sys.stdout else "stderr"
-        return lambda text: print(text, end=end, file=getattr(sys, stream), flush=True)
-    if isinstance(target, str) and target.startswith("file://"):
-        return append
-    if isinstance(target, int):
-        return lambda text: logging.getLogger("tensorflow").log(target, "%s", text)
-    if not callable(target):
-        raise ValueError("tf.print writes to sys.stdout, sys.stderr, a log or 'file://PATH'.")
-    return lambda text: target("%s", text)
-
-
 @program_op("tensorflow", "print")
 def print_operation(
     *inputs: Any,
@@ -124,7 +104,10 @@ def print_operation(
     end: str = "\n",
     name: str | None = None,
 ) -> Operation:
-    write, tensors = _writer(output_stream, end), list[Tensor]()
+    if output_stream not in (None, sys.stdout, sys.stderr):
+        supervisor.unsupported("tf.print to anything but sys.stdout and sys.stderr")
+    # By name, since a program's logger may take the stream's place later.
+    stream, tensors = "stdout" if output_stream is sys.stdout else "stderr", list[Tensor]()
 
     class Place:
         """Notes its tensor when it is printed, which for a dict is in the order of the keys."""
@@ -141,7 +124,7 @@ def print_operation(
         return value if isinstance(value, str) else pprint.saferepr(marked)
 
     def show(state: SessionState, text: Strings) -> None:
-        write(text.item().decode(errors="replace"))
+        print(text.item().decode(errors="replace"), end=end, file=getattr(sys, stream), flush=True)
 
     first = inputs[0] if len(inputs) == 1 and isinstance(inputs[0], Tensor) else None
     if first is None or (first.static_shape, first.dtype) != ((), dtypes.string):

@@ -7,17 +7,16 @@ from functools import partial
 from typing import Any
 
 from torchtfutil.base.process_group import get_world_size
-from torchtfutil.compat.ir import dtypes
+from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.kernels.string_values import strings
 from torchtfutil.compat.scripts.data.file_datasets import fixed_records, lines
 from torchtfutil.compat.scripts.data.queues import Dealer, QueueBase
 from torchtfutil.compat.scripts.data.record_files import records
-from torchtfutil.compat.scripts.graph.array_values import from_array
-from torchtfutil.compat.scripts.graph.host_calls import host_operation, host_tensors
+from torchtfutil.compat.scripts.graph.host_calls import host_tensors
 from torchtfutil.compat.scripts.graph.session_state import SessionState
 from torchtfutil.compat.scripts.program_names import program
 from torchtfutil.compat.scripts.system.file_system import as_tf_errors, local_path
-from torchtfutil.compat.trace import Operation, Tensor, convert, tracer
+from torchtfutil.compat.trace import Tensor, convert, tracer
 
 Record = tuple[bytes, bytes]  # its key, and its value
 
@@ -26,24 +25,18 @@ class _Position:
     """A reader in one session."""
 
     def __init__(self) -> None:
-        self.lock, self.dealer = threading.RLock(), Dealer()
-        self.reset()
-
-    def reset(self) -> None:
-        with self.lock:
-            self._records: Iterator[Record] | None = None
-            self.produced = self.completed = 0
+        self._lock, self.dealer = threading.Lock(), Dealer()
+        self._records: Iterator[Record] | None = None
 
     def take(self, next_file: Callable[[], Iterator[Record]], count: int, least: int) -> Any:
         """It opens a further file only while it has fewer than `least` records."""
         taken: list[Record] = []
-        with self.lock:
+        with self._lock:
             while len(taken) < count and (self._records or len(taken) < least):
                 self._records = self._records or next_file()
                 taken += itertools.islice(self._records, count - len(taken))
                 if len(taken) < count:
-                    self._records, self.completed = None, self.completed + 1
-            self.produced += len(taken)
+                    self._records = None
         return taken
 
 
@@ -74,17 +67,10 @@ class ReaderBase:
         options: Any = {"results": [((None,), dtypes.string)] * 2, "name": name}
         return tuple(host_tensors("ReaderReadUpToV2", read_some, convert(num_records), **options))
 
-    def num_records_produced(self, name: str | None = None) -> Tensor:
-        return self._count("produced", name)
-
-    def num_work_units_completed(self, name: str | None = None) -> Tensor:
-        return self._count("completed", name)
-
-    def reset(self, name: str | None = None) -> Operation:
-        return host_operation("ReaderResetV2", lambda x: self._position(x).reset(), name=name)
-
-    def _position(self, state: SessionState) -> _Position:
-        return state.resource(("reader", self._name), _Position)
+    def __getattr__(self, name: str) -> Any:
+        if name in ("num_records_produced", "num_work_units_completed", "reset"):
+            supervisor.unsupported(f"a reader's {name}")
+        raise AttributeError(f"a reader has no attribute {name!r}")
 
     def _take(self, state: SessionState, queue: QueueBase, count: int) -> list[Record]:
         deals = self._deals_records and queue._is_dealt and get_world_size() > 1
@@ -93,17 +79,10 @@ class ReaderBase:
             return self._records(queue._take(state, 1, 1, deals=not deals)[0][0].item())
 
         if not deals:
-            return self._position(state).take(next_file, count, 1)
+            return state.resource(("reader", self._name), _Position).take(next_file, count, 1)
         # All readers of the queue are one, or threads would give each rank another order.
         position = state.resource(("reader", queue._key), _Position)
         return position.dealer.take(partial(position.take, next_file), count, 1)
-
-    def _count(self, attribute: str, name: str | None) -> Tensor:
-        def look(state: SessionState) -> Any:
-            count = getattr(self._position(state), attribute)
-            return (from_array(count, dtypes.int64, state.device),)
-
-        return host_tensors("ReaderCount", look, results=[((), dtypes.int64)], name=name)[0]
 
 
 @program("WholeFileReader")
@@ -113,14 +92,6 @@ class WholeFileReader(ReaderBase):
     def _records(self, path: bytes) -> Iterator[Record]:
         with as_tf_errors(), open(local_path(path), "rb") as file:
             return iter([(path, file.read())])
-
-
-@program("IdentityReader")
-class IdentityReader(ReaderBase):
-    _deals_records = False
-
-    def _records(self, path: bytes) -> Iterator[Record]:
-        return iter([(path, path)])
 
 
 @program("TFRecordReader")
@@ -158,13 +129,8 @@ class FixedLengthRecordReader(ReaderBase):
         encoding: Any = None,
     ) -> None:
         super().__init__(name)
-        self._layout = (
-            record_bytes,
-            header_bytes or 0,
-            footer_bytes or 0,
-            encoding,
-            hop_bytes or 0,
-        )
+        sizes = (record_bytes, header_bytes or 0, footer_bytes or 0)
+        self._layout = (*sizes, encoding, hop_bytes or 0)
 
     def _records(self, path: bytes) -> Iterator[Record]:
         return _numbered(path, fixed_records(path, *self._layout), 0)

@@ -18,10 +18,9 @@ _ACCEPTED = (str | bytes, numbers.Integral, numbers.Number, object)
 @program("contrib.training.HParams", "contrib.training.python.training.hparam.HParams")
 class HParams:
     def __init__(self, hparam_def: Any = None, model_structure: Any = None, **kwargs: Any) -> None:
-        if hparam_def is not None:
-            supervisor.unsupported("HParams with hparam_def")
+        if hparam_def is not None or model_structure is not None:
+            supervisor.unsupported("HParams with hparam_def or model_structure")
         self._kinds: dict[str, tuple[type, bool]] = {}  # the type, and whether it is a list of it
-        self._model_structure = model_structure
         for name, value in kwargs.items():
             self.add_hparam(name, value)
 
@@ -82,12 +81,6 @@ class HParams:
         if key in self and default is not None:
             self._fitted(key, default)
         return self.values().get(key, default)
-
-    def set_model_structure(self, model_structure: Any) -> None:
-        self._model_structure = model_structure
-
-    def get_model_structure(self) -> Any:
-        return self._model_structure
 
     def __contains__(self, key: str) -> bool:
         return key in self._kinds

@@ -245,8 +245,6 @@ class Optimizer:
 class SimpleAdam(AdamOptimizer):
     """Adam, except that each `apply_gradients` has moments of its own."""
 
-    _RULE = AdamOptimizer._RULE
-
     def __init__(
         self,
         name: str = "Adam",

@@ -1,9 +1,8 @@
 """Sessions that start themselves, and call hooks around each run."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from types import SimpleNamespace
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 from torchtfutil.compat.scripts.data.coordinator import Coordinator
 from torchtfutil.compat.scripts.data.queue_runners import start_queue_runners
@@ -70,16 +69,6 @@ class MonitoredSession:
             hook.after_run(context, values)
         self._is_stopped = context.stop_requested
         return result
-
-    def run_step_fn(self, step_fn: Callable[..., Any]) -> Any:
-        def request_stop() -> NoReturn:
-            raise StopIteration("step_fn has asked to stop.")
-
-        return step_fn(
-            SimpleNamespace(
-                session=self._session, run_with_hooks=self.run, request_stop=request_stop
-            )
-        )
 
     def should_stop(self) -> bool:
         """The error of a thread that has stopped comes out on closing."""

@@ -1,13 +1,12 @@
-"""`tf.train.ExponentialMovingAverage`, and averages of weighted values."""
+"""`tf.train.ExponentialMovingAverage`."""
 
 from collections.abc import Iterable
 from typing import Any
 
 from torchtfutil.compat.ir import dtypes
-from torchtfutil.compat.ops import arithmetic, branches, initializers, tf_scopes, types
+from torchtfutil.compat.ops import arithmetic, branches, tf_scopes, types
 from torchtfutil.compat.ops.neural.collections import add_to_collection, get_collection
 from torchtfutil.compat.ops.neural.updates import assign_moving_average
-from torchtfutil.compat.ops.tf_variables import get_variable
 from torchtfutil.compat.scripts.graph.entry_points import entry_point
 from torchtfutil.compat.scripts.graph.program_graph import default_graph
 from torchtfutil.compat.scripts.program_names import program
@@ -15,10 +14,10 @@ from torchtfutil.compat.scripts.train.slot_variables import create_slot, create_
 from torchtfutil.compat.trace import Operation, Tensor, Variable, convert
 from torchtfutil.state.collection_store import GraphKeys
 
-_MODULE = "python.training.moving_averages"
 
-
-@program("train.ExponentialMovingAverage", f"{_MODULE}.ExponentialMovingAverage")
+@program(
+    "train.ExponentialMovingAverage", "python.training.moving_averages.ExponentialMovingAverage"
+)
 class ExponentialMovingAverage:
     def __init__(
         self,
@@ -74,24 +73,3 @@ class ExponentialMovingAverage:
         averaged = {each: self.average_name(each) for each in moving_avg_variables}
         others = (x for x in get_collection(GraphKeys.GLOBAL_VARIABLES) if x not in averaged)
         return {x.op.name: x for x in others} | {name: x for x, name in averaged.items()}
-
-
-@program(f"{_MODULE}.weighted_moving_average")
-@entry_point
-def weighted_moving_average(
-    value: Tensor,
-    decay: Any,
-    weight: Tensor,
-    truediv: bool = True,
-    collections: Any = None,
-    name: str | None = None,
-) -> Tensor:
-    """`truediv` matters only to integers, which have no moving average."""
-
-    def average(label: str, x: Tensor, like: Tensor) -> Tensor:
-        options = {"trainable": False, "collections": collections}
-        variable = get_variable(label, like.shape, like.dtype, initializers.zeros, **options)
-        return assign_moving_average(variable, x, decay, zero_debias=False)
-
-    with tf_scopes.variable_scope(name, "WeightedMovingAvg"):
-        return average("value_x_weight", value * weight, value) / average("weight", weight, weight)

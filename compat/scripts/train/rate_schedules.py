@@ -17,10 +17,8 @@ from torchtfutil.compat.ops.arithmetic import (
     minimum,
     negative,
     power,
-    sqrt,
     where_v2,
 )
-from torchtfutil.compat.ops.registry import member
 from torchtfutil.compat.scripts.graph.entry_points import entry_point
 from torchtfutil.compat.scripts.program_names import offer
 from torchtfutil.compat.trace import Tensor, convert, convert_alike
@@ -122,11 +120,6 @@ def cosine_decay_restarts(
     return learning_rate * ((1.0 - alpha) * wave + alpha)
 
 
-def _falling_wave(step: Tensor, length: Tensor, periods: Tensor, offset: Tensor) -> Tensor:
-    step = minimum(step, length)
-    return (offset + (length - step) / length) * _half_cosine(periods * 2.0 * (step / length))
-
-
 @_schedule
 def linear_cosine_decay(
     learning_rate: Any,
@@ -136,24 +129,9 @@ def linear_cosine_decay(
     alpha: Any = 0.0,
     beta: Any = 0.001,
 ) -> Tensor:
-    return learning_rate * (_falling_wave(global_step, decay_steps, num_periods, alpha) + beta)
-
-
-@_schedule
-def noisy_linear_cosine_decay(
-    learning_rate: Any,
-    global_step: Any,
-    decay_steps: Any,
-    initial_variance: Any = 1.0,
-    variance_decay: Any = 0.55,
-    num_periods: Any = 0.5,
-    alpha: Any = 0.0,
-    beta: Any = 0.001,
-) -> Tensor:
-    variance = initial_variance / power(minimum(global_step, decay_steps) + 1.0, variance_decay)
-    noise = member("random_normal")([], dtype=variance.dtype) * sqrt(variance)
-    wave = _falling_wave(global_step, decay_steps, num_periods, alpha + noise)
-    return learning_rate * (wave + beta)
+    step = minimum(global_step, decay_steps)
+    wave = _half_cosine(num_periods * 2.0 * (step / decay_steps))
+    return learning_rate * ((alpha + (decay_steps - step) / decay_steps) * wave + beta)
 
 
 @offer("tensorflow.train", "piecewise_constant_decay")

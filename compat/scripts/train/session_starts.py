@@ -1,6 +1,5 @@
 """Getting a session ready to train: restored from the latest checkpoint, or else initialized."""
 
-import time
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
@@ -138,7 +137,7 @@ class SessionManager:
     ) -> None:
         self._local_init_op, self._options = local_init_op, local_init_run_options
         self._ready_op, self._ready_for_local_init_op = ready_op, ready_for_local_init_op
-        self._graph, self._pause = graph or default_graph(), recovery_wait_secs
+        self._graph = graph or default_graph()
 
     def prepare_session(
         self,
@@ -153,11 +152,10 @@ class SessionManager:
         init_feed_dict: Any = None,
         init_fn: Any = None,
     ) -> Session:
+        if wait_for_checkpoint:
+            refuse_cluster()
         session = Session(master, self._graph, config)
-        patience = max_wait_secs * wait_for_checkpoint
-        if not self._restore(
-            session, saver, checkpoint_dir, checkpoint_filename_with_path, patience
-        ):
+        if not _restore(session, saver, checkpoint_dir, checkpoint_filename_with_path):
             if init_op is not None:
                 session.run(init_op, init_feed_dict)
             if init_fn:
@@ -166,47 +164,8 @@ class SessionManager:
             raise RuntimeError(f"The model is not ready. Variables not initialized: {lacking}")
         return session
 
-    def recover_session(
-        self,
-        master: str,
-        saver: Any = None,
-        checkpoint_dir: Any = None,
-        checkpoint_filename_with_path: Any = None,
-        wait_for_checkpoint: bool = False,
-        max_wait_secs: float = 7200,
-        config: Any = None,
-    ) -> tuple[Session, bool]:
-        session = Session(master, self._graph, config)
-        patience = max_wait_secs * wait_for_checkpoint
-        found = self._restore(
-            session, saver, checkpoint_dir, checkpoint_filename_with_path, patience
-        )
-        return session, not self._finish(session) and found
-
     def wait_for_session(self, *args: Any, **options: Any) -> NoReturn:
         refuse_cluster()
-
-    def _restore(self, session: Session, saver: Any, folder: Any, path: Any, secs: float) -> bool:
-        if folder and path:
-            raise ValueError("Pass checkpoint_dir or checkpoint_filename_with_path, not both.")
-        if not saver or not (folder or path):
-            return False
-        if path:
-            saver.restore(session, path)
-            return True
-        # Rank 0 decides: it may have made its first checkpoint before another rank looks.
-        if not (paths := process_group.from_rank_0(lambda: self._listed(folder, secs))):
-            return False
-        saver.restore(session, paths[0])
-        saver.recover_last_checkpoints(paths[1:])
-        return True
-
-    def _listed(self, folder: Any, secs: float) -> list[str]:
-        """The current checkpoint, then all of them."""
-        deadline = time.monotonic() + secs
-        while not (state := get_checkpoint_state(folder)) and time.monotonic() < deadline:
-            time.sleep(self._pause)
-        return [state.model_checkpoint_path, *state.all_model_checkpoint_paths] if state else []
 
     def _finish(self, session: Session) -> str:
         """Initializes the local variables. Returns the names of those that are still missing."""
@@ -215,6 +174,29 @@ class SessionManager:
                 return lacking
             session.run(self._local_init_op, options=self._options)
         return _lacking(session, self._ready_op)
+
+
+def _restore(session: Session, saver: Any, folder: Any, path: Any) -> bool:
+    """Returns whether there was a checkpoint."""
+    if folder and path:
+        raise ValueError("Pass checkpoint_dir or checkpoint_filename_with_path, not both.")
+    if not saver or not (folder or path):
+        return False
+    if path:
+        saver.restore(session, path)
+        return True
+    # Rank 0 decides: it may have made its first checkpoint before another rank looks.
+    if not (paths := process_group.from_rank_0(lambda: _listed_checkpoints(folder))):
+        return False
+    saver.restore(session, paths[0])
+    saver.recover_last_checkpoints(paths[1:])
+    return True
+
+
+def _listed_checkpoints(folder: Any) -> list[str]:
+    """The current one, then all of them."""
+    state = get_checkpoint_state(folder)
+    return [state.model_checkpoint_path, *state.all_model_checkpoint_paths] if state else []
 
 
 def _lacking(session: Session, report: Any) -> str:

@@ -5,10 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torchtfutil.base.errors import listing, suggestion, warn
-from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ops import branches, tf_scopes, tf_variables
-from torchtfutil.compat.ops.neural.collections import get_collection
-from torchtfutil.compat.ops.neural.slim_scopes import get_variables
 from torchtfutil.compat.scripts.graph.array_values import from_array
 from torchtfutil.compat.scripts.graph.host_calls import host_tensors
 from torchtfutil.compat.scripts.graph.program_graph import placeholder
@@ -17,7 +14,6 @@ from torchtfutil.compat.scripts.program_names import offer, program
 from torchtfutil.compat.scripts.train.checkpoint_values import Reader, load_checkpoint
 from torchtfutil.compat.scripts.train.program_saver import Saver, by_stored_name
 from torchtfutil.compat.trace import Operation, Tensor, Variable, tracer
-from torchtfutil.state.collection_store import GraphKeys
 
 framework = functools.partial(offer, "tensorflow.contrib.framework tensorflow.contrib.slim")
 
@@ -64,29 +60,6 @@ def _require(reader: Reader, name: str, x: Variable) -> None:
         raise ValueError(f"{reader.path} has no tensor {name}.{suggestion(name, stored)}")
     if tuple(stored[name]) != x.dims:
         raise ValueError(f"{name} in {reader.path} has the shape {stored[name]}, unlike {x!r}.")
-
-
-@program("train.warm_start")
-def warm_start(
-    ckpt_to_initialize_from: Any,
-    vars_to_warm_start: Any = ".*",
-    var_name_to_vocab_info: Any = None,
-    var_name_to_prev_var_name: Mapping[str, str] | None = None,
-) -> None:
-    """A pattern chooses among the trainable variables, and a list of patterns among all."""
-    if var_name_to_vocab_info:
-        supervisor.unsupported("a warm start with vocabularies")
-    chosen = vars_to_warm_start or []
-    if isinstance(chosen, str):
-        chosen = get_collection(GraphKeys.TRAINABLE_VARIABLES, chosen)
-    elif all(isinstance(each, str) for each in chosen):
-        chosen = [x for each in chosen for x in get_variables(each)]
-    named, old_names = by_stored_name(chosen), var_name_to_prev_var_name or {}
-    if unused := old_names.keys() - named.keys():
-        raise ValueError(f"vars_to_warm_start does not choose {listing(sorted(unused))}.")
-    reader = load_checkpoint(ckpt_to_initialize_from)
-    for name, variable in named.items():
-        _start_from(reader, old_names.get(name, name), variable)
 
 
 def _present(reader: Reader, var_list: Any) -> dict[str, Variable]:

@@ -163,10 +163,9 @@ def test_a_damaged_file_changes_no_variable(tmp_path):
 def test_starting_from_a_checkpoint(parity):
     def program(tf):
         save_values(tf)
-        names = ["copy/w", "single", "old/net/w", "warm", "cold"]
+        names = ["copy/w", "single", "old/net/w", "cold"]
         variables = [tf.get_variable(name, initializer=tf.ones([2, 3])) for name in names]
         tf.train.init_from_checkpoint("run", {"net/": "copy/", "net/w": "single", "/": "old/"})
-        tf.train.warm_start("run", "warm", var_name_to_prev_var_name={"warm": "net/w"})
         for wrong in ({"absent": "cold"}, {"fine": "cold"}, {"net": "copy/"}):
             with pytest.raises(ValueError):
                 tf.train.init_from_checkpoint("run", wrong)

@@ -151,7 +151,6 @@ def test_schedules():
             rates.append(train.cosine_decay_restarts(0.3, step, 4, 1.0 + 1.5 * stairs, 0.7, 0.1))
         rates.append(train.cosine_decay(0.3, step, 9, alpha=0.1))
         rates.append(train.linear_cosine_decay(0.3, step, 9, 0.7, 0.1, name="rate"))
-        rates.append(train.noisy_linear_cosine_decay(0.3, step, 9, initial_variance=0.0))
         with tf.Session() as session:
             return [session.run(rates, {step: each}) for each in range(13)]
 
@@ -181,7 +180,7 @@ def test_each_debiased_average_of_one_variable_has_its_own_sums():
         is_real = "compat" in tf.__name__
         module = (importlib.import_module if is_real else stand_in)(AVERAGES)
         steps = [module.assign_moving_average(average, x, 0.5) for _ in range(3)]
-        return trained(tf, [steps[1], module.weighted_moving_average(x, 0.5, x + 1)])
+        return trained(tf, [steps[1]])
 
     assert_program_parity(program)
 
