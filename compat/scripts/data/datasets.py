@@ -23,6 +23,7 @@ from torchtfutil.compat.scripts.data.dataset_nodes import (
 )
 from torchtfutil.compat.scripts.data.elements import CPU, STRUCTURE, Element, Spec, flat, packed
 from torchtfutil.compat.scripts.data.python_calls import as_op_error
+from torchtfutil.compat.scripts.data.sparse_tensors import refuse_sparse
 from torchtfutil.compat.scripts.data.stages import Handover, Mark, Reading, Stage, Stream
 from torchtfutil.compat.scripts.graph import tf_errors
 from torchtfutil.compat.scripts.graph.array_values import from_array, to_array
@@ -58,6 +59,7 @@ class Dataset(DatasetNode):
     @staticmethod
     def from_tensor_slices(tensors: Any) -> "Dataset":
         given = STRUCTURE.map(convert, tensors)
+        refuse_sparse(given, "from_tensor_slices")
         counts = {x.static_shape[0] for x in flat(given) if x.static_shape} - {None}
         if len(counts) > 1:
             raise ValueError(f"The tensors to slice have {sorted(counts)} rows, which must agree.")
@@ -217,6 +219,7 @@ class Dataset(DatasetNode):
 
     @_in_its_graph
     def unbatch(self) -> "Dataset":
+        refuse_sparse(self.element_spec, "unbatch")
         specs = STRUCTURE.map(Spec.sliced, self.element_spec)
         return derived("Unbatch", specs, streams.unbatched, self)
 

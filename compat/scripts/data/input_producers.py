@@ -22,6 +22,7 @@ from torchtfutil.compat.scripts.data.queues import (
     QueueBase,
     RandomShuffleQueue,
 )
+from torchtfutil.compat.scripts.data.sparse_tensors import refuse_sparse
 from torchtfutil.compat.scripts.data.stages import common_entropy
 from torchtfutil.compat.scripts.graph.array_values import from_array
 from torchtfutil.compat.scripts.graph.host_calls import host_operation, host_tensors
@@ -140,6 +141,7 @@ def range_input_producer(limit: Any, options: _Producer) -> FIFOQueue:
 @ending_in(_Producer)
 def slice_input_producer(tensor_list: Any, options: _Producer) -> list[Tensor]:
     with name_scope(options.name, "input_producer"):
+        refuse_sparse(tensor_list, "slice_input_producer")
         if not (given := [convert(each) for each in tensor_list]):
             raise ValueError("Expected at least one tensor in slice_input_producer().")
         places = creation.range_(arrangement.shape_of(given[0])[0])
@@ -229,6 +231,7 @@ def _batch(
     options: _Batching,
 ) -> Any:
     """Each source is a list or a dict of tensors, and gets threads of its own."""
+    refuse_sparse(sources, "tf.train.batch or its kin")
     keys = sorted(sources[0]) if sources and isinstance(sources[0], dict) else None
     with name_scope(options.name, "batch"):
         rows = [[convert(x[k]) for k in keys] if keys else list(map(convert, x)) for x in sources]

@@ -17,6 +17,7 @@ from torchtfutil.compat.scripts.data import elements
 from torchtfutil.compat.scripts.data.buffers import Buffer
 from torchtfutil.compat.scripts.data.dataset_nodes import Operand, seed_of
 from torchtfutil.compat.scripts.data.elements import Element, Spec
+from torchtfutil.compat.scripts.data.sparse_tensors import refuse_sparse
 from torchtfutil.compat.scripts.data.stages import common_entropy
 from torchtfutil.compat.scripts.graph.array_values import from_array
 from torchtfutil.compat.scripts.graph.host_calls import host_operation, host_tensors
@@ -126,6 +127,7 @@ class QueueBase:
         return state.resource(self._key, make)
 
     def _enqueue(self, vals: Any, name: str, is_many: bool) -> Operation:
+        refuse_sparse(vals, "a queue")
         if isinstance(vals, dict) != (self.names is not None) or (
             self.names and sorted(vals) != sorted(self.names)
         ):

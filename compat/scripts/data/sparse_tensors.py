@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from torchtfutil.base.structures import Walker
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.kernels import array_kernels
 from torchtfutil.compat.ops import arrangement, creation, gathers, types
@@ -67,6 +68,15 @@ class SparseTensor(SparseTensorValue):
         return self._replace(values=self.values / self._number(other))
 
     __add__ = __rmul__ = _refuse  # a tuple's own would join or repeat the parts
+
+
+_AROUND_SPARSE = Walker(is_leaf=lambda part: isinstance(part, SparseTensorValue))
+
+
+def refuse_sparse(structure: Any, user: str) -> None:
+    """For what would take the three parts of a sparse tensor for three tensors."""
+    if any(isinstance(each, SparseTensorValue) for each in _AROUND_SPARSE.leaves(structure)):
+        supervisor.unsupported(f"a sparse tensor in {user} (tf.sparse.to_dense makes it dense)")
 
 
 def sparse_kinds(rank: int, dtype: dtypes.DType) -> list[tuple[shapes.Shape, dtypes.DType]]:

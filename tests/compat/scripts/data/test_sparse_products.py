@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from program_support import assert_program_parity, run_program
 
+from torchtfutil.base.errors import Error
+
 DRAW = np.random.RandomState(0)
 INDICES = DRAW.randint(0, [4, 3], size=[9, 2])  # out of order, and some repeat
 VALUES, MATRIX = np.float32(DRAW.randn(9)), np.float32(DRAW.randn(4, 3))
@@ -35,3 +37,19 @@ def test_a_product_that_does_not_fit_is_refused(index, width):
             session.run(tf.sparse.matmul(a, MATRIX), {a: ([index], [1.0], [2, width])})
 
     run_program(program)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda tf, x: tf.train.batch([x], 2),
+        lambda tf, x: tf.train.shuffle_batch({"x": x}, 2, 8, 4),
+        lambda tf, x: tf.train.slice_input_producer([x]),
+        lambda tf, x: tf.FIFOQueue(2, tf.float32).enqueue(x),
+        lambda tf, x: tf.data.Dataset.from_tensor_slices(x),
+        lambda tf, x: tf.data.Dataset.from_tensors(x).unbatch(),
+    ],
+)
+def test_a_sparse_tensor_is_not_taken_for_its_three_parts(use):
+    with pytest.raises(Error, match="a sparse tensor in"):
+        run_program(lambda tf: use(tf, tf.SparseTensor([[0, 0], [0, 1]], [1.0, 2.0], [2, 2])))
