@@ -13,6 +13,7 @@ from torchtfutil.base.files import atomic_write
 from torchtfutil.compat.formats.checkpoints import state_file
 from torchtfutil.compat.formats.wire import message_classes
 from torchtfutil.compat.scripts.program_names import program
+from torchtfutil.compat.scripts.system.file_system import local_path
 from torchtfutil.compat.scripts.train import skipped_saves
 
 
@@ -27,7 +28,7 @@ def _state(paths: Sequence[str], current: str) -> Any:
 
 
 def _state_path(folder: Any, latest_filename: str | None) -> Path:
-    return Path(os.fsdecode(folder), latest_filename or state_file.NAME)
+    return Path(local_path(folder), latest_filename or state_file.NAME)
 
 
 @program("train.generate_checkpoint_state_proto")
@@ -70,13 +71,13 @@ def get_checkpoint_state(checkpoint_dir: Any, latest_filename: str | None = None
     skipped_saves.wait()
     if not (entries := state_file.read_state(_state_path(checkpoint_dir, latest_filename))):
         return None
-    current, *others = (os.path.join(os.fsdecode(checkpoint_dir), each[0]) for each in entries)
+    current, *others = (os.path.join(local_path(checkpoint_dir), each[0]) for each in entries)
     return _state(others[::-1], current)
 
 
 def _files(prefix: Any, ending: str = "") -> list[str]:
     """The prefix of a V1 checkpoint's shards has question marks."""
-    pattern = glob.escape(os.fsdecode(prefix)).replace("[?]", "?")
+    pattern = glob.escape(local_path(prefix)).replace("[?]", "?")
     return glob.glob(pattern + ending, include_hidden=True)
 
 

@@ -14,6 +14,7 @@ from torchtfutil.compat.formats.checkpoints.tensor_names import stored_objects
 from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.scripts.graph import tf_errors
 from torchtfutil.compat.scripts.program_names import program
+from torchtfutil.compat.scripts.system.file_system import local_path
 from torchtfutil.compat.scripts.train.checkpoint_states import checkpoint_exists, latest_checkpoint
 from torchtfutil.compat.trace import Variable
 
@@ -30,7 +31,7 @@ def _as_data_loss() -> Iterator[None]:
 @program("pywrap_tensorflow.NewCheckpointReader")
 class Reader:
     def __init__(self, filepattern: Any) -> None:
-        self.path = path = os.fsdecode(filepattern)
+        self.path = path = local_path(filepattern)
         is_bundle = checkpoint_exists(path) and os.path.isfile(f"{path}.index")
         if not is_bundle and (os.path.isdir(path) or not checkpoint_exists(path)):
             raise tf_errors.NotFoundError.of(

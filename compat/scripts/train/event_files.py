@@ -18,6 +18,7 @@ from torchtfutil.compat.formats.tfrecords import framed
 from torchtfutil.compat.scripts.data.record_files import records
 from torchtfutil.compat.scripts.graph.program_graph import default_graph
 from torchtfutil.compat.scripts.program_names import program
+from torchtfutil.compat.scripts.system.file_system import local_path
 from torchtfutil.compat.scripts.train import summary_messages
 
 Event: Any = event_pb2.Event
@@ -45,7 +46,7 @@ class FileWriter:
         filename_suffix: str | None = None,
         session: Any = None,
     ) -> None:
-        self._logdir, self._suffix = os.fsdecode(logdir), filename_suffix or ""
+        self._logdir, self._suffix = local_path(logdir), filename_suffix or ""
         self._path: Path | None = None
         self._lock, self._is_closed, self._run_tags = threading.Lock(), True, set[str]()
         self.reopen()

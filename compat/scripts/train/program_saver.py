@@ -25,6 +25,7 @@ from torchtfutil.compat.scripts.graph.array_values import to_array
 from torchtfutil.compat.scripts.graph.host_calls import host_operation, host_tensors
 from torchtfutil.compat.scripts.graph.session_state import SessionState
 from torchtfutil.compat.scripts.program_names import program
+from torchtfutil.compat.scripts.system.file_system import local_path
 from torchtfutil.compat.scripts.train import checkpoint_states, skipped_saves
 from torchtfutil.compat.scripts.train.checkpoint_values import Reader
 from torchtfutil.compat.trace import Variable, convert, tracer
@@ -60,7 +61,7 @@ def fill(state: SessionState, targets: Iterable[Variable], values: Iterable[Any]
 
 
 def _text(path: Any) -> str:
-    return os.fsdecode(to_array(path, dtypes.string).item())
+    return local_path(to_array(path, dtypes.string).item())
 
 
 @program("train.Saver", "python.training.saver.Saver")
@@ -162,7 +163,7 @@ class Saver:
             raise TypeError(f"'sess' must be a Session, not {sess!r}.")
         if os.path.dirname(latest_filename := latest_filename or state_file.NAME):
             raise ValueError(f"latest_filename must be a name, not the path {latest_filename}.")
-        prefix = os.fsdecode(save_path)
+        prefix = local_path(save_path)
         if global_step is not None:
             step = (
                 global_step if isinstance(global_step, int | np.number) else sess.run(global_step)

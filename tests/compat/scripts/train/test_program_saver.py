@@ -2,6 +2,7 @@
 
 import os
 import threading
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -214,3 +215,19 @@ def test_another_rank_waits_for_the_file_of_rank_0(tmp_path, monkeypatch):
         return session.run(w)
 
     assert run_program(program) == 2
+
+
+def test_a_remote_path_is_not_taken_for_a_local_folder(tmp_path):
+    def program(tf):
+        tf.Variable(1.0)
+        saver, session = tf.train.Saver(), started(tf)
+        for use in (
+            tf.summary.FileWriter,
+            tf.train.latest_checkpoint,
+            partial(saver.save, session),
+        ):
+            with pytest.raises(tf.errors.UnimplementedError, match="not a local file"):
+                use("gs://bucket/run")
+
+    run_program(program)
+    assert not list(tmp_path.iterdir())
