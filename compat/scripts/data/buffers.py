@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torchtfutil.compat.scripts.graph.tf_errors import CancelledError
@@ -34,20 +34,20 @@ class Buffer:
     def __len__(self) -> int:
         return len(self._items)
 
-    def put(self, count: int, item_at: Callable[[int], Any]) -> None:
+    def put(self, items: Iterable[Any]) -> None:
         """Waits for room. A call that began before the buffer was closed goes on to its end."""
         with self._changed:
             if self.is_closed:
                 raise CancelledError.of("The queue is closed.")
             self._waiting_puts += 1
             try:
-                for index in range(count):
+                for item in items:
                     while len(self._items) >= self.capacity and not self.is_cancelled:
                         self._changed.notify_all()
                         self._changed.wait()
                     if self.is_cancelled:
                         raise CancelledError.of("Enqueue operation was cancelled.")
-                    self._items.append(item_at(index))
+                    self._items.append(item)
             finally:
                 self._waiting_puts -= 1
                 self._changed.notify_all()
@@ -96,9 +96,14 @@ class Buffer:
 def new_thread(function: Callable[..., Any], *args: Any) -> threading.Thread:
     """One that is yet to be started, and that never keeps Python from ending."""
     thread = threading.Thread(target=function, args=args, daemon=True, name="torchtfutil-input")
+    end_at_exit(thread)
+    return thread
+
+
+def end_at_exit(thread: threading.Thread) -> None:
+    """It must end when the buffers close, or have a method `request_stop`."""
     with _lock:
         _threads.add(thread)
-    return thread
 
 
 @atexit.register
@@ -109,6 +114,9 @@ def _end_threads() -> None:
         buffers, threads = list(_buffers), list(_threads)
     for buffer in buffers:
         buffer.close()
+    for thread in threads:
+        if hasattr(thread, "request_stop"):
+            thread.request_stop()
     deadline = time.monotonic() + _EXIT_SECONDS
     for thread in threads:
         if thread.is_alive():

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from torchtfutil.compat.scripts.data.buffers import end_at_exit
 from torchtfutil.compat.scripts.graph.tf_errors import OutOfRangeError
 from torchtfutil.compat.scripts.program_names import program
 
@@ -108,6 +109,10 @@ class LooperThread(threading.Thread):
         self._coord, self._interval = coord, timer_interval_secs or 0
         self._call = target, args or (), kwargs or {}
         coord.register_thread(self)
+        end_at_exit(self)
+
+    def request_stop(self) -> None:
+        self._coord.request_stop()
 
     @staticmethod
     def loop(*args: Any, **kwargs: Any) -> "LooperThread":

@@ -1,6 +1,6 @@
 """The elements of datasets and queues: their structure in the graph, and their values in a run."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -109,18 +109,15 @@ def delivered(element: Element, specs: Sequence[Spec], device: torch.device) -> 
     return tuple(from_array(x, spec.dtype, device) for x, spec in zip(element, specs, strict=True))
 
 
-def row_count(element: Element) -> int:
+def rows(element: Element) -> Iterator[Element]:
+    """The slices along the first axis. The sizes are checked at once."""
     sizes = {tuple(each.shape[:1]) for each in element}
     if len(sizes) != 1 or () in sizes:
         raise InvalidArgumentError.of(
             "All tensors of an element must have a first axis of the same size, but their shapes "
             f"are {[list(each.shape) for each in element]}."
         )
-    return element[0].shape[0]
-
-
-def row(element: Element, index: int) -> Element:
-    return tuple([each[index] for each in element])
+    return (tuple([each[index] for each in element]) for index in range(len(element[0])))
 
 
 def stacked(rows: Sequence[Element]) -> Element:

@@ -102,12 +102,14 @@ def input_producer(
         def permuted(state: SessionState, values: Any, *seed: Any) -> tuple[Any]:
             if not len(values):
                 raise InvalidArgumentError.of(f"The input producer {queue.name} has no input.")
+            if not shuffle:
+                return (values,)
             entropy, epochs = state.resource(
                 permuted, lambda: (common_entropy(queue.name), itertools.count())
             )
             order = list(range(len(values)))
             seeds.value(state, seed).draws(entropy, (next(epochs),)).shuffle(order)
-            return (values[torch.tensor(order)] if shuffle else values,)
+            return (values[torch.tensor(order)],)
 
         results = [(rows.static_shape, rows.dtype)]
         (rows,) = host_tensors("RandomShuffle", permuted, rows, *seeds.inputs, results=results)

@@ -5,7 +5,6 @@ import math
 import threading
 import zlib
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from torchtfutil.base.process_group import get_rank, get_world_size
@@ -137,12 +136,8 @@ class QueueBase:
         def put(state: SessionState, values: Any) -> None:
             element = elements.owned(values)
             self._check([each.shape[is_many:] for each in element], InvalidArgumentError.of)
-            if is_many:
-                self._contents(state).put(
-                    elements.row_count(element), partial(elements.row, element)
-                )
-            else:
-                self._contents(state).put(1, [element].__getitem__)
+            rows = elements.rows(element) if is_many else [element]
+            self._contents(state).put(rows)
 
         with tracer.tracing(self._trace):
             values = [convert(x, y) for x, y in zip(given, self.dtypes, strict=False)]

@@ -47,7 +47,7 @@ class Lifetime:
     def __init__(self) -> None:
         self._has_ended = False
         self._buffers = weakref.WeakSet[Buffer]()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the garbage collector may call `end` in any thread
 
     def check(self) -> None:
         if self._has_ended or exiting.is_set():

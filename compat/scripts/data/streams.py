@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -49,10 +49,9 @@ def single(reading: Reading, element: Element) -> Stream:
     yield element
 
 
-def slices(reading: Reading, element: Element) -> Stream:
-    if isinstance(count := attempt(elements.row_count, element), Exception):
-        return iter([count])
-    return guarded(reading, (elements.row(element, index) for index in range(count)))
+def slices(reading: Reading, element: Item) -> Stream:
+    rows = attempt(elements.rows, element)
+    return guarded(reading, [rows] if isinstance(rows, Exception) else rows)
 
 
 def numbers(reading: Reading, start: int, stop: int, step: int) -> Stream:
@@ -92,7 +91,7 @@ def _in_threads_if_slow(
         answers = itertools.cycle([_drained(reading, results) for _, results in lanes])
         count = 0
         for count, item in enumerate(items, 1):
-            lanes[(count - 1) % calls][0].put(1, [item].__getitem__)
+            lanes[(count - 1) % calls][0].put([item])
             if count >= calls:
                 yield next(next(answers))
         yield from map(next, itertools.islice(answers, min(count, calls - 1)))
@@ -217,7 +216,7 @@ def batched(
 
 def unbatched(reading: Reading, source: Stage) -> Stream:
     for item in source.open(reading):
-        yield from [item] if isinstance(item, Exception) else slices(reading, item)
+        yield from slices(reading, item)
 
 
 def cached(reading: Reading, source: Stage, kept: dict[Any, list[Item]]) -> Stream:
@@ -256,19 +255,26 @@ def prefetched(reading: Reading, source: Stage, size: int) -> Stream:
         buffer.close()
 
 
+@dataclass(frozen=True)
+class _Failure:
+    """An error that has ended a thread's stream, unlike one that takes an element's place."""
+
+    error: BaseException
+
+
 def _fill(buffer: Buffer, items: Stream) -> None:
     with contextlib.suppress(CancelledError):  # nobody reads any more
         try:
             for item in items:
-                buffer.put(1, [item].__getitem__)
+                buffer.put([item])
         except BaseException as error:  # such as `sys.exit` in a generator
-            buffer.put(1, [error].__getitem__)
+            buffer.put([_Failure(error)])
     buffer.finish()
 
 
 def _drained(reading: Reading, buffer: Buffer) -> Stream:
     while taken := buffer.take(1):
-        if not isinstance(taken[0], tuple | Exception):
-            raise taken[0]
+        if isinstance(taken[0], _Failure):
+            raise taken[0].error
         yield taken[0]
     reading.lifetime.check()

@@ -1,5 +1,6 @@
 """`tf.Session`: running parts of a program's graph."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, nullcontext
 from typing import Any, NoReturn
@@ -151,6 +152,11 @@ class Session(sessions.Session):
     def close(self) -> None:
         super().close()
         self.state.close()
+
+    def __del__(self) -> None:
+        """A notebook drops sessions unclosed, and their input threads would keep the variables."""
+        if "state" in vars(self) and not sys.is_finalizing():
+            self.state.close()
 
     def __enter__(self) -> "Session":
         self._exits.append(stack := ExitStack())

@@ -1,5 +1,6 @@
 """`tf.data` against TensorFlow, and what becomes of its threads."""
 
+import gc
 import gzip
 import random
 import threading
@@ -309,5 +310,30 @@ def test_bad_arguments():
             read(tf, data.from_generator(uneven, (tf.int32, tf.string), ([2, 2], None)))[1][1:]
             == ["InvalidArgumentError"] * 3
         )
+
+    run_program(program)
+
+
+def test_a_failure_behind_a_prefetch_is_no_end():
+    def program(tf):
+        dataset = tf.data.Dataset.range(0, 5, 0).prefetch(1)
+        following = dataset.make_one_shot_iterator().get_next()
+        with tf.Session() as session:
+            for _ in range(2):
+                with pytest.raises((tf.errors.InvalidArgumentError, tf.errors.AbortedError)):
+                    session.run(following)
+
+    run_program(program)
+
+
+def test_a_session_that_is_dropped_ends_its_threads():
+    def program(tf):
+        others, dataset = input_threads(), tf.data.Dataset.range(99).map(tf.square).prefetch(2)
+        session = tf.Session()
+        session.run(dataset.make_one_shot_iterator().get_next())
+        threads = input_threads() - others
+        del session
+        gc.collect()
+        assert have_ended(threads)
 
     run_program(program)
