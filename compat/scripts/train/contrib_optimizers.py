@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torchtfutil.base.errors import warn
 from torchtfutil.compat.ops import gathers, tf_scopes, tf_variables
 from torchtfutil.compat.ops.registry import member
 from torchtfutil.compat.scripts.program_names import program
@@ -24,7 +25,11 @@ def extend_with_decoupled_weight_decay(base_optimizer: Any) -> Any:
             self._weight_decay, self._decay_var_list = weight_decay, set[Variable]()
 
         def minimize(self, *args: Any, decay_var_list: Any = None, **kwargs: Any) -> Operation:
-            self._decay_var_list = set(decay_var_list or ())
+            if decay_var_list:
+                warn(
+                    "As in TensorFlow 1.15, minimize ignores decay_var_list and decays every "
+                    "variable. Pass the list to apply_gradients."
+                )
             return super().minimize(*args, **kwargs)
 
         def apply_gradients(
@@ -34,7 +39,6 @@ def extend_with_decoupled_weight_decay(base_optimizer: Any) -> Any:
             name: str | None = None,
             decay_var_list: Any = None,
         ) -> Operation:
-            # As in TensorFlow 1.15, this forgets the list that `minimize` was given.
             self._decay_var_list = set(decay_var_list or ())
             return super().apply_gradients(grads_and_vars, global_step=global_step, name=name)
 

@@ -65,6 +65,8 @@ class Optimizer:
         **kwargs: Any,
     ) -> None:
         names = _SCALING if args and isinstance(args[0], bool) else _OPTIONS
+        if len(args) > len(names):
+            raise TypeError(f"An Optimizer takes {args[len(names) :]} only as keyword arguments.")
         options = _OPTIONS | dict(zip(names, args, strict=False))
         options |= {key: kwargs.pop(key) for key in _OPTIONS if key in kwargs}
         share, self._reports_memory = options.pop("share"), options.pop("report_mem_usage")

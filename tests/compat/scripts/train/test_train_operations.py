@@ -3,6 +3,8 @@
 import pytest
 from program_support import run_program
 
+from torchtfutil import NetworkWarning
+
 
 def after_two_steps(make):
     """The loss is 3a + 4b, and an update operation counts the runs."""
@@ -52,3 +54,12 @@ def test_decoupled_weight_decay_comes_before_the_step():
 
     found = after_two_steps(make)
     assert [found[x] for x in ("a", "b", "a/MomentumW")] == [-0.875, -1, 3]
+
+
+def test_minimize_warns_that_it_decays_every_variable():
+    def make(tf, loss, a):
+        optimizer = tf.contrib.opt.MomentumWOptimizer(0.5, 0.0, momentum=0.0)
+        with pytest.warns(NetworkWarning, match="decay_var_list"):
+            return optimizer.minimize(loss, decay_var_list=[a])
+
+    assert after_two_steps(make)["b"] == 0.25
