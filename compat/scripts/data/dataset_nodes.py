@@ -33,7 +33,7 @@ class Operand:
 
 
 def tensors(given: Iterable[Tensor]) -> Operand:
-    """As an element. A constant can be a whole training set, so it is not copied again."""
+    """Its value is an element. A constant is not copied, since it can be a whole training set."""
     given = list(given)
 
     def value(state: SessionState, values: Any) -> elements.Element:
@@ -44,7 +44,7 @@ def tensors(given: Iterable[Tensor]) -> Operand:
 
 
 def setting(given: Any, what: str = "", least: int | None = None) -> Operand:
-    """As a Python number, list or bytes."""
+    """Its value is a Python number, list or bytes. `what` names one that must be whole."""
     is_count = isinstance(given, float) and given.is_integer()
     x = convert(int(given) if is_count else given)
     if what and not (x.dtype.is_integer or x.dtype is dtypes.bool_):

@@ -96,7 +96,8 @@ def input_producer(
         rows = convert(input_tensor)
         sizes = Spec.of(rows).sliced().shape.merge_with(element_shape)
         queue = FIFOQueue(capacity, [rows.dtype], [sizes], shared_name=shared_name)
-        queue._is_dealt = bool(shuffle) or num_epochs != 1  # or else it is an evaluation
+        # One pass in order is an evaluation, which every rank reads whole.
+        queue._is_dealt = bool(shuffle) or num_epochs != 1
         seeds = seed_of(seed, "RandomShuffle")
 
         def permuted(state: SessionState, values: Any, *seed: Any) -> tuple[Any]:

@@ -39,6 +39,7 @@ class Cursor:
         self._reading: Reading | None = None
         self._items: Stream | None = None
         self._failure: Exception | None = None
+        self._number = 0  # of this initialization, among all of the iterator's
 
     def start(self, stage: Stage) -> None:
         self.close()  # ahead of the lock, which a waiting reader holds

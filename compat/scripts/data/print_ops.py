@@ -24,7 +24,7 @@ _ESCAPES |= {ord(a): f"\\{b}" for a, b in zip("\n\r\t\"'\\", "nrt\"'\\", strict=
 _GAP = "\ue000"  # a private character, which stands for a tensor in a template
 
 
-def _element(value: Any) -> str:
+def _element_text(value: Any) -> str:
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape").translate(_ESCAPES)
     if value.dtype.kind in "biu":
@@ -38,29 +38,34 @@ def _array(value: Any) -> np.ndarray:
     return to_array(value, dtypes.as_dtype(value.dtype))
 
 
-def _start(array: np.ndarray, count: int, is_inner: bool = False) -> str:
+def _leading_text(array: np.ndarray, count: int, is_inner: bool = False) -> str:
     """The first `count` elements."""
     more = "..." if array.size > count else ""
     if array.ndim <= 1:
-        return " ".join(map(_element, array.reshape(-1)[:count])) + more
+        return " ".join(map(_element_text, array.reshape(-1)[:count])) + more
     size = array[:1].size
     shown = range(min(len(array), -(-count // size))) if size else ()
-    rows = "".join(f"[{_start(array[row], count - row * size, True)}]" for row in shown)
+    rows = "".join(f"[{_leading_text(array[row], count - row * size, True)}]" for row in shown)
     return rows if is_inner else rows + more
 
 
-def _edges(array: np.ndarray, count: int, depth: int = 1) -> str:
+def _abridged_text(array: np.ndarray, count: int, depth: int = 1) -> str:
     """The first and the last `count` along each axis."""
     if array.ndim == 0:
-        return f'"{_element(array[()])}"' if array.dtype == object else _element(array[()])
+        return (
+            f'"{_element_text(array[()])}"' if array.dtype == object else _element_text(array[()])
+        )
     is_whole = not 0 <= 2 * count < len(array)
     shown = range(len(array)) if is_whole else [*range(count), None, *range(-count, 0)]
-    parts = ("..." if row is None else _edges(array[row, ...], count, depth + 1) for row in shown)
-    return f"[{(chr(10) * (array.ndim - 1) + ' ' * (depth if array.ndim > 1 else 1)).join(parts)}]"
+    parts = (
+        "..." if row is None else _abridged_text(array[row, ...], count, depth + 1) for row in shown
+    )
+    gap = "\n" * (array.ndim - 1) + " " * (depth if array.ndim > 1 else 1)
+    return f"[{gap.join(parts)}]"
 
 
 def _filled(pieces: Sequence[str], values: Sequence[Any], count: int) -> Strings:
-    texts = [_edges(_array(value), count) for value in values]
+    texts = [_abridged_text(_array(value), count) for value in values]
     return strings("".join(itertools.chain(*zip(pieces, [*texts, ""], strict=True))))
 
 
@@ -88,7 +93,7 @@ def print_and_pass(
         if first_n is not None and 0 <= first_n <= next(state.resource(show, itertools.count)):
             return
         count = 3 if summarize is None else summarize if summarize >= 0 else sys.maxsize
-        shown = "".join(f"[{_start(_array(value), count)}]" for value in values)
+        shown = "".join(f"[{_leading_text(_array(value), count)}]" for value in values)
         print(as_bytes(message or "").decode(errors="replace") + shown, file=sys.stderr)
 
     printing = host_operation("PrintV2", show, *map(convert, data), is_continuous=True)

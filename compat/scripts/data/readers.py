@@ -80,7 +80,7 @@ class ReaderBase:
 
         if not deals:
             return state.resource(("reader", self._name), _Position).take(next_file, count, 1)
-        # All readers of the queue are one, or threads would give each rank another order.
+        # The queue's readers share one position, so that all ranks get one order.
         position = state.resource(("reader", queue._key), _Position)
         return position.dealer.take(partial(position.take, next_file), count, 1)
 

@@ -96,9 +96,9 @@ class Handover(enum.Enum):
     """When a stage leaves the dealing to its inputs."""
 
     NEVER = enum.auto()  # its results depend on which elements it sees
-    ALWAYS = enum.auto()  # it gives an element for each of theirs, in the same place
-    UNALIGNED = enum.auto()  # equally many of theirs give equally many of its own
-    IF_COSTLY = enum.auto()  # the same, but dealing its own elements mixes them better
+    ALWAYS = enum.auto()  # it gives one element for each input element, in the same place
+    UNALIGNED = enum.auto()  # unless it is zipped: only the counts stay equal across ranks
+    IF_COSTLY = enum.auto()  # the same, but only to spare a map: dealing here mixes better
 
 
 class Mark(enum.Flag):

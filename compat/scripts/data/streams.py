@@ -34,7 +34,7 @@ def attempt(function: Callable[..., Any], item: Any, *args: Any) -> Any:
 
 
 def guarded(reading: Reading, items: Iterable[Item]) -> Stream:
-    """For a source, which an error ends."""
+    """A source's items. An error is its last item, and the end of the lifetime stops it."""
     try:
         for item in items:
             reading.lifetime.check()
@@ -67,7 +67,7 @@ def mapped(reading: Reading, source: Stage, function: BoundFunction, calls: int)
     results: Stream = (attempt(function, item) for item in items)
     if calls > 1 and not function.is_seeded:
         results = _in_threads_if_slow(reading, items, function, calls)
-    # That is how a mapped function ends its dataset.
+    # As in TensorFlow, a function ends its dataset by raising OutOfRangeError.
     return itertools.takewhile(lambda item: not isinstance(item, OutOfRangeError), results)
 
 

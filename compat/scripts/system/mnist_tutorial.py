@@ -49,7 +49,7 @@ class DataSet:
         if len(images) != len(labels):
             raise ValueError(f"There are {len(images)} images, but {len(labels)} labels.")
         if (seed := default_graph().seed if seed is None else seed) is not None:
-            np.random.seed(seed % (2**31 - 1))  # TensorFlow's batches follow from this
+            np.random.seed(seed % (2**31 - 1))  # as in TensorFlow, which gives the same batches
         if reshape:
             images = images.reshape(len(images), math.prod(images.shape[1:]))
         if dtype == dtypes.float32:

@@ -53,14 +53,7 @@ def by_stored_name(var_list: Any) -> dict[str, Variable]:
     return dict(sorted(named.items()))
 
 
-def fill(state: SessionState, targets: Iterable[Variable], values: Iterable[Any]) -> None:
-    pairs = list(zip(targets, values, strict=True))
-    variables.assign((x.name, state.owner(x).variable(x.local_name), value) for x, value in pairs)
-    for x, _ in pairs:
-        state.memory_of(x)
-
-
-def _text(path: Any) -> str:
+def _as_path(path: Any) -> str:
     return local_path(to_array(path, dtypes.string).item())
 
 
@@ -131,11 +124,11 @@ class Saver:
         """Programs run these by the names in `saver_def`."""
 
         def save(state: SessionState, path: Any) -> tuple[Any]:
-            self._write(state, _text(path), None)
+            self._write(state, _as_path(path), None)
             return (path,)
 
         def restore(state: SessionState, path: Any) -> None:
-            self._read(state, _text(path))
+            self._read(state, _as_path(path))
 
         held, results = list(self._variables.values()), [((), dtypes.string)]
         default = convert(os.fsdecode(self._filename or "model"))
@@ -242,7 +235,10 @@ class Saver:
 
     def _read(self, state: SessionState, path: str) -> None:
         held = self._variables
-        fill(state, held.values(), Reader(path).values_for(held, self._reshape))
+        pairs = zip(held.values(), Reader(path).values_for(held, self._reshape), strict=True)
+        variables.assign((x.name, state.owner(x).variable(x.local_name), y) for x, y in pairs)
+        for x in held.values():
+            state.memory_of(x)  # marks it as initialized, now that nothing can fail
 
     def export_meta_graph(
         self, filename: Any = None, collection_list: Any = None, as_text: bool = False, **more: Any

@@ -36,7 +36,7 @@ class RuleUpdate:
 
     @property
     def reads(self) -> list[Variable]:
-        """Those that it does not write too."""
+        """The variables that it reads but does not write."""
         return [] if self.is_whole_step else [*self.powers.values()]
 
     def step(self, state: SessionState, grads: Tensors, rows: Rows, numbers: list[float]) -> None:

@@ -160,20 +160,20 @@ class SessionManager:
                 session.run(init_op, init_feed_dict)
             if init_fn:
                 init_fn(session)
-        if lacking := self._finish(session):
+        if lacking := self._initialize_locals(session):
             raise RuntimeError(f"The model is not ready. Variables not initialized: {lacking}")
         return session
 
     def wait_for_session(self, *args: Any, **options: Any) -> NoReturn:
         refuse_cluster()
 
-    def _finish(self, session: Session) -> str:
-        """Initializes the local variables. Returns the names of those that are still missing."""
+    def _initialize_locals(self, session: Session) -> str:
+        """Returns the names of all variables that still have no value."""
         if self._local_init_op is not None:
-            if lacking := _lacking(session, self._ready_for_local_init_op):
+            if lacking := _uninitialized(session, self._ready_for_local_init_op):
                 return lacking
             session.run(self._local_init_op, options=self._options)
-        return _lacking(session, self._ready_op)
+        return _uninitialized(session, self._ready_op)
 
 
 def _restore(session: Session, saver: Any, folder: Any, path: Any) -> bool:
@@ -199,7 +199,7 @@ def _listed_checkpoints(folder: Any) -> list[str]:
     return [state.model_checkpoint_path, *state.all_model_checkpoint_paths] if state else []
 
 
-def _lacking(session: Session, report: Any) -> str:
+def _uninitialized(session: Session, report: Any) -> str:
     names = None if report is None else session.run(report)
     return "" if names is None else listing(each.decode() for each in names)
 

@@ -39,7 +39,7 @@ class _Save:
         return all(k in reader and reader.checksum(k) == v for k, v in self.checksums.items())
 
 
-_latest: list[_Save] = []  # rank 0 has written the earlier ones by the time that it writes this
+_latest: list[_Save] = []  # at most one, since rank 0 writes them in order
 
 
 def note(prefix: str, weights: Mapping[str, np.ndarray], state: tuple[Path, str] | None) -> None:
@@ -48,6 +48,7 @@ def note(prefix: str, weights: Mapping[str, np.ndarray], state: tuple[Path, str]
 
 
 def wait() -> None:
+    """Returns once rank 0 has written what this rank last skipped."""
     for save in _latest.copy():
         while not save.is_written():
             if time.monotonic() > save.deadline:

@@ -146,7 +146,8 @@ def values_of(x: Any) -> Any:
     return x.values if isinstance(x, IndexedSlices) else x
 
 
-def like(x: Any, values: Any) -> Any:
+def in_form_of(x: Any, values: Any) -> Any:
+    """The values for the same rows as `x`, if that is sparse."""
     return x.with_values(values) if isinstance(x, IndexedSlices) else values
 
 
@@ -158,7 +159,7 @@ def _on_values(name: str, parameter: str, place: int = 0) -> Callable[..., Any]:
     def apply(*args: Any, **kwargs: Any) -> Any:
         x = args[place] if len(args) > place else kwargs.get(parameter)
         plain = {key: values_of(value) for key, value in kwargs.items()}
-        return like(x, op(*map(values_of, args), **plain))
+        return in_form_of(x, op(*map(values_of, args), **plain))
 
     return apply
 
@@ -184,7 +185,7 @@ def clip_by_global_norm(
     clipped, norm = member("clip_by_global_norm")(
         [*map(values_of, given)], clip_norm, use_norm, name
     )
-    return [*map(like, given, clipped)], norm
+    return [*map(in_form_of, given, clipped)], norm
 
 
 @program("convert_to_tensor")

@@ -35,7 +35,7 @@ class TowerUpdate:
 
     @property
     def writes(self) -> list[Variable]:
-        """With the trained variables in any case, which a session keeps equal across ranks."""
+        """The trained variables are always among them, so that the ranks keep those equal."""
         trained = (x for each in self.counts for x in each)
         return [*self.scales, *trained, *(x for each in self.updates for x in each.writes)]
 

@@ -16,11 +16,11 @@ from torchtfutil.compat.scripts.train import (
     summary_ops,
 )
 from torchtfutil.compat.scripts.train.optimizer_base import Optimizer
-from torchtfutil.compat.scripts.train.sparse_gradients import global_norm, like, values_of
+from torchtfutil.compat.scripts.train.sparse_gradients import global_norm, in_form_of, values_of
 from torchtfutil.compat.trace import Tensor, convert
 from torchtfutil.state.collection_store import GraphKeys
 
-_both = partial(offer, "tensorflow.contrib.training tensorflow.contrib.slim.learning")
+_training_and_slim = partial(offer, "tensorflow.contrib.training tensorflow.contrib.slim.learning")
 _layers = partial(offer, "tensorflow.contrib.layers tensorflow.contrib.slim")
 _OWN_STEP = 0  # as `global_step`: the graph's, which is made if need be
 
@@ -49,7 +49,7 @@ def _after_updates(update_ops: Any, loss: Any) -> Tensor:
     return _after(updates, loss) if updates else loss
 
 
-@_both()
+@_training_and_slim()
 def clip_gradient_norms(gradients_to_variables: Any, max_norm: Any) -> list[Any]:
     clip = sparse_gradients.clip_by_norm
     return [(g if g is None else clip(g, max_norm), x) for g, x in gradients_to_variables]
@@ -60,7 +60,7 @@ def clip_gradient_norms_fn(max_norm: Any) -> Any:
     return partial(clip_gradient_norms, max_norm=max_norm)
 
 
-@_both()
+@_training_and_slim()
 def multiply_gradients(grads_and_vars: Any, gradient_multipliers: Mapping[Any, Any]) -> list[Any]:
     """A key is a variable, or its name."""
 
@@ -68,12 +68,12 @@ def multiply_gradients(grads_and_vars: Any, gradient_multipliers: Mapping[Any, A
         keys = [key for key in (x, x.op.name, x.name) if key in gradient_multipliers]
         if g is None or not keys:
             return g
-        return like(g, values_of(g) * types.cast(gradient_multipliers[keys[0]], g.dtype))
+        return in_form_of(g, values_of(g) * types.cast(gradient_multipliers[keys[0]], g.dtype))
 
     return [(multiplied(g, x), x) for g, x in grads_and_vars]
 
 
-@_both()
+@_training_and_slim()
 def add_gradients_summaries(grads_and_vars: Any) -> list[Tensor]:
     found = []
     for g, x in (pair for pair in grads_and_vars if pair[0] is not None):
@@ -168,7 +168,7 @@ def optimize_loss(
             rate = learning_rate_decay_fn(rate, step)
             if "learning_rate" in wanted:
                 summary_ops.scalar("learning_rate", rate)
-        optimizer = _made(optimizer, rate)
+        optimizer = _optimizer_from(optimizer, rate)
         pairs = optimizer.compute_gradients(loss, variables)
         if gradient_noise_scale is not None:
             noise = partial(member("truncated_normal"), stddev=gradient_noise_scale)
@@ -182,7 +182,7 @@ def optimize_loss(
         return _after([update], loss)
 
 
-def _made(optimizer: Any, rate: Any) -> Optimizer:
+def _optimizer_from(optimizer: Any, rate: Any) -> Optimizer:
     if isinstance(optimizer, str):
         if optimizer not in _CLASSES or rate is None:
             raise ValueError(
@@ -197,7 +197,7 @@ def _made(optimizer: Any, rate: Any) -> Optimizer:
 
 
 def _clipped(pairs: Any, clip: Any, wanted: set[str]) -> Any:
-    """With the summaries of the gradients."""
+    """Also adds the `wanted` summaries of the gradients."""
 
     def report(label: str) -> None:
         if wanted & {"global_gradient_norm", "gradient_norm"}:

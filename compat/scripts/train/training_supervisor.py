@@ -17,7 +17,7 @@ from torchtfutil.compat.scripts.train.session_hooks import log_session
 from torchtfutil.state.collection_store import GraphKeys
 
 USE_DEFAULT = 0
-_LONGEST_TURN = 60  # seconds
+_LONGEST_WAIT = 60  # seconds
 
 
 def _named_global_step() -> Any:
@@ -28,41 +28,42 @@ def _named_global_step() -> Any:
 _DEFAULTS = session_starts.DEFAULTS | {"global_step": (GraphKeys.GLOBAL_STEP, _named_global_step)}
 
 
-def _chosen(name: str, given: Any) -> Any:
+def _or_default(name: str, given: Any) -> Any:
     if given is not USE_DEFAULT:
         return given
     return next(iter(session_starts.collected(*_DEFAULTS[name])), None)
 
 
-class _Turns:
-    """Keeps the services out of the runs of the thread that trains.
+class _ServiceLock:
+    """Lets a timed save or summary happen only between the runs of the thread that trains.
 
     A checkpoint then holds one step's values, and no weight changes under a summary's gradient.
     """
 
     def __init__(self, session: Any) -> None:
         self._run, self._trainer = session.run, threading.current_thread()
-        self._queue, self._turn = threading.Lock(), threading.RLock()
+        self._queue, self._lock = threading.Lock(), threading.RLock()
         session.run = self.run
 
     @contextmanager
-    def _taken(self, patience: float) -> Iterator[None]:
+    def _held(self, timeout: float) -> Iterator[None]:
         with ExitStack() as held:
             with ExitStack() as waiting:  # whoever waits is next, so that neither starves
-                if self._queue.acquire(timeout=patience):
+                if self._queue.acquire(timeout=timeout):
                     waiting.callback(self._queue.release)
-                if self._turn.acquire(timeout=patience):
-                    held.callback(self._turn.release)
+                if self._lock.acquire(timeout=timeout):
+                    held.callback(self._lock.release)
             yield
 
     def run(self, *args: Any, **options: Any) -> Any:
         if threading.current_thread() is not self._trainer:
             return self._run(*args, **options)
-        with self._taken(_LONGEST_TURN):  # a summary may be waiting for what this run enqueues
+        # The wait has a limit, since a summary may be waiting for what this run enqueues.
+        with self._held(_LONGEST_WAIT):
             return self._run(*args, **options)
 
     def serve(self, service: Callable[[Any], None], session: Any) -> None:
-        with self._taken(-1):
+        with self._held(-1):
             service(session)
 
 
@@ -97,14 +98,17 @@ class Supervisor:
             session_starts.refuse_cluster()
         self._graph = graph = graph or default_graph()
         with graph.as_default():
-            self.ready_op, self.init_op = _chosen("ready_op", ready_op), _chosen("init_op", init_op)
-            self.ready_for_local_init_op = _chosen(
+            self.ready_op, self.init_op = (
+                _or_default("ready_op", ready_op),
+                _or_default("init_op", init_op),
+            )
+            self.ready_for_local_init_op = _or_default(
                 "ready_for_local_init_op", ready_for_local_init_op
             )
-            local_init_op = _chosen("local_init_op", local_init_op)
-            self.saver = _chosen("saver", saver)
-            self.summary_op = _chosen("summary_op", summary_op)
-            self.global_step = _chosen("global_step", global_step)
+            local_init_op = _or_default("local_init_op", local_init_op)
+            self.saver = _or_default("saver", saver)
+            self.summary_op = _or_default("summary_op", summary_op)
+            self.global_step = _or_default("global_step", global_step)
         if summary_writer is USE_DEFAULT:
             summary_writer = FileWriter(logdir) if logdir else None
         self.is_chief, self.coord, self.summary_writer = True, Coordinator(), summary_writer
@@ -190,8 +194,8 @@ class Supervisor:
             services.append((self.save_model_secs, self._save))
         if not (services := [(secs, service) for secs, service in services if secs]):
             return []
-        turns = _Turns(sess)
-        return [self.loop(secs, turns.serve, (service, sess)) for secs, service in services]
+        lock = _ServiceLock(sess)
+        return [self.loop(secs, lock.serve, (service, sess)) for secs, service in services]
 
     def _summarize(self, session: Any) -> None:
         self.summary_computed(session, session.run(self.summary_op))

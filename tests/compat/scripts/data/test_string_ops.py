@@ -20,7 +20,7 @@ def assert_same_results(make, inputs, dtype="string", shape=None):
         with tf.Session() as session:
             return [outcome(session.run, y, {x: each}) for y in fetches for each in inputs]
 
-    assert_program_parity(program, 0)
+    return assert_program_parity(program, 0)
 
 
 def test_ops_on_random_text():
@@ -45,7 +45,8 @@ def test_ops_on_random_text():
         return [safe, tf.substr(x, 3, 1)]
 
     texts = random_texts(["a", "a", "B", "é", " ", ",", "\n", "$"], [3, 20])
-    assert_same_results(make, [texts, texts[:, :0]], shape=[3, None])
+    full, empty, *_ = assert_same_results(make, [texts, texts[:, :0]], shape=[3, None])
+    assert isinstance(full, list) and isinstance(empty, list)  # one error would hide all results
 
 
 def test_text_to_numbers():

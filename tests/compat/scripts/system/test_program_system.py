@@ -197,7 +197,7 @@ def test_mnist_is_fetched_once_and_batched_by_epochs(tmp_path):
     assert (hot.argmax(1).tolist(), train.epochs_completed) == (expected, 1)
     np.testing.assert_allclose(images, np.outer(expected, np.ones(6)) / 255, 1e-6)
     Path("data/t10k-labels-idx1-ubyte.gz").write_text("<html>")
-    with pytest.raises(torchtfutil.Error, match=r"t10k-labels.* is no MNIST file"):
+    with pytest.raises(torchtfutil.Error, match=r"t10k-labels.* is damaged"):
         read()
 
 
