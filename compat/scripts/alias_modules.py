@@ -1,9 +1,13 @@
 """Modules whose members come from a table, and the finder that puts them ahead of any others."""
 
+import json
+import os
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -26,6 +30,21 @@ _SAME_AS = {
     "tensorflow.contrib.framework.nest": "tensorflow.python.util.nest",
     "dnnlib.tflib.tfutil": "dnnlib.tflib",
 }
+
+
+def is_replaced(module: str) -> bool:
+    """A Keras that is set to another backend needs no TensorFlow, so it stays the real one."""
+    package = module.partition(".")[0]
+    return package in PACKAGES and (package != "keras" or _keras_backend() == "tensorflow")
+
+
+def _keras_backend() -> str:
+    if backend := os.environ.get("KERAS_BACKEND"):
+        return backend
+    file = Path(os.environ.get("KERAS_HOME", "~/.keras"), "keras.json")
+    with suppress(OSError, RuntimeError, ValueError, LookupError, TypeError):
+        return json.loads(file.expanduser().read_bytes())["backend"]
+    return "tensorflow"
 
 
 def usual_name(name: str) -> str:
@@ -101,7 +120,7 @@ class Finder(MetaPathFinder, Loader):
 
     def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
         name = usual_name(fullname)
-        if name.partition(".")[0] not in PACKAGES or is_unknown_to_tensorflow(name):
+        if not is_replaced(fullname) or is_unknown_to_tensorflow(name):
             return None
         found = self.look_up(name)
         if isinstance(found, Lacking):

@@ -12,7 +12,7 @@ import tensorboard.compat
 
 from torchtfutil.base.errors import Error
 from torchtfutil.compat.scripts import facade, guarded_pickle
-from torchtfutil.compat.scripts.alias_modules import PACKAGES, Finder
+from torchtfutil.compat.scripts.alias_modules import Finder, is_replaced
 from torchtfutil.compat.scripts.library.script_network import Unpickling
 from torchtfutil.compat.scripts.system import dropped_names, shape_methods
 
@@ -27,7 +27,7 @@ def install(trust: bool, source_path: str | os.PathLike[str] | None) -> None:
     guarded_pickle.restrict()
     if any(isinstance(each, Finder) for each in sys.meta_path):
         return
-    for name in [name for name in sys.modules if name.partition(".")[0] in PACKAGES]:
+    for name in filter(is_replaced, list(sys.modules)):
         del sys.modules[name]
     sys.meta_path.insert(0, Finder(facade.members()))
     _part_tensorboard_from_tensorflow()

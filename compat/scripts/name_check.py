@@ -14,7 +14,7 @@ from torchtfutil.compat.guard.importer import imported_name, imported_names, rea
 from torchtfutil.compat.guard.missing_names import split_dotted
 from torchtfutil.compat.scripts import facade
 from torchtfutil.compat.scripts.absent_names import Lacking, is_unknown_to_tensorflow, short
-from torchtfutil.compat.scripts.alias_modules import PACKAGES, Alias, Finder, usual_name
+from torchtfutil.compat.scripts.alias_modules import Alias, Finder, is_replaced, usual_name
 
 UNUSED = "only imported, which does no harm"
 _UNKNOWN = "TensorFlow 1.15 lacks it too"
@@ -88,10 +88,10 @@ class _Check:
 
     def scan_module(self, module: _Module | None) -> None:
         """Of the program's copy of dnnlib, only what it has added and uses is ever run."""
-        if module and not _is_replaced(module.name) and module.tree not in self._scanned:
+        if module and not is_replaced(module.name) and module.tree not in self._scanned:
             self._scan_once(module, module.tree)
             for name in sorted(imported_names(module.name, module.tree)):
-                self.scan_module(None if _is_replaced(name) else self._own_module(name))
+                self.scan_module(None if is_replaced(name) else self._own_module(name))
 
     def _scan_once(self, module: _Module, node: ast.AST) -> None:
         if node not in self._scanned:
@@ -136,14 +136,14 @@ class _Check:
             self._scan(module, child, scope, is_probe or _is_probe(node))
 
     def _resolve(self, module: _Module, variable: str, scope: Scope) -> list[str]:
-        if _is_replaced(module.name) and variable in _definitions(module):
+        if is_replaced(module.name) and variable in _definitions(module):
             return [f"{module.name.removesuffix('.__init__')}.{variable}"]
         if variable in scope:  # a name that TensorFlow lacks is judged only where it is spelt
             return [x for x in scope[variable] if not is_unknown_to_tensorflow(usual_name(x))]
         return [f"{x}.{variable}" for x in scope.get("*", ()) if self._exports(x, variable, set())]
 
     def _exports(self, package: str, variable: str, seen: set[str]) -> bool:
-        if _is_replaced(package) and variable in self._finder.names_in(usual_name(package)):
+        if is_replaced(package) and variable in self._finder.names_in(usual_name(package)):
             return True
         if package in seen or not (module := self._own_module(package)):
             return False
@@ -163,7 +163,7 @@ class _Check:
 
     def _follow(self, name: str, place: _Place, note: str = "", depth: int = 0) -> None:
         """`depth` ends circles of imports."""
-        lacking = self._lacking_part(name) if _is_replaced(name) else ""
+        lacking = self._lacking_part(name) if is_replaced(name) else ""
         if lacking is None or depth > 20:
             return
         if is_unknown_to_tensorflow(lacking):
@@ -182,7 +182,7 @@ class _Check:
             return False
         if not (rest := parts[count:]):
             return True
-        if _is_replaced(name) and (definition := _definitions(module).get(rest[0])):
+        if is_replaced(name) and (definition := _definitions(module).get(rest[0])):
             self._scan_once(module, definition)
             return True
         meanings = self._resolve(module, rest[0], module.scope)
@@ -206,10 +206,6 @@ class _Check:
             elif (found := getattr(found, part, self)) is self:
                 return path
         return path if isinstance(found, Lacking) else None
-
-
-def _is_replaced(name: str) -> bool:
-    return name.partition(".")[0] in PACKAGES
 
 
 def _is_probe(node: ast.AST) -> bool:

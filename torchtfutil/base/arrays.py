@@ -39,6 +39,11 @@ def as_torch_dtype(dtype: Any) -> torch.dtype:
     return getattr(torch, name)
 
 
+def for_torch(value: Any) -> Any:
+    """What a script's variable or optimizer stands for. Any other value stays as it is."""
+    return value._for_torch() if hasattr(type(value), "_for_torch") else value
+
+
 def as_array(value: Any, what: str) -> np.ndarray:
     """`value` as a numeric array, not copied if it is one already. `what` names it in errors."""
     if isinstance(value, torch.Tensor):

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import nn
 
-from torchtfutil.base.arrays import DTYPE_NAMES, as_tensor, as_torch_dtype, dtype_name
+from torchtfutil.base.arrays import DTYPE_NAMES, as_tensor, as_torch_dtype, dtype_name, for_torch
 from torchtfutil.base.errors import Error, listing
 from torchtfutil.base.maths import survives_cast
 from torchtfutil.checkpoints import file_variables, name_map, name_pairs
@@ -77,7 +77,7 @@ def restore(
     average = ema if isinstance(ema, str) else AVERAGE if ema else None
     with file_variables.as_reader(opened) as reader:
         transaction = _Transaction(target, reader, mapping, layout, transpose, average, scope)
-        return transaction.run(strict, optimizer, is_built_alike=is_alike)
+        return transaction.run(strict, for_torch(optimizer), is_built_alike=is_alike)
 
 
 def restore_from(

@@ -61,6 +61,9 @@ class Session:
 
         Each callable receives the entries of `feed_dict` that its parameters name.
         """
+        for leaf in leaves(fetches):
+            if hasattr(type(leaf), "session_for"):  # it is a part of a script's graph
+                return leaf.session_for(self).run(fetches, feed_dict)
         feeds = dict(feed_dict or {})
         calls: dict[int, tuple[Any, dict[str, Any]]] = {}
         for leaf in leaves(fetches):

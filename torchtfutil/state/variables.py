@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from torchtfutil.base import autograd_history, modes
-from torchtfutil.base.arrays import as_tensor, as_torch_dtype, as_type
+from torchtfutil.base.arrays import as_tensor, as_torch_dtype, as_type, for_torch
 from torchtfutil.base.claims import claim
 from torchtfutil.base.errors import Error, suggestion
 from torchtfutil.base.names import join_path
@@ -142,8 +142,8 @@ def assign(entries: Iterable[tuple[str, torch.Tensor, Any]]) -> None:
     """Copy each (name, variable, value), after checking them all."""
     checked = []
     for name, variable, value in entries:
-        _require_tensor(variable, "set_vars")
-        value = as_tensor(value, f"The value for {name}")
+        _require_tensor(variable := for_torch(variable), "set_vars")
+        value = as_tensor(for_torch(value), f"The value for {name}")
         if value.shape != variable.shape:
             raise Error(
                 f"The value for {name} has shape {list(value.shape)}, but the variable has shape "

@@ -2,6 +2,8 @@
 
 import weakref
 
+import torch
+
 from torchtfutil.compat.runtime.traced_module import TracedModule
 from torchtfutil.compat.trace import Variable
 from torchtfutil.network.network import Network
@@ -12,6 +14,9 @@ class NetworkVariable(Variable):
         assert isinstance(network.module, TracedModule)
         super().__init__(network.module, local_name)
         self.network, self.name = network, f"{network.scope}/{local_name}:0"
+
+    def _for_torch(self) -> torch.Tensor:
+        return self.store.variable(self.local_name)
 
 
 # Programs use variables as keys, so each has one object for as long as that is held.

@@ -14,7 +14,7 @@ from torchtfutil.compat.scripts.graph.entry_points import entry_point
 from torchtfutil.compat.scripts.graph.host_calls import host_operation
 from torchtfutil.compat.scripts.graph.network_variables import NetworkVariable
 from torchtfutil.compat.scripts.graph.program_graph import Graph, default_graph
-from torchtfutil.compat.scripts.graph.program_session import chosen_session
+from torchtfutil.compat.scripts.graph.program_session import chosen_session, for_program
 from torchtfutil.compat.scripts.graph.session_state import SessionState
 from torchtfutil.compat.scripts.program_names import program
 from torchtfutil.compat.trace import CONTEXT, Operation, Tensor, Variable, tracer
@@ -32,6 +32,7 @@ def _graph(self: Tensor) -> Graph:
 
 def _load(self: Variable, value: Any, session: Any = None) -> None:
     state = chosen_session(session).state
+    value = _evaluate(value, None, session) if isinstance(value, Tensor) else value
     variables.assign([(self.name, state.owner(self).variable(self.local_name), value)])
     state.memory_of(self)
 
@@ -117,7 +118,11 @@ program("Tensor")(_TensorClass("Tensor", (), {}))
 program("Operation")(Operation)
 
 _MEMBERS: dict[type, dict[str, Any]] = {
-    Tensor: {"eval": _evaluate, "graph": property(_graph)},
+    Tensor: {
+        "eval": _evaluate,
+        "graph": property(_graph),
+        "session_for": staticmethod(for_program),
+    },
     Operation: {"run": _evaluate},
     Variable: {
         "eval": lambda self, session=None: _evaluate(self, None, session),

@@ -13,6 +13,7 @@ from torchtfutil.compat.scripts.graph import network_variables
 from torchtfutil.compat.scripts.graph.entry_points import entry_point
 from torchtfutil.compat.scripts.graph.host_calls import host_operation
 from torchtfutil.compat.scripts.graph.program_graph import Graph
+from torchtfutil.compat.scripts.graph.program_session import chosen_session
 from torchtfutil.compat.scripts.library import live_modules
 from torchtfutil.compat.source.components import Component
 from torchtfutil.compat.trace import Operation, Tensor, convert
@@ -54,6 +55,13 @@ def add_template(graph: Graph, module: TracedModule, scope: str) -> Template:
         return Template(inputs, inline(template.run.block, module, scope, inputs, template.outputs))
 
 
+class _Update(Operation):
+    """It can also be called, as what torchtfutil's own `Network` gives."""
+
+    def __call__(self) -> None:
+        chosen_session().run(self)
+
+
 @entry_point
 def moving_average(
     target: Network, source: Network, trainables: frozenset[str], *betas: Any
@@ -64,6 +72,8 @@ def moving_average(
         values = [
             convert(each, None if isinstance(each, Tensor) else dtypes.float32) for each in betas
         ]
-        return host_operation(
+        operation = host_operation(
             "MovingAverage", lambda _, *now: update(*now), *values, reads=read, writes=written
         )
+    operation.__class__ = _Update
+    return operation

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from torchtfutil.base.arrays import for_torch
 from torchtfutil.base.easydict import EasyDict
 from torchtfutil.base.errors import suggestion
 from torchtfutil.base.structures import leaves, map_leaves
@@ -21,7 +22,6 @@ from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.runtime.traced_module import TracedModule
 from torchtfutil.compat.scripts.graph import network_variables
 from torchtfutil.compat.scripts.graph.entry_points import entry_point
-from torchtfutil.compat.scripts.graph.network_variables import NetworkVariable
 from torchtfutil.compat.scripts.graph.program_graph import default_graph
 from torchtfutil.compat.scripts.graph.program_session import chosen_session
 from torchtfutil.compat.scripts.library import (
@@ -141,6 +141,10 @@ class Network(core.Network):
     def update(self, kwargs: Any = None) -> None:
         self._core.update(kwargs)
         self.__dict__["_tables"].clear()
+
+    def set_var(self, var_or_localname: Any, new_value: Any) -> None:
+        value = chosen_session().run(new_value) if isinstance(new_value, Tensor) else new_value
+        self._core.set_var(_plain(var_or_localname), value)
 
     def find_var(self, var_or_local_name: Any) -> Any:
         if not isinstance(var_or_local_name, str):
@@ -301,7 +305,7 @@ def _bind(
 def _plain(value: Any) -> Any:
     if isinstance(value, Network):
         return vars(value)["_core"]
-    return value.store.variable(value.local_name) if isinstance(value, NetworkVariable) else value
+    return for_torch(value)
 
 
 def _forwarded(method: Any) -> Any:
@@ -318,4 +322,12 @@ def _on_torch(function: Any) -> Any:
     """A transform is traced as a whole, unless it is written in torch."""
     if not inspect.isfunction(function) or "torch" in inspect.unwrap(function).__globals__:
         return function
-    return entry_point(function)
+
+    @functools.wraps(function)
+    def transform(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return entry_point(function)(*args, **kwargs)
+        except (AttributeError, TypeError):  # it uses torch's methods without importing torch
+            return function(*args, **kwargs)
+
+    return transform

@@ -1,7 +1,8 @@
 """The functions of `tfutil` and `dnnlib.tflib` that use a session."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 
 from torchtfutil.base import process_group
 from torchtfutil.compat.ir import dtypes
-from torchtfutil.compat.ops import creation, tf_scopes, tf_variables
+from torchtfutil.compat.ops import creation, dnnlib, tf_scopes, tf_variables
 from torchtfutil.compat.ops.neural.collections import add_to_collections, get_collection
 from torchtfutil.compat.scripts.graph import program_session, tensor_methods
 from torchtfutil.compat.scripts.graph.array_values import from_array
@@ -22,8 +23,8 @@ from torchtfutil.compat.scripts.train import summary_ops
 from torchtfutil.compat.scripts.train.event_files import FileWriter
 from torchtfutil.compat.scripts.train.summary_messages import Summary
 from torchtfutil.compat.trace import Tensor, Variable
+from torchtfutil.state import scopes, summaries, variables
 from torchtfutil.state import session as sessions
-from torchtfutil.state import summaries, variables
 from torchtfutil.state.collection_store import GraphKeys
 
 helper = functools.partial(offer, "tfutil dnnlib.tflib")
@@ -54,6 +55,22 @@ def create_session(config_dict: Any = None, force_as_default: bool = False) -> S
 @helper()
 def run(*args: Any, **kwargs: Any) -> Any:
     return chosen_session().run(*args, **kwargs)
+
+
+@helper()
+@contextmanager
+def absolute_name_scope(scope: str) -> Iterator[str]:
+    with scopes.absolute_name_scope(scope), dnnlib.absolute_name_scope(scope) as entered:
+        yield entered
+
+
+@helper()
+@contextmanager
+def absolute_variable_scope(scope: str, reuse: Any = None, **kwargs: Any) -> Iterator[Any]:
+    """Like `absolute_name_scope`, it also holds for the script's code in torch."""
+    in_graph = dnnlib.absolute_variable_scope(scope, reuse=reuse, **kwargs)
+    with scopes.absolute_variable_scope(scope, reuse=reuse), in_graph as entered:
+        yield entered
 
 
 @helper()

@@ -237,6 +237,8 @@ class Optimizer:
             self._eager = eager.Optimizer(self.name, self.optimizer_class, self._rate, **settings)
         return self._eager
 
+    _for_torch = _in_torch
+
     def _rate(self) -> float:
         rate = self.learning_rate
         rate = chosen_session().run(rate) if isinstance(rate, Tensor) else rate

@@ -2,6 +2,7 @@
 
 import copy
 import gzip
+import importlib
 import io
 import pickle
 import sys
@@ -224,3 +225,64 @@ def test_trust_opens_what_the_guard_refused_and_keeps_the_source_path(tmp_path):
 def test_plain_data_comes_back_whatever_it_starts_with(protocol, tf):
     for value in ("text" * 5000, 7, None, (), 0.5, b"\x1f\x8b", {"a": [np.float32(1)]}):
         assert pickle.loads(pickle.dumps(value, protocol)) == value
+
+
+def test_torchtfutils_own_functions_take_a_scripts_variables(net):
+    other, var, ones = net.clone(), net.vars["centre"], np.ones(4, np.float32)
+    torchtfutil.set_vars({var: ones})
+    torchtfutil.set_vars({other.vars["centre"]: var})
+    assert_close(torchtfutil.create_session().run({"a": other.vars["centre"] * 2})["a"], 2 * ones)
+    var.load(other.vars["centre"] * 3)
+    other.set_var("centre", var + 1)
+    assert_close(other.get_var("centre"), 4 * ones)
+
+
+def test_a_moving_average_can_be_called_or_run_in_any_session(net):
+    other, name = net.clone(), "Mapper/Dense/weight"
+    other.set_var(name, net.get_var(name) + 4)
+    update = other.setup_as_moving_average_of(net, beta=0.5)
+    torchtfutil.run(update)
+    update()
+    assert_close(other.get_var(name), net.get_var(name) + 1)
+
+
+def test_a_transform_may_use_torchs_methods_without_importing_torch(net):
+    z, clamp = randn(2, 5), eval("lambda x: x.clamp(0, 1)", {})
+    got = net.run(z, None, randomize_noise=False, output_transform={"func": clamp})
+    assert_close(got, net.run(z, None, randomize_noise=False).clip(0, 1))
+
+
+def test_absolute_scopes_hold_in_the_graph_and_in_torch(tf, tflib):
+    with tflib.absolute_variable_scope("a"), tflib.absolute_name_scope("b"):
+        assert tf.get_variable_scope().name == torchtfutil.get_variable_scope().name == "a"
+        assert tf.constant(1, name="c").name == "b/c:0"
+        assert torchtfutil.get_variable_scope().name_scope == "b"
+
+
+@pytest.mark.parametrize("is_in_file", [False, True])
+def test_a_keras_on_another_backend_stays_the_real_one(is_in_file, monkeypatch, tmp_path):
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    monkeypatch.setenv("KERAS_BACKEND", "")
+    Path("keras.py").write_text("IS_REAL = True")
+    sys.path.insert(0, str(tmp_path))
+    torchtfutil.compat.install()
+    assert importlib.import_module("keras").__name__ == "tensorflow.keras"
+    del sys.modules["keras"]
+    if is_in_file:
+        Path("keras.json").write_text('{"backend": "torch"}')
+    else:
+        monkeypatch.setenv("KERAS_BACKEND", "torch")
+    assert importlib.import_module("keras").IS_REAL
+
+
+def test_restore_takes_a_scripts_optimizer(net, tflib):
+    name = "Mapper/Dense/weight"
+    weight, slots = net.get_var(name), {"beta1_power": 0.9**2, "beta2_power": 0.999**2}
+    slots |= {f"{name}/Adam": np.ones_like(weight), f"{name}/Adam_1": np.ones_like(weight)}
+    np.savez("old.npz", **{each: net.get_var(each) for each in net.vars}, **slots)
+    optimizers = tflib.Optimizer(), torchtfutil.Optimizer()
+    for each in optimizers:
+        torchtfutil.restore(net, "old.npz", optimizer=each, strict=False)
+    ours, expected = (each.state_dict()["slots"] for each in optimizers)
+    assert expected
+    torch.testing.assert_close(ours, expected)

@@ -38,6 +38,7 @@ TWICE = {
     ),
     "isinstance answers as in TensorFlow": r"Variable|Tensor",
     "it uses the session": r"(tfutil|dnnlib\..*)\.(init_tf|assert_tf_\w+|create_var_\w+|Network)",
+    "it also enters torch's scope": r"(tfutil|dnnlib\..*)\.absolute_\w+_scope",
     "it leaves torch tensors as they are": r"nest\.\w+",
 }
 
