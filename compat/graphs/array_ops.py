@@ -222,7 +222,7 @@ def reverse_by_mask(x: Tensor, mask: Tensor) -> Tensor:
 
 @graph_op("Gather GatherV2 ResourceGather")
 def gather(x: Tensor, indices: Tensor, axis: Any = None, *, batch_dims: int = 0) -> Tensor:
-    if x.sizes is not None and indices.value is not None and indices.rank <= 1 <= x.rank:
+    if x.sizes is not None and indices.constant is not None and indices.rank <= 1 <= x.rank:
         chosen = [x.sizes[index] for index in as_ints(indices)]
         return conversion.from_sizes(chosen, x.dtype, scalar=indices.rank == 0)
     axis = batch_dims if axis is None else as_int(axis)

@@ -112,8 +112,8 @@ class Frame:
     def _merge(self, node: Node, condition: Condition) -> Iterator[str]:
         yield condition.predicate.node
         predicate = self._value(condition.predicate)
-        if predicate.value is not None and predicate.value.numel() == 1:
-            chosen = condition.merges[node.name][bool(predicate.value)]
+        if predicate.constant is not None and predicate.constant.numel() == 1:
+            chosen = condition.merges[node.name][bool(predicate.constant)]
             yield from (chosen.node, *node.controls)
             with self._tracing(node):
                 self.values[node.name] = [array_ops.identity(self._value(chosen))]

@@ -34,7 +34,7 @@ relu6 = tf("nn.relu6")(activation("Relu6", F.relu6))
 def leaky_relu(features: Any, alpha: Any = 0.2, name: str | None = None) -> Tensor:
     x = convert(features)
     x = types.cast(x, dtypes.float32) if x.dtype.is_integer else x
-    if isinstance(alpha, Tensor) and (alpha.value is None or alpha.static_shape != ()):
+    if isinstance(alpha, Tensor) and (alpha.constant is None or alpha.static_shape != ()):
         return arithmetic.maximum(x * alpha, x, name, op="LeakyRelu")
     return emit_like("LeakyRelu", F.leaky_relu, x, as_number(alpha), name=name)
 

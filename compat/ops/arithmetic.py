@@ -54,8 +54,8 @@ def binary(op: str, function: Any, on_sizes: Any = None, dtype: dtypes.DType | N
                 return conversion.from_sizes(sizes, x.dtype, scalar=shape == ())
         other: Any = y
         is_number = y.static_shape == () and not y.dtype.is_complex
-        if kernel_of(function).takes_number and y.value is not None and is_number:
-            other = y.value.item()
+        if kernel_of(function).takes_number and y.constant is not None and is_number:
+            other = y.constant.item()
         return emit(op, function, x, other, shape=shape, dtype=dtype or x.dtype, name=name)
 
     return apply
@@ -120,7 +120,7 @@ def truediv(x: Any, y: Any, name: str | None = None, *, op: str = "truediv") -> 
 @tf_math("pow")
 def power(x: Any, y: Any, name: str | None = None, *, op: str = "Pow") -> Tensor:
     x, y = convert_alike(x, y)
-    if y.dtype.is_floating and y.value is None:  # where x <= 0, TensorFlow's gradient by y is 0
+    if y.dtype.is_floating and y.constant is None:  # where x <= 0, TensorFlow's gradient by y is 0
         y = where_v2(greater(x, 0), y, stop_gradient(y))
     return _power(x, y, name, op=op)
 

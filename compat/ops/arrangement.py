@@ -212,7 +212,7 @@ def pad(
     function: Any
     option: Any
     function, option = shape_kernels.mirror_pad, mode == "REFLECT"
-    is_computed = isinstance(constant_values, Tensor) and constant_values.value is None
+    is_computed = isinstance(constant_values, Tensor) and constant_values.constant is None
     if x.dtype is dtypes.string:
         constant_values, is_computed = b"" if constant_values == 0 else constant_values, True
     # torch takes the value as a float64, which holds neither a complex number nor every int64.

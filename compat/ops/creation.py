@@ -43,19 +43,19 @@ def _shaped(x: Tensor, shape: Any, verify_shape: bool) -> Tensor:
         raise TypeError(f"tf.constant takes a value, not {x!r}")
     flat, count = value.reshape(-1), math.prod(sizes)
     if given == 1 and not tracer.in_program():  # so that a large one takes no memory until it runs
-        return fill(sizes, Tensor((), x.dtype, value=flat[0]))
+        return fill(sizes, Tensor((), x.dtype, constant=flat[0]))
     supervisor.spend(supervisor.ARRAY_BYTES, count * x.dtype.size)
     last = flat[-1:] if given else flat.new_zeros(1)  # TensorFlow repeats the last value
     values = torch.cat([flat, last.expand(max(count - given, 0))])[:count]
-    return Tensor(tuple(sizes), x.dtype, value=values.reshape(sizes))
+    return Tensor(tuple(sizes), x.dtype, constant=values.reshape(sizes))
 
 
 @tf("fill")
 def fill(dims: Any, value: Any, name: str | None = None) -> Tensor:
     x, sizes = convert(value), as_sizes(dims)
-    if x.value is None or x.dtype.is_complex or x.dtype is dtypes.string:
+    if x.constant is None or x.dtype.is_complex or x.dtype is dtypes.string:
         return arrangement.broadcast_to(x, dims, name)
-    args = (value_kernels.fill, CONTEXT, sizes, x.value.item(), x.dtype.torch)
+    args = (value_kernels.fill, CONTEXT, sizes, x.constant.item(), x.dtype.torch)
     with bounded(x.dtype, sizes):
         return emit("Fill", *args, shape=static(sizes), dtype=x.dtype, name=name)
 
@@ -92,7 +92,7 @@ def range_(
     widest = max((x.dtype for x in bounds), key=lambda each: (each.is_floating, each.size))
     dtype = dtypes.as_dtype(dtype or widest)
     bounds = [types.cast(x, dtype) for x in bounds]
-    if bounds[2].value is not None and not bounds[2].value:
+    if bounds[2].constant is not None and not bounds[2].constant:
         raise ValueError("a range's step cannot be 0")
     if dtype.is_floating:
         return _float_range(bounds[0], bounds[1], bounds[2], name)

@@ -67,7 +67,7 @@ def _incomplete_gamma(op: str, function: Any) -> arithmetic.Op:
 
     def apply(a: Any, x: Any, name: str | None = None) -> Tensor:
         a, x = convert_alike(a, x)
-        if a.value is None:  # torch has no gradient by `a`, so a backward pass meets this zero
+        if a.constant is None:  # torch has no gradient by `a`, so a backward pass meets this zero
             zero = branches.custom_gradient(lambda a: (creation.zeros_like(a), refuse))(a)
             a, x = types.stop_gradient(a), arithmetic.add(x, zero, op="operand")
         return binary(op, function)(a, x, name)

@@ -25,7 +25,7 @@ def gather(
     axis = as_axis(batch_dims if axis is None else axis, x.rank)
     if not 0 <= batch_dims <= min(axis, indices.rank):
         raise ValueError(f"batch_dims {batch_dims} does not fit axis {axis} and {indices.shape}")
-    if x.sizes is not None and indices.value is not None and indices.rank == 0:
+    if x.sizes is not None and indices.constant is not None and indices.rank == 0:
         return x[indices]  # a part of a shape stays a Python integer
     batch = shapes.known_rank(shapes.merge(x.dims[:batch_dims], indices.dims[:batch_dims]))
     shape = (*batch, *x.dims[batch_dims:axis], *indices.dims[batch_dims:], *x.dims[axis + 1 :])

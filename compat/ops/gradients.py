@@ -154,7 +154,7 @@ class NestedGraphs:
         """The node that yields `x`. A variable has none, since each use reads it anew."""
         if not isinstance(x, Tensor):
             raise TypeError(f"tf.gradients differentiates by tensors, not by {x!r:.80}")
-        if x.value is not None and x.dtype.is_floating:
+        if x.constant is not None and x.dtype.is_floating:
             supervisor.unsupported("tf.gradients with respect to a constant")
         if x.node is not None:
             self._trace.block.local(x.node)  # fails if it belongs to another branch

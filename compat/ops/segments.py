@@ -29,7 +29,7 @@ def _register(kind: str) -> Callable[..., Tensor]:
     def of_sorted(data: Any, segment_ids: Any, name: str | None = None) -> Tensor:
         ids = as_indices(segment_ids)
         y = _reduced(kind, convert(data), ids, needed_length(ids), int(kind == "prod"), name)
-        if y.value is None:
+        if y.constant is None:
             y.static_shape = (None, *y.dims[1:])  # TensorFlow does not look at constant ids
         return y
 

@@ -38,14 +38,14 @@ def convert(value: Any, dtype: Any = None) -> Tensor:
         return stacked(convert_alike(*value, dtype=dtype), 0)
     if dtype is dtypes.string or (dtype is None and dtypes.has_strings() and _is_text(value)):
         texts = strings(value)
-        return Tensor(tuple(texts.shape), dtypes.string, value=texts)
+        return Tensor(tuple(texts.shape), dtypes.string, constant=texts)
     array = _as_array(value, dtype)
     dtype = dtype or as_dtype(array.dtype)
     supervisor.spend(supervisor.ARRAY_BYTES, array.size * dtype.size)
     # float16 constants keep their digits, because a CPU computes such layers in float32.
     stored = array.astype("float32" if dtype is dtypes.float16 else dtype.name)
     with torch.inference_mode(False):
-        return Tensor(stored.shape, dtype, value=as_tensor(stored, "A constant"))
+        return Tensor(stored.shape, dtype, constant=as_tensor(stored, "A constant"))
 
 
 def _cast(x: Tensor, dtype: DType) -> Tensor:

@@ -27,7 +27,7 @@ class Tensor(Exposed):
     """A symbolic tensor. Exactly one of three fields says what it holds:
 
     - `node` computes it at run time;
-    - `value` is known now, so the tensor belongs to no graph and can be made at import;
+    - `constant` is known now, so the tensor belongs to no graph and can be made at import;
     - `sizes` are the elements of an integer scalar or vector that comes from `tf.shape`. They
       stay Python integers at run time, so that shapes never wait for a device.
     """
@@ -50,11 +50,11 @@ class Tensor(Exposed):
         name: str = "Const:0",
         *,
         node: fx.Node | None = None,
-        value: torch.Tensor | None = None,
+        constant: torch.Tensor | None = None,
         sizes: tuple[Size, ...] | None = None,
     ) -> None:
         self.static_shape, self.dtype, self.name = shape, dtype, name
-        self.node, self.value, self.sizes = node, value, sizes
+        self.node, self.constant, self.sizes = node, constant, sizes
 
     @property
     def dims(self) -> Dims:

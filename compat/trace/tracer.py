@@ -172,10 +172,10 @@ class Trace:
         if x.sizes is not None:
             sizes = x.sizes if x.rank else x.sizes[0]
             return self.call(value_kernels.pack_sizes, CONTEXT, sizes, x.dtype.torch)
-        assert x.value is not None
+        assert x.constant is not None
         if x not in self.block.constants:
             with self.changed(after=()):
-                constant = Constant(x.value, x.dtype.torch)
+                constant = Constant(x.constant, x.dtype.torch)
                 self.block.constants[x] = self.call(value_kernels.constant, CONTEXT, constant)
         return self.block.constants[x]
 
@@ -231,7 +231,7 @@ def emit(
         with torch.autocast("cpu", enabled=False), torch.inference_mode(False):
             value = _folded(function, args)
         if trace is None or not trace.is_program:
-            return Tensor(tuple(value.shape), dtype, f"{name or op}:0", value=value)
+            return Tensor(tuple(value.shape), dtype, f"{name or op}:0", constant=value)
     trace = current()
     path = trace.unique_path(name or op)
     node = trace.call(function, *args, path=path)
@@ -247,18 +247,18 @@ def emit(
 
 def as_operation_result(x: Tensor, name: str | None = None) -> Tensor:
     """In a program, gives a constant a node, so that it can be fed, found and differentiated by."""
-    if x.value is None or not in_program():
+    if x.constant is None or not in_program():
         return x
-    args = (value_kernels.constant, CONTEXT, Constant(x.value, x.dtype.torch))
+    args = (value_kernels.constant, CONTEXT, Constant(x.constant, x.dtype.torch))
     result = emit("Const", *args, shape=x.static_shape, dtype=x.dtype, name=name)
-    result.known = x.value
+    result.known = x.constant
     return result
 
 
 def static_value(x: Tensor) -> torch.Tensor | None:
     """Its value, if that is known now. What a program's constant comes from can then not be fed."""
     if x.known is None or x.node is None:
-        return x.value
+        return x.constant
     for node in needed_for([x.node]):
         node.meta["is_fixed"] = True
     return x.known
@@ -335,7 +335,7 @@ def _is_constant(value: Any) -> bool:
     if isinstance(value, slice):
         return all(map(_is_constant, (value.start, value.stop, value.step)))
     if isinstance(value, Tensor):
-        return value.value is not None or value.known is not None
+        return value.constant is not None or value.known is not None
     return value is CONTEXT or type(value) in _LITERALS
 
 
@@ -354,5 +354,5 @@ def _elements(args: Sequence[Any]) -> int:
 
 def _constant_value(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return value.known if value.value is None else value.value
+        return value.known if value.constant is None else value.constant
     return _FOLDING_CONTEXT if value is CONTEXT else value

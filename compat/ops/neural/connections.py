@@ -61,9 +61,9 @@ def dropout(
         raise ValueError("dropout needs one of rate and keep_prob")
     x = convert(x)
     rate = convert(1.0 - keep_prob if rate is None else rate, x.dtype)
-    if rate.value is not None and not 0 <= float(rate.value) < 1:
-        raise ValueError(f"the dropout rate must be in [0, 1), got {float(rate.value)}")
-    if rate.value is not None and float(rate.value) == 0:
+    if rate.constant is not None and not 0 <= float(rate.constant) < 1:
+        raise ValueError(f"the dropout rate must be in [0, 1), got {float(rate.constant)}")
+    if rate.constant is not None and float(rate.constant) == 0:
         return x
     sizes: Any = arrangement.shape_of(x)
     if isinstance(noise_shape, list | tuple) and len(noise_shape) == x.rank:

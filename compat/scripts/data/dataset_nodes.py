@@ -38,9 +38,9 @@ def tensors(given: Iterable[Tensor]) -> Operand:
 
     def value(state: SessionState, values: Any) -> elements.Element:
         computed = iter(elements.owned(values))
-        return tuple(next(computed) if x.value is None else x.value for x in given)
+        return tuple(next(computed) if x.constant is None else x.constant for x in given)
 
-    return Operand([x for x in given if x.value is None], value)
+    return Operand([x for x in given if x.constant is None], value)
 
 
 def setting(given: Any, what: str = "", least: int | None = None) -> Operand:

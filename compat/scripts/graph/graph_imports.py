@@ -30,7 +30,7 @@ from torchtfutil.compat.scripts.graph.program_graph import default_graph
 from torchtfutil.compat.scripts.program_names import program
 from torchtfutil.compat.trace import Operation, Tensor, Variable, convert, tracer
 
-_FIELDS = ("static_shape", "dtype", "node", "value", "sizes", "known", "pieces")
+_FIELDS = ("static_shape", "dtype", "node", "constant", "sizes", "known", "pieces")
 _MOST_RESULTS = 2**16
 
 
@@ -46,7 +46,7 @@ def _traced(field: str) -> Any:
 
 class ImportedTensor(Tensor):
     is_imported = True
-    static_shape, dtype, node, value, sizes, known, pieces = map(_traced, _FIELDS)
+    static_shape, dtype, node, constant, sizes, known, pieces = map(_traced, _FIELDS)
 
     def __init__(self, source: "Import", ref: Ref) -> None:
         self.source, self.ref, self.home, self.device = source, ref, source.trace, source.device
@@ -85,7 +85,7 @@ class ImportedTensor(Tensor):
 
 class ImportedOperation(Operation):
     is_imported = True
-    static_shape, dtype, value, sizes = (), dtypes.bool_, None, None
+    static_shape, dtype, constant, sizes = (), dtypes.bool_, None, None
 
     def __init__(self, source: "Import", message: Any) -> None:
         self.source, self.message, self.home = source, message, source.trace

@@ -45,7 +45,7 @@ def postponed(function: Callable[..., Any], args: Any, kwargs: Any, axes: Sequen
             for x, (shape, flat) in zip(axes, values, strict=True):
                 standing[x] = convert(np.reshape(flat, shape), x.dtype)
             for x in given.keys() - standing.keys():
-                standing[x] = Tensor(x.static_shape, x.dtype, value=tracer.static_value(x))
+                standing[x] = Tensor(x.static_shape, x.dtype, constant=tracer.static_value(x))
             own = ARGUMENTS.map(
                 lambda x: standing[x] if isinstance(x, Tensor) else x, (args, kwargs)
             )

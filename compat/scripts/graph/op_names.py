@@ -199,5 +199,5 @@ def _is_older(y: Tensor, newest: fx.Node) -> bool:
 
 def _unnamed(y: Tensor) -> Tensor:
     """A size or a constant may be an operand too, which keeps its name."""
-    result = Tensor(y.static_shape, y.dtype, value=y.value, sizes=y.sizes)
+    result = Tensor(y.static_shape, y.dtype, constant=y.constant, sizes=y.sizes)
     return result.op if isinstance(y, Operation) else result

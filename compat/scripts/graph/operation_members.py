@@ -46,7 +46,7 @@ def _tensors_behind(trace: Any, starts: Iterable[Any]) -> Iterator[Tensor]:
         elif node.target is value_kernels.constant:
             constant = attribute_of(node.args[1])
             dtype, value = dtypes.as_dtype(constant.dtype), constant.value
-            yield Tensor(tuple(value.shape), dtype, value=value)
+            yield Tensor(tuple(value.shape), dtype, constant=value)
         elif node not in seen:
             seen.add(node)
             yield from _variable_of(trace, node)

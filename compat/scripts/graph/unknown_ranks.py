@@ -39,7 +39,7 @@ def postponed(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """The op's result, or `None` if it is more than a function of its operands."""
     home, given = default_graph(), ARGUMENTS.map(_constant, (args, kwargs))
     leaves = list(ARGUMENTS.leaves(given))
-    operands = [x for x in leaves if isinstance(x, Tensor) and x.value is None]
+    operands = [x for x in leaves if isinstance(x, Tensor) and x.constant is None]
     if any(callable(x) and not isinstance(x, type | DType) for x in leaves):
         return None  # it may use further tensors
     numbers = [home.count_stream() for _ in range(8)]  # for its random ops

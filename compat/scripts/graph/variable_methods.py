@@ -1,6 +1,5 @@
 """The ways in which a program updates a variable or a part of it."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -86,10 +85,8 @@ def count_up_to(ref: Variable, limit: int, name: str | None = None) -> Tensor:
     return result
 
 
-def _value(self: Variable) -> Any:
-    """A program calls `variable.value()`, where the tracer asks any tensor for its constant."""
-    is_ours = str(sys._getframe(1).f_globals.get("__name__")).startswith("torchtfutil.")
-    return None if is_ours else self.read_value  # type: ignore[attr-defined]
+def _read(self: Variable) -> Tensor:
+    return _identity(self, name="read" if tracer.in_program() else None)
 
 
 _MEMBERS: dict[str, Any] = {
@@ -98,8 +95,7 @@ _MEMBERS: dict[str, Any] = {
     "__getitem__": _part,
     "count_up_to": count_up_to,
     "sparse_read": lambda self, indices, name=None: _gather(self, indices, name=name),
-    "read_value": lambda self: _identity(self, name="read" if tracer.in_program() else None),
-    "value": property(_value, lambda self, value: None),
+    **dict.fromkeys(("read_value", "value"), _read),
 }
 for _kind in ("scatter_nd_update", "scatter_nd_add", "scatter_nd_sub"):
     _MEMBERS[_kind] = program(_kind)(_element_update(_kind))

@@ -63,7 +63,7 @@ class RuleOptimizer(Optimizer):
         powers = {key: self._get_non_slot_variable(f"{key}_power") for key in self._RULE.POWERS}
         given = {k: convert(getattr(self, v + self._ENDING)) for k, v in self._attributes().items()}
         # A number need not go to the device and back.
-        settings = {key: x if x.value is None else x.value.item() for key, x in given.items()}
+        settings = {key: x if x.constant is None else x.constant.item() for key, x in given.items()}
         return RuleUpdate(self._RULE, variables, slots, powers, settings, is_whole_step)
 
     def _is_plain(self, *further_hooks: str) -> bool:

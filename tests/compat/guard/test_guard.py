@@ -43,7 +43,7 @@ ONES = np.ones([1, 3])
         "(lambda: 0).__globals__",
         "(i for i in ()).gi_frame",
         "'{0.__globals__}'.format(tf.cast)",
-        "tf.constant(1).value",
+        "tf.constant(1).constant",
         "tf.float32.torch",
         "tf.cast.extra = 1",
         "globals()['<guard>'] = None",
