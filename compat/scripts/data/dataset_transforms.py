@@ -62,7 +62,7 @@ def enumerate_dataset(start: Any = 0) -> Transformation:
 
 @experimental()
 def ignore_errors() -> Transformation:
-    return lambda dataset: dataset._followed_by("IgnoreErrors", streams.without_errors)
+    return lambda dataset: dataset._with_stream("IgnoreErrors", streams.without_errors)
 
 
 @experimental()

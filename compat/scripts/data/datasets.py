@@ -122,7 +122,7 @@ class Dataset(DatasetNode):
             return x
 
         function = TracedFunction.of(predicate, self.element_spec, verdict)
-        return self._followed_by("Filter", streams.filtered, function, own_marks=function.marks)
+        return self._with_stream("Filter", streams.filtered, function, own_marks=function.marks)
 
     map_with_legacy_function, filter_with_legacy_function = map, filter
 
@@ -160,7 +160,7 @@ class Dataset(DatasetNode):
         seeds = seed_of(seed, "ShuffleDataset")
         args = (setting(buffer_size, "buffer_size", 1), seeds, each_pass)
         traits = {"handover": Handover.IF_COSTLY, "own_marks": Mark.SHARED}
-        return self._followed_by("Shuffle", streams.shuffled, *args, **traits)
+        return self._with_stream("Shuffle", streams.shuffled, *args, **traits)
 
     def repeat(self, count: Any = None) -> "Dataset":
         def make(source: Stage, count: int) -> Stage:
@@ -169,17 +169,13 @@ class Dataset(DatasetNode):
                 return repeated(Handover.UNALIGNED, Mark.SHARED | Mark.ENDLESS)
             return repeated(Handover.IF_COSTLY, Mark.SHARED if count > 1 else Mark.NONE)
 
-        return self._followed_by_stage("Repeat", make, -1 if count is None else count)
+        return self._with_stage("Repeat", make, -1 if count is None else count)
 
     def take(self, count: Any) -> "Dataset":
-        return self._followed_by_stage(
-            "Take", lambda x, n: _sliced(x, 0, None if n < 0 else n, 1), count
-        )
+        return self._with_stage("Take", lambda x, n: _sliced(x, 0, None if n < 0 else n, 1), count)
 
     def skip(self, count: Any) -> "Dataset":
-        return self._followed_by_stage(
-            "Skip", lambda x, n: _sliced(x, n, 0 if n < 0 else None, 1), count
-        )
+        return self._with_stage("Skip", lambda x, n: _sliced(x, n, 0 if n < 0 else None, 1), count)
 
     def shard(self, num_shards: Any, index: Any) -> "Dataset":
         def make(source: Stage, count: int, index: int) -> Stage:
@@ -189,7 +185,7 @@ class Dataset(DatasetNode):
             marks = Mark.WHOLE if is_by_rank else Mark.NONE
             return replace(_sliced(source, index, None, count), own_marks=marks)
 
-        return self._followed_by_stage("Shard", make, num_shards, index)
+        return self._with_stage("Shard", make, num_shards, index)
 
     @_in_its_graph
     def batch(self, batch_size: Any, drop_remainder: Any = False) -> "Dataset":
@@ -234,9 +230,7 @@ class Dataset(DatasetNode):
     def cache(self, filename: Any = "") -> "Dataset":
         if isinstance(filename, Tensor) or filename:
             warn("Dataset.cache keeps its elements in memory here, and writes no file.")
-        return self._followed_by_stage(
-            "Cache", lambda x: Stage(streams.cached, (x, {}), Handover.ALWAYS)
-        )
+        return self._with_stage("Cache", lambda x: Stage(streams.cached, (x, {}), Handover.ALWAYS))
 
     @_in_its_graph
     def concatenate(self, dataset: "Dataset") -> "Dataset":
@@ -249,7 +243,7 @@ class Dataset(DatasetNode):
     @_in_its_graph
     def prefetch(self, buffer_size: Any) -> "Dataset":
         size = setting(AUTOTUNE if buffer_size is None else buffer_size, "buffer_size", AUTOTUNE)
-        return self._followed_by("Prefetch", streams.prefetched, size, handover=Handover.ALWAYS)
+        return self._with_stream("Prefetch", streams.prefetched, size, handover=Handover.ALWAYS)
 
     def apply(self, transformation_func: Callable[["Dataset"], Any]) -> "Dataset":
         if not isinstance(dataset := transformation_func(self), Dataset):
@@ -260,9 +254,8 @@ class Dataset(DatasetNode):
     def with_options(self, options: "Options") -> "Dataset":
         choice = options.experimental_distribute.auto_shard
         marks = Mark.NONE if choice is None else Mark.SHARED if choice else Mark.WHOLE
-        return self._followed_by(
-            "Options", streams.unchanged, handover=Handover.ALWAYS, own_marks=marks
-        )
+        traits = {"handover": Handover.ALWAYS, "own_marks": marks}
+        return self._with_stream("Options", streams.unchanged, **traits)
 
     make_one_shot_iterator = iterators.make_one_shot_iterator
     make_initializable_iterator = iterators.make_initializable_iterator
@@ -278,12 +271,12 @@ class Dataset(DatasetNode):
     def __repr__(self) -> str:
         return f"<Dataset shapes: {self.output_shapes}, types: {self.output_types}>"
 
-    def _followed_by(self, op: str, function: Any, *args: Any, **traits: Any) -> "Dataset":
+    def _with_stream(self, op: str, function: Any, *args: Any, **traits: Any) -> "Dataset":
         """As `derived`, for a transformation that keeps the elements' types and shapes."""
         return derived(op, self.element_spec, function, self, *args, **traits)
 
     @_in_its_graph
-    def _followed_by_stage(self, op: str, make: Callable[..., Stage], *counts: Any) -> "Dataset":
+    def _with_stage(self, op: str, make: Callable[..., Stage], *counts: Any) -> "Dataset":
         """For a stage whose traits depend on the values of `counts`."""
         settings = [setting(each, "A count") for each in counts]
         return Dataset(self.element_spec, stage_node(op, make, self, *settings))

@@ -49,23 +49,22 @@ def _leading_text(array: np.ndarray, count: int, is_inner: bool = False) -> str:
     return rows if is_inner else rows + more
 
 
-def _abridged_text(array: np.ndarray, count: int, depth: int = 1) -> str:
+def _abridged(array: np.ndarray, count: int, depth: int = 1) -> str:
     """The first and the last `count` along each axis."""
     if array.ndim == 0:
-        return (
-            f'"{_element_text(array[()])}"' if array.dtype == object else _element_text(array[()])
-        )
+        text = _element_text(array[()])
+        return f'"{text}"' if array.dtype == object else text
     is_whole = not 0 <= 2 * count < len(array)
     shown = range(len(array)) if is_whole else [*range(count), None, *range(-count, 0)]
     parts = (
-        "..." if row is None else _abridged_text(array[row, ...], count, depth + 1) for row in shown
+        "..." if row is None else _abridged(array[row, ...], count, depth + 1) for row in shown
     )
     gap = "\n" * (array.ndim - 1) + " " * (depth if array.ndim > 1 else 1)
     return f"[{gap.join(parts)}]"
 
 
 def _filled(pieces: Sequence[str], values: Sequence[Any], count: int) -> Strings:
-    texts = [_abridged_text(_array(value), count) for value in values]
+    texts = [_abridged(_array(value), count) for value in values]
     return strings("".join(itertools.chain(*zip(pieces, [*texts, ""], strict=True))))
 
 

@@ -98,10 +98,8 @@ class Supervisor:
             session_starts.refuse_cluster()
         self._graph = graph = graph or default_graph()
         with graph.as_default():
-            self.ready_op, self.init_op = (
-                _or_default("ready_op", ready_op),
-                _or_default("init_op", init_op),
-            )
+            self.ready_op = _or_default("ready_op", ready_op)
+            self.init_op = _or_default("init_op", init_op)
             self.ready_for_local_init_op = _or_default(
                 "ready_for_local_init_op", ready_for_local_init_op
             )
