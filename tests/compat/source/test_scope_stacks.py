@@ -74,7 +74,7 @@ def test_reuse_that_is_switched_on_outlasts_a_name_scope():
     assert load_source(body).module(torch.zeros(1, 3)).tolist() == [[1, 1, 1]]
 
 
-@pytest.mark.parametrize("read", ["tf.get_variable_scope().record", "x.op.result", "x.op.run"])
+@pytest.mark.parametrize("read", ["tf.get_variable_scope().record", "x.op.result", "x.op.home"])
 def test_source_reaches_only_what_is_exposed(read):
     with pytest.raises(tfutil.Error, match="tried to read the attribute"):
         load_source(f"{read}\nreturn x")
