@@ -64,14 +64,17 @@ def attribute(graph: fx.Graph, value: Any) -> fx.Node:
     return node
 
 
-def needed_for(results: Iterable[fx.Node], given: Container[fx.Node] = ()) -> set[fx.Node]:
+def needed_for(
+    results: Iterable[fx.Node], given: Container[fx.Node] = (), with_controls: bool = True
+) -> set[fx.Node]:
     """What TensorFlow would run to fetch these nodes, if it had the `given` ones."""
     needed: set[fx.Node] = set()
     pending = list(results)
     while pending:
         if (node := pending.pop()) not in needed and node not in given:
             needed.add(node)
-            pending += [*node.all_input_nodes, *node.meta.get("after", ())]
+            pending += node.all_input_nodes
+            pending += node.meta.get("after", ()) if with_controls else ()
     return needed
 
 

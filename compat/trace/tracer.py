@@ -259,7 +259,7 @@ def static_value(x: Tensor) -> torch.Tensor | None:
     """Its value, if that is known now. What a program's constant comes from can then not be fed."""
     if x.known is None or x.node is None:
         return x.constant
-    for node in needed_for([x.node]):
+    for node in needed_for([x.node], with_controls=False):
         node.meta["is_fixed"] = True
     return x.known
 

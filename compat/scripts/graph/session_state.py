@@ -69,7 +69,8 @@ class SessionState(GraphStore):
         return self._values[name]
 
     def readable(self, name: str) -> torch.Tensor:
-        if name not in self._initialized:
+        # As in TensorFlow, an empty variable needs no initializer.
+        if name not in self._initialized and self.variable(name).numel():
             raise FailedPreconditionError.of(
                 f"Attempting to use uninitialized value {name}. Run its initializer, such as "
                 "tf.global_variables_initializer(), or restore it first."

@@ -164,3 +164,23 @@ def test_a_fetched_array_of_one_number_converts_as_under_the_old_numpy():
     assert (float(x), int(x * 2), repr(x)) == (2.5, 5, repr(np.float32([[2.5]])))
     assert type(x.mean()) is np.float32
     assert type(x + np.ones(2)) is type(pickle.loads(pickle.dumps(x))) is np.ndarray
+
+
+def test_a_shape_under_a_control_dependency_leaves_that_feedable():
+    def program(tf):
+        level, kept = tf.placeholder(tf.float32, []), tf.Variable(0.0)
+        with tf.control_dependencies([kept.assign(level)]):
+            grid = tf.reshape(tf.ones([6]) * kept, tf.constant([2, 3]))
+        session = tf.Session()
+        session.run(kept.initializer)
+        return session.run(grid, {level: 2})
+
+    assert_program_parity(program)
+
+
+def test_an_empty_variable_needs_no_initializer():
+    def program(tf):
+        rows = tf.Variable(np.zeros([0, 1], np.float32))
+        return tf.Session().run(tf.concat([rows, [[1.0]]], 0))
+
+    assert_program_parity(program)
