@@ -17,6 +17,7 @@ from torchtfutil.compat.kernels import control_kernels
 from torchtfutil.compat.kernels.tuned import winograd
 from torchtfutil.compat.kernels.tuned.magnitudes import is_moderate
 from torchtfutil.compat.passes import (
+    box_filters,
     channelwise,
     folds,
     idioms,
@@ -146,6 +147,8 @@ def restructure(graph: fx.Graph, mode: Mode, portable: bool) -> None:
     rules(graph)
     rules += idioms.rules
     rules(graph)
+    if mode.differentiable and is_single:
+        box_filters.rules(graph)
     if not (mode.differentiable or mode.autocast or portable):
         (rules + idioms.inference_rules)(graph)
 

@@ -3,10 +3,12 @@
 torch's own second derivative convolves with kernels as large as the image, one group at a time.
 """
 
+import itertools
 from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchtfutil.base.torch_internals import is_batched
@@ -19,6 +21,7 @@ from torchtfutil.compat.kernels.window_kernels import Geometry
 # The sum of `y * convolve(x, w)` is linear in each of x, w and y. Its derivative by one of them is
 # a function of the other two, and the derivatives of these three functions are each other.
 _X, _W, _Y = range(3)
+_MIN_PHASE_CHANNELS = 128
 
 
 class _Direct(Geometry):
@@ -69,10 +72,51 @@ def _compute(wanted: int, given: dict[int, Tensor], geometry: Geometry, shapes: 
     y = given[_Y]
     if wanted == _X:
         return _adjoint(y, given[_W], geometry, shapes[_X])
-    g, like_w = geometry, y.new_empty(()).expand(shapes[_W])
+    x, like_w = given[_X], y.new_empty(()).expand(shapes[_W])
+    fits_tiles = (
+        _suits_winograd(x, like_w, geometry) and y.shape[2] % winograd.rows_per_tile(3) == 0
+    )
+    if fits_tiles and not is_batched(y) and winograd.suits_image(x) and winograd.suits_image(y):
+        return _by_filter_in_rows(x, y, like_w, geometry)
+    if _suits_phases(x, y, like_w, geometry):
+        return _by_filter_in_phases(*((y, x) if geometry.transposed else (x, y)), like_w, geometry)
+    return _by_filter(x, y, like_w, geometry)
+
+
+def _by_filter(x: Tensor, y: Tensor, like_w: Tensor, g: Geometry) -> Tensor:
     options = (g.strides, g.padding, g.dilations, g.transposed, g.spare, g.groups)
     only_w = (False, True, False)
-    return torch.ops.aten.convolution_backward(y, given[_X], like_w, None, *options, only_w)[1]
+    return torch.ops.aten.convolution_backward(y, x, like_w, None, *options, only_w)[1]
+
+
+def _by_filter_in_rows(x: Tensor, y: Tensor, like_w: Tensor, g: Geometry) -> Tensor:
+    """Winograd's method is linear in the filter too, so this is its three steps backwards."""
+    (down, across), row = g.padding, like_w[:, :, :1]
+    images = winograd.transform_rows(F.pad(x, (0, 0, down, down)), 3)
+    pairs = zip(images, winograd.spread_rows(y, 3), strict=True)
+    parts = [_by_filter(*pair, row, replace(g, padding=[0, across])) for pair in pairs]
+    mixed = torch.stack([each[:, :, 0].transpose(1, 2) for each in parts])
+    return torch.tensordot(winograd.matrices(3).taps, mixed, ([0], [0])).permute(1, 3, 0, 2)
+
+
+def _suits_phases(x: Tensor, y: Tensor, w: Tensor, g: Geometry) -> bool:
+    is_plain = (*g.strides, *g.dilations, g.groups) == (2, 2, 1, 1, 1) and min(w.shape[2:]) > 1
+    is_large = min(w.shape[:2]) >= _MIN_PHASE_CHANNELS and x.numel() > 0
+    return is_plain and is_large and x.is_cpu and not (is_batched(x) or is_batched(y))
+
+
+def _by_filter_in_phases(fine: Tensor, coarse: Tensor, like_w: Tensor, g: Geometry) -> Tensor:
+    """Every second tap meets every second pixel. With a stride, oneDNN can take twice as long."""
+    down, across = g.padding
+    fine = F.pad(fine, (across, across, down, down)) if down or across else fine
+    result = torch.empty(like_w.shape, dtype=like_w.dtype, device=like_w.device)
+    plain = Geometry(False, (1, 1), (0, 0), (1, 1), (0, 0), 1)
+    for row, column in itertools.product(range(2), repeat=2):
+        taps = result[:, :, row::2, column::2]
+        height, width = (coarse.shape[axis] + taps.shape[axis] - 1 for axis in (2, 3))
+        seen = fine[:, :, row::2, column::2][:, :, :height, :width]
+        taps.copy_(_by_filter(channels_last(seen), coarse, taps, plain))
+    return result
 
 
 def _suits_winograd(x: Tensor, w: Tensor, g: Geometry) -> bool:

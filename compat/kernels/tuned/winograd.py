@@ -101,3 +101,13 @@ def restore_rows(products: list[Tensor], taps: int) -> Tensor:
     tiles = torch.stack([each.permute(0, 2, 3, 1).flatten(2) for each in products], 2).flatten(0, 1)
     lines = torch.bmm(matrices(taps).outputs.expand(len(tiles), -1, -1), tiles)
     return lines.view(batch, -1, width, channels).permute(0, 3, 1, 2)
+
+
+def spread_rows(y: Tensor, taps: int) -> list[Tensor]:
+    """The adjoint of `restore_rows`."""
+    batch, channels, _, width = y.shape
+    tiles = y.permute(0, 2, 3, 1).reshape(-1, rows_per_tile(taps), width * channels)
+    mixed = y.new_empty(TILE, len(tiles), width * channels)
+    for tile, result in zip(tiles, mixed.unbind(1), strict=True):
+        torch.mm(matrices(taps).outputs.T, tile, out=result)
+    return list(mixed.view(TILE, batch, -1, width, channels).permute(0, 1, 4, 2, 3))

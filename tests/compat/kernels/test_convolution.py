@@ -143,19 +143,38 @@ def test_derivatives_match_finite_differences(rank, groups, gap, transposed):
 
 
 @pytest.mark.parametrize("padding", ["SAME", ((0, 0), (2, 2)), ((3, 3), (0, 1))])
-def test_derivatives_by_winograd_match_torchs_in_float64(padding):
+@pytest.mark.parametrize("height", [34, 35, 36])
+def test_derivatives_by_winograd_match_torchs_in_float64(padding, height):
     def both_orders(x, w, *apply):
         y = window_kernels.convolve(x, w, (1, 1), padding, (1, 1), *apply)
         first = torch.autograd.grad(y.sin().sum(), (x, w), create_graph=True)
         return y, *first, *torch.autograd.grad(first[0].square().sum(), (x, w))
 
-    x, w = torch.randn(2, 48, 35, 34), torch.randn(50, 48, 3, 3) / 20
+    x, w = torch.randn(2, 48, height, 34), torch.randn(50, 48, 3, 3) / 20
     expected = both_orders(x.double().requires_grad_(), w.double().requires_grad_())
-    with mock.patch.object(winograd, "restore_rows", wraps=winograd.restore_rows) as used:
+    with (
+        mock.patch.object(winograd, "restore_rows", wraps=winograd.restore_rows) as used,
+        mock.patch.object(winograd, "spread_rows", wraps=winograd.spread_rows) as for_filter,
+    ):
         results = both_orders(x.requires_grad_(), w.requires_grad_(), derivatives.convolve)
-    assert used.called
+    assert used.called and for_filter.called == (results[0].shape[2] in (32, 36))
     for got, exact in zip(results, expected, strict=True):
         assert_close(got.numpy(force=True), exact.numpy(force=True))
+
+
+@pytest.mark.parametrize("padding", ["SAME", ((0, 0), (0, 0)), ((1, 1), (2, 2))])
+@pytest.mark.parametrize(("taps", "size"), [(2, 6), (3, 8), (3, 9), (4, 8), (5, 7)])
+def test_a_strided_filters_gradient_in_phases_is_torchs(padding, taps, size, monkeypatch):
+    def slope(*apply):
+        options = (2, 2), padding, (1, 1), *apply
+        y = window_kernels.convolve(x, w, *options).sin()
+        y = window_kernels.convolve_transposed(y, w, x.shape, *options)
+        return torch.autograd.grad(y.sin().sum(), w)
+
+    monkeypatch.setattr(derivatives, "_MIN_PHASE_CHANNELS", 1)
+    x = torch.randn(2, 3, size, size + 1, dtype=torch.float64)
+    w = torch.randn(4, 3, taps, taps, dtype=torch.float64, requires_grad=True)
+    torch.testing.assert_close(slope(derivatives.convolve), slope())
 
 
 def test_a_gradient_penalty_uses_no_large_kernel_and_no_needless_gradient(critic):

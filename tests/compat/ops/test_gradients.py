@@ -43,6 +43,10 @@ def test_matches_tensorflow(body):
     assert_op_parity(f"w = tf.get_variable('w', [3, 3])\n{body}", x=(2, 3), y=(3,))
 
 
+def test_hessians():
+    assert_op_parity("x @ tf.hessians(tf.sin(y * y[0]), y)[0]", gradients=False, x=(2, 3), y=(3,))
+
+
 NOISY_COMPONENT = """
 import tensorflow as tf, dnnlib.tflib as tflib
 

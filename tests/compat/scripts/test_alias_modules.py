@@ -126,6 +126,7 @@ def test_any_use_of_what_we_lack_is_an_error(use, tf):
 
 
 def test_an_error_that_the_program_swallows_is_logged(tf, caplog):
+    caplog.set_level("WARNING", "tensorflow")  # a real TensorFlow shares that logger
     line = sys._getframe().f_lineno + 2
     try:
         tf.tpu.rewrite()
