@@ -19,6 +19,8 @@ from torchtfutil.compat.passes import edits
 from torchtfutil.compat.passes.edits import Need, Rules, insert, insert_constant, number
 
 rules = Rules()
+#: The blur costs by the channel, and the savings grow with inputs times outputs.
+MIN_CHANNELS = 48
 
 _ENDS, _ALL = (slice(1, None), slice(None, -1)), slice(None)
 _SHIFTS = Counter(repr((rows, columns, _ALL, _ALL)) for rows in _ENDS for columns in _ENDS)
@@ -33,6 +35,8 @@ def _terms(node: Any) -> list[Any]:
 def _factors(place: fx.Node, w: fx.Node, channels: Any) -> tuple[fx.Node, fx.Node] | None:
     """The 3 x 3 filter and the depthwise blur that `w` is made of."""
     if not (calls(w, torch.permute) and w.args[1] == (3, 2, 0, 1) and dims(w)[2:] == (4, 4)):
+        return None
+    if min(dims(w)[0] or 0, dims(w)[1] or 0) < MIN_CHANNELS:
         return None
     total, gain = arguments(w)[0], 1.0
     if calls(total, torch.mul) and (factor := number(total.args[1])) is not None:

@@ -5,6 +5,7 @@ from program_support import assert_program_parity
 from support import GRADIENT_TOLERANCE, randn
 
 from torchtfutil.compat.kernels import window_kernels
+from torchtfutil.compat.passes import box_filters
 
 
 def blurred(tf, w, last):
@@ -16,7 +17,9 @@ def blurred(tf, w, last):
     ("height", "last", "is_rewritten"),
     [(6, slice(None, -1), True), (7, slice(None, -1), False), (6, slice(1, None), False)],
 )
-def test_two_derivatives_are_tensorflows(height, last, is_rewritten):
+def test_two_derivatives_are_tensorflows(height, last, is_rewritten, monkeypatch):
+    monkeypatch.setattr(box_filters, "MIN_CHANNELS", 0)
+
     def program(tf):
         x = tf.placeholder(tf.float32, [None, height, 4, 3])
         down, up = (tf.Variable(randn(3, 3, 3, 5, seed=seed) / 4) for seed in (1, 2))
