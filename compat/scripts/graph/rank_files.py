@@ -15,8 +15,8 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -127,6 +127,24 @@ class _Files:
             function(copy, ignore_errors=True)
 
 
+class _Entries(AbstractContextManager[Any]):
+    """What `os.scandir` gives."""
+
+    def __init__(self, entries: Iterable[Any]) -> None:
+        self._entries = iter(entries)
+
+    def __iter__(self) -> "_Entries":
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._entries)
+
+    def close(self, *exception: object) -> None:
+        self._entries = iter(())
+
+    __exit__ = close
+
+
 def share() -> None:
     files = _Files()
     atexit.register(files.finish)
@@ -154,9 +172,18 @@ def share() -> None:
         elif not (files.copy_of(src) and _is_for_program()):
             real(src, dst, **kwargs)
 
+    def listing(real: Any, path: Any = ".") -> Any:
+        """With the files that this rank has written sooner than rank 0."""
+        if not ((copies := files.copy_of(path)) and copies.is_dir()):
+            return real(path)
+        entries = [*real(copies), *real(path)]
+        named = {getattr(each, "name", each): each for each in entries}
+        return list(named) if real.__name__ == "listdir" else _Entries(named.values())
+
     builtins.open = io.open = functools.partial(opening, io.open)
     wrappers: Any = {
         "stat chmod utime": looking,
+        "listdir scandir": listing,
         "remove unlink": removing,
         "rename replace": moving,
     }

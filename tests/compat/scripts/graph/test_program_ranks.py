@@ -35,8 +35,10 @@ with tf.Session() as session:
     seen["end"] = [x.tolist() for x in session.run(model)]
     seen["own"] = [session.run(batch).tolist(), np.random.rand(), random.random()]
 
+time.sleep(0.2 * (1 - rank))  # so that rank 1 cannot rely on rank 0's files
 with open(folder + "/part", "wb") as file:
     pickle.dump(rank, file)
+assert glob.glob(folder + "/par*") == [folder + "/part"] and "part" in os.listdir(folder)
 os.replace(folder + "/part", folder + "/snapshot.pkl")
 shutil.copy(folder + "/snapshot.pkl", folder + "/copy.pkl")
 with open(folder + "/copy.pkl", "rb") as file:
