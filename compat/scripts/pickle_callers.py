@@ -1,7 +1,6 @@
 """Telling a library that unpickles its own data from code that may hold a stranger's file."""
 
-import sys
-from types import FrameType
+from torchtfutil.compat.scripts.call_stack import caller_of, is_in, module_of
 
 # These read only what they wrote: messages between their processes, and their caches. A library
 # that opens a file for its caller, as NumPy, pandas and joblib do, must never be listed.
@@ -23,27 +22,12 @@ _READERS = frozenset(("load", "loads", "find_class"))
 
 def caller() -> str:
     """The name of the module that is unpickling."""
-    return _module_of(_calling_frame())
+    return module_of(caller_of(_RELAYS))
 
 
 def is_self_contained() -> bool:
     """Whether the code that is unpickling reads its own data."""
-    frame = _calling_frame()
+    frame = caller_of(_RELAYS)
     # A pool may be running `pickle.loads` as a user's task. Then its code does not name it.
     names_a_reader = not _READERS.isdisjoint(frame.f_code.co_names)
-    return names_a_reader and _is_in(frame, _SELF_CONTAINED)
-
-
-def _calling_frame() -> FrameType:
-    frame = sys._getframe()
-    while frame.f_back is not None and _is_in(frame, _RELAYS):
-        frame = frame.f_back
-    return frame
-
-
-def _module_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
-
-
-def _is_in(frame: FrameType, packages: tuple[str, ...]) -> bool:
-    return f"{_module_of(frame)}.".startswith(tuple(f"{each}." for each in packages))
+    return names_a_reader and is_in(frame, _SELF_CONTAINED)

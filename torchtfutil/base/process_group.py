@@ -102,9 +102,14 @@ def _name_of_attempt(store: Any, rank: int, size: int) -> str:
     return own
 
 
+def is_one_of_several() -> bool:
+    """Whether torchrun has started other ranks, joined or not."""
+    return os.environ.get("WORLD_SIZE", "1") != "1"
+
+
 def require_group() -> None:
     """Without the group, each rank would train alone and take itself for rank 0."""
-    if os.environ.get("WORLD_SIZE", "1") != "1" and not _has_group():
+    if is_one_of_several() and not _has_group():
         raise Error(
             "This process is one of several, but has not joined them. Call init_tf() first."
         )

@@ -87,13 +87,9 @@ def transform_filter(w: Tensor) -> list[Tensor]:
 
 def transform_rows(x: Tensor, taps: int) -> list[Tensor]:
     """`TILE` images with one row for each tile of each sample."""
-    batch, channels, _, width = x.shape
     lines = x.permute(0, 2, 3, 1).flatten(2)
     tiles = lines.unfold(1, TILE, rows_per_tile(taps)).flatten(0, 1).transpose(1, 2)
-    mixed = x.new_empty(TILE, len(tiles), width * channels)
-    for tile, result in zip(tiles, mixed.unbind(1), strict=True):
-        torch.mm(matrices(taps).inputs, tile, out=result)
-    return list(mixed.view(TILE, batch, -1, width, channels).permute(0, 1, 4, 2, 3))
+    return _mix_rows(matrices(taps).inputs, tiles, x.shape)
 
 
 def restore_rows(products: list[Tensor], taps: int) -> Tensor:
@@ -105,9 +101,14 @@ def restore_rows(products: list[Tensor], taps: int) -> Tensor:
 
 def spread_rows(y: Tensor, taps: int) -> list[Tensor]:
     """The adjoint of `restore_rows`."""
-    batch, channels, _, width = y.shape
+    _, channels, _, width = y.shape
     tiles = y.permute(0, 2, 3, 1).reshape(-1, rows_per_tile(taps), width * channels)
-    mixed = y.new_empty(TILE, len(tiles), width * channels)
+    return _mix_rows(matrices(taps).outputs.T, tiles, y.shape)
+
+
+def _mix_rows(matrix: Tensor, tiles: Tensor, shape: torch.Size) -> list[Tensor]:
+    batch, channels, _, width = shape
+    mixed = tiles.new_empty(TILE, len(tiles), width * channels)
     for tile, result in zip(tiles, mixed.unbind(1), strict=True):
-        torch.mm(matrices(taps).outputs.T, tile, out=result)
+        torch.mm(matrix, tile, out=result)
     return list(mixed.view(TILE, batch, -1, width, channels).permute(0, 1, 4, 2, 3))

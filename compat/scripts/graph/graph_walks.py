@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from torch import fx
-
 from torchtfutil.base.structures import TUPLES
 from torchtfutil.compat.ir.blocks import accessed
+from torchtfutil.compat.ir.fx_nodes import needed_for
 from torchtfutil.compat.kernels.value_kernels import read_variable
 from torchtfutil.compat.scripts.graph.program_graph import default_graph
 from torchtfutil.compat.scripts.program_names import program
@@ -21,12 +20,7 @@ def get_walks_intersection_ops(forward_seed_ops: Any, backward_seed_ops: Any) ->
     variables = {
         (trace.path_to(x.store), x.local_name): x for x in sources if isinstance(x, Variable)
     }
-    reached: set[fx.Node] = set()
-    pending = [x.node for x in ends if x.node is not None]
-    while pending:
-        if (node := pending.pop()) not in reached:
-            reached.add(node)
-            pending += node.all_input_nodes
+    reached = needed_for((x.node for x in ends if x.node is not None), with_controls=False)
     between, found = {x.node for x in sources} & reached, list[Any]()
     for node in sorted(reached):
         read = [variables[k] for k in accessed(node, read_variable, "reads") if k in variables]

@@ -22,6 +22,7 @@ from types import FrameType
 from typing import Any
 
 from torchtfutil.base import process_group
+from torchtfutil.compat.scripts.call_stack import caller_of, is_in
 
 _PATIENCE = 30  # seconds, after which a rank takes a folder for one that it alone makes
 _COPY_AGE = 300  # seconds, after which rank 0's file takes the place of a copy
@@ -97,9 +98,9 @@ class _Files:
 
     def together(self, function: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> None:
         """Rank 0 acts once all have looked at the folders, and all get its outcome."""
-        act, caller = functools.partial(function, path, *args, **kwargs), _caller()
+        act, caller = functools.partial(function, path, *args, **kwargs), caller_of(_RELAYS)
         full = Path(os.path.abspath(os.fsdecode(path)))
-        if _is_in(caller, ("tempfile",)):
+        if is_in(caller, ("tempfile",)):
             self.own_folders.append(full)
         is_own = full.is_relative_to(self.copies) or any(map(full.is_relative_to, self.own_folders))
         if is_own or not _is_program(caller) or os.getpid() != self.pid:
@@ -192,26 +193,15 @@ def share() -> None:
             setattr(os, name, functools.partial(wrapper, getattr(os, name)))
 
 
-def _is_in(frame: FrameType, packages: tuple[str, ...]) -> bool:
-    return f"{frame.f_globals.get('__name__')}.".startswith(tuple(f"{x}." for x in packages))
-
-
 def _is_program(frame: FrameType) -> bool:
-    return not (frame.f_code.co_filename.startswith(_LIBRARIES) or _is_in(frame, ("torchtfutil",)))
-
-
-def _caller() -> FrameType:
-    frame = sys._getframe()
-    while frame.f_back is not None and _is_in(frame, _RELAYS):
-        frame = frame.f_back
-    return frame
+    return not (frame.f_code.co_filename.startswith(_LIBRARIES) or is_in(frame, ("torchtfutil",)))
 
 
 def _is_for_program() -> bool:
     """Pillow and NumPy write for it too."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and not _is_program(frame):
-        if _is_in(frame, _LEFT_ALONE):
+        if is_in(frame, _LEFT_ALONE):
             return False
         frame = frame.f_back
     return True

@@ -2,7 +2,6 @@
 
 import functools
 import multiprocessing
-import os
 import random
 from typing import Any
 
@@ -17,7 +16,7 @@ from torchtfutil.state.session import Session
 @functools.cache
 def join() -> None:
     """`torchtfutil run` calls it at once, and otherwise the first session does."""
-    if os.environ.get("WORLD_SIZE", "1") == "1" or multiprocessing.parent_process():
+    if not process_group.is_one_of_several() or multiprocessing.parent_process():
         return
     process_group.join(Session().device)
     process_group.require_group()

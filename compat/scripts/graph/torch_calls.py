@@ -141,7 +141,9 @@ def _context(graph: Graph, traced: Traced, device: torch.device) -> Context:
     if getattr(session, "graph", None) is graph:
         state = session.state
     else:
-        state = vars(graph).setdefault("_state", SessionState(graph.trace.store, device))
+        if "_state" not in vars(graph):
+            vars(graph)["_state"] = SessionState(graph.trace.store, device)
+        state = vars(graph)["_state"]
     context = Context(state, device)
     for variable in traced.variables:
         if not state.is_initialized(variable) and variable.start_op is not None:

@@ -1,6 +1,5 @@
 """Averaging a program's gradients over the ranks of torchrun."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from torchtfutil.training.gradient_lists import Tensors
 
 def has_replicas() -> bool:
     """Also before this process has joined the others."""
-    return process_group.get_world_size() > 1 or os.environ.get("WORLD_SIZE", "1") != "1"
+    return process_group.get_world_size() > 1 or process_group.is_one_of_several()
 
 
 def mark_collective(x: Tensor) -> None:
