@@ -9,6 +9,7 @@ from tensorboard.compat.proto.attr_value_pb2 import AttrValue
 from torchtfutil.base.names import join_path
 from torchtfutil.compat.graphs import nodes
 from torchtfutil.compat.graphs.nodes import CONTROL, Damaged, Graph, Node, Ref, type_attr
+from torchtfutil.compat.graphs.result_names import RESULT_NAMES, first_result
 from torchtfutil.compat.ir import supervisor
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
@@ -17,19 +18,6 @@ _IFS = ("If", "StatelessIf")
 INLINED = (*_CALLS, *_IFS)
 _DEEPEST = 100
 _Result = tuple[Ref, int]  # a tensor and the number of its type
-
-_NORM_RESULTS = ("y", "batch_mean", "batch_variance", *(f"reserve_space_{n}" for n in "123"))
-# A function's body refers to an op's results by name, not number. Unlisted ops have one name.
-_RESULT_NAMES = {
-    **{f"FusedBatchNorm{version}": _NORM_RESULTS for version in ("", "V2", "V3")},
-    **dict.fromkeys(("TopK", "TopKV2"), ("values", "indices")),
-    "MaxPoolWithArgmax": ("output", "argmax"),
-    "Merge": ("output", "value_index"),
-    "Switch": ("output_false", "output_true"),
-    "Svd": ("s", "u", "v"),
-    "Unique": ("y", "idx"),
-    "ListDiff": ("out", "idx"),
-}
 
 
 def inlined(graph_def: Any) -> Graph:
@@ -116,6 +104,7 @@ class _Inliner:
         scope = scope if "PartitionedCall" in last else call.name
         ops = {each.name: each.op for each in function.node_def}
         names = {name: self.graph.free_name(join_path(scope, name)) for name in ops}
+        seen: dict[str, dict[str, int]] = {name: {} for name in ops}
 
         def parse(text: str) -> Ref:
             name, *rest = text.removeprefix("^").split(":")
@@ -125,8 +114,8 @@ class _Inliner:
                 raise Damaged(f"the function {function.signature.name} lacks {text!r}")
             if text.startswith("^"):
                 return Ref(names[name], CONTROL)
-            position = Ref.parse(text).output
-            return Ref(names[name], self._offset(ops[name], rest[0] if rest else "") + position)
+            first = first_result(self._result_names(ops[name]), "".join(rest[:1]), seen[name])
+            return Ref(names[name], first + Ref.parse(text).output)
 
         inner = set(names.values())
         for message in function.node_def:
@@ -144,8 +133,7 @@ class _Inliner:
         effects = [parse(f"^{name}").node for name in sorted(function.control_ret.values())]
         return results, effects
 
-    def _offset(self, op: str, result: str) -> int:
-        known = _RESULT_NAMES.get(op, ())
+    def _result_names(self, op: str) -> list[str]:
         if op in self.library:
-            known = tuple(each.name for each in self.library[op].signature.output_arg)
-        return known.index(result) if result in known else 0
+            return [each.name for each in self.library[op].signature.output_arg]
+        return RESULT_NAMES.get(op, [])

@@ -1,0 +1,48 @@
+"""The names of ops' results, by which the body of a function refers to them.
+
+A test compares this table with TensorFlow's definitions, and demands a line for each supported op
+that has several names. A list of results, such as that of `Split`, has one name.
+"""
+
+_STATISTICS = "y batch_mean batch_variance reserve_space_1 reserve_space_2 reserve_space_3"
+_BY_OPS = {
+    "BlockLSTM BlockLSTMV2 LSTMBlockCell": "i cs f o ci co h",
+    "CombinedNonMaxSuppression": "nmsed_boxes nmsed_scores nmsed_classes valid_detections",
+    "DecodeWav": "audio sample_rate",
+    "FusedBatchNorm FusedBatchNormV2": _STATISTICS.rpartition(" ")[0],
+    "FusedBatchNormV3": _STATISTICS,
+    "GRUBlockCell": "r u c h",
+    "ListDiff": "out idx",
+    "LogMatrixDeterminant": "sign log_abs_determinant",
+    "MaxPoolWithArgmax": "output argmax",
+    "Merge RefMerge": "output value_index",
+    "NonMaxSuppressionV4": "selected_indices valid_outputs",
+    "NonMaxSuppressionV5": "selected_indices selected_scores valid_outputs",
+    "Qr": "q r",
+    "SampleDistortedBoundingBox SampleDistortedBoundingBoxV2": "begin size bboxes",
+    "SelfAdjointEigV2": "e v",
+    "SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits": "loss backprop",
+    "StringSplit StringSplitV2": "indices values shape",
+    "Svd": "s u v",
+    "Switch RefSwitch": "output_false output_true",
+    "TensorArrayConcat TensorArrayConcatV2 TensorArrayConcatV3": "value lengths",
+    "TensorArrayV3": "handle flow",
+    "TensorListConcat TensorListConcatV2": "tensor lengths",
+    "TensorListPopBack": "output_handle tensor",
+    "TopK TopKV2": "values indices",
+    "Unique UniqueV2": "y idx",
+    "UniqueWithCounts UniqueWithCountsV2": "y idx count",
+}
+RESULT_NAMES = {op: names.split() for ops, names in _BY_OPS.items() for op in ops.split()}
+# Nothing can be computed or fed under a negative number, so whatever needs it is refused.
+_UNKNOWN = -(10**12)
+
+
+def first_result(known: list[str], name: str, seen: dict[str, int]) -> int:
+    """The number of the first result that has this name.
+
+    Without `known` names a node should have only one. `seen` keeps those that it was given so far.
+    """
+    if known:
+        return known.index(name) if name in known else _UNKNOWN
+    return seen.setdefault(name, len(seen) * _UNKNOWN)
