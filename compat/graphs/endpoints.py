@@ -1,12 +1,20 @@
 """Choosing a graph's inputs and outputs: by name, from its signature, or from its structure."""
 
 import functools
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torchtfutil.base.errors import Error, listing, suggestion
 from torchtfutil.compat.graphs import node_tensors, nodes
-from torchtfutil.compat.graphs.forward_pass import SOURCES, ForwardPass, is_data, is_optional_data
+from torchtfutil.compat.graphs.forward_pass import (
+    ORIGINS,
+    SOURCES,
+    ForwardPass,
+    is_data,
+    is_optional_data,
+    is_origin,
+)
 from torchtfutil.compat.graphs.graph_file import GraphFile
 from torchtfutil.compat.graphs.nodes import Graph, Node, Ref
 
@@ -38,6 +46,8 @@ class Endpoints:
             return list(keys.items())
         found, is_certain = self._guess
         if not (is_certain and 0 < len(found) <= _MOST_OBVIOUS) or len(self.signatures) > 1:
+            if keys := self._keys("outputs"):
+                return list(keys.items())
             raise Error(
                 f"It is not clear which tensors of {self.file.path} are the network's outputs. "
                 f"Name them with outputs= (--output on the command line).{self.candidates()}"
@@ -45,26 +55,43 @@ class Endpoints:
         return [(str(ref), ref) for ref in found]
 
     def inputs(self, outputs: Iterable[Ref]) -> dict[str, Ref]:
+        """The numbers after the decoders if those can be fed, and otherwise the strings before."""
+        roots, keys = list(outputs), self._keys("inputs")
+        found = self._inputs(roots, self._numeric(keys), SOURCES, is_data)
+        if found == self._numeric(found) and not any(map(self._is_enclosed, found.values())):
+            return found
+        return self._inputs(roots, keys, ORIGINS, is_origin)
+
+    def _is_enclosed(self, ref: Ref) -> bool:
+        """Whether it is computed inside a loop or a branch."""
+        before = self.graph.ordered(
+            [ref.node], lambda n: () if n.op in ("Merge", *nodes.EXITS) else n.needs
+        )
+        return any(node.op in ("Enter", *nodes.SWITCHES) for node in before)
+
+    def _inputs(
+        self, roots: list[Ref], keys: dict[str, Ref], stops: re.Pattern[str], test: Any
+    ) -> dict[str, Ref]:
         """Those of the signature, then whatever else the outputs take from outside."""
-        keys = self._numeric(self._keys("inputs"))
-        roots = list(outputs)
-        needed = self.reached(roots, keys.values())
+        needed = self.reached(roots, keys.values(), stops)
         keys = {key: ref for key, ref in keys.items() if ref in needed}
-        others = [ref for ref in self.sources(needed) if ref not in keys.values()]
+        others = [ref for ref in self.sources(needed, test) if ref not in keys.values()]
         if not keys and not others:
             others = self.sources(needed, is_optional_data)
         return keys | {str(ref): ref for ref in others}
 
-    def reached(self, outputs: list[Ref], inputs: Iterable[Ref]) -> set[Ref]:
+    def reached(
+        self, outputs: list[Ref], inputs: Iterable[Ref], stops: re.Pattern[str] = SOURCES
+    ) -> set[Ref]:
         """The tensors that the outputs need, going back as far as the inputs or outside data."""
         cut = set(inputs)
 
         def needs(node: Node) -> list[str]:
-            refs = [] if SOURCES.match(node.op) else [*map(Ref, node.controls), *node.inputs]
+            refs = [] if stops.match(node.op) else [*map(Ref, node.controls), *node.inputs]
             return [ref.node for ref in refs if ref not in cut]
 
         between = self.graph.ordered((ref.node for ref in outputs if ref not in cut), needs)
-        return set(outputs).union(*(n.inputs for n in between if not SOURCES.match(n.op)))
+        return set(outputs).union(*(n.inputs for n in between if not stops.match(n.op)))
 
     def sources(
         self, refs: Iterable[Ref], test: Callable[[Graph, Node], bool] = is_data

@@ -9,9 +9,11 @@ from torchtfutil.compat.graphs.op_support import is_supported
 from torchtfutil.compat.ir import supervisor
 
 WEIGHTED = re.compile(r"Conv\dD|Depthwise|MatMul|Einsum")
+#: The ops whose values come from outside the graph.
+ORIGINS = re.compile(r"Placeholder(V2)?$|IteratorGetNext|QueueDequeue|Unstage")
+#: Where a network starts by default: at those, or after a decoder.
 SOURCES = re.compile(
-    r"Placeholder(V2)?$|IteratorGetNext|QueueDequeue|Unstage|Parse(Single)?Example"
-    r"|Decode(Jpeg|Png|Bmp|Gif|Image|Raw|AndCropJpeg)"
+    rf"{ORIGINS.pattern}|Parse(Single)?Example|Decode(Jpeg|Png|Bmp|Gif|Image|Raw|AndCropJpeg)"
 )
 _GRADIENTS = re.compile(r"(^|/)gradients(_\d+)?/|_grad/|(^|/)gradient_tape/")
 _ACTIVATIONS = ("Tanh", "Sigmoid", "Softmax")
@@ -25,12 +27,18 @@ _FINISHING = (
 _OUTPUT_NAME = re.compile(r"(?i)(?<![a-z])(out|outputs?|pred(s|ictions?)?|fake|generated)(?![a-z])")
 _BOOKKEEPING = re.compile(r"Summary|Apply|Enqueue|Save|Encode|Print|Dataset")
 _PLUMBING = re.compile(r"/(pred_id|switch_[tf])$|AssertGuard/")  # of tf.cond
+_READING_STRINGS = ("DecodeWav", "DecodeCSV", "StringToNumber")  # and none of the SOURCES
 _SINKS = (*nodes.ASSIGNMENTS, "Assert", "StringFormat")
 
 
 def is_data(graph: Graph, node: Node) -> bool:
     """Whether it comes from outside, and needs a value."""
     return bool(SOURCES.match(node.op)) and not is_training_flag(graph, node)
+
+
+def is_origin(graph: Graph, node: Node) -> bool:
+    """As `is_data`, for a network that holds its decoders."""
+    return bool(ORIGINS.match(node.op)) and is_data(graph, node)
 
 
 def is_optional_data(graph: Graph, node: Node) -> bool:
@@ -103,7 +111,7 @@ class ForwardPass:
                 continue
             if node_tensors.type_of(self.graph, Ref(node.name)) == nodes.STRING:
                 continue
-            if node.name in self.starts:
+            if node.name in self.starts or node.op in _READING_STRINGS:
                 found[node.name] = False
             elif before and (is_supported(node.op) or not _BOOKKEEPING.search(node.op)):
                 found[node.name] = any(before) or node.name in self.layers

@@ -14,6 +14,7 @@ from torchtfutil.compat.graphs.graph_function import GraphFunction
 from torchtfutil.compat.graphs.graph_layers import find_layers
 from torchtfutil.compat.graphs.graph_module import GraphModule
 from torchtfutil.compat.graphs.nodes import Ref
+from torchtfutil.compat.kernels.string_values import for_caller
 from torchtfutil.compat.runtime.traced_body import TracedBody
 from torchtfutil.compat.runtime.traced_module import observer
 from torchtfutil.network.body import Body, Builder, BuiltNetwork, Layer, Signature
@@ -84,6 +85,6 @@ class GraphBody(TracedBody):
         wanted = {name: ends.get(name) or str(Ref.parse(name)) for name in layers}
 
         def keep(path: str, value: torch.Tensor) -> None:
-            found.update({name: value for name, end in wanted.items() if end == path})
+            found.update({name: for_caller(value) for name, end in wanted.items() if end == path})
 
         return modes.holding(observer, keep)

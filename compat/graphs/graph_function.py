@@ -34,7 +34,10 @@ _MOST_GUESSES = 40
 def guarded(subject: str, for_program: bool = False) -> Iterator[None]:
     """Under the limits for stored source. No trust lifts them, since a graph has no code."""
     try:
-        with supervisor.supervised(subject, trusted=False, for_program=for_program):
+        with (
+            supervisor.supervised(subject, trusted=False, for_program=for_program),
+            modes.holding(dtypes.in_graph_file, True),
+        ):
             yield
     except supervisor.Refusal as refusal:
         raise Error(str(refusal).replace(supervisor.TRUST_HINT, "").rstrip()) from None
@@ -176,6 +179,6 @@ def _is_true(value: Any) -> bool:
 
 def _slot(node: Node) -> Slot:
     name = node_tensors.type_name(node.attr("dtype"))
-    if name not in dtypes.BY_NAME:
+    if name not in (*dtypes.BY_NAME, "string"):
         raise Error(f"{node.name} has the type {name}, which is not supported.")
-    return Slot(nodes.shape_from(node.attr("shape")), dtypes.BY_NAME[name])
+    return Slot(nodes.shape_from(node.attr("shape")), dtypes.BY_NAME.get(name, dtypes.string))

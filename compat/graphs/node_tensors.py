@@ -32,12 +32,19 @@ _FIXED_TYPES = {
     **dict.fromkeys(("Equal", "NotEqual", "Less", "LessEqual", "Greater"), nodes.BOOL),
     **dict.fromkeys(("GreaterEqual", "LogicalAnd", "LogicalOr", "LogicalNot"), nodes.BOOL),
     **dict.fromkeys(("EncodeJpeg", "EncodePng", "AsString", "ScalarSummary"), nodes.STRING),
+    **dict.fromkeys(("EncodeBase64", "DecodeBase64", "DecodeCompressed"), nodes.STRING),
+    **dict.fromkeys(("EncodeJpegVariableQuality", "EncodeWav", "Substr"), nodes.STRING),
+    **dict.fromkeys(("StringJoin", "ReduceJoin", "StringStrip", "StringLower"), nodes.STRING),
+    **dict.fromkeys(("StringUpper", "RegexReplace", "StaticRegexReplace"), nodes.STRING),
+    **dict.fromkeys(("RegexFullMatch", "StaticRegexFullMatch"), nodes.BOOL),
+    "StringLength": nodes.INT32,
     "CropAndResize": nodes.FLOAT,
 }
 _DEFAULT_TYPES = {
     **dict.fromkeys(("ArgMax", "ArgMin"), nodes.INT64),
-    **dict.fromkeys(("Shape", "Size"), nodes.INT32),
-    **dict.fromkeys(("LeakyRelu", "MaxPool", "LRN"), nodes.FLOAT),
+    **dict.fromkeys(("ReadFile", "ReaderRead", "ReaderReadV2"), nodes.STRING),
+    **dict.fromkeys(("Shape", "Size", "ExtractJpegShape"), nodes.INT32),
+    **dict.fromkeys(("LeakyRelu", "MaxPool", "LRN", "StringToNumber"), nodes.FLOAT),
 }
 _ARITHMETIC = ("Add", "AddV2", "Sub", "Mul", "Div", "RealDiv")
 _LAST_WITH_VAGUE_SCALARS = 21  # up to this producer, a placeholder's empty shape is unknown
@@ -54,12 +61,14 @@ def constant_value(node: Node) -> np.ndarray:
     """A Const's array. If it lists too few values, the last one fills the rest."""
     message = constant_message(node)
     shape, dtype = nodes.shape_from(message.tensor_shape), DTYPES.get(message.dtype)
-    if dtype is None or dtype.hasobject:
+    if dtype is None:
         raise TypeError(f"values of type {type_name(message.dtype)} are not supported")
     if shape is None or None in shape:
         raise Damaged(f"the constant {node.name} has no definite shape")
     sizes: Any = shape
     count = math.prod(sizes)
+    if dtype.hasobject:
+        return _strings(node, count).reshape(sizes)
     if content := message.tensor_content:
         if len(content) != count * dtype.itemsize:
             raise Damaged(f"the constant {node.name} {list(shape)} has {len(content)} bytes")
@@ -75,6 +84,15 @@ def constant_value(node: Node) -> np.ndarray:
     values = np.empty(count, dtype)
     values[: len(listed)], values[len(listed) :] = listed, listed[-1] if len(listed) else 0
     return values.reshape(sizes)
+
+
+def _strings(node: Node, count: int) -> np.ndarray:
+    message = constant_message(node)
+    texts = list(message.string_val) or [b""]
+    if len(texts) > max(count, 1) or message.tensor_content:
+        raise Damaged(f"the strings of the constant {node.name} do not fit its shape")
+    supervisor.spend(supervisor.ARRAY_BYTES, count * (8 + len(texts[-1])))
+    return np.array((texts + texts[-1:] * (count - len(texts)))[:count], object)
 
 
 def write_tensor(message: Any, value: np.ndarray, code: int) -> None:
@@ -107,6 +125,8 @@ def type_of(graph: Graph, ref: Ref) -> int | None:
     node = graph[ref.node]
     if node.op in _FIXED_TYPES:
         return _FIXED_TYPES[node.op]
+    if node.op == "DecodeWav":
+        return nodes.INT32 if ref.output else nodes.FLOAT
     for name in (*_TYPE_LISTS, *_TYPE_ATTRS):
         code = node.attr(name)
         if isinstance(code, list):

@@ -6,7 +6,15 @@ from typing import Any
 from torchtfutil.base.errors import Error, counted, listing
 
 # Importing these files registers their ops.
-from torchtfutil.compat.graphs import array_ops, filtered_resize, image_ops, quantization_ops  # noqa: F401
+from torchtfutil.compat.graphs import (  # noqa: F401
+    array_ops,
+    decoding_ops,
+    filtered_resize,
+    image_ops,
+    picture_ops,
+    quantization_ops,
+    string_ops,
+)
 from torchtfutil.compat.graphs.nodes import VARIABLES, Node
 from torchtfutil.compat.ops.registry import CONVERTERS
 
@@ -32,6 +40,7 @@ _HARMLESS = {
     "Tout": "Real Imag Angle Complex ComplexAbs RandomUniformInt",
     "Tcomplex": "FFT FFT2D IFFT IFFT2D RFFT RFFT2D IRFFT IRFFT2D",
     "Treal": "RFFT RFFT2D IRFFT IRFFT2D",
+    "OUT_TYPE": "DecodeCSV",
     "align": "MatrixDiagV3",
     "index_type": "Fill",
     "message": "PreventGradient",

@@ -11,7 +11,7 @@ from torchtfutil.compat.formats.checkpoints.reader_choice import open_reader
 from torchtfutil.compat.graphs import function_calls, graph_variables, node_tensors, nodes
 from torchtfutil.compat.graphs.endpoints import Endpoints
 from torchtfutil.compat.graphs.extract import Extract
-from torchtfutil.compat.graphs.forward_pass import WEIGHTED
+from torchtfutil.compat.graphs.forward_pass import ORIGINS, WEIGHTED, is_origin
 from torchtfutil.compat.graphs.graph_file import GraphFile
 from torchtfutil.compat.graphs.nodes import Graph, Node, Ref, shape_attr, type_attr
 from torchtfutil.compat.graphs.op_support import is_supported, require_supported
@@ -67,8 +67,8 @@ class Pruning:
         self.extract.graph.update({name: n for name, n in graph.items() if name in self.needed})
 
     def _require_fed(self, outputs: list[Ref], inputs: list[Ref]) -> None:
-        reached = self.ends.reached(outputs, inputs)
-        if unfed := self.ends.sources(reached.difference(inputs)):
+        reached = self.ends.reached(outputs, inputs, ORIGINS)
+        if unfed := self.ends.sources(reached.difference(inputs), is_origin):
             raise Error(
                 f"The outputs of {self.title} also need {self.ends.describe(unfed)}. Add to inputs "
                 "either that or a tensor between it and the outputs."
@@ -78,10 +78,10 @@ class Pruning:
         code, label = node_tensors.type_of(self.graph, ref), f"{ref.node}:{ref.output}"
         if ref.output and self.graph[ref.node].op.startswith("Placeholder"):
             raise Error(f"{self.title} has no tensor {label}: a placeholder has one output.")
-        if (kind := node_tensors.type_name(code)) not in dtypes.BY_NAME:
+        if (kind := node_tensors.type_name(code)) not in (*dtypes.BY_NAME, "string"):
             raise Error(
-                f"The input {label} of {self.title} has the type {kind}, and a "
-                f"network takes numbers. Name a later tensor in inputs.{self.ends.candidates()}"
+                f"The input {label} of {self.title} has the type {kind}, and a network takes "
+                f"numbers or strings. Name a later tensor in inputs.{self.ends.candidates()}"
             )
         shape = node_tensors.shape_of(self.graph, ref, self.file.producer)
         try:

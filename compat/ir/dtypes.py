@@ -1,12 +1,13 @@
 """TensorFlow's data types."""
 
+from contextvars import ContextVar
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 import torch
 
-from torchtfutil.base.arrays import DTYPE_NAMES, dtype_name
+from torchtfutil.base.arrays import DTYPE_NAMES, STRING, dtype_name
 from torchtfutil.base.pickled_names import pickled_by_name
 from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.exposed import Exposed, names
@@ -41,7 +42,7 @@ class DType(Exposed):
         self.is_floating, self.is_complex = self.torch.is_floating_point, self.torch.is_complex
         self.is_bool, self.is_unsigned = name == "bool", name.startswith("uint")
         self.is_integer = "int" in name
-        self.size = self.torch.itemsize
+        self.size = np.dtype(self.as_numpy_dtype).itemsize
 
     @property
     def real_dtype(self) -> "DType":
@@ -86,13 +87,15 @@ float16, float32, float64 = BY_NAME["float16"], BY_NAME["float32"], BY_NAME["flo
 int32, int64, bool_ = BY_NAME["int32"], BY_NAME["int64"], BY_NAME["bool"]
 complex64, complex128 = BY_NAME["complex64"], BY_NAME["complex128"]
 #: Its values are `kernels.string_values.Strings`.
-string = DType("string", torch.bits8)
-_STRING_NAMES = ("string", "object", "bytes", "str", "bits")
+string = DType("string", STRING)
+_STRING_NAMES = ("string", "object", "bytes", "str")
+#: True while a graph file is read or traced.
+in_graph_file = ContextVar("in_graph_file", default=False)
 
 
 def has_strings() -> bool:
-    """Only a program has them: no budget bounds what a stranger's file could build of them."""
-    return supervisor.current().for_program
+    """Programs and graph files have them. Stored source does not."""
+    return supervisor.current().for_program or in_graph_file.get()
 
 
 def as_dtype(type_value: Any) -> DType:

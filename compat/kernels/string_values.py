@@ -133,6 +133,11 @@ def strings(value: Any) -> Any:
     return Strings(array)
 
 
+def for_caller(value: Any) -> Any:
+    """Strings as `Session.run` gives them: `bytes`, or an array of those. A tensor stays one."""
+    return value.array.copy()[()] if isinstance(value, Strings) else value
+
+
 def elementwise(function: Callable[..., Any], *operands: Any) -> np.ndarray:
     """An object array of `function`'s results. The operands broadcast, and may hold numbers."""
     arrays = [x.array if isinstance(x, Strings) else x.numpy(force=True) for x in operands]

@@ -68,6 +68,19 @@ def graph_op(names: str) -> Callable[[Any], Any]:
     return register
 
 
+def also_graph_op(names: str) -> Callable[[Member], Member]:
+    """For a function of `tf` whose parameters with defaults, but for `name`, are the attributes."""
+
+    def register(function: Any) -> Any:
+        parameters = inspect.signature(function).parameters.values()
+        defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        del defaults["name"]
+        _register(CONVERTERS, names.split(), Converter(partial(function, name=None), defaults))
+        return function
+
+    return register
+
+
 def same(names: str, function: str, **defaults: Any) -> None:
     """For a graph's op that is `tf.FUNCTION` as it stands."""
     _register(CONVERTERS, names.split(), Converter(member(function), defaults))

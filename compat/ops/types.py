@@ -10,7 +10,7 @@ from torch import fx
 from torchtfutil.base.arrays import to_numpy
 from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.kernels import array_kernels, math_kernels, value_kernels
-from torchtfutil.compat.kernels.string_values import Strings
+from torchtfutil.compat.kernels.string_values import Strings, for_caller
 from torchtfutil.compat.ops.registry import tf, tf_math
 from torchtfutil.compat.trace import CONTEXT, Operation, Tensor, convert, emit, emit_like, tracer
 
@@ -55,7 +55,7 @@ def get_static_value(tensor: Any, partial: bool = False) -> Any:
         return tensor
     value = tracer.static_value(tensor)
     if isinstance(value, Strings):
-        return value.array.copy()[()]
+        return for_caller(value)
     return None if value is None else to_numpy(value).astype(tensor.dtype.name)[()]
 
 

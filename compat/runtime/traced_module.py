@@ -21,6 +21,7 @@ from torchtfutil.compat.ir.blocks import Context, GraphStore, StepFailure
 from torchtfutil.compat.ir.shapes import ShapeConflict
 from torchtfutil.compat.kernels.autograd_kernels import handed_out
 from torchtfutil.compat.kernels.shape_kernels import IndivisibleBatch
+from torchtfutil.compat.kernels.string_values import Strings, for_caller
 from torchtfutil.compat.ops.neural import tf_summaries
 from torchtfutil.compat.runtime import arguments, build_call, fork_variables
 from torchtfutil.compat.runtime.arguments import Slot
@@ -65,6 +66,7 @@ class TracedModule(GraphStore, Generic[Function]):
         held = itertools.chain(self.parameters(), self.buffers(), filter(torch.is_tensor, inputs))
         device = next((tensor.device for tensor in held), torch.device("cpu"))
         tensors = input_checks.prepare(self.network_name, program.signature.inputs, inputs, device)
+        tensors = [Strings(x) if isinstance(x, np.ndarray) else x for x in tensors]
         what = f"An argument of {self.network_name}"
         tensors += [as_type(as_tensor(x, what), dtype, what).to(device) for x, dtype in extras]
         linked = program.linked_outputs if torch.is_grad_enabled() else []
@@ -76,7 +78,8 @@ class TracedModule(GraphStore, Generic[Function]):
             raise Error(self._explain(failure, tensors[: len(inputs)])) from failure.cause
         # An output may be a view of a variable or a constant, and callers work in place.
         outputs = tuple(y if i in linked else handed_out(y) for i, y in enumerate(outputs))
-        cover_derivatives(self, tensors, outputs)
+        cover_derivatives(self, tensors, list(filter(torch.is_tensor, outputs)))
+        outputs = tuple(map(for_caller, outputs))
         return outputs if program.returns_tuple else outputs[0]
 
     @property

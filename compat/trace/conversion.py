@@ -224,8 +224,10 @@ def _first_tensor(value: Any) -> Tensor | None:
 
 def _is_text(value: Any) -> bool:
     first = next(TUPLES.leaves(value), None)
+    if isinstance(first, np.ndarray) and first.dtype == object:
+        return not first.size or _is_text(first.flat[0])
     if isinstance(first, np.ndarray):
-        return first.dtype.kind in "SU" or (first.dtype == object and _is_text(first.tolist()))
+        return first.dtype.kind in "SU"
     return isinstance(first, bytes | str)
 
 

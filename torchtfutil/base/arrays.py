@@ -13,10 +13,12 @@ DTYPE_NAMES = (
     *("float16", "bfloat16", "float32", "float64", "complex64", "complex128", "bool"),
     *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
 )
+#: Stands for strings in a template, since torch has no such type. Nothing computes with it.
+STRING = torch.bits8
 
 
 def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+    return "string" if dtype == STRING else str(dtype).removeprefix("torch.")
 
 
 def fits(expected: Sequence[int | None], given: Sequence[int]) -> bool:
@@ -54,6 +56,26 @@ def as_array(value: Any, what: str) -> np.ndarray:
         raise Error(f"{what} cannot be read as an array: {error}") from error
     if array.dtype.name not in DTYPE_NAMES:
         raise Error(f"{what} must hold numbers, but holds values of type {array.dtype}.")
+    return array
+
+
+def as_strings(value: Any, what: str) -> np.ndarray:
+    """A new object array of `bytes`, from bytes or text and from lists or arrays of them."""
+    array = np.array(value, object, order="C")
+    flat = array.reshape(-1)
+    for index, each in enumerate(flat):
+        if not isinstance(each, bytes | str):
+            raise Error(
+                f"{what} must hold strings, such as the bytes of a file, but holds values of type "
+                f"{type(each).__name__}."
+            )
+        flat[index] = each.encode() if isinstance(each, str) else bytes(each)
+    is_padded = isinstance(value, np.ndarray) and value.dtype.kind == "S" and value.itemsize > 1
+    if is_padded and max(map(len, flat), default=value.itemsize) < value.itemsize:
+        raise Error(
+            f"{what} has NumPy's type {value.dtype}, which drops the zero bytes at the end of a "
+            "string. Pass a list of bytes, or make the array with dtype=object."
+        )
     return array
 
 

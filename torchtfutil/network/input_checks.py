@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from torchtfutil.base.arrays import as_tensor, as_type, fits
+from torchtfutil.base.arrays import STRING, as_strings, as_tensor, as_type, fits
 from torchtfutil.base.errors import Error, counted
 from torchtfutil.network.body import Template
 
@@ -29,7 +30,7 @@ def check_shape(network: str, template: Template, shape: Sequence[int]) -> None:
         return
     hint = ""
     if fits(expected[1:], given):
-        hint = " Add a batch axis, as in x[None]."
+        hint = f" Add a batch axis, as in {'[x]' if template.dtype == STRING else 'x[None]'}."
     elif len(given) > 2 and fits(expected, [given[0], given[-1], *given[1:-1]]):
         hint = " Move the channels ahead of the height and width."
     elif 0 in expected:
@@ -52,22 +53,26 @@ def common_rows(network: str, rows_by_input: dict[str, int]) -> int | None:
 
 def prepare(
     network: str, templates: Sequence[Template], inputs: Sequence[Any], device: torch.device
-) -> list[torch.Tensor]:
-    """Checked tensors of the right type on the network's device. `None` becomes zeros."""
+) -> list[Any]:
+    """Checked tensors of the right type on the network's device. `None` becomes zeros.
+
+    Strings are NumPy's object arrays.
+    """
     check_count(network, templates, inputs)
-    tensors: list[torch.Tensor | None] = []
+    tensors: list[Any] = []
     rows = {}
     for template, value in zip(templates, inputs, strict=True):
         if value is None:
             tensors.append(None)
             continue
         what = f"Input {template.name} of {network}"
-        tensor = as_tensor(value, what)
+        is_text = template.dtype == STRING
+        tensor: Any = as_strings(value, what) if is_text else as_tensor(value, what)
         check_shape(network, template, tensor.shape)
         # Labels of width 0 hold nothing, so their row count does not matter.
         if has_free_batch(template) and 0 not in template.shape:
             rows[template.name] = len(tensor)
-        tensors.append(as_type(tensor, template.dtype, what).to(device))
+        tensors.append(tensor if is_text else as_type(tensor, template.dtype, what).to(device))
     batch = common_rows(network, rows)
     if batch is None:
         batch = next((len(each) for each in tensors if each is not None and each.ndim), 1)
@@ -77,13 +82,15 @@ def prepare(
     ]
 
 
-def zeros(network: str, template: Template, batch: int, device: torch.device) -> torch.Tensor:
+def zeros(network: str, template: Template, batch: int, device: torch.device) -> Any:
     if None in template.shape[1:]:
         raise Error(
             f"Input {template.name} of {network} cannot be None: its shape {template.shape} "
             "leaves the size open. Pass an array."
         )
     shape = [batch if size is None else size for size in template.shape]
+    if template.dtype == STRING:
+        return np.full(shape, b"", object)
     return torch.zeros(shape, dtype=template.dtype, device=device)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torchtfutil.base import modes
+from torchtfutil.base.arrays import STRING
 from torchtfutil.base.errors import Error, suggestion
 from torchtfutil.base.names import join_path
 from torchtfutil.base.structures import leaves
@@ -29,6 +30,7 @@ def get_output_for(
 ) -> Any:
     """Tensors in and tensors out, differentiable twice. `None` stands for zeros.
 
+    A graph's strings go in and come out as they do in `run`, since torch has no type for them.
     `is_training` defaults to that of the current tower, or of `backend.set_training`.
     """
     result = call(self, in_expr, _with_mode(self._body, dynamic_kwargs), inference=False)
@@ -131,6 +133,8 @@ def _call_on_no_rows(
         return call(tensors)
     except Exception as error:  # a user's module may raise anything
         failure = error
+    if any(each.dtype == STRING for side in signature for each in side):
+        raise failure  # an empty string is no file, so no other call can show the shapes
     shapes = [[0, *(size or 0 for size in y.shape[1:])] for y in signature.outputs]
     if not all(has_free_batch(y) and None not in y.shape[1:] for y in signature.outputs):
         # Each size is taken to grow evenly with the number of rows.

@@ -12,7 +12,15 @@ import torch
 from rich import progress
 from rich.console import Console
 
-from torchtfutil.base.arrays import as_array, as_tensor, as_torch_dtype, as_type, fits
+from torchtfutil.base.arrays import (
+    STRING,
+    as_array,
+    as_strings,
+    as_tensor,
+    as_torch_dtype,
+    as_type,
+    fits,
+)
 from torchtfutil.base.dotted_names import import_obj
 from torchtfutil.base.errors import Error, whole_number
 from torchtfutil.base.maths import saturate_cast
@@ -47,6 +55,9 @@ def run(
     multiplied, shifted and shrunk, then rounded and saturated to `out_dtype`. A transform is
     a function of torch tensors, or a dict of `func` and its keywords. `assume_frozen` is
     accepted for NVIDIA's scripts and changes nothing.
+
+    A graph's strings are object arrays of `bytes`, and a scalar is plain `bytes`. An input may
+    also be a list, and text is encoded as UTF-8.
     """
     job = _Run(
         self,
@@ -127,7 +138,7 @@ class _Run:
         self.signature = self.network._body.signature_for(given, self.dynamic_kwargs)
         # One turn for all minibatches, so that they see the same variables.
         with network_calls.turn_to_call(self.network._body):
-            arrays = self._results(in_arrays)
+            arrays = [y[()] if y.dtype == object else y for y in self._results(in_arrays)]
         if self.return_as_list:
             return arrays
         return arrays[0] if len(arrays) == 1 else tuple(arrays)
@@ -161,7 +172,8 @@ class _Run:
         rows: dict[str, int] = {}
         empty_rows: dict[str, int] = {}
         for template, value in zip(templates, in_arrays, strict=True):
-            array = None if value is None else as_array(value, f"Input {template.name} of {name}")
+            read = as_strings if template.dtype == STRING else as_array
+            array = None if value is None else read(value, f"Input {template.name} of {name}")
             split = array is not None and _is_batch(template, array)
             if array is not None and self.input_transform is None:
                 if value is not array and array.shape == (0,) and template.shape:  # the list []
@@ -190,6 +202,7 @@ class _Run:
         device = tower.device
         tensors = [None if each is None else transfers.upload(each, device) for each in arrays]
         if self.input_transform is not None:
+            _refuse_strings("input_transform", tower.name, self.signature.inputs)
             rows = next(len(each) for each in tensors if each is not None)
             tensors = [
                 input_checks.zeros(tower.name, template, rows, device)
@@ -204,9 +217,14 @@ class _Run:
             # float16 layers compute in float32 on a CPU; the result still has the declared type.
             pairs = zip(outputs, self.signature.outputs, strict=True)
             outputs = [y.half() if each.dtype == torch.float16 else y for y, each in pairs]
+        is_scaled = np.any(self.out_mul != 1) or np.any(self.out_add != 0) or self.out_shrink > 1
+        if is_scaled or self.out_dtype or self.output_transform is not None:
+            _refuse_strings(
+                "output_transform or an out_ option", tower.name, self.signature.outputs
+            )
         if self.output_transform is not None:
             outputs = _transformed("output_transform", self.output_transform, outputs)
-        return [self._finished(output) for output in outputs]
+        return [self._finished(y) if torch.is_tensor(y) else y for y in outputs]
 
     def _finished(self, y: torch.Tensor) -> torch.Tensor:
         if np.any(self.out_mul != 1):
@@ -271,6 +289,14 @@ class _Run:
 def _is_batch(template: Template, array: np.ndarray) -> bool:
     """An input with a fixed first axis goes whole to each minibatch, if it has that size."""
     return array.ndim > 0 and bool(template.shape) and template.shape[0] != len(array)
+
+
+def _refuse_strings(option: str, network: str, templates: Sequence[Template]) -> None:
+    if name := next((each.name for each in templates if each.dtype == STRING), None):
+        raise Error(
+            f"{name} of {network} holds strings, so {option} cannot apply. Leave that out, or load "
+            "the graph with a numeric tensor in its place."
+        )
 
 
 def _shares(start: int, stop: int, towers: int) -> list[range]:

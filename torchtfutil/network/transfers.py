@@ -1,6 +1,7 @@
 """Copies between arrays and a device. For a GPU they are pinned, and the host does not wait."""
 
 import functools
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,8 +14,10 @@ def runs_ahead(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Always a copy, because a module may change its input in place."""
+def upload(array: np.ndarray, device: torch.device) -> Any:
+    """Always a copy, because a module may change its input in place. Strings stay as they are."""
+    if array.dtype == object:
+        return array
     tensor = as_tensor(array, "An input")
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -24,9 +27,9 @@ def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
 class Download:
     """A result that is copied to the host while the GPU computes the next one."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: Any) -> None:
         self._tensor, self._arrival = tensor, None
-        if tensor.is_cuda:
+        if torch.is_tensor(tensor) and tensor.is_cuda:
             # A module may return a buffer, which its next call overwrites.
             source = tensor.clone(memory_format=torch.contiguous_format)
             stream = _copying_stream(tensor.device)
@@ -40,6 +43,8 @@ class Download:
     def wait(self) -> np.ndarray:
         if self._arrival is not None:
             self._arrival.synchronize()
+        if not torch.is_tensor(self._tensor):
+            return np.asarray(self._tensor, object)  # strings
         return view_as_numpy(self._tensor)
 
 

@@ -5,9 +5,10 @@ from typing import Any
 
 from torchtfutil.base.errors import Error
 from torchtfutil.base.files import atomic_write
+from torchtfutil.compat.graphs.string_ops import one_string
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.kernels.string_values import Strings, strings
-from torchtfutil.compat.scripts.data.string_ops import one_string, program_op
+from torchtfutil.compat.scripts.data.string_names import program_op
 from torchtfutil.compat.scripts.graph.host_calls import host_operation, host_tensors
 from torchtfutil.compat.scripts.system import file_system
 from torchtfutil.compat.scripts.system.file_system import as_tf_errors, local_path

@@ -12,7 +12,7 @@ from torchtfutil.base.structures import map_leaves
 from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.kernels.string_values import Strings, as_bytes, strings
 from torchtfutil.compat.ops import types
-from torchtfutil.compat.scripts.data.string_ops import program_op
+from torchtfutil.compat.scripts.data.string_names import program_op
 from torchtfutil.compat.scripts.graph.array_values import to_array
 from torchtfutil.compat.scripts.graph.host_calls import host_operation
 from torchtfutil.compat.scripts.graph.session_state import SessionState

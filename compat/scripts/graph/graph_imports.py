@@ -22,7 +22,6 @@ from torchtfutil.compat.ops import tf_scopes, tf_variables, types
 from torchtfutil.compat.ops.registry import member
 from torchtfutil.compat.scripts.graph.import_frames import (
     ProgramFrame,
-    constant_of,
     guarded_import,
     is_reference,
 )
@@ -156,7 +155,7 @@ class Import:
         for ref in (ref for node in graph.values() for ref in node.inputs):
             counts[ref.node] = min(max(counts.get(ref.node, 1), ref.output + 1), _MOST_RESULTS)
         options: Any = [], self.graph_def.versions.producer, counts, self._adopt
-        self._frame = ProgramFrame(graph, conditions, constant_of, ChainMap(values), *options)
+        self._frame = ProgramFrame(graph, conditions, _constant, ChainMap(values), *options)
         if self.block.parent is None:  # in a branch or a loop, a node has no name to be found by
             listed = (name for name in self.order if name in self.messages)
             trace.tensors |= {self.names[name]: self.tensor(Ref(name)) for name in listed}
@@ -377,3 +376,7 @@ def elements_of(found: Import, names: Iterable[str]) -> list[Any]:
         for each in elements:
             _ = each.node
     return elements
+
+
+def _constant(node: Node) -> Tensor:
+    return convert(node_tensors.constant_value(node))

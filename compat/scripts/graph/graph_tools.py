@@ -20,7 +20,6 @@ from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ops import creation
 from torchtfutil.compat.ops.registry import member
 from torchtfutil.compat.scripts.graph.array_values import to_array
-from torchtfutil.compat.scripts.graph.import_frames import constant_of
 from torchtfutil.compat.scripts.graph.program_graph import Graph as ProgramGraph
 from torchtfutil.compat.scripts.program_names import offer, program
 from torchtfutil.compat.trace import Tensor, tracer
@@ -72,7 +71,7 @@ def make_tensor_proto(
 @program("make_ndarray", "contrib.util.make_ndarray", "python.framework.tensor_util.MakeNdarray")
 def make_ndarray(tensor: Any) -> np.ndarray:
     value = attr_value_pb2.AttrValue(tensor=tensor)
-    return _array(constant_of(Node("tensor", "Const", attrs={"value": value})))
+    return node_tensors.constant_value(Node("tensor", "Const", attrs={"value": value}))
 
 
 @graph_util

@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-import numpy as np
-
 from torchtfutil.base.limits import limits
 from torchtfutil.compat.graphs import node_tensors, nodes, op_support
 from torchtfutil.compat.graphs.conditions import Condition
@@ -21,8 +19,7 @@ from torchtfutil.compat.ops.registry import member
 from torchtfutil.compat.scripts.graph import tensor_methods, unknown_ranks
 from torchtfutil.compat.scripts.graph.graph_decoding import decoded
 from torchtfutil.compat.scripts.graph.tf_errors import UnimplementedError
-from torchtfutil.compat.scripts.program_names import PROGRAM_MEMBERS
-from torchtfutil.compat.trace import Tensor, Variable, convert, tracer
+from torchtfutil.compat.trace import Tensor, Variable, tracer
 
 _RESOURCE = 20  # the type of a resource variable's handle
 _SEEDED = {
@@ -31,22 +28,6 @@ _SEEDED = {
     "RandomUniformInt": "random_uniform",
     "TruncatedNormal": "truncated_normal",
     "RandomShuffle": "random_shuffle",
-}
-# The ops that only a program has: the function, and the attributes that it takes.
-_FOR_PROGRAMS = {
-    "DecodeJpeg": (
-        "image.decode_jpeg",
-        "channels ratio fancy_upscaling try_recover_truncated acceptable_fraction dct_method",
-    ),
-    "DecodePng": ("image.decode_png", "channels dtype"),
-    "DecodeBase64": ("decode_base64", ""),
-    "EncodeBase64": ("encode_base64", "pad"),
-    "EncodePng": ("image.encode_png", "compression"),
-    "EncodeJpeg": (
-        "image.encode_jpeg",
-        "format quality progressive optimize_size chroma_downsampling density_unit x_density "
-        "y_density xmp_metadata",
-    ),
 }
 
 
@@ -60,19 +41,6 @@ def guarded_import() -> Iterator[None]:
     """Under the limits for graph files. No code of a stranger's runs, so it may see the graph."""
     with guarded("The imported graph", for_program=True):
         yield
-
-
-def constant_of(node: Node) -> Tensor:
-    message = node_tensors.constant_message(node)
-    if message.dtype != nodes.STRING:
-        return convert(node_tensors.constant_value(node))
-    shape: Any = nodes.shape_from(message.tensor_shape)
-    count, texts = shapes.element_count(shape), list(message.string_val) or [b""]
-    if count is None or len(texts) > max(count, 1):
-        raise nodes.Damaged(f"the constant {node.name} does not fit its shape")
-    supervisor.spend(supervisor.ARRAY_BYTES, count * (8 + len(texts[-1])))
-    filled = (texts + texts[-1:] * (count - len(texts)))[:count]
-    return convert(np.array(filled, object).reshape(shape), dtypes.string)
 
 
 @dataclass
@@ -181,10 +149,6 @@ class ProgramFrame(Frame):
 
         def function(*inputs: Tensor) -> list[Tensor]:
             seeds = node.attr("seed", 0), node.attr("seed2", 0)
-            if node.op in _FOR_PROGRAMS:
-                name, keys = _FOR_PROGRAMS[node.op]
-                options = {key: node.attr(key) for key in keys.split() if key in node.attrs}
-                return [PROGRAM_MEMBERS[f"tensorflow.{name}"](*inputs, **options)]
             if node.op == "Squeeze" and len(inputs) == 1 and not node.attr("squeeze_dims"):
                 return [types.identity(arrangement.squeeze(inputs[0]))]
             if node.op in _SEEDED and any(seeds) and inputs:
@@ -219,13 +183,10 @@ def _refusal(node: Node) -> str:
         return ""
     if node.op in nodes.VARIABLES:
         return f"the variable {node.name} has a type or a shape that is not supported"
-    if node.op in _FOR_PROGRAMS:
-        ignored = set(op_support.unread(node)).difference(_FOR_PROGRAMS[node.op][1].split())
-    elif not op_support.is_supported(node.op) or (node.op == "Merge" and not node.inputs):
+    if not op_support.is_supported(node.op) or (node.op == "Merge" and not node.inputs):
         is_training = "Apply" in node.op or node.op.endswith(("Grad", "GradientArgs"))
         advice = ". To train, make a new optimizer for the imported loss" * is_training
         kind = "a loop's result" if node.op in nodes.EXITS else f"a {node.op}"
         return f"{node.name} is {kind}, which is not supported{advice}"
-    else:
-        ignored = set(op_support.unread(node))
+    ignored = op_support.unread(node)
     return f"{node.name} ({node.op}) has the attribute {min(ignored)}" if ignored else ""

@@ -88,7 +88,7 @@ HUGE = f"tensor {{ dtype: DT_INT32 tensor_shape {{ {dims(2)} }} int_val: 1000000
         ([node("y", "PartitionedCall", "x", f='func { name: "F" }')], "function .* is missing"),
         ([node("y", "F", "x"), FUNCTION % ""], "F calls itself"),
         ([node("y", "F", "x"), FUNCTION % 'node_def { name: "d" op: "F" input: "a" }'], "limits"),
-        ([placeholder("s", dtype="DT_STRING"), node("y", "Neg", "s")], "has the type string"),
+        ([placeholder("s", dtype="DT_VARIANT"), node("y", "Neg", "s")], "has the type"),
         (["node { name: "], "text form that is cut off"),
     ],
 )

@@ -3,17 +3,13 @@
 from typing import Any, NamedTuple
 
 from torchtfutil.compat.formats.tfrecords import WINDOW_BITS
+from torchtfutil.compat.graphs.string_ops import as_strings, exact, one_string
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.kernels import codec_kernels
-from torchtfutil.compat.ops.registry import either
-from torchtfutil.compat.scripts.data.string_ops import as_strings, one_string, program_op
+from torchtfutil.compat.ops.registry import also_graph_op, either, graph_op
 from torchtfutil.compat.trace import CONTEXT, Tensor, convert, emit, emit_like, emit_many
 
-_op = program_op("tensorflow tensorflow.io")
-_sound_op = program_op("tensorflow.audio tensorflow.contrib.framework.python.ops.audio_ops")
 
-
-@_op
 def decode_raw(
     input_bytes: Any = None,
     out_type: Any = None,
@@ -29,18 +25,23 @@ def decode_raw(
     return emit("DecodeRaw", *args, shape=shape, dtype=dtype, name=name)
 
 
-@_op
+@graph_op("DecodeRaw")
+def decode_raw_node(x: Tensor, *, out_type: int, little_endian: bool = True) -> Tensor:
+    return decode_raw(x, out_type, little_endian)
+
+
+@also_graph_op("EncodeBase64")
 def encode_base64(input: Any, pad: bool = False, name: str | None = None) -> Tensor:
     args = (codec_kernels.encode_base64, as_strings(input), bool(pad))
     return emit_like("EncodeBase64", *args, name=name)
 
 
-@_op
+@also_graph_op("DecodeBase64")
 def decode_base64(input: Any, name: str | None = None) -> Tensor:
     return emit_like("DecodeBase64", codec_kernels.decode_base64, as_strings(input), name=name)
 
 
-@_op
+@also_graph_op("DecodeCompressed")
 def decode_compressed(bytes: Any, compression_type: str = "", name: str | None = None) -> Tensor:
     if (bits := WINDOW_BITS.get(compression_type)) is None:
         raise ValueError(f"{compression_type!r} is no compression type. Use '', 'ZLIB' or 'GZIP'.")
@@ -50,7 +51,6 @@ def decode_compressed(bytes: Any, compression_type: str = "", name: str | None =
     )
 
 
-@_op
 def decode_csv(
     records: Any,
     record_defaults: Any,
@@ -70,12 +70,25 @@ def decode_csv(
     return emit_many("DecodeCSV", codec_kernels.decode_csv, *args, results=kinds, name=name)
 
 
+@graph_op("DecodeCSV")
+def decode_csv_node(
+    records: Tensor,
+    *defaults: Tensor,
+    field_delim: str = ",",
+    use_quote_delim: bool = True,
+    na_value: str = "",
+    select_cols: Any = None,
+) -> list[Tensor]:
+    options = exact(field_delim), use_quote_delim, None, exact(na_value), select_cols or None
+    return decode_csv(records, defaults, *options)
+
+
 class DecodeWav(NamedTuple):
     audio: Tensor
     sample_rate: Tensor
 
 
-@_sound_op
+@also_graph_op("DecodeWav")
 def decode_wav(
     contents: Any, desired_channels: int = -1, desired_samples: int = -1, name: str | None = None
 ) -> DecodeWav:
@@ -86,7 +99,7 @@ def decode_wav(
     return DecodeWav(*emit_many("DecodeWav", *args, results=kinds, name=name))
 
 
-@_sound_op
+@also_graph_op("EncodeWav")
 def encode_wav(audio: Any, sample_rate: Any, name: str | None = None) -> Tensor:
     args = (convert(audio, dtypes.float32), convert(sample_rate, dtypes.int32))
     return emit(

@@ -1,19 +1,18 @@
-"""The decoders and encoders of `tf.image`."""
+"""The decoders and encoders of `tf.image`, for graph files and programs."""
 
 from functools import partial
 from typing import Any
 
 import torch
 
+from torchtfutil.compat.graphs.string_ops import exact, one_string, substr
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.ir.kernel import kernel
 from torchtfutil.compat.kernels import picture_codecs
 from torchtfutil.compat.ops import arithmetic, arrangement, branches, subscripts
-from torchtfutil.compat.ops.registry import member
-from torchtfutil.compat.scripts.data.string_ops import one_string, program_op, substr
+from torchtfutil.compat.ops.registry import also_graph_op, graph_op, member
 from torchtfutil.compat.trace import CONTEXT, Tensor, convert, emit, emit_like
 
-_picture_op = partial(program_op, "tensorflow.image tensorflow.io")
 _BYTE, _WORD = dtypes.as_dtype("uint8"), dtypes.as_dtype("uint16")
 _STILL = "JPEG PNG GIF"  # TensorFlow's decoders of the first two take all three
 
@@ -25,7 +24,7 @@ def _decoded(op: str, contents: Any, allowed: str, channels: Any, *rest: Any, **
     return emit(op, *args, **{"shape": (None, None, channels or None), "dtype": _BYTE, **given})
 
 
-@_picture_op()
+@also_graph_op("DecodePng")
 def decode_png(
     contents: Any, channels: int = 0, dtype: Any = _BYTE, name: str | None = None
 ) -> Tensor:
@@ -34,7 +33,7 @@ def decode_png(
     return _decoded("DecodePng", contents, _STILL, channels, dtype.torch, dtype=dtype, name=name)
 
 
-@_picture_op()
+@also_graph_op("DecodeJpeg")
 def decode_jpeg(
     contents: Any,
     channels: int = 0,
@@ -58,25 +57,42 @@ def decode_jpeg(
     )
 
 
-@_picture_op()
+@graph_op("DecodeAndCropJpeg")
+def decode_and_crop_node(
+    contents: Tensor,
+    window: Tensor,
+    *,
+    channels: int = 0,
+    ratio: int = 1,
+    fancy_upscaling: bool = True,
+    try_recover_truncated: bool = False,
+    acceptable_fraction: float = 1,
+    dct_method: str = "",
+) -> Tensor:
+    recovery = try_recover_truncated, acceptable_fraction
+    return decode_and_crop_jpeg(
+        contents, window, channels, ratio, fancy_upscaling, *recovery, dct_method
+    )
+
+
 def decode_and_crop_jpeg(contents: Any, crop_window: Any, *args: Any, **options: Any) -> Tensor:
     top, left, height, width = arrangement.unstack(convert(crop_window, dtypes.int32), 4)
     image = decode_jpeg(contents, *args, **options)
     return subscripts.slice_(image, [top, left, 0], [height, width, -1])
 
 
-@_picture_op()
+@also_graph_op("DecodeBmp")
 def decode_bmp(contents: Any, channels: int = 0, name: str | None = None) -> Tensor:
     return _decoded("DecodeBmp", contents, "BMP", channels, name=name)
 
 
-@_picture_op()
+@also_graph_op("DecodeGif")
 def decode_gif(contents: Any, name: str | None = None) -> Tensor:
     shape = (None, None, None, 3)
     return _decoded("DecodeGif", contents, "GIF", 3, torch.uint8, True, shape=shape, name=name)
 
 
-@_picture_op()
+@also_graph_op("DecodeImage")
 def decode_image(
     contents: Any,
     channels: Any = None,
@@ -112,12 +128,11 @@ def _is(kind: str, contents: Any, name: str | None = None) -> Tensor:
     return arithmetic.equal(substr(contents, 0, len(mark)), mark, name)
 
 
-@_picture_op()
 def is_jpeg(contents: Any, name: str | None = None) -> Tensor:
     return _is("JPEG", contents, name)
 
 
-@_picture_op()
+@also_graph_op("ExtractJpegShape")
 def extract_jpeg_shape(
     contents: Any, output_type: Any = dtypes.int32, name: str | None = None
 ) -> Tensor:
@@ -131,13 +146,13 @@ def _encoded(op: str, function: Any, image: Tensor, *args: Any, name: str | None
     return emit(op, function, image, *args, shape=(), dtype=dtypes.string, name=name)
 
 
-@program_op("tensorflow.image")
+@also_graph_op("EncodePng")
 def encode_png(image: Any, compression: int = -1, name: str | None = None) -> Tensor:
     x = convert(image, _WORD if getattr(image, "dtype", None) == "uint16" else _BYTE)
     return _encoded("EncodePng", picture_codecs.encode_png, x, int(compression), name=name)
 
 
-@_picture_op()
+@also_graph_op("EncodeJpeg")
 def encode_jpeg(
     image: Any,
     format: str = "",
@@ -164,7 +179,7 @@ def encode_jpeg(
         "subsampling": 2 if chroma_downsampling else 0,
         "dpi": (int(x_density), int(y_density)),
     }
-    args = (channels, list(options.items()), density_unit == "cm", xmp_metadata)
+    args = (channels, list(options.items()), density_unit == "cm", exact(xmp_metadata))
     return _encoded(
         "EncodeJpeg", picture_codecs.encode_jpeg, convert(image, _BYTE), *args, name=name
     )

@@ -1,22 +1,13 @@
-"""`tf.string` and `tf.strings`."""
+"""The ops of `tf.strings`, for graph files and programs."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
-from torchtfutil.compat.ir import dtypes, shapes, supervisor
-from torchtfutil.compat.ir.blocks import Context
+from torchtfutil.compat.graphs.nodes import FLOAT
+from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.kernels import string_kernels
-from torchtfutil.compat.kernels.string_values import Strings, strings
 from torchtfutil.compat.ops import arrangement, types
-from torchtfutil.compat.ops.registry import either
-from torchtfutil.compat.scripts.data.sparse_tensors import (
-    SparseTensor,
-    row_coordinates,
-    sparse_kinds,
-)
-from torchtfutil.compat.scripts.graph.entry_points import entry_point
-from torchtfutil.compat.scripts.program_names import offer, program
+from torchtfutil.compat.ops.registry import also_graph_op, either, graph_op
 from torchtfutil.compat.trace import (
     CONTEXT,
     Tensor,
@@ -24,17 +15,7 @@ from torchtfutil.compat.trace import (
     convert,
     emit,
     emit_like,
-    emit_many,
 )
-
-program("string", "dtypes.string")(dtypes.string)
-
-
-def program_op(packages: str, *names: str) -> Callable[[Callable[..., Any]], Any]:
-    return lambda function: offer(packages, *names)(entry_point(function))
-
-
-_op = functools.partial(program_op, "tensorflow")
 
 
 def as_strings(value: Any) -> Tensor:
@@ -46,13 +27,19 @@ def one_string(value: Any) -> Tensor:
     return x
 
 
+def exact(text: str) -> str:
+    """An attribute's text. Reading a node replaces the bytes that are no UTF-8."""
+    if "\N{REPLACEMENT CHARACTER}" in text:
+        raise ValueError(f"its attribute {text!r:.40} is no UTF-8, which is not supported")
+    return text
+
+
 def _is_by_character(unit: str) -> bool:
     if unit not in ("BYTE", "UTF8_CHAR"):
         raise ValueError(f"The unit must be 'BYTE' or 'UTF8_CHAR', not {unit!r}.")
     return unit == "UTF8_CHAR"
 
 
-@_op("string_join", "strings.join")
 def join(inputs: Any, separator: Any = "", name: str | None = None) -> Tensor:
     parts = [as_strings(each) for each in inputs]
     shape = functools.reduce(shapes.broadcast, (x.static_shape for x in parts))
@@ -60,7 +47,13 @@ def join(inputs: Any, separator: Any = "", name: str | None = None) -> Tensor:
     return emit("StringJoin", *args, shape=shape, dtype=dtypes.string, name=name)
 
 
-@_op("reduce_join", "strings.reduce_join")
+@graph_op("StringJoin")
+def join_node(*inputs: Tensor, separator: str = "") -> Tensor:
+    if not inputs:
+        raise ValueError("it has nothing to join")
+    return join(inputs, exact(separator))
+
+
 def reduce_join(
     inputs: Any,
     axis: Any = None,
@@ -79,7 +72,14 @@ def reduce_join(
     return types.identity(x if is_kept else arrangement.squeeze(x, axes), name)
 
 
-@_op("as_string", "dtypes.as_string", "strings.as_string")
+@graph_op("ReduceJoin")
+def reduce_join_node(
+    x: Tensor, axes: Tensor, *, keep_dims: bool = False, separator: str = ""
+) -> Tensor:
+    return reduce_join(x, axes, keep_dims, exact(separator))
+
+
+@also_graph_op("AsString")
 def as_string(
     input: Any,
     precision: int = -1,
@@ -90,6 +90,8 @@ def as_string(
     name: str | None = None,
 ) -> Tensor:
     x = convert(input)
+    if x.dtype is dtypes.string and width < 0:
+        return types.identity(x, name)
     if x.dtype is dtypes.string or x.dtype.is_complex:
         raise TypeError(f"tf.as_string cannot take {x.dtype.name}.")
     is_for_floats = scientific or shortest or precision >= 0
@@ -106,7 +108,6 @@ def as_string(
     return emit_like("AsString", string_kernels.as_string, x, form, dtype=dtypes.string, name=name)
 
 
-@_op("string_to_number", "strings.to_number")
 def to_number(
     string_tensor: Any = None,
     out_type: Any = dtypes.float32,
@@ -120,7 +121,12 @@ def to_number(
     return emit("StringToNumber", *args, shape=x.static_shape, dtype=dtype, name=name)
 
 
-@_op("substr", "strings.substr")
+@graph_op("StringToNumber")
+def to_number_node(x: Tensor, *, out_type: int = FLOAT) -> Tensor:
+    return to_number(x, out_type)
+
+
+@also_graph_op("Substr")
 def substr(input: Any, pos: Any, len: Any, name: str | None = None, unit: str = "BYTE") -> Tensor:
     parts = as_strings(input), conversion.as_indices(pos), conversion.as_indices(len)
     shape = functools.reduce(shapes.broadcast, (x.static_shape for x in parts))
@@ -128,32 +134,36 @@ def substr(input: Any, pos: Any, len: Any, name: str | None = None, unit: str = 
     return emit_like("Substr", *args, shape=shape, name=name)
 
 
-@_op("strings.length")
+@also_graph_op("StringLength")
 def length(input: Any, name: str | None = None, unit: str = "BYTE") -> Tensor:
     x = as_strings(input)
     args = (string_kernels.length, CONTEXT, x, _is_by_character(unit))
     return emit("StringLength", *args, shape=x.static_shape, dtype=dtypes.int32, name=name)
 
 
-@_op("string_strip", "strings.strip")
+@also_graph_op("StringStrip")
 def strip(input: Any, name: str | None = None) -> Tensor:
     return emit_like("StringStrip", string_kernels.strip, as_strings(input), name=name)
 
 
-def _register_case(kind: str) -> None:
-    @_op(f"strings.{kind}")
-    def change(input: Any, encoding: str = "", name: str | None = None) -> Tensor:
-        if encoding not in ("", "utf-8"):
-            raise ValueError(f"The encoding must be '' or 'utf-8', not {encoding!r}.")
-        args = (string_kernels.change_case, as_strings(input), kind == "upper", bool(encoding))
-        return emit_like(f"String{kind.title()}", *args, name=name)
+def _in_case(kind: str, x: Any, encoding: str, name: str | None) -> Tensor:
+    if encoding not in ("", "utf-8"):
+        raise ValueError(f"The encoding must be '' or 'utf-8', not {encoding!r}.")
+    args = (string_kernels.change_case, as_strings(x), kind == "Upper", bool(encoding))
+    return emit_like(f"String{kind}", *args, name=name)
 
 
-_register_case("lower")
-_register_case("upper")
+@also_graph_op("StringLower")
+def lower(input: Any, encoding: str = "", name: str | None = None) -> Tensor:
+    return _in_case("Lower", input, encoding, name)
 
 
-@_op("regex_replace", "strings.regex_replace")
+@also_graph_op("StringUpper")
+def upper(input: Any, encoding: str = "", name: str | None = None) -> Tensor:
+    return _in_case("Upper", input, encoding, name)
+
+
+@also_graph_op("RegexReplace")
 def regex_replace(
     input: Any, pattern: Any, rewrite: Any, replace_global: bool = True, name: str | None = None
 ) -> Tensor:
@@ -161,53 +171,18 @@ def regex_replace(
     return emit_like("StaticRegexReplace", string_kernels.regex_replace, *args, name=name)
 
 
-@_op("strings.regex_full_match")
+@graph_op("StaticRegexReplace")
+def static_replace(x: Tensor, *, pattern: str, rewrite: str, replace_global: bool = True) -> Tensor:
+    return regex_replace(x, exact(pattern), exact(rewrite), replace_global)
+
+
+@also_graph_op("RegexFullMatch")
 def regex_full_match(input: Any, pattern: Any, name: str | None = None) -> Tensor:
     x = as_strings(input)
     args = (string_kernels.regex_full_match, CONTEXT, x, one_string(pattern))
     return emit("StaticRegexFullMatch", *args, shape=x.static_shape, dtype=dtypes.bool_, name=name)
 
 
-def _pieces(context: Context, x: Strings, separator: Strings, is_set: bool, option: int) -> Any:
-    if x.ndim != 1:
-        raise ValueError(f"only a vector of strings can be split, not {list(x.shape)}")
-    split = string_kernels.split_at_any if is_set else string_kernels.split_at
-    rows = [split(text, separator.item(), option) for text in x.tolist()]
-    indices, sizes = row_coordinates(list(map(len, rows)), context.device)
-    return indices, strings([piece for row in rows for piece in row]), sizes
-
-
-def _split(x: Any, separator: Any, *args: Any, result_type: str, name: str | None) -> SparseTensor:
-    if result_type != "SparseTensor":
-        supervisor.unsupported(f"a split with the result_type {result_type!r}")
-    args = (_pieces, CONTEXT, as_strings(x), one_string(separator), *args)
-    kinds = sparse_kinds(2, dtypes.string)
-    return SparseTensor(*emit_many("StringSplit", *args, results=kinds, name=name))
-
-
-@_op()
-def string_split(
-    source: Any,
-    sep: Any = None,
-    skip_empty: bool = True,
-    delimiter: Any = None,
-    result_type: str = "SparseTensor",
-    name: str | None = None,
-) -> SparseTensor:
-    separator = " " if (given := either(sep, delimiter)) is None else given
-    args = (source, separator, True, bool(skip_empty))
-    return _split(*args, result_type=result_type, name=name)
-
-
-@_op("strings.split")
-def split(
-    input: Any = None,
-    sep: Any = None,
-    maxsplit: int = -1,
-    result_type: str = "SparseTensor",
-    source: Any = None,
-    name: str | None = None,
-) -> SparseTensor:
-    x = as_strings(either(input, source))
-    args = (x[None] if x.static_shape == () else x, "" if sep is None else sep, False, maxsplit)
-    return _split(*args, result_type=result_type, name=name)
+@graph_op("StaticRegexFullMatch")
+def static_match(x: Tensor, *, pattern: str) -> Tensor:
+    return regex_full_match(x, exact(pattern))

@@ -1,0 +1,109 @@
+"""The names under which programs get strings and codecs, and the splits that only they have."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torchtfutil.compat.graphs import decoding_ops, picture_ops, string_ops
+from torchtfutil.compat.graphs.string_ops import as_strings, one_string
+from torchtfutil.compat.ir import dtypes, supervisor
+from torchtfutil.compat.ir.blocks import Context
+from torchtfutil.compat.kernels import string_kernels
+from torchtfutil.compat.kernels.string_values import Strings, strings
+from torchtfutil.compat.ops.registry import either
+from torchtfutil.compat.scripts.data.sparse_tensors import (
+    SparseTensor,
+    row_coordinates,
+    sparse_kinds,
+)
+from torchtfutil.compat.scripts.graph.entry_points import entry_point
+from torchtfutil.compat.scripts.program_names import offer, program
+from torchtfutil.compat.trace import CONTEXT, emit_many
+
+program("string", "dtypes.string")(dtypes.string)
+
+
+def program_op(packages: str, *names: str) -> Callable[[Callable[..., Any]], Any]:
+    return lambda function: offer(packages, *names)(entry_point(function))
+
+
+_op = functools.partial(program_op, "tensorflow")
+
+# Each is in `tf.strings`, and has these older names.
+for _name, _others in {
+    "join": "string_join",
+    "reduce_join": "reduce_join",
+    "as_string": "as_string dtypes.as_string",
+    "to_number": "string_to_number",
+    "substr": "substr",
+    "strip": "string_strip",
+    "regex_replace": "regex_replace",
+    **dict.fromkeys(("length", "lower", "upper", "regex_full_match"), ""),
+}.items():
+    _op(f"strings.{_name}", *_others.split())(getattr(string_ops, _name))
+for _module, _packages, _names in (
+    (
+        decoding_ops,
+        "tensorflow tensorflow.io",
+        "decode_raw encode_base64 decode_base64 decode_compressed decode_csv",
+    ),
+    (
+        decoding_ops,
+        "tensorflow.audio tensorflow.contrib.framework.python.ops.audio_ops",
+        "decode_wav encode_wav",
+    ),
+    (
+        picture_ops,
+        "tensorflow.image tensorflow.io",
+        "decode_png decode_jpeg decode_and_crop_jpeg decode_bmp decode_gif decode_image is_jpeg "
+        "extract_jpeg_shape encode_jpeg",
+    ),
+    (picture_ops, "tensorflow.image", "encode_png"),
+):
+    for _name in _names.split():
+        program_op(_packages)(getattr(_module, _name))
+
+
+def _pieces(context: Context, x: Strings, separator: Strings, is_set: bool, option: int) -> Any:
+    if x.ndim != 1:
+        raise ValueError(f"only a vector of strings can be split, not {list(x.shape)}")
+    split = string_kernels.split_at_any if is_set else string_kernels.split_at
+    rows = [split(text, separator.item(), option) for text in x.tolist()]
+    indices, sizes = row_coordinates(list(map(len, rows)), context.device)
+    return indices, strings([piece for row in rows for piece in row]), sizes
+
+
+def _split(x: Any, separator: Any, *args: Any, result_type: str, name: str | None) -> SparseTensor:
+    if result_type != "SparseTensor":
+        supervisor.unsupported(f"a split with the result_type {result_type!r}")
+    args = (_pieces, CONTEXT, as_strings(x), one_string(separator), *args)
+    kinds = sparse_kinds(2, dtypes.string)
+    return SparseTensor(*emit_many("StringSplit", *args, results=kinds, name=name))
+
+
+@_op()
+def string_split(
+    source: Any,
+    sep: Any = None,
+    skip_empty: bool = True,
+    delimiter: Any = None,
+    result_type: str = "SparseTensor",
+    name: str | None = None,
+) -> SparseTensor:
+    separator = " " if (given := either(sep, delimiter)) is None else given
+    args = (source, separator, True, bool(skip_empty))
+    return _split(*args, result_type=result_type, name=name)
+
+
+@_op("strings.split")
+def split(
+    input: Any = None,
+    sep: Any = None,
+    maxsplit: int = -1,
+    result_type: str = "SparseTensor",
+    source: Any = None,
+    name: str | None = None,
+) -> SparseTensor:
+    x = as_strings(either(input, source))
+    args = (x[None] if x.static_shape == () else x, "" if sep is None else sep, False, maxsplit)
+    return _split(*args, result_type=result_type, name=name)
