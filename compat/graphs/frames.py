@@ -218,6 +218,8 @@ def _with_gradient(
 def _exists_for_its_gradient(graph: Graph, node: Node) -> bool:
     """Whether a function with a custom gradient rounds, or only hands its argument on."""
     result, *arguments = [ref.node for ref in node.inputs]
+    if graph[result].op in nodes.CUDA_OPS:  # their gradients are known to be the plain ones
+        return False
 
     def needs(each: Node) -> list[str]:
         supervisor.spend(supervisor.STEPS)

@@ -139,7 +139,7 @@ def frozen_weights(graph: Graph) -> dict[str, bool]:
         sources = [graph.source(ref, ("Identity", *nodes.SWITCHES)).node for ref in node.inputs]
         if node.op in ("Identity", "ReadVariableOp", "GatherV2") and _READ.search(node.name):
             read.update(sources[:1])
-        elif WEIGHTED.search(node.op) or node.op == "BiasAdd":
+        elif WEIGHTED.search(node.op) or node.op in ("BiasAdd", "FusedBiasAct"):
             used.update(sources[1:])
         elif node.op.startswith("FusedBatchNorm"):
             used.update(sources[1:])

@@ -72,7 +72,8 @@ def _with_channels(x: Tensor, count: int | None, data_format: str) -> Tensor:
 @graph_op("Conv2D")
 @ending_in(_window)
 def conv2d(x: Tensor, w: Tensor, *, dilations: Any = _ONES, window: Any) -> Tensor:
-    x = _with_channels(x, w.dims[2], window["data_format"])
+    # A filter whose outputs vary has a group for each sample, as in a modulated convolution.
+    x = _with_channels(x, w.dims[-1] and w.dims[2], window["data_format"])
     return convolution.conv2d(x, w, dilations=dilations, **window)
 
 

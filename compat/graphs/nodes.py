@@ -22,6 +22,8 @@ WITHOUT_RESULTS = (
     *("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"),
 )
 SIZES = ("Shape", "ShapeN", "Rank", "Size")
+#: StyleGAN2's, which TensorFlow itself does not know.
+CUDA_OPS = ("UpFirDn2D", "FusedBiasAct")
 RANDOM = ("RandomStandardNormal", "RandomUniform", "TruncatedNormal")
 #: Numbers of TensorFlow's DataType enumeration. References are numbered from 101.
 FLOAT, INT32, UINT8, STRING, INT64, BOOL = 1, 3, 4, 7, 9, 10

@@ -14,6 +14,7 @@ from torchtfutil.compat.graphs import (  # noqa: F401
     picture_ops,
     quantization_ops,
     string_ops,
+    stylegan_ops,
 )
 from torchtfutil.compat.graphs.nodes import VARIABLES, Node
 from torchtfutil.compat.ops.registry import CONVERTERS

@@ -73,7 +73,7 @@ def upfirdn_2d(
 ) -> Tensor:
     widths = [as_ints([pady0, pady1]), as_ints([padx0, padx1])]
     up, down = as_ints([upy, upx]), as_ints([downy, downx])
-    return _resample_2d(IMAGES, x, np.asarray(k, np.float32), up, down, widths)
+    return resample_2d(IMAGES, x, np.asarray(k, np.float32), up, down, widths)
 
 
 @_in_2d
@@ -88,7 +88,7 @@ def _simple_upfirdn_2d(
     impl: str = "cuda",
 ) -> Tensor:
     factors, widths = (as_ints([up, up]), as_ints([down, down])), [as_ints([pad0, pad1])] * 2
-    return _resample_2d(Layout(data_format, 2), x, np.asarray(k, np.float32), *factors, widths)
+    return resample_2d(Layout(data_format, 2), x, np.asarray(k, np.float32), *factors, widths)
 
 
 @_in_2d
@@ -96,14 +96,19 @@ def _setup_kernel(k: Any) -> np.ndarray:
     return _taps(2, k, 1, 1).astype(np.float32)
 
 
-def _resample_2d(
-    layout: Layout, x: Any, k: np.ndarray, up: list[int], down: list[int], widths: list[list[int]]
+def resample_2d(
+    layout: Layout, x: Any, k: Any, up: list[int], down: list[int], widths: list[list[int]]
 ) -> Tensor:
-    x = layout.enter(convert(x))
-    axes = zip(x.dims[2:], k.shape, up, down, widths, strict=True)
+    x, k = convert_alike(convert(x), k)
+    x, window = layout.enter(x), [size for size in k.dims if size]
+    if min(*up, *down) < 1 or len(window) != 2 or k.rank != 2:
+        raise ValueError(f"cannot resample by {up} and {down} with a filter of shape {k.shape}")
+    axes = zip(x.dims[2:], window, up, down, widths, strict=True)
     sizes = [n and (n * u + sum(pair) - taps) // d + 1 for n, taps, u, d, pair in axes]
-    args, shape = (convert(k, x.dtype), up, down, widths), (*x.dims[:2], *sizes)
-    return layout.emit("UpFirDn2D", window_kernels.upfirdn, x, *args, shape=shape)
+    if any(size is not None and size < 1 for size in sizes):
+        raise ValueError(f"a filter of {window} does not fit an image of {list(x.dims[2:])}")
+    shape = (*x.dims[:2], *sizes)
+    return layout.emit("UpFirDn2D", window_kernels.upfirdn, x, k, up, down, widths, shape=shape)
 
 
 class _Resampling:
@@ -138,7 +143,7 @@ class _Resampling:
         margin = len(self.taps) - self.down + growth + 2 * self.padding * self.down
         before = (margin + self.up) // 2
         widths = [before - spread, margin - before - spread + extra]
-        return _resample_2d(self.layout, x, self.taps, [up] * 2, [down] * 2, [widths] * 2)
+        return resample_2d(self.layout, x, self.taps, [up] * 2, [down] * 2, [widths] * 2)
 
 
 @_in_2d

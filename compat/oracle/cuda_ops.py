@@ -41,12 +41,9 @@ def fused_bias_act(
 
 def _spread(x: Any, axis: Any, factor: Any, before: Any, after: Any) -> Any:
     """Each sample followed by `factor - 1` zeros, in a window widened by `before` and `after`."""
-    size = int(x.shape[axis])
-    matrix = np.zeros([size, size * factor + before + after], np.float32)
-    for index in range(size):
-        if 0 <= index * factor + before < matrix.shape[1]:
-            matrix[index, index * factor + before] = 1
-    return tf.einsum({1: "nhwc,hy->nywc", 2: "nhwc,wx->nhxc"}[axis], x, tf.constant(matrix))
+    size = x.shape.as_list()[axis] or tf.shape(x)[axis]
+    matrix = tf.one_hot(tf.range(size) * factor + before, size * factor + before + after)
+    return tf.einsum({1: "nhwc,hy->nywc", 2: "nhwc,wx->nhxc"}[axis], x, matrix)
 
 
 def upfirdn_2d(
@@ -64,8 +61,8 @@ def upfirdn_2d(
 ) -> Any:
     x = _spread(_spread(x, 1, upy, pady0, pady1), 2, upx, padx0, padx1)
     k = np.array(k, np.float32)[::-1, ::-1]
-    height, width = int(x.shape[1]) - k.shape[0] + 1, int(x.shape[2]) - k.shape[1] + 1
-    taps = [x[:, i : i + height, j : j + width] * k[i, j] for i, j in np.ndindex(*k.shape)]
+    rows, columns = ([slice(i, i + 1 - n or None) for i in range(n)] for n in k.shape)
+    taps = [x[:, rows[i], columns[j]] * k[i, j] for i, j in np.ndindex(*k.shape)]
     return tf.add_n(taps)[:, ::downy, ::downx]
 
 

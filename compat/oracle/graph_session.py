@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 from tensorboard.compat.proto.attr_value_pb2 import AttrValue
+from tensorboard.compat.proto.graph_pb2 import GraphDef
 
-from torchtfutil.compat.graphs import nodes
+from torchtfutil.compat.graphs import node_tensors, nodes, stylegan_ops
 from torchtfutil.compat.graphs.graph_function import GraphFunction
 from torchtfutil.compat.graphs.nodes import Graph, Node, Ref, type_attr
+from torchtfutil.compat.oracle import cuda_ops
 from torchtfutil.compat.oracle.overlay import v1
 
 _RANDOM = ("Random", "TruncatedNormal", "Multinomial")
@@ -25,6 +27,8 @@ class GraphSession:
         for node in function.graph.values():
             if node.op.startswith(_CHANNELS_LAST_ONLY) and node.attr("data_format", "")[:2] == "NC":
                 _transpose_around(graph, node)
+            elif node.op in nodes.CUDA_OPS:
+                _spell_out(graph, node)
         graph_def = replace(function.extract, graph=graph).as_message().graph_def
         with v1.Graph().as_default():
             v1.import_graph_def(v1.GraphDef.FromString(graph_def.SerializeToString()), name="")
@@ -61,6 +65,34 @@ class GraphSession:
 def _is_comparable(graph: Graph, name: str) -> bool:
     """Reads of variables and assignments to resources have no value of their own to fetch."""
     return "Variable" not in graph[Ref.parse(name).node].op
+
+
+def _spell_out(graph: Graph, node: Node) -> None:
+    """Puts plain ops in the place of one of StyleGAN2's, which TensorFlow does not have."""
+    if node.attr("grad"):
+        raise ValueError(f"{node.name} is the gradient form of {node.op}, which needs its plug-in")
+    scope, kind = graph.free_name(f"{node.name}/plain"), node.attr("T", nodes.FLOAT)
+    second = graph[graph.source(node.input(1)).node]
+    with v1.Graph().as_default() as part, v1.name_scope(f"{scope}/"):
+        given = [v1.placeholder(kind), v1.placeholder(kind, [None])]
+        x, b = (v1.cast(each, v1.float32) for each in given)
+        if node.op == "UpFirDn2D":
+            x.set_shape([None] * 4)
+            steps = {name: node.attr(name) for name in node.attrs if name[:1] in "udp"}
+            y = cuda_ops.upfirdn_2d(x, node_tensors.constant_value(second), **steps)
+        else:
+            column = 1 - v1.one_hot(node.attr("axis", 1), v1.rank(x), 2, 0)
+            if second.op != "Const" or node_tensors.constant_value(second).size:
+                x += v1.reshape(b, column)
+            act, clamp = stylegan_ops.ACTIVATIONS[node.attr("act", 0)], node.attr("clamp", -1)
+            options = node.attr("alpha", 0.0), node.attr("gain", 1.0), None if clamp < 0 else clamp
+            y = cuda_ops.fused_bias_act(x, None, 0, act, *options)
+        y = v1.cast(y, kind)
+    for message in GraphDef.FromString(part.as_graph_def().SerializeToString()).node:
+        graph.add(Node.of(message))
+    names = [*(each.op.name for each in given), node.name]
+    for name, ref in zip(names, [*node.inputs[:2], Ref(y.op.name)], strict=True):
+        graph.add(Node(name, "Identity", [ref], node.controls, {"T": type_attr(kind)}))
 
 
 def _transpose_around(graph: Graph, node: Node) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from torchtfutil.compat.ir.fx_nodes import arguments, calls, dims, has_rank
-from torchtfutil.compat.kernels import math_kernels, value_kernels
+from torchtfutil.compat.kernels import math_kernels, shape_kernels, value_kernels, window_kernels
 from torchtfutil.compat.passes.edits import Rules, insert, insert_leading_axes, insert_permute
 
 rules = Rules()
@@ -59,3 +59,21 @@ def reduce_first(node: fx.Node, x: fx.Node, axes: Any, keepdims: bool) -> fx.Nod
 @rules.on(value_kernels.size_of)
 def measure_first(node: fx.Node, x: fx.Node, axis: int) -> fx.Node | None:
     return insert(node, value_kernels.size_of, x.args[0], _TO_LAST[axis]) if _is_moved(x) else None
+
+
+@rules.on(shape_kernels.reshape)
+def filter_channels_together(node: fx.Node, moved: fx.Node, sizes: Any) -> fx.Node | None:
+    """StyleGAN2's op is channels-last, so its graphs make each channel an image of its own."""
+    if not (_is_moved(moved) and calls(filtered := moved.args[0], window_kernels.upfirdn)):
+        return None
+    planes, *options = arguments(filtered)
+    if not calls(planes, torch.permute) or arguments(planes)[1] != _TO_FIRST:
+        return None
+    if not calls(split := planes.args[0], shape_kernels.reshape):
+        return None
+    x, area = split.args[0], dims(planes)[2:]
+    if None in area or dims(x)[2:] != area or dims(planes)[1] != 1:
+        return None
+    shape = (*dims(x)[:2], *dims(filtered)[2:])
+    y = insert(node, window_kernels.upfirdn, x, *options, shape=shape)
+    return insert(node, shape_kernels.reshape, y, sizes)

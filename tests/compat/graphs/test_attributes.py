@@ -7,7 +7,7 @@ from graph_support import assert_graph_parity, node, placeholder, text_graph
 
 import torchtfutil as tfutil
 from torchtfutil.compat.graphs import op_support
-from torchtfutil.compat.graphs.nodes import Node
+from torchtfutil.compat.graphs.nodes import CUDA_OPS, Node
 from torchtfutil.compat.ops import registry
 
 X = placeholder("x", None)
@@ -16,7 +16,7 @@ X = placeholder("x", None)
 def test_every_attribute_that_tensorflow_defines_is_accounted_for():
     from tensorflow.python.framework import op_def_registry
 
-    for op in (*registry.CONVERTERS, *op_support.STRUCTURAL):
+    for op in {*registry.CONVERTERS, *op_support.STRUCTURAL}.difference(CUDA_OPS):
         attrs = {each.name: each.default_value for each in op_def_registry.get(op).attr}
         assert not op_support.unread(Node("n", op, attrs=attrs)), op
 
