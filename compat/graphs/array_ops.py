@@ -13,7 +13,7 @@ from torchtfutil.compat.kernels import value_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, reductions, subscripts, types
 from torchtfutil.compat.ops.registry import REQUIRED, graph_op, member, same
 from torchtfutil.compat.trace import Tensor, Variable, conversion, convert
-from torchtfutil.compat.trace.conversion import as_int, as_ints, as_number
+from torchtfutil.compat.trace.conversion import as_int, as_ints
 
 #: Called when a trace assumes something that depends on the unknown sizes of the inputs.
 on_guess: ContextVar[Callable[[], None]] = ContextVar("on_guess")
@@ -24,14 +24,12 @@ for _op in (
     *("Cosh", "Cross", "Digamma", "Equal", "Erf", "Erfc", "Exp", "Expm1", "Fill", "Floor"),
     *("Greater", "Less", "Lgamma", "Log", "Log1p", "Maximum", "Minimum", "Pow", "Rank", "Rint"),
     *("Reciprocal", "Reshape", "Round", "Rsqrt", "Sigmoid", "Sign", "Sin", "Sinh", "Slice", "Tan"),
-    *("Sqrt", "Square", "Tanh", "Tile", "Transpose", "Range", "Roll", "Diag", "Cholesky", "Real"),
+    *("Sqrt", "Square", "Tanh", "Tile", "Transpose", "Range", "Roll", "Cholesky", "Real"),
     *("Imag", "Angle", "Complex", "FFT", "FFT2D", "IFFT", "IFFT2D", "FloorDiv", "LinSpace"),
     *("SquaredDifference", "DivNoNan", "ClipByValue", "NotEqual", "LessEqual", "GreaterEqual"),
     *("LogicalAnd", "LogicalOr", "LogicalNot", "IsFinite", "IsInf", "IsNan", "StopGradient"),
     *("ExpandDims", "BroadcastTo", "ZerosLike", "OnesLike", "Pad", "ReverseV2", "GatherNd"),
-    *("ScatterNd", "TensorScatterUpdate", "TensorScatterAdd", "InvertPermutation", "DiagPart"),
-    *("MatrixDiag", "MatrixDiagPart", "MatrixBandPart", "MatrixDeterminant", "SegmentSum"),
-    "UnsortedSegmentSum",
+    *("InvertPermutation", "MatrixBandPart", "MatrixDeterminant"),
 ):
     same(_op, re.sub("(?<=[a-z])(?=[A-Z])", "_", _op).lower())
 for _op, _function in {
@@ -108,13 +106,6 @@ def is_initialized(variable: Tensor) -> Tensor:
 @graph_op("Div")
 def divide(x: Tensor, y: Tensor) -> Tensor:
     return member("truncatediv" if x.dtype.is_integer else "truediv")(x, y)
-
-
-@graph_op("MatrixDiagV2 MatrixDiagV3")
-def matrix_diag(x: Tensor, k: Tensor, rows: Tensor, columns: Tensor, padding: Tensor) -> Tensor:
-    if (as_ints(k), as_int(rows), as_int(columns), as_number(padding)) != ([0], -1, -1, 0):
-        raise ValueError("only the main diagonal of a square matrix is supported")
-    return member("matrix_diag")(x)
 
 
 @graph_op("Cast")
@@ -227,11 +218,6 @@ def gather(x: Tensor, indices: Tensor, axis: Any = None, *, batch_dims: int = 0)
         return conversion.from_sizes(chosen, x.dtype, scalar=indices.rank == 0)
     axis = batch_dims if axis is None else as_int(axis)
     return member("gather")(x, indices, axis=axis, batch_dims=batch_dims)
-
-
-@graph_op("DynamicStitch")
-def dynamic_stitch(*inputs: Tensor) -> Tensor:
-    return member("dynamic_stitch")(inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :])
 
 
 @graph_op("ListDiff")

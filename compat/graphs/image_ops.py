@@ -7,7 +7,7 @@ from torchtfutil.compat.ops import arithmetic, arrangement, convolution, reducti
 from torchtfutil.compat.ops.convolution import Layout
 from torchtfutil.compat.ops.neural import normalization, resizes, windows
 from torchtfutil.compat.ops.registry import REQUIRED, ending_in, graph_op, member, same
-from torchtfutil.compat.trace import Tensor, convert
+from torchtfutil.compat.trace import Tensor
 
 _ONES = (1, 1, 1, 1)
 _STEPS = {"strides": REQUIRED, "padding": REQUIRED}
@@ -43,6 +43,11 @@ same("ResizeBicubic", "image.resize_bicubic", **_CORNERS)
 same("ResizeNearestNeighbor", "image.resize_nearest_neighbor", **_CORNERS)
 same("ResizeArea", "image.resize_area", align_corners=False)
 same("CropAndResize", "image.crop_and_resize", method="bilinear", extrapolation_value=0.0)
+same("RGBToHSV", "image.rgb_to_hsv")
+same("HSVToRGB", "image.hsv_to_rgb")
+same("AdjustHue", "image.adjust_hue")
+same("AdjustSaturation", "image.adjust_saturation")
+same("AdjustContrastv2", "image.adjust_contrast")
 same("BatchNormWithGlobalNormalization", "nn.batch_norm_with_global_normalization", **_SCALING)
 
 
@@ -185,34 +190,23 @@ def fused_batch_norm(
     return [y, *statistics]
 
 
-@graph_op("AdjustContrastv2")
-def adjust_contrast(x: Tensor, factor: Tensor) -> Tensor:
-    return member("image.adjust_contrast")(x, types.cast(factor, x.dtype))
+@graph_op("AdjustContrast")
+def adjust_contrast_within(x: Tensor, factor: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    y = member("image.adjust_contrast")(types.cast(x, FLOAT), factor)
+    return arithmetic.clip_by_value(y, low, high)
 
 
-@graph_op("RGBToHSV")
-def rgb_to_hsv(x: Tensor) -> Tensor:
-    red, green, blue = arrangement.unstack(x, 3, -1)
-    value, divide = reductions.reduce_max(x, -1), member("div_no_nan")
-    spread, pick = value - reductions.reduce_min(x, -1), arithmetic.where_v2
-    sixths = pick(
-        arithmetic.equal(red, value),
-        divide(green - blue, spread),
-        pick(
-            arithmetic.equal(green, value),
-            divide(blue - red, spread) + 2.0,
-            divide(red - green, spread) + 4.0,
-        ),
-    )
-    saturation = pick(arithmetic.greater(value, 0.0), divide(spread, value), 0.0)
-    return arrangement.stack([arithmetic.mod(sixths / 6.0, 1.0), saturation, value], -1)
+@graph_op("SoftmaxCrossEntropyWithLogits")
+def cross_entropy(logits: Tensor, labels: Tensor) -> list[Tensor]:
+    """The loss, and its gradient by the logits. The operands broadcast."""
+    shape = arrangement.shape_of(logits + labels)
+    logits, labels = (arrangement.broadcast_to(x, shape) for x in (logits, labels))
+    loss = member("nn.softmax_cross_entropy_with_logits_v2")(labels, logits)
+    return [loss, member("nn.softmax")(logits) - types.stop_gradient(labels)]
 
 
-@graph_op("HSVToRGB")
-def hsv_to_rgb(x: Tensor) -> Tensor:
-    hue, saturation, value = arrangement.split(x, 3, -1)
-    centres, reaches, signs = (
-        types.cast(convert(each, FLOAT), x.dtype) for each in ([3, 2, 4], [1, 2, 2], [1, -1, -1])
-    )
-    ramps = (arithmetic.absolute(hue * 6.0 - centres) - reaches) * signs
-    return ((arithmetic.clip_by_value(ramps, 0.0, 1.0) - 1.0) * saturation + 1.0) * value
+@graph_op("SparseSoftmaxCrossEntropyWithLogits")
+def sparse_cross_entropy(logits: Tensor, labels: Tensor) -> list[Tensor]:
+    loss = member("nn.sparse_softmax_cross_entropy_with_logits")(labels=labels, logits=logits)
+    chosen = member("one_hot")(labels, arrangement.shape_of(logits)[-1], dtype=logits.dtype)
+    return [loss, member("nn.softmax")(logits) - chosen]

@@ -11,16 +11,19 @@ from torchtfutil.base.limits import limits
 from torchtfutil.compat.ir.shapes import Shape
 
 VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
-ASSIGNMENTS = (
-    *("Assign", "AssignAdd", "AssignSub"),
+_SCATTERS = [
+    *(f"Scatter{kind}" for kind in ("Update", "Add", "Sub", "Mul", "Div", "Min", "Max")),
+    *(f"ScatterNd{kind}" for kind in ("Update", "Add", "Sub", "Min", "Max")),
+    "StridedSliceAssign",
+]
+RESOURCE_ASSIGNMENTS = (
     *("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"),
+    *(f"Resource{op}" for op in _SCATTERS),
 )
+ASSIGNMENTS = ("Assign", "AssignAdd", "AssignSub", *_SCATTERS, *RESOURCE_ASSIGNMENTS)
 SWITCHES = ("Switch", "RefSwitch")
 EXITS = ("Exit", "RefExit")
-WITHOUT_RESULTS = (
-    *("NoOp", "Assert", "PrintV2", "SaveV2", "MakeIterator"),
-    *("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"),
-)
+WITHOUT_RESULTS = ("NoOp", "Assert", "PrintV2", "SaveV2", "MakeIterator", *RESOURCE_ASSIGNMENTS)
 SIZES = ("Shape", "ShapeN", "Rank", "Size")
 #: StyleGAN2's, which TensorFlow itself does not know.
 CUDA_OPS = ("UpFirDn2D", "FusedBiasAct")

@@ -9,14 +9,16 @@ from torchtfutil.base.errors import Error, counted, listing
 from torchtfutil.compat.graphs import (  # noqa: F401
     array_ops,
     decoding_ops,
+    diagonal_ops,
     filtered_resize,
     image_ops,
+    index_ops,
     picture_ops,
     quantization_ops,
     string_ops,
     stylegan_ops,
 )
-from torchtfutil.compat.graphs.nodes import VARIABLES, Node
+from torchtfutil.compat.graphs.nodes import RESOURCE_ASSIGNMENTS, VARIABLES, Node
 from torchtfutil.compat.ops.registry import CONVERTERS
 
 #: The ops that give a graph its structure, which `frames` handles itself.
@@ -30,7 +32,7 @@ _OUTSIDE = re.compile(r"PyFunc|File|Save|Restore|Reader|Summary")
 # The attributes that no converter reads. These repeat the number and the types of the inputs.
 _OF_INPUTS = (
     "N R S T U TI Ta Tb Tk SrcT Index Taxis Tblock_shape Tcrops Tdim Tidx Tindex Tindices Tlen "
-    "Tmultiples Tnumsegments Tpaddings Tparams Tperm Tshape Tshift"
+    "Tmultiples Tnumsegments Tpaddings Tparams Tperm Tshape Tshift Tlabels Tsegmentids"
 )
 # These choose among kernels that agree. Random numbers come from torch, whatever the seeds.
 _HINTS = "use_cudnn_on_gpu use_locking validate_indices grad_a grad_b grad_x grad_y seed seed2"
@@ -42,17 +44,17 @@ _HARMLESS = {
     "Tcomplex": "FFT FFT2D IFFT IFFT2D RFFT RFFT2D IRFFT IRFFT2D",
     "Treal": "RFFT RFFT2D IRFFT IRFFT2D",
     "OUT_TYPE": "DecodeCSV",
-    "align": "MatrixDiagV3",
     "index_type": "Fill",
     "message": "PreventGradient",
     "num_split": "SplitV",
+    "sparse_gradient": " ".join(op for op in CONVERTERS if op.startswith("SparseSegment")),
     "summarize": "Assert",
     "validate_shape": "Assign AssignVariableOp",
     "value": "Const",
     "shape": f"AccumulateNV2 Placeholder PlaceholderWithDefault {' '.join(VARIABLES)}",
     "dtype": (
-        "Const Placeholder PlaceholderWithDefault ReadVariableOp ResourceGather AssignVariableOp "
-        f"AssignAddVariableOp AssignSubVariableOp IsVariableInitialized {' '.join(VARIABLES)}"
+        "Const Placeholder PlaceholderWithDefault ReadVariableOp ResourceGather "
+        f"IsVariableInitialized {' '.join(VARIABLES + RESOURCE_ASSIGNMENTS)}"
     ),
     **dict.fromkeys(
         ("container", "shared_name", "debug_name", "allowed_devices"), " ".join(VARIABLES)

@@ -110,6 +110,17 @@ def _check_batches(x: Tensor, indices: Tensor, batch_dims: int) -> None:
 
 @kernel(continuity=Continuity.UNBOUNDED)
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, adds: bool) -> Tensor:
+    rows, positions, updates = _as_rows(x, indices, updates)
+    return (rows.index_add if adds else rows.index_copy)(0, positions, updates).reshape(x.shape)
+
+
+def scatter_reduced(x: Tensor, indices: Tensor, updates: Tensor, kind: str) -> Tensor:
+    rows, positions, updates = _as_rows(x, indices, updates)
+    places = positions.reshape(-1, *[1] * (rows.ndim - 1)).expand_as(updates)
+    return rows.scatter_reduce(0, places, updates, kind).reshape(x.shape)
+
+
+def _as_rows(x: Tensor, indices: Tensor, updates: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     sizes, rest = x.shape[: indices.shape[-1]], x.shape[indices.shape[-1] :]
     if updates.shape != (*indices.shape[:-1], *rest):
         raise ValueError(f"updates {list(updates.shape)} do not fit indices {list(indices.shape)}")
@@ -117,7 +128,7 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, adds: bool) -> Tenso
     rows, updates = x.reshape(math.prod(sizes), *rest), updates.reshape(len(positions), *rest)
     if not x.is_cpu:
         positions, updates = positions[positions >= 0], updates[positions >= 0]
-    return (rows.index_add if adds else rows.index_copy)(0, positions, updates).reshape(x.shape)
+    return rows, positions, updates
 
 
 def boolean_mask(x: Tensor, mask: Tensor, axis: int) -> Tensor:
@@ -155,7 +166,8 @@ def reduce_segments(x: Tensor, ids: Tensor, count: int, kind: str, empty: float)
     start = rows.new_full((count + 1, *rows.shape[1:]), empty)
     if kind == "sum":
         return start.scatter_add(0, places, rows)[1:]
-    y = start.scatter_reduce(0, places, rows, kind, include_self=False)[1:]
+    # A type's lowest or highest number takes part, and so replaces an infinity.
+    y = start.scatter_reduce(0, places, rows, kind, include_self=empty != 0)[1:]
     if kind in ("amax", "amin") and y.requires_grad:
         # torch would give a share of the gradient to an `empty` that ties with the result.
         hits = rows == torch.cat([start[:1], y]).gather(0, places)

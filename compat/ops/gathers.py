@@ -6,9 +6,11 @@ from typing import Any
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.kernels import array_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, creation, reductions
-from torchtfutil.compat.ops.registry import tf
+from torchtfutil.compat.ops.registry import member, tf
 from torchtfutil.compat.trace import Tensor, bounded, conversion, emit, emit_like, emit_many, tracer
 from torchtfutil.compat.trace.conversion import as_axis, as_indices, as_int, convert, convert_alike
+
+_REDUCTIONS = {"mul": "prod", "min": "amin", "max": "amax"}
 
 
 @tf("gather")
@@ -49,13 +51,24 @@ def gather_nd(params: Any, indices: Any, name: str | None = None, batch_dims: in
     return emit_like("GatherNd", array_kernels.gather_nd, *args, shape=shape, name=name)
 
 
+def scattered(
+    kind: str, tensor: Any, indices: Any, updates: Any, name: str | None = None
+) -> Tensor:
+    """`kind` is how an update meets what is there: update, add, sub, mul, div, min or max."""
+    x, updates = convert_alike(tensor, updates)
+    if kind == "div":
+        divisors = scattered("mul", creation.ones_like(x), indices, updates)
+        return member("truncatediv" if x.dtype.is_integer else "truediv")(x, divisors, name)
+    updates = arithmetic.negative(updates) if kind == "sub" else updates
+    function = array_kernels.scatter_reduced if kind in _REDUCTIONS else array_kernels.scatter_nd
+    args = (function, x, as_indices(indices), updates, _REDUCTIONS.get(kind, kind != "update"))
+    return emit_like(f"TensorScatter{kind.title()}", *args, shape=x.dims, name=name)
+
+
 def _scatter(kind: str) -> Callable[..., Tensor]:
     @tf(f"tensor_scatter_{kind}", f"tensor_scatter_nd_{kind}")
     def apply(tensor: Any, indices: Any, updates: Any, name: str | None = None) -> Tensor:
-        x, updates = convert_alike(tensor, updates)
-        updates = arithmetic.negative(updates) if kind == "sub" else updates
-        args = (array_kernels.scatter_nd, x, as_indices(indices), updates, kind != "update")
-        return emit_like(f"TensorScatter{kind.title()}", *args, shape=x.dims, name=name)
+        return scattered(kind, tensor, indices, updates, name)
 
     return apply
 

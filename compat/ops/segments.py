@@ -9,7 +9,7 @@ from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.kernels import array_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, creation, gathers, types
 from torchtfutil.compat.ops.gathers import needed_length
-from torchtfutil.compat.ops.registry import tf, tf_math
+from torchtfutil.compat.ops.registry import member, tf, tf_math
 from torchtfutil.compat.trace import Tensor, bounded, convert, emit_like
 from torchtfutil.compat.trace.conversion import as_indices, as_size, static
 
@@ -17,6 +17,9 @@ _TORCH_NAMES = {"sum": "sum", "mean": "mean", "prod": "prod", "max": "amax", "mi
 
 
 def _reduced(kind: str, x: Tensor, ids: Tensor, count: Any, empty: Any, name: Any) -> Tensor:
+    if kind == "mean" and x.dtype.is_integer:  # torch would round down
+        sums, counts = (segment_sum(each, ids, count) for each in (x, creation.ones_like(x)))
+        return member("truncatediv")(sums, arithmetic.maximum(counts, 1), name)
     count = as_size(count)
     shape = (*static([count]), *x.dims[ids.rank :])
     args = (array_kernels.reduce_segments, x, ids, count, _TORCH_NAMES[kind], empty)
@@ -38,6 +41,8 @@ def _register(kind: str) -> Callable[..., Tensor]:
         data: Any, segment_ids: Any, num_segments: Any, name: str | None = None
     ) -> Tensor:
         x = convert(data)
+        if kind == "mean" and x.dtype.is_integer:  # TensorFlow divides the sums with `/`
+            x = types.cast(x, "float64" if x.dtype.size > 2 else "float32")
         empty: Any = int(kind == "prod")
         if kind in ("max", "min"):
             limits = (torch.iinfo if x.dtype.is_integer else torch.finfo)(x.dtype.torch)
@@ -57,6 +62,26 @@ def unsorted_segment_sqrt_n(
     counts = segment_sum(creation.ones_like(data), segment_ids, num_segments)
     root = arithmetic.sqrt(arithmetic.maximum(counts, 1))
     return arithmetic.truediv(segment_sum(data, segment_ids, num_segments), root, name)
+
+
+def of_chosen_rows(
+    kind: str, data: Any, indices: Any, segment_ids: Any, count: Any = None, name: str | None = None
+) -> Tensor:
+    reduce = member(f"unsorted_segment_{kind}")
+    count = needed_length(as_indices(segment_ids)) if count is None else count
+    return reduce(gathers.gather(data, indices), segment_ids, count, name)
+
+
+def _register_sparse(kind: str) -> None:
+    @tf(f"sparse_segment_{kind}", f"sparse.segment_{kind}")
+    def apply(
+        data: Any, indices: Any, segment_ids: Any, name: str | None = None, num_segments: Any = None
+    ) -> Tensor:
+        return of_chosen_rows(kind, data, indices, segment_ids, num_segments, name)
+
+
+for _kind in ("sum", "mean", "sqrt_n"):
+    _register_sparse(_kind)
 
 
 @tf_math("bincount")

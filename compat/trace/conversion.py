@@ -100,11 +100,11 @@ def from_sizes(sizes: Sequence[Size], dtype: DType = dtypes.int32, scalar: bool 
     return Tensor(() if scalar else (len(sizes),), dtype, "Shape:0", sizes=tuple(sizes))
 
 
-def combine_sizes(function: Callable[[Any, Any], Any], a: Size, b: Size) -> Size:
-    if isinstance(a, int) and isinstance(b, int):
-        return function(a, b)
-    node = tracer.current().call(function, a, b)
-    node.meta["from_data"] = is_from_data(a) or is_from_data(b)
+def combine_sizes(function: Callable[..., Any], *sizes: Size) -> Size:
+    if all(isinstance(size, int) for size in sizes):
+        return function(*sizes)
+    node = tracer.current().call(function, *sizes)
+    node.meta["from_data"] = any(map(is_from_data, sizes))
     return node
 
 

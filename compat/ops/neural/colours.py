@@ -91,29 +91,34 @@ def rgb_to_hsv(images: Any, name: str | None = None) -> Tensor:
 @tf("image.hsv_to_rgb")
 def hsv_to_rgb(images: Any, name: str | None = None) -> Tensor:
     hue, saturation, value = arrangement.split(_colours(images), 3, -1)
+    return arithmetic.multiply((_pure_colour(hue) - 1) * saturation + 1, value, name)
+
+
+def _pure_colour(hue: Tensor) -> Tensor:
     distance = arithmetic.absolute(hue * 6 - [3, 2, 4])
-    pure = clip_by_value(distance * [1, -1, -1] + [-1, 2, 2], 0, 1)
-    return arithmetic.multiply((pure - 1) * saturation + 1, value, name)
-
-
-def _in_hsv(image: Any, turn: Any, factor: Any, name: str | None) -> Tensor:
-    def change(x: Tensor) -> Tensor:
-        hue, saturation, value = arrangement.split(rgb_to_hsv(x), 3, -1)
-        hue = mod(hue + types.cast(turn, x.dtype), 1)
-        saturation = clip_by_value(saturation * types.cast(factor, x.dtype), 0, 1)
-        return hsv_to_rgb(arrangement.concat([hue, saturation, value], -1))
-
-    return _adjusted(image, change, False, name)
+    return clip_by_value(distance * [1, -1, -1] + [-1, 2, 2], 0, 1)
 
 
 @tf("image.adjust_hue")
 def adjust_hue(image: Any, delta: Any, name: str | None = None) -> Tensor:
-    return _in_hsv(image, delta, 1, name)
+    """Each pixel keeps its least and its greatest value, even if they are negative."""
+
+    def change(x: Tensor) -> Tensor:
+        least, greatest = reduce_min(x, -1, True), reduce_max(x, -1, True)
+        hue = mod(rgb_to_hsv(x)[..., :1] + types.cast(delta, x.dtype), 1)
+        return least + _pure_colour(hue) * (greatest - least)
+
+    return _adjusted(image, change, False, name)
 
 
 @tf("image.adjust_saturation")
 def adjust_saturation(image: Any, saturation_factor: Any, name: str | None = None) -> Tensor:
-    return _in_hsv(image, 0, saturation_factor, name)
+    def change(x: Tensor) -> Tensor:
+        hue, saturation, value = arrangement.split(rgb_to_hsv(x), 3, -1)
+        saturation = clip_by_value(saturation * types.cast(saturation_factor, x.dtype), 0, 1)
+        return hsv_to_rgb(arrangement.concat([hue, saturation, value], -1))
+
+    return _adjusted(image, change, False, name)
 
 
 @tf("image.adjust_brightness")

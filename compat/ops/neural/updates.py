@@ -1,12 +1,22 @@
-"""State that the forward pass updates: moving averages, and rows of a variable."""
+"""State that the forward pass updates: moving averages, and parts of a variable."""
 
 from collections.abc import Callable
 from typing import Any
 
 from torchtfutil.compat.kernels import neural_kernels
-from torchtfutil.compat.ops import arithmetic, initializers, tf_scopes, tf_variables, types
+from torchtfutil.compat.ops import (
+    arithmetic,
+    arrangement,
+    creation,
+    gathers,
+    initializers,
+    tf_scopes,
+    tf_variables,
+    types,
+)
 from torchtfutil.compat.ops.registry import tf
 from torchtfutil.compat.trace import Tensor, convert, emit_like
+from torchtfutil.compat.trace.conversion import as_indices, from_sizes, sizes_of
 
 
 @tf("python.training.moving_averages.assign_moving_average")
@@ -31,27 +41,49 @@ def assign_moving_average(
         return tf_variables.assign(variable, total / arithmetic.subtract(1, unseen))
 
 
-def _scatter(sign: int) -> Callable[..., Tensor]:
-    """A scatter op that adds rows (sign 1), subtracts them (-1) or replaces them (0)."""
+def with_rows(kind: str, x: Tensor, indices: Any, updates: Any) -> Tensor:
+    """`gathers.scattered` for whole rows. A scalar stands for all of them."""
+    rows, indices = convert(updates, x.dtype), as_indices(indices)
+    if kind in ("update", "add", "sub"):
+        args = (x, indices, arithmetic.negative(rows) if kind == "sub" else rows, kind != "update")
+        return emit_like("Scatter", neural_kernels.with_rows, *args)
+    rows = arrangement.broadcast_to(rows, from_sizes(sizes_of(indices) + sizes_of(x)[1:]))
+    return gathers.scattered(kind, x, indices[..., None], rows)
 
+
+def with_part(x: Tensor, choose: Callable[[Tensor], Tensor], value: Any) -> Tensor:
+    """`x`, with `value` in the slice that `choose` cuts from a tensor of its shape."""
+    shape = arrangement.shape_of(x)
+    chosen = choose(arrangement.reshape(creation.range_(arrangement.size_of(x)), shape))
+    new = arrangement.broadcast_to(convert(value, x.dtype), arrangement.shape_of(chosen))
+    flat = arrangement.reshape(x, [-1])
+    return arrangement.reshape(gathers.scatter_update(flat, chosen[..., None], new), shape)
+
+
+def assign_part(
+    ref: Any, choose: Callable[[Tensor], Tensor], value: Any, name: str | None = None
+) -> Tensor:
+    return tf_variables.assign(ref, with_part(tf_variables.updated(ref), choose, value), name=name)
+
+
+def _scatter(change: Callable[..., Tensor], kind: str, op: str) -> Callable[..., Tensor]:
     def apply(
         ref: Any, indices: Any, updates: Any, use_locking: bool = False, name: str | None = None
     ) -> Tensor:
-        rows = convert(updates, ref.dtype)
-        args = (
-            tf_variables.updated(ref),
-            convert(indices),
-            rows * sign if sign else rows,
-            bool(sign),
-        )
-        changed = emit_like("Scatter", neural_kernels.with_rows, *args)
-        return tf_variables.assign(ref, changed, name=name)
+        changed = change(kind, tf_variables.updated(ref), indices, updates)
+        return tf_variables.assign(ref, changed, name=name or f"{op}{kind.title()}")
 
     return apply
 
 
-for _name, _sign in {"update": 0, "add": 1, "sub": -1}.items():
-    tf(f"scatter_{_name}")(_scatter(_sign))
+def element_scatter(kind: str) -> Callable[..., Tensor]:
+    return _scatter(gathers.scattered, kind, "ScatterNd")
+
+
+for _kind in ("update", "add", "sub", "mul", "div", "min", "max"):
+    tf(f"scatter_{_kind}")(_scatter(with_rows, _kind, "Scatter"))
+for _kind in ("update", "add", "sub"):
+    tf(f"scatter_nd_{_kind}")(element_scatter(_kind))
 
 
 @tf("contrib.nccl.ops.gen_nccl_ops.nccl_all_reduce")

@@ -1,11 +1,13 @@
 """The ways in which a program updates a variable or a part of it."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from torchtfutil.compat.ops import arrangement, creation, subscripts, tf_variables, types
+from torchtfutil.compat.ops import types
+from torchtfutil.compat.ops.neural import updates
 from torchtfutil.compat.ops.registry import member
 from torchtfutil.compat.scripts.graph import tensor_methods  # noqa: F401 (whose members come first)
 from torchtfutil.compat.scripts.graph.entry_points import entry_point
@@ -13,9 +15,10 @@ from torchtfutil.compat.scripts.graph.host_calls import host_tensors
 from torchtfutil.compat.scripts.graph.session_state import SessionState
 from torchtfutil.compat.scripts.graph.tf_errors import OutOfRangeError
 from torchtfutil.compat.scripts.program_names import program
-from torchtfutil.compat.trace import Tensor, Variable, convert, tracer
+from torchtfutil.compat.trace import Tensor, Variable, tracer
 
 _identity, _gather = entry_point(types.identity), entry_point(member("gather"))
+_assign_part = entry_point(updates.assign_part)
 
 
 def _assignment(kind: str) -> Callable[..., Tensor]:
@@ -45,29 +48,10 @@ def _row_update(kind: str) -> Callable[..., Tensor]:
     return method
 
 
-def _element_update(kind: str) -> Callable[..., Tensor]:
-    def update(
-        ref: Variable, indices: Any, updates: Any, use_locking: Any = None, name: str | None = None
-    ) -> Tensor:
-        changed = member(f"tensor_{kind}")(tf_variables.updated(ref), indices, updates)
-        return tf_variables.assign(ref, changed, name=name or kind.title().replace("_", ""))
-
-    return entry_point(update)
-
-
-@entry_point
-def _assign_part(variable: Variable, key: Any, value: Any, name: str | None = None) -> Tensor:
-    places = arrangement.reshape(creation.range_(variable.shape.num_elements()), variable.dims)
-    chosen = subscripts.getitem(places, key)
-    new = arrangement.broadcast_to(convert(value, variable.dtype), arrangement.shape_of(chosen))
-    flat = [arrangement.reshape(x, [-1]) for x in (tf_variables.updated(variable), chosen, new)]
-    changed = member("tensor_scatter_nd_update")(flat[0], flat[1][:, None], flat[2])
-    return tf_variables.assign(variable, arrangement.reshape(changed, variable.dims), name=name)
-
-
 def _part(self: Variable, key: Any) -> Tensor:
     part = Tensor.__getitem__(self, key)
-    vars(part)["assign"] = lambda value, name=None: _assign_part(self, key, value, name)
+    choose = operator.itemgetter(key)
+    vars(part)["assign"] = lambda value, name=None: _assign_part(self, choose, value, name)
     return part
 
 
@@ -92,12 +76,11 @@ def _read(self: Variable) -> Tensor:
 _MEMBERS: dict[str, Any] = {
     **{kind: _assignment(kind) for kind in ("assign", "assign_add", "assign_sub")},
     **{f"scatter_{x}": _row_update(f"scatter_{x}") for x in ("update", "add", "sub")},
+    **{f"scatter_nd_{x}": entry_point(member(f"scatter_nd_{x}")) for x in ("update", "add", "sub")},
     "__getitem__": _part,
     "count_up_to": count_up_to,
     "sparse_read": lambda self, indices, name=None: _gather(self, indices, name=name),
     **dict.fromkeys(("read_value", "value"), _read),
 }
-for _kind in ("scatter_nd_update", "scatter_nd_add", "scatter_nd_sub"):
-    _MEMBERS[_kind] = program(_kind)(_element_update(_kind))
 for _name, _member in _MEMBERS.items():
     setattr(Variable, _name, _member)

@@ -18,8 +18,9 @@ IGNORED = {
     *("dtype", "seed", "seed2", "use_locking", "use_cudnn_on_gpu", "validate_shape", "summarize"),
     *("validate_indices", "grad_a", "grad_b", "grad_x", "grad_y", "incompatible_shape_error"),
     *("message", "bad_indices_policy", "Tindex", "R", "S"),
+    *("Tlabels", "Tsegmentids", "sparse_gradient"),
 }
-IMPLIED = {"SplitV": {"num_split"}, "AccumulateNV2": {"shape"}, "MatrixDiagV3": {"align"}}
+IMPLIED = {"SplitV": {"num_split"}, "AccumulateNV2": {"shape"}}
 
 
 def test_each_op_reads_every_attribute_with_tensorflows_default():

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
+from program_support import assert_program_parity
 from support import assert_op_parity, legacy_pickle, load_source, op_source, randn
 
 import torchtfutil as tfutil
@@ -62,6 +63,9 @@ def test_values_and_derivatives(body):
         "tf.confusion_matrix(n[0, 0, 0], n[1, 0, 0]), tf.sequence_mask(n), tf.sequence_mask(n, 3)",
         "tf.segment_prod(x[0], [0, 0, 2, 2]), tf.dynamic_stitch([[0, 1], 0], [x[0, :2], x[1, 0]])",
         f"tf.unsorted_segment_prod(x[0], {IDS}, 4), tf.unsorted_segment_min(n[0], {IDS}, 4)",
+        f"tf.segment_mean(n[0] - 2, [0, 0, 2, 2]), tf.unsorted_segment_mean(n[0], {IDS}, 4)",
+        "tf.sparse_segment_sum(x[0], [3, 1, 1], [0, 2, 2], num_segments=4)",
+        "tf.sparse_segment_mean(x, [1, 0], [1, 1]), tf.sparse_segment_sqrt_n(x, [1, 1], [0, 0])",
         "[tf.size(x), tf.rank(x), tf.shape_n([x, x])[1][0]] * n[..., :3]",
         "tf.broadcast_dynamic_shape(tf.shape(x), [1, 1, 1, 1, 8]), tf.eye(tf.shape(x)[0])",
     ],
@@ -117,3 +121,17 @@ def test_gather_agrees_with_numpy(data, shape):
     source = op_source(f"tf.gather(x, {indices.tolist()}, axis={axis})", x=(1, *shape))
     x = randn(2, *shape)
     np.testing.assert_array_equal(tfutil.load(legacy_pickle(source)).run(x), x.take(indices, axis))
+
+
+def test_scatters_into_variables():
+    def program(tf):
+        rows = tf.scatter_mul, tf.scatter_div, tf.scatter_min, tf.scatter_max
+        elements = tf.scatter_nd_update, tf.scatter_nd_add, tf.scatter_nd_sub
+        start = [[1.0, -2.0], [3.0, 0.5]]
+        ys = [f(tf.Variable(start), [1, 1], [[2.0, -4.0], [5.0, 0.25]]) for f in rows]
+        ys += [f(tf.Variable(start), [[1, 0], [0, 1]], [7.0, 9.0]) for f in elements]
+        with tf.Session() as session:
+            session.run(tf.global_variables_initializer())
+            return session.run(ys)
+
+    assert_program_parity(program)

@@ -32,6 +32,7 @@ def test_colours_and_pixel_types():
         small, x = tf.constant(pixels, tf.uint8), tf.constant(pixels / 255, tf.float32)
         ys = [tf.image.rgb_to_hsv(x), tf.image.hsv_to_rgb(x), tf.image.adjust_hue(x, -0.3)]
         ys += [tf.image.adjust_saturation(x, 1.7), tf.image.adjust_gamma(x, 0.5, 2)]
+        ys += [tf.image.adjust_hue(2 * x - 1, 0.4), tf.image.adjust_saturation(2 * x - 1, 0.4)]
         ys += [tf.image.adjust_brightness(small, 0.3), tf.image.rgb_to_grayscale(small)]
         ys += [tf.image.convert_image_dtype(x * 3 - 1, tf.uint8, saturate=True)]
         for dtype in (tf.float32, tf.uint8, tf.uint16, tf.int8):

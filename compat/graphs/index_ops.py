@@ -1,0 +1,83 @@
+"""The ops that place and reduce by index: scatters, segments, partitions and counts."""
+
+from collections.abc import Callable
+from functools import partial
+
+from torchtfutil.compat.ir import shapes
+from torchtfutil.compat.ops import arithmetic, arrangement, creation, gathers, segments, types
+from torchtfutil.compat.ops.neural import updates
+from torchtfutil.compat.ops.registry import REQUIRED, graph_op, member, same
+from torchtfutil.compat.trace import Tensor
+
+same("ReverseSequence", "reverse_sequence", seq_dim=REQUIRED, batch_dim=0)
+same("DynamicPartition", "dynamic_partition", num_partitions=REQUIRED)
+same("ScatterNd", "scatter_nd")
+same("ScatterNdNonAliasingAdd", "tensor_scatter_add")
+same("SegmentMean", "segment_mean")
+for _op in ("Sum", "Prod", "Max", "Min"):
+    same(f"Segment{_op}", f"segment_{_op.lower()}")
+    same(f"UnsortedSegment{_op} Segment{_op}V2", f"unsorted_segment_{_op.lower()}")
+for _op in ("Update", "Add", "Sub", "Mul", "Div", "Min", "Max"):
+    same(f"Scatter{_op} ResourceScatter{_op}", f"scatter_{_op.lower()}")
+for _op in ("Update", "Add", "Sub", "Min", "Max"):
+    graph_op(f"TensorScatter{_op}")(partial(gathers.scattered, _op.lower()))
+    graph_op(f"ScatterNd{_op} ResourceScatterNd{_op}")(updates.element_scatter(_op.lower()))
+for _op in ("Update", "Add", "Sub"):
+    graph_op(f"Inplace{_op}")(partial(updates.with_rows, _op.lower()))
+for _op, _kind in {"Sum": "sum", "Mean": "mean", "SqrtN": "sqrt_n"}.items():
+    _names = f"SparseSegment{_op} SparseSegment{_op}WithNumSegments"
+    graph_op(_names)(partial(segments.of_chosen_rows, _kind))
+
+
+def _slice_update(change: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def apply(
+        x: Tensor,
+        begin: Tensor,
+        end: Tensor,
+        strides: Tensor,
+        value: Tensor,
+        *,
+        begin_mask: int = 0,
+        end_mask: int = 0,
+        ellipsis_mask: int = 0,
+        new_axis_mask: int = 0,
+        shrink_axis_mask: int = 0,
+    ) -> Tensor:
+        masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
+        return change(x, lambda y: member("strided_slice")(y, begin, end, strides, *masks), value)
+
+    return apply
+
+
+graph_op("TensorStridedSliceUpdate")(_slice_update(updates.with_part))
+graph_op("StridedSliceAssign ResourceStridedSliceAssign")(_slice_update(updates.assign_part))
+
+
+@graph_op("DynamicStitch ParallelDynamicStitch")
+def dynamic_stitch(*inputs: Tensor) -> Tensor:
+    return gathers.dynamic_stitch(inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :])
+
+
+@graph_op("Bincount")
+def count_all(ids: Tensor, size: Tensor, weights: Tensor) -> Tensor:
+    """Empty weights count as ones, and an id of `size` or more is left out."""
+    if shapes.element_count(weights.static_shape) == 0:
+        weights = creation.ones_like(ids, weights.dtype)
+    kept = arithmetic.where_v2(arithmetic.less(ids, types.cast(size, ids.dtype)), ids, -1)
+    return segments.segment_sum(weights, kept, size)
+
+
+@graph_op("DenseBincount")
+def count_rows(
+    ids: Tensor, size: Tensor, weights: Tensor, *, binary_output: bool = False
+) -> Tensor:
+    """Each row of a matrix is counted by itself."""
+    if binary_output:
+        counts = count_rows(ids, size, creation.zeros([0], "int32"))
+        return types.cast(arithmetic.greater(counts, 0), weights.dtype)
+    if ids.shape.with_rank_at_most(2).ndims != 2:
+        return count_all(ids, size, weights)
+    rows = arrangement.shape_of(ids, out_type=size.dtype)[0]
+    is_kept = arithmetic.logical_and(arithmetic.less(ids, size), arithmetic.greater_equal(ids, 0))
+    places = arithmetic.where_v2(is_kept, ids + (creation.range_(rows) * size)[:, None], -1)
+    return arrangement.reshape(count_all(places, rows * size, weights), [rows, size])
