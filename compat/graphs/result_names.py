@@ -34,8 +34,8 @@ _BY_OPS = {
     "UniqueWithCounts UniqueWithCountsV2": "y idx count",
 }
 RESULT_NAMES = {op: names.split() for ops, names in _BY_OPS.items() for op in ops.split()}
-# Nothing can be computed or fed under a negative number, so whatever needs it is refused.
-_UNKNOWN = -(10**12)
+# Beyond an op's results, so that whatever needs a result of unknown place is refused.
+_UNKNOWN = 1000
 
 
 def first_result(known: list[str], name: str, seen: dict[str, int]) -> int:

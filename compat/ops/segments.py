@@ -27,14 +27,18 @@ def _reduced(kind: str, x: Tensor, ids: Tensor, count: Any, empty: Any, name: An
         return emit_like(f"Segment{kind.title()}", *args, shape=shape, name=name)
 
 
+def _of_free_length(y: Tensor) -> Tensor:
+    if y.constant is None:
+        y.static_shape = (None, *y.dims[1:])  # TensorFlow does not look at constant ids
+    return y
+
+
 def _register(kind: str) -> Callable[..., Tensor]:
     @tf_math(f"segment_{kind}")
     def of_sorted(data: Any, segment_ids: Any, name: str | None = None) -> Tensor:
         ids = as_indices(segment_ids)
-        y = _reduced(kind, convert(data), ids, needed_length(ids), int(kind == "prod"), name)
-        if y.constant is None:
-            y.static_shape = (None, *y.dims[1:])  # TensorFlow does not look at constant ids
-        return y
+        empty = int(kind == "prod")
+        return _of_free_length(_reduced(kind, convert(data), ids, needed_length(ids), empty, name))
 
     @tf_math(f"unsorted_segment_{kind}")
     def of_unsorted(
@@ -67,9 +71,9 @@ def unsorted_segment_sqrt_n(
 def of_chosen_rows(
     kind: str, data: Any, indices: Any, segment_ids: Any, count: Any = None, name: str | None = None
 ) -> Tensor:
-    reduce = member(f"unsorted_segment_{kind}")
-    count = needed_length(as_indices(segment_ids)) if count is None else count
-    return reduce(gathers.gather(data, indices), segment_ids, count, name)
+    length = needed_length(as_indices(segment_ids)) if count is None else count
+    y = member(f"unsorted_segment_{kind}")(gathers.gather(data, indices), segment_ids, length, name)
+    return _of_free_length(y) if count is None else y
 
 
 def _register_sparse(kind: str) -> None:
