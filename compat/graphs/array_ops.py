@@ -10,7 +10,14 @@ import numpy as np
 from torchtfutil.compat.graphs.nodes import FLOAT, INT32, INT64
 from torchtfutil.compat.ir.dtypes import as_dtype, float16
 from torchtfutil.compat.kernels import value_kernels
-from torchtfutil.compat.ops import arithmetic, arrangement, reductions, subscripts, types
+from torchtfutil.compat.ops import (
+    arithmetic,
+    arrangement,
+    reductions,
+    subscripts,
+    tensor_arrays,
+    types,
+)
 from torchtfutil.compat.ops.registry import REQUIRED, graph_op, member, same
 from torchtfutil.compat.trace import Tensor, Variable, conversion, convert
 from torchtfutil.compat.trace.conversion import as_int, as_ints
@@ -27,7 +34,7 @@ for _op in (
     *("Sqrt", "Square", "Tanh", "Tile", "Transpose", "Range", "Roll", "Cholesky", "Real"),
     *("Imag", "Angle", "Complex", "FFT", "FFT2D", "IFFT", "IFFT2D", "FloorDiv", "LinSpace"),
     *("SquaredDifference", "DivNoNan", "ClipByValue", "NotEqual", "LessEqual", "GreaterEqual"),
-    *("LogicalAnd", "LogicalOr", "LogicalNot", "IsFinite", "IsInf", "IsNan", "StopGradient"),
+    *("LogicalAnd", "LogicalOr", "LogicalNot", "IsFinite", "IsInf", "IsNan"),
     *("ExpandDims", "BroadcastTo", "ZerosLike", "OnesLike", "Pad", "ReverseV2", "GatherNd"),
     *("InvertPermutation", "MatrixBandPart", "MatrixDeterminant"),
 ):
@@ -82,10 +89,10 @@ _MASKS = {f"{kind}_mask": 0 for kind in ("begin", "end", "ellipsis", "new_axis",
 same("StridedSlice", "strided_slice", **_MASKS)
 
 
-@graph_op("Identity RefIdentity")
-def identity(x: Tensor) -> Tensor:
+@graph_op("Identity RefIdentity Enter RefEnter NextIteration RefNextIteration LoopCond")
+def identity(x: Any) -> Any:
     """A variable is passed on as itself, since in TensorFlow a later node can assign to it."""
-    return x if isinstance(x, Variable) or x.node is None else types.identity(x)
+    return x if isinstance(x, Variable) or x.node is None else tensor_arrays.identity(x)
 
 
 @graph_op("IdentityN")

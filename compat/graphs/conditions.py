@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from torchtfutil.compat.graphs.loop_frames import Loops
 from torchtfutil.compat.graphs.nodes import SWITCHES, Damaged, Graph, Node, Ref
 from torchtfutil.compat.ir import supervisor
 
@@ -20,24 +21,27 @@ class Condition:
     operands: dict[str, None] = field(default_factory=dict)
 
 
-def find_conditions(graph: Graph, guards: dict[str, Guards] | None = None) -> dict[str, Condition]:
+def find_conditions(loops: Loops, guards: dict[str, Guards] | None = None) -> dict[str, Condition]:
     """The condition that each Merge belongs to, by the Merge's name.
 
     A caller that asks for each node's `guards` takes any graph. A Merge that cannot be
-    traced, such as a loop's, then loses its inputs.
+    traced, such as a gradient's, then loses its inputs.
     """
+    graph = loops.graph
     is_lenient, guards = guards is not None, {} if guards is None else guards
 
     def guards_of(ref: Ref) -> Guards:
         node, inherited = graph[ref.node], guards.get(ref.node, frozenset())
-        if node.op in SWITCHES:
-            return inherited | {(graph.source(node.input(1)), ref.output)}
-        return inherited
+        if node.op not in SWITCHES:
+            return inherited
+        predicate = graph.source(node.input(1))
+        is_loop = graph[predicate.node].op == "LoopCond"
+        return inherited if is_loop else inherited | {(predicate, ref.output)}
 
     found: dict[str, Condition] = {}
     owners: dict[tuple[Ref, str], Condition] = {}
-    for node in graph.ordered(graph):
-        sides = list(map(guards_of, node.inputs))
+    for node in loops.ordered():
+        sides = list(map(guards_of, (graph.turns_of(node) or ())[:1] or node.inputs))
         after = [guards.get(name, frozenset()) for name in node.controls]
         if node.op == "Merge" and sides:
             guards[node.name] = frozenset.intersection(*sides).union(*after)

@@ -10,16 +10,16 @@ from functools import partial
 from typing import Any
 
 from torchtfutil.base.errors import Error, counted, is_from_check, own_fault
-from torchtfutil.compat.graphs import array_ops, nodes
+from torchtfutil.compat.graphs import array_ops, list_ops, nodes
 from torchtfutil.compat.graphs.conditions import Condition
-from torchtfutil.compat.graphs.nodes import SWITCHES, Damaged, Graph, Node, Ref
+from torchtfutil.compat.graphs.loop_frames import DEEPEST, Loop, Loops
+from torchtfutil.compat.graphs.nodes import MERGES, SWITCHES, Damaged, Graph, Node, Ref
 from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.kernels import autograd_kernels
-from torchtfutil.compat.ops import branches, types
+from torchtfutil.compat.ops import branches, loops, tensor_arrays, types
 from torchtfutil.compat.ops.registry import CONVERTERS, REQUIRED
 from torchtfutil.compat.trace import Tensor, tracer
 
-_DEEPEST_BRANCH = 32
 # Ops with side effects, which must run even if nothing uses their result.
 _EFFECTS = (*nodes.ASSIGNMENTS, "Assert", "CheckNumerics")
 _ROUNDINGS = ("Round", "Rint", "Floor", "Ceil", "Sign")
@@ -41,15 +41,16 @@ class NodeFailure(Error):
 
 @dataclass
 class Frame:
-    """The values of the nodes at the top level, or in one branch of a condition.
+    """The values of the nodes at the top level, in one branch, or in one turn of a loop.
 
     `values` starts with the inputs and the variables. `constant` gives the value of a Const.
     """
 
     graph: Graph
     conditions: Mapping[str, Condition]
+    loops: Loops
     constant: Callable[[Node], Tensor]
-    values: ChainMap[str, list[Tensor]]
+    values: ChainMap[str, list[Any]]  # tensors and tensor arrays
     effects: list[Tensor] = field(default_factory=list)
 
     def results(self, refs: Sequence[Ref], targets: Iterable[str] = ()) -> list[Tensor]:
@@ -59,7 +60,7 @@ class Frame:
         trace = tracer.current()
         if effects := tuple(x.node for x in self.effects if x.node is not None):
             with trace.changed(after=effects):
-                results[0] = types.identity(results[0])
+                results[0] = tensor_arrays.identity(results[0])
         return results
 
     def _run(self, names: Iterable[str]) -> None:
@@ -82,12 +83,17 @@ class Frame:
         if condition := self.conditions.get(node.name):
             yield from self._merge(node, condition)
             return
+        if loop := self.loops.ended.get(node.name):
+            yield from self._loop(node, loop)
+            return
+        if self.graph.turns_of(node):
+            raise Damaged(f"{node.name} is used outside its loop")
         # A Switch just hands its value on: only the branch that is taken gets traced.
         refs = [node.input(0)] if node.op in SWITCHES else node.inputs
         yield from (ref.node for ref in refs)
         yield from node.controls
         inputs = list(map(self._value, refs))
-        if node.op in (*SWITCHES, "Merge"):
+        if node.op in (*SWITCHES, *MERGES):
             self.values[node.name] = inputs * (2 if node.op in SWITCHES else 1)
         elif node.op == "NoOp":
             self.values[node.name] = []
@@ -119,9 +125,7 @@ class Frame:
                 self.values[node.name] = [array_ops.identity(self._value(chosen))]
             return
         yield from condition.operands
-        if len(self.values.maps) > _DEEPEST_BRANCH:
-            raise Damaged(f"its conditions are nested more than {_DEEPEST_BRANCH} deep")
-        frames = [replace(self, values=self.values.new_child(), effects=[]) for _ in range(2)]
+        frames = [self._inner({}), self._inner({})]
         if_false, if_true = zip(*condition.merges.values(), strict=True)
         then, other = partial(frames[1].results, if_true), partial(frames[0].results, if_false)
         with self._tracing(node, *condition.merges):
@@ -130,7 +134,46 @@ class Frame:
         if any(frame.effects for frame in frames):
             self.effects.append(results[0])
 
-    def _value(self, ref: Ref) -> Tensor:
+    def _loop(self, node: Node, loop: Loop) -> Iterator[str]:
+        """Its test, its body and its results each get a frame, which starts from the Merges."""
+        if len(loop.conditions) != 1:
+            raise Damaged(f"the loop {loop.name} has {counted(len(loop.conditions), 'condition')}")
+        yield from loop.operands
+        graph, frames = self.graph, list[Frame]()
+        first = {name: self._value(start) for name, (start, _) in loop.merges.items()}
+        # The others keep their value, so that a variable or a constant stays one.
+        carried = [name for name in first if not graph.is_unchanged(graph[name])]
+
+        def results(state: list[Any], refs: list[Ref], targets: Iterable[str] = ()) -> list[Any]:
+            values = first | dict(zip(carried, state, strict=False))
+            frames.append(self._inner({name: [x] for name, x in values.items()}))
+            return frames[-1].results(refs, targets)
+
+        def test(state: list[Any]) -> Tensor:
+            return types.cast(results(state, [Ref(loop.conditions[0])])[0], dtypes.bool_)
+
+        def turn(state: list[Any]) -> list[Any]:
+            refs = [loop.merges[name][1] for name in carried or list(first)[:1]]
+            return results(state, refs, (ref.node for _, ref in loop.merges.values()))
+
+        with self._tracing(node, *loop.exits), tracer.current().changed(log=[]):
+            if not first:
+                raise ValueError("its loop has no variables")
+            state = [first[name] for name in carried or list(first)[:1]]
+            finals = loops.while_with_any_shapes(test, turn, state)
+            leaving = results(finals, [graph[name].input(0) for name in loop.exits])
+            _require_once(*frames[-3:])
+            for name, x in zip(loop.exits, leaving, strict=True):
+                self.values[name] = [array_ops.identity(x)]
+        if any(frame.effects for frame in frames):
+            self.effects.append(finals[0])
+
+    def _inner(self, values: dict[str, list[Any]]) -> "Frame":
+        if len(self.values.maps) > DEEPEST:
+            raise Damaged(f"its conditions and loops are nested more than {DEEPEST} deep")
+        return replace(self, values=self.values.new_child(values), effects=[])
+
+    def _value(self, ref: Ref) -> Any:
         values = self.values[ref.node]
         if not 0 <= ref.output < len(values):
             op = self.graph[ref.node].op
@@ -165,7 +208,7 @@ class Frame:
             del trace.log[logged:]
         for name in dict.fromkeys([node.name, *others]):
             for index, x in enumerate(self.values[name]):
-                if x.node is not None and x.node in made:
+                if isinstance(x, Tensor) and x.node is not None and x.node in made:
                     made.remove(x.node)
                     x.node.meta["path"] = path = str(Ref(name, index))
                     if not has_its_type:
@@ -174,12 +217,23 @@ class Frame:
 
     def _described(self, node: Node) -> str:
         given = [self._value(ref) for ref in node.inputs if ref.node in self.values]
-        shapes = ", ".join(f"{x.dtype.name} {x.shape}" for x in given[:6])
+        kinds = (f"{x.dtype.name} {x.shape if isinstance(x, Tensor) else 'array'}" for x in given)
+        shapes = ", ".join(itertools.islice(kinds, 6))
         return f"{node.name} ({node.op}{shapes and ' of '}{shapes})"
+
+
+def _require_once(test: Frame, *later: Frame) -> None:
+    """What a loop's test shares with its body or its results is computed again there."""
+    for name, values in test.values.maps[0].items():
+        has_effect = any(x.node is not None and x.node.meta.get("stateful") for x in values)
+        if has_effect and any(name in frame.values.maps[0] for frame in later):
+            raise ValueError(f"its test and its body both use {name}, which is not supported")
 
 
 def _converted(node: Node, inputs: list[Any]) -> list[Any]:
     converter = CONVERTERS[node.op]
+    if not (node.op.startswith(list_ops.TAKERS) or all(isinstance(x, Tensor) for x in inputs)):
+        raise TypeError("it cannot take a tensor array")
     attrs = {name: node.attr(name, default) for name, default in converter.defaults.items()}
     if missing := [name for name, value in attrs.items() if value is REQUIRED]:
         raise ValueError(f"its attribute {missing[0]} is missing")

@@ -1,7 +1,8 @@
-"""Function calls and `If` nodes, replaced by the nodes of their functions."""
+"""Calls, and TensorFlow 2's conditions and loops, replaced by the nodes of their functions."""
 
 from collections import deque
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from tensorboard.compat.proto.attr_value_pb2 import AttrValue
@@ -14,10 +15,13 @@ from torchtfutil.compat.ir import supervisor
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _IFS = ("If", "StatelessIf")
+_CASES = ("Case", "StatelessCase")
+_WHILES = ("While", "StatelessWhile")
 #: These ops are supported by being replaced.
-INLINED = (*_CALLS, *_IFS)
+INLINED = (*_CALLS, *_IFS, *_CASES, *_WHILES)
 _DEEPEST = 100
 _Result = tuple[Ref, int]  # a tensor and the number of its type
+_Lowered = tuple[list[_Result], list[str]]  # the results, and the nodes with side effects
 
 
 def inlined(graph_def: Any) -> Graph:
@@ -37,10 +41,14 @@ class _Inliner:
         while self.pending:
             node, depth = self.pending.popleft()
             if node.op in _IFS:
-                self._replace(node, *self._branches(node, depth))
+                self._replace(node, *self._if(node, depth))
+            elif node.op in _CASES:
+                self._replace(node, *self._case(node, depth))
+            elif node.op in _WHILES:
+                self._replace(node, *self._while(node, depth))
             elif node.op in _CALLS or node.op in self.library:
-                key = "f" if node.op in _CALLS else None
-                self._replace(node, *self._body(node, key, node.inputs, node.controls, depth))
+                named = node.attr("f") if node.op in _CALLS else None
+                self._replace(node, *self._body(node, named, node.inputs, node.controls, depth))
 
     def _replace(self, call: Node, results: list[_Result], effects: list[str]) -> None:
         """Each result gets a node of its own, so that the others can be pruned."""
@@ -54,27 +62,60 @@ class _Inliner:
                 node.attrs["_output_shapes"] = AttrValue(list={"shape": own})
             self.graph.aliases[Ref(call.name, index)] = self.graph.add(node)
 
-    def _add(self, name: str, op: str, inputs: list[Ref], controls: list[str], code: int) -> Ref:
-        node = Node(self.graph.free_name(name), op, inputs, controls, {"T": type_attr(code)})
-        if op == "Merge":
-            node.attrs["N"] = AttrValue(i=2)
-        return self.graph.add(node)
+    def _add(self, name: str, op: str, inputs: list[Ref], after: list[str], code: int) -> Ref:
+        attrs = {} if op == "LoopCond" else {"T": type_attr(code)}
+        attrs |= {"N": AttrValue(i=2)} if op == "Merge" else {}
+        return self.graph.add(Node(self.graph.free_name(name), op, inputs, list(after), attrs))
 
-    def _branches(self, call: Node, depth: int) -> tuple[list[_Result], list[str]]:
+    def _typed(self, call: Node, key: str, refs: list[Ref]) -> list[_Result]:
+        codes = call.attr(key, [])
+        if not isinstance(codes, list) or len(codes) != len(refs):
+            raise Damaged(f"the inputs of {call.name} do not fit their types")
+        return list(zip(refs, codes, strict=True))
+
+    def _if(self, call: Node, depth: int) -> _Lowered:
+        sides = [
+            partial(self._body, call, call.attr(key), depth=depth)
+            for key in ("else_branch", "then_branch")
+        ]
+        given = self._typed(call, "Tin", call.inputs[1:])
+        return self._branches(call.name, call.input(0), given, call.controls, sides)
+
+    def _case(self, call: Node, depth: int) -> _Lowered:
+        """A chain of conditions. The last branch also takes an index that is out of range."""
+        functions, given = call.attr("branches"), self._typed(call, "Tin", call.inputs[1:])
+        if not (isinstance(functions, list) and 0 < len(functions) <= _DEEPEST):
+            raise Damaged(f"{call.name} has no branches, or too many")
+
+        def chain(number: int, refs: list[Ref], after: list[str]) -> _Lowered:
+            def own(refs: list[Ref], after: list[str]) -> _Lowered:
+                return self._body(call, functions[number], refs[1:], after, depth)
+
+            if number == len(functions) - 1:
+                return own(refs, after)
+            label = Node(self.graph.free_name(f"{call.name}/number"), "Const", [], list(after))
+            value = AttrValue(tensor={"dtype": nodes.INT32, "int_val": [number]})
+            label.attrs = {"dtype": type_attr(nodes.INT32), "value": value}
+            pair = [refs[0], self.graph.add(label)]
+            holds = self._add(f"{call.name}/Equal", "Equal", pair, [], nodes.INT32)
+            typed = list(zip(refs, [nodes.INT32, *(code for _, code in given)], strict=True))
+            return self._branches(call.name, holds, typed, after, [partial(chain, number + 1), own])
+
+        return chain(0, [call.input(0), *call.inputs[1:]], call.controls)
+
+    def _branches(
+        self, name: str, condition: Ref, given: list[_Result], after: list[str], branches: Any
+    ) -> _Lowered:
         """Adds both branches between Switch and Merge nodes, as TensorFlow 1 writes `tf.cond`."""
-        name, condition = call.name, call.input(0)
-        codes = call.attr("Tin", [])
-        if not isinstance(codes, list) or len(codes) != len(call.inputs) - 1:
-            raise Damaged(f"the inputs of {name} do not fit their types")
         switches = [
-            self._add(f"{name}/Switch", "Switch", [ref, condition], list(call.controls), code)
-            for ref, code in zip(call.inputs, [nodes.BOOL, *codes], strict=True)
+            self._add(f"{name}/Switch", "Switch", [ref, condition], after, code)
+            for ref, code in [(condition, nodes.BOOL), *given]
         ]
         sides: tuple[list[_Result], ...] = [], []
         for side, key in enumerate(("else_branch", "then_branch")):
             gate, *arguments = (Ref(each.node, side) for each in switches)
             pivot = self._add(f"{name}/{key}", "Identity", [gate], [], nodes.BOOL)
-            results, effects = self._body(call, key, arguments, [pivot.node], depth)
+            results, effects = branches[side](arguments, [pivot.node])
             for ref, code in [*results, (pivot, nodes.BOOL)]:
                 end = self._add(f"{name}/result", "Identity", [ref], [pivot.node, *effects], code)
                 sides[side].append((end, code))
@@ -86,11 +127,33 @@ class _Inliner:
         )
         return merged, [] if merged else [done.node]
 
+    def _while(self, call: Node, depth: int) -> _Lowered:
+        """Adds the test and the body in a frame, as TensorFlow 1 writes `tf.while_loop`."""
+        codes = [code for _, code in self._typed(call, "T", call.inputs)]
+
+        def each(op: str, refs: list[Ref], *more: Ref, after: Any = ()) -> list[Ref]:
+            if not 0 < len(refs) == len(codes):
+                raise Damaged(f"the body of {call.name} does not fit its variables")
+            pairs = zip(refs, codes, strict=True)
+            return [self._add(f"{call.name}/{op}", op, [x, *more], after, t) for x, t in pairs]
+
+        enters = each("Enter", call.inputs, after=call.controls)
+        merges = each("Merge", enters)
+        tests, effects = self._body(call, call.attr("cond"), merges, [merges[0].node], depth)
+        goes_on = self._add(f"{call.name}/LoopCond", "LoopCond", [x for x, _ in tests], effects, 0)
+        switches = each("Switch", merges, goes_on)
+        inside = each("Identity", [Ref(x.node, 1) for x in switches])
+        results, effects = self._body(call, call.attr("body"), inside, [inside[0].node], depth)
+        nexts = each("NextIteration", [x for x, _ in results], after=[inside[0].node, *effects])
+        for enter, merge, following in zip(enters, merges, nexts, strict=True):
+            self.graph[enter.node].attrs["frame_name"] = AttrValue(s=call.name.encode())
+            self.graph[merge.node].inputs.append(following)
+        return list(zip(each("Exit", switches), codes, strict=True)), []
+
     def _body(
-        self, call: Node, key: str | None, arguments: list[Ref], after: list[str], depth: int
-    ) -> tuple[list[_Result], list[str]]:
-        """Adds the function's nodes. Returns its results, and the nodes with side effects."""
-        named = call.attr(key) if key else None
+        self, call: Node, named: Any, arguments: list[Ref], after: list[str], depth: int
+    ) -> _Lowered:
+        """Adds the nodes of the function that is `named`, or else of the one that is the op."""
         function = self.library.get(getattr(named, "name", call.op))
         if function is None or len(function.signature.input_arg) != len(arguments):
             raise Damaged(f"the function that {call.name} calls is missing or takes other inputs")

@@ -74,15 +74,21 @@ class GraphBody(TracedBody):
             raise failure.reported(f"An initial value cannot be computed: {failure}.") from failure
 
     def layers(self, network: BuiltNetwork) -> list[Layer]:
-        return find_layers(self.module.function.extract, self.module.template, network.trainables)
+        return find_layers(self.module.function, self.module.template, network.trainables)
 
     def recording(
         self, layers: Sequence[str], kwargs: Mapping[str, Any], found: dict[str, torch.Tensor]
     ) -> AbstractContextManager[None]:
         """Any tensor of the graph can be asked for by its name, as well as a layer."""
-        listed = find_layers(self.module.function.extract, self.module.plan(kwargs)[0], {})
+        listed = find_layers(self.module.function, self.module.plan(kwargs)[0], {})
         ends = {layer.name: layer.output.name for layer in listed}
         wanted = {name: ends.get(name) or str(Ref.parse(name)) for name in layers}
+        for name, end in wanted.items():
+            if loop := self.module.function.loops.around.get(Ref.parse(end).node):
+                raise Error(
+                    f"{name} is inside the loop {loop.name}, and has a value at each turn. Ask for "
+                    "a layer that print_layers lists."
+                )
 
         def keep(path: str, value: torch.Tensor) -> None:
             found.update({name: for_caller(value) for name, end in wanted.items() if end == path})

@@ -18,6 +18,7 @@ from torchtfutil.compat.graphs import array_ops, node_tensors, nodes
 from torchtfutil.compat.graphs.conditions import find_conditions
 from torchtfutil.compat.graphs.extract import Extract, is_training_flag
 from torchtfutil.compat.graphs.frames import Frame
+from torchtfutil.compat.graphs.loop_frames import find_loops
 from torchtfutil.compat.graphs.nodes import Damaged, Node
 from torchtfutil.compat.graphs.op_support import require_supported
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
@@ -57,7 +58,8 @@ class GraphFunction:
             self.extract = extract = Extract.from_bytes(data)
             self.graph = graph = extract.graph
             require_supported(list(graph.values()), "The stored graph")
-            self.conditions = find_conditions(graph)
+            self.loops = find_loops(graph)
+            self.conditions = find_conditions(self.loops)
             self.declared = [_slot(graph[ref.node]) for ref in extract.inputs.values()]
         self.input_names = list(extract.inputs)
         fed = {ref.node for ref in extract.inputs.values()}
@@ -101,6 +103,9 @@ class GraphFunction:
         values |= self._keyword_values(kwargs)
         updates = extract.updates if kwargs.get(UPDATES) else []
         outputs = self._traced(values, [ref for _, ref in extract.outputs], updates)
+        for (name, _), y in zip(extract.outputs, outputs, strict=True):
+            if not isinstance(y, Tensor):
+                raise Error(f"{name} is a tensor array. Name the node that stacks it in outputs.")
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def updates_in(self, kwargs: Mapping[str, Any], inputs: Sequence[Any]) -> bool:
@@ -114,7 +119,7 @@ class GraphFunction:
 
     def _traced(self, values: dict[str, list[Tensor]], *wanted: Any) -> list[Tensor]:
         with modes.holding(array_ops.on_guess, lambda: setattr(self, "depends_on_sizes", True)):
-            frame = Frame(self.graph, self.conditions, self._constant, ChainMap(values))
+            frame = Frame(self.graph, self.conditions, self.loops, self._constant, ChainMap(values))
             return frame.results(*wanted)
 
     def _variable(self, node: Node) -> Variable:

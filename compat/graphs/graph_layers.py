@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import torch
 
 from torchtfutil.base.names import enclosing_scopes
-from torchtfutil.compat.graphs.extract import Extract
 from torchtfutil.compat.graphs.forward_pass import WEIGHTED
-from torchtfutil.compat.graphs.nodes import RANDOM, SIZES, SWITCHES, VARIABLES, Ref
+from torchtfutil.compat.graphs.graph_function import GraphFunction
+from torchtfutil.compat.graphs.nodes import ENTERS, RANDOM, SIZES, SWITCHES, VARIABLES, Ref
 from torchtfutil.compat.runtime import build_call
 from torchtfutil.compat.runtime.build_call import Program
 from torchtfutil.network import probes
@@ -18,17 +18,16 @@ _SILENT = ("Identity", "Merge")  # these never make a layer by themselves
 
 
 def find_layers(
-    extract: Extract, program: Program, trainables: Mapping[str, torch.Tensor]
+    function: GraphFunction, program: Program, trainables: Mapping[str, torch.Tensor]
 ) -> list[Layer]:
     """A layer is the widest scope with at most one convolution or product, and with the variables
     of at most one scope. Its output is its last node. A node in no such scope is a layer itself.
+    A loop counts as one node.
     """
-    graph, weights = extract.graph, _weights_of_activations(extract)
-    steps = {
-        path: x
-        for path, x, role in program.trace.log
-        if role == "compute" and Ref.parse(path).node in weights and x.static_shape != ()
-    }
+    extract, graph, log = function.extract, function.graph, program.trace.log
+    steps = {path: x for path, x, role in log if role == "compute" and x.static_shape != ()}
+    weights = _weights_of_activations(function, {Ref.parse(path).node for path in steps})
+    steps = {path: x for path, x in steps.items() if Ref.parse(path).node in weights}
     heavy: Counter[str] = Counter()
     owners: dict[str, set[str]] = defaultdict(set)
     for path in steps:
@@ -55,15 +54,22 @@ def find_layers(
     return layers + [Layer(k, probes.describe(k, v), [v]) for k, v in unlisted.items()]
 
 
-def _weights_of_activations(extract: Extract) -> dict[str, list[str]]:
+def _weights_of_activations(function: GraphFunction, steps: set[str]) -> dict[str, list[str]]:
     """For each node that depends on the inputs, the variables that first meet the data there."""
-    graph, inputs = extract.graph, {ref.node for ref in extract.inputs.values()}
+    loops, inputs = function.loops, {ref.node for ref in function.extract.inputs.values()}
     carried: dict[str, dict[str, None]] = {}  # by the nodes that depend only on variables
     found: dict[str, list[str]] = {}
-    for node in graph.ordered(graph):
+    waiting: dict[str, dict[str, None]] = {}  # a loop's, until its array has become a tensor
+    for node in loops.ordered():
+        if node.name in loops.around and node.op not in ENTERS:
+            continue
         before = [ref.node for ref in (node.inputs[:1] if node.op in SWITCHES else node.inputs)]
         before = [] if node.op in SIZES else before
-        names = {name: None for each in before for name in carried.get(each, ())}
+        if loop := loops.ended.get(node.name):
+            before = list(loop.operands)
+        names = {name: None for x in before for name in carried.get(x) or waiting.get(x, ())}
+        if node.name not in steps and (loop or not waiting.keys().isdisjoint(before)):
+            waiting[node.name] = names
         if node.name in inputs or node.op in RANDOM or any(each in found for each in before):
             found[node.name] = list(names)
         else:

@@ -27,6 +27,7 @@ class GraphModule(TracedModule[GraphFunction]):
     """TensorFlow takes any rank where a graph gives none, so such a call gets its own trace."""
 
     _slots: list[Slot]
+    trust_hint = ""  # a graph has no code to trust
 
     def forward(self, *inputs: Any, **dynamic_kwargs: Any) -> Outputs:
         kwargs = self.fitted(inputs, dynamic_kwargs, exactly=True)

@@ -136,7 +136,7 @@ def frozen_weights(graph: Graph) -> dict[str, bool]:
     assigned = graph.assigned(graph.values())
     read, used, statistics = set(), set(), assigned | _unfused_statistics(graph)
     for node in graph.values():
-        sources = [graph.source(ref, ("Identity", *nodes.SWITCHES)).node for ref in node.inputs]
+        sources = [graph.origin(ref).node for ref in node.inputs]
         if node.op in ("Identity", "ReadVariableOp", "GatherV2") and _READ.search(node.name):
             read.update(sources[:1])
         elif WEIGHTED.search(node.op) or node.op in ("BiasAdd", "FusedBiasAct"):
@@ -167,7 +167,7 @@ def _unfused_statistics(graph: Graph) -> set[str]:
     """
 
     def operands(node: Node, *ops: str) -> list[Node]:
-        through = ("Identity", "Reshape", "Cast", *nodes.SWITCHES)
+        through = ("Identity", "Reshape", "Cast", *nodes.SWITCHES, *nodes.ENTERS)
         return [graph[graph.source(ref, through).node] for ref in node.inputs if node.op in ops]
 
     def is_factor(node: Node) -> bool:

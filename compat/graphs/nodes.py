@@ -22,6 +22,9 @@ RESOURCE_ASSIGNMENTS = (
 )
 ASSIGNMENTS = ("Assign", "AssignAdd", "AssignSub", *_SCATTERS, *RESOURCE_ASSIGNMENTS)
 SWITCHES = ("Switch", "RefSwitch")
+MERGES = ("Merge", "RefMerge")
+ENTERS = ("Enter", "RefEnter")
+NEXT_TURNS = ("NextIteration", "RefNextIteration")
 EXITS = ("Exit", "RefExit")
 WITHOUT_RESULTS = ("NoOp", "Assert", "PrintV2", "SaveV2", "MakeIterator", *RESOURCE_ASSIGNMENTS)
 SIZES = ("Shape", "ShapeN", "Rank", "Size")
@@ -149,10 +152,37 @@ class Graph(dict[str, Node]):
             ref = node.inputs[0]
         return ref
 
+    def turns_of(self, node: Node) -> tuple[Ref, Ref] | None:
+        """For the Merge of a loop's variable, its value at the first turn and at the next."""
+        if node.op in MERGES and len(node.inputs) == 2:
+            for first, following in (node.inputs, node.inputs[::-1]):
+                if self[following.node].op in NEXT_TURNS:
+                    return first, following
+        return None
+
+    def forward_needs(self, node: Node) -> list[str]:
+        """Its needs, but for the edge that leads back to the start of a loop."""
+        turns = self.turns_of(node)
+        return node.needs if turns is None else [*node.controls, turns[0].node]
+
+    def is_unchanged(self, merge: Node) -> bool:
+        """Whether it is a loop's variable that each turn only hands on, such as a weight."""
+        turns, through = self.turns_of(merge), ("Identity", *NEXT_TURNS, *SWITCHES)
+        return turns is not None and self.source(turns[1], through) == Ref(merge.name)
+
+    def origin(self, ref: Ref) -> Ref:
+        """Where a tensor comes from, before it was handed into branches and loops."""
+        for _ in range(64):
+            node = self[(ref := self.source(ref, ("Identity", *SWITCHES, *ENTERS))).node]
+            if not ((turns := self.turns_of(node)) and self.is_unchanged(node)):
+                break
+            ref = turns[0]
+        return ref
+
     def assigned(self, among: Iterable[Node]) -> set[str]:
         """The variables that these nodes write to."""
         targets = (node.input(0) for node in among if node.op in ASSIGNMENTS)
-        return {self.source(ref, ("Identity", *SWITCHES)).node for ref in targets}
+        return {self.origin(ref).node for ref in targets}
 
     def ordered(
         self, roots: Iterable[str], needs: Callable[[Node], Iterable[str]] = lambda n: n.needs

@@ -13,26 +13,33 @@ from torchtfutil.compat.graphs import (  # noqa: F401
     filtered_resize,
     image_ops,
     index_ops,
+    list_ops,
     picture_ops,
     quantization_ops,
     string_ops,
     stylegan_ops,
 )
-from torchtfutil.compat.graphs.nodes import RESOURCE_ASSIGNMENTS, VARIABLES, Node
+from torchtfutil.compat.graphs.nodes import (
+    EXITS,
+    MERGES,
+    RESOURCE_ASSIGNMENTS,
+    SWITCHES,
+    VARIABLES,
+    Node,
+)
 from torchtfutil.compat.ops.registry import CONVERTERS
 
 #: The ops that give a graph its structure, which `frames` handles itself.
 STRUCTURAL = (
-    *VARIABLES,
-    *("Const", "Placeholder", "PlaceholderWithDefault", "NoOp", "Switch", "RefSwitch", "Merge"),
+    *(*VARIABLES, *SWITCHES, *MERGES, *EXITS),
+    *("Const", "Placeholder", "PlaceholderWithDefault", "NoOp"),
 )
-_LOOPS = ("Enter", "RefEnter", "Exit", "NextIteration", "LoopCond", "While", "StatelessWhile")
 _OUTSIDE = re.compile(r"PyFunc|File|Save|Restore|Reader|Summary")
 
 # The attributes that no converter reads. These repeat the number and the types of the inputs.
 _OF_INPUTS = (
     "N R S T U TI Ta Tb Tk SrcT Index Taxis Tblock_shape Tcrops Tdim Tidx Tindex Tindices Tlen "
-    "Tmultiples Tnumsegments Tpaddings Tparams Tperm Tshape Tshift Tlabels Tsegmentids"
+    "Tmultiples Tnumsegments Tpaddings Tparams Tperm Tshape Tshift Tlabels Tsegmentids shape_type"
 )
 # These choose among kernels that agree. Random numbers come from torch, whatever the seeds.
 _HINTS = "use_cudnn_on_gpu use_locking validate_indices grad_a grad_b grad_x grad_y seed seed2"
@@ -54,7 +61,14 @@ _HARMLESS = {
     "shape": f"AccumulateNV2 Placeholder PlaceholderWithDefault {' '.join(VARIABLES)}",
     "dtype": (
         "Const Placeholder PlaceholderWithDefault ReadVariableOp ResourceGather "
+        "TensorArrayReadV3 TensorArrayGatherV3 TensorArrayConcatV3 "
         f"IsVariableInitialized {' '.join(VARIABLES + RESOURCE_ASSIGNMENTS)}"
+    ),
+    "element_dtype": " ".join(op for op in CONVERTERS if op.startswith("TensorList")),
+    "num_elements": "TensorListStack",
+    **dict.fromkeys(("frame_name", "is_constant", "parallel_iterations"), "Enter RefEnter"),
+    **dict.fromkeys(
+        ("clear_after_read", "identical_element_shapes", "tensor_array_name"), "TensorArrayV3"
     ),
     **dict.fromkeys(
         ("container", "shared_name", "debug_name", "allowed_devices"), " ".join(VARIABLES)
@@ -85,8 +99,6 @@ def require_supported(needed: list[Node], title: str) -> None:
     notes = ""
     if any(map(_OUTSIDE.search, names)):
         notes += " A graph never gets to read or write a file or call Python."
-    if any(op in _LOOPS for op in names):
-        notes += " Loops are not supported."
     raise Error(
         f"{title} needs {counted(len(names), 'op')} that {'is' if len(names) == 1 else 'are'} not "
         f"supported: {places}.{notes} Any tensor can be an input or an output, so choose inputs "

@@ -1,34 +1,21 @@
 """Kernels of checks, branches, components, loops and tensor arrays."""
 
 import math
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 
-from torchtfutil.base import modes
 from torchtfutil.base.limits import limits
-from torchtfutil.base.structures import TUPLES
 from torchtfutil.compat.ir.blocks import Block, Context
 from torchtfutil.compat.ir.kernel import Continuity, Effect, kernel
 from torchtfutil.compat.ir.shapes import Dims, Shape, merge
-from torchtfutil.compat.ir.supervisor import TRUST_HINT
-from torchtfutil.compat.kernels import value_kernels
-
-Elements = tuple[Tensor | None, ...]  # a tensor array; None where nothing is written yet
-
-
-class OverLimit(ValueError):
-    """A ValueError, so that the graph adds the operation's name and line."""
-
-
-def refuse(problem: str, limit: str) -> NoReturn:
-    raise OverLimit(f"{problem}, which is over torchtfutil.limits.{limit}. {TRUST_HINT}")
+from torchtfutil.compat.kernels import run_limits, value_kernels
+from torchtfutil.compat.kernels.list_values import Elements
+from torchtfutil.compat.kernels.run_limits import refuse
 
 
 @kernel(effect=Effect.CHECK)
@@ -69,62 +56,20 @@ def call_component(
 # Loops
 
 
-class _Meter:
-    """What a loop of untrusted source has used, with all the loops inside it."""
-
-    def __init__(self) -> None:
-        self.turns, self.start = 0, time.thread_time()
-        self.saved_bytes, self._saved_storages = 0, set[int]()
-
-    def count_turn(self) -> None:
-        self.turns += 1
-        if self.turns > limits.loop_iterations:
-            refuse(f"a loop takes more than {limits.loop_iterations:,} turns", "loop_iterations")
-
-    def check_cost(self, grown_bytes: int) -> None:
-        if time.thread_time() - self.start > limits.source_seconds:
-            refuse(f"a loop takes more than {limits.source_seconds} s", "source_seconds")
-        # The next turn holds the old values and the new ones at once.
-        if 2 * grown_bytes + self.saved_bytes > limits.source_bytes:
-            refuse(f"a loop piles up more than {limits.source_bytes:,} bytes", "source_bytes")
-
-    def note_saved(self, x: Tensor) -> Tensor:
-        storage = x.untyped_storage()
-        if storage.data_ptr() not in self._saved_storages:
-            self._saved_storages.add(storage.data_ptr())
-            self.saved_bytes += storage.nbytes()
-        return x.detach()
-
-
-_meter: ContextVar[_Meter | None] = ContextVar("loop meter", default=None)
-
-
-@contextmanager
-def _metered(guarded: bool) -> Iterator[_Meter | None]:
-    if not guarded or _meter.get():
-        yield _meter.get()
-        return
-    with modes.holding(_meter, meter := _Meter()):
-        yield meter
-
-
-def _bytes_in(values: Sequence[Any]) -> int:
-    return sum(x.nbytes for x in TUPLES.leaves(values) if x is not None)
-
-
 @kernel(effect=Effect.STATE, not_portable="tf.while_loop")
 def while_loop(
     context: Context, test: Block, body: Block, guarded: bool, state: Any, captured: Any
 ) -> Any:
     """Both blocks take the state and then what is captured."""
-    with _metered(guarded) as meter, ExitStack() as stack:
-        if meter and torch.is_grad_enabled():  # autograd keeps something of every turn
-            stack.enter_context(saved_tensors_hooks(meter.note_saved, value_kernels.identity))
-        start = _bytes_in(state)
+    with run_limits.metered(guarded) as meter, ExitStack() as stack:
+        if meter:
+            turns = run_limits.most_turns(context, test, body, (*state, *captured))
+            if turns > limits.loop_iterations:
+                stack.enter_context(meter.open_ended())
+            start = sum(x.nbytes for x in state)
         while test(context, *state, *captured)[0]:
             if meter:
-                meter.count_turn()
-                meter.check_cost(max(_bytes_in(state) - start, 0))
+                meter.count_turn(max(sum(x.nbytes for x in state) - start, 0))
             state = body(context, *state, *captured)
     return state
 
@@ -150,7 +95,7 @@ def scan(
     # Unlike indexing, this makes the gradient of a sequence once, and not at each turn.
     is_short = not guarded or count <= limits.loop_iterations
     parts = [x.unbind() if is_short else x for x in sequences]
-    with _metered(guarded) as meter:
+    with run_limits.metered(guarded) as meter:
         for index in range(count)[:: -1 if reverse else 1]:
             if meter:
                 meter.count_turn()
@@ -158,70 +103,140 @@ def scan(
             state = results[: len(state)]
             rows.append(results[len(state) :])
     rows = rows[::-1] if reverse else rows
-    stacks = [stack(context, [row[i] for row in rows], *kind) for i, kind in enumerate(outputs)]
+    stacks = [_stacked(context, [row[i] for row in rows], *kind) for i, kind in enumerate(outputs)]
     return *state, *stacks
+
+
+def _stacked(context: Context, rows: list[Tensor], shape: Shape, dtype: torch.dtype) -> Tensor:
+    if rows:
+        return torch.stack(rows)
+    return value_kernels.fill(context, [0, *(size or 0 for size in shape or ())], 0, dtype)
 
 
 # Tensor arrays
 
 
 @kernel(not_portable="tf.TensorArray")
-def new_array(size: int, guarded: bool) -> Elements:
-    if guarded and size > limits.loop_iterations:
+def new_array(size: int, guarded: bool, shape: Any = None) -> Elements:
+    """A negative size in `shape` is unknown."""
+    dims = None if shape is None else tuple(None if n is None or n < 0 else n for n in shape)
+    return resized(Elements(0, guarded, dims), size)
+
+
+@kernel(continuity=Continuity.UNBOUNDED)
+def resized(array: Elements, size: int) -> Elements:
+    if size < 0:
+        raise ValueError(f"a tensor array cannot have {size} places")
+    if array.guarded and size > limits.loop_iterations:
         refuse(f"a tensor array has {size:,} places", "loop_iterations")
-    return (None,) * size
+    return array.resized(size)
+
+
+# The writes take `guarded` because stored graphs of programs give it. The array knows it too.
 
 
 @kernel(continuity=Continuity.UNBOUNDED)
-def write(array: Elements, index: int, x: Tensor, grows: bool, guarded: bool) -> Elements:
-    if grows and index >= len(array):
-        array += new_array(index + 1, guarded)[len(array) :]
-    if not 0 <= index < len(array) or array[index] is not None:
-        raise IndexError(f"place {index} of a tensor array of size {len(array)} cannot be written")
-    return (*array[:index], x, *array[index + 1 :])
-
-
-def write_each(array: Elements, indices: Tensor, x: Tensor, grows: bool, guarded: bool) -> Elements:
-    new_array(len(x), guarded)
-    places = indices.tolist()
-    rows = dict(zip(places, x.unbind(), strict=True))
-    if grows:
-        array += new_array(max(places, default=-1) + 1, guarded)[len(array) :]
-    if len(rows) < len(places) or not all(0 <= i < len(array) and array[i] is None for i in rows):
-        raise IndexError(f"some places of a tensor array of size {len(array)} cannot be written")
-    return tuple(rows.get(index, old) for index, old in enumerate(array))
+def write(
+    array: Elements, index: int, x: Tensor, grows: bool, guarded: bool, once: bool = True
+) -> Elements:
+    return _written(array, [index], [x], grows, once)
 
 
 @kernel(continuity=Continuity.UNBOUNDED)
-def write_all(array: Elements, x: Tensor, grows: bool, guarded: bool) -> Elements:
-    new_array(len(x), guarded)
-    if (len(x) > len(array) and not grows) or any(each is not None for each in array[: len(x)]):
-        raise IndexError(f"{len(x)} rows cannot be written to a tensor array of size {len(array)}")
-    return (*x.unbind(), *array[len(x) :])
+def write_each(
+    array: Elements, indices: Tensor, x: Tensor, grows: bool, guarded: bool, once: bool = True
+) -> Elements:
+    new_array(len(x), array.guarded)
+    return _written(array, indices.tolist(), x.unbind(), grows, once)
+
+
+@kernel(continuity=Continuity.UNBOUNDED)
+def write_all(
+    array: Elements, x: Tensor, grows: bool, guarded: bool, once: bool = True
+) -> Elements:
+    new_array(len(x), array.guarded)
+    return _written(array, range(len(x)), x.unbind(), grows, once)
+
+
+@kernel(continuity=Continuity.UNBOUNDED)
+def write_parts(
+    array: Elements, lengths: Tensor, x: Tensor, grows: bool, guarded: bool, once: bool = True
+) -> Elements:
+    new_array(len(lengths), array.guarded)
+    return _written(array, range(len(lengths)), x.split(lengths.tolist()), grows, once)
+
+
+def _written(
+    array: Elements, places: Sequence[int], values: Sequence[Tensor], grows: bool, once: bool
+) -> Elements:
+    if len(places) != len(values):
+        raise ValueError(f"{len(values)} rows cannot be written to {len(places)} places")
+    if grows and (size := max(places, default=-1) + 1) > len(array):
+        array = resized(array, size)
+    new: dict[int, Tensor] = {}
+    for index, x in zip(places, values, strict=True):
+        if not 0 <= index < len(array) or (once and (index in new or array.get(index) is not None)):
+            raise IndexError(
+                f"place {index} of a tensor array of size {len(array)} cannot be written"
+            )
+        new[index] = x
+    return array.written(new)
+
+
+@kernel(differentiable=False)
+def detached(array: Elements) -> Elements:
+    return array.written({index: x.detach() for index, x in array.items()})
+
+
+@kernel(continuity=Continuity.UNBOUNDED)
+def selected(array: Elements, indices: Tensor) -> Elements:
+    blank = replace(new_array(len(indices), array.guarded), shape=array.shape)
+    found = enumerate(_element(array, index) for index in indices.tolist())
+    return blank.written({index: x for index, x in found if x is not None})
+
+
+def _element(array: Elements, index: int) -> Tensor | None:
+    if not 0 <= index < len(array):
+        raise IndexError(f"a tensor array of size {len(array)} has no place {index}")
+    return array.get(index)
 
 
 @kernel(continuity=Continuity.UNBOUNDED)
 def read(context: Context, array: Elements, index: int, shape: Shape, dtype: torch.dtype) -> Tensor:
     """A place that was never written holds zeros."""
-    if not 0 <= index < len(array):
-        raise IndexError(f"a tensor array of size {len(array)} has no place {index}")
-    if (x := array[index]) is not None:
+    if (x := _element(array, index)) is not None:
         return x
-    sizes: Any = next((each.shape for each in array if each is not None), shape)
-    if sizes is None or None in sizes:
+    if (sizes := merge(shape, array.shape)) is None or None in sizes:
         raise ValueError(f"place {index} of a tensor array is read before it is written")
-    return value_kernels.fill(context, sizes, 0, dtype)
+    if array.guarded:
+        require_room(dtype.itemsize, sizes, None)  # type: ignore[arg-type]
+    return value_kernels.fill(context, sizes, 0, dtype)  # type: ignore[arg-type]
 
 
 @kernel(continuity=Continuity.UNBOUNDED)
-def stack(context: Context, array: Any, shape: Shape, dtype: torch.dtype) -> Tensor:
-    if not array:
-        return value_kernels.fill(context, [0, *(size or 0 for size in shape or ())], 0, dtype)
-    return torch.stack([read(context, array, index, shape, dtype) for index in range(len(array))])
+def stack(context: Context, array: Elements, shape: Shape, dtype: torch.dtype) -> Tensor:
+    known = shape if len(array) else merge(shape, array.shape)
+    return _stacked(context, _all_elements(context, array, shape, dtype), known, dtype)
 
 
 @kernel(continuity=Continuity.UNBOUNDED)
 def concatenate(context: Context, array: Elements, shape: Shape, dtype: torch.dtype) -> Tensor:
     if not array:
         return stack(context, array, shape, dtype).flatten(0, 1)
-    return torch.cat([read(context, array, index, shape, dtype) for index in range(len(array))])
+    return torch.cat(_all_elements(context, array, shape, dtype))
+
+
+@kernel(differentiable=False)
+def lengths(context: Context, array: Elements, shape: Shape, dtype: torch.dtype) -> Tensor:
+    rows = [len(x) for x in _all_elements(context, array, shape, dtype)]
+    return value_kernels.pack_sizes(context, rows, torch.int64)
+
+
+def _all_elements(context: Context, array: Elements, *kind: Any) -> list[Tensor]:
+    """They are about to be joined, and the same tensor may stand in any number of places."""
+    found: Any = list(map(array.get, range(len(array))))
+    blanks = [index for index, x in enumerate(found) if x is None]
+    zeros: Any = read(context, array, blanks[0], *kind) if blanks else None
+    if array.guarded:
+        require_room(1, [array.nbytes + (len(blanks) and len(blanks) * zeros.nbytes)], None)
+    return [zeros if x is None else x for x in found]

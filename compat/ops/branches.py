@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import fx
 
-from torchtfutil.compat.ir import dtypes, shapes, supervisor
+from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ir.blocks import Block
 from torchtfutil.compat.kernels import autograd_kernels, control_kernels
 from torchtfutil.compat.ops import arithmetic, creation, gradients, tensor_arrays, types
 from torchtfutil.compat.ops.nests import flatten, pack
 from torchtfutil.compat.ops.registry import either, relay, tf
-from torchtfutil.compat.ops.tensor_arrays import Carried, as_carried, node_of, shape_of
+from torchtfutil.compat.ops.tensor_arrays import Carried, as_carried, node_of
 from torchtfutil.compat.trace import CONTEXT, Operation, Tensor, convert, tracer
 from torchtfutil.compat.trace.block_builder import BlockBuilder
 from torchtfutil.state.collection_store import GraphKeys
@@ -66,8 +66,7 @@ def cond(
     if [x.dtype for x in results[0]] != [y.dtype for y in results[1]]:
         raise ValueError("the branches of tf.cond differ in the number or type of their results")
     node = trace.call(control_kernels.cond, CONTEXT, pred, *blocks, *operands)
-    pairs = zip(*results, strict=True)
-    kinds = [(as_carried(x, y), shapes.common(shape_of(x), shape_of(y))) for x, y in pairs]
+    kinds = list(map(tensor_arrays.either_of, *results))
     merged = pack(structures[-1], tensor_arrays.block_results("Merge", node, kinds, name))
     is_singleton = isinstance(merged, list | tuple) and len(merged) == 1
     return merged[0] if is_singleton and not strict else merged

@@ -3,15 +3,23 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torchtfutil.base.errors import Error
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.kernels import control_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, branches, tensor_arrays, types
 from torchtfutil.compat.ops.nests import NEST, flatten, pack
 from torchtfutil.compat.ops.registry import relay, tf
-from torchtfutil.compat.ops.tensor_arrays import Carried, as_carried, block_input, node_of, shape_of
+from torchtfutil.compat.ops.tensor_arrays import (
+    Carried,
+    TensorArray,
+    as_carried,
+    block_input,
+    either_of,
+    node_of,
+)
 from torchtfutil.compat.trace import CONTEXT, Tensor, convert, emit_like, tracer
 
-Kinds = list[tuple[Carried, shapes.Shape]]
+Step = Callable[[list[Any]], Any]  # is given the state
 
 
 @tf("while_loop")
@@ -28,57 +36,99 @@ def while_loop(
     return_same_structure: bool = False,
 ) -> Any:
     state = [as_carried(leaf) for leaf in flatten(loop_vars)]
-    count, invariants = len(state), [shape_of(x) for x in state]
+    count, kinds = len(state), list(map(_kind, state))
     if shape_invariants is not None:
-        invariants = list(map(shapes.as_shape, NEST.matching(loop_vars, shape_invariants)))
-    kinds: Kinds = list(zip(state, invariants, strict=True))
+        pairs = zip(kinds, NEST.matching(loop_vars, shape_invariants), strict=True)
+        kinds = [
+            Tensor(shapes.as_shape(s), x.dtype) if isinstance(x, Tensor) else x for x, s in pairs
+        ]
     _checked(state, kinds)
     if maximum_iterations is not None:
         left = convert(maximum_iterations)
-        state, kinds = [*state, left], [*kinds, (left, ())]
+        state, kinds = [*state, left], [*kinds, Tensor((), left.dtype)]
 
-    def test() -> list[Any]:
-        inputs: list[Any] = [block_input(*kind) for kind in kinds]
+    def test(inputs: list[Any]) -> Tensor:
         goes_on = convert(relay(cond, *pack(loop_vars, inputs[:count])), dtypes.bool_)
-        return [arithmetic.logical_and(goes_on, inputs[-1] > 0) if inputs[count:] else goes_on]
+        return arithmetic.logical_and(goes_on, inputs[-1] > 0) if inputs[count:] else goes_on
 
-    def turn() -> list[Carried]:
-        inputs: list[Any] = [block_input(*kind) for kind in kinds]
+    def turn(inputs: list[Any]) -> list[Carried]:
         results = flatten(relay(body, *pack(loop_vars, inputs[:count])))
         return _checked([*results, *(each - 1 for each in inputs[count:])], kinds)
 
-    blocks, captured, _ = branches.trace_blocks([test, turn])
-    args = (*blocks, not supervisor.current().trusted, list(map(node_of, state)), captured)
-    finals = _run(control_kernels.while_loop, args, kinds, back_prop, name or "while")
+    args, ends = _traced_while(test, turn, state, kinds)
+    finals = _run(control_kernels.while_loop, args, ends, back_prop, name or "while")
     result = pack(loop_vars, finals[:count])
     return result[0] if count == 1 and not return_same_structure else result
 
 
-def _checked(values: Sequence[Any], kinds: Kinds) -> list[Carried]:
+def while_with_any_shapes(test: Step, turn: Step, state: list[Carried]) -> list[Carried]:
+    """For a loop that does not say which sizes stay the same. Its functions only add operations.
+
+    It is traced again with fewer known sizes, until a turn keeps those that are left.
+    """
+    kinds, has_failed = list(state), False
+    while True:
+        try:
+            args, ends = _traced_while(test, turn, state, kinds)
+        except Error:  # a turn may make no sense for the first sizes, such as a read of no rows
+            if has_failed or supervisor.current().exhausted:
+                raise
+            ends, has_failed = list(map(_without_sizes, kinds)), True
+            if list(map(_facts, ends)) == list(map(_facts, kinds)):
+                raise
+        if list(map(_facts, ends)) == list(map(_facts, kinds)):
+            return _run(control_kernels.while_loop, args, ends, True, "while")
+        kinds = ends
+
+
+def _traced_while(
+    test: Step, turn: Step, state: list[Carried], kinds: list[Carried]
+) -> tuple[Any, list[Carried]]:
+    """The kernel's arguments, and what is known of the state after any number of turns."""
+    blocks, captured, (_, results) = branches.trace_blocks(
+        [lambda: [test([*map(block_input, kinds)])], lambda: turn([*map(block_input, kinds)])]
+    )
+    args = (*blocks, not supervisor.current().trusted, list(map(node_of, state)), captured)
+    return args, list(map(either_of, kinds, results))
+
+
+def _kind(x: Carried) -> Carried:
+    """An array that can grow has another length at each turn."""
+    return x.changed(length=None) if isinstance(x, TensorArray) and x.dynamic_size else x
+
+
+def _without_sizes(x: Carried) -> Carried:
+    is_sized = isinstance(x, Tensor) and x.static_shape
+    return Tensor((None,) * x.rank, x.dtype) if is_sized else x  # type: ignore[union-attr]
+
+
+def _facts(x: Carried) -> Any:
+    return (x.static_shape, x.length, x.is_blank) if isinstance(x, TensorArray) else x.static_shape
+
+
+def _checked(values: Sequence[Any], kinds: list[Carried]) -> list[Carried]:
     if len(values) != len(kinds):
         raise ValueError(f"a loop carries {len(kinds)} values, but its body returns {len(values)}")
-    results = [as_carried(value, like) for value, (like, _) in zip(values, kinds, strict=True)]
-    for index, (x, (_, shape)) in enumerate(zip(results, kinds, strict=True)):
+    results = list(map(as_carried, values, kinds))
+    for index, (x, like) in enumerate(zip(results, kinds, strict=True)):
         if not isinstance(x, Tensor):
             continue
-        if not x.shape.is_compatible_with(shape):
+        if not x.shape.is_compatible_with(shape := like.static_shape):
             raise ValueError(
                 f"a loop variable of shape {shapes.TensorShape(shape)} is given the shape "
                 f"{x.shape}; a tf.while_loop can allow that with shape_invariants"
             )
-        if shapes.merge(x.static_shape, shape) != x.static_shape:  # so check it at run time
+        if (merged := shapes.merge(x.static_shape, shape)) != x.static_shape:  # so check it later
             args = (control_kernels.require_shape, x, shape)
-            results[index] = emit_like("EnsureShape", *args, shape=shape)
+            results[index] = emit_like("EnsureShape", *args, shape=merged)
     return results
 
 
-def _run(kernel: Any, args: Any, kinds: Kinds, back_prop: bool, name: str) -> list[Carried]:
+def _run(kernel: Any, args: Any, kinds: list[Carried], back_prop: bool, name: str) -> list[Any]:
     trace = tracer.current()
     node = trace.call(kernel, CONTEXT, *args, path=trace.unique_path(name))
     results = tensor_arrays.block_results("Exit", node, kinds, None)
-    return [
-        x if back_prop or not isinstance(x, Tensor) else types.stop_gradient(x) for x in results
-    ]
+    return results if back_prop else list(map(tensor_arrays.stop_gradient, results))
 
 
 def scanned(
@@ -95,13 +145,13 @@ def scanned(
         raise ValueError("a loop over elements cannot take a scalar")
     length = next((x.dims[0] for x in sequences if x.dims[0] is not None), None)
     state = [as_carried(leaf) for leaf in flatten(start)]
-    kinds: Kinds = [(x, shape_of(x)) for x in state]
+    kinds = list(map(_kind, state))
     output: Any = None
 
     def turn() -> list[Carried]:
         nonlocal output
-        row = pack(elems, [block_input(x, x.dims[1:]) for x in sequences])
-        new, output = step(pack(start, [block_input(*kind) for kind in kinds]), row)
+        row = pack(elems, [block_input(Tensor(x.dims[1:], x.dtype)) for x in sequences])
+        new, output = step(pack(start, map(block_input, kinds)), row)
         return [*_checked(flatten(new), kinds), *map(convert, flatten(output))]
 
     (block,), captured, (results,) = branches.trace_blocks([turn])
@@ -109,8 +159,8 @@ def scanned(
     guarded, initial = not supervisor.current().trusted, list(map(node_of, state))
     outputs = [(y.dims, y.dtype.torch) for y in rows]
     args = (block, guarded, bool(reverse), sequences, initial, captured, outputs)
-    stacks: Kinds = [(y, (length, *y.dims)) for y in rows]
-    finals = _run(control_kernels.scan, args, kinds + stacks, back_prop, name)
+    ends = [*map(either_of, kinds, results), *(Tensor((length, *y.dims), y.dtype) for y in rows)]
+    finals = _run(control_kernels.scan, args, ends, back_prop, name)
     return pack(start, finals[: len(state)]), pack(output, finals[len(state) :])
 
 

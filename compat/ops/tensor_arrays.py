@@ -9,20 +9,23 @@ from torch import fx
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.ir.exposed import Exposed, names
 from torchtfutil.compat.ir.shapes import Shape, TensorShape
-from torchtfutil.compat.kernels import control_kernels
-from torchtfutil.compat.ops import gathers
+from torchtfutil.compat.kernels import control_kernels, value_kernels
+from torchtfutil.compat.ops import types
 from torchtfutil.compat.ops.registry import tf
 from torchtfutil.compat.trace import CONTEXT, Tensor, conversion, convert, emit, tracer
+from torchtfutil.compat.trace.tensor import Size
 
 
 @tf("TensorArray")
 class TensorArray(Exposed):
-    """`node` yields a tuple of tensors. Writing gives a new array, as in TensorFlow."""
+    """`node` yields its `Elements`. Writing gives a new array, as in TensorFlow."""
 
     EXPOSED = names(
-        "dtype dynamic_size element_shape read write stack unstack gather scatter concat size "
-        "identity"
+        "dtype dynamic_size element_shape read write stack unstack gather scatter concat split "
+        "size identity"
     )
+    #: False for TensorFlow 2's tensor lists.
+    writes_once = True
 
     def __init__(
         self,
@@ -40,67 +43,105 @@ class TensorArray(Exposed):
     ) -> None:
         if size is None or handle is not None or flow is not None:
             supervisor.unsupported("a tf.TensorArray with a handle or a flow, or without a size")
-        self.dtype, self.dynamic_size = dtypes.as_dtype(dtype), bool(dynamic_size)
-        self._guarded, size = not supervisor.current().trusted, conversion.as_size(size)
-        self._length = None if dynamic_size else conversion.static([size])[0]
-        self._infers_shape = infer_shape or element_shape is not None
-        # A list that all copies share, so that a write inside a loop sets the shape outside it too.
-        self._shape = [shapes.as_shape(element_shape)]
-        self.node = tracer.current().call(control_kernels.new_array, size, self._guarded)
+        self._start(dtype, size, bool(dynamic_size), shapes.as_shape(element_shape))
+        self._has_one_shape = bool(infer_shape or element_shape is not None)
 
-    def held_by(self, node: fx.Node) -> "TensorArray":
-        array = object.__new__(TensorArray)  # `Exposed` refuses the state that `copy` would set
-        vars(array).update(vars(self), node=node)
+    def _start(self, dtype: Any, size: Any, grows: bool, sizes: Sequence[Any] | None) -> None:
+        """`sizes` are those of an element. A negative one is unknown."""
+        self.dtype, self.dynamic_size = dtypes.as_dtype(dtype), grows
+        #: That of each element. While `is_blank`, it is only what was declared.
+        self.static_shape: Shape = None
+        if sizes is not None:
+            self.static_shape = tuple(n if isinstance(n, int) and n >= 0 else None for n in sizes)
+        #: None if only the array itself can tell.
+        self.length: Size | None = conversion.as_size(size)
+        self.is_blank, self._guarded = True, not supervisor.current().trusted
+        args = self.length, self._guarded, sizes
+        self.node = tracer.current().call(control_kernels.new_array, *args)
+
+    def changed(self, **attributes: Any) -> Any:
+        array = object.__new__(type(self))  # `Exposed` refuses the state that `copy` would set
+        vars(array).update(vars(self), **attributes)
         return array
+
+    def through(self, function: Any, *args: Any, **attributes: Any) -> Any:
+        """The array that a kernel makes of this one."""
+        return self.changed(node=tracer.current().call(function, self.node, *args), **attributes)
 
     @property
     def element_shape(self) -> TensorShape:
-        return TensorShape(self._shape[0])
+        return TensorShape(self.static_shape)
+
+    def shape_with(self, shape: Shape) -> Shape:
+        """What is known of each element, once one with this shape is among them."""
+        if self._has_one_shape:
+            return shapes.merge(self.static_shape, shape)
+        # TensorFlow would know nothing; our operations need the rank.
+        return self.static_shape if shape is None else (None,) * len(shape)
 
     def write(self, index: Any, value: Any, name: str | None = None) -> "TensorArray":
         x = convert(value, self.dtype)
-        return self._changed(control_kernels.write, x.static_shape, conversion.as_size(index), x)
+        return self._written(control_kernels.write, x.static_shape, conversion.as_size(index), x)
 
     def unstack(self, value: Any, name: str | None = None) -> "TensorArray":
         x = convert(value, self.dtype)
-        return self._changed(control_kernels.write_all, x.dims[1:], x)
+        return self._written(control_kernels.write_all, _of_rows(x), x)
 
     def scatter(self, indices: Any, value: Any, name: str | None = None) -> "TensorArray":
-        x, places = convert(value, self.dtype), conversion.as_indices(indices)
-        return self._changed(control_kernels.write_each, x.dims[1:], places, x)
+        x = convert(value, self.dtype)
+        return self._written(control_kernels.write_each, _of_rows(x), _vector(indices), x)
+
+    def split(self, value: Any, lengths: Any, name: str | None = None) -> "TensorArray":
+        x = convert(value, self.dtype)
+        shape = None if (rest := _of_rows(x)) is None else (None, *rest)
+        return self._written(control_kernels.write_parts, shape, _vector(lengths), x)
 
     def identity(self) -> "TensorArray":
-        return self
+        return self.through(value_kernels.identity)
 
-    def _changed(self, function: Any, shape: Shape, *args: Any) -> "TensorArray":
-        if self._infers_shape:
-            self._shape[0] = shapes.merge(self._shape[0], shape)
-        elif shape is not None:  # TensorFlow would know nothing; our operations need the rank
-            self._shape[0] = (None,) * len(shape)
-        options = self.dynamic_size, self._guarded
-        return self.held_by(tracer.current().call(function, self.node, *args, *options))
+    def _written(self, function: Any, shape: Shape, *args: Any) -> "TensorArray":
+        args = (*args, self.dynamic_size, self._guarded, self.writes_once)
+        length = None if self.dynamic_size else self.length
+        known = {"static_shape": self.shape_with(shape), "is_blank": False, "length": length}
+        return self.through(function, *args, **known)
 
     def read(self, index: Any, name: str | None = None) -> Tensor:
-        return self._emit(control_kernels.read, self._shape[0], name, conversion.as_size(index))
+        return self._emit(control_kernels.read, self.static_shape, name, conversion.as_size(index))
 
     def stack(self, name: str | None = None) -> Tensor:
-        shape = None if self._shape[0] is None else (self._length, *self._shape[0])
+        count = self.length if isinstance(self.length, int) else None
+        shape = None if self.static_shape is None else (count, *self.static_shape)
         return self._emit(control_kernels.stack, shape, name)
 
     def concat(self, name: str | None = None) -> Tensor:
-        shape = None if self._shape[0] is None else (None, *self._shape[0][1:])
+        shape = None if self.static_shape is None else (None, *self.static_shape[1:])
         return self._emit(control_kernels.concatenate, shape, name)
 
     def gather(self, indices: Any, name: str | None = None) -> Tensor:
-        return gathers.gather(self.stack(), indices, name=name)
+        places = _vector(indices)
+        return self.through(control_kernels.selected, places, length=places.dims[0]).stack(name)
 
     def size(self, name: str | None = None) -> Tensor:
-        length = tracer.current().call(len, self.node) if self._length is None else self._length
+        if (length := self.length) is None:
+            length = tracer.current().call(len, self.node)
+            length.meta["from_data"] = True
         return conversion.from_sizes([length], scalar=True)
 
     def _emit(self, function: Any, shape: Shape, name: str | None, *args: Any) -> Tensor:
-        args = (CONTEXT, self.node, *args, self._shape[0], self.dtype.torch)
+        args = (CONTEXT, self.node, *args, self.static_shape, self.dtype.torch)
         return emit("TensorArray", function, *args, shape=shape, dtype=self.dtype, name=name)
+
+
+def _of_rows(x: Tensor) -> Shape:
+    if x.static_shape == ():
+        raise ValueError("a scalar has no rows to write to a tensor array")
+    return x.static_shape and x.static_shape[1:]
+
+
+def _vector(values: Any) -> Tensor:
+    x = conversion.with_sizes(conversion.as_indices(values), (None,))
+    shapes.merge(x.static_shape, (None,))
+    return x
 
 
 Carried = Tensor | TensorArray
@@ -109,9 +150,20 @@ Carried = Tensor | TensorArray
 def as_carried(value: Any, like: Carried | None = None) -> Carried:
     if like is not None and isinstance(like, TensorArray) != isinstance(value, TensorArray):
         raise TypeError("a tensor and a tf.TensorArray cannot take each other's place")
-    if isinstance(value, TensorArray):
-        return value
-    return convert(value, None if like is None else like.dtype)
+    if not isinstance(value, TensorArray):
+        return convert(value, None if like is None else like.dtype)
+    if like is not None and value.dtype is not like.dtype:
+        raise TypeError(f"expected a tensor array of {like.dtype.name}, got {value.dtype.name}")
+    return value
+
+
+def identity(x: Carried) -> Any:
+    return x.identity() if isinstance(x, TensorArray) else types.identity(x)
+
+
+def stop_gradient(x: Carried) -> Any:
+    is_array = isinstance(x, TensorArray)
+    return x.through(control_kernels.detached) if is_array else types.stop_gradient(x)  # type: ignore[union-attr]
 
 
 def node_of(x: Carried) -> fx.Node:
@@ -119,24 +171,28 @@ def node_of(x: Carried) -> fx.Node:
     return trace.node_of(x) if isinstance(x, Tensor) else trace.block.local(x.node)
 
 
-def shape_of(x: Carried) -> Shape:
-    return x.static_shape if isinstance(x, Tensor) else None
+def either_of(x: Carried, y: Any) -> Carried:
+    """What is known of a value that may be `x` or `y`. It only serves as a description."""
+    y = as_carried(y, x)
+    if isinstance(x, Tensor):
+        return Tensor(shapes.common(x.static_shape, y.static_shape), x.dtype)
+    x, y = (y, x) if y.is_blank else (x, y)  # what was written counts for more than a declaration
+    shape = y.static_shape if x.is_blank and not y.is_blank else x.shape_with(y.static_shape)
+    return y.changed(static_shape=shape, length=x.length if x.length == y.length else None)
 
 
-def block_input(like: Carried, shape: Shape) -> Carried:
+def block_input(like: Carried) -> Any:
     trace = tracer.current()
     if isinstance(like, TensorArray):
-        return like.held_by(trace.block.placeholder())
-    return trace.input("carried", shape, like.dtype)
+        return like.changed(node=trace.block.placeholder())
+    return trace.input("carried", like.static_shape, like.dtype)
 
 
-def block_results(
-    op: str, node: fx.Node, kinds: Sequence[tuple[Carried, Shape]], name: str | None
-) -> list[Carried]:
+def block_results(op: str, node: fx.Node, kinds: Sequence[Carried], name: str | None) -> list[Any]:
     """The values in the tuple that `node` yields."""
     return [
-        like.held_by(tracer.current().call(operator.getitem, node, index))
+        like.changed(node=tracer.current().call(operator.getitem, node, index))
         if isinstance(like, TensorArray)
-        else tracer.emit_result(op, node, index, shape, like.dtype, name)
-        for index, (like, shape) in enumerate(kinds)
+        else tracer.emit_result(op, node, index, like.static_shape, like.dtype, name)
+        for index, like in enumerate(kinds)
     ]

@@ -20,6 +20,7 @@ from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ir.blocks import Context, GraphStore, StepFailure
 from torchtfutil.compat.ir.shapes import ShapeConflict
 from torchtfutil.compat.kernels.autograd_kernels import handed_out
+from torchtfutil.compat.kernels.run_limits import OverLimit
 from torchtfutil.compat.kernels.shape_kernels import IndivisibleBatch
 from torchtfutil.compat.kernels.string_values import Strings, for_caller
 from torchtfutil.compat.ops.neural import tf_summaries
@@ -49,6 +50,7 @@ class TracedModule(GraphStore, Generic[Function]):
 
     #: Set by `components`: makes the object through which source uses a child module.
     make_handle: Callable[["TracedModule"], Any]
+    trust_hint = supervisor.TRUST_HINT
 
     def __init__(self, name: str, function: Function, kwargs: Mapping[str, Any]) -> None:
         super().__init__(name)
@@ -196,6 +198,8 @@ class TracedModule(GraphStore, Generic[Function]):
 
     def _explain(self, failure: StepFailure, tensors: Sequence[torch.Tensor]) -> str:
         cause, place = failure.cause, f"{failure.path} ({failure.line})"
+        if isinstance(cause, OverLimit):
+            return f"{self.network_name} failed at {place}: {cause} {self.trust_hint}".rstrip()
         if isinstance(cause, IndivisibleBatch) and tensors[0].shape[:1] == (cause.rows,):
             return (
                 f"{self.network_name} cannot take a batch size of {cause.rows}: {place} splits "

@@ -19,7 +19,7 @@ from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.ir.blocks import Block, Constant
 from torchtfutil.compat.ir.fx_nodes import pruned_copy
 from torchtfutil.compat.ir.kernel import kernel_of
-from torchtfutil.compat.kernels import control_kernels, value_kernels
+from torchtfutil.compat.kernels import control_kernels, run_limits, value_kernels
 from torchtfutil.compat.scripts.graph import tensor_methods
 from torchtfutil.compat.scripts.graph.graph_encoding import FLAGS, FORMAT
 from torchtfutil.compat.scripts.graph.kernel_names import kernels_by_name
@@ -109,9 +109,8 @@ class _Decoder:
         self._require_sizes(sizes)
         try:
             control_kernels.require_room(1, [math.prod(x for x in sizes if type(x) is int)], None)
-        except control_kernels.OverLimit as error:
-            problem = str(error).replace(supervisor.TRUST_HINT, "").rstrip(". ")
-            raise NodeFailure(f"{self.node.name} fails: {problem}") from None
+        except run_limits.OverLimit as error:
+            raise NodeFailure(f"{self.node.name} fails: {str(error).rstrip('.')}") from None
         with bounded(dtypes.float32, sizes):
             node = self.trace.call(function, *args)
         if is_component:

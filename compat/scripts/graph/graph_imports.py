@@ -16,10 +16,12 @@ from torch import fx
 from torchtfutil.base.names import join_path
 from torchtfutil.compat.graphs import function_calls, node_tensors, nodes, pruner
 from torchtfutil.compat.graphs.conditions import Guards, find_conditions
+from torchtfutil.compat.graphs.loop_frames import find_loops
 from torchtfutil.compat.graphs.nodes import CONTROL, OWN_OP, Node, Ref
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.ops import tf_scopes, tf_variables, types
 from torchtfutil.compat.ops.registry import member
+from torchtfutil.compat.ops.tensor_arrays import TensorArray
 from torchtfutil.compat.scripts.graph.import_frames import (
     ProgramFrame,
     guarded_import,
@@ -145,9 +147,10 @@ class Import:
         with guarded_import():
             pruner.drop_messages(graph)
             for node in graph.values():
-                if node.op in nodes.EXITS:  # so that what follows a loop is outside it
-                    node.inputs, node.controls = [], []
-            conditions = find_conditions(graph, self._guards)
+                # A loop saves values for TensorFlow's gradient, whose own loop cannot run here.
+                node.controls = [x for x in node.controls if "StackPush" not in graph[x].op]
+            loops = find_loops(graph)
+            conditions = find_conditions(loops, self._guards)
             self.variables = self._make_variables(trainables)
             self._consumers = graph.consumers()
         values |= {name: [x] for name, x in self.variables.items()}
@@ -155,7 +158,7 @@ class Import:
         for ref in (ref for node in graph.values() for ref in node.inputs):
             counts[ref.node] = min(max(counts.get(ref.node, 1), ref.output + 1), _MOST_RESULTS)
         options: Any = [], self.graph_def.versions.producer, counts, self._adopt
-        self._frame = ProgramFrame(graph, conditions, _constant, ChainMap(values), *options)
+        self._frame = ProgramFrame(graph, conditions, loops, _constant, ChainMap(values), *options)
         if self.block.parent is None:  # in a branch or a loop, a node has no name to be found by
             listed = (name for name in self.order if name in self.messages)
             trace.tensors |= {self.names[name]: self.tensor(Ref(name)) for name in listed}
@@ -276,6 +279,7 @@ class Import:
     def resolve(self, ref: Ref) -> None:
         with self._tracing():
             is_inside = self._guards.get(ref.node) or self.graph[ref.node].op in nodes.SWITCHES
+            is_inside = is_inside or ref.node in self._frame.loops.around
             self._frame._run([] if is_inside else [ref.node])
             if "node" not in vars(self._lazy(ref)):
                 problem = "is inside a branch or a loop" if is_inside else "is not supported"
@@ -290,8 +294,8 @@ class Import:
             yield
 
     def _adopt(self, name: str, results: list[Tensor]) -> list[Tensor]:
-        pairs = enumerate(results)
-        return [y if isinstance(y, Variable) else self._take(Ref(name, i), y) for i, y in pairs]
+        pairs, kept = enumerate(results), Variable | TensorArray
+        return [y if isinstance(y, kept) else self._take(Ref(name, i), y) for i, y in pairs]
 
     def _take(self, ref: Ref, y: Tensor) -> Tensor:
         """Makes the tensor that the program holds stand for what has been traced."""

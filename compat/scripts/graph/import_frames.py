@@ -14,7 +14,7 @@ from torchtfutil.compat.graphs.graph_function import guarded
 from torchtfutil.compat.graphs.nodes import OWN_OP, SWITCHES, Node, Ref
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.ir.kernel import Effect, kernel
-from torchtfutil.compat.ops import arrangement, branches, types
+from torchtfutil.compat.ops import arrangement, branches, tensor_arrays, types
 from torchtfutil.compat.ops.registry import member
 from torchtfutil.compat.scripts.graph import tensor_methods, unknown_ranks
 from torchtfutil.compat.scripts.graph.graph_decoding import decoded
@@ -59,7 +59,7 @@ class ProgramFrame(Frame):
             self._give_up(node, problem)
         else:
             try:
-                if node.op in SWITCHES or node.name in self.conditions:
+                if node.op in (*SWITCHES, *nodes.EXITS) or node.name in self.conditions:
                     yield from super()._steps(node)
                 else:
                     yield from node.needs
@@ -67,9 +67,10 @@ class ProgramFrame(Frame):
             except NodeFailure as failure:
                 self._give_up(node, str(failure.reported(str(failure))), node.needs)
         if len(self.values.maps) == 1 and node.op not in SWITCHES:
-            # All Merges of a condition get their values together.
-            condition = self.conditions.get(node.name)
-            for name in filter(self.values.__contains__, getattr(condition, "merges", [node.name])):
+            # All results of a condition or a loop get their values together.
+            condition, loop = self.conditions.get(node.name), self.loops.ended.get(node.name)
+            together = condition.merges if condition else loop.exits if loop else [node.name]
+            for name in filter(self.values.__contains__, together):
                 self.values[name] = self.adopt(name, self.values[name])
 
     def _give_up(self, node: Node, problem: str, needs: Iterable[str] = ()) -> None:
@@ -90,10 +91,11 @@ class ProgramFrame(Frame):
         return tuple(dict.fromkeys(each for each in found if each is not None))
 
     def _is_pivot(self, name: str) -> bool:
-        """Waiting for one only says which branch a node is in."""
+        """Waiting for one only says which branch or loop a node is in."""
         node = self.graph[name]
         is_plain = node.op == "Identity" and not node.controls
-        return self.graph[node.input(0).node if is_plain else name].op in SWITCHES
+        gate = self.graph[node.input(0).node if is_plain else name]
+        return gate.op in SWITCHES or bool(self.graph.turns_of(gate))
 
     def _merge(self, node: Node, condition: Condition) -> Iterator[str]:
         """What the branches wait for from outside is among the operands."""
@@ -112,7 +114,7 @@ class ProgramFrame(Frame):
             else:
                 with self._tracing(node):
                     results = self.values[node.name] = self._convert(node, inputs)
-        for x in results:
+        for x in (each for each in results if isinstance(each, Tensor)):
             if (shapes.element_count(x.static_shape) or 0) * x.dtype.size > limits.tensor_bytes:
                 raise NodeFailure(f"{node.name} {x.shape} is over torchtfutil.limits.tensor_bytes")
         self.values[node.name] = results
@@ -133,10 +135,12 @@ class ProgramFrame(Frame):
                 return [branches.group().result]
             case "IsVariableInitialized" | "VarIsInitializedOp", [Variable() as x]:
                 return [tensor_methods.is_variable_initialized(x)]
-            case "Identity" | "RefIdentity", [Variable()] if is_reference(node):
+            case "Identity" | "RefIdentity" | "Enter" | "RefEnter", [Variable()] if is_reference(
+                node
+            ):
                 return inputs
             case "Identity" | "Merge", [x] if trace.after or node.op == "Merge":
-                return [types.identity(x)]
+                return [tensor_arrays.identity(x)]
         try:
             results = self._function(node)(*inputs)
         except shapes.UnknownRank:
@@ -171,11 +175,11 @@ def is_reference(node: Node) -> bool:
     TensorFlow's `read` node shares the variable's memory, so it shows later assignments too.
     """
     is_read = node.name.endswith("/read") and not node.controls
-    return node.op == "RefIdentity" or node.attr("T") == _RESOURCE or is_read
+    return node.op in ("RefIdentity", "RefEnter") or node.attr("T") == _RESOURCE or is_read
 
 
 def _is_shared(y: Tensor) -> bool:
-    return isinstance(y, Variable) or y.is_imported
+    return isinstance(y, Variable) or (isinstance(y, Tensor) and y.is_imported)
 
 
 def _refusal(node: Node) -> str:
@@ -186,7 +190,6 @@ def _refusal(node: Node) -> str:
     if not op_support.is_supported(node.op) or (node.op == "Merge" and not node.inputs):
         is_training = "Apply" in node.op or node.op.endswith(("Grad", "GradientArgs"))
         advice = ". To train, make a new optimizer for the imported loss" * is_training
-        kind = "a loop's result" if node.op in nodes.EXITS else f"a {node.op}"
-        return f"{node.name} is {kind}, which is not supported{advice}"
+        return f"{node.name} is a {node.op}, which is not supported{advice}"
     ignored = op_support.unread(node)
     return f"{node.name} ({node.op}) has the attribute {min(ignored)}" if ignored else ""

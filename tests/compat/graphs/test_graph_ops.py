@@ -19,6 +19,8 @@ IGNORED = {
     *("validate_indices", "grad_a", "grad_b", "grad_x", "grad_y", "incompatible_shape_error"),
     *("message", "bad_indices_policy", "Tindex", "R", "S"),
     *("Tlabels", "Tsegmentids", "sparse_gradient"),
+    *("frame_name", "is_constant", "parallel_iterations", "clear_after_read", "shape_type"),
+    *("identical_element_shapes", "tensor_array_name", "element_dtype", "num_elements"),
 }
 IMPLIED = {"SplitV": {"num_split"}, "AccumulateNV2": {"shape"}}
 
