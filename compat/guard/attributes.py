@@ -18,7 +18,6 @@ from torchtfutil.compat.guard.stand_ins import StandIn, opaque
 from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.exposed import Exposed, Extensible, names
 from torchtfutil.compat.ir.shapes import Dimension, TensorShape
-from torchtfutil.compat.trace.tensor import Tensor
 
 CONTAINERS = (list, tuple, dict, set, frozenset, OrderedDict, defaultdict, deque, EasyDict)
 _PLAIN_TYPES = (bool, int, float, complex, str, range, slice, type(None), Dimension, TensorShape)
@@ -71,6 +70,8 @@ class Namespace(Exposed, MutableMapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if not (isinstance(name, str) and _is_visible(name)):
             raise KeyError(name)
+        if name not in self._entries and (module := self._entries.get(supervisor.GUARD_KEY)):
+            module.note_undefined(name)
         return self._entries[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -113,7 +114,7 @@ def read(owner: Any, name: str) -> Any:
             return _only_for_instances(value)
         # Their methods can give huge results, so they are metered even if C code calls them.
         return calls.metered(value) if issubclass(kind, str | np.ndarray | np.generic) else value
-    if not _exists(owner, name):
+    if not exists(owner, name):
         raise AttributeError(f"{kind.__name__} has no attribute {name!r}")
     supervisor.forbid(f"read the attribute {name} of a {kind.__name__}")
 
@@ -140,24 +141,10 @@ def _only_for_instances(method: Any) -> Any:
     return call
 
 
-def has(owner: Any, name: str) -> bool:
-    """`hasattr`, which may also ask about what the source may not read."""
-    kind = type(owner)
-    if kind is Tensor and not name.startswith("__"):  # TensorFlow's has none of our other fields
-        return name in Tensor.EXPOSED
-    if not issubclass(kind, StandIn):
-        return _exists(owner, name)
-    try:
-        owner.member(name)
-    except AttributeError:
-        return False
-    return True
-
-
-def _exists(owner: Any, name: str) -> bool:
+def exists(owner: Any, name: str) -> bool:
     """It runs no hidden property, since programs add their own to tensors and variables."""
     if issubclass(type(owner), Exposed) and name not in type(owner).EXPOSED:
-        return inspect.getattr_static(owner, name, _exists) is not _exists
+        return inspect.getattr_static(owner, name, exists) is not exists
     return hasattr(owner, name)
 
 

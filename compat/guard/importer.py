@@ -4,6 +4,7 @@ import ast
 import functools
 import importlib
 import importlib.util
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
@@ -13,8 +14,16 @@ from typing import Any, NoReturn
 from torchtfutil.base.dotted_names import is_absent
 from torchtfutil.base.errors import Error, warn
 from torchtfutil.compat import ops
-from torchtfutil.compat.guard import import_aliases, numpy_facade, ownership, standard_library
+from torchtfutil.compat.guard import (
+    error_handlers,
+    import_aliases,
+    known_names,
+    numpy_facade,
+    ownership,
+    standard_library,
+)
 from torchtfutil.compat.guard.missing_names import Missing
+from torchtfutil.compat.guard.presence import Guesses, Presence, shared_guesses
 from torchtfutil.compat.guard.source_module import SourceModule
 from torchtfutil.compat.guard.stand_ins import Inert, OpaqueClass, StandIn, opaque
 from torchtfutil.compat.ir import supervisor
@@ -35,11 +44,16 @@ class Facade(StandIn):
 
     is_library = True
 
-    def __init__(self, name: str, importer: "Importer") -> None:
+    def __init__(self, name: str, path: str, importer: "Importer") -> None:
+        """`name` is the table's, and `path` the source's: `tf.compat.v1` has less than `tf`."""
         self._name, self._importer = name, importer
+        self.path = path if path == "tensorflow.compat.v1" else name
 
     def member(self, name: str) -> Any:
         return self._importer.from_table(f"{self._name}.{name}")
+
+    def presence(self, name: str) -> Presence:
+        return self._importer.presence(f"{self.path}.{name}")
 
     def public_names(self) -> Iterable[str]:
         prefix = f"{import_aliases.private_package(self._name) or self._name}."
@@ -70,6 +84,26 @@ class _Absent(Inert):
         )
         return function
 
+    def presence(self, name: str) -> Presence:
+        if name in ("dnnlib", "tfutil") or self._importer.own_function(name):
+            return Presence.PRESENT
+        known = super().presence(name)
+        return Presence.GUESSED_ABSENT if known is Presence.UNKNOWN else known
+
+
+class _NotInLibrary(Missing):
+    """A name in dnnlib or tfutil that we lack. A fork's copy may have had it."""
+
+    def __init__(self, name: str, importer: "Importer") -> None:
+        super().__init__(name)
+        self._importer = importer
+
+    def member(self, name: str) -> "_NotInLibrary":
+        return _NotInLibrary(f"{self.name}.{name}"[:200], self._importer)
+
+    def presence(self, name: str) -> Presence:
+        return self._importer.presence(f"{self.name}.{name}")
+
 
 class Importer:
     """The modules of one network and its components.
@@ -78,6 +112,9 @@ class Importer:
     read from `folder` are added, so that they are saved with the network. With `only`, just that
     package is read from there.
     """
+
+    #: The source is the user's own, so that a module which cannot be found is truly absent.
+    is_at_home = False
 
     def __init__(
         self, siblings: Mapping[str, str], folder: Path | None, trusted: bool, only: str = ""
@@ -92,6 +129,7 @@ class Importer:
         self._loaded: dict[str, Any] = {}
         self._main: SourceModule | None = None
         self._run = module_runner.get()
+        self.guesses = shared_guesses.get() or Guesses()
 
     def run_main(self, text: str, name: str, label: str) -> SourceModule:
         """Execute the module of the build function. `name` is empty if it is not known."""
@@ -107,16 +145,45 @@ class Importer:
 
     def module(self, name: str) -> Any:
         supervisor.spend(supervisor.STEPS, 100)
-        name = import_aliases.canonical(name, self.table)
+        spelled, name = name, import_aliases.canonical(name, self.table)
         root = name.partition(".")[0]
         if root in self._packages:
-            return self.from_table(name)
+            return self.from_table(spelled)
         if name not in self._loaded and (root in sys.stdlib_module_names or not self._load(name)):
             self._loaded[name] = self._outside(name)
         return self._loaded[name]
 
-    def from_table(self, name: str) -> Any:
-        name = import_aliases.canonical(name, self.table)
+    def presence(self, spelled: str) -> Presence:
+        """Whether the module, or the member of a facade, was there when the source first ran."""
+        name = import_aliases.canonical(spelled, self.table)
+        root, parent = name.partition(".")[0], name.rpartition(".")[0]
+        known = Presence.of(known_names.exists(known_names.spelled_out(spelled)))
+        if root in ("dnnlib", "tfutil") and known is Presence.UNKNOWN:
+            return self._presence_in_library(name)
+        if root in self._packages or (root in _LIBRARIES and not self.trusted):
+            return known
+        if not isinstance(found := self.module(name), Inert):
+            return Presence.PRESENT
+        if not isinstance(found, _Absent):  # its import has failed
+            is_sibling = name in self.siblings or f"{name}.__init__" in self.siblings
+            return Presence.UNKNOWN if is_sibling else Presence.ABSENT
+        has_parent = self._sibling_text(f"{parent}.__init__") is not None
+        has_parent |= self.trusted and parent in sys.modules
+        is_certain = self.is_at_home or has_parent or known is Presence.ABSENT
+        return Presence.ABSENT if is_certain else Presence.GUESSED_ABSENT
+
+    def _presence_in_library(self, name: str) -> Presence:
+        if name in self.table or name in self._packages or known_names.is_nvidias(name):
+            return Presence.PRESENT
+        if not isinstance(self._added_by_fork(name), Missing):
+            return Presence.PRESENT
+        texts = [text for home in _homes(name) if (text := self._sibling_text(home))]
+        if any(_mentions(text, name) for text in texts):  # in a file that cannot run here
+            return Presence.UNKNOWN
+        return Presence.ABSENT if texts else Presence.GUESSED_ABSENT
+
+    def from_table(self, spelled: str) -> Any:
+        name = import_aliases.canonical(spelled, self.table)
         root, _, rest = name.partition(".")
         if self.trusted and name == "numpy.random":
             return self._outside(name)
@@ -124,7 +191,7 @@ class Importer:
             return self.table[name]
         is_private = import_aliases.private_package(name) or name in _PRIVATE_PARENTS
         if name in self._packages or is_private:
-            return Facade(name, self)
+            return Facade(name, spelled, self)
         if root == "tensorflow":
             return Missing(f"tf.{rest}")
         if root in import_aliases.LEGACY_PACKAGES:
@@ -172,13 +239,16 @@ class Importer:
         """A module or function in the project's own copy of dnnlib or tfutil."""
         if name in self._loaded or self._load(name):
             return self._loaded[name]
-        parent, _, last = name.rpartition(".")
-        for home in (parent, f"{parent}.tfutil"):
-            if home in self._loaded or (self._sibling_text(home) is not None and self._load(home)):
+        last = name.rpartition(".")[2]
+        for key in _homes(name):
+            home, text = key.removesuffix(".__init__"), self._sibling_text(key)
+            # A package's own file imports all the rest, so it runs only if it may have the name.
+            is_wanted = text is not None and (home == key or _mentions(text, name))
+            if home in self._loaded or (is_wanted and self._load(home)):
                 module = self._loaded[home]
                 if isinstance(module, SourceModule) and last in module.public_names():
                     return module.member(last)
-        return Missing(name)
+        return _NotInLibrary(name, self)
 
     def _outside(self, name: str) -> Any:
         """A real module or NumPy member under `trust`, and otherwise a stand-in that refuses."""
@@ -202,9 +272,18 @@ class Importer:
                 # Registered first, so that circular imports end.
                 self._loaded[name] = module = SourceModule(text, key, key, self)
                 self.siblings[key] = text
+                expected = None
                 with supervisor.postponing_failure() as failures:
-                    self._run(module)
+                    try:
+                        self._run(module)
+                    except ImportError as error:
+                        if not error_handlers.would_catch(type(error)):
+                            raise
+                        expected = error  # the importing source has another way
                     self._collect_late_imports(module)
+                if expected:
+                    del self._loaded[name]
+                    raise expected
                 if failures:
                     self._loaded[name] = _failed_import(name, failures[0])
                 return True
@@ -240,6 +319,16 @@ class Importer:
 def _packages_of(names: Iterable[str]) -> set[str]:
     parents = {name.rpartition(".")[0] for name in names} - {""}
     return parents and parents | _packages_of(parents)
+
+
+def _homes(name: str) -> list[str]:
+    """The files of a fork's library that could define a name."""
+    parent = name.rpartition(".")[0]
+    return [parent, f"{parent}.tfutil", f"{parent}.__init__"]
+
+
+def _mentions(text: str, name: str) -> bool:
+    return name.rpartition(".")[2] in re.findall(r"\w+", text)
 
 
 def _is_empty_package(module: Any) -> bool:

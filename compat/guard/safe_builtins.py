@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchtfutil.compat.guard import attributes, calls, classes, guarded_operators, texts
+from torchtfutil.compat.guard.feature_probes import Probes, local_names
 from torchtfutil.compat.guard.stand_ins import Inert, opaque
 from torchtfutil.compat.guard.standard_library import ignore
 from torchtfutil.compat.guard.value_sizes import ticking
@@ -29,40 +30,38 @@ _NEVER_RAISED = {
 }
 
 
-def guarded_builtins(module_globals: dict[str, Any]) -> dict[str, Any]:
+def guarded_builtins(module_globals: dict[str, Any], probes: Probes) -> dict[str, Any]:
     def look_up(expression: Any) -> Any:
         """`eval`, for a dotted name alone: source picks a function that way."""
         first, *rest = parts = str.split(expression, ".")
-        known = {**table, **attributes.Namespace(module_globals), **_locals()}
+        known = {**table, **attributes.Namespace(module_globals), **local_names()}
         if not all(part.isidentifier() for part in parts) or first.startswith("__"):
             supervisor.forbid("use eval for more than a name")
         if first not in known:
             raise NameError(f"name {first!r} is not defined")
-        return functools.reduce(attributes.read, rest, known[first])
+        return functools.reduce(probes.read, rest, known[first])
 
     forbidden = [name for name in dir(builtins) if not name.startswith("_")]
     table = {
         **{name: Inert(name, _forbid_builtin, may_wait=False) for name in forbidden},
         **{name: getattr(builtins, name) for name in _UNCHANGED},
         **_NEVER_RAISED,
+        **probes.builtins,
         "__build_class__": classes.build_class,
         "__import__": _import,
         "BaseException": Exception,
         "bytes": opaque(bytes),
         "eval": look_up,
         "format": lambda value, spec="": texts.formatted(value, spec),
-        "getattr": _getattr,
         "globals": lambda: attributes.Namespace(module_globals),
-        "hasattr": lambda owner, name: attributes.has(owner, str.__str__(name)),
         "iter": _iter,
-        "locals": _locals,
+        "locals": local_names,
         "pow": functools.partial(guarded_operators.binary, "pow"),
         "print": ignore,
         "round": calls.metered(round),
         "setattr": _setattr,
         "sum": _sum,
         "type": attributes.type_of,
-        "vars": lambda *owner: attributes.read(owner[0], "__dict__") if owner else _locals(),
     }
     return table
 
@@ -78,18 +77,6 @@ def _import(name: Any, scope: Any = None, *args: Any, **kwargs: Any) -> None:
     """
     if not (type(scope) is dict and supervisor.GUARD_KEY in scope):
         _forbid_builtin("__import__")
-
-
-def _locals() -> dict[str, Any]:
-    frame = supervisor.source_frame()
-    return attributes.Namespace(frame.f_locals).copy() if frame else {}
-
-
-def _getattr(owner: Any, name: Any, *default: Any) -> Any:
-    name = str.__str__(name)
-    if default and not attributes.has(owner, name):
-        return default[0]
-    return attributes.read(owner, name)
 
 
 def _setattr(owner: Any, name: Any, value: Any) -> None:

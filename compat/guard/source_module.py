@@ -3,7 +3,7 @@
 import builtins
 import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import FrameType
 from typing import Any, NoReturn, Protocol
 
@@ -20,6 +20,8 @@ from torchtfutil.compat.guard import (
     texts,
     value_sizes,
 )
+from torchtfutil.compat.guard.feature_probes import Probes
+from torchtfutil.compat.guard.presence import Guesses, Presence
 from torchtfutil.compat.guard.safe_builtins import guarded_builtins
 from torchtfutil.compat.guard.stand_ins import StandIn
 from torchtfutil.compat.ir import supervisor
@@ -36,9 +38,11 @@ class Imports(Protocol):
 
     trusted: bool
     siblings: dict[str, str]
+    guesses: Guesses
 
     def module(self, name: str) -> Any: ...
     def by_name(self, dotted: str) -> Any: ...
+    def presence(self, name: str) -> Presence: ...
 
 
 class SourceModule(StandIn):
@@ -49,9 +53,13 @@ class SourceModule(StandIn):
             "__name__": name if name not in ("", "__main__") else "stored_source",
             "__file__": f"{name or 'stored_source'}.py",
         }
-        trusted = importer.trusted
-        self.globals["__builtins__"] = vars(builtins) if trusted else guarded_builtins(self.globals)
-        self.globals[rewriter.BUILTINS_COPY] = dict(self.globals["__builtins__"])
+        self.path = name.removesuffix(".__init__")
+        self._probes = probes = Probes(importer.trusted, importer.guesses)
+        self._absent_stars: list[str] = []  # absent modules from which it imports `*`
+        table = vars(builtins) if importer.trusted else guarded_builtins(self.globals, probes)
+        self.globals |= {"__builtins__": table, rewriter.BUILTINS_COPY: dict(table)}
+        # Trusted source has the real built-ins, and gets ours as it calls one of these.
+        self._probe_for = {id(table[key]): ours for key, ours in probes.builtins.items()}
 
     def execute(self, part: str | None = None) -> None:
         """Runs its text, or that `part` of it."""
@@ -68,10 +76,24 @@ class SourceModule(StandIn):
     def member(self, name: str) -> Any:
         if name in self.globals and name.isidentifier() and name != "__builtins__":
             return self.globals[name]
-        package = self.name.removesuffix(".__init__")
-        if package == self.name:
+        if self.path == self.name:
             raise AttributeError(f"{self.label} has no {name!r}")
-        return self.importer.module(f"{package}.{name}")
+        return self.importer.module(f"{self.path}.{name}")
+
+    def presence(self, name: str) -> Presence:
+        if name in self.globals and name.isidentifier():
+            return Presence.PRESENT
+        self.note_undefined(name)
+        is_package = self.path != self.name
+        return self.importer.presence(f"{self.path}.{name}") if is_package else Presence.ABSENT
+
+    def namespace(self) -> Mapping[str, Any]:
+        return attributes.Namespace(self.globals)
+
+    def note_undefined(self, name: str) -> None:
+        """A `from absent import *` might have defined it."""
+        for module in self._absent_stars:
+            self.importer.guesses.add(f"{module}.{name}")
 
     def public_names(self) -> Iterable[str]:
         names = [name for name in self.globals if name.isidentifier() and name[0] != "_"]
@@ -95,6 +117,8 @@ class SourceModule(StandIn):
         return missing_names.attempt(guarded_operators.binary, name, a, b)
 
     def callee(self, function: Any) -> Any:
+        if probe := self._probe_for.get(id(function)):  # which may be given a missing name
+            return functools.partial(calls.call, probe)
         if calls.is_direct(function):
             return function
         return functools.partial(missing_names.attempt, calls.call, function)
@@ -111,6 +135,8 @@ class SourceModule(StandIn):
     def caught(self) -> None:
         """Runs first in each `except` and `finally`, to raise again what source may not catch."""
         error = sys.exception()
+        if type(error) is NameError and type(error.name) is str:
+            self.note_undefined(error.name)
         # The exception may be one that the code around the network is handling.
         if not (isinstance(error, _UNSTOPPABLE) and _was_caught_in(error, sys._getframe(1))):
             self.tick()
@@ -124,9 +150,7 @@ class SourceModule(StandIn):
     def attribute(self, owner: Any, name: str) -> Any:
         if name in ("items", "values") and isinstance(owner, dict):
             keywords.note_read(dict.keys(owner))  # its values are taken without their names
-        if self.importer.trusted and not isinstance(owner, StandIn):
-            return getattr(owner, name)
-        return attributes.read(owner, name)
+        return self._probes.read(owner, name)
 
     def writable(self, owner: Any, name: str) -> Any:
         if isinstance(owner, SourceModule) and not name.startswith("__"):
@@ -137,24 +161,34 @@ class SourceModule(StandIn):
         supervisor.unsupported(f"the statement {statement}")
 
     def import_module(self, name: str) -> Any:
+        self._probes.raise_if_absent(self.importer.presence(name), name, ModuleNotFoundError)
         return self.importer.module(name)
 
     def import_from(self, module_name: str, level: int, name: str) -> Any:
         if level:
             module_name = ".".join(filter(None, [*self.name.split(".")[:-level], module_name]))
         if not module_name:
-            return self.importer.module(name)
-        module = self.importer.module(module_name)
+            return self.import_module(name)
+        module, dotted = self.importer.module(module_name), f"{module_name}.{name}"
+        presence = self.importer.presence(module_name)
+        if presence is Presence.ABSENT or name == "*":
+            self._probes.raise_if_absent(presence, module_name, ModuleNotFoundError)
         if name != "*":
-            if isinstance(module, StandIn) or hasattr(module, name):
-                return self.attribute(module, name)
-            return self.importer.module(f"{module_name}.{name}")
+            if not isinstance(module, StandIn):
+                is_member = hasattr(module, name)
+                return getattr(module, name) if is_member else self.import_module(dotted)
+            error = ModuleNotFoundError if presence is Presence.GUESSED_ABSENT else ImportError
+            self._probes.raise_if_absent(module.presence(name), dotted, error)
+            return module.member(name)
+        if presence is Presence.GUESSED_ABSENT and module_name not in self._absent_stars:
+            self._absent_stars.append(module_name)
         if isinstance(module, StandIn):
             names = module.public_names()
         else:
             names = getattr(module, "__all__", [each for each in dir(module) if each[0] != "_"])
         wanted = [each for each in names if each.isidentifier() and each != "__builtins__"]
-        self.globals.update({each: self.attribute(module, each) for each in wanted})
+        read = module.member if isinstance(module, StandIn) else functools.partial(getattr, module)
+        self.globals.update({each: read(each) for each in wanted})
         return None
 
 

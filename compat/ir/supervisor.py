@@ -14,7 +14,14 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from torchtfutil.base import modes
-from torchtfutil.base.errors import Error, InternalError, is_from_check, own_fault, printable
+from torchtfutil.base.errors import (
+    Error,
+    InternalError,
+    NetworkWarning,
+    is_from_check,
+    own_fault,
+    printable,
+)
 from torchtfutil.base.limits import limits
 
 # Marks the globals of stored source. It is no identifier, so the source cannot name it.
@@ -124,6 +131,8 @@ def supervised(subject: str, trusted: bool, for_program: bool = False) -> Iterat
         try:
             with _ending_without_guesses(supervisor):
                 yield supervisor
+        except NetworkWarning:  # the user has made warnings errors
+            raise
         except Exception as error:
             failure = _as_error(supervisor, error)
             # Tracebacks print the cause, whose text the source may choose, so keep only a safe one.

@@ -3,35 +3,25 @@
 Programs probe for the second kind to learn the version, so those must be absent here too.
 """
 
-import functools
 import logging
 from collections.abc import Callable
-from importlib import resources
 from typing import Any, NoReturn
 
+from torchtfutil.compat.guard import known_names
+from torchtfutil.compat.guard.known_names import short
 from torchtfutil.compat.ir import supervisor
 
-# Programs for 1.12 and earlier use tf.contrib.nccl without a probe. With one, both branches work.
-_ALSO_KNOWN = ("tensorflow.__version__", "tensorflow.contrib.nccl")
-
-
-@functools.cache
-def tensorflow_packages() -> dict[str, frozenset[str]]:
-    """The public members of the packages that programs probe."""
-    text = resources.files(__package__).joinpath("tensorflow_names.txt").read_text("utf-8")
-    return {name: frozenset(rest) for name, *rest in map(str.split, text.splitlines())}
+_ALSO_KNOWN = (
+    # Programs for older versions use these without a probe. With one, both branches work.
+    "tensorflow.contrib.nccl.",
+    "tensorflow.python.framework.tensor_shape.TensorShapeV1.",
+    "tensorflow.keras.",  # which also stands for Keras itself, with its other files
+)
 
 
 def is_unknown_to_tensorflow(name: str) -> bool:
-    package, _, last = name.rpartition(".")
-    members = tensorflow_packages().get(package)
-    if members is not None and last not in members and name not in _ALSO_KNOWN:
-        return True
-    return bool(package) and is_unknown_to_tensorflow(package)
-
-
-def short(name: str) -> str:
-    return name.replace("tensorflow", "tf", 1) if name.startswith("tensorflow.") else name
+    is_judged = name.startswith("tensorflow.") and not f"{name}.".startswith(_ALSO_KNOWN)
+    return is_judged and known_names.exists(name) is False
 
 
 class UnsupportedName(supervisor.Unsupported):

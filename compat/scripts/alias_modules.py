@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
-from torchtfutil.compat.guard import import_aliases
+from torchtfutil.compat.guard import import_aliases, known_names
 from torchtfutil.compat.scripts import absent_names
 from torchtfutil.compat.scripts.absent_names import Lacking, is_unknown_to_tensorflow
 from torchtfutil.compat.scripts.program_names import FALLBACKS
@@ -102,14 +102,15 @@ class Finder(MetaPathFinder, Loader):
     def names_in(self, package: str) -> set[str]:
         """With those that we lack, where we know what TensorFlow has."""
         behind = self._contents.get(import_aliases.private_package(package) or "", ())
-        known = absent_names.tensorflow_packages().get(package, ())
-        return {*self._contents.get(package, ()), *behind, *known}
+        known = (name for name in known_names.members(package) if not name.startswith("_"))
+        offered = (x for x in behind if not is_unknown_to_tensorflow(f"{package}.{x}"))
+        return {*self._contents.get(package, ()), *offered, *known}
 
     def look_up(self, name: str, asks_forks: bool = True) -> Any:
         """A member, a module or a `Lacking`. For what TensorFlow lacks, an `AttributeError`."""
         name = usual_name(name)
         if is_unknown_to_tensorflow(name):
-            raise AttributeError(f"TensorFlow 1.15 has no {absent_names.short(name)}")
+            raise AttributeError(f"TensorFlow 1.15 has no {known_names.short(name)}")
         if (key := import_aliases.canonical(name, self.table)) in self.table:
             return self.table[key]
         if name in self._contents or name in self._modules or import_aliases.private_package(name):

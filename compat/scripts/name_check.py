@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 from torchtfutil.base.errors import Error
 from torchtfutil.compat.guard.importer import imported_name, imported_names, read_source
+from torchtfutil.compat.guard.known_names import short
 from torchtfutil.compat.guard.missing_names import split_dotted
 from torchtfutil.compat.scripts import facade
-from torchtfutil.compat.scripts.absent_names import Lacking, is_unknown_to_tensorflow, short
+from torchtfutil.compat.scripts.absent_names import Lacking, is_unknown_to_tensorflow
 from torchtfutil.compat.scripts.alias_modules import Alias, Finder, is_replaced, usual_name
 
 UNUSED = "only imported, which does no harm"

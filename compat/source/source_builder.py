@@ -69,6 +69,9 @@ class SourceBuilder(Builder):
         module.build(device)
         return SourceBody(module, device, components)
 
+    def doubts(self) -> str:
+        return self.function.module.importer.guesses.advice()
+
     def state(self) -> dict[str, Any]:
         return {**self.function.state(), **self._extra_entries}
 

@@ -78,8 +78,11 @@ class SourceFunction:
     def from_text(
         cls, text: str, name: str, version: int, module_name: str, label: str, importer: Importer
     ) -> "SourceFunction":
-        with supervisor.supervised(name, importer.trusted):
-            return cls(importer.run_main(text, module_name, label), name, version)
+        try:
+            with supervisor.supervised(name, importer.trusted):
+                return cls(importer.run_main(text, module_name, label), name, version)
+        finally:
+            importer.guesses.warn_of_new()
 
     @classmethod
     def from_state(
@@ -132,8 +135,11 @@ class SourceFunction:
         takes_flag = takes_any or "is_template_graph" in self._parameters
         if takes_flag and (is_template or self.version > 2):
             kwargs["is_template_graph"] = is_template
-        with keyword_reads.watching(self._function, kwargs):
-            return self._function(*inputs, **kwargs)
+        try:
+            with keyword_reads.watching(self._function, kwargs):
+                return self._function(*inputs, **kwargs)
+        finally:
+            self.module.importer.guesses.warn_of_new()
 
     @property
     def keywords(self) -> list[str]:

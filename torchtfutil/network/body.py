@@ -186,6 +186,10 @@ class Builder(ABC):
     def state(self) -> dict[str, Any]:
         """The builder's entries in a network's pickled state."""
 
+    def doubts(self) -> str:
+        """Sentences on what it had to guess, which may be why a stored network does not build."""
+        return ""
+
     def variant(self, kwargs: dict[str, Any]) -> "Builder":
         """The builder of an independent copy. Removes from `kwargs` what is meant for itself."""
         return self

@@ -64,7 +64,11 @@ def import_state(
     if not all(hasattr(component, "_body") for component in components.values()):
         raise Error(f"The stored network {name} is damaged: a component is not a network.")
     values, other = stored_variables(state), stored_module_state(state)
-    body = builder.build(name, kwargs, device, components)
+    try:
+        body = builder.build(name, kwargs, device, components)
+    except Error as error:
+        error.args = (f"{error} {builder.doubts()}".rstrip(),)
+        raise
     builds.attach(network, name, builder, body, device)
 
     parts = module_state.torch_parts(body, components=False)
@@ -80,10 +84,12 @@ def import_state(
     ):
         problems.append(listing(wrong))
     if problems:
+        advice = builder.doubts() or (
+            "If the source or its arguments were changed after training, put them right with a "
+            "function in network_import_handlers."
+        )
         raise Error(
-            f"The stored variables of {name} do not fit its source: {'; '.join(problems)}. If the "
-            "source or its arguments were changed after training, put them right with a function "
-            "in network_import_handlers."
+            f"The stored variables of {name} do not fit its source: {'; '.join(problems)}. {advice}"
         )
     wanted = module_state.capture(parts)["entries"]
     entries = variable_copies.match(wanted, other["entries"])

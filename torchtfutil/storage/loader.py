@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
+from torchtfutil.base import modes
 from torchtfutil.base.dotted_names import import_obj
 from torchtfutil.base.errors import Error, owning_faults
 from torchtfutil.compat.formats.pickles.records import StoredNetwork
 from torchtfutil.compat.formats.pickles.unpickler import THEANO_ERA
+from torchtfutil.compat.guard.presence import Guesses, shared_guesses
 from torchtfutil.compat.ir.supervisor import TRUST_HINT
 from torchtfutil.network import stored_state
 from torchtfutil.network.network import Network
@@ -88,6 +90,7 @@ class Loader:
             raise Error(f"source_path must be a folder of Python modules; {source_path} is not.")
         self._built: dict[int, tuple[Any, Any]] = {}
         self._has_network = False
+        self._guesses = Guesses()
 
     def load_all(self) -> Any:
         try:
@@ -122,7 +125,8 @@ class Loader:
         if isinstance(named := entries.get("torch_builder"), NamedTorchBuilder):
             entries["torch_builder"] = self._torch_builder(named, entries["name"])
         self._has_network = True
-        return resolver.build_network(entries, self.device, self.trust, self.folder)
+        with modes.holding(shared_guesses, self._guesses):
+            return resolver.build_network(entries, self.device, self.trust, self.folder)
 
     def _torch_builder(self, named: NamedTorchBuilder, name: str) -> TorchBuilder:
         if not isinstance(named.name, str):

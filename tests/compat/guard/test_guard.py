@@ -43,8 +43,6 @@ ONES = np.ones([1, 3])
         "(lambda: 0).__globals__",
         "(i for i in ()).gi_frame",
         "'{0.__globals__}'.format(tf.cast)",
-        "tf.constant(1).constant",
-        "tf.float32.torch",
         "tf.cast.extra = 1",
         "globals()['<guard>'] = None",
         "globals().update(__builtins__={})",
@@ -152,6 +150,14 @@ def test_handlers_run_while_the_user_handles_an_interrupt():
     except KeyboardInterrupt:
         net = load_source("x * gain", "try: gain = 1\nfinally: gain = 2")
     assert net.run(ONES)[0, 0] == 2
+
+
+@pytest.mark.parametrize("field", ["tf.constant(1).constant", "tf.float32.torch"])
+def test_our_own_fields_are_out_of_reach(field):
+    with pytest.raises(tfutil.Error, match="tried to read the attribute"):
+        load_source(f"{field}\nreturn x")
+    body = f"try:\n    return {field}\nexcept AttributeError:\n    return 2 * x"
+    assert load_source(body).run(ONES)[0, 0] == 2
 
 
 def test_questions_about_tensors_get_tensorflows_answers():
