@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from torchtfutil.compat.graphs.nodes import FLOAT, INT32, INT64
+from torchtfutil.compat.ir import shapes
 from torchtfutil.compat.ir.dtypes import as_dtype, float16
 from torchtfutil.compat.kernels import value_kernels
 from torchtfutil.compat.ops import (
     arithmetic,
     arrangement,
-    reductions,
     subscripts,
     tensor_arrays,
     types,
@@ -28,14 +28,14 @@ on_guess: ContextVar[Callable[[], None]] = ContextVar("on_guess")
 # The function has the op's name in lower case, with an underscore between words.
 for _op in (
     *("Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atan2", "Atanh", "Ceil", "Conj", "Cos"),
-    *("Cosh", "Cross", "Digamma", "Equal", "Erf", "Erfc", "Exp", "Expm1", "Fill", "Floor"),
+    *("Cosh", "Cross", "Digamma", "Erf", "Erfc", "Exp", "Expm1", "Fill", "Floor"),
     *("Greater", "Less", "Lgamma", "Log", "Log1p", "Maximum", "Minimum", "Pow", "Rank", "Rint"),
     *("Reciprocal", "Reshape", "Round", "Rsqrt", "Sigmoid", "Sign", "Sin", "Sinh", "Slice", "Tan"),
     *("Sqrt", "Square", "Tanh", "Tile", "Transpose", "Range", "Roll", "Cholesky", "Real"),
     *("Imag", "Angle", "Complex", "FFT", "FFT2D", "IFFT", "IFFT2D", "FloorDiv", "LinSpace"),
-    *("SquaredDifference", "DivNoNan", "ClipByValue", "NotEqual", "LessEqual", "GreaterEqual"),
+    *("SquaredDifference", "DivNoNan", "ClipByValue", "LessEqual", "GreaterEqual"),
     *("LogicalAnd", "LogicalOr", "LogicalNot", "IsFinite", "IsInf", "IsNan"),
-    *("ExpandDims", "BroadcastTo", "ZerosLike", "OnesLike", "Pad", "ReverseV2", "GatherNd"),
+    *("BroadcastTo", "ZerosLike", "OnesLike", "Pad", "ReverseV2", "GatherNd"),
     *("InvertPermutation", "MatrixBandPart", "MatrixDeterminant"),
 ):
     same(_op, re.sub("(?<=[a-z])(?=[A-Z])", "_", _op).lower())
@@ -66,8 +66,6 @@ for _op in ("And", "Or", "Xor"):
     same(f"Bitwise{_op}", f"bitwise.bitwise_{_op.lower()}")
 for _op in ("RFFT", "RFFT2D", "IRFFT", "IRFFT2D"):
     same(_op, f"signal.{_op.lower()}")
-for _op in ("Sum", "Mean", "Max", "Min", "All", "Any"):
-    same(_op, f"reduce_{_op.lower()}", keep_dims=False)
 for _op in ("Cumsum", "Cumprod"):
     same(_op, _op.lower(), exclusive=False, reverse=False)
 same("ArgMax", "argmax", output_type=INT64)
@@ -113,6 +111,23 @@ def is_initialized(variable: Tensor) -> Tensor:
 @graph_op("Div")
 def divide(x: Tensor, y: Tensor) -> Tensor:
     return member("truncatediv" if x.dtype.is_integer else "truediv")(x, y)
+
+
+def _comparison(function: str, if_unlike: bool) -> Callable[..., Tensor]:
+    def apply(x: Tensor, y: Tensor, *, incompatible_shape_error: bool = True) -> Tensor:
+        """TensorFlow 2's `==` gives one answer for shapes that do not broadcast."""
+        try:
+            shapes.broadcast(x.static_shape, y.static_shape)
+        except ValueError:
+            if not incompatible_shape_error:
+                return convert(if_unlike)
+        return member(function)(x, y)
+
+    return apply
+
+
+graph_op("Equal")(_comparison("equal", False))
+graph_op("NotEqual")(_comparison("not_equal", True))
 
 
 @graph_op("Cast")
@@ -163,13 +178,6 @@ def top_k(x: Tensor, k: Tensor, *, sorted: bool = True, index_type: int = INT32)
 @graph_op("Einsum")
 def einsum(*inputs: Tensor, equation: str) -> Tensor:
     return member("einsum")(equation, *inputs)
-
-
-@graph_op("Prod")
-def product(x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Tensor:
-    if x.sizes is not None and x.rank == 1 and as_ints(axes) in ([0], [-1]):
-        return conversion.from_sizes([conversion.product(x.sizes)], x.dtype, not keep_dims)
-    return reductions.reduce_prod(x, axes, keep_dims)
 
 
 @graph_op("Pack")

@@ -1,13 +1,15 @@
-"""The ops that place and reduce by index: scatters, segments, partitions and counts."""
+"""The ops that place and reduce by index: scatters, segments, partitions, counts and labels."""
 
 from collections.abc import Callable
 from functools import partial
 
-from torchtfutil.compat.ir import shapes
+import torch
+
+from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.ops import arithmetic, arrangement, creation, gathers, segments, types
 from torchtfutil.compat.ops.neural import updates
 from torchtfutil.compat.ops.registry import REQUIRED, graph_op, member, same
-from torchtfutil.compat.trace import Tensor
+from torchtfutil.compat.trace import Tensor, emit_many
 
 same("ReverseSequence", "reverse_sequence", seq_dim=REQUIRED, batch_dim=0)
 same("DynamicPartition", "dynamic_partition", num_partitions=REQUIRED)
@@ -81,3 +83,31 @@ def count_rows(
     is_kept = arithmetic.logical_and(arithmetic.less(ids, size), arithmetic.greater_equal(ids, 0))
     places = arithmetic.where_v2(is_kept, ids + (creation.range_(rows) * size)[:, None], -1)
     return arrangement.reshape(count_all(places, rows * size, weights), [rows, size])
+
+
+@graph_op("CTCGreedyDecoder")
+def best_labels(
+    scores: Tensor, lengths: Tensor, *, merge_repeated: bool = False, blank_index: int = -1
+) -> list[Tensor]:
+    """For scores of [time, batch, class]: a sparse tensor's three parts, and each row's cost."""
+    batch = scores.shape.with_rank(3).as_list()[1]
+    shapes.merge(lengths.static_shape, (batch,))
+    results = [(shape, dtypes.int64) for shape in ((None, 2), (None,), (2,))]
+    args = (_best_labels, scores, lengths, bool(merge_repeated), blank_index)
+    return emit_many("CTCGreedyDecoder", *args, results=[*results, ((batch, 1), scores.dtype)])
+
+
+def _best_labels(
+    scores: torch.Tensor, lengths: torch.Tensor, merges: bool, blank: int
+) -> tuple[torch.Tensor, ...]:
+    steps, batch, classes = scores.shape
+    if len(lengths) != batch or (lengths > steps).any() or not -classes <= blank < classes:
+        raise ValueError(f"the lengths or the blank do not fit scores of {list(scores.shape)}")
+    best, labels = scores.detach().transpose(0, 1).max(-1)
+    inside = torch.arange(steps, device=scores.device) < lengths[:, None]
+    kept = inside & (labels != blank % classes)
+    if merges:
+        kept[:, 1:] &= labels[:, 1:] != labels[:, :-1]
+    indices = torch.stack([kept.nonzero()[:, 0], kept.cumsum(1)[kept] - 1], 1)
+    shape = labels.new_tensor([batch, max(kept.sum(1).tolist(), default=0)])
+    return indices, labels[kept], shape, -best.where(inside, 0).sum(1, keepdim=True)

@@ -8,6 +8,7 @@ from torchtfutil.base.errors import Error, counted, listing
 # Importing these files registers their ops.
 from torchtfutil.compat.graphs import (  # noqa: F401
     array_ops,
+    axis_ops,
     decoding_ops,
     diagonal_ops,
     filtered_resize,
@@ -77,7 +78,6 @@ _HARMLESS = {
 # Only the default is supported, in these spellings.
 _DEFAULTS: dict[str, tuple[Any, ...]] = {
     "bad_indices_policy": ("", "DEFAULT", "ERROR"),
-    "incompatible_shape_error": (True,),
 }
 
 

@@ -8,6 +8,7 @@ _STATISTICS = "y batch_mean batch_variance reserve_space_1 reserve_space_2 reser
 _BY_OPS = {
     "BlockLSTM BlockLSTMV2 LSTMBlockCell": "i cs f o ci co h",
     "CombinedNonMaxSuppression": "nmsed_boxes nmsed_scores nmsed_classes valid_detections",
+    "CTCGreedyDecoder": "decoded_indices decoded_values decoded_shape log_probability",
     "DecodeWav": "audio sample_rate",
     "FusedBatchNorm FusedBatchNormV2": _STATISTICS.rpartition(" ")[0],
     "FusedBatchNormV3": _STATISTICS,

@@ -24,10 +24,10 @@ def test_every_attribute_that_tensorflow_defines_is_accounted_for():
 def test_unread_attributes_are_listed_at_once(tmp_path):
     nodes = (
         node("a", "Relu", "x", leak="f: 0.5", _note="i: 1"),
-        node("b", "Equal", "a", "x", incompatible_shape_error="b: true"),
-        node("y", "Equal", "b", "b", incompatible_shape_error="b: false"),
+        node("b", "GatherNd", "a", "x", bad_indices_policy='s: "ERROR"'),
+        node("y", "GatherNd", "b", "b", bad_indices_policy='s: "IGNORE"'),
     )
-    listed = r"leak=0.5 \(a\); Equal with the attribute incompatible_shape_error=False \(y\)"
+    listed = r"leak=0.5 \(a\); GatherNd with the attribute bad_indices_policy='IGNORE' \(y\)"
     with pytest.raises(tfutil.Error, match=listed):
         tfutil.load_graph(text_graph(tmp_path, X, *nodes))
 

@@ -69,6 +69,15 @@ CASES = {
         padding_value=n[0, 0, 0]), tf.linalg.diag(x[:, :0])]""",
     "sequences": """[tf.reverse_sequence(x, [5, 0, 3, 1], 1),
         tf.reverse_sequence(x, np.int64([4, 2, 3]), 0, 2)], [tf.sequence_mask(abs(n[0]))]""",
+    "labels": """[], [raw.CTCGreedyDecoder(inputs=tf.round(x), sequence_length=[4, 0, 3, 4, 1],
+        merge_repeated=merges, blank_index=blank) for merges, blank in ((True, -1), (False, 0))]""",
+    "comparisons": """[], [op(x=n, y=other, incompatible_shape_error=False)
+        for op in (raw.Equal, raw.NotEqual) for other in (n[0, 0], [1, 2])]""",
+    "computed axes": """[f(x, [axis + 2, axis][:count], keeps) for axis in [n[0, 0, 0] * 0 - 3]
+        for f in (tf.reduce_sum, tf.reduce_max) for count, keeps in ((1, True), (2, False))]
+        + [tf.expand_dims(x, n[0, 0, :1] * 0 - 2), tf.expand_dims(x, [[1]])],
+        [tf.reduce_any(n > 4, n[0, 0, 0] * 0 + 1), tf.reduce_mean(n, n[0, 0] * 0 + [2, 0, 1]),
+        tf.reduce_prod(x, n[0, 0, :2] * 0 + [2, 0], True), tf.reduce_min(x[:0], n[0, 0, 0] * 0)]""",
     "partitions": """[*tf.dynamic_partition(x, [2, 0, 2, 2], 4),
         *tf.dynamic_partition(x, abs(n[..., 0]) % 2, 2), *tf.dynamic_partition(x, 1, 2)],
         [raw.ParallelDynamicStitch(indices=[[[2], [0]], 1], data=[x[:2, None], x[3]])]""",
