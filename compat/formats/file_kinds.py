@@ -16,7 +16,7 @@ from rich.filesize import decimal
 
 HEAD_BYTES = 1024
 TABLE_MARK = (0xDB4775248B80FB57).to_bytes(8, "little")  # ends V1 checkpoints and V2 indexes
-_TEXT_BYTES = 2**16  # text may begin with many blank lines or comments
+TEXT_BYTES = 2**16  # text may begin with many blank lines or comments
 _TORCH_MARK = re.escape((0x1950A86A20F9469CFC6C).to_bytes(10, "little"))
 _OLD_PICKLE_OPCODES = 6
 _VARINT = rb"[\x80-\xff]{0,4}[\x01-\x7f]"
@@ -26,6 +26,10 @@ _COMMENTS = r"(#[^\n]*\n\s*)*+"
 _GRAPH_FIELDS = (
     "node|library|versions|meta_info_def|graph_def|meta_graphs|saved_model_schema_version"
 )
+COMPRESSED_ENDINGS = (".gz", ".bz2", ".xz")
+#: What Keras, TF-Hub and TensorFlow 2 put beside `saved_model.pb`.
+MODEL_NOTES = ("keras_metadata.pb", "tfhub_module.pb", "fingerprint.pb")
+_TENSORFLOWS_NAME = re.compile(r"\.(index|meta|pb|pbtxt|ckpt[-\dof]*)$")
 
 _CHECKPOINT = "a TensorFlow checkpoint, which holds variables but no network"
 _AGAIN = "The download or copy probably failed; get it again."
@@ -83,6 +87,7 @@ class Kind(Enum):
     RAR = rb"Rar!\x1a", "a RAR archive", _UNPACK
     NPY = rb"\x93NUMPY", "a NumPy file, which holds arrays but no network", _VARIABLES
     HDF5 = rb"\x89HDF\r\n", "an HDF5 file", "If it is a Keras model, open it with Keras."
+    TFLITE = rb"....TFL3", "a TensorFlow Lite model", "Run it with LiteRT."
     PICTURE = rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", "a picture, not {wanted}", "Check the path."
     TAR = rb".{257}ustar(  )?\x00", "a tar archive", _UNPACK  # after NPY, whose texts end in zeros
     SAVED_MODEL_GRAPH = rb"\x08\x01\x12", "the graph of a TensorFlow SavedModel", _GRAPH
@@ -137,12 +142,18 @@ class Kind(Enum):
         "Open it with torch.jit.load.",
     )
     SAVED_MODEL = None, "a TensorFlow SavedModel", _GRAPH
+    MODEL_NOTE = (
+        None,
+        "a note on a SavedModel or TF-Hub module, and holds no graph",
+        "Pass the folder that also has saved_model.pb to torchtfutil.load_graph.",
+    )
     PICKLE_FOLDER = None, "a folder", "Pass one of its files, such as {detail!r}."
     UNREADABLE = None, "no file that can be read", "Check the path, and its permissions."
 
 
 #: What a download or a clone leaves in place of the real file.
 PLACEHOLDERS = {Kind.WEB_PAGE, Kind.LFS_POINTER, Kind.ANNEX_POINTER}
+GRAPHS = {Kind.GRAPH, Kind.SAVED_MODEL_GRAPH, Kind.TEXT_GRAPH}
 
 
 class Identity(NamedTuple):
@@ -216,12 +227,17 @@ def remaining_bytes(file: IO[bytes]) -> int:
     return end - start
 
 
+def uncompressed_name(name: str) -> str:
+    """`model.pb` for `model.pb.gz`."""
+    return os.path.splitext(name)[0] if name.endswith(COMPRESSED_ENDINGS) else name
+
+
 def is_array_member(name: str) -> bool:
     return name.endswith(".npy") and not name.startswith("__MACOSX/")
 
 
 def _by_start(data: bytes) -> Identity:
-    head, text = data[:HEAD_BYTES], as_text(data[:_TEXT_BYTES], "replace").lstrip()
+    head, text = data[:HEAD_BYTES], as_text(data[:TEXT_BYTES], "replace").lstrip()
 
     def fits(signature: bytes | str | Callable[[bytes], bool] | None) -> object:
         if isinstance(signature, str):
@@ -235,14 +251,17 @@ def _by_start(data: bytes) -> Identity:
 
 
 def _by_content(file: IO[bytes]) -> Identity:
-    start, head = file.tell(), peek(file, _TEXT_BYTES)
+    start, head = file.tell(), peek(file, TEXT_BYTES)
     kind, _, detail = _by_start(head)
-    if kind is not Kind.SAFETENSORS and _ends_as_table(file):
+    name = os.path.basename(str(getattr(file, "name", "")))
+    if kind not in (Kind.SAFETENSORS, Kind.TAR) and _ends_as_table(file):
         kind = Kind.TABLE
     elif kind is Kind.ZIP:
         kind = _by_members(file, head[:HEAD_BYTES])
-    elif re.search(r"\.data-\d{5}-of-\d{5}$", str(getattr(file, "name", ""))):
+    elif re.search(r"\.data-\d{5}-of-\d{5}$", name):
         kind = kind if kind in PLACEHOLDERS else Kind.CHECKPOINT_DATA  # its bytes can be any
+    elif name in MODEL_NOTES:
+        kind = Kind.MODEL_NOTE
     file.seek(start)
     return Identity(kind, remaining_bytes(file), detail)
 
@@ -264,6 +283,8 @@ def _by_members(file: IO[bytes], head: bytes) -> Kind:
         return Kind.TORCHSCRIPT if "constants.pkl" in last_parts else Kind.TORCH
     if names and all(map(is_array_member, names)):
         return Kind.NPZ
+    if any(map(_TENSORFLOWS_NAME.search, names)):
+        return Kind.ZIP
     has_arrays = any(is_array_member(each.filename) for each in members)
     return Kind.POSSIBLE_NPZ if has_arrays or not members else Kind.ZIP
 

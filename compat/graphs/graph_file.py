@@ -11,20 +11,21 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import meta_graph_pb2
 
-from torchtfutil.base.errors import Error
+from torchtfutil.base.errors import Error, as_named
+from torchtfutil.compat.formats import archives
 from torchtfutil.compat.formats.checkpoints import paths
 from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader
 from torchtfutil.compat.formats.checkpoints.reader_choice import open_reader
-from torchtfutil.compat.formats.file_kinds import Kind, as_text, identify
+from torchtfutil.compat.formats.file_kinds import GRAPHS, Identity, Kind, as_text, identify
 from torchtfutil.compat.graphs.nodes import VARIABLES
 
 _LARGEST = 2**31  # the limit of protocol buffers
-_GRAPHS_OR_UNKNOWN = {Kind.GRAPH, Kind.SAVED_MODEL_GRAPH, Kind.TEXT_GRAPH, Kind.UNKNOWN}
+_ARCHIVE_ENDING = re.compile(r"\.(zip|tar(\.\w+)?|tgz|tbz2?|txz)$")
 
 
 class NotAGraph(Error):
-    def __init__(self, path: Path) -> None:
-        if (found := identify(path)).kind not in _GRAPHS_OR_UNKNOWN:
+    def __init__(self, path: Path, found: Identity) -> None:
+        if found.kind not in GRAPHS:
             super().__init__(f"{path} {found.complaint('a TensorFlow graph')}")
         else:
             super().__init__(
@@ -39,6 +40,7 @@ class GraphFile:
     kind: str  # the name of the outermost message
     meta: Any  # a MetaGraphDef; a bare GraphDef is put into an empty one
     step: paths.Location | None = None  # if the user's path chose one
+    has_folder: bool = True  # a file object has none
 
     @property
     def producer(self) -> int:
@@ -46,9 +48,11 @@ class GraphFile:
 
     @property
     def name(self) -> str:
-        stem, folder = self.path.stem, self.path.absolute().parent
-        if self.kind == "SavedModel":  # whose folder may be a version's number
-            stem = folder.parent.name if folder.name.isdigit() else folder.name
+        path = Path(as_named(str(self.path)).replace(archives.UNNAMED, "graph"))
+        stem, folder = paths.split_name(path)[0], path.absolute().parent
+        if self.kind == "SavedModel" and self.has_folder:  # which may be a version's number
+            stem = _ARCHIVE_ENDING.sub("", folder.name)
+            stem = _ARCHIVE_ENDING.sub("", folder.parent.name) if stem.isdigit() else stem
         elif self.step and paths.step(stem) is not None:  # the graph may be another step's
             stem = self.step.name
         return re.sub(r"\W+", "_", stem) or "graph"
@@ -58,27 +62,33 @@ class GraphFile:
         return any(node.op in VARIABLES for node in self.meta.graph_def.node)
 
     def open_checkpoint(self) -> CheckpointReader:
+        if not self.has_folder:
+            raise Error(
+                f"{self.path} is a graph whose variables are in other files, and a file object "
+                "does not say where. Name them with checkpoint=, or pass the graph's path."
+            )
         if self.step is not None:
             return open_reader(self.step.path)
         if self.kind == "SavedModel":
             return open_reader(self.path.parent / "variables" / "variables")
-        is_member = self.path.suffix == ".meta"
+        is_member = paths.split_name(self.path)[1] == ".meta"
         return open_reader(self.path if is_member else paths.for_graph(str(self.path)).path)
 
 
 def parse(path: Path, tags: Set[str] | None = None) -> GraphFile:
     """Of a SavedModel's graphs it takes the one with these `tags`, or else that for serving."""
     try:
-        if path.stat().st_size >= _LARGEST:
-            raise NotAGraph(path)
-        data = path.read_bytes()
+        with path.open("rb") as outer, archives.unpacked(outer, str(path)) as file:
+            if (found := identify(file)).size >= _LARGEST:
+                raise NotAGraph(path, found)
+            data = file.read()
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
     for kind, meta in _readings(data, path, tags):
         messages = meta.graph_def.node
         if messages and all(each.name and each.op.isidentifier() for each in messages[:100]):
             return GraphFile(path, kind, meta)
-    raise NotAGraph(path)
+    raise NotAGraph(path, found)
 
 
 def _readings(data: bytes, path: Path, tags: Set[str] | None) -> Iterator[tuple[str, Any]]:

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from torchtfutil.base.errors import Error, listing, warn
+from torchtfutil.compat.formats.archive_paths import how_to_choose
 from torchtfutil.compat.formats.checkpoints import paths, tensor_names
-from torchtfutil.compat.formats.checkpoints.paths import Location, model, step
+from torchtfutil.compat.formats.checkpoints.paths import Location, graphs_in, meta_of, model, step
 from torchtfutil.compat.formats.checkpoints.reader_choice import open_reader
-from torchtfutil.compat.formats.file_kinds import is_table
+from torchtfutil.compat.formats.file_kinds import MODEL_NOTES, is_table
 from torchtfutil.compat.graphs.graph_file import GraphFile, NotAGraph, parse
-
-_ENDINGS = (".meta", ".pb", ".pbtxt")
 
 
 def find(path: Any, checkpoint: Any = None) -> GraphFile:
@@ -33,33 +32,43 @@ def _find(text: str, other: Location | None) -> GraphFile:
     """`other` is the checkpoint that the user gave as well, if any."""
     path, folder = Path(text), Path(text).parent
     is_prefix = bool(os.path.basename(text)) and os.path.isfile(f"{text}.index")
+    if path.name in MODEL_NOTES and path.is_file():
+        return parse(_saved_model_in(folder) or path)
     if path.is_dir() and not is_prefix:
-        if models := [path / name for name in paths.SAVED_MODELS if (path / name).is_file()]:
-            return parse(models[0])
-        folder, graphs = path, _graphs_in(path)
+        if saved_model := _saved_model_in(path):
+            return parse(saved_model)
+        folder, graphs = path, graphs_in(path)
         has_steps = paths.checkpoints_in(text) or paths.current_in(text)
         if len(graphs) == 1 and (other or not has_steps):
             return parse(graphs[0])
         if graphs and not has_steps:
-            raise Error(f"{path} holds several graphs: {_listed(graphs)}. Pass one.")
+            advice = how_to_choose(graphs[0])
+            raise Error(f"{path} holds several graphs: {_listed(graphs)}. {advice}")
         if other and path.samefile(Path(other.prefix).parent):
             with suppress(Error):  # the folder may hold several models
                 return _graph_of(other, path)
-    elif os.path.isfile(f"{text}.meta"):
+    elif meta := meta_of(text):
         if other:
-            return parse(Path(f"{text}.meta"))
-    elif path.suffix in _ENDINGS and not is_prefix:
+            return parse(meta)
+    elif _ending(path) in paths.GRAPH_ENDINGS and not is_prefix:
         return parse(path)
     found = paths.locate(text)
     is_checkpoint = found.kind != "file" or is_table(Path(found.prefix))
-    if not is_checkpoint and Path(found.prefix) == path and not os.path.isfile(f"{text}.meta"):
+    if not is_checkpoint and Path(found.prefix) == path and not meta_of(text):
         return parse(path)  # a graph with another ending
     return replace(_graph_of(found, folder), step=found)
 
 
-def _graphs_in(folder: Path) -> list[Path]:
-    named = (folder / name for name in paths.names_in(str(folder)) if name.endswith(_ENDINGS))
-    return [each for each in named if each.is_file()]
+def _saved_model_in(folder: Path) -> Path | None:
+    return next(filter(paths.is_saved_model_file, graphs_in(folder)), None)
+
+
+def _stem(graph: Path) -> str:
+    return paths.split_name(graph)[0]
+
+
+def _ending(graph: Path) -> str:
+    return paths.split_name(graph)[1]
 
 
 def _listed(graphs: list[Path]) -> str:
@@ -71,10 +80,10 @@ def _graph_of(location: Location, folder: Path) -> GraphFile:
 
     Graphs that are named like the checkpoint come first, and .meta files before .pb.
     """
-    if os.path.isfile(f"{location.prefix}.meta"):
-        return parse(Path(f"{location.prefix}.meta"))
+    if meta := meta_of(location.prefix):
+        return parse(meta)
     home = Path(location.prefix).parent
-    graphs = _graphs_in(home) or _graphs_in(folder)  # a state file can lead out of its folder
+    graphs = graphs_in(home) or graphs_in(folder)  # a state file can lead out of its folder
     if not graphs:
         raise Error(
             f"{location.prefix}.meta is missing, so there are variables but no graph. "
@@ -84,25 +93,25 @@ def _graph_of(location: Location, folder: Path) -> GraphFile:
         stored = set(reader) - tensor_names.training_only(reader)
     beside = [each.name for each in paths.checkpoints_in(str(home))]
     ranks: dict[tuple[bool, bool], dict[str, Path]] = {}
-    for graph in sorted(graphs, key=lambda graph: _distance(graph.stem, location.name)):
-        if not _is_anothers(graph.stem, location.name, beside):
-            rank = model(graph.stem) != model(location.name), graph.suffix != ".meta"
-            ranks.setdefault(rank, {}).setdefault(model(graph.stem), graph)
+    for graph in sorted(graphs, key=lambda graph: _distance(_stem(graph), location.name)):
+        if not _is_anothers(_stem(graph), location.name, beside):
+            rank = model(_stem(graph)) != model(location.name), _ending(graph) != ".meta"
+            ranks.setdefault(rank, {}).setdefault(model(_stem(graph)), graph)
     for (is_unrelated, _), nearest in sorted(ranks.items()):
         files = _with_variables(list(nearest.values()))
         # A lone exported graph may be a part of the model. Any other must have all its weights.
-        stems = [file.path.stem for file in files]
+        stems = [_stem(file.path) for file in files]
         if len(files) > 1 or any(step(stem) is not None or stem in beside for stem in stems):
             files = [file for file in files if stored <= _names_in(file)]
         if any(file.meta.graph_def != files[0].meta.graph_def for file in files[1:]):
             break
         if files:
-            if is_unrelated and files[0].path.suffix == ".meta":
+            if is_unrelated and _ending(files[0].path) == ".meta":
                 warn(f"{location.path} has no graph of the same name. Using {files[0].path}.")
             return files[0]
     raise Error(
         f"{location.prefix}.meta is missing, and nothing shows that another graph is this step's. "
-        f"Its folder has {_listed(graphs)}. Pass the right one, and unless it is frozen, give "
+        f"Its folder has {_listed(graphs)}. {how_to_choose(graphs[0])} Unless it is frozen, give "
         f"{location.path} as checkpoint= (--checkpoint)."
     )
 
@@ -131,7 +140,7 @@ def _with_variables(graphs: list[Path]) -> list[GraphFile]:
         try:
             files.append(parse(graph))
         except NotAGraph:  # such as projector_config.pbtxt
-            if graph.suffix == ".meta":
+            if _ending(graph) == ".meta":
                 raise
     return [file for file in files if file.has_variables]
 

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import IO, Any
 
 from torchtfutil.base.errors import Error, InternalError
+from torchtfutil.compat.formats import archives
 from torchtfutil.compat.formats.file_kinds import Kind, identify, peek
 from torchtfutil.compat.formats.pickles import allowed_names
 from torchtfutil.compat.formats.pickles.records import Name
@@ -20,7 +21,7 @@ from torchtfutil.compat.scripts.library import live_modules, program_snapshots
 from torchtfutil.compat.scripts.library.script_network import Unpickling, for_script
 from torchtfutil.compat.scripts.program_objects import ProgramObjects
 from torchtfutil.network.network import Network
-from torchtfutil.storage import archives, stored_file
+from torchtfutil.storage import stored_file
 from torchtfutil.storage.loader import Loader
 from torchtfutil.storage.stored_file import StoredFile
 
@@ -84,7 +85,7 @@ class _Guarded(pickle.Unpickler):
 
 def _restricted_name(unpickler: pickle.Unpickler, module: str, name: str) -> Name | None:
     own = vars(unpickler)
-    title = stored_file.title_of(own["_guarded_input"][0])
+    title = archives.title_of(own["_guarded_input"][0])
     return own["_objects"].name_for(module, name) or find_name(module, name, title, trust=False)
 
 
@@ -151,7 +152,7 @@ def _watch_other_unpicklers() -> None:
 
 
 def _read(file: IO[bytes], unpickler: pickle.Unpickler, encoding: str) -> StoredFile:
-    title = stored_file.title_of(file)
+    title = archives.title_of(file)
 
     def find(module: str, name: str) -> Name | None:
         """Lets a subclass's `find_class` rename, but hands the pickle only our stand-ins."""
@@ -177,7 +178,7 @@ def _read(file: IO[bytes], unpickler: pickle.Unpickler, encoding: str) -> Stored
 
 def _is_wrapped(file: Any) -> bool:
     """Whether it is a converted or compressed file."""
-    return _kind_of(file) in (Kind.SAFETENSORS, *archives.PACKED)
+    return _kind_of(file) in (Kind.SAFETENSORS, *archives.ARCHIVES, *archives.COMPRESSIONS)
 
 
 def _kind_of(file: Any) -> Kind:

@@ -13,9 +13,22 @@ from typing import Any
 
 import torch
 
+#: The temporary paths of unpacked archives, with the names that the user knows them by.
+stand_ins: dict[str, str] = {}
+
+
+def as_named(text: str) -> str:
+    """`text` with the user's names in place of temporary paths."""
+    for path, name in sorted(stand_ins.copy().items(), reverse=True):  # a file before its folder
+        text = text.replace(path, name)
+    return text
+
 
 class Error(Exception):
     """Base of every error that a user's file or call can cause."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*(as_named(x) if isinstance(x, str) else x for x in args), **options)
 
     def __str__(self) -> str:
         return printable(super().__str__(), keep="\n")  # messages quote strangers' files
@@ -76,7 +89,7 @@ def warn(message: str) -> None:
     frame, level = sys._getframe(), 1
     while frame.f_back and _package(frame) in ("torchtfutil", "torch"):
         frame, level = frame.f_back, level + 1
-    warnings.warn(printable(message), NetworkWarning, stacklevel=level)
+    warnings.warn(printable(as_named(message)), NetworkWarning, stacklevel=level)
 
 
 def printable(text: str, keep: str = "") -> str:

@@ -10,9 +10,10 @@ import torch
 
 from torchtfutil.base.arrays import view_as_numpy
 from torchtfutil.base.claims import claim
-from torchtfutil.base.errors import Error, listing, owning_faults, warn
+from torchtfutil.base.errors import Error, as_named, listing, owning_faults, warn
 from torchtfutil.base.names import without_output_index
 from torchtfutil.checkpoints.file_variables import open_checkpoint
+from torchtfutil.compat.formats.archive_paths import VARIABLES, Unpacker
 from torchtfutil.compat.formats.checkpoints import paths
 from torchtfutil.compat.formats.checkpoints.checkpoint_writer import write_tensors
 from torchtfutil.compat.formats.checkpoints.numpy_files import canonical
@@ -67,7 +68,8 @@ def _array(value: Any, name: str) -> np.ndarray:
 
 def get_checkpoint_path(path: str | os.PathLike[str]) -> str:
     """What TensorFlow's reader would take, from a prefix, member file, state file or folder."""
-    found = paths.locate(path).path
+    with Unpacker() as unpacker:
+        found = as_named(paths.locate(unpacker.local(path, VARIABLES)).path)
     return found if os.path.dirname(found) else os.path.join(os.curdir, found)
 
 
@@ -76,11 +78,15 @@ def get_all_checkpoints(
 ) -> list[tuple[str, int]]:
     """The index file and the step of each `PREFIX-STEP` in a folder, by step."""
     pattern = re.compile(rf"{re.escape(prefix)}-([0-9]+)")
-    found = [
-        (f"{each.prefix}.index" if each.kind == "bundle" else each.path, int(match[1]))
-        for each in paths.checkpoints_in(paths.path_text(dir or os.curdir))
-        if (match := pattern.fullmatch(each.name))
-    ]
+    with Unpacker() as unpacker:
+        folder = unpacker.local(given := paths.path_text(dir or os.curdir), VARIABLES)
+        if folder != given and not os.path.isdir(folder):  # an archive's only checkpoint
+            folder = os.path.dirname(folder)
+        found = [
+            (as_named(f"{each.prefix}.index" if each.kind == "bundle" else each.path), int(step[1]))
+            for each in paths.checkpoints_in(folder)
+            if (step := pattern.fullmatch(each.name))
+        ]
     return sorted(found, key=lambda pair: pair[1])
 
 

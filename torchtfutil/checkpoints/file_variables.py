@@ -3,6 +3,7 @@
 import collections
 import os
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -10,11 +11,13 @@ import torch
 
 from torchtfutil.base.arrays import view_as_numpy
 from torchtfutil.base.errors import Error
+from torchtfutil.compat.formats import archive_paths, archives
 from torchtfutil.compat.formats.checkpoints.numpy_files import MemoryReader, named_arrays
 from torchtfutil.compat.formats.checkpoints.paths import locate
 from torchtfutil.compat.formats.checkpoints.plain_safetensors import SafetensorsReader
 from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader
 from torchtfutil.compat.formats.checkpoints.reader_choice import reader_at
+from torchtfutil.compat.formats.file_kinds import Kind, identify, peek
 from torchtfutil.compat.formats.pickles.records import StoredNetwork
 from torchtfutil.network import stored_state
 from torchtfutil.network.module_state import ModuleState
@@ -33,12 +36,18 @@ def open_checkpoint(path: PathOrFile) -> CheckpointReader:
 
 def open_any(path: PathOrFile, trust: bool = False) -> CheckpointReader | StoredFile:
     if not isinstance(path, str | os.PathLike):
-        return stored_file.read_file(path, trust)
-    location = locate(path)
-    reader = reader_at(location)
-    is_saved_file = isinstance(reader, SafetensorsReader) and VERSION_KEY in reader.metadata
-    if reader is None or is_saved_file:
-        return stored_file.read_file(location.path, trust)
+        with archives.reading(path):
+            if archives.is_seekable(path) and identify(peek(path)).kind is Kind.PICKLE:
+                return stored_file.read_file(path, trust)  # a further pickle may follow it
+    with ExitStack() as unless_kept:
+        unpacker = unless_kept.enter_context(archive_paths.Unpacker())
+        location = locate(unpacker.local(path, archive_paths.VARIABLES))
+        reader = reader_at(location)
+        is_saved_file = isinstance(reader, SafetensorsReader) and VERSION_KEY in reader.metadata
+        if reader is None or is_saved_file:
+            return stored_file.read_file(location.path, trust)
+        reader._unpacker = unpacker
+        unless_kept.pop_all()
     return reader
 
 

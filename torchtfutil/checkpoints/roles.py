@@ -13,7 +13,8 @@ from torchtfutil.base.names import without_output_index
 from torchtfutil.checkpoints import session_variables
 from torchtfutil.checkpoints.dictionaries import write_values
 from torchtfutil.checkpoints.saver import read_matching
-from torchtfutil.compat.formats.checkpoints.paths import locate
+from torchtfutil.compat.formats.archive_paths import VARIABLES, Unpacker
+from torchtfutil.compat.formats.checkpoints.paths import Location, locate
 from torchtfutil.compat.formats.checkpoints.reader_choice import open_reader
 from torchtfutil.compat.formats.pickles.unpickler import read_pickle
 from torchtfutil.network import builds
@@ -81,7 +82,11 @@ def save_variables(
 def restore_variables(path: str | os.PathLike[str], session: Session | None = None) -> None:
     """Fill the variables that `save_variables` wrote, creating those that the session lacks."""
     session = session_variables.session_or_default(session)
-    location = locate(path)
+    with Unpacker() as unpacker:
+        _restore_variables(locate(unpacker.local(path, VARIABLES)), session)
+
+
+def _restore_variables(location: Location, session: Session) -> None:
     roles = _stored_roles(location.prefix + _ENDING)
     variables = [pair for pair in session_variables.all_variables(session) if pair[0] in roles]
     known = dict(variables)

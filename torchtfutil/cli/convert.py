@@ -20,6 +20,7 @@ from torchtfutil.compat.formats.checkpoints.numpy_files import MemoryReader
 from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader
 from torchtfutil.network.network import Network
 from torchtfutil.storage import stored_file
+from torchtfutil.storage.loader import Check
 from torchtfutil.storage.saved_file import save
 
 _OUTPUT_ENDING = re.compile(r"\.((?i:safetensors|npz)|index|ckpt(-\d+)?)$")
@@ -65,24 +66,25 @@ def convert(
                 "Choose another name, or add --force."
             )
 
-    if model.is_graph and (keeps_networks or model.has_graph_options or _is_frozen(file)):
-        summary = _convert_graph(model.load_graph(check), out, keeps_networks)
-    else:
-        opened = file_variables.open_any(file, trust)
-        check([opened.path if isinstance(opened, CheckpointReader) else opened.title])
-        if keeps_networks and file_variables.holds_networks(opened):
-            if drop_training:
-                raise Error("A network needs all its variables. Add --variables-only to drop some.")
-            summary = _write_networks(model.loader(opened).load_all(), out)
-        else:
-            with file_variables.as_reader(opened) as reader:
-                summary = _write_variables(reader, str(out), drop_training)
+    with model.unpacked() as unpacked:
+        summary = _convert(unpacked, out, keeps_networks, drop_training, check)
     files.record(to_write)
     print(printable(summary))
 
 
-def _is_frozen(file: str) -> bool:
-    return file.endswith((".pb", ".pbtxt")) and not Path(file).name.startswith("saved_model.")
+def _convert(
+    model: models.ModelFile, out: Path, keeps_networks: bool, drop_training: bool, check: Check
+) -> str:
+    if model.is_graph and (keeps_networks or model.has_graph_options or model.is_graph_alone):
+        return _convert_graph(model.load_graph(check), out, keeps_networks)
+    opened = file_variables.open_any(model.path, model.trust)
+    check([opened.path if isinstance(opened, CheckpointReader) else opened.title])
+    if keeps_networks and file_variables.holds_networks(opened):
+        if drop_training:
+            raise Error("A network needs all its variables. Add --variables-only to drop some.")
+        return _write_networks(model.loader(opened).load_all(), out)
+    with file_variables.as_reader(opened) as reader:
+        return _write_variables(reader, str(out), drop_training)
 
 
 def _convert_graph(network: Network, out: Path, keeps_network: bool) -> str:

@@ -44,12 +44,17 @@ def inspect(
 ) -> None:
     """Show a file's networks with their shapes, arguments and layers, or a checkpoint's tensors."""
     model = models.ModelFile(file, inputs, outputs, checkpoint, trust, source_path)
+    with model.unpacked() as unpacked:
+        _print_model(unpacked, source, as_json)
+
+
+def _print_model(model: models.ModelFile, source: bool, as_json: bool) -> None:
     if model.is_graph:
         if source:
-            raise Error(f"{file} is a graph, which holds no source text.")
+            raise Error(f"{model.path} is a graph, which holds no source text.")
         _print_graph(model, as_json)
         return
-    opened = file_variables.open_any(file, trust)
+    opened = file_variables.open_any(model.path, model.trust)
     if source:
         if isinstance(opened, CheckpointReader):
             raise Error(f"{opened.path} holds variables, but no source text.")

@@ -1,13 +1,17 @@
 """Opening a graph or a file of networks, for the commands that take either."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from torchtfutil.checkpoints import file_variables
 from torchtfutil.cli.option_values import parse_input
-from torchtfutil.compat.formats.file_kinds import Kind, identify
+from torchtfutil.compat.formats import archive_paths
+from torchtfutil.compat.formats.checkpoints import paths
+from torchtfutil.compat.formats.file_kinds import GRAPHS, Kind, identify
 from torchtfutil.network.network import Network
 from torchtfutil.storage.loader import Check, Loader, open_graph
 from torchtfutil.storage.stored_file import StoredFile
@@ -29,18 +33,42 @@ class ModelFile:
     def has_graph_options(self) -> bool:
         return bool(self.inputs or self.outputs or self.checkpoint)
 
+    @contextmanager
+    def unpacked(self) -> Iterator[Self]:
+        """With the paths of plain files, so that an archive is unpacked only once."""
+        wanted = archive_paths.GRAPH if self.has_graph_options else archive_paths.ANY_MODEL
+        with archive_paths.Unpacker() as unpacker:
+            path = unpacker.local(self.path, wanted)
+            checkpoint = unpacker.local(self.checkpoint, archive_paths.VARIABLES)
+            yield replace(self, path=path, checkpoint=checkpoint)
+
     @property
     def is_graph(self) -> bool:
-        """Whether the path is to be read as a graph. A checkpoint's prefix alone is not."""
+        """Whether the unpacked path is to be read as a graph. A checkpoint's prefix is not."""
+        return self.has_graph_options or self._has_checkpoint or self.is_graph_alone
+
+    @property
+    def _has_checkpoint(self) -> bool:
+        path = Path(os.path.expanduser(self.path))
+        if os.path.isdir(path):
+            return identify(path).kind is Kind.SAVED_MODEL
+        return paths.is_saved_model_file(path) or paths.split_name(path)[1] == ".meta"
+
+    @property
+    def is_graph_alone(self) -> bool:
+        """Whether it names a graph that stands for no checkpoint, as a frozen one does."""
         path = os.path.expanduser(self.path)
-        is_model = os.path.isdir(path) and identify(Path(path)).kind is Kind.SAVED_MODEL
-        return is_model or path.endswith((".meta", ".pb", ".pbtxt")) or self.has_graph_options
+        if self._has_checkpoint or os.path.isdir(path):
+            return not self._has_checkpoint and paths.has_only_graphs(path)
+        is_named = paths.split_name(path)[1] in paths.GRAPH_ENDINGS
+        return is_named or archive_paths.kind_within(Path(path)) in GRAPHS
 
     def load(self, check: Check | None = None) -> Any:
         """A graph's network, or all that a file holds."""
-        opened = None if self.is_graph else file_variables.open_any(self.path, self.trust)
-        if not isinstance(opened, StoredFile):
-            return self.load_graph(check)
+        with self.unpacked() as model:
+            opened = None if model.is_graph else file_variables.open_any(model.path, self.trust)
+            if not isinstance(opened, StoredFile):
+                return model.load_graph(check)
         if check:
             check([opened.title])
         return self.loader(opened).load_all()

@@ -43,7 +43,8 @@ NetworkChoice = Annotated[
 Model = Annotated[
     str,
     typer.Argument(
-        help="A .meta, .pb or .pbtxt file, a SavedModel, a pickle or a converted file.",
+        help="A .meta, .pb or .pbtxt file, a SavedModel, a pickle or a converted file. It may be "
+        "compressed, or in a tar or zip: ARCHIVE/NAME picks a member.",
         metavar="MODEL",
     ),
 ]

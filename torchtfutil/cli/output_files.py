@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from torchtfutil.base.errors import Error
+from torchtfutil.compat.formats.archive_paths import file_at
 
 AnyPath = str | Path
 
@@ -103,6 +104,6 @@ def _real(path: AnyPath) -> Path:
 
 
 def _files(path: AnyPath) -> list[str]:
-    """The file itself, or the index if the path is a checkpoint's prefix."""
+    """The file itself, the archive that it is in, or the index if it is a checkpoint's prefix."""
     text = os.path.expanduser(path)
-    return list(filter(os.path.isfile, (text, f"{text}.index")))
+    return list(filter(os.path.isfile, (str(file_at(Path(text)) or text), f"{text}.index")))

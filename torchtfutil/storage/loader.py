@@ -11,6 +11,7 @@ import torch
 from torchtfutil.base import modes
 from torchtfutil.base.dotted_names import import_obj
 from torchtfutil.base.errors import Error, owning_faults
+from torchtfutil.compat.formats import archive_paths, archives
 from torchtfutil.compat.formats.pickles.records import StoredNetwork
 from torchtfutil.compat.formats.pickles.unpickler import THEANO_ERA
 from torchtfutil.compat.guard.presence import Guesses, shared_guesses
@@ -47,20 +48,21 @@ def load(
 
 
 def load_graph(
-    path: str | os.PathLike[str],
+    path: PathOrFile,
     *,
     inputs: str | Sequence[str] | Mapping[str, Sequence[int | None] | None] | None = None,
     outputs: str | Sequence[str] | None = None,
     device: torch.device | str | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint: PathOrFile | None = None,
 ) -> Network:
     """A .meta file with its checkpoint, a frozen .pb or .pbtxt, or a SavedModel, as a `Network`.
 
     `inputs` and `outputs` name any tensors of the graph, or keys of its signature. They default
     to the signature's, or to the obvious ones. A dict of inputs also sets their shapes.
-    `checkpoint` is where the variables are, if not beside the graph.
+    `checkpoint` is where the variables are, if not beside the graph. Either may be compressed, in
+    a tar or zip (`zoo.tar.gz/ssd/frozen.pb` names a member), or a binary file object.
     """
-    with owning_faults(f"opening {path}"):
+    with owning_faults(f"opening {archives.title_of(path) if hasattr(path, 'read') else path}"):
         return open_graph(path, inputs, outputs, checkpoint, device)
 
 
@@ -69,12 +71,16 @@ def open_graph(
 ) -> Network:
     from torchtfutil.compat.graphs import graph_function, graph_paths, pruner  # slow to import
 
-    file = graph_paths.find(path, checkpoint)
-    with graph_function.guarded(str(file.path)):
-        pruned = pruner.Pruning(file, inputs, outputs, checkpoint)
-    if check:
-        check(pruned.files_read)
-    entries = {"tf_graph": pruned.extract.to_bytes(), "name": file.name, "static_kwargs": {}}
+    with archive_paths.Unpacker() as unpacker:
+        checkpoint = unpacker.local(checkpoint, archive_paths.VARIABLES)
+        file = graph_paths.find(unpacker.local(path, archive_paths.GRAPH), checkpoint)
+        file.has_folder = file.path not in unpacker.streams
+        name = file.name
+        with graph_function.guarded(str(file.path)):
+            pruned = pruner.Pruning(file, inputs, outputs, checkpoint)
+        if check:
+            check(pruned.files_read)
+    entries = {"tf_graph": pruned.extract.to_bytes(), "name": name, "static_kwargs": {}}
     return resolver.build_network({**entries, "variables": pruned.values}, device)
 
 

@@ -19,6 +19,7 @@ from torchtfutil.base.arrays import DTYPE_NAMES, as_tensor, dtype_name, to_numpy
 from torchtfutil.base.dotted_names import import_obj
 from torchtfutil.base.errors import Error, owning_faults
 from torchtfutil.base.files import atomic_write
+from torchtfutil.compat.formats.archives import title_of
 from torchtfutil.compat.formats.checkpoints.plain_safetensors import parse_json, read_header
 from torchtfutil.compat.formats.pickles.extent import Excess, check_extent
 from torchtfutil.compat.formats.pickles.records import StoredNetwork
@@ -30,6 +31,7 @@ from torchtfutil.storage import json_values
 FORMAT_VERSION = 2
 VERSION_KEY, _CONTENT_KEY = "torchtfutil.version", "torchtfutil.content"
 _LARGEST_INLINE_ARRAY = 2**16  # bytes; the header cannot exceed 100 MB
+_WRITTEN_BYTES = 2**20
 # What reading JSON of another structure than the format's raises.
 _MISSHAPEN = (LookupError, TypeError, ValueError, SyntaxError, OverflowError, RecursionError)
 _NO_TENSOR = {"complex64", "complex128"}  # not in every version of safetensors
@@ -51,10 +53,15 @@ class NamedObject:
     name: str
 
 
-def save(networks: Any, path: str | os.PathLike[str]) -> None:
-    """Write a `Network`, or a tuple, list or dict of networks and plain values. Atomic."""
-    if not isinstance(path, str | os.PathLike):
-        raise Error(f"save takes the networks, then a path; got a {type(path).__name__} as path.")
+def save(networks: Any, path: str | os.PathLike[str] | IO[bytes]) -> None:
+    """Write a `Network`, or a tuple, list or dict of networks and plain values.
+
+    A path is written atomically. A binary file object is written from its position, and stays open.
+    """
+    if not isinstance(path, str | os.PathLike) and not hasattr(path, "write"):
+        raise Error(
+            f"save takes the networks, then a path or a file; got a {type(path).__name__} as path."
+        )
     with ExitStack() as turns:
         writer = _Writer(turns)
         is_module = isinstance(networks, torch.nn.Module)
@@ -65,11 +72,31 @@ def save(networks: Any, path: str | os.PathLike[str]) -> None:
             )
         content = {"root": root, "networks": writer.networks, "sources": list(writer.sources)}
         metadata = {VERSION_KEY: str(writer.version), _CONTENT_KEY: json.dumps(content)}
-        with atomic_write(path) as temporary:
-            try:
-                safetensors.torch.save_file(writer.tensors, temporary, metadata)
-            except (safetensors.SafetensorError, KeyError) as error:
-                raise Error(f"Cannot write {os.fspath(path)}: {error}.") from error
+        try:
+            if isinstance(path, str | os.PathLike):
+                with atomic_write(path) as temporary:
+                    safetensors.torch.save_file(writer.tensors, temporary, metadata)
+            else:
+                _write_stream(safetensors.torch.save(writer.tensors, metadata), path)
+        except (safetensors.SafetensorError, KeyError) as error:
+            raise Error(f"Cannot write {path}: {error}.") from error
+
+
+def _write_stream(data: bytes, file: IO[bytes]) -> None:
+    try:
+        file.write(b"")
+    except (OSError, ValueError, TypeError) as error:
+        raise Error(
+            f"{title_of(file)} cannot be written: {error}. Pass a file that is open with 'wb'."
+        ) from error
+    try:
+        start = 0
+        while part := data[start : start + _WRITTEN_BYTES]:
+            start += file.write(part) or len(part)  # an unbuffered file may take only some
+        if hasattr(file, "flush"):
+            file.flush()
+    except OSError as error:
+        raise Error(f"{title_of(file)} cannot be written: {error}. It is incomplete.") from error
 
 
 class _Writer:

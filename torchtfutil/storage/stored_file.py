@@ -1,20 +1,17 @@
 """Opening a file of networks as inert records, whatever its name. No source runs here."""
 
-import io
-import lzma
 import os
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from torchtfutil.base.errors import Error, own_fault
-from torchtfutil.compat.formats.file_kinds import Kind, identify, peek
+from torchtfutil.base.errors import Error, as_named, own_fault
+from torchtfutil.compat.formats import archive_paths, archives
+from torchtfutil.compat.formats.file_kinds import GRAPHS, Kind, identify, peek
 from torchtfutil.compat.formats.pickles.records import StoredNetwork
 from torchtfutil.compat.formats.pickles.unpickler import read_pickle
 from torchtfutil.network.stored_state import field
-from torchtfutil.storage import archives
 from torchtfutil.storage.saved_file import read_safetensors
 
 PathOrFile = str | os.PathLike[str] | IO[bytes]
@@ -29,14 +26,19 @@ class StoredFile:
 
 def read_file(path_or_file: PathOrFile, trust: bool) -> StoredFile:
     if not isinstance(path_or_file, str | os.PathLike):
-        return _read_stream(path_or_file, trust)
-    title = os.fspath(path_or_file)
+        with archives.reading(path_or_file) as title:
+            return _read(path_or_file, None, title, trust)
+    with archive_paths.Unpacker() as unpacker:
+        return _read_path(os.fspath(unpacker.local(path_or_file, archive_paths.NETWORKS)), trust)
+
+
+def _read_path(title: str, trust: bool) -> StoredFile:
     if title.startswith(("http://", "https://")):
         raise Error(f"{title} is a URL. Download the file, and pass its path.")
     path = Path(os.path.expanduser(title))
     try:
         with path.open("rb") as file:
-            return _read(file, path, title, trust)
+            return _read(file, path, as_named(title), trust)
     except (OSError, ValueError) as error:
         if isinstance(error, ValueError) and "\0" not in title:
             raise own_fault(f"reading {title}", error) from error
@@ -44,32 +46,6 @@ def read_file(path_or_file: PathOrFile, trust: bool) -> StoredFile:
             raise Error(f"{title} {found.complaint('a network')}") from None
         reason = getattr(error, "strerror", None) or error
         raise Error(f"Cannot read {title}: {reason}. Check the path.") from error
-
-
-def _read_stream(file: Any, trust: bool) -> StoredFile:
-    if not hasattr(file, "read") or isinstance(file, io.TextIOBase):
-        raise Error(
-            f"Expected a path or a file opened with 'rb', not a {type(file).__name__}. Wrap bytes "
-            "in io.BytesIO."
-        )
-    title = title_of(file)
-    try:
-        memoryview(file.read(0))
-    except (OSError, ValueError, TypeError) as error:
-        raise Error(
-            f"{title} cannot be read: {error}. Pass a file that is open with 'rb'."
-        ) from error
-    try:
-        return _read(file, None, title, trust)
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:  # the stream's own
-        raise Error(f"{title} cannot be read: {error}.") from error
-    except (ValueError, TypeError) as error:
-        raise own_fault(f"reading {title}", error) from error
-
-
-def title_of(file: Any) -> str:
-    name = getattr(file, "name", None)
-    return os.fspath(name) if isinstance(name, str | Path) and name else "The file"
 
 
 def _read(outer: IO[bytes], path: Path | None, title: str, trust: bool) -> StoredFile:
@@ -81,10 +57,15 @@ def _read(outer: IO[bytes], path: Path | None, title: str, trust: bool) -> Store
         if kind is Kind.PICKLE:
             return StoredFile(title, True, read_pickle(file, title, trust))
         found = identify(file)
+        if path is None and found.kind in {*archives.ARCHIVES, Kind.POSSIBLE_NPZ}:
+            with archive_paths.Unpacker() as unpacker:
+                copy = unpacker.copy(file, title)
+                return _read_path(unpacker.local(copy, archive_paths.NETWORKS), trust)
         if file is outer:
             raise Error(f"{title} {found.complaint('a network')}")
+        opens_here = kind in (*GRAPHS, Kind.CUT_TABLE, Kind.NPY)
         goes_elsewhere = found.is_usable and found.kind not in (Kind.PICTURE, Kind.UNKNOWN)
-        note = " That needs the unpacked file." if goes_elsewhere else ""
+        note = " That needs the unpacked file." if goes_elsewhere and not opens_here else ""
         raise Error(f"{title}, once unpacked, {found.complaint('a network')}{note}")
 
 

@@ -166,6 +166,7 @@ class NpzReader(MemoryReader):
 
     def close(self) -> None:
         self._archive.close()
+        super().close()
 
 
 class _Header:

@@ -8,15 +8,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from torchtfutil.base.errors import Error, listing, suggestion, warn
+from torchtfutil.base.errors import Error, as_named, listing, suggestion, warn
+from torchtfutil.compat.formats.archive_paths import how_to_choose, kind_within
 from torchtfutil.compat.formats.checkpoints import state_file
 from torchtfutil.compat.formats.checkpoints.bundle import is_converted
-from torchtfutil.compat.formats.file_kinds import Kind, identify, is_table
+from torchtfutil.compat.formats.file_kinds import (
+    COMPRESSED_ENDINGS,
+    MODEL_NOTES,
+    Kind,
+    identify,
+    is_table,
+    uncompressed_name,
+)
 
-_MEMBER = re.compile(r"(.+)\.(?:index|meta|collections|data-[\d?]{5}-of-[\d?]{5})", re.DOTALL)
+_METAS = [f".meta{ending}" for ending in ("", *COMPRESSED_ENDINGS)]
+_META = "|".join(map(re.escape, _METAS))
+_MEMBER = re.compile(rf"(?s)(.+)(?:{_META}|\.index|\.collections|\.data-[\d?]{{5}}-of-[\d?]{{5}})")
 _V1_SHARD = re.compile(r"(.+)-[\d?]{5}-of-(\d{5})", re.DOTALL)
 _STEP = re.compile(r"(.*)-(\d+)(\.ckpt)?", re.DOTALL)
 SAVED_MODELS = ("saved_model.pb", "saved_model.pbtxt")
+GRAPH_ENDINGS = (".meta", ".pb", ".pbtxt")
 _ARRAY_FILES = (".npz", ".npy", ".safetensors")
 
 
@@ -64,6 +75,20 @@ def model(name: str) -> str:
     return series(name)[0].removesuffix(".ckpt")
 
 
+def split_name(path: str | Path) -> tuple[str, str]:
+    """The stem and the ending of a file's name, whether or not `.gz` follows them."""
+    return os.path.splitext(uncompressed_name(os.path.basename(path)))
+
+
+def meta_of(prefix: str) -> Path | None:
+    return next((Path(prefix + end) for end in _METAS if os.path.isfile(prefix + end)), None)
+
+
+def is_saved_model_file(path: str | Path) -> bool:
+    """Whether it is one of the files that stand for their folder."""
+    return "".join(split_name(path)) in (*SAVED_MODELS, *MODEL_NOTES)
+
+
 def path_text(path: Any) -> str:
     if not isinstance(path, str | bytes | os.PathLike):
         raise Error(f"Expected the path of a checkpoint, not a {type(path).__name__}.")
@@ -71,7 +96,7 @@ def path_text(path: Any) -> str:
     if re.match(r"[a-z][a-z0-9]+://", text):
         raise Error(f"{text} is a URL. Only paths on this machine are read and written.")
     if not text or "\0" in text:
-        raise Error(f"{text!r} is not a path.")
+        raise Error(f"{text!r:.100} is not a path. Wrap a file's bytes in io.BytesIO.")
     return text
 
 
@@ -84,7 +109,7 @@ def locate(path: Any) -> Location:
     if os.path.isdir(text):
         return _in_folder(text)
     if os.path.isfile(text):
-        if name in SAVED_MODELS:
+        if is_saved_model_file(name):
             return _in_folder(folder)
         # TensorFlow's `latest_filename` gives state files other names, and so does Notepad.
         if name == state_file.NAME or identify(Path(text)).kind is Kind.STATE_FILE:
@@ -95,10 +120,10 @@ def locate(path: Any) -> Location:
         name = member[1]
     beside = names_in(folder)
     parts = [each for each in beside if (m := _MEMBER.fullmatch(each)) and m[1] == name]
-    if parts == [f"{name}.meta"]:
+    if parts and all(split_name(each)[1] == ".meta" for each in parts):
         # With only model.meta there, `model` may mean the run model-100, model-200.
         is_run = any(series(each.name) == (name, True) for each in checkpoints_in(folder))
-        if text.endswith(".meta") or (is_run and not member):
+        if split_name(text)[1] == ".meta" or (is_run and not member):
             return for_graph(os.path.join(folder, parts[0]))
     if parts:
         raise Error(
@@ -114,8 +139,7 @@ def locate(path: Any) -> Location:
 
 def for_graph(path: str) -> Location:
     """The checkpoint of the same name, or else the latest that can belong to the graph."""
-    folder, name = os.path.split(path)
-    stem, ending = os.path.splitext(name)
+    folder, (stem, ending) = os.path.dirname(path), split_name(path)
     present = checkpoints_in(folder)
     if any(each.name == stem for each in present) and (own := _named(folder, stem)):
         return own
@@ -151,7 +175,7 @@ def _stands_for(graph: str, location: Location) -> bool:
         return model(graph) == graph or not _has_graph(location)
     ours, theirs = step(graph), step(location.name)
     is_later = ours is None or theirs is None or theirs > ours
-    return ours is None or (is_later and not os.path.isfile(f"{location.prefix}.meta"))
+    return ours is None or (is_later and not meta_of(location.prefix))
 
 
 def _can_follow(location: Location, graph: str) -> bool:
@@ -162,7 +186,7 @@ def _can_follow(location: Location, graph: str) -> bool:
 
 def _has_graph(location: Location) -> bool:
     """Whether any step of its model has a .meta file."""
-    stems = (os.path.splitext(name) for name in names_in(os.path.dirname(location.prefix)))
+    stems = map(split_name, names_in(os.path.dirname(location.prefix)))
     return any(end == ".meta" and model(stem) == model(location.name) for stem, end in stems)
 
 
@@ -199,6 +223,30 @@ def names_in(folder: str) -> list[str]:
         return sorted(name for name in os.listdir(folder or ".") if not name.startswith("._"))
     except (OSError, ValueError):
         return []
+
+
+def graphs_in(folder: Path) -> list[Path]:
+    """By their endings, but without label maps, and without compressed copies of the others."""
+    names = set(names_in(str(folder)))
+    named = [
+        folder / name
+        for name in sorted(names.difference(MODEL_NOTES))
+        if split_name(name)[1] in GRAPH_ENDINGS and uncompressed_name(name) not in names - {name}
+    ]
+    return [each for each in named if each.is_file() and not _is_other_text(each)]
+
+
+def _is_other_text(path: Path) -> bool:
+    return split_name(path)[1] == ".pbtxt" and kind_within(path) is Kind.TEXT
+
+
+def has_only_graphs(folder: str) -> bool:
+    has_variables = _array_files(folder) or checkpoints_in(folder)
+    return not has_variables and bool(graphs_in(Path(folder))) and not current_in(folder)
+
+
+def _array_files(folder: str) -> list[str]:
+    return [name for name in names_in(folder) if name.lower().endswith(_ARRAY_FILES)]
 
 
 def checkpoints_in(folder: str) -> list[Location]:
@@ -267,10 +315,9 @@ def _in_folder(folder: str, state: str | None = None) -> Location:
         )
         warn(f"{state} names {gone!r}, which is gone. Using {chosen.name!r}, the newest there is.")
         return chosen
-    arrays = [name for name in names_in(folder) if name.lower().endswith(_ARRAY_FILES)]
     is_saved_model = any(name in SAVED_MODELS for name in names_in(folder))
     if not candidates and not is_saved_model:
-        candidates = [Location("file", os.path.join(folder, name)) for name in arrays]
+        candidates = [Location("file", os.path.join(folder, name)) for name in _array_files(folder)]
     chosen = _newest(candidates, folder, "")
     if len(candidates) > 1:
         warn(f"No state file says which checkpoint is current. Using the newest, {chosen.prefix}.")
@@ -290,9 +337,15 @@ def _listed(folder: str, spellings: Iterable[str]) -> Location | None:
             continue  # a checkpoint of that name beside the state file may be another one
         places = [folder, inner] if is_absolute else [os.path.join(folder, inner), folder]
         for place in places if name and "\0" not in path else []:
-            if found := _named(place, name):
+            if not _leaves_archive(folder, place) and (found := _named(place, name)):
                 return found
     return None
+
+
+def _leaves_archive(folder: str, place: str) -> bool:
+    """What lies outside an unpacked archive is not what its author meant."""
+    place = os.path.normpath(place)
+    return as_named(folder) != folder and as_named(place) == place
 
 
 def last_part(path: str) -> str:
@@ -307,7 +360,8 @@ def _newest(candidates: list[Location], folder: str, context: str) -> Location:
     newest = {series(each.name): each for each in by_step}
     if len(newest) > 1:
         names = listing((each.name for each in newest.values()), 20)
-        raise Error(f"{context}{title} holds unrelated checkpoints: {names}. Pass one of them.")
+        advice = how_to_choose(by_step[-1].path)
+        raise Error(f"{context}{title} holds unrelated checkpoints: {names}. {advice}")
     return by_step[-1]
 
 

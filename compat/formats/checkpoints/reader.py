@@ -6,8 +6,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from torchtfutil.base.errors import Error, suggestion
+from torchtfutil.base.errors import Error, as_named, suggestion
 from torchtfutil.base.names import without_output_index
+from torchtfutil.compat.formats.archive_paths import Unpacker
 from torchtfutil.compat.formats.checkpoints.damage import Damage, reported
 
 STRING = np.dtype(object)  # each element is a `bytes`
@@ -55,7 +56,8 @@ class CheckpointReader(Mapping[str, np.ndarray]):
     format: str
 
     def __init__(self, path: str) -> None:
-        self.path = path
+        self.path = as_named(path)
+        self._unpacker: Unpacker | None = None
         self.tensors: dict[str, TensorInfo] = {}
 
     def _read(self, name: str) -> np.ndarray:
@@ -71,6 +73,8 @@ class CheckpointReader(Mapping[str, np.ndarray]):
                 f"{key!r} in {self.path} is no array of numbers or strings. It may be the state "
                 "of an iterator, which only TensorFlow can use."
             )
+        if self._unpacker and self._unpacker.has_removed_files:
+            raise Error(f"{self.path} was unpacked for a reader that is closed. Open it again.")
         with reported(self.path, key):
             return self._read(key)
 
@@ -87,7 +91,9 @@ class CheckpointReader(Mapping[str, np.ndarray]):
         return {name: info.dtype for name, info in self.tensors.items()}
 
     def close(self) -> None:
-        """Release the file. Only an .npz file is held open between fetches."""
+        """Release an .npz file, or remove the files that were unpacked from an archive."""
+        if self._unpacker:
+            self._unpacker.close()
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self.get_tensor(name)
