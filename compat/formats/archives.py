@@ -42,6 +42,7 @@ _IN_MEMORY_BYTES = 2**26
 # zipfile expands a whole read of LZMA at once, to as much as 7,000 times its size.
 _READ_BYTES = 2**14
 _UTF8_FLAG = 0x800
+_ZIP_END_BYTES = 22  # its last record, without the comment
 
 
 class Allowance:
@@ -267,13 +268,25 @@ def _tar_members(stream: IO[bytes]) -> Generator[tuple[str, IO[bytes] | str], No
 
 def _zip_members(file: IO[bytes]) -> Generator[tuple[str, IO[bytes] | str], None, None]:
     with zipfile.ZipFile(file) as archive:
-        for member in archive.infolist():
+        for member in checked_members(archive):
             name = member.orig_filename
             if not member.flag_bits & _UTF8_FLAG:  # macOS and Linux write UTF-8 without it
                 name = os.fsdecode(name.encode("cp437"))
             with _open_member(archive, member) as content:  # compares the name with its copy
                 if not name.endswith(("/", "\\")):
                     yield name, content
+
+
+def checked_members(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
+    """A zip's directory has no checksum, so damage to it could drop a member unnoticed."""
+    members = archive.infolist()
+    assert archive.fp is not None
+    archive.fp.seek(-_ZIP_END_BYTES - len(archive.comment), os.SEEK_END)
+    end = archive.fp.read(_ZIP_END_BYTES)
+    count = int.from_bytes(end[10:12], "little")
+    if end.startswith(b"PK\x05\x06") and count not in (len(members) % 2**16, 0xFFFF):
+        raise zipfile.BadZipFile(f"it should list {count} members, but lists {len(members)}")
+    return members
 
 
 def _open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:

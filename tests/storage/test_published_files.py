@@ -1,16 +1,10 @@
 """Graphs and checkpoints as they are published: compressed, in archives, or as file objects."""
 
-import bz2
 import gzip
 import io
-import lzma
 import os
-import random
 import re
-import tarfile
-import tempfile
 import threading
-import tracemalloc
 import zipfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,124 +12,28 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from graph_support import constant, dims, node, placeholder, text_graph
+from archive_support import (
+    CLUTTER,
+    COMPRESSIONS,
+    GAINS,
+    PACKINGS,
+    example_in,
+    gain,
+    pack,
+    packed,
+    refusal,
+    stored,
+    under,
+    unseekable,
+    write,
+)
 from PIL import Image
 from support import FIXTURES, assert_same_variables
-from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
 
 import torchtfutil as tfutil
 from torchtfutil import checkpoints
-from torchtfutil.compat.formats.wire import varint
-from torchtfutil.compat.graphs import graph_file
 
-CLUTTER = {
-    "README.md": b"# A model\n",
-    "labels.pbtxt": b"# -*- protobuffer -*-\nentry {\n  target_class: 449\n}\n",
-    "panda.jpg": b"\xff\xd8\xff\xe0",
-    "._frozen.pb": b"\0\5\x16\7",
-    "__MACOSX/other.pb": b"\0\5\x16\7",
-}
-COMPRESSIONS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress}
-PACKINGS = ["tar", "tar.gz", "tar.bz2", "tar.xz", "zip"]
-#: What each form multiplies its input by.
-GAINS = {"frozen": 2, "checkpoint": 3, "saved": 5, "hub": 5}
-
-
-@pytest.fixture(autouse=True)
-def temporary(tmp_path, monkeypatch):
-    """Tests run in an empty folder, and none may leave a temporary file."""
-    for name in ("work", "temporary"):
-        (tmp_path / name).mkdir()
-    monkeypatch.chdir(tmp_path / "work")
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
-    yield tmp_path / "temporary"
-    assert list((tmp_path / "temporary").glob("torchtfutil*")) == []
-
-
-@pytest.fixture(scope="module")
-def forms(tmp_path_factory):
-    """The files of each form, by name."""
-    folder = tmp_path_factory.mktemp("forms")
-
-    def graph(weight):
-        nodes = placeholder("x", None, None, None, 3), weight, node("w/read", "Identity", "w")
-        text = text_graph(folder, *nodes, node("y", "Mul", "x", "w/read"))
-        return graph_file.parse(text).meta.graph_def
-
-    def variables(gain, prefix):
-        place = folder / str(gain)
-        tfutil.save_checkpoint_vars({"w": np.full(3, gain, np.float32)}, place / prefix)
-        return {str(p.relative_to(place)): p.read_bytes() for p in place.rglob("*") if p.is_file()}
-
-    variable = node("w", "VariableV2", dtype="type: DT_FLOAT", shape=f"shape {{ {dims(3)} }}")
-    meta = MetaGraphDef(graph_def=graph(variable), meta_info_def={"tags": ["serve"]})
-    meta = meta.SerializeToString()
-    saved = {"saved_model.pb": b"\x08\x01\x12" + varint(len(meta)) + meta}
-    saved |= variables(5, "variables/variables")
-    return {
-        "frozen": {"frozen.pb": graph(constant("w", [2], 3)).SerializeToString()},
-        "text": {"graph.pbtxt": (folder / "graph.pbtxt").read_bytes()},
-        "checkpoint": {"model.ckpt.meta": meta, **variables(3, "model.ckpt")},
-        "saved": saved,
-        "hub": {"tfhub_module.pb": b"\x08\x03", **saved},
-    }
-
-
-def under(folder, files):
-    return {f"{folder}/{name}": data for name, data in files.items()}
-
-
-def packed(files, ending):
-    """A text in place of a file's bytes makes a symbolic link."""
-    file = io.BytesIO()
-    if ending == "zip":
-        with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
-            for name, data in files.items():
-                archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
-        return file.getvalue()
-    with tarfile.open(fileobj=file, mode="w") as archive:
-        for name, data in files.items():
-            member = tarfile.TarInfo(name)
-            if isinstance(data, str):
-                member.type, member.linkname, data = tarfile.SYMTYPE, data, b""
-            member.size = len(data)
-            archive.addfile(member, io.BytesIO(data))
-    return COMPRESSIONS.get(ending[4:], bytes)(file.getvalue())
-
-
-def write(files):
-    for name, data in files.items():
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_bytes(data)
-
-
-def pack(name, files):
-    write({name: packed(files, name.partition(".")[2])})
-    return name
-
-
-def gain(source, **options):
-    return tfutil.load_graph(source, **options).use_passes(False).run(np.ones([1, 1, 1, 3])).mean()
-
-
-def stored(source):
-    return tfutil.load_checkpoint_vars(source)["w"].mean()
-
-
-def refusal(function, *args, **options):
-    with pytest.raises(tfutil.Error) as caught:
-        function(*args, **options)
-    assert tempfile.gettempdir() not in str(caught.value)
-    return str(caught.value)
-
-
-def example_in(message):
-    return re.search(r"such as (\S+)\.", message)[1]
-
-
-def unseekable(data):
-    file = io.BytesIO(data)
-    return SimpleNamespace(read=lambda size: file.read(min(size, 7)))
+pytestmark = pytest.mark.usefixtures("temporary")
 
 
 @pytest.mark.parametrize("ending", PACKINGS)
@@ -284,88 +182,6 @@ def test_a_sound_file_is_not_called_damaged(forms):
     ):
         write({name: data})
         assert message in (given := refusal(read, name)) and "damaged" not in given
-
-
-@pytest.mark.parametrize("ending", ["tar", "zip"])
-def test_nothing_is_written_or_read_outside(forms, tmp_path, ending):
-    write(under("outside", forms["checkpoint"]))
-    outside, before = str(Path("outside").absolute()), set(tmp_path.rglob("*"))
-    names = ["../a", "../../work/b", "..\\..\\c", f"{outside}/d", "e/../../f", "link/g"]
-    link = {"link": outside} if ending == "tar" else {}
-    members = link | dict.fromkeys(names, b"text") | under("../..", forms["frozen"])
-    assert gain(io.BytesIO(packed(members, ending))) == 2
-    assert set(tmp_path.rglob("*")) == before
-    state = f'model_checkpoint_path: "{outside}/model.ckpt"'.encode()
-    members = {"model.ckpt.meta": forms["checkpoint"]["model.ckpt.meta"], "checkpoint": state}
-    if ending == "tar":
-        members |= {
-            name: f"{outside}/{name}" for name in forms["checkpoint"] if name not in members
-        }
-    assert "has no checkpoint" in refusal(gain, pack(f"net.{ending}", members))
-
-
-def test_a_link_within_a_tar_is_followed(forms):
-    blobs = {f"blobs/{n}": data for n, data in enumerate(forms["checkpoint"].values())}
-    links = {f"run/{name}": f"../blobs/{n}" for n, name in enumerate(forms["checkpoint"])}
-    assert gain(pack("net.tar", links | blobs) + "/run") == 3
-
-
-def test_what_an_archive_unpacks_to_is_limited(forms, monkeypatch):
-    monkeypatch.setattr(tfutil.limits, "decompressed_bytes", 2**20)
-    spread = {f"part{n}": bytes(2**16) for n in range(20)}
-    empty = {"a/" * 90 + str(n): b"" for n in range(30)}
-    nested = {"inner.zip": packed(spread, "zip")}
-    for ending in ("tar.gz", "zip"):
-        for files in (spread | forms["frozen"], empty, nested, {"a" * 60_000: b""}):
-            if ending != "zip" or len(next(iter(files))) < 1000:
-                assert "limits.decompressed_bytes" in refusal(gain, pack(f"net.{ending}", files))
-    assert "limits.decompressed_bytes" in refusal(gain, SimpleNamespace(read=bytes))
-
-
-def test_unpacking_keeps_no_checkpoint_in_memory():
-    tfutil.save_checkpoint_vars({"w": (values := np.ones(2**21, np.float32))}, "run/model")
-    with tarfile.open("net.tar.gz", "w:gz", compresslevel=1) as archive:
-        archive.add("run")
-    tracemalloc.start()
-    try:
-        with checkpoints.open_checkpoint("net.tar.gz") as reader:
-            assert tracemalloc.get_traced_memory()[1] < values.nbytes / 4
-            np.testing.assert_array_equal(reader["w"], values)
-    finally:
-        tracemalloc.stop()
-
-
-@pytest.mark.parametrize("ending", PACKINGS)
-def test_a_cut_archive_is_called_so(forms, ending):
-    data, draw = packed(forms["checkpoint"] | CLUTTER, ending), random.Random(0)
-    end = len(data.rstrip(b"\0")) if ending == "tar" else len(data)
-    blocks = range(512, end, 512) if ending == "tar" else [end - 1]
-    for size in [*blocks, *draw.sample(range(270 if ending == "tar" else 6, end), 15)]:
-        write({"net": data[:size]})
-        read = draw.choice([gain, stored, tfutil.load])
-        assert re.match(r"net is a .*cut.off", refusal(read, "net"))
-
-
-@pytest.mark.parametrize("ending", PACKINGS)
-def test_a_changed_archive_gives_an_error_or_the_same_values(forms, ending):
-    """An older step lies in wait for a reader that would overlook the latest."""
-    older = {
-        f"older{name[19:]}": data
-        for name, data in forms["saved"].items()
-        if "s.d" in name or "s.i" in name
-    }
-    original = packed(older | forms["checkpoint"] | CLUTTER, ending)
-    assert stored(io.BytesIO(original)) == 3
-    draw, refused = random.Random(1), 0
-    for _ in range(int(os.environ.get("TORCHTFUTIL_FUZZ_ROUNDS", 60))):
-        data = bytearray(original)
-        data[draw.randrange(len(data))] ^= 1 << draw.randrange(8)
-        try:
-            assert stored(io.BytesIO(data)) == 3
-        except (tfutil.Error, tfutil.NetworkWarning) as error:
-            assert "bug in" not in str(error) and tempfile.gettempdir() not in str(error)
-            refused += 1
-    assert refused > 10
 
 
 def test_load_graph_takes_file_objects(forms):

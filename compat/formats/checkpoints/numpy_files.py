@@ -14,9 +14,9 @@ from numpy.lib import format as npy
 
 from torchtfutil.base.errors import Error
 from torchtfutil.base.names import without_output_index
+from torchtfutil.compat.formats.archives import checked_members
 from torchtfutil.compat.formats.checkpoints.bundle import Fetch, raw_bytes
 from torchtfutil.compat.formats.checkpoints.damage import (
-    BinaryFile,
     Damage,
     checked_shape,
     reported,
@@ -27,7 +27,6 @@ from torchtfutil.compat.formats.file_kinds import is_array_member
 from torchtfutil.compat.formats.pickles.unpickler import read_pickle
 
 _CHUNK = 1 << 20
-_END_SIZE = 22  # of a zip's last record, if there is no comment
 _MAX_EXPANSION = 1032  # of deflate
 _MAX_PICKLED_VALUES = 1_000_000
 # What zipfile and NumPy raise for a damaged file.
@@ -118,7 +117,7 @@ class NpzReader(MemoryReader):
             self._archive, room = zipfile.ZipFile(path), path.stat().st_size * _MAX_EXPANSION
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
-            self._check_directory(path)
+            self._check_directory()
             for member in self._archive.infolist():
                 if is_array_member(member.filename):
                     name = without_output_index(member.filename.removesuffix(".npy"))
@@ -128,13 +127,9 @@ class NpzReader(MemoryReader):
                         self._list(name, member)
             on_failure.pop_all()
 
-    def _check_directory(self, path: Path) -> None:
-        """A zip's directory has no checksum, so damage to it could drop a tensor unnoticed."""
-        members, file = self._archive.infolist(), BinaryFile(path)
-        end = file.read(file.size - _END_SIZE, _END_SIZE).tobytes()
-        count = int.from_bytes(end[10:12], "little")
-        if end.startswith(b"PK\x05\x06") and count not in (len(members), 0xFFFF):
-            raise Damage(f"should list {count} arrays, but lists {len(members)}")
+    def _check_directory(self) -> None:
+        with _as_damage():
+            members = checked_members(self._archive)
         for member in members:
             if not is_array_member(member.filename):
                 self._open(member).close()  # compares the name with its second copy
