@@ -1,5 +1,6 @@
 """Graph files for the tests: from TensorFlow 1.15, from tensorflow-cpu, or written out."""
 
+import io
 import re
 import zipfile
 
@@ -7,6 +8,7 @@ import numpy as np
 from support import FIXTURES, assert_close
 
 import torchtfutil as tfutil
+from torchtfutil.base.picture_writer import as_image
 
 FORMS = {"meta": "checkpoint/model-100.meta", "frozen": "frozen.pb", "saved": "saved_model"}
 
@@ -65,3 +67,37 @@ def assert_graph_parity(folder, build, *arrays, shapes=None):
             assert got.dtype == wanted.dtype, y.name
             assert_close(got, wanted, what=y.name)
     return net
+
+
+def randbytes(*shape):
+    return np.random.RandomState(0).randint(256, size=shape, dtype=np.uint8)
+
+
+def encoded(pixels, kind, **options):
+    """The bytes of a picture file."""
+    as_image(pixels).save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def exported(folder, build):
+    """The file of the graph that `build(tf)` makes in tensorflow-cpu."""
+    from real_tensorflow import v1 as tf
+
+    with tf.Graph().as_default() as graph:
+        build(tf)
+    (folder / "graph.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    return folder / "graph.pb"
+
+
+def served(folder):
+    """A model that swaps red and blue, from the base64 of a PNG to the same."""
+
+    def build(tf):
+        text = tf.placeholder(tf.string, [1], "text")
+        x = tf.to_float(tf.io.decode_png(tf.io.decode_base64(text[0]), 3))[None] / 255
+        weights = tf.constant(np.eye(3, dtype="float32")[None, None, ::-1], name="weights")
+        image = tf.nn.conv2d(x, weights, 1, "SAME", name="image")
+        pixels = tf.cast(image[0] * 255 + 0.5, tf.uint8, "pixels")
+        tf.stack([tf.io.encode_base64(tf.raw_ops.EncodePng(image=pixels))], name="answer")
+
+    return exported(folder, build)

@@ -6,10 +6,12 @@ from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
+import torch
 
 from torchtfutil.compat.graphs.nodes import FLOAT, INT32, INT64
 from torchtfutil.compat.ir import shapes
 from torchtfutil.compat.ir.dtypes import as_dtype, float16
+from torchtfutil.compat.ir.kernel import Effect, kernel
 from torchtfutil.compat.kernels import value_kernels
 from torchtfutil.compat.ops import (
     arithmetic,
@@ -19,7 +21,7 @@ from torchtfutil.compat.ops import (
     types,
 )
 from torchtfutil.compat.ops.registry import REQUIRED, graph_op, member, same
-from torchtfutil.compat.trace import Tensor, Variable, conversion, convert
+from torchtfutil.compat.trace import Tensor, Variable, conversion, convert, tracer
 from torchtfutil.compat.trace.conversion import as_int, as_ints
 
 #: Called when a trace assumes something that depends on the unknown sizes of the inputs.
@@ -209,10 +211,20 @@ def split_by_sizes(x: Tensor, sizes: Tensor, axis: Tensor) -> list[Tensor]:
 def squeeze(x: Tensor, *, squeeze_dims: Any = ()) -> Tensor:
     if squeeze_dims:
         return arrangement.squeeze(x, squeeze_dims)
-    if None in x.dims:
+    if free := [axis for axis, size in enumerate(x.dims) if size is None]:
         on_guess.get()()
+        x = types.identity_after([tracer.current().call(_require_no_ones, x, free)], x)
     ones = [axis for axis, size in enumerate(x.dims) if size == 1]
     return arrangement.squeeze(x, ones) if ones else types.identity(x)
+
+
+@kernel(effect=Effect.CHECK)
+def _require_no_ones(x: torch.Tensor, axes: list[int]) -> None:
+    """A trace for the inputs' sizes still lacks those that come from data, as a decoder's do."""
+    if any(x.shape[axis] == 1 for axis in axes):
+        raise ValueError(
+            f"a Squeeze without axes is not supported where the data gives {list(x.shape)}"
+        )
 
 
 @graph_op("PadV2")

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from torchtfutil.base.errors import Error, counted, is_from_check, own_fault
-from torchtfutil.compat.graphs import array_ops, list_ops, nodes
+from torchtfutil.compat.graphs import array_ops, list_ops, nodes, picture_ops
 from torchtfutil.compat.graphs.conditions import Condition
 from torchtfutil.compat.graphs.loop_frames import DEEPEST, Loop, Loops
 from torchtfutil.compat.graphs.nodes import MERGES, SWITCHES, Damaged, Graph, Node, Ref
@@ -130,6 +130,8 @@ class Frame:
         then, other = partial(frames[1].results, if_true), partial(frames[0].results, if_false)
         with self._tracing(node, *condition.merges):
             results = branches.cond(types.cast(predicate, dtypes.bool_), then, other, strict=True)
+            if any(self.graph[name].op == "DecodeGif" for name in condition.inside):
+                results = list(map(picture_ops.with_assumed_rank, results))
             self.values.update(zip(condition.merges, ([x] for x in results), strict=True))
         if any(frame.effects for frame in frames):
             self.effects.append(results[0])

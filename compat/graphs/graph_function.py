@@ -14,7 +14,7 @@ from torchtfutil.base import modes
 from torchtfutil.base.arrays import as_tensor, as_type
 from torchtfutil.base.errors import Error
 from torchtfutil.base.pickled_names import pickled_by_name
-from torchtfutil.compat.graphs import array_ops, node_tensors, nodes
+from torchtfutil.compat.graphs import array_ops, node_tensors, nodes, picture_ops
 from torchtfutil.compat.graphs.conditions import find_conditions
 from torchtfutil.compat.graphs.extract import Extract, is_training_flag
 from torchtfutil.compat.graphs.frames import Frame
@@ -28,6 +28,8 @@ from torchtfutil.compat.trace import Tensor, Variable, convert, tracer
 
 #: Among a call's arguments: also run the graph's updates. No node can have this name.
 UPDATES = "<updates>"
+#: Likewise: the rank to assume for a decoded image, in place of the template's.
+PICTURE_RANK = "<picture rank>"
 _MOST_GUESSES = 40
 
 
@@ -77,6 +79,9 @@ class GraphFunction:
         self.words = frozenset([*self.keywords, *["is_training"] * has_modes])
         #: Whether a trace for free sizes has had to guess, so that each call needs its own.
         self.depends_on_sizes = False
+        has_gifs = any(node.op in ("DecodeImage", "DecodeGif") for node in graph.values())
+        #: What `picture_ops.assumed_rank` can be, and is for the template.
+        self.picture_ranks, self.picture_rank = (3, 4) if has_gifs else (3,), 3
         self._trainables = set(extract.trainables)
         self._constants: dict[str, Tensor] = {}
 
@@ -90,6 +95,7 @@ class GraphFunction:
         for ranks in dict.fromkeys([*tries_in_order, (4,) * len(vague)]):
             slots = list(self.declared)
             for index, rank in zip(vague[::-1], ranks, strict=True):
+                rank = min(rank, 1) if slots[index].dtype is dtypes.string else rank
                 shape = (None, None, None, depths[index]) if rank == 4 else (None,) * rank
                 slots[index] = Slot(shape, slots[index].dtype)
             yield slots
@@ -102,7 +108,8 @@ class GraphFunction:
         values |= {node.name: [self._variable(node)] for node in extract.variables}
         values |= self._keyword_values(kwargs)
         updates = extract.updates if kwargs.get(UPDATES) else []
-        outputs = self._traced(values, [ref for _, ref in extract.outputs], updates)
+        with modes.holding(picture_ops.assumed_rank, kwargs.get(PICTURE_RANK, self.picture_rank)):
+            outputs = self._traced(values, [ref for _, ref in extract.outputs], updates)
         for (name, _), y in zip(extract.outputs, outputs, strict=True):
             if not isinstance(y, Tensor):
                 raise Error(f"{name} is a tensor array. Name the node that stacks it in outputs.")

@@ -1,5 +1,6 @@
 """The `nn.Module` that a graph becomes."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,8 @@ from torchtfutil.base.arrays import fits
 from torchtfutil.base.errors import Error
 from torchtfutil.base.pickled_names import pickled_by_name
 from torchtfutil.compat.graphs.frames import NodeFailure
-from torchtfutil.compat.graphs.graph_function import UPDATES, GraphFunction, guarded
+from torchtfutil.compat.graphs.graph_function import PICTURE_RANK, UPDATES, GraphFunction, guarded
+from torchtfutil.compat.graphs.picture_ops import OtherRank
 from torchtfutil.compat.ir.shapes import Dims
 from torchtfutil.compat.runtime.arguments import Slot
 from torchtfutil.compat.runtime.build_call import Program
@@ -33,7 +35,18 @@ class GraphModule(TracedModule[GraphFunction]):
         kwargs = self.fitted(inputs, dynamic_kwargs, exactly=True)
         if _may_update() and self.function.updates_in({**self.static_kwargs, **kwargs}, inputs):
             kwargs = {**kwargs, UPDATES: True}
-        return super().forward(*inputs, **kwargs)
+        try:
+            return super().forward(*inputs, **kwargs)
+        except Error as error:
+            if not isinstance(error.__cause__, OtherRank) or self.assigned_names:
+                raise
+            # The call has changed nothing, so it can be made again for the other kind of image.
+            other = {PICTURE_RANK: 4 if self.function.picture_rank == 3 else 3}
+            try:
+                self.plan({**kwargs, **other})
+            except Error:
+                raise error from None
+            return super().forward(*inputs, **kwargs, **other)
 
     def fitted(
         self, inputs: Sequence[Any], kwargs: Mapping[str, Any], exactly: bool = False
@@ -57,9 +70,10 @@ class GraphModule(TracedModule[GraphFunction]):
         return kwargs if shapes == usual else {**kwargs, _SHAPES: tuple(shapes)}
 
     def build(self, device: torch.device | None) -> Program:
-        failures = []
+        failures, function = [], self.function
         with guarded(self.network_name):
-            for self._slots in self.function.guesses():  # noqa: B020
+            tries = itertools.product(function.picture_ranks, function.guesses())
+            for function.picture_rank, self._slots in tries:
                 try:
                     return self._labelled(super().build(device))
                 except NodeFailure as failure:

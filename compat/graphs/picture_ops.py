@@ -1,10 +1,12 @@
 """The decoders and encoders of `tf.image`, for graph files and programs."""
 
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import torch
 
+from torchtfutil.compat.graphs.nodes import UINT8
 from torchtfutil.compat.graphs.string_ops import exact, one_string, substr
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.ir.kernel import kernel
@@ -15,6 +17,9 @@ from torchtfutil.compat.trace import CONTEXT, Tensor, convert, emit, emit_like
 
 _BYTE, _WORD = dtypes.as_dtype("uint8"), dtypes.as_dtype("uint16")
 _STILL = "JPEG PNG GIF"  # TensorFlow's decoders of the first two take all three
+#: A network's ops need the rank of what `tf.image.decode_image` gives, which is 4 for a GIF and
+#: 3 otherwise. So a trace takes one for granted. A program's ops can wait, and leave this unset.
+assumed_rank: ContextVar[int | None] = ContextVar("assumed rank", default=None)
 
 
 def _decoded(op: str, contents: Any, allowed: str, channels: Any, *rest: Any, **given: Any) -> Any:
@@ -92,7 +97,6 @@ def decode_gif(contents: Any, name: str | None = None) -> Tensor:
     return _decoded("DecodeGif", contents, "GIF", 3, torch.uint8, True, shape=shape, name=name)
 
 
-@also_graph_op("DecodeImage")
 def decode_image(
     contents: Any,
     channels: Any = None,
@@ -116,6 +120,33 @@ def decode_image(
     if dtype == _BYTE:
         return in_bytes()
     return branches.cond(_is("PNG", x), lambda: scaled(decode_png(x, channels, _WORD)), in_bytes)
+
+
+@graph_op("DecodeImage")
+def decode_image_node(
+    contents: Tensor, *, channels: int = 0, dtype: int = UINT8, expand_animations: bool = True
+) -> Tensor:
+    image = decode_image(contents, channels, dtypes.as_dtype(dtype), None, expand_animations)
+    return with_assumed_rank(image, channels or None)
+
+
+def with_assumed_rank(image: Tensor, channels: int | None = None) -> Tensor:
+    if image.static_shape is not None or (rank := assumed_rank.get()) is None:
+        return image
+    return emit_like("Identity", _of_rank, image, rank, shape=(*[None] * (rank - 1), channels))
+
+
+class OtherRank(ValueError):
+    pass
+
+
+@kernel()
+def _of_rank(x: torch.Tensor, rank: int) -> torch.Tensor:
+    if x.ndim != rank:
+        raise OtherRank(
+            f"the image has {x.ndim} axes, where the graph takes {rank} (only a GIF has 4)"
+        )
+    return x
 
 
 @kernel()
@@ -149,7 +180,10 @@ def _encoded(op: str, function: Any, image: Tensor, *args: Any, name: str | None
 @also_graph_op("EncodePng")
 def encode_png(image: Any, compression: int = -1, name: str | None = None) -> Tensor:
     x = convert(image, _WORD if getattr(image, "dtype", None) == "uint16" else _BYTE)
-    return _encoded("EncodePng", picture_codecs.encode_png, x, int(compression), name=name)
+    batch = (x.static_shape or ())[:-3]
+    shapes.merge(x.static_shape, (*batch, None, None, None))
+    args = (picture_codecs.encode_png, x, int(compression))
+    return emit("EncodePng", *args, shape=batch, dtype=dtypes.string, name=name)
 
 
 @also_graph_op("EncodeJpeg")
@@ -183,3 +217,9 @@ def encode_jpeg(
     return _encoded(
         "EncodeJpeg", picture_codecs.encode_jpeg, convert(image, _BYTE), *args, name=name
     )
+
+
+@graph_op("EncodeJpegVariableQuality")
+def encode_jpeg_at(image: Tensor, quality: Tensor) -> Tensor:
+    args = (picture_codecs.encode_jpeg_at, convert(image, _BYTE), quality)
+    return _encoded("EncodeJpegVariableQuality", *args, name=None)

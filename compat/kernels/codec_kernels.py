@@ -16,7 +16,7 @@ from torch import Tensor
 from torchtfutil.compat.ir.blocks import Context
 from torchtfutil.compat.ir.dtypes import as_dtype
 from torchtfutil.compat.kernels import string_kernels
-from torchtfutil.compat.kernels.string_values import Strings, elementwise, strings
+from torchtfutil.compat.kernels.string_values import Strings, elementwise, require_bytes, strings
 
 
 def decode_raw(context: Context, x: Strings, dtype: torch.dtype, is_little_endian: bool) -> Tensor:
@@ -27,6 +27,7 @@ def decode_raw(context: Context, x: Strings, dtype: torch.dtype, is_little_endia
         )
     if length % dtype.itemsize:
         raise ValueError(f"{length} bytes are no whole number of {dtype.itemsize}-byte values")
+    require_bytes(length * x.numel(), "a tensor")
     data = np.frombuffer(bytearray().join(x.array.flat), np.uint8)
     if not is_little_endian:
         data = data.reshape(-1, dtype.itemsize)[:, ::-1].flatten()
@@ -50,8 +51,17 @@ def decode_base64(x: Strings) -> Strings:
 
 
 def decompress(x: Strings, window_bits: int) -> Strings:
+    def unpacked(data: bytes) -> bytes:
+        stream, result = zlib.decompressobj(window_bits), bytearray()
+        for start in range(0, len(data), 2**14):  # which grows to 16 MiB at most
+            result += stream.decompress(data[start : start + 2**14])
+            require_bytes(2 * len(result))
+        if not stream.eof:
+            raise zlib.error("it is cut off")
+        return bytes(result)
+
     try:
-        return Strings(elementwise(lambda data: zlib.decompress(data, window_bits), x))
+        return Strings(elementwise(unpacked, x))
     except zlib.error as error:
         raise ValueError(f"a string cannot be decompressed: {error}") from None
 
@@ -67,6 +77,7 @@ def decode_csv(
 ) -> tuple[Any, ...]:
     """A column whose default is empty is required."""
     quoting: Any = csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE
+    require_bytes(2 * records.nbytes + 64 * records.numel() * len(defaults))
     rows = []
     for record in records.array.flat:
         lines = [record.decode("latin-1")]
@@ -106,6 +117,7 @@ def decode_wav(
         raise ValueError(f"the WAV file must be whole and have 16 bits (it has {8 * width})")
     sound = np.frombuffer(data, np.int16).reshape(count, stored) / np.float32(2**15)
     samples, channels = count if samples < 0 else samples, stored if channels < 0 else channels
+    require_bytes(8 * max(samples, 1) * channels, "the sound")
     sound = sound[:samples, np.minimum(np.arange(channels), stored - 1)]
     sound = np.pad(sound, [(0, samples - len(sound)), (0, 0)])
     sample_rate = torch.tensor(rate, dtype=torch.int32, device=context.device)

@@ -13,13 +13,19 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image, ImageSequence
+from PIL.GifImagePlugin import GifImageFile
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
 from torch import Tensor
 
 from torchtfutil.compat.ir.blocks import Context
 from torchtfutil.compat.kernels import jpeg_pixels
-from torchtfutil.compat.kernels.string_values import Strings, strings
+from torchtfutil.compat.kernels.string_values import Strings, require_bytes, strings
 
 MARKS = {"JPEG": b"\xff\xd8\xff", "PNG": b"\x89PNG\r\n\x1a\n", "GIF": b"GIF8", "BMP": b"BM"}
+# `Image.open` would add a limit on pixels of its own, with a warning.
+_READERS = {"JPEG": JpegImageFile, "PNG": PngImageFile, "GIF": GifImageFile}
+_WORKING_BYTES = 48  # that decoding can need for a pixel
 #: Pillow reads only the high bytes of 16-bit colour. These layouts give the low ones.
 _LOW_BYTES = {"RGB;16B": "RGB;16L", "RGBA;16B": "RGBA;16L", "LA;16B": "RGBA"}
 _GREY_WEIGHTS = np.array([9797, 19234, 3737])  # in 32,768ths, as libpng rounds them
@@ -38,10 +44,16 @@ def _format(contents: Strings, allowed: str) -> str:
 @contextmanager
 def _opened(data: bytes, kind: str) -> Iterator[Any]:
     try:
-        with Image.open(io.BytesIO(data), formats=[kind]) as image:
+        with _READERS[kind](io.BytesIO(data)) as image:
             yield image
     except (OSError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise ValueError(f"the {kind} image is damaged: {error}") from error
+
+
+def _require_room(image: Any, frames: int) -> None:
+    """A small file can hold any number of pixels."""
+    needed = image.width * image.height * (_WORKING_BYTES + 6 * frames)
+    require_bytes(needed, f"decoding a {image.format} of {image.width}x{image.height} pixels")
 
 
 def decode(
@@ -59,6 +71,7 @@ def decode(
         pixels = _bmp(data, channels)
     else:
         with _opened(data, kind) as image:
+            _require_room(image, 0)
             if kind == "PNG":
                 pixels = _png(image, data, channels, 8 * dtype.itemsize)
             elif kind == "JPEG":
@@ -80,21 +93,28 @@ def _gif(image: Any, channels: int, keeps_frames: bool) -> np.ndarray:
         raise ValueError(f"a GIF has 3 channels, not {channels}")
     if not keeps_frames and image.n_frames > 1:
         raise ValueError(f"the GIF has {image.n_frames} frames; use tf.image.decode_gif")
-    frames = np.stack([np.asarray(each.convert("RGB")) for each in ImageSequence.Iterator(image)])
-    return frames if keeps_frames else frames[0]
+    count, frames = image.n_frames, []
+    for frame in ImageSequence.Iterator(image):
+        _require_room(frame, count)  # each time, since a frame can enlarge the canvas
+        frames.append(np.asarray(frame.convert("RGB")))
+    return np.stack(frames) if keeps_frames else frames[0]
 
 
 def _bmp(data: bytes, channels: int) -> np.ndarray:
     """TensorFlow takes the stored bytes as they are, with no palette or masks."""
     start, width, height, bits = struct.unpack_from("<10xi4xii2xH", data.ljust(30, b"\0"))
-    if bits not in (8, 24, 32) or channels not in (0, bits // 8):
+    if bits not in (8, 24, 32) or channels not in (0, bits // 8, 3, 4):
         raise ValueError(f"a BMP of {bits} bits cannot be decoded to {channels} channels")
     count, stride = bits // 8, (width * bits + 31) // 32 * 4
     if width <= 0 or not 0 <= start <= len(data) - stride * abs(height):
         raise ValueError("the BMP image is damaged or compressed")
     rows = np.frombuffer(data, np.uint8, stride * abs(height), start).reshape(-1, stride)
     pixels = rows[:: 1 if height < 0 else -1, : width * count].reshape(-1, width, count)
-    return pixels[..., [2, 1, 0, 3][:count] if count > 1 else [0]]
+    channels = channels or count
+    pixels = pixels[..., ([2, 1, 0, count - 1] if count > 1 else [0] * 4)[:channels]]
+    if channels == 4 > count:
+        pixels[..., 3] = 255
+    return pixels
 
 
 def _png(image: Any, data: bytes, channels: int, bits: int) -> np.ndarray:
@@ -163,6 +183,9 @@ def encode_png(image: Tensor, compression: int) -> Strings:
     def chunk(content: bytes) -> bytes:
         return (len(content) - 4).to_bytes(4) + content + zlib.crc32(content).to_bytes(4)
 
+    if image.ndim > 3:  # TensorFlow 2 takes batches
+        files = [encode_png(each, compression).item() for each in image.flatten(0, -4)]
+        return strings(files).reshape(image.shape[:-3])
     pixels = _pixels(image, (1, 2, 3, 4))
     height, width, channels = pixels.shape
     rows = pixels.astype(pixels.dtype.newbyteorder(">"), "C").reshape(height, -1).view(np.uint8)
@@ -186,3 +209,10 @@ def encode_jpeg(
     if is_metric:
         file.getbuffer()[13] = 2  # the unit in the JFIF header
     return strings(file.getvalue())
+
+
+def encode_jpeg_at(image: Tensor, quality: Tensor) -> Strings:
+    if quality.ndim or not 0 <= quality <= 100:
+        raise ValueError(f"the quality must be one number from 0 to 100, not {quality.tolist()}")
+    options = {"quality": int(quality), "subsampling": 2, "dpi": (300, 300)}
+    return encode_jpeg(image, (1, 3), options.items(), False, "")

@@ -1,6 +1,7 @@
 """Pure kernels that look inside strings."""
 
 import functools
+import math
 import operator
 import re
 from collections.abc import Sequence
@@ -11,7 +12,8 @@ import torch
 from torch import Tensor
 
 from torchtfutil.compat.ir.blocks import Context
-from torchtfutil.compat.kernels.string_values import Strings, elementwise
+from torchtfutil.compat.ir.kernel import Cost, kernel
+from torchtfutil.compat.kernels.string_values import Strings, elementwise, require_bytes
 
 
 def _numbers(context: Context, values: np.ndarray, dtype: str) -> Tensor:
@@ -27,8 +29,13 @@ def _data(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
+def _joined(separator: bytes, *pieces: bytes) -> bytes:
+    require_bytes(sum(map(len, pieces)) + len(separator) * len(pieces))
+    return separator.join(pieces)
+
+
 def add(context: Context, x: Strings, y: Strings) -> Strings:
-    return Strings(elementwise(operator.add, x, y))
+    return Strings(elementwise(functools.partial(_joined, b""), x, y))
 
 
 def equal(context: Context, x: Strings, y: Strings) -> Tensor:
@@ -44,13 +51,15 @@ IN_PLACE_OF = {torch.add: add, torch.eq: equal, torch.ne: not_equal}
 
 
 def join(parts: Sequence[Strings], separator: Strings) -> Strings:
-    return Strings(elementwise(lambda *pieces: separator.item().join(pieces), *parts))
+    return Strings(elementwise(functools.partial(_joined, separator.item()), *parts))
 
 
 def join_axes(x: Strings, axes: Sequence[int], separator: Strings) -> Strings:
     """The first of the axes changes fastest. They stay, with the size 1."""
     rows = np.moveaxis(x.array, axes, range(-1, -1 - len(axes), -1))
-    joined = np.empty(rows.shape[: x.ndim - len(axes)], object)
+    shape = rows.shape[: x.ndim - len(axes)]
+    require_bytes(x.nbytes + x.numel() * len(separator.item()) + 8 * math.prod(shape))
+    joined = np.empty(shape, object)
     for index in np.ndindex(joined.shape):
         joined[index] = separator.item().join(rows[(*index, ...)].flat)
     return Strings(np.expand_dims(joined, tuple(axes)))
@@ -59,6 +68,7 @@ def join_axes(x: Strings, axes: Sequence[int], separator: Strings) -> Strings:
 def as_string(x: Tensor, form: str) -> Strings:
     if x.dtype == torch.bool:
         return Strings(elementwise(lambda value: b"true" if value else b"false", x))
+    require_bytes(x.numel() * sum(map(int, re.findall(r"\d+", form))))  # width and precision
     return Strings(elementwise(lambda value: (form % value).encode(), x))
 
 
@@ -129,15 +139,18 @@ def _compiled(pattern: bytes) -> re.Pattern[str]:
         raise ValueError(f"the pattern {pattern!r} is wrong or not supported: {error}") from None
 
 
+@kernel(cost=Cost.WINDOWED)  # Python's matcher can be slow on a short string
 def regex_replace(x: Strings, pattern: Strings, rewrite: Strings, is_global: bool) -> Strings:
     compiled, template = _compiled(pattern.item()), _text(rewrite.item())
 
     def replaced(data: bytes) -> bytes:
-        last_end = -1
+        last_end, size = -1, len(data)
 
         def filled(match: re.Match[str]) -> str:
-            nonlocal last_end
+            nonlocal last_end, size
             is_skipped, last_end = match.end() == last_end, match.end()  # as RE2 does an empty one
+            size += len(template) + template.count("\\") * len(match[0])
+            require_bytes(size)
             marks = functools.partial(_filled_mark, match)
             return "" if is_skipped else re.sub(r"\\(.?)", marks, template)
 
@@ -150,6 +163,7 @@ def _filled_mark(match: re.Match[str], mark: re.Match[str]) -> str:
     return mark[1] if mark[1] == "\\" else match[int(mark[1])] or ""
 
 
+@kernel(cost=Cost.WINDOWED)
 def regex_full_match(context: Context, x: Strings, pattern: Strings) -> Tensor:
     matches = _compiled(pattern.item()).fullmatch
     return _numbers(context, elementwise(lambda data: bool(matches(_text(data))), x), "bool")

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchtfutil.base.limits import limits
 from torchtfutil.base.structures import TUPLES
-from torchtfutil.compat.ir import dtypes
+from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ir.exposed import names
 
 _MOVERS = names(
@@ -21,6 +22,7 @@ _MOVERS = names(
     "reshape roll split squeeze stack tile transpose unbind unsqueeze where zeros_like"
 )
 _PLAIN_KEYS = (int, slice, type(None), type(...))
+_OVERHEAD = 64  # bytes that Python needs for one more string
 
 
 class _OnlyForNumbers(AttributeError, ValueError):
@@ -138,9 +140,28 @@ def for_caller(value: Any) -> Any:
     return value.array.copy()[()] if isinstance(value, Strings) else value
 
 
+def require_bytes(needed: int, what: str = "strings") -> None:
+    """Call it before the work. No trace can know the size of what is made of strings."""
+    supervisor.spend(supervisor.ARRAY_BYTES, needed)  # for constants, while a file is traced
+    if needed > limits.tensor_bytes:
+        raise ValueError(
+            f"{needed:,} bytes for {what} are over torchtfutil.limits.tensor_bytes, which you can "
+            "raise"
+        )
+
+
 def elementwise(function: Callable[..., Any], *operands: Any) -> np.ndarray:
-    """An object array of `function`'s results. The operands broadcast, and may hold numbers."""
+    """An object array of `function`'s results. The operands broadcast, and may hold numbers.
+
+    Their total is bounded. A `function` whose one result can be far larger than its arguments
+    checks that itself.
+    """
     arrays = [x.array if isinstance(x, Strings) else x.numpy(force=True) for x in operands]
-    together = np.broadcast(*arrays)
-    results = np.fromiter((function(*each) for each in together), object, together.size)
-    return results.reshape(together.shape)
+    arrays = np.broadcast_arrays(*arrays) if len(arrays) > 1 else arrays
+    require_bytes(total := arrays[0].size * _OVERHEAD)
+    results = np.empty(arrays[0].size, object)
+    for index, each in enumerate(zip(*(x.flat for x in arrays), strict=True)):
+        results[index] = result = function(*each)
+        if type(result) is bytes and (total := total + len(result)) > 2**16:
+            require_bytes(total)
+    return results.reshape(arrays[0].shape)

@@ -15,8 +15,8 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from torchtfutil.base.arrays import dtype_name
-from torchtfutil.base.errors import Error, warn
+from torchtfutil.base.arrays import STRING, dtype_name
+from torchtfutil.base.errors import Error, listing, warn
 from torchtfutil.base.files import atomic_write, atomic_writes
 from torchtfutil.base.torch_internals import input_guards, sizes_may_be_one
 from torchtfutil.compat.codegen import identifiers, module_text, standalone
@@ -48,6 +48,11 @@ class _Prepared:
         self.kept = [i for i, x in enumerate(self.signature.inputs) if 0 not in x.shape]
         if not self.kept:
             raise Error(f"{net.name} has no inputs. Load it with the tensors that are to be fed.")
+        if texts := [each.name for side in self.signature for each in side if each.dtype == STRING]:
+            raise Error(
+                f"{net.name} has strings at {listing(texts)}, which no export can hold. Load it "
+                "with inputs after its decoders and outputs before its encoders."
+            )
         self.source, self.is_random, makes_groups = None, False, False
         if isinstance(net.module, TracedModule):
             graph = standalone.make(net.module, job.kwargs, job.exposed, folds_weights)

@@ -79,17 +79,6 @@ def refuse_sparse(structure: Any, user: str) -> None:
         supervisor.unsupported(f"a sparse tensor in {user} (tf.sparse.to_dense makes it dense)")
 
 
-def sparse_kinds(rank: int, dtype: dtypes.DType) -> list[tuple[shapes.Shape, dtypes.DType]]:
-    return [((None, rank), dtypes.int64), ((None,), dtype), ((rank,), dtypes.int64)]
-
-
-def row_coordinates(lengths: list[int], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """The indices and the dense shape of rows that have these lengths."""
-    longest = max(lengths, default=0)
-    inside = torch.arange(longest) < torch.tensor(lengths, dtype=torch.int64)[:, None]
-    return inside.nonzero().to(device), torch.tensor([len(lengths), longest], device=device)
-
-
 def _placed(x: torch.Tensor, indices: torch.Tensor, values: torch.Tensor, validates: bool) -> Any:
     if validates and (rows := indices.tolist()) != list(map(list, sorted(set(map(tuple, rows))))):
         raise ValueError("the indices of a sparse tensor repeat, or are out of order")

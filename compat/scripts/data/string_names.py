@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchtfutil.compat.graphs import decoding_ops, picture_ops, string_ops
+from torchtfutil.compat.graphs.example_ops import row_coordinates, sparse_kinds
 from torchtfutil.compat.graphs.string_ops import as_strings, one_string
 from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ir.blocks import Context
@@ -13,8 +14,6 @@ from torchtfutil.compat.kernels.string_values import Strings, strings
 from torchtfutil.compat.ops.registry import either
 from torchtfutil.compat.scripts.data.sparse_tensors import (
     SparseTensor,
-    row_coordinates,
-    sparse_kinds,
 )
 from torchtfutil.compat.scripts.graph.entry_points import entry_point
 from torchtfutil.compat.scripts.program_names import offer, program

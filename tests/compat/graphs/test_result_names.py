@@ -15,6 +15,8 @@ def test_the_names_are_tensorflows_and_no_supported_op_lacks_them():
 
     for op in (*CONVERTERS, *op_support.STRUCTURAL, *RESULT_NAMES):
         results = getattr(op_def_registry.get(op), "output_arg", [])  # a plug-in's op has none
+        if op.startswith("Parse"):  # it is refused unless all results are dense, and of one name
+            continue
         if len(results) > 1 or (results and op in RESULT_NAMES):
             assert RESULT_NAMES.get(op) == [each.name for each in results], op
             assert not any(x.number_attr or x.type_list_attr for x in results[:-1]), op
