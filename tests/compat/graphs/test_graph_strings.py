@@ -301,3 +301,21 @@ def test_what_strings_grow_to_is_bounded(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(tfutil.limits, "tensor_bytes", 2**20)
     with pytest.raises(tfutil.Error, match=r"limits\.tensor_bytes"):
         parity(tmp_path, build).run(data)
+
+
+@pytest.mark.parametrize("as_functions", [False, True])
+def test_codecs_inside_loops(tmp_path, as_functions):
+    def build(tf, x):
+        def resized(file):
+            image = branching_decoder(tf, file) if not as_functions else tf.io.decode_image(file, 3)
+            return tf.image.resize_nearest_neighbor(image[None], [4, 5])[0]
+
+        def both(x):
+            images = tf.map_fn(resized, x, tf.uint8)
+            return images, tf.map_fn(lambda y: tf.raw_ops.EncodePng(image=y), images, tf.string)
+
+        return tf.function(both, autograph=False)(x) if as_functions else both(x)
+
+    net = parity(tmp_path, build, [PNG, BMP, encoded(PIXELS[:5], "PNG")], shape=[None], then=pixels_of)
+    assert net.run([BMP] * 3, minibatch_size=2)[1].shape == (3,)
+    assert tfutil.load_graph(tmp_path / "graph.pb", outputs=net.output_names).input_names == ["x"]
