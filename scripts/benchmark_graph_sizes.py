@@ -1,0 +1,234 @@
+"""How time and memory grow with the size of a graph. Linux and macOS only.
+
+    python scripts/benchmark_graph_sizes.py [CASE ...] [--sizes 2000 20000] [--named]
+
+Each case and size runs in a fresh process. Times are the processor's, and the best of `--repeats`.
+Memory is the growth of the process's peak. It fails if either grows 1.2 times as fast as the size.
+"""
+
+import argparse
+import contextlib
+import io
+import itertools
+import multiprocessing
+import resource
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from tensorboard.compat.proto.attr_value_pb2 import AttrValue
+from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
+from tensorboard.compat.proto.variable_pb2 import VariableDef
+
+import torchtfutil as tfutil
+from torchtfutil.compat.graphs.node_tensors import write_tensor
+from torchtfutil.compat.graphs.nodes import BOOL, FLOAT, STRING, shape_attr, type_attr
+
+ALLOWANCE = 1.2
+X = np.full([2, 3], 0.5, np.float32)
+WEIGHTS = np.eye(3, dtype=np.float32)
+
+
+class Sketch:
+    """A graph with the input `x`, and the values of its variables."""
+
+    def __init__(self):
+        self.meta, self.values = MetaGraphDef(), {}
+        self.meta.graph_def.versions.producer = 134
+        self.add("x", "Placeholder", dtype=type_attr(FLOAT), shape=shape_attr((None, 3)))
+
+    def add(self, name, op, *inputs, **attrs):
+        typed = attrs if "dtype" in attrs else {"T": type_attr(FLOAT), **attrs}
+        self.meta.graph_def.node.add(name=name, op=op, input=inputs, attr=typed)
+        return name
+
+    def constant(self, name, value, code=FLOAT):
+        held = AttrValue()
+        write_tensor(held.tensor, np.asarray(value, object if code == STRING else "f"), code)
+        return self.add(name, "Const", dtype=type_attr(code), value=held)
+
+    def variable(self, name, value, *collections):
+        self.values[name] = value
+        self.add(name, "VariableV2", dtype=type_attr(FLOAT), shape=shape_attr(value.shape))
+        self.add(f"{name}/Assign", "Assign", name, self.constant(f"{name}/start", value))
+        record = VariableDef(variable_name=f"{name}:0", initializer_name=f"{name}/Assign")
+        for key in ("variables", *collections):
+            self.meta.collection_def[key].bytes_list.value.append(record.SerializeToString())
+        return self.add(f"{name}/read", "Identity", name)
+
+    def write(self, folder, end):
+        """The end becomes the output `y`."""
+        self.add("y", "Identity", end)
+        if self.values:
+            tfutil.save_checkpoint_vars(self.values, folder / "graph")
+        path = folder / ("graph.meta" if self.values else "graph.pb")
+        path.write_bytes((self.meta if self.values else self.meta.graph_def).SerializeToString())
+        return path
+
+
+# Each case adds about `size` nodes to the sketch, and gives the last.
+
+
+def chain(sketch, size):
+    y = "x"
+    for i in range(size):
+        y = sketch.add(f"step_{i}", ("Tanh", "Neg")[i % 2], y)
+    return y
+
+
+def fan(sketch, size):
+    arms = [sketch.add(f"arm_{i}", "Tanh", "x") for i in range(size // 2)]
+    ends = [sketch.add(f"{arm}/end", "Identity", arm) for arm in arms]
+    return sketch.add("sum", "AddN", *ends, N=AttrValue(i=len(ends)))
+
+
+def frozen_weights(sketch, size):
+    y = "x"
+    for i in range(size // 4):
+        w = sketch.add(f"dense_{i}/w/read", "Identity", sketch.constant(f"dense_{i}/w", WEIGHTS))
+        y = sketch.add(f"dense_{i}/MatMul", "MatMul", y, sketch.add(f"dense_{i}/Neg", "Neg", w))
+    return y
+
+
+def variables(sketch, size):
+    """Each layer has weights and a moving average, with initializers, an update and a Saver."""
+    y = "x"
+    for i in range(size // 14):
+        w = sketch.variable(f"layer_{i}/w", WEIGHTS, "trainable_variables")
+        mean = sketch.variable(f"layer_{i}/mean", WEIGHTS[0])
+        y = sketch.add(f"layer_{i}/Sub", "Sub", sketch.add(f"layer_{i}/dot", "MatMul", y, w), mean)
+        step = sketch.add(f"layer_{i}/step", "Tanh", mean)
+        update = sketch.add(f"layer_{i}/update", "AssignSub", f"layer_{i}/mean", step)
+        sketch.meta.collection_def["update_ops"].node_list.value.append(update)
+    keys = [name.encode() for name in sketch.values]
+    texts = {"file": b"model", "keys": keys, "slices": [b""] * len(keys)}
+    given = [sketch.constant(f"save/{name}", each, STRING) for name, each in texts.items()]
+    sketch.add("save/read", "RestoreV2", *given, dtypes=AttrValue(list={"type": [1] * len(keys)}))
+    for i, name in enumerate(sketch.values):
+        sketch.add(f"save/Assign_{i}", "Assign", name, f"save/read:{i}")
+    return y
+
+
+def conditions(sketch, size):
+    """Each asks about the data, so that both of its branches are kept."""
+    y, zero = "x", sketch.constant("zero", 0)
+    axes = AttrValue(tensor={"dtype": 3, "tensor_shape": {"dim": [{"size": 2}]}, "int_val": [0, 1]})
+    sketch.add("axes", "Const", dtype=type_attr(3), value=axes)
+    for i in range(size // 6):
+        test = sketch.add(f"if_{i}/test", "Less", sketch.add(f"if_{i}/sum", "Sum", y, "axes"), zero)
+        switch = sketch.add(f"if_{i}/Switch", "Switch", y, test)
+        sides = [sketch.add(f"if_{i}/Neg", "Neg", switch)]
+        sides.append(sketch.add(f"if_{i}/Tanh", "Tanh", f"{switch}:1"))
+        y = sketch.add(f"if_{i}/Merge", "Merge", *sides, N=AttrValue(i=2))
+    return y
+
+
+def training_flag(sketch, size):
+    """Conditions as batch norms and dropout have them, which all ask about one keyword."""
+    y = "x"
+    flag = sketch.add("is_training", "Placeholder", dtype=type_attr(BOOL), shape=shape_attr(()))
+    for i in range(size // 4):
+        switch = sketch.add(f"if_{i}/Switch", "Switch", y, flag)
+        sides = [sketch.add(f"if_{i}/Neg", "Neg", switch)]
+        sides.append(sketch.add(f"if_{i}/Tanh", "Tanh", f"{switch}:1"))
+        y = sketch.add(f"if_{i}/Merge", "Merge", *sides, N=AttrValue(i=2))
+    return y
+
+
+def calls(sketch, size):
+    """The size is that after the calls have been replaced."""
+    function, typed = sketch.meta.graph_def.library.function.add(), {"T": type_attr(FLOAT)}
+    function.signature.name, function.ret["b"] = "layer", "Neg:y:0"
+    function.signature.input_arg.add(name="a", type=FLOAT)
+    function.signature.output_arg.add(name="b", type=FLOAT)
+    function.node_def.add(name="Tanh", op="Tanh", input=["a"], attr=typed)
+    function.node_def.add(name="Neg", op="Neg", input=["Tanh:y:0"], attr=typed)
+    y = "x"
+    for i in range(size // 3):
+        y = sketch.add(f"PartitionedCall_{i}", "PartitionedCall", y, f={"func": {"name": "layer"}})
+    return y
+
+
+CASES = {
+    each.__name__: each
+    for each in (chain, fan, frozen_weights, variables, conditions, training_flag, calls)
+}
+
+
+def write(case, size, folder):
+    sketch = Sketch()
+    return sketch.write(Path(tempfile.mkdtemp(dir=folder)), CASES[case](sketch, size))
+
+
+def stages(path, named):
+    """Does each stage, and then yields its name."""
+    net = tfutil.load_graph(path, device="cpu", **{"inputs": "x", "outputs": "y"} if named else {})
+    yield "load"
+    net.run(X)
+    yield "first run"
+    net.run(X)
+    yield "later run"
+    net.get_output_for(torch.tensor(X, requires_grad=True)).sum().backward()
+    yield "gradient"
+    with contextlib.redirect_stdout(io.StringIO()):
+        net.print_layers()
+    yield "print_layers"
+
+
+def peak_mib():
+    unit = 2**20 if sys.platform == "darwin" else 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
+
+
+def measure(path, tiny, named):
+    list(stages(tiny, named))  # imports, and whatever else is done once
+    found, start, peak = {}, time.process_time(), peak_mib()
+    for stage in stages(path, named):
+        found[f"{stage}, s"], start = time.process_time() - start, time.process_time()
+        if stage == "load":
+            found["load, MiB"] = peak_mib() - peak
+    return found | {"all, MiB": peak_mib() - peak}
+
+
+def in_fresh_process(function, *args):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(function, args)
+
+
+def report(case, sizes, results):
+    """Prints the figures and their ratios. Returns how many of those are too high."""
+    failures, growths = 0, [b / a for a, b in itertools.pairwise(sizes)]
+    print(f"{case:20}" + "".join(f"{size:10,}" for size in sizes) + "    ratios")
+    for title in results[0][0]:
+        best = [min(each[title] for each in repeats) for repeats in results]
+        ratios = [b / max(a, 1e-9) for a, b in itertools.pairwise(best)]
+        fails = any(x > ALLOWANCE * growth for x, growth in zip(ratios, growths, strict=True))
+        figures = "".join(f"{x:10.3f}" for x in best) + "".join(f"{x:10.1f}" for x in ratios)
+        print(f"  {title:18}{figures}{'  TOO HIGH' * fails}", flush=True)
+        failures += fails
+    return failures
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--sizes", type=int, nargs="+", default=[2000, 20_000])
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--named", action="store_true", help="name the input and the output")
+    args, failures = parser.parse_args(), 0
+    for case in args.cases or CASES:
+        with tempfile.TemporaryDirectory() as folder:
+            tiny, *paths = (in_fresh_process(write, case, n, folder) for n in (50, *args.sizes))
+            results = [
+                [in_fresh_process(measure, path, tiny, args.named) for _ in range(args.repeats)]
+                for path in paths
+            ]
+        failures += report(case, args.sizes, results)
+    sys.exit(failures > 0)
+
+
+if __name__ == "__main__":
+    main()
