@@ -4,7 +4,7 @@ import builtins
 import itertools
 import keyword
 import re
-from collections.abc import Container
+from collections.abc import Iterable, Iterator
 
 from torch import fx, nn
 
@@ -34,10 +34,23 @@ def _allowed(name: str) -> str:
     return f"{name}_" if name in _RESERVED else name
 
 
-def unused(name: str, taken: Container[str]) -> str:
-    joint = "_" if name[-1].isdigit() else ""
-    numbered = (f"{name}{joint}{number}" for number in itertools.count(2))
-    return next(x for x in itertools.chain([name], numbered) if x not in taken and x == _allowed(x))
+class Namespace:
+    """Hands out `name`, then `name2`, `name3` and so on: the first that is not in use."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._asked = {name: name for name in taken}  # for each name in use, the one asked for
+        self._untried: dict[str, Iterator[str]] = {}
+
+    def take(self, name: str) -> str:
+        joint = "_" if name[-1].isdigit() else ""
+        numbered = (f"{name}{joint}{number}" for number in itertools.count(2))
+        untried = self._untried.setdefault(name, itertools.chain([name], numbered))
+        found = next(x for x in untried if x not in self._asked and x == _allowed(x))
+        self._asked[found] = name
+        return found
+
+    def release(self, name: str) -> None:
+        self._untried.pop(self._asked.pop(name), None)
 
 
 def prose(text: str) -> str:

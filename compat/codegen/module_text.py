@@ -67,18 +67,17 @@ class _Writer:
         self.network, self.outline = network, Outline(network)
         self.name = identifiers.class_name(network.name)
         self.weights: dict[str, torch.Tensor] = {}
-        self.members: list[str] = []
+        self.members = identifiers.Namespace()
         self.names: dict[str, str] = {}  # of the values in the network's own `forward`
 
     def source(self, kwargs: Mapping[str, Any]) -> ModuleText:
-        outline, inputs = self.outline, dict[str, str]()
+        outline, inputs, parameters = self.outline, dict[str, str](), identifiers.Namespace()
         for name, node in self.network.inputs:
-            key = outline.speller.keys[node]
-            inputs[key] = identifiers.unused(identifiers.identifier(name), inputs.values())
-        held, declarations = self._declare(outline.shared, "", "")
-        self.members += [name.removeprefix("self.") for name in held.values()]
+            inputs[outline.speller.keys[node]] = parameters.take(identifiers.identifier(name))
+        held, declarations = self._declare(outline.shared, "", "", self.members)
         self.names |= inputs | held
-        modules = {each: self._member(each) for each in outline.sections if each.owned}
+        layers = (each for each in outline.sections if each.owned)
+        modules = {each: self.members.take(identifiers.identifier(each.scope)) for each in layers}
         steps = [step for each in outline.sections for step in self._steps(each, modules.get(each))]
         is_tuple = self.network.returns_tuple
         result = ast.Tuple(list(outline.results)) if is_tuple else outline.results[0]
@@ -105,12 +104,8 @@ class _Writer:
         lines += [f"Fixed {name}={value!r:.60}" for name, value in kwargs.items()]
         return "\n".join(map(identifiers.prose, lines))
 
-    def _member(self, section: Section) -> str:
-        self.members.append(identifiers.unused(identifiers.identifier(section.scope), self.members))
-        return self.members[-1]
-
     def _declare(
-        self, keys: Sequence[str], scope: str, prefix: str
+        self, keys: Sequence[str], scope: str, prefix: str, members: identifiers.Namespace
     ) -> tuple[dict[str, str], list[str]]:
         """The attribute for each of these weights, and the lines that create them."""
         names: dict[str, str] = {}
@@ -118,7 +113,7 @@ class _Writer:
         for key in keys:
             held = self.outline.stored[key]
             name = identifiers.identifier(f"{held.layer}/{held.name}".removeprefix(f"{scope}/"))
-            names[key] = name = identifiers.unused(name, names.values())
+            names[key] = name = members.take(name)
             self.weights[prefix + name] = held.value.clone(memory_format=torch.contiguous_format)
             lines.append(_declaration(name, held))
         return {key: f"self.{name}" for key, name in names.items()}, lines
@@ -144,22 +139,23 @@ class _Writer:
         for section, member in modules.items():
             alike.setdefault(self._layer_body(section, member), []).append(section)
         names: dict[Section, str] = {}
-        texts = []
+        texts, classes = [], identifiers.Namespace([self.name])
         for body, sections in alike.items():
             scopes = [each.scope for each in sections]
             title = scopes[0] if len(scopes) == 1 else scopes[0].rpartition("/")[2].rstrip(_DIGITS)
-            name = identifiers.unused(identifiers.class_name(title), [self.name, *names.values()])
+            name = classes.take(identifiers.class_name(title))
             names |= dict.fromkeys(sections, name)
             texts.append(_class(name, ", ".join(scopes), body))
         return names, texts
 
     def _layer_body(self, section: Section, member: str) -> str:
         taken, given = self._ends(section)
-        names, declarations = self._declare(section.owned, section.scope, f"{member}.")
+        members, parameters = identifiers.Namespace(), identifiers.Namespace()
+        names, declarations = self._declare(section.owned, section.scope, f"{member}.", members)
         for key in taken:
             is_main = key == taken[0] and key not in self.outline.stored
             name = "x" if is_main else self.names[key].removeprefix("self.")
-            names[key] = identifiers.unused(name, names.values())
+            names[key] = parameters.take(name)
         steps = [_Step([key], x) for key, x in section.statements.items()]
         result = ast.parse(", ".join(given) or "None", mode="eval").body
         return _body(declarations, self._forward(taken, steps, result, names, is_layer=True))
@@ -183,18 +179,21 @@ class _Writer:
         reads = [self.outline.reads([x]) for x in (*(step.expression for step in steps), result)]
         last_use = {key: index for index, keys in enumerate(reads) for key in keys}
         lines = [f"def forward({', '.join(['self', *(names[key] for key in parameters)])}):"]
-        live = set(parameters)
+        live, latest = identifiers.Namespace(names[key] for key in parameters), parameters
+        own = {*parameters, *(key for step in steps for key in step.targets)}
         for index, step in enumerate(steps):
             value = text(step.expression)
-            live = {key for key in live if last_use.get(key, -1) > index}
+            for key in own.intersection([*reads[index], *latest]):
+                if last_use.get(key, index) == index:
+                    live.release(names[key])
+            latest = step.targets
             for key in step.targets:
                 lasts = last_use.get(key, index) > index + 1
                 if is_layer:
                     name = self._local_name(key, reads[index], names)
                 else:
                     name = self._outer_name(key, lasts)
-                names[key] = identifiers.unused(name, [names[each] for each in live])
-                live.add(key)
+                names[key] = live.take(name)
             targets = f"{', '.join(names[key] for key in step.targets)} = " * bool(step.targets)
             comment = f"  # {identifiers.prose(step.comment)}" * bool(step.comment)
             lines.append(f"    {targets}{value}{comment}")
@@ -206,7 +205,7 @@ class _Writer:
         """A value that is needed later than the next line is named after its layer."""
         if "dtype" not in self.outline.nodes[key].meta:
             return "size" if self.outline.nodes[key].target in (min, max) else "y"
-        scope = self.outline.section_of(key).scope
+        scope = self.outline.scopes[key]
         return identifiers.identifier(scope.rpartition("/")[2], "y") if lasts else "x"
 
     def _local_name(self, key: str, reads: list[str], names: dict[str, str]) -> str:

@@ -44,13 +44,11 @@ class Outline:
         for section in self.sections:
             self._inline(section, uses)
         self.uses = Counter(self.reads(self._expressions()))
+        self.scopes = {key: each.scope for each in self.sections for key in each.statements}
 
     def reads(self, expressions: Iterable[ast.expr]) -> list[str]:
         """In the order of the text."""
         return [name for each in expressions for name in _names(each) if name in self.nodes]
-
-    def section_of(self, key: str) -> Section:
-        return next(each for each in self.sections if key in each.statements)
 
     def _expressions(self) -> list[ast.expr]:
         return [x for each in self.sections for x in each.statements.values()] + self.results

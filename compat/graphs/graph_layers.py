@@ -1,5 +1,6 @@
 """The layers of a graph, found from its scopes."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
@@ -15,6 +16,7 @@ from torchtfutil.network import probes
 from torchtfutil.network.body import Layer, Template
 
 _SILENT = ("Identity", "Merge")  # these never make a layer by themselves
+_MOST_CARRIED = 100  # variables in one sum, such as a regularizer's; the rest get their own rows
 
 
 def find_layers(
@@ -72,6 +74,8 @@ def _weights_of_activations(function: GraphFunction, steps: set[str]) -> dict[st
             waiting[node.name] = names
         if node.name in inputs or node.op in RANDOM or any(each in found for each in before):
             found[node.name] = list(names)
+        elif node.op in VARIABLES:
+            carried[node.name] = {node.name: None}
         else:
-            carried[node.name] = {node.name: None} if node.op in VARIABLES else names
+            carried[node.name] = dict.fromkeys(itertools.islice(names, _MOST_CARRIED))
     return found

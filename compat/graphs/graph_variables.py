@@ -39,7 +39,8 @@ def restored_from(file: GraphFile, graph: Graph) -> dict[str, Place]:
         if reader.op in ("Restore", "RestoreSlice", "RestoreV2"):
             for ref in reader.inputs[1:3]:
                 texts[ref] = texts.get(ref) or node_tensors.constant_texts(graph, ref)
-            listed = [texts[ref][value.output :] or [""] for ref in reader.inputs[1:3]]
+            own = slice(value.output, value.output + 1)
+            listed = [texts[ref][own] or [""] for ref in reader.inputs[1:3]]
             key, part, *_ = (each[0] for each in [*listed, [""], [""]])
             found.setdefault(variable.node, (key, part))
     return found

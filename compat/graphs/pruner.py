@@ -138,7 +138,7 @@ class Pruning:
             node.attrs = {"dtype": node.attrs["dtype"], "shape": shape_attr(value.shape)}
             node.attrs["shared_name"], node.inputs = AttrValue(s=name.encode()), []
         is_float = {n for n in values if self.needed[n].attr("dtype") in nodes.FLOATS}
-        self.extract.trainables = [name for name in self.graph if name in is_float & trained]
+        self.extract.trainables = [n for n in self.graph if n in is_float and n in trained]
         return values
 
     def _addition(self, name: str) -> list[Node]:

@@ -76,7 +76,9 @@ def join(node: fx.Node, inner: fx.Node, second: fx.Node) -> fx.Node | None:
     if not calls(inner, bands.transform):
         return None
     x, first = arguments(inner)
-    return insert(node, bands.transform, x, _merged(node, *_steps(first), *_steps(second)))
+    if len(steps := (*_steps(first), *_steps(second))) > edits.REACH:
+        return None
+    return insert(node, bands.transform, x, _merged(node, *steps))
 
 
 @rules.on(value_kernels.size_of)
@@ -108,7 +110,9 @@ def into_previous_layer(node: fx.Node, layer: fx.Node, maps: fx.Node) -> fx.Node
     if not feeds_one(layer, *banded_convolution.LAYERS):
         return None
     *others, after = arguments(layer)
-    return insert(node, layer.target, *others, _merged(node, *_steps(after), *_steps(maps)))
+    if len(steps := (*_steps(after), *_steps(maps))) > edits.REACH:
+        return None
+    return insert(node, layer.target, *others, _merged(node, *steps))
 
 
 @absorbing_rules.on(*banded_convolution.LAYERS)

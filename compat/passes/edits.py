@@ -19,6 +19,9 @@ from torchtfutil.compat.kernels import shape_kernels, value_kernels
 #: Is given a node and its arguments. Returns a node of equal value, or None to leave it.
 Rule = Callable[..., fx.Node | None]
 
+#: How many nodes a rule may gather or look through. More would make a long chain cost its square.
+REACH = 32
+
 _LITERALS = (fx.Node, int, float, str, type(None), type(...), slice, torch.dtype)
 _INHERITED = ("path", "line", "dtype", "shape", "need", "device")
 

@@ -19,6 +19,9 @@ from torchtfutil.compat.ir.kernel import Cost, kernel_of
 from torchtfutil.compat.kernels import value_kernels
 from torchtfutil.compat.passes import edits, kernel_choice
 
+# Each part has its own copy of all that it needs. Parts that share a long chain would multiply it.
+_MOST_COPIES = 4
+
 
 @dataclass
 class _Kept:
@@ -103,10 +106,15 @@ def fold(graph: fx.Graph, context: Context, state_of: Callable[[torch.Tensor], H
             is_work = node.op == "call_function" and kernel_of(node).cost != Cost.FREE
             if is_work or not costly.isdisjoint(node.all_input_nodes):
                 costly.add(node)
-    roots = [node for node in formulas if node in costly and node.users.keys() - formulas.keys()]
-    if not roots:
+    parts: dict[fx.Node, _Part] = {}
+    room = _MOST_COPIES * len(graph.nodes)
+    for node in formulas:
+        if room > 0 and node in costly and any(user not in formulas for user in node.users):
+            parts[node] = _Part(node, formulas[node])
+            room -= len(parts[node].block.graph.nodes)
+    if not (roots := list(parts)):
         return
-    folded = Folded([_Part(root, formulas[root]) for root in roots], state_of)
+    folded = Folded(list(parts.values()), state_of)
     values = edits.insert_first(graph, operator.call, folded, context_of(graph))
     for index, root in enumerate(roots):
         root.replace_all_uses_with(edits.insert(root, operator.getitem, values, index))

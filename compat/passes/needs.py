@@ -16,7 +16,7 @@ from torchtfutil.compat.ir.fx_nodes import arguments, calls, context_of
 from torchtfutil.compat.ir.kernel import Continuity, kernel_of
 from torchtfutil.compat.kernels import control_kernels, math_kernels, value_kernels
 from torchtfutil.compat.kernels.autograd_kernels import custom_gradient
-from torchtfutil.compat.passes.edits import Need, either_order, number
+from torchtfutil.compat.passes.edits import REACH, Need, either_order, number
 
 _ORDERINGS = (torch.lt, torch.le, torch.gt, torch.ge)
 
@@ -138,7 +138,9 @@ def _is_norm(value: Any) -> bool:
     zeros exact: see `winograd.suits_image` and `affine.merge`.
     """
     rising = (math_kernels.sqrt, torch.add, torch.mul, torch.div, math_kernels.maximum)
-    while _rearranges(value) or calls(value, *rising):
+    for _ in range(REACH):
+        if not (_rearranges(value) or calls(value, *rising)):
+            break
         operands = [x for x in value.all_input_nodes if x is not context_of(value.graph)]
         varying = [x for x in operands if number(x) is None]
         is_negative = any((number(x) or 0) < 0 for x in value.args)

@@ -1,5 +1,6 @@
 """Fewer trips through a large image, on a CPU and without autograd."""
 
+import itertools
 import math
 import operator
 from typing import Any
@@ -23,7 +24,7 @@ _SAMPLE = (1, 2, 3)
 @rules.on(math_kernels.mean, torch.sub)
 def reuse_twin(node: fx.Node, x: Any, *args: Any) -> fx.Node | None:
     """`tf.math.reduce_std` takes the mean again, and subtracts it again."""
-    users = x.users if isinstance(x, fx.Node) else ()
+    users = itertools.islice(x.users, edits.REACH) if isinstance(x, fx.Node) else ()
     twins = (each for each in users if calls(each, node.target) and each.args == node.args)
     return next((each for each in twins if each < node), None)
 

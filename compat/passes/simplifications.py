@@ -41,7 +41,9 @@ def drop_round_trip(node: fx.Node, x: Any, sizes: Any) -> fx.Node | None:
     shape = dims(node)
     if not shape or shape.count(None) > 1 or 0 in shape or (None in shape and -1 not in sizes):
         return None
-    while dims(x) != shape and only_reshapes(x):
+    for _ in range(edits.REACH):
+        if dims(x) == shape or not only_reshapes(x):
+            break
         x = x.args[0]
     return x if dims(x) == shape else None
 

@@ -1,5 +1,8 @@
 """Slash-separated names, made unique the way TensorFlow does it."""
 
+from collections import ChainMap
+from collections.abc import MutableMapping
+
 
 def join_path(*parts: str) -> str:
     return "/".join(part for part in parts if part)
@@ -17,8 +20,8 @@ def enclosing_scopes(path: str) -> list[str]:
 class UniqueNames:
     """Hands out `name`, then `name_1`, `name_2` and so on, as TensorFlow's graphs do."""
 
-    def __init__(self, uses: dict[str, int] | None = None) -> None:
-        self._uses = uses or {}
+    def __init__(self, uses: MutableMapping[str, int] | None = None) -> None:
+        self._uses = {} if uses is None else uses
 
     def take(self, name: str) -> str:
         # TensorFlow compares names without regard to case.
@@ -32,7 +35,8 @@ class UniqueNames:
         return f"{name}_{count}"
 
     def copy(self) -> "UniqueNames":
-        return UniqueNames(dict(self._uses))
+        """It reads through to this one, which must hand out no name while the copy is in use."""
+        return UniqueNames(ChainMap({}, self._uses))
 
 
 def without_output_index(name: str) -> str:

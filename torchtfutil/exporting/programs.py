@@ -170,7 +170,7 @@ def write_onnx(job: Job) -> ExportReport:
     inputs, outputs = prepared.input_names(), [y.name for y in prepared.signature.outputs]
     names: list[str] = []
     for name in [*inputs, *outputs]:
-        names.append(name if name not in names else identifiers.unused(name, names))
+        names.append(name if name not in names else identifiers.Namespace(names).take(name))
     with _explained(job, "onnx"):
         module = prepared.module()
         program = prepared.program(module)
