@@ -1,6 +1,6 @@
 """One call of a network, here and in real TensorFlow."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from torchtfutil.base import modes
 from torchtfutil.base.arrays import to_numpy
 from torchtfutil.base.errors import Error
 from torchtfutil.compat.graphs.graph_module import GraphModule
+from torchtfutil.compat.kernels.string_values import for_caller
 from torchtfutil.compat.oracle.graph_session import GraphSession
 from torchtfutil.compat.oracle.source_session import SourceSession
 from torchtfutil.compat.runtime.traced_module import observer
@@ -28,13 +29,18 @@ class Comparison:
 
 
 def compare(
-    net: Network, inputs: Sequence[np.ndarray], kwargs: Mapping[str, Any], seed: int
+    net: Network,
+    inputs: Sequence[np.ndarray],
+    kwargs: Mapping[str, Any],
+    seed: int,
+    decode: Callable[[bytes], np.ndarray | None],
 ) -> Comparison:
+    """`decode` gives the pixels or samples of a file, which two encoders may pack differently."""
     start = {name: to_numpy(variable) for name, variable in net.vars.items()}
     steps: dict[str, np.ndarray] = {}
 
     def keep(path: str, value: torch.Tensor) -> None:
-        steps[path] = to_numpy(value)
+        steps[path] = to_numpy(value) if torch.is_tensor(value) else for_caller(value)
 
     for watcher in (keep, None):
         torch.manual_seed(seed)
@@ -56,10 +62,19 @@ def compare(
             f"The installed TensorFlow cannot run {net.name}, so there is nothing to compare with "
             f"({type(error).__name__}: {reason})."
         ) from error
+
+    def apart(ours: Any, theirs: Any) -> float:
+        if not isinstance(ours, bytes) and ours.dtype != object:
+            return difference(ours, theirs)
+        a, b = np.array(ours, object), np.array(theirs, object)
+        files = ((decode(x), decode(y)) for x, y in zip(a.flat, b.flat, strict=False) if x != y)
+        found = (np.inf if x is None or y is None else difference(x, y) for x, y in files)
+        return max(found, default=0) if a.shape == b.shape else np.inf
+
     ends = zip(net.output_names, outputs, expected, strict=True)
     return Comparison(
-        [(name, difference(ours, theirs)) for name, ours, theirs in ends],
-        {path: difference(ours, layers[path]) for path, ours in steps.items() if path in layers},
+        [(name, apart(ours, theirs)) for name, ours, theirs in ends],
+        {path: apart(ours, layers[path]) for path, ours in steps.items() if path in layers},
     )
 
 
@@ -73,4 +88,7 @@ def difference(ours: np.ndarray, theirs: Any) -> float:
     if not (is_alike and np.isfinite(a[finite]).all()):
         return np.inf
     largest = np.abs(a[finite] - b[finite]).max(initial=0)
+    if largest == 1 and ours.dtype == np.uint8:
+        # Any noise tips some levels over. Their share tells how far apart the unrounded values are.
+        largest = np.abs(a - b).mean()
     return float(largest / (np.abs(b[finite]).max(initial=0) or 1))

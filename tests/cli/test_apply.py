@@ -1,16 +1,19 @@
 """How `apply` pairs its files, finds their range, and keeps from spoiling a picture."""
 
+import tracemalloc
+import wave
 from pathlib import Path
 
 import numpy as np
 import pytest
-from graph_support import constant, node, placeholder, text_graph
+from graph_support import constant, encoded, exported, node, placeholder, served, text_graph
 from PIL import Image
 
 import torchtfutil as tfutil
 from torchtfutil.cli import input_groups, value_ranges
 from torchtfutil.cli.apply import apply
 from torchtfutil.cli.value_ranges import BYTES, SIGNED, UNIT
+from torchtfutil.compat.kernels import picture_codecs
 from torchtfutil.gan import data
 
 PIXELS = np.random.RandomState(0).randint(256, size=[12, 16, 3]).astype(np.uint8)
@@ -123,6 +126,7 @@ def scrambled(x):
 def test_a_range_is_taken_only_if_the_output_bears_it_out(function, last_op, expected):
     card = value_ranges.card(24, 33, 3) / 255
     outputs = {(a, b): function(card * (b - a) + a) for a, b in value_ranges.choices(last_op)}
+    outputs = {span: value_ranges.Sample.of(y) for span, y in outputs.items()}
     assert value_ranges.find(outputs, (24, 33), None, last_op) == expected
 
 
@@ -212,3 +216,76 @@ def test_apply_and_train_read_alike_and_name_what_they_leave_out(tmp_path):
     for index in range(4):
         np.testing.assert_array_equal(picture(f"out/{index}.png"), frames[0])
         np.testing.assert_array_equal(images.read(index).transpose(1, 2, 0), frames[0])
+
+
+def test_a_large_picture_is_never_copied_to_float64(tmp_path, command):
+    """NumPy's arrays are counted, and torch's are not: the pixels, the input and the output."""
+    model = text_graph(tmp_path, placeholder("x", *IMAGE), node("y", "Identity", "x"))
+    large = np.tile(PIXELS, [100, 75, 1])
+    Image.fromarray(large).save("large.bmp")
+    command("apply", model, "photo.png", "--out", "out")  # which imports all that is needed
+    tracemalloc.start()
+    try:
+        command("apply", model, "large.bmp", "--out", "out")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 3 * 4 * large.size
+    np.testing.assert_array_equal(picture("out/large.png"), large)
+
+
+def test_a_served_model_gets_and_gives_files(tmp_path, command):
+    args = ["apply", served(tmp_path), "photo.png", "--out", "out", "--input", "text", "--output"]
+    for output in ("answer", "image", "pixels"):
+        assert "Wrote 1 file" in command(*args, output)
+        np.testing.assert_array_equal(picture("out/photo.png"), PIXELS[..., ::-1])
+        Path("out/photo.png").unlink()
+    command(*args, "answer", "--resize", error="decodes the files itself")
+    Path("photo.png").write_bytes(encoded(PIXELS, "WEBP"))
+    command(*args, "answer", error="photo.png: .*is no JPEG or PNG or GIF image")
+    command(*args, "image", error="photo.png is no PNG")
+
+
+def test_an_encoder_says_nothing_of_the_inputs_range(tmp_path, command):
+    def build(tf):
+        x = tf.placeholder(tf.float32, IMAGE[1:])
+        tf.image.encode_jpeg(tf.saturate_cast(x * 255 + 0.5, tf.uint8), quality=90, name="y")
+
+    printed = command(
+        "apply", exported(tmp_path, build), "photo.png", "--out", "o", "--output", "y"
+    )
+    assert "as 0 and 1" in printed
+    Path("expected.jpg").write_bytes(encoded(PIXELS, "JPEG", quality=90))
+    np.testing.assert_array_equal(picture("o/photo.jpg"), picture("expected.jpg"))
+
+
+def test_sound_and_text_are_files_too(tmp_path, command):
+    def build(tf):
+        files, key = tf.placeholder(tf.string, [2], "files"), tf.placeholder(tf.string, [], "key")
+        sound, rate = tf.audio.decode_wav(files[0])
+        tf.stack([tf.audio.encode_wav(-sound, rate)] * 2, name="y")
+        tf.stack([key, "b", "c"], name="labels")
+        tf.identity(sound[None], "samples")
+
+    Path("in").mkdir()
+    with wave.open("in/a.WAV", "wb") as file:
+        file.setparams((1, 2, 8000, 3, "NONE", ""))
+        file.writeframes(np.int16([5, -7, 0]).tobytes())
+    args = ["apply", exported(tmp_path, build), "in", "--out", "o"]
+    args += ["--output", "y", "--output", "labels", "--output", "samples"]
+    command(*args, error="""--set "key='a'""")
+    assert "Wrote 3 files" in command(*args, "--set", "key='a'")
+    assert Path("o/a.y.wav").read_bytes().endswith(np.int16([-5, 7, 0]).tobytes())
+    assert Path("o/a.labels.txt").read_bytes() == b"a\nb\nc\n"
+    assert np.load("o/a.samples.npy").ravel().tolist() == [5 / 2**15, -7 / 2**15, 0]
+    Path("o/a.labels.txt").write_bytes(b"mine")
+    command(*args, "--set", "key='a'", error="--force")
+
+
+def test_verify_and_inspect_take_strings(tmp_path, command, monkeypatch):
+    args = [served(tmp_path), "--input", "text", "--output", "answer"]
+    assert "text [1] of strings" in command("inspect", *args)
+    assert "Matches TensorFlow" in command("verify", *args, "--size", "8")
+    encode = picture_codecs._pixels
+    monkeypatch.setattr(picture_codecs, "_pixels", lambda *given: encode(*given) ^ 1)
+    command("verify", *args, "--size", "8", error="first layer that departs is EncodePng")

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from torchtfutil.base import picture_reader, picture_writer
+from torchtfutil.base import picture_reader
+from torchtfutil.base.arrays import dtype_name
 from torchtfutil.base.errors import Error, warn
 from torchtfutil.base.files import atomic_write
 from torchtfutil.cli.value_ranges import Range
@@ -55,9 +56,11 @@ def read_picture(path: Path, template: Template, resize: bool) -> np.ndarray:
 
 
 def as_input(pixels: np.ndarray, template: Template, span: Range) -> np.ndarray:
-    values = pixels * ((span[1] - span[0]) / 255) + span[0]
+    """The values are looked up, so that only the result is as large as the picture."""
+    levels = np.arange(256)
+    values = levels * ((span[1] - span[0]) / 255) + span[0]
     if template.dtype == torch.bool:
-        values = pixels > 127
+        values = levels > 127
     elif not template.dtype.is_floating_point:
         bounds = torch.iinfo(template.dtype)
         if span[0] < bounds.min or span[1] > bounds.max:
@@ -65,13 +68,16 @@ def as_input(pixels: np.ndarray, template: Template, span: Range) -> np.ndarray:
                 f"The input {template.name} is {bounds.dtype}, which cannot hold "
                 f"{span[0]:g},{span[1]:g}. Give a --range within {bounds.min},{bounds.max}."
             )
-        values = values.round().astype(bounds.dtype)
-    values = values.transpose(2, 0, 1) if _has_channels_first(template) else values
+        values = values.round()
+    pixels = pixels.transpose(2, 0, 1).copy() if _has_channels_first(template) else pixels
+    values = values.astype(dtype_name(template.dtype))[pixels]
     return values[None] if len(template.shape) == 4 else values
 
 
 def as_picture(result: np.ndarray) -> np.ndarray | None:
     """An output as [height, width, channels], if it is one picture."""
+    if result.dtype == object:
+        return None
     image = result[0] if result.ndim == 4 and len(result) == 1 else result
     if image.ndim == 3 and image.shape[2] not in _MODES:
         image = image.transpose(1, 2, 0)
@@ -83,8 +89,16 @@ def write_array(result: np.ndarray, path: Path) -> None:
         np.save(file, result)
 
 
-def write_picture(levels: np.ndarray, path: Path) -> None:
-    picture_writer.save_png(np.floor(levels + 0.5).clip(0, 255).astype(np.uint8), path)
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise Error(f"Cannot read {path}: {error.strerror}. Replace or remove it.") from error
+
+
+def write_bytes(data: bytes, path: Path) -> None:
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(data)
 
 
 def _has_channels_first(template: Template) -> bool:

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,19 @@ Group = tuple[Path, ...]  # a file for each input
 Words = tuple[tuple[int, str], ...]
 
 
-def grouped(paths: list[Path], inputs: list[str], out: Path) -> list[tuple[Path, Group]]:
-    """The groups of input files, each with the file that its outputs are named after."""
+def grouped(
+    paths: list[Path], inputs: list[str], out: Path, endings: Sequence[str] = ()
+) -> list[tuple[Path, Group]]:
+    """The groups of input files, each with the file that its outputs are named after.
+
+    `endings` are those of the files to take from a folder, besides pictures and arrays.
+    """
     count, folders = len(inputs), [path for path in paths if path.is_dir()]
     if count == 1:
         files = (
-            file for path in paths for file in (_inside(path, out) if path in folders else [path])
+            file
+            for path in paths
+            for file in (_inside(path, out, endings) if path in folders else [path])
         )
         return [(file, (file,)) for file in files]
     takes = f"The network takes {count} files at a time, for {listing(inputs)}"
@@ -27,18 +35,19 @@ def grouped(paths: list[Path], inputs: list[str], out: Path) -> list[tuple[Path,
         return [(group[0], group) for group in _in_turn(paths, count, takes)]
     if len(paths) != count:
         raise Error(f"{takes}. Give it {count} folders, one for each; a file can stand for one.")
-    columns = _aligned({folder: _inside(folder, out) for folder in folders})
+    columns = _aligned({folder: _inside(folder, out, endings) for folder in folders})
     return [
         (file, tuple(columns[path][row] if path in columns else path for path in paths))
         for row, file in enumerate(columns[folders[0]])
     ]
 
 
-def _inside(folder: Path, out: Path) -> list[Path]:
+def _inside(folder: Path, out: Path, endings: Sequence[str]) -> list[Path]:
     """The pictures and arrays directly in a folder."""
     found, others = [], []
     for path in folder.iterdir():
         is_input = picture_reader.is_picture(path.name) or is_array(path)
+        is_input = is_input or path.name.lower().endswith(tuple(endings))
         if path.is_dir():
             others += [] if path.resolve() == out.resolve() else [f"{path.name}/"]
         elif is_input and not picture_reader.is_hidden(path.name):
@@ -47,7 +56,8 @@ def _inside(folder: Path, out: Path) -> list[Path]:
             others.append(path.name)
     picture_reader.name_left_out(folder, others)
     if not found:
-        raise Error(f"{folder} holds no images or .npy arrays. Check the path.")
+        wanted = "files that the network takes" if endings else "images or .npy arrays"
+        raise Error(f"{folder} holds no {wanted}. Check the path.")
     return sorted(found, key=lambda path: (_words(path), path.name))
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import typer
 from rich.filesize import decimal
 
-from torchtfutil.base.arrays import dtype_name, view_as_numpy
+from torchtfutil.base.arrays import STRING, dtype_name, view_as_numpy
 from torchtfutil.base.errors import Error, counted, printable
 from torchtfutil.checkpoints import file_variables
 from torchtfutil.cli import models, options
@@ -140,11 +140,15 @@ def _print_built(networks: list[tuple[str, Network]], as_json: bool) -> None:
         templates = (("input", network.input_templates), ("output", network.output_templates))
         _print_heading(
             f"[{key}] {network.name}, built by {network._builder.func_name}",
-            [(side, f"{each.name} {each.shape}") for side, listed in templates for each in listed],
+            [(side, _end(each)) for side, listed in templates for each in listed],
             network.static_kwargs,
             {name: part.name for name, part in network.components.items()},
         )
         network.print_layers()
+
+
+def _end(template: Template) -> str:
+    return f"{template.name} {template.shape}{' of strings' * (template.dtype == STRING)}"
 
 
 def _print_stored(networks: list[dict[str, Any]], reason: str, as_json: bool) -> None:

@@ -4,9 +4,9 @@ No file records them. The card has every level, so the answer holds for dark and
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,19 @@ _MARGIN = 16  # how far an output may overshoot black or white
 
 _FOLLOWS = 0.9  # the correlation with the card above which an output clearly shows it
 _STRAYS = 0.7  # the correlation below which an output no longer shows it
+
+_BAND = 2**18  # the values that are worked on at once, so that no picture is copied to float64
+
+
+class Sample(NamedTuple):
+    """Enough of a picture to judge it by."""
+
+    values: np.ndarray
+    size: tuple[int, ...]  # of the whole
+
+    @classmethod
+    def of(cls, picture: np.ndarray) -> "Sample":
+        return cls(picture[_steps(picture.shape)].copy(), picture.shape[:2])
 
 
 @dataclass
@@ -71,26 +84,58 @@ def reachable(span: Range, last_op: str | None, dtype: np.dtype) -> Range:
     return span if low <= span[0] and span[1] <= high else (low, high)
 
 
-def as_levels(values: np.ndarray, span: Range) -> np.ndarray:
+def _levels(values: np.ndarray, span: Range) -> np.ndarray:
     return (values.astype(np.float64) - span[0]) * (255 / (span[1] - span[0]))
 
 
-def outside(levels: np.ndarray, margin: float) -> float:
-    """The share that lies further than `margin` beyond black or white."""
-    return float(np.mean((levels < -margin) | (levels > 255 + margin)))
+def as_pixels(picture: np.ndarray, span: Range) -> np.ndarray:
+    pixels = np.empty(picture.shape, np.uint8)
+    for rows in _bands(picture.shape):
+        pixels[rows] = np.floor(_levels(picture[rows], span) + 0.5).clip(0, 255)
+    return pixels
+
+
+def outside(picture: np.ndarray, span: Range, margin: float) -> float:
+    """The share that lies more than `margin` levels beyond black or white."""
+    bands = (_levels(picture[rows], span) for rows in _bands(picture.shape))
+    return (
+        sum(np.count_nonzero(abs(each - 127.5) > 127.5 + margin) for each in bands) / picture.size
+    )
+
+
+def _bands(shape: tuple[int, ...]) -> Iterator[slice]:
+    step = max(_BAND // math.prod(shape[1:]), 1)
+    return (slice(start, start + step) for start in range(0, shape[0], step))
+
+
+def _steps(size: tuple[int, ...]) -> tuple[slice, ...]:
+    """An odd step meets every phase of a checkerboard."""
+    return tuple(slice(None, None, length // 256 | 1) for length in size[:2])
 
 
 def card(height: int, width: int, channels: int) -> np.ndarray:
     """Levels in soft, tinted waves, which look the same at any size."""
-    y, x = ((np.arange(size) + 0.5) / size for size in (height, width))
-    tint = np.array([-0.3, 0, 0.3] if channels > 1 else [0])
-    waves = np.sin(7 * x[None, :, None] + tint) + np.cos(5 * y[:, None, None] + 2 * x[:, None])
-    levels = (127.5 + 75 * waves).clip(0, 255).round()
-    return np.dstack([levels, np.full([height, width], 255)]) if channels == 4 else levels
+    pixels = np.full([height, width, channels], 255, np.uint8)
+    y, x, tints = _centres(height), _centres(width), [-0.3, 0, 0.3] if channels > 2 else [0]
+    for rows in _bands(pixels.shape):
+        pixels[rows, :, : len(tints)] = _waves(y[rows], x, tints)
+    return pixels
+
+
+def _centres(count: int) -> np.ndarray:
+    return (np.arange(count) + 0.5) / count
+
+
+def _waves(y: np.ndarray, x: np.ndarray, tints: Sequence[float] = (0,)) -> np.ndarray:
+    waves = np.sin(7 * x[None, :, None] + tints) + np.cos(5 * y[:, None, None] + 2 * x[:, None])
+    return (127.5 + 75 * waves).clip(0, 255).round()
 
 
 def find(
-    outputs: Mapping[Range, Any], size: tuple[int, ...], stated: Range | None, last_op: str | None
+    outputs: Mapping[Range, Sample],
+    size: tuple[int, ...],
+    stated: Range | None,
+    last_op: str | None,
 ) -> tuple[Range, Range] | None:
     """The ranges of the input and the output, or None if they stay in doubt.
 
@@ -98,7 +143,8 @@ def find(
     guess first. `stated` is the output's range, if the user gave it.
     """
     trials = [t for span, y in outputs.items() for t in _trials(y, size, span, stated, last_op)]
-    trials = _plausible(trials, is_input_known=len(outputs) == 1)
+    gives_bytes = any(each.values.dtype == np.uint8 for each in outputs.values())
+    trials = _plausible(trials, len(outputs) == 1, gives_bytes)
     if not trials:
         return None
     first, closest = trials[0], min(trials, key=lambda each: each.error)
@@ -114,12 +160,15 @@ def find(
     return (first.taken, first.made) if is_clear else None
 
 
-def _plausible(trials: list[RangeTrial], is_input_known: bool) -> list[RangeTrial]:
+def _plausible(
+    trials: list[RangeTrial], is_input_known: bool, gives_bytes: bool
+) -> list[RangeTrial]:
     """The trials that the card does not rule out. Those that take and make one range come first."""
     follows = any(each.likeness >= _FOLLOWS for each in trials)
     if follows:  # the network can show the card, so a trial that loses it has a wrong range
         trials = [each for each in trials if each.likeness >= _STRAYS]
-    ordinary = [each for each in trials if each.taken == each.made != HALVES]
+    # An output of bytes, as an encoder takes it, says nothing of the input's range.
+    ordinary = [x for x in trials if x.taken != HALVES and (gives_bytes or x.taken == x.made)]
     if not ordinary:
         return [each for each in trials if each.error <= _CLOSE or is_input_known]
     if not follows and all(each.made == UNIT for each in ordinary):
@@ -130,29 +179,28 @@ def _plausible(trials: list[RangeTrial], is_input_known: bool) -> list[RangeTria
 
 
 def _trials(
-    output: np.ndarray, size: tuple[int, ...], taken: Range, stated: Range | None, op: str | None
+    output: Sample, size: tuple[int, ...], taken: Range, stated: Range | None, op: str | None
 ) -> Iterator[RangeTrial]:
     """A trial for each range in which the output is a picture: neither clipped nor blank."""
-    spans = [reachable(span, op, output.dtype) for span in (taken, *COMMON)]
-    # A sample will do. An odd step meets every phase of a checkerboard.
-    steps = tuple(slice(None, None, length // 256 | 1) for length in output.shape[:2])
-    cards = [each[steps].copy() for each in _cards_like(output.shape, size)]
+    spans = [reachable(span, op, output.values.dtype) for span in (taken, *COMMON)]
+    colours, cards = output.values[:, :, :3], list(_cards_like(output.size, size))
     for made in [stated] if stated else dict.fromkeys(spans):
-        levels = as_levels(output[steps][:, :, :3], made)
-        if not np.isfinite(levels).all() or outside(levels, _MARGIN) > 0.05:
+        if not np.isfinite(colours).all() or outside(colours, made, _MARGIN) > 0.05:
             continue
-        levels = levels.clip(0, 255)
+        levels = _levels(colours, made).clip(0, 255)
         if levels.std((0, 1)).max() >= _FLAT:
             error, likeness = min(_compare(levels.mean(2), each) for each in cards)
             yield RangeTrial(taken, made, levels, error, likeness)
 
 
 def _cards_like(shape: tuple[int, ...], size: tuple[int, ...]) -> Iterator[np.ndarray]:
-    """The card as a network may give it back: scaled, or with its borders cut off."""
-    yield card(shape[0], shape[1], 1)[:, :, 0]
+    """Samples of the card as a network may give it back: scaled, or with its borders cut off."""
+    down, across = _steps(shape)
+    yield _waves(_centres(shape[0])[down], _centres(shape[1])[across])[:, :, 0]
     top, left = (size[0] - shape[0]) // 2, (size[1] - shape[1]) // 2
     if top > 0 and left > 0:
-        yield card(size[0], size[1], 1)[top : top + shape[0], left : left + shape[1], 0]
+        y, x = _centres(size[0])[top : top + shape[0]], _centres(size[1])[left : left + shape[1]]
+        yield _waves(y[down], x[across])[:, :, 0]
 
 
 def _compare(grey: np.ndarray, expected: np.ndarray) -> tuple[float, float]:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 import typer
 
-from torchtfutil.base.arrays import dtype_name
+from torchtfutil.base.arrays import STRING, as_strings, dtype_name
 from torchtfutil.base.errors import Error, counted, printable
 from torchtfutil.base.names import is_within
-from torchtfutil.cli import models, network_choice, options
+from torchtfutil.cli import models, network_choice, options, string_files
 from torchtfutil.cli.option_values import parse_settings, split_settings
 from torchtfutil.network.body import Template
 from torchtfutil.network.network import Network
@@ -44,12 +44,18 @@ def verify(
     for key, net in networks.items():
         fixed, kwargs = split_settings(net, given)
         random = np.random.RandomState(seed)
-        arrays = [
-            np.asarray(fixed[index] if index in fixed else _sample(x, batch, size, random))
-            for index, x in enumerate(net.input_templates)
-        ]
-        types = (dtype_name(each.dtype) for each in net.input_templates)
-        arrays = [array.astype(dtype) for array, dtype in zip(arrays, types, strict=True)]
+        arrays = []
+        for index, x in enumerate(net.input_templates):
+            if x.dtype == STRING:
+                value = (
+                    fixed[index]
+                    if index in fixed
+                    else _sample_file(net, index, batch, size, random)
+                )
+                arrays.append(as_strings(value, f"The value for {x.name}"))
+            else:
+                value = fixed[index] if index in fixed else _sample(x, batch, size, random)
+                arrays.append(np.asarray(value).astype(dtype_name(x.dtype)))
         shapes = ", ".join(str(list(array.shape)) for array in arrays)
         print(printable(f"[{key}] {net.name}, on {shapes or 'no input'}"))
         comparison = _compare(net, arrays, kwargs, seed)
@@ -88,12 +94,21 @@ def _sample(template: Template, batch: int, size: int, random: np.random.RandomS
     return random.uniform(size=shape) if len(shape) > 2 else random.standard_normal(shape)
 
 
+def _sample_file(net: Network, index: int, batch: int, size: int, random: Any) -> np.ndarray:
+    reader, name = string_files.StringInput.of(net, index), net.input_names[index]
+    if reader.kind == "other":
+        example = np.full([n or 1 for n in reader.shape], b"...").tolist()
+        raise Error(f'No random file fits {name}. Give its value, as in --set "{name}={example}".')
+    pixels = random.randint(256, size=[size, size, 3], dtype=np.uint8)
+    return reader.filled(reader.file_of(pixels) if reader.kind else b"1", batch)
+
+
 def _compare(net: Network, arrays: list[np.ndarray], kwargs: Any, seed: int) -> "Comparison":
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # compare with TensorFlow's plain kernels
     from torchtfutil.compat.oracle.comparison import compare
 
-    return compare(net, arrays, kwargs, seed)
+    return compare(net, arrays, kwargs, seed, string_files.decoded)
 
 
 def _place(net: Network, comparison: "Comparison", tolerance: float) -> str:

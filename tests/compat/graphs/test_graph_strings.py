@@ -316,6 +316,8 @@ def test_codecs_inside_loops(tmp_path, as_functions):
 
         return tf.function(both, autograph=False)(x) if as_functions else both(x)
 
-    net = parity(tmp_path, build, [PNG, BMP, encoded(PIXELS[:5], "PNG")], shape=[None], then=pixels_of)
+    net = parity(
+        tmp_path, build, [PNG, BMP, encoded(PIXELS[:5], "PNG")], shape=[None], then=pixels_of
+    )
     assert net.run([BMP] * 3, minibatch_size=2)[1].shape == (3,)
     assert tfutil.load_graph(tmp_path / "graph.pb", outputs=net.output_names).input_names == ["x"]
