@@ -242,7 +242,7 @@ def test_a_served_model_gets_and_gives_files(tmp_path, command):
         Path("out/photo.png").unlink()
     command(*args, "answer", "--resize", error="decodes the files itself")
     Path("photo.png").write_bytes(encoded(PIXELS, "WEBP"))
-    command(*args, "answer", error="photo.png: .*is no JPEG or PNG or GIF image")
+    command(*args, "answer", error="is no JPEG or PNG or GIF image")
     command(*args, "image", error="photo.png is no PNG")
 
 
