@@ -62,7 +62,7 @@ class GraphFunction:
             require_supported(list(graph.values()), "The stored graph")
             self.loops = find_loops(graph)
             self.conditions = find_conditions(self.loops)
-            self.declared = [_slot(graph[ref.node]) for ref in extract.inputs.values()]
+            self.declared = [slot_of(graph[ref.node]) for ref in extract.inputs.values()]
         self.input_names = list(extract.inputs)
         fed = {ref.node for ref in extract.inputs.values()}
         placeholders = (node for node in graph.values() if node.op.startswith("Placeholder"))
@@ -134,7 +134,7 @@ class GraphFunction:
         if trace.is_template:
             trace.initializers[name] = functools.partial(self._initial_value, name)
             if trace.device is not None and not trace.store.has_variable(name):
-                slot = _slot(node)
+                slot = slot_of(node)
                 tf_variables.allocate(name, slot.shape, slot.dtype, name in self._trainables)
         return Variable(trace.store, name)
 
@@ -158,7 +158,7 @@ class GraphFunction:
         """Refuses a value that an integer or boolean placeholder would cut."""
         for word, value in kwargs.items():
             if word in self.keywords and value is not None:
-                dtype = _slot(self.graph[self.keywords[word]]).dtype
+                dtype = slot_of(self.graph[self.keywords[word]]).dtype
                 if dtype.is_integer or dtype.is_bool:
                     what = f"The value for {word}"
                     as_type(as_tensor(value, what), dtype.torch, what)
@@ -166,7 +166,7 @@ class GraphFunction:
     def _keyword_values(self, kwargs: Mapping[str, Any]) -> dict[str, list[Tensor]]:
         values = {}
         for name, value in self.keyword_feeds(kwargs).items():
-            slot = _slot(self.graph[name])
+            slot = slot_of(self.graph[name])
             try:
                 is_tensor = isinstance(value, Tensor)
                 x = types.cast(value, slot.dtype) if is_tensor else convert(value, slot.dtype)
@@ -189,7 +189,7 @@ def _is_true(value: Any) -> bool:
     return bool(value.all() if is_array else isinstance(value, int | float) and value)
 
 
-def _slot(node: Node) -> Slot:
+def slot_of(node: Node) -> Slot:
     name = node_tensors.type_name(node.attr("dtype"))
     if name not in (*dtypes.BY_NAME, "string"):
         raise Error(f"{node.name} has the type {name}, which is not supported.")

@@ -15,8 +15,8 @@ from torchtfutil.compat.runtime.build_call import Program
 from torchtfutil.network import probes
 from torchtfutil.network.body import Layer, Template
 
-_SILENT = ("Identity", "Merge")  # these never make a layer by themselves
 _MOST_CARRIED = 100  # variables in one sum, such as a regularizer's; the rest get their own rows
+_SILENT = ("EnsureShape", "Identity", "Merge")  # these never make a layer by themselves
 
 
 def find_layers(

@@ -14,7 +14,9 @@ from torchtfutil.base.errors import Error
 from torchtfutil.base.pickled_names import pickled_by_name
 from torchtfutil.compat.graphs.frames import NodeFailure
 from torchtfutil.compat.graphs.graph_function import PICTURE_RANK, UPDATES, GraphFunction, guarded
+from torchtfutil.compat.graphs.nodes import SIZE_CHECK
 from torchtfutil.compat.graphs.picture_ops import OtherRank
+from torchtfutil.compat.ir.blocks import StepFailure
 from torchtfutil.compat.ir.shapes import Dims
 from torchtfutil.compat.runtime.arguments import Slot
 from torchtfutil.compat.runtime.build_call import Program
@@ -107,8 +109,18 @@ class GraphModule(TracedModule[GraphFunction]):
     def _explained(self, failure: NodeFailure) -> Error:
         return failure.reported(
             f"{self.network_name} cannot be built: {failure}. Check the inputs and their shapes, "
-            "which inputs={name: shape} sets."
+            f"which inputs={{name: shape}} sets.{_on_saved_sizes(str(failure))}"
         )
+
+    def _explain(self, failure: StepFailure, tensors: Sequence[torch.Tensor]) -> str:
+        return super()._explain(failure, tensors) + _on_saved_sizes(failure.path)
+
+
+def _on_saved_sizes(place: str) -> str:
+    return (SIZE_CHECK in place) * (
+        " That node holds a size that suits the input which the graph was saved with, and nothing "
+        "says what it should be for this one. Use the saved size, or save the graph again at yours."
+    )
 
 
 def _may_update() -> bool:

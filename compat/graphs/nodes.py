@@ -36,6 +36,8 @@ FLOAT, INT32, UINT8, STRING, INT64, BOOL = 1, 3, 4, 7, 9, 10
 FLOATS = (FLOAT, 2, 14, 19)
 CONTROL = -1
 GRADIENT_OVERRIDE = "_gradient_op_type"
+#: In the names of the nodes that refuse a size which the graph cannot follow.
+SIZE_CHECK = "saved_size_check"
 #: Begins the op of each node that a program has written here, in place of TensorFlow's.
 OWN_OP = "Torchtfutil"
 

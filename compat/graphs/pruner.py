@@ -12,9 +12,11 @@ from torchtfutil.compat.graphs import function_calls, graph_variables, node_tens
 from torchtfutil.compat.graphs.endpoints import Endpoints
 from torchtfutil.compat.graphs.extract import Extract
 from torchtfutil.compat.graphs.forward_pass import ORIGINS, WEIGHTED, is_origin
+from torchtfutil.compat.graphs.free_sizes import Freeing
 from torchtfutil.compat.graphs.graph_file import GraphFile
 from torchtfutil.compat.graphs.nodes import Graph, Node, Ref, shape_attr, type_attr
 from torchtfutil.compat.graphs.op_support import is_supported, require_supported
+from torchtfutil.compat.graphs.shape_survey import saved_shape
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
 
 Names = str | Sequence[str] | None
@@ -51,6 +53,8 @@ class Pruning:
         cuts = {
             ref: self._placeholder(ref, s) for ref, s in zip(feeds.values(), chosen, strict=True)
         }
+        reshaped = [ref for ref, s in zip(feeds.values(), chosen, strict=True) if s is not None]
+        saved = {ref: saved_shape(graph, ref, file.producer) for ref in reshaped}
         self._cut(cuts, [ref for _, ref in named])
         self.extract = Extract(
             Graph(),
@@ -65,6 +69,9 @@ class Pruning:
         self._keep_initial_values()
         self.values = self._read_values(checkpoint)  # last, or the limit on memory would count them
         self.extract.graph.update({name: n for name, n in graph.items() if name in self.needed})
+        if saved:
+            results = [ref for _, ref in self.extract.outputs]
+            Freeing(self.extract.graph, results, {cuts[ref].name: s for ref, s in saved.items()})
 
     def _require_fed(self, outputs: list[Ref], inputs: list[Ref]) -> None:
         reached = self.ends.reached(outputs, inputs, ORIGINS)
