@@ -47,10 +47,10 @@ class Expressions:
             return f"({''.join(f'{self(each)}, ' for each in value)})"
         if isinstance(value, slice):
             return f"slice({self.spread([value.start, value.stop, value.step])})"
-        if type(value) is float and self._is_single_precision():
-            with np.errstate(over="ignore"):
-                if float(single := np.float32(value)) == value:
-                    value = float(str(single))  # 0.2, and not 0.20000000298023224
+        # The short spelling of the largest float32 lies above it, and torch refuses that.
+        is_within = type(value) is float and abs(value) < torch.finfo(torch.float32).max
+        if is_within and self._is_single_precision() and float(np.float32(value)) == value:
+            value = float(str(np.float32(value)))  # 0.2, and not 0.20000000298023224
         return literal(value)
 
     def _is_single_precision(self) -> bool:

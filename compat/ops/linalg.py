@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torchtfutil.compat.ir import shapes, supervisor
-from torchtfutil.compat.kernels import linalg_kernels
+from torchtfutil.compat.kernels import diagonal_kernels, linalg_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, decompositions, types
 from torchtfutil.compat.ops.reductions import reduce_max, reduce_sum
 from torchtfutil.compat.ops.registry import either, tf
@@ -152,7 +152,7 @@ def matrix_diag_part(
 def set_diag(input: Any, diagonal: Any, name: str | None = None, k: Any = 0) -> Tensor:
     _require_main_diagonal(k)
     x, values = convert_alike(input, diagonal)
-    args = (torch.diagonal_scatter, x, values, 0, -2, -1)
+    args = (diagonal_kernels.with_band, x, values, 0, 0, "LEFT_LEFT")
     shape = shapes.merge(x.dims, (*values.dims[:-1], None, None))
     return emit_like("set_diag", *args, shape=shape, name=name)
 

@@ -13,13 +13,14 @@ from torchtfutil.compat.ops.registry import member, tf, tf_math
 from torchtfutil.compat.trace import Tensor, bounded, convert, emit_like
 from torchtfutil.compat.trace.conversion import as_indices, as_size, static
 
-_TORCH_NAMES = {"sum": "sum", "mean": "mean", "prod": "prod", "max": "amax", "min": "amin"}
+_TORCH_NAMES = {"sum": "sum", "prod": "prod", "max": "amax", "min": "amin"}
 
 
 def _reduced(kind: str, x: Tensor, ids: Tensor, count: Any, empty: Any, name: Any) -> Tensor:
-    if kind == "mean" and x.dtype.is_integer:  # torch would round down
-        sums, counts = (segment_sum(each, ids, count) for each in (x, creation.ones_like(x)))
-        return member("truncatediv")(sums, arithmetic.maximum(counts, 1), name)
+    if kind == "mean":  # torch's own rounds integers down, and ONNX lacks it
+        sums, counts = (segment_sum(y, ids, count) for y in (x, creation.ones_like(x, "int32")))
+        divide = member("truncatediv" if x.dtype.is_integer else "truediv")
+        return divide(sums, types.cast(arithmetic.maximum(counts, 1), x.dtype), name)
     count = as_size(count)
     shape = (*static([count]), *x.dims[ids.rank :])
     args = (array_kernels.reduce_segments, x, ids, count, _TORCH_NAMES[kind], empty)
@@ -56,7 +57,7 @@ def _register(kind: str) -> Callable[..., Tensor]:
     return of_unsorted
 
 
-segment_sum, *_ = map(_register, _TORCH_NAMES)
+segment_sum, *_ = map(_register, (*_TORCH_NAMES, "mean"))
 
 
 @tf_math("unsorted_segment_sqrt_n")

@@ -174,3 +174,9 @@ def test_scatters_change_variables_in_every_call(tmp_path, is_resource):
             assert_close(got, each, what=y.name)
         tfutil.save(net, tmp_path / "net.safetensors")
         net = tfutil.load(tmp_path / "net.safetensors")
+
+
+def test_an_export_keeps_the_lowest_number_of_an_empty_segment(tmp_path):
+    net = assert_graph_parity(tmp_path, lambda tf, x: tf.unsorted_segment_max(x, IDS, 3), X)
+    tfutil.export(net, tmp_path / "model.py", example=[X], verbose=False)
+    assert "3.4028234663852886e+38" in (tmp_path / "model.py").read_text()
