@@ -104,6 +104,8 @@ class GraphFunction:
         self, inputs: Sequence[Tensor], kwargs: dict[str, Any], components: Any, is_template: bool
     ) -> Any:
         extract = self.extract
+        # A CPU holds every other float16 tensor as float32, and torch's kernels do not mix them.
+        inputs = [types.retyped(x, x.dtype) if x.dtype is dtypes.float16 else x for x in inputs]
         values = {ref.node: [x] for ref, x in zip(extract.inputs.values(), inputs, strict=True)}
         values |= {node.name: [self._variable(node)] for node in extract.variables}
         values |= self._keyword_values(kwargs)

@@ -180,3 +180,10 @@ def test_an_export_keeps_the_lowest_number_of_an_empty_segment(tmp_path):
     net = assert_graph_parity(tmp_path, lambda tf, x: tf.unsorted_segment_max(x, IDS, 3), X)
     tfutil.export(net, tmp_path / "model.py", example=[X], verbose=False)
     assert "3.4028234663852886e+38" in (tmp_path / "model.py").read_text()
+
+
+def test_a_float16_input_meets_constants(tmp_path):
+    def build(tf, x):
+        return tf.matmul(x, np.ones((3, 2), "float16")), tf.scatter_nd([[1], [1]], x[:2], [3, 3])
+
+    assert_graph_parity(tmp_path, build, np.round(4 * X[0]).astype("float16"))
