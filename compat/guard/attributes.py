@@ -1,10 +1,12 @@
 """Which attributes stored source may read and write."""
 
+import datetime
 import functools
 import inspect
 import re
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator, MutableMapping
+from pathlib import PurePath
 from types import FunctionType
 from typing import Any
 
@@ -12,9 +14,10 @@ import numpy as np
 
 from torchtfutil.base.easydict import EasyDict
 from torchtfutil.base.keywords import Keyword
+from torchtfutil.compat.formats.pickles import plain_objects
 from torchtfutil.compat.guard import calls, texts
 from torchtfutil.compat.guard.ownership import belongs_to_source, is_source_class
-from torchtfutil.compat.guard.stand_ins import StandIn, opaque
+from torchtfutil.compat.guard.stand_ins import OpaqueClass, StandIn, opaque
 from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.exposed import Exposed, Extensible, names
 from torchtfutil.compat.ir.shapes import Dimension, TensorShape
@@ -39,6 +42,10 @@ _BY_TYPE: tuple[tuple[Any, frozenset[str]], ...] = (
     (np.finfo | np.iinfo, names("min max eps tiny bits")),
     (int | float | complex, names("real imag conjugate bit_length is_integer")),
     (slice | range, names("start stop step")),
+    (Counter, names("get keys values items copy most_common")),
+    (PurePath, names("name stem suffix suffixes parent parts as_posix is_absolute")),
+    (datetime.date | datetime.time, names("year month day hour minute second isoformat")),
+    (datetime.timedelta, names("days seconds microseconds total_seconds")),
     (re.Match, names("group groups groupdict start end span")),
     (BaseException, names("args")),
     (property, names("setter")),
@@ -48,6 +55,14 @@ _OWN_SPECIAL = names(
     "__init__ __call__ __name__ __doc__ __getitem__ __setitem__ __delitem__ __len__"
 )
 _INHERITED_TRAPS = names("mro add_note")  # would give real classes, or write into a traceback
+
+
+def _namespace_class(kind: type) -> OpaqueClass:
+    return OpaqueClass(kind, lambda **values: plain_objects.namespace(kind, values))
+
+
+#: What source holds in place of `argparse.Namespace` and `types.SimpleNamespace`.
+NAMESPACE_CLASSES = {kind: _namespace_class(kind) for kind in plain_objects.NAMESPACES}
 
 
 class Namespace(Exposed, MutableMapping[str, Any]):
@@ -93,7 +108,7 @@ def _is_visible(name: str) -> bool:
 def type_of(value: Any) -> Any:
     kind: Any = str if type(value) is Keyword else type(value)
     is_safe = kind in (*_PLAIN_TYPES, *CONTAINERS) or issubclass(kind, np.number)
-    return kind if is_safe or is_source_class(kind) else opaque(kind)
+    return kind if is_safe or is_source_class(kind) else NAMESPACE_CLASSES.get(kind) or opaque(kind)
 
 
 def read(owner: Any, name: str) -> Any:
@@ -104,7 +119,7 @@ def read(owner: Any, name: str) -> Any:
         return functools.partial(texts.Formatter(read).format, owner)
     if name == "__class__" and is_source_class(kind):
         return kind
-    if name == "__dict__" and is_source_class(kind):
+    if name == "__dict__" and (is_source_class(kind) or kind in NAMESPACE_CLASSES):
         return Namespace(vars(owner))
     if owner is str and name in _TEXT:
         return lambda text, *args: read(text, name)(*args)
@@ -149,7 +164,8 @@ def exists(owner: Any, name: str) -> bool:
 
 
 def writable(owner: Any, name: str) -> Any:
-    if not name.startswith("__") and (type(owner) is EasyDict or belongs_to_source(owner)):
+    is_data = type(owner) is EasyDict or type(owner) in NAMESPACE_CLASSES
+    if not name.startswith("__") and (is_data or belongs_to_source(owner)):
         return owner
     supervisor.forbid(f"change the attribute {name} of a {type(owner).__name__}")
 
@@ -160,6 +176,6 @@ def _may_read(owner: Any, kind: type, name: str) -> bool:
     is_base = kind is type and (owner in (*CONTAINERS, object, Exception) or _is_extensible(owner))
     if is_base or belongs_to_source(owner.__self__ if kind is super else owner):
         return name in _OWN_SPECIAL or not (name.startswith("__") or name in _INHERITED_TRAPS)
-    if kind in CONTAINERS:
+    if kind in CONTAINERS or kind in NAMESPACE_CLASSES:
         return not name.startswith("__")
     return any(issubclass(kind, kinds) and name in allowed for kinds, allowed in _BY_TYPE)

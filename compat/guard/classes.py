@@ -65,12 +65,6 @@ def namedtuple(typename: str, field_names: Any, **options: Any) -> Any:
     return ownership.own_class(collections.namedtuple(typename, fields, **options))
 
 
-def simple_namespace(**values: Any) -> Any:
-    namespace = ownership.own_class(type("SimpleNamespace", (), {}))()
-    vars(namespace).update({k: v for k, v in values.items() if not k.startswith("__")})
-    return namespace
-
-
 def _is_allowed_base(base: Any) -> bool:
     if type(base) is type and issubclass(base, Extensible):
         return True

@@ -79,6 +79,7 @@ def _shared_modules() -> dict[str, dict[str, Any]]:
             **{
                 name: getattr(collections, name) for name in ("OrderedDict", "defaultdict", "deque")
             },
+            "Counter": opaque(collections.Counter),
             "namedtuple": classes.namedtuple,
         },
         "collections.abc": abstract,
@@ -130,7 +131,7 @@ def _shared_modules() -> dict[str, dict[str, Any]]:
         },
         "six.moves": {"range": range, "xrange": range, "zip": zip, "map": map},
         "time": {name: getattr(time, name) for name in ("time", "perf_counter")},
-        "types": {"SimpleNamespace": classes.simple_namespace},
+        **{x.__module__: {x.__name__: held} for x, held in attributes.NAMESPACE_CLASSES.items()},
         "typing": {
             "NamedTuple": classes.NAMED_TUPLE,
             "TYPE_CHECKING": False,
@@ -275,13 +276,18 @@ def _copy(value: Any, inner: Callable[[Any], Any] = lambda part: part) -> Any:
     supervisor.spend(supervisor.STEPS)
     if kind is np.ndarray:
         return value.copy()
-    if kind in attributes.CONTAINERS and isinstance(value, dict):
+    if kind in (*attributes.CONTAINERS, collections.Counter) and isinstance(value, dict):
         copied = value.copy() if kind is collections.defaultdict else kind()
-        copied.update({key: inner(each) for key, each in value.items()})
+        for key, each in value.items():
+            copied[key] = inner(each)
         return copied
     if kind in (list, tuple, set):
         return kind(map(inner, value))
-    if ownership.is_source_class(kind) or kind is collections.deque:
+    if kind is collections.deque:
+        return kind(map(inner, value), value.maxlen)
+    if kind in attributes.NAMESPACE_CLASSES:
+        return kind(**{key: inner(each) for key, each in vars(value).items()})
+    if ownership.is_source_class(kind):
         if isinstance(value, collections.abc.Collection | BaseException):
             supervisor.unsupported(f"copy on a {kind.__name__}")
         copied = object.__new__(kind)

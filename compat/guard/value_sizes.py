@@ -2,12 +2,14 @@
 
 import functools
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
 from torchtfutil.base.limits import limits
+from torchtfutil.compat.formats.pickles.plain_objects import NAMESPACES
 from torchtfutil.compat.ir import supervisor
 
 ITEM_BYTES = 64  # charged for each item of a container; this also bounds the time to print one
@@ -33,6 +35,8 @@ def _weight(value: Any, boxed: bool, known: dict[int, tuple[int, Any]]) -> int:
         return value.bit_length() // 3
     if issubclass(kind, str | bytes):
         return len(value) * (_BOXED_BYTES if boxed else 4)
+    if issubclass(kind, PurePath):
+        return len(str(value)) * ITEM_BYTES
     if kind is range:
         return max((value.stop - value.start) // value.step, 0) * ITEM_BYTES
     if kind is np.ndarray and not value.dtype.hasobject:
@@ -59,6 +63,8 @@ def _parts(value: Any, kind: type) -> Iterable[Any] | None:
         return next(base for base in _SEQUENCES if issubclass(kind, base)).__iter__(value)
     if issubclass(kind, dict):
         return (*dict.keys(value), *dict.values(value))
+    if kind in NAMESPACES:
+        return [vars(value)]
     if kind is np.ndarray:
         return value.flat
     if kind is slice:
@@ -70,11 +76,11 @@ def _parts(value: Any, kind: type) -> Iterable[Any] | None:
     return value if kind in _VIEWS else None
 
 
-def holds(value: Any, kinds: Any) -> bool:
-    """Whether an instance of `kinds` is anywhere in a value."""
+def holds(value: Any, is_sought: Callable[[Any], bool]) -> bool:
+    """Whether such a thing is anywhere in a value."""
     is_numeric = type(value) is np.ndarray and not value.dtype.hasobject
     parts = None if is_numeric else _parts(value, type(value))
-    return isinstance(value, kinds) or any(holds(part, kinds) for part in parts or ())
+    return is_sought(value) or any(holds(part, is_sought) for part in parts or ())
 
 
 def afford(size: float) -> None:

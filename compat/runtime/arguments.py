@@ -1,6 +1,7 @@
 """Keyword arguments of a call: which become graph inputs, and what identifies their trace."""
 
 import functools
+from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -12,6 +13,7 @@ import torch
 from torchtfutil.base import keywords
 from torchtfutil.base.pickled_names import pickled_by_name
 from torchtfutil.base.structures import Walker
+from torchtfutil.compat.formats.pickles.plain_objects import NAMESPACES, PATHS_AND_TIMES
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ir.dtypes import DType
 from torchtfutil.compat.ir.shapes import Dimension, Shape, TensorShape
@@ -76,9 +78,11 @@ def freeze(value: Any, by_identity: bool = False) -> Hashable:
     kind: Any = type(value)
     if isinstance(value, dict):
         return kind, freeze(list(value.items()), by_identity)
-    if isinstance(value, list | tuple | set):
+    if kind in NAMESPACES:
+        return kind, freeze(vars(value), by_identity)
+    if isinstance(value, list | tuple | set | deque):
         return kind, tuple(freeze(each, by_identity) for each in value)
-    if kind in (float, complex, Dimension, TensorShape, slice):
+    if kind in (float, complex, Dimension, TensorShape, slice) or issubclass(kind, PATHS_AND_TIMES):
         return kind, repr(value)  # which tells 0.0 from -0.0, and NaN equals itself
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         return kind, value.dtype, value.shape, value.tobytes()

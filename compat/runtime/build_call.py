@@ -1,6 +1,7 @@
 """One call of a build function, recorded as a `Program`."""
 
 import functools
+from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 from torchtfutil.base import keywords
+from torchtfutil.compat.formats.pickles.plain_objects import NAMESPACES
 from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.blocks import Block, Context, GraphStore
 from torchtfutil.compat.ir.fx_nodes import arguments as arguments_of
@@ -106,6 +108,10 @@ def record(
         if isinstance(value, Slot):
             arguments.append(trace.input("argument", value.shape, value.dtype))
             return arguments[-1]
+        if type(value) in NAMESPACES and not function.trusted:  # source may write into its copy
+            return type(value)(**KWARGS.map(supply, vars(value)))
+        if type(value) is deque:
+            return deque(KWARGS.map(supply, list(value)), value.maxlen)
         return value.copy() if isinstance(value, np.ndarray | set) else value
 
     is_template = trace.is_template

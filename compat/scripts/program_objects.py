@@ -1,4 +1,4 @@
-"""What a program's pickles may hold beyond plain data: settings, and objects of its own classes.
+"""What a program's pickles may hold beyond plain data: dnnlib's settings, and its own objects.
 
 They stay inert records while the file is read, and are made last, without a call of any method.
 A class must be mere data: the file chooses the class and the attributes, so a method that the
@@ -8,6 +8,7 @@ program calls later, such as `run` on what it takes for a network, could be made
 import abc
 import argparse
 import collections
+import copy
 import enum
 import functools
 import sys
@@ -21,20 +22,14 @@ from typing import Any
 import numpy as np
 
 from torchtfutil.base.errors import Error
-from torchtfutil.compat.formats.pickles import allowed_names
+from torchtfutil.compat.formats.pickles import allowed_names, plain_objects
 from torchtfutil.compat.formats.pickles.extent import Excess, Tables, parts_of
 from torchtfutil.compat.formats.pickles.records import Name, StoredNetwork
 from torchtfutil.compat.ir.exposed import names
 from torchtfutil.compat.ir.supervisor import TRUST_HINT
 from torchtfutil.compat.scripts.library import submission
 
-_HARMLESS = (
-    argparse.Namespace,
-    types.SimpleNamespace,
-    collections.Counter,
-    submission.SubmitTarget,
-)
-_BASES = (object, dict, collections.Counter, abc.ABC, *argparse.Namespace.__mro__)
+_BASES = (dict, collections.Counter, abc.ABC, types.SimpleNamespace, *argparse.Namespace.__mro__)
 # Python would call one of these to make, file or free an object.
 _HOOKS = ("__new__", "__setstate__", "__reduce__", "__reduce_ex__", "__hash__", "__del__")
 _HOOKS += ("__getattribute__", "__class__", "__slots__")  # type: ignore[assignment]
@@ -44,11 +39,9 @@ _METHODS = names(
     "__setattr__ __delattr__ __dict__ __weakref__ __replace__ __annotate_func__ __new__ "
     "__getnewargs__ _make _replace _asdict"
 )
-_FACTORIES = (None, list, dict, set, int, float, bool)
 _ARRAY_HOOKS = ("__array", "__cuda_array", "__dlpack")
 _NOTHING = Name("a part of a RandomState", lambda *args: None, takes_state=True, value="")
 _SIMPLE = {
-    **dict.fromkeys([("builtins", "list"), ("__builtin__", "list")], Name("list", value=list)),
     ("numpy.random._pickle", "__bit_generator_ctor"): _NOTHING,
     ("numpy.random._mt19937", "MT19937"): _NOTHING,
     ("numpy.random.bit_generator", "__pyx_unpickle_SeedSequence"): _NOTHING,
@@ -106,7 +99,12 @@ class ProgramObjects:
                 if any(type(k) is str and k.startswith(_ARRAY_HOOKS) for k in value):
                     raise TypeError("an object poses as an array")
                 pairs = [(walk(k), walk(v)) for k, v in value.items()]
-                return self._tables.fill(type(value)(), pairs)
+                (emptied := copy.copy(value)).clear()  # a defaultdict keeps its factory
+                return self._tables.fill(emptied, pairs)
+            if type(value) in plain_objects.NAMESPACES:
+                return plain_objects.namespace(type(value), convert(vars(value)))
+            if type(value) is collections.deque:
+                return collections.deque(map(walk, value), value.maxlen)
             if isinstance(value, np.ndarray) and value.dtype.hasobject:
                 return np.fromiter(map(walk, value.flat), object, value.size).reshape(value.shape)
             is_container = isinstance(value, list | tuple | set | frozenset)
@@ -136,13 +134,12 @@ def _maker(module: str, name: str) -> Callable[..., Any] | None:
     for part in name.split("."):
         is_open = type(kind) is types.ModuleType or issubclass(type(kind), type)
         kind = vars(kind).get(part) if is_open else None
-    if kind is collections.defaultdict:
-        return _default_dict
-    if not issubclass(type(kind), type) or not (kind in _HARMLESS or _is_the_programs(kind)):
+    is_class = issubclass(type(kind), type)
+    if not (kind is submission.SubmitTarget or (is_class and _is_the_programs(kind))):
         return None
     if issubclass(kind, enum.Enum):
         return functools.partial(_member, kind)
-    own = [each for each in kind.__mro__ if each not in (*_BASES, *_HARMLESS)]
+    own = [each for each in kind.__mro__ if each not in _BASES]
     if any(_has_methods(each) for each in own if each is not tuple):
         return None
     if issubclass(kind, tuple) and "_fields" in vars(kind) and own == [kind, tuple]:
@@ -187,12 +184,6 @@ def _member(kind: Any, state: Any, items: Any, value: Any) -> Any:
         if type(each.value) is type(value) and each.value == value:
             return each
     raise ValueError(f"it holds an unknown member of {kind.__name__}")
-
-
-def _default_dict(state: Any, items: dict[Any, Any], factory: Any = None) -> Any:
-    if not any(factory is each for each in _FACTORIES):
-        raise TypeError("a defaultdict has a factory that is no plain type")
-    return collections.defaultdict(factory, items)
 
 
 def _random_state(state: Any, items: Any, *args: Any) -> np.random.RandomState:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 import torch
 
 from torchtfutil.base import modes
@@ -53,10 +54,11 @@ class SourceBuilder(Builder):
         if not isinstance(name, str):
             raise Error(f"A network's name comes first and must be text, not {name!r}.")
         kwargs = arguments.KWARGS.map(_as_constant, dict(static_kwargs))
-        if not self.lifts_guard and value_sizes.holds(kwargs, Network | torch.Tensor):
+        if not self.lifts_guard and value_sizes.holds(kwargs, _is_withheld):
             raise Error(
-                f"The arguments of {name} hold another network or a torch tensor, which the guard "
-                f"does not hand to stored source. {supervisor.TRUST_HINT}"
+                f"The arguments of {name} hold another network, a torch tensor or the class "
+                f"np.ndarray, which the guard does not hand to stored source. "
+                f"{supervisor.TRUST_HINT}"
             )
         torch.empty(1, device=device)  # so that starting CUDA is not charged to the source
         module = TracedModule(name, self.function, kwargs)
@@ -155,6 +157,10 @@ def _check_size(values: Any, name: str) -> None:
     if is_too_large:
         hint = supervisor.limit_hint(supervisor.ARRAY_BYTES)
         raise Error(f"The stored arguments of {name} are too large or too deeply nested. {hint}")
+
+
+def _is_withheld(value: Any) -> bool:
+    return isinstance(value, Network | torch.Tensor) or value is np.ndarray  # it shows bare memory
 
 
 def _as_constant(value: Any) -> Any:

@@ -1,9 +1,12 @@
 """Python values as JSON that loses neither types nor bits. docs/format.md is the specification."""
 
 import base64
+import datetime
 import math
-from collections import OrderedDict
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
+from functools import partial
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -11,18 +14,67 @@ import torch
 
 from torchtfutil.base.easydict import EasyDict
 from torchtfutil.base.errors import Error
+from torchtfutil.compat.formats.pickles import plain_objects
 from torchtfutil.compat.formats.pickles.extent import Tables
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ir.shapes import Dimension, TensorShape
 
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, type] = {"dict": dict, "easydict": EasyDict, "ordereddict": OrderedDict}
+_MAPPINGS |= {"counter": Counter}
+_NAMESPACES = dict(zip(("namespace", "simple_namespace"), plain_objects.NAMESPACES, strict=True))
 _TYPES: dict[str, type] = {kind.__name__: kind for kind in (int, float, bool)}
 _TYPES |= {f"numpy.{name}": np.dtype(name).type for name in dtypes.BY_NAME}
+_FIRST_TYPES = tuple(_TYPES.values())
+_TYPES |= {x.__name__: x for x in (*plain_objects.FACTORIES, *plain_objects.CONTAINER_FACTORIES)}
 
 
 def is_plain_type(value: Any) -> bool:
     return any(value is each for each in _TYPES.values())
+
+
+def version_for(value: Any) -> int:
+    """The first version of the format that has this kind of value."""
+    is_late_type = is_plain_type(value) and value not in _FIRST_TYPES
+    is_late = is_late_type or type(value) is Counter or _as_parts(value) is not None
+    return 3 if is_late else 1
+
+
+def _as_parts(value: Any) -> tuple[str, list[Any]] | None:
+    """The tag of an object of the standard library, and the values that `_FROM_PARTS` takes."""
+    kind = type(value)
+    if kind in plain_objects.NAMESPACES:
+        return next(tag for tag, each in _NAMESPACES.items() if each is kind), [vars(value)]
+    if kind is defaultdict and plain_objects.is_factory(factory := value.default_factory):
+        return "defaultdict", [dict(value), factory]
+    if kind is deque:
+        return "deque", [list(value), value.maxlen]
+    if isinstance(value, PurePath) and plain_objects.PATHS.get(kind.__name__) is kind:
+        return "path", [kind.__name__, str(value)]
+    if kind is datetime.date:
+        return "date", [value.isoformat()]
+    if kind in plain_objects.MOMENTS:
+        return kind.__name__, [value.replace(tzinfo=None).isoformat(), value.tzinfo, value.fold]
+    if kind is datetime.timedelta:
+        return "timedelta", [value.days, value.seconds, value.microseconds]
+    return ("timezone", list(value.__getinitargs__())) if kind is datetime.timezone else None
+
+
+def _moment(kind: Any, text: str, zone: Any, fold: int) -> Any:
+    return kind.fromisoformat(text).replace(tzinfo=zone, fold=fold)
+
+
+_FROM_PARTS: dict[str, Callable[..., Any]] = {
+    **{tag: partial(plain_objects.namespace, kind) for tag, kind in _NAMESPACES.items()},
+    "defaultdict": plain_objects.default_dict,
+    "deque": plain_objects.queue,
+    "path": lambda kind, text: plain_objects.PATHS[kind](text),
+    "date": datetime.date.fromisoformat,
+    "time": partial(_moment, datetime.time),
+    "datetime": partial(_moment, datetime.datetime),
+    "timedelta": datetime.timedelta,
+    "timezone": datetime.timezone,
+}
 
 
 def encode(value: Any, where: str, special: Callable[[Any], Any]) -> Any:
@@ -32,6 +84,12 @@ def encode(value: Any, where: str, special: Callable[[Any], Any]) -> Any:
         return value
     if (encoded := special(value)) is not None:
         return encoded
+    if found := _as_parts(value):
+        try:
+            plain_objects.check_attributes(kind, vars(value) if found[0] in _NAMESPACES else ())
+        except plain_objects.OddObject as error:
+            raise Error(f"Cannot save {where}: {error}. Remove that.") from None
+        return {found[0]: [encode(each, where, special) for each in found[1]]}
     if isinstance(value, list | tuple | set | frozenset):
         items = [encode(each, f"{where}[{i}]", special) for i, each in enumerate(value)]
         tag = next((tag for tag, base in _SEQUENCES.items() if isinstance(value, base)), None)
@@ -79,6 +137,8 @@ class Decoder:
         if not isinstance(content, list):
             raise ValueError(f"the content of {tag!r:.40} is no list")
         items = self.decode(content)
+        if tag in _FROM_PARTS:
+            return _FROM_PARTS[tag](*items)
         if tag == "objects":
             return np.fromiter(items[1], object, len(items[1])).reshape(content[0])
         if tag in _MAPPINGS:

@@ -28,7 +28,7 @@ from torchtfutil.network.stored_state import export_state
 from torchtfutil.network.torch_builder import TorchBuilder
 from torchtfutil.storage import json_values
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 VERSION_KEY, _CONTENT_KEY = "torchtfutil.version", "torchtfutil.content"
 _LARGEST_INLINE_ARRAY = 2**16  # bytes; the header cannot exceed 100 MB
 _WRITTEN_BYTES = 2**20
@@ -112,6 +112,7 @@ class _Writer:
         self._storages: set[int] = set()
 
     def special(self, value: Any) -> Any:
+        self.version = max(self.version, json_values.version_for(value))
         if isinstance(value, Network):
             return {"network": self._network(value)}
         if isinstance(value, torch.Tensor):
@@ -151,7 +152,7 @@ class _Writer:
                 return {"complex_tensor": self.special(pairs)["tensor"]}
             return self.special(value)
 
-        self.version = 2
+        self.version = max(self.version, 2)
         return {
             kind: {k: json_values.encode(v, f"{k} of {network}", special) for k, v in held.items()}
             for kind, held in state.items()

@@ -1,6 +1,7 @@
 """Opening a file of networks as inert records, whatever its name. No source runs here."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import IO, Any
 from torchtfutil.base.errors import Error, as_named, own_fault
 from torchtfutil.compat.formats import archive_paths, archives
 from torchtfutil.compat.formats.file_kinds import GRAPHS, Kind, identify, peek
+from torchtfutil.compat.formats.pickles.plain_objects import NAMESPACES
 from torchtfutil.compat.formats.pickles.records import StoredNetwork
 from torchtfutil.compat.formats.pickles.unpickler import read_pickle
 from torchtfutil.network.stored_state import field
@@ -73,19 +75,25 @@ def find(content: Any, kind: type, label: str = "") -> Iterator[tuple[str, Any]]
     """Each `kind` in nested containers, with the indices and keys that lead to it."""
     if isinstance(content, kind):
         yield label or "0", content
-    elif isinstance(content, dict | list | tuple):
+    elif type(content) in NAMESPACES:
+        yield from find(vars(content), kind, label)
+    elif isinstance(content, dict | list | tuple | deque):
         for key, value in content.items() if isinstance(content, dict) else enumerate(content):
             yield from find(value, kind, f"{label}/{key}" if label else str(key))
 
 
 def replace_items(content: Any, function: Callable[[Any], Any]) -> Any:
-    """`content` with `function` applied to each item, if it is a tuple, list or dict.
+    """`content` with `function` applied to each item, if it is a plain container.
 
     Unlike `map_leaves`, it changes lists and dicts in place, so that shared ones stay shared.
     """
     if type(content) is tuple:
         return tuple(map(function, content))
-    if isinstance(content, dict | list):
+    if type(content) in NAMESPACES:
+        replace_items(vars(content), function)
+    elif type(content) is deque:
+        content.extend([function(content.popleft()) for _ in range(len(content))])
+    elif isinstance(content, dict | list):
         for key, each in list(content.items() if isinstance(content, dict) else enumerate(content)):
             if (replacement := function(each)) is not each:
                 content[key] = replacement

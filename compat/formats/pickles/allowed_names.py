@@ -1,7 +1,9 @@
 """The classes and functions that a pickle may name, and what stands for each."""
 
-from collections import OrderedDict
+import datetime
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
+from functools import partial
 from pickle import UnpicklingError
 from typing import Any
 
@@ -9,18 +11,21 @@ import numpy as np
 
 from torchtfutil.base import pickled_names
 from torchtfutil.base.easydict import EasyDict
-from torchtfutil.compat.formats.pickles import numpy_objects
+from torchtfutil.compat.formats.pickles import numpy_objects, plain_objects
 from torchtfutil.compat.formats.pickles.records import Name, NotPlain, StoredNetwork
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ir.shapes import Dimension, TensorShape
 
 NETWORK = Name("Network", lambda state: StoredNetwork(state), takes_state=True)
 DICT, SET, FROZENSET = (Name(kind.__name__, kind, value=kind) for kind in (dict, set, frozenset))
-EASY_DICT = Name("EasyDict", EasyDict, takes_state=True)
-ORDERED_DICT = Name("OrderedDict", OrderedDict, takes_state=True)
-TABLES = (DICT, SET, FROZENSET, EASY_DICT, ORDERED_DICT)
+EASY_DICT = Name("EasyDict", EasyDict, takes_state=True, value=EasyDict)
+ORDERED_DICT = Name("OrderedDict", OrderedDict, takes_state=True, value=OrderedDict)
+COUNTER = Name("Counter", Counter, value=Counter)
+TABLES = (DICT, SET, FROZENSET, EASY_DICT, ORDERED_DICT, COUNTER)
+DEQUE = Name("deque", plain_objects.queue, value=deque)
 #: Protocols 0 and 1 make an instance with this function of `copyreg`.
 RECONSTRUCTOR = Name("copyreg._reconstructor")
+_MAX_PATH_PARTS = 1000
 
 
 def _latin_1(text: str, encoding: str) -> bytes:
@@ -46,7 +51,7 @@ def _called(module: str, **makers: Callable[..., Any]) -> dict[tuple[str, str], 
 
 _TYPES = {("numpy", name): np.dtype(name).type for name in dtypes.BY_NAME if name != "bfloat16"}
 _TYPES |= {("numpy", "bool_"): np.bool_, ("numpy", "ndarray"): np.ndarray}
-_TYPES |= {("builtins", kind.__name__): kind for kind in (int, float, bool, object)}
+_TYPES |= {("builtins", kind.__name__): kind for kind in (*plain_objects.FACTORIES, object)}
 _PLAIN = {
     **{key: Name(key[1], value=kind) for key, kind in _TYPES.items()},
     **{("builtins", name.title): name for name in (DICT, SET, FROZENSET)},
@@ -60,6 +65,25 @@ _PLAIN = {
     ),
     ("numpy", "dtype"): Name("dtype", numpy_objects.make_dtype, takes_state=True),
     ("collections", "OrderedDict"): ORDERED_DICT,
+    ("collections", "Counter"): COUNTER,
+    ("collections", "deque"): DEQUE,
+    ("collections", "defaultdict"): Name(
+        "defaultdict", lambda state, *args: plain_objects.default_dict(*args), takes_items=True
+    ),
+    **{
+        (kind.__module__, kind.__name__): Name(
+            kind.__name__, partial(plain_objects.namespace, kind), takes_state=True
+        )
+        for kind in plain_objects.NAMESPACES
+    },
+    **{
+        ("pathlib", name): Name(name, kind, max_arguments=_MAX_PATH_PARTS)
+        for name, kind in plain_objects.PATHS.items()
+    },
+    **_called("datetime", timedelta=datetime.timedelta, timezone=datetime.timezone),
+    **_called(
+        "datetime", **{x.__name__: partial(plain_objects.moment, x) for x in plain_objects.MOMENTS}
+    ),
     ("copyreg", "_reconstructor"): RECONSTRUCTOR,
 }
 _TENSORFLOW = {
@@ -70,7 +94,7 @@ _TENSORFLOW = {
 }
 # Python 2's spellings, which Python 3 writes too in protocols up to 2.
 _OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
-_OLD_NAMES = {"long": "int", "xrange": "range"}
+_OLD_NAMES = {"long": "int", "xrange": "range", "unicode": "str"}
 
 
 def _ours(state: Any, version: Any, name: Any, *args: Any) -> Any:
@@ -103,4 +127,5 @@ def legacy_name(module: str, name: str) -> Name | None:
 
 def plain_name(module: str, name: str) -> Name | None:
     module = _OLD_MODULES.get(module, module).replace("numpy._core", "numpy.core")
+    module = "pathlib" if module in ("pathlib._local", "pathlib2") else module
     return _PLAIN.get((module, _OLD_NAMES.get(name, name)))

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter, deque
 from collections.abc import Iterable
 from itertools import chain
 from types import NoneType
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 from torchtfutil.base.limits import limits
+from torchtfutil.compat.formats.pickles.plain_objects import NAMESPACES
 from torchtfutil.compat.formats.pickles.records import Call, StoredNetwork
 from torchtfutil.compat.ir.supervisor import TRUST_HINT
 
@@ -99,8 +101,10 @@ class _Walk:
 
 
 def parts_of(value: Any) -> Iterable[Any]:
-    if isinstance(value, list | tuple | set | frozenset):
+    if isinstance(value, list | tuple | set | frozenset | deque):
         return value
+    if type(value) in NAMESPACES:
+        return [vars(value)]
     if isinstance(value, Call):
         return chain(value.args, value.items, [] if value.state is None else [value.state])
     if isinstance(value, dict):
@@ -122,9 +126,10 @@ class Tables:
         """`entries` are members for a set, and pairs for a dict."""
         if isinstance(table, dict) and not all(isinstance(x, list | tuple) for x in entries):
             raise ValueError("a dict's entries are not pairs")
+        update = dict.update if type(table) is Counter else type(table).update  # its own counts
         for start in range(0, len(entries), _KEYS_BETWEEN_CLOCKS):
             began = time.thread_time()
-            table.update(entries[start : start + _KEYS_BETWEEN_CLOCKS])
+            update(table, entries[start : start + _KEYS_BETWEEN_CLOCKS])
             self._seconds += time.thread_time() - began if start else 0
             if self._seconds > _MAX_HASHING_SECONDS:
                 raise Excess("has a dict or set whose keys collide, so it was not opened.")

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from pickle import UnpicklingError
 from typing import Any
 
-_MAX_ARGUMENTS = 8
-
 
 class NotPlain(UnpicklingError):
     """The pickle may be sound, but only trust opens it."""
@@ -36,9 +34,10 @@ class Name:
     takes_state: bool = False
     value: Any = None
     takes_items: bool = False
+    max_arguments: int = 8
 
     def __call__(self, *args: Any) -> "Call":
-        if self.make is None or len(args) > _MAX_ARGUMENTS:
+        if self.make is None or len(args) > self.max_arguments:
             raise NotPlain(f"it calls {self.title} in a way that plain data does not")
         return Call(self, args)
 
@@ -47,7 +46,7 @@ class Name:
 
 
 class Call:
-    """An object to be made. `items` are a set's members, or a dict's keys and values in turn."""
+    """An object to be made. `items` are its members, or a dict's keys and values in turn."""
 
     __slots__ = ("args", "items", "name", "state")
 
@@ -65,3 +64,5 @@ class Call:
 
     def add(self, member: Any) -> None:
         self.items.append(member)
+
+    append = add

@@ -12,7 +12,7 @@ from typing import IO, Any
 from torchtfutil.base.easydict import EasyDict
 from torchtfutil.base.errors import Error, own_fault
 from torchtfutil.base.pickled_names import _unpickle
-from torchtfutil.compat.formats.pickles import allowed_names
+from torchtfutil.compat.formats.pickles import allowed_names, plain_objects
 from torchtfutil.compat.formats.pickles.extent import Excess, Tables, check_extent
 from torchtfutil.compat.formats.pickles.machine import FindName, Machine
 from torchtfutil.compat.formats.pickles.records import Call, Name, NotPlain, StoredNetwork
@@ -85,6 +85,8 @@ def read_pickle(
 def _parsing() -> Iterator[None]:
     try:
         yield
+    except plain_objects.OddObject as error:
+        raise NotPlain(str(error)) from None
     except _REJECTIONS as error:
         raise pickle.UnpicklingError(f"{type(error).__name__}: {error}") from error
 
@@ -97,9 +99,9 @@ def find_name(module: str, name: str, title: str, trust: bool) -> Name | None:
     if package in ("theano", "lasagne"):
         raise Error(f"{title} {THEANO_ERA}")
     found = allowed_names.legacy_name(module, name)
-    if found or trust:
+    if found or (trust and name not in plain_objects.PATHS):  # one may be of another system
         return found
-    if found := allowed_names.plain_name(module, name):
+    if (found := allowed_names.plain_name(module, name)) or trust:
         return found
     dotted = f"{f'{module}.{name}'!r:.120}"
     if package == "torch":
@@ -179,6 +181,9 @@ class _Maker:
         if call.name.takes_items:
             pairs = zip(items[::2], items[1::2], strict=True)
             return make(state, self._tables.fill({}, [*pairs]), *args)
+        if call.name is allowed_names.DEQUE:
+            (made := make(*args)).extend(items)
+            return made
         if call.name not in allowed_names.TABLES:
             if items:
                 raise pickle.UnpicklingError(f"it puts items into {call.name.title}")
