@@ -21,15 +21,15 @@ class Guesses:
     """The dotted names that source has tested for, and that were guessed to be absent."""
 
     def __init__(self) -> None:
-        self._names: dict[str, None] = {}
+        self.names: dict[str, None] = {}
         self._told = 0
 
     def add(self, dotted: str) -> None:
-        self._names[dotted[:200]] = None
+        self.names[dotted[:200]] = None
 
     def advice(self, start: int = 0) -> str:
         """Sentences for a message, or nothing if there was no guess."""
-        if not (asked := list(self._names)[start:]):
+        if not (asked := list(self.names)[start:]):
             return ""
         roots = dict.fromkeys(name.partition(".")[0] for name in asked)
         modules = "the module" if len(roots) == 1 else "the modules"
@@ -41,7 +41,7 @@ class Guesses:
 
     def warn_of_new(self) -> None:
         """Call it outside the source, which could catch a warning that is raised as an error."""
-        advice, self._told = self.advice(self._told), len(self._names)
+        advice, self._told = self.advice(self._told), len(self.names)
         if advice:
             warn(advice)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import builtins
 import inspect
 import sys
+from collections.abc import Container
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -56,20 +57,21 @@ def _tflib() -> SimpleNamespace:
 class _Absent:
     """What source imports and cannot have. Only using it is an error."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, denied: Container[str]) -> None:
+        self._name, self._denied = name, denied
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
+        if name.startswith("__") or f"{self._name}.{name}" in self._denied:
             raise AttributeError(name)
-        return _Absent(f"{self._name}.{name}")
+        return _Absent(f"{self._name}.{name}", self._denied)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise ImportError(f"{self._name} is not available")
 
 
 class _Imports:
-    def __init__(self, tensorflow: Any, siblings: dict[str, str]) -> None:
+    def __init__(self, tensorflow: Any, siblings: dict[str, str], denied: Container[str]) -> None:
+        self.denied = denied
         tflib = _tflib()
         dnnlib = SimpleNamespace(EasyDict=EasyDict, tflib=tflib)
         dnnlib.util = dnnlib
@@ -101,6 +103,8 @@ class _Imports:
 
     def _module(self, name: str) -> Any:
         parent, _, last = name.rpartition(".")
+        if name in self.denied:
+            raise ModuleNotFoundError(name)
         if name in self.modules or last in ("dnnlib", "tfutil"):
             return self.modules.get(name) or self.modules[last]
         if name in self.siblings:
@@ -115,7 +119,7 @@ class _Imports:
         try:
             builtins.__import__(name)
         except (ImportError, ValueError):
-            self.modules[name] = _Absent(name)
+            self.modules[name] = _Absent(name, self.denied)
             if parent == "tensorflow":  # such as tf.contrib, which is often imported and not used
                 setattr(self.modules[parent], last, self.modules[name])
             return self.modules[name]
@@ -123,10 +127,17 @@ class _Imports:
 
 
 def execute(
-    source: str, tensorflow: Any = None, siblings: dict[str, str] | None = None, name: str = ""
+    source: str,
+    tensorflow: Any = None,
+    siblings: dict[str, str] | None = None,
+    name: str = "",
+    denied: Container[str] = (),
 ) -> dict[str, Any]:
-    """The globals of a build module whose imports lead to real TensorFlow and to this file."""
-    return vars(_Imports(tensorflow or tf, siblings or {}).run(source, name))
+    """The globals of a build module whose imports lead to real TensorFlow and to this file.
+
+    `denied` are the names in absent modules whose tests got the answer no from torchtfutil.
+    """
+    return vars(_Imports(tensorflow or tf, siblings or {}, denied).run(source, name))
 
 
 class Network:

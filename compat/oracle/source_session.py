@@ -11,6 +11,7 @@ import numpy as np
 from torchtfutil.base.arrays import to_numpy
 from torchtfutil.compat.oracle import library
 from torchtfutil.compat.oracle.overlay import Overlay, tf
+from torchtfutil.compat.source.source_builder import SourceBuilder
 from torchtfutil.network.network import Network
 
 
@@ -40,7 +41,9 @@ class SourceSession:
     def _build(self, net: Network) -> library.Network:
         state, twin = net._builder.state(), library.Network.__new__(library.Network)
         siblings, name = state.get("sibling_sources"), state.get("build_module_name", "")
-        members = library.execute(state["build_module_src"], self._tf, siblings, name)
+        assert isinstance(net._builder, SourceBuilder)
+        denied = net._builder.function.module.importer.guesses.names
+        members = library.execute(state["build_module_src"], self._tf, siblings, name, denied)
         first, *rest = state["build_func_name"].split(".")
         found = functools.reduce(getattr, rest, members[first])
         parts = {key: self._build(part) for key, part in net.components.items()}

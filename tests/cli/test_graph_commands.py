@@ -167,6 +167,14 @@ def test_verify_gives_tensorflow_the_modules_beside_the_source(tmp_path, command
     assert "Matches TensorFlow" in command("verify", path, "--trust", "--source-path", tmp_path)
 
 
+@pytest.mark.filterwarnings("ignore::torchtfutil.NetworkWarning")
+def test_verify_gives_tensorflow_the_same_answers_about_an_absent_module(tmp_path, command):
+    header = "import config\ntry:\n    from extras import SHIFT\nexcept ImportError:\n    SHIFT = 1"
+    source = op_source("x * getattr(config, 'gain', 2) + SHIFT", header, x=(1, 3))
+    (path := tmp_path / "net.pkl").write_bytes(legacy_pickle(source).getvalue())
+    assert "Matches TensorFlow" in command("verify", path, "--trust")
+
+
 def test_verify_says_when_tensorflow_cannot_run_the_source(tmp_path, command):
     source = op_source("tf.contrib.layers.flatten(x)", x=(1, 3))
     (path := tmp_path / "net.pkl").write_bytes(legacy_pickle(source).getvalue())
