@@ -8,7 +8,9 @@ from torchtfutil.base.errors import Error, counted, listing
 # Importing these files registers their ops.
 from torchtfutil.compat.graphs import (  # noqa: F401
     array_ops,
+    audio_ops,
     axis_ops,
+    cell_ops,
     decoding_ops,
     diagonal_ops,
     example_ops,

@@ -9,6 +9,8 @@ _BY_OPS = {
     "BlockLSTM BlockLSTMV2 LSTMBlockCell": "i cs f o ci co h",
     "CombinedNonMaxSuppression": "nmsed_boxes nmsed_scores nmsed_classes valid_detections",
     "CTCGreedyDecoder": "decoded_indices decoded_values decoded_shape log_probability",
+    "CudnnRNN": "output output_h output_c reserve_space",
+    "CudnnRNNV2 CudnnRNNV3": "output output_h output_c reserve_space host_reserved",
     "DecodeWav": "audio sample_rate",
     "FusedBatchNorm FusedBatchNormV2": _STATISTICS.rpartition(" ")[0],
     "FusedBatchNormV3": _STATISTICS,
