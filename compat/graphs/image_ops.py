@@ -160,14 +160,6 @@ def max_pool(x: Tensor, *, ksize: Any, window: Any) -> Tensor:
     return member("nn.max_pool")(x, ksize, **window)
 
 
-@graph_op("MaxPoolGrad")
-@ending_in(_window)
-def unpool(x: Tensor, pooled: Tensor, values: Tensor, *, ksize: Any, window: Any) -> Tensor:
-    """Decoders use it to put values back where the maxima were."""
-    x = types.stop_gradient(x)
-    return member("gradients")(member("nn.max_pool")(x, ksize, **window), x, values)[0]
-
-
 @graph_op("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")
 def fused_batch_norm(
     x: Tensor,
@@ -184,10 +176,15 @@ def fused_batch_norm(
     given = (None, None) if is_training else (mean, variance)
     layout, share = Layout(data_format, len(data_format) - 2), exponential_avg_factor
     y, *statistics = normalization.fused(layout, x, (scale, offset), given, epsilon)
+    # The last three outputs are for the gradient. Their values are those of a CPU's kernel.
+    kept = [*statistics, convert(0, scale.dtype)]
+    if is_training:
+        count = types.cast(member("size")(x) // member("size")(scale), scale.dtype)
+        kept[1] *= 1 - 1 / count
     if is_training and share != 1:
         pairs = zip((mean, variance), statistics, strict=True)
         statistics = [old * (1 - share) + new * share for old, new in pairs]
-    return [y, *statistics]
+    return [y, *statistics, *kept]
 
 
 @graph_op("AdjustContrast")

@@ -15,9 +15,11 @@ from torchtfutil.compat.graphs import (  # noqa: F401
     diagonal_ops,
     example_ops,
     filtered_resize,
+    gradient_ops,
     image_ops,
     index_ops,
     list_ops,
+    numeric_ops,
     picture_ops,
     quantization_ops,
     string_ops,
@@ -52,8 +54,14 @@ _ALWAYS_HARMLESS = frozenset(f"{_OF_INPUTS} {_HINTS}".split())
 # matters only in cases that are refused.
 _HARMLESS = {
     "Tout": "Real Imag Angle Complex ComplexAbs RandomUniformInt",
-    "Tcomplex": "FFT FFT2D IFFT IFFT2D RFFT RFFT2D IRFFT IRFFT2D",
-    "Treal": "RFFT RFFT2D IRFFT IRFFT2D",
+    "Tcomplex": "FFT FFT2D IFFT IFFT2D RFFT RFFT2D IRFFT IRFFT2D FFT3D IFFT3D RFFT3D IRFFT3D",
+    "Treal": "RFFT RFFT2D RFFT3D IRFFT IRFFT2D IRFFT3D",
+    "TInput": "MaxPool3DGrad",
+    **dict.fromkeys(("a_is_sparse", "b_is_sparse"), "SparseMatMul"),
+    **dict.fromkeys(
+        ("ksize", "strides", "padding", "Targmax"),
+        "MaxPoolGradWithArgmax MaxPoolGradGradWithArgmax",
+    ),
     "OUT_TYPE": "DecodeCSV",
     **dict.fromkeys(("Tdense", "sparse_types"), "ParseExample ParseExampleV2 ParseSingleExample"),
     **dict.fromkeys(("num_sparse", "ragged_value_types", "ragged_split_types"), "ParseExampleV2"),
@@ -65,9 +73,11 @@ _HARMLESS = {
     "summarize": "Assert",
     "validate_shape": "Assign AssignVariableOp",
     "value": "Const",
-    "shape": f"AccumulateNV2 Placeholder PlaceholderWithDefault {' '.join(VARIABLES)}",
+    "shape": "AccumulateNV2 ParallelConcat Placeholder PlaceholderWithDefault "
+    + " ".join(VARIABLES),
     "dtype": (
-        "Const Placeholder PlaceholderWithDefault ReadVariableOp ResourceGather "
+        "ImageProjectiveTransform ImageProjectiveTransformV2 ImageProjectiveTransformV3 "
+        "Const Placeholder PlaceholderWithDefault ReadVariableOp ResourceGather RandomPoisson "
         "TensorArrayReadV3 TensorArrayGatherV3 TensorArrayConcatV3 "
         f"IsVariableInitialized {' '.join(VARIABLES + RESOURCE_ASSIGNMENTS)}"
     ),
