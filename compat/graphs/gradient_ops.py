@@ -21,7 +21,8 @@ def _slopes(
     forward: str, by: Sequence[int], dy: Tensor, operands: Sequence[Any], attrs: dict[str, Any]
 ) -> list[Any]:
     """The gradients of the op `forward` by those of its operands whose indices are in `by`."""
-    if dy.dtype.is_integer and dy.dtype.size <= 4:  # float64 holds these, and has gradients
+    # float64 holds these integers and has gradients, but its sums would not wrap round.
+    if (dy.dtype.is_integer or dy.dtype.is_bool) and dy.dtype.size <= 4 and forward != "Dilation2D":
         data = [i for i, x in enumerate(operands) if i in by or x.rank > 2]  # and not sizes
         wide = [types.cast(x, "float64") if i in data else x for i, x in enumerate(operands)]
         found = _slopes(forward, by, types.cast(dy, "float64"), wide, attrs)
@@ -29,7 +30,8 @@ def _slopes(
     if not (dy.dtype.is_floating or dy.dtype.is_complex):
         raise TypeError(f"a gradient of type {dy.dtype.name} is not supported")
     # Each gets a node of its own, since it may be a constant or another operand too.
-    own = {i: types.identity_after([tracer.current().node_of(operands[i])], operands[i]) for i in by}
+    node_of = tracer.current().node_of
+    own = {i: types.identity_after([node_of(operands[i])], operands[i]) for i in by}
     y = CONVERTERS[forward].function(*(own.get(i, x) for i, x in enumerate(operands)), **attrs)
     y = y[0] if isinstance(y, list) else y
     dy = member("ensure_shape")(dy, y.dims)
@@ -149,8 +151,8 @@ def _between(x: Any, high: Any) -> Tensor:
 _SELU_SCALE, _SELU_FLOOR = 1.0507009873554805, -1.7580993408473768
 # Most of these are given only the result `y`, so there is nothing to differentiate.
 _SLOPES: dict[str, Callable[..., Tensor]] = {
-    "TanhGrad": lambda y, dy: dy * types.conj(1 - y * y),
-    "SigmoidGrad": lambda y, dy: dy * types.conj(y * (1 - y)),
+    "TanhGrad": lambda y, dy: dy * (1 - y * y),
+    "SigmoidGrad": lambda y, dy: dy * y * (1 - y),
     "SqrtGrad": lambda y, dy: _masked(dy, 0.5 / y),
     "RsqrtGrad": lambda y, dy: _masked(dy, y * y * y * -0.5),
     "ReciprocalGrad InvGrad": lambda y, dy: _masked(dy, -(y * y)),

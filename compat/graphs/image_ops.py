@@ -7,7 +7,7 @@ from torchtfutil.compat.ops import arithmetic, arrangement, convolution, reducti
 from torchtfutil.compat.ops.convolution import Layout
 from torchtfutil.compat.ops.neural import normalization, resizes, windows
 from torchtfutil.compat.ops.registry import REQUIRED, ending_in, graph_op, member, same
-from torchtfutil.compat.trace import Tensor
+from torchtfutil.compat.trace import Tensor, convert
 
 _ONES = (1, 1, 1, 1)
 _STEPS = {"strides": REQUIRED, "padding": REQUIRED}

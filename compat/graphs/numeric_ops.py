@@ -33,6 +33,14 @@ def least_squares(a: Tensor, b: Tensor, regularizer: Tensor, *, fast: bool = Tru
     return member("matrix_solve_ls")(a, b, types.cast(regularizer, a.dtype), fast)
 
 
+@graph_op("Svd")
+def singular_values(x: Tensor, *, compute_uv: bool = True, full_matrices: bool = False) -> Any:
+    """The op gives them the type of `x`, even if that is complex."""
+    found = member("svd")(x, full_matrices, compute_uv)
+    values, *vectors = found if compute_uv else [found]
+    return [types.cast(values, x.dtype), *vectors]
+
+
 @graph_op("SelfAdjointEigV2")
 def eigenvalues(x: Tensor, *, compute_v: bool = True) -> Any:
     return member("self_adjoint_eig" if compute_v else "self_adjoint_eigvals")(x)
@@ -129,6 +137,6 @@ def sparse_product(
 
 @graph_op("SparseSlice")
 def sparse_slice(places: Any, values: Tensor, shape: Any, start: Any, size: Any) -> list[Tensor]:
-    inside = reductions.reduce_all(arithmetic.logical_and(places >= start, places < start + size), 1)
+    inside = reductions.reduce_all((places >= start) & (places < start + size), 1)
     kept = [gathers.boolean_mask(each, inside) for each in (places - start, values)]
     return [*kept, arithmetic.clip_by_value(shape - start, 0, size)]

@@ -5,14 +5,18 @@ that has several names. A list of results, such as that of `Split`, has one name
 """
 
 _STATISTICS = "y batch_mean batch_variance reserve_space_1 reserve_space_2 reserve_space_3"
+_SLOPES = "x_backprop scale_backprop offset_backprop"
 _BY_OPS = {
     "BlockLSTM BlockLSTMV2 LSTMBlockCell": "i cs f o ci co h",
+    "BroadcastGradientArgs": "r0 r1",
     "CombinedNonMaxSuppression": "nmsed_boxes nmsed_scores nmsed_classes valid_detections",
     "CTCGreedyDecoder": "decoded_indices decoded_values decoded_shape log_probability",
     "CudnnRNN": "output output_h output_c reserve_space",
     "CudnnRNNV2 CudnnRNNV3": "output output_h output_c reserve_space host_reserved",
     "DecodeWav": "audio sample_rate",
     "FusedBatchNorm FusedBatchNormV2": _STATISTICS.rpartition(" ")[0],
+    "FusedBatchNormGrad FusedBatchNormGradV2": f"{_SLOPES} reserve_space_3 reserve_space_4",
+    "FusedBatchNormGradV3": f"{_SLOPES} reserve_space_4 reserve_space_5",
     "FusedBatchNormV3": _STATISTICS,
     "GRUBlockCell": "r u c h",
     "ListDiff": "out idx",
@@ -25,6 +29,7 @@ _BY_OPS = {
     "SampleDistortedBoundingBox SampleDistortedBoundingBoxV2": "begin size bboxes",
     "SelfAdjointEigV2": "e v",
     "SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits": "loss backprop",
+    "SparseSlice": "output_indices output_values output_shape",
     "StringSplit StringSplitV2": "indices values shape",
     "Svd": "s u v",
     "Switch RefSwitch": "output_false output_true",

@@ -1,7 +1,6 @@
 """Blocks, which are finished graphs: running them, and the one way to walk through them."""
 
 import functools
-import re
 import sys
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -270,18 +269,10 @@ def _observed(context: Context, node: fx.Node, args: Any) -> Any:
 _FAILURES = (RuntimeError, ValueError, IndexError, TypeError, ArithmeticError)
 
 
-def unsigned_refusal(error: Exception) -> ValueError | None:
-    """torch stores wide unsigned integers, but has few kernels for them."""
-    if not (found := re.search(r"not implemented for 'UInt(16|32|64)'", str(error))):
-        return None
-    return ValueError(f"torch lacks this operation on uint{found[1]}; cast to int64 ahead of it")
-
-
 def _located(error: Exception, node: fx.Node, context: Context) -> Exception:
     if isinstance(error, torch.OutOfMemoryError):  # callers catch this one to shrink the batch
         return torch.OutOfMemoryError(*error.args)
     path = join_path(context.prefix, node.meta.get("path", ""))
-    error = unsigned_refusal(error) or error
     # torch rejects shapes and values with the other types. A TypeError means a wrong call of ours.
     if isinstance(error, TypeError | NotImplementedError) and not is_from_check(error):
         return own_fault(f"running {path}", error)

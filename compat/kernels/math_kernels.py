@@ -108,8 +108,11 @@ def selu(x: Tensor) -> Tensor:
 
 @kernel(continuity=Continuity.BOUNDED)
 def amax(x: Tensor, axes: Sizes, keepdims: bool) -> Tensor:
-    lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
-    return _candidates(x, axes, lowest).amax(tuple(axes), keepdims)
+    return _candidates(x, axes, lowest(x)).amax(tuple(axes), keepdims)
+
+
+def lowest(x: Tensor) -> float:
+    return -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
 
 
 @kernel(continuity=Continuity.BOUNDED)

@@ -79,8 +79,10 @@ def positions_of_maxima(
     batch, channels, height, width = x.shape
     order = torch.arange(x.numel() if counts_batch else channels * height * width, device=x.device)
     order = order.reshape(-1, height, width, channels).permute(0, 3, 1, 2).expand(batch, -1, -1, -1)
-    best = windows(x, window, strides, (1, 1), padding, -math.inf).flatten(4).argmax(4, True)
-    return windows(order, window, strides, (1, 1), padding, 0).flatten(4).gather(4, best)[..., 0]
+    values = windows(x, window, strides, (1, 1), padding, math_kernels.lowest(x)).flatten(4)
+    places = windows(order, window, strides, (1, 1), padding, -1).flatten(4)
+    is_best = ((values == values.amax(4, True)) | values.isnan()) & (places >= 0)
+    return places.gather(4, is_best.int().argmax(4, True))[..., 0]
 
 
 @kernel(continuity=Continuity.UNBOUNDED)

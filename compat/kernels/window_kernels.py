@@ -1,5 +1,6 @@
 """Kernels that convolve, pool and filter. Data and weights have torch's layouts."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from torchtfutil.compat.ir.fx_nodes import dims
+from torchtfutil.compat.ir.fx_nodes import dims, is_float
 from torchtfutil.compat.ir.kernel import Continuity, Cost, Speller, kernel, spells
 from torchtfutil.compat.ir.shapes import Sizes
-from torchtfutil.compat.kernels.math_kernels import without_nan
+from torchtfutil.compat.kernels.math_kernels import lowest, without_nan
 from torchtfutil.compat.kernels.shape_kernels import pad, spell_pad
 
 Padding = str | Sequence[Sizes]  # "SAME", or (before, after) for each spatial axis
@@ -160,7 +161,7 @@ def _spell_pool(
     s: Speller, x: fx.Node, kind: str, window: Any, strides: Any, padding: Any
 ) -> str | None:
     sizes: Any = dims(x)[2:]
-    if isinstance(padding, str) and not _known(sizes, len(window)):
+    if not is_float(s.node) or (isinstance(padding, str) and not _known(sizes, len(window))):
         return None
     if any(map(any, padding_widths(padding, sizes, window, strides))):
         return None
@@ -170,12 +171,12 @@ def _spell_pool(
 
 def _max_pool(x: Tensor, window: Sizes, strides: Sizes, widths: Sequence[Sizes]) -> Tensor:
     """TensorFlow 1 starts from the lowest value, and skips NaN."""
-    is_volume, is_float = len(window) == 3, x.is_floating_point()
-    lowest = -math.inf if is_float else torch.iinfo(x.dtype).min
-    x = without_nan(pad(x, widths, lowest) if any(map(any, widths)) else x, lowest)
+    x = without_nan(pad(x, widths, lowest(x)) if any(map(any, widths)) else x, -math.inf)
+    if not x.is_floating_point():  # which torch cannot pool on every device
+        return _over_windows(torch.maximum, x, window, strides)
     y = getattr(F, f"max_pool{len(window)}d")(x, window, strides)
-    if not is_volume:
-        return y.clamp(min=torch.finfo(y.dtype).min) if is_float else y
+    if len(window) < 3:
+        return y.clamp(min=torch.finfo(y.dtype).min)
     if not y.requires_grad:
         return y
     # For volumes alone, it hands the whole gradient to each value that is near the maximum.
@@ -188,11 +189,15 @@ def _max_pool(x: Tensor, window: Sizes, strides: Sizes, widths: Sequence[Sizes])
 def window_sums(x: Tensor, window: Sizes, strides: Sizes) -> Tensor:
     """In float32 at least, where a sum of float16 values could overflow."""
     x = x.to(torch.promote_types(x.dtype, torch.float32))
+    return _over_windows(torch.add, x, window, strides)
+
+
+def _over_windows(combine: Any, x: Tensor, window: Sizes, strides: Sizes) -> Tensor:
     for axis, (span, stride) in enumerate(zip(window, strides, strict=True), 2):
         length = x.shape[axis] - span + 1
         rows = (slice(None),) * axis
         parts = [x[(*rows, slice(start, start + length, stride))] for start in range(span)]
-        x = sum(parts[1:], parts[0])
+        x = functools.reduce(combine, parts)
     return x
 
 

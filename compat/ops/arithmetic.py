@@ -46,6 +46,8 @@ def binary(op: str, function: Any, on_sizes: Any = None, dtype: dtypes.DType | N
                 raise TypeError(f"{op} cannot take strings")
             args = (string_kernels.IN_PLACE_OF[function], CONTEXT, x, y)
             return emit(op, *args, shape=shape, dtype=dtype or x.dtype, name=name)
+        if x.dtype.is_complex and function in (math_kernels.maximum, math_kernels.minimum):
+            raise TypeError(f"{op} cannot take complex numbers, which have no order")
         if on_sizes and (x.sizes or y.sizes):
             a, b = conversion.python_sizes(x), conversion.python_sizes(y)
             if a and b:
@@ -53,7 +55,7 @@ def binary(op: str, function: Any, on_sizes: Any = None, dtype: dtypes.DType | N
                 sizes = [conversion.combine_sizes(on_sizes, *pair) for pair in pairs]
                 return conversion.from_sizes(sizes, x.dtype, scalar=shape == ())
         other: Any = y
-        is_number = y.static_shape == () and not y.dtype.is_complex
+        is_number = y.static_shape == () and not (y.dtype.is_complex or y.dtype.name == "uint64")
         if kernel_of(function).takes_number and y.constant is not None and is_number:
             other = y.constant.item()
         return emit(op, function, x, other, shape=shape, dtype=dtype or x.dtype, name=name)

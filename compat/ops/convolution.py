@@ -220,6 +220,8 @@ def pool(
 ) -> Tensor:
     """`kind` is "avg" or "max"."""
     x = layout.enter(convert(x))
+    if not (x.dtype.is_floating or (x.dtype.is_integer and kind == "max")):
+        raise TypeError(f"{kind} pooling cannot take {x.dtype.name} values; use tf.cast")
     window, strides = layout.spatial(ksize), layout.spatial(strides)
     padding = layout.padding(padding)
     shape = (*x.dims[:2], *output_sizes(x.dims[2:], tuple(window), strides, padding))

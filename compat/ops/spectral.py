@@ -12,11 +12,13 @@ from torchtfutil.compat.ops.registry import tf, tf_math
 from torchtfutil.compat.trace import Tensor, bounded, conversion, convert, convert_alike, emit
 from torchtfutil.compat.trace.conversion import as_ints, as_sizes, static
 
+_PARTS = (dtypes.float32, dtypes.float64)  # of a complex number
+
 
 @tf("complex", "dtypes.complex")
 def complex_(real: Any, imag: Any, name: str | None = None) -> Tensor:
     real, imag = convert_alike(real, imag)
-    if real.dtype not in (dtypes.float32, dtypes.float64):
+    if real.dtype not in _PARTS:
         raise TypeError(f"complex numbers need float32 or float64 parts, not {real.dtype.name}")
     dtype = dtypes.as_dtype(real.dtype.torch.to_complex())
     return arithmetic.binary("Complex", torch.complex, dtype=dtype)(real, imag, name)
@@ -39,7 +41,7 @@ def angle(input: Any, name: str | None = None) -> Tensor:
 
 
 def _transform(kind: str, rank: int, x: Tensor, fft_length: Any, name: str | None) -> Tensor:
-    if x.rank < rank or not (x.dtype.is_floating if kind == "rfft" else x.dtype.is_complex):
+    if x.rank < rank or not (x.dtype in _PARTS if kind == "rfft" else x.dtype.is_complex):
         raise TypeError(f"{kind} over {rank} axes cannot take {x!r}")
     lengths = conversion.sizes_of(x)[-rank:] if fft_length is None else as_sizes(fft_length)
     if len(lengths) != rank:
@@ -65,7 +67,8 @@ def _register(direction: str, rank: int) -> None:
 
     @tf(*(f"{home}.{direction}rfft{suffix}" for home in ("signal", "spectral")))
     def of_real(input_tensor: Any, fft_length: Any = None, name: str | None = None) -> Tensor:
-        x = convert(input_tensor, dtypes.complex64 if direction else dtypes.float32)
+        usual = dtypes.complex64 if direction else dtypes.float32
+        x = types.convert_to_tensor(input_tensor, preferred_dtype=usual)
         return _transform(f"{direction}rfft", rank, x, fft_length, name)
 
 

@@ -14,14 +14,7 @@ from torchtfutil.base import modes
 from torchtfutil.base.names import UniqueNames, join_path
 from torchtfutil.base.structures import TUPLES
 from torchtfutil.compat.ir import shapes, supervisor
-from torchtfutil.compat.ir.blocks import (
-    Block,
-    Constant,
-    Context,
-    GraphStore,
-    Held,
-    unsigned_refusal,
-)
+from torchtfutil.compat.ir.blocks import Block, Constant, Context, GraphStore, Held
 from torchtfutil.compat.ir.dtypes import DType
 from torchtfutil.compat.ir.fx_nodes import attribute, needed_for
 from torchtfutil.compat.ir.kernel import Cost, Effect, kernel_of
@@ -30,6 +23,7 @@ from torchtfutil.compat.ir.shapes import Shape
 from torchtfutil.compat.kernels import control_kernels, value_kernels
 from torchtfutil.compat.trace.block_builder import BlockBuilder
 from torchtfutil.compat.trace.tensor import Operation, Size, Tensor, Variable, is_from_data
+from torchtfutil.compat.trace.widening import widening_for
 from torchtfutil.state.scopes import ScopeStack
 
 Role = Literal["compute", "plumbing", "landmark", "variable"]
@@ -224,6 +218,10 @@ def emit(
 
     `op` is TensorFlow's default name for the operation, and `name` is the source's choice.
     """
+    if wide := widening_for(emit, CONTEXT, function, args, [dtype]):
+        args = (wide.kernel, *TUPLES.map(wide.operand, args))
+        y = emit("widened", *args, shape=shape, dtype=wide.dtype(dtype), role="plumbing")
+        return wide.result(op, y, dtype, name)
     trace, count, value = active(), shapes.element_count(shape), None
     small = trace is None or (count is not None and count <= _FOLDING_LIMIT and not trace.after)
     if small and all(map(_is_constant, TUPLES.leaves(args))) and _may_fold(function, args):
@@ -296,6 +294,10 @@ def emit_many(
     name: str | None = None,
 ) -> list[Tensor]:
     """Like `emit`, for a function that returns a tuple of tensors."""
+    if wide := widening_for(emit, CONTEXT, function, args, [dtype for _, dtype in results]):
+        kinds = [(shape, wide.dtype(dtype)) for shape, dtype in results]
+        found = emit_many("widened", wide.kernel, *TUPLES.map(wide.operand, args), results=kinds)
+        return [wide.result(op, y, kind[1], name) for y, kind in zip(found, results, strict=True)]
     return as_one_op(emit_results(op, current().call(function, *args), results, name))
 
 
@@ -325,8 +327,8 @@ def bounded(dtype: DType, sizes: Sequence[Size], copies_of: Tensor | None = None
 def _folded(function: Callable[..., Any], args: Sequence[Any]) -> torch.Tensor:
     try:
         return function(*TUPLES.map(_constant_value, args))
-    except NotImplementedError as error:
-        raise unsigned_refusal(error) or error from None
+    except NotImplementedError:  # a wrong call of ours, though it is a RuntimeError
+        raise
     except (RuntimeError, IndexError) as error:  # torch has checked the constants
         raise ValueError(str(error)) from None
 

@@ -89,7 +89,8 @@ def transform(
     x, rows = _batch(given), types.stop_gradient(convert(transforms, dtypes.float32))
     area = arrangement.shape_of(x)[1:3]
     size = area if output_shape is None else from_sizes(as_sizes(output_shape, 2))
-    pixels = types.stop_gradient(x) if x.dtype.is_floating else types.cast(x, dtypes.float32)
+    is_blended = x.dtype.is_integer and interpolation.upper() == "BILINEAR"
+    pixels = types.cast(x, dtypes.float32) if is_blended else types.stop_gradient(x)
     warped = types.cast(_warp(pixels, rows, interpolation.upper(), size), x.dtype)
 
     def gradient(dy: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.kernels import neural_kernels
-from torchtfutil.compat.ops import arithmetic, arrangement, convolution, reductions, types
+from torchtfutil.compat.ops import arithmetic, arrangement, convolution, creation, reductions, types
 from torchtfutil.compat.ops.convolution import IMAGES, Layout, convolve, convolve_transposed
 from torchtfutil.compat.ops.registry import either, tf
 from torchtfutil.compat.trace import Tensor, convert, convert_alike, emit, emit_like
@@ -220,8 +220,13 @@ def dilation2d(
     dilations: Any = None,
 ) -> Tensor:
     x, w = convert_alike(input, either(filters, filter))
-    y = _windows(IMAGES, x, w.dims[:2], strides, either(dilations, rates), padding, -math.inf)
-    return _maximum(y + arrangement.transpose(w, [2, 0, 1]), 4, name)
+    options = (w.dims[:2], strides, either(dilations, rates), padding)
+    fill = 0 if x.dtype.is_integer else -math.inf
+    sums = _windows(IMAGES, x, *options, fill) + arrangement.transpose(w, [2, 0, 1])
+    if x.dtype.is_integer:  # no integer stays the lowest when the filter is added
+        inside = _windows(IMAGES, creation.ones_like(x, dtypes.bool_), *options, False)
+        sums = arithmetic.where_v2(inside, sums, x.dtype.min)
+    return _maximum(sums, 4, name)
 
 
 @tf("nn.erosion2d")

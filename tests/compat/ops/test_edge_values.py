@@ -45,7 +45,9 @@ VALUES = [
     ("tf.nn.max_pool(x[:, None, :, None], [1, 2], 1, 'SAME')", [NAN, 1, NAN], [1, 1, LOWEST]),
     ("tf.nn.max_pool(tf.sqrt(x)[:, None, :, None], [1, 2], 1, 'SAME')", [-1, 4, 9], [2, 3, 3]),
     ("tf.nn.max_pool3d(x[:, None, None, :, None], 2, 1, 'SAME')", [NAN, 1, NAN], [1, 1, -INF]),
-    ("tf.to_float(tf.cast(x, tf.uint16) * tf.cast(x, tf.uint16))", [1, 2, 3], [1, 4, 9]),
+    ("tf.to_float(tf.cast(x, tf.uint16) * tf.cast(x, tf.uint16))", [1, 2, 257], [1, 4, 513]),
+    ("tf.to_float(-1 * tf.to_int64((tf.cast(x, tf.uint32) - 2) // 2**29))", [1, 2, 3], [-7, 0, 0]),
+    ("x + tf.to_float(tf.constant([9, 2**64 - 1, 0], tf.uint64) % 10)", [0, 0, 0], [9, 5, 0]),
 ]
 _SPELLED = ("x //", "tf.maximum", "tf.minimum", "tf.slice", "tf.reduce_max(tf")
 EXPORTED = [case for case in VALUES if case[0].startswith(_SPELLED)]
@@ -107,10 +109,9 @@ def test_what_tensorflow_refuses(body, message):
         load_source(body).run(randn(2, 3))
 
 
-@pytest.mark.parametrize("value", ["x", "[1.0, 2.0]"])
-def test_arithmetic_that_torch_lacks_is_refused(value):
-    with pytest.raises(tfutil.Error, match="lacks this operation on uint16"):
-        load_source(f"tf.cast({value}, tf.uint16) // 2").run(randn(2, 3))
+def test_integers_are_not_averaged():
+    with pytest.raises(tfutil.Error, match="avg pooling cannot take int32 values"):
+        load_source("tf.nn.avg_pool(tf.to_int32(x)[:, None, :, None], 2, 1, 'SAME')")
 
 
 @pytest.mark.parametrize(
