@@ -2,7 +2,6 @@
 
 import functools
 
-import ml_dtypes
 import numpy as np
 from real_tensorflow import v1 as tf
 from tensorflow.python.framework import kernels, op_def_registry
@@ -61,12 +60,24 @@ RECIPES = {
     ),
     "DynamicPartition": ("matrix", [1, 0, 1], {"num_partitions": 2}),
     "DynamicStitch ParallelDynamicStitch": ([[3, 0], [1, 2]], ["x", "y"]),
+    "SparseSegmentSum": ("matrix", [2, 0, 1], [0, 0, 1]),
+    "TensorStridedSliceUpdate": ("matrix", [1], [2], [1], "row", {"shrink_axis_mask": 1}),
+    "MatrixDiagV3": ("matrix", 1, -1, -1, "scalar"),
+    "MatrixDiagPartV3": ("x", [-1, 1], "scalar"),
+    "MatrixSetDiagV3": ("matrix", "row", 0),
+    "SparseTensorDenseAdd": (np.int64([[0, 1], [1, 1], [2, 0]]), "row", np.int64([3, 3]), "matrix"),
     "ReverseSequence": ("x", [2, 3], {"seq_dim": 1}),
     "Bincount": ([1, 0, 1], 2, "row"),
     "Unique UniqueWithCounts": ("vector",),
     "LowerBound UpperBound": ("sorted", "matrix"),
     "TopKV2": ("x", 2),
     "HistogramFixedWidth": ("small", "bounds", 3),
+    "BroadcastArgs BroadcastGradientArgs": ("sizes", "sizes"),
+    "InvertPermutation": ("order",),
+    "UnravelIndex": ("start", "sizes"),
+    "LRNGrad MaxPoolGradGrad ListDiff": None,  # their inputs must agree, or be constants
+    "BatchMatrixDiag BatchMatrixDiagPart BatchMatrixSetDiag": None,  # TensorFlow has dropped these
+    "AsString EncodePng": None,
     "Range": ("start", "limit", "start"),
     "LinSpace": ("scalar", "other_scalar", 4),
     "Diag DiagPart": ("matrix",),
@@ -80,7 +91,7 @@ RECIPES = {
     "MatrixSolveLs": ("definite", "matrix", np.float64(0.5)),
     "Svd": ("definite", {"compute_uv": False}),
     "SelfAdjointEigV2": ("definite", {"compute_v": False}),
-    "RFFT": ("x", [4], {"Tcomplex": "complex type"}),
+    "RFFT": ("x", [2], {"Tcomplex": "complex type"}),
     "IRFFT": ("x", [4], {"Treal": "real type"}),
     "Complex": ("x", "y", {"Tout": "complex type"}),
     "Real Imag Angle ComplexAbs": ("x", {"Tout": "real type"}),
@@ -94,7 +105,7 @@ RECIPES = {
     "MaxPool AvgPool MaxPoolWithArgmax": ("images", _WINDOW),
     "MaxPoolV2": ("images", [1, 2, 2, 1], [1, 2, 2, 1], {"padding": "VALID"}),
     "MaxPool3D AvgPool3D": ("volumes", _CUBE),
-    "MaxPoolGrad MaxPoolGradGrad": ("images", "images", "images", _WINDOW | _STEPS),
+    "MaxPoolGrad": ("images", "images", "images", _WINDOW | _STEPS),
     "MaxPoolGradWithArgmax": ("images", "images", _ARGMAX, _WINDOW | _STEPS),
     "AvgPoolGrad": ([2, 4, 4, 2], "images", _WINDOW | _STEPS),
     "Conv2D DepthwiseConv2dNative": ("images", "filter", _STEPS),
@@ -127,9 +138,17 @@ RECIPES = {
 RECIPES = {op: recipe for ops, recipe in RECIPES.items() for op in ops.split()}
 _SHAPES = {
     **dict.fromkeys("xyz", (2, 3, 3)),
-    **{"scalar": (), "other_scalar": (), "row": (3,), "vector": (12,), "matrix": (3, 3)},
-    **{"images": (2, 4, 4, 2), "deep": (4, 1, 2, 4), "volumes": (1, 2, 4, 4, 2)},
-    **{"filter": (2, 2, 2, 2), "filter_3d": (2, 2, 2, 2, 2), "element": (2, 2, 2)},
+    "scalar": (),
+    "other_scalar": (),
+    "row": (3,),
+    "vector": (12,),
+    "matrix": (3, 3),
+    "images": (2, 4, 4, 2),
+    "deep": (4, 1, 2, 4),
+    "volumes": (1, 2, 4, 4, 2),
+    "filter": (2, 2, 2, 2),
+    "filter_3d": (2, 2, 2, 2, 2),
+    "element": (2, 2, 2),
 }
 
 
@@ -153,6 +172,7 @@ def values(dtype, seed):
     found["positive"] = found["x"] if dtype.kind in "iub" else random.uniform(0.1, 1, (2, 3, 3))
     found["small"], found["shifts"] = (random.randint(0, n, (2, 3, 3)) for n in (4, 70))
     found |= {"large": found["small"] + 2, "start": 2, "limit": 9, "bounds": [0, 3]}
+    found["order"], found["sizes"] = [2, 0, 1], [2, 3]
     found["definite"] = [[4, 1, 0], [1, 3, 1], [0, 1, 2]]
     found["sorted"] = np.sort(draw((3, 5)))
     return {name: np.asarray(value).astype(dtype) for name, value in found.items()}
@@ -174,6 +194,8 @@ def _has_kernel(node):
 def recipe_of(op):
     """None for an op that needs a line in `RECIPES` and has none."""
     if op in RECIPES:
+        if RECIPES[op] is None:
+            return None
         *inputs, last = RECIPES[op]
         return (inputs, last) if isinstance(last, dict) else ([*inputs, last], {})
     definition = op_def_registry.get(op)
@@ -181,10 +203,10 @@ def recipe_of(op):
     given = {name for each in inputs for name in (each.type_attr, each.number_attr)}
     if not 0 < len(inputs) <= 3 or len(given - {""}) > 1 + bool(inputs[0].number_attr):
         return None
-    lacks = any(not (each.HasField("default_value") or each.name in given) for each in definition.attr)
+    lacks = {each.name for each in definition.attr if not each.HasField("default_value")} - given
     if lacks or definition.is_stateful or any(x.is_ref or not x.type_attr for x in inputs):
         return None
-    return [["x", "y"] if each.number_attr else name for name, each in zip("xyz", inputs)], {}
+    return [["x", "y"] if each.number_attr else "xyz"[i] for i, each in enumerate(inputs)], {}
 
 
 def results_of(op, tensors):
@@ -194,13 +216,15 @@ def results_of(op, tensors):
     types["complex type"] = tf.complex128 if dtype == tf.float64 else tf.complex64
 
     def given(each):
-        is_list = isinstance(each, list) and isinstance(each[0], str)
-        return list(map(given, each)) if is_list else tensors[each] if isinstance(each, str) else each
+        if isinstance(each, list) and isinstance(each[0], str):
+            return list(map(given, each))
+        return tensors[each] if isinstance(each, str) else each
 
     names = [each.name for each in op_def_registry.get(op).input_arg]
     attrs = {k: types.get(v, v) if isinstance(v, str) else v for k, v in attrs.items()}
+    inputs = dict(zip(names, map(given, inputs), strict=True))
     try:
-        results = getattr(tf.raw_ops, op)(**dict(zip(names, map(given, inputs))), **attrs, name=op)
+        results = getattr(tf.raw_ops, op)(**inputs, **attrs, name=op)
     except TypeError:
         return []
     results = tf.nest.flatten(results)

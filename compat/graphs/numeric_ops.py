@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torchtfutil.compat.graphs.nodes import FLOAT, INT32
+from torchtfutil.compat.graphs.nodes import FLOAT, INT32, INT64
 from torchtfutil.compat.ops import arithmetic, arrangement, creation, gathers, reductions, types
 from torchtfutil.compat.ops.registry import REQUIRED, graph_op, member, same
 from torchtfutil.compat.trace import Tensor
@@ -77,7 +77,7 @@ def poisson_like_rate(shape: Tensor, rate: Tensor) -> Tensor:
 
 
 @graph_op("RandomPoissonV2")
-def poisson(shape: Tensor, rate: Tensor, *, dtype: Any = "int64") -> Tensor:
+def poisson(shape: Tensor, rate: Tensor, *, dtype: int = INT64) -> Tensor:
     return member("random_poisson")(rate, shape, dtype)
 
 

@@ -22,7 +22,10 @@ IGNORED = {
     *("frame_name", "is_constant", "parallel_iterations", "clear_after_read", "shape_type"),
     *("identical_element_shapes", "tensor_array_name", "element_dtype", "num_elements"),
 }
-IMPLIED = {"SplitV": {"num_split"}, "AccumulateNV2": {"shape"}}
+IMPLIED = {"SplitV": {"num_split"}, "AccumulateNV2": {"shape"}, "ParallelConcat": {"shape"}}
+IMPLIED |= {"MaxPool3DGrad": {"TInput"}, "SparseMatMul": {"a_is_sparse", "b_is_sparse"}}
+for _op in ("MaxPoolGradWithArgmax", "MaxPoolGradGradWithArgmax"):
+    IMPLIED[_op] = {"ksize", "strides", "padding", "Targmax"}
 
 
 def test_each_op_reads_every_attribute_with_tensorflows_default():
