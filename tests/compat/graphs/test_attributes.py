@@ -16,7 +16,8 @@ X = placeholder("x", None)
 def test_every_attribute_that_tensorflow_defines_is_accounted_for():
     from tensorflow.python.framework import op_def_registry
 
-    for op in {*registry.CONVERTERS, *op_support.STRUCTURAL}.difference(CUDA_OPS):
+    plug_ins = (*CUDA_OPS, "ImageProjectiveTransform")
+    for op in {*registry.CONVERTERS, *op_support.STRUCTURAL}.difference(plug_ins):
         attrs = {each.name: each.default_value for each in op_def_registry.get(op).attr}
         assert not op_support.unread(Node("n", op, attrs=attrs)), op
 

@@ -10,33 +10,16 @@ from torchtfutil.compat.graphs import extract  # noqa: F401  (fills the table)
 from torchtfutil.compat.ops.registry import CONVERTERS, REQUIRED
 
 IMAGE = randn(2, 7, 6, 3)
-# Types and counts, which the inputs show; and what changes no value, or only the random stream.
-IGNORED = {
-    *("N", "T", "U", "Ta", "Tb", "Tc", "Tin", "Tout", "Tidx", "Tdim", "Tlen", "Tperm", "Tshape"),
-    *("Taxis", "Tshift", "Tindices", "Tparams", "Tpaddings", "Tcrops", "Tblock_shape", "TI"),
-    *("Tmultiples", "Tnumsegments", "Tcomplex", "Treal", "Tk", "Index", "SrcT", "index_type"),
-    *("dtype", "seed", "seed2", "use_locking", "use_cudnn_on_gpu", "validate_shape", "summarize"),
-    *("validate_indices", "grad_a", "grad_b", "grad_x", "grad_y", "incompatible_shape_error"),
-    *("message", "bad_indices_policy", "Tindex", "R", "S"),
-    *("Tlabels", "Tsegmentids", "sparse_gradient"),
-    *("frame_name", "is_constant", "parallel_iterations", "clear_after_read", "shape_type"),
-    *("identical_element_shapes", "tensor_array_name", "element_dtype", "num_elements"),
-}
-IMPLIED = {"SplitV": {"num_split"}, "AccumulateNV2": {"shape"}, "ParallelConcat": {"shape"}}
-IMPLIED |= {"MaxPool3DGrad": {"TInput"}, "SparseMatMul": {"a_is_sparse", "b_is_sparse"}}
-for _op in ("MaxPoolGradWithArgmax", "MaxPoolGradGradWithArgmax"):
-    IMPLIED[_op] = {"ksize", "strides", "padding", "Targmax"}
 
 
-def test_each_op_reads_every_attribute_with_tensorflows_default():
+def test_each_attribute_has_tensorflows_default():
     from tensorflow.python.framework import op_def_registry
 
     from torchtfutil.compat.graphs.nodes import Node
 
     for op, converter in CONVERTERS.items():
-        definition = op_def_registry.get(op)
-        defaults = Node("", op, attrs={each.name: each.default_value for each in definition.attr})
-        assert set(defaults.attrs) - IGNORED - IMPLIED.get(op, set()) <= set(converter.defaults), op
+        attrs = getattr(op_def_registry.get(op), "attr", [])  # a plug-in's op is not there
+        defaults = Node("", op, attrs={each.name: each.default_value for each in attrs})
         for name in converter.defaults.keys() & defaults.attrs:
             ours, theirs = converter.defaults[name], defaults.attr(name, REQUIRED)
             if theirs is not REQUIRED:
