@@ -1,4 +1,4 @@
-"""Writes tests/fixtures/graphs.zip: three tiny GANs, exported in three ways by TensorFlow 1.15.
+"""Writes tests/fixtures/graphs.zip: four tiny models, exported in three ways by TensorFlow 1.15.
 
 .venv-tf1/bin/python scripts/tf1/make_graph_fixtures.py
 """
@@ -69,14 +69,52 @@ def cyclegan():
     return image, flag, y, (2, 12, 16, 3)
 
 
+def convlstm():
+    """Reads three frames with dynamic_rnn, and predicts more in a loop with a condition inside."""
+    video = tf.placeholder("float32", [None, 5, 8, 8, 1], "video")
+    flag = tf.placeholder_with_default(False, [], "is_training")
+    with tf.variable_scope("generator"):
+        cell, head = (
+            tf.contrib.rnn.Conv2DLSTMCell(
+                input_shape=[8, 8, 1], output_channels=4, kernel_shape=[3, 3]
+            ),
+            layers.Conv2D(1, 1),
+        )
+        outputs, state = tf.nn.dynamic_rnn(cell, video[:, :3], dtype="float32")
+        first = tf.sigmoid(head(outputs[:, -1]))
+
+        def predict(time, frame, state, frames):
+            output, state = cell(tf.cond(flag, lambda: video[:, time + 2], lambda: frame), state)
+            frame = tf.sigmoid(head(output))
+            return time + 1, frame, state, frames.write(time, frame)
+
+        start = 1, first, state, tf.TensorArray("float32", 3).write(0, first)
+        frames = tf.while_loop(lambda time, *_: time < 3, predict, start)[3]
+        y = tf.transpose(frames.stack(), [1, 0, 2, 3, 4])
+    loss = tf.losses.log_loss(video[:, 3:], y[:, :2])
+    step = tf.train.AdamOptimizer(0.02).minimize(loss)
+
+    def train(session, random):
+        """On dots that move one pixel to the right in each frame."""
+        for _ in range(300):
+            still = np.float32(random.uniform(size=(8, 8, 8, 1)) < 0.1)
+            clips = np.stack([np.roll(still, time, 2) for time in range(5)], 1)
+            last, _ = session.run([loss, step], {video: clips, flag: True})
+        print("The predictor's loss is", last)
+
+    return video, flag, y, (3, 5, 8, 8, 1), train
+
+
 def export(build, folder):
-    x, flag, y, shape = build()
+    x, flag, y, shape, *training = build()
     y, random, session = tf.identity(y, "fake"), np.random.RandomState(0), tf.get_default_session()
     session.run(tf.global_variables_initializer())
     own = [v for v in tf.global_variables("generator") if "Adam" not in v.name]
     for variable in own:
         value = 0.3 * random.standard_normal(variable.shape.as_list())
         variable.load(0.5 + abs(value) if "variance" in variable.name else value)
+    for train in training:
+        train(session, random)
 
     (folder / "checkpoint").mkdir(parents=True)
     tf.train.Saver().save(session, str(folder / "checkpoint" / "model"), 100)
@@ -87,7 +125,7 @@ def export(build, folder):
     (folder / "frozen.pb").write_bytes(frozen.SerializeToString())
 
     trained = tf.trainable_variables("generator")
-    gradients = tf.gradients(tf.reduce_sum(tf.sin(y)), trained)
+    gradients = tf.gradients(tf.reduce_sum(tf.sin(y)), [*trained, x])
     arrays = {"x": np.float32(random.uniform(size=shape)), "input": x.name}
     arrays["trainables"] = [v.op.name for v in trained]
     updates = tf.get_collection(tf.GraphKeys.UPDATE_OPS)
@@ -101,7 +139,7 @@ def export(build, folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as root:
-        for each in (dcgan, pix2pix, cyclegan):
+        for each in (dcgan, pix2pix, cyclegan, convlstm):
             with tf.Graph().as_default(), tf.Session():
                 export(each, Path(root, each.__name__))
         shutil.make_archive(str(ARCHIVE), "zip", root)

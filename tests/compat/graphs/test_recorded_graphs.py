@@ -1,4 +1,4 @@
-"""GANs that TensorFlow 1.15 exported and ran: see scripts/tf1/make_graph_fixtures.py."""
+"""Models that TensorFlow 1.15 exported and ran: see scripts/tf1/make_graph_fixtures.py."""
 
 import copy
 import pickle
@@ -26,7 +26,7 @@ def recorded(folder, name, form="meta", **options):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("name", ["dcgan", "pix2pix", "cyclegan"])
+@pytest.mark.parametrize("name", ["dcgan", "pix2pix", "cyclegan", "convlstm"])
 def test_outputs_gradients_and_averages_match(tmp_path, name, form):
     loaded, expected = recorded(tmp_path, name, form)
     tfutil.save(loaded, tmp_path / "net.safetensors")
@@ -35,10 +35,11 @@ def test_outputs_gradients_and_averages_match(tmp_path, name, form):
     assert list(net.trainables) == list(expected["trainables"])
     assert_close(net.run(expected["x"]), expected["inference"])
     for mode in ("inference", "training"):
-        y = net(torch.tensor(expected["x"]), is_training=mode == "training")
+        leaves = {**net.trainables, "x": torch.tensor(expected["x"], requires_grad=True)}
+        y = net(leaves["x"], is_training=mode == "training")
         assert_close(y.numpy(force=True), expected[mode])
-        gradients = torch.autograd.grad(y.sin().sum(), list(net.trainables.values()))
-        named = dict(zip(net.trainables, gradients, strict=True))
+        gradients = torch.autograd.grad(y.sin().sum(), list(leaves.values()))
+        named = dict(zip(leaves, gradients, strict=True))
         assert_gradients_close(
             named, split_like(expected[f"{mode}/gradient"], gradients), what=mode
         )
