@@ -17,6 +17,10 @@ from torchtfutil.compat.ir.kernel import Cost, kernel_of
 from torchtfutil.compat.kernels import value_kernels
 
 _WIDTH = 64  # of an expression before its values have names
+_FIXING_A_LOOP = (
+    " If a graph loops over a free axis of an input, such as the batch, give that axis a size with "
+    "inputs={name: shape} (--input NAME=SIZES)."
+)
 
 
 @dataclass(eq=False)
@@ -83,6 +87,7 @@ class Outline:
                 f"{network.name} uses what cannot be exported: "
                 f"{listing(f'{what} ({place})' for what, place in problems.items())}. Export a "
                 "component or choose arguments that avoid it, or keep it with torchtfutil.save."
+                f"{_FIXING_A_LOOP * any('fixed' in what for what in problems)}"
             )
         return sections
 

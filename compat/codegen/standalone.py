@@ -12,6 +12,7 @@ from torch import fx
 from torchtfutil.base.arrays import as_tensor
 from torchtfutil.base.errors import listing, warn
 from torchtfutil.base.names import join_path
+from torchtfutil.compat.codegen.unroller import Unroller
 from torchtfutil.compat.ir import fx_nodes
 from torchtfutil.compat.ir.blocks import Constant, Context
 from torchtfutil.compat.ir.fx_nodes import calls, dims
@@ -20,7 +21,7 @@ from torchtfutil.compat.kernels import math_kernels, shape_kernels, value_kernel
 from torchtfutil.compat.kernels.control_kernels import require_shape
 from torchtfutil.compat.passes import edits, idioms, simplifications
 from torchtfutil.compat.passes.edits import Rules, insert
-from torchtfutil.compat.passes.flat_copy import VariableName, flatten
+from torchtfutil.compat.passes.flat_copy import VariableName
 from torchtfutil.compat.runtime import plans
 from torchtfutil.compat.runtime.traced_module import TracedModule
 
@@ -65,7 +66,7 @@ def make(
     """The inputs are the network's, without those of width 0, and then the `exposed` arguments."""
     program, extras = module.plan({**kwargs, **exposed}, summaries=False)
     context = Context(module, torch.device("cpu"))
-    graph, assumptions = flatten(program.run.block, context, differentiable=False, whole=True)
+    graph, assumptions = Unroller(context).flatten(program.run.block)
     _drop_assignments(graph, module.network_name)
     placeholders = graph.find_nodes(op="placeholder")[1:]
     pairs = zip(program.signature.inputs, placeholders, strict=False)
@@ -109,7 +110,7 @@ def _variable(node: fx.Node, context: Context) -> Stored:
 
 
 def _drop_assignments(graph: fx.Graph, title: str) -> None:
-    """`flatten` has already passed each assigned value on to those who read it."""
+    """Flattening has already passed each assigned value on to those who read it."""
     changing = []
     for node in graph.find_nodes(op="call_function", target=value_kernels.assign_variable):
         _, path, name, value = fx_nodes.arguments(node)

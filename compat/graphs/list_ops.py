@@ -18,6 +18,15 @@ from torchtfutil.compat.trace import CONTEXT, Tensor, conversion, convert, emit
 
 #: The beginnings of the ops that can take an array.
 TAKERS = ("TensorArray", "TensorList", "Identity", "StopGradient", "Enter", "NextIteration")
+_WRITES = ("TensorArrayWriteV3", "TensorArrayScatterV3", "TensorArraySplitV3")
+
+
+def mark_hidden_writes(graph: nodes.Graph) -> None:
+    """Makes a write unsupported if only the handle takes its value to the readers."""
+    used = {ref.node for node in graph.values() for ref in node.inputs}
+    for node in graph.values():
+        if node.op in _WRITES and node.name not in used:
+            node.op += " whose flow nothing uses"
 
 
 class TensorList(TensorArray):

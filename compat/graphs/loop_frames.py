@@ -1,8 +1,13 @@
 """Recovering the loops of a graph from its Enter, Merge, NextIteration and Exit nodes."""
 
+import functools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+from google.protobuf.message import DecodeError
+
+from torchtfutil.compat.formats import wire
 from torchtfutil.compat.graphs.nodes import ENTERS, EXITS, Damaged, Graph, Node, Ref
 
 #: Of loops and of conditions, which are traced by recursion.
@@ -87,3 +92,33 @@ def _innermost(node: Node, loops: dict[str, Loop | None]) -> Loop | None:
         for loop in chain[: chain.index(home) if home else None]:
             loop.operands[name] = None
     return chain[0] if chain else None
+
+
+@functools.cache
+def _contexts() -> dict[str, Any]:
+    """The fields that matter of TensorFlow's control_flow.proto."""
+    layout = {
+        "while_context": ["bool back_prop 3", "repeated string exits 8", "repeated Inner inner 12"],
+        "cond_context": ["repeated Inner inner 6"],
+        "Inner": ["cond_context cond 1", "while_context loop 2"],
+    }
+    return wire.message_classes("torchtfutil.control_flow", layout)
+
+
+def stop_gradients(graph: Graph, collections: Any) -> None:
+    """Behind the loops with `back_prop=False`, which TensorFlow 1 notes only in collections."""
+    try:
+        pending = [
+            _contexts()[key].FromString(data)
+            for key in ("while_context", "cond_context")
+            for data in (collections[key].bytes_list.value if key in collections else ())
+        ]
+    except DecodeError as error:
+        raise Damaged("its list of loops cannot be parsed") from error
+    while pending:
+        context = pending.pop()
+        pending += (x.loop if x.HasField("loop") else x.cond for x in context.inner)
+        for name in () if getattr(context, "back_prop", True) else context.exits:
+            if (node := graph.get(Ref.parse(name).node)) and node.op in EXITS:
+                end = graph.add(replace(node, name=graph.free_name(node.name)))
+                node.op, node.inputs, node.controls = "StopGradient", [end], []

@@ -8,7 +8,14 @@ from tensorboard.compat.proto.attr_value_pb2 import AttrValue
 
 from torchtfutil.base.errors import Error
 from torchtfutil.compat.formats.checkpoints.reader_choice import open_reader
-from torchtfutil.compat.graphs import function_calls, graph_variables, node_tensors, nodes
+from torchtfutil.compat.graphs import (
+    function_calls,
+    graph_variables,
+    list_ops,
+    loop_frames,
+    node_tensors,
+    nodes,
+)
 from torchtfutil.compat.graphs.endpoints import Endpoints
 from torchtfutil.compat.graphs.extract import Extract
 from torchtfutil.compat.graphs.forward_pass import ORIGINS, WEIGHTED, is_origin
@@ -37,6 +44,8 @@ class Pruning:
                 "tf.train.import_meta_graph or tf.import_graph_def."
             )
         self.graph = graph = function_calls.inlined(file.meta.graph_def)
+        loop_frames.stop_gradients(graph, file.meta.collection_def)
+        list_ops.mark_hidden_writes(graph)
         self.places = graph_variables.restored_from(file, graph)
         self.ends = ends = Endpoints(file, graph, drop_messages(graph))
         named = [ends.named(name, "outputs") for name in _listed(outputs, "outputs")]
@@ -171,7 +180,8 @@ class Pruning:
         }
         statistics = self.needed.keys() - trained
         state = self.places.keys() - trained  # such as the step count of a debiased average
-        for name in listed:
+        inside = loop_frames.find_loops(graph).around if listed else {}
+        for name in (each for each in listed if each not in inside):  # TensorFlow cannot run those
             added = self._addition(name) if name in graph else []
             is_apart = any(n.name not in state and (_is_foreign(n) or _is_layer(n)) for n in added)
             if not is_apart and graph.assigned(added) & statistics:

@@ -55,8 +55,10 @@ def call_component(
 
 # Loops
 
+_UNFIXED_LOOP = "a loop whose length is not fixed, or is too great to unroll"
 
-@kernel(effect=Effect.STATE, not_portable="tf.while_loop")
+
+@kernel(effect=Effect.STATE, not_portable=_UNFIXED_LOOP)
 def while_loop(
     context: Context, test: Block, body: Block, guarded: bool, state: Any, captured: Any
 ) -> Any:
@@ -74,7 +76,7 @@ def while_loop(
     return state
 
 
-@kernel(effect=Effect.STATE, not_portable="tf.map_fn or tf.scan")
+@kernel(effect=Effect.STATE, not_portable=_UNFIXED_LOOP)
 def scan(
     context: Context,
     body: Block,
@@ -115,15 +117,20 @@ def _stacked(context: Context, rows: list[Tensor], shape: Shape, dtype: torch.dt
 
 # Tensor arrays
 
+_on_array = kernel(
+    continuity=Continuity.UNBOUNDED,
+    not_portable="a tensor array whose size or places are not fixed",
+)
 
-@kernel(not_portable="tf.TensorArray")
+
+@_on_array
 def new_array(size: int, guarded: bool, shape: Any = None) -> Elements:
     """A negative size in `shape` is unknown."""
     dims = None if shape is None else tuple(None if n is None or n < 0 else n for n in shape)
     return resized(Elements(0, guarded, dims), size)
 
 
-@kernel(continuity=Continuity.UNBOUNDED)
+@_on_array
 def resized(array: Elements, size: int) -> Elements:
     if size < 0:
         raise ValueError(f"a tensor array cannot have {size} places")
@@ -135,14 +142,14 @@ def resized(array: Elements, size: int) -> Elements:
 # The writes take `guarded` because stored graphs of programs give it. The array knows it too.
 
 
-@kernel(continuity=Continuity.UNBOUNDED)
+@_on_array
 def write(
     array: Elements, index: int, x: Tensor, grows: bool, guarded: bool, once: bool = True
 ) -> Elements:
     return _written(array, [index], [x], grows, once)
 
 
-@kernel(continuity=Continuity.UNBOUNDED)
+@_on_array
 def write_each(
     array: Elements, indices: Tensor, x: Tensor, grows: bool, guarded: bool, once: bool = True
 ) -> Elements:
@@ -150,7 +157,7 @@ def write_each(
     return _written(array, indices.tolist(), x.unbind(), grows, once)
 
 
-@kernel(continuity=Continuity.UNBOUNDED)
+@_on_array
 def write_all(
     array: Elements, x: Tensor, grows: bool, guarded: bool, once: bool = True
 ) -> Elements:
@@ -158,7 +165,7 @@ def write_all(
     return _written(array, range(len(x)), x.unbind(), grows, once)
 
 
-@kernel(continuity=Continuity.UNBOUNDED)
+@_on_array
 def write_parts(
     array: Elements, lengths: Tensor, x: Tensor, grows: bool, guarded: bool, once: bool = True
 ) -> Elements:
@@ -188,7 +195,7 @@ def detached(array: Elements) -> Elements:
     return array.written({index: x.detach() for index, x in array.items()})
 
 
-@kernel(continuity=Continuity.UNBOUNDED)
+@_on_array
 def selected(array: Elements, indices: Tensor) -> Elements:
     blank = replace(new_array(len(indices), array.guarded), shape=array.shape)
     found = enumerate(_element(array, index) for index in indices.tolist())
@@ -201,7 +208,7 @@ def _element(array: Elements, index: int) -> Tensor | None:
     return array.get(index)
 
 
-@kernel(continuity=Continuity.UNBOUNDED)
+@_on_array
 def read(context: Context, array: Elements, index: int, shape: Shape, dtype: torch.dtype) -> Tensor:
     """A place that was never written holds zeros."""
     if (x := _element(array, index)) is not None:
@@ -213,13 +220,13 @@ def read(context: Context, array: Elements, index: int, shape: Shape, dtype: tor
     return value_kernels.fill(context, sizes, 0, dtype)  # type: ignore[arg-type]
 
 
-@kernel(continuity=Continuity.UNBOUNDED)
+@_on_array
 def stack(context: Context, array: Elements, shape: Shape, dtype: torch.dtype) -> Tensor:
     known = shape if len(array) else merge(shape, array.shape)
     return _stacked(context, _all_elements(context, array, shape, dtype), known, dtype)
 
 
-@kernel(continuity=Continuity.UNBOUNDED)
+@_on_array
 def concatenate(context: Context, array: Elements, shape: Shape, dtype: torch.dtype) -> Tensor:
     if not array:
         return stack(context, array, shape, dtype).flatten(0, 1)

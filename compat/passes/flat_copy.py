@@ -39,19 +39,6 @@ class Assumptions:
             return False
 
 
-def flatten(
-    block: Block, context: Context, *, differentiable: bool, whole: bool
-) -> tuple[fx.Graph, Assumptions]:
-    """With `whole`, components are copied in as well, and other conditions become selections."""
-    flattener = _Flattener(context, differentiable, whole)
-    graph = flattener.graph
-    inputs = [graph.node_copy(node) for node in block.graph.find_nodes(op="placeholder")][1:]
-    graph.output(tuple(flattener.copy(block, inputs, (), "")))
-    assumptions = Assumptions(Block(pruned_copy(flattener.conditions)[0]), flattener.outcomes)
-    edits.erase_unused(graph.nodes)
-    return graph, assumptions
-
-
 def assignments(block: Block, path: Path = ()) -> Iterator[VariableName]:
     """The variables that a block may write."""
     node: Any
@@ -67,28 +54,43 @@ def call_inside(context: Context, path: Path, label: str, function: Any, *args: 
     return function(context.inside(path, label), *args)
 
 
-class _Flattener:
+class Flattener:
+    """With `whole`, components are copied in as well, and other conditions become selections."""
+
     def __init__(self, context: Context, differentiable: bool, whole: bool) -> None:
         self.context, self.differentiable, self.whole = context, differentiable, whole
         self.graph = fx.Graph()
         self.conditions: list[fx.Node] = []
         self.outcomes: list[bool] = []
-        self._known_on_entry: set[fx.Node] = set()
+        self.known_on_entry: set[fx.Node] = set()
         self._written: dict[VariableName, fx.Node | None] = {}  # None if the value is unknown
+
+    def flatten(self, block: Block) -> tuple[fx.Graph, Assumptions]:
+        graph = self.graph
+        inputs = [graph.node_copy(node) for node in block.graph.find_nodes(op="placeholder")][1:]
+        graph.output(tuple(self.copy(block, inputs, (), "")))
+        assumptions = Assumptions(Block(pruned_copy(self.conditions)[0]), self.outcomes)
+        edits.erase_unused(graph.nodes)
+        return graph, assumptions
+
+    def outcome(self, condition: fx.Node) -> bool:
+        self.conditions.append(condition)
+        self.outcomes.append(bool(Block(pruned_copy([condition])[0])(self.context)[0]))
+        return self.outcomes[-1]
 
     def copy(self, block: Block, inputs: Sequence[Any], path: Path, label: str) -> list[Any]:
         def step(node: fx.Node, args: Any) -> Any:
             if node.op == "placeholder":
                 return args[0]
             if node.op == "get_attr":
-                self._known_on_entry.add(held := attribute(self.graph, args[0]))
+                self.known_on_entry.add(held := attribute(self.graph, args[0]))
                 return held
             meta = {**node.meta, "path": join_path(label, node.meta["path"]), "after": ()}
-            return self._call(node.target, args, meta, path, label)
+            return self.call(node.target, args, meta, path, label)
 
         return list(block.walk([context_of(self.graph), *inputs], step))
 
-    def _call(self, target: Any, args: Any, meta: dict[str, Any], path: Path, label: str) -> Any:
+    def call(self, target: Any, args: Any, meta: dict[str, Any], path: Path, label: str) -> Any:
         if target is operator.getitem and isinstance(args[0], list | tuple):
             return args[0][args[1]]
         if target is custom_gradient and not self.differentiable:
@@ -102,7 +104,7 @@ class _Flattener:
             return self._access(target, (args[0], path + args[1], *args[2:]), meta)
         if target is value_kernels.watched_variable:
             args = (args[0], path + args[1], args[2])
-        node = self._add(target, args, meta)
+        node = self.add(target, args, meta)
         self._written |= dict.fromkeys(meta.get("writes", ()))
         owner = path + meta.get("component", ())
         for block in blocks_of(node):
@@ -119,7 +121,7 @@ class _Flattener:
             node.target = call_inside
         return node
 
-    def _add(self, target: Any, args: Any, meta: dict[str, Any]) -> fx.Node:
+    def add(self, target: Any, args: Any, meta: dict[str, Any]) -> fx.Node:
         node = self.graph.create_node("call_function", target, tuple(args))
         node.meta = meta
         context = context_of(self.graph)
@@ -127,44 +129,46 @@ class _Flattener:
             fixed = attribute_of(args[1])
             meta |= {"shape": tuple(fixed.value.shape), "dtype": dtypes.as_dtype(fixed.dtype)}
         inputs = set(node.all_input_nodes) - {context}
-        if edits.is_pure(node) and inputs <= self._known_on_entry:
-            self._known_on_entry.add(node)
+        if edits.is_pure(node) and inputs <= self.known_on_entry:
+            self.known_on_entry.add(node)
         return node
 
     def _access(self, target: Any, args: Any, meta: dict[str, Any]) -> fx.Node:
         _, path, name = args[:3]
         if target is value_kernels.assign_variable:
             self._written[path, name] = args[3]
-            return self._add(target, args, meta)
+            return self.add(target, args, meta)
         store = self.context.owner(path)
         meta |= {"shape": tuple(store.variable(name).shape), "dtype": store.declared_dtypes[name]}
         value = self._written.get((path, name))
         # A CPU computes float16 in float32, and only the variable rounds it.
         if value is not None and not self.differentiable and meta["dtype"] is not dtypes.float16:
             return value
-        node = self._add(target, args, meta)
+        node = self.add(target, args, meta)
         if (path, name) in self._written:
-            self._known_on_entry.discard(node)
+            self.known_on_entry.discard(node)
             meta["stateful"] = True
         return node
 
     def _branch(self, args: Any, meta: dict[str, Any], path: Path, label: str) -> list[Any] | None:
         condition, operands = args[1], args[4:]
         then, other = map(attribute_of, args[2:4])
-        if condition in self._known_on_entry:
-            outcome = bool(Block(pruned_copy([condition])[0])(self.context)[0])
-            self.conditions.append(condition)
-            self.outcomes.append(outcome)
-            return self.copy(then if outcome else other, operands, path, label)
+        if condition in self.known_on_entry:
+            return self.copy(then if self.outcome(condition) else other, operands, path, label)
         if not self.whole or any(assignments(then)) or any(assignments(other)):
             return None
         results = []
         for branch, sense in ((then, value_kernels.identity), (other, torch.logical_not)):
             start = len(self.graph.nodes)
-            holds = self._add(sense, (condition,), dict(condition.meta, stateful=False))
+            holds = self.add(sense, (condition,), dict(condition.meta, stateful=False))
             results.append(self.copy(branch, operands, path, label))
             for node in list(self.graph.nodes)[start:]:
                 if node.target is summary_kernels.record:  # both branches run, but one counts
                     node.args += (holds,)
         pairs = list(zip(*results, strict=True))
-        return [self._add(torch.where, (condition, a, b), {**a.meta, **meta}) for a, b in pairs]
+        return [a if a is b else self._selection(condition, a, b, meta) for a, b in pairs]
+
+    def _selection(self, condition: fx.Node, a: Any, b: Any, meta: dict[str, Any]) -> fx.Node:
+        node = self.add(torch.where, (condition, a, b), meta)
+        node.meta = a.meta | meta
+        return node

@@ -30,7 +30,7 @@ from torchtfutil.compat.passes import (
     transposes,
 )
 from torchtfutil.compat.passes.edits import Need, need_of
-from torchtfutil.compat.passes.flat_copy import Assumptions, flatten
+from torchtfutil.compat.passes.flat_copy import Assumptions, Flattener
 from torchtfutil.compat.runtime.effects import Effects
 from torchtfutil.network.speed_settings import Tuning
 
@@ -162,7 +162,7 @@ def _plan(block: Block, context: Context, mode: Mode) -> _Plan:
     is_verbatim = mode.need == Need.VERBATIM
     compiles = mode.tuning.compile_options is not None and not (mode.differentiable or is_verbatim)
     effects = Effects(block)
-    graph, assumptions = flatten(block, context, differentiable=mode.differentiable, whole=compiles)
+    graph, assumptions = Flattener(context, mode.differentiable, whole=compiles).flatten(block)
     restructure(graph, mode, portable=compiles)
     for node in graph.find_nodes(op="call_function", target=control_kernels.call_component):
         node.target, node.args = run_component, (int(need_of(node)), *node.args)

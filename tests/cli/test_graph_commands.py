@@ -39,7 +39,7 @@ def test_inspect_shows_layers_or_else_variables_and_candidates(tmp_path, command
     options = ["--input", "z=5,6", "--output", "fake", "--json"]
     (shown,) = json.loads(command("inspect", folder / "checkpoint", *options))["networks"]
     assert shown["outputs"] == [{"name": "fake", "shape": [5, 8, 8, 3], "dtype": "float32"}]
-    assert shown["parameters"] == expected["training/gradient"].size
+    assert shown["parameters"] == expected["training/gradient"].size - expected["x"].size
     command("inspect", folder / "frozen.pb", "--input", "z=a", error="Write a shape as in")
 
 

@@ -169,7 +169,9 @@ def test_all_that_cannot_be_exported_is_named(tmp_path):
     net = load_source("tf.map_fn(tf.sin, x) + tf.gradients(tf.reduce_sum(x * x), x)[0]")
     with pytest.raises(tfutil.Error, match="cannot be exported") as caught:
         tfutil.export(net, tmp_path / "model.py")
-    assert "tf.map_fn" in str(caught.value) and "tf.gradients" in str(caught.value)
+    assert "a loop whose length is not fixed" in str(caught.value) and "tf.gradients" in str(
+        caught.value
+    )
     assert not list(tmp_path.iterdir())
 
 

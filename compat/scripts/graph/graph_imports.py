@@ -14,9 +14,9 @@ from typing import Any
 from torch import fx
 
 from torchtfutil.base.names import join_path
-from torchtfutil.compat.graphs import function_calls, node_tensors, nodes, pruner
+from torchtfutil.compat.graphs import function_calls, list_ops, node_tensors, nodes, pruner
 from torchtfutil.compat.graphs.conditions import Guards, find_conditions
-from torchtfutil.compat.graphs.loop_frames import find_loops
+from torchtfutil.compat.graphs.loop_frames import find_loops, stop_gradients
 from torchtfutil.compat.graphs.nodes import CONTROL, OWN_OP, Node, Ref
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.ops import tf_scopes, tf_variables, types
@@ -124,6 +124,7 @@ class Import:
         input_map: Mapping[Any, Any] | None,
         trainables: Collection[str] | None = None,
         initializers: Collection[str] = (),
+        collections: Any = (),
     ) -> None:
         self.trace = trace = default_graph().trace
         trace.require_open()
@@ -138,6 +139,7 @@ class Import:
         self._tensors, self._operations = dict[Ref, ImportedTensor](), dict[str, Operation]()
         with guarded_import():
             self.graph = graph = function_calls.inlined(self.graph_def)
+            stop_gradients(graph, collections)
             self.calls = {ref: call for call, ref in graph.aliases.items()}
             self.order = [node.name for node in graph.ordered(self.messages)]
             self.names = {name: self._free_name(join_path(prefix, name)) for name in graph}
@@ -146,9 +148,12 @@ class Import:
             supervisor.unsupported(f"gradient_override_map for an imported {min(changed)}")
         with guarded_import():
             pruner.drop_messages(graph)
+            list_ops.mark_hidden_writes(graph)
             for node in graph.values():
                 # A loop saves values for TensorFlow's gradient, whose own loop cannot run here.
                 node.controls = [x for x in node.controls if "StackPush" not in graph[x].op]
+                if node.op in ("Stack", "StackV2"):
+                    node.op, node.inputs, node.attrs = "NoOp", [], {}
             loops = find_loops(graph)
             conditions = find_conditions(loops, self._guards)
             self.variables = self._make_variables(trainables)

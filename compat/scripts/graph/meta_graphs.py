@@ -53,7 +53,7 @@ def _imported(file: GraphFile, scope: str | None, input_map: Any) -> Import:
         for _, initializer in graph_variables.collected_variables(file, key)
     }
     with graph.name_scope(scope or f"{graph.get_name_scope()}/") as prefix:
-        found = Import(file.meta.graph_def, prefix.strip("/"), input_map, trained, starts)
+        found = Import(file.meta.graph_def, prefix.strip("/"), input_map, trained, starts, lists)
     for key in sorted(set(lists).difference(_LEFT_OUT)):
         kind = lists[key].WhichOneof("kind")
         for item in () if kind in (None, "any_list") else getattr(lists[key], kind).value:

@@ -153,7 +153,7 @@ def test_a_program_freezes_and_imports_its_graph(tmp_path):
 
     is_ours = False
     expected = assert_program_parity(program)
-    is_ours = True  # TensorFlow's loops cannot be imported, and ours can
+    is_ours = True  # TensorFlow has no gradient through a loop that it has imported
     assert_close(run_program(program)[1][1], expected[1][1], 1e-6)
 
 
@@ -243,10 +243,8 @@ def test_a_program_frees_the_batch_size_of_an_imported_graph(in_dictionary):
 def test_what_cannot_be_converted_fails_when_needed_and_can_be_fed():
     def build(tf):
         x = tf.placeholder(tf.float32, name="x")  # of any rank
-        (looped,) = tf.while_loop(
-            lambda a: a < 9, lambda a: [a * 2], [1.0], return_same_structure=True
-        )
-        tf.add(tf.identity(looped, "looped"), tf.reduce_sum(tf.transpose(x), -1), "total")
+        foreign = tf.py_func(lambda: np.float32(1), [], tf.float32)
+        tf.add(tf.identity(foreign, "foreign"), tf.reduce_sum(tf.transpose(x), -1), "total")
         tf.cond(x[0, 0] > 0, lambda: tf.exp(x, "inside"), lambda: x, name="cond")
 
     data = written_by_tensorflow(build)
@@ -254,11 +252,11 @@ def test_what_cannot_be_converted_fails_when_needed_and_can_be_fed():
     def program(tf):
         tf.import_graph_def(tf.GraphDef.FromString(data), name="")
         session = tf.Session()
-        return session, session.run(["total:0", "cond/Merge:0"], {"x:0": MATRIX, "looped:0": 2.0})
+        return session, session.run(["total:0", "cond/Merge:0"], {"x:0": MATRIX, "foreign:0": 2.0})
 
     assert_program_parity(lambda tf: program(tf)[1])
     session = run_program(program)[0]
-    for name, problem in {"total:0": "a loop's result", "cond/inside:0": "inside a branch"}.items():
+    for name, problem in {"total:0": "PyFunc", "cond/inside:0": "inside a branch"}.items():
         with pytest.raises(Error, match=problem):
             session.run(name, {"x:0": MATRIX})
 
