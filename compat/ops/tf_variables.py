@@ -337,8 +337,7 @@ def assign(
         ref.store.assigned_names.add(ref.local_name)
     args = (value_kernels.assign_variable, CONTEXT, path, ref.local_name, value)
     result: Any = emit("Assign", *args, shape=ref.dims, dtype=ref.dtype, name=name)
-    if tracer.in_program():  # where the result can be assigned to in its turn
-        result.node.meta["assigns"] = ref
+    result.node.meta["assigns"] = ref  # the result can be assigned to in its turn
     return result
 
 

@@ -147,6 +147,10 @@ def test_scatters_change_variables_in_every_call(tmp_path, is_resource):
         with tf.control_dependencies([change(variable)]):
             return variable.read_value() + 0
 
+    def after(variable, turn, row):
+        with tf.control_dependencies([tf.scatter_sub(variable, turn, row)]):
+            return turn + 1
+
     with tf.Graph().as_default(), tf.Session() as session:
         x = tf.placeholder("float32", X.shape, "x")
         rows = [tf.IndexedSlices(x[:3], [2, 0, 2]), tf.IndexedSlices(x[0, 0, 0], [[1], [3]])]
@@ -161,6 +165,8 @@ def test_scatters_change_variables_in_every_call(tmp_path, is_resource):
                 for kind in ("update", "add", "sub", "min", "max")
             ),
             lambda v: v[1:, ::-2].assign(x[:3, :3]),
+            lambda v: tf.scatter_add(tf.assign(v, x), [1, 1], x[:2]),
+            lambda v: tf.while_loop(lambda i: i < 3, lambda i: after(v, i, x[i]), [0]),
         ]
         ys = [changed(randn(*X.shape, seed=1), change) for change in changes]
         divisors = tf.IndexedSlices([-2, 3], [0, 0])
