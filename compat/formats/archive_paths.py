@@ -103,7 +103,8 @@ class Unpacker:
                         )
                     allowance.write(stream, plain := self._stand_in(name, as_named(str(file))))
                     return plain / member
-        is_zip = kind is Kind.POSSIBLE_NPZ and (member or not wanted.takes_arrays)
+        is_zip = kind is Kind.POSSIBLE_NPZ and not wanted.takes_arrays
+        is_zip |= kind in (Kind.NPZ, Kind.POSSIBLE_NPZ) and bool(member)
         if kind not in ARCHIVES and not is_zip:
             return None
         if file not in self._folders:

@@ -22,7 +22,7 @@ _OLD_PICKLE_OPCODES = 6
 _VARINT = rb"[\x80-\xff]{0,4}[\x01-\x7f]"
 # Snappy's length and first tag if it is compressed; then an empty key with the list of tensors.
 _V1_START = rb"(%b.{1,3})?\x00\x00%b\n%b\n" % ((_VARINT,) * 3)
-_COMMENTS = r"(#[^\n]*\n\s*)*+"
+_COMMENTS = r"(#[^\r\n]*[\r\n]\s*)*+"
 _GRAPH_FIELDS = (
     "node|library|versions|meta_info_def|graph_def|meta_graphs|saved_model_schema_version"
 )
@@ -229,7 +229,7 @@ def remaining_bytes(file: IO[bytes]) -> int:
 
 def uncompressed_name(name: str) -> str:
     """`model.pb` for `model.pb.gz`."""
-    return os.path.splitext(name)[0] if name.endswith(COMPRESSED_ENDINGS) else name
+    return os.path.splitext(name)[0] if name.lower().endswith(COMPRESSED_ENDINGS) else name
 
 
 def is_array_member(name: str) -> bool:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
@@ -20,6 +21,13 @@ from torchtfutil.compat.formats.file_kinds import GRAPHS, Identity, Kind, as_tex
 from torchtfutil.compat.graphs.nodes import VARIABLES
 
 _LARGEST = 2**31  # the limit of protocol buffers
+_OP = re.compile(r"[^\W\d][\w>]*")  # `Addons>Resampler` has a namespace
+# A text names the type of a packed message, such as an asset's. Ours are in tensorboard's package.
+_TYPES: Any = SimpleNamespace(
+    FindMessageTypeByName=lambda name: descriptor_pool.Default().FindMessageTypeByName(
+        name.replace("tensorflow.", "tensorboard.", 1)
+    )
+)
 _ARCHIVE_ENDING = re.compile(r"\.(zip|tar(\.\w+)?|tgz|tbz2?|txz)$")
 
 
@@ -86,8 +94,14 @@ def parse(path: Path, tags: Set[str] | None = None) -> GraphFile:
         raise Error(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
     for kind, meta in _readings(data, path, tags):
         messages = meta.graph_def.node
-        if messages and all(each.name and each.op.isidentifier() for each in messages[:100]):
+        odd = [each for each in messages[:100] if not (each.name and _OP.fullmatch(each.op))]
+        if messages and not odd:
             return GraphFile(path, kind, meta)
+        if odd and found.kind is Kind.TEXT_GRAPH:
+            raise Error(
+                f"{path} has a node with the name {odd[0].name!r:.80} and the op "
+                f"{odd[0].op!r:.80}, which TensorFlow never writes. Correct it in an editor."
+            )
     raise NotAGraph(path, found)
 
 
@@ -103,13 +117,13 @@ def _readings(data: bytes, path: Path, tags: Set[str] | None) -> Iterator[tuple[
             if not first_field:
                 message.ParseFromString(data)
             elif first_field[1] in message.DESCRIPTOR.fields_by_name:
-                text_format.Merge(text, message, allow_unknown_field=True)
+                text_format.Merge(text, message, descriptor_pool=_TYPES)
         except DecodeError:
             continue
         except (text_format.ParseError, ValueError, RecursionError) as error:
             raise Error(
                 f"{path} is a graph in text form that is cut off or damaged ({error!s:.200}). "
-                "Get the file again."
+                "Correct that line, or get the file again."
             ) from error
         if kind == "SavedModel" and message.meta_graphs:
             tagged = [x for x in message.meta_graphs if set(x.meta_info_def.tags) == tags]
@@ -119,7 +133,7 @@ def _readings(data: bytes, path: Path, tags: Set[str] | None) -> Iterator[tuple[
 
 def _text_of(data: bytes, path: Path) -> str:
     try:
-        return as_text(data)
+        return as_text(data).replace("\r\n", "\n").replace("\r", "\n")  # which ends a comment
     except UnicodeDecodeError as error:
         raise Error(
             f"{path} is a graph in text form, but its encoding is not UTF-8 ({error}). Save it as "

@@ -127,6 +127,7 @@ def test_a_v1_checkpoint_and_arrays_compressed_or_packed():
     for name in ("vgg.ckpt", "vgg.npz", "w.npy"):
         write({f"{name}.gz": gzip.compress(data := Path(name).read_bytes())})
         assert stored(f"{name}.gz") == stored(pack("slim.tar.gz", {name: data, **CLUTTER})) == 4
+        assert stored(pack("member.zip", {name: data}) + f"/{name}") == 4
         assert stored(pack("both.zip", {"slim.tgz": Path("slim.tar.gz").read_bytes()})) == 4
 
 
@@ -182,6 +183,29 @@ def test_a_sound_file_is_not_called_damaged(forms):
     ):
         write({name: data})
         assert message in (given := refusal(read, name)) and "damaged" not in given
+
+
+def test_a_text_graph_as_it_is_typed_and_saved(forms):
+    text = forms["text"]["graph.pbtxt"]
+    write(
+        {"mac/GRAPH.PBTXT": (b"# A model\n" + text.replace(b"\n", b" # a\n")).replace(b"\n", b"\r")}
+    )
+    assert gain("mac") == 2
+    asset = b'[type.googleapis.com/tensorflow.AssetFileDef] { filename: "labels.txt" }'
+    assets = b'collection_def { key: "assets" value { any_list { value { %b } } } }' % asset
+    assert gain(io.BytesIO(b"graph_def { %b } %b" % (text, assets))) == 2
+    for old, new, message in (
+        (b"float_val", b"float_vals", 'no field named "float_vals"'),
+        (b'"Mul"', b'"Mul."', "the name 'y' and the op 'Mul.'"),
+        (b'"Mul"', b'"Addons>Mul"', "Addons>Mul (y)"),
+    ):
+        assert message in refusal(gain, io.BytesIO(text.replace(old, new)), outputs="y")
+
+
+def test_a_state_file_with_no_break_spaces(forms):
+    state = 'model_checkpoint_path\xa0:\xa0"variables/variables"'.encode()
+    files = forms["checkpoint"] | forms["saved"] | {"checkpoint": state}
+    assert stored(pack("net.tar", files) + "/checkpoint") == 5
 
 
 def test_load_graph_takes_file_objects(forms):

@@ -77,7 +77,8 @@ def model(name: str) -> str:
 
 def split_name(path: str | Path) -> tuple[str, str]:
     """The stem and the ending of a file's name, whether or not `.gz` follows them."""
-    return os.path.splitext(uncompressed_name(os.path.basename(path)))
+    stem, ending = os.path.splitext(uncompressed_name(os.path.basename(path)))
+    return stem, ending.lower()
 
 
 def meta_of(prefix: str) -> Path | None:
@@ -228,11 +229,9 @@ def names_in(folder: str) -> list[str]:
 def graphs_in(folder: Path) -> list[Path]:
     """By their endings, but without label maps, and without compressed copies of the others."""
     names = set(names_in(str(folder)))
-    named = [
-        folder / name
-        for name in sorted(names.difference(MODEL_NOTES))
-        if split_name(name)[1] in GRAPH_ENDINGS and uncompressed_name(name) not in names - {name}
-    ]
+    copies = {name + ending for name in names for ending in COMPRESSED_ENDINGS}
+    others = sorted(names.difference(MODEL_NOTES, copies))
+    named = [folder / name for name in others if split_name(name)[1] in GRAPH_ENDINGS]
     return [each for each in named if each.is_file() and not _is_other_text(each)]
 
 

@@ -15,7 +15,7 @@ _CURRENT = "model_checkpoint_path"
 _MAX_BYTES = 1 << 24
 # Not protobuf's parser: that refuses a Windows path typed with single backslashes.
 _ENTRY = re.compile(
-    r"""^[ \t]*(model_checkpoint_path|all_model_checkpoint_paths)[ \t]*:[ \t]*"""
+    r"""^[^\S\n]*(model_checkpoint_path|all_model_checkpoint_paths)[^\S\n]*:[^\S\n]*"""
     r"""(?:"((?:[^"\\\n]|\\.)*)"|'((?:[^'\\\n]|\\.)*)'|(\S.*))""",
     re.MULTILINE,
 )
