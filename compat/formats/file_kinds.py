@@ -89,7 +89,8 @@ class Kind(Enum):
     HDF5 = rb"\x89HDF\r\n", "an HDF5 file", "If it is a Keras model, open it with Keras."
     TFLITE = rb"....TFL3", "a TensorFlow Lite model", "Run it with LiteRT."
     PICTURE = rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", "a picture, not {wanted}", "Check the path."
-    TAR = rb".{257}ustar(  )?\x00", "a tar archive", _UNPACK  # after NPY, whose texts end in zeros
+    # The oldest tars have no mark, only numbers in octal. It follows NPY, whose texts end in zeros.
+    TAR = rb".{257}ustar(  )?\x00|.{100}[0-7][0-7\x00]{47}[0-7]{6}\x00 ", "a tar archive", _UNPACK
     SAVED_MODEL_GRAPH = rb"\x08\x01\x12", "the graph of a TensorFlow SavedModel", _GRAPH
     ONNX = rb"\x08[\x03-\x0f][\x12\x3a]", "an ONNX model", "Run it with ONNX Runtime."
     ZEROS = rb"\x00+\Z", "filled with zeros at its start", _AGAIN

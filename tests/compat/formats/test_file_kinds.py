@@ -145,6 +145,7 @@ def test_the_letters_of_a_tar_archive_mislead_nobody(tmp_path):
     assert identify(text.encode()).kind is Kind.TEXT_GRAPH
     for format in (tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT):
         assert identify(tarfile.TarInfo("a").tobuf(format)).kind is Kind.TAR
+    assert identify(tarfile.TarInfo("a").tobuf().replace(b"ustar", bytes(5))).kind is Kind.TAR
 
 
 def test_tensorflows_own_files(tmp_path):
