@@ -24,8 +24,10 @@ from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
 from tensorboard.compat.proto.variable_pb2 import VariableDef
 
 import torchtfutil as tfutil
+from torchtfutil.compat.codegen import module_text, standalone
+from torchtfutil.compat.formats.checkpoints.messages import DTYPES
 from torchtfutil.compat.graphs.node_tensors import write_tensor
-from torchtfutil.compat.graphs.nodes import BOOL, FLOAT, STRING, shape_attr, type_attr
+from torchtfutil.compat.graphs.nodes import BOOL, FLOAT, INT32, STRING, shape_attr, type_attr
 
 ALLOWANCE = 1.2
 X = np.full([2, 3], 0.5, np.float32)
@@ -47,7 +49,7 @@ class Sketch:
 
     def constant(self, name, value, code=FLOAT):
         held = AttrValue()
-        write_tensor(held.tensor, np.asarray(value, object if code == STRING else "f"), code)
+        write_tensor(held.tensor, np.asarray(value, DTYPES[code]), code)
         return self.add(name, "Const", dtype=type_attr(code), value=held)
 
     def variable(self, name, value, *collections):
@@ -80,9 +82,30 @@ def chain(sketch, size):
 
 
 def fan(sketch, size):
-    arms = [sketch.add(f"arm_{i}", "Tanh", "x") for i in range(size // 2)]
-    ends = [sketch.add(f"{arm}/end", "Identity", arm) for arm in arms]
-    return sketch.add("sum", "AddN", *ends, N=AttrValue(i=len(ends)))
+    ends = []
+    for i in range(size // 3):
+        arm = sketch.add(f"arm_{i}/Sub", "Sub", "x", sketch.constant(f"arm_{i}/offset", i))
+        ends.append(sketch.add(f"arm_{i}/end", "Identity", arm))
+    return sketch.add("all", "ConcatV2", *ends, sketch.constant("axis", 1, INT32))
+
+
+def gains(sketch, size):
+    """Steps on a picture, which the passes gather."""
+    y = sketch.add("pixel", "Reshape", "x", sketch.constant("shape", [-1, 3, 1, 1], INT32))
+    y = sketch.add("picture", "Tile", y, sketch.constant("repeats", [1, 1, 32, 32], INT32))
+    gain = sketch.constant("gain", 1.00001)
+    for i in range(size):
+        y = sketch.add(f"gain_{i}", "Mul", y, gain)
+    return y
+
+
+def running_sum(sketch, size):
+    """Each step uses a value that comes from all the earlier variables."""
+    y, total = "x", sketch.variable("first", X[0])
+    for i in range(size // 6):
+        total = sketch.add(f"sum_{i}", "Add", total, sketch.variable(f"term_{i}", X[0] / size))
+        y = sketch.add(f"step_{i}", "Add", y, total)
+    return y
 
 
 def frozen_weights(sketch, size):
@@ -96,7 +119,7 @@ def frozen_weights(sketch, size):
 def variables(sketch, size):
     """Each layer has weights and a moving average, with initializers, an update and a Saver."""
     y = "x"
-    for i in range(size // 14):
+    for i in range(size // 12):
         w = sketch.variable(f"layer_{i}/w", WEIGHTS, "trainable_variables")
         mean = sketch.variable(f"layer_{i}/mean", WEIGHTS[0])
         y = sketch.add(f"layer_{i}/Sub", "Sub", sketch.add(f"layer_{i}/dot", "MatMul", y, w), mean)
@@ -115,8 +138,7 @@ def variables(sketch, size):
 def conditions(sketch, size):
     """Each asks about the data, so that both of its branches are kept."""
     y, zero = "x", sketch.constant("zero", 0)
-    axes = AttrValue(tensor={"dtype": 3, "tensor_shape": {"dim": [{"size": 2}]}, "int_val": [0, 1]})
-    sketch.add("axes", "Const", dtype=type_attr(3), value=axes)
+    sketch.constant("axes", [0, 1], INT32)
     for i in range(size // 6):
         test = sketch.add(f"if_{i}/test", "Less", sketch.add(f"if_{i}/sum", "Sum", y, "axes"), zero)
         switch = sketch.add(f"if_{i}/Switch", "Switch", y, test)
@@ -153,8 +175,15 @@ def calls(sketch, size):
 
 
 CASES = {
-    each.__name__: each
-    for each in (chain, fan, frozen_weights, variables, conditions, training_flag, calls)
+    "chain": chain,
+    "fan": fan,
+    "gains": gains,
+    "running_sum": running_sum,
+    "frozen_weights": frozen_weights,
+    "variables": variables,
+    "conditions": conditions,
+    "training_flag": training_flag,
+    "calls": calls,
 }
 
 
@@ -176,6 +205,8 @@ def stages(path, named):
     with contextlib.redirect_stdout(io.StringIO()):
         net.print_layers()
     yield "print_layers"
+    module_text.write(standalone.make(net.module, {}, {}, folds_weights=False), {})
+    yield "export's text"
 
 
 def peak_mib():
@@ -219,6 +250,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--named", action="store_true", help="name the input and the output")
     args, failures = parser.parse_args(), 0
+    tfutil.limits.source_seconds = 600  # so that a slow machine gives figures too
     for case in args.cases or CASES:
         with tempfile.TemporaryDirectory() as folder:
             tiny, *paths = (in_fresh_process(write, case, n, folder) for n in (50, *args.sizes))

@@ -7,7 +7,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.meta_graph_pb2 import MetaGraphDef
 
-from torchtfutil.compat.graphs import node_tensors, nodes
+from torchtfutil.compat.graphs import node_counts, node_tensors, nodes
 from torchtfutil.compat.graphs.nodes import Damaged, Graph, Node, Ref
 
 _FLAG_NAME = re.compile(r"(?i)(?<![a-z])(is_?)?(train(ing)?|(learning_)?phase)(?![a-z])")
@@ -58,6 +58,7 @@ class Extract:
             meta = MetaGraphDef.FromString(data)
         except DecodeError as error:
             raise Damaged("it cannot be parsed") from error
+        node_counts.require_count(count := len(meta.graph_def.node), count, "The graph")
 
         def listed(key: str) -> list[str]:
             return list(meta.collection_def[key].node_list.value)

@@ -6,7 +6,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from torchtfutil.base.errors import Error, counted, is_from_check, own_fault
@@ -23,6 +23,7 @@ from torchtfutil.compat.trace import Tensor, tracer
 # Ops with side effects, which must run even if nothing uses their result.
 _EFFECTS = (*nodes.ASSIGNMENTS, "Assert", "CheckNumerics")
 _ROUNDINGS = ("Round", "Rint", "Floor", "Ceil", "Sign")
+_signature = cache(inspect.signature)
 
 
 class NodeFailure(Error):
@@ -240,7 +241,7 @@ def _converted(node: Node, inputs: list[Any]) -> list[Any]:
     if missing := [name for name, value in attrs.items() if value is REQUIRED]:
         raise ValueError(f"its attribute {missing[0]} is missing")
     try:
-        inspect.signature(converter.function).bind(*inputs, **attrs)
+        _signature(converter.function).bind(*inputs, **attrs)
     except TypeError:
         raise ValueError(f"it cannot take {counted(len(inputs), 'input')}") from None
     result = converter.function(*inputs, **attrs)

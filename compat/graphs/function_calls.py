@@ -19,7 +19,7 @@ _CASES = ("Case", "StatelessCase")
 _WHILES = ("While", "StatelessWhile")
 #: These ops are supported by being replaced.
 INLINED = (*_CALLS, *_IFS, *_CASES, *_WHILES)
-_DEEPEST = 100
+DEEPEST_CALL = 100
 _Result = tuple[Ref, int]  # a tensor and the number of its type
 _Lowered = tuple[list[_Result], list[str]]  # the results, and the nodes with side effects
 
@@ -84,7 +84,7 @@ class _Inliner:
     def _case(self, call: Node, depth: int) -> _Lowered:
         """A chain of conditions. The last branch also takes an index that is out of range."""
         functions, given = call.attr("branches"), self._typed(call, "Tin", call.inputs[1:])
-        if not (isinstance(functions, list) and 0 < len(functions) <= _DEEPEST):
+        if not (isinstance(functions, list) and 0 < len(functions) <= DEEPEST_CALL):
             raise Damaged(f"{call.name} has no branches, or too many")
 
         def chain(number: int, refs: list[Ref], after: list[str]) -> _Lowered:
@@ -157,7 +157,7 @@ class _Inliner:
         function = self.library.get(getattr(named, "name", call.op))
         if function is None or len(function.signature.input_arg) != len(arguments):
             raise Damaged(f"the function that {call.name} calls is missing or takes other inputs")
-        if depth > _DEEPEST:
+        if depth > DEEPEST_CALL:
             raise Damaged(f"the function {function.signature.name} calls itself")
         supervisor.spend(supervisor.STEPS, 1 + len(function.node_def))
         bound = dict(getattr(named, "attr", call.attrs))

@@ -40,6 +40,7 @@ def guarded(subject: str, for_program: bool = False) -> Iterator[None]:
         with (
             supervisor.supervised(subject, trusted=False, for_program=for_program),
             modes.holding(dtypes.in_graph_file, True),
+            modes.collector_paused(),
         ):
             yield
     except supervisor.Refusal as refusal:

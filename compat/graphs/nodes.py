@@ -35,6 +35,8 @@ RANDOM = ("RandomStandardNormal", "RandomUniform", "TruncatedNormal")
 FLOAT, INT32, UINT8, STRING, INT64, BOOL = 1, 3, 4, 7, 9, 10
 FLOATS = (FLOAT, 2, 14, 19)
 CONTROL = -1
+#: What a node counts for in `limits.unpickled_objects`.
+OBJECTS_IN_NODE = 4
 GRADIENT_OVERRIDE = "_gradient_op_type"
 #: In the names of the nodes that refuse a size which the graph cannot follow.
 SIZE_CHECK = "saved_size_check"
@@ -128,7 +130,7 @@ class Graph(dict[str, Node]):
         raise Damaged(f"a node needs {name!r}, which is not there")
 
     def add(self, node: Node) -> Ref:
-        if len(self) >= limits.unpickled_objects // 4:
+        if len(self) >= limits.unpickled_objects // OBJECTS_IN_NODE:
             raise Error(
                 f"The graph has more than {len(self):,} nodes, with those of its functions. That "
                 "is a quarter of torchtfutil.limits.unpickled_objects, which you can raise."

@@ -13,6 +13,7 @@ from torchtfutil.compat.graphs import (
     graph_variables,
     list_ops,
     loop_frames,
+    node_counts,
     node_tensors,
     nodes,
 )
@@ -43,16 +44,18 @@ class Pruning:
                 "kernels in place of TensorFlow's ops. Open it in such a program, with "
                 "tf.train.import_meta_graph or tf.import_graph_def."
             )
+        input_names, output_names = _listed(inputs, "inputs"), _listed(outputs, "outputs")
+        node_counts.require_room(file.meta, input_names, output_names, self.title)
         self.graph = graph = function_calls.inlined(file.meta.graph_def)
         loop_frames.stop_gradients(graph, file.meta.collection_def)
         list_ops.mark_hidden_writes(graph)
         self.places = graph_variables.restored_from(file, graph)
         self.ends = ends = Endpoints(file, graph, drop_messages(graph))
-        named = [ends.named(name, "outputs") for name in _listed(outputs, "outputs")]
+        named = [ends.named(name, "outputs") for name in output_names]
         if outputs is not None and not named:
             raise Error("outputs is empty. Name at least one tensor, or leave it out.")
         named = named or ends.outputs()
-        given = [ends.named(name, "inputs") for name in _listed(inputs, "inputs")]
+        given = [ends.named(name, "inputs") for name in input_names]
         feeds = ends.inputs(ref for _, ref in named) if inputs is None else dict(given)
         if len(set(feeds.values())) < len(given):
             raise Error(f"inputs names a tensor twice: {list(inputs or ())}.")

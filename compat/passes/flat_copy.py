@@ -1,8 +1,10 @@
 """A copy of a traced graph, without the branches that the variables rule out."""
 
+import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -159,10 +161,10 @@ class Flattener:
             return None
         results = []
         for branch, sense in ((then, value_kernels.identity), (other, torch.logical_not)):
-            start = len(self.graph.nodes)
             holds = self.add(sense, (condition,), dict(condition.meta, stateful=False))
             results.append(self.copy(branch, operands, path, label))
-            for node in list(self.graph.nodes)[start:]:
+            latest = reversed(self.graph.nodes)
+            for node in itertools.takewhile(partial(operator.is_not, holds), latest):
                 if node.target is summary_kernels.record:  # both branches run, but one counts
                     node.args += (holds,)
         pairs = list(zip(*results, strict=True))

@@ -104,7 +104,7 @@ def _plan_for(block: Block, context: Context, mode: Mode) -> _Plan:
         return next((x for x in plans if x.assumptions.hold(context)), None)
 
     if (plan := known()) is None:
-        with _planning, torch.inference_mode(False):
+        with _planning, torch.inference_mode(False), modes.collector_paused():
             if (plan := known()) is None:  # another thread may have made it meanwhile
                 plan = _plan(block, context, mode)
                 _plans[block] = [plan, *_plans.get(block, [])][:_MAX_PLANS]

@@ -1,5 +1,6 @@
 """What surrounds a computation in this thread: its tower, its mode, and whether it is a probe."""
 
+import gc
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -51,3 +52,18 @@ def holding(variable: ContextVar[Value], value: Value) -> Iterator[None]:
         yield
     finally:
         variable.reset(token)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """While a graph is built. Python would search it again and again for garbage that is not there.
+
+    Only a thread that found the collector on turns it on again, so it is never left off.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
