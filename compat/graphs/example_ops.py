@@ -10,7 +10,7 @@ from google.protobuf import message
 
 from torchtfutil.compat.formats.example_messages import CLASSES
 from torchtfutil.compat.graphs.nodes import shape_from
-from torchtfutil.compat.graphs.string_ops import as_strings, exact
+from torchtfutil.compat.graphs.string_ops import as_strings, exact, row_coordinates, sparse_kinds
 from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.ir.blocks import Context
 from torchtfutil.compat.kernels.string_values import Strings, require_bytes
@@ -22,17 +22,6 @@ FIELDS = {"string": "bytes_list", "float32": "float_list", "int64": "int64_list"
 _ARRAY_TYPES = {"bytes_list": object, "float_list": np.float32, "int64_list": np.int64}
 #: For one key: the key, its field, its form, its shape, and its default or padding.
 Wanted = tuple[str, str, str, tuple[int, ...], Any]
-
-
-def sparse_kinds(rank: int, dtype: dtypes.DType) -> list[tuple[shapes.Shape, dtypes.DType]]:
-    return [((None, rank), dtypes.int64), ((None,), dtype), ((rank,), dtypes.int64)]
-
-
-def row_coordinates(lengths: list[int], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """The indices and the dense shape of rows that have these lengths."""
-    longest = max(lengths, default=0)
-    inside = torch.arange(longest) < torch.tensor(lengths, dtype=torch.int64)[:, None]
-    return inside.nonzero().to(device), torch.tensor([len(lengths), longest], device=device)
 
 
 def _values(feature: Any, key: str, field: str) -> np.ndarray | None:

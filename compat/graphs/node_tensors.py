@@ -127,6 +127,8 @@ def type_of(graph: Graph, ref: Ref) -> int | None:
         return _FIXED_TYPES[node.op]
     if node.op == "DecodeWav":
         return nodes.INT32 if ref.output else nodes.FLOAT
+    if node.op.startswith("StringSplit"):
+        return nodes.STRING if ref.output == 1 else nodes.INT64
     for name in (*_TYPE_LISTS, *_TYPE_ATTRS):
         code = node.attr(name)
         if isinstance(code, list):

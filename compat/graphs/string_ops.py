@@ -3,9 +3,13 @@
 import functools
 from typing import Any
 
+import torch
+
 from torchtfutil.compat.graphs.nodes import FLOAT
 from torchtfutil.compat.ir import dtypes, shapes
+from torchtfutil.compat.ir.blocks import Context
 from torchtfutil.compat.kernels import string_kernels
+from torchtfutil.compat.kernels.string_values import Strings, require_bytes, strings
 from torchtfutil.compat.ops import arrangement, types
 from torchtfutil.compat.ops.registry import also_graph_op, either, graph_op
 from torchtfutil.compat.trace import (
@@ -15,6 +19,7 @@ from torchtfutil.compat.trace import (
     convert,
     emit,
     emit_like,
+    emit_many,
 )
 
 
@@ -186,3 +191,41 @@ def regex_full_match(input: Any, pattern: Any, name: str | None = None) -> Tenso
 @graph_op("StaticRegexFullMatch")
 def static_match(x: Tensor, *, pattern: str) -> Tensor:
     return regex_full_match(x, exact(pattern))
+
+
+def sparse_kinds(rank: int, dtype: dtypes.DType) -> list[tuple[shapes.Shape, dtypes.DType]]:
+    return [((None, rank), dtypes.int64), ((None,), dtype), ((rank,), dtypes.int64)]
+
+
+def row_coordinates(lengths: list[int], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices and the dense shape of rows that have these lengths."""
+    longest = max(lengths, default=0)
+    require_bytes(len(lengths) * longest, "a sparse tensor")
+    inside = torch.arange(longest) < torch.tensor(lengths, dtype=torch.int64)[:, None]
+    return inside.nonzero().to(device), torch.tensor([len(lengths), longest], device=device)
+
+
+def _pieces(context: Context, x: Strings, separator: Strings, is_set: bool, option: int) -> Any:
+    if x.ndim != 1:
+        raise ValueError(f"only a vector of strings can be split, not {list(x.shape)}")
+    require_bytes(100 * x.nbytes)  # each byte can be a piece
+    divide = string_kernels.split_at_any if is_set else string_kernels.split_at
+    rows = [divide(text, separator.item(), option) for text in x.tolist()]
+    indices, sizes = row_coordinates(list(map(len, rows)), context.device)
+    return indices, strings([piece for row in rows for piece in row]), sizes
+
+
+def split(x: Any, separator: Any, is_set: bool, option: int, name: str | None = None) -> Any:
+    """The three parts of a sparse tensor."""
+    args = (_pieces, CONTEXT, as_strings(x), one_string(separator), is_set, option)
+    return emit_many("StringSplit", *args, results=sparse_kinds(2, dtypes.string), name=name)
+
+
+@graph_op("StringSplit")
+def split_at_any(x: Tensor, separators: Tensor, *, skip_empty: bool = True) -> Any:
+    return split(x, separators, True, skip_empty)
+
+
+@graph_op("StringSplitV2")
+def split_at(x: Tensor, separator: Tensor, *, maxsplit: int = -1) -> Any:
+    return split(x, separator, False, maxsplit)

@@ -46,7 +46,7 @@ def _opened(data: bytes, kind: str) -> Iterator[Any]:
     try:
         with _READERS[kind](io.BytesIO(data)) as image:
             yield image
-    except (OSError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+    except (OSError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError) as error:
         raise ValueError(f"the {kind} image is damaged: {error}") from error
 
 

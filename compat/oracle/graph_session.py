@@ -58,13 +58,14 @@ class GraphSession:
         }
         given = [*feeds.items(), *self.function.keyword_feeds(kwargs).items(), *draws.items()]
         outputs = [self._tensor(ref) for _, ref in extract.outputs]
-        layers = {name: self._tensor(name) for name in ours if _is_comparable(extract.graph, name)}
+        layers = {name: self._tensor(name) for name in ours if _is_comparable(self.function, name)}
         return self.session.run((outputs, layers), {self._tensor(k): v for k, v in given})
 
 
-def _is_comparable(graph: Graph, name: str) -> bool:
-    """Reads of variables and assignments to resources have no value of their own to fetch."""
-    return "Variable" not in graph[Ref.parse(name).node].op
+def _is_comparable(function: GraphFunction, name: str) -> bool:
+    """Reads of variables, assignments to resources and a loop's steps have no value to fetch."""
+    node = function.graph[Ref.parse(name).node]
+    return "Variable" not in node.op and node.name not in function.loops.around
 
 
 def _spell_out(graph: Graph, node: Node) -> None:

@@ -1,23 +1,18 @@
-"""The names under which programs get strings and codecs, and the splits that only they have."""
+"""The names under which programs get strings and codecs."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from torchtfutil.compat.graphs import decoding_ops, picture_ops, string_ops
-from torchtfutil.compat.graphs.example_ops import row_coordinates, sparse_kinds
-from torchtfutil.compat.graphs.string_ops import as_strings, one_string
+from torchtfutil.compat.graphs.string_ops import as_strings
 from torchtfutil.compat.ir import dtypes, supervisor
-from torchtfutil.compat.ir.blocks import Context
-from torchtfutil.compat.kernels import string_kernels
-from torchtfutil.compat.kernels.string_values import Strings, strings
 from torchtfutil.compat.ops.registry import either
 from torchtfutil.compat.scripts.data.sparse_tensors import (
     SparseTensor,
 )
 from torchtfutil.compat.scripts.graph.entry_points import entry_point
 from torchtfutil.compat.scripts.program_names import offer, program
-from torchtfutil.compat.trace import CONTEXT, emit_many
 
 program("string", "dtypes.string")(dtypes.string)
 
@@ -63,21 +58,10 @@ for _module, _packages, _names in (
         program_op(_packages)(getattr(_module, _name))
 
 
-def _pieces(context: Context, x: Strings, separator: Strings, is_set: bool, option: int) -> Any:
-    if x.ndim != 1:
-        raise ValueError(f"only a vector of strings can be split, not {list(x.shape)}")
-    split = string_kernels.split_at_any if is_set else string_kernels.split_at
-    rows = [split(text, separator.item(), option) for text in x.tolist()]
-    indices, sizes = row_coordinates(list(map(len, rows)), context.device)
-    return indices, strings([piece for row in rows for piece in row]), sizes
-
-
 def _split(x: Any, separator: Any, *args: Any, result_type: str, name: str | None) -> SparseTensor:
     if result_type != "SparseTensor":
         supervisor.unsupported(f"a split with the result_type {result_type!r}")
-    args = (_pieces, CONTEXT, as_strings(x), one_string(separator), *args)
-    kinds = sparse_kinds(2, dtypes.string)
-    return SparseTensor(*emit_many("StringSplit", *args, results=kinds, name=name))
+    return SparseTensor(*string_ops.split(x, separator, *args, name=name))
 
 
 @_op()

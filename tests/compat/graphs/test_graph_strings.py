@@ -66,6 +66,8 @@ def test_string_ops(tmp_path):
             *(s.regex_full_match(x, "[a-z ]+"), s.regex_full_match(x, x[1, 0])),
             tf.io.decode_base64(tf.io.encode_base64(x, pad=True)),
             *(tf.io.encode_base64(x), tf.io.decode_raw(x[0, 2], tf.int16, little_endian=False)),
+            *raw.StringSplit(input=x[0], delimiter="b ", skip_empty=False),
+            *raw.StringSplitV2(input=x[1], sep="2", maxsplit=1),
             *tf.io.decode_csv(x[1] + ";;b", [[0.0], [7], [""]], ";"),
             raw.DecodeCompressed(bytes=[zlib.compress(b"ab" * 9)], compression_type="ZLIB"),
         ]
