@@ -66,6 +66,11 @@ def read_variables(
         value = reader[key][_window(part, node.name)]
         shape = nodes.shape_from(node.attr("shape")) or None  # old graphs: empty is unknown
         dtype = node_tensors.type_name(node.attr("dtype"))
+        if dtype == "string":
+            raise Error(
+                f"The variable {node.name} of {title} holds strings, and a network's variables "
+                "hold numbers. Add it to inputs, and pass its value."
+            )
         if (shape and not fits(shape, value.shape)) or value.dtype.name != dtype:
             raise Error(
                 f"The variable {node.name} of {title} is {dtype} {list(shape or ())}, but "

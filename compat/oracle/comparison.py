@@ -18,6 +18,8 @@ from torchtfutil.compat.runtime.traced_module import observer
 from torchtfutil.network.network import Network
 from torchtfutil.state.variables import set_vars
 
+_JPEG = (b"\xff\xd8\xff", b"_9j_")  # how one starts, and how its base64 does
+
 
 @dataclass
 class Comparison:
@@ -63,13 +65,18 @@ def compare(
             f"({type(error).__name__}: {reason})."
         ) from error
 
+    def files_apart(ours: bytes, theirs: bytes) -> float:
+        a, b = decode(ours), decode(theirs)
+        return np.inf if a is None or b is None else difference(a, b, ours.startswith(_JPEG))
+
     def apart(ours: Any, theirs: Any) -> float:
         if not isinstance(ours, bytes) and ours.dtype != object:
             return difference(ours, theirs)
         a, b = np.array(ours, object), np.array(theirs, object)
-        files = ((decode(x), decode(y)) for x, y in zip(a.flat, b.flat, strict=False) if x != y)
-        found = (np.inf if x is None or y is None else difference(x, y) for x, y in files)
-        return max(found, default=0) if a.shape == b.shape else np.inf
+        files = [(x, y) for x, y in zip(a.flat, b.flat, strict=False) if x != y]
+        return (
+            max((files_apart(*each) for each in files), default=0) if a.shape == b.shape else np.inf
+        )
 
     ends = zip(net.output_names, outputs, expected, strict=True)
     return Comparison(
@@ -78,7 +85,7 @@ def compare(
     )
 
 
-def difference(ours: np.ndarray, theirs: Any) -> float:
+def difference(ours: np.ndarray, theirs: Any, is_lossy: bool = False) -> float:
     """Infinite for another shape, or where only one of the two is finite."""
     a, b = (np.asarray(x).astype(complex if np.iscomplexobj(x) else float) for x in (ours, theirs))
     if a.shape != b.shape:
@@ -88,7 +95,7 @@ def difference(ours: np.ndarray, theirs: Any) -> float:
     if not (is_alike and np.isfinite(a[finite]).all()):
         return np.inf
     largest = np.abs(a[finite] - b[finite]).max(initial=0)
-    if largest == 1 and ours.dtype == np.uint8:
-        # Any noise tips some levels over. Their share tells how far apart the unrounded values are.
+    if is_lossy or (largest == 1 and ours.dtype == np.uint8):
+        # Any noise tips some levels over, or some blocks of a JPEG. The mean tells how large it is.
         largest = np.abs(a - b).mean()
     return float(largest / (np.abs(b[finite]).max(initial=0) or 1))

@@ -282,6 +282,14 @@ def test_sound_and_text_are_files_too(tmp_path, command):
     command(*args, "--set", "key='a'", error="--force")
 
 
+def test_verify_takes_a_few_tipped_levels_for_small_noise():
+    from torchtfutil.compat.oracle.comparison import difference
+
+    white = np.full(1000, 255, np.uint8)
+    for step, expected in ((1, 1 / 255_000), (2, 2 / 255)):
+        assert difference(np.uint8([255 - step, *white[1:]]), white) == pytest.approx(expected)
+
+
 def test_verify_and_inspect_take_strings(tmp_path, command, monkeypatch):
     args = [served(tmp_path), "--input", "text", "--output", "answer"]
     assert "text [1] of strings" in command("inspect", *args)
