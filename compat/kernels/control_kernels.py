@@ -109,6 +109,9 @@ def scan(
     return *state, *stacks
 
 
+LOOPS = (while_loop, scan)
+
+
 def _stacked(context: Context, rows: list[Tensor], shape: Shape, dtype: torch.dtype) -> Tensor:
     if rows:
         return torch.stack(rows)

@@ -63,7 +63,9 @@ class _Analysis:
             inputs = (self._of_inputs(block, need) for block in blocks)
             pairs = [pair for each in inputs for pair in zip(args[4:], each, strict=True)]
             return [(args[1], need), *pairs]
-        if blocks:  # a loop, whose results are the next turn's inputs
+        if calls(node, *control_kernels.LOOPS):
+            return self._of_loop(node, blocks, need)
+        if blocks:
             while (more := max(max([need, *self._of_inputs(x, need)]) for x in blocks)) > need:
                 need = more
             return [(args, need)]
@@ -79,6 +81,23 @@ class _Analysis:
         # Assignments count as exact too, since any later call may compare the variable.
         is_bounded = record.continuity == Continuity.BOUNDED
         return [(args, max(need, Need.INFINITIES if is_bounded else Need.EXACT))]
+
+    def _of_loop(self, node: fx.Node, blocks: list[Block], need: Need) -> list[tuple[Any, Need]]:
+        """Its results are the next turn's inputs. A counter is exact whatever the others need."""
+        args = arguments(node)
+        captured = args[5] if calls(node, control_kernels.while_loop) else args[6]
+        given = blocks[0].graph.find_nodes(op="placeholder")[1:]
+        count = len(given) - len(captured)
+        carried = [
+            i for i, x in enumerate(given[:count]) if "dtype" not in x.meta or not _is_whole(x)
+        ]
+        while True:
+            inputs = [*map(max, zip(*(self._of_inputs(x, need) for x in blocks), strict=True))]
+            if (more := max((inputs[index] for index in carried), default=need)) <= need:
+                break
+            need = more
+        node.meta["need_of_turns"] = need
+        return [(args, need), *zip(captured, inputs[count:], strict=True)]
 
     def _of_captured(self, gradient: Block, outputs: int, need: Need) -> list[Need]:
         outer, self._in_gradient = self._in_gradient, True
@@ -116,6 +135,10 @@ def _rearranges(value: Any) -> bool:
 
 def _truncates(node: fx.Node) -> bool:
     return calls(node, value_kernels.cast) and not arguments(node)[2].is_floating_point
+
+
+def _is_whole(node: fx.Node) -> bool:
+    return node.meta["dtype"].is_integer or node.meta["dtype"].is_bool
 
 
 def _is_count(value: Any) -> bool:

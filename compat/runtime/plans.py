@@ -13,6 +13,7 @@ from torch import fx
 from torchtfutil.base import modes, torch_internals
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ir.blocks import Block, Constant, Context, Path, recorded
+from torchtfutil.compat.ir.fx_nodes import attribute_of, calls
 from torchtfutil.compat.kernels import control_kernels
 from torchtfutil.compat.kernels.tuned import winograd
 from torchtfutil.compat.kernels.tuned.magnitudes import is_moderate
@@ -134,6 +135,18 @@ def run_branch(
     return _plan_for(then if pred else other, context, mode).function(context, *inputs)
 
 
+class _Turn(Block):
+    """A loop's body, which gets its passes at the first turn."""
+
+    def __init__(self, block: Block, need: Need) -> None:
+        super().__init__(block.graph)
+        self._block, self._need = block, need
+
+    def __call__(self, context: Context, *inputs: Any) -> Any:
+        mode = replace(Mode.of(context), need=self._need, folds=False)
+        return _plan_for(self._block, context, mode).function(context, *inputs)
+
+
 def restructure(graph: fx.Graph, mode: Mode, portable: bool) -> None:
     """The rewrites that suit any device. A `portable` graph is left for a compiler to fuse."""
     needs.mark(graph, mode.need)
@@ -170,6 +183,9 @@ def _plan(block: Block, context: Context, mode: Mode) -> _Plan:
         [] if compiles else graph.find_nodes(op="call_function", target=control_kernels.cond)
     ):
         node.target, node.args = run_branch, (int(need_of(node)), *node.args)
+    for node in (x for x in graph.nodes if calls(x, *control_kernels.LOOPS) and not compiles):
+        body: Any = node.args[2 if calls(node, control_kernels.while_loop) else 1]
+        body.meta["value"] = _Turn(attribute_of(body), node.meta["need_of_turns"])
     if mode.differentiable or is_verbatim:
         kernel_choice.use_our_convolution(graph)
     elif not (mode.autocast or compiles):
