@@ -52,7 +52,7 @@ class Frame:
     loops: Loops
     constant: Callable[[Node], Tensor]
     values: ChainMap[str, list[Any]]  # tensors and tensor arrays
-    effects: list[Tensor] = field(default_factory=list)
+    effects: list[Any] = field(default_factory=list)
 
     def results(self, refs: Sequence[Ref], targets: Iterable[str] = ()) -> list[Tensor]:
         """These tensors, tied to the assignments and checks that TensorFlow would run for them."""

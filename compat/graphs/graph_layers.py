@@ -69,7 +69,7 @@ def _weights_of_activations(function: GraphFunction, steps: set[str]) -> dict[st
         before = [] if node.op in SIZES else before
         if loop := loops.ended.get(node.name):
             before = list(loop.operands)
-        names = {name: None for x in before for name in carried.get(x) or waiting.get(x, ())}
+        names = {name: None for x in before for name in carried.get(x) or waiting.get(x, {})}
         if node.name not in steps and (loop or not waiting.keys().isdisjoint(before)):
             waiting[node.name] = names
         if node.name in inputs or node.op in RANDOM or any(each in found for each in before):

@@ -33,7 +33,8 @@ class Meter:
 
     def __init__(self) -> None:
         self.turns, self.saved_bytes, self._saved_storages = 0, 0, set[int]()
-        self._seconds, self._start = 0.0, None
+        self._seconds = 0.0  # of the open-ended loops that have ended
+        self._start: float | None = None  # of the one that runs
 
     def count_turn(self, grown_bytes: int = 0) -> None:
         self.turns += 1
