@@ -215,7 +215,7 @@ def _pieces(context: Context, x: Strings, separator: Strings, is_set: bool, opti
     return indices, strings([piece for row in rows for piece in row]), sizes
 
 
-def split(x: Any, separator: Any, is_set: bool, option: int, name: str | None = None) -> Any:
+def split(x: Any, separator: Any, is_set: bool, option: int, *, name: str | None = None) -> Any:
     """The three parts of a sparse tensor."""
     args = (_pieces, CONTEXT, as_strings(x), one_string(separator), is_set, option)
     return emit_many("StringSplit", *args, results=sparse_kinds(2, dtypes.string), name=name)

@@ -24,7 +24,7 @@ from torchtfutil.compat.kernels.string_values import Strings, require_bytes, str
 
 MARKS = {"JPEG": b"\xff\xd8\xff", "PNG": b"\x89PNG\r\n\x1a\n", "GIF": b"GIF8", "BMP": b"BM"}
 # `Image.open` would add a limit on pixels of its own, with a warning.
-_READERS = {"JPEG": JpegImageFile, "PNG": PngImageFile, "GIF": GifImageFile}
+_READERS: dict[str, Any] = {"JPEG": JpegImageFile, "PNG": PngImageFile, "GIF": GifImageFile}
 _WORKING_BYTES = 48  # that decoding can need for a pixel
 #: Pillow reads only the high bytes of 16-bit colour. These layouts give the low ones.
 _LOW_BYTES = {"RGB;16B": "RGB;16L", "RGBA;16B": "RGBA;16L", "LA;16B": "RGBA"}

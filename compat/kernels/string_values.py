@@ -157,7 +157,7 @@ def elementwise(function: Callable[..., Any], *operands: Any) -> np.ndarray:
     checks that itself.
     """
     arrays = [x.array if isinstance(x, Strings) else x.numpy(force=True) for x in operands]
-    arrays = np.broadcast_arrays(*arrays) if len(arrays) > 1 else arrays
+    arrays = [*np.broadcast_arrays(*arrays)] if len(arrays) > 1 else arrays
     require_bytes(total := arrays[0].size * _OVERHEAD)
     results = np.empty(arrays[0].size, object)
     for index, each in enumerate(zip(*(x.flat for x in arrays), strict=True)):

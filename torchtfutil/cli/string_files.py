@@ -41,7 +41,7 @@ class StringInput:
 
     @classmethod
     def of(cls, net: Network, index: int) -> "StringInput":
-        extract = net.module.function.extract  # type: ignore[union-attr]
+        extract: Any = net.module.function.extract  # type: ignore[union-attr]
         graph, start = extract.graph, list(extract.inputs.values())[index]
         users = graph.consumers()
 

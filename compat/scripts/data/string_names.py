@@ -58,10 +58,10 @@ for _module, _packages, _names in (
         program_op(_packages)(getattr(_module, _name))
 
 
-def _split(x: Any, separator: Any, *args: Any, result_type: str, name: str | None) -> SparseTensor:
+def _split(*args: Any, result_type: str, name: str | None) -> SparseTensor:
     if result_type != "SparseTensor":
         supervisor.unsupported(f"a split with the result_type {result_type!r}")
-    return SparseTensor(*string_ops.split(x, separator, *args, name=name))
+    return SparseTensor(*string_ops.split(*args, name=name))
 
 
 @_op()
