@@ -63,7 +63,7 @@ class _Analysis:
             inputs = (self._of_inputs(block, need) for block in blocks)
             pairs = [pair for each in inputs for pair in zip(args[4:], each, strict=True)]
             return [(args[1], need), *pairs]
-        if calls(node, *control_kernels.LOOPS):
+        if blocks and calls(node, *control_kernels.LOOPS):
             return self._of_loop(node, blocks, need)
         if blocks:
             while (more := max(max([need, *self._of_inputs(x, need)]) for x in blocks)) > need:
