@@ -21,7 +21,8 @@ Padding = str | Sequence[Sizes]  # "SAME", or (before, after) for each spatial a
 
 def same_padding(size: int, span: int, stride: int) -> tuple[int, int]:
     """An odd total puts the extra sample at the end."""
-    total = max((-(-size // stride) - 1) * stride + span - size, 0)
+    # ONNX divides towards zero, so no negative size may be divided.
+    total = max(span - 1 - (size - 1) % stride, 0)
     return total // 2, total - total // 2
 
 
