@@ -174,6 +174,8 @@ class Freeing:
             is_undone = [merged.saved.dims[axis] for axis in last] == values
             if is_undone and places == [*new[-len(places) :]] and self._are_together(merged, x):
                 return {place: [Size(merged, [i])] for place, i in zip(places, last, strict=True)}
+        if not self.is_known and None in x.saved.dims[max(old[0], 1) : old.stop]:
+            self._refuse(x.node)
         for merged, axes, *_ in merges:
             pin(self.graph, merged, axes)
         is_batch = old[0] == 0 and len(places) < len(new)  # as in [-1, frames, ...]
@@ -197,9 +199,9 @@ class Freeing:
         return is_first and node.name in self.feed_layers
 
     def _refuse(self, node: Node) -> None:
-        if not self._prepares(node):
+        if node.op == "Reshape" or not self._prepares(node):
             raise Error(
-                f"{node.name} ({node.op}) resizes to a constant size, and the graph does not say "
+                f"{node.name} ({node.op}) holds a constant size, and the graph does not say "
                 "what size it had before, so it cannot follow another. Give the inputs the sizes "
                 "that the graph was built for, or choose inputs that it has shapes for."
             )

@@ -65,8 +65,11 @@ class Pruning:
         cuts = {
             ref: self._placeholder(ref, s) for ref, s in zip(feeds.values(), chosen, strict=True)
         }
-        reshaped = [ref for ref, s in zip(feeds.values(), chosen, strict=True) if s is not None]
-        saved = {ref: saved_shape(graph, ref, file.producer) for ref in reshaped}
+        saved = {
+            ref: saved_shape(graph, ref, file.producer, len(shape))
+            for ref, shape in zip(feeds.values(), chosen, strict=True)
+            if shape is not None
+        }
         self._cut(cuts, [ref for _, ref in named])
         self.extract = Extract(
             Graph(),

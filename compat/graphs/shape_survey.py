@@ -1,7 +1,8 @@
 """The shapes that a graph's nodes have at one size of its inputs, found by tracing it."""
 
+import itertools
 from collections import ChainMap
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -18,6 +19,8 @@ from torchtfutil.compat.graphs.nodes import Graph, Node, Ref
 from torchtfutil.compat.ir.blocks import GraphStore
 from torchtfutil.compat.ir.shapes import Shape
 from torchtfutil.compat.trace import Tensor, convert, tracer
+
+_MOST_GUESSES = 16
 
 
 class Sighting(NamedTuple):
@@ -46,32 +49,47 @@ class _Survey(Frame):
         return results
 
 
-def survey(whole: Graph, ends: Iterable[Ref], shapes: Mapping[str, Shape]) -> dict[str, Sighting]:
-    """The nodes that `ends` need, up to the first that fails. `shapes` are for placeholders."""
-    ends, seen = list(ends), dict[str, Sighting]()
+def survey(whole: Graph, ends: Sequence[Ref], shapes: Mapping[str, Shape]) -> dict[str, Sighting]:
+    """The nodes that `ends` need, up to the first that fails. `shapes` are for placeholders.
+
+    One that has no shape at all is tried as a scalar and as a batch of pictures.
+    """
     graph = Graph(whole.ordered(ref.node for ref in ends))
-    for name in shapes.keys() & graph.keys():
-        attrs = {**graph[name].attrs, "shape": nodes.shape_attr(shapes[name])}
-        graph[name] = replace(graph[name], attrs=attrs)
+    fed = [node for node in graph.values() if node.op == "Placeholder"]
+    given = {n.name: shapes.get(n.name, nodes.shape_from(n.attr("shape"))) for n in fed}
+    vague, best = [name for name, shape in given.items() if shape is None], dict[str, Sighting]()
+    guesses = itertools.product([(), (None,) * 4], repeat=len(vague))
+    for guess in itertools.islice(guesses, _MOST_GUESSES):
+        given.update(zip(vague, guess, strict=True))
+        for node in fed:
+            attrs = {**node.attrs, "shape": nodes.shape_attr(given[node.name])}
+            graph.add(replace(node, attrs=attrs))
+        seen: dict[str, Sighting] = {}
+        with (
+            suppress(Error),
+            tracer.tracing(tracer.Trace(GraphStore("graph"))),
+            modes.holding(array_ops.on_guess, lambda: None),
+        ):
+            loops = find_loops(graph)
+            frame = _Survey(graph, find_conditions(loops), loops, _constant, ChainMap(), seen=seen)
+            frame.results(ends)
+            return seen
+        best = max(best, seen, key=len)
+    return best
 
-    def constant(node: Node) -> Tensor:
-        return convert(node_tensors.constant_value(node))
 
-    with (
-        suppress(Error),
-        tracer.tracing(tracer.Trace(GraphStore("graph"))),
-        modes.holding(array_ops.on_guess, lambda: None),
-    ):
-        loops = find_loops(graph)
-        _Survey(graph, find_conditions(loops), loops, constant, ChainMap(), seen=seen).results(ends)
-    return seen
+def _constant(node: Node) -> Tensor:
+    return convert(node_tensors.constant_value(node))
 
 
-def saved_shape(graph: Graph, ref: Ref, producer: int) -> Shape:
-    """The shape that the file records for a tensor, or else the one that it works out to."""
-    if (recorded := node_tensors.shape_of(graph, ref, producer)) is not None:
-        return recorded
-    names = [name for name, node in graph.items() if node.op == "Placeholder"]
-    seen = survey(graph, [ref], {n: node_tensors.shape_of(graph, Ref(n), producer) for n in names})
-    results = seen[ref.node].results[ref.output :] if ref.node in seen else []
-    return results[0].static_shape if results else None
+def saved_shape(graph: Graph, ref: Ref, producer: int, rank: int) -> Shape:
+    """The shape of this rank that the file records for a tensor, or that it works out to."""
+    shape = node_tensors.shape_of(graph, ref, producer)
+    if graph[ref.node].op.startswith("Placeholder"):  # without one, it was made for any
+        return shape if shape is not None and len(shape) == rank else (None,) * rank
+    if shape is None:
+        names = [name for name, node in graph.items() if node.op == "Placeholder"]
+        given = {name: node_tensors.shape_of(graph, Ref(name), producer) for name in names}
+        found = survey(graph, [ref], given).get(ref.node)
+        shape = next((y.static_shape for y in found.results[ref.output :]), None) if found else None
+    return shape if shape is not None and len(shape) == rank else None

@@ -106,5 +106,14 @@ def test_an_input_inside_the_graph(tmp_path):
     path = saved(tmp_path, body.format("x"), [1, 4, 4, 3])
     assert_close(tfutil.load_graph(path, **ends).run(x), expected)
     outside = "tf.reshape(tf.py_func(abs, [x], 'float32'), dims(x))"
-    with pytest.raises(tfutil.Error, match=r"ResizeBilinear.*does not say what size it had"):
-        tfutil.load_graph(saved(tmp_path, body.format(outside), [1, 4, 4, 3]), **ends)
+    for each in (body, "tf.reshape(tf.identity({}, 'inner'), [-1, 4, 4, 3])"):
+        with pytest.raises(tfutil.Error, match=r"\) holds a constant size, and the graph does not"):
+            tfutil.load_graph(saved(tmp_path, each.format(outside), [1, 4, 4, 3]), **ends)
+
+
+def test_beside_an_input_without_a_shape(tmp_path):
+    body = "up(tf.reshape(x * tf.placeholder('float32', name='gain'), dims(x)))"
+    x, expected = saved(tmp_path, "up(x * 2)", [1, 8, 6, 3], is_reference=True)
+    inputs = {"x": [None, None, None, 3], "gain": None}
+    net = tfutil.load_graph(saved(tmp_path, body, [1, 4, 3, 3]), inputs=inputs, outputs="y")
+    assert_close(net.run(x, 2.0), expected)
