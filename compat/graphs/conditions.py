@@ -30,46 +30,56 @@ def find_conditions(loops: Loops, guards: dict[str, Guards] | None = None) -> di
     graph = loops.graph
     is_lenient, guards = guards is not None, {} if guards is None else guards
 
-    def guards_of(ref: Ref) -> Guards:
-        node, inherited = graph[ref.node], guards.get(ref.node, frozenset())
-        if node.op not in SWITCHES:
-            return inherited
-        predicate = graph.source(node.input(1))
-        is_loop = graph[predicate.node].op == "LoopCond"
-        return inherited if is_loop else inherited | {(predicate, ref.output)}
-
     found: dict[str, Condition] = {}
     owners: dict[tuple[Ref, str], Condition] = {}
     for node in loops.ordered():
-        sides = list(map(guards_of, (graph.turns_of(node) or ())[:1] or node.inputs))
-        after = [guards.get(name, frozenset()) for name in node.controls]
-        if node.op == "Merge" and sides:
-            guards[node.name] = frozenset.intersection(*sides).union(*after)
-            if len(sides) > 1 and is_lenient and (len(sides) > 2 or not _opposed(*sides)):
-                node.inputs = []
-            elif len(sides) > 1:
-                condition = _condition(graph, node, sides, guards)
-                if is_lenient and _uses_another_branch(node, condition, owners):
-                    node.inputs = []
-                    continue
-                _join(condition, owners)
-                found.update(dict.fromkeys(condition.merges, condition))
-        else:
-            guards[node.name] = frozenset().union(*sides, *after)
-        supervisor.spend(supervisor.STEPS, len(guards[node.name]) // 8)
+        sides = note_guards(graph, node, guards)
+        if node.op != "Merge" or len(sides) < 2:
+            continue
+        if is_lenient and (len(sides) > 2 or not opposed(*sides)):
+            node.inputs = []
+            continue
+        condition = _condition(graph, node, sides, guards)
+        if is_lenient and _uses_another_branch(node, condition, owners):
+            node.inputs = []
+            continue
+        _join(condition, owners)
+        found.update(dict.fromkeys(condition.merges, condition))
     return found
 
 
-def _opposed(first: Guards, second: Guards) -> list[tuple[Ref, int]]:
+def note_guards(graph: Graph, node: Node, guards: dict[str, Guards]) -> list[Guards]:
+    """Adds the node's to those of its needs. Returns those of each input."""
+    refs = (graph.turns_of(node) or ())[:1] or node.inputs
+    sides = [guards_of(graph, ref, guards) for ref in refs]
+    after = [guards.get(name, frozenset()) for name in node.controls]
+    if node.op == "Merge" and sides:
+        guards[node.name] = frozenset.intersection(*sides).union(*after)
+    else:
+        guards[node.name] = frozenset().union(*sides, *after)
+    supervisor.spend(supervisor.STEPS, len(guards[node.name]) // 8)
+    return sides
+
+
+def guards_of(graph: Graph, ref: Ref, guards: dict[str, Guards]) -> Guards:
+    node, inherited = graph[ref.node], guards.get(ref.node, frozenset())
+    if node.op not in SWITCHES:
+        return inherited
+    predicate = graph.source(node.input(1))
+    is_loop = graph[predicate.node].op == "LoopCond"
+    return inherited if is_loop else inherited | {(predicate, ref.output)}
+
+
+def opposed(first: Guards, second: Guards) -> list[tuple[Ref, int]]:
     return [(p, side) for p, side in first if (p, 1 - side) in second]
 
 
 def _condition(
     graph: Graph, merge: Node, sides: list[Guards], guards: dict[str, Guards]
 ) -> Condition:
-    if len(sides) > 2 or not (opposed := _opposed(*sides)):
+    if len(sides) > 2 or not (pairs := opposed(*sides)):
         raise Damaged(f"the inputs of {merge.name} are not the two branches of a condition")
-    predicate, side = min(opposed)
+    predicate, side = min(pairs)
     condition = Condition(predicate)
     condition.merges[merge.name] = merge.inputs[side], merge.inputs[1 - side]
 

@@ -2,11 +2,12 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from torchtfutil.base.errors import Error, listing, suggestion
 from torchtfutil.compat.graphs import node_tensors, nodes
+from torchtfutil.compat.graphs.enclosures import Enclosures
 from torchtfutil.compat.graphs.forward_pass import (
     ORIGINS,
     SOURCES,
@@ -16,14 +17,18 @@ from torchtfutil.compat.graphs.forward_pass import (
     is_origin,
 )
 from torchtfutil.compat.graphs.graph_file import GraphFile
-from torchtfutil.compat.graphs.nodes import Graph, Node, Ref
+from torchtfutil.compat.graphs.nodes import Graph, Ref
+from torchtfutil.compat.graphs.op_support import is_refused
+from torchtfutil.compat.graphs.spans import Span
 
 _MOST_OBVIOUS = 16
+_MOST_LISTED = 20
 
 
 class Endpoints:
     def __init__(self, file: GraphFile, graph: Graph, printed: set[str]) -> None:
         self.file, self.graph, self.printed = file, graph, printed
+        self.enclosures = Enclosures(graph)
         signatures = {k: v for k, v in file.meta.signature_def.items() if not k.startswith("__")}
         self.signatures = dict(sorted(signatures.items()))
         only = next(iter(signatures.values())) if len(signatures) == 1 else None
@@ -37,7 +42,8 @@ class Endpoints:
         if name in keys and ref.node not in self.graph:
             return name, keys[name]
         if ref.node not in self.graph or ref.output < 0:
-            hint = suggestion(ref.node, [*self.graph, *keys][:50_000])
+            names = [each for each in self.graph if self.enclosures.can_fetch(Ref(each))]
+            hint = suggestion(ref.node, [*names, *keys][:50_000])
             raise Error(f"{self.file.path} has no tensor {name!r}.{hint or self.candidates()}")
         return str(ref), self.graph.aliases.get(ref, ref)
 
@@ -54,76 +60,97 @@ class Endpoints:
             )
         return [(str(ref), ref) for ref in found]
 
-    def inputs(self, outputs: Iterable[Ref]) -> dict[str, Ref]:
-        """The numbers after the decoders if those can be fed, and otherwise the strings before."""
-        roots, keys = list(outputs), self._keys("inputs")
-        found = self._inputs(roots, self._numeric(keys), SOURCES, is_data)
-        if found == self._numeric(found) and not any(map(self._is_enclosed, found.values())):
-            return found
-        return self._inputs(roots, keys, ORIGINS, is_origin)
+    def inputs(self, outputs: list[Ref], given: list[Ref] | None = None) -> dict[str, Ref]:
+        """Those that are `given` or else in the signature, then whatever else the outputs need.
 
-    def _is_enclosed(self, ref: Ref) -> bool:
-        """Whether it is computed inside a loop or a branch."""
-        before = self.graph.ordered(
-            [ref.node], lambda n: () if n.op in ("Merge", *nodes.EXITS) else n.needs
-        )
-        return any(node.op in ("Enter", *nodes.SWITCHES) for node in before)
+        That is the numbers after the decoders. Where a decoder is in a loop or a branch, it is the
+        strings before that, or if those cannot be used, the numbers after it.
+        """
+        keys = self._keys("inputs") if given is None else _by_name(given)
+        found = self._inputs(outputs, self._numeric(keys) if given is None else keys, SOURCES)
+        added = {name: ref for name, ref in found.items() if name not in keys}
+        if added == self._numeric(added) and all(map(self.enclosures.can_feed, added.values())):
+            return found
+        found = self._inputs(outputs, keys, ORIGINS)
+        if self._runs(found.values(), outputs):
+            return found
+        later = self.span(given or (), outputs).after(functools.partial(is_data, self.graph))
+        return found if later is None else _by_name(self._in_order(later))
 
     def _inputs(
-        self, roots: list[Ref], keys: dict[str, Ref], stops: re.Pattern[str], test: Any
+        self, outputs: list[Ref], keys: dict[str, Ref], starts: re.Pattern[str]
     ) -> dict[str, Ref]:
-        """Those of the signature, then whatever else the outputs take from outside."""
-        needed = self.reached(roots, keys.values(), stops)
+        span = Span(self.enclosures, keys.values(), outputs, lambda node: starts.match(node.op))
+        needed, graph = span.tensors(), self.graph
         keys = {key: ref for key, ref in keys.items() if ref in needed}
-        others = [ref for ref in self.sources(needed, test) if ref not in keys.values()]
+        outside = (ref for ref in needed - span.inputs if span.is_start(graph[ref.node]))
+        others = [ref for ref in outside if is_data(graph, graph[ref.node])]
         if not keys and not others:
-            others = self.sources(needed, is_optional_data)
-        return keys | {str(ref): ref for ref in others}
+            others = [ref for ref in needed if is_optional_data(graph, graph[ref.node])]
+        return keys | _by_name(self._in_order(others))
 
-    def reached(
-        self, outputs: list[Ref], inputs: Iterable[Ref], stops: re.Pattern[str] = SOURCES
-    ) -> set[Ref]:
-        """The tensors that the outputs need, going back as far as the inputs or outside data."""
-        cut = set(inputs)
+    def span(self, inputs: Iterable[Ref], outputs: list[Ref]) -> Span:
+        return Span(self.enclosures, inputs, outputs)
 
-        def needs(node: Node) -> list[str]:
-            refs = [] if stops.match(node.op) else [*map(Ref, node.controls), *node.inputs]
-            return [ref.node for ref in refs if ref not in cut]
+    def _runs(self, inputs: Collection[Ref], outputs: list[Ref]) -> bool:
+        is_fed = all(map(self.enclosures.can_feed, inputs))
+        return is_fed and not any(map(is_refused, self.span(inputs, outputs).nodes))
 
-        between = self.graph.ordered((ref.node for ref in outputs if ref not in cut), needs)
-        return set(outputs).union(*(n.inputs for n in between if not stops.match(n.op)))
-
-    def sources(
-        self, refs: Iterable[Ref], test: Callable[[Graph, Node], bool] = is_data
-    ) -> list[Ref]:
-        """Those that come from outside and need a value, in the file's order."""
+    def _in_order(self, refs: Iterable[Ref]) -> list[Ref]:
         order = {name: index for index, name in enumerate(self.graph)}
-        found = [ref for ref in refs if test(self.graph, self.graph[ref.node])]
-        return sorted(found, key=lambda ref: (order[ref.node], ref.output))
+        return sorted(refs, key=lambda ref: (order[ref.node], ref.output))
 
     def describe(self, refs: Iterable[Ref]) -> str:
         producer = self.file.producer
-        return listing((node_tensors.described(self.graph, ref, producer) for ref in refs), 20)
+        described = (node_tensors.described(self.graph, ref, producer) for ref in refs)
+        return listing(described, _MOST_LISTED)
+
+    def arguments(self, inputs: list[Ref], outputs: list[Ref]) -> str:
+        """Arguments of `load_graph` for these outputs, if any inputs can give them.
+
+        Inputs are dropped and added until no refused node and nothing from outside is needed.
+        """
+        span = self.span(filter(self.enclosures.can_feed, inputs), outputs)
+        for is_outside in (is_data, is_origin) if outputs else ():
+            found = span.after(lambda n: is_outside(self.graph, n) or is_refused(n))  # noqa: B023
+            if found is not None:
+                sides = self._in_order(found), dict.fromkeys(outputs)
+                names = ([f"{ref.node}:{ref.output}" for ref in each] for each in sides)
+                return "inputs={}, outputs={}".format(*names)
+        return ""
 
     def candidates(self) -> str:
         """The likely inputs and outputs and the signatures, as lines to append to a message."""
-        outputs = self._guess[0]
-        everything = {ref for node in self.graph.values() for ref in node.inputs}
-        used = self.reached(outputs, ()) if outputs else everything
-        inputs = self._numeric({str(ref): ref for ref in self.sources(used)}).values()
+
+        def load(outputs: list[Ref]) -> bool:
+            return self._runs(self.inputs(outputs).values(), outputs)
+
+        outputs = likely = self._guess[0]
+        if not load(likely):
+            outputs = [ref for ref in likely[:_MOST_LISTED] if load([ref])]
+        inputs = list(self.inputs(outputs).values())
+        if not likely:
+            origins = (Ref(n.name) for n in self.graph.values() if is_origin(self.graph, n))
+            inputs = list(filter(self.enclosures.can_feed, origins))
         lines = [
             f"Likely {side}: {self.describe(refs)}"
             for side, refs in (("inputs", inputs), ("outputs", outputs))
             if refs
         ]
+        others = (self.arguments([], [ref]) for ref in likely[:_MOST_LISTED] if ref not in outputs)
+        lines += [f"Past ops that are not supported: {each}" for each in others if each]
         for name, each in self.signatures.items():
             sides = [self.describe(self._refs(x).values()) for x in (each.inputs, each.outputs)]
             lines.append(f"Signature {name}: {' to '.join(sides)}")
         return "".join(f"\n  {line}" for line in lines)
 
     @functools.cached_property
+    def forward_pass(self) -> ForwardPass:
+        return ForwardPass(self.enclosures, self.file.producer, self.printed)
+
+    @functools.cached_property
     def _guess(self) -> tuple[list[Ref], bool]:
-        return ForwardPass(self.graph, self.file.producer, self.printed).ends()
+        return self.forward_pass.ends()
 
     def _keys(self, side: str) -> dict[str, Ref]:
         return {} if self.signature is None else self._refs(getattr(self.signature, side))
@@ -136,3 +163,7 @@ class Endpoints:
         return {
             k: r for k, r in refs.items() if node_tensors.type_of(self.graph, r) != nodes.STRING
         }
+
+
+def _by_name(refs: Iterable[Ref]) -> dict[str, Ref]:
+    return {str(ref): ref for ref in refs}

@@ -20,7 +20,7 @@ from torchtfutil.compat.graphs.extract import Extract, is_training_flag
 from torchtfutil.compat.graphs.frames import Frame
 from torchtfutil.compat.graphs.loop_frames import find_loops
 from torchtfutil.compat.graphs.nodes import Damaged, Node
-from torchtfutil.compat.graphs.op_support import require_supported
+from torchtfutil.compat.graphs.op_support import complaint
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.ops import tf_variables, types
 from torchtfutil.compat.runtime.arguments import Slot
@@ -60,7 +60,8 @@ class GraphFunction:
         with guarded("The graph"):
             self.extract = extract = Extract.from_bytes(data)
             self.graph = graph = extract.graph
-            require_supported(list(graph.values()), "The stored graph")
+            if problem := complaint(graph.values(), "The stored graph"):
+                raise Error(f"{problem} If a later torchtfutil has saved it, upgrade to that.")
             self.loops = find_loops(graph)
             self.conditions = find_conditions(self.loops)
             self.declared = [slot_of(graph[ref.node]) for ref in extract.inputs.values()]

@@ -8,7 +8,7 @@ import numpy as np
 from torchtfutil.compat.formats.checkpoints.messages import DTYPES
 from torchtfutil.compat.graphs import nodes
 from torchtfutil.compat.graphs.nodes import Damaged, Graph, Node, Ref
-from torchtfutil.compat.ir import supervisor
+from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ir.shapes import Shape
 
 _FIELDS = {
@@ -25,7 +25,7 @@ _FIELDS = {
 }
 # The attributes that give the type of a result, in order of preference.
 _TYPE_LISTS = ("output_types", "component_types", "Tdense", "Tout", "OUT_TYPE", "dtypes")
-_TYPE_ATTRS = ("DstT", "out_type", "output_type", "Tout", "dtype", "Tparams", "T")
+_TYPE_ATTRS = ("DstT", "out_type", "output_type", "Tout", "dtype", "element_dtype", "Tparams", "T")
 _FIXED_TYPES = {
     **dict.fromkeys(("DecodeJpeg", "DecodeAndCropJpeg", "DecodeBmp", "DecodeGif"), nodes.UINT8),
     **dict.fromkeys(("ResizeBilinear", "ResizeBicubic", "ResizeArea"), nodes.FLOAT),
@@ -37,7 +37,9 @@ _FIXED_TYPES = {
     **dict.fromkeys(("StringJoin", "ReduceJoin", "StringStrip", "StringLower"), nodes.STRING),
     **dict.fromkeys(("StringUpper", "RegexReplace", "StaticRegexReplace"), nodes.STRING),
     **dict.fromkeys(("RegexFullMatch", "StaticRegexFullMatch"), nodes.BOOL),
-    "StringLength": nodes.INT32,
+    **dict.fromkeys(("StringLength", "Rank", "TensorArraySizeV3", "TensorListLength"), nodes.INT32),
+    **{f"NonMaxSuppression{version}": nodes.INT32 for version in ("", "V2", "V3", "V4")},
+    "Where": nodes.INT64,
     "CropAndResize": nodes.FLOAT,
 }
 _DEFAULT_TYPES = {
@@ -137,6 +139,11 @@ def type_of(graph: Graph, ref: Ref) -> int | None:
             return code % 100
     # Attributes that have their default may have been stripped.
     return nodes.UINT8 if node.op.startswith("Decode") else _DEFAULT_TYPES.get(node.op)
+
+
+def has_plain_type(graph: Graph, ref: Ref) -> bool:
+    """Whether it is known to hold numbers or strings."""
+    return type_name(type_of(graph, ref)) in (*dtypes.BY_NAME, "string")
 
 
 def shape_of(graph: Graph, ref: Ref, producer: int) -> Shape:

@@ -32,7 +32,7 @@ SIZES = ("Shape", "ShapeN", "Rank", "Size")
 CUDA_OPS = ("UpFirDn2D", "FusedBiasAct")
 RANDOM = ("RandomStandardNormal", "RandomUniform", "TruncatedNormal")
 #: Numbers of TensorFlow's DataType enumeration. References are numbered from 101.
-FLOAT, INT32, UINT8, STRING, INT64, BOOL = 1, 3, 4, 7, 9, 10
+FLOAT, INT32, UINT8, STRING, INT64, BOOL, VARIANT = 1, 3, 4, 7, 9, 10, 21
 FLOATS = (FLOAT, 2, 14, 19)
 CONTROL = -1
 #: What a node counts for in `limits.unpickled_objects`.

@@ -1,9 +1,10 @@
 """Which ops and attributes are supported. Any other attribute could change a result unnoticed."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
-from torchtfutil.base.errors import Error, counted, listing
+from torchtfutil.base.errors import counted, listing
 
 # Importing these files registers their ops.
 from torchtfutil.compat.graphs import (  # noqa: F401
@@ -101,24 +102,27 @@ def is_supported(op: str) -> bool:
     return op in CONVERTERS or op in STRUCTURAL
 
 
-def require_supported(needed: list[Node], title: str) -> None:
+def is_refused(node: Node) -> bool:
+    return not is_supported(node.op) or bool(unread(node))
+
+
+def complaint(needed: Iterable[Node], title: str) -> str:
+    """The sentences that list the nodes which are refused. Empty if there are none."""
     names: dict[str, list[str]] = {}
-    for node in needed:
-        if not is_supported(node.op):
-            names.setdefault(node.op, []).append(node.name)
-        elif ignored := unread(node):
-            given = listing(f"{name}={node.attr(name)!r:.40}" for name in ignored)
-            names.setdefault(f"{node.op} with the attribute {given}", []).append(node.name)
+    for node in filter(is_refused, needed):
+        kind = node.op
+        if is_supported(node.op):
+            given = listing(f"{name}={node.attr(name)!r:.40}" for name in unread(node))
+            kind += f" with the attribute {given}"
+        names.setdefault(kind, []).append(node.name)
     if not names:
-        return
+        return ""
     places = "; ".join(f"{op} ({listing(each, 3)})" for op, each in list(names.items())[:100])
-    notes = ""
-    if any(map(_OUTSIDE.search, names)):
-        notes += " A graph never gets to read or write a file or call Python."
-    raise Error(
+    is_outside = any(map(_OUTSIDE.search, names))
+    note = " A graph never gets to read or write a file or call Python." * is_outside
+    return (
         f"{title} needs {counted(len(names), 'op')} that {'is' if len(names) == 1 else 'are'} not "
-        f"supported: {places}.{notes} Any tensor can be an input or an output, so choose inputs "
-        "after these nodes or outputs before them."
+        f"supported: {places}.{note}"
     )
 
 

@@ -9,6 +9,7 @@ from tensorboard.compat.proto.attr_value_pb2 import AttrValue
 from torchtfutil.base.errors import Error
 from torchtfutil.compat.formats.checkpoints.reader_choice import open_reader
 from torchtfutil.compat.graphs import (
+    endpoint_checks,
     function_calls,
     graph_variables,
     list_ops,
@@ -19,13 +20,13 @@ from torchtfutil.compat.graphs import (
 )
 from torchtfutil.compat.graphs.endpoints import Endpoints
 from torchtfutil.compat.graphs.extract import Extract
-from torchtfutil.compat.graphs.forward_pass import ORIGINS, WEIGHTED, is_origin
+from torchtfutil.compat.graphs.forward_pass import WEIGHTED
 from torchtfutil.compat.graphs.free_sizes import Freeing
 from torchtfutil.compat.graphs.graph_file import GraphFile
 from torchtfutil.compat.graphs.nodes import Graph, Node, Ref, shape_attr, type_attr
-from torchtfutil.compat.graphs.op_support import is_supported, require_supported
+from torchtfutil.compat.graphs.op_support import is_supported
 from torchtfutil.compat.graphs.shape_survey import saved_shape
-from torchtfutil.compat.ir import dtypes, shapes, supervisor
+from torchtfutil.compat.ir import shapes, supervisor
 
 Names = str | Sequence[str] | None
 Inputs = Names | Mapping[str, Sequence[int | None] | None]
@@ -56,21 +57,23 @@ class Pruning:
             raise Error("outputs is empty. Name at least one tensor, or leave it out.")
         named = named or ends.outputs()
         given = [ends.named(name, "inputs") for name in input_names]
-        feeds = ends.inputs(ref for _, ref in named) if inputs is None else dict(given)
+        fetches = [ref for _, ref in named]
+        endpoint_checks.require_open(ends, [ref for _, ref in given], fetches)
+        feeds = ends.inputs(fetches) if inputs is None else dict(given)
         if len(set(feeds.values())) < len(given):
             raise Error(f"inputs names a tensor twice: {list(inputs or ())}.")
-        self._require_fed([ref for _, ref in named], list(feeds.values()))
 
         chosen = list(inputs.values()) if isinstance(inputs, Mapping) else [None] * len(feeds)
         cuts = {
             ref: self._placeholder(ref, s) for ref, s in zip(feeds.values(), chosen, strict=True)
         }
+        endpoint_checks.require_runnable(ends, list(feeds.values()), fetches)
         saved = {
             ref: saved_shape(graph, ref, file.producer, len(shape))
             for ref, shape in zip(feeds.values(), chosen, strict=True)
             if shape is not None
         }
-        self._cut(cuts, [ref for _, ref in named])
+        self._cut(cuts, fetches)
         self.extract = Extract(
             Graph(),
             file.producer,
@@ -79,7 +82,6 @@ class Pruning:
         )
         ends_of_network = [*self.extract.inputs.values(), *(r for _, r in self.extract.outputs)]
         self.needed = {n.name: n for n in graph.ordered(ref.node for ref in ends_of_network)}
-        require_supported(list(self.needed.values()), self.title)
         self._keep_updates()
         self._keep_initial_values()
         self.values = self._read_values(checkpoint)  # last, or the limit on memory would count them
@@ -88,19 +90,12 @@ class Pruning:
             results = [ref for _, ref in self.extract.outputs]
             Freeing(self.extract.graph, results, {cuts[ref].name: s for ref, s in saved.items()})
 
-    def _require_fed(self, outputs: list[Ref], inputs: list[Ref]) -> None:
-        reached = self.ends.reached(outputs, inputs, ORIGINS)
-        if unfed := self.ends.sources(reached.difference(inputs), is_origin):
-            raise Error(
-                f"The outputs of {self.title} also need {self.ends.describe(unfed)}. Add to inputs "
-                "either that or a tensor between it and the outputs."
-            )
-
     def _placeholder(self, ref: Ref, chosen: Any) -> Node:
         code, label = node_tensors.type_of(self.graph, ref), f"{ref.node}:{ref.output}"
         if ref.output and self.graph[ref.node].op.startswith("Placeholder"):
             raise Error(f"{self.title} has no tensor {label}: a placeholder has one output.")
-        if (kind := node_tensors.type_name(code)) not in (*dtypes.BY_NAME, "string"):
+        if not node_tensors.has_plain_type(self.graph, ref):
+            kind = node_tensors.type_name(code)
             raise Error(
                 f"The input {label} of {self.title} has the type {kind}, and a network takes "
                 f"numbers or strings. Name a later tensor in inputs.{self.ends.candidates()}"
