@@ -60,6 +60,7 @@ class ForwardPass:
         self.producer, self.printed, self.consumers = producer, printed, graph.consumers()
         #: The nodes that cannot be outputs.
         self.enclosed = {name for name in graph if not enclosures.can_fetch(Ref(name))}
+        self.enclosed.update(filter(_PLUMBING.search, graph))
         self.starts = {name for name, node in graph.items() if is_data(graph, node)} or {
             name
             for name, node in graph.items()
@@ -172,7 +173,7 @@ class ForwardPass:
         """The steps that no other step uses, nor any assignment, check or message."""
         graph = self.graph
         served = {name for node in graph.values() for name in node.controls} | self.starts
-        served.update(self.printed, filter(_PLUMBING.search, graph), self.enclosed, self.idle)
+        served.update(self.printed, self.enclosed, self.idle)
         served.update(ref.node for n in graph.values() if n.op in _SINKS for ref in n.inputs)
         ends = [
             name
