@@ -85,8 +85,9 @@ class Outline:
         if problems:
             raise Error(
                 f"{network.name} uses what cannot be exported: "
-                f"{listing(f'{what} ({place})' for what, place in problems.items())}. Export a "
-                "component or choose arguments that avoid it, or keep it with torchtfutil.save."
+                f"{listing(f'{what} ({place})' for what, place in problems.items())}. Choose "
+                "arguments or a part that avoid it (a component, or other inputs and outputs of a "
+                "graph), or keep it with torchtfutil.save."
                 f"{_FIXING_A_LOOP * any('fixed' in what for what in problems)}"
             )
         return sections

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from torchtfutil.base.errors import Error, listing, suggestion
@@ -26,9 +26,13 @@ _MOST_LISTED = 20
 
 
 class Endpoints:
-    def __init__(self, file: GraphFile, graph: Graph, printed: set[str]) -> None:
+    def __init__(
+        self, file: GraphFile, graph: Graph, printed: set[str], unsaved: Callable[[], set[str]]
+    ) -> None:
+        """`unsaved` gives the variables that have no values. Only advice asks for them."""
         self.file, self.graph, self.printed = file, graph, printed
         self.enclosures = Enclosures(graph)
+        self._unsaved = functools.cache(unsaved)
         signatures = {k: v for k, v in file.meta.signature_def.items() if not k.startswith("__")}
         self.signatures = dict(sorted(signatures.items()))
         only = next(iter(signatures.values())) if len(signatures) == 1 else None
@@ -96,6 +100,9 @@ class Endpoints:
         is_fed = all(map(self.enclosures.can_feed, inputs))
         return is_fed and not any(map(is_refused, self.span(inputs, outputs).nodes))
 
+    def _is_saved(self, inputs: Iterable[Ref], outputs: list[Ref]) -> bool:
+        return self._unsaved().isdisjoint(node.name for node in self.span(inputs, outputs).nodes)
+
     def _in_order(self, refs: Iterable[Ref]) -> list[Ref]:
         order = {name: index for index, name in enumerate(self.graph)}
         return sorted(refs, key=lambda ref: (order[ref.node], ref.output))
@@ -113,7 +120,7 @@ class Endpoints:
         span = self.span(filter(self.enclosures.can_feed, inputs), outputs)
         for is_outside in (is_data, is_origin) if outputs else ():
             found = span.after(lambda n: is_outside(self.graph, n) or is_refused(n))  # noqa: B023
-            if found is not None:
+            if found is not None and self._is_saved(found, outputs):
                 sides = self._in_order(found), dict.fromkeys(outputs)
                 names = ([f"{ref.node}:{ref.output}" for ref in each] for each in sides)
                 return "inputs={}, outputs={}".format(*names)
@@ -123,7 +130,8 @@ class Endpoints:
         """The likely inputs and outputs and the signatures, as lines to append to a message."""
 
         def load(outputs: list[Ref]) -> bool:
-            return self._runs(self.inputs(outputs).values(), outputs)
+            inputs = self.inputs(outputs).values()
+            return self._runs(inputs, outputs) and self._is_saved(inputs, outputs)
 
         outputs = likely = self._guess[0]
         if not load(likely):

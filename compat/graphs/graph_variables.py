@@ -46,14 +46,16 @@ def restored_from(file: GraphFile, graph: Graph) -> dict[str, Place]:
     return found
 
 
+def place_in(reader: CheckpointReader, node: Node, places: dict[str, Place]) -> Place | None:
+    own = [(name, "") for name in (node.name, node.attr("shared_name")) if name]
+    known = [places[node.name]] if node.name in places else []
+    return next((each for each in known + own if each[0] in reader), None)
+
+
 def read_variables(
     variables: list[Node], places: dict[str, Place], reader: CheckpointReader, title: str
 ) -> dict[str, np.ndarray]:
-    keys = {}
-    for node in variables:
-        own = [(name, "") for name in (node.name, node.attr("shared_name")) if name]
-        known = [places[node.name]] if node.name in places else []
-        keys[node.name] = next((each for each in known + own if each[0] in reader), None)
+    keys = {node.name: place_in(reader, node, places) for node in variables}
     if missing := [name for name, place in keys.items() if place is None]:
         raise Error(
             f"{title} needs {counted(len(missing), 'variable')} that {reader.path} lacks: "

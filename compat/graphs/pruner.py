@@ -1,12 +1,15 @@
 """From a graph file to the nodes and the values that its outputs need."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 from tensorboard.compat.proto.attr_value_pb2 import AttrValue
 
 from torchtfutil.base.errors import Error
+from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader
 from torchtfutil.compat.formats.checkpoints.reader_choice import open_reader
 from torchtfutil.compat.graphs import (
     endpoint_checks,
@@ -38,7 +41,7 @@ class Pruning:
     """Makes `extract`, and reads the `values` of its variables."""
 
     def __init__(self, file: GraphFile, inputs: Inputs, outputs: Names, checkpoint: Any) -> None:
-        self.file, self.title = file, str(file.path)
+        self.file, self.title, self.checkpoint = file, str(file.path), checkpoint
         if any(each.op.startswith(nodes.OWN_OP) for each in file.meta.graph_def.node):
             raise Error(
                 f"{self.title} was written by a program that ran on torchtfutil, so it holds torch "
@@ -51,7 +54,7 @@ class Pruning:
         loop_frames.stop_gradients(graph, file.meta.collection_def)
         list_ops.mark_hidden_writes(graph)
         self.places = graph_variables.restored_from(file, graph)
-        self.ends = ends = Endpoints(file, graph, drop_messages(graph))
+        self.ends = ends = Endpoints(file, graph, drop_messages(graph), self._unsaved)
         named = [ends.named(name, "outputs") for name in output_names]
         if outputs is not None and not named:
             raise Error("outputs is empty. Name at least one tensor, or leave it out.")
@@ -84,7 +87,7 @@ class Pruning:
         self.needed = {n.name: n for n in graph.ordered(ref.node for ref in ends_of_network)}
         self._keep_updates()
         self._keep_initial_values()
-        self.values = self._read_values(checkpoint)  # last, or the limit on memory would count them
+        self.values = self._read_values()  # last, or the limit on memory would count them
         self.extract.graph.update({name: n for name, n in graph.items() if name in self.needed})
         if saved:
             results = [ref for _, ref in self.extract.outputs]
@@ -135,11 +138,25 @@ class Pruning:
             node.inputs = [moved.get(ref, ref) for ref in node.inputs]
             node.controls = [name for name in node.controls if name not in replaced]
 
-    def _read_values(self, checkpoint: Any) -> dict[str, np.ndarray]:
+    def _open_checkpoint(self) -> CheckpointReader:
+        named = self.checkpoint
+        return self.file.open_checkpoint() if named is None else open_reader(named)
+
+    def _unsaved(self) -> set[str]:
+        """The variables that the checkpoint lacks. A checkpoint that is unfit is reported later."""
+        variables = [node for node in self.graph.values() if node.op in nodes.VARIABLES]
+        if variables:
+            with suppress(Error), self._open_checkpoint() as reader:
+                place_of = partial(graph_variables.place_in, reader, places=self.places)
+                if len(names := {n.name for n in variables if not place_of(n)}) < len(variables):
+                    return names
+        return set()
+
+    def _read_values(self) -> dict[str, np.ndarray]:
         variables = [node for node in self.needed.values() if node.op in nodes.VARIABLES]
         self.files_read = [self.title]
         if variables:
-            reader = self.file.open_checkpoint() if checkpoint is None else open_reader(checkpoint)
+            reader = self._open_checkpoint()
             self.files_read.append(reader.path)
             with reader:
                 values = graph_variables.read_variables(variables, self.places, reader, self.title)

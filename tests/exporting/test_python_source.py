@@ -207,3 +207,18 @@ def test_names_from_the_file_cannot_become_code_or_hide_torchs(exported):
     ]
     pickled = legacy_pickle(op_source(body, x=(1, 3)), variables, name='"""\nraise SystemExit\\')
     assert exported(tfutil.load(pickled))(torch.ones(1, 3)).tolist() == [[1, 16, 81]]
+
+
+@pytest.mark.parametrize(
+    ("more", "kwargs", "is_advised"),
+    [("0", {}, True), ("noise()", {}, False), ("noise()", {"randomize_noise": False}, False)],
+)
+def test_fixed_noise_is_advised_only_where_that_ends_the_draws(tmp_path, more, kwargs, is_advised):
+    body = f"""
+    noise = lambda: tf.random_normal(tf.shape(x))
+    return x + (noise() if kwargs.get("randomize_noise", True) else 0) + {more}
+    """
+    net = tfutil.load(legacy_pickle(op_source(body, x=(None, 3))))
+    report = str(tfutil.export(net, tmp_path / "model.py", kwargs=kwargs))
+    assert "draws new random numbers" in report
+    assert ("randomize_noise=False" in report) == is_advised

@@ -115,6 +115,8 @@ def trials(
                 break
             except Error as error:  # not every network takes every size
                 failures.append(error)
+    if not found and example is not None:
+        raise failures[0]
     if not found:
         raise Error(
             f"{failures[-1]} These inputs were made up to check the export; give real ones with "

@@ -22,7 +22,7 @@ def require_packages() -> None:
 
 def convert(program: torch.export.ExportedProgram, inputs: list[str], outputs: list[str]) -> bytes:
     if sum(each.nbytes for each in program.state_dict.values()) > _MAX_BYTES:
-        raise Error("An ONNX file holds at most 2 GB. Export the components one by one.")
+        raise Error("An ONNX file holds at most 2 GB. Export it as pt2, or a part of it at a time.")
     from onnxscript import optimizer
 
     _respell_conv3d(program.graph_module)

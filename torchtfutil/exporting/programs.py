@@ -6,7 +6,7 @@ import re
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -54,10 +54,13 @@ class _Prepared:
                 "with inputs after its decoders and outputs before its encoders."
             )
         self.source, self.is_random, makes_groups = None, False, False
+        self.quiet_hint = ""
         if isinstance(net.module, TracedModule):
             graph = standalone.make(net.module, job.kwargs, job.exposed, folds_weights)
             self.source = module_text.write(graph, job.kwargs)
-            self.is_random = any(kernel_of(x).effect is Effect.RANDOM for x in graph.graph.nodes)
+            self.is_random = _draws(graph.graph)
+            if self.is_random and _has_noise_switch(net.module, job):
+                self.quiet_hint = " randomize_noise=False fixes the noise."
             makes_groups = any(node.target is min for node in graph.graph.nodes)
         self.trials = export_check.trials(net, job.kwargs, job.exposed, job.example, makes_groups)
         for name in export_check.idle_arguments(net, job.kwargs, self.trials[0]):
@@ -91,7 +94,7 @@ class _Prepared:
 
     def checked(self, paths: list[Path], run: Callable[..., Any]) -> ExportReport:
         found = export_check.difference(self.trials, lambda trial: run(*self.inputs(trial)))
-        advice = "Choose arguments that switch its random draws off." * self.is_random
+        advice = self.quiet_hint.strip()
         export_check.require_close(
             f"The export of {self.job.net.name}", found, self.job.tolerance, advice
         )
@@ -101,10 +104,22 @@ class _Prepared:
         typed = (k + f" ({dtype_name(x.dtype)})" * (x.dtype != torch.float32) for k, x in inputs)
         report.notes.append(f"Inputs: {', '.join(typed)}.")
         if self.is_random:
-            has_switch = self.job.net._body.takes_argument("randomize_noise")
-            remedy = " randomize_noise=False fixes the noise." * has_switch
-            report.notes.append(f"Like `run`, it draws new random numbers at each call.{remedy}")
+            note = "Like `run`, it draws new random numbers at each call."
+            report.notes.append(note + self.quiet_hint)
         return report
+
+
+def _draws(graph: torch.fx.Graph) -> bool:
+    return any(kernel_of(node).effect is Effect.RANDOM for node in graph.nodes)
+
+
+def _has_noise_switch(module: TracedModule, job: Job) -> bool:
+    """Whether `randomize_noise=False` would leave no random draw. It may be set already."""
+    if job.net._body.takes_argument("randomize_noise"):
+        with suppress(Error), warnings.catch_warnings(action="ignore"):
+            quiet = {**job.kwargs, "randomize_noise": False}
+            return not _draws(standalone.make(module, quiet, job.exposed, False).graph)
+    return False
 
 
 class _TorchNetwork(nn.Module):
@@ -205,7 +220,8 @@ def _explained(job: Job, title: str) -> Iterator[None]:
         owners = [f.f_locals.get("self") for f, _ in frames if f.f_code.co_filename == _FILE_NAME]
         place = "".join([f" in {each.__doc__}" for each in owners if each is not None][-1:])
         reason = " ".join(str(cause).split())[:300].rstrip(".")
-        remedy = "The python format, which needs no tracing, may take it." * (title != "python")
+        has_other = title != "python" and isinstance(job.net.module, TracedModule)
+        remedy = "The python format, which needs no tracing, may take it." * has_other
         raise Error(
             f"{job.net.name} cannot be exported as {title}{place}: {reason}. Nothing was written. "
             f"{remedy}".strip()

@@ -9,12 +9,14 @@ import re
 
 import numpy as np
 import pytest
+import torch
 from graph_support import node, placeholder, text_graph
 from PIL import Image
 from real_tensorflow import v1 as tf
 from support import assert_close
 
 import torchtfutil as tfutil
+from torchtfutil.base.arrays import STRING, dtype_name
 
 ROUNDS = int(os.environ.get("TORCHTFUTIL_FUZZ_ROUNDS", 8))
 SHAPE = [2, 3, 3]  # a batch of sequences, and also one picture
@@ -103,7 +105,7 @@ ENDS = [tf.identity, trained, trained, encoded_in_a_loop, in_python]
 
 
 @contextlib.contextmanager
-def saved(folder, build, with_functions=False):
+def saved(folder, build, with_functions=False, with_shapes=True):
     """Yields a checker of the graph that `build` makes."""
     was_on = tf.control_flow_v2_enabled()
     (tf.enable_control_flow_v2 if with_functions else tf.disable_control_flow_v2)()
@@ -111,7 +113,13 @@ def saved(folder, build, with_functions=False):
         with tf.Graph().as_default(), tf.Session() as session:
             build()
             session.run(tf.global_variables_initializer())
-            yield Checker(session, tf.train.Saver().save(session, str(folder / "model")))
+            path = (saver := tf.train.Saver()).save(session, str(folder / "model"))
+            if not with_shapes:
+                bare = session.graph.as_graph_def()
+                tf.train.export_meta_graph(
+                    f"{path}.meta", graph_def=bare, saver_def=saver.saver_def
+                )
+            yield Checker(session, path)
     finally:
         (tf.enable_control_flow_v2 if was_on else tf.disable_control_flow_v2)()
 
@@ -124,27 +132,18 @@ class Checker:
         """It must load, and agree with TensorFlow."""
         net, graph = tfutil.load_graph(self.path, **names), self.session.graph
         self.checked.append(names)
-        feeds = {}
-        for template in net.input_templates:
-            x = self._tensor(template.name)
-            feeds[x] = self._value(x)
-        outputs = net.run(*feeds.values(), return_as_list=True)
-        names = [name if ":" in name else f"{name}:0" for name in net.output_names]
+        values = list(map(value_for, net.input_templates))
+        outputs = net.run(*values, return_as_list=True)
         with contextlib.suppress(KeyError):  # TensorFlow has no names inside a function
-            tensors = list(map(graph.get_tensor_by_name, names))
-            for y, wanted in zip(outputs, self.session.run(tensors, feeds), strict=True):
+            feeds, fetches = (
+                [graph.get_tensor_by_name(name if ":" in name else f"{name}:0") for name in side]
+                for side in (net.input_names, net.output_names)
+            )
+            expected = self.session.run(fetches, dict(zip(feeds, values, strict=True)))
+            for y, wanted in zip(outputs, expected, strict=True):
                 if wanted.dtype != object:
                     assert_close(y.reshape(wanted.shape), wanted)
         return net
-
-    def _tensor(self, name):
-        return self.session.graph.get_tensor_by_name(name if ":" in name else f"{name}:0")
-
-    def _value(self, x):
-        if x.dtype == tf.string:
-            return np.full(x.shape, PNG, object)
-        shape = x.shape if x.shape.is_fully_defined() else [1] * (x.shape.rank == 4) + SHAPE
-        return np.random.RandomState(0).uniform(0, 3, shape).astype(x.dtype.as_numpy_dtype)
 
     def follow(self, **names):
         """Loads with these names, or else with all that the error suggests. Gives that error."""
@@ -167,6 +166,14 @@ class Checker:
         return message
 
 
+def value_for(template):
+    if template.dtype == STRING:
+        return np.full(template.shape, PNG, object)
+    is_batch = template.dtype == torch.uint8 and "map" in template.name  # of one picture
+    shape = [1] * is_batch + SHAPE
+    return np.random.RandomState(0).uniform(0, 3, shape).astype(dtype_name(template.dtype))
+
+
 def listed(message, title):
     return re.findall(r"(\S+:\d+) \(", message.partition(title)[2].partition("\n")[0])
 
@@ -182,7 +189,7 @@ def test_all_advice_on_a_random_graph_can_be_followed(tmp_path, seed):
         last.append(x.name)
         rng.choice(ENDS)(x)
 
-    with saved(tmp_path, build) as checker:
+    with saved(tmp_path, build, seed % 3 == 2, seed % 5 < 3) as checker:
         checker.follow()
         checker.follow(inputs=[], outputs=last)
         operations = checker.session.graph.get_operations()
@@ -219,6 +226,16 @@ def test_a_tensor_array_is_refused_with_the_tensor_that_stacks_it(tmp_path):
     with saved(tmp_path, lambda: recurrent(fed())) as checker:
         message = checker.follow(outputs="scan/while/Exit_4")
     assert "is a tensor array" in message and "TensorArrayGatherV3:0" in message
+
+
+def test_no_output_is_suggested_whose_variables_were_not_saved(tmp_path):
+    with tf.Graph().as_default(), tf.Session() as session:
+        fake = tf.tanh(dense(fed())(), "fake")
+        saver = tf.train.Saver()
+        trained(tf.sigmoid(dense(fake)(), "verdict"))
+        session.run(tf.global_variables_initializer())
+        message = Checker(session, saver.save(session, str(tmp_path / "model"))).follow()
+    assert listed(message, "Likely outputs:") == ["fake:0"]
 
 
 def test_both_ways_round_an_unsupported_op_are_named(tmp_path):
