@@ -26,6 +26,9 @@ from torchtfutil.compat.kernels import control_kernels, summary_kernels, value_k
 from torchtfutil.compat.kernels.autograd_kernels import custom_gradient
 from torchtfutil.compat.passes import edits
 
+# Replacing one operand rewrites them all, so a call with more than these is made in groups.
+_WIDEST = 128
+
 
 @dataclass
 class Assumptions:
@@ -124,6 +127,10 @@ class Flattener:
         return node
 
     def add(self, target: Any, args: Any, meta: dict[str, Any]) -> fx.Node:
+        if target in (torch.cat, torch.stack) and len(args[0]) > _WIDEST:
+            groups = (args[0][i : i + _WIDEST] for i in range(0, len(args[0]), _WIDEST))
+            parts = [self.add(target, (each, args[1]), meta | {"shape": None}) for each in groups]
+            return self.add(torch.cat, (parts, args[1]), meta)
         node = self.graph.create_node("call_function", target, tuple(args))
         node.meta = meta
         context = context_of(self.graph)

@@ -170,7 +170,7 @@ def value_for(template):
     if template.dtype == STRING:
         return np.full(template.shape, PNG, object)
     is_batch = template.dtype == torch.uint8 and "map" in template.name  # of one picture
-    shape = [1] * is_batch + SHAPE
+    shape = SHAPE[1:] if "strided_slice" in template.name else [1] * is_batch + SHAPE
     return np.random.RandomState(0).uniform(0, 3, shape).astype(dtype_name(template.dtype))
 
 

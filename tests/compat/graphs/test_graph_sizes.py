@@ -83,3 +83,18 @@ def test_only_the_nodes_between_the_inputs_and_the_outputs_count(tmp_path, monke
         tfutil.load_graph(path, outputs="step_9")
     follow(error, monkeypatch)
     assert tfutil.load_graph(path, outputs="step_9").run(X).shape == X.shape
+
+
+@pytest.mark.parametrize("op", ["ConcatV2", "Pack"])
+def test_hundreds_of_parts_keep_their_order(tmp_path, op):
+    sketch, count = Sketch(), 300
+    parts = [("x", "minus")[i % 7 == 0] for i in range(count)]
+    sketch.add("minus", "Neg", "x")
+    if op == "Pack":
+        end = sketch.add("all", op, *parts, axis={"i": -1})
+    else:
+        end = sketch.add("all", op, *parts, sketch.constant("axis", -1, nodes.INT32))
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    join = np.stack if op == "Pack" else np.concatenate
+    expected = join([x if each == "x" else -x for each in parts], -1)
+    np.testing.assert_array_equal(tfutil.load_graph(sketch.write(tmp_path, end)).run(x), expected)
