@@ -25,6 +25,18 @@ import numpy as np, tensorflow as tf, dnnlib, dnnlib.tflib as tflib
 from dnnlib.tflib.ops.fused_bias_act import fused_bias_act
 from dnnlib.tflib.ops.upfirdn_2d import *
 """
+#: The ops of stored source that have no converter.
+NOT_FOR_GRAPH_FILES = (
+    # Replaced or taken out when the file is read.
+    *("Case", "StatelessCase", "Print", "PrintV2", "StringFormat"),
+    # Of `tf.gradients` through a loop, or through branches that are functions.
+    *("StackV2", "StackPushV2", "StackPopV2", "TensorArrayGradV3", "ControlTrigger"),
+    *("OptionalNone", "OptionalFromValue", "OptionalGetValue"),
+    "IgammaGradA",  # which stored source refuses too
+    # No output of a network needs a summary.
+    *("ScalarSummary", "HistogramSummary", "ImageSummary", "AudioSummaryV2", "TensorSummaryV2"),
+    "MergeSummary",
+)
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -131,6 +143,15 @@ def assert_parity(source, func, shapes, **options):
 
     pickled, recorded = record(source, func, shapes, **options)
     assert_matches(tfutil.load(io.BytesIO(pickled), device="cpu"), recorded)
+    assert_graph_files_have(json.loads(str(recorded["about"]))["ops"])
+
+
+def assert_graph_files_have(ops):
+    """These are what TensorFlow builds for some stored source, and for its derivatives."""
+    from torchtfutil.compat.graphs.op_support import is_supported
+
+    lacking = [op for op in ops if not (is_supported(op) or op in NOT_FOR_GRAPH_FILES)]
+    assert not lacking, f"stored source has {lacking}, so add converters for graph files"
 
 
 def assert_op_parity(body, gradients=True, **shapes):

@@ -1,5 +1,6 @@
 """Recovering the branches of `tf.cond` from its Switch and Merge nodes."""
 
+import re
 from dataclasses import dataclass, field
 
 from torchtfutil.compat.graphs.loop_frames import Loops
@@ -7,6 +8,7 @@ from torchtfutil.compat.graphs.nodes import SWITCHES, Damaged, Graph, Node, Ref
 from torchtfutil.compat.ir import supervisor
 
 Guards = frozenset[tuple[Ref, int]]  # the (predicate, outcome) pairs under which a tensor exists
+_UNREPEATABLE = re.compile("Random|TruncatedN|Multinomial|Assign|^(Resource)?Scatter|CudnnRNN")
 
 
 @dataclass(eq=False)
@@ -19,6 +21,8 @@ class Condition:
     inside: set[str] = field(default_factory=set)
     #: What the branches take from outside, in order.
     operands: dict[str, None] = field(default_factory=dict)
+    #: Whether one of the Merges ends a gradient of the others.
+    has_gradient: bool = False
 
 
 def find_conditions(loops: Loops, guards: dict[str, Guards] | None = None) -> dict[str, Condition]:
@@ -40,10 +44,14 @@ def find_conditions(loops: Loops, guards: dict[str, Guards] | None = None) -> di
             node.inputs = []
             continue
         condition = _condition(graph, node, sides, guards)
-        if is_lenient and _uses_another_branch(node, condition, owners):
+        condition.has_gradient = _uses_another_branch(node, condition, owners)
+        if is_lenient and condition.has_gradient:
             node.inputs = []
             continue
-        _join(condition, owners)
+        # A gradient computes again what it needs of the branch, if that gives the same.
+        ops = (graph[name].op for name in condition.inside)
+        if not condition.has_gradient or any(map(_UNREPEATABLE.search, ops)):
+            _join(condition, owners)
         found.update(dict.fromkeys(condition.merges, condition))
     return found
 

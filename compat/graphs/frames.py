@@ -73,6 +73,11 @@ class Frame:
             if name is None:
                 waiting.discard(stack.pop()[0])
             elif name in waiting:
+                if any(c.has_gradient for n, c in self.conditions.items() if n in waiting):
+                    raise NodeFailure(
+                        f"{name} needs a gradient through a branch that draws random numbers or "
+                        "assigns, which is supported only if a keyword chooses the branch"
+                    )
                 raise Damaged(f"{name} depends on itself")
             else:
                 waiting.add(name)

@@ -5,10 +5,10 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchtfutil.compat.graphs import array_ops, filtered_resize, image_ops  # noqa: F401
+from torchtfutil.compat.graphs import array_ops, filtered_resize, image_ops, index_ops  # noqa: F401
 from torchtfutil.compat.graphs.nodes import INT32
 from torchtfutil.compat.ir import dtypes
-from torchtfutil.compat.ops import arithmetic, gathers, gradients, reductions, segments, types
+from torchtfutil.compat.ops import arithmetic, gradients, reductions, segments, types
 from torchtfutil.compat.ops.arithmetic import equal, where_v2
 from torchtfutil.compat.ops.arrangement import reshape, shape_of
 from torchtfutil.compat.ops.creation import range_, zeros, zeros_like
@@ -60,6 +60,10 @@ def _unresized(dy: Tensor, size: Any) -> Tensor:
     return zeros([shape_of(dy)[0], size[0], size[1], shape_of(dy)[3]], dy.dtype)
 
 
+def _rows_like(dy: Tensor, count: Tensor) -> Tensor:
+    return zeros([count, *shape_of(dy)[1:]], dy.dtype)
+
+
 def _unpadded(dy: Tensor, widths: Any) -> Tensor:
     return zeros(shape_of(dy) - reductions.reduce_sum(types.cast(widths, INT32), 1), dy.dtype)
 
@@ -103,6 +107,13 @@ _gradient_op(
     lambda shape, begin, end, steps, dy: (dy, zeros(shape, dy.dtype), begin, end, steps),
 )
 _gradient_op("MirrorPadGrad", "MirrorPad", 0, lambda dy, pads: (dy, _unpadded(dy, pads), pads))
+for _op in ("Sum", "Mean", "SqrtN"):
+    _gradient_op(
+        f"SparseSegment{_op}Grad",
+        f"SparseSegment{_op}WithNumSegments",
+        0,
+        lambda dy, rows, ids, count: (dy, _rows_like(dy, count), rows, ids, shape_of(dy)[0]),
+    )
 _gradient_op("LRNGrad", "LRN", 0, lambda dy, x, y: (dy, x))
 
 
@@ -172,23 +183,12 @@ def bias_slope(dy: Tensor, *, data_format: str = "NHWC") -> Tensor:
     return reductions.reduce_sum(dy, [axis for axis in range(dy.rank) if axis != channels])
 
 
-def _places(x: Tensor, argmax: Tensor, counts_batch: bool) -> Tensor:
-    """As indices into the whole of `x`, flattened."""
-    if counts_batch:
-        return argmax
-    batch, height, width, channels = shape_of(x, out_type=argmax.dtype)
-    return argmax + reshape(range_(batch) * (height * width * channels), [-1, 1, 1, 1])
-
-
 @graph_op("MaxPoolGradWithArgmax")
 def unpool(x: Tensor, dy: Tensor, argmax: Tensor, *, include_batch_in_index: Any = False) -> Tensor:
-    places = _places(x, argmax, include_batch_in_index)
-    return reshape(segments.segment_sum(dy, places, member("size")(x)), shape_of(x))
-
-
-@graph_op("MaxPoolGradGradWithArgmax")
-def repool(x: Tensor, dx: Tensor, argmax: Tensor, *, include_batch_in_index: Any = False) -> Tensor:
-    return gathers.gather(reshape(dx, [-1]), _places(x, argmax, include_batch_in_index))
+    if not include_batch_in_index:
+        batch, height, width, channels = shape_of(x, out_type=argmax.dtype)
+        argmax += reshape(range_(batch) * (height * width * channels), [-1, 1, 1, 1])
+    return reshape(segments.segment_sum(dy, argmax, member("size")(x)), shape_of(x))
 
 
 @graph_op("BroadcastGradientArgs")

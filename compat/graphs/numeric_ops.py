@@ -16,6 +16,7 @@ for _op, _function in {
     "LeftShift": "bitwise.left_shift",
     "RightShift": "bitwise.right_shift",
     "InTopKV2": "nn.in_top_k",
+    "SelfAdjointEigV2": "self_adjoint_eig",
     "UnravelIndex": "unravel_index",
     "LogMatrixDeterminant": "linalg.slogdet",
 }.items():
@@ -39,11 +40,6 @@ def singular_values(x: Tensor, *, compute_uv: bool = True, full_matrices: bool =
     found = member("svd")(x, full_matrices, compute_uv)
     values, *vectors = found if compute_uv else [found]
     return [types.cast(values, x.dtype), *vectors]
-
-
-@graph_op("SelfAdjointEigV2")
-def eigenvalues(x: Tensor, *, compute_v: bool = True) -> Any:
-    return member("self_adjoint_eig" if compute_v else "self_adjoint_eigvals")(x)
 
 
 @graph_op("EuclideanNorm")

@@ -17,7 +17,7 @@ def record(source, func, shapes, static=None, calls=({},), version=4, gradients=
     random = np.random.RandomState(0)
     inputs = [np.float32(random.standard_normal(shape)) for shape in shapes]
     arrays = {f"in{index}": value for index, value in enumerate(inputs)}
-    with tf.Graph().as_default(), tf.Session() as session:
+    with tf.Graph().as_default() as graph, tf.Session() as session:
         net = legacy_library.Network("N", legacy_library.execute(source)[func], **(static or {}))
         start = {}
         for name, var in net.vars.items():
@@ -43,6 +43,7 @@ def record(source, func, shapes, static=None, calls=({},), version=4, gradients=
     about = {
         "calls": list(calls),
         "loss_per_output": True,
+        "ops": sorted({op.type for op in graph.get_operations()}),
         "vars": list(net.vars),
         "trainables": list(net.trainables),
         "input_shapes": net.input_shapes,

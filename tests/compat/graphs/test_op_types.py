@@ -27,7 +27,7 @@ DELICATE = "ArgMax Conv2DBackpropInput Dilation2D FloorDiv MaxPool MaxPoolWithAr
 
 
 def typed_network(folder, dtype, ops, seed):
-    """One graph of all these ops, its inputs, and what TensorFlow gives by the name of an output."""
+    """One graph of all these ops, its inputs, and TensorFlow's outputs by name."""
     import typed_ops
     from real_tensorflow import v1 as tf
 

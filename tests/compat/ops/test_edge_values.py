@@ -47,7 +47,7 @@ VALUES = [
     ("tf.nn.max_pool3d(x[:, None, None, :, None], 2, 1, 'SAME')", [NAN, 1, NAN], [1, 1, -INF]),
     ("tf.to_float(tf.cast(x, tf.uint16) * tf.cast(x, tf.uint16))", [1, 2, 257], [1, 4, 513]),
     ("tf.to_float(-1 * tf.to_int64((tf.cast(x, tf.uint32) - 2) // 2**29))", [1, 2, 3], [-7, 0, 0]),
-    ("x + tf.to_float(tf.constant([9, 2**64 - 1, 0], tf.uint64) % 10)", [0, 0, 0], [9, 5, 0]),
+    ("x + tf.to_float(tf.constant(2**64 - 1, tf.uint64) % 10)", [0, 1, 2], [5, 6, 7]),
 ]
 _SPELLED = ("x //", "tf.maximum", "tf.minimum", "tf.slice", "tf.reduce_max(tf")
 EXPORTED = [case for case in VALUES if case[0].startswith(_SPELLED)]

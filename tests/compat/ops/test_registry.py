@@ -5,6 +5,7 @@ import re
 import runpy
 from pathlib import Path
 
+import op_type_cases
 from support import assert_op_parity, load_source
 
 from torchtfutil.compat.ir.dtypes import DType
@@ -63,6 +64,21 @@ def test_every_function_has_a_parity_test_under_one_of_its_names():
     found = {name for path in paths for name in names_in(path.read_text("utf-8"), functions)}
     tested = {id(functions[name]) for name in found}
     assert [name for name, function in functions.items() if id(function) not in tested] == []
+
+
+def test_the_ops_of_every_function_are_checked_for_graph_files():
+    """By `assert_parity`, or else from what TensorFlow 1.15 has built."""
+    functions = {k: v for k, v in MEMBERS.items() if k.startswith("tensorflow.") and callable(v)}
+    texts = [text for text, _ in op_type_cases.sources().values()]
+    for path in ROOT.glob(COMPARED[0]):
+        parts = list(map(ast.unparse, ast.parse(path.read_text("utf-8")).body))
+        is_other_test = re.compile(r"(?s)(?=.*def test_)(?!.*(parity|check)\()").match
+        if "parity(" in (text := "\n".join(part for part in parts if not is_other_test(part))):
+            texts.append(text)
+    found = {id(functions[name]) for text in set(texts) for name in names_in(text, functions)}
+    # In a graph file, the other devices of an nccl op hold other values.
+    lacking = [name for name, f in functions.items() if id(f) not in found and "nccl" not in name]
+    assert lacking == [], "use these in a parity test, or in op_type_cases.py"
 
 
 def test_nccl_reduces_over_devices_that_all_hold_the_whole_batch():
