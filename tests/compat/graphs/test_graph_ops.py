@@ -23,7 +23,7 @@ def test_each_attribute_has_tensorflows_default():
         for name in converter.defaults.keys() & defaults.attrs:
             ours, theirs = converter.defaults[name], defaults.attr(name, REQUIRED)
             if theirs is not REQUIRED:
-                ours = list(ours) if isinstance(ours, tuple) else ours
+                ours = list(ours or ()) if isinstance(theirs, list) else ours
                 assert ours == (pytest.approx(theirs) if type(theirs) is float else theirs), (
                     op,
                     name,
