@@ -160,6 +160,17 @@ def training_flag(sketch, size):
     return y
 
 
+def wide_condition(sketch, size):
+    """One condition with many results, which share their work."""
+    total = sketch.add("total", "Sum", "x", sketch.constant("axes", [0, 1], INT32))
+    switch = sketch.add("Switch", "Switch", "x", sketch.add("test", "Less", total, total))
+    step, y = f"{switch}:1", "x"
+    for i in range(size // 3):
+        step = sketch.add(f"step_{i}", "Tanh", step)
+        y = sketch.add(f"sum_{i}", "Add", y, sketch.add(f"Merge_{i}", "Merge", switch, step))
+    return y
+
+
 def calls(sketch, size):
     """The size is that after the calls have been replaced."""
     function, typed = sketch.meta.graph_def.library.function.add(), {"T": type_attr(FLOAT)}
@@ -183,6 +194,7 @@ CASES = {
     "variables": variables,
     "conditions": conditions,
     "training_flag": training_flag,
+    "wide_condition": wide_condition,
     "calls": calls,
 }
 

@@ -25,6 +25,9 @@ class Condition:
     has_gradient: bool = False
 
 
+_Owners = dict[tuple[Ref, str], Condition]  # by the predicate and a node inside
+
+
 def find_conditions(loops: Loops, guards: dict[str, Guards] | None = None) -> dict[str, Condition]:
     """The condition that each Merge belongs to, by the Merge's name.
 
@@ -35,7 +38,7 @@ def find_conditions(loops: Loops, guards: dict[str, Guards] | None = None) -> di
     is_lenient, guards = guards is not None, {} if guards is None else guards
 
     found: dict[str, Condition] = {}
-    owners: dict[tuple[Ref, str], Condition] = {}
+    owners: _Owners = {}
     for node in loops.ordered():
         sides = note_guards(graph, node, guards)
         if node.op != "Merge" or len(sides) < 2:
@@ -43,16 +46,16 @@ def find_conditions(loops: Loops, guards: dict[str, Guards] | None = None) -> di
         if is_lenient and (len(sides) > 2 or not opposed(*sides)):
             node.inputs = []
             continue
-        condition = _condition(graph, node, sides, guards)
-        condition.has_gradient = _uses_another_branch(node, condition, owners)
-        if is_lenient and condition.has_gradient:
+        condition = _condition(graph, node, sides, guards, owners)
+        if not _uses_another_branch(node, condition, owners):
+            _join(condition, owners, found)
+        elif is_lenient:
             node.inputs = []
-            continue
-        # A gradient computes again what it needs of the branch, if that gives the same.
-        ops = (graph[name].op for name in condition.inside)
-        if not condition.has_gradient or any(map(_UNREPEATABLE.search, ops)):
-            _join(condition, owners)
-        found.update(dict.fromkeys(condition.merges, condition))
+        else:  # A gradient computes again what it needs of the branch, if that gives the same.
+            found[node.name] = condition = _condition(graph, node, sides, guards, {})
+            condition.has_gradient = True
+            if any(_UNREPEATABLE.search(graph[name].op) for name in condition.inside):
+                _join(condition, owners, found)
     return found
 
 
@@ -83,8 +86,9 @@ def opposed(first: Guards, second: Guards) -> list[tuple[Ref, int]]:
 
 
 def _condition(
-    graph: Graph, merge: Node, sides: list[Guards], guards: dict[str, Guards]
+    graph: Graph, merge: Node, sides: list[Guards], guards: dict[str, Guards], owners: _Owners
 ) -> Condition:
+    """What this Merge adds. Its search ends at the nodes of earlier conditions."""
     if len(sides) > 2 or not (pairs := opposed(*sides)):
         raise Damaged(f"the inputs of {merge.name} are not the two branches of a condition")
     predicate, side = min(pairs)
@@ -94,8 +98,10 @@ def _condition(
     def is_guarded(name: str) -> bool:
         return not guards.get(name, frozenset()).isdisjoint([(predicate, 0), (predicate, 1)])
 
-    roots = [ref.node for ref in merge.inputs]
-    for node in graph.ordered(roots, lambda n: n.needs if is_guarded(n.name) else ()):
+    def needs(node: Node) -> list[str]:
+        return node.needs if is_guarded(node.name) and (predicate, node.name) not in owners else []
+
+    for node in graph.ordered([ref.node for ref in merge.inputs], needs):
         supervisor.spend(supervisor.STEPS)
         if is_guarded(node.name):
             condition.inside.add(node.name)
@@ -105,21 +111,22 @@ def _condition(
     return condition
 
 
-def _uses_another_branch(
-    merge: Node, condition: Condition, owners: dict[tuple[Ref, str], Condition]
-) -> bool:
+def _uses_another_branch(merge: Node, condition: Condition, owners: _Owners) -> bool:
     """A gradient does. It needs the results of that `tf.cond` too, so the two cannot run as one."""
     keys = ((condition.predicate, name) for name in condition.inside)
-    others = {name for key in keys if key in owners for name in owners[key].merges}
-    return any(name.rpartition("/")[0] != merge.name.rpartition("/")[0] for name in others)
+    others, scope = {owners[key] for key in keys if key in owners}, merge.name.rpartition("/")[0]
+    return any(x.has_gradient or next(iter(x.merges)).rpartition("/")[0] != scope for x in others)
 
 
-def _join(condition: Condition, owners: dict[tuple[Ref, str], Condition]) -> None:
-    """Takes over the earlier conditions that have the same predicate and share a node with it."""
+def _join(condition: Condition, owners: _Owners, found: dict[str, Condition]) -> None:
+    """Makes it one with the earlier conditions that have the same predicate and share a node."""
     keys = [(condition.predicate, name) for name in sorted(condition.inside)]
-    for other in dict.fromkeys(owners[key] for key in keys if key in owners):
-        condition.merges |= other.merges
-        condition.inside |= other.inside
-        condition.operands |= other.operands
-    supervisor.spend(supervisor.STEPS, len(condition.inside) // 16)
-    owners.update({(condition.predicate, name): condition for name in condition.inside})
+    earlier = list(dict.fromkeys(owners[key] for key in keys if key in owners))
+    whole = max(earlier, key=lambda each: len(each.inside), default=Condition(condition.predicate))
+    for part in (each for each in (*earlier, condition) if each is not whole):
+        whole.merges |= part.merges
+        whole.inside |= part.inside
+        whole.operands |= part.operands
+        whole.has_gradient |= part.has_gradient
+        owners.update({(whole.predicate, name): whole for name in part.inside})
+        found.update(dict.fromkeys(part.merges, whole))
