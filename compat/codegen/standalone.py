@@ -10,13 +10,14 @@ import torch
 from torch import fx
 
 from torchtfutil.base.arrays import as_tensor
-from torchtfutil.base.errors import listing, warn
+from torchtfutil.base.errors import Error, listing, warn
 from torchtfutil.base.names import join_path
 from torchtfutil.compat.codegen.unroller import Unroller
 from torchtfutil.compat.ir import fx_nodes
 from torchtfutil.compat.ir.blocks import Constant, Context
 from torchtfutil.compat.ir.fx_nodes import calls, dims
 from torchtfutil.compat.ir.kernel import Effect, kernel_of
+from torchtfutil.compat.ir.shapes import SIZE_CHECK
 from torchtfutil.compat.kernels import math_kernels, shape_kernels, value_kernels, window_kernels
 from torchtfutil.compat.kernels.control_kernels import require_shape
 from torchtfutil.compat.passes import edits, idioms, simplifications
@@ -27,7 +28,12 @@ from torchtfutil.compat.runtime.traced_module import TracedModule
 
 rules = Rules()
 rules.on(math_kernels.maximum)(idioms.leaky_relu_reversed)
-rules.on(require_shape)(edits.first_operand)
+
+
+@rules.on(require_shape)
+def _drop_check(node: fx.Node, x: fx.Node, shape: Any) -> fx.Node:
+    node.meta["stateful"] = False  # or it would stay, and match again without end
+    return x
 
 
 @dataclass(eq=False)
@@ -79,6 +85,7 @@ def make(
             fixed = Constant(as_tensor(value, "An argument").to("cpu", dtype), dtype)
             _replace_input(node, value_kernels.constant, fixed)
     inputs += [(name, lifted[id(value)]) for name, value in exposed.items()]
+    _require_settled_sizes(graph, module.network_name)
     plans.restructure(graph, plans.Mode.of(context), portable=True)
     rules(graph)
     layers = {_variable(node, context).layer for node in _reads(graph)} - {""}
@@ -86,6 +93,18 @@ def make(
     decided = set(map(_variable_name, _reads(assumptions.conditions.graph)))
     _store_values(graph, context, None if folds_weights else decided)
     return Standalone(module.network_name, graph, inputs, program.returns_tuple, layers)
+
+
+def _require_settled_sizes(graph: fx.Graph, name: str) -> None:
+    """An export has no checks, so it would give a wrong result for a size that they refuse."""
+    for node in graph.nodes:
+        path = node.meta.get("path", "")
+        is_check = SIZE_CHECK in path and node.meta.get("stateful")
+        if is_check and not calls(node.args[0], value_kernels.constant):
+            raise Error(
+                f"{name} takes only some sizes at {path}, which an export cannot check. Give its "
+                "inputs fixed sizes, with inputs={name: shape} or --input."
+            )
 
 
 def stored(node: Any) -> Stored | None:

@@ -14,10 +14,9 @@ from torchtfutil.base.errors import Error
 from torchtfutil.base.pickled_names import pickled_by_name
 from torchtfutil.compat.graphs.frames import NodeFailure
 from torchtfutil.compat.graphs.graph_function import PICTURE_RANK, UPDATES, GraphFunction, guarded
-from torchtfutil.compat.graphs.nodes import SIZE_CHECK
 from torchtfutil.compat.graphs.picture_ops import OtherRank
 from torchtfutil.compat.ir.blocks import StepFailure
-from torchtfutil.compat.ir.shapes import Dims
+from torchtfutil.compat.ir.shapes import SIZE_CHECK, Dims
 from torchtfutil.compat.runtime.arguments import Slot
 from torchtfutil.compat.runtime.build_call import Program
 from torchtfutil.compat.runtime.traced_module import TracedModule, observer

@@ -38,8 +38,6 @@ CONTROL = -1
 #: What a node counts for in `limits.unpickled_objects`.
 OBJECTS_IN_NODE = 4
 GRADIENT_OVERRIDE = "_gradient_op_type"
-#: In the names of the nodes that refuse a size which the graph cannot follow.
-SIZE_CHECK = "saved_size_check"
 #: Begins the op of each node that a program has written here, in place of TensorFlow's.
 OWN_OP = "Torchtfutil"
 

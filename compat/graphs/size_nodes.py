@@ -8,6 +8,7 @@ from tensorboard.compat.proto.attr_value_pb2 import AttrValue
 
 from torchtfutil.compat.graphs import node_tensors, nodes
 from torchtfutil.compat.graphs.nodes import Graph, Node, Ref, shape_attr, type_attr
+from torchtfutil.compat.ir.shapes import SIZE_CHECK
 from torchtfutil.compat.trace import Tensor
 
 
@@ -38,7 +39,7 @@ def pin(graph: Graph, x: Operand, axes: Iterable[int]) -> None:
     shape = tuple(size if axis in chosen else None for axis, size in enumerate(x.saved.dims))
     if any(shape):
         attrs = {"T": _type_of(x.saved), "shape": shape_attr(shape)}
-        check = _add(graph, x.node, "EnsureShape", x.ref, name=nodes.SIZE_CHECK, **attrs)
+        check = _add(graph, x.node, "EnsureShape", x.ref, name=SIZE_CHECK, **attrs)
         x.node.inputs[x.place] = check
 
 
@@ -74,7 +75,7 @@ def follow(graph: Graph, sizes: Operand, readings: Mapping[int, Sequence[Size]])
         for other in others:
             is_equal = _add(graph, node, "Equal", first, other, T=kind)
             data = {"T": AttrValue(list={"type": [nodes.BOOL]})}
-            check = _add(graph, node, "Assert", is_equal, is_equal, name=nodes.SIZE_CHECK, **data)
+            check = _add(graph, node, "Assert", is_equal, is_equal, name=SIZE_CHECK, **data)
             node.controls.append(check.node)
         return first
 

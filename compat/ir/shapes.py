@@ -13,6 +13,9 @@ Dims = tuple[int | None, ...]
 Shape = Dims | None  # None when even the rank is unknown
 Sizes = Sequence[int]  # as a kernel gets them, at run time
 
+#: In the names of the nodes that refuse a size which a graph file cannot follow.
+SIZE_CHECK = "saved_size_check"
+
 
 class ShapeConflict(ValueError):
     pass

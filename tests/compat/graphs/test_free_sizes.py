@@ -117,3 +117,19 @@ def test_beside_an_input_without_a_shape(tmp_path):
     inputs = {"x": [None, None, None, 3], "gain": None}
     net = tfutil.load_graph(saved(tmp_path, body, [1, 4, 3, 3]), inputs=inputs, outputs="y")
     assert_close(net.run(x, 2.0), expected)
+
+
+@pytest.mark.parametrize("body", ["restored(x)", "x[:, 1:6]"])
+def test_an_export_needs_sizes_that_settle_the_checks(tmp_path, body):
+    path = saved(tmp_path, body, [1, 7, 7, 3])
+    with pytest.raises(tfutil.Error, match="which an export cannot check"):
+        tfutil.export(freed(path, [None, None, None, 3]), tmp_path / "net.py")
+    tfutil.export(freed(path, [None, 7, 9, 3]), tmp_path / "net.py")
+    assert "def load" in (tmp_path / "net.py").read_text()
+
+
+def test_a_shape_that_is_checked_at_run_time_can_be_exported(tmp_path):
+    path = saved(tmp_path, "tf.ensure_shape(x * 2, [None, 4, 4, 3])", [None, None, 4, 3])
+    example = [randn(1, 4, 4, 3)]
+    tfutil.export(tfutil.load_graph(path, outputs="y"), tmp_path / "net.py", example=example)
+    assert "def load" in (tmp_path / "net.py").read_text()
