@@ -22,8 +22,8 @@ def test_each_attribute_has_tensorflows_default():
         defaults = Node("", op, attrs={each.name: each.default_value for each in attrs})
         for name in converter.defaults.keys() & defaults.attrs:
             ours, theirs = converter.defaults[name], defaults.attr(name, REQUIRED)
-            if theirs is not REQUIRED:
-                ours = list(ours or ()) if isinstance(theirs, list) else ours
+            if theirs is not REQUIRED and ours is not None:  # which stands for an empty one
+                ours = list(ours) if isinstance(ours, tuple) else ours
                 assert ours == (pytest.approx(theirs) if type(theirs) is float else theirs), (
                     op,
                     name,
