@@ -45,7 +45,8 @@ def find_layers(
         node = graph[Ref.parse(path).node]
         scopes = (s for s in enclosing_scopes(path) if heavy[s] <= 1 and len(owners[s]) <= 1)
         layer = next(scopes, path)
-        if path in ends or layer in outputs or node.op not in _SILENT:
+        is_reserve = node.op.startswith("FusedBatchNorm") and Ref.parse(path).output > 2
+        if path in ends or layer in outputs or not (node.op in _SILENT or is_reserve):
             # A norm's statistics come after its result, and are not the layer's output.
             is_vector = len(x.static_shape or ()) == 1
             is_statistic = is_vector and layer in outputs and len(outputs[layer].shape) > 1

@@ -216,7 +216,8 @@ def pad(
     if x.dtype is dtypes.string:
         constant_values, is_computed = b"" if constant_values == 0 else constant_values, True
     # torch takes the value as a float64, which holds neither a complex number nor every int64.
-    if mode == "CONSTANT" and (is_computed or x.dtype.is_complex or x.dtype is dtypes.int64):
+    is_wide = x.dtype.is_complex or x.dtype.name in ("int64", "uint64")
+    if mode == "CONSTANT" and (is_computed or is_wide):
         function, option = array_kernels.pad_with, convert(constant_values, x.dtype)
     elif mode == "CONSTANT":
         function, option = shape_kernels.pad, conversion.as_number(constant_values)

@@ -21,13 +21,17 @@ REFUSED = {
     **dict.fromkeys(("Dilation2DBackpropInput", "Dilation2DBackpropFilter"), INTEGERS),
     "ClipByValue": ("complex64", "complex128"),
     "Tile": ("uint16",),  # by TensorFlow itself, once it runs
+    "Range": ("float16",),  # by TensorFlow itself, for constants
 }
 #: Those that torch needs help with on several types, and that every sample therefore has.
 DELICATE = "ArgMax Conv2DBackpropInput Dilation2D FloorDiv MaxPool MaxPoolWithArgmax ScatterNd"
 
 
 def typed_network(folder, dtype, ops, seed):
-    """One graph of all these ops, its inputs, and TensorFlow's outputs by name."""
+    """One graph of all these ops, its inputs, and TensorFlow's outputs by name.
+
+    With an odd seed, all operands but one are constants, which take other paths.
+    """
     import typed_ops
     from real_tensorflow import v1 as tf
 
@@ -37,8 +41,10 @@ def typed_network(folder, dtype, ops, seed):
     plain.graph_options.rewrite_options.disable_meta_optimizer = True
     plain.graph_options.place_pruned_graph = True  # some nodes have no kernel
     with tf.Graph().as_default() as graph, tf.Session(config=plain) as session:
+        tensors = {name: tf.constant(x) for name, x in arrays.items()}
+        arrays = {"x": arrays["x"]} if seed % 2 else arrays
         inputs = {name: tf.placeholder(dtype, x.shape, name) for name, x in arrays.items()}
-        outputs = {y.name: y for op in ops for y in typed_ops.results_of(op, inputs)}
+        outputs = {y.name: y for op in ops for y in typed_ops.results_of(op, tensors | inputs)}
         expected = session.run(outputs, {inputs[name]: x for name, x in arrays.items()})
     (folder / "graph.pb").write_bytes(graph.as_graph_def().SerializeToString())
     net = tfutil.load_graph(folder / "graph.pb", inputs=list(inputs), outputs=list(outputs))
@@ -55,13 +61,13 @@ def assert_same(results, expected, dtype):
             assert_close(*pair, TOLERANCES.get(dtype, 1e-5), name, equal_nan=True)
 
 
-@pytest.mark.parametrize("seed", range(ROUNDS or 1))
+@pytest.mark.parametrize("seed", range(ROUNDS or 2))
 @pytest.mark.parametrize("dtype", DTYPE_NAMES)
 def test_ops_on_a_type(tmp_path, dtype, seed):
     """uint64 gets every op: a kernel that takes its bits for a signed number fails silently."""
     ops = sorted(CONVERTERS)
     if not (ROUNDS or dtype == "uint64"):
-        ops = sorted({*DELICATE.split(), *random.Random(dtype).sample(ops, len(ops) // 8)})
+        ops = sorted({*DELICATE.split(), *random.Random(f"{dtype}{seed}").sample(ops, 30)})
     net, arrays, expected = typed_network(tmp_path, dtype, ops, seed)
     assert_same(net.run(*arrays, return_as_list=True), expected, dtype)
 
