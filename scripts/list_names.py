@@ -30,7 +30,6 @@ The rows on seeds, update ops, printing, summaries and `tf.gradients` do not app
 | Random operations | They draw from torch's generator, so `seed=` and `tf.set_random_seed` do nothing. |
 | `float16` | A CPU computes it in float32, so results differ by TensorFlow's own rounding. |
 | Integer overflow | `tf.reduce_mean`, `//` and sizes give the true result where TensorFlow 1 wraps round. |
-| Wide unsigned integers | Most arithmetic on `uint16`, `uint32` and `uint64` is refused. Casts work. |
 | Exports | They call torch's own max pooling and roots, so pooling passes a NaN on, and gradients at ties and at masked roots are torch's. |
 | `tf.GraphKeys.UPDATE_OPS` | As in NVIDIA's training loops, they run only where the source depends on them. |
 | `tf.image` colour functions | They take floating-point pixels only. |

@@ -155,10 +155,6 @@ def _masked(dy: Tensor, slope: Tensor) -> Tensor:
     return where_v2(equal(dy, 0), 0, types.conj(slope)) * dy
 
 
-def _between(x: Any, high: Any) -> Tensor:
-    return arithmetic.logical_and(x > 0, x < high)
-
-
 _SELU_SCALE, _SELU_FLOOR = 1.0507009873554805, -1.7580993408473768
 # Most of these are given only the result `y`, so there is nothing to differentiate.
 _SLOPES: dict[str, Callable[..., Tensor]] = {
@@ -170,11 +166,15 @@ _SLOPES: dict[str, Callable[..., Tensor]] = {
     "EluGrad": lambda dy, y: where_v2(y < 0, dy * (y + 1), dy),
     "SeluGrad": lambda dy, y: where_v2(y < 0, dy * (y - _SELU_FLOOR), dy * _SELU_SCALE),
     "ReluGrad": lambda dy, x: where_v2(x > 0, dy, 0),
-    "Relu6Grad": lambda dy, x: where_v2(_between(x, 6), dy, 0),
-    "LeakyReluGrad": lambda dy, x, *, alpha=0.2: where_v2(x > 0, dy, dy * alpha),
+    "Relu6Grad": lambda dy, x: where_v2((x > 0) & (x < 6), dy, 0),
 }
 for _op, _slope in _SLOPES.items():
     graph_op(_op)(_slope)
+
+
+@graph_op("LeakyReluGrad")
+def leaky_slope(dy: Tensor, x: Tensor, *, alpha: float = 0.2) -> Tensor:
+    return where_v2(arithmetic.greater(x, 0), dy, dy * alpha)
 
 
 @graph_op("BiasAddGrad")

@@ -180,7 +180,7 @@ def fused_batch_norm(
     kept = [*statistics, convert(0, scale.dtype)]
     if is_training:
         count = types.cast(member("size")(x) // member("size")(scale), scale.dtype)
-        kept[1] *= 1 - 1 / count
+        kept[1] *= (count - 1) / count
     if is_training and share != 1:
         pairs = zip((mean, variance), statistics, strict=True)
         statistics = [old * (1 - share) + new * share for old, new in pairs]
