@@ -143,32 +143,43 @@ class Freeing:
         target = tuple(None if v == -1 else n for v, n in zip(values, result, strict=True))
         values = [None if value == -1 else value for value in values]
         groups, readings = _groups(x.saved.dims, target), {}
+        if len(groups) > 1 and groups[-1] == (range(0), range(1)):
+            # A batch of one leaves no trace in a product, so a new first axis may undo a merge.
+            old, new = groups[-2]
+            if self._merges_into(x, old):
+                groups[-2:] = [(old, range(new.stop))]
         for old, new in groups:
-            fixed = [
-                place for place in new if values[place] and (values[place] != 1 or not new[1:])
-            ]
+            fixed = [i for i in new if values[i] and (values[i] != 1 or len(new) == 1)]
             if len(new) == 1 and len(old) > 1:
                 self.merges.setdefault(node.name, []).append(Size(x, old))
             if len(new) == 1 and fixed and old:
                 readings[new[0]] = [Size(x, old)]
             elif fixed and old:
-                readings |= self._split(x, old, new, [values[place] for place in fixed], fixed)
+                is_batch = old[0] == 0 and target[new[0]] is None  # as in [-1, frames, ...]
+                readings |= self._split(x, old, new, {i: values[i] for i in fixed}, is_batch)
             elif not new:
                 pin(self.graph, x, old)
-        # In [-1, 4, ...] or [1, -1, ...], a -1 with no axes of its own may be there for the batch.
+        # A -1 beside the batch may be there to take it, as in [-1, 4, ...] or [1, -1, ...].
         first = next((place for place in readings if [*readings[place][0].axes] == [0]), None)
-        spare = [new[0] for old, new in groups if new and not target[new[0]] and len(old) <= new[0]]
-        if first is not None and x.saved.rank > 3 and spare[:1] == [1 - first]:
-            del readings[first]
+        if first in (0, 1) and x.saved.rank > 3 and target[1 - first : 2 - first] == (None,):
+            taken = next(len(old) for old, new in groups if 1 - first in new)
+            if not taken:
+                del readings[first]
+            elif taken == 1 == values[0]:
+                pin(self.graph, x, [0])
         follow(self.graph, sizes, readings)
 
+    def _merges_into(self, x: Operand, axes: range) -> list[Size]:
+        """The earlier merges that may have made these axes."""
+        count = _count(x.saved.dims, axes)
+        merges = [size for node in self._reached(x.ref) for size in self.merges.get(node.name, ())]
+        return [size for size in merges if _count(size.of.saved.dims, size.axes) == count]
+
     def _split(
-        self, x: Operand, old: range, new: range, values: list[Any], places: list[int]
+        self, x: Operand, old: range, new: range, fixed: dict[int, Any], is_batch: bool
     ) -> dict[int, list[Size]]:
         """Several axes can follow only those that an earlier reshape has made into one."""
-        count = _count(x.saved.dims, old)
-        merges = [size for node in self._reached(x.ref) for size in self.merges.get(node.name, ())]
-        merges = [size for size in merges if _count(size.of.saved.dims, size.axes) == count]
+        merges, places, values = self._merges_into(x, old), list(fixed), list(fixed.values())
         for merged, axes, *_ in merges[::-1]:
             last = axes[-len(values) :]
             is_undone = [merged.saved.dims[axis] for axis in last] == values
@@ -178,7 +189,6 @@ class Freeing:
             self._refuse(x.node)
         for merged, axes, *_ in merges:
             pin(self.graph, merged, axes)
-        is_batch = old[0] == 0 and len(places) < len(new)  # as in [-1, frames, ...]
         pin(self.graph, x, old[is_batch:])
         return {}
 

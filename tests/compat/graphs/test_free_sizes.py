@@ -73,6 +73,9 @@ CASES = [
     ("tf.reshape(tf.reshape(x, [dims(x)[0], -1, 3]) * 2, dims(x))", (1, 4, 6), [(2, 6, 4)], []),
     ("tf.reshape(x, [-1, 2, *dims(x)[1:]])", (2, 4, 4), [(6, 3, 5)], []),
     ("tf.reshape(x, [-1, dims(x)[1] // 2, 2, *dims(x)[2:]])", (2, 4, 4), [(1, 4, 5)], [(2, 8, 4)]),
+    ("tf.reshape(x, [1, -1, *dims(x)[2:]])", (1, 4, 4), [(1, 2, 6)], [(2, 4, 4)]),
+    ("tf.reshape(x, [dims(x)[0], -1, *dims(x)[2:]])", (2, 4, 4), [(4, 2, 6)], []),
+    ("tf.reshape(tf.reshape(x, [-1, 12]) * 2, [-1, *dims(x)[1:]])", (1, 2, 4), [(3, 5, 4)], []),
     ("x[..., 1 : dims(x)[2] - 1, :] + x[:, :1, 1:-1]", (1, 4, 6), [(2, 5, 6)], [(1, 4, 8)]),
     ("tf.nn.avg_pool(x, dims(x)[1:3], 1, 'VALID')", (1, 4, 4), [(2, 4, 4)], [(1, 5, 5)]),
 ]
@@ -97,6 +100,11 @@ def test_channels_first_at_another_fixed_size_is_stored_and_verified(tmp_path, c
     assert "Matches" in command("verify", file)
     path = saved(tmp_path, "channels_first(x)", x.shape)
     assert np.array_equal(net.run(x), tfutil.load_graph(path, outputs="y").run(x))
+
+
+def test_a_checked_size_is_verified(tmp_path, command):
+    path = saved(tmp_path, "resized(conv(x, 2), lambda n: 2 * n)", [1, 8, 8, 3])
+    assert "Matches" in command("verify", path, "--input", "x=?,?,?,3", "--size", 12)
 
 
 def test_an_input_inside_the_graph(tmp_path):
