@@ -63,9 +63,10 @@ class GraphSession:
 
 
 def _is_comparable(function: GraphFunction, name: str) -> bool:
-    """Reads of variables, assignments to resources and a loop's steps have no value to fetch."""
+    """Reads of variables, ops without results and a loop's steps have no value to fetch."""
     node = function.graph[Ref.parse(name).node]
-    return "Variable" not in node.op and node.name not in function.loops.around
+    has_value = "Variable" not in node.op and node.op not in nodes.WITHOUT_RESULTS
+    return has_value and node.name not in function.loops.around
 
 
 def _spell_out(graph: Graph, node: Node) -> None:
