@@ -185,6 +185,28 @@ def calls(sketch, size):
     return y
 
 
+def turns(sketch, size):
+    """Here the size is the number of turns of a recurrence, each of which writes to an array."""
+    count, whole = sketch.constant("count", size, INT32), {"T": type_attr(INT32)}
+    sketch.add("array", "TensorArrayV3", count, dtype=type_attr(FLOAT))
+    frame = {"frame_name": AttrValue(s=b"loop")}
+    for name in ("count", "array", "x", sketch.constant("one", 1, INT32)):
+        sketch.add(f"loop/{name}", "Enter", name, is_constant=AttrValue(b=True), **frame)
+    starts = {"i": sketch.constant("zero", 0, INT32), "state": "x", "flow": "array:1"}
+    for name, start in starts.items():
+        enter = sketch.add(f"{name}/Enter", "Enter", start, **frame)
+        merge = sketch.add(f"{name}/Merge", "Merge", enter, f"{name}/next", N=AttrValue(i=2))
+        sketch.add(f"{name}/Exit", "Exit", sketch.add(name, "Switch", merge, "goes_on"))
+    sketch.add("goes_on", "LoopCond", sketch.add("test", "Less", "i/Merge", "loop/count", **whole))
+    state = sketch.add("Tanh", "Tanh", sketch.add("sum", "Add", "state:1", "loop/x"))
+    flow = sketch.add("write", "TensorArrayWriteV3", "loop/array", "i:1", state, "flow:1")
+    ends = sketch.add("increment", "Add", "i:1", "loop/one", **whole), state, flow
+    for name, end in zip(starts, ends, strict=True):
+        sketch.add(f"{name}/next", "NextIteration", end)
+    places = sketch.add("places", "Range", "zero", count, "one", **whole)
+    return sketch.add("all", "TensorArrayGatherV3", "array", places, "flow/Exit")
+
+
 CASES = {
     "chain": chain,
     "fan": fan,
@@ -196,6 +218,7 @@ CASES = {
     "training_flag": training_flag,
     "wide_condition": wide_condition,
     "calls": calls,
+    "turns": turns,
 }
 
 
@@ -231,8 +254,8 @@ def measure(path, tiny, named):
     found, start, peak = {}, time.process_time(), peak_mib()
     for stage in stages(path, named):
         found[f"{stage}, s"], start = time.process_time() - start, time.process_time()
-        if stage == "load":
-            found["load, MiB"] = peak_mib() - peak
+        if stage in ("load", "gradient"):
+            found[f"{stage}, MiB"] = peak_mib() - peak
     return found | {"all, MiB": peak_mib() - peak}
 
 
@@ -247,7 +270,8 @@ def report(case, sizes, results):
     print(f"{case:20}" + "".join(f"{size:10,}" for size in sizes) + "    ratios")
     for title in results[0][0]:
         best = [min(each[title] for each in repeats) for repeats in results]
-        ratios = [b / max(a, 1e-9) for a, b in itertools.pairwise(best)]
+        least = 1 if "MiB" in title else 1e-9  # the peak of memory is not known more finely
+        ratios = [b / max(a, least) for a, b in itertools.pairwise(best)]
         fails = any(x > ALLOWANCE * growth for x, growth in zip(ratios, growths, strict=True))
         figures = "".join(f"{x:10.3f}" for x in best) + "".join(f"{x:10.1f}" for x in ratios)
         print(f"  {title:18}{figures}{'  TOO HIGH' * fails}", flush=True)
@@ -263,6 +287,7 @@ def main():
     parser.add_argument("--named", action="store_true", help="name the input and the output")
     args, failures = parser.parse_args(), 0
     tfutil.limits.source_seconds = 600  # so that a slow machine gives figures too
+    tfutil.limits.graph_operations = 10**7  # for a loop that an export unrolls
     for case in args.cases or CASES:
         with tempfile.TemporaryDirectory() as folder:
             tiny, *paths = (in_fresh_process(write, case, n, folder) for n in (50, *args.sizes))
