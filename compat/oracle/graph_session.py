@@ -29,11 +29,20 @@ class GraphSession:
                 _transpose_around(graph, node)
             elif node.op in nodes.CUDA_OPS:
                 _spell_out(graph, node)
+        # These were constants when the graph was frozen. A loop cannot hold a variable.
+        inside = [x for x in function.extract.variables if x.name in function.loops.around]
+        for node in inside:
+            node_tensors.write_tensor(
+                (value := AttrValue()).tensor, variables[node.name], node.attr("dtype")
+            )
+            graph.add(
+                replace(node, op="Const", attrs={"dtype": node.attrs["dtype"], "value": value})
+            )
         graph_def = replace(function.extract, graph=graph).as_message().graph_def
         with v1.Graph().as_default():
             v1.import_graph_def(v1.GraphDef.FromString(graph_def.SerializeToString()), name="")
             self.session, starts = v1.Session(), {}
-            for node in function.extract.variables:
+            for node in (each for each in function.extract.variables if each not in inside):
                 held, value = self._tensor(node.name), variables[node.name]
                 fed = v1.placeholder(value.dtype, value.shape)
                 if node.op == "VarHandleOp":
@@ -56,6 +65,8 @@ class GraphSession:
         draws = {
             k: v for k, v in ours.items() if extract.graph[Ref.parse(k).node].op.startswith(_RANDOM)
         }
+        if looped := [name for name in draws if Ref.parse(name).node in self.function.loops.around]:
+            raise ValueError(f"{looped[0]} draws at each turn of a loop, which cannot be fed")
         given = [*feeds.items(), *self.function.keyword_feeds(kwargs).items(), *draws.items()]
         outputs = [self._tensor(ref) for _, ref in extract.outputs]
         layers = {name: self._tensor(name) for name in ours if _is_comparable(self.function, name)}
@@ -103,15 +114,18 @@ def _transpose_around(graph: Graph, node: Node) -> None:
     last, first = [0, *range(2, rank), 1], [0, rank - 1, *range(1, rank - 1)]
     kind = node.attrs.get("T", type_attr(nodes.FLOAT))
 
-    def add(op: str, inputs: list[Ref], **attrs: Any) -> Ref:
-        return graph.add(Node(graph.free_name(f"{node.name}/{op}"), op, inputs, [], attrs))
+    def add(op: str, inputs: list[Ref], *controls: str, **attrs: Any) -> Ref:
+        return graph.add(Node(graph.free_name(f"{node.name}/{op}"), op, inputs, [*controls], attrs))
 
     def constant(order: list[int]) -> Ref:
         value = {"dtype": nodes.INT32, "tensor_shape": {"dim": [{"size": rank}]}, "int_val": order}
-        return add("Const", [], dtype=type_attr(nodes.INT32), value=AttrValue(tensor=value))
+        return add(
+            "Const", [], anchor.node, dtype=type_attr(nodes.INT32), value=AttrValue(tensor=value)
+        )
 
     inputs, data = list(node.inputs), 2 if "BackpropInput" in node.op else 0
-    inputs[data] = add("Transpose", [inputs[data], constant(last)], T=kind)
+    anchor = add("Identity", [inputs[data]], T=kind)  # which puts constants in the same loop
+    inputs[data] = add("Transpose", [anchor, constant(last)], T=kind)
     if data:
         integers = dict.fromkeys(("Tparams", "Tindices"), type_attr(nodes.INT32))
         inputs[0] = add("Gather", [inputs[0], constant(last)], **integers)

@@ -310,6 +310,20 @@ def test_no_gradient_passes_a_loop_without_back_prop(tmp_path, version):
     assert_gradients_close(found, slopes)
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_verify_compares_a_loop_unless_it_draws(tmp_path, command, version):
+    def convolved(row):
+        return tf.nn.conv2d(row[None, :, None, None], W[None, None], 1, "SAME", data_format="NCHW")
+
+    from real_tensorflow import v1 as tf
+
+    arguments = "verify", tmp_path / "graph.pb", "--output", "y"
+    written(tmp_path, lambda tf, x: tf.map_fn(convolved, x), version, gradient=False, runs=False)
+    assert "Matches TensorFlow" in command(*arguments)
+    written(tmp_path, lambda tf, x: tf.map_fn(tf.random_shuffle, x), version, gradient=False)
+    command(*arguments, error="draws at each turn of a loop")
+
+
 def test_a_loop_is_one_layer(tmp_path):
     folder, expected = unpack(tmp_path, "convlstm")
     net = tfutil.load_graph(folder / "frozen.pb", inputs=["video"], outputs=["fake"])
