@@ -8,8 +8,7 @@ TensorFlow's list each other as `siblings`. A `get_attr` node has its Python obj
 
 In a whole program, a call also has its `device`. One that reads or writes variables in a Python
 function lists them as `reads` and `writes`. A variable's initializer has `initializes`, and a read
-for `assign_add` has `updates`. An assignment has its variable as `assigns`. A constant whose value
-the trace has used has `is_fixed`.
+for `assign_add` has `updates`. A constant whose value the trace has used has `is_fixed`.
 `type` is the type of op that a program sees, if it is not `op`, and `written` gives the kernel and
 the arguments that a graph file has in place of the node's own.
 """

@@ -11,7 +11,7 @@ import torch
 from torchtfutil.base.names import join_path
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.ir.blocks import Context, GraphStore
-from torchtfutil.compat.ir.fx_nodes import needed_for
+from torchtfutil.compat.ir.fx_nodes import arguments, calls, needed_for
 from torchtfutil.compat.ir.kernel import kernel_of
 from torchtfutil.compat.kernels import value_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, initializers, tf_scopes, types
@@ -324,9 +324,11 @@ def assign(
     name: str | None = None,
 ) -> Tensor:
     """As in TensorFlow, it happens only if an output depends on its result."""
-    if (node := getattr(ref, "node", None)) and "assigns" in node.meta:
-        with tracer.current().changed(after=(*tracer.current().after, node)):
-            return assign(node.meta["assigns"], value, validate_shape, name=name)
+    if calls(node := getattr(ref, "node", None), value_kernels.assign_variable):
+        trace, (_, path, local_name, _) = tracer.current(), arguments(node)
+        with trace.changed(after=(*trace.after, node)):  # its result stands for the variable
+            variable = Variable(trace.store.descendant(path), local_name)
+            return assign(variable, value, validate_shape, name=name)
     if not isinstance(ref, Variable):
         raise TypeError(f"only a variable can be assigned to, not {ref!r}")
     value, path = convert(value, ref.dtype), tracer.current().path_to(ref.store)
@@ -336,9 +338,7 @@ def assign(
     if not tracer.in_program():  # whose runs work out for themselves which reads must be copies
         ref.store.assigned_names.add(ref.local_name)
     args = (value_kernels.assign_variable, CONTEXT, path, ref.local_name, value)
-    result: Any = emit("Assign", *args, shape=ref.dims, dtype=ref.dtype, name=name)
-    result.node.meta["assigns"] = ref  # the result can be assigned to in its turn
-    return result
+    return emit("Assign", *args, shape=ref.dims, dtype=ref.dtype, name=name)
 
 
 def updated(ref: Any) -> Tensor:

@@ -1,5 +1,6 @@
 """Runs the manual's examples, on small files under the names that its pages use."""
 
+import importlib
 import re
 import shlex
 import shutil
@@ -80,6 +81,7 @@ def test_python(page):
     scope = names_that_pages_take_as_given()
     handlers = list(tfutil.network_import_handlers)
     try:
+        importlib.import_module("torchtfutil.compat.graphs.op_support")  # registers the real ops
         with mock.patch("torchtfutil.compat.ops.registry._register"):  # an example adds no op
             for text in examples(page, "python"):
                 if "compat.install()" in text:  # it lasts for the whole process
