@@ -32,15 +32,17 @@ The rows on seeds, update ops, printing, summaries and `tf.gradients` do not app
 | Integer overflow | `tf.reduce_mean`, `//` and sizes give the true result where TensorFlow 1 wraps round. |
 | Exports | They call torch's own max pooling and roots, so pooling passes a NaN on, and gradients at ties and at masked roots are torch's. |
 | `tf.GraphKeys.UPDATE_OPS` | As in NVIDIA's training loops, they run only where the source depends on them. |
-| `tf.image` colour functions | They take floating-point pixels only. |
+| `tf.image` colour functions | They take floating-point pixels only, and differ on those that are not finite. |
+| Segments and counts | Ids that are out of order are reduced as they are, and negative ones are left out. TensorFlow's CPU kernels refuse both. |
+| `TensorScatterMax` and its kin | They pass a NaN on. |
 | `nccl_all_reduce` | It takes every device to hold the same value, since one call sees the whole batch. |
 | `tf.svd`, `tf.linalg.eigh` | A vector may have the opposite sign. |
 | `tf.print`, `tf.Print`, `tf.logging` | They write nothing. |
 | `autosummary`, `tf.summary` | Each call records them for `save_summaries`, even if no output needs them, unless that would take a further assignment, random draw, branch or component. Text, audio, tensors and `autoimages` are not written; a warning names them. Exports and `torch.func` record nothing. |
 | `tf.gradients` | Refused with respect to a constant. |
 | `tf.while_loop`, `tf.map_fn`, `tf.scan` | They run one turn at a time, within the [guard's limits](security.md). |
-| `tf.linalg.diag` and its kin | `k`, `num_rows`, `num_cols` and `padding_value` are refused: TensorFlow 1.15 ignores them, and TensorFlow 2 obeys them. |
-| Axes and permutations | They must be known when the source is traced. |
+| `tf.linalg.diag` and its kin | In source, `k`, `num_rows`, `num_cols` and `padding_value` are refused: TensorFlow 1.15 ignores them, and TensorFlow 2 obeys them. |
+| Axes and permutations | They must be known when the source is traced. A graph file may compute the axes of a reduction or of `ExpandDims`. |
 """  # noqa: E501  (a row of a table is one line)
 PROGRAMS = """\
 ## Only for programs
