@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,11 +31,11 @@ on_guess: ContextVar[Callable[[], None]] = ContextVar("on_guess")
 # The function has the op's name in lower case, with an underscore between words.
 for _op in (
     *("Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atan2", "Atanh", "Ceil", "Conj", "Cos"),
-    *("Cosh", "Cross", "Digamma", "Erf", "Erfc", "Exp", "Expm1", "Fill", "Floor"),
+    *("Cosh", "Cross", "Digamma", "Erf", "Erfc", "Exp", "Expm1", "Floor"),
     *("Greater", "Less", "Lgamma", "Log", "Log1p", "Maximum", "Minimum", "Pow", "Rank", "Rint"),
     *("Reciprocal", "Reshape", "Round", "Rsqrt", "Sigmoid", "Sign", "Sin", "Sinh", "Slice", "Tan"),
-    *("Sqrt", "Square", "Tanh", "Tile", "Transpose", "Range", "Roll", "Cholesky", "Real"),
-    *("Imag", "Angle", "Complex", "FFT", "FFT2D", "IFFT", "IFFT2D", "FloorDiv", "LinSpace"),
+    *("Sqrt", "Square", "Tanh", "Tile", "Transpose", "Range", "Roll", "Cholesky"),
+    *("FFT", "FFT2D", "IFFT", "IFFT2D", "FloorDiv", "LinSpace"),
     *("SquaredDifference", "DivNoNan", "ClipByValue", "LessEqual", "GreaterEqual"),
     *("LogicalAnd", "LogicalOr", "LogicalNot", "IsFinite", "IsInf", "IsNan"),
     *("BroadcastTo", "ZerosLike", "OnesLike", "Pad", "ReverseV2", "GatherNd"),
@@ -56,23 +57,26 @@ for _op, _function in {
     "Xdivy": "math.xdivy",
     "Select Where": "where",
     "SelectV2": "where_v2",
-    "ComplexAbs": "abs",
     "BroadcastArgs": "broadcast_dynamic_shape",
-    "Snapshot PreventGradient ReadVariableOp": "identity",
-    "Assign AssignVariableOp": "assign",
-    "AssignAdd AssignAddVariableOp": "assign_add",
-    "AssignSub AssignSubVariableOp": "assign_sub",
 }.items():
     same(_op, _function)
+for _op in ("Real", "Imag", "Angle", "Complex"):
+    same(_op, _op.lower(), ignores="Tout")
 for _op in ("And", "Or", "Xor"):
     same(f"Bitwise{_op}", f"bitwise.bitwise_{_op.lower()}")
 for _op in ("RFFT", "RFFT2D", "IRFFT", "IRFFT2D"):
     same(_op, f"signal.{_op.lower()}")
 for _op in ("Cumsum", "Cumprod"):
     same(_op, _op.lower(), exclusive=False, reverse=False)
+same("ComplexAbs", "abs", ignores="Tout")
+same("Fill", "fill", ignores="index_type")
+same("Snapshot PreventGradient ReadVariableOp", "identity", ignores="dtype message")
+same("Assign AssignVariableOp", "assign", ignores="dtype validate_shape")
+same("AssignAdd AssignAddVariableOp", "assign_add", ignores="dtype")
+same("AssignSub AssignSubVariableOp", "assign_sub", ignores="dtype")
 same("ArgMax", "argmax", output_type=INT64)
 same("ArgMin", "argmin", output_type=INT64)
-same("Shape", "shape", out_type=INT32)
+same("Shape VariableShape", "shape", out_type=INT32)
 same("Size", "size", out_type=INT32)
 same("Bitcast", "bitcast", type=REQUIRED)
 same("MirrorPad", "pad", mode=REQUIRED)
@@ -84,11 +88,14 @@ same("Unique", "unique", out_idx=INT32)
 same("CheckNumerics", "check_numerics", message=REQUIRED)
 same("Unpack", "unstack", num=REQUIRED, axis=0)
 same("TopK", "nn.top_k", k=REQUIRED, sorted=True)
-_MASKS = {f"{kind}_mask": 0 for kind in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")}
-same("StridedSlice", "strided_slice", **_MASKS)
+SLICE_MASKS = {
+    f"{kind}_mask": 0 for kind in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
+}
+same("StridedSlice", "strided_slice", **SLICE_MASKS)
 
 
-@graph_op("Identity RefIdentity Enter RefEnter NextIteration RefNextIteration LoopCond")
+@graph_op("Enter RefEnter", ignores="frame_name is_constant parallel_iterations")
+@graph_op("Identity RefIdentity NextIteration RefNextIteration LoopCond")
 def identity(x: Any) -> Any:
     """A variable is passed on as itself, since in TensorFlow a later node can assign to it."""
     return x if isinstance(x, Variable) or x.node is None else tensor_arrays.identity(x)
@@ -99,12 +106,12 @@ def identity_n(*inputs: Tensor) -> list[Tensor]:
     return list(map(identity, inputs))
 
 
-@graph_op("Assert")
+@graph_op("Assert", ignores="summarize")
 def assertion(condition: Tensor, *data: Tensor) -> Tensor:
     return member("Assert")(condition, [])
 
 
-@graph_op("IsVariableInitialized VarIsInitializedOp")
+@graph_op("IsVariableInitialized VarIsInitializedOp", ignores="dtype")
 def is_initialized(variable: Tensor) -> Tensor:
     return convert(True)
 
@@ -114,21 +121,18 @@ def divide(x: Tensor, y: Tensor) -> Tensor:
     return member("truncatediv" if x.dtype.is_integer else "truediv")(x, y)
 
 
-def _comparison(function: str, if_unlike: bool) -> Callable[..., Tensor]:
-    def apply(x: Tensor, y: Tensor, *, incompatible_shape_error: bool = True) -> Tensor:
-        """TensorFlow 2's `==` gives one answer for shapes that do not broadcast."""
-        try:
-            shapes.broadcast(x.static_shape, y.static_shape)
-        except ValueError:
-            if not incompatible_shape_error:
-                return convert(if_unlike)
-        return member(function)(x, y)
-
-    return apply
+def _compared(function: str, x: Tensor, y: Tensor, *, incompatible_shape_error: bool) -> Tensor:
+    """TensorFlow 2's `==` gives one answer for shapes that do not broadcast."""
+    try:
+        shapes.broadcast(x.static_shape, y.static_shape)
+    except ValueError:
+        if not incompatible_shape_error:
+            return convert(function == "not_equal")
+    return member(function)(x, y)
 
 
-graph_op("Equal")(_comparison("equal", False))
-graph_op("NotEqual")(_comparison("not_equal", True))
+same("Equal", partial(_compared, "equal"), incompatible_shape_error=True)
+same("NotEqual", partial(_compared, "not_equal"), incompatible_shape_error=True)
 
 
 @graph_op("Cast")
@@ -151,12 +155,7 @@ def shape_n(*inputs: Tensor, out_type: int = INT32) -> list[Tensor]:
     return arrangement.shape_n(inputs, out_type)
 
 
-@graph_op("VariableShape")
-def variable_shape(x: Tensor, *, out_type: int = INT32) -> Tensor:
-    return arrangement.shape_of(x, out_type=out_type)
-
-
-@graph_op("AddN AccumulateNV2")
+@graph_op("AddN AccumulateNV2", ignores="shape")
 def add_n(*inputs: Tensor) -> Tensor:
     return arithmetic.add_n(inputs)
 
@@ -201,7 +200,7 @@ def split(axis: Tensor, x: Tensor, *, num_split: int) -> list[Tensor]:
     return arrangement.split(x, num_split, axis)
 
 
-@graph_op("SplitV")
+@graph_op("SplitV", ignores="num_split")
 def split_by_sizes(x: Tensor, sizes: Tensor, axis: Tensor) -> list[Tensor]:
     return arrangement.split(x, sizes, axis)
 
@@ -237,7 +236,7 @@ def reverse_by_mask(x: Tensor, mask: Tensor) -> Tensor:
     return subscripts.reverse(x, [axis for axis, flag in enumerate(chosen) if flag])
 
 
-@graph_op("Gather GatherV2 ResourceGather")
+@graph_op("Gather GatherV2 ResourceGather", ignores="dtype")
 def gather(x: Tensor, indices: Tensor, axis: Any = None, *, batch_dims: int = 0) -> Tensor:
     if x.sizes is not None and indices.constant is not None and indices.rank <= 1 <= x.rank:
         chosen = [x.sizes[index] for index in as_ints(indices)]

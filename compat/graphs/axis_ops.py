@@ -1,11 +1,12 @@
 """Reductions and `ExpandDims`, whose axes may be computed: their number already tells the rank."""
 
 import math
+from functools import partial
 
 import torch
 
 from torchtfutil.compat.ops import arrangement
-from torchtfutil.compat.ops.registry import graph_op, member
+from torchtfutil.compat.ops.registry import graph_op, member, same
 from torchtfutil.compat.trace import Size, Tensor, conversion, emit_like
 from torchtfutil.compat.trace.conversion import as_sizes
 
@@ -19,16 +20,16 @@ def _are_known(axes: list[Size]) -> bool:
     return all(isinstance(axis, int) for axis in axes)
 
 
-def _reduced(kind: str, x: Tensor, given: Tensor, keeps: bool) -> Tensor:
+def _reduced(kind: str, x: Tensor, given: Tensor, keep_dims: bool) -> Tensor:
     axes, reduce = _listed(given), member(f"reduce_{kind}")
     if _are_known(axes):
-        return reduce(x, axes, keeps)
+        return reduce(x, axes, keep_dims)
     if len(axes) > x.rank:
         raise ValueError(f"{x.shape} does not have {len(axes)} axes")
     rest = x.rank - len(axes)
-    y = emit_like("Transpose", _moved_last, x, axes, keeps, shape=(None,) * (x.rank + 1))
+    y = emit_like("Transpose", _moved_last, x, axes, keep_dims, shape=(None,) * (x.rank + 1))
     y = reduce(y, -1)
-    return y if keeps else arrangement.squeeze(y, range(rest, x.rank))
+    return y if keep_dims else arrangement.squeeze(y, range(rest, x.rank))
 
 
 def _moved_last(x: torch.Tensor, axes: list[int], keeps: bool) -> torch.Tensor:
@@ -40,14 +41,8 @@ def _moved_last(x: torch.Tensor, axes: list[int], keeps: bool) -> torch.Tensor:
     return y.movedim(tuple(range(len(rest), x.ndim)), places) if keeps else y
 
 
-def _register(op: str) -> None:
-    @graph_op(op)
-    def apply(x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Tensor:
-        return _reduced(op.lower(), x, axes, keep_dims)
-
-
 for _op in ("Sum", "Mean", "Max", "Min", "All", "Any"):
-    _register(_op)
+    same(_op, partial(_reduced, _op.lower()), keep_dims=False)
 
 
 @graph_op("Prod")

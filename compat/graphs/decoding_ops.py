@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 from torchtfutil.compat.formats.tfrecords import WINDOW_BITS
-from torchtfutil.compat.graphs.string_ops import as_strings, exact, one_string
+from torchtfutil.compat.graphs.string_ops import as_strings, one_string
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.kernels import codec_kernels
-from torchtfutil.compat.ops.registry import also_graph_op, either, graph_op
+from torchtfutil.compat.ops.registry import REQUIRED, either, graph_op, same
 from torchtfutil.compat.trace import CONTEXT, Tensor, convert, emit, emit_like, emit_many
 
 
@@ -25,23 +25,21 @@ def decode_raw(
     return emit("DecodeRaw", *args, shape=shape, dtype=dtype, name=name)
 
 
-@graph_op("DecodeRaw")
-def decode_raw_node(x: Tensor, *, out_type: int, little_endian: bool = True) -> Tensor:
-    return decode_raw(x, out_type, little_endian)
+same("DecodeRaw", decode_raw, out_type=REQUIRED, little_endian=True)
 
 
-@also_graph_op("EncodeBase64")
+@graph_op("EncodeBase64")
 def encode_base64(input: Any, pad: bool = False, name: str | None = None) -> Tensor:
     args = (codec_kernels.encode_base64, as_strings(input), bool(pad))
     return emit_like("EncodeBase64", *args, name=name)
 
 
-@also_graph_op("DecodeBase64")
+@graph_op("DecodeBase64")
 def decode_base64(input: Any, name: str | None = None) -> Tensor:
     return emit_like("DecodeBase64", codec_kernels.decode_base64, as_strings(input), name=name)
 
 
-@also_graph_op("DecodeCompressed")
+@graph_op("DecodeCompressed")
 def decode_compressed(bytes: Any, compression_type: str = "", name: str | None = None) -> Tensor:
     if (bits := WINDOW_BITS.get(compression_type)) is None:
         raise ValueError(f"{compression_type!r} is no compression type. Use '', 'ZLIB' or 'GZIP'.")
@@ -79,7 +77,7 @@ def decode_csv_node(
     na_value: str = "",
     select_cols: Any = None,
 ) -> list[Tensor]:
-    options = exact(field_delim), use_quote_delim, None, exact(na_value), select_cols or None
+    options = field_delim, use_quote_delim, None, na_value, select_cols or None
     return decode_csv(records, defaults, *options)
 
 
@@ -88,7 +86,7 @@ class DecodeWav(NamedTuple):
     sample_rate: Tensor
 
 
-@also_graph_op("DecodeWav")
+@graph_op("DecodeWav")
 def decode_wav(
     contents: Any, desired_channels: int = -1, desired_samples: int = -1, name: str | None = None
 ) -> DecodeWav:
@@ -99,7 +97,7 @@ def decode_wav(
     return DecodeWav(*emit_many("DecodeWav", *args, results=kinds, name=name))
 
 
-@also_graph_op("EncodeWav")
+@graph_op("EncodeWav")
 def encode_wav(audio: Any, sample_rate: Any, name: str | None = None) -> Tensor:
     args = (convert(audio, dtypes.float32), convert(sample_rate, dtypes.int32))
     return emit(

@@ -1,6 +1,7 @@
 """The ops that make, read and replace the diagonals of matrices."""
 
 import operator
+from functools import partial
 
 from torchtfutil.compat.ir import shapes
 from torchtfutil.compat.kernels import diagonal_kernels
@@ -86,18 +87,6 @@ def _scalar(padding: Tensor) -> Tensor:
     return padding if padding.constant is not None else types.stop_gradient(with_sizes(padding, ()))
 
 
-@graph_op("MatrixDiagPartV2")
-def left_diagonals_of(x: Tensor, k: Tensor, padding: Tensor) -> Tensor:
-    return diagonals_of(x, k, padding, align="LEFT_LEFT")
-
-
-@graph_op("MatrixSetDiagV2")
-def with_left_diagonals(x: Tensor, band: Tensor, k: Tensor) -> Tensor:
-    return with_diagonals(x, band, k, align="LEFT_LEFT")
-
-
-@graph_op("MatrixDiagV2")
-def from_left_diagonals(
-    band: Tensor, k: Tensor, rows: Tensor, columns: Tensor, padding: Tensor
-) -> Tensor:
-    return from_diagonals(band, k, rows, columns, padding, align="LEFT_LEFT")
+same("MatrixDiagPartV2", partial(diagonals_of, align="LEFT_LEFT"))
+same("MatrixSetDiagV2", partial(with_diagonals, align="LEFT_LEFT"))
+same("MatrixDiagV2", partial(from_diagonals, align="LEFT_LEFT"))

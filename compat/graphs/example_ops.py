@@ -10,7 +10,7 @@ from google.protobuf import message
 
 from torchtfutil.compat.formats.example_messages import CLASSES
 from torchtfutil.compat.graphs.nodes import shape_from
-from torchtfutil.compat.graphs.string_ops import as_strings, exact, row_coordinates, sparse_kinds
+from torchtfutil.compat.graphs.string_ops import as_strings, row_coordinates, sparse_kinds
 from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.ir.blocks import Context
 from torchtfutil.compat.kernels.string_values import Strings, require_bytes
@@ -113,7 +113,7 @@ def _dense(
     if not len(keys) == len(defaults) == len(dense_shapes) or x.rank > 1:
         raise ValueError("its inputs do not fit its features")
     wanted: list[Wanted] = []
-    for key, given, sizes in zip(map(exact, keys), defaults, dense_shapes, strict=True):
+    for key, given, sizes in zip(keys, defaults, dense_shapes, strict=True):
         shape: Any = shape_from(sizes)
         if shape is None or None in shape[1:] or given.dtype.name not in FIELDS:
             raise ValueError(f"the feature {key!r:.80} has a wrong shape or type")
@@ -129,14 +129,14 @@ def _dense(
     return emit_many("ParseExample", *args, results=list(result_kinds(wanted, x.dims)))
 
 
-@graph_op("ParseExample")
+@graph_op("ParseExample", ignores="sparse_types")
 def parse_batch(
     x: Tensor, names: Tensor, *rest: Tensor, Nsparse: int = 0, Ndense: int, dense_shapes: Any = ()
 ) -> list[Tensor]:
     return _dense(x, _keys(rest[:Ndense]), rest[Ndense:], dense_shapes, Nsparse)
 
 
-@graph_op("ParseExampleV2")
+@graph_op("ParseExampleV2", ignores="num_sparse sparse_types ragged_value_types ragged_split_types")
 def parse_any(
     x: Tensor,
     names: Tensor,
@@ -149,7 +149,7 @@ def parse_any(
     return _dense(x, _keys([dense_keys]), defaults, dense_shapes, _keys([sparse_keys, ragged_keys]))
 
 
-@graph_op("ParseSingleExample")
+@graph_op("ParseSingleExample", ignores="sparse_keys sparse_types")
 def parse_one(
     x: Tensor, *defaults: Tensor, num_sparse: int = 0, dense_keys: Any = (), dense_shapes: Any = ()
 ) -> list[Tensor]:

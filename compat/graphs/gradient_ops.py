@@ -1,6 +1,5 @@
 """The ops that `tf.gradients` leaves in a graph, as in a gradient penalty or an unpooling."""
 
-import inspect
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from torchtfutil.compat.ops import arithmetic, gradients, reductions, segments, 
 from torchtfutil.compat.ops.arithmetic import equal, where_v2
 from torchtfutil.compat.ops.arrangement import reshape, shape_of
 from torchtfutil.compat.ops.creation import range_, zeros, zeros_like
-from torchtfutil.compat.ops.registry import CONVERTERS, graph_op, member
+from torchtfutil.compat.ops.registry import CONVERTERS, graph_op, member, same
 from torchtfutil.compat.trace import Size, Tensor, conversion, convert, tracer
 from torchtfutil.compat.trace.conversion import as_axis, as_sizes, from_sizes, static
 
@@ -42,14 +41,12 @@ def _gradient_op(op: str, forward: str, by: int, arrange: Callable[..., Sequence
     """`op` has the attributes of `forward`. `arrange` makes `dy` and the operands of its inputs."""
 
     def converter(*inputs: Tensor, **attrs: Any) -> Tensor:
+        if len(inputs) != arrange.__code__.co_argcount:
+            raise ValueError(f"it takes {arrange.__code__.co_argcount} inputs, not {len(inputs)}")
         dy, *operands = arrange(*inputs)
         return _slopes(forward, [by], dy, operands, attrs)[0]
 
-    parameters = list(inspect.signature(arrange).parameters.values())
-    for name, default in CONVERTERS[forward].defaults.items():
-        parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default))
-    converter.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    graph_op(op)(converter)
+    same(op, converter, **CONVERTERS[forward].defaults)
 
 
 def _area(images: Tensor) -> Tensor:
@@ -169,7 +166,7 @@ _SLOPES: dict[str, Callable[..., Tensor]] = {
     "Relu6Grad": lambda dy, x: where_v2((x > 0) & (x < 6), dy, 0),
 }
 for _op, _slope in _SLOPES.items():
-    graph_op(_op)(_slope)
+    same(_op, _slope)
 
 
 @graph_op("LeakyReluGrad")
@@ -183,7 +180,7 @@ def bias_slope(dy: Tensor, *, data_format: str = "NHWC") -> Tensor:
     return reductions.reduce_sum(dy, [axis for axis in range(dy.rank) if axis != channels])
 
 
-@graph_op("MaxPoolGradWithArgmax")
+@graph_op("MaxPoolGradWithArgmax", ignores="ksize strides padding Targmax")
 def unpool(x: Tensor, dy: Tensor, argmax: Tensor, *, include_batch_in_index: Any = False) -> Tensor:
     if not include_batch_in_index:
         batch, height, width, channels = shape_of(x, out_type=argmax.dtype)

@@ -1,10 +1,11 @@
 """The ops that place and reduce by index: scatters, segments, partitions, counts and labels."""
 
-from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 
+from torchtfutil.compat.graphs.array_ops import SLICE_MASKS
 from torchtfutil.compat.ir import dtypes, shapes
 from torchtfutil.compat.ops import arithmetic, arrangement, creation, gathers, segments, types
 from torchtfutil.compat.ops.neural import updates
@@ -20,39 +21,26 @@ for _op in ("Sum", "Prod", "Max", "Min"):
     same(f"Segment{_op}", f"segment_{_op.lower()}")
     same(f"UnsortedSegment{_op} Segment{_op}V2", f"unsorted_segment_{_op.lower()}")
 for _op in ("Update", "Add", "Sub", "Mul", "Div", "Min", "Max"):
-    same(f"Scatter{_op} ResourceScatter{_op}", f"scatter_{_op.lower()}")
+    same(f"Scatter{_op} ResourceScatter{_op}", f"scatter_{_op.lower()}", ignores="dtype")
 for _op in ("Update", "Add", "Sub", "Min", "Max"):
-    graph_op(f"TensorScatter{_op}")(partial(gathers.scattered, _op.lower()))
-    graph_op(f"ScatterNd{_op} ResourceScatterNd{_op}")(updates.element_scatter(_op.lower()))
+    same(f"TensorScatter{_op}", partial(gathers.scattered, _op.lower()))
+    same(f"ScatterNd{_op} ResourceScatterNd{_op}", updates.element_scatter(_op.lower()))
 for _op in ("Update", "Add", "Sub"):
-    graph_op(f"Inplace{_op}")(partial(updates.with_rows, _op.lower()))
+    same(f"Inplace{_op}", partial(updates.with_rows, _op.lower()))
 for _op, _kind in {"Sum": "sum", "Mean": "mean", "SqrtN": "sqrt_n"}.items():
     _names = f"SparseSegment{_op} SparseSegment{_op}WithNumSegments"
-    graph_op(_names)(partial(segments.of_chosen_rows, _kind))
+    same(_names, partial(segments.of_chosen_rows, _kind), ignores="sparse_gradient")
 
 
-def _slice_update(change: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def apply(
-        x: Tensor,
-        begin: Tensor,
-        end: Tensor,
-        strides: Tensor,
-        value: Tensor,
-        *,
-        begin_mask: int = 0,
-        end_mask: int = 0,
-        ellipsis_mask: int = 0,
-        new_axis_mask: int = 0,
-        shrink_axis_mask: int = 0,
-    ) -> Tensor:
-        masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
-        return change(x, lambda y: member("strided_slice")(y, begin, end, strides, *masks), value)
-
-    return apply
+def _update_slice(
+    change: Any, x: Tensor, begin: Any, end: Any, steps: Any, value: Any, **masks: int
+) -> Tensor:
+    return change(x, lambda y: member("strided_slice")(y, begin, end, steps, **masks), value)
 
 
-graph_op("TensorStridedSliceUpdate")(_slice_update(updates.with_part))
-graph_op("StridedSliceAssign ResourceStridedSliceAssign")(_slice_update(updates.assign_part))
+same("TensorStridedSliceUpdate", partial(_update_slice, updates.with_part), **SLICE_MASKS)
+for _op in ("StridedSliceAssign", "ResourceStridedSliceAssign"):
+    same(_op, partial(_update_slice, updates.assign_part), **SLICE_MASKS)
 
 
 @graph_op("DynamicStitch ParallelDynamicStitch")

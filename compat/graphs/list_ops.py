@@ -77,7 +77,7 @@ def _shape(element_shape: Any) -> Shape:
 # TensorFlow 1
 
 
-@graph_op("TensorArrayV3")
+@graph_op("TensorArrayV3", ignores="clear_after_read identical_element_shapes tensor_array_name")
 def new_array(
     size: Tensor, *, dtype: int, element_shape: Any = None, dynamic_size: bool = False
 ) -> list[TensorList]:
@@ -99,17 +99,17 @@ def split(handle: Any, x: Tensor, lengths: Tensor, flow: Any) -> TensorArray:
     return _list(flow).split(x, lengths)
 
 
-@graph_op("TensorArrayReadV3")
+@graph_op("TensorArrayReadV3", ignores="dtype")
 def read(handle: Any, index: Tensor, flow: Any) -> Tensor:
     return _list(flow).read(index)
 
 
-@graph_op("TensorArrayGatherV3")
+@graph_op("TensorArrayGatherV3", ignores="dtype")
 def gather(handle: Any, indices: Tensor, flow: Any, *, element_shape: Any = None) -> Tensor:
     return _list(flow, nodes.shape_from(element_shape)).gather(indices)
 
 
-@graph_op("TensorArrayConcatV3")
+@graph_op("TensorArrayConcatV3", ignores="dtype")
 def concatenate(handle: Any, flow: Any, *, element_shape_except0: Any = None) -> list[Tensor]:
     rest = nodes.shape_from(element_shape_except0)
     return _list(flow, None if rest is None else (None, *rest)).with_lengths()
@@ -190,7 +190,7 @@ def gather_items(handle: Any, indices: Tensor, element_shape: Tensor) -> Tensor:
     return _list(handle, _shape(element_shape)).gather(indices)
 
 
-@graph_op("TensorListStack")
+@graph_op("TensorListStack", ignores="num_elements")
 def stack(handle: Any, element_shape: Tensor) -> Tensor:
     return _list(handle, _shape(element_shape)).stack()
 

@@ -1,5 +1,6 @@
 """The less common ops: special functions, linear algebra, searches and sparse operands."""
 
+from functools import partial
 from typing import Any
 
 from torchtfutil.compat.graphs.nodes import FLOAT, INT32, INT64
@@ -16,7 +17,6 @@ for _op, _function in {
     "LeftShift": "bitwise.left_shift",
     "RightShift": "bitwise.right_shift",
     "InTopKV2": "nn.in_top_k",
-    "SelfAdjointEigV2": "self_adjoint_eig",
     "UnravelIndex": "unravel_index",
     "LogMatrixDeterminant": "linalg.slogdet",
 }.items():
@@ -25,6 +25,10 @@ same("CumulativeLogsumexp", "math.cumulative_logsumexp", exclusive=False, revers
 same("HistogramFixedWidth", "histogram_fixed_width", dtype=INT32)
 same("InTopK", "nn.in_top_k", k=REQUIRED)
 same("UniqueWithCounts", "unique_with_counts", out_idx=INT32)
+same("LowerBound", partial(member("searchsorted"), side="left"), out_type=INT32)
+same("UpperBound", partial(member("searchsorted"), side="right"), out_type=INT32)
+same("ConjugateTranspose", partial(arrangement.transpose, conjugate=True))
+same("SelfAdjointEigV2", "self_adjoint_eig", ignores="compute_v")
 same("Qr", "qr", full_matrices=False)
 same("MatrixTriangularSolve", "matrix_triangular_solve", lower=True, adjoint=False)
 
@@ -47,27 +51,12 @@ def euclidean_norm(x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Tenso
     return reductions.reduce_euclidean_norm(x, axes, keep_dims)
 
 
-@graph_op("ConjugateTranspose")
-def conjugate_transpose(x: Tensor, order: Tensor) -> Tensor:
-    return arrangement.transpose(x, order, conjugate=True)
-
-
-@graph_op("ParallelConcat")
+@graph_op("ParallelConcat", ignores="shape")
 def parallel_concat(*rows: Tensor) -> Tensor:
     return arrangement.concat(rows, 0)
 
 
-@graph_op("LowerBound")
-def lower_bound(edges: Tensor, x: Tensor, *, out_type: int = INT32) -> Tensor:
-    return member("searchsorted")(edges, x, "left", out_type)
-
-
-@graph_op("UpperBound")
-def upper_bound(edges: Tensor, x: Tensor, *, out_type: int = INT32) -> Tensor:
-    return member("searchsorted")(edges, x, "right", out_type)
-
-
-@graph_op("RandomPoisson")
+@graph_op("RandomPoisson", ignores="dtype")
 def poisson_like_rate(shape: Tensor, rate: Tensor) -> Tensor:
     return member("random_poisson")(rate, shape, rate.dtype)
 
@@ -77,7 +66,10 @@ def poisson(shape: Tensor, rate: Tensor, *, dtype: int = INT64) -> Tensor:
     return member("random_poisson")(rate, shape, dtype)
 
 
-@graph_op("ImageProjectiveTransform ImageProjectiveTransformV2 ImageProjectiveTransformV3")
+@graph_op(
+    "ImageProjectiveTransform ImageProjectiveTransformV2 ImageProjectiveTransformV3",
+    ignores="dtype",
+)
 def projective_transform(
     images: Tensor,
     transforms: Tensor,
@@ -96,7 +88,7 @@ def projective_transform(
 # ones: the coordinates of its entries, their values, and its shape.
 
 
-@graph_op("SparseMatMul")
+@graph_op("SparseMatMul", ignores="a_is_sparse b_is_sparse")
 def sparse_matmul(
     a: Tensor, b: Tensor, *, transpose_a: bool = False, transpose_b: bool = False
 ) -> Tensor:

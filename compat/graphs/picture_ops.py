@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from torchtfutil.compat.graphs.nodes import UINT8
-from torchtfutil.compat.graphs.string_ops import exact, one_string, substr
+from torchtfutil.compat.graphs.string_ops import one_string, substr
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.ir.kernel import kernel
 from torchtfutil.compat.kernels import picture_codecs
 from torchtfutil.compat.ops import arithmetic, arrangement, branches, subscripts
-from torchtfutil.compat.ops.registry import also_graph_op, graph_op, member
+from torchtfutil.compat.ops.registry import CONVERTERS, graph_op, member, same
 from torchtfutil.compat.trace import CONTEXT, Tensor, convert, emit, emit_like
 
 _BYTE, _WORD = dtypes.as_dtype("uint8"), dtypes.as_dtype("uint16")
@@ -29,7 +29,7 @@ def _decoded(op: str, contents: Any, allowed: str, channels: Any, *rest: Any, **
     return emit(op, *args, **{"shape": (None, None, channels or None), "dtype": _BYTE, **given})
 
 
-@also_graph_op("DecodePng")
+@graph_op("DecodePng")
 def decode_png(
     contents: Any, channels: int = 0, dtype: Any = _BYTE, name: str | None = None
 ) -> Tensor:
@@ -38,7 +38,7 @@ def decode_png(
     return _decoded("DecodePng", contents, _STILL, channels, dtype.torch, dtype=dtype, name=name)
 
 
-@also_graph_op("DecodeJpeg")
+@graph_op("DecodeJpeg")
 def decode_jpeg(
     contents: Any,
     channels: int = 0,
@@ -62,36 +62,21 @@ def decode_jpeg(
     )
 
 
-@graph_op("DecodeAndCropJpeg")
-def decode_and_crop_node(
-    contents: Tensor,
-    window: Tensor,
-    *,
-    channels: int = 0,
-    ratio: int = 1,
-    fancy_upscaling: bool = True,
-    try_recover_truncated: bool = False,
-    acceptable_fraction: float = 1,
-    dct_method: str = "",
-) -> Tensor:
-    recovery = try_recover_truncated, acceptable_fraction
-    return decode_and_crop_jpeg(
-        contents, window, channels, ratio, fancy_upscaling, *recovery, dct_method
-    )
-
-
 def decode_and_crop_jpeg(contents: Any, crop_window: Any, *args: Any, **options: Any) -> Tensor:
     top, left, height, width = arrangement.unstack(convert(crop_window, dtypes.int32), 4)
     image = decode_jpeg(contents, *args, **options)
     return subscripts.slice_(image, [top, left, 0], [height, width, -1])
 
 
-@also_graph_op("DecodeBmp")
+same("DecodeAndCropJpeg", decode_and_crop_jpeg, **CONVERTERS["DecodeJpeg"].defaults)
+
+
+@graph_op("DecodeBmp")
 def decode_bmp(contents: Any, channels: int = 0, name: str | None = None) -> Tensor:
     return _decoded("DecodeBmp", contents, "BMP", channels, name=name)
 
 
-@also_graph_op("DecodeGif")
+@graph_op("DecodeGif")
 def decode_gif(contents: Any, name: str | None = None) -> Tensor:
     shape = (None, None, None, 3)
     return _decoded("DecodeGif", contents, "GIF", 3, torch.uint8, True, shape=shape, name=name)
@@ -163,7 +148,7 @@ def is_jpeg(contents: Any, name: str | None = None) -> Tensor:
     return _is("JPEG", contents, name)
 
 
-@also_graph_op("ExtractJpegShape")
+@graph_op("ExtractJpegShape")
 def extract_jpeg_shape(
     contents: Any, output_type: Any = dtypes.int32, name: str | None = None
 ) -> Tensor:
@@ -177,7 +162,7 @@ def _encoded(op: str, function: Any, image: Tensor, *args: Any, name: str | None
     return emit(op, function, image, *args, shape=(), dtype=dtypes.string, name=name)
 
 
-@also_graph_op("EncodePng")
+@graph_op("EncodePng")
 def encode_png(image: Any, compression: int = -1, name: str | None = None) -> Tensor:
     x = convert(image, _WORD if getattr(image, "dtype", None) == "uint16" else _BYTE)
     batch = (x.static_shape or ())[:-3]
@@ -186,7 +171,7 @@ def encode_png(image: Any, compression: int = -1, name: str | None = None) -> Te
     return emit("EncodePng", *args, shape=batch, dtype=dtypes.string, name=name)
 
 
-@also_graph_op("EncodeJpeg")
+@graph_op("EncodeJpeg")
 def encode_jpeg(
     image: Any,
     format: str = "",
@@ -213,7 +198,7 @@ def encode_jpeg(
         "subsampling": 2 if chroma_downsampling else 0,
         "dpi": (int(x_density), int(y_density)),
     }
-    args = (channels, list(options.items()), density_unit == "cm", exact(xmp_metadata))
+    args = (channels, list(options.items()), density_unit == "cm", xmp_metadata)
     return _encoded(
         "EncodeJpeg", picture_codecs.encode_jpeg, convert(image, _BYTE), *args, name=name
     )

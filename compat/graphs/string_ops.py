@@ -11,7 +11,7 @@ from torchtfutil.compat.ir.blocks import Context
 from torchtfutil.compat.kernels import string_kernels
 from torchtfutil.compat.kernels.string_values import Strings, require_bytes, strings
 from torchtfutil.compat.ops import arrangement, types
-from torchtfutil.compat.ops.registry import also_graph_op, either, graph_op
+from torchtfutil.compat.ops.registry import REQUIRED, either, graph_op, same
 from torchtfutil.compat.trace import (
     CONTEXT,
     Tensor,
@@ -32,13 +32,6 @@ def one_string(value: Any) -> Tensor:
     return x
 
 
-def exact(text: str) -> str:
-    """An attribute's text. Reading a node replaces the bytes that are no UTF-8."""
-    if "\N{REPLACEMENT CHARACTER}" in text:
-        raise ValueError(f"its attribute {text!r:.40} is no UTF-8, which is not supported")
-    return text
-
-
 def _is_by_character(unit: str) -> bool:
     if unit not in ("BYTE", "UTF8_CHAR"):
         raise ValueError(f"The unit must be 'BYTE' or 'UTF8_CHAR', not {unit!r}.")
@@ -56,7 +49,7 @@ def join(inputs: Any, separator: Any = "", name: str | None = None) -> Tensor:
 def join_node(*inputs: Tensor, separator: str = "") -> Tensor:
     if not inputs:
         raise ValueError("it has nothing to join")
-    return join(inputs, exact(separator))
+    return join(inputs, separator)
 
 
 def reduce_join(
@@ -77,14 +70,7 @@ def reduce_join(
     return types.identity(x if is_kept else arrangement.squeeze(x, axes), name)
 
 
-@graph_op("ReduceJoin")
-def reduce_join_node(
-    x: Tensor, axes: Tensor, *, keep_dims: bool = False, separator: str = ""
-) -> Tensor:
-    return reduce_join(x, axes, keep_dims, exact(separator))
-
-
-@also_graph_op("AsString")
+@graph_op("AsString")
 def as_string(
     input: Any,
     precision: int = -1,
@@ -126,12 +112,7 @@ def to_number(
     return emit("StringToNumber", *args, shape=x.static_shape, dtype=dtype, name=name)
 
 
-@graph_op("StringToNumber")
-def to_number_node(x: Tensor, *, out_type: int = FLOAT) -> Tensor:
-    return to_number(x, out_type)
-
-
-@also_graph_op("Substr")
+@graph_op("Substr")
 def substr(input: Any, pos: Any, len: Any, name: str | None = None, unit: str = "BYTE") -> Tensor:
     parts = as_strings(input), conversion.as_indices(pos), conversion.as_indices(len)
     shape = functools.reduce(shapes.broadcast, (x.static_shape for x in parts))
@@ -139,14 +120,14 @@ def substr(input: Any, pos: Any, len: Any, name: str | None = None, unit: str = 
     return emit_like("Substr", *args, shape=shape, name=name)
 
 
-@also_graph_op("StringLength")
+@graph_op("StringLength")
 def length(input: Any, name: str | None = None, unit: str = "BYTE") -> Tensor:
     x = as_strings(input)
     args = (string_kernels.length, CONTEXT, x, _is_by_character(unit))
     return emit("StringLength", *args, shape=x.static_shape, dtype=dtypes.int32, name=name)
 
 
-@also_graph_op("StringStrip")
+@graph_op("StringStrip")
 def strip(input: Any, name: str | None = None) -> Tensor:
     return emit_like("StringStrip", string_kernels.strip, as_strings(input), name=name)
 
@@ -158,17 +139,17 @@ def _in_case(kind: str, x: Any, encoding: str, name: str | None) -> Tensor:
     return emit_like(f"String{kind}", *args, name=name)
 
 
-@also_graph_op("StringLower")
+@graph_op("StringLower")
 def lower(input: Any, encoding: str = "", name: str | None = None) -> Tensor:
     return _in_case("Lower", input, encoding, name)
 
 
-@also_graph_op("StringUpper")
+@graph_op("StringUpper")
 def upper(input: Any, encoding: str = "", name: str | None = None) -> Tensor:
     return _in_case("Upper", input, encoding, name)
 
 
-@also_graph_op("RegexReplace")
+@graph_op("RegexReplace")
 def regex_replace(
     input: Any, pattern: Any, rewrite: Any, replace_global: bool = True, name: str | None = None
 ) -> Tensor:
@@ -176,21 +157,17 @@ def regex_replace(
     return emit_like("StaticRegexReplace", string_kernels.regex_replace, *args, name=name)
 
 
-@graph_op("StaticRegexReplace")
-def static_replace(x: Tensor, *, pattern: str, rewrite: str, replace_global: bool = True) -> Tensor:
-    return regex_replace(x, exact(pattern), exact(rewrite), replace_global)
-
-
-@also_graph_op("RegexFullMatch")
+@graph_op("RegexFullMatch")
 def regex_full_match(input: Any, pattern: Any, name: str | None = None) -> Tensor:
     x = as_strings(input)
     args = (string_kernels.regex_full_match, CONTEXT, x, one_string(pattern))
     return emit("StaticRegexFullMatch", *args, shape=x.static_shape, dtype=dtypes.bool_, name=name)
 
 
-@graph_op("StaticRegexFullMatch")
-def static_match(x: Tensor, *, pattern: str) -> Tensor:
-    return regex_full_match(x, exact(pattern))
+same("ReduceJoin", reduce_join, keep_dims=False, separator="")
+same("StringToNumber", to_number, out_type=FLOAT)
+same("StaticRegexReplace", regex_replace, pattern=REQUIRED, rewrite=REQUIRED, replace_global=True)
+same("StaticRegexFullMatch", regex_full_match, pattern=REQUIRED)
 
 
 def sparse_kinds(rank: int, dtype: dtypes.DType) -> list[tuple[shapes.Shape, dtypes.DType]]:

@@ -114,7 +114,7 @@ def random_uniform(shape: Any, minval: Any = 0, maxval: Any = None, *, draw: _Dr
         return emit("uniform", _integers, *args, shape=static(sizes), dtype=dtype, name=draw.name)
 
 
-@graph_op("RandomUniformInt")
+@graph_op("RandomUniformInt", ignores="Tout")
 def random_integers_node(shape: Tensor, low: Tensor, high: Tensor) -> Tensor:
     return random_uniform(shape, low, high, low.dtype)
 

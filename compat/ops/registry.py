@@ -18,6 +18,8 @@ class Converter:
 
     function: Callable[..., Any]
     defaults: dict[str, Any]
+    #: Attributes that follow from the inputs, or matter only in cases that are refused.
+    ignored: list[str]
 
 
 #: Full dotted name to function, class or value. This is all that stored source can reach.
@@ -56,34 +58,29 @@ def member(name: str) -> Any:
     return MEMBERS[f"tensorflow.{name}"]
 
 
-def graph_op(names: str) -> Callable[[Any], Any]:
-    """For a function whose keyword-only parameters are the op's attributes, with its defaults."""
+def same(names: str, function: str | Callable[..., Any], ignores: str = "", **attrs: Any) -> None:
+    """For a graph's op that is a function as it stands, or `tf.FUNCTION`. `attrs` give defaults."""
+    function = member(function) if isinstance(function, str) else function
+    _register(CONVERTERS, names.split(), Converter(function, attrs, ignores.split()))
+
+
+def graph_op(names: str, ignores: str = "") -> Callable[[Any], Any]:
+    """Like `same`, where the function's keyword-only parameters are the attributes.
+
+    A function of `tf` has a `name`. Its attributes are the other parameters that have defaults.
+    """
 
     def register(function: Any) -> Any:
-        parameters = inspect.signature(function).parameters.values()
-        defaults = {p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY}
-        _register(CONVERTERS, names.split(), Converter(function, defaults))
+        given = dict(inspect.signature(function).parameters)
+        if given.pop("name", None):
+            attrs = {k: p.default for k, p in given.items() if p.default is not p.empty}
+            same(names, partial(function, name=None), ignores, **attrs)
+        else:
+            attrs = {k: p.default for k, p in given.items() if p.kind == p.KEYWORD_ONLY}
+            same(names, function, ignores, **attrs)
         return function
 
     return register
-
-
-def also_graph_op(names: str) -> Callable[[Member], Member]:
-    """For a function of `tf` whose parameters with defaults, but for `name`, are the attributes."""
-
-    def register(function: Any) -> Any:
-        parameters = inspect.signature(function).parameters.values()
-        defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-        del defaults["name"]
-        _register(CONVERTERS, names.split(), Converter(partial(function, name=None), defaults))
-        return function
-
-    return register
-
-
-def same(names: str, function: str, **defaults: Any) -> None:
-    """For a graph's op that is `tf.FUNCTION` as it stands."""
-    _register(CONVERTERS, names.split(), Converter(member(function), defaults))
 
 
 def ending_in(shared: Callable[..., Any]) -> Callable[[Any], Any]:

@@ -8,9 +8,7 @@ from torchtfutil.compat.graphs import decoding_ops, picture_ops, string_ops
 from torchtfutil.compat.graphs.string_ops import as_strings
 from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ops.registry import either
-from torchtfutil.compat.scripts.data.sparse_tensors import (
-    SparseTensor,
-)
+from torchtfutil.compat.scripts.data.sparse_tensors import SparseTensor
 from torchtfutil.compat.scripts.graph.entry_points import entry_point
 from torchtfutil.compat.scripts.program_names import offer, program
 

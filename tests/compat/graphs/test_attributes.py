@@ -25,12 +25,14 @@ def test_every_attribute_that_tensorflow_defines_is_accounted_for():
 def test_unread_attributes_are_listed_at_once(tmp_path):
     nodes = (
         node("a", "Relu", "x", leak="f: 0.5", _note="i: 1"),
+        node("c", "StringJoin", "x", separator=r"""s: "\377" """),
         node("b", "GatherNd", "a", "x", bad_indices_policy='s: "ERROR"'),
-        node("y", "GatherNd", "b", "b", bad_indices_policy='s: "IGNORE"'),
+        node("y", "GatherNd", "b", "c", bad_indices_policy='s: "IGNORE"'),
     )
-    listed = r"leak=0.5 \(a\); GatherNd with the attribute bad_indices_policy='IGNORE' \(y\)"
-    with pytest.raises(tfutil.Error, match=listed):
+    listed = r"leak=0.5 \(a\).*GatherNd with the attribute bad_indices_policy='IGNORE' \(y\)"
+    with pytest.raises(tfutil.Error, match=listed) as caught:
         tfutil.load_graph(text_graph(tmp_path, X, *nodes))
+    assert "StringJoin with the attribute separator" in str(caught.value)  # which is no UTF-8
 
 
 def test_types_of_results(tmp_path):
