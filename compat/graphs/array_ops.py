@@ -1,14 +1,13 @@
 """The ops of arithmetic, arrangement and state."""
 
 import re
-from collections.abc import Callable
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from torchtfutil.compat.graphs import guesses
 from torchtfutil.compat.graphs.nodes import FLOAT, INT32, INT64
 from torchtfutil.compat.ir import shapes
 from torchtfutil.compat.ir.dtypes import as_dtype, float16
@@ -25,15 +24,12 @@ from torchtfutil.compat.ops.registry import REQUIRED, graph_op, member, same
 from torchtfutil.compat.trace import Tensor, Variable, conversion, convert, tracer
 from torchtfutil.compat.trace.conversion import as_int, as_ints
 
-#: Called when a trace assumes something that depends on the unknown sizes of the inputs.
-on_guess: ContextVar[Callable[[], None]] = ContextVar("on_guess")
-
 # The function has the op's name in lower case, with an underscore between words.
 for _op in (
     *("Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atan2", "Atanh", "Ceil", "Conj", "Cos"),
     *("Cosh", "Cross", "Digamma", "Erf", "Erfc", "Exp", "Expm1", "Floor"),
     *("Greater", "Less", "Lgamma", "Log", "Log1p", "Maximum", "Minimum", "Pow", "Rank", "Rint"),
-    *("Reciprocal", "Reshape", "Round", "Rsqrt", "Sigmoid", "Sign", "Sin", "Sinh", "Slice", "Tan"),
+    *("Reciprocal", "Round", "Rsqrt", "Sigmoid", "Sign", "Sin", "Sinh", "Slice", "Tan"),
     *("Sqrt", "Square", "Tanh", "Tile", "Transpose", "Range", "Roll", "Cholesky"),
     *("FFT", "FFT2D", "IFFT", "IFFT2D", "FloorDiv", "LinSpace"),
     *("SquaredDifference", "DivNoNan", "ClipByValue", "LessEqual", "GreaterEqual"),
@@ -205,24 +201,32 @@ def split_by_sizes(x: Tensor, sizes: Tensor, axis: Tensor) -> list[Tensor]:
     return arrangement.split(x, sizes, axis)
 
 
+@graph_op("Reshape")
+def reshape(x: Tensor, sizes: Tensor) -> Tensor:
+    if sizes.static_shape == (None,) and (rank := guesses.assumed_rank()) is not None:
+        sizes = guesses.with_length(sizes, rank)
+    return arrangement.reshape(x, sizes)
+
+
 @graph_op("Squeeze")
 def squeeze(x: Tensor, *, squeeze_dims: Any = ()) -> Tensor:
     if squeeze_dims:
         return arrangement.squeeze(x, squeeze_dims)
+    if (rank := guesses.found_rank()) is not None:
+        return guesses.with_rank(arrangement.squeeze(x), (None,) * rank)
     if free := [axis for axis, size in enumerate(x.dims) if size is None]:
-        on_guess.get()()
-        x = types.identity_after([tracer.current().call(_require_no_ones, x, free)], x)
+        guesses.note_sizes()
+        trace = tracer.current()
+        x = types.identity_after([trace.call(_require_no_ones, x, free, trace.name_scope)], x)
     ones = [axis for axis, size in enumerate(x.dims) if size == 1]
     return arrangement.squeeze(x, ones) if ones else types.identity(x)
 
 
 @kernel(effect=Effect.CHECK)
-def _require_no_ones(x: torch.Tensor, axes: list[int]) -> None:
+def _require_no_ones(x: torch.Tensor, axes: list[int], node: str) -> None:
     """A trace for the inputs' sizes still lacks those that come from data, as a decoder's do."""
-    if any(x.shape[axis] == 1 for axis in axes):
-        raise ValueError(
-            f"a Squeeze without axes is not supported where the data gives {list(x.shape)}"
-        )
+    if ones := sum(x.shape[axis] == 1 for axis in axes):
+        raise guesses.OtherRank(node, x.squeeze().ndim, x.squeeze().ndim + ones)
 
 
 @graph_op("PadV2")

@@ -4,7 +4,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchtfutil.compat.graphs import array_ops, filtered_resize, image_ops, index_ops  # noqa: F401
+# The forward ops must be registered first.
+from torchtfutil.compat.graphs import filtered_resize, guesses, image_ops, index_ops  # noqa: F401
 from torchtfutil.compat.graphs.nodes import INT32
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ops import arithmetic, gradients, reductions, segments, types
@@ -193,7 +194,7 @@ def broadcast_axes(left: Tensor, right: Tensor) -> list[Tensor]:
     """For each of two shapes, the axes along which it is repeated."""
     a, b = static(as_sizes(left)), static(as_sizes(right))
     if None in (*a, *b):  # axes must be known, so a free size is taken to be more than 1
-        array_ops.on_guess.get(lambda: None)()
+        guesses.note_sizes()
     rank = 0 if a == b else max(len(a), len(b))
     padded = [((1,) * rank + each)[len(each) :] for each in (a, b)]
     return [convert([i for i, n in enumerate(each) if n == 1], left.dtype) for each in padded]

@@ -14,7 +14,7 @@ from torchtfutil.base import modes
 from torchtfutil.base.arrays import as_tensor, as_type
 from torchtfutil.base.errors import Error
 from torchtfutil.base.pickled_names import pickled_by_name
-from torchtfutil.compat.graphs import array_ops, node_tensors, nodes, picture_ops
+from torchtfutil.compat.graphs import guesses, node_tensors, nodes
 from torchtfutil.compat.graphs.conditions import find_conditions
 from torchtfutil.compat.graphs.extract import Extract, is_training_flag
 from torchtfutil.compat.graphs.frames import Frame
@@ -28,8 +28,8 @@ from torchtfutil.compat.trace import Tensor, Variable, convert, tracer
 
 #: Among a call's arguments: also run the graph's updates. No node can have this name.
 UPDATES = "<updates>"
-#: Likewise: the rank to assume for a decoded image, in place of the template's.
-PICTURE_RANK = "<picture rank>"
+#: Likewise: pairs of a node and the rank that a run has found for it.
+RANKS = "<ranks>"
 _MOST_GUESSES = 40
 
 
@@ -79,11 +79,7 @@ class GraphFunction:
         }
         has_modes = bool(self.flags or extract.updates)
         self.words = frozenset([*self.keywords, *["is_training"] * has_modes])
-        #: Whether a trace for free sizes has had to guess, so that each call needs its own.
-        self.depends_on_sizes = False
-        has_gifs = any(node.op in ("DecodeImage", "DecodeGif") for node in graph.values())
-        #: What `picture_ops.assumed_rank` can be, and is for the template.
-        self.picture_ranks, self.picture_rank = (3, 4) if has_gifs else (3,), 3
+        self.assumed = guesses.Guesses()
         self._trainables = set(extract.trainables)
         self._constants: dict[str, Tensor] = {}
 
@@ -112,8 +108,8 @@ class GraphFunction:
         values |= {node.name: [self._variable(node)] for node in extract.variables}
         values |= self._keyword_values(kwargs)
         updates = extract.updates if kwargs.get(UPDATES) else []
-        with modes.holding(picture_ops.assumed_rank, kwargs.get(PICTURE_RANK, self.picture_rank)):
-            outputs = self._traced(values, [ref for _, ref in extract.outputs], updates)
+        self.assumed.found = dict(kwargs.get(RANKS, ()))
+        outputs = self._traced(values, [ref for _, ref in extract.outputs], updates)
         for (name, _), y in zip(extract.outputs, outputs, strict=True):
             if not isinstance(y, Tensor):
                 raise Error(f"{name} is a tensor array. Name the node that stacks it in outputs.")
@@ -129,7 +125,7 @@ class GraphFunction:
         return any(map(_is_true, [kwargs.get("is_training"), *keywords, *fed]))
 
     def _traced(self, values: dict[str, list[Tensor]], *wanted: Any) -> list[Tensor]:
-        with modes.holding(array_ops.on_guess, lambda: setattr(self, "depends_on_sizes", True)):
+        with modes.holding(guesses.current, self.assumed):
             frame = Frame(self.graph, self.conditions, self.loops, self._constant, ChainMap(values))
             return frame.results(*wanted)
 

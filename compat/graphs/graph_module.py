@@ -1,6 +1,5 @@
 """The `nn.Module` that a graph becomes."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,8 +12,8 @@ from torchtfutil.base.arrays import fits
 from torchtfutil.base.errors import Error
 from torchtfutil.base.pickled_names import pickled_by_name
 from torchtfutil.compat.graphs.frames import NodeFailure
-from torchtfutil.compat.graphs.graph_function import PICTURE_RANK, UPDATES, GraphFunction, guarded
-from torchtfutil.compat.graphs.picture_ops import OtherRank
+from torchtfutil.compat.graphs.graph_function import RANKS, UPDATES, GraphFunction, guarded
+from torchtfutil.compat.graphs.guesses import LIKELY_RANKS, OtherRank
 from torchtfutil.compat.ir.blocks import StepFailure
 from torchtfutil.compat.ir.shapes import SIZE_CHECK, Dims
 from torchtfutil.compat.runtime.arguments import Slot
@@ -23,6 +22,7 @@ from torchtfutil.compat.runtime.traced_module import TracedModule, observer
 from torchtfutil.network.body import Outputs, Signature
 
 _SHAPES = "<shapes>"  # among a call's arguments; no node can have this name
+_MOST_RANKS = 8  # that one call finds out, each with another trace
 
 
 @pickled_by_name
@@ -36,18 +36,23 @@ class GraphModule(TracedModule[GraphFunction]):
         kwargs = self.fitted(inputs, dynamic_kwargs, exactly=True)
         if _may_update() and self.function.updates_in({**self.static_kwargs, **kwargs}, inputs):
             kwargs = {**kwargs, UPDATES: True}
+        return self._with_found_ranks(inputs, kwargs)
+
+    def _with_found_ranks(self, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -> Outputs:
+        """A call that assigns nothing can be made again, if it has assumed a wrong rank."""
         try:
             return super().forward(*inputs, **kwargs)
         except Error as error:
-            if not isinstance(error.__cause__, OtherRank) or self.assigned_names:
+            other, known = error.__cause__, dict(kwargs.get(RANKS, ()))
+            can_repeat = not self.assigned_names and len(known) < _MOST_RANKS
+            if not (can_repeat and isinstance(other, OtherRank) and other.node not in known):
                 raise
-            # The call has changed nothing, so it can be made again for the other kind of image.
-            other = {PICTURE_RANK: 4 if self.function.picture_rank == 3 else 3}
+            kwargs = {**kwargs, RANKS: (*known.items(), (other.node, other.rank))}
             try:
-                self.plan({**kwargs, **other})
+                self.plan(kwargs)
             except Error:
                 raise error from None
-            return super().forward(*inputs, **kwargs, **other)
+        return self._with_found_ranks(inputs, kwargs)
 
     def fitted(
         self, inputs: Sequence[Any], kwargs: Mapping[str, Any], exactly: bool = False
@@ -65,7 +70,7 @@ class GraphModule(TracedModule[GraphFunction]):
                 shapes[index] = (None,) * len(shape)
         for index in _unbatched(shapes, given):
             shapes[index] = ((given[index] or ())[0], *shapes[index][1:])
-        if exactly and self.function.depends_on_sizes:
+        if exactly and self.function.assumed.has_sizes:
             pairs = zip(shapes, given, strict=True)
             shapes = [b if b is not None and fits(a, b) else a for a, b in pairs]
         return kwargs if shapes == usual else {**kwargs, _SHAPES: tuple(shapes)}
@@ -73,12 +78,15 @@ class GraphModule(TracedModule[GraphFunction]):
     def build(self, device: torch.device | None) -> Program:
         failures, function = [], self.function
         with guarded(self.network_name):
-            tries = itertools.product(function.picture_ranks, function.guesses())
-            for function.picture_rank, self._slots in tries:
-                try:
-                    return self._labelled(super().build(device))
-                except NodeFailure as failure:
-                    failures.append((sum(len(x.shape or ()) == 4 for x in self._slots), failure))
+            for function.assumed.rank in LIKELY_RANKS:
+                for self._slots in function.guesses():
+                    try:
+                        return self._labelled(super().build(device))
+                    except NodeFailure as failure:
+                        images = sum(len(x.shape or ()) == 4 for x in self._slots)
+                        failures.append((images, failure))
+                if not function.assumed.has_ranks:
+                    break
         likeliest = max(failures, key=lambda pair: pair[0])[1]
         raise self._explained(likeliest) from likeliest.accident
 

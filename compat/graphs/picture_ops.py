@@ -1,11 +1,11 @@
 """The decoders and encoders of `tf.image`, for graph files and programs."""
 
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import torch
 
+from torchtfutil.compat.graphs import guesses
 from torchtfutil.compat.graphs.nodes import UINT8
 from torchtfutil.compat.graphs.string_ops import one_string, substr
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
@@ -17,9 +17,6 @@ from torchtfutil.compat.trace import CONTEXT, Tensor, convert, emit, emit_like
 
 _BYTE, _WORD = dtypes.as_dtype("uint8"), dtypes.as_dtype("uint16")
 _STILL = "JPEG PNG GIF"  # TensorFlow's decoders of the first two take all three
-#: A network's ops need the rank of what `tf.image.decode_image` gives, which is 4 for a GIF and
-#: 3 otherwise. So a trace takes one for granted. A program's ops can wait, and leave this unset.
-assumed_rank: ContextVar[int | None] = ContextVar("assumed rank", default=None)
 
 
 def _decoded(op: str, contents: Any, allowed: str, channels: Any, *rest: Any, **given: Any) -> Any:
@@ -116,22 +113,11 @@ def decode_image_node(
 
 
 def with_assumed_rank(image: Tensor, channels: int | None = None) -> Tensor:
-    if image.static_shape is not None or (rank := assumed_rank.get()) is None:
+    if image.static_shape is not None or (rank := guesses.assumed_rank()) is None:
         return image
-    return emit_like("Identity", _of_rank, image, rank, shape=(*[None] * (rank - 1), channels))
-
-
-class OtherRank(ValueError):
-    pass
-
-
-@kernel()
-def _of_rank(x: torch.Tensor, rank: int) -> torch.Tensor:
-    if x.ndim != rank:
-        raise OtherRank(
-            f"the image has {x.ndim} axes, where the graph takes {rank} (only a GIF has 4)"
-        )
-    return x
+    if rank not in (3, 4):
+        raise ValueError("a decoded image has 3 axes, or 4 if it is a GIF")
+    return guesses.with_rank(image, (*[None] * (rank - 1), channels))
 
 
 @kernel()

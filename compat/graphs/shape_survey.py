@@ -7,9 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from torchtfutil.base import modes
 from torchtfutil.base.errors import Error
-from torchtfutil.compat.graphs import array_ops, node_tensors, nodes
+from torchtfutil.compat.graphs import node_tensors, nodes
 from torchtfutil.compat.graphs.conditions import find_conditions
 from torchtfutil.compat.graphs.extract import is_training_flag
 from torchtfutil.compat.graphs.frames import Frame
@@ -65,11 +64,7 @@ def survey(whole: Graph, ends: Sequence[Ref], shapes: Mapping[str, Shape]) -> di
             attrs = {**node.attrs, "shape": nodes.shape_attr(given[node.name])}
             graph.add(replace(node, attrs=attrs))
         seen: dict[str, Sighting] = {}
-        with (
-            suppress(Error),
-            tracer.tracing(tracer.Trace(GraphStore("graph"))),
-            modes.holding(array_ops.on_guess, lambda: None),
-        ):
+        with suppress(Error), tracer.tracing(tracer.Trace(GraphStore("graph"))):
             loops = find_loops(graph)
             frame = _Survey(graph, find_conditions(loops), loops, _constant, ChainMap(), seen=seen)
             frame.results(ends)

@@ -150,10 +150,16 @@ def test_the_options_of_decode_image(tmp_path):
     parity(tmp_path, lambda tf, x: tf.io.decode_image(x, 4), PNG, *bitmaps)
 
 
-def test_a_squeeze_is_not_guessed_for_a_decoded_image(tmp_path):
-    net = parity(tmp_path, lambda tf, x: tf.squeeze(tf.io.decode_png(x)[None]), PNG)
-    with pytest.raises(tfutil.Error, match="Squeeze without axes"):
-        net.run(encoded(PIXELS[..., :1], "PNG"))
+def test_ranks_that_come_from_the_data(tmp_path):
+    grey, row = encoded(PIXELS[..., :1], "PNG"), encoded(PIXELS[:1, :, :1], "PNG")
+    parity(tmp_path, lambda tf, x: tf.squeeze(tf.io.decode_png(x)[None]), PNG, grey, row, PNG)
+
+    def reshaped(tf, x):
+        y = tf.reshape(np.arange(12.0), tf.io.decode_raw(x, tf.int32))
+        return [y[..., ::-1], tf.reduce_sum(tf.transpose(tf.squeeze(y)), 0)]
+
+    shapes = [12], [3, 4], [2, 3, -1], [1, 2, 1, 1, 2, 1, 3]
+    parity(tmp_path, reshaped, *(np.int32(each).tobytes() for each in shapes))
 
 
 def test_encoders(tmp_path):
