@@ -2,12 +2,13 @@
 
     python scripts/benchmark_graph_sizes.py [CASE ...] [--sizes 2000 20000] [--named]
 
-Each case and size runs in a fresh process. Times are the processor's, and the best of `--repeats`.
+Each case and size runs in a fresh process. Times are the processor's, and the mean of `--repeats`.
 Memory is the growth of the process's peak. It fails if either grows 1.2 times as fast as the size.
 """
 
 import argparse
 import contextlib
+import gc
 import io
 import itertools
 import multiprocessing
@@ -251,6 +252,8 @@ def peak_mib():
 
 def measure(path, tiny, named):
     list(stages(tiny, named))  # imports, and whatever else is done once
+    gc.freeze()  # or one search of torch's own objects for garbage would outweigh a small graph
+    gc.collect()
     found, start, peak = {}, time.process_time(), peak_mib()
     for stage in stages(path, named):
         found[f"{stage}, s"], start = time.process_time() - start, time.process_time()
@@ -269,11 +272,11 @@ def report(case, sizes, results):
     failures, growths = 0, [b / a for a, b in itertools.pairwise(sizes)]
     print(f"{case:20}" + "".join(f"{size:10,}" for size in sizes) + "    ratios")
     for title in results[0][0]:
-        best = [min(each[title] for each in repeats) for repeats in results]
+        means = [np.mean([each[title] for each in runs]) for runs in results]
         least = 1 if "MiB" in title else 1e-9  # the peak of memory is not known more finely
-        ratios = [b / max(a, least) for a, b in itertools.pairwise(best)]
+        ratios = [b / max(a, least) for a, b in itertools.pairwise(means)]
         fails = any(x > ALLOWANCE * growth for x, growth in zip(ratios, growths, strict=True))
-        figures = "".join(f"{x:10.3f}" for x in best) + "".join(f"{x:10.1f}" for x in ratios)
+        figures = "".join(f"{x:10.3f}" for x in means) + "".join(f"{x:10.1f}" for x in ratios)
         print(f"  {title:18}{figures}{'  TOO HIGH' * fails}", flush=True)
         failures += fails
     return failures
@@ -283,7 +286,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--sizes", type=int, nargs="+", default=[2000, 20_000])
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--named", action="store_true", help="name the input and the output")
     args, failures = parser.parse_args(), 0
     tfutil.limits.source_seconds = 600  # so that a slow machine gives figures too
@@ -291,10 +294,10 @@ def main():
     for case in args.cases or CASES:
         with tempfile.TemporaryDirectory() as folder:
             tiny, *paths = (in_fresh_process(write, case, n, folder) for n in (50, *args.sizes))
-            results = [
-                [in_fresh_process(measure, path, tiny, args.named) for _ in range(args.repeats)]
-                for path in paths
-            ]
+            # A short run sees one moment of a busy machine, so it is repeated round the long one.
+            results, shorter = [[] for _ in paths], list(range(len(paths) - 1)) * 2
+            for index in [*shorter, len(paths) - 1, *shorter] * args.repeats:
+                results[index].append(in_fresh_process(measure, paths[index], tiny, args.named))
         failures += report(case, args.sizes, results)
     sys.exit(failures > 0)
 
