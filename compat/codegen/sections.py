@@ -144,12 +144,16 @@ def _names(node: ast.AST) -> list[str]:
     return [name for child in ast.iter_child_nodes(node) for name in _names(child)]
 
 
-def substituted(expression: ast.expr, find: Callable[[str], ast.expr | None]) -> ast.expr:
-    class Substitution(ast.NodeTransformer):
-        def visit_Name(self, node: ast.Name) -> ast.expr:
-            return find(node.id) or node
+@dataclass
+class _Substitution(ast.NodeTransformer):
+    find: Callable[[str], ast.expr | None]
 
-    return Substitution().visit(copy.deepcopy(expression))
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return self.find(node.id) or node
+
+
+def substituted(expression: ast.expr, find: Callable[[str], ast.expr | None]) -> ast.expr:
+    return _Substitution(find).visit(copy.deepcopy(expression))
 
 
 def _scope(node: fx.Node, layers: set[str]) -> str:

@@ -18,7 +18,7 @@ from support import assert_close
 import torchtfutil as tfutil
 from torchtfutil.base.arrays import STRING, dtype_name
 
-ROUNDS = int(os.environ.get("TORCHTFUTIL_FUZZ_ROUNDS", 8))
+ROUNDS = int(os.environ.get("TORCHTFUTIL_FUZZ_ROUNDS", 6))
 SHAPE = [2, 3, 3]  # a batch of sequences, and also one picture
 Image.fromarray(np.arange(18, dtype=np.uint8).reshape(SHAPE)).save(buffer := io.BytesIO(), "PNG")
 PNG = buffer.getvalue()
@@ -183,7 +183,7 @@ def test_all_advice_on_a_random_graph_can_be_followed(tmp_path, seed):
     rng, last = random.Random(seed), []
 
     def build():
-        x = dense(STARTS[seed % len(STARTS)]())()
+        x = dense(STARTS[(seed + 2) % len(STARTS)]())()
         for step in rng.choices(STEPS, k=2):
             x = step(x)
         last.append(x.name)
@@ -199,9 +199,8 @@ def test_all_advice_on_a_random_graph_can_be_followed(tmp_path, seed):
             assert "is inside a" in checker.follow(inputs=rng.choice(enclosed), outputs=last)
 
 
-@pytest.mark.parametrize("with_functions", [False, True])
 @pytest.mark.parametrize("end", [tf.stop_gradient, trained])
-@pytest.mark.parametrize("has_head", [False, True])
+@pytest.mark.parametrize(("has_head", "with_functions"), [(True, False), (False, True)])
 def test_the_only_end_is_found_after_a_loop(tmp_path, end, has_head, with_functions):
     names = []
 

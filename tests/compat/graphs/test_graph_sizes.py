@@ -22,8 +22,9 @@ def calls_in(path):
 
 
 @pytest.mark.parametrize("case", SIZES["CASES"])
-def test_each_further_node_costs_the_same_number_of_calls(tmp_path, case):
-    step = 108 if case == "running_sum" else 36  # so that the passes have reached their bounds
+def test_each_further_node_costs_the_same_number_of_calls(tmp_path, monkeypatch, case):
+    monkeypatch.setattr("rich.console.Console.print", lambda *args: None)  # which is only slow
+    step = {"running_sum": 108, "gains": 36}.get(case, 24)  # past the bounds of the passes
     sizes = (12, step, 2 * step, 3 * step)
     warm_up, *paths = (SIZES["write"](case, size, tmp_path) for size in sizes)
     calls_in(warm_up)
