@@ -1,10 +1,12 @@
-"""Which tensors can be a network's inputs and outputs: none in a loop or a branch, and no array."""
+"""Which tensors suit as a network's inputs and outputs: none in a loop or a branch, no array."""
 
 import re
 
 from torchtfutil.compat.graphs import conditions, node_tensors, nodes
 from torchtfutil.compat.graphs.nodes import ENTERS, EXITS, MERGES, SWITCHES, Graph, Ref
 
+#: Such a tensor is never suggested. A user can name it, and then gets its value in that branch.
+IN_A_BRANCH = "is inside a branch of a condition"
 _ON_ARRAYS = re.compile(r"TensorArray|(Empty)?TensorList")
 _GIVING_TENSORS = re.compile(r"Read|Gather|Concat|Size|Length|GetItem|Stack")
 _HANDING_ON = ("Identity", "StopGradient", *SWITCHES, *MERGES, *ENTERS, *EXITS)
@@ -38,10 +40,10 @@ class Enclosures:
             return ""
         if self._depths.get(ref.node, 0) > 0:
             return "is inside a loop, where it has a value at each turn"
+        if self._is_array(ref):
+            return "is a tensor array"
         guards = conditions.guards_of(self.graph, ref, self._guards)
-        if any(predicate in self._merged for predicate, _ in guards):
-            return "is inside a branch of a condition, and has no value if the other is taken"
-        return "is a tensor array" * self._is_array(ref)
+        return IN_A_BRANCH * any(predicate in self._merged for predicate, _ in guards)
 
     def can_fetch(self, ref: Ref) -> bool:
         has_value = ref.output >= 0 and self.graph[ref.node].op not in nodes.WITHOUT_RESULTS

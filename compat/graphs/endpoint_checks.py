@@ -4,17 +4,23 @@ from collections.abc import Iterable, Iterator
 
 from torchtfutil.base.errors import Error
 from torchtfutil.compat.graphs import op_support
+from torchtfutil.compat.graphs.conditions import find_conditions
+from torchtfutil.compat.graphs.enclosures import IN_A_BRANCH
 from torchtfutil.compat.graphs.endpoints import Endpoints
 from torchtfutil.compat.graphs.forward_pass import is_origin
-from torchtfutil.compat.graphs.nodes import Ref
+from torchtfutil.compat.graphs.loop_frames import find_loops
+from torchtfutil.compat.graphs.nodes import Damaged, Graph, Node, Ref
 
 _Choice = tuple[list[Ref], list[Ref]]  # inputs and outputs
 
 
 def require_open(ends: Endpoints, inputs: list[Ref], outputs: list[Ref]) -> None:
-    """None may be inside a loop or a branch."""
+    """None may be inside a loop, or part a branch from its condition."""
     obstacle = ends.enclosures.obstacle
-    if not (enclosed := [ref for ref in (*inputs, *outputs) if obstacle(ref)]):
+    enclosed = [ref for ref in (*inputs, *outputs) if obstacle(ref) not in ("", IN_A_BRANCH)]
+    if not enclosed and any(map(obstacle, inputs)) and _loses_a_branch(ends, inputs, outputs):
+        enclosed = list(filter(obstacle, inputs))
+    if not enclosed:
         return
 
     def moved(refs: list[Ref], is_forwards: bool) -> list[Ref]:
@@ -32,6 +38,17 @@ def require_open(ends: Endpoints, inputs: list[Ref], outputs: list[Ref]) -> None
         f"{ref.node}:{ref.output} of {ends.file.path} {obstacle(ref)}, so it cannot be an "
         f"{'input' if ref in inputs else 'output'}.{_offer(ends, 'The nearest that can', choices)}"
     )
+
+
+def _loses_a_branch(ends: Endpoints, inputs: list[Ref], outputs: list[Ref]) -> bool:
+    """Whether a Merge is left with a side that no longer follows from a Switch."""
+    cut = {ref.node: Node(ref.node, "Placeholder") for ref in inputs}
+    kept = {node.name: node for node in ends.span(inputs, outputs).nodes}
+    try:
+        find_conditions(find_loops(Graph((cut | kept).values())))
+    except Damaged:
+        return True
+    return False
 
 
 def require_runnable(ends: Endpoints, inputs: list[Ref], outputs: list[Ref]) -> None:

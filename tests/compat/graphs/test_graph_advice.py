@@ -194,7 +194,7 @@ def test_all_advice_on_a_random_graph_can_be_followed(tmp_path, seed):
         checker.follow(inputs=[], outputs=last)
         operations = checker.session.graph.get_operations()
         enclosed = [op for op in operations if op.type in ("Tanh", "Sigmoid", "DecodePng")]
-        if enclosed := [op.name for op in enclosed if re.search("while|cond", op.name)]:
+        if enclosed := [op.name for op in enclosed if "while" in op.name]:
             assert "is inside a" in checker.follow(outputs=rng.choice(enclosed))
             assert "is inside a" in checker.follow(inputs=rng.choice(enclosed), outputs=last)
 
@@ -245,6 +245,17 @@ def test_both_ways_round_an_unsupported_op_are_named(tmp_path):
         "inputs=['b:0'], outputs=['y:0']",
         "inputs=['x:0'], outputs=['a:0']",
     ]
+
+
+def test_a_tensor_in_a_branch_can_be_named_unless_that_undoes_the_condition(tmp_path):
+    steps = node("switch", "Switch", "x", "flag"), node("a", "Neg", "switch")
+    steps += node("b", "Square", "switch:1"), node("c", "Add", "b", "switch:1")
+    steps += (node("y", "Merge", "a", "c"),)
+    path = text_graph(tmp_path, placeholder("x", 1), placeholder("flag", dtype="DT_BOOL"), *steps)
+    assert tfutil.load_graph(path, outputs="b").run([3.0], True) == 9
+    assert tfutil.load_graph(path, inputs=["x", "b", "flag"]).run([3.0], [5.0], True) == 8
+    with pytest.raises(tfutil.Error, match=r"a:0 of .* is inside a branch.*The nearest that can"):
+        tfutil.load_graph(path, inputs=["x", "a", "flag"])
 
 
 def test_what_follows_a_switch_without_a_merge_is_in_no_branch(tmp_path):
