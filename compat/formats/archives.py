@@ -7,21 +7,22 @@ import io
 import lzma
 import os
 import posixpath
+import re
 import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
-from typing import IO, Any, Self
+from typing import IO, Any
 
 from rich.filesize import decimal
 
 from torchtfutil.base.errors import Error, own_fault
 from torchtfutil.base.limits import limits
-from torchtfutil.compat.formats.file_kinds import TEXT_BYTES, Kind, identify, peek, remaining_bytes
+from torchtfutil.compat.formats.file_kinds import Kind, identify, peek, remaining_bytes
 from torchtfutil.compat.formats.pickles.extent import free_expansion
 
 COMPRESSIONS: dict[Kind, Callable[[Any], Any]] = {
@@ -31,16 +32,16 @@ COMPRESSIONS: dict[Kind, Callable[[Any], Any]] = {
 }
 ARCHIVES = {Kind.ZIP, Kind.TAR}
 UNNAMED = "The file"
-_DAMAGE = (
-    *(OSError, ValueError, OverflowError, zlib.error, lzma.LZMAError),
-    *(zipfile.BadZipFile, tarfile.TarError),
-)
+#: Opens one file of an archive.
+Opener = Callable[[], Any]
+_BAD_DATA = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
 _MAX_LAYERS = 3
 _MAX_FOLDER_DEPTH = 100  # making and removing folders recurses
 _MAX_RATIO = 20  # weights hardly compress at all
 _IN_MEMORY_BYTES = 2**26
 # zipfile expands a whole read of LZMA at once, to as much as 7,000 times its size.
 _READ_BYTES = 2**14
+_MACOS = re.compile(r"(^|/)(__MACOSX/|\._[^/]*$)")
 _UTF8_FLAG = 0x800
 _ZIP_END_BYTES = 22  # its last record, without the comment
 
@@ -117,14 +118,7 @@ def reading(file: Any) -> Iterator[str]:
         ) from error
     try:
         yield title
-    except (
-        OSError,
-        EOFError,
-        zlib.error,
-        lzma.LZMAError,
-        zipfile.BadZipFile,
-        tarfile.TarError,
-    ) as error:
+    except _BAD_DATA as error:
         raise Error(f"{title} cannot be read: {error}.") from error
     except (ValueError, TypeError) as error:
         raise own_fault(f"reading {title}", error) from error
@@ -139,45 +133,27 @@ def unpacked(file: IO[bytes], title: str) -> Iterator[IO[bytes]]:
     """A seekable file without compression, checked against its checksums. It may be `file`."""
     with ExitStack() as stack:
 
-        def spooled(source: IO[bytes], allowance: Allowance) -> IO[bytes]:
+        def spooled(source: IO[bytes], size: int | None) -> IO[bytes]:
             target = stack.enter_context(tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES))
-            allowance.copy(source, target)
+            Allowance(title, size).copy(source, target)
             target.seek(0)
             return target
 
         if not is_seekable(file):
-            file = spooled(file, Allowance(title))
-        if identify(peek(file)).kind in COMPRESSIONS:
-            allowance = Allowance(title, remaining_bytes(file))
-            file = spooled(decompressed(file, title)[0], allowance)
+            file = spooled(file, None)
+        size = None
+        for _ in range(_MAX_LAYERS):
+            if (kind := identify(peek(file)).kind) in COMPRESSIONS:
+                size = size or remaining_bytes(file)
+                with decompressing(file, kind, title) as inner:
+                    file = spooled(inner, size)
         yield file
 
 
-def decompressed(file: IO[bytes], title: str) -> tuple[IO[bytes], Kind]:
-    """A stream of what a seekable file holds under its compressions, and how that begins."""
-    size, kind = remaining_bytes(file), identify(peek(file, TEXT_BYTES)).kind
-    for _ in range(_MAX_LAYERS):
-        if kind in COMPRESSIONS:
-            file = io.BufferedReader(_Layer(file, kind, title, size), TEXT_BYTES)
-            kind = identify(file.peek()).kind
-    return file, kind
-
-
-class _Layer(io.RawIOBase):
-    """One compression, with its own allowance: a tar's headers are read but never written."""
-
-    def __init__(self, file: IO[bytes], kind: Kind, title: str, size: int) -> None:
-        self._file, self._kind, self._title = COMPRESSIONS[kind](file), kind, title
-        self._allowance = Allowance(title, size)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        with _explained(self._kind, self._title):
-            count = self._file.readinto(buffer)
-        self._allowance.spend(count)
-        return count
+@contextmanager
+def decompressing(file: Path | IO[bytes], kind: Kind, title: str) -> Iterator[IO[bytes]]:
+    with _explained(kind, title), COMPRESSIONS[kind](file) as inner:
+        yield inner
 
 
 @contextmanager
@@ -190,7 +166,7 @@ def _explained(kind: Kind, title: str) -> Iterator[None]:
             f"{title} is a {name} file that is cut off. The download or copy probably stopped "
             "early; get it again."
         ) from error
-    except _DAMAGE as error:
+    except (*_BAD_DATA, ValueError, OverflowError) as error:
         raise Error(
             f"{title} is a damaged or cut-off {name} file ({str(error)[:200]}). Get it again."
         ) from error
@@ -206,87 +182,58 @@ def inside(name: str) -> str:
     return posixpath.normpath("/" + name.replace("\\", "/")).lstrip("/")
 
 
-def extract(file: IO[bytes], title: str, folder: Path, allowance: Allowance) -> None:
-    """Writes the files of a zip or a tar into an empty folder, without macOS's additions.
-
-    It makes no symbolic link, so nothing leads out of the folder. A link to one of the archive's
-    own files becomes a second name of that file.
-    """
-    stream, kind = decompressed(file, title)
-    kind, links = Kind.TAR if kind is Kind.TAR else Kind.ZIP, {}
-    members = _tar_members(stream) if kind is Kind.TAR else _zip_members(stream)
-    with _explained(kind, title), closing(members):
-        for stored_name, content in members:
-            parts = inside(stored_name).split("/")
-            allowance.spend(tarfile.BLOCKSIZE * len(parts))  # even empty files take room
-            if len(parts) > _MAX_FOLDER_DEPTH:
-                raise Error(f"{title} has folders more than {_MAX_FOLDER_DEPTH} deep. Unpack it.")
-            if "__MACOSX" in parts or parts[-1].startswith("._") or not parts[-1]:
-                continue
-            path = Path(os.sep.join([str(folder), *parts]))  # `/` would obey a drive's letter
-            if isinstance(content, str):
-                links[path] = Path(f"{folder}/{inside(content)}")
-            else:
-                allowance.write(content, path)
-    with writing(title):
-        for path, target in links.items():
-            if os.path.isfile(target) and not os.path.exists(path):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.hardlink_to(target)
+@contextmanager
+def members(path: Path) -> Iterator[dict[str, Opener]]:
+    """The files of a zip or a plain tar by their names, without macOS's additions."""
+    kind = Kind.TAR if identify(path).kind is Kind.TAR else Kind.ZIP
+    with _explained(kind, str(path)), path.open("rb") as file:
+        found = _tar_members(file) if kind is Kind.TAR else _zip_members(file)
+        if any(name.count("/") >= _MAX_FOLDER_DEPTH for name in found):
+            raise Error(f"{path} has folders more than {_MAX_FOLDER_DEPTH} deep. Unpack it.")
+        yield {name: each for name, each in found.items() if name and not _MACOS.search(name)}
 
 
-class _StrictHeader(tarfile.TarInfo):
-    """tarfile takes a damaged header for the archive's end, and would drop the later members."""
-
-    @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
-        try:
-            return super().fromtarfile(archive)
-        except tarfile.InvalidHeaderError as error:  # type: ignore[attr-defined]
-            raise tarfile.ReadError(str(error)) from error
-
-
-def _tar_members(stream: IO[bytes]) -> Generator[tuple[str, IO[bytes] | str], None, None]:
-    """Each file's name with its content, and each link's with the name that it leads to."""
-
-    def read(size: int) -> bytes:
-        if not (data := stream.read(size)):  # a whole tar says where it ends
-            raise EOFError
-        return data
-
-    source: Any = SimpleNamespace(read=read)
-    with tarfile.open(None, "r|", source, TEXT_BYTES, tarinfo=_StrictHeader) as archive:
-        for member in archive:
-            if member.issym() or member.islnk():
-                start = posixpath.dirname(member.name) if member.issym() else ""
-                yield member.name, posixpath.join(start, member.linkname)
-            elif member.isfile() and (content := archive.extractfile(member)):
-                yield member.name, content
-    while stream.read(_READ_BYTES):  # a compression's checksum comes last
-        pass
+def _tar_members(file: IO[bytes]) -> dict[str, Opener]:
+    """A link counts only if it leads to one of the tar's own files."""
+    archive = tarfile.TarFile(fileobj=file)
+    listed = archive.getmembers()
+    file.seek(archive.offset)
+    # tarfile takes a missing or damaged header for the end, and would drop the later members.
+    if len(end := file.read(tarfile.BLOCKSIZE)) < tarfile.BLOCKSIZE:
+        raise EOFError
+    if any(end):
+        raise tarfile.ReadError(f"a bad header at byte {archive.offset}")
+    files = {inside(each.name): each for each in listed if each.isfile()}
+    for link in (each for each in listed if each.issym() or each.islnk()):
+        start = posixpath.dirname(link.name) if link.issym() else ""
+        if target := files.get(inside(posixpath.join(start, link.linkname))):
+            files[inside(link.name)] = target
+    return {name: partial(archive.extractfile, each) for name, each in files.items()}
 
 
-def _zip_members(file: IO[bytes]) -> Generator[tuple[str, IO[bytes] | str], None, None]:
-    with zipfile.ZipFile(file) as archive:
-        for member in checked_members(archive):
-            name = member.orig_filename
-            if not member.flag_bits & _UTF8_FLAG:  # macOS and Linux write UTF-8 without it
-                name = os.fsdecode(name.encode("cp437"))
-            with _open_member(archive, member) as content:  # compares the name with its copy
-                if not name.endswith(("/", "\\")):
-                    yield name, content
+def _zip_members(file: IO[bytes]) -> dict[str, Opener]:
+    archive, found = zipfile.ZipFile(file), dict[str, Opener]()
+    for member in checked_members(archive):
+        name = member.orig_filename
+        if not member.flag_bits & _UTF8_FLAG:  # macOS and Linux write UTF-8 without it
+            name = os.fsdecode(name.encode("cp437"))
+        if not name.endswith(("/", "\\")):
+            found[inside(name)] = partial(_open_member, archive, member)
+    return found
 
 
 def checked_members(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
     """A zip's directory has no checksum, so damage to it could drop a member unnoticed."""
-    members = archive.infolist()
+    listed = archive.infolist()
     assert archive.fp is not None
     archive.fp.seek(-_ZIP_END_BYTES - len(archive.comment), os.SEEK_END)
     end = archive.fp.read(_ZIP_END_BYTES)
     count = int.from_bytes(end[10:12], "little")
-    if end.startswith(b"PK\x05\x06") and count not in (len(members) % 2**16, 0xFFFF):
-        raise zipfile.BadZipFile(f"it should list {count} members, but lists {len(members)}")
-    return members
+    if end.startswith(b"PK\x05\x06") and count not in (len(listed) % 2**16, 0xFFFF):
+        raise zipfile.BadZipFile(f"it should list {count} members, but lists {len(listed)}")
+    for member in listed:
+        archive.open(member).close()  # compares the name with its second copy
+    return listed
 
 
 def _open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:

@@ -148,6 +148,7 @@ class Kind(Enum):
         "a note on a SavedModel or TF-Hub module, and holds no graph",
         "Pass the folder that also has saved_model.pb to torchtfutil.load_graph.",
     )
+    NETWORKS = None, "a file of networks, not {wanted}", "Open it with torchtfutil.load."
     PICKLE_FOLDER = None, "a folder", "Pass one of its files, such as {detail!r}."
     UNREADABLE = None, "no file that can be read", "Check the path, and its permissions."
 
@@ -237,6 +238,13 @@ def is_array_member(name: str) -> bool:
     return name.endswith(".npy") and not name.startswith("__MACOSX/")
 
 
+def kind_by_name(name: str) -> Kind | None:
+    """For the files whose bytes can be any."""
+    if re.search(r"\.data-\d{5}-of-\d{5}$", name):
+        return Kind.CHECKPOINT_DATA
+    return Kind.MODEL_NOTE if name in MODEL_NOTES else None
+
+
 def _by_start(data: bytes) -> Identity:
     head, text = data[:HEAD_BYTES], as_text(data[:TEXT_BYTES], "replace").lstrip()
 
@@ -254,15 +262,12 @@ def _by_start(data: bytes) -> Identity:
 def _by_content(file: IO[bytes]) -> Identity:
     start, head = file.tell(), peek(file, TEXT_BYTES)
     kind, _, detail = _by_start(head)
-    name = os.path.basename(str(getattr(file, "name", "")))
     if kind not in (Kind.SAFETENSORS, Kind.TAR) and _ends_as_table(file):
         kind = Kind.TABLE
     elif kind is Kind.ZIP:
         kind = _by_members(file, head[:HEAD_BYTES])
-    elif re.search(r"\.data-\d{5}-of-\d{5}$", name):
-        kind = kind if kind in PLACEHOLDERS else Kind.CHECKPOINT_DATA  # its bytes can be any
-    elif name in MODEL_NOTES:
-        kind = Kind.MODEL_NOTE
+    elif kind not in PLACEHOLDERS:
+        kind = kind_by_name(os.path.basename(str(getattr(file, "name", "")))) or kind
     file.seek(start)
     return Identity(kind, remaining_bytes(file), detail)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from torchtfutil.base.errors import Error, listing, warn
-from torchtfutil.compat.formats.archive_paths import how_to_choose
+from torchtfutil.compat.formats.archive_choice import how_to_choose
 from torchtfutil.compat.formats.checkpoints import paths, tensor_names
 from torchtfutil.compat.formats.checkpoints.paths import Location, graphs_in, meta_of, model, step
 from torchtfutil.compat.formats.checkpoints.reader_choice import open_reader

@@ -58,7 +58,7 @@ def test_what_an_archive_unpacks_to_is_limited(forms, monkeypatch):
     monkeypatch.setattr(tfutil.limits, "decompressed_bytes", 2**20)
     spread = {f"part{n}": bytes(2**16) for n in range(20)}
     empty = {"a/" * 90 + str(n): b"" for n in range(30)}
-    nested = {"inner.zip": packed(spread, "zip")}
+    nested = {"inner.zip": packed(spread | forms["frozen"], "zip")}
     for ending in ("tar.gz", "zip"):
         for files in (spread | forms["frozen"], empty, nested, {"a" * 60_000: b""}):
             if ending != "zip" or len(next(iter(files))) < 1000:

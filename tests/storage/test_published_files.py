@@ -1,8 +1,10 @@
 """Graphs and checkpoints as they are published: compressed, in archives, or as file objects."""
 
+import bz2
 import gzip
 import io
 import os
+import pickle
 import re
 import threading
 import zipfile
@@ -93,6 +95,38 @@ def test_an_ambiguous_archive_says_how_to_name_a_member(forms):
     assert gain(example_in(message).replace("ARCHIVE", pack("net.tar", two))) == 2
 
 
+@pytest.mark.parametrize("ending", ["tar.gz", "zip"])
+def test_what_lies_beside_a_model_is_never_taken_for_it(forms, critic, command, ending):
+    np.save(array := io.BytesIO(), np.zeros(3))
+    np.savez(arrays := io.BytesIO(), w=np.zeros(3))
+    words = pickle.dumps({"Network": np.zeros(3), "w": np.zeros(3)})
+    extras = {"mean.npy": array.getvalue(), "stats.npz": arrays.getvalue(), "words.pkl": words}
+    run = under("run", forms["checkpoint"])
+    assert stored(path := pack(f"run.{ending}", extras | run)) == 3
+    assert "TensorFlow V2" in command("inspect", path)
+    tfutil.save(critic, saved := io.BytesIO())
+    old = (FIXTURES / "critic.pkl").read_bytes()
+    for data in (old, bz2.compress(old), pickle.dumps(critic), saved.getvalue()):
+        path = pack(f"net.{ending}", {**extras, "nets/critic": data})
+        assert_same_variables(tfutil.load(path), critic)
+        assert tfutil.load_checkpoint_vars(path).keys() == critic.vars.keys()
+    path = pack(f"both.{ending}", {"nets/critic": old, **forms["frozen"], **run})
+    command("inspect", path, error="several models")
+    assert "several models: nets/critic, run" in refusal(stored, path)
+    path = pack(f"data.{ending}", {"mean.npy": array.getvalue(), "run.tar": packed(run, "tar")})
+    assert "several models" in refusal(stored, path)
+
+
+def test_only_the_network_is_unpacked_from_a_release(critic, monkeypatch):
+    data, old = bytes(2**21), (FIXTURES / "critic.pkl").read_bytes()
+    files = {"a.pkl": old, "faces.tfrecords": data, "faces.zip": packed({"a": data}, "tar")}
+    one, two = pack("one.zip", files), pack("two.zip", {**files, "b.pkl": old + data})
+    monkeypatch.setattr(tfutil.limits, "decompressed_bytes", 2**20)
+    with open(one, "rb") as opened:
+        for source in (one, opened, example_in(refusal(tfutil.load, two))):
+            assert_same_variables(tfutil.load(source), critic)
+
+
 def test_every_reader_of_checkpoints_takes_an_archive(forms):
     files = {name.replace(".ckpt", "-7"): data for name, data in forms["checkpoint"].items()}
     del files["checkpoint"]
@@ -161,7 +195,7 @@ def test_messages_name_the_member(forms):
         (forms["frozen"] | CLUTTER, stored, "net.zip/frozen.pb is a TensorFlow graph"),
         (forms["frozen"] | CLUTTER, tfutil.load, "Open it with torchtfutil.load_graph"),
         (CLUTTER, gain, "no TensorFlow graph in it: it holds README.md, labels.pbtxt, panda.jpg."),
-        ({"a": b"", "a/b": b""}, gain, "net.zip/a is both a file and a folder"),
+        ({"a": b"", "a/b": b"", **files}, gain, "net.zip/a is both a file and a folder"),
         ({"a/" * 200 + "b": b""}, gain, "folders more than 100 deep"),
     ):
         assert message in refusal(read, pack("net.zip", members))

@@ -14,12 +14,13 @@ from typing import Any
 import torch
 
 #: The temporary paths of unpacked archives, with the names that the user knows them by.
-stand_ins: dict[str, str] = {}
+temporary_names: dict[str, str] = {}
 
 
 def as_named(text: str) -> str:
     """`text` with the user's names in place of temporary paths."""
-    for path, name in sorted(stand_ins.copy().items(), reverse=True):  # a file before its folder
+    # The order puts a file before its folder.
+    for path, name in sorted(temporary_names.copy().items(), reverse=True):
         text = text.replace(path, name)
     return text
 

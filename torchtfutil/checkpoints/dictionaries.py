@@ -13,7 +13,8 @@ from torchtfutil.base.claims import claim
 from torchtfutil.base.errors import Error, as_named, listing, owning_faults, warn
 from torchtfutil.base.names import without_output_index
 from torchtfutil.checkpoints.file_variables import open_checkpoint
-from torchtfutil.compat.formats.archive_paths import VARIABLES, Unpacker
+from torchtfutil.compat.formats.archive_choice import VARIABLES
+from torchtfutil.compat.formats.archive_paths import Unpacker
 from torchtfutil.compat.formats.checkpoints import paths
 from torchtfutil.compat.formats.checkpoints.checkpoint_writer import write_tensors
 from torchtfutil.compat.formats.checkpoints.numpy_files import canonical

@@ -11,7 +11,7 @@ import torch
 
 from torchtfutil.base.arrays import view_as_numpy
 from torchtfutil.base.errors import Error
-from torchtfutil.compat.formats import archive_paths, archives
+from torchtfutil.compat.formats import archive_choice, archive_paths, archives
 from torchtfutil.compat.formats.checkpoints.numpy_files import MemoryReader, named_arrays
 from torchtfutil.compat.formats.checkpoints.paths import locate
 from torchtfutil.compat.formats.checkpoints.plain_safetensors import SafetensorsReader
@@ -41,7 +41,7 @@ def open_any(path: PathOrFile, trust: bool = False) -> CheckpointReader | Stored
                 return stored_file.read_file(path, trust)  # a further pickle may follow it
     with ExitStack() as unless_kept:
         unpacker = unless_kept.enter_context(archive_paths.Unpacker())
-        location = locate(unpacker.local(path, archive_paths.VARIABLES))
+        location = locate(unpacker.local(path, archive_choice.VARIABLES))
         reader = reader_at(location)
         is_saved_file = isinstance(reader, SafetensorsReader) and VERSION_KEY in reader.metadata
         if reader is None or is_saved_file:

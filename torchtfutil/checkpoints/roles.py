@@ -13,7 +13,8 @@ from torchtfutil.base.names import without_output_index
 from torchtfutil.checkpoints import session_variables
 from torchtfutil.checkpoints.dictionaries import write_values
 from torchtfutil.checkpoints.saver import read_matching
-from torchtfutil.compat.formats.archive_paths import VARIABLES, Unpacker
+from torchtfutil.compat.formats.archive_choice import VARIABLES
+from torchtfutil.compat.formats.archive_paths import Unpacker
 from torchtfutil.compat.formats.checkpoints.paths import Location, locate
 from torchtfutil.compat.formats.checkpoints.reader_choice import open_reader
 from torchtfutil.compat.formats.pickles.unpickler import read_pickle

@@ -75,7 +75,8 @@ def convert(
 def _convert(
     model: models.ModelFile, out: Path, keeps_networks: bool, drop_training: bool, check: Check
 ) -> str:
-    if model.is_graph and (keeps_networks or model.has_graph_options or model.is_graph_alone):
+    needs_graph = keeps_networks or model.has_graph_options or not model.is_graph_with_checkpoint
+    if model.is_graph and needs_graph:
         return _convert_graph(model.load_graph(check), out, keeps_networks)
     opened = file_variables.open_any(model.path, model.trust)
     check([opened.path if isinstance(opened, CheckpointReader) else opened.title])

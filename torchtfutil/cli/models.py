@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from torchtfutil.checkpoints import file_variables
 from torchtfutil.cli.option_values import parse_input
-from torchtfutil.compat.formats import archive_paths
+from torchtfutil.compat.formats import archive_choice, archive_paths
 from torchtfutil.compat.formats.checkpoints import paths
 from torchtfutil.compat.formats.file_kinds import GRAPHS, Kind, identify
 from torchtfutil.network.network import Network
@@ -36,32 +36,30 @@ class ModelFile:
     @contextmanager
     def unpacked(self) -> Iterator[Self]:
         """With the paths of plain files, so that an archive is unpacked only once."""
-        wanted = archive_paths.GRAPH if self.has_graph_options else archive_paths.ANY_MODEL
+        wanted = archive_choice.GRAPH if self.has_graph_options else archive_choice.ANY_MODEL
         with archive_paths.Unpacker() as unpacker:
             path = unpacker.local(self.path, wanted)
-            checkpoint = unpacker.local(self.checkpoint, archive_paths.VARIABLES)
+            checkpoint = unpacker.local(self.checkpoint, archive_choice.VARIABLES)
             yield replace(self, path=path, checkpoint=checkpoint)
 
     @property
     def is_graph(self) -> bool:
         """Whether the unpacked path is to be read as a graph. A checkpoint's prefix is not."""
-        return self.has_graph_options or self._has_checkpoint or self.is_graph_alone
+        path = Path(os.path.expanduser(self.path))
+        if self.has_graph_options or self.is_graph_with_checkpoint:
+            return True
+        if os.path.isdir(path):
+            return paths.has_only_graphs(str(path))
+        is_named = paths.split_name(path)[1] in paths.GRAPH_ENDINGS
+        return is_named or archive_choice.kind_within(path) in GRAPHS
 
     @property
-    def _has_checkpoint(self) -> bool:
+    def is_graph_with_checkpoint(self) -> bool:
+        """Whether the unpacked path also stands for a checkpoint, as no frozen graph does."""
         path = Path(os.path.expanduser(self.path))
         if os.path.isdir(path):
             return identify(path).kind is Kind.SAVED_MODEL
         return paths.is_saved_model_file(path) or paths.split_name(path)[1] == ".meta"
-
-    @property
-    def is_graph_alone(self) -> bool:
-        """Whether it names a graph that stands for no checkpoint, as a frozen one does."""
-        path = os.path.expanduser(self.path)
-        if self._has_checkpoint or os.path.isdir(path):
-            return not self._has_checkpoint and paths.has_only_graphs(path)
-        is_named = paths.split_name(path)[1] in paths.GRAPH_ENDINGS
-        return is_named or archive_paths.kind_within(Path(path)) in GRAPHS
 
     def load(self, check: Check | None = None) -> Any:
         """A graph's network, or all that a file holds."""

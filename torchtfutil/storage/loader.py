@@ -11,7 +11,7 @@ import torch
 from torchtfutil.base import modes
 from torchtfutil.base.dotted_names import import_obj
 from torchtfutil.base.errors import Error, owning_faults
-from torchtfutil.compat.formats import archive_paths, archives
+from torchtfutil.compat.formats import archive_choice, archive_paths, archives
 from torchtfutil.compat.formats.pickles.records import StoredNetwork
 from torchtfutil.compat.formats.pickles.unpickler import THEANO_ERA
 from torchtfutil.compat.guard.presence import Guesses, shared_guesses
@@ -72,8 +72,8 @@ def open_graph(
     from torchtfutil.compat.graphs import graph_function, graph_paths, pruner  # slow to import
 
     with archive_paths.Unpacker() as unpacker:
-        checkpoint = unpacker.local(checkpoint, archive_paths.VARIABLES)
-        file = graph_paths.find(unpacker.local(path, archive_paths.GRAPH), checkpoint)
+        checkpoint = unpacker.local(checkpoint, archive_choice.VARIABLES)
+        file = graph_paths.find(unpacker.local(path, archive_choice.GRAPH), checkpoint)
         file.has_folder = file.path not in unpacker.streams
         name = file.name
         with graph_function.guarded(str(file.path)):

@@ -31,7 +31,6 @@ from torchtfutil.storage import json_values
 FORMAT_VERSION = 3
 VERSION_KEY, _CONTENT_KEY = "torchtfutil.version", "torchtfutil.content"
 _LARGEST_INLINE_ARRAY = 2**16  # bytes; the header cannot exceed 100 MB
-_WRITTEN_BYTES = 2**20
 # What reading JSON of another structure than the format's raises.
 _MISSHAPEN = (LookupError, TypeError, ValueError, SyntaxError, OverflowError, RecursionError)
 _NO_TENSOR = {"complex64", "complex128"}  # not in every version of safetensors
@@ -83,20 +82,17 @@ def save(networks: Any, path: str | os.PathLike[str] | IO[bytes]) -> None:
 
 
 def _write_stream(data: bytes, file: IO[bytes]) -> None:
+    rest = memoryview(data)
     try:
-        file.write(b"")
-    except (OSError, ValueError, TypeError) as error:
-        raise Error(
-            f"{title_of(file)} cannot be written: {error}. Pass a file that is open with 'wb'."
-        ) from error
-    try:
-        start = 0
-        while part := data[start : start + _WRITTEN_BYTES]:
-            start += file.write(part) or len(part)  # an unbuffered file may take only some
+        while rest:
+            rest = rest[file.write(rest) or len(rest) :]  # an unbuffered file may take only some
         if hasattr(file, "flush"):
             file.flush()
-    except OSError as error:
-        raise Error(f"{title_of(file)} cannot be written: {error}. It is incomplete.") from error
+    except (OSError, ValueError, TypeError) as error:
+        raise Error(
+            f"{title_of(file)} cannot be written: {error}. Pass a file that is open with 'wb', "
+            "where there is room."
+        ) from error
 
 
 class _Writer:

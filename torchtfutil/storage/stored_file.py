@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from torchtfutil.base.errors import Error, as_named, own_fault
-from torchtfutil.compat.formats import archive_paths, archives
+from torchtfutil.compat.formats import archive_choice, archive_paths, archives
 from torchtfutil.compat.formats.file_kinds import GRAPHS, Kind, identify, peek
 from torchtfutil.compat.formats.pickles.plain_objects import NAMESPACES
 from torchtfutil.compat.formats.pickles.records import StoredNetwork
@@ -31,7 +31,7 @@ def read_file(path_or_file: PathOrFile, trust: bool) -> StoredFile:
         with archives.reading(path_or_file) as title:
             return _read(path_or_file, None, title, trust)
     with archive_paths.Unpacker() as unpacker:
-        return _read_path(os.fspath(unpacker.local(path_or_file, archive_paths.NETWORKS)), trust)
+        return _read_path(os.fspath(unpacker.local(path_or_file, archive_choice.NETWORKS)), trust)
 
 
 def _read_path(title: str, trust: bool) -> StoredFile:
@@ -61,8 +61,8 @@ def _read(outer: IO[bytes], path: Path | None, title: str, trust: bool) -> Store
         found = identify(file)
         if path is None and found.kind in {*archives.ARCHIVES, Kind.POSSIBLE_NPZ}:
             with archive_paths.Unpacker() as unpacker:
-                copy = unpacker.copy(file, title)
-                return _read_path(unpacker.local(copy, archive_paths.NETWORKS), trust)
+                archive = unpacker.path_for(file, title)
+                return _read_path(unpacker.local(archive, archive_choice.NETWORKS), trust)
         if file is outer:
             raise Error(f"{title} {found.complaint('a network')}")
         opens_here = kind in (*GRAPHS, Kind.CUT_TABLE, Kind.NPY)

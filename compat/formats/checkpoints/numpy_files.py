@@ -117,8 +117,9 @@ class NpzReader(MemoryReader):
             self._archive, room = zipfile.ZipFile(path), path.stat().st_size * _MAX_EXPANSION
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
-            self._check_directory()
-            for member in self._archive.infolist():
+            with _as_damage():
+                members = checked_members(self._archive)
+            for member in members:
                 if is_array_member(member.filename):
                     name = without_output_index(member.filename.removesuffix(".npy"))
                     with reported(self.path, name):
@@ -126,13 +127,6 @@ class NpzReader(MemoryReader):
                             raise Damage("claims more bytes than it can hold")
                         self._list(name, member)
             on_failure.pop_all()
-
-    def _check_directory(self) -> None:
-        with _as_damage():
-            members = checked_members(self._archive)
-        for member in members:
-            if not is_array_member(member.filename):
-                self._open(member).close()  # compares the name with its second copy
 
     def _open(self, member: zipfile.ZipInfo) -> IO[bytes]:
         with _as_damage():

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from torchtfutil.base.errors import Error, as_named, listing, suggestion, warn
-from torchtfutil.compat.formats.archive_paths import how_to_choose, kind_within
+from torchtfutil.compat.formats.archive_choice import how_to_choose, kind_within
 from torchtfutil.compat.formats.checkpoints import state_file
 from torchtfutil.compat.formats.checkpoints.bundle import is_converted
 from torchtfutil.compat.formats.file_kinds import (

@@ -53,7 +53,7 @@ def archive(**members):
         (gzip.compress(PICKLE)[:-8] + bytes(8), "damaged.*CRC"),
         (archive(a=PICKLE)[:-99], "cut-off zip"),
         (archive(a=PICKLE, b=PICKLE, c="text"), r"several models: a, b\. Pass.*model.pkl/a"),
-        (archive(a="text", b="text"), "no pickle"),
+        (archive(a="text", b="text"), "no network in it"),
         (gzip.compress(tarfile.TarInfo("a").tobuf()), "tar file that is cut off"),
         (written(lambda f: torch.save({"w": torch.ones(1)}, f)), "PyTorch checkpoint.*torch.load"),
         (
