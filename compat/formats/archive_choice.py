@@ -114,8 +114,11 @@ def _only_model(folder: Path, files: Files, wanted: Wanted) -> Path:
             return choices[0]
     if len(files) == 1:
         return next(iter(files))  # its reader says what it is
-    if others := _of(files, _POINTERS) + _of(files, _TENSORFLOWS) + _of(files, _SELF_CONTAINED):
-        raise Error(f"{others[0]} {Identity(files[others[0]]).complaint(f'a {wanted.noun}')}")
+    if pointers := _of(files, _POINTERS):
+        raise Error(f"{pointers[0]} {Identity(files[pointers[0]]).complaint(f'a {wanted.noun}')}")
+    if others := _of(files, GRAPHS) + _of(files, {Kind.NETWORKS, *_TABLES, *_DATA}):
+        other = Identity(files[others[0]])
+        raise Error(f"{folder}, once unpacked, {other.complaint(f'a {wanted.noun}')}")
     raise Error(
         f"{folder} has no {wanted.noun} in it: it holds {_listed(list(files), folder)}. Check "
         "that this is the file you meant."
@@ -125,6 +128,10 @@ def _only_model(folder: Path, files: Files, wanted: Wanted) -> Path:
 def _tensorflow_models(files: Files, kinds: Set[Kind]) -> list[Path]:
     """The outermost folders with files of these kinds. A file that is alone stands for itself."""
     homes: dict[Path, list[Path]] = {path.parent: [] for path in _of(files, kinds)}
+    # A state file may name a step in a folder below it.
+    tables = [path for path in _of(files, _TABLES) if path.parent in homes]
+    above = {folder for path in tables for folder in path.parents}
+    homes |= {path.parent: [] for path in _of(files, {Kind.STATE_FILE}) if path.parent in above}
     for path in _of(files, {*kinds, *_TABLES, Kind.STATE_FILE}):
         homes.get(path.parent, []).append(path)
     return [

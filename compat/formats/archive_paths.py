@@ -142,10 +142,11 @@ def _needs_decompressing(file: Path, wanted: Wanted) -> bool:
 
 
 def _is_npz(file: Path, allowance: Allowance) -> bool:
-    """Arrays beside a network, such as its latents, make no .npz file of a zip."""
-    with suppress(Error), archives.members(file) as members:  # the reader of .npz names any damage
-        return Kind.NETWORKS not in archive_choice.kinds_of(members, allowance).values()
-    return True
+    """Arrays beside a model, such as its latents, make no .npz file of a zip."""
+    with archives.members(file) as members:
+        held = set(archive_choice.kinds_of(members, allowance).values())
+    models = set().union(*archive_choice.ANY_MODEL.ranks)
+    return held & models <= {Kind.NPY, Kind.PICKLE}
 
 
 def _remove(folder: str) -> None:

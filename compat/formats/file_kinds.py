@@ -29,7 +29,6 @@ _GRAPH_FIELDS = (
 COMPRESSED_ENDINGS = (".gz", ".bz2", ".xz")
 #: What Keras, TF-Hub and TensorFlow 2 put beside `saved_model.pb`.
 MODEL_NOTES = ("keras_metadata.pb", "tfhub_module.pb", "fingerprint.pb")
-_TENSORFLOWS_NAME = re.compile(r"\.(index|meta|pb|pbtxt|ckpt[-\dof]*)$")
 
 _CHECKPOINT = "a TensorFlow checkpoint, which holds variables but no network"
 _AGAIN = "The download or copy probably failed; get it again."
@@ -289,8 +288,6 @@ def _by_members(file: IO[bytes], head: bytes) -> Kind:
         return Kind.TORCHSCRIPT if "constants.pkl" in last_parts else Kind.TORCH
     if names and all(map(is_array_member, names)):
         return Kind.NPZ
-    if any(map(_TENSORFLOWS_NAME.search, names)):
-        return Kind.ZIP
     has_arrays = any(is_array_member(each.filename) for each in members)
     return Kind.POSSIBLE_NPZ if has_arrays or not members else Kind.ZIP
 

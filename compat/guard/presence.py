@@ -36,7 +36,8 @@ class Guesses:
         return (
             f"The stored source tests for {listing(asked)}, which the file does not hold, so the "
             f"answer was no. For the true answer, supply {modules} {listing(roots)}: pass the "
-            "project's folder as source_path= (--source-path on the command line)."
+            "project's folder as source_path= (--source-path on the command line). A package "
+            "from elsewhere must be installed, and needs trust=True."
         )
 
     def warn_of_new(self) -> None:

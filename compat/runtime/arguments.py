@@ -1,7 +1,7 @@
 """Keyword arguments of a call: which become graph inputs, and what identifies their trace."""
 
 import functools
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -77,7 +77,8 @@ def freeze(value: Any, by_identity: bool = False) -> Hashable:
     """
     kind: Any = type(value)
     if isinstance(value, dict):
-        return kind, freeze(list(value.items()), by_identity)
+        factory = value.default_factory if isinstance(value, defaultdict) else None
+        return kind, freeze([factory, *value.items()], by_identity)
     if kind in NAMESPACES:
         return kind, freeze(vars(value), by_identity)
     if isinstance(value, list | tuple | set | deque):

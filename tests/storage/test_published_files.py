@@ -77,6 +77,16 @@ def test_an_archive_of_several_forms_opens_as_its_folder_does(forms):
     assert gain(example_in(refusal(gain, f"{path}/frozen.pb"))) == 2
 
 
+def test_a_state_file_above_the_steps_chooses_one(forms):
+    other = {k.replace("variables/variables", "best"): v for k, v in forms["saved"].items()}
+    del other["saved_model.pb"]
+    files = under("run", forms["checkpoint"] | other)
+    files |= {"checkpoint": b'model_checkpoint_path: "run/best"'}
+    files["run/best.meta"] = files["run/model.ckpt.meta"]
+    write(under("plain", files))
+    assert gain(path := pack("net.zip", files)) == stored(path) == stored("plain") == 5
+
+
 def test_an_ambiguous_archive_says_how_to_name_a_member(forms):
     two = {"b.pb": forms["frozen"]["frozen.pb"], **forms["frozen"]}
     apart = under("a", forms["checkpoint"]) | under("b/c", forms["saved"])
@@ -192,7 +202,7 @@ def test_messages_name_the_member(forms):
             "net.zip/model.ckpt.meta has no check",
         ),
         ({"a/frozen.pb": pointer, **CLUTTER}, gain, "net.zip/a/frozen.pb is a Git LFS pointer"),
-        (forms["frozen"] | CLUTTER, stored, "net.zip/frozen.pb is a TensorFlow graph"),
+        (forms["frozen"] | CLUTTER, stored, "net.zip, once unpacked, is a TensorFlow graph"),
         (forms["frozen"] | CLUTTER, tfutil.load, "Open it with torchtfutil.load_graph"),
         (CLUTTER, gain, "no TensorFlow graph in it: it holds README.md, labels.pbtxt, panda.jpg."),
         ({"a": b"", "a/b": b"", **files}, gain, "net.zip/a is both a file and a folder"),

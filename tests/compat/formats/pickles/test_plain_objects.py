@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import safetensors.torch
-from support import FIXTURES, legacy_pickle, op_source
+from support import FIXTURES, legacy_pickle, load_source, op_source
 
 import torchtfutil as tfutil
 from torchtfutil.compat.formats.pickles.unpickler import read_pickle
@@ -199,3 +199,9 @@ def test_a_saved_file_is_held_to_the_same(value, tmp_path):
 def test_save_refuses_what_load_would(tmp_path):
     with pytest.raises(tfutil.Error, match=r"Cannot save networks\[1\].*__doc__"):
         tfutil.save([network(), Namespace(__doc__="a")], tmp_path / "saved")
+
+
+def test_a_defaultdicts_factory_tells_calls_apart():
+    net = load_source("x * kwargs.get('gains', {'unset': 1})['unset']")
+    for factory, expected in ((int, 0), (lambda: 4, 4)):
+        assert net.run(np.ones([1, 3]), gains=defaultdict(factory))[0, 0] == expected
