@@ -39,21 +39,20 @@ class Unroller(Flattener):
         self._depth = 0
 
     def call(self, target: Any, args: Any, meta: dict[str, Any], path: Path, label: str) -> Any:
+        is_loop = target in control_kernels.LOOPS
+        self._depth += is_loop
         try:
-            if target in (control_kernels.while_loop, control_kernels.scan):
-                self._depth += 1
-                try:
-                    unroll = self._scan if target is control_kernels.scan else self._while
-                    return unroll(meta, path, label, *args[1:])
-                finally:
-                    self._depth -= 1
+            if is_loop:
+                unroll = self._scan if target is control_kernels.scan else self._while
+                return unroll(meta, path, label, *args[1:])
             is_array = any(isinstance(each, Elements) for each in args[:2])
             if is_array or target is control_kernels.new_array:
                 return self._on_array(target, args, meta)
             return self._once(super().call(target, args, meta, path, label))
         except _NotFixed:
-            is_loop = target in (control_kernels.while_loop, control_kernels.scan)
             return self.add(target if is_loop else control_kernels.new_array, (), meta)
+        finally:
+            self._depth -= is_loop
 
     def _once(self, node: Any) -> Any:
         """All turns share what is made of the weights, or the export would hold it many times."""
@@ -72,7 +71,6 @@ class Unroller(Flattener):
 
     def _value(self, value: Any) -> Any:
         """What it is at each call. Unlike a block, this does not redo the earlier turns."""
-
         self._values[context_of(self.graph)] = self.context
 
         def of(node: fx.Node) -> Any:

@@ -150,10 +150,11 @@ class Frame:
         graph, frames = self.graph, list[Frame]()
         first = {name: self._value(start) for name, (start, _) in loop.merges.items()}
         # The others keep their value, so that a variable or a constant stays one.
-        carried = [name for name in first if not graph.is_unchanged(graph[name])]
+        changing = [name for name in first if not graph.is_unchanged(graph[name])]
+        carried = changing or list(first)[:1]  # effects need a result to be tied to
 
         def results(state: list[Any], refs: list[Ref], targets: Iterable[str] = ()) -> list[Any]:
-            values = first | dict(zip(carried, state, strict=False))
+            values = first | dict(zip(changing, state, strict=False))
             frames.append(self._inner({name: [x] for name, x in values.items()}))
             return frames[-1].results(refs, targets)
 
@@ -161,14 +162,13 @@ class Frame:
             return types.cast(results(state, [Ref(loop.conditions[0])])[0], dtypes.bool_)
 
         def turn(state: list[Any]) -> list[Any]:
-            refs = [loop.merges[name][1] for name in carried or list(first)[:1]]
+            refs = [loop.merges[name][1] for name in carried]
             return results(state, refs, (ref.node for _, ref in loop.merges.values()))
 
         with self._tracing(node, *loop.exits), tracer.current().changed(log=[]):
             if not first:
                 raise ValueError("its loop has no variables")
-            state = [first[name] for name in carried or list(first)[:1]]
-            finals = loops.while_with_any_shapes(test, turn, state)
+            finals = loops.while_with_any_shapes(test, turn, [first[name] for name in carried])
             leaving = results(finals, [graph[name].input(0) for name in loop.exits])
             _require_once(*frames[-3:])
             for name, x in zip(loop.exits, leaving, strict=True):

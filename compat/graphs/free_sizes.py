@@ -13,12 +13,14 @@ from typing import Any
 from torchtfutil.base.errors import Error
 from torchtfutil.compat.graphs import nodes
 from torchtfutil.compat.graphs.forward_pass import WEIGHTED
+from torchtfutil.compat.graphs.loop_frames import find_loops
 from torchtfutil.compat.graphs.nodes import Graph, Node, Ref
 from torchtfutil.compat.graphs.shape_survey import survey
 from torchtfutil.compat.graphs.size_nodes import Operand, Size, follow, pin
 from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.shapes import Dims, Shape
 from torchtfutil.compat.ops.convolution import Layout
+from torchtfutil.compat.trace import Tensor
 from torchtfutil.compat.trace.conversion import python_sizes
 
 _TRANSPOSED = ("Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput")
@@ -28,6 +30,10 @@ _RESIZES = (
 )
 _POOLS = ("AvgPool", "MaxPool", "AvgPool3D", "MaxPool3D", "MaxPoolWithArgmax")
 _WINDOWS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative", "Pad", "MirrorPad", *_POOLS)
+_FOURIER = [f"{way}RFFT{rank}" for way in ("", "I") for rank in ("", "2D", "3D")]
+#: By op, the input whose rows it puts in a tensor array.
+_UNSTACKS = {"TensorListFromTensor": 0, "TensorArrayScatterV3": 2}
+_ORDERINGS = ("Less", "LessEqual", "Greater", "GreaterEqual")
 _VARYING = (*nodes.SIZES, *nodes.VARIABLES, "Placeholder", "PlaceholderWithDefault")
 _Group = tuple[range, range]  # axes of a reshape's input, and those of its result that hold them
 
@@ -45,11 +51,25 @@ class Freeing:
             **dict.fromkeys(_RESIZES, self._resize),
             **dict.fromkeys(_POOLS, self._pool),
             **dict.fromkeys(("Slice", "StridedSlice"), self._slice),
+            **dict.fromkeys(("Gather", "GatherV2"), self._gather),
+            **dict.fromkeys(_UNSTACKS, self._unstack),
+            **dict.fromkeys(_FOURIER, self._fourier),
             "Reshape": self._reshape,
             "ScatterNd": self._scatter,
         }
         layers = [name for name, node in graph.items() if WEIGHTED.search(node.op)]
         self.feed_layers = {node.name for node in graph.ordered(layers)}
+        self.in_loops = find_loops(graph).around
+        #: The constants that loops compare their counters with.
+        self.bounds = {
+            value
+            for node in map(graph.__getitem__, self.in_loops)
+            if node.op in _ORDERINGS and self._is_seen(node)
+            for x in (self._operand(node, 0), self._operand(node, 1))
+            if x.saved.dtype.is_integer and x.saved.rank == 0
+            for value in self._constants(x)
+            if value
+        }
         affected = set(saved)
         for node in list(graph.ordered(ref.node for ref in ends)):
             # A loop's Merge comes after the nodes that use it.
@@ -117,18 +137,58 @@ class Freeing:
 
     def _slice(self, node: Node) -> None:
         """An end that is counted from the start may stand for one near the other edge."""
-        x, ends = self._operand(node, 0), self._constants(self._operand(node, 2))
-        added, gap = node.attr("new_axis_mask", 0), node.attr("ellipsis_mask", 0)
-        unused = added | gap | node.attr("end_mask", 0) | node.attr("shrink_axis_mask", 0)
-        places = [place for place in range(len(ends)) if not added >> place & 1]
-        skipped = x.saved.rank - len(places)
-        axes = [
-            axis + (skipped if gap & (2**place - 1) else 0)
-            for axis, place in enumerate(places)
-            if 1 < (ends[place] or 0) < 2**31 - 1 and not unused >> place & 1
-        ]
-        if x.saved.rank > 1:
+        x = self._operand(node, 0)
+        starts, ends = (self._constants(self._operand(node, place)) for place in (1, 2))
+
+        def is_masked(place: int, *masks: str) -> bool:
+            return any(node.attr(f"{mask}_mask", 0) >> place & 1 for mask in masks)
+
+        places = [place for place in range(len(ends)) if not is_masked(place, "new_axis")]
+        axis, axes = 0, []
+        for place in places:
+            if is_masked(place, "ellipsis"):
+                axis += x.saved.rank - len(places) + 1
+                continue
+            start = 0 if is_masked(place, "begin") else starts[place]
+            end = 0 if is_masked(place, "end", "shrink_axis") else ends[place] or 0
+            size = x.saved.dims[axis]
+            if 1 < end < 2**31 - 1 or end == size or self._may_come_from(start, size):
+                axes.append(axis)
+            axis += 1
+        if not _may_be_a_shape(x):
             pin(self.graph, x, axes)
+
+    def _gather(self, node: Node) -> None:
+        x, places = self._operand(node, 0), self._operand(node, 1)
+        (axis,) = self._constants(self._operand(node, 2)) if node.op == "GatherV2" else [0]
+        if axis is None or _may_be_a_shape(x):
+            return
+        last, size = None, x.saved.dims[axis]
+        if (known := places.saved.constant) is not None and self._is_constant(places.ref):
+            last = int(known.max()) if known.numel() else 0
+        elif node.name not in self.in_loops and self._is_constant(places.ref):
+            last = size  # they are too many to be worked out
+        if self._may_come_from(last, size):
+            pin(self.graph, x, [axis % x.saved.rank])
+
+    def _unstack(self, node: Node) -> None:
+        x = self._operand(node, _UNSTACKS[node.op])
+        if self._may_come_from(None, x.saved.dims[0]):
+            pin(self.graph, x, [0])
+
+    def _may_come_from(self, place: int | None, size: int | None) -> bool:
+        """Whether a place may have been worked out from its axis's size. None is one that varies.
+
+        That goes for a place in the far half, and for a loop that takes about that many turns.
+        """
+        if place is None:
+            return size is not None and not self.bounds.isdisjoint([size - 1, size])
+        return size is not None and place > 1 and 2 * place >= size
+
+    def _fourier(self, node: Node) -> None:
+        x, lengths = self._operand(node, 0), self._constants(self._operand(node, 1))
+        first = x.saved.rank - len(lengths)
+        pin(self.graph, x, [axis for axis, length in enumerate(lengths, first) if length])
 
     def _scatter(self, node: Node) -> None:
         if any(self._constants(self._operand(node, 2))):
@@ -217,8 +277,10 @@ class Freeing:
             )
 
     def _is_seen(self, node: Node) -> bool:
-        found = self.seen.get(node.name)
-        return bool(found and None not in [x.static_shape for x in found.inputs + found.results])
+        if (found := self.seen.get(node.name)) is None:
+            return False
+        tensors = (x for x in found.inputs + found.results if isinstance(x, Tensor))
+        return all(x.static_shape is not None for x in tensors)
 
     def _operand(self, node: Node, place: int) -> Operand:
         return Operand(node, place, self.seen[node.name].inputs[place])
@@ -229,9 +291,9 @@ class Freeing:
     def _reached(self, ref: Ref, stops: Sequence[str] = nodes.SIZES) -> Iterator[Node]:
         def needs(node: Node) -> list[str]:
             supervisor.spend(supervisor.STEPS)
-            return [] if node.op in stops else [each.node for each in node.inputs]
+            return [] if node.op in stops else [self.graph.origin(x).node for x in node.inputs]
 
-        return self.graph.ordered([ref.node], needs)
+        return self.graph.ordered([self.graph.origin(ref).node], needs)
 
     def _is_constant(self, ref: Ref) -> bool:
         return not any(node.op in _VARYING for node in self._reached(ref, _VARYING))
@@ -250,6 +312,10 @@ class Freeing:
 
 def _layout(x: Operand) -> Layout:
     return Layout(x.node.attr("data_format"), x.saved.rank - 2)
+
+
+def _may_be_a_shape(x: Operand) -> bool:
+    return x.saved.rank <= 1 and x.saved.dtype.is_integer
 
 
 def _count(dims: Dims, axes: Sequence[int]) -> int | None:

@@ -1,8 +1,7 @@
 """Calls, and TensorFlow 2's conditions and loops, replaced by the nodes of their functions."""
 
 from collections import deque
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorboard.compat.proto.attr_value_pb2 import AttrValue
@@ -17,6 +16,8 @@ _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _IFS = ("If", "StatelessIf")
 _CASES = ("Case", "StatelessCase")
 _WHILES = ("While", "StatelessWhile")
+_MANY_WAYS = "_SwitchN"  # what freezing makes of a Case, with a Merge of as many inputs
+_SIDES = ("else_branch", "then_branch")
 #: These ops are supported by being replaced.
 INLINED = (*_CALLS, *_IFS, *_CASES, *_WHILES)
 DEEPEST_CALL = 100
@@ -36,14 +37,20 @@ class _Inliner:
     def __init__(self, graph: Graph, library: Mapping[str, Any]) -> None:
         self.graph, self.library = graph, library
         self.pending = deque((node, 0) for node in graph.values())
+        self._tests: dict[tuple[Ref, int], Ref] = {}  # shared by the switches of one index
 
     def run(self) -> None:
         while self.pending:
             node, depth = self.pending.popleft()
-            if node.op in _IFS:
-                self._replace(node, *self._if(node, depth))
-            elif node.op in _CASES:
-                self._replace(node, *self._case(node, depth))
+            if node.op in (*_IFS, *_CASES):
+                self._replace(node, *self._branches(node, depth))
+            elif node.op == _MANY_WAYS and isinstance(count := node.attr("num_outs"), int):
+                self._halve_switch(node, max(count, 1))
+            elif node.op == "Merge" and len(node.inputs) > 2:
+                code = node.attr("T", 0)
+                self._replace(
+                    node, [(self._merged(node.name, node.inputs, code), code)], node.controls
+                )
             elif node.op in _WHILES:
                 self._replace(node, *self._while(node, depth))
             elif node.op in _CALLS or node.op in self.library:
@@ -62,8 +69,8 @@ class _Inliner:
                 node.attrs["_output_shapes"] = AttrValue(list={"shape": own})
             self.graph.aliases[Ref(call.name, index)] = self.graph.add(node)
 
-    def _add(self, name: str, op: str, inputs: list[Ref], after: list[str], code: int) -> Ref:
-        attrs = {} if op == "LoopCond" else {"T": type_attr(code)}
+    def _add(self, name: str, op: str, inputs: list[Ref], after: Sequence[str], code: int) -> Ref:
+        attrs = {"T": type_attr(code)} if code else {}
         attrs |= {"N": AttrValue(i=2)} if op == "Merge" else {}
         return self.graph.add(Node(self.graph.free_name(name), op, inputs, list(after), attrs))
 
@@ -73,65 +80,80 @@ class _Inliner:
             raise Damaged(f"the inputs of {call.name} do not fit their types")
         return list(zip(refs, codes, strict=True))
 
-    def _if(self, call: Node, depth: int) -> _Lowered:
-        sides = [
-            partial(self._body, call, call.attr(key), depth=depth)
-            for key in ("else_branch", "then_branch")
-        ]
-        given = self._typed(call, "Tin", call.inputs[1:])
-        return self._branches(call.name, call.input(0), given, call.controls, sides)
-
-    def _case(self, call: Node, depth: int) -> _Lowered:
-        """A chain of conditions. The last branch also takes an index that is out of range."""
-        functions, given = call.attr("branches"), self._typed(call, "Tin", call.inputs[1:])
-        if not (isinstance(functions, list) and 0 < len(functions) <= DEEPEST_CALL):
-            raise Damaged(f"{call.name} has no branches, or too many")
-
-        def chain(number: int, refs: list[Ref], after: list[str]) -> _Lowered:
-            def own(refs: list[Ref], after: list[str]) -> _Lowered:
-                return self._body(call, functions[number], refs[1:], after, depth)
-
-            if number == len(functions) - 1:
-                return own(refs, after)
-            label = Node(self.graph.free_name(f"{call.name}/number"), "Const", [], list(after))
-            value = AttrValue(tensor={"dtype": nodes.INT32, "int_val": [number]})
-            label.attrs = {"dtype": type_attr(nodes.INT32), "value": value}
-            pair = [refs[0], self.graph.add(label)]
-            holds = self._add(f"{call.name}/Equal", "Equal", pair, [], nodes.INT32)
-            typed = list(zip(refs, [nodes.INT32, *(code for _, code in given)], strict=True))
-            return self._branches(call.name, holds, typed, after, [partial(chain, number + 1), own])
-
-        return chain(0, [call.input(0), *call.inputs[1:]], call.controls)
-
-    def _branches(
-        self, name: str, condition: Ref, given: list[_Result], after: list[str], branches: Any
-    ) -> _Lowered:
-        """Adds both branches between Switch and Merge nodes, as TensorFlow 1 writes `tf.cond`."""
+    def _branches(self, call: Node, depth: int) -> _Lowered:
+        """Adds the branches between switches and Merge nodes, as TensorFlow 1 writes `tf.cond`."""
+        op, kind, functions = "Switch", nodes.BOOL, [*map(call.attr, _SIDES)]
+        if call.op in _CASES:
+            op, kind, functions = _MANY_WAYS, nodes.INT32, call.attr("branches")
+        if not (isinstance(functions, list) and functions):
+            raise Damaged(f"{call.name} has no branches")
+        name, choice = call.name, call.input(0)
         switches = [
-            self._add(f"{name}/Switch", "Switch", [ref, condition], after, code)
-            for ref, code in [(condition, nodes.BOOL), *given]
+            self._add(f"{name}/Switch", op, [ref, choice], call.controls, code)
+            for ref, code in [(choice, kind), *self._typed(call, "Tin", call.inputs[1:])]
         ]
-        sides: tuple[list[_Result], ...] = [], []
-        for side, key in enumerate(("else_branch", "then_branch")):
+        for switch in switches if op == _MANY_WAYS else ():
+            self._halve_switch(self.graph[switch.node], len(functions))
+        sides: list[list[_Result]] = []
+        for side, function in enumerate(functions):
             gate, *arguments = (Ref(each.node, side) for each in switches)
-            pivot = self._add(f"{name}/{key}", "Identity", [gate], [], nodes.BOOL)
-            results, effects = branches[side](arguments, [pivot.node])
-            for ref, code in [*results, (pivot, nodes.BOOL)]:
-                end = self._add(f"{name}/result", "Identity", [ref], [pivot.node, *effects], code)
-                sides[side].append((end, code))
-        if len(sides[0]) != len(sides[1]):
+            label = _SIDES[side] if op == "Switch" else "branch"
+            pivot = self._add(f"{name}/{label}", "Identity", [gate], [], kind)
+            results, effects = self._body(call, function, arguments, [pivot.node], depth)
+            after = [pivot.node, *effects]
+            ends = [*results, (pivot, kind)]
+            sides.append(
+                [(self._add(f"{name}/result", "Identity", [x], after, t), t) for x, t in ends]
+            )
+        if len(set(map(len, sides))) > 1:
             raise Damaged(f"the branches of {name} differ in the number of their results")
         *merged, (done, _) = (
-            (self._add(f"{name}/Merge", "Merge", [a, b], [], code), code)
-            for (a, code), (b, _) in zip(*sides, strict=True)
+            (self._merged(f"{name}/Merge", [ref for ref, _ in each], each[0][1]), each[0][1])
+            for each in zip(*sides, strict=True)
         )
         return merged, [] if merged else [done.node]
+
+    def _halve_switch(self, switch: Node, count: int) -> None:
+        """Makes it a tree of two-way switches. The last way also takes an index out of range."""
+        name, index, code = switch.name, switch.input(1), switch.attr("T", 0)
+
+        def is_past(middle: int) -> Ref:
+            if (index, middle) not in self._tests:
+                x = self._add(f"{name}/index", "Identity", [index], [], nodes.INT32)
+                tests = [
+                    self._add(f"{name}/{op}", op, [x, self._number(x, n)], [], nodes.INT32)
+                    for op, n in (("Less", 0), ("GreaterEqual", middle))
+                ]
+                self._tests[index, middle] = self._add(f"{name}/Or", "LogicalOr", tests, [], 0)
+            return self._tests[index, middle]
+
+        def ways(x: Ref, first: int, count: int) -> list[Ref]:
+            if not (half := count // 2):
+                return [x]
+            y = self._add(name, "Switch", [x, is_past(first + half)], switch.controls, code)
+            return ways(y, first, half) + ways(Ref(y.node, 1), first + half, count - half)
+
+        self._replace(switch, [(x, code) for x in ways(switch.input(0), 0, count)], [])
+
+    def _merged(self, name: str, refs: list[Ref], code: int) -> Ref:
+        """The tree of Merge nodes that matches that of `_halve_switch`."""
+        if not (half := len(refs) // 2):
+            return refs[0]
+        parts = [self._merged(name, each, code) for each in (refs[:half], refs[half:])]
+        return self._add(name, "Merge", parts, [], code)
+
+    def _number(self, anchor: Ref, value: int) -> Ref:
+        """A constant in the branch or the loop that `anchor` is in."""
+        message = AttrValue(tensor={"dtype": nodes.INT32, "int_val": [value]})
+        attrs = {"dtype": type_attr(nodes.INT32), "value": message}
+        name = self.graph.free_name(f"{anchor.node}/number")
+        return self.graph.add(Node(name, "Const", [], [anchor.node], attrs))
 
     def _while(self, call: Node, depth: int) -> _Lowered:
         """Adds the test and the body in a frame, as TensorFlow 1 writes `tf.while_loop`."""
         codes = [code for _, code in self._typed(call, "T", call.inputs)]
 
-        def each(op: str, refs: list[Ref], *more: Ref, after: Any = ()) -> list[Ref]:
+        def each(op: str, refs: list[Ref], *more: Ref, after: Sequence[str] = ()) -> list[Ref]:
             if not 0 < len(refs) == len(codes):
                 raise Damaged(f"the body of {call.name} does not fit its variables")
             pairs = zip(refs, codes, strict=True)

@@ -5,7 +5,7 @@ left it, so the handle is not needed.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from torchtfutil.compat.graphs import nodes
 from torchtfutil.compat.ir import dtypes, shapes
@@ -13,7 +13,7 @@ from torchtfutil.compat.ir.shapes import Shape
 from torchtfutil.compat.kernels import control_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement
 from torchtfutil.compat.ops.registry import graph_op
-from torchtfutil.compat.ops.tensor_arrays import TensorArray, stop_gradient
+from torchtfutil.compat.ops.tensor_arrays import TensorArray, known_sizes, stop_gradient
 from torchtfutil.compat.trace import CONTEXT, Tensor, conversion, convert, emit
 
 #: The beginnings of the ops that can take an array.
@@ -41,6 +41,9 @@ class TensorList(TensorArray):
         self._start(dtype, size, grows, sizes)
         self.writes_once = once
 
+    def with_shape(self, shape: Shape) -> Self:
+        return self.changed(_shape=[shape])  # its other versions may hold other shapes
+
     def shape_with(self, shape: Shape) -> Shape:
         return shape if self.is_blank else shapes.common(self.static_shape, shape)
 
@@ -59,7 +62,7 @@ def _list(value: Any, shape: Shape = None) -> TensorList:
         raise TypeError("it needs a tensor array, which no input of a network can stand for")
     if not value.is_blank:
         return value
-    return value.changed(static_shape=shapes.merge(value.static_shape, shape))
+    return value.with_shape(shapes.merge(value.static_shape, shape))
 
 
 def _sizes(element_shape: Any) -> list[Any] | None:
@@ -70,8 +73,7 @@ def _sizes(element_shape: Any) -> list[Any] | None:
 
 
 def _shape(element_shape: Any) -> Shape:
-    sizes = _sizes(element_shape)
-    return None if sizes is None else tuple(n if type(n) is int and n >= 0 else None for n in sizes)
+    return known_sizes(_sizes(element_shape))
 
 
 # TensorFlow 1

@@ -1,10 +1,11 @@
 """Kernels of checks, branches, components, loops and tensor arrays."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -66,11 +67,14 @@ def while_loop(
     with run_limits.metered(guarded) as meter, ExitStack() as stack:
         if meter:
             turns = run_limits.most_turns(context, test, body, (*state, *captured))
-            if turns > limits.loop_iterations:
-                stack.enter_context(meter.open_ended())
+            promised = math.floor(turns) + 1 if 0 <= turns <= limits.loop_iterations else 0
             start = sum(x.nbytes for x in state)
-        while test(context, *state, *captured)[0]:
+        for turn in itertools.count():
+            if not test(context, *state, *captured)[0]:
+                break
             if meter:
+                if turn == promised:  # a counter can overflow, or be too large to change
+                    stack.enter_context(meter.open_ended())
                 meter.count_turn(max(sum(x.nbytes for x in state) - start, 0))
             state = body(context, *state, *captured)
     return state
@@ -109,7 +113,14 @@ def scan(
     return *state, *stacks
 
 
-LOOPS = (while_loop, scan)
+class _Places(NamedTuple):
+    """Among the arguments of a loop's kernel."""
+
+    body: int
+    captured: int
+
+
+LOOPS: dict[Any, _Places] = {while_loop: _Places(2, 5), scan: _Places(1, 6)}
 
 
 def _stacked(context: Context, rows: list[Tensor], shape: Shape, dtype: torch.dtype) -> Tensor:

@@ -46,9 +46,8 @@ class Elements:
 
     def resized(self, size: int) -> "Elements":
         pages, nbytes = dict(self.pages), self.nbytes
-        for number in (
-            range(size // _PAGE, (self.size - 1) // _PAGE + 1) if size < self.size else ()
-        ):
+        cut = range(size // _PAGE, (self.size - 1) // _PAGE + 1) if size < self.size else ()
+        for number in cut:
             page = pages.pop(number, {})
             nbytes -= sum(x.nbytes for index, x in page.items() if index >= size)
             pages[number] = {index: x for index, x in page.items() if index < size}

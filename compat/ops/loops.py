@@ -1,7 +1,7 @@
 """Loops. A body is traced once, into a graph of its own, and runs as a Python loop."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeGuard
 
 from torchtfutil.base.errors import Error
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
@@ -20,6 +20,7 @@ from torchtfutil.compat.ops.tensor_arrays import (
 from torchtfutil.compat.trace import CONTEXT, Tensor, convert, emit_like, tracer
 
 Step = Callable[[list[Any]], Any]  # is given the state
+_HIGHEST_GUESSED_RANK = 5
 
 
 @tf("while_loop")
@@ -66,19 +67,39 @@ def while_with_any_shapes(test: Step, turn: Step, state: list[Carried]) -> list[
 
     It is traced again with fewer known sizes, until a turn keeps those that are left.
     """
-    kinds, has_failed = list(state), False
+    kinds, guesses, failures = state, _guesses(state), []
     while True:
         try:
             args, ends = _traced_while(test, turn, state, kinds)
-        except Error:  # a turn may make no sense for the first sizes, such as a read of no rows
-            if has_failed or supervisor.current().exhausted:
+        except Error as failure:
+            failures.append(failure)
+            if supervisor.current().exhausted:
                 raise
-            ends, has_failed = list(map(_without_sizes, kinds)), True
-            if list(map(_facts, ends)) == list(map(_facts, kinds)):
-                raise
-        if list(map(_facts, ends)) == list(map(_facts, kinds)):
+            if not (kinds := next(guesses, [])):
+                raise failures[0] from failures[0].__cause__
+            continue
+        if _facts(ends) == _facts(kinds):
             return _run(control_kernels.while_loop, args, ends, True, "while")
         kinds = ends
+
+
+def _guesses(state: list[Carried]) -> Iterator[list[Carried]]:
+    """Other descriptions of the state, for a turn that cannot be traced for the first one."""
+    # It may make no sense for the first sizes, as when it takes the last of no rows.
+    vague = [
+        Tensor((None,) * x.rank, x.dtype) if isinstance(x, Tensor) and x.static_shape else x
+        for x in state
+    ]
+    if _facts(vague) != _facts(state):
+        yield vague
+    # It may read what only an earlier turn writes. That write then corrects the guess.
+    if any(map(_lacks_rank, state)):
+        for rank in range(_HIGHEST_GUESSED_RANK + 1):
+            yield [x.with_shape((None,) * rank) if _lacks_rank(x) else x for x in state]
+
+
+def _lacks_rank(x: Carried) -> TypeGuard[TensorArray]:
+    return isinstance(x, TensorArray) and x.is_blank and bool(x.reads_without_rank)
 
 
 def _traced_while(
@@ -97,13 +118,11 @@ def _kind(x: Carried) -> Carried:
     return x.changed(length=None) if isinstance(x, TensorArray) and x.dynamic_size else x
 
 
-def _without_sizes(x: Carried) -> Carried:
-    is_sized = isinstance(x, Tensor) and x.static_shape
-    return Tensor((None,) * x.rank, x.dtype) if is_sized else x  # type: ignore[union-attr]
-
-
-def _facts(x: Carried) -> Any:
-    return (x.static_shape, x.length, x.is_blank) if isinstance(x, TensorArray) else x.static_shape
+def _facts(kinds: list[Carried]) -> list[object]:
+    return [
+        x.static_shape if isinstance(x, Tensor) else (x.static_shape, x.length, x.is_blank)
+        for x in kinds
+    ]
 
 
 def _checked(values: Sequence[Any], kinds: list[Carried]) -> list[Carried]:

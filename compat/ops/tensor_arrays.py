@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from torch import fx
 
@@ -47,26 +47,34 @@ class TensorArray(Exposed):
         self._has_one_shape = bool(infer_shape or element_shape is not None)
 
     def _start(self, dtype: Any, size: Any, grows: bool, sizes: Sequence[Any] | None) -> None:
-        """`sizes` are those of an element. A negative one is unknown."""
+        """`sizes` are those of an element."""
         self.dtype, self.dynamic_size = dtypes.as_dtype(dtype), grows
-        #: That of each element. While `is_blank`, it is only what was declared.
-        self.static_shape: Shape = None
-        if sizes is not None:
-            self.static_shape = tuple(n if isinstance(n, int) and n >= 0 else None for n in sizes)
+        # Its versions share these lists. So, as in TensorFlow, a write tells the earlier ones too.
+        self._shape = [known_sizes(sizes)]
+        self.reads_without_rank: list[Tensor] = []
         #: None if only the array itself can tell.
         self.length: Size | None = conversion.as_size(size)
         self.is_blank, self._guarded = True, not supervisor.current().trusted
         args = self.length, self._guarded, sizes
         self.node = tracer.current().call(control_kernels.new_array, *args)
 
-    def changed(self, **attributes: Any) -> Any:
+    def changed(self, **attributes: Any) -> Self:
         array = object.__new__(type(self))  # `Exposed` refuses the state that `copy` would set
         vars(array).update(vars(self), **attributes)
         return array
 
-    def through(self, function: Any, *args: Any, **attributes: Any) -> Any:
+    def through(self, function: Any, *args: Any, **attributes: Any) -> Self:
         """The array that a kernel makes of this one."""
         return self.changed(node=tracer.current().call(function, self.node, *args), **attributes)
+
+    @property
+    def static_shape(self) -> Shape:
+        """That of each element. While `is_blank`, it is only what was declared."""
+        return self._shape[0]
+
+    def with_shape(self, shape: Shape) -> Self:
+        self._shape[0] = shape
+        return self
 
     @property
     def element_shape(self) -> TensorShape:
@@ -102,11 +110,14 @@ class TensorArray(Exposed):
     def _written(self, function: Any, shape: Shape, *args: Any) -> "TensorArray":
         args = (*args, self.dynamic_size, self._guarded, self.writes_once)
         length = None if self.dynamic_size else self.length
-        known = {"static_shape": self.shape_with(shape), "is_blank": False, "length": length}
-        return self.through(function, *args, **known)
+        array = self.with_shape(self.shape_with(shape))
+        return array.through(function, *args, is_blank=False, length=length)
 
     def read(self, index: Any, name: str | None = None) -> Tensor:
-        return self._emit(control_kernels.read, self.static_shape, name, conversion.as_size(index))
+        x = self._emit(control_kernels.read, self.static_shape, name, conversion.as_size(index))
+        if self.static_shape is None:
+            self.reads_without_rank.append(x)
+        return x
 
     def stack(self, name: str | None = None) -> Tensor:
         count = self.length if isinstance(self.length, int) else None
@@ -130,6 +141,11 @@ class TensorArray(Exposed):
     def _emit(self, function: Any, shape: Shape, name: str | None, *args: Any) -> Tensor:
         args = (CONTEXT, self.node, *args, self.static_shape, self.dtype.torch)
         return emit("TensorArray", function, *args, shape=shape, dtype=self.dtype, name=name)
+
+
+def known_sizes(sizes: Sequence[Any] | None) -> Shape:
+    """A size that is negative, or is computed at run time, is unknown."""
+    return None if sizes is None else tuple(n if type(n) is int and n >= 0 else None for n in sizes)
 
 
 def _of_rows(x: Tensor) -> Shape:
@@ -162,8 +178,7 @@ def identity(x: Carried) -> Any:
 
 
 def stop_gradient(x: Carried) -> Any:
-    is_array = isinstance(x, TensorArray)
-    return x.through(control_kernels.detached) if is_array else types.stop_gradient(x)  # type: ignore[union-attr]
+    return types.stop_gradient(x) if isinstance(x, Tensor) else x.through(control_kernels.detached)
 
 
 def node_of(x: Carried) -> fx.Node:
@@ -177,8 +192,9 @@ def either_of(x: Carried, y: Any) -> Carried:
     if isinstance(x, Tensor):
         return Tensor(shapes.common(x.static_shape, y.static_shape), x.dtype)
     x, y = (y, x) if y.is_blank else (x, y)  # what was written counts for more than a declaration
-    shape = y.static_shape if x.is_blank and not y.is_blank else x.shape_with(y.static_shape)
-    return y.changed(static_shape=shape, length=x.length if x.length == y.length else None)
+    if x.is_blank == y.is_blank:
+        y = y.with_shape(shapes.common(x.static_shape, y.static_shape))
+    return y.changed(length=x.length if x.length == y.length else None)
 
 
 def block_input(like: Carried) -> Any:

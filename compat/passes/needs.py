@@ -85,12 +85,10 @@ class _Analysis:
     def _of_loop(self, node: fx.Node, blocks: list[Block], need: Need) -> list[tuple[Any, Need]]:
         """Its results are the next turn's inputs. A counter is exact whatever the others need."""
         args = arguments(node)
-        captured = args[5] if calls(node, control_kernels.while_loop) else args[6]
+        captured = args[control_kernels.LOOPS[node.target].captured]
         given = blocks[0].graph.find_nodes(op="placeholder")[1:]
         count = len(given) - len(captured)
-        carried = [
-            i for i, x in enumerate(given[:count]) if "dtype" not in x.meta or not _is_whole(x)
-        ]
+        carried = [index for index, x in enumerate(given[:count]) if not _is_whole(x)]
         while True:
             inputs = [*map(max, zip(*(self._of_inputs(x, need) for x in blocks), strict=True))]
             if (more := max((inputs[index] for index in carried), default=need)) <= need:
@@ -138,7 +136,8 @@ def _truncates(node: fx.Node) -> bool:
 
 
 def _is_whole(node: fx.Node) -> bool:
-    return node.meta["dtype"].is_integer or node.meta["dtype"].is_bool
+    dtype = node.meta.get("dtype")  # a tensor array has none
+    return dtype is not None and (dtype.is_integer or dtype.is_bool)
 
 
 def _is_count(value: Any) -> bool:

@@ -179,13 +179,8 @@ def _plan(block: Block, context: Context, mode: Mode) -> _Plan:
     restructure(graph, mode, portable=compiles)
     for node in graph.find_nodes(op="call_function", target=control_kernels.call_component):
         node.target, node.args = run_component, (int(need_of(node)), *node.args)
-    for node in (
-        [] if compiles else graph.find_nodes(op="call_function", target=control_kernels.cond)
-    ):
-        node.target, node.args = run_branch, (int(need_of(node)), *node.args)
-    for node in (x for x in graph.nodes if calls(x, *control_kernels.LOOPS) and not compiles):
-        body: Any = node.args[2 if calls(node, control_kernels.while_loop) else 1]
-        body.meta["value"] = _Turn(attribute_of(body), node.meta["need_of_turns"])
+    if not compiles:
+        _plan_blocks_when_run(graph)
     if mode.differentiable or is_verbatim:
         kernel_choice.use_our_convolution(graph)
     elif not (mode.autocast or compiles):
@@ -195,6 +190,15 @@ def _plan(block: Block, context: Context, mode: Mode) -> _Plan:
     result = Block(graph)
     function = _compiled(result, context, mode.tuning) if compiles else result
     return _Plan(mode, assumptions, function, effects)
+
+
+def _plan_blocks_when_run(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        if calls(node, control_kernels.cond):
+            node.target, node.args = run_branch, (int(need_of(node)), *node.args)
+        elif calls(node, *control_kernels.LOOPS):
+            body = node.args[control_kernels.LOOPS[node.target].body]
+            body.meta["value"] = _Turn(attribute_of(body), node.meta["need_of_turns"])
 
 
 def _lower_for_inference(graph: fx.Graph, context: Context, mode: Mode) -> None:

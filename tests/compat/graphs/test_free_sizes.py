@@ -25,6 +25,9 @@ def shuffled(x):
     n, h, w, _ = dims(x)
     parts = tf.transpose(tf.reshape(conv(x), [n, h, w, 2, 2]), [0, 1, 3, 2, 4])
     return tf.reshape(parts, [-1, 2 * h, 2 * w, 1])
+def summed(count, part):
+    step = lambda i, y: (i + 1, y + part(i))
+    return tf.while_loop(lambda i, y: i < count, step, (0, part(0)))[1]
 def channels_first(x):
     n, h, w, c = dims(x)
     y, shape = tf.transpose(x, [0, 3, 1, 2]), [n, 2, 2 * h, 3 * w]
@@ -77,6 +80,22 @@ CASES = [
     ("tf.reshape(x, [dims(x)[0], -1, *dims(x)[2:]])", (2, 4, 4), [(4, 2, 6)], []),
     ("tf.reshape(tf.reshape(x, [-1, 12]) * 2, [-1, *dims(x)[1:]])", (1, 2, 4), [(3, 5, 4)], []),
     ("x[..., 1 : dims(x)[2] - 1, :] + x[:, :1, 1:-1]", (1, 4, 6), [(2, 5, 6)], [(1, 4, 8)]),
+    (
+        "x[:, dims(x)[1] - 1] + x[:, 1, dims(x)[2] // 2 :][:, :1]",
+        (1, 6, 6),
+        [],
+        [(1, 8, 6), (1, 6, 8)],
+    ),
+    ("x[:, 2:, tf.newaxis, ..., 1:, :]", (1, 6, 6), [(2, 8, 4)], []),
+    ("tf.slice(x, [0, 0, 0, 0], [dims(x)[0], -1, -1, 3])", (1, 4, 4), [(1, 3, 5)], [(2, 4, 4)]),
+    ("tf.gather(x, list(range(dims(x)[2]))[::-1], axis=-2)", (1, 4, 4), [(2, 5, 4)], [(1, 4, 6)]),
+    ("tf.signal.frame(x, 64, 2, axis=1)", (1, 900, 1), [], [(1, 1000, 1)]),
+    ("tf.abs(tf.signal.rfft(x[..., 0]))", (1, 4, 4), [(2, 5, 4)], [(1, 4, 8)]),
+    ("tf.map_fn(tf.sin, x)", (2, 4, 4), [(2, 3, 5)], [(3, 4, 4)]),
+    ("summed(dims(x)[1], lambda i: x[:, i])", (1, 4, 4), [(2, 4, 3)], [(1, 6, 4)]),
+    ("summed(dims(x)[1] - 1, lambda i: tf.gather(x, i, axis=1))", (1, 4, 4), [], [(1, 6, 4)]),
+    ("summed(tf.shape(x)[1], lambda i: tf.gather(x, i, axis=1))", (None, 4, 4), [(2, 6, 3)], []),
+    ("summed(4, lambda i: tf.sin(x))", (1, 4, 4), [(2, 6, 3)], []),
     ("tf.nn.avg_pool(x, dims(x)[1:3], 1, 'VALID')", (1, 4, 4), [(2, 4, 4)], [(1, 5, 5)]),
 ]
 

@@ -125,6 +125,14 @@ def recurrence_in_an_array(tf, x):
     return array.stack(), array.gather([3, 1]), array.concat(), array.size()
 
 
+def read_before_any_write(tf, x):
+    def step(i, array):
+        last = tf.cond(i > 0, lambda: array.read(i - 1), lambda: x)
+        return array.write(i, tf.tanh(tf.matmul(last, W)))
+
+    return until(tf, 3, step, tf.TensorArray("float32", 3, clear_after_read=False))[0].stack()
+
+
 def ragged_elements(tf, x):
     start = tf.TensorArray("float32", 3, infer_shape=False)
     (array,) = until(tf, 3, lambda i, array: array.write(i, x[: i + 1] * x[i]), start)
@@ -161,7 +169,7 @@ def cut_short(tf, x):
 PROGRAMS = (
     *(mapped, scanned, nested, with_a_condition, in_conditions, ended_by_the_data, without_turns),
     *(growing, recurrence_in_an_array, ragged_elements, with_blank_places, unchanged_variables),
-    *(swapped_variables, cases, cut_short),
+    *(swapped_variables, cases, cut_short, read_before_any_write),
 )
 
 
@@ -169,6 +177,27 @@ PROGRAMS = (
 @pytest.mark.parametrize("build", PROGRAMS)
 def test_values_and_gradients(tmp_path, build, version):
     assert_loop_parity(tmp_path, build, version)
+
+
+@pytest.mark.parametrize(("count", "is_frozen"), [(1, False), (40, False), (5, True)])
+def test_a_case_takes_its_branch_or_the_last(tmp_path, command, count, is_frozen):
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+    def build(tf, x):
+        def choose(index, y):
+            return tf.switch_case(index, [lambda n=n: y + n for n in range(count)])
+
+        if is_frozen:  # which leaves _SwitchN nodes
+            specs = tf.TensorSpec([], "int32"), tf.TensorSpec([None, 3])
+            choose = tf.function(choose, autograph=False).get_concrete_function(*specs)
+            choose = convert_variables_to_constants_v2(choose)
+        return tf.map_fn(
+            lambda i: tf.nest.flatten(choose(i, x))[0], tf.range(-1, count + 1), x.dtype
+        )
+
+    assert_loop_parity(tmp_path, build, 2, gradient=False)
+    assert (b"_SwitchN" in (tmp_path / "graph.pb").read_bytes()) == is_frozen
+    assert "Matches TensorFlow" in command("verify", tmp_path / "graph.pb", "--output", "y")
 
 
 def random_step(tf, choose, x, depth):
@@ -246,6 +275,9 @@ def test_a_loop_follows_a_freed_shape(tmp_path, version):
     net = tfutil.load_graph(tmp_path / "graph.pb", inputs={"x": [4, None]}, outputs="y")
     x = randn(4, 7)
     assert_close(net.run(x), np.tanh(x * x.sum()))
+    net = tfutil.load_graph(tmp_path / "graph.pb", inputs={"x": [None, 3]}, outputs="y")
+    with pytest.raises(tfutil.Error, match="Use the saved size"):  # its count of turns is constant
+        net.run(randn(5, 3))
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -377,6 +409,11 @@ def stuck(tf, x):
     return tf.while_loop(lambda i, y: i < 3, lambda i, y: (i - 1, tf.sin(y)), [0, x])[1]
 
 
+def overflowing(tf, x):
+    last = 2**31 - 1
+    return tf.while_loop(lambda i, y: i <= last, lambda i, y: (i + 1, tf.sin(y)), [last - 2, x])[1]
+
+
 def doubling(tf, x, count=2**30):
     free = tf.TensorShape([]), tf.TensorShape([None, 3])
     return until(tf, count, lambda i, y: tf.concat([y, y], 0), x, shape_invariants=free)
@@ -394,6 +431,7 @@ def appending(tf, x):
         (endless, "loop_iterations", 100),
         (nested, "loop_iterations", 5),
         (stuck, "source_seconds", 0),
+        (overflowing, "source_seconds", 0),
         (doubling, "source_bytes", 2**20),
         (appending, "source_bytes", 2**10),
         (lambda tf, x: doubling(tf, x, 60), "tensor_bytes", 2**20),

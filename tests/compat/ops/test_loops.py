@@ -39,6 +39,11 @@ LOOPS = [
     pair = tf.TensorArray(tf.float32, 2).write(1, x).write(0, -x)
     return array.stack()[1], array.gather([2, 0])[0], pair.concat()[1:3]
     """,
+    """
+    blank = tf.TensorArray(tf.float32, 2)
+    written = blank.write(0, x)  # which tells the shape of the elements to both
+    return written.read(0) * blank.element_shape.as_list()[-1]
+    """,
     "tf.map_fn(lambda r: tf.map_fn(lambda v: v * x[0, 0] * r[1], r), x)",
     "tf.vectorized_map(tf.sin, x[0])[:2]",
     "tf.map_fn(lambda r: tf.gradients(tf.sin(r * r), r)[0], x)",
