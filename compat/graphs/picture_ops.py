@@ -19,11 +19,24 @@ _BYTE, _WORD = dtypes.as_dtype("uint8"), dtypes.as_dtype("uint16")
 _STILL = "JPEG PNG GIF"  # TensorFlow's decoders of the first two take all three
 
 
-def _decoded(op: str, contents: Any, allowed: str, channels: Any, *rest: Any, **given: Any) -> Any:
+def _decoded(
+    op: str,
+    contents: Any,
+    allowed: str,
+    channels: Any,
+    dtype: dtypes.DType = _BYTE,
+    keeps_frames: bool = False,
+    jpeg_options: Any = (),
+    name: str | None = None,
+) -> Tensor:
     if (channels := int(channels or 0)) not in range(5):
         raise ValueError(f"An image cannot have {channels} channels.")
-    args: Any = (picture_codecs.decode, CONTEXT, one_string(contents), allowed, channels, *rest)
-    return emit(op, *args, **{"shape": (None, None, channels or None), "dtype": _BYTE, **given})
+    shape: shapes.Shape = (None, None, channels or None)
+    if keeps_frames:
+        shape = (None, None, None, 3) if allowed == "GIF" else None
+    options = dtype.torch, keeps_frames, jpeg_options, not supervisor.current().trusted
+    args = (picture_codecs.decode, CONTEXT, one_string(contents), allowed, channels, *options)
+    return emit(op, *args, shape=shape, dtype=dtype, name=name)
 
 
 @graph_op("DecodePng")
@@ -32,7 +45,7 @@ def decode_png(
 ) -> Tensor:
     if (dtype := dtypes.as_dtype(dtype)) not in (_BYTE, _WORD):
         raise TypeError(f"A PNG is decoded to uint8 or uint16, not {dtype.name}.")
-    return _decoded("DecodePng", contents, _STILL, channels, dtype.torch, dtype=dtype, name=name)
+    return _decoded("DecodePng", contents, _STILL, channels, dtype, name=name)
 
 
 @graph_op("DecodeJpeg")
@@ -54,9 +67,7 @@ def decode_jpeg(
     if try_recover_truncated and acceptable_fraction < 1:
         supervisor.unsupported("the recovery of a JPEG that is cut off")
     options = (int(ratio), bool(fancy_upscaling), is_fast)
-    return _decoded(
-        "DecodeJpeg", contents, _STILL, channels, torch.uint8, False, options, name=name
-    )
+    return _decoded("DecodeJpeg", contents, _STILL, channels, jpeg_options=options, name=name)
 
 
 def decode_and_crop_jpeg(contents: Any, crop_window: Any, *args: Any, **options: Any) -> Tensor:
@@ -75,8 +86,7 @@ def decode_bmp(contents: Any, channels: int = 0, name: str | None = None) -> Ten
 
 @graph_op("DecodeGif")
 def decode_gif(contents: Any, name: str | None = None) -> Tensor:
-    shape = (None, None, None, 3)
-    return _decoded("DecodeGif", contents, "GIF", 3, torch.uint8, True, shape=shape, name=name)
+    return _decoded("DecodeGif", contents, "GIF", 3, keeps_frames=True, name=name)
 
 
 def decode_image(
@@ -92,8 +102,7 @@ def decode_image(
     x, scaled = one_string(contents), partial(member("image.convert_image_dtype"), dtype=dtype)
 
     def in_bytes() -> Tensor:
-        args = ("decode_image", x, f"{_STILL} BMP", channels, torch.uint8, True)
-        image = _decoded(*args, shape=None, name=name)
+        image = _decoded("decode_image", x, f"{_STILL} BMP", channels, keeps_frames=True, name=name)
         if not expand_animations:
             shape = (None, None, channels or None)
             image = emit_like("Identity", _first_frame, image, shape=shape)

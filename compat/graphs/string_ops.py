@@ -185,7 +185,9 @@ def row_coordinates(lengths: list[int], device: torch.device) -> tuple[torch.Ten
 def _pieces(context: Context, x: Strings, separator: Strings, is_set: bool, option: int) -> Any:
     if x.ndim != 1:
         raise ValueError(f"only a vector of strings can be split, not {list(x.shape)}")
-    require_bytes(100 * x.nbytes)  # each byte can be a piece
+    marks = [bytes([each]) for each in (separator.item() or (b"" if is_set else b" \t\n\r\v\f"))]
+    most = sum(text.count(mark) for text in x.array.flat for mark in set(marks) or [b""])
+    require_bytes(100 * most)  # for each piece, with its indices
     divide = string_kernels.split_at_any if is_set else string_kernels.split_at
     rows = [divide(text, separator.item(), option) for text in x.tolist()]
     indices, sizes = row_coordinates(list(map(len, rows)), context.device)

@@ -64,20 +64,25 @@ def decode(
     dtype: torch.dtype = torch.uint8,
     keeps_frames: bool = False,
     jpeg_options: Any = (),
+    guarded: bool = True,
 ) -> Tensor:
-    """`allowed` lists formats. With `keeps_frames`, a GIF has a leading axis."""
+    """`allowed` lists formats. With `keeps_frames`, a GIF has a leading axis.
+
+    Only a stranger's graph is `guarded`, and limited in its pixels.
+    """
     kind, data = _format(contents, allowed), contents.item()
     if kind == "BMP":
         pixels = _bmp(data, channels)
     else:
         with _opened(data, kind) as image:
-            _require_room(image, 0)
+            if guarded:
+                _require_room(image, 0)
             if kind == "PNG":
                 pixels = _png(image, data, channels, 8 * dtype.itemsize)
             elif kind == "JPEG":
                 pixels = jpeg_pixels.read(image, channels, *jpeg_options)
             else:
-                pixels = _gif(image, channels, keeps_frames)
+                pixels = _gif(image, channels, keeps_frames, guarded)
     if pixels.itemsize != dtype.itemsize:
         raise ValueError(f"a {kind} image cannot be decoded to 16 bits")
     return torch.from_numpy(np.require(pixels, requirements=["C", "W"])).to(context.device)
@@ -88,14 +93,15 @@ def jpeg_shape(context: Context, contents: Strings, dtype: torch.dtype) -> Tenso
         return torch.tensor([*image.size[::-1], image.layers], dtype=dtype, device=context.device)
 
 
-def _gif(image: Any, channels: int, keeps_frames: bool) -> np.ndarray:
+def _gif(image: Any, channels: int, keeps_frames: bool, guarded: bool) -> np.ndarray:
     if channels not in (0, 3):
         raise ValueError(f"a GIF has 3 channels, not {channels}")
     if not keeps_frames and image.n_frames > 1:
         raise ValueError(f"the GIF has {image.n_frames} frames; use tf.image.decode_gif")
     count, frames = image.n_frames, []
     for frame in ImageSequence.Iterator(image):
-        _require_room(frame, count)  # each time, since a frame can enlarge the canvas
+        if guarded:  # each time, since a frame can enlarge the canvas
+            _require_room(frame, count)
         frames.append(np.asarray(frame.convert("RGB")))
     return np.stack(frames) if keeps_frames else frames[0]
 

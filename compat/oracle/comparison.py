@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,14 +18,27 @@ from torchtfutil.compat.runtime.traced_module import observer
 from torchtfutil.network.network import Network
 from torchtfutil.state.variables import set_vars
 
-_JPEG = (b"\xff\xd8\xff", b"_9j_")  # how one starts, and how its base64 does
+#: Gives a file's pixels or samples, if it has any, and the most that rounding can move one.
+Decoder = Callable[[bytes], tuple[np.ndarray, float] | None]
+_FEWEST_LEVELS = 32  # of a picture or a sound. Fewer are a mask or labels, where a step is no noise
+
+
+class Difference(NamedTuple):
+    """Fractions of TensorFlow's largest magnitude."""
+
+    largest: float
+    #: Only where rounding explains the largest. Any noise tips some values over to the next level,
+    #: so only the mean tells how large the noise is.
+    mean: float | None = None
+
+    @property
+    def size(self) -> float:
+        return self.largest if self.mean is None else self.mean
 
 
 @dataclass
 class Comparison:
-    """Differences by name, as fractions of TensorFlow's largest magnitude."""
-
-    outputs: list[tuple[str, float]]
+    outputs: list[tuple[str, Difference]]
     #: The steps of the unoptimised graph, in the order in which they ran.
     steps: dict[str, float]
 
@@ -35,9 +48,8 @@ def compare(
     inputs: Sequence[np.ndarray],
     kwargs: Mapping[str, Any],
     seed: int,
-    decode: Callable[[bytes], np.ndarray | None],
+    decode: Decoder,
 ) -> Comparison:
-    """`decode` gives the pixels or samples of a file, which two encoders may pack differently."""
     start = {name: to_numpy(variable) for name, variable in net.vars.items()}
     steps: dict[str, np.ndarray] = {}
 
@@ -64,38 +76,42 @@ def compare(
             f"The installed TensorFlow cannot run {net.name}, so there is nothing to compare with "
             f"({type(error).__name__}: {reason})."
         ) from error
-
-    def files_apart(ours: bytes, theirs: bytes) -> float:
-        a, b = decode(ours), decode(theirs)
-        return np.inf if a is None or b is None else difference(a, b, ours.startswith(_JPEG))
-
-    def apart(ours: Any, theirs: Any) -> float:
-        if not isinstance(ours, bytes) and ours.dtype != object:
-            return difference(ours, theirs)
-        a, b = np.array(ours, object), np.array(theirs, object)
-        files = [(x, y) for x, y in zip(a.flat, b.flat, strict=False) if x != y]
-        return (
-            max((files_apart(*each) for each in files), default=0) if a.shape == b.shape else np.inf
-        )
-
     ends = zip(net.output_names, outputs, expected, strict=True)
     return Comparison(
-        [(name, apart(ours, theirs)) for name, ours, theirs in ends],
-        {path: apart(ours, layers[path]) for path, ours in steps.items() if path in layers},
+        [(name, difference(ours, theirs, decode)) for name, ours, theirs in ends],
+        {k: difference(ours, layers[k], decode).size for k, ours in steps.items() if k in layers},
     )
 
 
-def difference(ours: np.ndarray, theirs: Any, is_lossy: bool = False) -> float:
+def difference(ours: Any, theirs: Any, decode: Decoder) -> Difference:
+    """Files are compared by what they hold, which two encoders may pack differently."""
+    if not isinstance(ours, bytes) and ours.dtype != object:
+        return _of_numbers(ours, theirs, int(ours.dtype == np.uint8))
+    a, b = np.array(ours, object), np.array(theirs, object)
+    if a.shape != b.shape:
+        return Difference(np.inf)
+    found = [_of_files(x, y, decode) for x, y in zip(a.flat, b.flat, strict=True) if x != y]
+    return max(found, key=lambda each: each.size, default=Difference(0))
+
+
+def _of_files(ours: bytes, theirs: bytes, decode: Decoder) -> Difference:
+    a, b = decode(ours), decode(theirs)
+    if a is None or b is None or ours[:3] != theirs[:3]:  # the start tells the format
+        return Difference(np.inf)
+    return _of_numbers(a[0], *b)
+
+
+def _of_numbers(ours: np.ndarray, theirs: Any, rounding: float) -> Difference:
     """Infinite for another shape, or where only one of the two is finite."""
     a, b = (np.asarray(x).astype(complex if np.iscomplexobj(x) else float) for x in (ours, theirs))
     if a.shape != b.shape:
-        return np.inf
+        return Difference(np.inf)
     finite = np.isfinite(b)
     is_alike = np.array_equal(a[~finite], b[~finite], equal_nan=True)
     if not (is_alike and np.isfinite(a[finite]).all()):
-        return np.inf
-    largest = np.abs(a[finite] - b[finite]).max(initial=0)
-    if is_lossy or (largest == 1 and ours.dtype == np.uint8):
-        # Any noise tips some levels over, or some blocks of a JPEG. The mean tells how large it is.
-        largest = np.abs(a - b).mean()
-    return float(largest / (np.abs(b[finite]).max(initial=0) or 1))
+        return Difference(np.inf)
+    gaps, peak = np.abs(a[finite] - b[finite]), float(np.abs(b[finite]).max(initial=0))
+    largest = float(gaps.max(initial=0))
+    if 0 < largest <= rounding and peak >= _FEWEST_LEVELS:
+        return Difference(largest / peak, float(gaps.mean()) / peak)
+    return Difference(largest / (peak or 1))

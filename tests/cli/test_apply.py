@@ -10,7 +10,7 @@ from graph_support import constant, encoded, exported, node, placeholder, served
 from PIL import Image
 
 import torchtfutil as tfutil
-from torchtfutil.cli import input_groups, value_ranges
+from torchtfutil.cli import input_groups, string_files, value_ranges
 from torchtfutil.cli.apply import apply
 from torchtfutil.cli.value_ranges import BYTES, SIGNED, UNIT
 from torchtfutil.compat.kernels import picture_codecs
@@ -282,12 +282,24 @@ def test_sound_and_text_are_files_too(tmp_path, command):
     command(*args, "--set", "key='a'", error="--force")
 
 
-def test_verify_takes_a_few_tipped_levels_for_small_noise():
+def test_verify_takes_only_rounding_for_noise():
     from torchtfutil.compat.oracle.comparison import difference
 
-    white = np.full(1000, 255, np.uint8)
-    for step, expected in ((1, 1 / 255_000), (2, 2 / 255)):
-        assert difference(np.uint8([255 - step, *white[1:]]), white) == pytest.approx(expected)
+    def passes(ours, theirs, kind):
+        pair = (encoded(x, kind, quality=95) if kind else x for x in (ours, theirs))
+        return difference(*pair, string_files.decoded).size <= 1e-4
+
+    right = value_ranges.card(256, 256, 3) // 2 + 60
+    tipped, spotted, biased = right.copy(), right.copy(), right.copy()
+    tipped[::40, ::40, 1] += 1
+    spotted[100, 100] += 60
+    biased[::2] += 1
+    for kind in (None, "PNG", "JPEG"):
+        assert [passes(x, right, kind) for x in (tipped, spotted, biased)] == [True, False, False]
+    mask = right // 128
+    assert not passes(mask ^ (spotted != right), mask, None)
+    png, bmp = encoded(right, "PNG"), encoded(right, "BMP")
+    assert difference(png, bmp, string_files.decoded).size == np.inf
 
 
 def test_verify_and_inspect_take_strings(tmp_path, command, monkeypatch):
@@ -297,3 +309,16 @@ def test_verify_and_inspect_take_strings(tmp_path, command, monkeypatch):
     encode = picture_codecs._pixels
     monkeypatch.setattr(picture_codecs, "_pixels", lambda *given: encode(*given) ^ 1)
     command("verify", *args, "--size", "8", error="first layer that departs is EncodePng")
+    assert "judged by the mean" in command("verify", *args, "--size", "8", "--tolerance", "0.1")
+
+
+@pytest.mark.parametrize("channels", [1, 2, 4])
+def test_a_decoder_of_jpegs_gets_any_png(tmp_path, command, channels):
+    def build(tf):
+        x = tf.placeholder(tf.string, [], "x")
+        tf.divide(tf.to_float(tf.io.decode_jpeg(x, 3)), 255, "y")
+
+    pixels = np.dstack([PIXELS[..., 0]] * channels)
+    Image.fromarray(pixels.squeeze()).save("photo.png")
+    command("apply", exported(tmp_path, build), "photo.png", "--out", "o", "--input", "x")
+    np.testing.assert_array_equal(picture("o/photo.png")[..., 1], PIXELS[..., 0])

@@ -15,6 +15,7 @@ DTYPE_NAMES = (
 )
 #: Stands for strings in a template, since torch has no such type. Nothing computes with it.
 STRING = torch.bits8
+_FILE_ENDINGS = (b"IEND\xaeB`\x82", b"\xff\xd9")  # of a PNG and a JPEG
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -61,22 +62,38 @@ def as_array(value: Any, what: str) -> np.ndarray:
 
 def as_strings(value: Any, what: str) -> np.ndarray:
     """A new object array of `bytes`, from bytes or text and from lists or arrays of them."""
-    array = np.array(value, object, order="C")
+    _require_uncut(value, what)
+    array = np.array(None if torch.is_tensor(value) else value, object, order="C")
     flat = array.reshape(-1)
     for index, each in enumerate(flat):
         if not isinstance(each, bytes | str):
+            found = value if torch.is_tensor(value) else each
             raise Error(
-                f"{what} must hold strings, such as the bytes of a file, but holds values of type "
-                f"{type(each).__name__}."
+                f"{what} must hold strings, such as the bytes of a file, and not "
+                f"{type(found).__name__}."
             )
         flat[index] = each.encode() if isinstance(each, str) else bytes(each)
-    is_padded = isinstance(value, np.ndarray) and value.dtype.kind == "S" and value.itemsize > 1
-    if is_padded and max(map(len, flat), default=value.itemsize) < value.itemsize:
-        raise Error(
-            f"{what} has NumPy's type {value.dtype}, which drops the zero bytes at the end of a "
-            "string. Pass a list of bytes, or make the array with dtype=object."
-        )
     return array
+
+
+def _require_uncut(value: Any, what: str) -> None:
+    """NumPy's type `S` pads strings with zero bytes, so a shorter one may have lost its own.
+
+    It is taken as whole if it has a picture file's ending, or is text beside a longer text.
+    """
+    if isinstance(value, list | tuple):
+        for each in value:
+            _require_uncut(each, what)
+    elif isinstance(value, np.ndarray) and value.dtype.kind == "S":
+        texts, width = value.ravel().tolist(), value.itemsize
+        if all(len(each) == width or each.endswith(_FILE_ENDINGS) for each in texts):
+            return
+        is_text = "".join(b" ".join(texts).decode(errors="surrogateescape").split()).isprintable()
+        if not (is_text and max(1, *map(len, texts)) == width):
+            raise Error(
+                f"{what} has NumPy's type {value.dtype}, which drops the zero bytes at the end of "
+                "a string. Pass a list of bytes, or make the array with dtype=object."
+            )
 
 
 def as_tensor(value: Any, what: str) -> torch.Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import JpegImagePlugin
 
 from torchtfutil.base import picture_writer
 from torchtfutil.compat.ir.blocks import Context
@@ -63,12 +64,18 @@ class StringInput:
         array.fill(base64.urlsafe_b64encode(data) if self.is_base64 else data)
         return array
 
+    def setting(self, name: str, text: str | bytes) -> str:
+        """An example of a value for --set, quoted for a shell."""
+        return f'"{name}={np.full([size or 1 for size in self.shape], text).tolist()!r}"'
+
     def file_of(self, pixels: np.ndarray) -> bytes:
         """A file that the graph can decode. For sound, the first channel gives the samples."""
         if self.kind == "WAV":
             sound = torch.from_numpy(pixels[..., 0].reshape(-1, 1) / 128 - 1)
             return codec_kernels.encode_wav(sound, torch.tensor(16_000)).item()
-        picture_writer.as_image(pixels).save(file := io.BytesIO(), self.kind)
+        has_alpha = pixels.shape[2] % 2 == 0  # TensorFlow's decoder of JPEGs also takes a PNG
+        kind = "PNG" if has_alpha and self.kind == "JPEG" else self.kind
+        picture_writer.as_image(pixels).save(file := io.BytesIO(), kind)
         return file.getvalue()
 
 
@@ -93,13 +100,19 @@ def files_in(result: np.ndarray, stem: str) -> Iterator[tuple[str, bytes]]:
         yield f"{stem}.{index}.{suffix}" if len(files) > 1 else f"{stem}.{suffix}", data
 
 
-def decoded(data: bytes) -> np.ndarray | None:
-    """The pixels or samples of a file, or of its base64. None if it has none."""
+def decoded(data: bytes) -> tuple[np.ndarray, float] | None:
+    """The pixels or samples of a file or its base64, and the most that rounding can move one."""
     data, suffix = unwrapped(data)
     with suppress(ValueError):
         if suffix == "wav":
-            return codec_kernels.decode_wav(_CPU, strings(data), -1, -1)[0].numpy()
-        return picture_codecs.decode(
-            _CPU, strings(data), " ".join(picture_codecs.MARKS), 0, keeps_frames=True
-        ).numpy()
+            return codec_kernels.decode_wav(_CPU, strings(data), -1, -1)[0].numpy() * 2**15, 1
+        kinds = " ".join(picture_codecs.MARKS)
+        pixels = picture_codecs.decode(_CPU, strings(data), kinds, 0, keeps_frames=True).numpy()
+        return pixels, _jpeg_rounding(data) if suffix == "jpg" else 1
     return None
+
+
+def _jpeg_rounding(data: bytes) -> int:
+    """A coefficient that tips over moves its block by a part of its step, and colours add a few."""
+    tables = JpegImagePlugin.JpegImageFile(io.BytesIO(data)).quantization
+    return max(map(max, tables.values())) // 3 + 6

@@ -44,24 +44,17 @@ def verify(
     for key, net in networks.items():
         fixed, kwargs = split_settings(net, given)
         random = np.random.RandomState(seed)
-        arrays = []
-        for index, x in enumerate(net.input_templates):
-            if x.dtype == STRING:
-                value = (
-                    fixed[index]
-                    if index in fixed
-                    else _sample_file(net, index, batch, size, random)
-                )
-                arrays.append(as_strings(value, f"The value for {x.name}"))
-            else:
-                value = fixed[index] if index in fixed else _sample(x, batch, size, random)
-                arrays.append(np.asarray(value).astype(dtype_name(x.dtype)))
+        arrays = [
+            _as_given(x, fixed[i] if i in fixed else _sample(net, i, batch, size, random))
+            for i, x in enumerate(net.input_templates)
+        ]
         shapes = ", ".join(str(list(array.shape)) for array in arrays)
         print(printable(f"[{key}] {net.name}, on {shapes or 'no input'}"))
         comparison = _compare(net, arrays, kwargs, seed)
-        for name, difference in comparison.outputs:
-            print(printable(f"  {name}: largest difference {difference:.1e}"))
-        if all(difference <= tolerance for _, difference in comparison.outputs):
+        for name, (largest, mean) in comparison.outputs:
+            note = "" if mean is None else f", from rounding; judged by the mean, {mean:.1e}"
+            print(printable(f"  {name}: largest difference {largest:.1e}{note}"))
+        if all(difference.size <= tolerance for _, difference in comparison.outputs):
             print(f"  Matches TensorFlow within {tolerance:g}.")
         else:
             failures.append(
@@ -82,8 +75,16 @@ def _require_tensorflow_builder(net: Network, file: str, trust: bool) -> None:
         )
 
 
-def _sample(template: Template, batch: int, size: int, random: np.random.RandomState) -> Any:
+def _as_given(template: Template, value: Any) -> np.ndarray:
+    if template.dtype == STRING:
+        return as_strings(value, f"The value for {template.name}")
+    return np.asarray(value).astype(dtype_name(template.dtype))
+
+
+def _sample(net: Network, index: int, batch: int, size: int, random: np.random.RandomState) -> Any:
     """A random input. A scalar float is usually a rate such as keep_prob, so it is 1."""
+    if (template := net.input_templates[index]).dtype == STRING:
+        return _sample_file(net, index, batch, size, random)
     shape = [(size if axis else batch) if n is None else n for axis, n in enumerate(template.shape)]
     if len(shape) == 3 and template.shape[0] is None and template.shape[2] in (1, 3, 4):
         shape[0] = size  # one image
@@ -97,8 +98,8 @@ def _sample(template: Template, batch: int, size: int, random: np.random.RandomS
 def _sample_file(net: Network, index: int, batch: int, size: int, random: Any) -> np.ndarray:
     reader, name = string_files.StringInput.of(net, index), net.input_names[index]
     if reader.kind == "other":
-        example = np.full([n or 1 for n in reader.shape], b"...").tolist()
-        raise Error(f'No random file fits {name}. Give its value, as in --set "{name}={example}".')
+        example = reader.setting(name, b"...")
+        raise Error(f"No random file fits {name}. Give its value, as in --set {example}.")
     pixels = random.randint(256, size=[size, size, 3], dtype=np.uint8)
     return reader.filled(reader.file_of(pixels) if reader.kind else b"1", batch)
 

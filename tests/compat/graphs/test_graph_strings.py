@@ -229,9 +229,12 @@ def test_what_run_takes(tmp_path):
         assert texts.tolist() == [b"a\0\0", "é\0".encode(), b"\0", b"abc\0"]
     assert net.run(np.array([b"a", b"bc"]))[1].tolist() == [1, 2]
     assert net.run(np.array(["é"]))[1].tolist() == [2]
+    assert net.run(np.array([PNG, JPEG]))[1].tolist() == [len(PNG), len(JPEG)]
     assert net.run([])[0].shape == (0,)
     for given, options, message in [
         (np.array([b"a\0"]), {}, "drops the zero bytes"),
+        (np.array([b"\1\2\3", b"\1\2\0"]), {}, "drops the zero bytes"),
+        ([np.array(b"\1\0"), b"a"], {}, "drops the zero bytes"),
         (np.zeros(2), {}, "must hold strings"),
         (torch.zeros(2), {}, "must hold strings"),
         ([b"a", [b"b"]], {}, "must hold strings"),
