@@ -34,7 +34,7 @@ for _op in (
     *("FFT", "FFT2D", "IFFT", "IFFT2D", "FloorDiv", "LinSpace"),
     *("SquaredDifference", "DivNoNan", "ClipByValue", "LessEqual", "GreaterEqual"),
     *("LogicalAnd", "LogicalOr", "LogicalNot", "IsFinite", "IsInf", "IsNan"),
-    *("BroadcastTo", "ZerosLike", "OnesLike", "Pad", "ReverseV2", "GatherNd"),
+    *("ZerosLike", "OnesLike", "Pad", "ReverseV2", "GatherNd"),
     *("InvertPermutation", "MatrixBandPart", "MatrixDeterminant"),
 ):
     same(_op, re.sub("(?<=[a-z])(?=[A-Z])", "_", _op).lower())
@@ -65,7 +65,6 @@ for _op in ("RFFT", "RFFT2D", "IRFFT", "IRFFT2D"):
 for _op in ("Cumsum", "Cumprod"):
     same(_op, _op.lower(), exclusive=False, reverse=False)
 same("ComplexAbs", "abs", ignores="Tout")
-same("Fill", "fill", ignores="index_type")
 same("Snapshot PreventGradient ReadVariableOp", "identity", ignores="dtype message")
 same("Assign AssignVariableOp", "assign", ignores="dtype validate_shape")
 same("AssignAdd AssignAddVariableOp", "assign_add", ignores="dtype")
@@ -201,11 +200,14 @@ def split_by_sizes(x: Tensor, sizes: Tensor, axis: Tensor) -> list[Tensor]:
     return arrangement.split(x, sizes, axis)
 
 
-@graph_op("Reshape")
-def reshape(x: Tensor, sizes: Tensor) -> Tensor:
-    if sizes.static_shape == (None,) and (rank := guesses.assumed_rank()) is not None:
-        sizes = guesses.with_length(sizes, rank)
-    return arrangement.reshape(x, sizes)
+def _as_shape(sizes: Tensor) -> Tensor:
+    rank = guesses.assumed_rank() if sizes.static_shape == (None,) else None
+    return sizes if rank is None else guesses.with_length(sizes, rank)
+
+
+same("Reshape", lambda x, sizes: arrangement.reshape(x, _as_shape(sizes)))
+same("BroadcastTo", lambda x, sizes: arrangement.broadcast_to(x, _as_shape(sizes)))
+same("Fill", lambda sizes, x: member("fill")(_as_shape(sizes), x), ignores="index_type")
 
 
 @graph_op("Squeeze")

@@ -1,8 +1,8 @@
 """What a trace must assume about a graph, since only a run can tell: sizes, and some ranks.
 
 A rank depends on the data for a decoded image, which has 4 axes if it is a GIF, for a `Squeeze`
-without axes, and for a `Reshape` to a shape of unknown length. A run checks each assumed rank, and
-if it finds another, the call is traced again with that.
+without axes, and for a shape of unknown length. A run checks each assumed rank, and if it
+finds another, the call is traced again with that.
 """
 
 from contextvars import ContextVar

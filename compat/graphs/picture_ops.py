@@ -12,7 +12,7 @@ from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.ir.kernel import kernel
 from torchtfutil.compat.kernels import picture_codecs
 from torchtfutil.compat.ops import arithmetic, arrangement, branches, subscripts
-from torchtfutil.compat.ops.registry import CONVERTERS, graph_op, member, same
+from torchtfutil.compat.ops.registry import CONVERTERS, graph_op, member, named, same
 from torchtfutil.compat.trace import CONTEXT, Tensor, convert, emit, emit_like
 
 _BYTE, _WORD = dtypes.as_dtype("uint8"), dtypes.as_dtype("uint16")
@@ -48,8 +48,8 @@ def decode_png(
     return _decoded("DecodePng", contents, _STILL, channels, dtype, name=name)
 
 
-@graph_op("DecodeJpeg")
-def decode_jpeg(
+def _jpeg(
+    window: Tensor | None,
     contents: Any,
     channels: int = 0,
     ratio: int = 1,
@@ -66,13 +66,17 @@ def decode_jpeg(
         supervisor.unsupported("INTEGER_ACCURATE without fancy_upscaling")
     if try_recover_truncated and acceptable_fraction < 1:
         supervisor.unsupported("the recovery of a JPEG that is cut off")
-    options = (int(ratio), bool(fancy_upscaling), is_fast)
+    options = (int(ratio), bool(fancy_upscaling), is_fast, window)
     return _decoded("DecodeJpeg", contents, _STILL, channels, jpeg_options=options, name=name)
 
 
+decode_jpeg = graph_op("DecodeJpeg")(named("decode_jpeg", partial(_jpeg, None)))
+
+
 def decode_and_crop_jpeg(contents: Any, crop_window: Any, *args: Any, **options: Any) -> Tensor:
-    top, left, height, width = arrangement.unstack(convert(crop_window, dtypes.int32), 4)
-    image = decode_jpeg(contents, *args, **options)
+    window = convert(crop_window, dtypes.int32)
+    top, left, height, width = arrangement.unstack(window, 4)
+    image = _jpeg(window, contents, *args, **options)
     return subscripts.slice_(image, [top, left, 0], [height, width, -1])
 
 

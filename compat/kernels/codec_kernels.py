@@ -52,9 +52,14 @@ def decode_base64(x: Strings) -> Strings:
 
 def decompress(x: Strings, window_bits: int) -> Strings:
     def unpacked(data: bytes) -> bytes:
-        stream, result = zlib.decompressobj(window_bits), bytearray()
-        for start in range(0, len(data), 2**14):  # which grows to 16 MiB at most
-            result += stream.decompress(data[start : start + 2**14])
+        stream, result, start = zlib.decompressobj(window_bits), bytearray(), 0
+        while start < len(data):
+            if stream.eof and window_bits > zlib.MAX_WBITS:  # gzip files can be joined
+                stream = zlib.decompressobj(window_bits)
+            elif stream.eof:
+                break
+            result += stream.decompress(part := data[start : start + 2**14])  # 16 MiB at most
+            start += len(part) - len(stream.unused_data)
             require_bytes(2 * len(result))
         if not stream.eof:
             raise zlib.error("it is cut off")

@@ -10,9 +10,17 @@ import numpy as np
 
 
 def read(
-    image: Any, channels: int, ratio: int = 1, is_smooth: bool = True, is_fast: bool = True
+    image: Any,
+    channels: int,
+    ratio: int = 1,
+    is_smooth: bool = True,
+    is_fast: bool = True,
+    window: Any = None,
 ) -> np.ndarray:
-    """`image` is an open file whose pixels Pillow has not read yet."""
+    """`image` is an open file whose pixels Pillow has not read yet.
+
+    `window` is the top, left, height and width of the part that will be cut out.
+    """
     if channels not in (0, 1, 3):
         raise ValueError(f"a JPEG has 1 or 3 channels, not {channels}")
     steps = _colour_steps(image, ratio) if is_smooth and channels != 1 else (1, 1)
@@ -21,7 +29,15 @@ def read(
     image.draft(mode, (image.width / ratio, image.height / ratio))
     image.decoderconfig = (ratio, is_fast)
     if is_by_hand:
-        return _mixed(*map(np.asarray, image.split()), steps=steps)
+        luma, blue, red = map(np.asarray, image.split())
+        if window is not None and steps[0] == 2:
+            # libjpeg reads from the start of a block, and smooths only within what it reads.
+            _, left, _, width = window.tolist()
+            first, last = left - left % (16 // ratio), left + width - 1
+            columns = np.arange(image.width).clip(first, last)
+            blue, red = (x.take(columns, 1, mode="clip") for x in (blue, red))
+            steps = (2, 1) if last - first < 2 else steps
+        return _mixed(luma, blue, red, steps=steps)
     pixels = np.atleast_3d(image)
     if image.mode == "CMYK":
         if channels == 1:

@@ -111,7 +111,7 @@ def change_case(x: Strings, is_upper: bool, is_unicode: bool) -> Strings:
 
 
 def split_at(data: bytes, separator: bytes, most: int) -> list[bytes]:
-    pieces = data.split(separator or None, most if most > 0 else -1)
+    pieces = data.split(separator or None, most) if most else [data]
     has_empty_rest = not separator and 0 < most == len(pieces)  # which Python leaves out
     return [*pieces, b""] if has_empty_rest else pieces
 
@@ -126,10 +126,10 @@ def split_at_any(data: bytes, separators: bytes, skips_empty: int) -> list[bytes
 
 @functools.lru_cache(maxsize=256)
 def _compiled(pattern: bytes) -> re.Pattern[str]:
-    """For RE2's syntax, in which `$` is the very end. Python would misread its named classes."""
+    """For RE2's syntax, in which `$` is the very end. What Python would misread is refused."""
     text = _text(pattern)
-    if found := re.search(r"\[:\^?[a-z]+:\]", text):
-        raise ValueError(f"the class {found[0]} is not supported; list its characters")
+    if found := re.search(r"\[:\^?[a-z]+:\]|(?<!\\){,\d*}", text):
+        raise ValueError(f"{found[0]} is not supported in a pattern; spell it out")
     if not re.search(r"\(\?[a-z]*m", text):
         tokens = r"\\.|\[\^?\]?(?:\\.|[^]])*\]|\$"
         text = re.sub(tokens, lambda token: r"\Z" if token[0] in ("$", r"\z") else token[0], text)
@@ -144,17 +144,17 @@ def regex_replace(x: Strings, pattern: Strings, rewrite: Strings, is_global: boo
     compiled, template = _compiled(pattern.item()), _text(rewrite.item())
 
     def replaced(data: bytes) -> bytes:
-        last_end, size = -1, len(data)
-
-        def filled(match: re.Match[str]) -> str:
-            nonlocal last_end, size
-            is_skipped, last_end = match.end() == last_end, match.end()  # as RE2 does an empty one
-            size += len(template) + template.count("\\") * len(match[0])
-            require_bytes(size)
-            marks = functools.partial(_filled_mark, match)
-            return "" if is_skipped else re.sub(r"\\(.?)", marks, template)
-
-        return _data(compiled.sub(filled, _text(data), 0 if is_global else 1))
+        text, pieces, size = _text(data), list[str](), len(data)
+        start = end = 0  # of the search, and of the last match
+        while start <= len(text) and (match := compiled.search(text, start)):
+            if not (pieces and match.end() == end):  # RE2 skips an empty match that ends another
+                require_bytes(size := size + len(template) + template.count("\\") * len(match[0]))
+                filled = re.sub(r"\\(.?)", functools.partial(_filled_mark, match), template)
+                pieces += [text[end : match.start()], filled]
+            start, end = match.end() + (not match[0]), match.end()
+            if not is_global:
+                break
+        return _data("".join(pieces) + text[end:])
 
     return Strings(elementwise(replaced, x))
 

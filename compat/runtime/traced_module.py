@@ -206,10 +206,11 @@ class TracedModule(GraphStore, Generic[Function]):
                 f"the batch into groups, and {cause}. Give it a multiple of {cause.multiple} rows "
                 "in each minibatch, the last one included."
             )
-        return (
-            f"{self.network_name} failed at {place}: {str(cause).rstrip('.')}. Check that it can "
-            f"take this batch size and these shapes: {[list(x.shape) for x in tensors]}."
-        )
+        problem = f"{self.network_name} failed at {place}: {str(cause).rstrip('.')}."
+        if tensors and all(isinstance(x, Strings) for x in tensors):
+            return f"{problem} Check what its input holds."
+        shapes = [list(x.shape) for x in tensors]
+        return f"{problem} Check that it can take this batch size and these shapes: {shapes}."
 
     def __getstate__(self) -> dict[str, Any]:
         """For `copy.deepcopy` and `torch.save`. The copy traces again when it is first used."""

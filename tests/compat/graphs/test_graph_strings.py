@@ -1,6 +1,7 @@
 """Graphs that take and give strings, as served models do."""
 
 import base64
+import gzip
 import io
 import struct
 import zlib
@@ -68,7 +69,10 @@ def test_string_ops(tmp_path):
             *(tf.io.encode_base64(x), tf.io.decode_raw(x[0, 2], tf.int16, little_endian=False)),
             *raw.StringSplit(input=x[0], delimiter="b ", skip_empty=False),
             *raw.StringSplitV2(input=x[1], sep="2", maxsplit=1),
+            *raw.StringSplitV2(input=x[0], sep="", maxsplit=0),
             *tf.io.decode_csv(x[1] + ";;b", [[0.0], [7], [""]], ";"),
+            *(s.regex_replace(x, pattern, "-") for pattern in (".*?", "b*", "$")),
+            raw.DecodeCompressed(bytes=gzip.compress(b"ab") * 2, compression_type="GZIP"),
             raw.DecodeCompressed(bytes=[zlib.compress(b"ab" * 9)], compression_type="ZLIB"),
         ]
 
@@ -105,6 +109,7 @@ def test_decoders(tmp_path):
     def jpeg(tf, x):
         crop = tf.io.decode_and_crop_jpeg
         cropped = [crop(x, [1, 2, 6, 7]), crop(x, [1, 0, 2, 3], 1, 2)]
+        cropped += [crop(x, [0, 3, 9, 5]), crop(x, [2, 0, 5, 2])]  # whose colours end at the edge
         return [*cropped, tf.io.extract_jpeg_shape(x, tf.int64), tf.io.decode_jpeg(x, ratio=2)]
 
     parity(tmp_path, still, PNG, JPEG)
@@ -155,8 +160,13 @@ def test_ranks_that_come_from_the_data(tmp_path):
     parity(tmp_path, lambda tf, x: tf.squeeze(tf.io.decode_png(x)[None]), PNG, grey, row, PNG)
 
     def reshaped(tf, x):
-        y = tf.reshape(np.arange(12.0), tf.io.decode_raw(x, tf.int32))
-        return [y[..., ::-1], tf.reduce_sum(tf.transpose(tf.squeeze(y)), 0)]
+        y = tf.reshape(np.arange(12.0), sizes := tf.io.decode_raw(x, tf.int32))
+        return [
+            y[..., ::-1],
+            tf.fill(abs(sizes), 2),
+            tf.broadcast_to(3, abs(sizes)),
+            tf.reduce_sum(tf.transpose(tf.squeeze(y)), 0),
+        ]
 
     shapes = [12], [3, 4], [2, 3, -1], [1, 2, 1, 1, 2, 1, 3]
     parity(tmp_path, reshaped, *(np.int32(each).tobytes() for each in shapes))

@@ -10,6 +10,8 @@ import pytest
 from PIL import Image
 from program_support import assert_program_parity, outcome
 
+from torchtfutil import limits
+
 
 def noise(*shape, top=256):
     return np.random.default_rng(shape).integers(0, top, shape)
@@ -118,3 +120,8 @@ def test_encoded_images_hold_the_same_pixels(channels):
             return session.run(fetches)
 
     assert_program_parity(program)
+
+
+def test_a_programs_own_decoder_has_no_limit(monkeypatch):
+    monkeypatch.setattr(limits, "tensor_bytes", 1000)
+    decodings(lambda tf, x: [tf.image.decode_image(x)], [saved("PNG"), saved("GIF", "P")])
