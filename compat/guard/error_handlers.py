@@ -22,27 +22,37 @@ class _Block(NamedTuple):
 
 
 def would_catch(error: type[Exception]) -> bool:
-    """Whether any handler of the running source would."""
-    kinds, frame = {kind.__name__ for kind in error.__mro__}, supervisor.source_frame()
+    """Whether a handler anywhere in the running source would catch the error."""
+    frame = supervisor.source_frame()
     while frame is not None:
-        if supervisor.GUARD_KEY in frame.f_globals and any(
-            kinds & block.caught for block in _blocks_around(frame)
-        ):
+        if any(caught & _kinds(error) for caught, _ in _handlers(frame)):
             return True
         frame = frame.f_back
     return False
 
 
 def tests_for(error: type[Exception]) -> bool:
-    """Whether the running line is plainly a test. A broad handler around real work is none."""
-    kinds, frame = {kind.__name__ for kind in error.__mro__}, supervisor.source_frame()
-    blocks = _blocks_around(frame) if frame else ()
-    return any(each.caught & (kinds - _BROAD if each.makes_calls else kinds) for each in blocks)
+    """Whether the running line is plainly a test. `except Exception` around a call is none."""
+    frame = supervisor.source_frame()
+    return frame is not None and any(
+        caught & (_kinds(error) - _BROAD if makes_calls else _kinds(error))
+        for caught, makes_calls in _handlers(frame)
+    )
 
 
-def _blocks_around(frame: FrameType) -> Iterator[_Block]:
-    text = frame.f_globals[supervisor.GUARD_KEY].text
-    return (block for block in _blocks(text) if frame.f_lineno in block.lines)
+def _kinds(error: type[Exception]) -> set[str]:
+    return {kind.__name__ for kind in error.__mro__}
+
+
+def _handlers(frame: FrameType) -> Iterator[tuple[set[str], bool]]:
+    """For each block around the frame's line: what it catches, and whether it makes calls."""
+    module = frame.f_globals.get(supervisor.GUARD_KEY)
+    for block in _blocks(module.text) if module else ():
+        if frame.f_lineno in block.lines:
+            # A name may be the module's own, as in `ERRORS = (ImportError, AttributeError)`.
+            values = map(frame.f_globals.get, block.caught)
+            own = (x for each in values for x in (each if type(each) is tuple else [each]))
+            yield block.caught | {x.__name__ for x in own if type(x) is type}, block.makes_calls
 
 
 @functools.lru_cache(maxsize=16)

@@ -27,7 +27,7 @@ _ORIGINALS = {
 
 
 class Probes:
-    """Those of one module. Trusted source needs them too, since it holds the same stand-ins."""
+    """One module's look-ups. Trusted source needs them too, as it holds the same stand-ins."""
 
     def __init__(self, trusted: bool, guesses: Guesses) -> None:
         self._trusted, self._guesses = trusted, guesses
@@ -55,7 +55,7 @@ class Probes:
         return getattr(owner, name) if self._trusted else attributes.read(owner, name)
 
     def raise_if_absent(self, presence: Presence, dotted: str, error: type[Exception]) -> None:
-        """Only where the source is ready for the error."""
+        """Raises only where the source would catch it. Elsewhere the name is refused on use."""
         if presence is Presence.GUESSED_ABSENT and error_handlers.tests_for(error):
             self._guesses.add(dotted)
         elif not (presence is Presence.ABSENT and error_handlers.would_catch(error)):
@@ -68,6 +68,7 @@ class Probes:
         return name in type(owner).EXPOSED or name.startswith("__")  # the guard forbids those
 
     def _test(self, owner: Any, name: str) -> Presence:
+        """The answer to a test for the name. A guess is recorded, and counts as absent."""
         if (presence := _presence(owner, name)) is not Presence.GUESSED_ABSENT:
             return presence
         self._guesses.add(f"{owner.path}.{name}")

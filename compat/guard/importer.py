@@ -113,8 +113,8 @@ class Importer:
     package is read from there.
     """
 
-    #: The source is the user's own, so that a module which cannot be found is truly absent.
-    is_at_home = False
+    #: If the source is the user's own, a module that cannot be found is truly absent.
+    is_users_own = False
 
     def __init__(
         self, siblings: Mapping[str, str], folder: Path | None, trusted: bool, only: str = ""
@@ -169,7 +169,7 @@ class Importer:
             return Presence.UNKNOWN if is_sibling else Presence.ABSENT
         has_parent = self._sibling_text(f"{parent}.__init__") is not None
         has_parent |= self.trusted and parent in sys.modules
-        is_certain = self.is_at_home or has_parent or known is Presence.ABSENT
+        is_certain = self.is_users_own or has_parent or known is Presence.ABSENT
         return Presence.ABSENT if is_certain else Presence.GUESSED_ABSENT
 
     def _presence_in_library(self, name: str) -> Presence:

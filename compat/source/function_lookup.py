@@ -37,7 +37,7 @@ def find_tf1_function(func: Any) -> SourceFunction | None:
     is_installed = root in map(Path, (sysconfig.get_path("purelib"), sysconfig.get_path("platlib")))
     # The user's own module is trusted, as any import is. Installed packages are not its siblings.
     importer = Importer({}, root, True, only=module_name.partition(".")[0] if is_installed else "")
-    importer.is_at_home = True
+    importer.is_users_own = True
     return SourceFunction.from_text(
         text, func_name, CURRENT_VERSION, module_name, path.name, importer
     )

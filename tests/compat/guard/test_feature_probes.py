@@ -114,10 +114,11 @@ IMPORTS = {
 
 
 @pytest.mark.parametrize("trust", [False, True])
-@pytest.mark.parametrize("handler", ["except ImportError", "except"])
+@pytest.mark.parametrize("handler", ["except ImportError", "except", "except ERRORS"])
 def test_an_import_fails_where_it_did(handler, trust):
     blocks = (f"try:\n    {x}\n    GOT += [1]\n{handler}:\n    GOT += [0]\n" for x in IMPORTS)
-    assert truths("GOT", "GOT = []\n" + "".join(blocks), trust=trust) == list(IMPORTS.values())
+    header = "GOT, ERRORS = [], (KeyError, ImportError)\n" + "".join(blocks)
+    assert truths("GOT", header, trust=trust) == list(IMPORTS.values())
 
 
 def test_a_sibling_passes_its_import_error_on(tmp_path):
