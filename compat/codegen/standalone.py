@@ -138,8 +138,8 @@ def _drop_assignments(graph: fx.Graph, title: str) -> None:
         node.replace_all_uses_with(value)
         graph.erase_node(node)
         edits.erase_unused([value])
-    if changing:
-        warn(f"{title} updates {listing(changing)} at each call. The export keeps today's values.")
+    if names := listing(dict.fromkeys(changing)):
+        warn(f"{title} updates {names} at each call. The export keeps today's values.")
 
 
 def _replace_input(node: fx.Node, function: Any, *args: Any) -> fx.Node:

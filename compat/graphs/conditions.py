@@ -1,5 +1,6 @@
 """Recovering the branches of `tf.cond` from its Switch and Merge nodes."""
 
+import itertools
 import re
 from dataclasses import dataclass, field
 
@@ -18,6 +19,8 @@ class Condition:
     predicate: Ref
     #: For each Merge, its inputs if the predicate is false and if it is true.
     merges: dict[str, tuple[Ref, Ref]] = field(default_factory=dict)
+    #: For each outcome, the nodes that the Merges only wait for, such as checks.
+    awaited: tuple[list[str], list[str]] = field(default_factory=lambda: ([], []))
     inside: set[str] = field(default_factory=set)
     #: What the branches take from outside, in order.
     operands: dict[str, None] = field(default_factory=dict)
@@ -63,10 +66,10 @@ def note_guards(graph: Graph, node: Node, guards: dict[str, Guards]) -> list[Gua
     """Adds the node's to those of its needs. Returns those of each input."""
     refs = (graph.turns_of(node) or ())[:1] or node.inputs
     sides = [guards_of(graph, ref, guards) for ref in refs]
-    after = [guards.get(name, frozenset()) for name in node.controls]
-    if node.op == "Merge" and sides:
-        guards[node.name] = frozenset.intersection(*sides).union(*after)
+    if node.op == "Merge" and sides:  # it runs even if a node that it waits for does not
+        guards[node.name] = frozenset.intersection(*sides)
     else:
+        after = [guards.get(name, frozenset()) for name in node.controls]
         guards[node.name] = frozenset().union(*sides, *after)
     supervisor.spend(supervisor.STEPS, len(guards[node.name]) // 8)
     return sides
@@ -94,6 +97,8 @@ def _condition(
     predicate, side = min(pairs)
     condition = Condition(predicate)
     condition.merges[merge.name] = merge.inputs[side], merge.inputs[1 - side]
+    for awaited, branch in zip(condition.awaited, (sides[side], sides[1 - side]), strict=True):
+        awaited += (name for name in merge.controls if guards.get(name, frozenset()) <= branch)
 
     def is_guarded(name: str) -> bool:
         return not guards.get(name, frozenset()).isdisjoint([(predicate, 0), (predicate, 1)])
@@ -101,13 +106,13 @@ def _condition(
     def needs(node: Node) -> list[str]:
         return node.needs if is_guarded(node.name) and (predicate, node.name) not in owners else []
 
-    for node in graph.ordered([ref.node for ref in merge.inputs], needs):
+    roots = itertools.chain((ref.node for ref in merge.inputs), *condition.awaited)
+    for node in graph.ordered(roots, needs):
         supervisor.spend(supervisor.STEPS)
         if is_guarded(node.name):
             condition.inside.add(node.name)
         else:
             condition.operands[node.name] = None
-    condition.operands.update(dict.fromkeys(merge.controls))
     return condition
 
 
@@ -125,6 +130,8 @@ def _join(condition: Condition, owners: _Owners, found: dict[str, Condition]) ->
     whole = max(earlier, key=lambda each: len(each.inside), default=Condition(condition.predicate))
     for part in (each for each in (*earlier, condition) if each is not whole):
         whole.merges |= part.merges
+        for awaited, more in zip(whole.awaited, part.awaited, strict=True):
+            awaited += more
         whole.inside |= part.inside
         whole.operands |= part.operands
         whole.has_gradient |= part.has_gradient

@@ -125,15 +125,19 @@ class Frame:
         yield condition.predicate.node
         predicate = self._value(condition.predicate)
         if predicate.constant is not None and predicate.constant.numel() == 1:
-            chosen = condition.merges[node.name][bool(predicate.constant)]
-            yield from (chosen.node, *node.controls)
+            outcome = bool(predicate.constant)
+            chosen = condition.merges[node.name][outcome]
+            yield chosen.node
+            yield from (name for name in node.controls if name in condition.awaited[outcome])
             with self._tracing(node):
                 self.values[node.name] = [array_ops.identity(self._value(chosen))]
             return
         yield from condition.operands
         frames = [self._inner({}), self._inner({})]
-        if_false, if_true = zip(*condition.merges.values(), strict=True)
-        then, other = partial(frames[1].results, if_true), partial(frames[0].results, if_false)
+        sides = zip(
+            frames, zip(*condition.merges.values(), strict=True), condition.awaited, strict=True
+        )
+        other, then = (partial(frame.results, *wanted) for frame, *wanted in sides)
         with self._tracing(node, *condition.merges):
             results = branches.cond(types.cast(predicate, dtypes.bool_), then, other, strict=True)
             if any(self.graph[name].op == "DecodeGif" for name in condition.inside):

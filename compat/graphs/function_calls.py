@@ -48,9 +48,8 @@ class _Inliner:
                 self._halve_switch(node, max(count, 1))
             elif node.op == "Merge" and len(node.inputs) > 2:
                 code = node.attr("T", 0)
-                self._replace(
-                    node, [(self._merged(node.name, node.inputs, code), code)], node.controls
-                )
+                merged = self._merged(node.name, node.inputs, code, node.controls)
+                self._replace(node, [(merged, code)], [])
             elif node.op in _WHILES:
                 self._replace(node, *self._while(node, depth))
             elif node.op in _CALLS or node.op in self.library:
@@ -135,12 +134,12 @@ class _Inliner:
 
         self._replace(switch, [(x, code) for x in ways(switch.input(0), 0, count)], [])
 
-    def _merged(self, name: str, refs: list[Ref], code: int) -> Ref:
+    def _merged(self, name: str, refs: list[Ref], code: int, after: Sequence[str] = ()) -> Ref:
         """The tree of Merge nodes that matches that of `_halve_switch`."""
         if not (half := len(refs) // 2):
             return refs[0]
-        parts = [self._merged(name, each, code) for each in (refs[:half], refs[half:])]
-        return self._add(name, "Merge", parts, [], code)
+        parts = [self._merged(name, each, code, after) for each in (refs[:half], refs[half:])]
+        return self._add(name, "Merge", parts, after, code)
 
     def _number(self, anchor: Ref, value: int) -> Ref:
         """A constant in the branch or the loop that `anchor` is in."""

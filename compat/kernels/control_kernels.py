@@ -131,10 +131,8 @@ def _stacked(context: Context, rows: list[Tensor], shape: Shape, dtype: torch.dt
 
 # Tensor arrays
 
-_on_array = kernel(
-    continuity=Continuity.UNBOUNDED,
-    not_portable="a tensor array whose size or places are not fixed",
-)
+UNFIXED_ARRAY = "a tensor array whose size or places are not fixed"
+_on_array = kernel(continuity=Continuity.UNBOUNDED, not_portable=UNFIXED_ARRAY)
 
 
 @_on_array
@@ -204,7 +202,7 @@ def _written(
     return array.written(new)
 
 
-@kernel(differentiable=False)
+@kernel(differentiable=False, not_portable=UNFIXED_ARRAY)
 def detached(array: Elements) -> Elements:
     return array.written({index: x.detach() for index, x in array.items()})
 
@@ -247,7 +245,7 @@ def concatenate(context: Context, array: Elements, shape: Shape, dtype: torch.dt
     return torch.cat(_all_elements(context, array, shape, dtype))
 
 
-@kernel(differentiable=False)
+@kernel(differentiable=False, not_portable=UNFIXED_ARRAY)
 def lengths(context: Context, array: Elements, shape: Shape, dtype: torch.dtype) -> Tensor:
     rows = [len(x) for x in _all_elements(context, array, shape, dtype)]
     return value_kernels.pack_sizes(context, rows, torch.int64)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch.autograd.graph import saved_tensors_hooks
 
-from torchtfutil.base import modes
+from torchtfutil.base import modes, torch_internals
 from torchtfutil.base.limits import limits
 from torchtfutil.compat.ir.blocks import Block, Context, blocks_of
 from torchtfutil.compat.ir.fx_nodes import arguments, attribute_of, calls, needed_for, pruned_copy
@@ -40,14 +40,14 @@ class Meter:
         self.turns += 1
         if self.turns > limits.loop_iterations:
             refuse(f"a loop takes more than {limits.loop_iterations:,} turns", "loop_iterations")
+        grown_bytes *= 2  # the next turn holds the old values and the new ones at once
         if grown_bytes > limits.tensor_bytes:
             refuse(f"a loop piles up more than {limits.tensor_bytes:,} bytes", "tensor_bytes")
         if self._start is None:
             return
         if self._seconds + time.thread_time() - self._start > limits.source_seconds:
             refuse(f"a loop takes more than {limits.source_seconds} s", "source_seconds")
-        # The next turn holds the old values and the new ones at once.
-        if 2 * grown_bytes + self.saved_bytes > limits.source_bytes:
+        if grown_bytes + self.saved_bytes > limits.source_bytes:
             refuse(f"a loop piles up more than {limits.source_bytes:,} bytes", "source_bytes")
 
     @contextmanager
@@ -57,7 +57,8 @@ class Meter:
             if self._start is None:
                 self._start = time.thread_time()
                 stack.callback(self._stop, self._start)
-                if torch.is_grad_enabled():  # autograd keeps something of every turn
+                # Autograd keeps something of every turn. torch.func takes no hooks to measure that.
+                if torch.is_grad_enabled() and not torch_internals.in_func_transform():
                     stack.enter_context(saved_tensors_hooks(self._note, value_kernels.identity))
             yield
 

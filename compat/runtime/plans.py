@@ -12,8 +12,9 @@ from torch import fx
 
 from torchtfutil.base import modes, torch_internals
 from torchtfutil.compat.ir import dtypes
-from torchtfutil.compat.ir.blocks import Block, Constant, Context, Path, recorded
+from torchtfutil.compat.ir.blocks import Block, Constant, Context, Path, blocks_of, recorded
 from torchtfutil.compat.ir.fx_nodes import attribute_of, calls
+from torchtfutil.compat.ir.kernel import kernel_of
 from torchtfutil.compat.kernels import control_kernels
 from torchtfutil.compat.kernels.tuned import winograd
 from torchtfutil.compat.kernels.tuned.magnitudes import is_moderate
@@ -130,21 +131,26 @@ def run_component(
 def run_branch(
     need: int, context: Context, pred: torch.Tensor, then: Block, other: Block, *inputs: Any
 ) -> Any:
-    """A branch gets its passes when it is first taken."""
-    mode = replace(Mode.of(context), need=Need(need), folds=False)
-    return _plan_for(then if pred else other, context, mode).function(context, *inputs)
+    return _run_inner(then if pred else other, Need(need), context, *inputs)
+
+
+def _run_inner(block: Block, need: Need, context: Context, *inputs: Any) -> Any:
+    """A branch or a loop's body gets its passes when it first runs, and is never compiled."""
+    mode = replace(Mode.of(context), need=need, folds=False)
+    if mode.tuning.compile_options is not None:
+        mode = replace(mode, tuning=replace(mode.tuning, compile_options=None))
+    return _plan_for(block, context, mode).function(context, *inputs)
 
 
 class _Turn(Block):
-    """A loop's body, which gets its passes at the first turn."""
+    """Stands for a loop's body."""
 
     def __init__(self, block: Block, need: Need) -> None:
         super().__init__(block.graph)
         self._block, self._need = block, need
 
     def __call__(self, context: Context, *inputs: Any) -> Any:
-        mode = replace(Mode.of(context), need=self._need, folds=False)
-        return _plan_for(self._block, context, mode).function(context, *inputs)
+        return _run_inner(self._block, self._need, context, *inputs)
 
 
 def restructure(graph: fx.Graph, mode: Mode, portable: bool) -> None:
@@ -179,16 +185,14 @@ def _plan(block: Block, context: Context, mode: Mode) -> _Plan:
     restructure(graph, mode, portable=compiles)
     for node in graph.find_nodes(op="call_function", target=control_kernels.call_component):
         node.target, node.args = run_component, (int(need_of(node)), *node.args)
-    if not compiles:
-        _plan_blocks_when_run(graph)
+    _plan_blocks_when_run(graph)
     if mode.differentiable or is_verbatim:
         kernel_choice.use_our_convolution(graph)
     elif not (mode.autocast or compiles):
         _lower_for_inference(graph, context, mode)
     if mode.device == "cuda":
         placements.place(graph)
-    result = Block(graph)
-    function = _compiled(result, context, mode.tuning) if compiles else result
+    function = _compiled(graph, context, mode.tuning) if compiles else Block(graph)
     return _Plan(mode, assumptions, function, effects)
 
 
@@ -217,12 +221,19 @@ def _lower_for_inference(graph: fx.Graph, context: Context, mode: Mode) -> None:
     kernel_choice.reuse_buffers(graph)
 
 
-def _compiled(block: Block, context: Context, tuning: Tuning) -> Callable[..., Any]:
+def _compiled(graph: fx.Graph, context: Context, tuning: Tuning) -> Callable[..., Any]:
+    left = [node for node in graph.nodes if _needs_python(node)]
+    for node in left:
+        node.target = torch.compiler.disable(node.target)
+    block = Block(graph)
     for held in vars(block.attributes).values():
         if isinstance(held, Constant):
             held.on(context)  # a copy made by the first call would have the second compile again
-    # Python runs a loop, or a branch that assigns, and the compiler takes the parts around it.
-    has_blocks = any(isinstance(held, Block) for held in vars(block.attributes).values())
-    options = {"fullgraph": not has_blocks, **dict(tuning.compile_options or ())}
+    options = {"fullgraph": not left, **dict(tuning.compile_options or ())}
     function = torch.compile(block.as_function(), **options)
     return lambda context, *args: function(block.attributes, context, *args)
+
+
+def _needs_python(node: fx.Node) -> bool:
+    """The compiler takes the parts around loops, tensor arrays and branches that assign."""
+    return any(blocks_of(node)) or kernel_of(node).not_portable == control_kernels.UNFIXED_ARRAY

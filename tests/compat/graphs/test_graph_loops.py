@@ -179,25 +179,48 @@ def test_values_and_gradients(tmp_path, build, version):
     assert_loop_parity(tmp_path, build, version)
 
 
-@pytest.mark.parametrize(("count", "is_frozen"), [(1, False), (40, False), (5, True)])
-def test_a_case_takes_its_branch_or_the_last(tmp_path, command, count, is_frozen):
+def frozen(tf, function, *shapes):
+    """Freezing turns If, Case and While into switches and Merge nodes."""
     from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
+    specs = (tf.TensorSpec(shape, "float32" if shape else "int32") for shape in shapes)
+    traced = tf.function(function, autograph=False).get_concrete_function(*specs)
+    return convert_variables_to_constants_v2(traced)
+
+
+@pytest.mark.parametrize(("count", "is_frozen"), [(1, False), (34, False), (5, True)])
+def test_a_case_takes_its_branch_or_the_last(tmp_path, command, count, is_frozen):
     def build(tf, x):
         def choose(index, y):
-            return tf.switch_case(index, [lambda n=n: y + n for n in range(count)])
+            return [tf.switch_case(index, [lambda n=n: y + n for n in range(count)])]
 
-        if is_frozen:  # which leaves _SwitchN nodes
-            specs = tf.TensorSpec([], "int32"), tf.TensorSpec([None, 3])
-            choose = tf.function(choose, autograph=False).get_concrete_function(*specs)
-            choose = convert_variables_to_constants_v2(choose)
-        return tf.map_fn(
-            lambda i: tf.nest.flatten(choose(i, x))[0], tf.range(-1, count + 1), x.dtype
-        )
+        choose = frozen(tf, choose, [], [None, 3]) if is_frozen else choose
+        return tf.map_fn(lambda i: choose(i, x)[0], tf.range(-1, count + 1), x.dtype)
 
     assert_loop_parity(tmp_path, build, 2, gradient=False)
     assert (b"_SwitchN" in (tmp_path / "graph.pb").read_bytes()) == is_frozen
     assert "Matches TensorFlow" in command("verify", tmp_path / "graph.pb", "--output", "y")
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_frozen_condition_makes_only_the_checks_of_its_branch(tmp_path, count):
+    def checked(x, number):
+        tf.Assert(x[0, 0] > 2 * number, [x])
+        return x * number
+
+    def choose(index, x):
+        ways = [lambda n=n: checked(x, n) for n in range(count)]
+        return tf.cond(index > 0, *ways[::-1]) if count == 2 else tf.switch_case(index, ways)
+
+    with session_of(2) as (tf, _):
+        graph = frozen(tf, choose, [], [None, 3]).graph
+    (tmp_path / "graph.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    net = tfutil.load_graph(tmp_path / "graph.pb")
+    for index in range(count):
+        x = np.full([1, 3], 2.0 * index + 1)
+        assert_close(net.run(index, x), x * index)
+        with pytest.raises(tfutil.Error, match="Assert"):
+            net.run(index, x - 2)
 
 
 def random_step(tf, choose, x, depth):
@@ -354,6 +377,22 @@ def test_verify_compares_a_loop_unless_it_draws(tmp_path, command, version):
     assert "Matches TensorFlow" in command(*arguments)
     written(tmp_path, lambda tf, x: tf.map_fn(tf.random_shuffle, x), version, gradient=False)
     command(*arguments, error="draws at each turn of a loop")
+
+
+def test_a_loop_without_a_counter_works_in_torch_func(tmp_path):
+    net, (_, slopes) = written(tmp_path, ended_by_the_data, 1)
+    assert_gradients_close([torch.func.grad(lambda x: net(x).sin().sum())(torch.tensor(X))], slopes)
+
+
+@pytest.mark.parametrize("has_loop", [False, True])
+def test_the_compiler_leaves_loops_and_arrays_to_python(tmp_path, has_loop):
+    def build(tf, x):
+        if has_loop:
+            return recurrence_in_an_array(tf, x * 2)[0]
+        return tf.TensorArray("float32", tf.shape(x)[0]).unstack(x * 2).read(1) + 1
+
+    net, ((y,), _) = written(tmp_path, build, 1, gradient=False)
+    assert_close(net.compile(backend="eager", dynamic=True).run(X), y)
 
 
 def test_a_loop_is_one_layer(tmp_path):
