@@ -246,6 +246,19 @@ def test_a_served_model_gets_and_gives_files(tmp_path, command):
     command(*args, "image", error="photo.png is no PNG")
 
 
+@pytest.mark.parametrize("true", [UNIT, SIGNED, BYTES])
+def test_an_output_of_bytes_favours_no_range(true):
+    def found(function):
+        card, outputs = value_ranges.card(24, 33, 3) / 255, {}
+        for low, high in value_ranges.choices("Cast"):
+            y = function((card * (high - low) + low - true[0]) / (true[1] - true[0]))
+            outputs[low, high] = value_ranges.Sample.of(value_ranges.as_pixels(y, UNIT))
+        return value_ranges.find(outputs, (24, 33), None, "Cast")
+
+    assert found(lambda x: x + 0.01) == (true, BYTES)
+    assert found(lambda x: 1 - x) in (None, (true, BYTES))
+
+
 def test_an_encoder_says_nothing_of_the_inputs_range(tmp_path, command):
     def build(tf):
         x = tf.placeholder(tf.float32, IMAGE[1:])

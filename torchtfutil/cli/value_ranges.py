@@ -143,8 +143,12 @@ def find(
     guess first. `stated` is the output's range, if the user gave it.
     """
     trials = [t for span, y in outputs.items() for t in _trials(y, size, span, stated, last_op)]
-    gives_bytes = any(each.values.dtype == np.uint8 for each in outputs.values())
-    trials = _plausible(trials, len(outputs) == 1, gives_bytes)
+    if any(each.likeness >= _FOLLOWS for each in trials):
+        # The network can show the card, so a trial that loses it has a wrong range.
+        trials = [each for each in trials if each.likeness >= _STRAYS]
+    if len(outputs) > 1 and all(each.values.dtype == np.uint8 for each in outputs.values()):
+        return _for_bytes(trials)
+    trials = _plausible(trials, is_input_known=len(outputs) == 1)
     if not trials:
         return None
     first, closest = trials[0], min(trials, key=lambda each: each.error)
@@ -160,15 +164,22 @@ def find(
     return (first.taken, first.made) if is_clear else None
 
 
-def _plausible(
-    trials: list[RangeTrial], is_input_known: bool, gives_bytes: bool
-) -> list[RangeTrial]:
+def _for_bytes(trials: list[RangeTrial]) -> tuple[Range, Range] | None:
+    """An output of bytes, as an encoder takes it, favours no range for the input.
+
+    So one must restore the card far better than the others, or they must all give the same.
+    """
+    if (best := min(trials, key=lambda each: each.error, default=None)) is None:
+        return None
+    rivals = [each.error for each in trials if not best.agrees_with(each)]
+    restores = best.error <= _CLOSE and all(error > 2 * best.error for error in rivals)
+    return (best.taken, best.made) if restores or not rivals else None
+
+
+def _plausible(trials: list[RangeTrial], is_input_known: bool) -> list[RangeTrial]:
     """The trials that the card does not rule out. Those that take and make one range come first."""
     follows = any(each.likeness >= _FOLLOWS for each in trials)
-    if follows:  # the network can show the card, so a trial that loses it has a wrong range
-        trials = [each for each in trials if each.likeness >= _STRAYS]
-    # An output of bytes, as an encoder takes it, says nothing of the input's range.
-    ordinary = [x for x in trials if x.taken != HALVES and (gives_bytes or x.taken == x.made)]
+    ordinary = [each for each in trials if each.taken == each.made != HALVES]
     if not ordinary:
         return [each for each in trials if each.error <= _CLOSE or is_input_known]
     if not follows and all(each.made == UNIT for each in ordinary):
