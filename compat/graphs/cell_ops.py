@@ -87,7 +87,7 @@ def _is_within(xs: Tensor, lengths: Tensor) -> Tensor:
     return arithmetic.less(steps[:, None, None], reshape(lengths, [-1, 1]))
 
 
-@graph_op("CudnnRNN CudnnRNNV2 CudnnRNNV3")
+@graph_op("CudnnRNN CudnnRNNV2 CudnnRNNV3", ignores="dropout is_training")  # between layers only
 def cudnn_layer(
     xs: Tensor,
     h: Tensor,
@@ -98,8 +98,6 @@ def cudnn_layer(
     rnn_mode: str = "lstm",
     input_mode: str = "linear_input",
     direction: str = "unidirectional",
-    dropout: float = 0.0,  # only between layers, like is_training's effect
-    is_training: bool = True,
     num_proj: int = 0,
     time_major: bool = True,
 ) -> list[Tensor]:

@@ -153,7 +153,7 @@ def _masked(dy: Tensor, slope: Tensor) -> Tensor:
     return where_v2(equal(dy, 0), 0, types.conj(slope)) * dy
 
 
-_SELU_SCALE, _SELU_FLOOR = 1.0507009873554805, -1.7580993408473768
+SELU_SLOPE, SELU_DEPTH = 1.0507009873554805, 1.7580993408473768
 # Most of these are given only the result `y`, so there is nothing to differentiate.
 _SLOPES: dict[str, Callable[..., Tensor]] = {
     "TanhGrad": lambda y, dy: dy * (1 - y * y),
@@ -162,7 +162,7 @@ _SLOPES: dict[str, Callable[..., Tensor]] = {
     "RsqrtGrad": lambda y, dy: _masked(dy, y * y * y * -0.5),
     "ReciprocalGrad InvGrad": lambda y, dy: _masked(dy, -(y * y)),
     "EluGrad": lambda dy, y: where_v2(y < 0, dy * (y + 1), dy),
-    "SeluGrad": lambda dy, y: where_v2(y < 0, dy * (y - _SELU_FLOOR), dy * _SELU_SCALE),
+    "SeluGrad": lambda dy, y: where_v2(y < 0, dy * (y + SELU_DEPTH), dy * SELU_SLOPE),
     "ReluGrad": lambda dy, x: where_v2(x > 0, dy, 0),
     "Relu6Grad": lambda dy, x: where_v2((x > 0) & (x < 6), dy, 0),
 }

@@ -34,8 +34,8 @@ current: ContextVar[Guesses | None] = ContextVar("guesses", default=None)
 
 
 class OtherRank(ValueError):
-    def __init__(self, node: str, rank: int, assumed: int) -> None:
-        super().__init__(f"the data has {rank} axes, where the graph takes {assumed}")
+    def __init__(self, node: str, rank: int, assumed: int, note: str = "") -> None:
+        super().__init__(f"the data has {rank} axes, where the graph takes {assumed}{note}")
         self.node, self.rank = node, rank
 
 
@@ -59,25 +59,27 @@ def assumed_rank() -> int | None:
 
 def with_rank(x: Tensor, shape: tuple[int | None, ...]) -> Tensor:
     """`x` with this shape, whose rank a run checks."""
-    return emit_like("Identity", _of_rank, x, len(shape), tracer.current().name_scope, shape=shape)
+    return emit_like(
+        "Identity", _of_assumed_rank, x, len(shape), tracer.current().name_scope, shape=shape
+    )
 
 
 def with_length(sizes: Tensor, rank: int) -> Tensor:
     """A vector of sizes, whose length a run checks."""
     return emit_like(
-        "Identity", _of_length, sizes, rank, tracer.current().name_scope, shape=(rank,)
+        "Identity", _of_assumed_length, sizes, rank, tracer.current().name_scope, shape=(rank,)
     )
 
 
 @kernel()
-def _of_rank(x: torch.Tensor, rank: int, node: str) -> torch.Tensor:
+def _of_assumed_rank(x: torch.Tensor, rank: int, node: str) -> torch.Tensor:
     if x.ndim != rank:
-        raise OtherRank(node, x.ndim, rank)
+        raise OtherRank(node, x.ndim, rank, " (of decoded images, only a GIF has 4)")
     return x
 
 
 @kernel()
-def _of_length(sizes: torch.Tensor, rank: int, node: str) -> torch.Tensor:
+def _of_assumed_length(sizes: torch.Tensor, rank: int, node: str) -> torch.Tensor:
     if len(sizes) != rank:
         raise OtherRank(node, len(sizes), rank)
     return sizes

@@ -49,7 +49,8 @@ _UNKNOWN = 1000
 def first_result(known: list[str], name: str, seen: dict[str, int]) -> int:
     """The number of the first result that has this name.
 
-    Without `known` names a node should have only one. `seen` keeps those that it was given so far.
+    An op that is not in the table has one name, which `seen` keeps. Any further name gets a number
+    that no result has.
     """
     if known:
         return known.index(name) if name in known else _UNKNOWN

@@ -185,9 +185,10 @@ def row_coordinates(lengths: list[int], device: torch.device) -> tuple[torch.Ten
 def _pieces(context: Context, x: Strings, separator: Strings, is_set: bool, option: int) -> Any:
     if x.ndim != 1:
         raise ValueError(f"only a vector of strings can be split, not {list(x.shape)}")
-    marks = [bytes([each]) for each in (separator.item() or (b"" if is_set else b" \t\n\r\v\f"))]
-    most = sum(text.count(mark) for text in x.array.flat for mark in set(marks) or [b""])
-    require_bytes(100 * most)  # for each piece, with its indices
+    # A piece, with its indices, takes about 100 bytes. Without a separator, each byte can be one.
+    marks = separator.item()
+    most = sum(len(text) - len(text.translate(None, marks)) for text in x.array.flat)
+    require_bytes(100 * (most if marks else x.nbytes))
     divide = string_kernels.split_at_any if is_set else string_kernels.split_at
     rows = [divide(text, separator.item(), option) for text in x.tolist()]
     indices, sizes = row_coordinates(list(map(len, rows)), context.device)

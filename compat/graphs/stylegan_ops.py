@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torchtfutil.compat.graphs.gradient_ops import SELU_DEPTH, SELU_SLOPE
 from torchtfutil.compat.ops import activations, arithmetic, creation, dnnlib, upfirdn
 from torchtfutil.compat.ops.arithmetic import where_v2
 from torchtfutil.compat.ops.arrangement import reshape, shape_of
@@ -12,7 +13,7 @@ from torchtfutil.compat.trace import Tensor, convert
 #: By a node's `act`. The default, 0, is no activation.
 ACTIVATIONS = "linear linear relu lrelu tanh sigmoid elu selu softplus swish".split()  # noqa: SIM905
 # The slope above zero, and the depth of the floor below it.
-_EXPONENTIAL = {"elu": (1.0, 1.0), "selu": (1.0507009873554805, 1.7580993408473766)}
+_EXPONENTIAL = {"elu": (1.0, 1.0), "selu": (SELU_SLOPE, SELU_DEPTH)}
 
 
 @graph_op("UpFirDn2D")

@@ -28,7 +28,7 @@ def find_ranges(feed: FileFeed, group: Group, stated: Range | None) -> tuple[Ran
         reader = feed.strings.get(feed.slots[place])
         pixels = _values(contents[place].flat[0]) if reader else contents[place]
         if pixels is None:
-            raise Error(f"{group[place]} is no PNG, JPEG, GIF or BMP file that a graph can decode.")
+            raise Error(f"{group[place]} is no PNG, JPEG, GIF or BMP file, or it is damaged.")
         sizes.append(pixels.shape[-3:-1])
         pixels = value_ranges.card(*pixels.shape[-3:])
         contents[place] = reader.filled(reader.file_of(pixels)) if reader else pixels

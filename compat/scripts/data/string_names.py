@@ -33,27 +33,22 @@ for _name, _others in {
     **dict.fromkeys(("length", "lower", "upper", "regex_full_match"), ""),
 }.items():
     _op(f"strings.{_name}", *_others.split())(getattr(string_ops, _name))
-for _module, _packages, _names in (
-    (
-        decoding_ops,
-        "tensorflow tensorflow.io",
-        "decode_raw encode_base64 decode_base64 decode_compressed decode_csv",
-    ),
-    (
-        decoding_ops,
-        "tensorflow.audio tensorflow.contrib.framework.python.ops.audio_ops",
-        "decode_wav encode_wav",
-    ),
-    (
-        picture_ops,
-        "tensorflow.image tensorflow.io",
-        "decode_png decode_jpeg decode_and_crop_jpeg decode_bmp decode_gif decode_image is_jpeg "
-        "extract_jpeg_shape encode_jpeg",
-    ),
-    (picture_ops, "tensorflow.image", "encode_png"),
-):
-    for _name in _names.split():
-        program_op(_packages)(getattr(_module, _name))
+
+
+def _offer_from(module: Any, packages: str, names: str) -> None:
+    for name in names.split():
+        program_op(packages)(getattr(module, name))
+
+
+_IO, _IMAGE = "tensorflow tensorflow.io", "tensorflow.image tensorflow.io"
+_AUDIO = "tensorflow.audio tensorflow.contrib.framework.python.ops.audio_ops"
+_offer_from(
+    decoding_ops, _IO, "decode_raw encode_base64 decode_base64 decode_compressed decode_csv"
+)
+_offer_from(decoding_ops, _AUDIO, "decode_wav encode_wav")
+_offer_from(picture_ops, _IMAGE, "decode_png decode_bmp decode_gif decode_image is_jpeg")
+_offer_from(picture_ops, _IMAGE, "decode_jpeg decode_and_crop_jpeg extract_jpeg_shape encode_jpeg")
+_offer_from(picture_ops, "tensorflow.image", "encode_png")
 
 
 def _split(*args: Any, result_type: str, name: str | None) -> SparseTensor:
