@@ -83,7 +83,7 @@ same("Unique", "unique", out_idx=INT32)
 same("CheckNumerics", "check_numerics", message=REQUIRED)
 same("Unpack", "unstack", num=REQUIRED, axis=0)
 same("TopK", "nn.top_k", k=REQUIRED, sorted=True)
-SLICE_MASKS = {
+SLICE_MASKS: dict[str, Any] = {
     f"{kind}_mask": 0 for kind in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
 }
 same("StridedSlice", "strided_slice", **SLICE_MASKS)

@@ -12,9 +12,9 @@ from torchtfutil.compat.trace import Tensor, convert
 _ONES = (1, 1, 1, 1)
 _STEPS = {"strides": REQUIRED, "padding": REQUIRED}
 _POOLING = {"ksize": REQUIRED, **_STEPS}
-_POSITIONS = {"Targmax": INT64, "include_batch_in_index": False}
+_POSITIONS: dict[str, Any] = {"Targmax": INT64, "include_batch_in_index": False}
 _SCALING = {"variance_epsilon": REQUIRED, "scale_after_normalization": REQUIRED}
-_CORNERS = {"align_corners": False, "half_pixel_centers": False}
+_CORNERS: dict[str, Any] = {"align_corners": False, "half_pixel_centers": False}
 
 for _op in ("Relu", "Relu6", "Elu", "Selu", "Softplus", "Softsign", "Softmax"):
     same(_op, f"nn.{_op.lower()}")
