@@ -61,6 +61,8 @@ def member(name: str) -> Any:
 def same(names: str, function: str | Callable[..., Any], ignores: str = "", **attrs: Any) -> None:
     """For a graph's op that is a function as it stands, or `tf.FUNCTION`. `attrs` give defaults."""
     function = member(function) if isinstance(function, str) else function
+    if "name" in inspect.signature(function).parameters:
+        function = partial(function, name=None)  # or a surplus input would pass for it
     _register(CONVERTERS, names.split(), Converter(function, attrs, ignores.split()))
 
 
@@ -74,10 +76,9 @@ def graph_op(names: str, ignores: str = "") -> Callable[[Any], Any]:
         given = dict(inspect.signature(function).parameters)
         if given.pop("name", None):
             attrs = {k: p.default for k, p in given.items() if p.default is not p.empty}
-            same(names, partial(function, name=None), ignores, **attrs)
         else:
             attrs = {k: p.default for k, p in given.items() if p.kind == p.KEYWORD_ONLY}
-            same(names, function, ignores, **attrs)
+        same(names, function, ignores, **attrs)
         return function
 
     return register
