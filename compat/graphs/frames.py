@@ -12,7 +12,7 @@ from typing import Any
 from torchtfutil.base.errors import Error, counted, is_from_check, own_fault
 from torchtfutil.compat.graphs import array_ops, list_ops, nodes, picture_ops
 from torchtfutil.compat.graphs.conditions import Condition
-from torchtfutil.compat.graphs.loop_frames import DEEPEST, Loop, Loops
+from torchtfutil.compat.graphs.loop_frames import Loop, Loops, require_depth
 from torchtfutil.compat.graphs.nodes import MERGES, SWITCHES, Damaged, Graph, Node, Ref
 from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.kernels import autograd_kernels
@@ -181,8 +181,7 @@ class Frame:
             self.effects.append(finals[0])
 
     def _inner(self, values: dict[str, list[Any]]) -> "Frame":
-        if len(self.values.maps) > DEEPEST:
-            raise Damaged(f"its conditions and loops are nested more than {DEEPEST} deep")
+        require_depth(len(self.values.maps))
         return replace(self, values=self.values.new_child(values), effects=[])
 
     def _value(self, ref: Ref) -> Any:

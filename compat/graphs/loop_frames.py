@@ -7,11 +7,21 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
+from torchtfutil.base.errors import Error
 from torchtfutil.compat.formats import wire
 from torchtfutil.compat.graphs.nodes import ENTERS, EXITS, Damaged, Graph, Node, Ref
 
-#: Of loops and of conditions, which are traced by recursion.
-DEEPEST = 32
+_DEEPEST = 32
+
+
+def require_depth(depth: int) -> None:
+    """Loops and conditions are traced by recursion."""
+    if depth > _DEEPEST:
+        raise Error(
+            f"The graph's conditions and loops are nested more than {_DEEPEST} deep, which is not "
+            "supported. Each pair of a tf.case counts as one. Choose inputs after them, or outputs "
+            "before them."
+        )
 
 
 @dataclass(eq=False)
@@ -59,15 +69,13 @@ def find_loops(graph: Graph) -> Loops:
     if not any(node.op in (*ENTERS, *EXITS) for node in graph.values()):
         return found
     for node in graph.ordered(graph, graph.forward_needs):
-        loop = _innermost(
-            node, {name: found.around.get(name) for name in graph.forward_needs(node)}
-        )
+        homes = {name: found.around.get(name) for name in graph.forward_needs(node)}
+        loop = _innermost(node, homes)
         if node.op in ENTERS:
             name = str(node.attr("frame_name"))
             loop = frames.setdefault((loop, name), Loop(name, loop))
             loop.operands[node.name] = None
-            if len(list(loop.outwards())) > DEEPEST:
-                raise Damaged(f"its loops are nested more than {DEEPEST} deep")
+            require_depth(len(list(loop.outwards())))
         elif node.op in (*EXITS, "LoopCond") or graph.turns_of(node):
             if loop is None:
                 raise Damaged(f"{node.name} ({node.op}) is in no loop")

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -144,11 +143,15 @@ def new_array(size: int, guarded: bool, shape: Any = None) -> Elements:
 
 @_on_array
 def resized(array: Elements, size: int) -> Elements:
-    if size < 0:
-        raise ValueError(f"a tensor array cannot have {size} places")
-    if array.guarded and size > limits.loop_iterations:
-        refuse(f"a tensor array has {size:,} places", "loop_iterations")
+    _require_places(array, size)
     return array.resized(size)
+
+
+def _require_places(array: Elements, count: int) -> None:
+    if count < 0:
+        raise ValueError(f"a tensor array cannot have {count} places")
+    if array.guarded and count > limits.loop_iterations:
+        refuse(f"a tensor array has {count:,} places", "loop_iterations")
 
 
 # The writes take `guarded` because stored graphs of programs give it. The array knows it too.
@@ -165,7 +168,7 @@ def write(
 def write_each(
     array: Elements, indices: Tensor, x: Tensor, grows: bool, guarded: bool, once: bool = True
 ) -> Elements:
-    new_array(len(x), array.guarded)
+    _require_places(array, len(x))
     return _written(array, indices.tolist(), x.unbind(), grows, once)
 
 
@@ -173,7 +176,7 @@ def write_each(
 def write_all(
     array: Elements, x: Tensor, grows: bool, guarded: bool, once: bool = True
 ) -> Elements:
-    new_array(len(x), array.guarded)
+    _require_places(array, len(x))
     return _written(array, range(len(x)), x.unbind(), grows, once)
 
 
@@ -181,7 +184,7 @@ def write_all(
 def write_parts(
     array: Elements, lengths: Tensor, x: Tensor, grows: bool, guarded: bool, once: bool = True
 ) -> Elements:
-    new_array(len(lengths), array.guarded)
+    _require_places(array, len(lengths))
     return _written(array, range(len(lengths)), x.split(lengths.tolist()), grows, once)
 
 
@@ -209,7 +212,7 @@ def detached(array: Elements) -> Elements:
 
 @_on_array
 def selected(array: Elements, indices: Tensor) -> Elements:
-    blank = replace(new_array(len(indices), array.guarded), shape=array.shape)
+    blank = new_array(len(indices), array.guarded, array.shape)
     found = enumerate(_element(array, index) for index in indices.tolist())
     return blank.written({index: x for index, x in found if x is not None})
 

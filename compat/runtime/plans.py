@@ -13,7 +13,7 @@ from torch import fx
 from torchtfutil.base import modes, torch_internals
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ir.blocks import Block, Constant, Context, Path, blocks_of, recorded
-from torchtfutil.compat.ir.fx_nodes import attribute_of, calls
+from torchtfutil.compat.ir.fx_nodes import arguments, attribute_of, calls
 from torchtfutil.compat.ir.kernel import kernel_of
 from torchtfutil.compat.kernels import control_kernels
 from torchtfutil.compat.kernels.tuned import winograd
@@ -201,7 +201,7 @@ def _plan_blocks_when_run(graph: fx.Graph) -> None:
         if calls(node, control_kernels.cond):
             node.target, node.args = run_branch, (int(need_of(node)), *node.args)
         elif calls(node, *control_kernels.LOOPS):
-            body = node.args[control_kernels.LOOPS[node.target].body]
+            body = arguments(node)[control_kernels.LOOPS[node.target].body]
             body.meta["value"] = _Turn(attribute_of(body), node.meta["need_of_turns"])
 
 

@@ -508,6 +508,14 @@ def test_a_broken_loop_is_refused(tmp_path, nodes, message):
         tfutil.load_graph(text_graph(tmp_path, placeholder("x", None), *nodes), outputs="y")
 
 
+def test_a_graph_that_is_nested_too_deep_is_not_called_damaged(tmp_path):
+    def build(tf, x):
+        return tf.case([(x[0, 0] < n, lambda: x) for n in range(33)], lambda: x)
+
+    with pytest.raises(tfutil.Error, match="nested more than 32 deep, which is not supported"):
+        written(tmp_path, build, 1, gradient=False, runs=False)
+
+
 # Exports
 
 
