@@ -34,6 +34,9 @@ The rows on seeds, update ops, printing, summaries and `tf.gradients` do not app
 | `tf.GraphKeys.UPDATE_OPS` | As in NVIDIA's training loops, they run only where the source depends on them. |
 | `tf.image` colour functions | They take floating-point pixels only, and differ on those that are not finite. |
 | Segments and counts | Ids that are out of order are reduced as they are, and negative ones are left out. TensorFlow's CPU kernels refuse both. |
+| Codecs | A GIF's transparent pixels show their palette colour, or the earlier frame. A cropped JPEG with `INTEGER_ACCURATE` can differ in its first and last column. |
+| Regular expressions | They run in Python's `re`: `\\s` also matches a vertical tab, and `(?i)` holds only for ASCII. |
+| `BlockLSTMV2` | Its gradient is the true one, which TensorFlow 2.22's is not. |
 | `TensorScatterMax` and its kin | They pass a NaN on. |
 | `nccl_all_reduce` | It takes every device to hold the same value, since one call sees the whole batch. |
 | `tf.svd`, `tf.linalg.eigh` | A vector may have the opposite sign. |

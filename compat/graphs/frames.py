@@ -14,7 +14,7 @@ from torchtfutil.compat.graphs import array_ops, list_ops, nodes, picture_ops
 from torchtfutil.compat.graphs.conditions import Condition
 from torchtfutil.compat.graphs.loop_frames import Loop, Loops, require_depth
 from torchtfutil.compat.graphs.nodes import MERGES, SWITCHES, Damaged, Graph, Node, Ref
-from torchtfutil.compat.ir import dtypes, supervisor
+from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.kernels import autograd_kernels
 from torchtfutil.compat.ops import branches, loops, tensor_arrays, types
 from torchtfutil.compat.ops.registry import CONVERTERS, REQUIRED
@@ -203,6 +203,9 @@ class Frame:
         except supervisor.Unsupported:
             problem = f"it has {supervisor.current().missing.popitem()[0]}, which is not supported"
             raise NodeFailure(f"{self._described(node)} fails: {problem}") from None
+        except shapes.UnknownRank as error:  # whose own advice is for source
+            problem = "it needs the rank of an input, which is not known when the graph is traced"
+            raise NodeFailure(f"{self._described(node)} fails: {problem}") from error
         except Error:
             raise
         except Exception as error:  # any exception may come from a wrong guess of a rank
@@ -229,8 +232,8 @@ class Frame:
     def _described(self, node: Node) -> str:
         given = [self._value(ref) for ref in node.inputs if ref.node in self.values]
         kinds = (f"{x.dtype.name} {x.shape if isinstance(x, Tensor) else 'array'}" for x in given)
-        shapes = ", ".join(itertools.islice(kinds, 6))
-        return f"{node.name} ({node.op}{shapes and ' of '}{shapes})"
+        listed = ", ".join(itertools.islice(kinds, 6))
+        return f"{node.name} ({node.op}{listed and ' of '}{listed})"
 
 
 def _require_once(test: Frame, *later: Frame) -> None:
