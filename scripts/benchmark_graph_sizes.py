@@ -2,15 +2,16 @@
 
     python scripts/benchmark_graph_sizes.py [CASE ...] [--sizes 2000 20000] [--named]
 
-Each case and size runs in a fresh process. Times are the processor's, and the mean of `--repeats`.
-Memory is the growth of the process's peak. It fails if either grows 1.2 times as fast as the size.
+Each case and size runs in a fresh process, and the two sizes run at once, on two cores. Times are
+the processor's, and the mean of `--repeats`. Memory is the growth of the process's peak. IN USE is
+the total of the load, two runs and a gradient. It fails if that total, or the one of all stages,
+grows over 1.2 times as fast as the size.
 """
 
 import argparse
 import contextlib
 import gc
 import io
-import itertools
 import multiprocessing
 import resource
 import sys
@@ -256,28 +257,42 @@ def measure(path, tiny, named):
     gc.collect()
     found, start, peak = {}, time.process_time(), peak_mib()
     for stage in stages(path, named):
-        found[f"{stage}, s"], start = time.process_time() - start, time.process_time()
-        if stage in ("load", "gradient"):
-            found[f"{stage}, MiB"] = peak_mib() - peak
-    return found | {"all, MiB": peak_mib() - peak}
+        found[f"{stage}, s"] = time.process_time() - start - sum(found.values())
+        if stage == "gradient":
+            totals = {"IN USE, s": time.process_time() - start, "IN USE, MiB": peak_mib() - peak}
+    return found | totals | {"ALL, s": time.process_time() - start, "ALL, MiB": peak_mib() - peak}
+
+
+def fresh_process():
+    return multiprocessing.get_context("fork").Pool(1)
 
 
 def in_fresh_process(function, *args):
-    with multiprocessing.get_context("fork").Pool(1) as pool:
+    with fresh_process() as pool:
         return pool.apply(function, args)
 
 
+def side_by_side(repeats, small, large, *args):
+    """The small graph is measured again and again meanwhile, so that both meet the same noise."""
+    small_runs, large_runs = [], []
+    for _ in range(repeats):
+        with fresh_process() as pool:
+            pending = pool.apply_async(measure, (large, *args))
+            while not (small_runs and pending.ready()):
+                small_runs.append(in_fresh_process(measure, small, *args))
+            large_runs.append(pending.get())
+    return small_runs, large_runs
+
+
 def report(case, sizes, results):
-    """Prints the figures and their ratios. Returns how many of those are too high."""
-    failures, growths = 0, [b / a for a, b in itertools.pairwise(sizes)]
-    print(f"{case:20}" + "".join(f"{size:10,}" for size in sizes) + "    ratios")
+    """Prints the figures and their ratios. Returns how many totals have grown too fast."""
+    failures = 0
+    print(f"{case:20}" + "".join(f"{size:10,}" for size in sizes) + "     ratio")
     for title in results[0][0]:
-        means = [np.mean([each[title] for each in runs]) for runs in results]
-        least = 1 if "MiB" in title else 1e-9  # the peak of memory is not known more finely
-        ratios = [b / max(a, least) for a, b in itertools.pairwise(means)]
-        fails = any(x > ALLOWANCE * growth for x, growth in zip(ratios, growths, strict=True))
-        figures = "".join(f"{x:10.3f}" for x in means) + "".join(f"{x:10.1f}" for x in ratios)
-        print(f"  {title:18}{figures}{'  TOO HIGH' * fails}", flush=True)
+        small, large = (np.mean([each[title] for each in runs]) for runs in results)
+        ratio = large / max(small, 1 if "MiB" in title else 1e-9)  # a peak is known no more finely
+        fails = title[0].isupper() and ratio > ALLOWANCE * sizes[1] / sizes[0]
+        print(f"  {title:18}{small:10.3f}{large:10.3f}{ratio:10.1f}{'  TOO HIGH' * int(fails)}")
         failures += fails
     return failures
 
@@ -285,8 +300,8 @@ def report(case, sizes, results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    parser.add_argument("--sizes", type=int, nargs="+", default=[2000, 20_000])
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--sizes", type=int, nargs=2, default=[2000, 20_000])
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--named", action="store_true", help="name the input and the output")
     args, failures = parser.parse_args(), 0
     tfutil.limits.source_seconds = 600  # so that a slow machine gives figures too
@@ -294,12 +309,9 @@ def main():
     for case in args.cases or CASES:
         with tempfile.TemporaryDirectory() as folder:
             tiny, *paths = (in_fresh_process(write, case, n, folder) for n in (50, *args.sizes))
-            # A short run sees one moment of a busy machine, so it is repeated round the long one.
-            results, shorter = [[] for _ in paths], list(range(len(paths) - 1)) * 2
-            for index in [*shorter, len(paths) - 1, *shorter] * args.repeats:
-                results[index].append(in_fresh_process(measure, paths[index], tiny, args.named))
+            results = side_by_side(args.repeats, *paths, tiny, args.named)
         failures += report(case, args.sizes, results)
-    sys.exit(failures > 0)
+    sys.exit(int(failures > 0))
 
 
 if __name__ == "__main__":

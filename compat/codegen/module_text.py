@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from torchtfutil.base.modes import collector_paused
 from torchtfutil.compat.codegen import identifiers
 from torchtfutil.compat.codegen.sections import Outline, Section, substituted
 from torchtfutil.compat.codegen.standalone import Standalone, Stored
@@ -58,6 +59,7 @@ class _Step:
     comment: str = ""
 
 
+@collector_paused()
 def write(network: Standalone, kwargs: Mapping[str, Any]) -> ModuleText:
     return _Writer(network).source(kwargs)
 

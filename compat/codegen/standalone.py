@@ -11,6 +11,7 @@ from torch import fx
 
 from torchtfutil.base.arrays import as_tensor
 from torchtfutil.base.errors import Error, listing, warn
+from torchtfutil.base.modes import collector_paused
 from torchtfutil.base.names import join_path
 from torchtfutil.compat.codegen.unroller import Unroller
 from torchtfutil.compat.ir import fx_nodes
@@ -63,6 +64,7 @@ class Standalone:
 
 
 @torch.no_grad()
+@collector_paused()
 def make(
     module: TracedModule,
     kwargs: Mapping[str, Any],

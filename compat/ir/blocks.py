@@ -158,9 +158,9 @@ class Block:
     @functools.cached_property
     def watched(self) -> set[VariableName] | None:
         """The variables that a `tf.gradients` inside it is by. `None` if it takes no gradients."""
-        nodes = list(nodes_within(self.graph))
-        if not any("tape" in node.meta for _, node in nodes):
+        if not any("tape" in node.meta for _, node in nodes_within(self.graph)):
             return None
+        nodes = nodes_within(self.graph)
         found = ((owner, arguments(node)) for owner, node in nodes if "is_watched" in node.meta)
         return {(owner + path, name) for owner, (_, path, name) in found}
 

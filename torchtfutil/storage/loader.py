@@ -11,6 +11,7 @@ import torch
 from torchtfutil.base import modes
 from torchtfutil.base.dotted_names import import_obj
 from torchtfutil.base.errors import Error, owning_faults
+from torchtfutil.base.modes import collector_paused
 from torchtfutil.compat.formats import archive_choice, archive_paths, archives
 from torchtfutil.compat.formats.pickles.records import StoredNetwork
 from torchtfutil.compat.formats.pickles.unpickler import THEANO_ERA
@@ -66,6 +67,7 @@ def load_graph(
         return open_graph(path, inputs, outputs, checkpoint, device)
 
 
+@collector_paused()
 def open_graph(
     path: Any, inputs: Any, outputs: Any, checkpoint: Any, device: Any, check: Check | None = None
 ) -> Network:
