@@ -110,6 +110,9 @@ def _plan_for(block: Block, context: Context, mode: Mode) -> _Plan:
             if (plan := known()) is None:  # another thread may have made it meanwhile
                 plan = _plan(block, context, mode)
                 _plans[block] = [plan, *_plans.get(block, [])][:_MAX_PLANS]
+                # Its first call compiles it, and plans its branches. One with effects may wait.
+                if not plan.effects.may_draw:
+                    return replace(plan, function=modes.collector_paused()(plan.function))
     return plan
 
 
