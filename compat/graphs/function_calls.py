@@ -4,10 +4,12 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from tensorboard.compat.proto.attr_value_pb2 import AttrValue
 
 from torchtfutil.base.names import join_path
 from torchtfutil.compat.graphs import nodes
+from torchtfutil.compat.graphs.node_tensors import constant_attrs
 from torchtfutil.compat.graphs.nodes import CONTROL, Damaged, Graph, Node, Ref, type_attr
 from torchtfutil.compat.graphs.result_names import RESULT_NAMES, first_result
 from torchtfutil.compat.ir import supervisor
@@ -143,8 +145,7 @@ class _Inliner:
 
     def _number(self, anchor: Ref, value: int) -> Ref:
         """A constant in the branch or the loop that `anchor` is in."""
-        message = AttrValue(tensor={"dtype": nodes.INT32, "int_val": [value]})
-        attrs = {"dtype": type_attr(nodes.INT32), "value": message}
+        attrs = constant_attrs(np.array(value, np.int32), nodes.INT32)
         name = self.graph.free_name(f"{anchor.node}/number")
         return self.graph.add(Node(name, "Const", [], [anchor.node], attrs))
 

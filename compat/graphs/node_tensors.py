@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+from tensorboard.compat.proto.attr_value_pb2 import AttrValue
 
 from torchtfutil.compat.formats.checkpoints.messages import DTYPES
 from torchtfutil.compat.graphs import nodes
@@ -110,6 +111,13 @@ def write_constant(message: Any, value: np.ndarray, code: int) -> None:
     """Gives a Const's NodeDef its attributes."""
     message.attr["dtype"].type = code
     write_tensor(message.attr["value"].tensor, value, code)
+
+
+def constant_attrs(value: np.ndarray, code: int) -> dict[str, Any]:
+    """The same attributes, for a `Node`."""
+    held = AttrValue()
+    write_tensor(held.tensor, value, code)
+    return {"dtype": nodes.type_attr(code), "value": held}
 
 
 def constant_texts(graph: Graph, ref: Ref) -> list[str]:

@@ -48,11 +48,8 @@ def follow(graph: Graph, sizes: Operand, readings: Mapping[int, Sequence[Size]])
     node, kind, shapes = sizes.node, _type_of(sizes.saved), dict[Ref, Ref]()
 
     def constant(value: int) -> Ref:
-        message = AttrValue()
-        node_tensors.write_tensor(
-            message.tensor, np.array(value, sizes.saved.dtype.name), kind.type
-        )
-        ref = _add(graph, node, "Const", dtype=kind, value=message)
+        attrs = node_tensors.constant_attrs(np.array(value, sizes.saved.dtype.name), kind.type)
+        ref = _add(graph, node, "Const", **attrs)
         graph[ref.node].controls.append(anchor.node)  # which puts it in the same branch or loop
         return ref
 

@@ -32,12 +32,8 @@ class GraphSession:
         # These were constants when the graph was frozen. A loop cannot hold a variable.
         inside = [x for x in function.extract.variables if x.name in function.loops.around]
         for node in inside:
-            node_tensors.write_tensor(
-                (value := AttrValue()).tensor, variables[node.name], node.attr("dtype")
-            )
-            graph.add(
-                replace(node, op="Const", attrs={"dtype": node.attrs["dtype"], "value": value})
-            )
+            attrs = node_tensors.constant_attrs(variables[node.name], node.attr("dtype"))
+            graph.add(replace(node, op="Const", attrs=attrs))
         graph_def = replace(function.extract, graph=graph).as_message().graph_def
         with v1.Graph().as_default():
             v1.import_graph_def(v1.GraphDef.FromString(graph_def.SerializeToString()), name="")
@@ -118,10 +114,8 @@ def _transpose_around(graph: Graph, node: Node) -> None:
         return graph.add(Node(graph.free_name(f"{node.name}/{op}"), op, inputs, [*controls], attrs))
 
     def constant(order: list[int]) -> Ref:
-        value = {"dtype": nodes.INT32, "tensor_shape": {"dim": [{"size": rank}]}, "int_val": order}
-        return add(
-            "Const", [], anchor.node, dtype=type_attr(nodes.INT32), value=AttrValue(tensor=value)
-        )
+        attrs = node_tensors.constant_attrs(np.array(order, np.int32), nodes.INT32)
+        return add("Const", [], anchor.node, **attrs)
 
     inputs, data = list(node.inputs), 2 if "BackpropInput" in node.op else 0
     anchor = add("Identity", [inputs[data]], T=kind)  # which puts constants in the same loop
