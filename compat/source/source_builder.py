@@ -25,12 +25,14 @@ from torchtfutil.network import probes
 from torchtfutil.network.body import Body, Builder, BuiltNetwork, Layer
 from torchtfutil.network.layer_table import LayerStep, group_into_layers
 from torchtfutil.network.network import Network
+from torchtfutil.network.stored_state import TRACED_FLAGS
 
 # Entries of a pickled state that are rebuilt from the network. Any others are carried along.
 _KNOWN_ENTRIES = (
     *("version", "name", "static_kwargs", "components", "variables"),
     *("build_module_src", "build_func_name", "build_module_name", "sibling_sources"),
     *("input_shapes", "output_shapes", "input_names", "output_names", "num_inputs"),
+    TRACED_FLAGS,
 )
 
 

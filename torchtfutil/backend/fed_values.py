@@ -105,7 +105,8 @@ class Step:
             args, kwargs = bind(function, self._feeds, self._positional)
             named = {name: self._feeds[name] for name in kwargs}
             mode = is_training()
-            follows = isinstance(function, torch.nn.Module) and not is_frozen(function)
+            is_plain = isinstance(function, torch.nn.Module) and not isinstance(function, Network)
+            follows = is_plain and not is_frozen(function)
             own_mode = in_mode(function, mode) if follows else nullcontext()
             with modes.holding(modes.training, mode), own_mode:
                 self._results[id(function)] = function(*(self._feeds[x] for x in args), **named)

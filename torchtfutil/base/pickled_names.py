@@ -1,6 +1,6 @@
 """What Python's pickles of a network or its module name, so that our files are free to move.
 
-A pickle of version 2 calls `torchtfutil._unpickle` with its version and a name from `_HOMES`. One
+Since version 2 a pickle calls `torchtfutil._unpickle` with its version and a name in `_HOMES`. One
 of version 1 imports inner modules that are gone, and an import hook answers for those.
 """
 
@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from torchtfutil.base.errors import Error
 
 #: Raise it, and convert older files here, when an attribute of one of these classes changes.
-VERSION = 2
+VERSION = 3
 # Files hold the keys, so none may change or go.
 _HOMES = {
     "Network": "network.network",
@@ -66,7 +66,7 @@ def _find(name: str) -> Any:
 
 
 def check_version(version: Any) -> None:
-    if version != VERSION:
+    if version not in range(2, VERSION + 1):
         raise Error(
             f"This pickle has version {version!r:.20}, and this torchtfutil reads up to {VERSION}. "
             "Upgrade torchtfutil."

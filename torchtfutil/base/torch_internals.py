@@ -62,6 +62,23 @@ def is_constructed(module: nn.Module) -> bool:
     return "_modules" in vars(module)
 
 
+def set_child(parent: Any, name: str, child: nn.Module) -> None:
+    """`add_module` refuses a name that the parent's class has as a property."""
+    parent._modules[name] = child
+
+
+class FollowsConversions(nn.Module):
+    """A parent's `to`, `cuda` and `half` do not call those of a child, but only its `_apply`."""
+
+    def _converted(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """Called with what has just been done to each parameter and buffer."""
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self._converted(fn)
+        return self
+
+
 def reset_method(layer: nn.Module) -> Callable[[], Any] | None:
     """Attention and transformer layers have `reset_parameters` only under a private name."""
     return getattr(layer, "reset_parameters", None) or getattr(layer, "_reset_parameters", None)

@@ -12,6 +12,7 @@ from torchtfutil.base import keywords, modes
 from torchtfutil.base.errors import Error, listing
 from torchtfutil.base.keywords import CUSTOMARY_STATIC_ARGUMENTS
 from torchtfutil.base.process_group import same_draws_on_every_rank
+from torchtfutil.base.torch_internals import set_child
 from torchtfutil.network import carried_state, module_state, variable_copies
 from torchtfutil.network.body import Body, Builder, BuiltNetwork, Resolver, Variables
 from torchtfutil.network.module_modes import copy_modes
@@ -46,6 +47,7 @@ def attach(
     network.scope = get_default_session()._network_scopes.take(name.replace("/", "_"))
     network.copy_report, network._exact_averages = None, {}
     network._builder, network._body, network._device = builder, body, device
+    set_child(network, "module", body.module)
 
 
 def build(network: BuiltNetwork, name: str | None, func: Any, kwargs: dict[str, Any]) -> None:
@@ -140,6 +142,8 @@ def _rebuilt(old: Net, name: str, builder: Builder, kwargs: dict[str, Any], stri
     new.copy_vars_from(old, strict=strict)
     with old._body.turn(writes=False):
         copy_modes(new.module, old.module)
+    if old._mode is not None:
+        new.training = old._mode
     return new
 
 
@@ -178,4 +182,5 @@ def _adopt(network: BuiltNetwork, builder: Builder, fresh: Body) -> None:
     for key, component in network._body.components.items():
         _adopt(component, fresh.components[key]._builder, fresh.components[key]._body)
     network._body.adopt(fresh)
+    set_child(network, "module", network._body.module)
     network._builder = network._builder.updated(builder)

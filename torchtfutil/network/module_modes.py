@@ -8,6 +8,7 @@ from torch import nn
 
 from torchtfutil.base import modes
 from torchtfutil.base.claims import claim
+from torchtfutil.network.network_module import NetworkModule
 
 # The layers that the calls around this one found frozen. A component may be one of them.
 _frozen: ContextVar[frozenset[nn.Module]] = ContextVar("frozen", default=frozenset())
@@ -19,6 +20,7 @@ def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
     layers = list(module.modules())
     with claim(writes=layers):
         before = [each.training for each in layers]
+        chosen = [(n, n._mode) for x in layers if isinstance(x, NetworkModule) for n in x._family()]
         frozen = _frozen.get().union(
             child for x in layers if x.training for child in x.children() if not child.training
         )
@@ -33,6 +35,8 @@ def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
                 module.train(before[0])  # its own `train` may do more than set the flags
             for each, was_training in zip(layers, before, strict=True):
                 each.training = was_training
+            for network, mode in chosen:
+                network._mode = mode
 
 
 def is_frozen(module: nn.Module) -> bool:

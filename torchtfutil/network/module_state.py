@@ -15,6 +15,7 @@ from torchtfutil.base.errors import Error, listing, warn
 from torchtfutil.base.torch_internals import buffer_places, tree_map_only
 from torchtfutil.network.body import Body, BuiltNetwork, Variables
 from torchtfutil.network.module_modes import set_modes
+from torchtfutil.network.network_module import NetworkModule
 from torchtfutil.state.variable_store import VariableStore
 from torchtfutil.state.variables import assign
 
@@ -34,7 +35,7 @@ def is_extra_state(name: str) -> bool:
 
 
 def parts_of(target: BuiltNetwork | nn.Module) -> Parts:
-    return {"": target} if isinstance(target, nn.Module) else torch_parts(target._body)
+    return torch_parts(target._body) if isinstance(target, NetworkModule) else {"": target}
 
 
 def torch_parts(body: Body, components: bool = True) -> Parts:

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from itertools import chain
 from typing import Any, Self
 
 import torch
@@ -19,6 +18,7 @@ from torchtfutil.network.body import Body, Builder, Layer, Resolver, Shape, Temp
 from torchtfutil.network.carried_state import copy_from
 from torchtfutil.network.module_state import refuse_computed
 from torchtfutil.network.moving_average import moving_average
+from torchtfutil.network.network_module import NetworkModule
 from torchtfutil.network.speed_settings import Tunable, tune
 from torchtfutil.network.variable_copies import CopyReport
 from torchtfutil.state import summaries, variables
@@ -26,8 +26,8 @@ from torchtfutil.state.session import checked_device
 
 
 @pickled_by_name
-class Network:
-    """A build function with its variables.
+class Network(NetworkModule):
+    """A build function with its variables. It is an `nn.Module`, so it can be a part of yours.
 
     `func` (or `func_name`) is an object, or the dotted name, of:
 
@@ -39,12 +39,9 @@ class Network:
     static arguments of `func`.
     """
 
-    name: str
     scope: str  #: The name, made unique within the session. It prefixes global variable names.
     copy_report: CopyReport | None  #: The outcome of the latest copy into it, or of its cloning.
     _builder: Builder
-    _body: Body
-    _device: torch.device  # for a network that has no variables
     _exact_averages: Variables  # a moving average's float32 copies of its 16-bit variables
 
     def __init__(self, name: str | None = None, func: Any = None, **static_kwargs: Any) -> None:
@@ -52,6 +49,7 @@ class Network:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         network = super().__new__(cls)
+        nn.Module.__init__(network)
         builds.register(network)
         return network
 
@@ -66,17 +64,6 @@ class Network:
         return network
 
     # Fields, which are read from the live module so that none goes stale
-
-    @property
-    def module(self) -> nn.Module:
-        """The torch module that holds the variables and computes the outputs."""
-        return self._body.module
-
-    @property
-    def device(self) -> torch.device:
-        """The device that the variables are on."""
-        first = next(chain(self.module.parameters(), self.module.buffers()), None)
-        return self._device if first is None else first.device
 
     @property
     def static_kwargs(self) -> EasyDict:
@@ -169,7 +156,8 @@ class Network:
 
     # Calls and layers. The four ways to call are written beside the code that they steer.
 
-    __call__ = get_output_for = network_calls.get_output_for
+    forward = network_calls.forward
+    get_output_for = network_calls.get_output_for
     get_activations = network_calls.get_activations
     run = runner.run
     run_with_session = runner.run_with_session
@@ -363,7 +351,8 @@ class Network:
     def __getstate__(self) -> stored_state.State:
         with self._body.turn(writes=False):
             state = stored_state.export_state(self)
-            return {**state, "variables": [(k, to_numpy(v)) for k, v in state["variables"]]}
+            state["variables"] = [(k, to_numpy(v)) for k, v in state["variables"]]
+            return state | stored_state.traced_flags(self)
 
     def __setstate__(self, stored: stored_state.State) -> None:
         stored = stored_state.apply_import_handlers(stored)

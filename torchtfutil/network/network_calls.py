@@ -31,9 +31,16 @@ def get_output_for(
     """Tensors in and tensors out, differentiable twice. `None` stands for zeros.
 
     A graph's strings go in and come out as they do in `run`, since torch has no type for them.
-    `is_training` defaults to that of the current tower, or of `backend.set_training`.
+    `is_training` defaults to that of the current tower, of `backend.set_training`, or of `train()`.
     """
-    result = call(self, in_expr, _with_mode(self._body, dynamic_kwargs), inference=False)
+    return self(*in_expr, **dynamic_kwargs, **{"return_as_list": True} if return_as_list else {})
+
+
+def forward(
+    self: BuiltNetwork, *in_expr: Any, return_as_list: bool = False, **dynamic_kwargs: Any
+) -> Any:
+    """What `net(...)` and `get_output_for` compute, between the network's hooks."""
+    result = call(self, in_expr, _with_mode(self, dynamic_kwargs), inference=False)
     if modes.tower.get() and (scope := get_variable_scope())._store is None:
         # The outputs get names, by which a tower's handle finds them.
         store, templates = get_default_session()._collections, self._body.signature().outputs
@@ -49,7 +56,7 @@ def get_activations(
     is_single = isinstance(layers, str) or not isinstance(layers, Iterable)
     names = [str(layers)] if is_single else list(map(str, layers))
     found: dict[str, torch.Tensor] = {}
-    body, kwargs = self._body, _with_mode(self._body, dynamic_kwargs)
+    body, kwargs = self._body, _with_mode(self, dynamic_kwargs)
     with body.turn(writes=True), body.recording(names, kwargs, found):
         outputs = self.get_output_for(*in_expr, return_as_list=True, **kwargs)
     templates = body.signature_for(in_expr, kwargs).inputs
@@ -89,9 +96,11 @@ def call(
         return _compute(body, tensors, kwargs, inference)
 
 
-def _with_mode(body: Body, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Add the surrounding mode, unless the call or the static arguments choose one."""
-    mode = current_mode()
+def _with_mode(network: BuiltNetwork, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Add the surrounding mode or the network's, unless the arguments choose one."""
+    body, mode = network._body, current_mode()
+    if mode is None and network._mode is not None and body.torch_code is None:
+        mode = network.training  # torch code has it in its module already
     if mode is None or modes.probing.get() or not body.has_modes():
         return kwargs
     chosen = {**body.static_kwargs, **kwargs}

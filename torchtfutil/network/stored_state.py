@@ -12,6 +12,7 @@ from torchtfutil.network.body import Body, Builder, BuiltNetwork
 from torchtfutil.network.module_state import FLAGS, KINDS, ModuleState
 
 State = dict[str, Any]
+TRACED_FLAGS = "torchtfutil_flags"
 
 #: Functions from state to state, applied in order to every network that is unpickled.
 network_import_handlers: list[Callable[[State], State]] = []
@@ -37,6 +38,32 @@ def export_state(network: BuiltNetwork) -> State:
         "components": dict(body.components),
         "variables": list(body.own_vars().items()),
     }
+
+
+def traced_flags(network: BuiltNetwork) -> State:
+    """What `train`, `eval` and `requires_grad_` have done to stored source or a graph, if anything.
+
+    Only Python's pickles hold this, because `torch.save` of a module must keep it for a child.
+    """
+    body = network._body
+    frozen = [k for k, v in body.own_vars().items() if body.is_trainable(k) and _is_frozen(v)]
+    if body.torch_code is not None or (network._mode is None and not frozen):
+        return {}
+    mode = {} if network._mode is None else {"training": network.training}
+    return {TRACED_FLAGS: {**mode, "frozen": frozen}}
+
+
+def _is_frozen(variable: torch.Tensor) -> bool:
+    return variable.is_floating_point() and not variable.requires_grad
+
+
+def _set_traced_flags(network: BuiltNetwork, flags: State) -> None:
+    if "training" in flags:
+        network._mode = network.module.training = field(flags, "training", bool)
+    frozen = {name for name in field(flags, "frozen", list, optional=True) if isinstance(name, str)}
+    for name, variable in network._body.own_vars().items():
+        if name in frozen:
+            variable.requires_grad_(False)
 
 
 def _other_state(name: str, body: Body) -> ModuleState:
@@ -103,6 +130,7 @@ def import_state(
             variable.data = variable.data.to(values[key].dtype)  # as after `module.double()`
     module_state.fill(parts, [(k, v, values[k]) for k, v in expected.items()], other, exact=True)
     variable_copies.warn_of_missing(entries, name, "The file")
+    _set_traced_flags(network, field(state, TRACED_FLAGS, dict, optional=True))
 
 
 def stored_module_state(state: State) -> ModuleState:

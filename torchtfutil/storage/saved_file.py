@@ -63,7 +63,7 @@ def save(networks: Any, path: str | os.PathLike[str] | IO[bytes]) -> None:
         )
     with ExitStack() as turns:
         writer = _Writer(turns)
-        is_module = isinstance(networks, torch.nn.Module)
+        is_module = isinstance(networks, torch.nn.Module) and not isinstance(networks, Network)
         root = None if is_module else json_values.encode(networks, "networks", writer.special)
         if not writer.networks:
             raise Error(

@@ -104,7 +104,7 @@ def poisoned_state(variables: Tensors, given: nn.Module | None) -> list[str]:
 def _live_modules() -> list[nn.Module]:
     """A parameter does not know its module, so we ask the garbage collector for all modules."""
     modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
-    return list(filter(is_constructed, modules))
+    return [x for x in modules if is_constructed(x) and not isinstance(x, Network)]
 
 
 def _holds(module: nn.Module, ids: Any) -> bool:

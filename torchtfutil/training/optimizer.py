@@ -208,7 +208,7 @@ class Optimizer:
         variables = {each: str(name) if has_names else None for name, each in named.items()}
         is_first = not self._slots.variables
         self._slots.accept(variables)
-        if is_first and isinstance(given, nn.Module):
+        if is_first and isinstance(given, nn.Module) and not isinstance(given, Network):
             self._owner = given
         return [each for each in variables if each.requires_grad]
 

@@ -40,7 +40,9 @@ from torchtfutil.state import variables
 from torchtfutil.storage import resolver, stored_file
 
 # The originals lack these, so a fork's method of such a name is another thing.
-_ONLY_OURS = ("to", "freeze", "unfreeze", "compile", "use_passes", "get_activations")
+_ONLY_OURS = {"freeze", "unfreeze", "use_passes", "get_activations", "training"} | {
+    name for name in dir(torch.nn.Module) if not name.startswith("_")
+}
 _TABLES = ("vars", "own_vars", "trainables")
 
 
@@ -106,7 +108,7 @@ class Network(core.Network):
         elif name in _TABLES:
             own["_tables"][name] = value
         else:
-            setattr(own["_core"], name, value)
+            object.__setattr__(own["_core"], name, value)  # never a child module
 
     # Variables
 
