@@ -127,6 +127,16 @@ def spectral_norms(module: nn.Module) -> Iterator[tuple[torch.Tensor, torch.Tens
                     yield step._reshape_weight_to_matrix(*given), step._u, step._v
 
 
+def spectral_norm_of(layer: nn.Module) -> tuple[Any, torch.Tensor, torch.Tensor] | None:
+    """The hook or the lone parametrization that normalises `weight`, with its private u and v."""
+    for hook in layer._forward_pre_hooks.values():
+        if isinstance(hook, SpectralNormHook) and hook.name == "weight":
+            return hook, layer.get_buffer("weight_u"), layer.get_buffer("weight_v")
+    first, *others = dict(getattr(layer, "parametrizations", {})).get("weight", [None])
+    is_alone = isinstance(first, SpectralNorm) and hasattr(first, "_u") and not others
+    return (first, first._u, first._v) if is_alone else None
+
+
 # Autograd
 
 

@@ -1,9 +1,30 @@
 """The orders of axes that lead from TensorFlow's layouts to torch's, and back."""
 
 import itertools
+from dataclasses import dataclass
+
+import torch
 
 Shape = tuple[int, ...]
 Axes = tuple[int, ...]
+
+
+@dataclass
+class Conversion:
+    """Turns a stored tensor into a variable's value, and back.
+
+    It accepts any of `shapes`, reshapes to the last of them, and permutes by `axes`. `axes=None`
+    copies the tensor as it is.
+    """
+
+    shapes: list[Shape]
+    axes: Axes | None = None
+
+    def __call__(self, value: torch.Tensor) -> torch.Tensor:
+        return value if self.axes is None else value.reshape(self.shapes[-1]).permute(self.axes)
+
+    def undo(self, value: torch.Tensor, shape: Shape) -> torch.Tensor:
+        return value if self.axes is None else value.permute(inverse(self.axes)).reshape(shape)
 
 
 def to_torch(rank: int) -> Axes:

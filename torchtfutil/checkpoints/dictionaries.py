@@ -48,13 +48,14 @@ def write_values(values: Mapping[str, Any], path: Any, **options: Any) -> str:
             raise Error(f"{name!r} and {plain[without_output_index(name)]!r} are one name.")
     with claim(reads=values.values()):
         arrays = {
-            name if keeps_names else key: _array(values[name], name) for key, name in plain.items()
+            name if keeps_names else key: as_stored_array(values[name], name)
+            for key, name in plain.items()
         }
         tensors = {name: TensorInfo(array.shape, array.dtype) for name, array in arrays.items()}
         return write_tensors(text, tensors, arrays.__getitem__, **options)
 
 
-def _array(value: Any, name: str) -> np.ndarray:
+def as_stored_array(value: Any, name: str) -> np.ndarray:
     try:
         if isinstance(value, torch.Tensor):
             array = view_as_numpy(value)

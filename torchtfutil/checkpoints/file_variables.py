@@ -81,16 +81,6 @@ def _network_arrays(file: StoredFile) -> Iterator[tuple[str, np.ndarray]]:
             yield name if len(networks) == 1 else f"{scope}/{name}", view_as_numpy(value)
 
 
-class NetworkReader(MemoryReader):
-    """One stored network. `origin` says whether torch or TensorFlow made it."""
-
-    def __init__(self, stored: StoredNetwork, title: str) -> None:
-        arrays = [(name, view_as_numpy(value)) for name, value in stored_variables(stored).items()]
-        super().__init__(title, "network", arrays)
-        self.origin = "torch" if "torch_builder" in stored_file.state_of(stored) else "tensorflow"
-        self.module_state = _module_state(stored)
-
-
 def name_of(stored: Any) -> str:
     return stored_state.field(stored_file.state_of(stored), "name", str)
 
@@ -103,10 +93,10 @@ def stored_variables(stored: StoredNetwork) -> dict[str, torch.Tensor]:
     return values
 
 
-def _module_state(stored: StoredNetwork) -> ModuleState:
+def stored_module_state(stored: StoredNetwork) -> ModuleState:
     """The network's module state and its components', whose names get the component's prefix."""
     found = stored_state.stored_module_state(stored_file.state_of(stored))
     for part in stored_file.components_of(stored):
-        for kind, values in _module_state(part).items():
+        for kind, values in stored_module_state(part).items():
             found[kind] |= {f"{name_of(part)}/{k}": v for k, v in values.items()}
     return found

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,7 +9,15 @@ from torch import nn
 
 from torchtfutil.base.errors import Error, listing, suggestion
 from torchtfutil.checkpoints import uses
-from torchtfutil.checkpoints.axes import Axes, Shape, inverse, permuted, rival_orders, to_torch
+from torchtfutil.checkpoints.axes import (
+    Axes,
+    Conversion,
+    Shape,
+    inverse,
+    permuted,
+    rival_orders,
+    to_torch,
+)
 from torchtfutil.checkpoints.name_map import scopes_of
 from torchtfutil.checkpoints.name_pairs import Source
 from torchtfutil.checkpoints.torch_layers import Destination
@@ -19,22 +26,6 @@ from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader
 Statement = bool | Sequence[int]
 Transpose = Mapping[Any, Statement] | bool | None
 Kind = tuple[Any, ...]
-LAYOUTS = (None, "tensorflow", "torch")
-
-
-@dataclass
-class Conversion:
-    """Turns a stored tensor into a variable's value.
-
-    It accepts any of `shapes`, reshapes to the last of them, and permutes by `axes`. `axes=None`
-    copies the tensor as it is.
-    """
-
-    shapes: list[Shape]
-    axes: Axes | None = None
-
-    def __call__(self, value: torch.Tensor) -> torch.Tensor:
-        return value if self.axes is None else value.reshape(self.shapes[-1]).permute(self.axes)
 
 
 class Layouts:
@@ -61,7 +52,9 @@ class Layouts:
         )
 
     def conversion(self, destination: Destination) -> Conversion | None:
-        """How to convert the stored tensor. `None` if transposing is not enough, as for an RNN."""
+        """How to convert the stored tensor. `None` if transposing is not enough."""
+        if destination.form:
+            return Conversion(destination.shapes)
         stated, shape = self._stated.get(destination.name), destination.shape
         if stated is None:
             is_known = destination.is_kernel or destination.is_rearranged
@@ -71,7 +64,7 @@ class Layouts:
         if stated is False:
             return Conversion([shape])
         if stated is True and destination.is_kernel:
-            return Conversion(destination.tensorflow_shapes(), to_torch(len(shape)))
+            return destination.transposition
         axes = self._other_layout(destination) if stated is True else tuple(stated)
         return Conversion([permuted(shape, inverse(axes))], axes)
 
@@ -115,7 +108,7 @@ class Layouts:
         layout, shape = self._stored_layout(destination), self._stored_shape(destination)
         if layout == "torch" or shape != destination.shape:
             return layout != "torch"
-        if not destination.is_kernel or shape not in destination.tensorflow_shapes():
+        if not destination.is_kernel or shape not in destination.transposition.shapes:
             return layout == "tensorflow"
         if layout is None and rival_orders(shape, shape):
             raise Error(
@@ -183,7 +176,7 @@ def _statements(transpose: Transpose, destinations: Sequence[Destination]) -> di
         return {}
     table = {"": transpose} if isinstance(transpose, bool) else dict(transpose)
     stated, known = {}, {""}
-    for each in destinations:
+    for each in (x for x in destinations if not x.form):
         keys: list[Any] = [each.name]
         if not each.has_known_layout:
             keys += [*type(each.layer).__mro__, *scopes_of(each.name), ""]

@@ -2,19 +2,35 @@
 
 import collections
 import difflib
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from torchtfutil.base.errors import Error, counted, listing
 from torchtfutil.base.names import join_path
 from torchtfutil.checkpoints.name_map import Rename
+from torchtfutil.checkpoints.recurrent_cells import CellVariable, cell_keys
 from torchtfutil.checkpoints.torch_layers import Destination
 from torchtfutil.compat.formats.checkpoints import tensor_names
 from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader
 from torchtfutil.network.variable_copies import CopyReport
 
 AVERAGE = "ExponentialMovingAverage"
+
+
+class Recipe:
+    """The source and the options of a call of `restore`, for `save_checkpoint`."""
+
+    def __init__(self, source: Any, options: Any) -> None:
+        is_path = isinstance(source, str | os.PathLike)
+        self.source = os.path.abspath(os.path.expanduser(source)) if is_path else source
+        self.options = options
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A stored report is plain data, without the functions and networks that this may hold."""
+        return type(None), ()
 
 
 @dataclass(frozen=True)
@@ -27,12 +43,20 @@ class RestoreReport(CopyReport):
 
     sources: dict[str, str] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)
+    # For each missing variable, the unused ones that fit it in shape and role.
+    _fitting: dict[str, list[str]] | None = field(default=None, repr=False, compare=False)
+    _recipe: Recipe | None = field(default=None, repr=False, compare=False)
 
     def nearest(self, name: str) -> str | None:
-        """The name most like this missing or unused one, among the other side's leftovers."""
-        others = self.unused if name in self.missing else self.missing
+        """The name most like this missing or unused one, of the other side's leftovers that fit."""
+        if self._fitting is None:
+            others = self.unused if name in self.missing else self.missing
+        elif name in self.missing:
+            others = self._fitting.get(name, [])
+        else:
+            others = [each for each, fitting in self._fitting.items() if name in fitting]
         by_key = {_comparable(each): each for each in others}
-        found = difflib.get_close_matches(_comparable(name), by_key, 1, 0.3)
+        found = difflib.get_close_matches(_comparable(name), by_key, 1, 0)
         return by_key[found[0]] if found else None
 
     def leftovers(self, target: str = "the target", source: str = "the source") -> list[str]:
@@ -141,12 +165,15 @@ def _comparable(name: str) -> str:
 
 
 def _loose_keys(name: str) -> set[str]:
-    """The name, and the name with its ending (such as `W` or `mean/EMA`) in lower case."""
+    """The name, also with its ending (such as `W` or `mean/EMA`) in lower case, and as a cell's."""
     key = _key(name)
-    return {key, re.sub(r"[^/]+(/EMA)?$", lambda ending: ending[0].lower(), key, count=1)}
+    lowered = re.sub(r"[^/]+(/EMA)?$", lambda ending: ending[0].lower(), key, count=1)
+    return {key, lowered, *cell_keys(key)}
 
 
 def _accepted_keys(destination: Destination, name: str) -> list[str]:
     prefix = name.removesuffix(destination.name).removesuffix("/")
     scope = _key(join_path(prefix, destination.scope))
-    return [_key(name), *(join_path(scope, other) for other in destination.other_names)]
+    if isinstance(destination, CellVariable):
+        return [_key(name), *destination.keys_in(scope)]
+    return [_key(name), *(join_path(scope, other) for other in destination.endings)]

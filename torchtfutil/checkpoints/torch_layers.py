@@ -1,11 +1,13 @@
 """What TensorFlow calls the variables of torch's layers, and how it lays them out."""
 
+import re
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from torchtfutil.base import torch_internals
+from torchtfutil.checkpoints.axes import Conversion, Shape, to_torch
 from torchtfutil.compat.ir.blocks import GraphStore
 from torchtfutil.network.module_body import module_variables
 from torchtfutil.network.network import Network
@@ -17,30 +19,45 @@ _NORMS = (torch_internals.NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 # Their gates or heads are arranged differently, which no transposition puts right.
 _REARRANGED = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
 
-# In lower case. The empty name stands for a variable that is called like the layer itself.
-_KERNEL = (
-    *("kernel", "_kernel", "weight", "weights", "w", "matrix", "filter", "filters", ""),
-    *("depthwise_kernel", "depthwise_weights", "depthwise_filter"),
-    *("pointwise_kernel", "pointwise_weights", "pointwise_filter"),
-)
-_BIAS = ("bias", "biases", "b")
-_NORM_NAMES = {
-    "weight": ("gamma", "scale"),
-    "bias": ("beta", "offset", "shift"),
-    "running_mean": ("moving_mean", "mean", "mean/ema"),
-    "running_var": ("moving_variance", "variance", "variance/ema"),
+Values = dict[str, torch.Tensor]
+
+# For each role, in lower case. The empty name stands for a variable called like the layer itself.
+ENDINGS = {
+    "kernel": (
+        *("kernel", "_kernel", "weight", "weights", "w", "matrix", "filter", "filters", ""),
+        *("depthwise_kernel", "depthwise_weights", "depthwise_filter"),
+        *("pointwise_kernel", "pointwise_weights", "pointwise_filter"),
+    ),
+    "bias": ("bias", "biases", "b"),
+    "scale": ("gamma", "scale"),
+    "offset": ("beta", "offset", "shift"),
+    "mean": ("moving_mean", "mean", "mean/ema"),
+    "variance": ("moving_variance", "variance", "variance/ema"),
+    "table": ("embeddings", "_embeddings", "embedding", "weights", "w", ""),
+    "slope": ("alpha", "alphas", ""),
+    "u": ("u", "u0", "u_var", "kernel/u", "kernel/u_var", "spectral_norm/u"),
 }
-_TABLE = ("embeddings", "_embeddings", "embedding", "weights", "w", "")
-_SLOPE = ("alpha", "alphas", "")
+_ROLE_WORDS = {word for words in ENDINGS.values() for word in words}
+_NORM_ROLES = {
+    "weight": "scale",
+    "bias": "offset",
+    "running_mean": "mean",
+    "running_var": "variance",
+}
 # Weight normalisation and spectral normalisation keep the kernel under these names.
 _KERNEL_ATTRIBUTES = ("weight", "weight_orig", "weight_v", "original", "original1")
 # The parametrizations whose original is a kernel like the layer's own.
 _RESCALING = (torch_internals.WeightNorm, torch_internals.SpectralNorm, nn.Identity)
 
 
-@dataclass
+@dataclass(eq=False)
 class Destination:
-    """A variable to fill. `layer` is the module that it belongs to, under the name `scope`."""
+    """A variable as TensorFlow would store it, and its place in the target.
+
+    A mapping leads to `name`. `layer` is the module that it belongs to, under the name `scope`.
+    This class stands for one torch tensor, `variable`. Its subclasses stand for parts of several,
+    and their `form` says which of TensorFlow's ways to store such a layer they belong to.
+    """
 
     name: str
     variable: torch.Tensor
@@ -48,32 +65,66 @@ class Destination:
     scope: str = ""
     attribute: str = ""
     parametrizations: tuple[nn.Module, ...] = ()
+    form: str = ""
+    cell: str = ""  # in a stack of recurrent cells, torch's suffix for this one: `l0_reverse`
+    chosen: Conversion | None = None  # what a file and the options call for, in place of the usual
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         return tuple(self.variable.shape)
 
     @property
-    def other_names(self) -> tuple[str, ...]:
-        """What TensorFlow may call this variable, within the layer's scope."""
-        if self.is_kernel:
-            return _KERNEL if self.attribute not in ("weight_v", "original1") else ("v",)
+    def tensors(self) -> Values:
+        """What it fills, by the target's names."""
+        return {self.name: self.variable}
+
+    @property
+    def shapes(self) -> list[Shape]:
+        """The stored shapes that fit, the usual one first."""
+        return self.conversion.shapes
+
+    @property
+    def conversion(self) -> Conversion:
+        return self.chosen or (self.transposition if self.is_kernel else Conversion([self.shape]))
+
+    def to_torch(self, value: torch.Tensor, earlier: Values | None = None) -> Values:
+        """The values of `tensors` for a stored value. `earlier` has those of the layer so far."""
+        return {self.name: self.conversion(value)}
+
+    def from_torch(self, like: torch.Tensor | None = None) -> torch.Tensor:
+        """The value to store. `like` is the one that it replaces."""
+        shape = self.shapes[0] if like is None else tuple(like.shape)
+        return self.conversion.undo(self.variable.detach(), shape)
+
+    @property
+    def role(self) -> str:
+        """A key of `ENDINGS`, or nothing if the layer is not known."""
+        if self.is_kernel or self.is_table:
+            return "kernel" if self.is_kernel else "table"
         if isinstance(self.layer, (nn.Linear, *_CONVOLUTIONS, *_TRANSPOSED)):
-            return _BIAS if self.attribute == "bias" else ()
+            return "bias" if self.attribute == "bias" else ""
         if isinstance(self.layer, _NORMS):
-            return _NORM_NAMES.get(self.attribute, ())
-        if isinstance(self.layer, nn.Embedding | nn.EmbeddingBag):
-            return _TABLE if self.is_table else ()
-        return _SLOPE if isinstance(self.layer, nn.PReLU) else ()
+            return _NORM_ROLES.get(self.attribute, "")
+        return "slope" if isinstance(self.layer, nn.PReLU) else ""
+
+    @property
+    def endings(self) -> tuple[str, ...]:
+        """What TensorFlow may call it within the layer's scope, the usual name first."""
+        if self.is_kernel and self.attribute in ("weight_v", "original1"):
+            return ("v",)
+        return ENDINGS.get(self.role, ())
+
+    def may_be_called(self, stored: str) -> bool:
+        """False if the last word that says a role in a stored name says another one."""
+        words = re.findall("[a-z]+", re.split("[/.]", stored.removesuffix("/EMA"))[-1].lower())
+        said = [word for word in words if word in _ROLE_WORDS]
+        own = {*ENDINGS.get(self.role, ()), *self.attribute.split("_")}
+        return not (self.role and said) or said[-1] in own
 
     @property
     def is_optional(self) -> bool:
         """Whether a file may lack it: TensorFlow's norms have no batch counter."""
         return isinstance(self.layer, _NORMS) and self.attribute == "num_batches_tracked"
-
-    @property
-    def is_norm_scale(self) -> bool:
-        return isinstance(self.layer, _NORMS) and self.attribute == "weight"
 
     @property
     def is_kernel(self) -> bool:
@@ -94,7 +145,7 @@ class Destination:
 
     @property
     def has_known_layout(self) -> bool:
-        if len(self.shape) < 2 or self.is_rearranged:
+        if len(self.shape) < 2 or self.is_rearranged or self.form:
             return True
         is_plain = all(isinstance(each, _RESCALING) for each in self.parametrizations)
         return is_plain and (self.is_kernel or self.is_table)
@@ -122,16 +173,18 @@ class Destination:
         is_bare = "/" not in stored or "." not in own_last
         return None if is_bare and last in own else False
 
-    def tensorflow_shapes(self) -> list[tuple[int, ...]]:
-        """The shapes that TensorFlow may store this kernel in; a depthwise one has two."""
+    @property
+    def transposition(self) -> Conversion:
+        """From TensorFlow's layout of this kernel. A depthwise one may have either of two."""
         first, second, *field = self.shape
         shapes = [(*field, second, first)]
         if isinstance(self.layer, _CONVOLUTIONS) and self.layer.groups > 1 and second == 1:
             shapes.insert(0, (*field, self.layer.groups, first // self.layer.groups))
-        return shapes
+        return Conversion(shapes, to_torch(len(self.shape)))
 
 
 def destinations(target: Network | nn.Module) -> list[Destination]:
+    """One for each of the target's tensors."""
     root = target.module if isinstance(target, Network) else target
     variables = target.vars if isinstance(target, Network) else module_variables(target)
     owners: dict[int, tuple[nn.Module, str, str, tuple[nn.Module, ...]]] = {}
