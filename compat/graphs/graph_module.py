@@ -1,6 +1,6 @@
 """The `nn.Module` that a graph becomes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,11 +13,13 @@ from torchtfutil.base.errors import Error
 from torchtfutil.base.pickled_names import pickled_by_name
 from torchtfutil.compat.graphs.frames import NodeFailure
 from torchtfutil.compat.graphs.graph_function import RANKS, UPDATES, GraphFunction, guarded
+from torchtfutil.compat.graphs.graph_layers import find_layers
 from torchtfutil.compat.graphs.guesses import LIKELY_RANKS, OtherRank
 from torchtfutil.compat.ir.blocks import StepFailure
 from torchtfutil.compat.ir.shapes import SIZE_CHECK, Dims
 from torchtfutil.compat.runtime.arguments import Slot
 from torchtfutil.compat.runtime.build_call import Program
+from torchtfutil.compat.runtime.hooked_blocks import Places
 from torchtfutil.compat.runtime.traced_module import TracedModule, observer
 from torchtfutil.network.body import Outputs, Signature
 
@@ -89,6 +91,13 @@ class GraphModule(TracedModule[GraphFunction]):
                     break
         likeliest = max(failures, key=lambda pair: pair[0])[1]
         raise self._explained(likeliest) from likeliest.accident
+
+    def layer_names(self) -> list[str]:
+        return [layer.name for layer in find_layers(self.function, self.template, {})]
+
+    def places(self, program: Program, hooked: Collection[str]) -> Places:
+        ends = {layer.name: layer.output.name for layer in find_layers(self.function, program, {})}
+        return Places({*ends, *hooked}, ends, {}, {})
 
     def template_slots(self) -> list[Slot]:
         return self._slots

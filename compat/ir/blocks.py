@@ -222,10 +222,14 @@ def recorded(block: Block, function: Callable[..., Any], context: Context, *args
         return TUPLES.map(own, function(context, *TUPLES.map(own, args)))
 
 
-def blocks_of(node: fx.Node) -> Iterator[Block]:
+def held_blocks(node: fx.Node) -> Iterator[fx.Node]:
     for each in node.all_input_nodes:
         if each.op == "get_attr" and isinstance(attribute_of(each), Block):
-            yield attribute_of(each)
+            yield each
+
+
+def blocks_of(node: fx.Node) -> Iterator[Block]:
+    return map(attribute_of, held_blocks(node))
 
 
 def graphs_within(graph: fx.Graph, path: Path = ()) -> Iterator[tuple[Path, fx.Graph]]:

@@ -5,6 +5,7 @@ and `stateful`. One that yields a tensor also has `shape`, `dtype` and `op`, whi
 type for it. A call of a component has the path to that as `component`, a `tf.gradients` node has
 its `tape`, a variable that it differentiates by has `is_watched`, and the results of one op of
 TensorFlow's list each other as `siblings`. A `get_attr` node has its Python object as `value`.
+For hooks, a component's call also has its `program` and `call`, and a call of hooks `is_hooked`.
 
 In a whole program, a call also has its `device`. One that reads or writes variables in a Python
 function lists them as `reads` and `writes`. A variable's initializer has `initializes`, and a read
@@ -75,6 +76,11 @@ def needed_for(
             pending += node.all_input_nodes
             pending += node.meta.get("after", ()) if with_controls else ()
     return needed
+
+
+def whole_copy(graph: fx.Graph) -> fx.Graph:
+    *nodes, output = graph.nodes
+    return pruned_copy(output.args[0], graph.find_nodes(op="placeholder")[1:], nodes)[0]
 
 
 def pruned_copy(

@@ -2,7 +2,7 @@
 
 import functools
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -14,7 +14,7 @@ from torchtfutil.compat.formats.pickles.plain_objects import NAMESPACES
 from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.blocks import Block, Context, GraphStore
 from torchtfutil.compat.ir.fx_nodes import arguments as arguments_of
-from torchtfutil.compat.ir.fx_nodes import needed_for, pruned_copy
+from torchtfutil.compat.ir.fx_nodes import needed_for, whole_copy
 from torchtfutil.compat.kernels import autograd_kernels
 from torchtfutil.compat.runtime import tensor_sizes
 from torchtfutil.compat.runtime.arguments import KWARGS, Slot
@@ -58,6 +58,8 @@ class Program:
 
     def __post_init__(self) -> None:
         self.signature = Signature([*map(describe, self.inputs)], [*map(describe, self.outputs)])
+        #: Rewritten copies of `run` and `run_with_links`, by what they were rewritten for.
+        self.variants: dict[Hashable, Executable] = {}
 
     @functools.cached_property
     def run(self) -> Executable:
@@ -79,12 +81,7 @@ class Program:
     @functools.cached_property
     def run_with_links(self) -> Executable:
         """As `run`, but each of the linked outputs is a copy, and the one that the others use."""
-        graph = self.run.block.graph
-        inputs, results = (
-            graph.find_nodes(op="placeholder")[1:],
-            arguments_of(graph.output_node())[0],
-        )
-        graph = pruned_copy(results, inputs, list(graph.nodes)[:-1])[0]
+        graph = whole_copy(self.run.block.graph)
         for index in self.linked_outputs:
             interpose(autograd_kernels.handed_out, arguments_of(graph.output_node())[0][index])
         return Executable(Block(graph))

@@ -20,10 +20,11 @@ class Executable:
 
     #: The pruned copy. Calling it directly runs each operation as it was traced.
     block: Block
+    may_repeat: bool = True
 
     def __call__(self, context: Context, *values: Any) -> tuple[Any, ...]:
         """The passes run at the first call of each kind, and their result is kept."""
-        return plans.run(self.block, context, *values)
+        return plans.run(self.block, context, *values, may_repeat=self.may_repeat)
 
 
 def compile(

@@ -12,7 +12,16 @@ from torch import fx
 
 from torchtfutil.base import modes, torch_internals
 from torchtfutil.compat.ir import dtypes
-from torchtfutil.compat.ir.blocks import Block, Constant, Context, Path, blocks_of, recorded
+from torchtfutil.compat.ir.blocks import (
+    Block,
+    Constant,
+    Context,
+    Path,
+    blocks_of,
+    held_blocks,
+    nodes_within,
+    recorded,
+)
 from torchtfutil.compat.ir.fx_nodes import arguments, attribute_of, calls
 from torchtfutil.compat.ir.kernel import kernel_of
 from torchtfutil.compat.kernels import control_kernels
@@ -83,12 +92,14 @@ def run(block: Block, context: Context, *args: Any, may_repeat: bool = True) -> 
     mode = Mode.of(context)
     if context.observer is not None or not mode.tuning.passes or _is_transformed():
         return block(context, *args)
-    if mode.device != "cpu" or not may_repeat:  # a look at the values would wait for a GPU
+    if mode.device != "cpu":  # a look at the values would wait for a GPU
         return _plan_for(block, context, mode).function(context, *args)
     verbatim = replace(mode, need=Need.VERBATIM)
     if not all(map(is_moderate, args)):
         return _plan_for(block, context, verbatim).function(context, *args)
     plan = _plan_for(block, context, mode)
+    if not may_repeat:
+        return plan.function(context, *args)
     with plan.effects.undoing(context) as undo:
         results = plan.function(context, *args)
         # A rewrite that mishandles a NaN or an infinity always leaves one in the results.
@@ -146,7 +157,7 @@ def _run_inner(block: Block, need: Need, context: Context, *inputs: Any) -> Any:
 
 
 class _Turn(Block):
-    """Stands for a loop's body."""
+    """Stands for a loop's body, or for what a hooked child computes."""
 
     def __init__(self, block: Block, need: Need) -> None:
         super().__init__(block.graph)
@@ -183,6 +194,8 @@ def _computes_in_float32(graph: fx.Graph, mode: Mode) -> bool:
 def _plan(block: Block, context: Context, mode: Mode) -> _Plan:
     is_verbatim = mode.need == Need.VERBATIM
     compiles = mode.tuning.compile_options is not None and not (mode.differentiable or is_verbatim)
+    # Hooks are Python, and each new set of them would be compiled again.
+    compiles = compiles and not any("is_hooked" in x.meta for _, x in nodes_within(block.graph))
     effects = Effects(block)
     graph, assumptions = Flattener(context, mode.differentiable, whole=compiles).flatten(block)
     restructure(graph, mode, portable=compiles)
@@ -206,6 +219,9 @@ def _plan_blocks_when_run(graph: fx.Graph) -> None:
         elif calls(node, *control_kernels.LOOPS):
             body = arguments(node)[control_kernels.LOOPS[node.target].body]
             body.meta["value"] = _Turn(attribute_of(body), node.meta["need_of_turns"])
+        elif "is_hooked" in node.meta:
+            for held in held_blocks(node):
+                held.meta["value"] = _Turn(attribute_of(held), need_of(node))
 
 
 def _lower_for_inference(graph: fx.Graph, context: Context, mode: Mode) -> None:

@@ -1,8 +1,7 @@
 """The `nn.Module` that stored source, or any other `BuildFunction`, becomes."""
 
-import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
@@ -15,18 +14,27 @@ from torchtfutil.base.easydict import EasyDict
 from torchtfutil.base.errors import Error
 from torchtfutil.base.pickled_names import pickled_by_name
 from torchtfutil.base.precision import cover_derivatives, true_float32
-from torchtfutil.base.torch_internals import hidden_from_dynamo
+from torchtfutil.base.torch_internals import first_tensor, hidden_from_dynamo
 from torchtfutil.compat.ir import dtypes, supervisor
-from torchtfutil.compat.ir.blocks import Context, GraphStore, StepFailure
+from torchtfutil.compat.ir.blocks import Context, StepFailure, nodes_within
 from torchtfutil.compat.ir.shapes import ShapeConflict
 from torchtfutil.compat.kernels.autograd_kernels import handed_out
 from torchtfutil.compat.kernels.run_limits import OverLimit
 from torchtfutil.compat.kernels.shape_kernels import IndivisibleBatch
 from torchtfutil.compat.kernels.string_values import Strings, for_caller
 from torchtfutil.compat.ops.neural import tf_summaries
-from torchtfutil.compat.runtime import arguments, build_call, fork_variables
+from torchtfutil.compat.runtime import (
+    arguments,
+    build_call,
+    fork_variables,
+    hooked_blocks,
+    source_layers,
+)
 from torchtfutil.compat.runtime.arguments import Slot
 from torchtfutil.compat.runtime.build_call import Program
+from torchtfutil.compat.runtime.compiler import Executable
+from torchtfutil.compat.runtime.hook_calls import HookFailure
+from torchtfutil.compat.runtime.layer_modules import Hooks, LayeredStore, pending
 from torchtfutil.compat.trace.tracer import Trace
 from torchtfutil.network import input_checks
 from torchtfutil.network.body import Outputs
@@ -38,10 +46,12 @@ Function = TypeVar("Function", bound=build_call.BuildFunction)
 observer: ContextVar[Callable[[str, torch.Tensor], None] | None] = ContextVar(
     "observer", default=None
 )
+#: While set, a trace copies no component's nodes in, where its hooks would be lost.
+calls_all_components = ContextVar("calls_all_components", default=False)
 
 
 @pickled_by_name
-class TracedModule(GraphStore, Generic[Function]):
+class TracedModule(LayeredStore, Generic[Function]):
     """Holds the variables, and one trace for each set of keyword arguments.
 
     A component is a child module with traces of its own, which its parent's graph calls. So a
@@ -55,34 +65,68 @@ class TracedModule(GraphStore, Generic[Function]):
     def __init__(self, name: str, function: Function, kwargs: Mapping[str, Any]) -> None:
         super().__init__(name)
         self.function, self.static_kwargs = function, EasyDict(kwargs)
-        self.component_names: dict[str, str] = {}  # key in `components` to network name
+        self.component_names = {}
         self.foreign: Sequence[fork_variables.Foreign] = ()
         self._template: tuple[Hashable, Program] | None = None
         self._programs: OrderedDict[Hashable, Program | None] = OrderedDict()
 
     @hidden_from_dynamo
     def forward(self, *inputs: Any, **dynamic_kwargs: Any) -> Outputs:
+        if (call := pending.get()) and call[0] is self:  # a hooked component, in its parent's call
+            return call[1](*inputs, **dynamic_kwargs)
         program, extras = self.plan(dynamic_kwargs)
+        if (hooks := self.hooks()) and hooks.components and program.trace.has_inlined:
+            program = self._with_components_called(dynamic_kwargs)
         by = f"this call of {self.network_name}"
         keywords.warn_of_unread(dynamic_kwargs, program.unread, by, self.known_arguments)
-        held = itertools.chain(self.parameters(), self.buffers(), filter(torch.is_tensor, inputs))
-        device = next((tensor.device for tensor in held), torch.device("cpu"))
+        held = first_tensor(self), *inputs
+        device = next((x.device for x in held if torch.is_tensor(x)), torch.device("cpu"))
         tensors = input_checks.prepare(self.network_name, program.signature.inputs, inputs, device)
         tensors = [Strings(x) if isinstance(x, np.ndarray) else x for x in tensors]
         what = f"An argument of {self.network_name}"
         tensors += [as_type(as_tensor(x, what), dtype, what).to(device) for x, dtype in extras]
         linked = program.linked_outputs if torch.is_grad_enabled() else []
-        run = program.run_with_links if linked else program.run
+        run = self._executable(program, bool(linked), hooks)
         try:
             with true_float32():
                 outputs = run(Context(self, device, observer.get()), *tensors)
         except StepFailure as failure:
             raise Error(self._explain(failure, tensors[: len(inputs)])) from failure.cause
+        except HookFailure as failure:
+            raise failure.args[0] from failure.args[0].__cause__
         # An output may be a view of a variable or a constant, and callers work in place.
         outputs = tuple(y if i in linked else handed_out(y) for i, y in enumerate(outputs))
         cover_derivatives(self, tensors, list(filter(torch.is_tensor, outputs)))
         outputs = tuple(map(for_caller, outputs))
         return outputs if program.returns_tuple else outputs[0]
+
+    def _executable(self, program: Program, has_links: bool, hooks: Hooks | None) -> Executable:
+        plain = program.run_with_links if has_links else program.run
+        if hooks is None:
+            return plain
+        if (found := program.variants.get((has_links, hooks))) is None:
+            with supervisor.lock:
+                block = hooked_blocks.with_hooks(plain.block, program, hooks)
+                found = Executable(block, may_repeat=False)  # or the hooks would fire twice
+                kept = list(program.variants.items())[1 - MAX_CACHED_TRACES :]
+                program.variants = dict([*kept, ((has_links, hooks), found)])
+        return found
+
+    def _with_components_called(self, dynamic_kwargs: Mapping[str, Any]) -> Program:
+        with modes.holding(calls_all_components, True):
+            program = self.plan(dynamic_kwargs)[0]
+        if any("tape" in node.meta for _, node in nodes_within(program.run.block.graph)):
+            raise Error(
+                f"{self.network_name} uses tf.gradients, and a component with an output that is "
+                "computed from another. Hooks on its components would cut that link; remove them."
+            )
+        return program
+
+    def layer_names(self) -> list[str]:
+        return source_layers.names(self.template)
+
+    def places(self, program: Program, hooked: Collection[str]) -> hooked_blocks.Places:
+        return source_layers.places(self.template, program, hooked)
 
     @property
     def template(self) -> Program:
@@ -93,6 +137,7 @@ class TracedModule(GraphStore, Generic[Function]):
     def build(self, device: torch.device | None) -> Program:
         """Trace the template. Given a device, it creates the variables there, without values."""
         with supervisor.supervised(self.network_name, self.function.trusted):
+            self._may_list = False
             handles, slots = self.component_handles(), self.template_slots()
             trace, kwargs = Trace(self, is_template=True, device=device), dict(self.static_kwargs)
             template = build_call.record(trace, self.function, slots, kwargs, handles)
@@ -104,7 +149,7 @@ class TracedModule(GraphStore, Generic[Function]):
                     f"The shape of {build_call.describe(x).name} in {self.network_name} is "
                     "unknown. The build function must call set_shape on it."
                 )
-        self._template = self._fingerprint(), template
+        self._template, self._may_list = (self._fingerprint(), template), True
         return template
 
     def template_slots(self) -> list[Slot]:
@@ -131,7 +176,7 @@ class TracedModule(GraphStore, Generic[Function]):
     def program(
         self, input_slots: Sequence[Slot], kwargs: dict[str, Any], has_array_inputs: bool
     ) -> Program:
-        flags = has_array_inputs, tf_summaries.is_recorded.get()
+        flags = has_array_inputs, tf_summaries.is_recorded.get(), calls_all_components.get()
         key = (tuple(input_slots), arguments.freeze(kwargs), flags, self._fingerprint())
         if (program := self._programs.get(key)) is None:
             # Dynamic arguments go last, in order, so that their slots become inputs in order.
@@ -145,7 +190,7 @@ class TracedModule(GraphStore, Generic[Function]):
 
     def parts(self) -> list["TracedModule"]:
         """Itself and its components, at any depth."""
-        return [each for each in self.modules() if isinstance(each, TracedModule)]
+        return [self, *(part for x in self.children_by_name().values() for part in x.parts())]
 
     def known_arguments(self) -> set[str]:
         return {name for part in self.parts() for name in part.function.keywords}

@@ -4,6 +4,7 @@ from typing import Any
 
 from torchtfutil.base import keywords
 from torchtfutil.base.easydict import EasyDict
+from torchtfutil.base.errors import Error
 from torchtfutil.base.names import join_path
 from torchtfutil.compat.guard import ownership
 from torchtfutil.compat.guard.stand_ins import Inert
@@ -16,7 +17,8 @@ from torchtfutil.compat.runtime import arguments
 from torchtfutil.compat.runtime.arguments import Slot
 from torchtfutil.compat.runtime.build_call import Program
 from torchtfutil.compat.runtime.compiler import compile
-from torchtfutil.compat.runtime.traced_module import TracedModule
+from torchtfutil.compat.runtime.hook_calls import ComponentCall
+from torchtfutil.compat.runtime.traced_module import TracedModule, calls_all_components
 from torchtfutil.compat.source.source_function import SourceFunction
 from torchtfutil.compat.trace import CONTEXT, Tensor, Variable, convert, tracer
 from torchtfutil.compat.trace.block_copies import inline
@@ -79,17 +81,25 @@ class Component(Exposed):
 
         inputs += map(convert, lifted)
         if trace.is_program:
+            if self.module.is_hooked():
+                raise Error(f"{self.name} has hooks, which cannot run in a program's graph.")
             outputs = self._inlined_in_program(program, inputs)
         else:
             path = trace.path_to(self.module)
             label = trace.names.take("/".join(path))
             trace.log += [(join_path(label, name), x, role) for name, x, role in program.trace.log]
-            if program.linked_outputs:  # so that tf.gradients sees how they are linked
+            trace.component_labels.add(label)
+            # Copied in, so that gradients see how they are linked.
+            is_inlined = bool(program.linked_outputs) and not calls_all_components.get()
+            trace.has_inlined |= is_inlined or program.trace.has_inlined
+            if is_inlined:
                 outputs = inline(program.run.block, self.module, label, inputs, program.outputs)
             else:
                 args = (CONTEXT, path, label, program.run.block, *inputs)
                 node = trace.call(control_kernels.call_component, *args)
-                node.meta["component"] = path
+                shapes = [y.static_shape for y in program.outputs]
+                facts = self.num_inputs, slotted, program.unread, shapes, program.returns_tuple
+                node.meta.update(component=path, program=program, call=ComponentCall(path, *facts))
                 kinds = [(y.static_shape, y.dtype) for y in program.outputs]
                 outputs = tracer.emit_results("output", node, kinds)
             for outer, inner in zip(outputs, program.outputs, strict=True):

@@ -1,6 +1,5 @@
 """The builder and body of networks that come from TensorFlow 1 source."""
 
-import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -16,7 +15,7 @@ from torchtfutil.base.limits import limits
 from torchtfutil.base.names import is_within
 from torchtfutil.compat.guard import keyword_reads, value_sizes
 from torchtfutil.compat.ir import supervisor
-from torchtfutil.compat.runtime import arguments, build_call, fork_variables
+from torchtfutil.compat.runtime import arguments, build_call, fork_variables, source_layers
 from torchtfutil.compat.runtime.traced_body import TracedBody
 from torchtfutil.compat.runtime.traced_module import TracedModule, observer
 from torchtfutil.compat.source import components as _components  # noqa: F401  (provides tflib.Network)
@@ -126,28 +125,16 @@ class SourceBody(TracedBody):
     def recording(
         self, layers: Sequence[str], kwargs: Mapping[str, Any], found: dict[str, torch.Tensor]
     ) -> AbstractContextManager[None]:
-        programs = self.module.template, self.module.plan(kwargs)[0]
+        template, program = self.module.template, self.module.plan(kwargs)[0]
         for name in layers:
-            listed, called = (_numbered_alike(name, program) for program in programs)
-            if listed and listed != called:
-                raise Error(
-                    f"Layer {name} of {self.module.network_name} is one of several scopes of that "
-                    "name, and this call numbers them differently than list_layers does. Ask for "
-                    "a layer with a name of its own."
-                )
+            if source_layers.misnumbered(name, template, program) is not None:
+                problem = source_layers.misnumbering(name, program)
+                raise Error(f"{problem} Ask for a layer with a name of its own.")
 
         def keep(path: str, value: torch.Tensor) -> None:
             found.update({name: value for name in layers if is_within(path, name)})
 
         return modes.holding(observer, keep)
-
-
-def _numbered_alike(layer: str, program: build_call.Program) -> list[str]:
-    """The operations in `Up`, `Up_1`, `Up_2` and so on, if `layer` is one of such a series."""
-    series = re.compile(re.escape(re.sub(r"_\d+$", "", layer)) + r"(_\d+)?/")
-    matches = [match for path, _, _ in program.trace.log if (match := series.match(path))]
-    is_series = {bool(match[1]) for match in matches} == {False, True}
-    return [match.string for match in matches] if is_series else []
 
 
 def _check_size(values: Any, name: str) -> None:

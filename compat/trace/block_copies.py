@@ -9,7 +9,7 @@ from torch import fx
 from torchtfutil.base.names import join_path
 from torchtfutil.base.structures import TUPLES
 from torchtfutil.compat.ir.blocks import Block, GraphStore, nodes_within
-from torchtfutil.compat.ir.fx_nodes import arguments, attribute_of, pruned_copy
+from torchtfutil.compat.ir.fx_nodes import arguments, attribute_of, whole_copy
 from torchtfutil.compat.ir.kernel import kernel_of
 from torchtfutil.compat.kernels import control_kernels, summary_kernels
 from torchtfutil.compat.trace import tracer
@@ -70,9 +70,7 @@ def _rebased(block: Block, store: GraphStore) -> Block:
     """A branch, loop or gradient that finds its variables from the store of the current trace."""
     if not any(kernel_of(node).uses_variables for _, node in nodes_within(block.graph)):
         return block
-    *nodes, output = block.graph.nodes
-    inputs = block.graph.find_nodes(op="placeholder")[1:]
-    graph = pruned_copy(output.args[0], inputs, nodes)[0]
+    graph = whole_copy(block.graph)
     for node in graph.nodes:
         if kernel_of(node).uses_variables:
             context, path, *rest = arguments(node)

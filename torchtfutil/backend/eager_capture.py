@@ -13,6 +13,7 @@ from torchtfutil.base.names import join_path
 from torchtfutil.base.structures import leaves
 from torchtfutil.base.torch_internals import version
 from torchtfutil.compat.ir.op_types import type_for
+from torchtfutil.compat.runtime.layer_modules import LayerModule
 from torchtfutil.network import probes
 from torchtfutil.network.network import Network
 from torchtfutil.state import scopes
@@ -64,7 +65,7 @@ class _Watcher(TorchFunctionMode):
         with ExitStack() as hooks:
             for name, module in self._network.module.named_modules():
                 # A network made from a function has name scopes instead.
-                if not isinstance(module, VariableStore | torch.jit.ScriptModule):
+                if not isinstance(module, VariableStore | LayerModule | torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_pre_hook(partial(enter, name)))
                     hooks.enter_context(module.register_forward_hook(leave, always_call=True))
             yield

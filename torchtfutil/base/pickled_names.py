@@ -24,6 +24,7 @@ _HOMES = {
     "FunctionModule": "network.function_body",
     "Tuning": "network.speed_settings",
     "TracedModule": "compat.runtime.traced_module",
+    "LayerModule": "compat.runtime.layer_modules",
     "Slot": "compat.runtime.arguments",
     "Foreign": "compat.runtime.fork_variables",
     "SourceFunction": "compat.source.source_function",

@@ -12,6 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.modules import module as _module
 from torch.nn.utils import parametrizations, parametrize
 from torch.nn.utils.spectral_norm import SpectralNorm as SpectralNormHook
 from torch.utils import _pytree
@@ -50,6 +51,55 @@ def own_tensors(layers: Iterable[nn.Module]) -> list[torch.Tensor]:
     """Every call needs these, and `parameters()` with `buffers()` takes several times as long."""
     held = (each for layer in layers for each in (layer._parameters, layer._buffers))
     return [x for each in held for x in each.values() if x is not None]
+
+
+def registered_children(module: nn.Module) -> list[nn.Module]:
+    """`children()` also gives the layers of a traced network, which hold nothing but hooks."""
+    return [child for child in module._modules.values() if child is not None]
+
+
+def registered_modules(module: nn.Module) -> list[nn.Module]:
+    """Likewise for `modules()`. Parents come before their children."""
+    found, seen = [module], {id(module)}
+    for each in found:
+        for child in each._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
+def first_tensor(module: nn.Module) -> torch.Tensor | None:
+    """A parameter, or else a buffer. Without any, `parameters()` would walk each traced layer."""
+    layers = [module] if any(x is not None for x in module._parameters.values()) else None
+    layers = layers or registered_modules(module)
+    tables = (*(x._parameters for x in layers), *(x._buffers for x in layers))
+    return next((x for table in tables for x in table.values() if x is not None), None)
+
+
+def has_global_hooks() -> bool:
+    """Whether a hook is registered for all modules. torch does not list hooks."""
+    return bool(
+        _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+    )
+
+
+def with_hooks(modules: Mapping[str, nn.Module]) -> list[str]:
+    """Those whose call does more than their class's `forward`. torch does not list hooks."""
+    if has_global_hooks():
+        return list(modules)
+    return [
+        name
+        for name, held in zip(modules, map(vars, modules.values()), strict=True)
+        if held["_forward_hooks"]
+        or held["_forward_pre_hooks"]
+        or held["_backward_hooks"]
+        or held["_backward_pre_hooks"]
+        or "forward" in held  # some libraries hook by replacing it
+    ]
 
 
 def buffer_places(layer: nn.Module) -> dict[str, torch.Tensor | None]:

@@ -12,6 +12,7 @@ import torch
 from torchtfutil.base.arrays import as_tensor
 from torchtfutil.base.errors import Error, listing, suggestion
 from torchtfutil.base.keywords import CUSTOMARY_ARGUMENTS
+from torchtfutil.compat.runtime.layer_modules import LayeredStore
 from torchtfutil.exporting import export_check, programs, rosinality, tf_pickle
 from torchtfutil.exporting.export_check import ExportReport
 from torchtfutil.network.network import Network
@@ -53,6 +54,9 @@ def export(
     format = choose_format(path, format)
     if not any(stored_file.find(networks, Network)):
         raise Error(f"export takes a Network first, not a {type(networks).__name__}.")
+    for _, net in stored_file.find(networks, Network):
+        if isinstance(net.module, LayeredStore) and net.module.is_hooked():
+            raise Error(f"{net.name} has hooks, which no export can hold. Remove them first.")
     given = {
         "kwargs": kwargs or None,
         "expose": expose or None,

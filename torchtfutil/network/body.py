@@ -11,7 +11,7 @@ from torch import nn
 
 from torchtfutil.base.claims import claim
 from torchtfutil.base.easydict import EasyDict
-from torchtfutil.base.torch_internals import own_tensors
+from torchtfutil.base.torch_internals import own_tensors, registered_modules
 from torchtfutil.network.variable_copies import CopyReport
 
 Outputs = torch.Tensor | tuple[torch.Tensor, ...]
@@ -93,7 +93,7 @@ class Body(ABC):
 
     def turn(self, writes: bool) -> AbstractContextManager[None]:
         """A block in which no other thread may write the network. With `writes`, none may read."""
-        layers = list(self.module.modules())
+        layers = registered_modules(self.module)
         parts = [*layers, *own_tensors(layers)]
         return claim(writes=parts) if writes else claim(reads=parts)
 

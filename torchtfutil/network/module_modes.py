@@ -8,6 +8,7 @@ from torch import nn
 
 from torchtfutil.base import modes
 from torchtfutil.base.claims import claim
+from torchtfutil.base.torch_internals import registered_children, registered_modules
 from torchtfutil.network.network_module import NetworkModule
 
 # The layers that the calls around this one found frozen. A component may be one of them.
@@ -17,13 +18,12 @@ _frozen: ContextVar[frozenset[nn.Module]] = ContextVar("frozen", default=frozens
 @contextmanager
 def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
     """A layer in `eval()` inside a module that trains was frozen by its owner, and stays so."""
-    layers = list(module.modules())
+    layers = registered_modules(module)
     with claim(writes=layers):
         before = [each.training for each in layers]
         chosen = [(n, n._mode) for x in layers if isinstance(x, NetworkModule) for n in x._family()]
-        frozen = _frozen.get().union(
-            child for x in layers if x.training for child in x.children() if not child.training
-        )
+        children = (child for x in layers if x.training for child in registered_children(x))
+        frozen = _frozen.get().union(child for child in children if not child.training)
         try:
             module.train(training)
             for each in frozen.intersection(layers):

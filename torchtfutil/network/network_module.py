@@ -1,14 +1,13 @@
 """`Network` as an `nn.Module`, whose one child is `net.module`."""
 
 from collections.abc import Callable, Iterable
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 
 from torchtfutil.base.errors import Error
-from torchtfutil.base.torch_internals import FollowsConversions
+from torchtfutil.base.torch_internals import FollowsConversions, first_tensor
 from torchtfutil.network.body import Body
 
 
@@ -34,7 +33,7 @@ class NetworkModule(FollowsConversions):
     @property
     def device(self) -> torch.device:
         """The device that the variables are on."""
-        first = next(chain(self.module.parameters(), self.module.buffers()), None)
+        first = first_tensor(self.module)
         return self._device if first is None else first.device
 
     @property

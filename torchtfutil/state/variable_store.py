@@ -1,6 +1,7 @@
 """A module that holds variables under TensorFlow-style names."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -70,8 +71,12 @@ class VariableStore(nn.Module):
         return {name: getattr(self, key) for name, key in self._child_keys.items()}
 
     def _free_key(self, name: str) -> str:
-        """A key for `name`. torch forbids dots, and attributes that exist, such as `training`."""
-        key = printable(name).replace(".", "_")  # printing a module shows its keys
-        while not key or hasattr(self, key):
-            key += "_"
-        return key
+        return free_key(name, partial(hasattr, self))
+
+
+def free_key(name: str, is_taken: Callable[[str], bool]) -> str:
+    """A key for `name`. torch forbids dots, and attributes that exist, such as `training`."""
+    key = printable(name).replace(".", "_")  # printing a module shows its keys
+    while not key or is_taken(key):
+        key += "_"
+    return key
