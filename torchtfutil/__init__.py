@@ -25,6 +25,7 @@ from torchtfutil.base.pickled_names import _unpickle as _unpickle  # what pickle
 from torchtfutil.base.pixel_ranges import convert_images_from_uint8, convert_images_to_uint8
 from torchtfutil.base.process_group import get_rank, get_world_size
 from torchtfutil.checkpoints import RestoreReport, load_checkpoint_vars, save_checkpoint_vars
+from torchtfutil.checkpoints.module_checkpoint import save_checkpoint
 from torchtfutil.checkpoints.restoration import restore
 from torchtfutil.exporting.export_check import ExportReport
 from torchtfutil.exporting.format_choice import export
@@ -111,6 +112,7 @@ __all__ = [
     "run",
     "run_in_session",
     "save",
+    "save_checkpoint",
     "save_checkpoint_vars",
     "save_summaries",
     "set_vars",

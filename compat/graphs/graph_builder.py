@@ -22,6 +22,7 @@ from torchtfutil.network.body import Body, Builder, BuiltNetwork, Layer, Signatu
 
 class GraphBuilder(Builder):
     func_name = GraphFunction.name
+    has_global_names = True
 
     def __init__(self, data: bytes) -> None:
         self.function = GraphFunction(data)

@@ -233,6 +233,27 @@ def test_a_kernel_is_nearest_to_a_weight():
     assert report.nearest("sep.1.weight") == "sep/pointwise_kernel"
 
 
+def test_a_hint_fits_in_shape_and_role():
+    layers = {
+        "dense_table": nn.Embedding(3, 3),
+        "dense_norm": nn.LayerNorm(3),
+        "out": nn.Linear(3, 2),
+    }
+    values = {"dense/kernel": W, "dense/bias": B, "words/embeddings": W, "ln/beta": B}
+    values |= {"out_/kernel": W[:2], "logits/w1": W[:, :2], "fc/bias": B[:2]}
+    with pytest.raises(tfutil.Error, match=r"torchtfutil\.propose_mapping\(module, path\)"):
+        tfutil.restore(module := nn.ModuleDict(layers), values)
+    with pytest.warns(tfutil.NetworkWarning):
+        report = tfutil.restore(module, values, mapping={"fc": "out"}, strict=False)
+    assert {name: report.nearest(name) for name in report.missing} == {
+        "dense_table.weight": "words/embeddings",
+        "dense_norm.weight": None,
+        "dense_norm.bias": "ln/beta",
+        "out.weight": "logits/w1",
+    }
+    assert report.nearest("dense/kernel") is None
+
+
 def test_torchs_own_names_keep_torchs_layout(stored):
     tfutil.restore(module := dense(), stored({"fc.weight": W, "fc.bias": B}))
     assert_dense(module, W)

@@ -1,11 +1,13 @@
 """The interfaces of tensorpack, odin and video_prediction."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from checkpoint_support import assert_identical, tf_load, tf_save, whole
+from checkpoint_support import assert_identical, tensorflow, tf_load, tf_save, whole
+from graph_support import unpack
 
 import torchtfutil as tfutil
 from torchtfutil import checkpoints
@@ -226,3 +228,49 @@ def test_session_update_refuses_what_would_change_values():
         SessionUpdate(None, layer).update({"weight": W[None, None, :, :2]})
     with pytest.raises(tfutil.Error, match="beyond that type's range"):
         SessionUpdate(None, layer).update({"bias": [1, 1e5]})
+
+
+def test_a_graph_finds_its_own_variables(tmp_path):
+    prefix = str(unpack(tmp_path, "pix2pix")[0] / "checkpoint" / "model-100")
+    net = tfutil.load_graph(prefix, outputs="fake")
+    values = {k: v for k, v in tfutil.load_checkpoint_vars(prefix).items() if k in net.vars}
+    scoped = checkpoints.save_variables(net, tmp_path / "scoped")
+    plain = checkpoints.save_variables(dict(net.vars), tmp_path / "plain")
+
+    def saver(path, *arguments):
+        checkpoints.get_checkpoint_restore_saver(path, *arguments)[0].restore(None, path)
+
+    for restore in (
+        *(partial(saver, prefix, each) for each in (net, net.module, [*net.vars.values()], None)),
+        lambda: saver(prefix, net, False, lambda name, _: name.removesuffix(":0")),
+        lambda: saver(scoped, net),
+        lambda: SessionUpdate(None, net).update(values),
+        lambda: SessionUpdate(None, net.vars.values()).update(values),
+        lambda: checkpoints.restore_variables(scoped),
+        lambda: checkpoints.restore_variables(plain),
+    ):
+        tfutil.set_vars({each: torch.zeros_like(each) for each in net.vars.values()})
+        restore()
+        assert_identical(tfutil.run(dict(net.vars)), values)
+
+
+def test_a_saved_model_finds_its_variables_under_their_objects_keys(tmp_path):
+    tf = tensorflow()
+    model = tf.train.Checkpoint(part=tf.Variable(W, name="fc/kernel"))
+    call = tf.function(lambda x: x @ model.part, input_signature=[tf.TensorSpec([None, 2])])
+    tf.saved_model.save(model, str(tmp_path), call)
+    (kernel,) = (net := tfutil.load_graph(tmp_path)).vars.values()
+    tfutil.set_vars({kernel: 0 * W})
+    saver, path = checkpoints.get_checkpoint_restore_saver(tmp_path, net)
+    saver.restore(None, path)
+    assert kernel.tolist() == W.tolist()
+
+
+def test_only_a_network_that_is_given_takes_its_local_names(tmp_path, growing):
+    values = {name: value + 1 for name, value in tfutil.run(dict(growing.vars)).items()}
+    tfutil.save_checkpoint_vars({name: np.float32(x) for name, x in values.items()}, tmp_path / "m")
+    with pytest.raises(tfutil.Error, match="none of the variables"):
+        checkpoints.get_checkpoint_restore_saver(tmp_path)
+    saver, path = checkpoints.get_checkpoint_restore_saver(tmp_path, growing)
+    saver.restore(None, path)
+    assert_identical(tfutil.run(dict(growing.vars)), values)

@@ -18,16 +18,20 @@ from torchtfutil.compat.formats.archive_paths import Unpacker
 from torchtfutil.compat.formats.checkpoints import paths
 from torchtfutil.compat.formats.checkpoints.checkpoint_writer import write_tensors
 from torchtfutil.compat.formats.checkpoints.numpy_files import canonical
-from torchtfutil.compat.formats.checkpoints.reader import TensorInfo
+from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader, TensorInfo
 from torchtfutil.storage.stored_file import PathOrFile
 
 
 def load_checkpoint_vars(path: PathOrFile) -> dict[str, np.ndarray]:
     """Every tensor of a checkpoint, .npz, .npy, safetensors file or pickle, by name."""
     with owning_faults("reading a checkpoint"), open_checkpoint(path) as reader:
-        if opaque := [name for name, info in reader.tensors.items() if info.dtype is None]:
-            warn(f"{reader.path} holds values that are no arrays. Left out: {listing(opaque)}.")
-        return {name: reader[name] for name in reader if reader.tensors[name].dtype is not None}
+        return readable_values(reader)
+
+
+def readable_values(reader: CheckpointReader) -> dict[str, np.ndarray]:
+    if opaque := [name for name, info in reader.tensors.items() if info.dtype is None]:
+        warn(f"{reader.path} holds values that are no arrays. Left out: {listing(opaque)}.")
+    return {name: reader[name] for name in reader if reader.tensors[name].dtype is not None}
 
 
 def save_checkpoint_vars(dic: Mapping[str, Any], path: str | os.PathLike[str]) -> None:

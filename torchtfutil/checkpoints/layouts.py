@@ -55,18 +55,12 @@ class Layouts:
         """How to convert the stored tensor. `None` if transposing is not enough."""
         if destination.form:
             return Conversion(destination.shapes)
-        stated, shape = self._stated.get(destination.name), destination.shape
-        if stated is None:
+        if (stated := self._stated.get(destination.name)) is None:
             is_known = destination.is_kernel or destination.is_rearranged
             stated = is_known and self._needs_transposing(destination)
             if stated and destination.is_rearranged:
                 return None
-        if stated is False:
-            return Conversion([shape])
-        if stated is True and destination.is_kernel:
-            return destination.transposition
-        axes = self._other_layout(destination) if stated is True else tuple(stated)
-        return Conversion([permuted(shape, inverse(axes))], axes)
+        return _conversion(destination, stated)
 
     def doubt(self, destination: Destination, values: Iterable[torch.Tensor]) -> Axes | None:
         """A transposition that would fit too and change the values, if nothing rules it out."""
@@ -81,9 +75,7 @@ class Layouts:
 
     def advice(self, orders: Sequence[tuple[Destination, Axes]]) -> str:
         """The `transpose=` argument that asks for these orders of axes."""
-        entries = (
-            f"{each.name!r}: {axes == self._other_layout(each) or axes}" for each, axes in orders
-        )
+        entries = (f"{each.name!r}: {axes == _other_layout(each) or axes}" for each, axes in orders)
         return f"transpose={{{listing(entries)}}}"
 
     def _stored_shape(self, destination: Destination) -> Shape:
@@ -162,10 +154,28 @@ class Layouts:
             self._uses[layer] = uses.watch(layer, [*layer.parameters(), *layer.buffers()])
         return self._uses[layer].get(id(destination.variable))
 
-    def _other_layout(self, destination: Destination) -> Axes:
-        """The order of axes that `transpose=True` stands for."""
-        axes = to_torch(len(destination.shape))
-        return inverse(axes) if destination.is_traced else axes
+
+def stated_conversions(
+    transpose: Transpose, destinations: Sequence[Destination]
+) -> dict[str, Conversion]:
+    """The conversions that `transpose=` asks for, by the variables' names."""
+    stated = _statements(transpose, destinations)
+    return {x.name: _conversion(x, stated[x.name]) for x in destinations if x.name in stated}
+
+
+def _conversion(destination: Destination, stated: Statement) -> Conversion:
+    if stated is False:
+        return Conversion([destination.shape])
+    if stated is True and destination.is_kernel:
+        return destination.transposition
+    axes = _other_layout(destination) if stated is True else tuple(stated)
+    return Conversion([permuted(destination.shape, inverse(axes))], axes)
+
+
+def _other_layout(destination: Destination) -> Axes:
+    """The order of axes that `transpose=True` stands for."""
+    axes = to_torch(len(destination.shape))
+    return inverse(axes) if destination.is_traced else axes
 
 
 def _statements(transpose: Transpose, destinations: Sequence[Destination]) -> dict[str, Statement]:

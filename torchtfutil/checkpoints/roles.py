@@ -89,7 +89,12 @@ def restore_variables(path: str | os.PathLike[str], session: Session | None = No
 
 def _restore_variables(location: Location, session: Session) -> None:
     roles = _stored_roles(location.prefix + _ENDING)
-    variables = [pair for pair in session_variables.all_variables(session) if pair[0] in roles]
+    theirs = session_variables.graph_names(None, session)
+    variables = [
+        (stored, variable)
+        for name, variable in session_variables.all_variables(session)
+        if (stored := name if name in roles else theirs.get(id(variable), name)) in roles
+    ]
     known = dict(variables)
     session_variables.require_writable(known, None, session, "restore_variables")
     new = [name for name in roles if name not in known]

@@ -1,7 +1,7 @@
 """video_prediction's `get_checkpoint_restore_saver`, and the saver that it gives."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,7 +10,6 @@ import torch
 
 from torchtfutil.base.arrays import dtype_name
 from torchtfutil.base.errors import Error, listing, printable
-from torchtfutil.base.names import without_output_index
 from torchtfutil.checkpoints import session_variables
 from torchtfutil.checkpoints.dictionaries import get_checkpoint_path, write_values
 from torchtfutil.checkpoints.file_variables import open_checkpoint
@@ -77,17 +76,24 @@ def get_checkpoint_restore_saver(
     The mapping gets a variable's name, with `:0`, and the stored names. It returns one of those.
     """
     path, session = get_checkpoint_path(checkpoint), get_default_session()
-    with open_checkpoint(path) as reader:
-        stored = dict(reader.tensors)
     given = {} if var_list is None else session_variables.named(var_list, session)
-    rename = restore_to_checkpoint_mapping or (lambda name, _: without_output_index(name))
     wanted: Variables = {}
     given = given or dict(session_variables.all_variables(session))
     session_variables.require_writable(given, var_list, session, "A saver")
-    for name, variable in given.items():
-        key = rename(f"{name}:0", stored.keys())
+    with open_checkpoint(path) as reader:
+        stored, others = dict(reader.tensors), session_variables.other_names(var_list, session)
+        keys = session_variables.stored_names(given, others, reader)
+    graph_names = session_variables.graph_names(var_list, session)
+    for ours, variable in given.items():
+        name = ours if isinstance(var_list, Mapping) else graph_names.get(id(variable), ours)
+        key = keys.get(ours, name)
+        if restore_to_checkpoint_mapping is not None:
+            key = restore_to_checkpoint_mapping(f"{name}:0", stored.keys())
         if wanted.setdefault(key, variable) is not variable and key in stored:
-            raise Error(f"The mapping gives {key!r} for {name} and for another variable.")
+            raise Error(
+                f"{key!r} is the stored name of {name} and of another variable. Leave one of them "
+                "out of var_list, or give it another with restore_to_checkpoint_mapping."
+            )
     if skip_global_step:
         wanted.pop(_STEP, None)
         stored.pop(_STEP, None)

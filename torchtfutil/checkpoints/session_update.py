@@ -51,6 +51,11 @@ class SessionUpdate:
         variables = session_variables.named(vars_to_update, self.sess)
         session_variables.require_writable(variables, vars_to_update, self.sess, "SessionUpdate")
         self.name_map = {f"{name}:0": variable for name, variable in variables.items()}
+        others = session_variables.other_names(vars_to_update, self.sess)
+        self._by_other_name: dict[str, list[torch.Tensor]] = {}
+        for variable in variables.values():
+            for name in set(others.get(id(variable), ())):
+                self._by_other_name.setdefault(f"{name}:0", []).append(variable)
         self._layers = session_variables.layers_of(vars_to_update, self.sess)
 
     @staticmethod
@@ -73,7 +78,10 @@ class SessionUpdate:
         entries = []
         for given, value in prms.items():
             name = f"{without_output_index(given)}:0"
-            if (variable := self.name_map.get(name)) is None:
+            others = self._by_other_name.get(name, [])
+            if (
+                variable := self.name_map.get(name, others[0] if len(others) == 1 else None)
+            ) is None:
                 raise Error(f"{given} is not in vars_to_update.{suggestion(name, self.name_map)}")
             known, shape = self._layers.get(id(variable)), tuple(variable.shape)
             if (value := _relaxed(value, variable, known, self.ignore_mismatch, given)) is None:

@@ -1,5 +1,6 @@
 """A session's variables by their global names, which torch's tensors do not carry."""
 
+import collections
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ from torchtfutil.base.errors import Error
 from torchtfutil.base.names import without_output_index
 from torchtfutil.checkpoints.axes import rival_orders
 from torchtfutil.checkpoints.torch_layers import Destination, destinations
+from torchtfutil.compat.formats.checkpoints import tensor_names
+from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader
 from torchtfutil.network.module_body import module_variables
 from torchtfutil.network.module_state import refuse_computed
 from torchtfutil.network.network import Network
@@ -32,6 +35,46 @@ def all_variables(session: Session) -> list[tuple[str, torch.Tensor]]:
     """
     groups = [session._store.variables(), *map(network_globals, session._collections.networks())]
     return [pair for group in groups for pair in group.items()]
+
+
+def graph_names(given: Any, session: Session) -> dict[int, str]:
+    """TensorFlow's name for each variable of a graph file, by its id. Ours begin with a scope."""
+    graphs = [x for x in _networks(given, session) if x._builder.has_global_names]
+    return {id(variable): name for each in graphs for name, variable in each.vars.items()}
+
+
+def other_names(given: Any, session: Session) -> dict[int, list[str]]:
+    """By a variable's id, what a file may call it besides its global name.
+
+    Unless its network was given or is a graph, such a name could be another network's.
+    """
+    if isinstance(given, Mapping):  # it gives the names itself
+        return {}
+    found = {key: [name] for key, name in graph_names(given, session).items()}
+    if isinstance(given, Network):
+        found |= {id(x): [f"{given.name}/{name}", name] for name, x in given.vars.items()}
+    return found
+
+
+def _networks(given: Any, session: Session) -> list[Network]:
+    return [each for each in _holders(given, session) if isinstance(each, Network)]
+
+
+def stored_names(
+    variables: Variables, others: Mapping[int, list[str]], reader: CheckpointReader
+) -> dict[str, str]:
+    """For each variable that the file has, its key there. `others` is from `other_names`."""
+    objects = tensor_names.stored_objects(reader)
+    named_keys = [(name, key) for each in objects for key, name in each.items()]
+    uses = collections.Counter(name for name, _ in named_keys)
+    keys = {name: key for name, key in named_keys if uses[name] == 1} | {x: x for x in reader}
+    found = {name: name for name in variables if name in reader.tensors}
+    taken = set(found)
+    for name, variable in variables.items():
+        free = (keys[x] for x in (name, *others.get(id(variable), ())) if x in keys)
+        if name not in found and (key := next((x for x in free if x not in taken), None)):
+            found[name] = key
+    return found
 
 
 def layers_of(given: Any, session: Session) -> dict[int, Destination]:

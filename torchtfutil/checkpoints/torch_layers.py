@@ -114,11 +114,14 @@ class Destination:
             return ("v",)
         return ENDINGS.get(self.role, ())
 
-    def may_be_called(self, stored: str) -> bool:
-        """False if the last word that says a role in a stored name says another one."""
+    def may_be_called(self, stored: str, torchs_too: bool = True) -> bool:
+        """False if the last word that says a role in a stored name says another one.
+
+        With `torchs_too`, torch's word for it is right as well: a norm's `weight` or `bias`.
+        """
         words = re.findall("[a-z]+", re.split("[/.]", stored.removesuffix("/EMA"))[-1].lower())
         said = [word for word in words if word in _ROLE_WORDS]
-        own = {*ENDINGS.get(self.role, ()), *self.attribute.split("_")}
+        own = {*ENDINGS.get(self.role, ()), *self.attribute.split("_") * torchs_too}
         return not (self.role and said) or said[-1] in own
 
     @property

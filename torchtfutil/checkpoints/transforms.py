@@ -57,7 +57,7 @@ class ValueChanges:
 
 
 class ChangedReader(CheckpointReader):
-    """A reader in which some tensors have other values."""
+    """A reader in which some tensors have other values. Closing it leaves `reader` open."""
 
     def __init__(self, reader: CheckpointReader, changed: Mapping[str, np.ndarray]) -> None:
         super().__init__(reader.path)

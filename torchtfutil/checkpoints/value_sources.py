@@ -10,6 +10,7 @@ from torchtfutil.base.errors import Error
 from torchtfutil.checkpoints import file_variables
 from torchtfutil.checkpoints.dictionaries import as_stored_array
 from torchtfutil.checkpoints.torch_layers import destinations
+from torchtfutil.checkpoints.transforms import ChangedReader
 from torchtfutil.compat.formats.checkpoints.numpy_files import MemoryReader
 from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader
 from torchtfutil.compat.formats.pickles.records import StoredNetwork
@@ -50,7 +51,7 @@ def open_source(source: ValueSource, target: Target, network: str | int | None) 
     if isinstance(source, Network | nn.Module):
         return _live_network(source, target)._replace(scope=scope)
     if isinstance(source, CheckpointReader):  # which is not ours to close
-        return Opened(_Borrowed(source), {}, scope=scope)
+        return Opened(ChangedReader(source, {}), {}, scope=scope)
     if isinstance(source, Mapping):
         values = dict(_flattened(source))
         extra = {k: values.pop(k) for k in list(values) if module_state.is_extra_state(k)}
@@ -115,12 +116,3 @@ def _in_memory(title: str, values: Mapping[str, Any]) -> CheckpointReader:
     with claim(reads=values.values()):
         arrays = [(name, as_stored_array(value, name)) for name, value in values.items()]
     return MemoryReader(title, "network", arrays)
-
-
-class _Borrowed(CheckpointReader):
-    def __init__(self, reader: CheckpointReader) -> None:
-        super().__init__(reader.path)
-        self.tensors, self._reader = reader.tensors, reader
-
-    def _read(self, name: str) -> Any:
-        return self._reader[name]

@@ -1,9 +1,9 @@
 """Which stored tensor stands for which of a target's variables, and whether it all fits."""
 
 import collections
-import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 import torch
@@ -121,7 +121,7 @@ class Match:
             unused=unused,
             sources=sources,
             ignored=[key for key in rest if key in self._spare],
-            _fitting={each.name: list(_fitting(each, by_shape)) for each in missing},
+            _fitting={each.name: _fitting(each, by_shape) for each in missing},
         )
 
     def problems(self, report: RestoreReport, slot_keys: SlotKeys, both_ways: bool) -> list[str]:
@@ -151,10 +151,12 @@ class Match:
     def error(self, problems: list[str]) -> Error:
         return mismatch_error(problems, self.name, self.path)
 
-    def refuse_guesses(self, slot_keys: SlotKeys) -> None:
+    def refuse_guesses(self, slot_keys: SlotKeys, own_too: bool = False) -> None:
+        """Raises if a layout is in doubt. With `own_too`, the target's values count as well."""
         doubts = []
         for each in self.paired:
-            if axes := self._layouts.doubt(each, map(self.value, self._keys(each, slot_keys))):
+            stored = map(self.value, self._keys(each, slot_keys))
+            if axes := self._layouts.doubt(each, chain(stored, [each.variable] * own_too)):
                 doubts.append((each, axes))
         if doubts:
             names = (f"{each.name} {list(each.shape)}" for each, _ in doubts)
@@ -247,17 +249,14 @@ def _global_names(target: Target, variables: Sequence[Destination]) -> dict[str,
     }
 
 
-def _fitting(destination: Destination, by_shape: Mapping[Shape, list[str]]) -> Iterator[str]:
+def _fitting(destination: Destination, by_shape: Mapping[Shape, list[str]]) -> list[str]:
     """The stored keys whose shape and role would suit a variable."""
+    own, found = destination.shape, {}
     for shape, keys in by_shape.items():
-        if math.prod(shape) not in map(math.prod, destination.shapes):
-            continue
-        is_free = not destination.has_known_layout
-        fits = shape in destination.shapes or (
-            is_free and bool(rival_orders(shape, destination.shape, harmless_too=True))
-        )
-        for key in keys:
-            name = tensor_names.plain(key)
-            is_torchs = shape == destination.shape and destination.is_called_as_in_torch(name)
-            if (fits or is_torchs) and destination.may_be_called(name):
-                yield key
+        is_open = not destination.has_known_layout and rival_orders(shape, own, harmless_too=True)
+        if shape in destination.shapes or is_open:
+            found |= {key: tensor_names.plain(key) for key in keys}
+        elif shape == own:
+            found |= {key: key for key in keys if destination.is_called_as_in_torch(key)}
+    usual = [key for key, name in found.items() if destination.may_be_called(name, False)]
+    return usual or [key for key, name in found.items() if destination.may_be_called(name)]

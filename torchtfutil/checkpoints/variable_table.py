@@ -58,13 +58,14 @@ def choose_forms(
             any(name.endswith(each.endings or each.attribute) for name in own)
             for each, own in zip(form, alike, strict=True)
         ]
-        # torch's own form is for a source that has all of its names, and not just such shapes.
+        is_converted = bool(form[0].form)  # torch's own form needs its names, and not just shapes
         return (
-            sum(each.name in paired for each in form),
+            count := sum(each.name in paired for each in form),
+            count / len(form),
             sum(paired.get(each.name) in each.shapes for each in form),
-            sum(called) / len(form) * (bool(form[0].form) or all(called)),
+            sum(called) / len(form) * (is_converted or all(called)),
             sum(called),
-            all(alike) and bool(form[0].form),
+            all(alike) and is_converted,
         )
 
     return [x for forms in groups for x in (max(forms, key=fit) if forms[1:] else forms[0])]

@@ -174,6 +174,8 @@ class Builder(ABC):
 
     func_name: str
     lifts_guard = False
+    # True if TensorFlow knew the variables by their local names, as it did those of a graph file.
+    has_global_names = False
 
     @abstractmethod
     def build(
