@@ -22,6 +22,7 @@ from torchtfutil.base.maths import (
     shape_to_list,
 )
 from torchtfutil.base.pickled_names import _unpickle as _unpickle  # what pickles call
+from torchtfutil.base.pil_images import image_grid, to_pil
 from torchtfutil.base.pixel_ranges import convert_images_from_uint8, convert_images_to_uint8
 from torchtfutil.base.process_group import get_rank, get_world_size
 from torchtfutil.checkpoints import RestoreReport, load_checkpoint_vars, save_checkpoint_vars
@@ -31,6 +32,7 @@ from torchtfutil.exporting.export_check import ExportReport
 from torchtfutil.exporting.format_choice import export
 from torchtfutil.gan.blends import blend
 from torchtfutil.gan.record_dataset import TFRecordDataset
+from torchtfutil.gan.seeds import seed_latents
 from torchtfutil.network.network import Network
 from torchtfutil.network.stored_state import network_import_handlers
 from torchtfutil.network.variable_copies import CopyReport
@@ -94,6 +96,7 @@ __all__ = [
     "get_variable",
     "get_variable_scope",
     "get_world_size",
+    "image_grid",
     "import_module",
     "import_obj",
     "init_tf",
@@ -115,7 +118,9 @@ __all__ = [
     "save_checkpoint",
     "save_checkpoint_vars",
     "save_summaries",
+    "seed_latents",
     "set_vars",
     "shape_to_list",
+    "to_pil",
     "variable_scope",
 ]

@@ -60,7 +60,7 @@ def compare(
         torch.manual_seed(seed)
         try:
             with modes.holding(observer, watcher):
-                outputs = net.run(*inputs, return_as_list=True, **kwargs)
+                outputs = net.run(*inputs, return_as_list=True, per_row=(), **kwargs)
         finally:
             set_vars({net.vars[name]: value for name, value in start.items()})
     graph = net.module.function if isinstance(net.module, GraphModule) else None

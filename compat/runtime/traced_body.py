@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from torchtfutil.base.easydict import EasyDict
+from torchtfutil.base.errors import Error
 from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.runtime import build_call
 from torchtfutil.compat.runtime.traced_module import TracedModule
@@ -24,6 +25,16 @@ class TracedBody(Body):
         if dynamic_kwargs is None:
             return self.module.template.signature
         return self.module.plan(dynamic_kwargs)[0].signature
+
+    def unused_inputs(self, kwargs: Mapping[str, Any]) -> Collection[str]:
+        try:
+            program = self.module.plan(kwargs)[0]
+        except Error:  # for the call to report, unless `run` cuts a keyword into rows first
+            return super().unused_inputs(kwargs)
+        # The first placeholder is the context.
+        nodes = program.run.block.graph.find_nodes(op="placeholder")[1:]
+        pairs = zip(program.signature.inputs, nodes, strict=False)
+        return [x.name for x, node in pairs if 0 in x.shape or not node.users]
 
     def known_arguments(self) -> Collection[str]:
         return self.module.known_arguments()

@@ -110,7 +110,7 @@ def test_free_axes_lazy_modules_and_integer_inputs():
         (Classifier, {"depth": 1, **SHAPES}, "'depth'"),
         (perceptron, {"depth": 1, **SHAPES}, "'depth'"),
         (lambda a, b: a, SHAPES, r"2 inputs \(a, b\)"),
-        (lambda a: {"y": a}, SHAPES, "must return a tensor"),
+        (lambda a: {"y": a, "n": 1}, SHAPES, "must return a tensor.* int as n"),
         ("nowhere.build", {}, "No module for 'nowhere.build'"),
         ("growing.generater", {}, "'generator'"),
         (None, {}, "func must be"),

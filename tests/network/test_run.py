@@ -168,9 +168,9 @@ def test_one_minibatch_is_alive_at_a_time_and_the_callers_array_is_safe():
 
 
 def test_an_output_without_a_batch_axis_is_never_joined():
-    net = tfutil.Network("R", nn.GRU(2, 3, batch_first=True), input_shapes=[[None, None, 2]])
-    assert net.run(randn(4, 5, 2))[1].shape == (1, 4, 3)
-    for each, x in ((net, randn(4, 5, 2)), (load_source("x, tf.ones([2])"), randn(4, 3))):
+    net = tfutil.Network("R", nn.GRU(2, 3), input_shapes=[[None, None, 2]])  # its rows are steps
+    assert net.run(randn(4, 2, 2))[1].shape == (1, 2, 3)
+    for each, x in ((net, randn(4, 2, 2)), (load_source("x, tf.ones([2])"), randn(4, 3))):
         with pytest.raises(tfutil.Error, match=r"Output 1 .* cannot be joined"):
             each.run(x, minibatch_size=2)
 

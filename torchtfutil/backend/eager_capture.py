@@ -14,7 +14,7 @@ from torchtfutil.base.structures import leaves
 from torchtfutil.base.torch_internals import version
 from torchtfutil.compat.ir.op_types import type_for
 from torchtfutil.compat.runtime.layer_modules import LayerModule
-from torchtfutil.network import probes
+from torchtfutil.network import output_trees, probes
 from torchtfutil.network.network import Network
 from torchtfutil.state import scopes
 from torchtfutil.state.variable_store import VariableStore
@@ -27,7 +27,7 @@ def capture(network: Network) -> list[Operation]:
         watcher = _Watcher(network, zeros)
         with watcher.following_modules(), watcher:
             outputs = network._body.call(zeros, {}, inference=True)
-        return watcher.finish(outputs)
+        return watcher.finish(output_trees.as_list(outputs))
 
     device = network.device
     with (

@@ -7,7 +7,7 @@ import numpy as np
 
 from torchtfutil.base import picture_writer
 from torchtfutil.base.errors import Error
-from torchtfutil.base.pixel_ranges import convert_images_to_uint8
+from torchtfutil.base.pil_images import as_pixels, image_grid
 from torchtfutil.checkpoints import load_checkpoint_vars
 from torchtfutil.cli import options
 from torchtfutil.cli.output_files import Outputs
@@ -39,8 +39,7 @@ def demo(out: options.OutFolder = Path("demo-output"), force: options.Force = Fa
     if not difference <= TOLERANCE:
         raise Error(f"That is more than {TOLERANCE:.0e}. Please report it with your torch version.")
 
-    pixels = convert_images_to_uint8(images, nchw_to_nhwc=True).numpy()
-    grid = picture_writer.tiled(pixels, columns=10)
+    grid = as_pixels(image_grid(images, columns=10))
     picture_writer.save_png(grid.repeat(_ZOOM, axis=0).repeat(_ZOOM, axis=1), out / "digits.png")
     print(f"Drew {len(images)} digits to {out / 'digits.png'}.")
 

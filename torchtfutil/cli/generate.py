@@ -12,6 +12,7 @@ from torchtfutil.base.errors import Error, counted, printable, warn
 from torchtfutil.cli import network_choice, options, seed_pictures
 from torchtfutil.cli.option_values import parse_numbers
 from torchtfutil.cli.progress import with_progress
+from torchtfutil.gan.seeds import seed_latents
 from torchtfutil.network.network import Network
 from torchtfutil.storage.loader import load
 
@@ -98,7 +99,7 @@ def generate(
 
     def start(seed: int) -> np.ndarray:
         painter.noise_seed = None if noise is Noise.RANDOM else seed
-        return painter.latents(seed, fills_noise=noise is Noise.SEED)
+        return seed_latents(generator, seed, set_noise=noise is Noise.SEED)
 
     start(seed_list[0])  # a film or a mixing grid keeps this noise throughout
     if gif:

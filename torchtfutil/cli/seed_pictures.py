@@ -11,10 +11,10 @@ import torch
 
 from torchtfutil.base import picture_writer
 from torchtfutil.base.errors import Error
-from torchtfutil.base.pixel_ranges import convert_images_to_uint8
+from torchtfutil.base.pil_images import as_pixels
 from torchtfutil.cli.network_choice import is_picture
+from torchtfutil.gan.seeds import seed_latents
 from torchtfutil.network.network import Network
-from torchtfutil.state.variables import set_vars
 
 
 @dataclass
@@ -25,19 +25,6 @@ class Painter:
     labels: list[Any]
     kwargs: dict[str, Any]
     noise_seed: int | None = 0
-
-    def latents(self, seed: int, fills_noise: bool = False) -> np.ndarray:
-        """The seed's latents. `fills_noise` then draws the noise variables, as StyleGAN2 does."""
-        random = np.random.RandomState(seed)
-        latents = random.standard_normal([1, *self.net.input_shape[1:]])  # type: ignore[list-item]
-        if fills_noise:
-            set_vars({v: random.standard_normal(tuple(v.shape)) for v in self._noise_variables()})
-        return latents
-
-    def _noise_variables(self) -> list[torch.Tensor]:
-        trained = set(map(id, self.net.trainables.values()))
-        variables = self.net.components.get("synthesis", self.net).vars.items()
-        return [v for name, v in variables if name.startswith("noise") and id(v) not in trained]
 
     def _reseed(self) -> None:
         torch.manual_seed(secrets.randbits(63) if self.noise_seed is None else self.noise_seed)
@@ -51,8 +38,7 @@ class Painter:
             raise Error(
                 f"{net.name} gave values that are not finite. Its weights may have diverged."
             )
-        channels_first = images.shape[1] in picture_writer.CHANNEL_COUNTS
-        return convert_images_to_uint8(images, nchw_to_nhwc=channels_first)[0].numpy()
+        return as_pixels(images[0])
 
     def from_latents(self, latents: np.ndarray) -> np.ndarray:
         return self._draw(self.net, [latents, *self.labels], self.kwargs)
@@ -65,7 +51,10 @@ class Painter:
             return False
         fixed = {name: False for name in self.kwargs if name == "randomize_noise"}
         steady = Painter(self.net, self.labels, self.kwargs | fixed)
-        whole, split = steady.from_latents(steady.latents(0)), steady.from_styles(steady.styles(0))
+        whole, split = (
+            steady.from_latents(seed_latents(self.net, 0)),
+            steady.from_styles(steady.styles(0)),
+        )
         return whole.shape == split.shape and np.allclose(whole, split, rtol=0, atol=1)
 
     @torch.no_grad()
@@ -74,7 +63,7 @@ class Painter:
         part = self.net.components.synthesis
         layers = [f"{part.name}/{name}" for name in part.input_names]
         self._reseed()
-        inputs = (self.latents(seed), *self.labels)
+        inputs = (seed_latents(self.net, seed), *self.labels)
         found = self.net.get_activations(*inputs, layers=layers, **self.kwargs)
         return [each.numpy(force=True) for each in found.values()]
 
@@ -86,7 +75,9 @@ class Painter:
 
 def interpolation(painter: Painter, seeds: Sequence[int], frames: int) -> Iterator[np.ndarray]:
     """`frames` pictures from each seed to the next, and from the last back to the first."""
-    points = [painter.styles(x) if painter.has_styles else [painter.latents(x)] for x in seeds]
+    points = [
+        painter.styles(x) if painter.has_styles else [seed_latents(painter.net, x)] for x in seeds
+    ]
     for start, end in zip(points, [*points[1:], points[0]], strict=True):
         for share in np.arange(frames) / frames:
             if painter.has_styles:

@@ -13,7 +13,7 @@ import torch
 
 from torchtfutil.base.arrays import to_numpy
 from torchtfutil.base.errors import Error, listing, printable
-from torchtfutil.network import input_checks, probes
+from torchtfutil.network import input_checks, output_trees, probes
 from torchtfutil.network.body import Template
 from torchtfutil.network.network import Network
 
@@ -81,7 +81,7 @@ def outputs_of(net: Network, inputs: Sequence[Any], kwargs: Mapping[str, Any]) -
         if any(y.dtype == torch.float16 for y in templates):
             # `run` would round these, and an export keeps the float32 that a CPU computes.
             return list(map(to_numpy, net.get_output_for(*inputs, return_as_list=True, **kwargs)))
-        outputs = list(net.run(*inputs, return_as_list=True, **kwargs))
+        outputs = list(net.run(*inputs, return_as_list=True, per_row=(), **kwargs))
     # `run` repeats an output without a batch axis for each row, and an export gives it once.
     for index, (y, template) in enumerate(zip(outputs, templates, strict=False)):
         if y.ndim and template.shape[:1] in ([], [1]) and None not in template.shape:
@@ -175,7 +175,7 @@ def difference(calls: Sequence[Trial], run: Callable[[Trial], Any], least: float
     for trial in calls:
         with same_draws():
             result = run(trial)
-        results = result if isinstance(result, tuple | list) else [result]
+        results = output_trees.as_list(result)
         arrays = [to_numpy(y) if isinstance(y, torch.Tensor) else np.asarray(y) for y in results]
         if [y.shape for y in arrays] != [y.shape for y in trial.outputs]:
             return math.inf

@@ -18,6 +18,7 @@ from torch import nn
 from torchtfutil.base.arrays import STRING, dtype_name
 from torchtfutil.base.errors import Error, listing, warn
 from torchtfutil.base.files import atomic_write, atomic_writes
+from torchtfutil.base.structures import Walker
 from torchtfutil.base.torch_internals import input_guards, sizes_may_be_one
 from torchtfutil.compat.codegen import identifiers, module_text, standalone
 from torchtfutil.compat.ir.kernel import Effect, kernel_of
@@ -25,8 +26,15 @@ from torchtfutil.compat.runtime.traced_module import TracedModule
 from torchtfutil.exporting import export_check, onnx_file
 from torchtfutil.exporting.export_check import ExportReport, Trial
 from torchtfutil.network.network import Network
+from torchtfutil.network.output_trees import as_list
 
 _FILE_NAME = "<exported module>"
+# A file cannot hold the user's classes, such as a named tuple's.
+_BUILT_IN = Walker(
+    rebuild=lambda old, parts: (
+        dict(zip(old, parts, strict=True)) if isinstance(old, Mapping) else tuple(parts)
+    )
+)
 
 
 @dataclass
@@ -75,9 +83,9 @@ class _Prepared:
     def input_names(self) -> list[str]:
         return [*(self.signature.inputs[index].name for index in self.kept), *self.job.exposed]
 
-    def module(self) -> nn.Module:
+    def module(self, is_flat: bool = False) -> nn.Module:
         if self.source is None:
-            return _TorchNetwork(self.job, self.kept).eval()
+            return _TorchNetwork(self.job, self.kept, is_flat).eval()
         module = _executed(self.source.text)[self.source.class_name]()
         module.load_state_dict(self.source.weights, assign=True)
         return module.eval()
@@ -125,8 +133,9 @@ def _has_noise_switch(module: TracedModule, job: Job) -> bool:
 class _TorchNetwork(nn.Module):
     """A network that is written in torch, with the job's arguments."""
 
-    def __init__(self, job: Job, kept: list[int]) -> None:
+    def __init__(self, job: Job, kept: list[int], is_flat: bool) -> None:
         super().__init__()
+        self._is_flat = is_flat
         self.network, self._job, self._kept = job.net.module, job, kept
 
     def train(self, mode: bool = True) -> "_TorchNetwork":
@@ -140,7 +149,8 @@ class _TorchNetwork(nn.Module):
             for i, x in enumerate(job.net.input_templates)
         ]
         arguments = dict(zip(job.exposed, values[len(given) :], strict=True))
-        return job.net._body.call(inputs, {**job.kwargs, **arguments}, inference=True)
+        result = job.net._body.call(inputs, {**job.kwargs, **arguments}, inference=True)
+        return tuple(as_list(result)) if self._is_flat else _BUILT_IN.map(lambda y: y, result)
 
 
 def weights_path(path: Path) -> Path:
@@ -187,7 +197,7 @@ def write_onnx(job: Job) -> ExportReport:
     for name in [*inputs, *outputs]:
         names.append(name if name not in names else identifiers.Namespace(names).take(name))
     with _explained(job, "onnx"):
-        module = prepared.module()
+        module = prepared.module(is_flat=True)
         program = prepared.program(module)
         model = onnx_file.convert(program, names[: len(inputs)], names[len(inputs) :])
         report = prepared.checked([job.path], onnx_file.runner(model, module))

@@ -14,7 +14,8 @@ from torchtfutil.base.easydict import EasyDict
 from torchtfutil.base.torch_internals import own_tensors, registered_modules
 from torchtfutil.network.variable_copies import CopyReport
 
-Outputs = torch.Tensor | tuple[torch.Tensor, ...]
+#: A tensor or a tuple of them. Torch code may nest them further, as `output_trees` says.
+Outputs = Any
 Shape = list[int | None]
 Variables = dict[str, torch.Tensor]
 
@@ -112,6 +113,10 @@ class Body(ABC):
     def unread_arguments(self, kwargs: Mapping[str, Any]) -> list[str]:
         """Which of these dynamic arguments a call with them is known not to read."""
         return [name for name in kwargs if not self.takes_argument(name)]
+
+    def unused_inputs(self, kwargs: Mapping[str, Any]) -> Collection[str]:
+        """The inputs that cannot change the outputs of a call with these arguments."""
+        return [each.name for each in self.signature().inputs if 0 in each.shape]
 
     def unread_static_arguments(self, names: Collection[str]) -> list[str]:
         """Which of these names neither the build nor a call is going to read."""

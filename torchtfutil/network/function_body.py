@@ -12,10 +12,10 @@ from torchtfutil.base.easydict import EasyDict
 from torchtfutil.base.errors import Error, counted, warn
 from torchtfutil.base.names import is_within, join_path
 from torchtfutil.base.pickled_names import pickled_by_name
-from torchtfutil.network import probes
+from torchtfutil.network import output_trees, probes
 from torchtfutil.network.body import BuiltNetwork, Layer, Outputs, Template
 from torchtfutil.network.layer_table import LayerStep, group_into_layers
-from torchtfutil.network.torch_body import GivenInputs, TorchBody, checked_outputs
+from torchtfutil.network.torch_body import GivenInputs, TorchBody
 from torchtfutil.state import scopes, variables
 from torchtfutil.state.variable_store import VariableStore
 
@@ -44,7 +44,7 @@ class FunctionModule(VariableStore):
         root = "" if outer._store is None else join_path(outer.name_scope, self.network_name)
         reuse = scopes.AUTO_REUSE if is_template else True
         with scopes.entered(scopes.VariableScope("", reuse, root, self, inputs[0].device, root)):
-            return checked_outputs(self.network_name, self.function(*inputs, **kwargs))
+            return output_trees.checked(self.network_name, self.function(*inputs, **kwargs))
 
 
 class FunctionBody(TorchBody):

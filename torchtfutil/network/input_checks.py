@@ -1,25 +1,73 @@
 """Checking a call's inputs against the network's templates."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from torchtfutil.base.arrays import STRING, as_strings, as_tensor, as_type, fits
-from torchtfutil.base.errors import Error, counted
-from torchtfutil.network.body import Template
+from torchtfutil.base.errors import Error, counted, listing
+from torchtfutil.base.keywords import CUSTOMARY_ARGUMENTS
+from torchtfutil.network.body import Body, Template
+
+
+def by_name(
+    network: str, body: Body, given: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[dict[int, Any], dict[str, Any]]:
+    """A call's inputs by their place, and its other keywords. One dict may hold named inputs."""
+    is_dict = len(given) == 1 and isinstance(given[0], Mapping)
+    inputs, rest = {} if is_dict else dict(enumerate(given)), dict(kwargs)
+    names = [each.name for each in body.signature().inputs] if is_dict or kwargs else []
+    for key, value in [*given[0].items(), *kwargs.items()] if is_dict else kwargs.items():
+        # A plain copy, since comparing a followed keyword would count as reading it.
+        index = _place(str(key), names, body)
+        if index is None and is_dict and key in given[0]:
+            raise Error(f"{network} has no input {key!r}. Its inputs are {listing(names)}.")
+        if index is None or (index in inputs and str(key) in CUSTOMARY_ARGUMENTS):
+            continue
+        if index in inputs:
+            raise Error(f"Input {names[index]} of {network} is given twice. Leave one out.")
+        inputs[index] = value
+        rest.pop(key, None)
+    return inputs, rest
+
+
+def _place(key: str, names: list[str], body: Body) -> int | None:
+    """A graph's input also goes by its tensor's name, and by the last part of its own."""
+    bare = [name.removesuffix(":0") for name in names]
+    if (key := key.removesuffix(":0")) in bare:
+        return bare.index(key)
+    found = [index for index, name in enumerate(bare) if name.endswith(f"/{key}")]
+    return found[0] if len(found) == 1 and not body.takes_argument(key) else None
+
+
+def in_order(
+    network: str, body: Body, inputs: Mapping[int, Any], kwargs: Mapping[str, Any]
+) -> list[Any]:
+    """All inputs, with `None` for those that are left out. The call must have no use for them."""
+    templates = body.signature().inputs
+    if missing := [x for index, x in enumerate(templates) if index not in inputs]:
+        unused = body.unused_inputs(kwargs)
+        if needed := [x.name for x in missing if x.name not in unused]:
+            hint = f" It uses {listing(needed)}: pass a value, or None for zeros."
+            raise Error(_miscounted(network, templates, list(inputs.values())) + hint)
+    return [inputs.get(index) for index in range(max(len(inputs), len(templates)))]
+
+
+def _miscounted(network: str, templates: Sequence[Template], inputs: Sequence[Any]) -> str:
+    expected = ", ".join(f"{each.name} {each.shape}" for each in templates)
+    given = ", ".join(str(list(x.shape)) if hasattr(x, "shape") else _kind(x) for x in inputs)
+    return (
+        f"{network} takes {counted(len(templates), 'input')} ({expected}) but was given "
+        f"{len(inputs)} ({given})."
+    )
 
 
 def check_count(network: str, templates: Sequence[Template], inputs: Sequence[Any]) -> None:
     if len(inputs) != len(templates):
-        expected = ", ".join(f"{each.name} {each.shape}" for each in templates)
-        given = ", ".join(str(list(x.shape)) if hasattr(x, "shape") else _kind(x) for x in inputs)
-        hint = " Pass None for an input that is not used." if len(inputs) < len(templates) else ""
-        raise Error(
-            f"{network} takes {counted(len(templates), 'input')} ({expected}) but was given "
-            f"{len(inputs)} ({given}).{hint}"
-        )
+        hint = " Pass None for an input of zeros." if len(inputs) < len(templates) else ""
+        raise Error(_miscounted(network, templates, inputs) + hint)
     if inputs and all(each is None for each in inputs):
         raise Error(f"All inputs of {network} are None. At least one must give the batch size.")
 
@@ -58,6 +106,8 @@ def prepare(
 
     Strings are NumPy's object arrays.
     """
+    if all(0 in each.shape for each in templates[len(inputs) :]):  # labels of width 0
+        inputs = [*inputs, *[None] * (len(templates) - len(inputs))]
     check_count(network, templates, inputs)
     tensors: list[Any] = []
     rows = {}

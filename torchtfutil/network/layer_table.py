@@ -1,5 +1,6 @@
 """Grouping a network's operations into layers, and the table of them."""
 
+import html
 from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
@@ -12,6 +13,8 @@ from rich.text import Text
 from torchtfutil.base.errors import printable
 from torchtfutil.base.names import enclosing_scopes
 from torchtfutil.network.body import Layer, Template, Variables
+
+_SIDES: tuple[Literal["left", "right"], ...] = ("left", "right", "left", "left")
 
 
 class LayerStep(NamedTuple):
@@ -62,18 +65,39 @@ def layer_rows(layers: Iterable[Layer], variables: Mapping[str, torch.Tensor]) -
     return rows
 
 
-def print_table(title: str, layers: list[Layer], variables: Variables, hide_empty: bool) -> None:
+def _cells(
+    title: str, layers: list[Layer], variables: Variables, hide_empty: bool
+) -> list[list[str]]:
+    """The table as text: its head, a line for each layer, and the total."""
     rows = layer_rows(layers, variables)
+    lines = [[title, "Params", "OutputShape", "WeightShape"]]
+    lines += [
+        [name, str(params or "-"), _shown(output_shape), _shown(weight_shape)]
+        for name, params, output_shape, weight_shape in rows
+        if params or not hide_empty
+    ]
+    lines.append(["Total", str(sum(row.params for row in rows)), "", ""])
+    return [list(map(printable, line)) for line in lines]
+
+
+def html_table(title: str, layers: list[Layer], variables: Variables) -> str:
+    def row(line: list[str], tag: str) -> str:
+        pairs = zip(_SIDES, map(html.escape, line), strict=True)
+        cells = (f'<{tag} style="text-align: {side}">{text}</{tag}>' for side, text in pairs)
+        return f"<tr>{''.join(cells)}</tr>\n"
+
+    head, *lines = _cells(title, layers, variables, hide_empty=False)
+    body = "".join(row(line, "td") for line in lines)
+    return f"<table>\n<thead>{row(head, 'th')}</thead>\n<tbody>{body}</tbody>\n</table>"
+
+
+def print_table(title: str, layers: list[Layer], variables: Variables, hide_empty: bool) -> None:
+    head, *lines = _cells(title, layers, variables, hide_empty)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    table.add_column(Text(printable(title)))
-    table.add_column("Params", justify="right")
-    table.add_column("OutputShape")
-    table.add_column("WeightShape")
-    for name, params, output_shape, weight_shape in rows:
-        if params or not hide_empty:
-            cells = (name, params or "-", _shown(output_shape), _shown(weight_shape))
-            table.add_row(*(Text(printable(str(cell))) for cell in cells))
-    table.add_row("Total", str(sum(row.params for row in rows)))
+    for text, side in zip(head, _SIDES, strict=True):
+        table.add_column(Text(text), justify=side)
+    for line in lines:
+        table.add_row(*map(Text, line))
     console = Console(width=10_000, force_jupyter=False)  # wide, so that no name is cut short
     console.print()
     console.print(table)

@@ -14,6 +14,7 @@ from torch import nn
 from torchtfutil.base import keywords
 from torchtfutil.base.easydict import EasyDict
 from torchtfutil.base.errors import Error, listing
+from torchtfutil.base.structures import leaves
 from torchtfutil.base.torch_internals import reset_method
 from torchtfutil.network import probes
 from torchtfutil.network.body import BuiltNetwork, Layer, Outputs, Signature, Template
@@ -186,8 +187,7 @@ class ModuleBody(TorchBody):
         self, names: Iterable[str], report: Callable[[str, torch.Tensor], None]
     ) -> AbstractContextManager[Any]:
         def hook(name: str, _module: nn.Module, _inputs: Any, result: Any) -> None:
-            output = result[0] if isinstance(result, tuple | list) else result
-            if isinstance(output, torch.Tensor):
+            if (output := next(filter(torch.is_tensor, leaves(result)), None)) is not None:
                 report(name, output)
 
         modules, hooks = dict(self.module.named_modules()), ExitStack()

@@ -157,7 +157,7 @@ class Network(NetworkModule):
     # Calls and layers. The four ways to call are written beside the code that they steer.
 
     forward = network_calls.forward
-    get_output_for = network_calls.get_output_for
+    __call__ = get_output_for = network_calls.get_output_for
     get_activations = network_calls.get_activations
     run = runner.run
     run_with_session = runner.run_with_session
@@ -172,6 +172,10 @@ class Network(NetworkModule):
         """Print a table of the layers, with their shapes and numbers of parameters."""
         title = self.name if title is None else title
         layer_table.print_table(title, self.list_layers(), self.vars, hide_layers_with_no_params)
+
+    def _repr_html_(self) -> str:
+        """For notebooks: the table of `print_layers`."""
+        return layer_table.html_table(self.name, self.list_layers(), self.vars)
 
     # Variables
 

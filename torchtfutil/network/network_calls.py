@@ -5,24 +5,21 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch import nn
 
 from torchtfutil.base import modes
 from torchtfutil.base.arrays import STRING
 from torchtfutil.base.errors import Error, suggestion
 from torchtfutil.base.names import join_path
-from torchtfutil.base.structures import leaves
-from torchtfutil.network import input_checks, probes
+from torchtfutil.network import input_checks, output_trees, probes
 from torchtfutil.network.body import Body, BuiltNetwork, Outputs, Signature, Template
 from torchtfutil.network.input_checks import has_free_batch
 from torchtfutil.network.module_modes import is_frozen
+from torchtfutil.network.output_trees import as_list
 from torchtfutil.state.scopes import get_variable_scope
 from torchtfutil.state.session import current_mode, get_default_session
 
 _Call = Callable[[Sequence[torch.Tensor]], Outputs]
-
-
-def as_list(outputs: Outputs) -> list[torch.Tensor]:
-    return list(outputs) if isinstance(outputs, tuple) else [outputs]
 
 
 def get_output_for(
@@ -30,23 +27,25 @@ def get_output_for(
 ) -> Any:
     """Tensors in and tensors out, differentiable twice. `None` stands for zeros.
 
+    An input may be given by its name, and left out if it is not used.
     A graph's strings go in and come out as they do in `run`, since torch has no type for them.
     `is_training` defaults to that of the current tower, of `backend.set_training`, or of `train()`.
     """
-    return self(*in_expr, **dynamic_kwargs, **{"return_as_list": True} if return_as_list else {})
+    result = nn.Module.__call__(self, *in_expr, **dynamic_kwargs)  # type: ignore[arg-type]
+    return as_list(result) if return_as_list else result
 
 
-def forward(
-    self: BuiltNetwork, *in_expr: Any, return_as_list: bool = False, **dynamic_kwargs: Any
-) -> Any:
-    """What `net(...)` and `get_output_for` compute, between the network's hooks."""
-    result = call(self, in_expr, _with_mode(self, dynamic_kwargs), inference=False)
+def forward(self: BuiltNetwork, *in_expr: Any, _in_run: bool = False, **dynamic_kwargs: Any) -> Any:
+    """What every call of the network computes, between its hooks."""
+    if _in_run:
+        return call(self, in_expr, dynamic_kwargs, inference=True)
+    result = call(self, *_arguments(self, in_expr, dynamic_kwargs), inference=False)
     if modes.tower.get() and (scope := get_variable_scope())._store is None:
         # The outputs get names, by which a tower's handle finds them.
         store, templates = get_default_session()._collections, self._body.signature().outputs
         for template, output in zip(templates, as_list(result), strict=False):
             store.name_tensor(join_path(scope.name_scope, self.name, template.name), output)
-    return as_list(result) if return_as_list else result
+    return result
 
 
 def get_activations(
@@ -56,11 +55,11 @@ def get_activations(
     is_single = isinstance(layers, str) or not isinstance(layers, Iterable)
     names = [str(layers)] if is_single else list(map(str, layers))
     found: dict[str, torch.Tensor] = {}
-    body, kwargs = self._body, _with_mode(self, dynamic_kwargs)
+    body, (inputs, kwargs) = self._body, _arguments(self, in_expr, dynamic_kwargs)
     with body.turn(writes=True), body.recording(names, kwargs, found):
-        outputs = self.get_output_for(*in_expr, return_as_list=True, **kwargs)
-    templates = body.signature_for(in_expr, kwargs).inputs
-    ends = [*input_checks.prepare(self.name, templates, in_expr, self.device), *outputs]
+        outputs = self.get_output_for(*inputs, return_as_list=True, **kwargs)
+    templates = body.signature_for(inputs, kwargs).inputs
+    ends = [*input_checks.prepare(self.name, templates, inputs, self.device), *outputs]
     end_names = [each.name for side in body.signature() for each in side]
     found = dict(zip(end_names, ends, strict=False)) | found
     for name in names:
@@ -91,9 +90,18 @@ def call(
         if any(map(_is_empty, signature.inputs, tensors)):
             with probes.buffers_preserved(body.module):  # the statistics of no rows are NaN
                 return _call_on_no_rows(
-                    network.name, signature, tensors, lambda x: _compute(body, x, kwargs, inference)
+                    network, signature, tensors, lambda x: _compute(body, x, kwargs, inference)
                 )
         return _compute(body, tensors, kwargs, inference)
+
+
+def _arguments(
+    network: BuiltNetwork, given: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """A call's inputs in order, and its keywords."""
+    inputs, kwargs = input_checks.by_name(network.name, network._body, given, kwargs)
+    kwargs = _with_mode(network, kwargs)
+    return input_checks.in_order(network.name, network._body, inputs, kwargs), kwargs
 
 
 def _with_mode(network: BuiltNetwork, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -132,7 +140,7 @@ def _compute(
 
 
 def _call_on_no_rows(
-    name: str, signature: Signature, tensors: Sequence[torch.Tensor], call: _Call
+    network: BuiltNetwork, signature: Signature, tensors: Sequence[torch.Tensor], call: _Call
 ) -> Outputs:
     """The call's outputs or, if it fails, empty tensors of the right shapes.
 
@@ -145,29 +153,32 @@ def _call_on_no_rows(
     if any(each.dtype == STRING for side in signature for each in side):
         raise failure  # an empty string is no file, so no other call can show the shapes
     shapes = [[0, *(size or 0 for size in y.shape[1:])] for y in signature.outputs]
-    if not all(has_free_batch(y) and None not in y.shape[1:] for y in signature.outputs):
+    dtypes = [y.dtype for y in signature.outputs]
+    form: Any = tuple(dtypes) if len(dtypes) > 1 else dtypes[0]
+    is_plain = all(has_free_batch(y) and None not in y.shape[1:] for y in signature.outputs)
+    if network._body.torch_code is not None or not is_plain:
         # Each size is taken to grow evenly with the number of rows.
-        pairs = zip(*(_shapes(rows, signature, tensors, call) for rows in (2, 4)), strict=True)
-        shapes = [[2 * a - b for a, b in zip(*pair, strict=True)] for pair in pairs]
+        form, larger = (_on_zeros(rows, signature, tensors, call) for rows in (2, 4))
+        pairs = zip(as_list(form), as_list(larger), strict=True)
+        shapes = [[2 * a - b for a, b in zip(x.shape, y.shape, strict=True)] for x, y in pairs]
+        dtypes = [y.dtype for y in as_list(form)]
     if not all(min(shape, default=1) == 0 for shape in shapes):
-        raise Error(f"{name} cannot compute on no rows ({failure}). Pass one or more.") from failure
-    empty = tuple(
-        tensors[0].new_zeros(shape, dtype=y.dtype)
-        for shape, y in zip(shapes, signature.outputs, strict=True)
-    )
-    return empty[0] if len(empty) == 1 else empty
+        problem = f"{network.name} cannot compute on no rows ({failure})"
+        raise Error(f"{problem}. Pass one or more.") from failure
+    empty = (tensors[0].new_zeros(s, dtype=dtype) for s, dtype in zip(shapes, dtypes, strict=True))
+    return output_trees.refilled(form, empty)
 
 
 def _is_empty(template: Template, tensor: torch.Tensor) -> bool:
     return has_free_batch(template) and len(tensor) == 0
 
 
-def _shapes(
+def _on_zeros(
     rows: int, signature: Signature, tensors: Sequence[torch.Tensor], call: _Call
-) -> list[torch.Size]:
+) -> Outputs:
     zeros = [
         x.new_zeros(rows, *x.shape[1:]) if _is_empty(template, x) else x
         for template, x in zip(signature.inputs, tensors, strict=True)
     ]
     with torch.no_grad(), modes.holding(modes.probing, True):
-        return [y.shape for y in leaves(call(zeros))]
+        return call(zeros)

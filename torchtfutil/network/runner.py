@@ -1,9 +1,9 @@
 """`Network.run`: arrays in, minibatches through the network, arrays out."""
 
 import copy
-import inspect
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -16,20 +16,27 @@ from torchtfutil.base.arrays import (
     STRING,
     as_array,
     as_strings,
-    as_tensor,
     as_torch_dtype,
     as_type,
     fits,
 )
-from torchtfutil.base.dotted_names import import_obj
 from torchtfutil.base.errors import Error, whole_number
 from torchtfutil.base.maths import saturate_cast
 from torchtfutil.base.pixel_ranges import shrink_images
-from torchtfutil.network import input_checks, network_calls, probes, transfers
+from torchtfutil.network import (
+    input_checks,
+    network_calls,
+    output_trees,
+    probes,
+    row_keywords,
+    transfers,
+)
 from torchtfutil.network.body import BuiltNetwork, Template
+from torchtfutil.network.joined_outputs import JoinedOutputs, has_rows_first
+from torchtfutil.network.row_keywords import RowKeywords
+from torchtfutil.network.run_transforms import Transform, as_operand, transformed
 from torchtfutil.state.session import Session
 
-Transform = Mapping[str, Any] | Callable[..., Any] | None
 Arrays = list[np.ndarray | None]
 
 
@@ -47,6 +54,7 @@ def run(
     input_transform: Transform = None,
     output_transform: Transform = None,
     assume_frozen: bool = False,
+    per_row: Collection[str] | None = None,
     **dynamic_kwargs: Any,
 ) -> Any:
     """Arrays in and arrays out, without autograd, `minibatch_size` rows at a time.
@@ -55,6 +63,9 @@ def run(
     multiplied, shifted and shrunk, then rounded and saturated to `out_dtype`. A transform is
     a function of torch tensors, or a dict of `func` and its keywords. `assume_frozen` is
     accepted for NVIDIA's scripts and changes nothing.
+
+    An input may be given by its name, and left out if it is not used. A keyword with one value for
+    each row is split with the rows. `per_row` names those keywords, where their shapes cannot tell.
 
     A graph's strings are object arrays of `bytes`, and a scalar is plain `bytes`. An input may
     also be a list, and text is encoded as UTF-8.
@@ -72,6 +83,7 @@ def run(
         out_dtype=out_dtype,
         input_transform=input_transform,
         output_transform=output_transform,
+        per_row=per_row,
     )
     return job(in_arrays)
 
@@ -123,6 +135,7 @@ class _Run:
     out_dtype: Any
     input_transform: Transform
     output_transform: Transform
+    per_row: Collection[str] | None
 
     def __post_init__(self) -> None:
         if self.minibatch_size is not None:
@@ -134,34 +147,108 @@ class _Run:
 
     @torch.no_grad()
     def __call__(self, in_arrays: Sequence[Any]) -> Any:
-        given = in_arrays if self.input_transform is None else [None] * len(in_arrays)
-        self.signature = self.network._body.signature_for(given, self.dynamic_kwargs)
+        self._read(in_arrays)
         # One turn for all minibatches, so that they see the same variables.
         with network_calls.turn_to_call(self.network._body):
-            arrays = [y[()] if y.dtype == object else y for y in self._results(in_arrays)]
+            arrays = [y[()] if y.dtype == object else y for y in self._results()]
         if self.return_as_list:
             return arrays
-        return arrays[0] if len(arrays) == 1 else tuple(arrays)
+        if len(arrays) == 1 and output_trees.is_flat(self.form):
+            return arrays[0]
+        return output_trees.refilled(self.form, arrays)
 
-    def _results(self, in_arrays: Sequence[Any]) -> list[np.ndarray]:
-        arrays, is_split, total = self._checked(in_arrays)
-        towers = self._towers()
+    def _read(self, in_arrays: Sequence[Any]) -> None:
+        """Check the inputs, and find out what each minibatch gets of them and of the keywords."""
+        network, body = self.network, self.network._body
+        inputs, kwargs = input_checks.by_name(network.name, body, in_arrays, self.dynamic_kwargs)
+        values = input_checks.in_order(network.name, body, inputs, kwargs)
+        given = values if self.input_transform is None else [None] * len(values)
+        names = row_keywords.candidates(kwargs, self.per_row)
+        try:
+            self.signature = body.signature_for(given, kwargs)
+        except Error:  # stored source may refuse a keyword that is not cut into rows yet
+            if not names:
+                raise
+            others = {name: value for name, value in kwargs.items() if name not in names}
+            self.signature = body.signature_for(given, others)
+        self.arrays, self.is_split, self.total = self._checked(values)
+        self.keywords = RowKeywords(kwargs, {})
+        if names:
+            is_stated = self.per_row is not None
+            if is_stated or any(self.is_split):
+                with body.turn(writes=True):
+                    args = (network, kwargs, names, is_stated, self.total, self._rehearse)
+                    self.keywords = row_keywords.choose(*args)
+            first = self.keywords.groups(range(min(self.minibatch_size or self.total, self.total)))[
+                0
+            ]
+            self.signature = body.signature_for(given, self.keywords.of(first, network))
+
+    def _results(self) -> list[np.ndarray]:
+        towers, total = self._towers(), self.total
         step = int(self.minibatch_size or max(total, 1))
-        results: list[np.ndarray] = []
+        joined: JoinedOutputs | None = None
         pending: deque[tuple[list[transfers.Download], range]] = deque()
 
         def collect(leaving: int) -> None:
-            while len(pending) > leaving:
-                self._collect(results, *pending.popleft(), total, any(is_split))
+            while joined and len(pending) > leaving:
+                downloads, rows = pending.popleft()
+                joined.add([each.wait() for each in downloads], rows)
+
+        def begin(tower: BuiltNetwork, rows: range) -> JoinedOutputs:
+            result = self._evaluate(tower, rows, self.keywords.of(rows, tower))
+            named = output_trees.named(result)
+            form = output_trees.refilled(result, (name for name, _ in named))
+            if joined and form != self.form:
+                raise Error(
+                    f"{self.network.name} gave {self.form} for some rows and {form} for others, so "
+                    "minibatches cannot be joined. Have it give the same outputs for all."
+                )
+            self.form = form
+            pending.append(([transfers.Download(y) for _, y in named], rows))
+            return joined or self._joiner()
 
         for start in self._with_progress(range(0, max(total, 1), step), total):
             shares = _shares(start, min(start + step, total), len(towers))
-            for tower, rows in zip(towers, shares, strict=False):
-                parts = [_rows(*each, rows) for each in zip(arrays, is_split, strict=True)]
-                pending.append((list(map(transfers.Download, self._evaluate(tower, parts))), rows))
+            for tower, share in zip(towers, shares, strict=False):
+                for rows in self.keywords.groups(share):
+                    joined = begin(tower, rows)
             collect(leaving=len(shares) if transfers.runs_ahead(self.network.device) else 0)
         collect(leaving=0)
-        return results
+        assert joined is not None
+        return joined.arrays
+
+    def _joiner(self) -> JoinedOutputs:
+        def shapes_for(count: int) -> list[Any] | None:
+            rows = [index % self.total for index in range(count)]
+            return self._rehearse(rows, self.keywords.of(rows, self.network))
+
+        is_cut = row_keywords.is_cut(self.keywords.forms)  # a trace then has one batch size
+        is_legacy = self.network._body.repeats_lone_outputs and output_trees.is_flat(self.form)
+        return JoinedOutputs(
+            self.network.name,
+            self.total,
+            self.signature.outputs if self.output_transform is None and not is_cut else (),
+            repeats=is_legacy and any(self.is_split),
+            has_free_batch=any(map(input_checks.has_free_batch, self.signature.inputs)),
+            has_rows_first=self.has_rows_first,
+            shapes_for=shapes_for,
+        )
+
+    def _rehearse(self, rows: Sequence[int], kwargs: dict[str, Any]) -> list[Any] | None:
+        """The shapes of the outputs, or `None` on a failure. Buffers and random state are kept."""
+        network, device = self.network, self.network.device
+        try:
+            network._body.signature(kwargs)  # only its trace shows whether the call writes
+            writes = network._body.writes_in_calls()
+            with (
+                probes.buffers_preserved(network.module) if writes else nullcontext(),
+                torch.random.fork_rng([device] if device.type == "cuda" else []),
+            ):
+                result = self._evaluate(network, rows, kwargs)
+        except Exception:  # a user's module may raise anything
+            return None
+        return [tuple(y.shape) for y in output_trees.as_list(result)]
 
     def _checked(self, in_arrays: Sequence[Any]) -> tuple[Arrays, list[bool], int]:
         """The arrays, which of them are cut into minibatches, and the number of rows."""
@@ -198,21 +285,23 @@ class _Run:
         replicas = [self.network, *(copy.deepcopy(self.network).to(f"cuda:{i}") for i in others)]
         return [replicas[i % count] for i in range(self.num_gpus)]
 
-    def _evaluate(self, tower: BuiltNetwork, arrays: Arrays) -> list[torch.Tensor]:
+    def _evaluate(self, tower: BuiltNetwork, rows: Sequence[int], kwargs: dict[str, Any]) -> Any:
         device = tower.device
+        arrays = [_rows(*each, rows) for each in zip(self.arrays, self.is_split, strict=True)]
         tensors = [None if each is None else transfers.upload(each, device) for each in arrays]
         if self.input_transform is not None:
             _refuse_strings("input_transform", tower.name, self.signature.inputs)
-            rows = next(len(each) for each in tensors if each is not None)
+            count = next(len(each) for each in tensors if each is not None)
             tensors = [
-                input_checks.zeros(tower.name, template, rows, device)
+                input_checks.zeros(tower.name, template, count, device)
                 if x is None
                 else as_type(x, template.dtype, f"Input {template.name} of {tower.name}")
                 for x, template in zip(tensors, self.signature.inputs, strict=True)
             ]
-            tensors = _transformed("input_transform", self.input_transform, tensors)
-        result = network_calls.call(tower, tensors, self.dynamic_kwargs, inference=True)
-        outputs = network_calls.as_list(result)
+            tensors = transformed("input_transform", self.input_transform, tensors)
+        result = tower(*tensors, **kwargs, _in_run=True)
+        outputs = output_trees.as_list(result)
+        self.has_rows_first = has_rows_first(self.signature.outputs, outputs)
         if len(outputs) == len(self.signature.outputs):
             # float16 layers compute in float32 on a CPU; the result still has the declared type.
             pairs = zip(outputs, self.signature.outputs, strict=True)
@@ -223,55 +312,24 @@ class _Run:
                 "output_transform or an out_ option", tower.name, self.signature.outputs
             )
         if self.output_transform is not None:
-            outputs = _transformed("output_transform", self.output_transform, outputs)
-        return [self._finished(y) if torch.is_tensor(y) else y for y in outputs]
+            outputs = transformed("output_transform", self.output_transform, outputs)
+            result = tuple(outputs)
+        finished = (
+            self._finished(y) if torch.is_tensor(y) else y for y in outputs if y is not None
+        )
+        return output_trees.refilled(result, finished)
 
     def _finished(self, y: torch.Tensor) -> torch.Tensor:
         if np.any(self.out_mul != 1):
-            y = y * _operand(self.out_mul, "out_mul", y)
+            y = y * as_operand(self.out_mul, "out_mul", y)
         if np.any(self.out_add != 0):
-            y = y + _operand(self.out_add, "out_add", y)
+            y = y + as_operand(self.out_add, "out_add", y)
         y = shrink_images(y, int(self.out_shrink))
         if self.out_dtype is None:
             return y
         if y.is_floating_point() and not self.out_dtype.is_floating_point:
             y = y if self.out_dtype == torch.bool else y.round()
         return saturate_cast(y, self.out_dtype)
-
-    def _collect(
-        self,
-        results: list[np.ndarray],
-        outputs: list[transfers.Download],
-        rows: range,
-        total: int,
-        is_batched: bool,
-    ) -> None:
-        for index, output in enumerate(outputs):
-            part = output.wait()
-            has_rows = is_batched and self._fills_rows(index, part, len(rows))
-            if not has_rows and len(rows) == total:
-                results.append(part.copy())
-                continue
-            if index == len(results):
-                results.append(np.empty([total, *part.shape[1:]], part.dtype))
-            if not has_rows or part.shape[1:] != results[index].shape[1:]:
-                raise Error(
-                    f"Output {index} of {self.network.name} has shape {list(part.shape)} for "
-                    f"{len(rows)} rows, so minibatches cannot be joined. Leave out minibatch_size "
-                    "and num_gpus."
-                )
-            results[index][rows.start : rows.stop] = part
-
-    def _fills_rows(self, index: int, part: np.ndarray, rows: int) -> bool:
-        """Whether an output has a row for each input row, or one value to repeat for them all."""
-        templates, known = self.signature.outputs, self.output_transform is None
-        shape = templates[index].shape if known and index < len(templates) else [None]
-        if part.ndim == 0 or (shape[:1] == [1] and None not in shape):
-            return self.network._body.repeats_lone_outputs or (part.ndim > 0 and rows == 1)
-        is_fixed = bool(shape) and shape[0] is not None
-        return len(part) == rows and not (
-            is_fixed and any(map(input_checks.has_free_batch, self.signature.inputs))
-        )
 
     def _with_progress(self, starts: range, total: int) -> Iterable[int]:
         if not self.print_progress:
@@ -304,26 +362,9 @@ def _shares(start: int, stop: int, towers: int) -> list[range]:
     return [range(i, min(i + size, stop)) for i in range(start, stop, size)] or [range(0)]
 
 
-def _rows(array: np.ndarray | None, is_split: bool, rows: range) -> np.ndarray | None:
-    return array[rows.start : rows.stop] if is_split and array is not None else array
-
-
-def _operand(value: Any, name: str, like: torch.Tensor) -> torch.Tensor:
-    dtype = like.dtype if like.is_floating_point() else torch.float32
-    operand = as_tensor(value, name).to(like.device, dtype)
-    if any(a not in (1, b) for a, b in zip(operand.shape[::-1], like.shape[::-1], strict=False)):
-        raise Error(f"{name} has shape {list(operand.shape)}, and the output {list(like.shape)}.")
-    return operand
-
-
-def _transformed(name: str, transform: Any, tensors: Sequence[Any]) -> list[Any]:
-    kwargs = dict(transform) if isinstance(transform, Mapping) else {"func": transform}
-    function = kwargs.pop("func", None)
-    function = import_obj(function) if isinstance(function, str) else function
-    if not callable(function):
-        raise Error(f"{name} must be a function, or a dict with one under 'func'.")
-    if inspect.isfunction(function):
-        probes.check_arguments(name, inspect.signature(function).bind, *tensors, **kwargs)
-    result = function(*tensors, **kwargs)
-    results = list(result) if isinstance(result, tuple | list) else [result]
-    return [None if each is None else as_tensor(each, f"The result of {name}") for each in results]
+def _rows(array: np.ndarray | None, is_split: bool, rows: Sequence[int]) -> np.ndarray | None:
+    if not is_split or array is None:
+        return array
+    if isinstance(rows, range):
+        return array[rows.start : rows.stop]
+    return array.take(rows, 0, mode="wrap") if len(array) else array  # labels of width 0

@@ -12,7 +12,7 @@ from torchtfutil.base import keywords
 from torchtfutil.base.errors import Error, counted
 from torchtfutil.base.keywords import CUSTOMARY_ARGUMENTS
 from torchtfutil.base.precision import cover_derivatives, true_float32
-from torchtfutil.network import probes
+from torchtfutil.network import output_trees, probes
 from torchtfutil.network.body import Body, Outputs, Shape, Signature, Template
 from torchtfutil.network.module_modes import in_mode
 
@@ -44,6 +44,9 @@ class TorchBody(Body):
     def unread_arguments(self, kwargs: Mapping[str, Any]) -> list[str]:
         return keywords.never_read(self.function, kwargs)
 
+    def unused_inputs(self, kwargs: Mapping[str, Any]) -> Collection[str]:
+        return {*super().unused_inputs(kwargs), *keywords.uses_of(self.function).idle}
+
     def unread_static_arguments(self, names: Collection[str]) -> list[str]:
         return keywords.never_read(self.function, names)
 
@@ -64,8 +67,8 @@ class TorchBody(Body):
             probes.check_arguments(name, signature.bind_partial, *inputs, **kwargs)
         with nullcontext() if training is None else in_mode(module, bool(training)), true_float32():
             result = keywords.call_watched(module, function, inputs, kwargs, f"this call of {name}")
-        outputs = checked_outputs(name, result)
-        cover_derivatives(module, inputs, outputs)
+        outputs = output_trees.checked(name, result)
+        cover_derivatives(module, inputs, output_trees.as_list(outputs))
         return outputs
 
     def _input_templates(
@@ -87,18 +90,5 @@ class TorchBody(Body):
         return [Template(n, list(s), d) for n, s, d in zip(names, shapes, dtypes, strict=False)]
 
     def _output_templates(self, result: Any) -> list[Template]:
-        outputs = checked_outputs(self.name, result)
-        if isinstance(outputs, torch.Tensor):
-            return [probes.describe("output", outputs)]
-        labels = getattr(result, "_fields", [f"output{i}" for i in range(len(outputs))])
-        return [probes.describe(*pair) for pair in zip(labels, outputs, strict=True)]
-
-
-def checked_outputs(name: str, result: Any) -> Outputs:
-    if isinstance(result, torch.Tensor):
-        return result
-    if isinstance(result, tuple | list) and result and all(map(torch.is_tensor, result)):
-        return result if isinstance(result, tuple) else tuple(result)
-    is_sequence = isinstance(result, tuple | list)
-    found = [type(each).__name__ for each in result] if is_sequence else type(result).__name__
-    raise Error(f"{name} must return a tensor or a flat tuple of tensors, but returned {found}.")
+        outputs = output_trees.named(output_trees.checked(self.name, result))
+        return [probes.describe(*each) for each in outputs]

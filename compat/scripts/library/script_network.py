@@ -224,7 +224,7 @@ class Network(core.Network):
         arrays: Sequence[Any] = fork_networks.fitted(self, "run", in_arrays)
         if isinstance(module := self._core.module, TracedModule):
             arrays = network_parts.without_unused(module, arrays)
-        return self._core.run(*arrays, **kwargs)
+        return self._core.run(*arrays, **{"per_row": (), **kwargs})  # the originals cut no keyword
 
     def clone(self, /, *args: Any, **kwargs: Any) -> "Network":
         kwargs |= fork_networks.by_name("clone", ["name"], args)
