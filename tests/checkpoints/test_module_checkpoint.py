@@ -220,6 +220,14 @@ def test_bad_transforms(transform, problem):
         tfutil.restore(dense(), DENSE, mapping=MAPPING, transform=transform)
 
 
+def test_a_transform_is_never_ignored():
+    values = {"fc/kernel": W, "fc/kernel/EMA": W, "fc/bias": B}
+    with pytest.raises(tfutil.Error, match="averages go by the name of their variable"):
+        tfutil.restore(dense(), values, ema="EMA", transform={"fc/kernel/EMA": abs})
+    tfutil.restore(module := dense(), values, ema="EMA", transform={"fc/kernel": abs})
+    np.testing.assert_array_equal(module.fc.weight.detach(), abs(W.T))
+
+
 def test_slots_do_not_follow_a_transform():
     values = {"fc/kernel": W, "fc/bias": B, "fc/bias/Momentum": B}
     optimizer = tfutil.Optimizer("T", "MomentumOptimizer", momentum=0.9)

@@ -35,6 +35,11 @@ class ValueChanges:
                 f"of a name and a value, not a {type(given).__name__}."
             )
 
+    @property
+    def names(self) -> list[str]:
+        """The names that a dict has a function for."""
+        return list(self._given) if isinstance(self._given, Mapping) else []
+
     def covers(self, name: str) -> bool:
         return name in self._given if isinstance(self._given, Mapping) else bool(self._given)
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from torchtfutil.base.arrays import view_as_numpy
 from torchtfutil.base.claims import claim
 from torchtfutil.base.errors import Error
 from torchtfutil.checkpoints import file_variables
@@ -70,8 +71,9 @@ def stored_network(file: StoredFile, target: Target, network: str | int | None) 
     chosen = stored[stored_file.choose(names, str(network), file.title, "network=")]
     state = stored_file.state_of(chosen)
     is_named = bool(getattr(state.get("torch_builder"), "name", None))
+    arrays = [(k, view_as_numpy(v)) for k, v in file_variables.stored_variables(chosen).items()]
     return Opened(
-        _in_memory(file.title, file_variables.stored_variables(chosen)),
+        MemoryReader(file.title, "network", arrays),
         file_variables.stored_module_state(chosen),
         "torch" if "torch_builder" in state else "tensorflow",
         is_built_alike=not is_named or _has_arguments(target, field(state, "static_kwargs", dict)),

@@ -140,6 +140,12 @@ class Match:
             problems += cell_differences.refusals(self.variables, stored, self._shapes) or [
                 _PROPOSE
             ]
+        taken = set(map(self.local_name, self.pairs.values()))
+        if not problems and (idle := [x for x in self.transform.names if x not in taken]):
+            problems.append(
+                f"transform names {listing(idle)}, which no variable takes (averages go by the "
+                "name of their variable)"
+            )
         wrong = [
             problem
             for each in self.paired
@@ -251,7 +257,8 @@ def _global_names(target: Target, variables: Sequence[Destination]) -> dict[str,
 
 def _fitting(destination: Destination, by_shape: Mapping[Shape, list[str]]) -> list[str]:
     """The stored keys whose shape and role would suit a variable."""
-    own, found = destination.shape, {}
+    own = destination.shape
+    found: dict[str, str] = {}
     for shape, keys in by_shape.items():
         is_open = not destination.has_known_layout and rival_orders(shape, own, harmless_too=True)
         if shape in destination.shapes or is_open:
