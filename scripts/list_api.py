@@ -10,7 +10,7 @@ from typing import Any
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "api.md"
-MODULES = ("", ".checkpoints", ".towers", ".backend", ".video", ".compat")
+MODULES = ("", ".checkpoints", ".layers", ".towers", ".backend", ".video", ".compat")
 INTRODUCTION = """\
 # API reference
 

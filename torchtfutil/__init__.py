@@ -3,6 +3,7 @@
 The names listed here are the public interface. Everything in the submodules is internal.
 """
 
+from torchtfutil import layers as layers
 from torchtfutil.base.dotted_names import (
     call_func_by_name,
     find_obj_in_module,
@@ -27,6 +28,7 @@ from torchtfutil.base.pixel_ranges import convert_images_from_uint8, convert_ima
 from torchtfutil.base.process_group import get_rank, get_world_size
 from torchtfutil.checkpoints import RestoreReport, load_checkpoint_vars, save_checkpoint_vars
 from torchtfutil.checkpoints.module_checkpoint import save_checkpoint
+from torchtfutil.checkpoints.proposal import Proposal
 from torchtfutil.checkpoints.restoration import restore
 from torchtfutil.exporting.export_check import ExportReport
 from torchtfutil.exporting.format_choice import export
@@ -36,6 +38,8 @@ from torchtfutil.gan.seeds import seed_latents
 from torchtfutil.network.network import Network
 from torchtfutil.network.stored_state import network_import_handlers
 from torchtfutil.network.variable_copies import CopyReport
+from torchtfutil.porting.mapping_proposal import propose_mapping
+from torchtfutil.porting.port_comparison import PortReport, compare_port
 from torchtfutil.state.scopes import (
     AUTO_REUSE,
     absolute_name_scope,
@@ -74,6 +78,8 @@ __all__ = [
     "Network",
     "NetworkWarning",
     "Optimizer",
+    "PortReport",
+    "Proposal",
     "RestoreReport",
     "Session",
     "TFRecordDataset",
@@ -82,6 +88,7 @@ __all__ = [
     "autosummary",
     "blend",
     "call_func_by_name",
+    "compare_port",
     "convert_images_from_uint8",
     "convert_images_to_uint8",
     "create_session",
@@ -111,6 +118,7 @@ __all__ = [
     "log2",
     "name_scope",
     "network_import_handlers",
+    "propose_mapping",
     "restore",
     "run",
     "run_in_session",

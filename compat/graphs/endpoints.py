@@ -25,6 +25,11 @@ _MOST_OBVIOUS = 16
 _MOST_LISTED = 20
 
 
+class UnclearOutputs(Error):
+    #: For each likely output, the variables that it needs.
+    variables: dict[str, list[str]]
+
+
 class Endpoints:
     def __init__(
         self, file: GraphFile, graph: Graph, printed: set[str], unsaved: Callable[[], set[str]]
@@ -58,10 +63,16 @@ class Endpoints:
         if not (is_certain and 0 < len(found) <= _MOST_OBVIOUS) or len(self.signatures) > 1:
             if keys := self._keys("outputs"):
                 return list(keys.items())
-            raise Error(
+            error = UnclearOutputs(
                 f"It is not clear which tensors of {self.file.path} are the network's outputs. "
                 f"Name them with outputs= (--output on the command line).{self.candidates()}"
             )
+            spans = {str(ref): self.span((), [ref]).nodes for ref in found[:_MOST_LISTED]}
+            error.variables = {
+                name: [node.name for node in span if node.op in nodes.VARIABLES]
+                for name, span in spans.items()
+            }
+            raise error
         return [(str(ref), ref) for ref in found]
 
     def inputs(self, outputs: list[Ref], given: list[Ref] | None = None) -> dict[str, Ref]:

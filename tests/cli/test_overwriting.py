@@ -9,7 +9,7 @@ from checkpoint_support import tf_save
 from support import FIXTURES, legacy_pickle, op_source
 
 import torchtfutil as tfutil
-from torchtfutil.cli import models
+from torchtfutil.checkpoints import model_file
 
 UNKNOWN, EDITED, ANOTHER = "nothing shows that", "has changed since", "result of another command"
 BUNDLE = ["m.ckpt.index", "m.ckpt.data-00000-of-00001"]
@@ -74,7 +74,7 @@ def test_only_its_own_unchanged_output_is_replaced(command, refused, folder, wor
 
 @pytest.mark.parametrize("name", ["m.pt2", "m.onnx", "m.pt", "b.pkl"])
 def test_the_refusal_comes_before_any_network_is_built(refused, folder, monkeypatch, name):
-    monkeypatch.delattr(models, "Loader")
+    monkeypatch.delattr(model_file, "Loader")
     shutil.copy("base.pkl", name)
     refused("export", "a.pkl", name, error=UNKNOWN)
 

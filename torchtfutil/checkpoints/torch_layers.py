@@ -34,7 +34,7 @@ ENDINGS = {
     "mean": ("moving_mean", "mean", "mean/ema"),
     "variance": ("moving_variance", "variance", "variance/ema"),
     "table": ("embeddings", "_embeddings", "embedding", "weights", "w", ""),
-    "slope": ("alpha", "alphas", ""),
+    "slope": ("alpha", "alphas", "prelu", "slope", ""),
     "u": ("u", "u0", "u_var", "kernel/u", "kernel/u_var", "spectral_norm/u"),
 }
 _ROLE_WORDS = {word for words in ENDINGS.values() for word in words}

@@ -17,6 +17,7 @@ from torchtfutil.checkpoints.cell_differences import ForgetBias
 from torchtfutil.checkpoints.layouts import Layouts, Transpose
 from torchtfutil.checkpoints.name_map import NameMapping
 from torchtfutil.checkpoints.name_pairs import AVERAGE, RestoreReport, Source
+from torchtfutil.checkpoints.proposal import Proposal
 from torchtfutil.checkpoints.torch_layers import Destination, destinations
 from torchtfutil.checkpoints.transforms import ChangedReader, Transform, ValueChanges
 from torchtfutil.checkpoints.value_sources import Opened, Target, name_of_target
@@ -48,6 +49,11 @@ class Options:
     def __post_init__(self) -> None:
         if self.layout not in (None, "tensorflow", "torch"):
             raise Error(f"layout must be 'tensorflow' or 'torch', not {self.layout!r}.")
+        if isinstance(proposal := self.mapping, Proposal):
+            proposal._require_settled()
+            for name, own in ("transpose", proposal.transpose), ("transform", proposal._reshapes()):
+                if own and isinstance(given := getattr(self, name), Mapping | None):
+                    object.__setattr__(self, name, {**own, **(given or {})})
 
 
 class Match:

@@ -14,6 +14,7 @@ from torchtfutil.cli import models, network_choice, options, string_files
 from torchtfutil.cli.option_values import parse_settings, split_settings
 from torchtfutil.network.body import Template
 from torchtfutil.network.network import Network
+from torchtfutil.network.sample_inputs import sample_input
 
 if TYPE_CHECKING:
     from torchtfutil.compat.oracle.comparison import Comparison
@@ -82,17 +83,9 @@ def _as_given(template: Template, value: Any) -> np.ndarray:
 
 
 def _sample(net: Network, index: int, batch: int, size: int, random: np.random.RandomState) -> Any:
-    """A random input. A scalar float is usually a rate such as keep_prob, so it is 1."""
     if (template := net.input_templates[index]).dtype == STRING:
         return _sample_file(net, index, batch, size, random)
-    shape = [(size if axis else batch) if n is None else n for axis, n in enumerate(template.shape)]
-    if len(shape) == 3 and template.shape[0] is None and template.shape[2] in (1, 3, 4):
-        shape[0] = size  # one image
-    if not template.dtype.is_floating_point:
-        return random.randint(256, size=shape) * (dtype_name(template.dtype) == "uint8")
-    if not shape:
-        return 1.0
-    return random.uniform(size=shape) if len(shape) > 2 else random.standard_normal(shape)
+    return sample_input(template, batch, size, random)
 
 
 def _sample_file(net: Network, index: int, batch: int, size: int, random: Any) -> np.ndarray:

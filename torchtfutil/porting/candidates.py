@@ -1,0 +1,206 @@
+"""Which stored variables could fill each of a module's, from shapes, names and order alone."""
+
+import itertools
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from torch import nn
+
+from torchtfutil.base.names import enclosing_scopes
+from torchtfutil.checkpoints.axes import Axes, Shape, rival_orders
+from torchtfutil.checkpoints.torch_layers import ENDINGS, Destination
+
+_ROLE_WORDS = {x for words in ENDINGS.values() for each in words for x in re.split("[_/]", each)}
+
+
+class Choice(NamedTuple):
+    """A stored variable, the shape to give it, and for a layer of the user's its order of axes."""
+
+    name: str
+    shape: Shape
+    axes: Axes | None = None
+
+
+Picks = dict[Destination, Choice]
+
+
+class Candidates:
+    """`stored` are in the likeliest order. `named` are the pairs that `restore` makes by itself."""
+
+    def __init__(
+        self,
+        variables: Sequence[Destination],
+        stored: Mapping[str, Shape],
+        named: Mapping[str, str],
+    ) -> None:
+        #: The module's variables. A run puts them in the order of their use.
+        self.order = list(variables)
+        #: The stored variables that the original uses, with their places in its run.
+        self.running: dict[str, int] = {}
+        self._places = {name: place for place, name in enumerate(stored)}
+        self._words = {name: _layer_words(name) for name in stored}
+        self._layer_sizes = Counter(self._words.values())
+        self._layers = defaultdict[tuple[str, str], list[Destination]](list)
+        for each in variables:
+            self._layers[each.scope, each.cell].append(each)
+        #: All that fit in shape. Only a run can show that one is right in spite of its name.
+        self.choices = {each: _choices(each, stored) for each in variables}
+        #: The names of those that fit in role too.
+        self.names = {
+            x: list(dict.fromkeys(c.name for c in own if x.may_be_called(c.name)))
+            for x, own in self.choices.items()
+        }
+        self._named = {x: named[x.name] for x in variables if named.get(x.name) in self.names[x]}
+        for each in (x for x in variables if x.role and not x.is_kernel):
+            beside = [name for other in self._siblings(each) for name in self.names[other]]
+            self.names[each] = self._fitting(each, self.names[each], beside)
+
+    def guess(self, pinned: Picks) -> Picks:
+        """The likeliest choice for each variable that has one left."""
+        picks, previous = dict(pinned), ""
+        sure = self.settled({x: choice.name for x, choice in pinned.items()})
+        taken = set(sure.values())
+        for variable in sorted(self.order, key=_may_be_constant):
+            if variable not in picks:
+                beside = [picks[x].name for x in self._siblings(variable) if x in picks]
+                left = [name for name in self.names[variable] if name not in taken]
+                left = (
+                    [sure[variable]] if variable in sure else self._fitting(variable, left, beside)
+                )
+                if not left:
+                    continue
+                best = max(left, key=partial(self._merit, variable, beside, previous))
+                picks[variable] = next(c for c in self.choices[variable] if c.name == best)
+            taken.add(previous := picks[variable].name)
+        return {each: picks[each] for each in self.order if each in picks}
+
+    def _merit(
+        self, variable: Destination, beside: list[str], previous: str, name: str
+    ) -> tuple[int, ...]:
+        pairs = itertools.product(_layer_words(variable.name), self._words[name])
+        return (
+            sum(self._is_same_layer(name, other) for other in beside),
+            name in self.running,
+            len(set(enclosing_scopes(name)).intersection(enclosing_scopes(previous))),
+            len({ours for ours, theirs in pairs if _is_alike(ours, theirs)}),
+            -self.running.get(name, self._places[name]),
+        )
+
+    def settled(self, known: Mapping[Destination, str]) -> dict[Destination, str]:
+        """`known`, and the pairs that follow from it and from the names, with nothing guessed."""
+        sure = self._named | dict(known)
+        if len({*sure.values()}) < len(sure) or any(sure[x] != k for x, k in self._named.items()):
+            sure = dict(known)  # one name has misled, so the others may too
+        while True:
+            taken = set(sure.values())
+            left = {x: self._left(x, sure, taken) for x in self.order if x not in sure}
+            only = {x: names[0] for x, names in left.items() if len(names) == 1}
+            claims, count = Counter(only.values()), len(sure)
+            for variable, name in only.items():  # each may rule out the choice of its sibling
+                if claims[name] == 1 and self._left(variable, sure, taken) == [name]:
+                    sure[variable] = name
+            if len(sure) == count:
+                return sure
+
+    def _left(
+        self, variable: Destination, sure: Mapping[Destination, str], taken: set[str]
+    ) -> list[str]:
+        beside = [sure[each] for each in self._siblings(variable) if each in sure]
+        left = self._fitting(variable, [x for x in self.names[variable] if x not in taken], beside)
+        for belongs in (self._is_same_layer, _is_same_scope) if variable.role else ():
+            if own := [x for x in left if any(belongs(x, other) for other in beside)]:
+                return own
+        return left
+
+    def _fitting(self, variable: Destination, names: list[str], beside: list[str]) -> list[str]:
+        """One of torch's layers takes nothing from a stored layer other than its siblings'."""
+        if not (variable.role and beside):
+            return names
+        layers, scopes = {self._words[x] for x in beside}, {_scope(x) for x in beside} - {""}
+        return [
+            x
+            for x in names
+            if self._words[x] in layers
+            or _scope(x) in scopes
+            or self._layer_sizes[self._words[x]] == 1
+        ]
+
+    def _siblings(self, variable: Destination) -> list[Destination]:
+        return [x for x in self._layers[variable.scope, variable.cell] if x is not variable]
+
+    def _is_same_layer(self, a: str, b: str) -> bool:
+        return self._words[a] == self._words[b]
+
+
+def natural_order(name: str) -> list[str]:
+    """`conv2d`, `conv2d_2`, `conv2d_10`: most likely the order in which they were made."""
+    return [re.sub("[0-9]+", lambda number: number[0].zfill(12), x) for x in name.split("/")]
+
+
+def _layer_words(name: str) -> tuple[str, ...]:
+    """They are equal for `conv/kernel` and `conv/bias`, and for `w1` and `b1`."""
+    return tuple(x for x in re.findall("[a-z]+|[0-9]+", name.lower()) if x not in _ROLE_WORDS)
+
+
+def _scope(name: str) -> str:
+    return name.rpartition("/")[0]
+
+
+def _is_same_scope(a: str, b: str) -> bool:
+    return _scope(a) == _scope(b) != ""
+
+
+def _is_alike(a: str, b: str) -> bool:
+    """Numbers say nothing, since one side may count from 0 and the other from 1."""
+    short, long = sorted((a, b), key=len)
+    return a.isalpha() and (a == b or (len(short) > 2 and long.startswith(short)))
+
+
+def _may_be_constant(variable: Destination) -> bool:
+    """A buffer of the user's own gets only what the others leave."""
+    return not (variable.role or isinstance(variable.variable, nn.Parameter))
+
+
+def _choices(variable: Destination, stored: Mapping[str, Shape]) -> list[Choice]:
+    """One with more or fewer axes of size 1 counts only if nothing suits as it is."""
+    counts = set(map(math.prod, variable.shapes))
+    alike = {name: shape for name, shape in stored.items() if math.prod(shape) in counts}
+    found = [each for name, shape in alike.items() for each in _layouts(variable, name, shape)]
+    if any(variable.may_be_called(each.name) for each in found):
+        return found
+    others = ((k, shape) for k, shape in alike.items() if len(shape) != len(variable.shapes[0]))
+    return found + [each for name, shape in others for each in _reshaped(variable, name, shape)]
+
+
+def _layouts(variable: Destination, name: str, shape: Shape) -> Iterable[Choice]:
+    if variable.has_known_layout:
+        is_torchs = variable.is_called_as_in_torch(name) and not variable.form
+        return [Choice(name, shape)] * (
+            shape in ([variable.shape] if is_torchs else variable.shapes)
+        )
+    return (Choice(name, shape, axes) for axes in _orders(shape, variable.shape))
+
+
+def _reshaped(variable: Destination, name: str, shape: Shape) -> Iterator[Choice]:
+    lead = len(variable.shape) - len(shape)
+    if not variable.has_known_layout and len(shape) > 1 and set(variable.shape[:lead]) == {1}:
+        for axes in _orders(shape, variable.shape[lead:]) if lead > 0 else ():
+            yield Choice(name, (1,) * lead + shape, (*range(lead), *(lead + x for x in axes)))
+    elif _long(shape) == _long(wanted := variable.shapes[0]):
+        yield Choice(name, wanted, None if variable.has_known_layout else tuple(range(len(wanted))))
+
+
+def _orders(stored: Shape, wanted: Shape) -> list[Axes]:
+    """Each order of axes that gives the wanted shape, and other values than the earlier ones."""
+    orders = rival_orders(stored, wanted, harmless_too=stored != wanted)
+    orders += [tuple(range(len(stored)))] * (stored == wanted)
+    effects = {tuple(x for x in axes if stored[x] > 1): axes for axes in reversed(orders)}
+    return sorted(effects.values(), key=orders.index)
+
+
+def _long(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)

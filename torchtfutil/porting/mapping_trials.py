@@ -1,0 +1,168 @@
+"""Settling a mapping by running the module, filled that way, beside the original."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from torchtfutil.checkpoints.torch_layers import Destination
+from torchtfutil.network.module_body import module_variables
+from torchtfutil.porting.candidates import Candidates, Choice, Picks
+from torchtfutil.porting.departures import Search
+from torchtfutil.porting.pairings import Pairing
+from torchtfutil.porting.recordings import Step, ancestors
+from torchtfutil.porting.twin_runs import TwinRuns
+
+_MOST_TRIED = 6  # choices for one variable, and variables at one departure
+_MOST_SWAPS = 40  # at one departure
+
+
+@dataclass
+class Trial:
+    picks: Picks
+    pairing: Pairing
+    #: The step at which each variable first meets the inputs, in order.
+    steps: dict[Destination, Step]
+
+    @property
+    def agreeing(self) -> Picks:
+        sound = self.pairing.sound
+        return {x: choice for x, choice in self.picks.items() if self.steps.get(x) in sound}
+
+    @property
+    def merit(self) -> tuple[int, ...]:
+        return self.pairing.matches, len(self.agreeing), len(self.pairing.sound)
+
+
+class Trials:
+    """`fill` puts picks into the module. `stored_names` leads from the original's variables to
+    the stored ones.
+    """
+
+    def __init__(
+        self,
+        runs: TwinRuns,
+        candidates: Candidates,
+        fill: Callable[[Picks], None],
+        stored_names: Mapping[str, str],
+    ) -> None:
+        self._runs, self._candidates, self._fill = runs, candidates, fill
+        self._stored_names = stored_names
+        self._uses: dict[str, Step] = {}  # the original's first step with each stored variable
+        for step in runs.reference.run.steps:
+            for name in filter(None, map(stored_names.get, step.variables)):
+                self._uses.setdefault(name, step)
+        candidates.running = {name: place for place, name in enumerate(self._uses)}
+        names = {id(x): name for name, x in module_variables(runs.module).items()}
+        self._owners: dict[str, list[Destination]] = {}
+        for variable in candidates.order:
+            for tensor in variable.tensors.values():
+                self._owners.setdefault(names[id(tensor)], []).append(variable)
+
+    def best(self) -> Trial:
+        """Mends the mapping at each departure. If none helps, the port itself may be at fault."""
+        order = self._trial({}).steps
+        self._candidates.order = [*order, *(x for x in self._candidates.order if x not in order)]
+        trial = self._climb(self._trial({}))
+        while not trial.pairing.matches and trial.pairing.departed:
+            if not (better := self._with_twins_swapped(trial)):
+                self._fill(trial.picks)
+                if not Search(self._runs, trial.pairing).mend():
+                    break
+                better = self._climb(self._trial(trial.picks))
+            trial = better
+        return trial
+
+    def _trial(self, pins: Picks) -> Trial:
+        self._fill(picks := self._candidates.guess(pins))
+        pairing, steps = self._runs.pairing(), dict[Destination, Step]()
+        for step in pairing.run.steps:
+            own = [variable for name in step.variables for variable in self._owners.get(name, ())]
+            for variable in sorted(own, key=lambda each: -len(each.shapes[0])):  # kernels first
+                steps.setdefault(variable, step)
+        return Trial(picks, pairing, steps)
+
+    def _climb(self, trial: Trial) -> Trial:
+        while True:
+            others = map(self._trial, self._corrections(trial))
+            if not (better := next((x for x in others if x.merit > trial.merit), None)):
+                return trial
+            trial = better
+
+    def _with_twins_swapped(self, trial: Trial) -> Trial | None:
+        """Among three twins, or twins after twins, no single swap may be better."""
+        waiting, seen = [(trial.merit, each) for each in self._swaps(trial)], [trial.picks]
+        for _ in range(_MOST_SWAPS):
+            if not waiting:
+                break
+            waiting.sort(key=lambda pair: pair[0], reverse=True)
+            if (other := self._climb(self._trial(waiting.pop(0)[1]))).merit > trial.merit:
+                return other
+            if other.picks not in seen:
+                waiting += [(other.merit, each) for each in self._swaps(other)]
+                seen.append(other.picks)
+        return None
+
+    def _corrections(self, trial: Trial) -> Iterator[Picks]:
+        """At the first departure, the variables that the original uses next."""
+        pairing, pins = trial.pairing, trial.agreeing
+        if not pairing.departed:
+            return
+        agreed = [pairing.partners[x] for x in pairing.sources(pairing.departed[0])]
+        ahead = (name for step in self._runs.reference.after(agreed) for name in step.variables)
+        places = {
+            name: i for i, name in enumerate(dict.fromkeys(map(self._stored_names.get, ahead)))
+        }
+        taken = {choice.name for choice in pins.values()}
+        for variable in [x for x in trial.steps if x not in pins][:_MOST_TRIED]:
+            left = [c for c in self._candidates.choices[variable] if c.name not in taken]
+            left = [c for c in left if c.name in places and c != trial.picks.get(variable)]
+            for choice in sorted(left, key=lambda c: places[c.name])[:_MOST_TRIED]:
+                yield pins | {variable: choice}
+
+    def _swaps(self, trial: Trial) -> Iterator[Picks]:
+        """A layer agrees with its twin's weights too, and the mistake shows only later."""
+        before, pins = ancestors(trial.pairing.departed[:1]), trial.agreeing
+        twins = [(x, c) for x in pins if trial.steps[x] in before for c in self._twins(x, pins[x])]
+        for variable, choice in reversed(twins):
+            holders = (x for x, own in pins.items() if x is variable or own.name == choice.name)
+            start = min(trial.steps[x].number for x in holders)
+            yield {x: c for x, c in pins.items() if trial.steps[x].number < start} | {
+                variable: choice
+            }
+
+    def _twins(self, variable: Destination, picked: Choice) -> list[Choice]:
+        """The other choices that the original applies to the same tensor, as in two heads."""
+        step = self._uses.get(picked.name)
+        return [
+            choice
+            for choice in self._candidates.choices[variable]
+            if step and (other := self._uses.get(choice.name, step)) is not step
+            if self._sources(other) == self._sources(step)
+        ]
+
+    @functools.cached_property
+    def _source_table(self) -> dict[Step, frozenset[Step]]:
+        table: dict[Step, frozenset[Step]] = {}
+        for step in self._runs.reference.run.steps:
+            own = ({x} if x.variables or not x.parents else table[x] for x in step.parents)
+            table[step] = frozenset().union(*own)
+        return table
+
+    def _sources(self, step: Step) -> frozenset[Step]:
+        """The nearest inputs and steps with variables that a step of the original comes from."""
+        return self._source_table[step]
+
+    def proven(self, trial: Trial, are_outputs_in_order: bool) -> Picks:
+        """The agreeing picks, less twins that nothing later tells apart, and all after those."""
+        pairing, agreeing, reference = trial.pairing, trial.agreeing, self._runs.reference
+        if pairing.matches and are_outputs_in_order:
+            return agreeing
+        unsure = set[Step]()
+        for variable, picked in agreeing.items():
+            for twin in self._twins(variable, picked):
+                a, b = (set(reference.after([self._uses[x.name]])) for x in (picked, twin))
+                if (a & b).isdisjoint(pairing.partners.values()):
+                    unsure.add(trial.steps[variable])
+        for step in pairing.run.steps:
+            unsure.update([step] if unsure.intersection(step.parents) else [])
+        return {x: choice for x, choice in agreeing.items() if trial.steps[x] not in unsure}
