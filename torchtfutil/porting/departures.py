@@ -212,4 +212,5 @@ def _is_multiple(a: torch.Tensor, b: torch.Tensor) -> bool:
     if a.numel() != b.numel():
         return False
     x, y = (each.detach().flatten().float().cpu().sort().values for each in (a, b))
-    return torch.allclose(x * y.abs().max(), y * x.abs().max(), 1e-4, 0) and x.any() == y.any()
+    is_alike = torch.allclose(x * y.abs().max(), y * x.abs().max(), 1e-4, 0)
+    return is_alike and bool(x.any() == y.any())

@@ -149,7 +149,7 @@ def _kernel_layout(step: Step, scene: Scene) -> Iterator[Remedy]:
         swaps = [(a, b) for a, b in pairs if shape[a] == shape[b] > 1]
         options = [[each] for each in swaps]
         options += [[a, b] for a, b in itertools.combinations(swaps, 2) if not {*a} & {*b}]
-        turns = [[("transpose", *swap) for swap in each] for each in options]
+        turns: list[Any] = [[("transpose", *swap) for swap in each] for each in options]
         if len(shape) == 4 and shape[-1] > 1:
             turns += [[("flip", 2, 3)], [("permute", 3, 2, 0, 1)] * (len({*shape}) == 1)]
         for turn in filter(None, turns):

@@ -54,8 +54,8 @@ class TwinRuns:
         if module_inputs is None:
             self._feeds = list(itertools.islice(_feeds(module, self._inputs), _MOST_FEEDS))
         else:
-            given = module_inputs if isinstance(module_inputs, tuple | list) else [module_inputs]
-            self._feeds = [given]
+            is_several = isinstance(module_inputs, tuple | list)
+            self._feeds = [module_inputs if is_several else [module_inputs]]
 
     def run_original(self, seed: int = 0, **options: Any) -> Recording:
         net, run = self.original, Recording(self.original.vars, **options)
