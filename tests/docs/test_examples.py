@@ -52,6 +52,7 @@ def files(tmp_path, monkeypatch):
     tfutil.save_checkpoint_vars(
         {"w": np.ones(3), "w/Adam": np.ones(3)}, "train_log/model.ckpt-5000"
     )
+    Path("tests").symlink_to(ROOT / "tests")
     Path("photos").mkdir()
     PIL.Image.new("RGB", (16, 12)).save("photos/first.png")
 

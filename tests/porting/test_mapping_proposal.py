@@ -136,7 +136,7 @@ def test_without_a_graph_a_guess_must_be_accepted(tmp_path):
         assert_close(layer.bias.detach(), stored[f"{name}/bias"])
 
 
-def test_shapes_and_roles_alone_can_settle_it():
+def test_shapes_and_roles_alone_can_settle_it(tmp_path):
     shapes = {"w1": (3, 3, 2, 5), "b1": (5,), "w2": (1, 1, 5, 5), "b2": (5,), "alpha": (1, 1, 5)}
     shapes |= {"bn/gamma": (5,), "bn/beta": (5,), "critic/fc/w": (5, 1), "w1/Adam": (3, 3, 2, 5)}
     stored = {k: np.float32(np.random.RandomState(len(k)).randn(*v)) for k, v in shapes.items()}
@@ -155,6 +155,10 @@ def test_shapes_and_roles_alone_can_settle_it():
     exec(str(proposal), kept := {})
     tfutil.restore(port, stored, mapping=kept["mapping"], transform=kept["transform"])
     assert_close(port[2].weight.detach(), stored["alpha"].ravel())
+    port[2].weight.data += 1
+    written = tfutil.save_checkpoint(port, tmp_path / "back", like=stored, mapping=proposal)
+    for name, value in tfutil.load_checkpoint_vars(written).items():
+        assert np.array_equal(value, stored[name] + (name == "alpha"))
 
 
 def test_what_one_side_lacks_is_not_taken_from_elsewhere():

@@ -43,6 +43,11 @@ def permuted(shape: Shape, axes: Axes) -> Shape:
     return tuple(shape[axis] for axis in axes)
 
 
+def long_axes(shape: Shape) -> Shape:
+    """The sizes other than 1."""
+    return tuple(size for size in shape if size != 1)
+
+
 def rival_orders(stored: Shape, wanted: Shape, harmless_too: bool = False) -> list[Axes]:
     """The usual orders of axes that turn one shape into the other and rearrange the values.
 

@@ -13,6 +13,7 @@ from torchtfutil.base.claims import claim
 from torchtfutil.base.errors import Error, listing, warn
 from torchtfutil.base.maths import survives_cast
 from torchtfutil.checkpoints import dictionaries
+from torchtfutil.checkpoints.axes import long_axes
 from torchtfutil.checkpoints.cell_differences import ForgetBias
 from torchtfutil.checkpoints.layouts import Transpose
 from torchtfutil.checkpoints.name_map import NameMapping
@@ -106,7 +107,12 @@ def _stored(variable: Destination, match: Match, undo: ValueChanges, is_new: boo
     if match.transform.covers(name) or undo.covers(name):
         given = dictionaries.as_stored_array(value, name)
         undone = undo(name, given)
-        is_answered = undo.covers(name) or source.key not in match.reader.changed
+        # A transform that only adds or drops axes of size 1 needs no inverse.
+        is_reshaped = undone.shape != info.shape and long_axes(undone.shape) == long_axes(
+            info.shape
+        )
+        undone = undone.reshape(info.shape) if is_reshaped else undone
+        is_answered = undo.covers(name) or is_reshaped or source.key not in match.reader.changed
         fits = is_answered and undone.shape == info.shape
         if not (fits and _is_close(as_tensor(match.transform(name, undone), name), value)):
             raise _refusal(match, _lack_of_inverse(name, info.shape, undo))

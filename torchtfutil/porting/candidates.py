@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torch import nn
 
 from torchtfutil.base.names import enclosing_scopes
-from torchtfutil.checkpoints.axes import Axes, Shape, rival_orders
+from torchtfutil.checkpoints.axes import Axes, Shape, long_axes, rival_orders
 from torchtfutil.checkpoints.torch_layers import ENDINGS, Destination
 
 _ROLE_WORDS = {x for words in ENDINGS.values() for each in words for x in re.split("[_/]", each)}
@@ -190,7 +190,7 @@ def _reshaped(variable: Destination, name: str, shape: Shape) -> Iterator[Choice
     if not variable.has_known_layout and len(shape) > 1 and set(variable.shape[:lead]) == {1}:
         for axes in _orders(shape, variable.shape[lead:]) if lead > 0 else ():
             yield Choice(name, (1,) * lead + shape, (*range(lead), *(lead + x for x in axes)))
-    elif _long(shape) == _long(wanted := variable.shapes[0]):
+    elif long_axes(shape) == long_axes(wanted := variable.shapes[0]):
         yield Choice(name, wanted, None if variable.has_known_layout else tuple(range(len(wanted))))
 
 
@@ -200,7 +200,3 @@ def _orders(stored: Shape, wanted: Shape) -> list[Axes]:
     orders += [tuple(range(len(stored)))] * (stored == wanted)
     effects = {tuple(x for x in axes if stored[x] > 1): axes for axes in reversed(orders)}
     return sorted(effects.values(), key=orders.index)
-
-
-def _long(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)
