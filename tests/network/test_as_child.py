@@ -4,6 +4,9 @@ import copy
 import io
 import pickle
 import zipfile
+from contextlib import nullcontext
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -129,7 +132,38 @@ def test_the_parent_can_be_wrapped_in_turn(outer):
     assert set(whole.trainables.values()) == set(outer.parameters())
     got = whole.clone().run(x)
     assert outer.net.training is was_training
-    assert_close(got, outer.eval()(x))
+    assert_close(got, copy.deepcopy(outer).eval()(x))
+    results = []
+    for call in (partial(whole.clone(), is_training=True), outer.train()):
+        torch.manual_seed(0)
+        results.append(call(x))
+    assert_close(*results)
+
+
+class Holder(nn.Module):
+    is_child, has_alias = True, False
+
+    def __init__(self):
+        super().__init__()
+        net = fixture_network("styled")
+        (setattr if self.is_child else object.__setattr__)(self, "net", net)
+        self.alias, self.layer = net.module if self.has_alias else None, nn.Linear(5, 5)
+
+    def forward(self, x):
+        return self.net(self.layer(x), None, randomize_noise=False)
+
+
+@pytest.mark.parametrize("has_alias", [False, True])
+def test_a_file_from_when_a_network_was_no_child(has_alias, monkeypatch, tmp_path):
+    monkeypatch.setattr(Holder, "has_alias", has_alias)
+    with mock.patch.object(Holder, "is_child", False):
+        old = tfutil.Network("N", Holder, input_shapes=[[None, 5]])
+    for each in old.trainables.values():
+        each.data.mul_(0.5)
+    tfutil.save(old, tmp_path / "old.safetensors")
+    with nullcontext() if has_alias else pytest.warns(match="lacks the network net"):
+        new = tfutil.load(tmp_path / "old.safetensors", trust=True)
+    assert_close(new.run(randn(2, 5)), old.run(randn(2, 5)))
 
 
 def test_the_child_follows_an_update_and_cannot_be_replaced():

@@ -23,7 +23,7 @@ def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
         before = [each.training for each in layers]
         chosen = [(n, n._mode) for x in layers if isinstance(x, NetworkModule) for n in x._family()]
         children = (child for x in layers if x.training for child in registered_children(x))
-        frozen = _frozen.get().union(child for child in children if not child.training)
+        frozen = _frozen.get().union(child for child in children if _was_put_in_eval(child))
         try:
             module.train(training)
             for each in frozen.intersection(layers):
@@ -37,6 +37,11 @@ def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
                 each.training = was_training
             for network, mode in chosen:
                 network._mode = mode
+
+
+def _was_put_in_eval(layer: nn.Module) -> bool:
+    """Stored source starts with `training` false, which is nobody's choice. Its module does not."""
+    return not (layer.module if isinstance(layer, NetworkModule) else layer).training
 
 
 def is_frozen(module: nn.Module) -> bool:

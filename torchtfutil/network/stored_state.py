@@ -4,12 +4,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
 from torchtfutil.base.arrays import as_tensor
 from torchtfutil.base.errors import Error, listing, warn
 from torchtfutil.network import builds, module_state, variable_copies
-from torchtfutil.network.body import Body, Builder, BuiltNetwork
+from torchtfutil.network.body import Body, Builder, BuiltNetwork, Variables
 from torchtfutil.network.module_state import FLAGS, KINDS, ModuleState
+from torchtfutil.network.network_module import NetworkModule
 
 State = dict[str, Any]
 TRACED_FLAGS = "torchtfutil_flags"
@@ -105,6 +107,8 @@ def import_state(
     for key, component in body.components.items():
         if component is not components.get(key):  # made by the source just now, so still empty
             expected.update({f"{component.name}/{k}": v for k, v in component.vars.items()})
+    if parts and expected.keys() != values.keys():
+        _allow_for_inner_networks(name, body.module, expected, values)
     problems = variable_copies.match(expected, values).leftovers("the source", "the file")
     if wrong := variable_copies.misfits(
         module_state.of_fixed_size(expected, parts), values, "the source", "the file"
@@ -131,6 +135,26 @@ def import_state(
     module_state.fill(parts, [(k, v, values[k]) for k, v in expected.items()], other, exact=True)
     variable_copies.warn_of_missing(entries, name, "The file")
     _set_traced_flags(network, field(state, TRACED_FLAGS, dict, optional=True))
+
+
+def _allow_for_inner_networks(
+    name: str, module: nn.Module, expected: Variables, values: Variables
+) -> None:
+    """For a file from the time when a network in a module's attribute was not its child.
+
+    It has that network's variables only if the module held them under another name too.
+    """
+    aliases = {id(v): k for k, v in module.state_dict(keep_vars=True).items() if k in values}
+    for path, inner in module.named_modules():
+        keys = [key for key in expected if key.startswith(f"{path}.module.")]
+        if not isinstance(inner, NetworkModule) or not values.keys().isdisjoint(keys):
+            continue
+        if stored := {k: aliases[id(expected[k])] for k in keys if id(expected[k]) in aliases}:
+            values.update({key: values.pop(alias) for key, alias in stored.items()})
+        elif keys:
+            warn(f"The file lacks the network {path} of {name}, which is as its class made it.")
+            for key in keys:
+                del expected[key]
 
 
 def stored_module_state(state: State) -> ModuleState:
