@@ -35,7 +35,9 @@ def is_extra_state(name: str) -> bool:
 
 
 def parts_of(target: BuiltNetwork | nn.Module) -> Parts:
-    return torch_parts(target._body) if isinstance(target, NetworkModule) else {"": target}
+    if isinstance(target, NetworkModule) or not isinstance(target, nn.Module):
+        return torch_parts(target._body)
+    return {"": target}
 
 
 def torch_parts(body: Body, components: bool = True) -> Parts:

@@ -271,7 +271,7 @@ class Network(NetworkModule):
         tune(self.module, frozen=False)
         return self
 
-    def compile(self, enabled: bool = True, **options: Any) -> "Network":
+    def compile(self, enabled: bool = True, **options: Any) -> "Network":  # type: ignore[override]
         """Have calls without autograd go through `torch.compile(**options)`."""
         if not isinstance(self.module, Tunable):
             raise Error(f"{self.name} is written in torch. Call net.module.compile() on it.")

@@ -31,7 +31,7 @@ def get_output_for(
     A graph's strings go in and come out as they do in `run`, since torch has no type for them.
     `is_training` defaults to that of the current tower, of `backend.set_training`, or of `train()`.
     """
-    result = nn.Module.__call__(self, *in_expr, **dynamic_kwargs)  # type: ignore[arg-type]
+    result = nn.Module.__call__(self, *in_expr, **dynamic_kwargs)
     return as_list(result) if return_as_list else result
 
 

@@ -136,6 +136,7 @@ class _Run:
     input_transform: Transform
     output_transform: Transform
     per_row: Collection[str] | None
+    form: Any = None  # the structure of the result, with a name in place of each output
 
     def __post_init__(self) -> None:
         if self.minibatch_size is not None:
@@ -213,7 +214,7 @@ class _Run:
             for tower, share in zip(towers, shares, strict=False):
                 for rows in self.keywords.groups(share):
                     joined = begin(tower, rows)
-            collect(leaving=len(shares) if transfers.runs_ahead(self.network.device) else 0)
+                    collect(leaving=len(towers) if transfers.runs_ahead(self.network.device) else 0)
         collect(leaving=0)
         assert joined is not None
         return joined.arrays
