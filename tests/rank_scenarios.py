@@ -214,6 +214,81 @@ def disagreements():
     return errors
 
 
+class Branches(nn.Module):
+    """In each step, the branch is used by no rank, by one, or by both."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body, self.branch, self.head = nn.Linear(3, 8), nn.Linear(8, 8), nn.Linear(8, 1)
+
+    def forward(self, step, part):
+        x = self.body(share(8, 3, seed=2 * step + part)).tanh()
+        x = self.branch(x) if (step % 4) >> tfutil.get_rank() & 1 else x
+        return (self.head(x) - 1).square().mean()
+
+    def groups(self):
+        rest = [*self.body.parameters(), *self.branch.parameters()]
+        return [{"params": rest}, {"params": self.head.parameters(), "weight_decay": 0.0}]
+
+
+def one_cycle(optimizer):
+    return torch.optim.lr_scheduler.OneCycleLR(optimizer, [0.02, 0.05], total_steps=21)
+
+
+def plain_ddp():
+    module, norms = Branches(), []
+    ddp = nn.parallel.DistributedDataParallel(module, find_unused_parameters=True)
+    optimizer = torch.optim.AdamW(module.groups(), weight_decay=0.1)
+    scheduler = one_cycle(optimizer)
+    for step in range(20):
+        optimizer.zero_grad()
+        with ddp.no_sync():
+            (ddp(step, 0) / 2).backward()
+        (ddp(step, 1) / 2).backward()
+        norms.append(nn.utils.clip_grad_norm_(module.parameters(), 1).item())
+        optimizer.step()
+        scheduler.step()
+    return module.state_dict(), norms
+
+
+def like_ddp(is_built_in, resumes_at=None):
+    states = None
+    for step in range(20):
+        if step in (0, resumes_at):
+            module = Branches()
+            options = {"params": module.groups(), "clip_norm": 1 if is_built_in else None}
+            optimizer = tfutil.Optimizer(
+                "T", torch.optim.AdamW, 1, True, 8, 1, weight_decay=0.1, **options
+            )
+            parts = module, optimizer, one_cycle(optimizer)
+            for part, state in zip(parts, states or (), strict=False):
+                part.load_state_dict(state)
+        for part in range(2):
+            optimizer.register_gradients(module(step, part))
+        if not is_built_in:
+            nn.utils.clip_grad_norm_(module.parameters(), 1)
+        optimizer.apply_updates()
+        parts[2].step()
+        states = copy.deepcopy([each.state_dict() for each in parts])
+    return states[0]
+
+
+def one_rank_looks():
+    """Rank 0 alone reads the gradient, then it alone changes it, and then rank 1 its rate."""
+    w, optimizer, outcomes = torch.zeros((), requires_grad=True), tfutil.Optimizer("T", SGD, 1), []
+    for gain, rate in [(1, 1), (2, 1), (1, 1 + tfutil.get_rank())]:
+        optimizer.register_gradients(w * [1, 3][tfutil.get_rank()], [w])
+        if tfutil.get_rank() == 0:
+            w.grad *= gain
+        optimizer.learning_rate = rate
+        try:
+            outcomes.append(optimizer.apply_updates())
+        except tfutil.Error as error:
+            outcomes.append(str(error))
+    return *outcomes, w.item()
+
+
 def summaries(folder):
     tfutil.save_summaries(None)
     rank, writer = tfutil.get_rank(), tfutil.create_summary_writer(folder / "log")
@@ -238,6 +313,8 @@ def main(folder, device):
         results["additions_by_one_rank"] = additions_by_one_rank()
         with warnings.catch_warnings(action="error", category=tfutil.NetworkWarning):
             results["lone"] = [lone_changes(torch.float32, 0), lone_changes(torch.bfloat16, 1)]
+        results["ddp"], results["one_rank_looks"] = plain_ddp(), one_rank_looks()
+        results["like_ddp"] = {x: (like_ddp(x), like_ddp(x, 9)) for x in (False, True)}
         results["summaries"] = summaries(folder)
     torch.save(results, folder / f"{tfutil.get_rank()}.pt")
 

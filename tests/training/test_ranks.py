@@ -97,6 +97,24 @@ def test_other_settings_or_variables_stop_every_rank(ranks):
         assert "other variables on rank 1" in frozen
 
 
+@pytest.mark.parametrize("is_built_in", [False, True])
+def test_clipping_groups_and_a_scheduler_equal_plain_ddp_and_resume_exactly(ranks, is_built_in):
+    expected, norms = ranks[0]["ddp"]
+    assert min(norms) < 1 < max(norms)
+    whole = ranks[0]["like_ddp"][is_built_in][0]
+    torch.testing.assert_close(whole, expected, rtol=0, atol=1e-6)
+    for each in ranks:
+        torch.testing.assert_close(each["like_ddp"][is_built_in], (whole, whole), rtol=0, atol=0)
+
+
+def test_one_rank_may_read_the_gradients_but_not_change_them(ranks):
+    for each in ranks:
+        read, changed, rate, value = each["one_rank_looks"]
+        assert (read, value) == (True, -2)
+        assert "in different ways" in changed
+        assert "learning_rate=1.0 on rank 0, but 2.0 on rank 1" in rate
+
+
 def test_summaries_join_ranks_that_saw_different_names(ranks, folder):
     expected = {"shared": 3, "rank0": 7, "rank1": 8}
     assert [each["summaries"] for each in ranks] == [

@@ -231,6 +231,40 @@ def is_batched(tensor: torch.Tensor) -> bool:
     return functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor)
 
 
+# Optimizers
+
+
+def without_step_hooks(step: Callable[_P, _R]) -> Callable[_P, _R]:
+    """For a `step` that calls another optimizer's. torch would run the global hooks twice."""
+    step.hooked = True  # type: ignore[attr-defined]
+    return step
+
+
+def share_step_hooks(source: Any, target: Any) -> None:
+    """`target` runs those of `source`, also later ones. torch does not list hooks."""
+    target._optimizer_step_pre_hooks = source._optimizer_step_pre_hooks
+    target._optimizer_step_post_hooks = source._optimizer_step_post_hooks
+
+
+# Tensor subclasses
+
+
+def tensor_without_values(kind: Any, like: torch.Tensor) -> Any:
+    """An instance with a shape, type and device, but no memory. Only a private method makes one."""
+    return kind._make_wrapper_subclass(
+        kind, like.shape, like.stride(), dtype=like.dtype, device=like.device
+    )
+
+
+def subclasses_ignored() -> AbstractContextManager[Any]:
+    """A block without `__torch_function__`. The public way would make each result an instance."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+# torch.compile and torch.export ask these of every parameter's gradient, beside public ones.
+PRIVATE_DESCRIPTIONS = ("_is_view", "_base")
+
+
 # Summaries
 
 

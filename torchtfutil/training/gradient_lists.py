@@ -28,6 +28,10 @@ def named_variables(given: Any, optimizer: str) -> Mapping[str, torch.Tensor]:
     return given
 
 
+def has_names(given: Any) -> bool:
+    return isinstance(given, Network | nn.Module | Mapping)
+
+
 @contextmanager
 def followed(variables: Iterable[torch.Tensor]) -> Iterator[None]:
     """Autograd follows these in the block, except parameters that are frozen."""

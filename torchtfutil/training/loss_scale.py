@@ -1,6 +1,6 @@
 """Dynamic loss scaling on NVIDIA's log2 schedule, and the test for non-finite gradients."""
 
-from collections.abc import Callable
+import math
 from typing import Any
 
 import torch
@@ -33,19 +33,17 @@ class LossScale:
     def unscale(self, value: torch.Tensor) -> torch.Tensor:
         return at_least_float32(value) / self.factor()
 
-    def step_if_finite(self, params: list[torch.Tensor], step: Callable[[], Any]) -> bool:
-        """Unscale the gradients in `params`, and call `step` unless one is not finite."""
-        if self.factor() == 1:  # nothing to unscale, and a disabled GradScaler lets NaNs through
-            if is_finite := _has_finite_gradients(params):
-                step()
-            return is_finite
+    def unscale_gradients(self, params: list[torch.Tensor]) -> bool:
+        """Unscale the gradients in `params`. Returns whether they are finite."""
         scaler = self._current(params[0].device)
-        gate: Any = _Gate(params, step, may_overflow=self.factor() < 1)
+        gate: Any = _Gate(params)
         try:
             scaler.step(gate)
         finally:
             scaler.update(self._applied)
-        return gate.has_stepped
+        # GradScaler tests before it unscales, and undoing a scale below 1 may overflow.
+        gradients: Any = (each.grad for each in params)
+        return gate.has_stepped and (self.factor() >= 1 or are_finite(list(gradients)))
 
     def _current(self, device: torch.device) -> torch.amp.GradScaler:
         if self._scaler is None:
@@ -60,26 +58,18 @@ class LossScale:
 class _Gate:
     """Shown to `GradScaler` as the optimizer, to learn whether it let the step through."""
 
-    def __init__(self, params: list[Any], step: Callable[[], Any], may_overflow: bool) -> None:
+    def __init__(self, params: list[Any]) -> None:
         self.param_groups = [{"params": params}]
         self.has_stepped = False
-        self._params, self._step, self._may_overflow = params, step, may_overflow
 
     def step(self) -> None:
-        # GradScaler tests before it unscales, and undoing a scale below 1 may overflow.
-        if not self._may_overflow or _has_finite_gradients(self._params):
-            self._step()
-            self.has_stepped = True
-
-
-def _has_finite_gradients(params: list[Any]) -> bool:
-    return are_finite([each.grad for each in params])
+        self.has_stepped = True
 
 
 def are_finite(gradients: list[torch.Tensor]) -> bool:
     totals = Foreach.norm(gradients) if gradients[0].is_cuda else [g.sum() for g in gradients]
-    # Finite totals prove it quickly. Otherwise look at each element: a total may have overflowed.
-    return bool(torch.stack(totals).isfinite().all()) or all(g.isfinite().all() for g in gradients)
+    # A finite total proves it quickly. Otherwise look at each element: it may have overflowed.
+    return math.isfinite(torch.stack(totals).sum()) or all(g.isfinite().all() for g in gradients)
 
 
 def at_least_float32(value: torch.Tensor) -> torch.Tensor:

@@ -2,17 +2,21 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import nn
 
-from torchtfutil.base import process_group
 from torchtfutil.base.arrays import as_tensor
 from torchtfutil.base.errors import Error, listing, warn
 from torchtfutil.base.structures import leaves, map_leaves
-from torchtfutil.base.torch_internals import Foreach
+from torchtfutil.base.torch_internals import share_step_hooks, without_step_hooks
 from torchtfutil.network.network import Network
 from torchtfutil.network.probes import check_arguments
 from torchtfutil.state.session import current_value, get_default_session
@@ -20,21 +24,26 @@ from torchtfutil.training import gradient_lists
 from torchtfutil.training.gradient_lists import Tensors
 from torchtfutil.training.holders import poisoned_state
 from torchtfutil.training.loss_scale import LossScale, at_least_float32
-from torchtfutil.training.replicas import Replicas
+from torchtfutil.training.parameter_groups import Group, ParameterGroups
 from torchtfutil.training.slots import Slots
+from torchtfutil.training.step_gradients import ByVariable, StepGradients
 from torchtfutil.training.step_reports import StepReports
 from torchtfutil.training.update_rules import UpdateRule, find_optimizer_class
 
-STATE_VERSION = 2
+STATE_VERSION = 3
+_NO_GROUP: Group = {}  # torch's constructor insists on a group, but ours may come later
 
 
-class Optimizer:
-    """Averages gradients over calls and ranks, scales the loss, and skips non-finite steps.
+class Optimizer(torch.optim.Optimizer):
+    """Averages gradients over calls and ranks, scales the loss, clips, and skips non-finite steps.
 
     `tf_optimizer` is a name in `tf.train`, or a `torch.optim` class or its dotted name; `kwargs`
     are its settings. `learning_rate` is a number, a tensor or a callable, read at each step. The
     loss scale is 2 to the power of a value that starts at `loss_scaling_init`, rises by
     `loss_scaling_inc` at a good step, and falls by `loss_scaling_dec` at a skipped one.
+
+    `params` are the variables, or torch's parameter groups. `clip_value` bounds each element of
+    the averaged gradients, and then `clip_norm` their global norm. torch's schedulers take it.
     """
 
     def __init__(
@@ -46,97 +55,146 @@ class Optimizer:
         loss_scaling_init: float = 64.0,
         loss_scaling_inc: float = 0.0005,
         loss_scaling_dec: float = 1.0,
+        *,
+        params: Any = None,
+        clip_norm: Any = None,
+        clip_value: Any = None,
         **kwargs: Any,
     ) -> None:
         if not isinstance(name, str):
-            raise Error("An Optimizer takes a name first. Variables go to register_gradients.")
+            raise Error("An Optimizer takes a name first. Give it its variables as params=.")
         if "lr" in kwargs:
             raise Error(f"Give {name} its rate as learning_rate=, not lr=.")
         self.name, self.id = name, name.replace("/", ".")
         self.scope = get_default_session()._network_scopes.take(self.id)
-        self.learning_rate = learning_rate
+        self.clip_norm, self.clip_value = clip_norm, clip_value
         self.optimizer_class, self.optimizer_kwargs = find_optimizer_class(tf_optimizer), kwargs
         self.use_loss_scaling, self.loss_scaling_init = use_loss_scaling, loss_scaling_init
         self.loss_scaling_inc, self.loss_scaling_dec = loss_scaling_inc, loss_scaling_dec
-        if issubclass(self.optimizer_class, UpdateRule):
-            self.optimizer_class.checked(kwargs)
-        else:
+        is_torchs = not issubclass(self.optimizer_class, UpdateRule)
+        if is_torchs:
             bind = inspect.signature(self.optimizer_class).bind_partial
             check_arguments(self.optimizer_class.__name__, bind, **kwargs)
 
         self._scale = LossScale(loss_scaling_init if use_loss_scaling else 0.0)
         self._slots = Slots(name)
-        self._owner: nn.Module | None = None
-        self._replicas: Replicas | None = None
-        self._trained: Tensors = []  # in the latest step
-        self._sums: dict[torch.Tensor, torch.Tensor] = {}  # by variable
-        self._sums_scale = 1.0
-        self._count = 0
+        self._gradients = StepGradients(name, self._slots, self._scale, skips_unused=is_torchs)
         self._reports = StepReports(name)
+        self._accepted: list[int] = []  # the ids of the last call's variables
+        self._norm: torch.Tensor | None = None
+        self._groups = ParameterGroups(name, self.optimizer_class, learning_rate, kwargs)
+        super().__init__([_NO_GROUP], self._groups.defaults)
+        if params is not None:
+            self._groups.start_with(params)
+
+    @property
+    def param_groups(self) -> list[Group]:
+        """The live groups in torch's form: dicts of `params`, `lr` and the other settings."""
+        # A scheduler announces itself in no other way, and would fail late on a callable rate.
+        if sys._getframe(1).f_globals.get("__name__") == torch.optim.lr_scheduler.__name__:
+            self._groups.note_scheduler()
+        return self._groups.groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[Group]) -> None:
+        if groups:  # torch's constructor assigns an empty list
+            self._groups.groups = groups
+
+    @property
+    def learning_rate(self) -> Any:
+        """The rate of the groups that were given none of their own. It can be set."""
+        return self._groups.rate()
+
+    @learning_rate.setter
+    def learning_rate(self, rate: Any) -> None:
+        self._groups.set_rate(rate)
+
+    @property
+    def state(self) -> Any:
+        """Each variable's live slots."""
+        return MappingProxyType(defaultdict(dict, self._slots.by_variable()))
+
+    @state.setter
+    def state(self, slots: Any) -> None:
+        if slots:
+            raise Error(f"Give {self.name} its slots with load_state_dict.")
+        if self._slots.variables:
+            self._slots.forget()
+
+    @property
+    def gradient_norm(self) -> torch.Tensor | None:
+        """The norm that `clip_norm` found in the last step. `None` if that was skipped."""
+        return self._norm
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Add a dict of `params` and settings. Those that it leaves out are the optimizer's."""
+        if param_group is not _NO_GROUP:
+            self._groups.add(param_group)
 
     def register_gradients(
-        self, loss: torch.Tensor | Callable[[], Any], vars: Any, *, retain_graph: bool = False
+        self,
+        loss: torch.Tensor | Callable[[], Any],
+        vars: Any = None,
+        *,
+        retain_graph: bool = False,
     ) -> None:
         """Run the backward pass now, and keep the gradients for `apply_updates`.
 
-        `vars` is a list or dict of variables, a `Network` or an `nn.Module`. It may grow from call
-        to call, and parameters that are frozen now are not trained. `.grad` is left alone. Ranks
-        do not communicate here, so several calls accumulate at no cost. Pass `retain_graph=True`
-        if another loss shares the forward pass.
+        `vars` is a list or dict of variables, a `Network`, an `nn.Module` or a list of parameter
+        groups; the default is all of `param_groups`. It may grow from call to call, and parameters
+        that are frozen now are not trained. Ranks do not communicate here, so several calls
+        accumulate at no cost. Pass `retain_graph=True` if another loss shares the forward pass.
+        Until the step, using a variable's `.grad` is using `averaged_gradients`.
 
         To train variables that are not trainable, such as a network's noise, pass a function that
         computes the loss: autograd must follow them from the start of the forward pass.
         """
+        given = self._groups.variables() if vars is None else self._groups.take(vars)
+        named = gradient_lists.named_variables(given, self.name)
         if callable(loss):
-            named = gradient_lists.named_variables(vars, self.name)
-            given = vars if isinstance(vars, Network | nn.Module | Mapping) else [*named.values()]
             with torch.enable_grad(), gradient_lists.followed(named.values()):
-                return self.register_gradients(loss(), given, retain_graph=retain_graph)
-        if not isinstance(loss, torch.Tensor):
-            raise Error(f"The loss for {self.name} must be a tensor, not {type(loss).__name__}.")
-        variables = self._accept(vars)
-        if not self._count:
-            # The last step's memory is freed only now, so that this backward pass reuses it.
-            self._sums = {}
-        self._follow_scale()
-        found: Iterable[torch.Tensor | None] = [None] * len(variables)
-        if loss.requires_grad:
-            with torch.enable_grad(), torch.autocast(loss.device.type, enabled=False):
-                total = self.apply_loss_scaling(at_least_float32(loss).sum() if loss.ndim else loss)
-                found = torch.autograd.grad(
-                    total, variables, retain_graph=retain_graph, allow_unused=True
-                )
-            if len(variables) != len(self._trained) and any(each is None for each in found):
-                gradient_lists.refuse_reentrant_checkpoints(loss)
-        else:
-            warn(f"The loss for {self.name} has no gradient: it is detached, or made in no_grad.")
-        masters = map(self._slots.master, variables)
-        dense = [gradient_lists.dense(*pair) for pair in zip(found, masters, strict=True)]
-        new = dict(zip(variables, gradient_lists.unshared(dense), strict=True))
-        if known := [each for each in variables if each in self._sums]:
-            Foreach.add_([self._sums[each] for each in known], [new[each] for each in known])
-        self._sums = new | self._sums
-        self._count += 1
+                return self._register(loss(), given, named, retain_graph)
+        self._register(loss, given, named, retain_graph)
+
+    def averaged_gradients(self) -> ByVariable:
+        """From each variable to its unscaled gradient, averaged over all calls and ranks.
+
+        Call it after a step's last `register_gradients`. The step uses these tensors, so they can
+        be changed in place, alike on every rank. After a step it gives that step's, as clipped.
+        """
+        return dict(self._gradients.read())
 
     def apply_updates(self) -> bool:
         """Step now, along the average of all ranks' gradients. Every rank must call this.
 
         Returns False, on every rank, if a gradient was not finite and the step was skipped.
         """
-        if not self._count and not (self._trained and process_group.get_world_size() > 1):
-            raise Error(f"{self.name} has no gradients. Call register_gradients before each step.")
-        process_group.require_group()
-        settings = self._settings()
-        if self._count:
-            self._trained = [each for each in self._slots.variables if each in self._sums]
-        masters = list(map(self._slots.master, self._trained))
-        averages = self._averaged_gradients(masters, settings)
-        with gradient_lists.lent_gradients(masters, averages):
-            stepped = self._scale.step_if_finite(masters, lambda: self._step(settings))
-        if self._replicas is not None:
-            self._replicas.note_step(self._trained)
-        self._report(stepped, settings["learning_rate"])
+        return self.step()  # which is what torch's schedulers watch
+
+    @without_step_hooks
+    def step(self, closure: Callable[[], Any] | None = None) -> bool:  # type: ignore[override]
+        """torch's name for `apply_updates`. A `closure` is called first, to register gradients."""
+        if closure is not None:
+            with torch.enable_grad():
+                closure()
+        gradients = self._gradients
+        gradients.require_some()
+        settings, limits = self._groups.current(), self._limits()
+        averages, stepped = gradients.take(partial(self._shared_settings, settings, limits))
+        self._norm = None
+        if stepped and averages:
+            self._clip(averages, limits)
+            make = partial(self._torch_optimizer, settings)
+            self._slots.step(averages, self._groups.members(), settings, make)
+        if gradients.replicas is not None:
+            gradients.replicas.note_step(gradients.trained)
+        self._report(stepped, [each["lr"] for each in settings])
         return stepped
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the registered gradients, and clear `.grad`. A step needs no call of this."""
+        self._gradients.discard()
+        super().zero_grad(set_to_none)
 
     def reset_optimizer_state(self) -> None:
         """Forget the slots, such as Adam's moments. The loss scale stays."""
@@ -155,17 +213,21 @@ class Optimizer:
         return self._scale.unscale(as_tensor(value, "value")) if self.use_loss_scaling else value
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the slots and the loss scale, which `save` and `torch.save` can store."""
+        """A copy of the slots, the loss scale, and the groups' settings if those are scheduled.
+
+        `save` and `torch.save` can store it.
+        """
+        groups = self._groups.state()
         return {
-            "version": STATE_VERSION,
+            "version": 2 if groups is None else STATE_VERSION,  # the lowest that holds it
             "rule": self.optimizer_class.__name__,
-            **_copied(self._slots.state()),
+            **_copied(self._slots.state() | ({} if groups is None else {"groups": groups})),
             "loss_scaling_log2": self._scale.log2.item() if self.use_loss_scaling else None,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Also before the first `register_gradients`. The settings stay this optimizer's own."""
-        if not isinstance(state, Mapping) or state.get("version") not in (1, STATE_VERSION):
+        """Also before the first `register_gradients`. Settings stay, unless it holds them."""
+        if not isinstance(state, Mapping) or state.get("version") not in (1, 2, STATE_VERSION):
             raise Error(
                 f"That is no Optimizer state up to version {STATE_VERSION}. Pass what "
                 "state_dict() returned; upgrade torchtfutil if a newer one wrote it."
@@ -178,9 +240,25 @@ class Optimizer:
             first = state["slots"].get(0, {})
             powers = {key: first[key] for key in ("beta1_power", "beta2_power") if key in first}
             state |= {"names": None, "slots": {k: v | powers for k, v in state["slots"].items()}}
+        self._groups.check(state.get("groups"))
         self._slots.load(state)
+        self._groups.load(state.get("groups"))
         if self.use_loss_scaling and state["loss_scaling_log2"] is not None:
             self._scale.log2.fill_(state["loss_scaling_log2"])
+
+    def _refuse_hook(self, hook: Any, prepend: bool = False) -> Any:
+        """Not supported, since the state has another form than torch's."""
+        raise Error(f"{self.name} has no hooks on its state. Change the dict itself.")
+
+    register_state_dict_pre_hook = register_state_dict_post_hook = _refuse_hook
+    register_load_state_dict_pre_hook = register_load_state_dict_post_hook = _refuse_hook
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A scheduler leaves a `step` here that is tied to this very object.
+        return {key: value for key, value in vars(self).items() if key != "step"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _accepted=[])
 
     def _take_slots(
         self, slots: list[tuple[torch.Tensor, dict[str, torch.Tensor]]], shared: dict[str, float]
@@ -190,9 +268,27 @@ class Optimizer:
             {each: {k: v.contiguous() for k, v in own.items()} for each, own in slots}, shared
         )
 
-    def _accept(self, given: Any) -> Tensors:
+    def _register(self, loss: Any, given: Any, named: Mapping[str, Any], retain: bool) -> None:
+        if not isinstance(loss, torch.Tensor):
+            raise Error(f"The loss for {self.name} must be a tensor, not {type(loss).__name__}.")
+        variables = self._accept(given, named)
+        self._gradients.make_room()
+        found: Sequence[torch.Tensor | None] = [None] * len(variables)
+        if loss.requires_grad:
+            with torch.enable_grad(), torch.autocast(loss.device.type, enabled=False):
+                total = self.apply_loss_scaling(at_least_float32(loss).sum() if loss.ndim else loss)
+                found = torch.autograd.grad(
+                    total, variables, retain_graph=retain, allow_unused=True
+                )
+            is_new = len(variables) != len(self._gradients.trained)
+            if is_new and any(each is None for each in found):
+                gradient_lists.refuse_reentrant_checkpoints(loss)
+        else:
+            warn(f"The loss for {self.name} has no gradient: it is detached, or made in no_grad.")
+        self._gradients.add(variables, found)
+
+    def _accept(self, given: Any, named: Mapping[str, torch.Tensor]) -> Tensors:
         """Check and remember the given variables. Returns those that are not frozen."""
-        named = gradient_lists.named_variables(given, self.name)
         frozen = [name for name, variable in named.items() if not variable.requires_grad]
         # If some variables train, it is fine to freeze a parameter, or a variable given before.
         if len(frozen) < len(named):
@@ -204,74 +300,83 @@ class Optimizer:
                 f"{listing(map(str, frozen))}. Pass net.trainables, and undo any "
                 "requires_grad_(False). For others, such as noise, pass the loss as a function."
             )
-        has_names = isinstance(given, Network | nn.Module | Mapping)
+        self._groups.require_place(named)
+        ids = list(map(id, named.values()))
+        if ids == self._accepted and len(ids) == len(self._slots.variables):  # the usual case
+            return [each for each in named.values() if each.requires_grad]
+        has_names = gradient_lists.has_names(given)
         variables = {each: str(name) if has_names else None for name, each in named.items()}
         is_first = not self._slots.variables
         self._slots.accept(variables)
+        self._groups.admit(named, has_names)
         if is_first and isinstance(given, nn.Module) and not isinstance(given, Network):
-            self._owner = given
+            self._gradients.owner = given
+        # Not if one was given twice, which the usual case would not notice.
+        self._accepted = ids if len(ids) == len(variables) else []
         return [each for each in variables if each.requires_grad]
 
-    def _settings(self) -> dict[str, Any]:
-        """The learning rate, and the settings of a `tf.train` rule, each read once for a step."""
-        settings = {"learning_rate": self.learning_rate}
-        if issubclass(self.optimizer_class, UpdateRule):
-            settings |= self.optimizer_class.checked(self.optimizer_kwargs)
-        return {name: current_value(value, name) for name, value in settings.items()}
+    def _limits(self) -> dict[str, float]:
+        """The limits of clipping that are in force, each read once for a step."""
+        given = {"clip_value": self.clip_value, "clip_norm": self.clip_norm}
+        limits = {
+            name: value
+            if isinstance(value, float) and value == math.inf
+            else current_value(value, name)
+            for name, value in given.items()
+            if value is not None
+        }
+        for name, value in limits.items():
+            if value <= 0:
+                raise Error(f"{name} of {self.name} must be above 0, or None, not {value}.")
+        return limits
 
-    def _follow_scale(self) -> None:
-        """Rescale the registered gradients if the loss scale was set or loaded since."""
-        earlier, self._sums_scale = self._sums_scale, self._scale.factor()
-        if self._sums and earlier != self._sums_scale:
-            Foreach.mul_(list(self._sums.values()), self._sums_scale / earlier)
+    def _clip(self, averages: ByVariable, limits: dict[str, float]) -> None:
+        if not limits:
+            return
+        masters = list(map(self._slots.master, averages))
+        with gradient_lists.lent_gradients(masters, list(averages.values())):
+            if "clip_value" in limits:
+                nn.utils.clip_grad_value_(masters, limits["clip_value"])
+            if "clip_norm" in limits:
+                self._norm = nn.utils.clip_grad_norm_(masters, limits["clip_norm"])
+                self._reports.add_norm(self._norm)
 
-    def _averaged_gradients(self, masters: Tensors, settings: dict[str, Any]) -> Tensors:
-        count, self._count = self._count, 0
-        sums = [self._sums[each] for each in self._trained] if count else []
-        if process_group.get_world_size() == 1:
-            self._follow_scale()
-            if count > 1:
-                Foreach.div_(sums, count)
-            return sums
-        if self._replicas is None:
-            device = masters[0].device
-            self._replicas = Replicas(self.name, self._slots, self._scale, self._owner, device)
-        counts = self._replicas.align(self._trained, self._fixed_settings() | settings, count)
-        self._follow_scale()
-        if not counts[process_group.get_rank()]:
-            sums = list(map(torch.zeros_like, masters))
-        return self._replicas.average(self._trained, sums, counts)
-
-    def _fixed_settings(self) -> dict[str, Any]:
-        """The other settings that all ranks must share, as far as they can be compared."""
+    def _shared_settings(self, groups: list[Group], limits: dict[str, float]) -> dict[str, Any]:
+        """What all ranks must agree on, as far as it can be compared."""
         schedule = ("use_loss_scaling", "loss_scaling_inc", "loss_scaling_dec")
-        settings = {name: float(getattr(self, name)) for name in schedule}
+        shared = {name: float(getattr(self, name)) for name in schedule} | limits
+        named = dict(self.optimizer_kwargs)
+        for index, group in enumerate(groups):
+            prefix = f"group {index}'s " if len(groups) > 1 else ""
+            named |= {prefix + ("learning_rate" if k == "lr" else k): v for k, v in group.items()}
+        if len(groups) > 1:
+            named["the variables' groups"] = self._groups.numbers(self._gradients.trained)
         plain = {
             name: value
-            for name, value in self.optimizer_kwargs.items()
+            for name, value in named.items()
             if all(isinstance(each, int | float | str) for each in leaves(value))
         }
-        return {"tf_optimizer": self.optimizer_class.__name__, **settings, **plain}
+        return {"tf_optimizer": self.optimizer_class.__name__, **shared, **plain}
 
-    def _step(self, settings: dict[str, Any]) -> None:
-        settings = dict(settings)
-        rate = settings.pop("learning_rate")
+    def _torch_optimizer(self, settings: list[Group], masters: list[Tensors]) -> Any:
+        groups = [own | {"params": each} for own, each in zip(settings, masters, strict=True)]
+        # Some torch classes refuse a rate of 0, which a warm-up starts with; each step sets it.
+        options = {"lr": settings[0]["lr"] or 1e-3, **self.optimizer_kwargs}
+        made = self.optimizer_class(groups if len(groups) > 1 else masters[0], **options)
+        share_step_hooks(self, made)
+        return made
 
-        def new_optimizer(masters: Tensors) -> torch.optim.Optimizer:
-            # Some torch classes refuse a rate of 0, which a warm-up starts with; each step sets it.
-            return self.optimizer_class(masters, lr=rate or 1e-3, **self.optimizer_kwargs)  # type: ignore[call-arg]
-
-        self._slots.step(self._trained, {"lr": rate, **settings}, new_optimizer)
-
-    def _report(self, stepped: bool, rate: float) -> None:
+    def _report(self, stepped: bool, rates: list[float]) -> None:
         scales = None
         if self.use_loss_scaling:
             used = self._scale.log2.item()
             self._scale.shift(self.loss_scaling_inc if stepped else -self.loss_scaling_dec)
             scales = used, self._scale.log2.item()
-        self._reports.add(rate, stepped, scales)
+        self._reports.add(rates[0], stepped, scales)
+        self._reports.add_group_rates(rates)
         is_first_skip = self._reports.skips_in_a_row == 1
-        if is_first_skip and (names := poisoned_state(self._trained, self._owner)):
+        gradients = self._gradients
+        if is_first_skip and (names := poisoned_state(gradients.trained, gradients.owner)):
             warn(
                 f"{self.name} skipped a step, but its forward pass has left NaN in "
                 f"{listing(names)}. Reset those, or go back to a snapshot."

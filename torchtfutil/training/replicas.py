@@ -59,11 +59,17 @@ class Replicas:
         self._searched_at: tuple[int, int] | None = None
         self._has_stepped = self._differed = False
         self._mailed: list[int] = []
+        self._have_unused: list[int] = []  # for each rank, whether it lacks some gradient
+        #: Whether some rank came to the latest `align` ahead of its step, to read the gradients.
+        self.was_read = False
 
-    def align(self, trained: Tensors, settings: dict[str, Any], count: int) -> list[int]:
+    def align(
+        self, trained: Tensors, settings: dict[str, Any] | None, count: int, has_unused: bool
+    ) -> list[int]:
         """Make the replicas equal before a step. Returns how many gradients count on each rank.
 
-        Usually that takes one small message of checksums, and one with the buffers.
+        Usually that takes one small message of checksums, and one with the buffers. Ahead of
+        the step, `settings` is `None`.
         """
         if self._searched_at and self._holders not in _recent:
             _recent.append(self._holders)
@@ -71,12 +77,17 @@ class Replicas:
         plan = self._number, [(x.shape, x.dtype, id(x) in chosen) for x in self._slots.variables]
         watched, buffers = self._tensors()
         sums = checksums(watched, self._device)
-        facts = repr([plan, settings, _layout(watched + buffers), self._scale.log2.item()])
+        facts = repr([plan, _layout(watched + buffers), self._scale.log2.item()])
         needs_look = self._slots.were_replaced or self._searched_at != self._search_key()
-        header = sums.new_tensor([count, needs_look, checksum(facts)])
+        flags = [count, has_unused, settings is None, needs_look]
+        header = sums.new_tensor([*flags, checksum(repr(settings)), checksum(facts)])
         weighted = sums * torch.arange(1, 2 * len(sums), 2, device=self._device)
         rows = process_group.gather_numbers(torch.cat([header, weighted.sum(0, keepdim=True)]))
-        counts, looks_needed, *digests = map(list, zip(*rows, strict=True))
+        columns = map(list, zip(*rows, strict=True))
+        counts, self._have_unused, are_early, looks_needed, *digests = columns
+        self.was_read = any(are_early)
+        if settings is None or self.was_read:  # they are compared when all have come to the step
+            settings, digests = {}, digests[1:]
         if not any(looks_needed) and all(len(set(each)) == 1 for each in digests):
             _remember(watched, sums)
             _copy_from(0, buffers, self._device)
@@ -93,6 +104,17 @@ class Replicas:
         kept = [0 if rank in behind else each for rank, each in enumerate(counts)]
         differed_before, self._differed = self._differed, bool(behind)
         return kept if any(kept) and not differed_before else counts
+
+    def unused_everywhere(
+        self, trained: Tensors, unused: set[torch.Tensor], counts: list[int]
+    ) -> set[torch.Tensor]:
+        """Takes a message only if each rank that counts lacks some gradient."""
+        counting = [rank for rank, count in enumerate(counts) if count]
+        if not all(self._have_unused[rank] for rank in counting):
+            return set()
+        own = torch.tensor([int(each in unused) for each in trained], device=self._device)
+        rows = process_group.gather_numbers(own)
+        return {x for i, x in enumerate(trained) if all(rows[rank][i] for rank in counting)}
 
     def average(self, trained: Tensors, sums: Tensors, counts: list[int]) -> Tensors:
         """The mean over all gradients of all ranks. `sums` are the totals of this rank."""

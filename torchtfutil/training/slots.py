@@ -1,5 +1,6 @@
 """An optimizer's variables, with their slots and the float32 copies of narrower ones."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from torchtfutil.base.errors import Error, counted, listing, warn
 from torchtfutil.state.variables import caught_up
 from torchtfutil.training.gradient_lists import Tensors, lent_gradients
 
-_Maker = Callable[[Tensors], torch.optim.Optimizer]
+_Maker = Callable[[list[Tensors]], torch.optim.Optimizer]  # takes each group's masters
 
 
 class _Entry(NamedTuple):
@@ -32,6 +33,8 @@ class Slots:
         self._title = title
         self._masters: dict[torch.Tensor, torch.Tensor] = {}
         self._optimizer: torch.optim.Optimizer | None = None
+        self._groups: list[Tensors] = []  # the variables, as the torch optimizer has them grouped
+        self._settings: list[dict[str, Any]] = []  # what its groups were last told
         self._waiting: dict[torch.Tensor, dict[str, Any]] = {}  # for the next torch optimizer
         # A checkpoint's values for all variables, such as Adam's powers. `None` after a step.
         self._carried: dict[str, float] | None = None
@@ -68,18 +71,30 @@ class Slots:
         return found
 
     @torch.no_grad()
-    def step(self, trained: Tensors, settings: dict[str, Any], make: _Maker) -> None:
-        """The gradients must be in `.grad` of the masters of `trained`."""
+    def step(
+        self,
+        gradients: dict[torch.Tensor, torch.Tensor],
+        groups: list[Tensors],
+        settings: list[dict[str, Any]],
+        make: _Maker,
+    ) -> None:
+        """`groups` must be a new list whenever their variables change."""
+        trained = list(gradients)
         masters = list(map(self.master, trained))
+        if groups is not self._groups:
+            self._drop_optimizer()
+            self._groups = groups
         if self._optimizer is None:
             self._optimizer = self._filled_optimizer(trained, make)
+            self._settings = [self._optimizer.defaults | {"lr": None}] * len(groups)
+        self._set(self._optimizer, settings)
         narrow = [pair for pair in zip(trained, masters, strict=True) if pair[0] is not pair[1]]
-        for group in self._optimizer.param_groups:
-            group.update(settings)
-        chosen = set(map(id, masters))
-        idle = [each for each in self._masters.values() if id(each) not in chosen]
+        idle = []
+        if len(trained) < len(self._masters):
+            idle = [master for each, master in self._masters.items() if each not in gradients]
         # The torch optimizer passes over variables without a gradient.
-        with claim(writes=trained), lent_gradients(idle, [None] * len(idle)):
+        lent = [*gradients.values(), *[None] * len(idle)]
+        with claim(writes=trained), lent_gradients(masters + idle, lent):
             for variable, master in narrow:
                 master.copy_(caught_up(master, variable))
             self._optimizer.step()
@@ -87,6 +102,16 @@ class Slots:
             for variable, master in narrow:
                 variable.copy_(master)
         torch.clear_autocast_cache()  # or an autocast block around the loop would keep old weights
+
+    def _set(self, optimizer: torch.optim.Optimizer, settings: list[dict[str, Any]]) -> None:
+        """Only what has changed: some classes keep counters in their groups, or split them."""
+        changes = [
+            {key: value for key, value in new.items() if key not in old or value is not old[key]}
+            for new, old in zip(settings, self._settings, strict=True)
+        ]
+        for group, changed in zip(optimizer.param_groups, itertools.cycle(changes)):
+            group.update(changed)
+        self._settings = settings
 
     def forget(self) -> None:
         self._optimizer = self._early_state = None
@@ -107,7 +132,7 @@ class Slots:
         """As docs/format.md describes it. The tensors are the live ones."""
         if self._early_state is not None:
             return {key: self._early_state[key] for key in ("names", "shapes", "slots", "masters")}
-        slots, variables = self._by_variable(), self.variables or dict.fromkeys(self._waiting)
+        slots, variables = self.by_variable(), self.variables or dict.fromkeys(self._waiting)
         copies = {k: v for k, v in self._masters.items() if k is not v}
         entries = [_Entry(list(v.shape), slots.get(v, {}), copies.get(v)) for v in variables]
         entries += self._unclaimed.values()
@@ -165,7 +190,7 @@ class Slots:
         if entry.master is not None and self.master(variable) is not variable:
             self.master(variable).copy_(entry.master)
 
-    def _by_variable(self) -> dict[torch.Tensor, dict[str, Any]]:
+    def by_variable(self) -> dict[torch.Tensor, dict[str, Any]]:
         if self._optimizer is None:
             shared = self._carried or {}
             return {
@@ -176,7 +201,7 @@ class Slots:
 
     def _drop_optimizer(self) -> None:
         if self._optimizer is not None:
-            self._waiting, self._optimizer = self._by_variable(), None
+            self._waiting, self._optimizer = self.by_variable(), None
 
     def _filled_optimizer(self, trained: Tensors, make: _Maker) -> torch.optim.Optimizer:
         count = sum(each not in self._waiting for each in trained)
@@ -185,13 +210,14 @@ class Slots:
                 f"The checkpoint had no slots for {counted(count, 'variable')} of {self._title}. "
                 "Those start from zero."
             )
-        optimizer = make(list(self._masters.values()))
-        waiting = self._by_variable()
-        slots = {i: waiting[v] for i, v in enumerate(self._masters) if v in waiting}
+        groups = [[x for x in group if x in self._masters] for group in self._groups]
+        optimizer = make([list(map(self.master, group)) for group in groups])
+        waiting, held = self.by_variable(), dict.fromkeys(itertools.chain(*groups))
+        slots = {i: waiting[v] for i, v in enumerate(held) if v in waiting}
         if slots:
             fresh = optimizer.state_dict()
             optimizer.load_state_dict({**fresh, "state": fresh["state"] | slots})
-        self._waiting = {k: v for k, v in self._waiting.items() if k not in self._masters}
+        self._waiting = {k: v for k, v in self._waiting.items() if k not in held}
         self._carried = None
         return optimizer
 

@@ -1,5 +1,7 @@
 """The summaries of an optimizer's steps, and its warnings when they keep being skipped."""
 
+import torch
+
 from torchtfutil.base.errors import warn
 from torchtfutil.state.summaries import autosummary
 
@@ -11,6 +13,14 @@ class StepReports:
     def __init__(self, name: str) -> None:
         self._name, self._id = name, name.replace("/", ".")
         self.skips_in_a_row = 0
+
+    def add_group_rates(self, rates: list[float]) -> None:
+        """The first group's is the one that `add` reports."""
+        for index, rate in enumerate(rates[1:], 1):
+            autosummary(f"{self._id}/learning_rate_{index}", rate)
+
+    def add_norm(self, norm: torch.Tensor) -> None:
+        autosummary(f"{self._id}/gradient_norm", norm)
 
     def add(self, rate: float, stepped: bool | None, scales: tuple[float, float] | None) -> None:
         """`stepped` is `None` if the gradients were only accumulated.

@@ -19,7 +19,7 @@ _PLAIN_ADAM: dict[str, Any] = {"weight_decay": 0.0, "amsgrad": False, "maximize"
 
 
 class UpdateRule(torch.optim.Optimizer):
-    """Settings have TensorFlow's names. `Optimizer` puts their values into the group at each step.
+    """Settings have TensorFlow's names. `Optimizer` puts their values in the groups at each step.
 
     A program's graph keeps the slots itself, and calls only `slot_starts` and `update`.
     """
@@ -44,8 +44,11 @@ class UpdateRule(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        (group,) = self.param_groups
-        params = [each for each in group["params"] if each.grad is not None]
+        for group in self.param_groups:
+            if params := [each for each in group["params"] if each.grad is not None]:
+                self._step_group(params, group)
+
+    def _step_group(self, params: list[Any], group: dict[str, Any]) -> None:
         grads, settings = [each.grad for each in params], EasyDict(group)
         starts, states = self.slot_starts(settings), [self.state[each] for each in params]
         for each, state in zip(params, states, strict=True):

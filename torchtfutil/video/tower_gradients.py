@@ -160,14 +160,12 @@ def _total(tensors: Sequence[torch.Tensor], device: torch.device) -> torch.Tenso
 
 
 def _check_optimizer(opt: Any) -> None:
-    if not isinstance(opt, Optimizer | torch.optim.Optimizer):
+    if not isinstance(opt, torch.optim.Optimizer):
         raise Error(f"opt must be an Optimizer, ours or torch's, not {type(opt).__name__}.")
 
 
 def _trained_by(opt: Any) -> Tensors:
     """Empty for an `Optimizer` that has not been given variables yet."""
-    if isinstance(opt, Optimizer):
-        return list(opt._slots.variables)
     return [variable for group in opt.param_groups for variable in group["params"]]
 
 
