@@ -36,7 +36,7 @@ class Outline:
     """Values go by the speller's keys."""
 
     def __init__(self, network: Standalone) -> None:
-        self.speller = speller = Expressions(network.graph, network.inputs[0][1])
+        self.speller = speller = Expressions(network.graph, network.inputs[0][1], network.context)
         self.nodes = speller.nodes
         self.stored: dict[str, Stored] = {}
         self._short: dict[str, ast.expr] = {}  # what is written out wherever it is used

@@ -11,7 +11,7 @@ from torch import fx
 from torchtfutil.compat.codegen.callees import Functions, NotPortable, literal
 from torchtfutil.compat.codegen.standalone import stored
 from torchtfutil.compat.ir import dtypes, fx_nodes
-from torchtfutil.compat.ir.blocks import blocks_of, cpu_dtype
+from torchtfutil.compat.ir.blocks import Context, blocks_of
 from torchtfutil.compat.ir.kernel import kernel_of
 from torchtfutil.compat.kernels import value_kernels
 
@@ -19,7 +19,8 @@ from torchtfutil.compat.kernels import value_kernels
 class Expressions:
     """One graph's `Speller`. In its expressions, `_7` stands for the value of `nodes["_7"]`."""
 
-    def __init__(self, graph: fx.Graph, first_input: fx.Node) -> None:
+    def __init__(self, graph: fx.Graph, first_input: fx.Node, context: Context) -> None:
+        self._context = context
         self.nodes = {f"_{index}": node for index, node in enumerate(graph.nodes)}
         self.keys = {node: key for key, node in self.nodes.items()}
         self.functions, self._first_input = Functions(), first_input
@@ -63,10 +64,13 @@ class Expressions:
     def call(self, function: Any, *args: Any) -> str:
         return f"{self.name(function)}({', '.join(map(self, args))})"
 
+    def dtype(self, declared: torch.dtype) -> torch.dtype:
+        return self._context.compute_dtype(declared)
+
     def made_like(self, dtype: torch.dtype, sizes: Any = ()) -> str:
         measured = [each for each in sizes if fx_nodes.calls(each, value_kernels.size_of)]
         near = measured[0].args[0] if measured else self._first_input
-        dtype = cpu_dtype(dtype)
+        dtype = self.dtype(dtype)
         return f"device={self(near)}.device" + f", dtype={dtype}" * (dtype != torch.float32)
 
     def name(self, function: Any) -> str:

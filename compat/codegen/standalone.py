@@ -57,6 +57,7 @@ class Standalone:
     inputs: list[tuple[str, fx.Node]]
     returns_tuple: bool
     layers: set[str]
+    context: Context
 
     @property
     def outputs(self) -> tuple[fx.Node, ...]:
@@ -73,8 +74,8 @@ def make(
 ) -> Standalone:
     """The inputs are the network's, without those of width 0, and then the `exposed` arguments."""
     program, extras = module.plan({**kwargs, **exposed}, summaries=False)
-    context = Context(module, torch.device("cpu"))
-    graph, assumptions = Unroller(context).flatten(program.run.block)
+    context = Context(module, torch.device("cpu"), is_converted=module.is_converted())
+    graph, assumptions = Unroller(context).flatten(module.executable(program).block)
     _drop_assignments(graph, module.network_name)
     placeholders = graph.find_nodes(op="placeholder")[1:]
     pairs = zip(program.signature.inputs, placeholders, strict=False)
@@ -94,7 +95,7 @@ def make(
     # Variables such as `lod` have chosen the branches, so they must not look adjustable.
     decided = set(map(_variable_name, _reads(assumptions.conditions.graph)))
     _store_values(graph, context, None if folds_weights else decided)
-    return Standalone(module.network_name, graph, inputs, program.returns_tuple, layers)
+    return Standalone(module.network_name, graph, inputs, program.returns_tuple, layers, context)
 
 
 def _require_settled_sizes(graph: fx.Graph, name: str) -> None:

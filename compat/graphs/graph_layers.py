@@ -51,7 +51,7 @@ def find_layers(
             is_vector = len(x.static_shape or ()) == 1
             is_statistic = is_vector and layer in outputs and len(outputs[layer].shape) > 1
             if path in ends or not is_statistic:
-                outputs[layer] = build_call.describe(x, path)
+                outputs[layer] = build_call.describe(x, path, program.trace.store)
             held[layer] += [unlisted.pop(n) for n in weights[node.name] if n in unlisted]
     layers = [Layer(name, output, held[name]) for name, output in outputs.items()]
     return layers + [Layer(k, probes.describe(k, v), [v]) for k, v in unlisted.items()]

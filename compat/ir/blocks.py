@@ -14,7 +14,8 @@ from torch import fx
 from torchtfutil.base.errors import Error, is_from_check, own_fault
 from torchtfutil.base.names import join_path
 from torchtfutil.base.structures import TUPLES
-from torchtfutil.compat.ir.dtypes import DType
+from torchtfutil.compat.ir import dtypes
+from torchtfutil.compat.ir.dtypes import Conversion, DType
 from torchtfutil.compat.ir.fx_nodes import arguments, attribute_of
 from torchtfutil.network.speed_settings import Tunable
 from torchtfutil.state.variable_store import VariableStore
@@ -27,11 +28,18 @@ VariableName = tuple[Path, str]
 class GraphStore(VariableStore, Tunable):
     """The variables of a traced network, with its components as children."""
 
+    is_float64 = False  # whether an input or a variable is declared so
+
     def __init__(self, network_name: str) -> None:
         super().__init__()
         self.network_name = network_name
         self.declared_dtypes: dict[str, DType] = {}
         self.assigned_names: set[str] = set()  # written by some traced forward pass
+
+    @property
+    def conversion(self) -> Conversion:
+        target = self.float_type and dtypes.as_dtype(self.float_type)
+        return Conversion(target, self.is_float64)
 
     def descendant(self, path: Sequence[str]) -> "GraphStore":
         return self.child(path[0]).descendant(path[1:]) if path else self
@@ -59,10 +67,6 @@ class GraphStore(VariableStore, Tunable):
         return None
 
 
-def cpu_dtype(declared: torch.dtype) -> torch.dtype:
-    return torch.float32 if declared == torch.float16 else declared
-
-
 @dataclass(frozen=True)
 class Reads:
     """What the variables give during one call. Each is known by its store and its name."""
@@ -88,9 +92,18 @@ class Context:
     observer: Callable[[str, torch.Tensor], None] | None = None
     prefix: str = ""
     reads: Reads = Reads()
+    #: The graph follows its stores' `float_type`, and not the types that the source declares.
+    is_converted: bool = False
 
     def compute_dtype(self, declared: torch.dtype) -> torch.dtype:
-        return cpu_dtype(declared) if self.device.type == "cpu" else declared
+        """A CPU computes float16 in float32, unless a conversion has asked for it."""
+        is_widened = declared == torch.float16 and self.device.type == "cpu"
+        return torch.float32 if is_widened and not self.is_converted else declared
+
+    def type_of(self, store: GraphStore, name: str) -> DType:
+        """That in which the graph has a variable."""
+        declared = store.declared_dtypes[name]
+        return store.conversion(declared) if self.is_converted else declared
 
     def owner(self, path: Sequence[str]) -> GraphStore:
         assert self.store is not None
@@ -103,8 +116,10 @@ class Context:
 class Constant:
     """A value that is fixed at trace time, with a copy on each device that has used it."""
 
-    def __init__(self, value: torch.Tensor, dtype: torch.dtype) -> None:
-        self.value, self.dtype = value, dtype
+    def __init__(
+        self, value: torch.Tensor, dtype: torch.dtype, exact: torch.Tensor | None = None
+    ) -> None:
+        self.value, self.dtype, self.exact = value, dtype, exact  # see `Tensor.exact`
         self._copies: dict[torch.device, torch.Tensor] = {}
 
     def on(self, context: Context) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """TensorFlow's data types."""
 
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
@@ -118,3 +119,22 @@ def as_dtype(type_value: Any) -> DType:
     if name not in BY_NAME:
         raise TypeError(f"{type_value!r} is not a supported TensorFlow data type")
     return BY_NAME[name]
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """From the types that a network declares to those that it computes in."""
+
+    target: DType | None
+    #: float64 is the network's own type. Otherwise the source has asked for it, and it stays.
+    includes_float64: bool
+
+    def __call__(self, declared: DType) -> DType:
+        if declared.is_complex and self.target in (float32, float64):
+            return complex128 if self(declared.real_dtype) is float64 else complex64
+        stays = declared is float64 and not self.includes_float64
+        return self.target if self.target and declared.is_floating and not stays else declared
+
+    def of_torch(self, declared: torch.dtype) -> torch.dtype:
+        is_number = declared.is_floating_point or declared.is_complex
+        return self(as_dtype(declared)).torch if self.target and is_number else declared

@@ -58,6 +58,9 @@ class Speller(Protocol):
     def options(self, **options: tuple[Any, int]) -> str:
         """Keywords from (value, default), with one number where all axes agree."""
 
+    def dtype(self, declared: torch.dtype) -> torch.dtype:
+        """The type that the export computes in."""
+
     def made_like(self, dtype: torch.dtype, sizes: Any = ()) -> str:
         """The arguments that give a new tensor its device and type."""
 
@@ -85,6 +88,8 @@ class Kernel:
     pointwise: bool = False
     #: Each pixel of the result depends only on that pixel of the operands, in any channel.
     pixelwise: bool = False
+    #: A 16-bit network runs it in float32: torch has no such kernel, or it works out positions.
+    needs_float32: bool = False
     #: How it writes over an operand: it takes `out=`, or it has a twin that works in place.
     takes_out: bool = False
     in_place: Callable[..., Any] | None = None

@@ -136,6 +136,7 @@ def argmin(x: Tensor, axis: int) -> Tensor:
     return without_nan(x, math.inf).argmin(axis)
 
 
+@kernel(needs_float32=True)
 def polygamma(order: Tensor, x: Tensor) -> Tensor:
     n = order.clamp(min=1)
     higher = (2 * (n % 2) - 1) * torch.lgamma(n + 1).exp() * torch.special.zeta(n + 1, x)

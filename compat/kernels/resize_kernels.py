@@ -96,6 +96,7 @@ def _cubic_weights(fraction: Tensor, a: float) -> list[Tensor]:
     return [far[0], *near, far[1]]
 
 
+@kernel(needs_float32=True)
 def crop_and_resize(
     x: Tensor, boxes: Tensor, images: Tensor, sizes: Sizes, nearest: bool, outside: float
 ) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torchtfutil.compat.ir.blocks import Constant, Context, cpu_dtype, untracked
+from torchtfutil.compat.ir.blocks import Constant, Context, untracked
 from torchtfutil.compat.ir.kernel import Continuity, Cost, Effect, Speller, kernel, spells
 from torchtfutil.compat.ir.shapes import Sizes
 from torchtfutil.compat.kernels.string_values import Strings, strings
@@ -56,7 +56,7 @@ def cast(context: Context, x: Tensor, dtype: torch.dtype) -> Tensor:
 
 @spells(cast)
 def _spell_cast(s: Speller, context: Any, x: fx.Node, dtype: torch.dtype) -> str:
-    return f"{s(x)}.to({cpu_dtype(dtype)})"
+    return f"{s(x)}.to({s.dtype(dtype)})"
 
 
 @kernel(continuity=Continuity.UNBOUNDED)
@@ -83,7 +83,7 @@ def arange(context: Context, start: Any, limit: Any, delta: Any, dtype: torch.dt
 @spells(arange)
 def _spell_arange(s: Speller, context: Any, start: Any, limit: Any, step: Any, dtype: Any) -> str:
     place = s.made_like(torch.float32, [limit])
-    return f"torch.arange({s.spread([start, limit, step])}, {place}).to({cpu_dtype(dtype)})"
+    return f"torch.arange({s.spread([start, limit, step])}, {place}).to({s.dtype(dtype)})"
 
 
 @kernel(cost=Cost.FREE, uses_variables=True)
@@ -95,7 +95,7 @@ def read_variable(context: Context, path: Sequence[str], name: str) -> Tensor:
     # Autograd may keep what is read, and a later assignment must not change that.
     may_be_kept = torch.is_grad_enabled() and not (variable.requires_grad or reads.are_detached)
     copy = may_be_kept or name in store.assigned_names or (store, name) in reads.copied
-    dtype = context.compute_dtype(store.declared_dtypes[name].torch)
+    dtype = context.compute_dtype(context.type_of(store, name).torch)
     return variable.to(context.device, dtype, copy=copy)
 
 

@@ -11,7 +11,7 @@ from torchtfutil.compat.kernels import math_kernels
 from torchtfutil.compat.ops import arithmetic, arrangement, reductions, types
 from torchtfutil.compat.ops.registry import either, member, tf
 from torchtfutil.compat.trace import Tensor, convert, convert_alike, emit_like
-from torchtfutil.compat.trace.conversion import as_ints, as_number
+from torchtfutil.compat.trace.conversion import as_ints
 
 
 def activation(op: str, function: Any) -> Callable[..., Tensor]:
@@ -36,7 +36,8 @@ def leaky_relu(features: Any, alpha: Any = 0.2, name: str | None = None) -> Tens
     x = types.cast(x, dtypes.float32) if x.dtype.is_integer else x
     if isinstance(alpha, Tensor) and (alpha.constant is None or alpha.static_shape != ()):
         return arithmetic.maximum(x * alpha, x, name, op="LeakyRelu")
-    return emit_like("LeakyRelu", F.leaky_relu, x, as_number(alpha), name=name)
+    slope = float(alpha.number() if isinstance(alpha, Tensor) else alpha)
+    return emit_like("LeakyRelu", F.leaky_relu, x, slope, name=name)
 
 
 @tf("nn.crelu")

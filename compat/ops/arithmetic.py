@@ -57,7 +57,7 @@ def binary(op: str, function: Any, on_sizes: Any = None, dtype: dtypes.DType | N
         other: Any = y
         is_number = y.static_shape == () and not (y.dtype.is_complex or y.dtype.name == "uint64")
         if kernel_of(function).takes_number and y.constant is not None and is_number:
-            other = y.constant.item()
+            other = y.number()
         return emit(op, function, x, other, shape=shape, dtype=dtype or x.dtype, name=name)
 
     return apply

@@ -41,13 +41,22 @@ def _shaped(x: Tensor, shape: Any, verify_shape: bool) -> Tensor:
         raise ValueError(f"a constant of shape {x.shape} does not fit shape {sizes}")
     if (value := tracer.static_value(x)) is None:
         raise TypeError(f"tf.constant takes a value, not {x!r}")
-    flat, count = value.reshape(-1), math.prod(sizes)
+    count = math.prod(sizes)
     if given == 1 and not tracer.in_program():  # so that a large one takes no memory until it runs
-        return fill(sizes, Tensor((), x.dtype, constant=flat[0]))
+        return fill(sizes, _rearranged(x, value, lambda each: each.reshape(())))
     supervisor.spend(supervisor.ARRAY_BYTES, count * x.dtype.size)
-    last = flat[-1:] if given else flat.new_zeros(1)  # TensorFlow repeats the last value
-    values = torch.cat([flat, last.expand(max(count - given, 0))])[:count]
-    return Tensor(tuple(sizes), x.dtype, constant=values.reshape(sizes))
+
+    def padded(values: torch.Tensor) -> torch.Tensor:
+        flat = values.reshape(-1)
+        last = flat[-1:] if given else flat.new_zeros(1)  # TensorFlow repeats the last value
+        return torch.cat([flat, last.expand(max(count - given, 0))])[:count].reshape(sizes)
+
+    return _rearranged(x, value, padded)
+
+
+def _rearranged(x: Tensor, value: torch.Tensor, change: Any) -> Tensor:
+    value, exact = change(value), None if x.exact is None else change(x.exact)
+    return Tensor(tuple(value.shape), x.dtype, constant=value, exact=exact)
 
 
 @tf("fill")
@@ -55,7 +64,7 @@ def fill(dims: Any, value: Any, name: str | None = None) -> Tensor:
     x, sizes = convert(value), as_sizes(dims)
     if x.constant is None or x.dtype.is_complex or x.dtype is dtypes.string:
         return arrangement.broadcast_to(x, dims, name)
-    args = (value_kernels.fill, CONTEXT, sizes, x.constant.item(), x.dtype.torch)
+    args = (value_kernels.fill, CONTEXT, sizes, x.number(), x.dtype.torch)
     with bounded(x.dtype, sizes):
         return emit("Fill", *args, shape=static(sizes), dtype=x.dtype, name=name)
 

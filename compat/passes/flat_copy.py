@@ -148,10 +148,12 @@ class Flattener:
             self._written[path, name] = args[3]
             return self.add(target, args, meta)
         store = self.context.owner(path)
-        meta |= {"shape": tuple(store.variable(name).shape), "dtype": store.declared_dtypes[name]}
+        dtype = self.context.type_of(store, name)
+        meta |= {"shape": tuple(store.variable(name).shape), "dtype": dtype}
         value = self._written.get((path, name))
         # A CPU computes float16 in float32, and only the variable rounds it.
-        if value is not None and not self.differentiable and meta["dtype"] is not dtypes.float16:
+        is_rounded = self.context.compute_dtype(dtype.torch) != dtype.torch
+        if value is not None and not (self.differentiable or is_rounded):
             return value
         node = self.add(target, args, meta)
         if (path, name) in self._written:

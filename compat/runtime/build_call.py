@@ -11,7 +11,7 @@ import torch
 
 from torchtfutil.base import keywords
 from torchtfutil.compat.formats.pickles.plain_objects import NAMESPACES
-from torchtfutil.compat.ir import supervisor
+from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ir.blocks import Block, Context, GraphStore
 from torchtfutil.compat.ir.fx_nodes import arguments as arguments_of
 from torchtfutil.compat.ir.fx_nodes import needed_for, whole_copy
@@ -57,7 +57,12 @@ class Program:
     unread: frozenset[str]
 
     def __post_init__(self) -> None:
-        self.signature = Signature([*map(describe, self.inputs)], [*map(describe, self.outputs)])
+        store = self.trace.store
+        if self.trace.is_template:
+            declared = (*(x.dtype for x in self.inputs), *store.declared_dtypes.values())
+            store.is_float64 = any(each is dtypes.float64 for each in declared)
+        sides = ([describe(x, store=store) for x in side] for side in (self.inputs, self.outputs))
+        self.signature = Signature(*sides)
         #: Rewritten copies of `run` and `run_with_links`, by what they were rewritten for.
         self.variants: dict[Hashable, Executable] = {}
 
@@ -87,9 +92,11 @@ class Program:
         return Executable(Block(graph))
 
 
-def describe(x: Tensor, name: str = "") -> Template:
+def describe(x: Tensor, name: str = "", store: GraphStore | None = None) -> Template:
+    """In the type that `store` computes it in."""
+    dtype = x.dtype if store is None else store.conversion(x.dtype)
     shape = list((None,) if x.static_shape is None else x.static_shape)
-    return Template(name or x.name.rpartition("/")[2].removesuffix(":0"), shape, x.dtype.torch)
+    return Template(name or x.name.rpartition("/")[2].removesuffix(":0"), shape, dtype.torch)
 
 
 def record(

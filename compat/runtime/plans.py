@@ -59,15 +59,15 @@ class Mode:
     tuning: Tuning
     assigned: int  # how many variables are known to be written by a forward pass
     folds: bool  # whether what depends only on variables is kept between calls
+    is_converted: bool  # see `Context`
     need: Need = Need.CLOSE  # of the results
 
     @classmethod
     def of(cls, context: Context) -> "Mode":
         store, device = context.owner(()), context.device.type
         flags = torch.is_grad_enabled(), torch.is_autocast_enabled(device), winograd.is_allowed()
-        return cls(
-            device, *flags, store.tuning, len(store.assigned_names), context.reads.are_steady
-        )
+        state = store.tuning, len(store.assigned_names), context.reads.are_steady
+        return cls(device, *flags, *state, context.is_converted)
 
 
 @dataclass
@@ -187,8 +187,9 @@ def restructure(graph: fx.Graph, mode: Mode, portable: bool) -> None:
 
 
 def _computes_in_float32(graph: fx.Graph, mode: Mode) -> bool:
-    inputs = {node.meta.get("dtype") for node in graph.find_nodes(op="placeholder")}
-    return mode.device == "cpu" and not mode.autocast and dtypes.float16 not in inputs
+    unwidened = graph.nodes if mode.is_converted else graph.find_nodes(op="placeholder")
+    types = {node.meta.get("dtype") for node in unwidened}
+    return mode.device == "cpu" and not mode.autocast and dtypes.float16 not in types
 
 
 def _plan(block: Block, context: Context, mode: Mode) -> _Plan:

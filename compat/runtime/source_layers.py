@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 
+from torchtfutil.base.errors import listing, warn
 from torchtfutil.base.names import enclosing_scopes
 from torchtfutil.compat.runtime import build_call
 from torchtfutil.compat.runtime.build_call import Program
@@ -26,12 +27,22 @@ def places(template: Program, program: Program, hooked: Collection[str]) -> Plac
     # A name that the source has not chosen, such as `output_1`, may be another in this call.
     paths = [y.node and y.node.meta["path"] for y in template.outputs[: len(program.outputs)]]
     outputs = {x: paths.index(x) for x in hooked if x in paths and x not in logged}
-    refusals = {
-        path: f"{misnumbering(name, program)} Hook a layer with a name of its own."
-        for name in hooked
-        for path in misnumbered(name, template, program) or ()
-    }
-    return Places(set(names(template)), {}, outputs, refusals)
+    listed, refusals, skipped = names(template), dict[str, str](), []
+    for name in hooked:
+        if (steps := misnumbered(name, template, program)) is None:
+            continue
+        if all(each in hooked for each in listed if _stem(each) == _stem(name)):
+            skipped.append(name)  # as when each child is hooked, which must stay possible
+        else:
+            advice = "Hook a layer with a name of its own."
+            refusals |= dict.fromkeys(steps, f"{misnumbering(name, program)} {advice}")
+    if skipped:
+        warn(f"{misnumbering(skipped[0], program)} The hooks on {listing(skipped)} do not fire.")
+    return Places(set(listed).difference(skipped), {}, outputs, refusals)
+
+
+def _stem(layer: str) -> str:
+    return re.sub(r"_\d+$", "", layer)
 
 
 def misnumbered(layer: str, template: Program, program: Program) -> list[str] | None:
@@ -39,7 +50,7 @@ def misnumbered(layer: str, template: Program, program: Program) -> list[str] | 
 
     `None` if they are, or if `layer` is not one of such a series.
     """
-    series = re.compile(re.escape(re.sub(r"_\d+$", "", layer)) + r"(_\d+)?/")
+    series = re.compile(re.escape(_stem(layer)) + r"(_\d+)?/")
     listed, called = (
         [match for path, _, _ in each.trace.log if (match := series.match(path))]
         for each in (template, program)

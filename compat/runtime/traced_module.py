@@ -1,5 +1,6 @@
 """The `nn.Module` that stored source, or any other `BuildFunction`, becomes."""
 
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextvars import ContextVar
@@ -16,7 +17,7 @@ from torchtfutil.base.pickled_names import pickled_by_name
 from torchtfutil.base.precision import cover_derivatives, true_float32
 from torchtfutil.base.torch_internals import first_tensor, hidden_from_dynamo
 from torchtfutil.compat.ir import dtypes, supervisor
-from torchtfutil.compat.ir.blocks import Context, StepFailure, nodes_within
+from torchtfutil.compat.ir.blocks import Block, Context, StepFailure, nodes_within
 from torchtfutil.compat.ir.shapes import ShapeConflict
 from torchtfutil.compat.kernels.autograd_kernels import handed_out
 from torchtfutil.compat.kernels.run_limits import OverLimit
@@ -26,6 +27,7 @@ from torchtfutil.compat.ops.neural import tf_summaries
 from torchtfutil.compat.runtime import (
     arguments,
     build_call,
+    float_types,
     fork_variables,
     hooked_blocks,
     source_layers,
@@ -48,6 +50,7 @@ observer: ContextVar[Callable[[str, torch.Tensor], None] | None] = ContextVar(
 )
 #: While set, a trace copies no component's nodes in, where its hooks would be lost.
 calls_all_components = ContextVar("calls_all_components", default=False)
+_converted: weakref.WeakKeyDictionary[Block, Block] = weakref.WeakKeyDictionary()
 
 
 @pickled_by_name
@@ -86,10 +89,11 @@ class TracedModule(LayeredStore, Generic[Function]):
         what = f"An argument of {self.network_name}"
         tensors += [as_type(as_tensor(x, what), dtype, what).to(device) for x, dtype in extras]
         linked = program.linked_outputs if torch.is_grad_enabled() else []
-        run = self._executable(program, bool(linked), hooks)
+        run = self.executable(program, bool(linked), hooks)
+        context = Context(self, device, observer.get(), is_converted=self.is_converted())
         try:
             with true_float32():
-                outputs = run(Context(self, device, observer.get()), *tensors)
+                outputs = run(context, *tensors)
         except StepFailure as failure:
             raise Error(self._explain(failure, tensors[: len(inputs)])) from failure.cause
         except HookFailure as failure:
@@ -100,17 +104,30 @@ class TracedModule(LayeredStore, Generic[Function]):
         outputs = tuple(map(for_caller, outputs))
         return outputs if program.returns_tuple else outputs[0]
 
-    def _executable(self, program: Program, has_links: bool, hooks: Hooks | None) -> Executable:
+    def executable(
+        self, program: Program, has_links: bool = False, hooks: Hooks | None = None
+    ) -> Executable:
+        """In the network's float type. A program is traced for one, so that is not in the key."""
         plain = program.run_with_links if has_links else program.run
-        if hooks is None:
+        if hooks is None and not self.is_converted():
             return plain
         if (found := program.variants.get((has_links, hooks))) is None:
             with supervisor.lock:
-                block = hooked_blocks.with_hooks(plain.block, program, hooks)
-                found = Executable(block, may_repeat=False)  # or the hooks would fire twice
+                block = self.in_own_type(plain.block)
+                block = hooked_blocks.with_hooks(block, program, hooks) if hooks else block
+                found = Executable(block, may_repeat=not hooks)  # or they would fire twice
                 kept = list(program.variants.items())[1 - MAX_CACHED_TRACES :]
                 program.variants = dict([*kept, ((has_links, hooks), found)])
         return found
+
+    def is_converted(self) -> bool:
+        return any(part.float_type for part in self.parts())
+
+    def in_own_type(self, block: Block) -> Block:
+        """Kept, so that a new trace of a parent finds the plans of its components."""
+        if self.is_converted() and block not in _converted:
+            _converted[block] = float_types.converted(block, self)
+        return _converted.get(block, block)
 
     def _with_components_called(self, dynamic_kwargs: Mapping[str, Any]) -> Program:
         with modes.holding(calls_all_components, True):
@@ -170,7 +187,8 @@ class TracedModule(LayeredStore, Generic[Function]):
                 if program is None:
                     kwargs, lifted = arguments.lift(given, lifts_arrays=False)
             program = program or self._top_level_program(kwargs, has_array_inputs=False)
-        types = [x.dtype.torch for x in arguments.KWARGS.leaves(kwargs) if isinstance(x, Slot)]
+        slots = (x for x in arguments.KWARGS.leaves(kwargs) if isinstance(x, Slot))
+        types = [self.conversion(x.dtype).torch for x in slots]
         return program, list(zip(lifted, types, strict=True))
 
     def program(
@@ -228,7 +246,8 @@ class TracedModule(LayeredStore, Generic[Function]):
     def _fingerprint(self) -> tuple[Any, ...]:
         """Users change `static_kwargs` in place, a component's too."""
         children = tuple(child._fingerprint() for child in self.children_by_name().values())
-        return self.function, arguments.freeze(self.static_kwargs, by_identity=True), children
+        kwargs = arguments.freeze(self.static_kwargs, by_identity=True)
+        return self.function, kwargs, self.float_type, children
 
     def component_handles(self) -> EasyDict:
         names = self.component_names.items()

@@ -24,14 +24,14 @@ from torchtfutil.network import probes
 from torchtfutil.network.body import Body, Builder, BuiltNetwork, Layer
 from torchtfutil.network.layer_table import LayerStep, group_into_layers
 from torchtfutil.network.network import Network
-from torchtfutil.network.stored_state import TRACED_FLAGS
+from torchtfutil.network.stored_state import FLOAT_TYPE, TRACED_FLAGS
 
 # Entries of a pickled state that are rebuilt from the network. Any others are carried along.
 _KNOWN_ENTRIES = (
     *("version", "name", "static_kwargs", "components", "variables"),
     *("build_module_src", "build_func_name", "build_module_name", "sibling_sources"),
     *("input_shapes", "output_shapes", "input_names", "output_names", "num_inputs"),
-    TRACED_FLAGS,
+    *(FLOAT_TYPE, TRACED_FLAGS),
 )
 
 
@@ -118,7 +118,7 @@ class SourceBody(TracedBody):
         unlisted, operations = network.vars, []
         for path, x, role in self.module.template.trace.log:
             if role != "variable" or unlisted.pop(path, None) is not None:
-                operations.append(LayerStep(build_call.describe(x, path), role))
+                operations.append(LayerStep(build_call.describe(x, path, self.module), role))
         operations += [LayerStep(probes.describe(*each), "variable") for each in unlisted.items()]
         return group_into_layers(operations, network.trainables)
 

@@ -45,7 +45,11 @@ def convert(value: Any, dtype: Any = None) -> Tensor:
     # float16 constants keep their digits, because a CPU computes such layers in float32.
     stored = array.astype("float32" if dtype is dtypes.float16 else dtype.name)
     with torch.inference_mode(False):
-        return Tensor(stored.shape, dtype, constant=as_tensor(stored, "A constant"))
+        x = Tensor(stored.shape, dtype, constant=as_tensor(stored, "A constant"))
+        if dtype.is_floating and tracer.keeps_exact_values():
+            exact = _as_array(value, dtypes.float64)
+            x.exact = as_tensor(exact.copy(), "A constant") if exact.dtype == "float64" else None
+    return x
 
 
 def _cast(x: Tensor, dtype: DType) -> Tensor:

@@ -34,6 +34,8 @@ class Tensor(Exposed):
 
     EXPOSED = names("shape dtype name op device get_shape set_shape")
     __array_priority__ = 100  # NumPy then leaves `array * tensor` and `array *= tensor` to us
+    #: A real constant before it was rounded to its type. Only a float64 network's trace has any.
+    exact: torch.Tensor | None = None
     # The rest is for a whole program, in which a constant is a node, so that it can be fed.
     device = ""
     known: torch.Tensor | None = None  # the node's value, unless something is fed
@@ -52,9 +54,11 @@ class Tensor(Exposed):
         node: fx.Node | None = None,
         constant: torch.Tensor | None = None,
         sizes: tuple[Size, ...] | None = None,
+        exact: torch.Tensor | None = None,
     ) -> None:
         self.static_shape, self.dtype, self.name = shape, dtype, name
         self.node, self.constant, self.sizes = node, constant, sizes
+        self.exact = exact
 
     @property
     def dims(self) -> Dims:
@@ -71,6 +75,11 @@ class Tensor(Exposed):
     @cached_property
     def op(self) -> "Operation":
         return Operation(self)
+
+    def number(self) -> Any:
+        """The value of a scalar constant, as a kernel's argument."""
+        assert self.constant is not None
+        return (self.constant if self.exact is None else self.exact).item()
 
     def get_shape(self) -> TensorShape:
         return self.shape

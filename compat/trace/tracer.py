@@ -20,7 +20,7 @@ from torchtfutil.compat.ir.fx_nodes import attribute, needed_for
 from torchtfutil.compat.ir.kernel import Cost, Effect, kernel_of
 from torchtfutil.compat.ir.op_types import type_for
 from torchtfutil.compat.ir.shapes import Shape
-from torchtfutil.compat.kernels import control_kernels, value_kernels
+from torchtfutil.compat.kernels import array_kernels, control_kernels, value_kernels
 from torchtfutil.compat.trace.block_builder import BlockBuilder
 from torchtfutil.compat.trace.tensor import Operation, Size, Tensor, Variable, is_from_data
 from torchtfutil.compat.trace.widening import widening_for
@@ -172,7 +172,7 @@ class Trace:
         assert x.constant is not None
         if x not in self.block.constants:
             with self.changed(after=()):
-                constant = Constant(x.constant, x.dtype.torch)
+                constant = Constant(x.constant, x.dtype.torch, x.exact)
                 self.block.constants[x] = self.call(value_kernels.constant, CONTEXT, constant)
         return self.block.constants[x]
 
@@ -204,6 +204,10 @@ def in_program() -> bool:
     return (trace := active()) is not None and trace.is_program
 
 
+def keeps_exact_values() -> bool:
+    return (trace := _active.get()) is not None and trace.store.float_type == torch.float64
+
+
 def has_array_inputs() -> bool:
     return (trace := _active.get()) is not None and trace.has_array_inputs
 
@@ -231,8 +235,9 @@ def emit(
         supervisor.spend(supervisor.ARRAY_BYTES, (count or 0) * dtype.size)
         with torch.autocast("cpu", enabled=False), torch.inference_mode(False):
             value = _folded(function, args)
+            exact = _folded_exactly(function, args, value) if keeps_exact_values() else None
         if trace is None or not trace.is_program:
-            return Tensor(tuple(value.shape), dtype, f"{name or op}:0", constant=value)
+            return Tensor(tuple(value.shape), dtype, f"{name or op}:0", constant=value, exact=exact)
     trace = current()
     path = trace.unique_path(name or op)
     node = trace.call(function, *args, path=path)
@@ -334,6 +339,22 @@ def _folded(function: Callable[..., Any], args: Sequence[Any]) -> torch.Tensor:
         raise
     except (RuntimeError, IndexError) as error:  # torch has checked the constants
         raise ValueError(str(error)) from None
+
+
+def _folded_exactly(function: Any, args: Sequence[Any], value: Any) -> torch.Tensor | None:
+    """`value` in float64, unless that differs by more than rounding, as a floor may."""
+
+    def widened(x: Any) -> Any:
+        if isinstance(x, Tensor) and x.dtype.is_floating:
+            return _constant_value(x).double() if x.exact is None else x.exact
+        return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
+
+    is_real = torch.is_tensor(value) and value.is_floating_point()
+    if not is_real or function is array_kernels.bitcast:
+        return None
+    exact = _folded(function, TUPLES.map(widened, args)).double()
+    scale = value.nan_to_num(0, 0, 0).abs().max().item() if value.numel() else 0
+    return exact if exact.allclose(value.double(), 0, 1e-5 * scale, equal_nan=True) else None
 
 
 def _is_constant(value: Any) -> bool:

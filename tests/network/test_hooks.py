@@ -297,6 +297,10 @@ def test_a_scope_that_the_call_numbers_differently_is_refused():
     net.module.Up_2.register_forward_hook(ablate)
     with pytest.raises(tfutil.Error, match="numbers them differently"):
         net.run(X)
+    seen = hook_all(net)
+    with pytest.warns(tfutil.NetworkWarning, match="Up, Up_1, Up_2 do not fire"):
+        assert_close(net.run(X), 4 * X)
+    assert list(seen) == ["x"]
 
 
 def test_hooks_outlast_an_update_and_bypass_the_compiler(tmp_path):

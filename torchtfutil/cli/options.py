@@ -63,7 +63,7 @@ Settings = Annotated[
     repeatable("--set", "NAME=VALUE", "Fix an input or a keyword argument, such as keep_prob=1."),
 ]
 Tolerance = Annotated[
-    float,
+    float | None,
     typer.Option(
         help="The difference allowed, as a fraction of an output's largest magnitude.", min=0
     ),

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torchtfutil.base.arrays import as_tensor
+from torchtfutil.base.arrays import as_tensor, dtype_name
 from torchtfutil.base.errors import Error, listing, suggestion
 from torchtfutil.base.keywords import CUSTOMARY_ARGUMENTS
 from torchtfutil.compat.runtime.layer_modules import LayeredStore
@@ -40,7 +40,7 @@ def export(
     expose: Mapping[str, Any] | None = None,
     example: Sequence[Any] | None = None,
     library: str | None = None,
-    tolerance: float = TOLERANCE,
+    tolerance: float | None = None,
     verbose: bool = True,
 ) -> ExportReport:
     """Write a network for other tools, once the result has been compared with `run`.
@@ -49,6 +49,7 @@ def export(
     last two also take a tuple such as (G, D, Gs). `kwargs` are fixed in the export, and `expose`
     holds keyword arguments, each with a typical value, that become its inputs. `example` holds
     arrays to check with, in place of random ones. `library` is the module of a pickle's `Network`.
+    `tolerance` defaults to 1e-4, or to eight times the precision of a network's 16-bit type.
     """
     path = Path(path).expanduser()
     format = choose_format(path, format)
@@ -57,6 +58,14 @@ def export(
     for _, net in stored_file.find(networks, Network):
         if isinstance(net.module, LayeredStore) and net.module.is_hooked():
             raise Error(f"{net.name} has hooks, which no export can hold. Remove them first.")
+        dtype = net._body.float_type() or torch.float32
+        if dtype != torch.float32 and format not in PROGRAMS:
+            raise Error(
+                f"{net.name} computes in {dtype_name(dtype)}, and the {format} format in float32. "
+                "Export net.clone().float()."
+            )
+    if tolerance is None:
+        tolerance = max(TOLERANCE, 8 * torch.finfo(dtype).eps)
     given = {
         "kwargs": kwargs or None,
         "expose": expose or None,
@@ -121,7 +130,7 @@ def _arguments(
     exposed = {}
     for name, value in expose.items():
         tensor = as_tensor(value, f"The typical value of {name}").detach()
-        dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+        dtype = (net._body.float_type() or torch.float32) if tensor.is_floating_point() else None
         exposed[name] = tensor.to("cpu", dtype, copy=True)
     for name in net._body.unread_arguments({**kwargs, **exposed}):
         if name not in CUSTOMARY_ARGUMENTS:

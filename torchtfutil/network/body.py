@@ -13,6 +13,7 @@ from torchtfutil.base.claims import claim
 from torchtfutil.base.easydict import EasyDict
 from torchtfutil.base.torch_internals import own_tensors, registered_modules
 from torchtfutil.network.variable_copies import CopyReport
+from torchtfutil.state.variable_store import VariableStore
 
 #: A tensor or a tuple of them. Torch code may nest them further, as `output_trees` says.
 Outputs = Any
@@ -162,6 +163,15 @@ class Body(ABC):
     @abstractmethod
     def adopt(self, fresh: Any) -> None:
         """Take over the structure of a body from the same builder, keeping our own tensors."""
+
+    def float_type(self) -> torch.dtype | None:
+        """What it was converted to since it was built, if anything."""
+        return self.module.float_type if isinstance(self.module, VariableStore) else None
+
+    def set_float_type(self, dtype: torch.dtype) -> None:
+        """Convert its own variables, and not those of components."""
+        module = self.module
+        (module.set_float_type if isinstance(module, VariableStore) else module.to)(dtype)
 
     def held_vars(self) -> Variables:
         """`own_vars`, and those that are no longer in use since an `adopt`."""

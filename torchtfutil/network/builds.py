@@ -94,6 +94,7 @@ def update(network: BuiltNetwork, kwargs: Mapping[str, Any] | None) -> None:
     builder = network._builder.variant(static)
     components = dict(body.components) if kwargs is None else {}
     fresh = builder.build(name, static, network.device, components)
+    _convert_like(fresh, body)
     if problems := _obstacles(name, body, fresh):
         raise Error(
             f"These arguments need other variables than {name} has ({listing(problems, 4)}), so it "
@@ -136,6 +137,7 @@ def _warn_of_unread(name: str, body: Body, given: list[str]) -> None:
 def _rebuilt(old: Net, name: str, builder: Builder, kwargs: dict[str, Any], strict: bool) -> Net:
     with same_draws_on_every_rank(name, old.device):
         new = old._wrap(name, builder, builder.build(name, kwargs, old.device, {}), old.device)
+    _convert_like(new._body, old._body)
     if not new._body.initialized and not new.vars.keys() <= old.vars.keys():
         new.reset_vars()
     _warn_of_unread(name, new._body, _changed(old._body, kwargs))
@@ -145,6 +147,13 @@ def _rebuilt(old: Net, name: str, builder: Builder, kwargs: dict[str, Any], stri
     if old._mode is not None:
         new.training = old._mode
     return new
+
+
+def _convert_like(new: Body, old: Body) -> None:
+    for key in new.components.keys() & old.components.keys():
+        _convert_like(new.components[key]._body, old.components[key]._body)
+    if dtype := old.float_type():
+        new.set_float_type(dtype)
 
 
 def _renamed(twin: Net, name: str) -> Net:

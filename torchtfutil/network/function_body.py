@@ -84,6 +84,7 @@ class FunctionBody(TorchBody):
             if component.name in module.children_by_name():
                 raise Error(f"{name} has two components named {component.name}; rename one.")
             module.add_child(component.name, component.to(device).module)
+        self._built_type = self._parameter_type()
         if strays := used.keys() - set(map(id, module.parameters())):
             warn(
                 f"{name} uses {counted(len(strays), 'parameter')} that it did not get from "
@@ -122,14 +123,15 @@ class FunctionBody(TorchBody):
                 self.module(*zeros)
             return last
 
+        inputs, outputs = self.signature()
         with probes.buffers_preserved(self.module):
-            small, large = probes.probe(network.name, self._inputs, network.device, call)
+            small, large = probes.probe(network.name, inputs, network.device, call)
         computed = [probes.generalize(each, large.get(k, each)) for k, each in small.items()]
         operations = [
-            *(LayerStep(each, "landmark") for each in self._inputs),
+            *(LayerStep(each, "landmark") for each in inputs),
             *(LayerStep(each, "compute") for each in computed),
             *(LayerStep(probes.describe(*each), "variable") for each in network.vars.items()),
-            *(LayerStep(each, "landmark") for each in self._outputs),
+            *(LayerStep(each, "landmark") for each in outputs),
         ]
         return group_into_layers(operations, network.trainables)
 

@@ -4,7 +4,6 @@ import copy
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +16,7 @@ from torchtfutil.base.errors import Error, listing
 from torchtfutil.base.structures import leaves
 from torchtfutil.base.torch_internals import reset_method
 from torchtfutil.network import probes
-from torchtfutil.network.body import BuiltNetwork, Layer, Outputs, Signature, Template
+from torchtfutil.network.body import BuiltNetwork, Layer, Outputs, Template
 from torchtfutil.network.module_modes import copy_modes, in_mode
 from torchtfutil.network.module_state import has_frozen_parts, is_extra_state
 from torchtfutil.network.torch_body import GivenInputs, TorchBody
@@ -42,25 +41,16 @@ class ModuleBody(TorchBody):
         self._factory = None if isinstance(code, nn.Module) else code
         self.module = (self._construct() if self._factory else code).to(device)
         self.starts_frozen = has_frozen_parts(self.module)
-        self._follows_parameters = inputs.dtypes is None
+        self._built_type = self._parameter_type()
         given = {} if self._factory else kwargs
-        self._inputs = self._input_templates(inputs, given, self._float_type())
+        self._inputs = self._input_templates(inputs, given, self._built_type)
+        self._outputs = []
         small, large = self._probe(device, self._output_templates)
         self._outputs = list(map(probes.generalize, small, large))
 
     @property
     def function(self) -> Callable[..., Any]:
         return self.module.forward
-
-    def signature(self, dynamic_kwargs: Mapping[str, Any] | None = None) -> Signature:
-        if self._follows_parameters and self._inputs[0].dtype != self._float_type():
-            # The user has converted the module, as with `module.double()`.
-            old, new = self._inputs[0].dtype, self._float_type()
-            self._inputs, self._outputs = (
-                [replace(each, dtype=new) if each.dtype == old else each for each in side]
-                for side in (self._inputs, self._outputs)
-            )
-        return Signature(self._inputs, self._outputs)
 
     def unread_static_arguments(self, names: Collection[str]) -> list[str]:
         reader: Any = self._factory or self.function
@@ -114,13 +104,13 @@ class ModuleBody(TorchBody):
 
         with self.turn(writes=True), self._watching(names, note):
             small, large = self._probe(network.device, lambda _: dict(seen))
-        layers = [Layer(each.name, each, []) for each in self._inputs]
+        layers = [Layer(each.name, each, []) for each in self.signature().inputs]
         for name in small:
             held = [key for key in trainables if key.rpartition(".")[0] == name]
             output = probes.generalize(small[name], large[name])
             layers.append(Layer(name, output, [trainables.pop(key) for key in held]))
         layers += [Layer(k, probes.describe(k, v), [v]) for k, v in trainables.items()]
-        return layers + [Layer(each.name, each, []) for each in self._outputs]
+        return layers + [Layer(each.name, each, []) for each in self.signature().outputs]
 
     def recording(
         self, layers: Sequence[str], kwargs: Mapping[str, Any], found: dict[str, torch.Tensor]
@@ -143,11 +133,7 @@ class ModuleBody(TorchBody):
             self.module = fresh.module
         self.static_kwargs = fresh.static_kwargs
         self._inputs, self._outputs = fresh._inputs, fresh._outputs
-
-    def _float_type(self) -> torch.dtype:
-        return next(
-            (p.dtype for p in self.module.parameters() if p.is_floating_point()), torch.float32
-        )
+        self._built_type = fresh._built_type
 
     def _construct(self) -> nn.Module:
         assert self._factory is not None
@@ -181,7 +167,7 @@ class ModuleBody(TorchBody):
             return describe(self.call(zeros, {"is_training": False}, inference=True))
 
         with probes.buffers_preserved(self.module):
-            return probes.probe(self.name, self._inputs, device, call)
+            return probes.probe(self.name, self.signature().inputs, device, call)
 
     def _watching(
         self, names: Iterable[str], report: Callable[[str, torch.Tensor], None]

@@ -245,17 +245,6 @@ class Network(NetworkModule):
         """Have each `save_summaries` write a histogram of every trainable."""
         summaries.watch_weights(self, self.name if title is None else title)
 
-    def to(self, device: torch.device | str | int) -> "Network":
-        """Move in place. The tensors in `vars` stay the same objects."""
-        self._device = checked_device(device)
-        with self._body.turn(writes=True):
-            for component in self.components.values():
-                component.to(self._device)
-            for buffer in self.module.buffers():
-                buffer.data = buffer.data.to(self._device)  # Module.to would replace it
-            self.module.to(self._device)
-        return self
-
     # Speed
 
     def freeze(self) -> "Network":

@@ -1,7 +1,7 @@
 """`Network` as an `nn.Module`, whose one child is `net.module`."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -9,6 +9,8 @@ from torch import nn
 from torchtfutil.base.errors import Error
 from torchtfutil.base.torch_internals import FollowsConversions, first_tensor
 from torchtfutil.network.body import Body
+from torchtfutil.state.session import checked_device
+from torchtfutil.state.variable_store import checked_float_type
 
 
 class NetworkModule(FollowsConversions):
@@ -46,6 +48,25 @@ class NetworkModule(FollowsConversions):
         if "_body" in vars(self):  # not yet when `nn.Module.__init__` sets it
             for each in self._family():
                 each._mode = mode
+
+    def to(  # type: ignore[override]
+        self, device: Any = None, dtype: Any = None, non_blocking: bool = False, **options: Any
+    ) -> Self:
+        """Move to a device, convert to a float type, or both, in any of torch's spellings.
+
+        This happens in place, and the tensors in `vars` stay the same objects.
+        """
+        if isinstance(device, torch.Tensor):
+            device, dtype = device.device, device.dtype if device.is_floating_point() else None
+        elif isinstance(device, torch.dtype):
+            device, dtype = None, device
+        if device is not None or not (dtype or options):
+            device = checked_device(device)
+        dtype = None if dtype is None else checked_float_type(dtype)
+        with self._body.turn(writes=True):
+            for buffer in self.module.buffers():  # `Module.to` would replace it
+                buffer.data = buffer.data.to(device, dtype if buffer.is_floating_point() else None)
+            return super().to(device, dtype, non_blocking, **options)
 
     def _converted(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
         for each in self._family():

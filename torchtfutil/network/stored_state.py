@@ -6,15 +6,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchtfutil.base.arrays import as_tensor
+from torchtfutil.base.arrays import as_tensor, dtype_name
 from torchtfutil.base.errors import Error, listing, warn
 from torchtfutil.network import builds, module_state, variable_copies
 from torchtfutil.network.body import Body, Builder, BuiltNetwork, Variables
 from torchtfutil.network.module_state import FLAGS, KINDS, ModuleState
 from torchtfutil.network.network_module import NetworkModule
+from torchtfutil.state.variable_store import FLOAT_TYPES
 
 State = dict[str, Any]
 TRACED_FLAGS = "torchtfutil_flags"
+FLOAT_TYPE = "torchtfutil_float_type"  # of stored source or a graph; torch code has its tensors'
 
 #: Functions from state to state, applied in order to every network that is unpickled.
 network_import_handlers: list[Callable[[State], State]] = []
@@ -32,8 +34,10 @@ def apply_import_handlers(state: State) -> State:
 def export_state(network: BuiltNetwork) -> State:
     """The network's state. Its variables are the live tensors, and its components networks."""
     body, other = network._body, _other_state(network.name, network._body)
+    float_type = body.float_type() if body.torch_code is None else None
     return {
         **network._builder.state(),
+        **({FLOAT_TYPE: dtype_name(float_type)} if float_type else {}),
         **({"module_state": other} if other else {}),
         "name": network.name,
         "static_kwargs": dict(body.static_kwargs),
@@ -99,6 +103,11 @@ def import_state(
         error.args = (f"{error} {builder.doubts()}".rstrip(),)
         raise
     builds.attach(network, name, builder, body, device)
+    if FLOAT_TYPE in state:
+        known = {dtype_name(each): each for each in FLOAT_TYPES}
+        if (dtype := known.get(field(state, FLOAT_TYPE, str))) is None:
+            raise Error(f"The stored network {name} is damaged: its float type is unknown.")
+        body.set_float_type(dtype)
 
     parts = module_state.torch_parts(body, components=False)
     for key in list(filter(module_state.is_extra_state, values)) if parts else ():

@@ -4,6 +4,8 @@ import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +31,7 @@ class TorchBody(Body):
     name: str
     _inputs: list[Template]
     _outputs: list[Template]
+    _built_type: torch.dtype  # of its parameters, when those templates were made
 
     @property
     @abstractmethod
@@ -36,7 +39,23 @@ class TorchBody(Body):
         """The user's code, which gets the inputs and the dynamic arguments of a call."""
 
     def signature(self, dynamic_kwargs: Mapping[str, Any] | None = None) -> Signature:
-        return Signature(self._inputs, self._outputs)
+        if (new := self.float_type()) is None:
+            return Signature(self._inputs, self._outputs)
+        sides = (
+            [replace(x, dtype=new) if x.dtype == self._built_type else x for x in side]
+            for side in (self._inputs, self._outputs)
+        )
+        return Signature(*sides)
+
+    def float_type(self) -> torch.dtype | None:
+        """The parameters tell whether the user has converted the module, as with `double()`."""
+        dtype = self._parameter_type()
+        return None if dtype == self._built_type else dtype
+
+    def _parameter_type(self) -> torch.dtype:
+        held = chain(self.module.parameters(), self.module.buffers())
+        default = super().float_type() or torch.float32
+        return next((x.dtype for x in held if x.is_floating_point()), default)
 
     def takes_argument(self, name: str) -> bool:
         return name in inspect.signature(self.function).parameters

@@ -8,11 +8,17 @@ import torch
 from torch import nn
 
 from torchtfutil.base.arrays import fits
-from torchtfutil.base.errors import printable
+from torchtfutil.base.errors import Error, printable
+from torchtfutil.base.torch_internals import FollowsConversions
+
+FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-class VariableStore(nn.Module):
+class VariableStore(FollowsConversions):
     """Trainables are parameters and the rest are buffers, keyed like `4x4/Conv/weight`."""
+
+    #: What `half()` and its like have converted it to. Until then, each tensor has its own type.
+    float_type: torch.dtype | None = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -20,6 +26,17 @@ class VariableStore(nn.Module):
         self._child_keys: dict[str, str] = {}
         self._trainable_names: set[str] = set()
         self.initializers: dict[str, Any] = {}  # of the variables that `get_variable` made
+
+    def _converted(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """A move to another device leaves two types apart."""
+        found = {convert(torch.empty(0, dtype=x, device="cpu")).dtype for x in FLOAT_TYPES[2:]}
+        self.float_type = checked_float_type(*found) if len(found) == 1 else self.float_type
+
+    def set_float_type(self, dtype: torch.dtype) -> None:
+        """Unlike `to`, this leaves the components alone."""
+        self.float_type = dtype
+        for variable in filter(torch.is_floating_point, self.variables().values()):
+            variable.data = variable.data.to(dtype)
 
     def add_variable(self, name: str, value: torch.Tensor, trainable: bool) -> None:
         key = self._variable_keys.get(name) or self._free_key(name)
@@ -72,6 +89,14 @@ class VariableStore(nn.Module):
 
     def _free_key(self, name: str) -> str:
         return free_key(name, partial(hasattr, self))
+
+
+def checked_float_type(dtype: Any) -> torch.dtype:
+    if dtype not in FLOAT_TYPES:
+        raise Error(
+            f"A network computes in torch.float16, bfloat16, float32 or float64, not {dtype!r:.80}."
+        )
+    return dtype
 
 
 def free_key(name: str, is_taken: Callable[[str], bool]) -> str:

@@ -24,11 +24,11 @@ from torchtfutil.compat.formats.checkpoints.plain_safetensors import parse_json,
 from torchtfutil.compat.formats.pickles.extent import Excess, check_extent
 from torchtfutil.compat.formats.pickles.records import StoredNetwork
 from torchtfutil.network.network import Network
-from torchtfutil.network.stored_state import export_state
+from torchtfutil.network.stored_state import FLOAT_TYPE, export_state
 from torchtfutil.network.torch_builder import TorchBuilder
 from torchtfutil.storage import json_values
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 VERSION_KEY, _CONTENT_KEY = "torchtfutil.version", "torchtfutil.content"
 _LARGEST_INLINE_ARRAY = 2**16  # bytes; the header cannot exceed 100 MB
 # What reading JSON of another structure than the format's raises.
@@ -129,9 +129,12 @@ class _Writer:
             components = {key: self._network(c) for key, c in state.pop("components").items()}
             name, variables = state.pop("name"), state.pop("variables")
             kwargs = self._encode(state.pop("static_kwargs"), f"{name}.static_kwargs")
+            float_type = state.pop(FLOAT_TYPE, None)
             builder, index = self._builder(state, name), len(self.networks)
             keys = [[key, self._tensor(f"{index}/{name}/{key}", v)] for key, v in variables]
             entry = {"name": name, "builder": builder, "static_kwargs": kwargs}
+            if float_type:
+                entry["float_type"], self.version = float_type, max(self.version, 4)
             if "torch_builder" in state and "module_state" in state:
                 entry["module_state"] = self._module_state(state["module_state"], name)
             self.networks.append({**entry, "components": components, "variables": keys})
@@ -303,5 +306,7 @@ def _decode(content: dict[str, Any], tensors: Mapping[str, torch.Tensor]) -> Any
             },
             "variables": [(name, tensors[key]) for name, key in entry["variables"]],
         }
+        if "float_type" in entry:
+            common[FLOAT_TYPE] = entry["float_type"]
         networks.append(StoredNetwork({**state, **common}))
     return decode(content["root"])
