@@ -195,6 +195,11 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def viewed_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that this one is a view of. Nothing public tells."""
+    return tensor._base
+
+
 def next_node_number() -> int:
     """Autograd numbers a thread's nodes as it makes them. Nothing public tells a node's age."""
     return torch.autograd._get_sequence_nr()

@@ -1,7 +1,7 @@
 """Networks made from an `nn.Module` class, factory or instance."""
 
-import copy
 import inspect
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
@@ -17,10 +17,13 @@ from torchtfutil.base.structures import leaves
 from torchtfutil.base.torch_internals import reset_method
 from torchtfutil.network import probes
 from torchtfutil.network.body import BuiltNetwork, Layer, Outputs, Template
+from torchtfutil.network.module_copies import deep_copy
 from torchtfutil.network.module_modes import copy_modes, in_mode
 from torchtfutil.network.module_state import has_frozen_parts, is_extra_state
 from torchtfutil.network.torch_body import GivenInputs, TorchBody
 from torchtfutil.state.variables import assign
+
+_SOURCE_OF_WEIGHT = re.compile(r"(weight_(orig|v)|weight\.original1?)$")
 
 
 class ModuleBody(TorchBody):
@@ -149,12 +152,16 @@ class ModuleBody(TorchBody):
         return module
 
     def _reset_copy(self, names: Collection[str]) -> nn.Module:
-        fresh = copy.deepcopy(self.module)
+        fresh = deep_copy(self.module)
         unknown = {key for key, _ in fresh.named_parameters() if key in names}
         for prefix, module in reversed(list(fresh.named_modules())):  # children before parents
             if reset := reset_method(module):
                 reset()
                 unknown -= {key for key, _ in module.named_parameters(prefix)}
+        # A layer resets its `weight`, which is lost if a norm computes that from other parameters.
+        before, after = (dict(each.named_parameters()) for each in (self.module, fresh))
+        sources = filter(_SOURCE_OF_WEIGHT.search, set(names) & before.keys())
+        unknown |= {key for key in sources if torch.equal(before[key], after[key])}
         if unknown:
             raise Error(
                 f"{self.name} wraps a module instance, and no reset_parameters method covers "

@@ -1,6 +1,5 @@
 """The `Network` class. It holds a body, and leaves longer jobs to the files beside it."""
 
-import copy
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -16,6 +15,7 @@ from torchtfutil.base.process_group import same_draws_on_every_rank
 from torchtfutil.network import builds, layer_table, network_calls, runner, stored_state
 from torchtfutil.network.body import Body, Builder, Layer, Resolver, Shape, Template, Variables
 from torchtfutil.network.carried_state import copy_from
+from torchtfutil.network.module_copies import deep_copy
 from torchtfutil.network.module_state import refuse_computed
 from torchtfutil.network.moving_average import moving_average
 from torchtfutil.network.network_module import NetworkModule
@@ -361,7 +361,7 @@ class Network(NetworkModule):
         # Unlike pickling, this keeps the device and runs no import handlers.
         memo[id(self)] = twin = self.__new__(type(self))
         with self._body.turn(writes=False):
-            vars(twin).update(copy.deepcopy(vars(self), memo))
+            vars(twin).update(deep_copy(vars(self), memo))
         return twin
 
 

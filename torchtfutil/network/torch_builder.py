@@ -1,6 +1,5 @@
 """The builder of networks that are written in torch."""
 
-import copy
 import inspect
 import numbers
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ from torchtfutil.base.pickled_names import pickled_by_name
 from torchtfutil.network.body import Body, Builder, BuiltNetwork
 from torchtfutil.network.function_body import FunctionBody
 from torchtfutil.network.module_body import ModuleBody
+from torchtfutil.network.module_copies import deep_copy
 from torchtfutil.network.torch_body import GivenInputs
 
 
@@ -74,7 +74,7 @@ class TorchBuilder(Builder):
         return {"torch_builder": self}
 
     def variant(self, kwargs: dict[str, Any]) -> "TorchBuilder":
-        func = copy.deepcopy(self.func) if isinstance(self.func, nn.Module) else self.func
+        func = deep_copy(self.func) if isinstance(self.func, nn.Module) else self.func
         return replace(self.from_kwargs(func, kwargs, self), trainables=self.trainables)
 
     def updated(self, variant: "TorchBuilder") -> "TorchBuilder":
