@@ -198,3 +198,46 @@ def test_device_places_variables_and_tensors_apart():
         assert [tfutil.get_variable(name, [1]).is_meta for name in "ab"] == [False, True]
     with pytest.raises(tfutil.Error, match="must be a device"), towers.device("/abacus:0"):
         pass
+
+
+def test_a_scope_picks_variables_by_the_start_of_their_names():
+    made = {}
+    for name in ("gen/w", "gen2/w", "disc/gen/w"):
+        made[name] = tfutil.get_variable(name, [])
+    net = tfutil.Network("Net", Classifier, input_shapes=[[None, 3]])
+    with second("own") as tower:
+        layer = nn.Linear(1, 1)
+    with tfutil.variable_scope("gen") as entered:
+        pass
+    for scope, expected in [
+        ("gen", [made["gen/w"], made["gen2/w"]]),
+        (entered, [made["gen/w"], made["gen2/w"]]),
+        ("gen/", [made["gen/w"]]),
+        (".*gen/w:0$", [made["gen/w"], made["disc/gen/w"]]),
+        ("w", []),
+        (net.scope, net.trainables.values()),
+        (tower.vs_name, layer.parameters()),
+    ]:
+        found = towers.get_collection(GraphKeys.TRAINABLE_VARIABLES, scope)
+        assert list(map(id, found)) == list(map(id, expected)), scope
+    with pytest.raises(tfutil.Error, match="regular expression"):
+        towers.get_collection("losses", "(")
+
+
+def test_a_scope_picks_tensors_by_their_name_or_place_and_nothing_without_a_name():
+    with tfutil.name_scope("early"):
+        named = towers.identity(torch.tensor(0), "x")
+
+    def add(x):
+        towers.add_to_collection("losses", x)
+        with tfutil.name_scope("inner"):
+            for item in (x + 1, named, 7):
+                towers.add_to_collection("losses", item)
+
+    function = towers.TowerFunc(add, [towers.TensorSpec([], name="x")])
+    for name, x in [("a", 1.0), ("b", 3.0)]:
+        with TowerContext(name, True):
+            function(torch.tensor(x))
+    found = [towers.get_collection("losses", each) for each in ("a", "b/inner", "early/x:0", "")]
+    assert found == [[1, 2], [4], [0, 0], [1, 2, 0, 3, 4, 0]]
+    assert function.towers["b"].get_collection("losses", scope=".*inner") == [4]

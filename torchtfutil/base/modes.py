@@ -16,8 +16,8 @@ Value = TypeVar("Value")
 class Additions:
     """What one run of a tower has added to the session, or the code outside all towers."""
 
-    # Key to token to item. An item replaces an earlier one with the same token.
-    collections: dict[str, dict[Hashable, Any]] = field(default_factory=dict)
+    # Key to token to an item and its name scope. It replaces an earlier one with the same token.
+    collections: dict[str, dict[Hashable, tuple[Any, str]]] = field(default_factory=dict)
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)  # by full name
 
 

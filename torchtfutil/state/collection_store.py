@@ -15,6 +15,7 @@ import torch
 
 from torchtfutil.base import modes
 from torchtfutil.base.modes import Additions, TowerRun
+from torchtfutil.state.scopes import scoped_name
 
 
 class GraphKeys:
@@ -49,6 +50,7 @@ class Owned:
     others: weakref.WeakValueDictionary[int, torch.Tensor] = field(
         default_factory=weakref.WeakValueDictionary
     )
+    other_names: dict[int, str] = field(default_factory=dict)
 
 
 class CollectionStore:
@@ -68,10 +70,15 @@ class CollectionStore:
             return
         run = modes.tower.get()
         home = run.private if run and key in run.frozen_keys else self._current()
+        entry = item, scoped_name("")
         with self._lock:
-            home.collections.setdefault(key, {})[token or next(self._numbers)] = item
+            home.collections.setdefault(key, {})[token or next(self._numbers)] = entry
 
     def items(self, key: str) -> list[Any]:
+        return [item for item, _ in self.entries(key)]
+
+    def entries(self, key: str) -> list[tuple[Any, str]]:
+        """Each item with the name scope in which it was added."""
         with self._lock:
             return [x for each in self._visible() for x in each.collections.get(key, {}).values()]
 

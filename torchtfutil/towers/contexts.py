@@ -13,10 +13,11 @@ from torchtfutil.base import modes
 from torchtfutil.base.dotted_names import read_only
 from torchtfutil.base.errors import Error, listing
 from torchtfutil.base.modes import Additions, TowerRun
+from torchtfutil.base.names import join_path
 from torchtfutil.state import scopes
 from torchtfutil.state.collection_store import GraphKeys, Owned
 from torchtfutil.state.session import Session, get_default_session
-from torchtfutil.towers.named_tensors import VARIABLE_KEYS
+from torchtfutil.towers.named_tensors import VARIABLE_KEYS, in_scope
 
 #: tensorpack's collection for moving averages. Only the main training tower adds to it.
 MOVING_SUMMARY_OPS_KEY = "MOVING_SUMMARY_OPS"
@@ -31,18 +32,19 @@ class Contents:
     owned: Owned
     additions: Additions
 
-    def collection(self, key: str) -> list[Any]:
+    def collection(self, key: str, scope: Any = None) -> list[Any]:
         run = modes.tower.get()
         run = run if run and run.additions is self.additions else None
         if key not in VARIABLE_KEYS:
             home = run.private if run and key in run.frozen_keys else self.additions
-            return list(home.collections.get(key, {}).values())
+            return in_scope(list(home.collections.get(key, {}).values()), scope, self.session)
         if run:
             self.take_ownership(run)
         store, everything = self.session._store, key == GraphKeys.GLOBAL_VARIABLES
         names = [k for k in self.owned.names if store.has_variable(k)]
         own = [store.variable(k) for k in names if everything or store.is_trainable(k)]
-        return own + [v for v in self.owned.others.values() if everything or v.requires_grad]
+        own += [v for v in self.owned.others.values() if everything or v.requires_grad]
+        return in_scope([(each, "") for each in own], scope, self.session)
 
     def take_ownership(self, run: TowerRun) -> list[str]:
         """Record the run's new variables as the tower's, and give the trainable ones' names."""
@@ -52,6 +54,7 @@ class Contents:
         for network in run.new_networks:
             if hasattr(network, "_body"):
                 others |= {id(v): (f"{network.scope}/{k}", v) for k, v in network.own_vars.items()}
+        self.owned.other_names |= {key: name for key, (name, _) in others.items()}
         self.owned.others.update({key: variable for key, (_, variable) in others.items()})
         names = [k for k in run.new_variables if store.has_variable(k) and store.is_trainable(k)]
         return names + [name for name, variable in others.values() if variable.requires_grad]
@@ -205,7 +208,8 @@ def _note_parameter(module: nn.Module, name: str, parameter: torch.Tensor | None
     """Layers of torch.nn make trainables too, without `get_variable`."""
     run = modes.tower.get()
     if run and parameter is not None and module is not get_default_session()._store:
-        run.new_parameters.append((f"{type(module).__name__}.{name}", parameter))
+        path = join_path(scopes.get_variable_scope().name, f"{type(module).__name__}.{name}")
+        run.new_parameters.append((path, parameter))
 
 
 nn.modules.module.register_module_parameter_registration_hook(_note_parameter)

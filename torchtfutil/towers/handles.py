@@ -78,11 +78,18 @@ class TowerTensorHandle:
         """`get_variable` for each name."""
         return [self.get_variable(name) for name in _several(names)]
 
-    def get_collection(self, key: str | None = None, name: str | None = None) -> list[Any]:
-        """The items that this run of the tower added. `name` is another name for `key`."""
+    def get_collection(
+        self, key: str | None = None, name: str | None = None, *, scope: Any = None
+    ) -> list[Any]:
+        """The items that this run of the tower added. `name` is another name for `key`.
+
+        `scope` picks among them by their full names, as in `towers.get_collection`.
+        """
+        if key is not None and name is not None:
+            raise Error("get_collection takes one key. Pass a scope as scope=.")
         if (key := key if name is None else name) is None:
             raise Error("get_collection needs the key of a collection.")
-        return self._contents.collection(key)
+        return self._contents.collection(key, scope)
 
     def _variables(self) -> dict[str, torch.Tensor]:
         session = self._contents.session

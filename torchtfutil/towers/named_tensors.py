@@ -1,5 +1,6 @@
 """Collections, and finding tensors and variables by name."""
 
+import re
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from torchtfutil.base.arrays import as_tensor
 from torchtfutil.base.errors import Error
 from torchtfutil.state.collection_store import GraphKeys
-from torchtfutil.state.scopes import scoped_name
+from torchtfutil.state.scopes import VariableScope, scoped_name
 from torchtfutil.state.session import Session, get_default_session
 
 VARIABLE_KEYS = (GraphKeys.GLOBAL_VARIABLES, GraphKeys.TRAINABLE_VARIABLES)
@@ -31,11 +32,15 @@ def clear_collection(name: str) -> None:
     get_default_session()._collections.clear(_writable(name))
 
 
-def get_collection(key: str) -> list[Any]:
-    """The items from outside towers, then those of each tower's latest run."""
+def get_collection(key: str, scope: Any = None) -> list[Any]:
+    """The items from outside towers, then those of each tower's latest run.
+
+    `scope` keeps those whose name begins with that regular expression. A tensor without a name
+    counts as in the name scope where it was added.
+    """
     session = get_default_session()
     if key not in VARIABLE_KEYS:
-        return session._collections.items(key)
+        return in_scope(session._collections.entries(key), scope, session)
     only_trainables = key == GraphKeys.TRAINABLE_VARIABLES
     store = session._store
     found = [
@@ -45,7 +50,38 @@ def get_collection(key: str) -> list[Any]:
         found += (network.trainables if only_trainables else network.vars).values()
     for owned in list(session._collections.owned.values()):
         found += [v for v in owned.others.values() if v.requires_grad or not only_trainables]
-    return list({id(each): each for each in found}.values())
+    return in_scope(list({id(each): (each, "") for each in found}.values()), scope, session)
+
+
+def in_scope(entries: list[tuple[Any, str]], scope: Any, session: Session) -> list[Any]:
+    """The items whose names match `scope`. Each comes with the name scope where it was added."""
+    if scope is None:
+        return [item for item, _ in entries]
+    try:
+        pattern = re.compile(scope.name if isinstance(scope, VariableScope) else scope)
+    except (TypeError, re.error) as error:
+        raise Error(f"scope must be a name or a regular expression, not {scope!r}.") from error
+    names = _tensor_names(session)
+
+    def matches(item: Any, place: str) -> bool:
+        if torch.is_tensor(item):
+            name = f"{names[id(item)]}:0" if id(item) in names else place and f"{place}/"
+        else:
+            name = getattr(item, "name", None)
+        return isinstance(name, str) and bool(pattern.match(name))
+
+    return [item for item, place in entries if matches(item, place)]
+
+
+def _tensor_names(session: Session) -> dict[int, str]:
+    """By id. A variable's own name comes last, so that it wins."""
+    collections = session._collections
+    names = {id(tensor): name for name, tensor in collections.tensors().items()}
+    for owned in list(collections.owned.values()):
+        names |= {key: owned.other_names[key] for key in owned.others}
+    for named in (*map(network_globals, collections.networks()), session._store.variables()):
+        names |= {id(variable): name for name, variable in named.items()}
+    return names
 
 
 def network_variables(session: Session) -> dict[str, torch.Tensor]:
