@@ -5,6 +5,7 @@ import gc
 import io
 import math
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -126,6 +127,16 @@ def test_a_backward_pass_or_a_copy_in_between_does_not_meet_the_registered_gradi
         twin = copy.deepcopy(w)
     optimizer.apply_updates()
     assert (w.item(), w.grad.item(), twin.grad.item()) == (-1, 20, 20)
+
+
+@pytest.mark.parametrize("keep", [torch.clone, torch.tensor, copy.deepcopy, copy.copy])
+def test_a_copy_of_grad_has_its_values(keep):
+    w, optimizer = leaf(1.0), tfutil.Optimizer("T", SGD, 1, True, 3)
+    optimizer.register_gradients(2 * w, [w])
+    with warnings.catch_warnings(action="ignore"):  # torch.tensor advises a clone
+        kept = keep(w.grad)
+    optimizer.apply_updates()
+    assert kept.tolist() == [2]
 
 
 def test_an_export_in_between_does_not_end_the_accumulation():

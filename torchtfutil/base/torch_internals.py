@@ -220,6 +220,11 @@ def after_backward_pass(callback: Callable[[], Any]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def in_backward_pass() -> bool:
+    """Whether autograd's engine has called us. There is no public test."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def in_forward_ad() -> bool:
     """Whether a `dual_level` is open. `unpack_dual` would have to be asked for every tensor."""
     return torch.autograd.forward_ad._current_level >= 0

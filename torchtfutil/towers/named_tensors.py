@@ -64,10 +64,9 @@ def in_scope(entries: list[tuple[Any, str]], scope: Any, session: Session) -> li
     names = _tensor_names(session)
 
     def matches(item: Any, place: str) -> bool:
+        name = getattr(item, "name", None)
         if torch.is_tensor(item):
             name = f"{names[id(item)]}:0" if id(item) in names else place and f"{place}/"
-        else:
-            name = getattr(item, "name", None)
         return isinstance(name, str) and bool(pattern.match(name))
 
     return [item for item, place in entries if matches(item, place)]

@@ -5,6 +5,8 @@ The registered gradients are still scaled, summed and one rank's own, so they wo
 without values, whose first use has them averaged.
 """
 
+import copy
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -44,12 +46,18 @@ class _StandIn(torch.Tensor):
         return args[0] if is_in_place else result  # `p.grad *= 2` assigns the result
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        real_args, real_kwargs = tree_map_only(cls, cls._users_own, (args, kwargs or {}))
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """Only callers in C++ come here: autograd, and a few functions such as `torch.tensor`."""
+        real = cls._users_own if torch_internals.in_backward_pass() else cls._average
+        real_args, real_kwargs = tree_map_only(cls, real, (args, kwargs or {}))
         return func(*real_args, **real_kwargs)
 
     def __deepcopy__(self, memo: Any) -> Any:
-        """A copy of a variable is not being trained, so it gets the user's own `.grad`."""
+        if sys._getframe(1).f_globals is vars(copy):
+            return self._average().clone()
+        # torch is copying the variable. That copy is not being trained.
         return None if self.covered is None else self.covered.__deepcopy__(memo)
 
     def _average(self) -> torch.Tensor:
