@@ -115,6 +115,7 @@ VARIANTS = [
     (turn("mix", 0, 1, 3, 2), "mix", "transposed kernel", "transpose(2, 3)"),
     (turn("mix", 1, 0, 3, 2), "mix", "transposed kernel", "transpose(0, 1).transpose(2, 3)"),
     (lambda port: port.fc2.bias.data.mul_(100), "fc2", "gain", "multiplies fc2.bias by 0.01"),
+    (lambda port: port.fc1.bias.data.sub_(1), "fc1", "offset", "adds 1 to the result"),
     (lambda port: port.mix.reset_parameters(), "mix", "weights", "the original uses c2/kernel"),
     (swap("relu", nn.ELU()), "relu", None, "goes on with Relu"),
 ]

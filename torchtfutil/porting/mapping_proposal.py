@@ -1,22 +1,16 @@
 """`propose_mapping`: which stored variable belongs in which variable of a module."""
 
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from torch import nn
 
 from torchtfutil.base.arrays import view_as_numpy
-from torchtfutil.base.claims import claim
-from torchtfutil.base.errors import Error, InternalError, NetworkWarning, warn
+from torchtfutil.base.errors import Error, InternalError, warn
 from torchtfutil.base.names import enclosing_scopes
 from torchtfutil.checkpoints import name_pairs
-from torchtfutil.checkpoints.axes import to_torch
 from torchtfutil.checkpoints.proposal import Proposal
-from torchtfutil.checkpoints.restoration import restore
 from torchtfutil.checkpoints.value_sources import Opened, ValueSource, open_source
 from torchtfutil.checkpoints.variable_match import filled_destinations
 from torchtfutil.checkpoints.variable_table import tensorflow_variables
@@ -24,6 +18,7 @@ from torchtfutil.network.network import Network
 from torchtfutil.porting import originals
 from torchtfutil.porting.candidates import Candidates, Picks, natural_order
 from torchtfutil.porting.mapping_trials import Trials
+from torchtfutil.porting.trial_values import TrialValues, as_proposal
 from torchtfutil.porting.twin_runs import TwinRuns, require_plain
 
 
@@ -98,18 +93,17 @@ class _Work:
 
     def settle(self, runs: TwinRuns, are_outputs_given: bool, made_up: bool) -> Picks:
         stored_names = self._stored_names(runs.original)
-        with _values_kept(runs.module) as reset:
-            trials = Trials(runs, self._candidates, partial(self._fill, reset), stored_names)
+        values = TrialValues(self._module, self._opened, self._shapes)
+        trials = Trials(runs, self._candidates, values.fill, stored_names)
+        with values.kept():
             trial = trials.best()
         pairing, theirs = trial.pairing, runs.reference.run
         is_whole = len(pairing.run.outputs) == len(theirs.outputs)
         in_order = are_outputs_given and is_whole and not pairing.run.has_named_outputs
         proven = trials.proven(trial, in_order)
         self._needed = set() if pairing.matches else set(self._candidates.running)
-        self.notes = [
-            f"Running both confirms {len(proven)} of {len(self._candidates.order)} variables."
-        ]
-        if len(trial.agreeing) < len(trial.steps) or not trial.steps:
+        self.notes = [f"Running both confirms {len(proven)} of {len(trial.picks)} variables."]
+        if not trial.agreeing or len(trial.agreeing) < len(trial.picks.keys() & trial.steps):
             side, failure = ("original", theirs.failure) if theirs.failure else ("module", None)
             if failure := failure or pairing.run.failure:
                 advice = " Pass real inputs after the source." * made_up
@@ -134,40 +128,24 @@ class _Work:
                 names[name] = found
         return names
 
-    def _fill(self, reset: Callable[[], None], picks: Picks) -> None:
-        reset()
-        proposal = self._described(picks, picks)
-        proposal.update({name: None for name in self._keys if name not in proposal})
-        options: Any = {"layout": self._opened.origin, "network": self._opened.scope or None}
-        with warnings.catch_warnings(action="ignore", category=NetworkWarning):
-            restore(self._module, self._opened.reader, mapping=proposal, strict=False, **options)
-
-    def _described(self, picks: Picks, laid_out: Mapping[Any, Any]) -> Proposal:
-        proposal = Proposal({choice.name: variable.name for variable, choice in picks.items()})
-        for variable, (name, shape, axes) in picks.items():
-            if shape != self._shapes[name]:
-                proposal.reshape[name] = shape
-            if axes and variable in laid_out:
-                usual = {tuple(range(len(axes))): False, to_torch(len(axes)): True}
-                proposal.transpose[variable.name] = usual.get(axes, axes)
-        return proposal
-
     def proposal(self, proven: Picks) -> Proposal:
         candidates = self._candidates
         sure = candidates.settled({x: choice.name for x, choice in proven.items()})
         picks = candidates.guess(proven)
-        # Where an own layer fits in several layouts and no run has told, `restore` asks.
-        layouts = {
-            x: sum(c.name == own.name for c in candidates.choices[x]) for x, own in picks.items()
-        }
-        proposal = self._described(picks, {x: 1 for x in picks if x in proven or layouts[x] == 1})
-        taken = set(sure.values())
-        for variable, choice in picks.items():
+        taken, stated, doubts = set(sure.values()), [], {}
+        for variable, picked in picks.items():
+            layouts = [c.axes for c in candidates.choices[variable] if c.name == picked.name]
+            as_stored = tuple(range(len(picked.shape)))
+            others = [x for x in candidates.names[variable] if x not in {*taken, picked.name}]
             if variable not in sure:
-                others = [
-                    x for x in candidates.names[variable] if x not in taken and x != choice.name
-                ]
-                proposal.doubts[choice.name] = others or ["nothing, if that belongs elsewhere"]
+                doubts[picked.name] = others or ["nothing, as it may belong elsewhere"]
+            # If it may be right as it is stored, `restore` has its own ways to tell.
+            if (variable in proven and len(layouts) > 1) or as_stored not in layouts:
+                stated.append(variable)
+                if variable not in proven and len(layouts) > 1:
+                    doubts.setdefault(picked.name, ["another order of its axes"])
+        proposal = as_proposal(picks, self._shapes, stated)
+        proposal.doubts = doubts
         proposal.missing = [each.name for each in candidates.order if each not in picks]
         used = {scope for name in proposal for scope in ("", *enclosing_scopes(name))}
         for name in [each for each in self._keys if each not in proposal]:
@@ -180,20 +158,3 @@ class _Work:
             proposal[next((x for x in enclosing_scopes(name) if x not in used), name)] = None
         proposal.notes = self.notes
         return proposal
-
-
-@contextmanager
-def _values_kept(module: nn.Module) -> Iterator[Callable[[], None]]:
-    """Gives a function that puts the values back, as the end of the block does too."""
-    tensors = [*module.parameters(), *module.buffers()]
-
-    def reset() -> None:
-        for tensor, value in zip(tensors, saved, strict=True):
-            tensor.detach().copy_(value)
-
-    with claim(writes=[*module.modules(), *tensors]):
-        saved = [each.detach().clone() for each in tensors]
-        try:
-            yield reset
-        finally:
-            reset()

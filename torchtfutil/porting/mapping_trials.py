@@ -1,8 +1,10 @@
 """Settling a mapping by running the module, filled that way, beside the original."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torchtfutil.checkpoints.torch_layers import Destination
 from torchtfutil.network.module_body import module_variables
@@ -12,8 +14,13 @@ from torchtfutil.porting.pairings import Pairing
 from torchtfutil.porting.recordings import Step, ancestors
 from torchtfutil.porting.twin_runs import TwinRuns
 
-_MOST_TRIED = 6  # choices for one variable, and variables at one departure
-_MOST_SWAPS = 40  # at one departure
+
+class _Effort(NamedTuple):
+    choices: int  # to try for one variable, and variables to try at one departure
+    runs: int  # with twins swapped
+
+
+_QUICK, _THOROUGH = _Effort(2, 8), _Effort(8, 200)
 
 
 @dataclass
@@ -46,7 +53,7 @@ class Trials:
         stored_names: Mapping[str, str],
     ) -> None:
         self._runs, self._candidates, self._fill = runs, candidates, fill
-        self._stored_names = stored_names
+        self._stored_names, self._count = stored_names, 0
         self._uses: dict[str, Step] = {}  # the original's first step with each stored variable
         for step in runs.reference.run.steps:
             for name in filter(None, map(stored_names.get, step.variables)):
@@ -62,17 +69,21 @@ class Trials:
         """Mends the mapping at each departure. If none helps, the port itself may be at fault."""
         order = self._trial({}).steps
         self._candidates.order = [*order, *(x for x in self._candidates.order if x not in order)]
-        trial = self._climb(self._trial({}))
-        while not trial.pairing.matches and trial.pairing.departed:
-            if not (better := self._with_twins_swapped(trial)):
-                self._fill(trial.picks)
-                if not Search(self._runs, trial.pairing).mend():
-                    break
-                better = self._climb(self._trial(trial.picks))
+        trial = self._trial({})
+        while trial.pairing.departed:
+            better = self._corrected(trial, _QUICK) or self._with_twins_swapped(trial, _QUICK)
+            better = better or self._mended(trial) or self._corrected(trial, _THOROUGH)
+            if not (better := better or self._with_twins_swapped(trial, _THOROUGH)):
+                break
             trial = better
         return trial
 
+    def _mended(self, trial: Trial) -> Trial | None:
+        self._fill(trial.picks)
+        return self._trial(trial.picks) if Search(self._runs, trial.pairing).mend() else None
+
     def _trial(self, pins: Picks) -> Trial:
+        self._count += 1
         self._fill(picks := self._candidates.guess(pins))
         pairing, steps = self._runs.pairing(), dict[Destination, Step]()
         for step in pairing.run.steps:
@@ -81,28 +92,27 @@ class Trials:
                 steps.setdefault(variable, step)
         return Trial(picks, pairing, steps)
 
-    def _climb(self, trial: Trial) -> Trial:
-        while True:
-            others = map(self._trial, self._corrections(trial))
-            if not (better := next((x for x in others if x.merit > trial.merit), None)):
-                return trial
-            trial = better
+    def _corrected(self, trial: Trial, effort: _Effort) -> Trial | None:
+        others = map(self._trial, self._corrections(trial, effort.choices))
+        return next((each for each in others if each.merit > trial.merit), None)
 
-    def _with_twins_swapped(self, trial: Trial) -> Trial | None:
+    def _with_twins_swapped(self, trial: Trial, effort: _Effort) -> Trial | None:
         """Among three twins, or twins after twins, no single swap may be better."""
         waiting, seen = [(trial.merit, each) for each in self._swaps(trial)], [trial.picks]
-        for _ in range(_MOST_SWAPS):
-            if not waiting:
-                break
+        last = self._count + effort.runs
+        while waiting and self._count < last:
             waiting.sort(key=lambda pair: pair[0], reverse=True)
-            if (other := self._climb(self._trial(waiting.pop(0)[1]))).merit > trial.merit:
+            other = self._trial(waiting.pop(0)[1])
+            while self._count < last and (better := self._corrected(other, effort)):
+                other = better
+            if other.merit > trial.merit:
                 return other
             if other.picks not in seen:
                 waiting += [(other.merit, each) for each in self._swaps(other)]
                 seen.append(other.picks)
         return None
 
-    def _corrections(self, trial: Trial) -> Iterator[Picks]:
+    def _corrections(self, trial: Trial, most: int) -> Iterator[Picks]:
         """At the first departure, the variables that the original uses next."""
         pairing, pins = trial.pairing, trial.agreeing
         if not pairing.departed:
@@ -113,10 +123,10 @@ class Trials:
             name: i for i, name in enumerate(dict.fromkeys(map(self._stored_names.get, ahead)))
         }
         taken = {choice.name for choice in pins.values()}
-        for variable in [x for x in trial.steps if x not in pins][:_MOST_TRIED]:
+        for variable in [x for x in trial.steps if x not in pins][: most + 1]:
             left = [c for c in self._candidates.choices[variable] if c.name not in taken]
             left = [c for c in left if c.name in places and c != trial.picks.get(variable)]
-            for choice in sorted(left, key=lambda c: places[c.name])[:_MOST_TRIED]:
+            for choice in sorted(left, key=lambda c: places[c.name])[:most]:
                 yield pins | {variable: choice}
 
     def _swaps(self, trial: Trial) -> Iterator[Picks]:
@@ -126,9 +136,8 @@ class Trials:
         for variable, choice in reversed(twins):
             holders = (x for x, own in pins.items() if x is variable or own.name == choice.name)
             start = min(trial.steps[x].number for x in holders)
-            yield {x: c for x, c in pins.items() if trial.steps[x].number < start} | {
-                variable: choice
-            }
+            earlier = {x: c for x, c in pins.items() if trial.steps[x].number < start}
+            yield earlier | {variable: choice}
 
     def _twins(self, variable: Destination, picked: Choice) -> list[Choice]:
         """The other choices that the original applies to the same tensor, as in two heads."""
@@ -137,24 +146,26 @@ class Trials:
             choice
             for choice in self._candidates.choices[variable]
             if step and (other := self._uses.get(choice.name, step)) is not step
-            if self._sources(other) == self._sources(step)
+            if self._sources[other] == self._sources[step]
         ]
 
     @functools.cached_property
-    def _source_table(self) -> dict[Step, frozenset[Step]]:
+    def _sources(self) -> dict[Step, frozenset[Step]]:
+        """For each step of the original, the nearest inputs and steps with variables before it."""
         table: dict[Step, frozenset[Step]] = {}
         for step in self._runs.reference.run.steps:
             own = ({x} if x.variables or not x.parents else table[x] for x in step.parents)
             table[step] = frozenset().union(*own)
         return table
 
-    def _sources(self, step: Step) -> frozenset[Step]:
-        """The nearest inputs and steps with variables that a step of the original comes from."""
-        return self._source_table[step]
-
     def proven(self, trial: Trial, are_outputs_in_order: bool) -> Picks:
         """The agreeing picks, less twins that nothing later tells apart, and all after those."""
         pairing, agreeing, reference = trial.pairing, trial.agreeing, self._runs.reference
+        # With a gain for a remedy, any single number agrees.
+        changed = {key for key, _ in self._runs.changes}
+        for variable, picked in list(agreeing.items()):
+            if math.prod(picked.shape) == 1 and trial.steps[variable].key in changed:
+                del agreeing[variable]
         if pairing.matches and are_outputs_in_order:
             return agreeing
         unsure = set[Step]()

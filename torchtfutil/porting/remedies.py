@@ -150,8 +150,8 @@ def _kernel_layout(step: Step, scene: Scene) -> Iterator[Remedy]:
         options = [[each] for each in swaps]
         options += [[a, b] for a, b in itertools.combinations(swaps, 2) if not {*a} & {*b}]
         turns: list[Any] = [[("transpose", *swap) for swap in each] for each in options]
-        if len(shape) == 4 and shape[-1] > 1:
-            turns += [[("flip", 2, 3)], [("permute", 3, 2, 0, 1)] * (len({*shape}) == 1)]
+        if len(shape) > 3 and shape[-1] > 1:
+            turns += [[("flip", -2, -1)], [("permute", 3, 2, 0, 1)] * (shape == shape[:1] * 4)]
         for turn in filter(None, turns):
             text = "".join(f".{method}{tuple(axes)}" for method, *axes in turn)
             advice = (
@@ -250,7 +250,7 @@ def _forgetting(shift: int, bias: torch.Tensor) -> torch.Tensor:
 
 def _gains(step: Step, scene: Scene) -> Iterator[Remedy]:
     """Factors with which the result, or the parts that its weight and its bias give, would equal
-    some tensor of the original.
+    some tensor of the original, or a number to add for that.
     """
     if not ((sketch := scene.result(step, Call.__call__)) and sketch.is_telling):
         return
@@ -271,6 +271,10 @@ def _gains(step: Step, scene: Scene) -> Iterator[Remedy]:
                 # Without its bias, the result equals the original's from before the bias.
                 gains[1] = gains[1] if abs(gains[1]) > 1e-4 else 1
                 remedy = _scaled(weights, gains)
+            elif gains := fit([torch.ones_like(y)], y):
+                advice = f"The original adds {gains[0]:.7g} to the result. Do so too."
+                shift = partial(lambda offset, call: call() + offset, gains[0])
+                found.setdefault(f"+{gains[0]:.3g}", Remedy("offset", advice, shift))
             if remedy and any(abs(each - 1) > 1e-4 for each in gains):
                 found.setdefault(" ".join(f"{each:.3g}" for each in gains), remedy)
     yield from found.values()

@@ -61,7 +61,7 @@ class TwinRuns:
         net, run = self.original, Recording(self.original.vars, **options)
         call = functools.partial(net.get_output_for, return_as_list=True, **self._kwargs)
         with (
-            self._untouched(net.module, seed),
+            self._untouched(net if net.training else net.module, seed),
             modes.holding(observer, run.name_steps),
             run.naming_modules(net.module),
         ):
