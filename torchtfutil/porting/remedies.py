@@ -143,8 +143,10 @@ def _weights(step: Step) -> list[tuple[int, Operand]]:
 
 
 def _kernel_layout(step: Step, scene: Scene) -> Iterator[Remedy]:
-    for place, weight in _weights(step):
-        name, shape = weight.variables[0], weight.shape
+    kernels = {place: (x.variables[0], x.shape) for place, x in _weights(step)}
+    if step.call.name.startswith("conv"):  # a modulated kernel depends on the inputs too
+        kernels.setdefault(1, ("weight", getattr(step.call.values[1], "shape", ())))
+    for place, (name, shape) in kernels.items():
         pairs = itertools.combinations(range(len(shape)), 2)
         swaps = [(a, b) for a, b in pairs if shape[a] == shape[b] > 1]
         options = [[each] for each in swaps]
@@ -156,7 +158,7 @@ def _kernel_layout(step: Step, scene: Scene) -> Iterator[Remedy]:
             text = "".join(f".{method}{tuple(axes)}" for method, *axes in turn)
             advice = (
                 f"{name} fits in either order, and has the wrong one. Use {name}{text} in its "
-                "place, or store that in it."
+                "place."
             )
             yield Remedy("transposed kernel", advice, _on({place: partial(_turned, turn)}))
 
