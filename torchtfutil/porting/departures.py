@@ -91,7 +91,8 @@ class Search:
         """The call at fault may be later, or earlier, than the first that has no partner."""
         pairing, (first, sources, following) = self.pairing, self._place()
         earlier = sorted(ancestors(first.parents) - {*sources}, key=lambda step: -step.number)
-        suspects = [(step, remedies.LAST_AGREEING) for step in sources]
+        suspects = [(step, remedies.HIDDEN) for step in sources]
+        suspects += [(pairing.first_form(step), remedies.AFTERWARDS) for step in sources]
         suspects += [
             (x, remedies.ALL) for x in pairing.departed if x.number < first.number + _REACH
         ]

@@ -80,6 +80,15 @@ class Pairing:
         """The number of the first call that departs."""
         return self.departed[0].number if self.departed else math.inf
 
+    def first_form(self, step: Step) -> Step:
+        """The step that computed a paired one's values, which later ones may only have moved."""
+        partner = self.partners[step]
+        while len(step.parents) == 1 and self.partners.get(before := step.parents[0]) is partner:
+            if not before.parents:  # an input
+                break
+            step = before
+        return step
+
     def sources(self, step: Step) -> list[Step]:
         """The last steps before this one that equal the original's."""
         found, seen, pending = [], set[Step](), list(step.parents)

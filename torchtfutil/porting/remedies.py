@@ -258,7 +258,7 @@ def _gains(step: Step, scene: Scene) -> Iterator[Remedy]:
         return
     weights = _weights(step) if "norm" not in step.call.name else []
     rest = scene.result(step, _on({weights[0][0]: torch.zeros_like})) if weights else None
-    found: dict[str, Remedy] = {}
+    found, result = dict[str, Remedy](), f"the result of {step.call.name}"
     for other, target in scene.reference.as_large_as(sketch):
         fit = partial(_factors, target, scene.reference.limits[other])
         rests = rest.arranged_as(target) if rest else itertools.repeat(None)
@@ -267,14 +267,14 @@ def _gains(step: Step, scene: Scene) -> Iterator[Remedy]:
             if b is not None and (gains := fit([y - b], b)):
                 remedy = _scaled(weights[:1], gains)
             elif gains := fit([y], 0):
-                advice = f"The original multiplies the result by {_explained(gains[0])}. Do so too."
+                advice = f"The original multiplies {result} by {_explained(gains[0])}. Do so too."
                 remedy = Remedy("gain", advice, partial(lambda g, call: call() * g, gains[0]))
             elif b is not None and len(weights) == 2 and (gains := fit([y - b, b], 0)):
                 # Without its bias, the result equals the original's from before the bias.
                 gains[1] = gains[1] if abs(gains[1]) > 1e-4 else 1
                 remedy = _scaled(weights, gains)
             elif gains := fit([torch.ones_like(y)], y):
-                advice = f"The original adds {gains[0]:.7g} to the result. Do so too."
+                advice = f"The original adds {gains[0]:.7g} to {result}. Do so too."
                 shift = partial(lambda offset, call: call() + offset, gains[0])
                 found.setdefault(f"+{gains[0]:.3g}", Remedy("offset", advice, shift))
             if remedy and any(abs(each - 1) > 1e-4 for each in gains):
@@ -322,4 +322,4 @@ ALL: tuple[Kind, ...] = (_padding, _resizing, _kernel_layout, *HIDDEN, _forget_b
 #: Beside another fault.
 SECOND: tuple[Kind, ...] = (_padding, _kernel_layout, _gains)
 #: For the last step that agrees, after which the original may apply a gain.
-LAST_AGREEING: tuple[Kind, ...] = (*HIDDEN, _gains)
+AFTERWARDS: tuple[Kind, ...] = (_gains,)
