@@ -150,7 +150,8 @@ def pool(x: Tensor, kind: str, window: Sizes, strides: Sizes, padding: Padding) 
     widths = padding_widths(padding, x.shape[2:], window, strides)
     if kind == "max":
         return _max_pool(x, window, strides, widths)
-    if not any(map(any, widths)):
+    is_lacking = len(window) == 3 and x.dtype.itemsize == 2  # on a CPU
+    if not (is_lacking or any(map(any, widths))):
         return getattr(F, f"avg_pool{len(window)}d")(x, window, strides)
     # Padding does not count. A sum is divided only once, so that equal values average to theirs.
     inside = window_sums(pad(torch.ones_like(x[:1, :1]), widths, 0), window, strides)

@@ -79,7 +79,7 @@ class TracedModule(LayeredStore, Generic[Function]):
             return call[1](*inputs, **dynamic_kwargs)
         program, extras = self.plan(dynamic_kwargs)
         if (hooks := self.hooks()) and hooks.components and program.trace.has_inlined:
-            program = self._with_components_called(dynamic_kwargs)
+            program = self._with_components_called(program, dynamic_kwargs)
         by = f"this call of {self.network_name}"
         keywords.warn_of_unread(dynamic_kwargs, program.unread, by, self.known_arguments)
         held = first_tensor(self), *inputs
@@ -129,15 +129,14 @@ class TracedModule(LayeredStore, Generic[Function]):
             _converted[block] = float_types.converted(block, self)
         return _converted.get(block, block)
 
-    def _with_components_called(self, dynamic_kwargs: Mapping[str, Any]) -> Program:
-        with modes.holding(calls_all_components, True):
-            program = self.plan(dynamic_kwargs)[0]
+    def _with_components_called(self, program: Program, kwargs: Mapping[str, Any]) -> Program:
         if any("tape" in node.meta for _, node in nodes_within(program.run.block.graph)):
             raise Error(
                 f"{self.network_name} uses tf.gradients, and a component with an output that is "
                 "computed from another. Hooks on its components would cut that link; remove them."
             )
-        return program
+        with modes.holding(calls_all_components, True):
+            return self.plan(kwargs)[0]
 
     def layer_names(self) -> list[str]:
         return source_layers.names(self.template)

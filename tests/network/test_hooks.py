@@ -258,6 +258,15 @@ def test_a_nested_component_with_linked_outputs_that_is_called_twice():
     assert_close(net.run(X), middle(middle(X)))
 
 
+def test_hooks_that_would_cut_a_gradient_between_outputs_are_refused():
+    slope = NESTED.replace("tf.add(*", "(lambda a, b: tf.gradients(b, a)[0])(*")
+    source = "import tensorflow as tf, dnnlib.tflib as tflib\n" + slope
+    net = tfutil.load(legacy_pickle(source, version=4))
+    net.module.Middle.Inner.register_forward_hook(lambda m, i, o: None)
+    with pytest.raises(tfutil.Error, match="would cut that link"):
+        net.run(X)
+
+
 def test_a_layer_in_a_loop_fires_at_each_turn():
     net = load_source(
         """
