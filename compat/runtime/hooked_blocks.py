@@ -99,7 +99,7 @@ def _hook_component(node: fx.Node, hooks: Hooks) -> None:
         found = {each[0]: each[1:] for each in (inner.components if inner else ())}
         is_hooked, inner = found.get(name, (False, None))
     if inner:
-        held.meta["value"] = with_hooks(attribute_of(held), node.meta["program"], inner)
+        held.meta["value"] = with_hooks(attribute_of(held), node.meta["program"](), inner)
     if not is_hooked:
         return
     # The call moves into a block of its own, which takes each operand in a place of its own.

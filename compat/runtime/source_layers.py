@@ -13,7 +13,7 @@ from torchtfutil.network.layer_table import LayerStep, group_into_layers
 
 def names(program: Program) -> list[str]:
     """Without those of components, and those that are only a variable."""
-    labels = program.trace.component_labels
+    labels = program.trace.components.keys()
     steps = [
         LayerStep(build_call.describe(x, path), role)
         for path, x, role in program.trace.log

@@ -78,7 +78,9 @@ class TracedModule(LayeredStore, Generic[Function]):
         if (call := pending.get()) and call[0] is self:  # a hooked component, in its parent's call
             return call[1](*inputs, **dynamic_kwargs)
         program, extras = self.plan(dynamic_kwargs)
-        if (hooks := self.hooks()) and hooks.components and program.trace.has_inlined:
+        if (hooks := self.hooks()) and torch.jit.is_tracing():
+            raise Error(f"torch.jit.trace cannot follow the hooks inside {self.network_name}.")
+        if hooks and hooks.components and program.trace.has_inlined:
             program = self._with_components_called(program, dynamic_kwargs)
         by = f"this call of {self.network_name}"
         keywords.warn_of_unread(dynamic_kwargs, program.unread, by, self.known_arguments)

@@ -1,5 +1,6 @@
 """A network inside a trace: a component of another network, or a part of a program's graph."""
 
+import weakref
 from typing import Any
 
 from torchtfutil.base import keywords
@@ -88,7 +89,7 @@ class Component(Exposed):
             path = trace.path_to(self.module)
             label = trace.names.take("/".join(path))
             trace.log += [(join_path(label, name), x, role) for name, x, role in program.trace.log]
-            trace.component_labels.add(label)
+            trace.components[label] = program
             # Copied in, so that gradients see how they are linked.
             is_inlined = bool(program.linked_outputs) and not calls_all_components.get()
             trace.has_inlined |= is_inlined or program.trace.has_inlined
@@ -99,7 +100,9 @@ class Component(Exposed):
                 node = trace.call(control_kernels.call_component, *args)
                 shapes = [y.static_shape for y in program.outputs]
                 facts = self.num_inputs, slotted, program.unread, shapes, program.returns_tuple
-                node.meta.update(component=path, program=program, call=ComponentCall(path, *facts))
+                node.meta.update(component=path, call=ComponentCall(path, *facts))
+                # A plan copies the node, and must not keep the component's variables alive.
+                node.meta["program"] = weakref.ref(program)
                 kinds = [(y.static_shape, y.dtype) for y in program.outputs]
                 outputs = tracer.emit_results("output", node, kinds)
             for outer, inner in zip(outputs, program.outputs, strict=True):

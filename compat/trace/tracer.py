@@ -68,8 +68,8 @@ class Trace:
     after: tuple[fx.Node, ...] = ()
     names: UniqueNames = field(default_factory=UniqueNames)
     log: list[tuple[str, Tensor, Role]] = field(default_factory=list)
-    #: The scopes under which the log has the operations of components.
-    component_labels: set[str] = field(default_factory=set)
+    #: The program of each component's call, by the scope under which the log has its operations.
+    components: dict[str, Any] = field(default_factory=dict)
     has_inlined: bool = False  # whether the nodes of a component, at any depth, were copied in
     initializers: dict[str, Any] = field(default_factory=dict)
     gradient_depth: int = 0

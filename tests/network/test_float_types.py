@@ -94,7 +94,8 @@ def test_copies_and_files_keep_the_type(net, dtype):
     expected = net.to(dtype)(X)
     tfutil.save(net, file := io.BytesIO())
     copies = [net.clone(), copy.deepcopy(net), net.clone_and_update(kwargs={})]
-    copies += [tfutil.load(io.BytesIO(x), trust=True) for x in (file.getvalue(), pickle.dumps(net))]
+    trust, files = net._body.torch_code is not None, (file.getvalue(), pickle.dumps(net))
+    copies += [tfutil.load(io.BytesIO(each), trust=trust) for each in files]
     net.update({})
     for each in (net, pickle.loads(pickle.dumps(net)), *copies):
         assert_same_variables(each, net)

@@ -121,12 +121,11 @@ class FollowsConversions(nn.Module):
     """A parent's `to`, `cuda` and `half` do not call those of a child, but only its `_apply`."""
 
     def _converted(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        """Called with what has just been done to each parameter and buffer."""
+        """Called with what is about to be done to each parameter and buffer."""
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        super()._apply(fn, recurse)
         self._converted(fn)
-        return self
+        return super()._apply(fn, recurse)
 
 
 def reset_method(layer: nn.Module) -> Callable[[], Any] | None:

@@ -14,7 +14,7 @@ from torchtfutil.base import keywords
 from torchtfutil.base.easydict import EasyDict
 from torchtfutil.base.errors import Error, listing
 from torchtfutil.base.structures import leaves
-from torchtfutil.base.torch_internals import reset_method
+from torchtfutil.base.torch_internals import registered_children, registered_modules, reset_method
 from torchtfutil.network import probes
 from torchtfutil.network.body import BuiltNetwork, Layer, Outputs, Template
 from torchtfutil.network.module_copies import deep_copy
@@ -95,10 +95,12 @@ class ModuleBody(TorchBody):
 
     def layers(self, network: BuiltNetwork) -> list[Layer]:
         trainables = network.trainables
+        held_modules = set(registered_modules(self.module)) - {self.module}
         names = [
             name
-            for name, module in self.module.named_modules()
-            if name and (not list(module.children()) or list(module.parameters(recurse=False)))
+            for name, each in self.module.named_modules()
+            if each in held_modules
+            and (not registered_children(each) or list(each.parameters(recurse=False)))
         ]
         seen: dict[str, Template] = {}
 

@@ -344,7 +344,12 @@ class Network(NetworkModule):
     def __getstate__(self) -> stored_state.State:
         with self._body.turn(writes=False):
             state = stored_state.export_state(self)
-            state["variables"] = [(k, to_numpy(v)) for k, v in state["variables"]]
+            # NumPy has no bfloat16 of its own. float32 holds each value, and a load converts back.
+            is_widened = state.get(stored_state.FLOAT_TYPE) == "bfloat16"
+            state["variables"] = [
+                (k, to_numpy(v.float() if is_widened and v.is_floating_point() else v))
+                for k, v in state["variables"]
+            ]
             return state | stored_state.traced_flags(self)
 
     def __setstate__(self, stored: stored_state.State) -> None:
