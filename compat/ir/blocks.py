@@ -38,7 +38,7 @@ class GraphStore(VariableStore, Tunable):
 
     @property
     def conversion(self) -> Conversion:
-        target = self.float_type and dtypes.as_dtype(self.float_type)
+        target = None if self.float_type is None else dtypes.as_dtype(self.float_type)
         return Conversion(target, self.is_float64)
 
     def descendant(self, path: Sequence[str]) -> "GraphStore":

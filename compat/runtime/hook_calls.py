@@ -61,7 +61,7 @@ def call_component(
     context: Context, call: ComponentCall, block: Block, *operands: Any
 ) -> tuple[Any, ...]:
     """The operands are the inputs, and then the tensors among the keywords."""
-    module, runs = context.owner(call.path), []
+    module, runs = context.owner(call.path), list[Sequence[Any]]()
     title, inputs = f"component {module.network_name}", operands[: call.input_count]
     arguments = [*map(_copy, operands[call.input_count :])]
     supplied = iter(arguments)

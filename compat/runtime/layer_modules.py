@@ -163,12 +163,21 @@ class LayeredStore(GraphStore):
         return self._listed[1] if key.startswith("_") else self._layers_by_key()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, nn.Module) and self._layers_named(name).get(name, value) is not value:
+        if not (isinstance(value, nn.Module) and self._has_as_layer(name, value)):
+            super().__setattr__(name, value)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        if not self._has_as_layer(name, module):
+            super().add_module(name, module)
+
+    def _has_as_layer(self, key: str, module: nn.Module | None) -> bool:
+        """Tools such as `convert_sync_batchnorm` put each child back. Another would never run."""
+        if (layer := self._layers_named(key).get(key)) not in (None, module):
             raise Error(
-                f"The layer {name} of {self.network_name} cannot be replaced. Register a forward "
+                f"The layer {key} of {self.network_name} cannot be replaced. Register a forward "
                 "hook on it that returns what your module computes."
             )
-        super().__setattr__(name, value)
+        return layer is not None
 
     def train(self, mode: bool = True) -> Self:
         """As torch's, but it makes no layers, and spends next to nothing on them."""

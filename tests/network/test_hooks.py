@@ -153,6 +153,14 @@ def test_what_cannot_work_is_refused(kind, tmp_path):
         net.module.get_submodule("secnod")
 
 
+def test_a_tool_may_put_each_child_back(net):
+    children = list(net.module.named_children())
+    nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(net))
+    net.module.first = net.module.first
+    assert list(net.module.named_children()) == children
+    assert_close(net.run(X), Plain()(torch.tensor(X)))
+
+
 def hook_all(net):
     """The outputs of each child, by its name in `list_layers`."""
     seen = {}

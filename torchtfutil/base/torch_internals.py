@@ -73,7 +73,7 @@ def first_tensor(module: nn.Module) -> torch.Tensor | None:
     """A parameter, or else a buffer. Without any, `parameters()` would walk each traced layer."""
     layers = [module] if any(x is not None for x in module._parameters.values()) else None
     layers = layers or registered_modules(module)
-    tables = (*(x._parameters for x in layers), *(x._buffers for x in layers))
+    tables: list[Any] = [*(x._parameters for x in layers), *(x._buffers for x in layers)]
     return next((x for table in tables for x in table.values() if x is not None), None)
 
 

@@ -53,7 +53,7 @@ def export(
         str | None,
         typer.Option(help="For tf-pickle: the module that defines Network.", metavar="MODULE"),
     ] = None,
-    tolerance: options.Tolerance = None,
+    tolerance: options.ExportTolerance = None,
     inputs: options.Inputs = None,
     outputs: options.Outputs = None,
     checkpoint: options.Checkpoint = None,

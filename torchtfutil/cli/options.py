@@ -62,9 +62,9 @@ Settings = Annotated[
     list[str] | None,
     repeatable("--set", "NAME=VALUE", "Fix an input or a keyword argument, such as keep_prob=1."),
 ]
-Tolerance = Annotated[
+_TOLERANCE = "The difference allowed, as a fraction of an output's largest magnitude."
+Tolerance = Annotated[float, typer.Option(help=_TOLERANCE, min=0)]
+ExportTolerance = Annotated[
     float | None,
-    typer.Option(
-        help="The difference allowed, as a fraction of an output's largest magnitude.", min=0
-    ),
+    typer.Option(help=f"{_TOLERANCE} By default 1e-4, and more for a 16-bit network.", min=0),
 ]
