@@ -123,7 +123,10 @@ class TracedModule(LayeredStore, Generic[Function]):
         return found
 
     def is_converted(self) -> bool:
-        return any(part.float_type for part in self.parts())
+        for name in self._child_keys:  # each call asks, so no list is made
+            if self.child(name).is_converted():
+                return True
+        return self.float_type is not None
 
     def in_own_type(self, block: Block) -> Block:
         """Kept, so that a new trace of a parent finds the plans of its components."""
@@ -227,7 +230,8 @@ class TracedModule(LayeredStore, Generic[Function]):
 
     def _top_level_program(self, kwargs: dict[str, Any], has_array_inputs: bool) -> Program:
         slots = [Slot(x.static_shape, x.dtype) for x in self.template.inputs]
-        reshaped = ("sets other shapes", arguments.freeze(kwargs), self._fingerprint())
+        assert self._template is not None  # which has just been checked against the fingerprint
+        reshaped = ("sets other shapes", arguments.freeze(kwargs), self._template[0])
         if reshaped not in self._programs:
             try:
                 return self.program(slots, kwargs, has_array_inputs)
