@@ -224,3 +224,16 @@ def test_a_torch_function():
     for each in (net, net.clone_and_update(kwargs={})):
         assert_close(each.run(X), X.astype(float) @ net.get_var("weight"), 1e-14)
         assert {layer.output.dtype for layer in each.list_layers()} == {torch.float64}
+
+
+@pytest.mark.parametrize("dtype", SHORT, ids=str)
+def test_ops_that_torch_lacks_in_16_bits(dtype):
+    body = """
+        means = tf.nn.avg_pool3d(x[None, :, :, None, None], [1, 2, 3, 1, 1], [1] * 5, "VALID")
+        return tf.reshape(means, [-1]), tf.linalg.det(x[:3])
+    """
+    x = torch.tensor(X).to(dtype)
+    means, determinant = load_source(body).to(dtype)(x)
+    tolerance, rows = torch.finfo(dtype).eps, x.double().mean(1)
+    assert_close(means.double(), (rows[1:] + rows[:-1]) / 2, tolerance)
+    assert_close(determinant.double(), x[:3].double().det(), tolerance)
