@@ -126,8 +126,24 @@ def test_summaries_join_ranks_that_saw_different_names(ranks, folder):
     assert {tag: events.Scalars(tag)[0].value for tag in events.Tags()["scalars"]} == expected
 
 
-def test_the_example_learns_under_torchrun(tmp_path):
-    output = finish(launch(2, SCRIPT.parents[1] / "scripts/example_training.py", tmp_path))
+# Gloo's threads end with the group. One that outlives Python may abort the process.
+WATCHING_THE_GROUP = """
+import atexit, runpy, sys, weakref
+atexit.register(lambda: print(f"group at exit: {group()}"))  # registered first, so it runs last
+import torch, torchtfutil
+
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+group, w = weakref.ref(torch.distributed.group.WORLD), torch.zeros(1, requires_grad=True)
+kept = torchtfutil.Optimizer()
+kept.register_gradients(w.sum(), [w])
+kept.apply_updates()
+"""
+
+
+def test_the_example_learns_under_torchrun_and_frees_its_group(tmp_path):
+    (script := tmp_path / "watch.py").write_text(WATCHING_THE_GROUP)
+    output = finish(launch(2, script, SCRIPT.parents[1] / "scripts/example_training.py", tmp_path))
+    assert output.count("group at exit: None") == 2
     assert output.count("step 600") == 1
     assert read_events(tmp_path).Scalars("Loss/error")[-1].value < 0.01
 

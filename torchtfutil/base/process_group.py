@@ -1,6 +1,7 @@
 """torchrun's process group. Everything here also works in a lone process."""
 
 import atexit
+import importlib
 import os
 import secrets
 import time
@@ -68,6 +69,8 @@ def join(device: torch.device) -> None:
     if device.type == "cuda" and is_launched:
         torch.cuda.set_device(device)
     if is_launched and not _has_group():
+        # torch imports this later, and its default arguments would then keep the group for good.
+        importlib.import_module("torch.distributed.nn")
         store, rank, size = next(dist.rendezvous("env://"))
         _Shared.launch = _name_of_attempt(store, rank, size)
         store = dist.PrefixStore(_Shared.launch, store)
@@ -80,6 +83,7 @@ def join(device: torch.device) -> None:
             # Gloo reports a dead rank at once, where NCCL would wait until this one is killed too.
             # Between machines it may need settings that the user has made only for NCCL.
             _Shared.host_group = dist.new_group(backend="gloo")
+            atexit.register(_leave_host_group)
 
 
 def _name_of_attempt(store: Any, rank: int, size: int) -> str:
@@ -119,6 +123,13 @@ def leave() -> None:
     if _has_group():
         dist.destroy_process_group()
         _Shared.host_group = None
+
+
+def _leave_host_group() -> None:
+    """Gloo's threads must end before Python does."""
+    group, _Shared.host_group = _Shared.host_group, None
+    if group is not None and _has_group():
+        dist.destroy_process_group(group)
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """Keeping each rank's copy of the variables and of the optimizer equal to the others."""
 
+import atexit
 import itertools
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -29,6 +31,15 @@ _recent: deque[Holders] = deque(maxlen=8)
 # tensor of checksums. It tells which rank has changed the tensor since.
 _agreed: dict[int, tuple[torch.Tensor, int]] = {}
 _numbers = itertools.count()
+_wrappers: "weakref.WeakKeyDictionary[Replicas, Any]" = weakref.WeakKeyDictionary()
+
+
+@atexit.register
+def _release_groups() -> None:
+    """DDP keeps Gloo's threads alive, and one that frees a tensor while Python ends aborts it."""
+    groups = [each.process_group for each in _wrappers.values()]
+    _wrappers.clear()
+    groups.clear()  # last, since only this way of freeing a group lets its threads have the GIL
 
 
 class _Mailbox(nn.Module):
@@ -120,10 +131,10 @@ class Replicas:
         """The mean over all gradients of all ranks. `sums` are the totals of this rank."""
         if self._mailed != list(map(id, trained)):
             self._mailbox = _Mailbox(list(map(self._slots.master, trained)))
-            self._ddp = DistributedDataParallel(self._mailbox, init_sync=False)
+            _wrappers[self] = DistributedDataParallel(self._mailbox, init_sync=False)
             self._mailed = list(map(id, trained))
         with torch.enable_grad(), process_group.in_contact():
-            torch.autograd.backward(self._ddp(), sums)
+            torch.autograd.backward(_wrappers[self](), sums)
         means: Any = [box.grad for box in self._mailbox.boxes]
         self._mailbox.zero_grad()
         if sum(counts) != len(counts):
