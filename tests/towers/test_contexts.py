@@ -241,3 +241,18 @@ def test_a_scope_picks_tensors_by_their_name_or_place_and_nothing_without_a_name
     found = [towers.get_collection("losses", each) for each in ("a", "b/inner", "early/x:0", "")]
     assert found == [[1, 2], [4], [0, 0], [1, 2, 0, 3, 4, 0]]
     assert function.towers["b"].get_collection("losses", scope=".*inner") == [4]
+
+
+def test_a_networks_name_picks_what_its_function_has_added():
+    def scaled(x, gain=1):
+        with tfutil.variable_scope("layer"):
+            towers.add_to_collection("losses", gain * x.sum())
+        return x
+
+    inner = tfutil.Network("G", scaled, input_shapes=[[None, 1]])
+    outer = tfutil.Network("D", lambda x: scaled(inner(x), 2), input_shapes=[[None, 1]])
+    outer(torch.ones(1, 1))
+    with TowerContext("t", True):
+        inner(torch.ones(3, 1))
+    found = [towers.get_collection("losses", each) for each in ("G/layer", "D", "t/G")]
+    assert found == [[1], [2], [3]]

@@ -15,7 +15,7 @@ import torch
 
 from torchtfutil.base import modes
 from torchtfutil.base.modes import Additions, TowerRun
-from torchtfutil.state.scopes import scoped_name
+from torchtfutil.state.scopes import current_place
 
 
 class GraphKeys:
@@ -70,7 +70,7 @@ class CollectionStore:
             return
         run = modes.tower.get()
         home = run.private if run and key in run.frozen_keys else self._current()
-        entry = item, scoped_name("")
+        entry = item, current_place()
         with self._lock:
             home.collections.setdefault(key, {})[token or next(self._numbers)] = entry
 

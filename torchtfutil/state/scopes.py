@@ -111,6 +111,16 @@ def scoped_name(name: str) -> str:
     return join_path(tower, scope.name_scope, name)
 
 
+def current_place() -> str:
+    """The full name scope. Unlike `scoped_name`, it has a network's name, as its variables do."""
+    scope = get_variable_scope()
+    if scope._store is None:
+        return scope.name_scope
+    within = scope.name_scope.removeprefix(scope._root).lstrip("/")
+    with _torch.naming(join_path(str(scope._store.network_name), within)):
+        return scoped_name("")
+
+
 def variable_scope(
     name_or_scope: str | VariableScope, *, reuse: bool | Reuse | None = None
 ) -> AbstractContextManager[VariableScope]:
