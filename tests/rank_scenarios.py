@@ -267,6 +267,8 @@ def like_ddp(is_built_in, resumes_at=None):
         for part in range(2):
             optimizer.register_gradients(module(step, part))
         if not is_built_in:
+            for each in module.parameters():  # an unused one must stay unused
+                each.grad = each.grad.clone()
             nn.utils.clip_grad_norm_(module.parameters(), 1)
         optimizer.apply_updates()
         parts[2].step()

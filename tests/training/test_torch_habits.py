@@ -179,6 +179,15 @@ def test_uses_of_grad_that_have_no_meaning_are_named():
     assert w.item() == 1 - 2 - 5
 
 
+def test_a_modules_zero_grad_between_two_calls_gets_a_warning():
+    layer, optimizer = nn.Linear(1, 1), tfutil.Optimizer()
+    optimizer.register_gradients(layer.bias, layer)
+    layer.zero_grad()
+    with pytest.warns(tfutil.NetworkWarning, match="set or cleared"):
+        optimizer.register_gradients(3 * layer.bias, layer)
+    assert layer.bias.grad.item() == 2
+
+
 SCHEDULERS = {
     "step": lambda o: schedulers.StepLR(o, 3, 0.5),
     "lambda": lambda o: schedulers.LambdaLR(o, lambda n: n / 4),
@@ -205,7 +214,7 @@ def in_torch(optimizer, module, scheduler):
 
 
 @pytest.mark.parametrize("kind", [MOMENTUM, torch.optim.SGD])
-@pytest.mark.parametrize("way", ["no groups", "params", "added", "each step"])
+@pytest.mark.parametrize("way", ["no groups", "params", "added"])
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_groups_and_schedulers_equal_torchs_and_resume_exactly(name, way, kind):
     def train(resumes_at):
@@ -216,16 +225,12 @@ def test_groups_and_schedulers_equal_torchs_and_resume_exactly(name, way, kind):
                 optimizer = tfutil.Optimizer("T", kind, 0.05, params=params, momentum=0.9)
                 for group in groups_of(module) if way == "added" else ():
                     optimizer.add_param_group(group)
-            given = {"no groups": module, "each step": groups_of(module)}.get(way)
-            if way == "each step":
-                optimizer.register_gradients(loss_at(module, index), given)
-            if index in (0, resumes_at):
                 scheduler = SCHEDULERS[name](optimizer)
             if index == resumes_at:
                 optimizer.load_state_dict(states[0])
                 scheduler.load_state_dict(states[1])
-            if way != "each step":
-                optimizer.register_gradients(loss_at(module, index), given)
+            given = module if way == "no groups" else None
+            optimizer.register_gradients(loss_at(module, index), given)
             optimizer.apply_updates()
             advance(scheduler)
             torch.save([optimizer.state_dict(), scheduler.state_dict()], file := io.BytesIO())
@@ -281,6 +286,20 @@ def test_a_group_that_is_added_later_leaves_the_others_their_slots():
     assert_same(module, twin)
 
 
+def test_the_users_dicts_are_the_live_groups():
+    a, b = leaf(0.0), leaf(0.0)
+    groups = [{"params": iter([("a", a)]), "lr": 4}, {"params": []}]
+    optimizer = tfutil.Optimizer("T", SGD, 2, params=groups)
+    schedulers.ConstantLR(optimizer, 0.5)
+    assert [each["lr"] for each in groups] == [2, 1]
+    assert groups[0]["param_names"] == ["a"]
+    for members in ([a], [b]), ([b], [a]):
+        groups[0]["params"][:], groups[1]["params"][:] = members
+        optimizer.register_gradients(a + 10 * b)
+        optimizer.apply_updates()
+    assert (a.item(), b.item()) == (-3, -30)
+
+
 def test_a_rate_that_is_a_tensor_is_scheduled_for_each_group_and_a_skipped_step_counts():
     a, b, rate = leaf(0.0), leaf(0.0), torch.tensor(1.0)
     optimizer = tfutil.Optimizer("T", SGD, rate, params=[{"params": a}, {"params": b}])
@@ -312,9 +331,10 @@ def test_state_version_3_still_loads(styled, tmp_path):
     """The fixture had a momentum step with gradient 1, and StepLR then halved rates of 1 and 4."""
     a, b = leaf(0.0), leaf(0.0)
     tfutil.save([styled, torch.load(FIXTURES / "optimizer_v3.pt")], tmp_path / "state.safetensors")
-    optimizer = tfutil.Optimizer("T", MOMENTUM, 9, momentum=0.5)
+    groups = [{"params": {"a": a}}, {"params": {"b": b}}]
+    optimizer = tfutil.Optimizer("T", MOMENTUM, 9, params=groups, momentum=0.5)
     optimizer.load_state_dict(tfutil.load(tmp_path / "state.safetensors")[1])
-    optimizer.register_gradients(0 * (a + b), [{"params": {"a": a}}, {"params": {"b": b}}])
+    optimizer.register_gradients(0 * (a + b))
     optimizer.apply_updates()
     assert (a.item(), b.item()) == (-0.25, -1)
 
@@ -381,15 +401,13 @@ def test_mistakes_with_groups_are_named():
         tfutil.Optimizer().register_gradients(a + b)
     with pytest.raises(tfutil.Error, match="its own rate"):
         tfutil.Optimizer(params=[{"params": [a], "lr": 1}]).learning_rate = 2
+    with pytest.raises(tfutil.Error, match="params=groups"):
+        tfutil.Optimizer().register_gradients(a + b, two)
     schedulers.StepLR(early := tfutil.Optimizer(), 1)
     with pytest.raises(tfutil.Error, match="params=groups"):
-        early.register_gradients(a + b, two)
+        early.add_param_group(two[0])
     with pytest.raises(tfutil.Error, match="1 parameter group, not 2"):
         tfutil.Optimizer(params=two).load_state_dict(early.state_dict())
-    (late := tfutil.Optimizer()).load_state_dict(early.state_dict())
-    late.register_gradients(a + b, two)
-    with pytest.raises(tfutil.Error, match="1 parameter group, not 2"):
-        late.apply_updates()
-    (negative := tfutil.Optimizer(clip_norm=-1)).register_gradients(a + b, two)
+    (negative := tfutil.Optimizer(clip_norm=-1)).register_gradients(a + b, [a, b])
     with pytest.raises(tfutil.Error, match="above 0"):
         negative.apply_updates()

@@ -90,23 +90,25 @@ class StandIns:
 
     def __init__(self) -> None:
         self._made: dict[int, _StandIn] = {}  # by the id of the variable
-        self._shown: dict[int, _StandIn] = {}
+        self._shown: list[_StandIn] = []
 
     def show(self, variables: Iterable[torch.Tensor], averages: Callable[[], Any]) -> None:
         """`averages` is a method that gives a dict from variables to their gradients."""
         for variable in variables:
-            key, earlier = id(variable), variable.grad
-            stand_in = self._made.get(key)
-            if earlier is not None and any(each is stand_in for each in _layers(variable)):
-                continue
-            if stand_in is None or not _assigned(variable, stand_in):
-                variable.grad = self._made[key] = stand_in = _new(variable, averages)
-            stand_in.covered, self._shown[key] = earlier, stand_in
+            earlier = variable.grad
+            try:
+                variable.grad = stand_in = self._made[id(variable)]
+            except (KeyError, RuntimeError):  # it is new, or has another type or device by now
+                stand_in = torch_internals.tensor_without_values(_StandIn, variable)
+                stand_in.variable, stand_in.averages = variable, weakref.WeakMethod(averages)
+                variable.grad = self._made[id(variable)] = stand_in
+            stand_in.covered = earlier
+            self._shown.append(stand_in)
 
     def withdraw(self) -> Tensors:
         """Put the user's own `.grad` back. Returns the variables whose `.grad` was replaced."""
         replaced = []
-        for stand_in in self._shown.values():
+        for stand_in in self._shown:
             variable = stand_in.variable
             if variable.grad is stand_in:
                 variable.grad = stand_in.covered
@@ -115,7 +117,7 @@ class StandIns:
             else:
                 replaced.append(variable)
             stand_in.covered = None
-        self._shown = {}
+        self._shown = []
         return replaced
 
     def __del__(self) -> None:
@@ -123,17 +125,3 @@ class StandIns:
 
     def __reduce__(self) -> Any:
         return StandIns, ()
-
-
-def _new(variable: torch.Tensor, averages: Callable[[], Any]) -> _StandIn:
-    stand_in = torch_internals.tensor_without_values(_StandIn, variable)
-    stand_in.variable, stand_in.averages = variable, weakref.WeakMethod(averages)
-    return stand_in
-
-
-def _assigned(variable: torch.Tensor, stand_in: _StandIn) -> bool:
-    try:
-        variable.grad = stand_in
-    except RuntimeError:  # the variable has another type or device by now
-        return False
-    return True

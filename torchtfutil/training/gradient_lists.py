@@ -12,24 +12,33 @@ from torchtfutil.base.errors import Error
 from torchtfutil.network.network import Network
 
 Tensors = list[torch.Tensor]
+Named = Mapping[str, torch.Tensor]
 
 
-def named_variables(given: Any, optimizer: str) -> Mapping[str, torch.Tensor]:
+def as_named(given: Any, what: str, may_be_empty: bool = False) -> tuple[Named, bool]:
+    """The variables by name, and whether those names are their own and not just numbers."""
     if isinstance(given, Network):
         given = given.trainables
     elif isinstance(given, nn.Module):
         given = dict(given.named_parameters())
-    elif isinstance(given, torch.Tensor):
-        given = [given]
-    if isinstance(given, Iterable) and not isinstance(given, Mapping):
-        given = {f"number {index}": each for index, each in enumerate(given)}
-    if not (isinstance(given, Mapping) and given and all(map(torch.is_tensor, given.values()))):
-        raise Error(f"{optimizer} needs one or more variables, such as net.trainables.")
-    return given
+    has_names = isinstance(given, Mapping)
+    if isinstance(given, Iterable) and not has_names:
+        items: list[Any] = [given] if isinstance(given, torch.Tensor) else list(given)
+        if any(isinstance(x, Mapping) and "params" in x for x in items):
+            raise Error(f"{what} takes variables here. Groups go to Optimizer(params=groups).")
+        if all(isinstance(x, tuple) and len(x) == 2 for x in items):  # as from `named_parameters`
+            given, items = dict(items), [each for _, each in items]
+            has_names = len(given) == len(items)
+        if not has_names:
+            given = {f"number {index}": each for index, each in enumerate(items)}
+    are_tensors = isinstance(given, Mapping) and all(map(torch.is_tensor, given.values()))
+    if not (are_tensors and (given or may_be_empty)):
+        raise Error(f"{what} needs one or more variables, such as net.trainables.")
+    return given, has_names
 
 
-def has_names(given: Any) -> bool:
-    return isinstance(given, Network | nn.Module | Mapping)
+def as_listed(given: Any, what: str) -> Tensors:
+    return list(as_named(given, what)[0].values())
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from types import MappingProxyType
 from typing import Any
@@ -21,7 +22,7 @@ from torchtfutil.network.network import Network
 from torchtfutil.network.probes import check_arguments
 from torchtfutil.state.session import current_value, get_default_session
 from torchtfutil.training import gradient_lists
-from torchtfutil.training.gradient_lists import Tensors
+from torchtfutil.training.gradient_lists import Named, Tensors
 from torchtfutil.training.holders import poisoned_state
 from torchtfutil.training.loss_scale import LossScale, at_least_float32
 from torchtfutil.training.parameter_groups import Group, ParameterGroups
@@ -80,12 +81,12 @@ class Optimizer(torch.optim.Optimizer):
         self._slots = Slots(name)
         self._gradients = StepGradients(name, self._slots, self._scale, skips_unused=is_torchs)
         self._reports = StepReports(name)
-        self._accepted: list[int] = []  # the ids of the last call's variables
         self._norm: torch.Tensor | None = None
         self._groups = ParameterGroups(name, self.optimizer_class, learning_rate, kwargs)
         super().__init__([_NO_GROUP], self._groups.defaults)
         if params is not None:
             self._groups.start_with(params)
+            self._note_owner(params)
 
     @property
     def param_groups(self) -> list[Group]:
@@ -140,21 +141,29 @@ class Optimizer(torch.optim.Optimizer):
     ) -> None:
         """Run the backward pass now, and keep the gradients for `apply_updates`.
 
-        `vars` is a list or dict of variables, a `Network`, an `nn.Module` or a list of parameter
-        groups; the default is all of `param_groups`. It may grow from call to call, and parameters
-        that are frozen now are not trained. Ranks do not communicate here, so several calls
-        accumulate at no cost. Pass `retain_graph=True` if another loss shares the forward pass.
-        Until the step, using a variable's `.grad` is using `averaged_gradients`.
+        `vars` is a list or dict of variables, a `Network` or an `nn.Module`; the default is all
+        of `param_groups`. It may grow from call to call, and parameters that are frozen now are not
+        trained. Ranks do not communicate here, so several calls accumulate at no cost. Pass
+        `retain_graph=True` if another loss shares the forward pass. Until the step, using a
+        variable's `.grad` is using `averaged_gradients`.
 
         To train variables that are not trainable, such as a network's noise, pass a function that
         computes the loss: autograd must follow them from the start of the forward pass.
         """
-        given = self._groups.variables() if vars is None else self._groups.take(vars)
-        named = gradient_lists.named_variables(given, self.name)
-        if callable(loss):
-            with torch.enable_grad(), gradient_lists.followed(named.values()):
-                return self._register(loss(), given, named, retain_graph)
-        self._register(loss, given, named, retain_graph)
+        given = self._groups.variables() if vars is None else vars
+        named, has_names = gradient_lists.as_named(given, self.name)
+        with ExitStack() as stack:
+            if callable(loss):
+                stack.enter_context(torch.enable_grad())
+                stack.enter_context(gradient_lists.followed(named.values()))
+                loss = loss()
+            if not isinstance(loss, torch.Tensor):
+                kind = type(loss).__name__
+                raise Error(f"The loss for {self.name} must be a tensor, not {kind}.")
+            is_first, variables = not self._slots.variables, self._accept(named, has_names)
+            if is_first:
+                self._note_owner(given)
+            self._register(loss, variables, retain_graph)
 
     def averaged_gradients(self) -> ByVariable:
         """From each variable to its unscaled gradient, averaged over all calls and ranks.
@@ -185,7 +194,7 @@ class Optimizer(torch.optim.Optimizer):
         if stepped and averages:
             self._clip(averages, limits)
             make = partial(self._torch_optimizer, settings)
-            self._slots.step(averages, self._groups.members(), settings, make)
+            self._slots.step(averages, [x["params"] for x in self.param_groups], settings, make)
         if gradients.replicas is not None:
             gradients.replicas.note_step(gradients.trained)
         self._report(stepped, [each["lr"] for each in settings])
@@ -230,7 +239,7 @@ class Optimizer(torch.optim.Optimizer):
         if not isinstance(state, Mapping) or state.get("version") not in (1, 2, STATE_VERSION):
             raise Error(
                 f"That is no Optimizer state up to version {STATE_VERSION}. Pass what "
-                "state_dict() returned; upgrade torchtfutil if a newer one wrote it."
+                "our state_dict() returned; upgrade torchtfutil if a newer one wrote it."
             )
         if state["rule"] != self.optimizer_class.__name__:
             own = self.optimizer_class.__name__
@@ -258,7 +267,7 @@ class Optimizer(torch.optim.Optimizer):
         return {key: value for key, value in vars(self).items() if key != "step"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _accepted=[])
+        vars(self).update(state)  # torch's would add a setting of its own
 
     def _take_slots(
         self, slots: list[tuple[torch.Tensor, dict[str, torch.Tensor]]], shared: dict[str, float]
@@ -268,10 +277,7 @@ class Optimizer(torch.optim.Optimizer):
             {each: {k: v.contiguous() for k, v in own.items()} for each, own in slots}, shared
         )
 
-    def _register(self, loss: Any, given: Any, named: Mapping[str, Any], retain: bool) -> None:
-        if not isinstance(loss, torch.Tensor):
-            raise Error(f"The loss for {self.name} must be a tensor, not {type(loss).__name__}.")
-        variables = self._accept(given, named)
+    def _register(self, loss: torch.Tensor, variables: Tensors, retain: bool) -> None:
         self._gradients.make_room()
         found: Sequence[torch.Tensor | None] = [None] * len(variables)
         if loss.requires_grad:
@@ -287,7 +293,7 @@ class Optimizer(torch.optim.Optimizer):
             warn(f"The loss for {self.name} has no gradient: it is detached, or made in no_grad.")
         self._gradients.add(variables, found)
 
-    def _accept(self, given: Any, named: Mapping[str, torch.Tensor]) -> Tensors:
+    def _accept(self, named: Named, has_names: bool) -> Tensors:
         """Check and remember the given variables. Returns those that are not frozen."""
         frozen = [name for name, variable in named.items() if not variable.requires_grad]
         # If some variables train, it is fine to freeze a parameter, or a variable given before.
@@ -300,34 +306,25 @@ class Optimizer(torch.optim.Optimizer):
                 f"{listing(map(str, frozen))}. Pass net.trainables, and undo any "
                 "requires_grad_(False). For others, such as noise, pass the loss as a function."
             )
-        self._groups.require_place(named)
-        ids = list(map(id, named.values()))
-        if ids == self._accepted and len(ids) == len(self._slots.variables):  # the usual case
-            return [each for each in named.values() if each.requires_grad]
-        has_names = gradient_lists.has_names(given)
         variables = {each: str(name) if has_names else None for name, each in named.items()}
-        is_first = not self._slots.variables
+        self._groups.require_place(named)
         self._slots.accept(variables)
         self._groups.admit(named, has_names)
-        if is_first and isinstance(given, nn.Module) and not isinstance(given, Network):
-            self._gradients.owner = given
-        # Not if one was given twice, which the usual case would not notice.
-        self._accepted = ids if len(ids) == len(variables) else []
         return [each for each in variables if each.requires_grad]
+
+    def _note_owner(self, given: Any) -> None:
+        if isinstance(given, nn.Module) and not isinstance(given, Network):
+            self._gradients.owner = given
 
     def _limits(self) -> dict[str, float]:
         """The limits of clipping that are in force, each read once for a step."""
         given = {"clip_value": self.clip_value, "clip_norm": self.clip_norm}
-        limits = {
-            name: value
-            if isinstance(value, float) and value == math.inf
-            else current_value(value, name)
-            for name, value in given.items()
-            if value is not None
-        }
-        for name, value in limits.items():
-            if value <= 0:
-                raise Error(f"{name} of {self.name} must be above 0, or None, not {value}.")
+        limits = {}
+        for name, value in given.items():
+            if value is not None:  # infinity only measures the norm
+                limits[name] = math.inf if value == math.inf else current_value(value, name)
+                if limits[name] <= 0:
+                    raise Error(f"{name} of {self.name} must be above 0, or None.")
         return limits
 
     def _clip(self, averages: ByVariable, limits: dict[str, float]) -> None:
@@ -339,7 +336,6 @@ class Optimizer(torch.optim.Optimizer):
                 nn.utils.clip_grad_value_(masters, limits["clip_value"])
             if "clip_norm" in limits:
                 self._norm = nn.utils.clip_grad_norm_(masters, limits["clip_norm"])
-                self._reports.add_norm(self._norm)
 
     def _shared_settings(self, groups: list[Group], limits: dict[str, float]) -> dict[str, Any]:
         """What all ranks must agree on, as far as it can be compared."""
@@ -373,7 +369,7 @@ class Optimizer(torch.optim.Optimizer):
             self._scale.shift(self.loss_scaling_inc if stepped else -self.loss_scaling_dec)
             scales = used, self._scale.log2.item()
         self._reports.add(rates[0], stepped, scales)
-        self._reports.add_group_rates(rates)
+        self._reports.add_details(rates[1:], self._norm)
         is_first_skip = self._reports.skips_in_a_row == 1
         gradients = self._gradients
         if is_first_skip and (names := poisoned_state(gradients.trained, gradients.owner)):

@@ -78,12 +78,11 @@ class Slots:
         settings: list[dict[str, Any]],
         make: _Maker,
     ) -> None:
-        """`groups` must be a new list whenever their variables change."""
         trained = list(gradients)
         masters = list(map(self.master, trained))
-        if groups is not self._groups:
+        if [list(map(id, x)) for x in groups] != [list(map(id, x)) for x in self._groups]:
             self._drop_optimizer()
-            self._groups = groups
+            self._groups = list(map(list, groups))
         if self._optimizer is None:
             self._optimizer = self._filled_optimizer(trained, make)
             self._settings = [self._optimizer.defaults | {"lr": None}] * len(groups)

@@ -63,9 +63,9 @@ class StepGradients:
             Foreach.add_([sums[each] for each in known], [new[each] for each in known])
         self._sums = new | sums
         self._count += 1
-        if self._unused and process_group.get_world_size() == 1:  # another rank may use them
-            variables = [each for each in variables if each not in self._unused]
-        self._stand_ins.show(variables, self.read)
+        self._warn_of(self._stand_ins.withdraw())
+        hidden = self._unused if process_group.get_world_size() == 1 else ()  # others may use them
+        self._stand_ins.show((each for each in self._sums if each not in hidden), self.read)
 
     def discard(self) -> None:
         self._stand_ins.withdraw()
@@ -96,12 +96,8 @@ class StepGradients:
                 self._average(settings)
             if self.replicas is not None and self.replicas.was_read:
                 self._confirm(settings())
-            if replaced and not self._is_read:
-                warn(
-                    f"The .grad of {counted(len(replaced), 'variable')} was set or cleared before "
-                    f"{self._title} stepped, which used the gradients that it was given. To change "
-                    "those, write into .grad in place; to drop them, call its zero_grad()."
-                )
+            if not self._is_read:
+                self._warn_of(list(replaced))
             averages = self._averages or {}
             if self._has_overflowed or not averages:
                 return averages, not self._has_overflowed
@@ -109,6 +105,14 @@ class StepGradients:
             return averages, is_known or are_finite(list(averages.values()))
         finally:
             self.discard()
+
+    def _warn_of(self, replaced: Tensors) -> None:
+        if replaced:
+            warn(
+                f"The .grad of {counted(len(replaced), 'variable')} was set or cleared, but "
+                f"{self._title} steps along the gradients that it was given. To change those, "
+                "write into .grad in place; to drop them, call its zero_grad()."
+            )
 
     def _follow_scale(self) -> None:
         """Rescale the registered gradients if the loss scale was set or loaded since."""
@@ -151,7 +155,8 @@ class StepGradients:
 
     def _take_changes(self, replaced: dict[torch.Tensor, torch.Tensor | None]) -> None:
         """Once the user has read the gradients, what they assign to `.grad` counts, as in torch."""
-        chosen, self._averages = (self._averages or {}) | replaced, {}
+        chosen = {x: replaced.get(x, each) for x, each in (self._averages or {}).items()}
+        self._averages = {}
         for variable, gradient in chosen.items():
             if gradient is not None or not self._skips_unused:
                 plain = None if gradient is None else gradient.detach()
@@ -165,12 +170,8 @@ class StepGradients:
         self.replicas.align(self.trained, settings, self._count, False)
         device, gradients = self.trained[0].device, list(self._averages.values())
         own = checksum(repr(checksums(gradients, device).tolist() if gradients else ()))
-        if (
-            len(
-                {row[0] for row in process_group.gather_numbers(torch.tensor([own], device=device))}
-            )
-            > 1
-        ):
+        rows = process_group.gather_numbers(torch.tensor([own], device=device))
+        if any(row != [own] for row in rows):
             raise Error(
                 f"The ranks have changed the averaged gradients of {self._title} in different "
                 "ways, so the replicas would drift apart. Clip or change them alike on every rank."

@@ -14,13 +14,12 @@ class StepReports:
         self._name, self._id = name, name.replace("/", ".")
         self.skips_in_a_row = 0
 
-    def add_group_rates(self, rates: list[float]) -> None:
-        """The first group's is the one that `add` reports."""
-        for index, rate in enumerate(rates[1:], 1):
+    def add_details(self, further_rates: list[float], norm: torch.Tensor | None) -> None:
+        """The rates of the groups after the first, and the norm that clipping found."""
+        for index, rate in enumerate(further_rates, 1):
             autosummary(f"{self._id}/learning_rate_{index}", rate)
-
-    def add_norm(self, norm: torch.Tensor) -> None:
-        autosummary(f"{self._id}/gradient_norm", norm)
+        if norm is not None:
+            autosummary(f"{self._id}/gradient_norm", norm)
 
     def add(self, rate: float, stepped: bool | None, scales: tuple[float, float] | None) -> None:
         """`stepped` is `None` if the gradients were only accumulated.

@@ -10,7 +10,7 @@ from torchtfutil.base import autograd_history
 from torchtfutil.base.errors import Error
 from torchtfutil.base.structures import checked_dict, leaves, map_leaves
 from torchtfutil.state.scopes import get_variable_scope
-from torchtfutil.training.gradient_lists import named_variables
+from torchtfutil.training.gradient_lists import as_listed
 
 
 def print_loss_info(losses: Mapping[str, Any], *tensors: Mapping[str, Any]) -> None:
@@ -41,7 +41,7 @@ def replace_read_ops(loss_or_losses: Any, var_list: Any) -> Any:
     raises an error if it is stale.
     """
     is_empty = isinstance(var_list, list | tuple | Mapping) and not var_list
-    variables = [] if is_empty else list(named_variables(var_list, "var_list").values())
+    variables = [] if is_empty else as_listed(var_list, "var_list")
 
     def current(loss: Any) -> Any:
         if callable(loss):

@@ -10,7 +10,7 @@ from torchtfutil.base import autograd_history, process_group
 from torchtfutil.base.claims import claim
 from torchtfutil.base.errors import Error, counted, listing
 from torchtfutil.state.session import get_default_session
-from torchtfutil.training.gradient_lists import Tensors, distinct, lent_gradients, named_variables
+from torchtfutil.training.gradient_lists import Tensors, as_listed, distinct, lent_gradients
 from torchtfutil.training.optimizer import Optimizer
 
 Pairs = list[tuple[torch.Tensor, torch.Tensor]]
@@ -52,7 +52,7 @@ def _gradients(
         if not variables or opt in _without_var_list:
             variables = distinct([*variables, *_trainables_behind(loss)])
     else:
-        variables = distinct(named_variables(var_list, "var_list").values())
+        variables = distinct(as_listed(var_list, "var_list"))
     variables = [each for each in variables if each.requires_grad]
     if not (variables and loss.requires_grad):
         return []
@@ -87,7 +87,7 @@ def apply_gradients(opt: Any, grads_and_vars: Any, var_list: Any = None) -> bool
         trained = distinct([*trained, *given])
     elif var_list is not None and isinstance(opt, Optimizer):
         _without_var_list.discard(opt)
-        trained = distinct(named_variables(var_list, "var_list").values())
+        trained = distinct(as_listed(var_list, "var_list"))
     if strangers := set(given).difference(trained):
         raise Error(
             f"grads_and_vars has {counted(len(strangers), 'variable')} that opt does not train. "
