@@ -55,7 +55,8 @@ def test_the_helpers_give_the_picture_of_the_command(styled, command, tmp_path):
 def test_every_layout_and_type_gives_the_same_image():
     pixels = PIXELS[0]
     first = torch.tensor(pixels.transpose(2, 0, 1) / 127.5 - 1, requires_grad=True)
-    for given in (pixels, pixels[None], pixels.astype(int), first, first[None].float()):
+    cmyk = Image.fromarray(pixels).convert("CMYK")
+    for given in (pixels, pixels[None], pixels.astype(int), first, first[None].float(), cmyk):
         np.testing.assert_array_equal(tfutil.to_pil(given), pixels, strict=True)
     np.testing.assert_array_equal(tfutil.to_pil(pixels / 255, drange=(0, 1)), pixels)
     np.testing.assert_array_equal(tfutil.to_pil(first[:1]), pixels[..., 0])
@@ -79,6 +80,7 @@ def test_a_grid_is_filled_row_by_row():
         (tfutil.to_pil, np.zeros([5, 5, 5]), "1, 3 or 4 channels"),
         (tfutil.to_pil, [[np.nan]], "not finite"),
         (tfutil.to_pil, [[300]], "300"),
+        (lambda x: tfutil.to_pil(x, drange=(1, 1)), [[1.0]], "two different values"),
         (tfutil.image_grid, [], "got none"),
         (tfutil.image_grid, [PIXELS[0], PIXELS[0, 1:]], r"\[6, 7, 3\].*\[5, 7, 3\]"),
     ],

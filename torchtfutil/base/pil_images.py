@@ -49,7 +49,9 @@ def as_pixels(
 ) -> np.ndarray:
     """What `to_pil` takes, as bytes of [height, width, channels]."""
     if isinstance(image, Image.Image):
-        image, channels_first = image.convert("RGBA" if image.mode == "P" else None), False
+        if image.mode == "P" or len(image.getbands()) > 1:  # such as CMYK, which would pass as RGBA
+            image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+        channels_first = False
     x = as_tensor(image, "A picture").detach()
     shape, x = list(x.shape), x[0] if x.ndim == 4 and len(x) == 1 else x
     if x.ndim == 2:
@@ -65,6 +67,8 @@ def as_pixels(
         return to_numpy(as_type(x * 255 if x.dtype == torch.bool else x, torch.uint8, "A picture"))
     if not x.isfinite().all():
         raise Error("A picture has values that are not finite. The network may have diverged.")
+    if np.shape(drange) != (2,) or drange[0] == drange[1]:
+        raise Error(f"drange must be two different values, for black and white, not {drange}.")
     return to_numpy(convert_images_to_uint8(x, drange))
 
 
