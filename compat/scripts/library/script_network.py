@@ -84,6 +84,8 @@ class Network(core.Network):
 
     def __getattribute__(self, name: str) -> Any:
         own = object.__getattribute__(self, "__dict__")
+        if name in own and name in _ONLY_OURS:  # ahead of a property of that name
+            return own[name]
         if name.startswith("__") or name in own or "_core" not in own:
             return object.__getattribute__(self, name)
         network, caller = own["_core"], str(sys._getframe(1).f_globals.get("__name__"))
@@ -103,7 +105,8 @@ class Network(core.Network):
 
     def __setattr__(self, name: str, value: Any) -> None:
         own = vars(self)
-        if "_core" not in own:
+        # A program's own `forward` or `training` must not replace the module's. torch sets flags.
+        if "_core" not in own or (name in _ONLY_OURS and not isinstance(value, bool)):
             own[name] = value
         elif name in _TABLES:
             own["_tables"][name] = value

@@ -68,6 +68,13 @@ def net(tflib):
     return tflib.Network("N", func_name="models.dense")
 
 
+def test_a_program_may_use_the_names_of_a_torch_module(net, tf):
+    expected, flag = net.run(x := randn(2, 3)), tf.placeholder(tf.bool)
+    net.training, net.forward = flag, net.get_output_for(x)
+    assert net.training is flag
+    assert_close(net.run(x), expected)
+
+
 def test_a_network_is_a_part_of_the_graph(net, tf, tflib):
     x, value, weight = tf.placeholder(tf.float32), randn(4, 3), net.vars["Dense/weight"]
     y = net.get_output_for(x)
