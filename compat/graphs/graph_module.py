@@ -172,8 +172,9 @@ def _unbatched(shapes: list[Dims], given: list[tuple[int, ...] | None]) -> list[
         for index, (shape, actual) in enumerate(zip(shapes, given, strict=True))
         if actual and shape[:1] == (None,)
     }
-    counts = {count for index, count in rows.items() if len(shapes[index]) > 1} or {*rows.values()}
-    if len(counts - {1}) > 1:
+    # Lists, since the free sizes of an export cannot be in a set.
+    counts = [count for index, count in rows.items() if len(shapes[index]) > 1] or [*rows.values()]
+    batch = next((count for count in counts if count != 1), 1)
+    if any(count not in (batch, 1) for count in counts):
         return list(rows)
-    batch = next(iter(counts - {1}), 1)
     return [index for index, count in rows.items() if count != batch]

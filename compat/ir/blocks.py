@@ -126,7 +126,10 @@ class Constant:
         if context.device not in self._copies:
             with torch.inference_mode(False):  # or autograd could not use the copy later
                 dtype = context.compute_dtype(self.dtype)
-                self._copies[context.device] = self.value.to(context.device, dtype, copy=True)
+                made = self.value.to(context.device, dtype, copy=True)
+            if torch.compiler.is_exporting():  # that copy has no values, so it must not be kept
+                return made
+            self._copies[context.device] = made
         return self._copies[context.device]
 
 

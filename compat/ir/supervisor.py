@@ -23,6 +23,7 @@ from torchtfutil.base.errors import (
     printable,
 )
 from torchtfutil.base.limits import limits
+from torchtfutil.base.torch_internals import hidden_from_export
 
 # Marks the globals of stored source. It is no identifier, so the source cannot name it.
 GUARD_KEY = "<guard>"
@@ -127,7 +128,7 @@ def supervised(subject: str, trusted: bool, for_program: bool = False) -> Iterat
             yield outer
         return
     supervisor = Supervisor(subject, trusted, for_program=for_program)
-    with lock, modes.holding(_active, supervisor):
+    with lock, modes.holding(_active, supervisor), hidden_from_export():
         try:
             with _ending_without_guesses(supervisor):
                 yield supervisor

@@ -7,7 +7,7 @@ all other files.
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn.modules import module as _module
 from torch.nn.utils import parametrizations, parametrize
 from torch.nn.utils.spectral_norm import SpectralNorm as SpectralNormHook
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -296,6 +296,16 @@ def sizes_may_be_one() -> AbstractContextManager[Any]:
     from torch.fx.experimental import _config
 
     return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def hidden_from_export() -> Iterator[None]:
+    """A block whose tensors have values, and are not recorded. Nothing public pauses an export."""
+    if not torch.compiler.is_exporting():
+        yield
+        return
+    with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
 
 
 def input_guards(program: Any) -> list[str]:

@@ -93,10 +93,11 @@ def has_free_batch(template: Template) -> bool:
 
 
 def common_rows(network: str, rows_by_input: dict[str, int]) -> int | None:
-    if len(set(rows_by_input.values())) > 1:
+    first = next(iter(rows_by_input.values()), None)
+    if any(rows != first for rows in rows_by_input.values()):
         sizes = ", ".join(f"{name} has {rows}" for name, rows in rows_by_input.items())
         raise Error(f"The inputs of {network} must have equally many rows, but {sizes}.")
-    return next(iter(rows_by_input.values()), None)
+    return first
 
 
 def prepare(
@@ -121,11 +122,11 @@ def prepare(
         check_shape(network, template, tensor.shape)
         # Labels of width 0 hold nothing, so their row count does not matter.
         if has_free_batch(template) and 0 not in template.shape:
-            rows[template.name] = len(tensor)
+            rows[template.name] = tensor.shape[0]  # `len` would fix the size in an export
         tensors.append(tensor if is_text else as_type(tensor, template.dtype, what).to(device))
     batch = common_rows(network, rows)
     if batch is None:
-        batch = next((len(each) for each in tensors if each is not None and each.ndim), 1)
+        batch = next((x.shape[0] for x in tensors if x is not None and x.ndim), 1)
     return [
         zeros(network, template, batch, device) if tensor is None or 0 in template.shape else tensor
         for template, tensor in zip(templates, tensors, strict=True)
