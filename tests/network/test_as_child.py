@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+import twins
 from graph_support import unpack
 from support import FIXTURES, assert_close, fixture_network, randn
 from torch import distributed, nn
@@ -84,6 +85,27 @@ def test_train_and_eval_are_is_training(outer):
     assert_close(2 * outer.train().net.run(x, *rest, **outer.kwargs), results[2])
 
 
+@pytest.mark.parametrize("outer", ["source", "graph"], indirect=True)
+def test_a_frozen_one_stays_out_of_training_until_it_learns(outer):
+    def result(module):
+        torch.manual_seed(0)
+        return module(batch(outer))
+
+    fixed, trained = (
+        result(Outer(outer.net.clone(), **outer.kwargs, is_training=mode)) for mode in (False, True)
+    )
+    before = copy.deepcopy(outer.state_dict())
+    outer.net.requires_grad_(False)
+    for each in (outer.train(), copy.deepcopy(outer), reloaded(outer)):
+        assert_close(result(each), fixed)
+        assert not each.net.training
+    assert not outer.net.clone_and_update(kwargs=outer.net.static_kwargs).training
+    torch.testing.assert_close(outer.state_dict(), before, rtol=0, atol=0)
+    for learns in (True, False):  # as a GAN loop switches it
+        assert_close(result(outer.requires_grad_(learns)), trained)
+        assert outer.train().net.training
+
+
 @pytest.mark.parametrize("copied", [copy.deepcopy, reloaded])
 def test_a_copy_keeps_values_mode_and_frozen_parameters(outer, copied):
     next(outer.net.parameters()).requires_grad_(False)
@@ -138,6 +160,22 @@ def test_the_parent_can_be_wrapped_in_turn(outer):
         torch.manual_seed(0)
         results.append(call(x))
     assert_close(*results)
+
+
+@pytest.mark.parametrize("kind", twins.KINDS)
+def test_the_parent_is_exported_for_any_batch(kind, tmp_path):
+    parent, x = nn.Sequential(twins.twin(kind, tmp_path)), torch.tensor(twins.X)
+    program = torch.export.export(parent, (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    assert_close(program.module()(x[:3]), twins.Plain()(x[:3]))
+
+
+@pytest.mark.parametrize("outer", ["graph"], indirect=True)
+def test_it_is_first_traced_in_an_export_and_works_on(outer):
+    x, twin = batch(outer), copy.deepcopy(outer.eval())
+    program = torch.export.export(outer, (x,)).module()
+    outer.net.use_passes(False)  # so that it needs the constants that the export has used
+    for each in (program, outer):
+        assert_close(each(x), twin(x))
 
 
 class Holder(nn.Module):

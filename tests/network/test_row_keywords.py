@@ -107,6 +107,71 @@ def test_trying_changes_neither_variables_nor_random_numbers(styled):
         assert_close(*pair, 0)
 
 
+def test_a_form_that_tracing_settles_costs_no_call(styled):
+    seen = []
+    styled.register_forward_hook(lambda _net, _inputs, images: seen.append(len(images)))
+    styled.run(randn(3, 5), None, truncation_psi=[0.5, 0.5, 1.0])
+    assert seen == [2, 1]
+
+
+def test_trying_leaves_a_modules_attributes_and_buffers():
+    class Counter(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls, self.rows = 0, torch.nn.Buffer(torch.tensor(0))
+
+        def forward(self, x, gain=None):
+            if gain is not None:
+                self.calls, self.rows = self.calls + 1, self.rows + len(x)
+            return x if gain is None else x * gain[:, None]
+
+    net = wrapped(Counter)
+    net.run(randn(5, 3), gain=torch.ones(5), minibatch_size=3)
+    assert (net.module.calls, net.module.rows) == (2, 5)
+
+
+@pytest.mark.parametrize("per_row", [None, ["items"]])
+@pytest.mark.parametrize("items", [["a", "bb", "ccc"], [[1], [], [2, 3]], list(np.eye(3)[:, :2])])
+def test_a_list_of_anything(items, per_row):
+    def function(x, items=("a",) * 4):
+        return torch.stack([y * len(repr(each)) for y, each in zip(x, items, strict=False)])
+
+    x = torch.tensor(randn(3, 3))
+    got = wrapped(function).run(x, items=items, per_row=per_row, minibatch_size=2)
+    assert_close(got, function(x, items))
+
+
+@pytest.mark.parametrize("rows", [2, 3, 4, 5])
+def test_two_lists_in_one_loop_and_a_pair_beside_them(rows):
+    def function(x, a=(1,) * 4, b=(0,) * 4, pair=(0, 0)):
+        return torch.stack([y * i + j for y, i, j in zip(x, a, b, strict=False)]) + pair[1]
+
+    x, kwargs = torch.tensor(randn(rows, 3)), {"a": [*range(rows)], "b": [*range(rows)]}
+    got = wrapped(function).run(x, **kwargs, pair=[3, 4], minibatch_size=1)
+    assert_close(got, function(x, **kwargs, pair=[3, 4]))
+
+
+@pytest.mark.parametrize("join", [tuple, torch.stack])
+def test_a_list_that_chooses_outputs_goes_whole(join):
+    def function(x, powers=(1, 2)):
+        return {"all": join([x**power for power in powers])}
+
+    x = torch.tensor(randn(2, 3))
+    got = wrapped(function).run(x, powers=[2, 3], minibatch_size=1)
+    assert_close(np.stack(got["all"]), torch.stack([x**2, x**3]))
+
+
+def test_a_tuple_is_a_setting_if_it_can_be(scaled):
+    x, gain = randn(3, 3), (1.0, 2.0, 3.0)
+    assert_close(scaled.run(x, gain=gain), x * gain)
+    assert_close(scaled.run(x[:2], gain=gain[:2]), x[:2] * [[1], [2]])
+
+
+def test_a_single_rows_array_becomes_a_tensor_too():
+    net, x = wrapped(lambda x, mask=None: x if mask is None else x.where(mask, 0)), randn(1, 3)
+    assert_close(net.run(x, mask=x > 0), x.clip(0))
+
+
 @pytest.mark.parametrize(
     ("kwargs", "message"),
     [

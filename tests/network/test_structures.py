@@ -103,6 +103,7 @@ def test_exports(kind, tmp_path):
         lambda x: {"total": x.sum()},
         lambda x: {"products": x @ x.T},
         lambda x: {"a": x} if x[0, 0] > 0 else {"b": x},
+        lambda x: {"a": x, "b": -x} if x[0, 0] > 0 else {"b": -x, "a": x},
     ],
 )
 def test_what_cannot_be_joined_is_refused(function):
@@ -167,3 +168,12 @@ def test_a_hook_on_the_network_sees_every_kind_of_call(styled):
     for call in (styled, styled.run, styled.get_output_for):
         assert_close(call(z, None, **kwargs), expected)
     assert_close(styled(z, None, return_as_list=True, **kwargs)[0], expected)
+
+
+def test_a_subclass_has_its_own_forward_in_run():
+    class Negated(tfutil.Network):
+        def forward(self, x):
+            return -super().forward(x)
+
+    x = randn(4, 3)
+    assert_close(Negated("N", nn.Dropout, input_shapes=[[None, 3]]).run(x), -x)

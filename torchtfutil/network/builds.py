@@ -144,8 +144,8 @@ def _rebuilt(old: Net, name: str, builder: Builder, kwargs: dict[str, Any], stri
     new.copy_vars_from(old, strict=strict)
     with old._body.turn(writes=False):
         copy_modes(new.module, old.module)
-    if old._mode is not None:
-        new.training = old._mode
+    if old._mode is not None:  # `old` may be out of training only because it is frozen
+        new.training, new.module.training = old._mode, old.training
     return new
 
 

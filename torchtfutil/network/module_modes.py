@@ -9,7 +9,7 @@ from torch import nn
 from torchtfutil.base import modes
 from torchtfutil.base.claims import claim
 from torchtfutil.base.torch_internals import registered_children, registered_modules
-from torchtfutil.network.network_module import NetworkModule
+from torchtfutil.network.network_module import NetworkModule, learns_nothing
 
 # The layers that the calls around this one found frozen. A component may be one of them.
 _frozen: ContextVar[frozenset[nn.Module]] = ContextVar("frozen", default=frozenset())
@@ -46,7 +46,7 @@ def _was_put_in_eval(layer: nn.Module) -> bool:
 
 def is_frozen(module: nn.Module) -> bool:
     """Whether its owner has frozen it as a whole, with `eval()` and `requires_grad_(False)`."""
-    return not module.training and {p.requires_grad for p in module.parameters()} == {False}
+    return not module.training and learns_nothing(module)
 
 
 def copy_modes(target: nn.Module, source: nn.Module) -> None:

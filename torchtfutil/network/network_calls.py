@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from torchtfutil.state.scopes import get_variable_scope
 from torchtfutil.state.session import current_mode, get_default_session
 
 _Call = Callable[[Sequence[torch.Tensor]], Outputs]
+#: The network that `run` is calling. Hooks and subclasses would see a keyword, and might drop it.
+in_run: ContextVar[BuiltNetwork | None] = ContextVar("in_run", default=None)
 
 
 def get_output_for(
@@ -35,9 +38,9 @@ def get_output_for(
     return as_list(result) if return_as_list else result
 
 
-def forward(self: BuiltNetwork, *in_expr: Any, _in_run: bool = False, **dynamic_kwargs: Any) -> Any:
+def forward(self: BuiltNetwork, *in_expr: Any, **dynamic_kwargs: Any) -> Any:
     """What every call of the network computes, between its hooks."""
-    if _in_run:
+    if in_run.get() is self:
         return call(self, in_expr, dynamic_kwargs, inference=True)
     result = call(self, *_arguments(self, in_expr, dynamic_kwargs), inference=False)
     if modes.tower.get() and (scope := get_variable_scope())._store is None:
@@ -109,6 +112,7 @@ def _with_mode(network: BuiltNetwork, kwargs: dict[str, Any]) -> dict[str, Any]:
     body, mode = network._body, current_mode()
     if mode is None and network._mode is not None and body.torch_code is None:
         mode = network.training  # torch code has it in its module already
+        network._mode |= mode  # it may have been unfrozen since `train()`
     if mode is None or modes.probing.get() or not body.has_modes():
         return kwargs
     chosen = {**body.static_kwargs, **kwargs}
@@ -170,7 +174,7 @@ def _call_on_no_rows(
 
 
 def _is_empty(template: Template, tensor: torch.Tensor) -> bool:
-    return has_free_batch(template) and len(tensor) == 0
+    return has_free_batch(template) and tensor.shape[0] == 0
 
 
 def _on_zeros(

@@ -7,10 +7,21 @@ import torch
 from torch import nn
 
 from torchtfutil.base.errors import Error
-from torchtfutil.base.torch_internals import FollowsConversions, first_tensor
+from torchtfutil.base.torch_internals import (
+    FollowsConversions,
+    first_tensor,
+    own_tensors,
+    registered_modules,
+)
 from torchtfutil.network.body import Body
 from torchtfutil.state.session import checked_device
 from torchtfutil.state.variable_store import checked_float_type
+
+
+def learns_nothing(module: nn.Module) -> bool:
+    """Whether it has parameters, and none of them requires gradients."""
+    held = own_tensors(registered_modules(module))
+    return {x.requires_grad for x in held if isinstance(x, nn.Parameter)} == {False}
 
 
 class NetworkModule(FollowsConversions):
@@ -40,14 +51,23 @@ class NetworkModule(FollowsConversions):
 
     @property
     def training(self) -> bool:
-        """What `train()` and `eval()` set. Stored source and graphs start with `False`."""
-        return self.module.training and (self._body.torch_code is not None or bool(self._mode))
+        """What `train()` and `eval()` set. Stored source and graphs start with `False`.
+
+        While they are frozen they stay so, or an outer module's `train()` would have a fixed
+        StyleGAN mix styles. One that trains already goes on, since GAN loops freeze it in turns.
+        """
+        if self._body.torch_code is not None:
+            return self.module.training
+        return self.module.training and self._mode is not None and self._may_train()
 
     @training.setter
     def training(self, mode: bool) -> None:
         if "_body" in vars(self):  # not yet when `nn.Module.__init__` sets it
             for each in self._family():
-                each._mode = mode
+                each._mode = mode and each._may_train()
+
+    def _may_train(self) -> bool:
+        return self._mode or not learns_nothing(self.module)
 
     def to(  # type: ignore[override]
         self, device: Any = None, dtype: Any = None, non_blocking: bool = False, **options: Any

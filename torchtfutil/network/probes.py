@@ -10,6 +10,7 @@ from torch import nn
 from torchtfutil.base import modes
 from torchtfutil.base.claims import claim
 from torchtfutil.base.errors import Error
+from torchtfutil.base.torch_internals import buffer_places, registered_modules
 from torchtfutil.network.body import Template
 
 # Each attempt probes with two pairs of (batch size, size of any other free axis). The larger one
@@ -69,6 +70,20 @@ def buffers_preserved(module: nn.Module) -> Iterator[None]:
         finally:
             for buffer, value in zip(buffers, saved, strict=True):
                 buffer.data.copy_(value)
+
+
+@contextmanager
+def attributes_preserved(module: nn.Module) -> Iterator[None]:
+    """Undoes assignments such as `self.cache = x`, to buffers too."""
+    tables = [t for x in registered_modules(module) for t in (vars(x), buffer_places(x))]
+    saved = list(map(dict, tables))
+    try:
+        yield
+    finally:
+        for table, before in zip(tables, saved, strict=True):
+            table.update(before)
+            for name in table.keys() - before.keys():
+                del table[name]
 
 
 def _zeros(template: Template, batch: int, other: int, device: torch.device) -> torch.Tensor:

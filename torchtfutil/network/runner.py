@@ -12,6 +12,7 @@ import torch
 from rich import progress
 from rich.console import Console
 
+from torchtfutil.base import modes
 from torchtfutil.base.arrays import (
     STRING,
     as_array,
@@ -173,16 +174,13 @@ class _Run:
             others = {name: value for name, value in kwargs.items() if name not in names}
             self.signature = body.signature_for(given, others)
         self.arrays, self.is_split, self.total = self._checked(values)
-        self.keywords = RowKeywords(kwargs, {})
+        self.keywords = RowKeywords(kwargs, {}, self.total)
         if names:
-            is_stated = self.per_row is not None
-            if is_stated or any(self.is_split):
-                with body.turn(writes=True):
-                    args = (network, kwargs, names, is_stated, self.total, self._rehearse)
-                    self.keywords = row_keywords.choose(*args)
-            first = self.keywords.groups(range(min(self.minibatch_size or self.total, self.total)))[
-                0
-            ]
+            if (is_stated := self.per_row is not None) or any(self.is_split):
+                args = (network, kwargs, names, is_stated, self.total, self._rehearse)
+                self.keywords = row_keywords.choose(*args)
+            rows = range(self.total)[: self.minibatch_size]
+            first = self.keywords.groups(rows)[0]
             self.signature = body.signature_for(given, self.keywords.of(first, network))
 
     def _results(self) -> list[np.ndarray]:
@@ -200,7 +198,7 @@ class _Run:
             result = self._evaluate(tower, rows, self.keywords.of(rows, tower))
             named = output_trees.named(result)
             form = output_trees.refilled(result, (name for name, _ in named))
-            if joined and form != self.form:
+            if joined and repr(form) != repr(self.form):  # `==` ignores the order of a dict
                 raise Error(
                     f"{self.network.name} gave {self.form} for some rows and {form} for others, so "
                     "minibatches cannot be joined. Have it give the same outputs for all."
@@ -237,13 +235,15 @@ class _Run:
         )
 
     def _rehearse(self, rows: Sequence[int], kwargs: dict[str, Any]) -> list[Any] | None:
-        """The shapes of the outputs, or `None` on a failure. Buffers and random state are kept."""
+        """The shapes of the outputs, or `None` on a failure. It leaves no trace in the module."""
         network, device = self.network, self.network.device
+        is_torch = network._body.torch_code is not None
         try:
             network._body.signature(kwargs)  # only its trace shows whether the call writes
             writes = network._body.writes_in_calls()
             with (
                 probes.buffers_preserved(network.module) if writes else nullcontext(),
+                probes.attributes_preserved(network.module) if is_torch else nullcontext(),
                 torch.random.fork_rng([device] if device.type == "cuda" else []),
             ):
                 result = self._evaluate(network, rows, kwargs)
@@ -300,7 +300,8 @@ class _Run:
                 for x, template in zip(tensors, self.signature.inputs, strict=True)
             ]
             tensors = transformed("input_transform", self.input_transform, tensors)
-        result = tower(*tensors, **kwargs, _in_run=True)
+        with modes.holding(network_calls.in_run, tower):
+            result = tower(*tensors, **kwargs)
         outputs = output_trees.as_list(result)
         self.has_rows_first = has_rows_first(self.signature.outputs, outputs)
         if len(outputs) == len(self.signature.outputs):
