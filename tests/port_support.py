@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from torch import nn
 
 import torchtfutil as tfutil
 
@@ -9,7 +10,8 @@ import torchtfutil as tfutil
 def saved(folder, build, *shapes):
     """The path of `build(tf, weights, *inputs)` with its graph, and inputs with their outputs.
 
-    `weights(name, *shape)` makes a variable with seeded values.
+    `weights(name, *shape)` makes a variable with seeded values. Without `shapes`, `build` makes
+    its own placeholders, and nothing is run.
     """
     from real_tensorflow import v1 as tf
 
@@ -26,8 +28,23 @@ def saved(folder, build, *shapes):
         outputs = [tf.identity(y, f"output{index}") for index, y in enumerate(outputs)]
         session.run(tf.global_variables_initializer())
         arrays = [np.float32(random.standard_normal([3, *shape])) for shape in shapes]
-        expected = session.run(outputs, dict(zip(inputs, arrays, strict=True)))
+        expected = session.run(outputs, dict(zip(inputs, arrays, strict=True))) if shapes else []
         return tf.train.Saver().save(session, str(folder / "model")), arrays, expected
+
+
+def dense(weights, name, x, width=4):
+    return x @ weights(f"{name}/kernel", int(x.shape[1]), width) + weights(f"{name}/bias", width)
+
+
+class Wired(nn.Module):
+    """Square layers under the given names, and a function of them and the inputs."""
+
+    def __init__(self, names, function):
+        super().__init__()
+        self.parts, self.function = nn.ModuleDict({x: nn.Linear(4, 4) for x in names}), function
+
+    def forward(self, *inputs):
+        return self.function(self.parts, *inputs)
 
 
 def filled(module, source, *inputs, **options):

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import wrap_torch_function
 
 from torchtfutil.base.errors import Error
 from torchtfutil.compat.kernels import resize_kernels, shape_kernels, window_kernels
@@ -138,6 +139,12 @@ class SameAvgPool(_SamePool):
     _kind = "avg"
 
 
+@wrap_torch_function(lambda x, *rest: [x])
+def _resize(x: torch.Tensor, size: list[int], mode: str, *options: bool) -> torch.Tensor:
+    """`compare_port` sees this as one call, and so can try it with other options."""
+    return resize_kernels.resize(x, size, mode, *options)
+
+
 class Resize(nn.Module):
     """TensorFlow 1's `tf.image.resize_*`, whose samples lie elsewhere than `F.interpolate`'s.
 
@@ -171,7 +178,7 @@ class Resize(nn.Module):
             size = [math.floor(n * factor) for n, factor in pairs]
         x = x if self.mode == "nearest" or x.is_floating_point() else x.float()
         options = self.mode, self.align_corners, self.half_pixel_centers
-        return resize_kernels.resize(x, _each(size, 2), *options)
+        return _resize(x, _each(size, 2), *options)
 
     def extra_repr(self) -> str:
         names = "size", "scale_factor", "mode", "align_corners", "half_pixel_centers"

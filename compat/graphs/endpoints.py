@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchtfutil.base.errors import Error, listing, suggestion
 from torchtfutil.compat.graphs import node_tensors, nodes
@@ -25,9 +25,17 @@ _MOST_OBVIOUS = 16
 _MOST_LISTED = 20
 
 
+class Needs(NamedTuple):
+    """The names of what an output is computed from."""
+
+    nodes: set[str]
+    variables: set[str]
+    inputs: set[str]
+
+
 class UnclearOutputs(Error):
-    #: For each likely output, the variables that it needs.
-    variables: dict[str, list[str]]
+    #: The likeliest output comes first.
+    likely: dict[Ref, Needs]
 
 
 class Endpoints:
@@ -67,13 +75,14 @@ class Endpoints:
                 f"It is not clear which tensors of {self.file.path} are the network's outputs. "
                 f"Name them with outputs= (--output on the command line).{self.candidates()}"
             )
-            spans = {str(ref): self.span((), [ref]).nodes for ref in found[:_MOST_LISTED]}
-            error.variables = {
-                name: [node.name for node in span if node.op in nodes.VARIABLES]
-                for name, span in spans.items()
-            }
+            error.likely = {ref: self._needs(ref) for ref in found[:_MOST_LISTED]}
             raise error
         return [(str(ref), ref) for ref in found]
+
+    def _needs(self, output: Ref) -> Needs:
+        needed = self.span((), [output]).nodes
+        variables = {node.name for node in needed if node.op in nodes.VARIABLES}
+        return Needs({node.name for node in needed}, variables, set(self.inputs([output])))
 
     def inputs(self, outputs: list[Ref], given: list[Ref] | None = None) -> dict[str, Ref]:
         """Those that are `given` or else in the signature, then whatever else the outputs need.

@@ -4,27 +4,12 @@ import numpy as np
 import pytest
 import torch
 from graph_support import unpack
-from port_support import channels_last_call, filled, saved
+from port_support import Wired, channels_last_call, dense, filled, saved
 from support import assert_close
 from torch import nn
 
 import torchtfutil as tfutil
 from torchtfutil import layers
-
-
-def dense(weights, name, x, width=4):
-    return x @ weights(f"{name}/kernel", int(x.shape[1]), width) + weights(f"{name}/bias", width)
-
-
-class Wired(nn.Module):
-    """Square layers under the given names, and a function of them and the inputs."""
-
-    def __init__(self, names, function):
-        super().__init__()
-        self.parts, self.function = nn.ModuleDict({x: nn.Linear(4, 4) for x in names}), function
-
-    def forward(self, *inputs):
-        return self.function(self.parts, *inputs)
 
 
 def stored_layers(*names, shape=(4, 4)):
@@ -100,6 +85,38 @@ def test_two_heads_are_told_apart_only_by_the_order_of_the_outputs(tmp_path):
     for outputs, place in (["output0", "output1"], "c"), (["output1", "output0"], "b"):
         proposal = tfutil.propose_mapping(port, path, outputs=outputs)
         assert not proposal.doubts and proposal["mean/bias"] == f"parts.{place}.bias"
+
+
+def test_the_projections_of_attention_in_any_order(tmp_path):
+    def build(tf, weights, x):
+        for block in "first", "second":
+            q, k, v = (dense(weights, f"{block}/{name}", x) for name in "qkv")
+            x += dense(weights, f"{block}/out", tf.nn.softmax(q @ tf.transpose(k)) @ v)
+        return x
+
+    def forward(parts, x):
+        for names in "abcd", "efgh":
+            v, k, q = (parts[name](x) for name in names[:3])
+            x = x + parts[names[3]]((q @ k.T).softmax(1) @ v)
+        return x
+
+    path, arrays, expected = saved(tmp_path, build, [4])
+    port = filled(Wired("abcdefgh", forward), path)
+    assert_close(channels_last_call(port, *arrays)[0], expected[0])
+
+
+def test_untrained_variables_are_told_apart(tmp_path):
+    def build(tf, weights, x):
+        a, b = (tf.get_variable(f"{k}/gamma", initializer=tf.ones(4)) for k in ("one", "two"))
+        return dense(weights, "left", x) * a + tf.tanh(dense(weights, "right", x) * b)
+
+    path, _, _ = saved(tmp_path, build, [4])
+    port = Wired("ab", lambda p, x: (p["a"](x) * port.first).tanh() + p["b"](x) * port.second)
+    port.first, port.second = nn.Parameter(torch.ones(4)), nn.Parameter(torch.ones(4))
+    net = tfutil.load_graph(path)
+    proposal = tfutil.propose_mapping(port, net)
+    assert (proposal["one/gamma"], proposal["two/gamma"]) == ("second", "first")
+    assert (net.get_var("one/gamma") == 1).all()
 
 
 def test_two_networks_of_one_kind_must_be_told_apart(tmp_path):
@@ -210,5 +227,6 @@ def test_stacked_lstm_cells(tmp_path):
     port = filled(nn.LSTM(4, 4, 2, batch_first=True), path)
     assert_close(port(torch.tensor(arrays[0]))[0].detach(), expected[0])
     assert tfutil.compare_port(port, path)
+    port = nn.Sequential(port)
     tfutil.restore(port, path, mapping=tfutil.propose_mapping(port, path), forget_bias=0)
-    assert "forget_bias=1" in tfutil.compare_port(port, path).departures[0].remedy
+    assert "forget_bias={'0': 1}" in tfutil.compare_port(port, path).departures[0].remedy

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from graph_support import unpack
-from port_support import channels_last_call, filled, saved
+from port_support import Wired, channels_last_call, dense, filled, saved
 from support import FIXTURES, assert_close
 from torch import nn
 
@@ -112,6 +112,13 @@ FAULTS = [
 VARIANTS = [
     (swap("down", nn.Conv2d(3, 4, 3, 2)), "down", "padding", "SameConv2d"),  # and a later failure
     (swap("grow", nn.Upsample(scale_factor=2)), "grow", "resize", "mode='bilinear'"),
+    (
+        swap("grow", layers.Resize(None, 2, align_corners=True)),
+        "grow",
+        "resize",
+        "mode='bilinear')",
+    ),
+    (swap("flat", lambda x: x.transpose(1, 3).flatten(1)), "fc1", "flatten order", "movedim(1, 2)"),
     (turn("mix", 0, 1, 3, 2), "mix", "transposed kernel", "transpose(2, 3)"),
     (turn("mix", 1, 0, 3, 2), "mix", "transposed kernel", "transpose(0, 1).transpose(2, 3)"),
     (lambda port: port.fc2.bias.data.mul_(100), "fc2", "gain", "multiplies fc2.bias by 0.01"),
@@ -270,6 +277,28 @@ def test_a_norm_that_is_written_out_and_one_that_uses_the_batch(tmp_path):
     assert "3e-07, not 1e-05" in first.remedy
 
 
+def test_an_epsilon_is_not_taken_for_the_gain_before_it(tmp_path):
+    def build(tf, weights, x):
+        x = dense(weights, "fc", x) * 0.02
+        return tf.nn.batch_normalization(x, *tf.nn.moments(x, 1, keepdims=True), None, None, 1e-12)
+
+    path, _, _ = saved(tmp_path, build, [4])
+    port = filled(Wired("a", lambda p, x: F.layer_norm(p["a"](x) * 0.02, [4], eps=1e-8)), path)
+    assert tfutil.compare_port(port, path).cause == "epsilon"
+
+
+def test_the_gain_of_a_single_score_and_of_a_shared_layer(tmp_path):
+    def build(tf, weights, x):
+        w = weights("fc/kernel", 4, 4) * 0.5
+        return tf.tanh(tf.tanh(x @ w) @ w) @ weights("score/kernel", 4, 1) * 0.25
+
+    path, _, _ = saved(tmp_path, build, [4])
+    shared = nn.Linear(4, 4, bias=False)
+    port = nn.Sequential(shared, nn.Tanh(), shared, nn.Tanh(), nn.Linear(4, 1, bias=False))
+    found = tfutil.compare_port(filled(port, path), path).departures
+    assert [(each.layer, each.cause) for each in found] == [("0", "gain"), ("4", "gain")]
+
+
 def test_wrong_calls(original, tmp_path):
     net, port = original
 
@@ -283,7 +312,8 @@ def test_wrong_calls(original, tmp_path):
     assert "must have shape" in refusal(port, net, np.ones([2, 5]))
     assert "tolerance must be" in refusal(port, net, tolerance=-1)
     assert "constant or not finite" in refusal(port, net, np.full([2, 12, 8, 3], np.nan))
-    assert "with outputs=" in refusal(port, unpack(tmp_path, "dcgan")[0] / "checkpoint")
+    assert "with outputs=" in refusal(nn.Linear(7, 7), unpack(tmp_path, "dcgan")[0] / "checkpoint")
+    assert "Call float()" in refusal(copy.deepcopy(port).bfloat16(), net)
     tfutil.save([net, net.clone("other")], tmp_path / "two.safetensors")
     assert "Pick one with network=" in refusal(port, tmp_path / "two.safetensors")
     assert tfutil.compare_port(port, tmp_path / "two.safetensors", network="other")

@@ -4,15 +4,19 @@ import itertools
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
 from torch import nn
 
 from torchtfutil.base.names import enclosing_scopes
+from torchtfutil.checkpoints import name_pairs
 from torchtfutil.checkpoints.axes import Axes, Shape, long_axes, rival_orders
 from torchtfutil.checkpoints.torch_layers import ENDINGS, Destination
+from torchtfutil.checkpoints.value_sources import Opened
+from torchtfutil.checkpoints.variable_match import filled_destinations
+from torchtfutil.checkpoints.variable_table import tensorflow_variables
 
 _ROLE_WORDS = {x for words in ENDINGS.values() for each in words for x in re.split("[_/]", each)}
 
@@ -29,33 +33,38 @@ Picks = dict[Destination, Choice]
 
 
 class Candidates:
-    """`stored` are in the likeliest order. `named` are the pairs that `restore` makes by itself."""
+    """A variable's *siblings* are the others of its layer, and `beside` are their stored names."""
 
-    def __init__(
-        self,
-        variables: Sequence[Destination],
-        stored: Mapping[str, Shape],
-        named: Mapping[str, str],
-    ) -> None:
+    def __init__(self, module: nn.Module, opened: Opened) -> None:
+        sources, spare = name_pairs.list_sources(opened.reader, lambda x: x, None, opened.scope)
+        sources = [each for each in sources if each.key not in spare]
+        if not opened.origin:  # a network lists its variables in the order of their making
+            sources.sort(key=lambda each: _natural_order(each.renamed))
+        #: The reader's key and the shape for each stored name, in the likeliest order.
+        self.keys = {each.renamed: each.key for each in sources}
+        self.shapes = {name: opened.reader.tensors[key].shape for name, key in self.keys.items()}
+        filled_destinations(module)  # refuses a module without memory
         #: The module's variables. A run puts them in the order of their use.
-        self.order = list(variables)
+        self.order = [x for x in tensorflow_variables(module, self.shapes) if not x.is_optional]
         #: The stored variables that the original uses, with their places in its run.
         self.running: dict[str, int] = {}
-        self._places = {name: place for place, name in enumerate(stored)}
-        self._words = {name: _layer_words(name) for name in stored}
+        self._places = {name: place for place, name in enumerate(self.keys)}
+        self._words = {name: _layer_words(name) for name in self.keys}
         self._layer_sizes = Counter(self._words.values())
         self._layers = defaultdict[tuple[str, str], list[Destination]](list)
-        for each in variables:
+        for each in self.order:
             self._layers[each.scope, each.cell].append(each)
         #: All that fit in shape. Only a run can show that one is right in spite of its name.
-        self.choices = {each: _choices(each, stored) for each in variables}
+        self.choices = {each: _choices(each, self.shapes) for each in self.order}
         #: The names of those that fit in role too.
         self.names = {
-            x: list(dict.fromkeys(c.name for c in own if x.may_be_called(c.name)))
-            for x, own in self.choices.items()
+            each: list(dict.fromkeys(x.name for x in choices if each.may_be_called(x.name)))
+            for each, choices in self.choices.items()
         }
-        self._named = {x: named[x.name] for x in variables if named.get(x.name) in self.names[x]}
-        for each in (x for x in variables if x.role and not x.is_kernel):
+        # The pairs that `restore` makes by itself.
+        named = {k: x.renamed for k, x in name_pairs.pair(self.order, sources, {}).items()}
+        self._named = {x: named[x.name] for x in self.order if named.get(x.name) in self.names[x]}
+        for each in (x for x in self.order if x.role and not x.is_kernel):
             beside = [name for other in self._siblings(each) for name in self.names[other]]
             self.names[each] = self._fitting(each, self.names[each], beside)
 
@@ -67,33 +76,34 @@ class Candidates:
         for variable in sorted(self.order, key=_may_be_constant):
             if variable not in picks:
                 beside = [picks[x].name for x in self._siblings(variable) if x in picks]
-                left = [name for name in self.names[variable] if name not in taken]
-                left = (
-                    [sure[variable]] if variable in sure else self._fitting(variable, left, beside)
-                )
-                if not left:
+                free = [name for name in self.names[variable] if name not in taken]
+                if variable in sure:
+                    best = sure[variable]
+                elif left := self._fitting(variable, free, beside):
+                    best = max(left, key=partial(self._merit, variable, beside, previous))
+                else:
                     continue
-                best = max(left, key=partial(self._merit, variable, beside, previous))
-                picks[variable] = next(c for c in self.choices[variable] if c.name == best)
-            taken.add(previous := picks[variable].name)
+                picks[variable] = next(x for x in self.choices[variable] if x.name == best)
+            previous = picks[variable].name
+            taken.add(previous)
         return {each: picks[each] for each in self.order if each in picks}
 
     def _merit(
         self, variable: Destination, beside: list[str], previous: str, name: str
     ) -> tuple[int, ...]:
-        pairs = itertools.product(_layer_words(variable.name), self._words[name])
-        return (
-            sum(self._is_same_layer(name, other) for other in beside),
-            name in self.running,
-            len(set(enclosing_scopes(name)).intersection(enclosing_scopes(previous))),
-            len({ours for ours, theirs in pairs if _is_alike(ours, theirs)}),
-            -self.running.get(name, self._places[name]),
-        )
+        """The strongest sign comes first. `previous` is what the variable before this one got."""
+        word_pairs = itertools.product(_layer_words(variable.name), self._words[name])
+        siblings = sum(self._is_same_layer(name, other) for other in beside)
+        shared_scopes = set(enclosing_scopes(name)).intersection(enclosing_scopes(previous))
+        shared_words = {ours for ours, theirs in word_pairs if _is_alike(ours, theirs)}
+        place = self.running.get(name, self._places[name])
+        return siblings, name in self.running, len(shared_scopes), len(shared_words), -place
 
     def settled(self, known: Mapping[Destination, str]) -> dict[Destination, str]:
         """`known`, and the pairs that follow from it and from the names, with nothing guessed."""
         sure = self._named | dict(known)
-        if len({*sure.values()}) < len(sure) or any(sure[x] != k for x, k in self._named.items()):
+        is_overruled = any(sure[variable] != name for variable, name in self._named.items())
+        if is_overruled or len(set(sure.values())) < len(sure):
             sure = dict(known)  # one name has misled, so the others may too
         while True:
             taken = set(sure.values())
@@ -109,12 +119,14 @@ class Candidates:
     def _left(
         self, variable: Destination, sure: Mapping[Destination, str], taken: set[str]
     ) -> list[str]:
+        """The names that it may still get. Those nearest to its siblings' rule out the others."""
         beside = [sure[each] for each in self._siblings(variable) if each in sure]
         left = self._fitting(variable, [x for x in self.names[variable] if x not in taken], beside)
-        for belongs in (self._is_same_layer, _is_same_scope) if variable.role else ():
-            if own := [x for x in left if any(belongs(x, other) for other in beside)]:
-                return own
-        return left
+        if not variable.role:
+            return left
+        in_layer = [x for x in left if any(self._is_same_layer(x, other) for other in beside)]
+        in_scope = [x for x in left if _scope(x) and _scope(x) in map(_scope, beside)]
+        return in_layer or in_scope or left
 
     def _fitting(self, variable: Destination, names: list[str], beside: list[str]) -> list[str]:
         """One of torch's layers takes nothing from a stored layer other than its siblings'."""
@@ -136,7 +148,7 @@ class Candidates:
         return self._words[a] == self._words[b]
 
 
-def natural_order(name: str) -> list[str]:
+def _natural_order(name: str) -> list[str]:
     """`conv2d`, `conv2d_2`, `conv2d_10`: most likely the order in which they were made."""
     return [re.sub("[0-9]+", lambda number: number[0].zfill(12), x) for x in name.split("/")]
 
@@ -148,10 +160,6 @@ def _layer_words(name: str) -> tuple[str, ...]:
 
 def _scope(name: str) -> str:
     return name.rpartition("/")[0]
-
-
-def _is_same_scope(a: str, b: str) -> bool:
-    return _scope(a) == _scope(b) != ""
 
 
 def _is_alike(a: str, b: str) -> bool:
@@ -170,33 +178,38 @@ def _choices(variable: Destination, stored: Mapping[str, Shape]) -> list[Choice]
     counts = set(map(math.prod, variable.shapes))
     alike = {name: shape for name, shape in stored.items() if math.prod(shape) in counts}
     found = [each for name, shape in alike.items() for each in _layouts(variable, name, shape)]
-    if any(variable.may_be_called(each.name) for each in found):
-        return found
-    others = ((k, shape) for k, shape in alike.items() if len(shape) != len(variable.shapes[0]))
-    return found + [each for name, shape in others for each in _reshaped(variable, name, shape)]
+    if not any(variable.may_be_called(each.name) for each in found):
+        for name, shape in alike.items():
+            if len(shape) != len(variable.shapes[0]):
+                found += _reshaped(variable, name, shape)
+    return found
 
 
-def _layouts(variable: Destination, name: str, shape: Shape) -> Iterable[Choice]:
-    if variable.has_known_layout:
-        is_torchs = variable.is_called_as_in_torch(name) and not variable.form
-        return [Choice(name, shape)] * (
-            shape in ([variable.shape] if is_torchs else variable.shapes)
-        )
-    return (Choice(name, shape, axes) for axes in _orders(shape, variable.shape))
+def _layouts(variable: Destination, name: str, shape: Shape) -> list[Choice]:
+    if not variable.has_known_layout:
+        return [Choice(name, shape, axes) for axes in _orders(shape, variable.shape)]
+    is_torchs = variable.is_called_as_in_torch(name) and not variable.form
+    fits = shape == variable.shape if is_torchs else shape in variable.shapes
+    return [Choice(name, shape)] if fits else []
 
 
 def _reshaped(variable: Destination, name: str, shape: Shape) -> Iterator[Choice]:
-    lead = len(variable.shape) - len(shape)
-    if not variable.has_known_layout and len(shape) > 1 and set(variable.shape[:lead]) == {1}:
-        for axes in _orders(shape, variable.shape[lead:]) if lead > 0 else ():
-            yield Choice(name, (1,) * lead + shape, (*range(lead), *(lead + x for x in axes)))
-    elif long_axes(shape) == long_axes(wanted := variable.shapes[0]):
+    """A kernel of the user's own may have axes of size 1 in front, and be transposed as well."""
+    added, wanted = len(variable.shape) - len(shape), variable.shapes[0]
+    is_own_kernel = not variable.has_known_layout and len(shape) > 1
+    if is_own_kernel and added > 0 and set(variable.shape[:added]) == {1}:
+        for axes in _orders(shape, variable.shape[added:]):
+            yield Choice(name, (1,) * added + shape, (*range(added), *(added + x for x in axes)))
+    elif long_axes(shape) == long_axes(wanted):
         yield Choice(name, wanted, None if variable.has_known_layout else tuple(range(len(wanted))))
 
 
 def _orders(stored: Shape, wanted: Shape) -> list[Axes]:
     """Each order of axes that gives the wanted shape, and other values than the earlier ones."""
     orders = rival_orders(stored, wanted, harmless_too=stored != wanted)
-    orders += [tuple(range(len(stored)))] * (stored == wanted)
-    effects = {tuple(x for x in axes if stored[x] > 1): axes for axes in reversed(orders)}
-    return sorted(effects.values(), key=orders.index)
+    if stored == wanted:
+        orders.append(tuple(range(len(stored))))
+    by_effect: dict[Axes, Axes] = {}
+    for axes in orders:
+        by_effect.setdefault(tuple(x for x in axes if stored[x] > 1), axes)
+    return list(by_effect.values())

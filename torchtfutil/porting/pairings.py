@@ -3,26 +3,38 @@
 import math
 from collections import defaultdict
 from collections.abc import Container, Iterator
+from typing import NamedTuple
 
 from torchtfutil.porting.recordings import Recording, Step, ancestors
 from torchtfutil.porting.sketches import Sketch
 
 _LEAST_LIMIT, _GREATEST_LIMIT = 1e-5, 1e-3
 _ROOM_FOR_ROUNDING = 8  # times the difference that was measured once
-_PARTS = {"getitem", "narrow", "select", "split", "chunk", "unbind"}
+_TAKING_PARTS = {"getitem", "narrow", "select", "split", "chunk", "unbind"}
+
+
+class OutputPair(NamedTuple):
+    ours: Step
+    theirs: Step
+    difference: float
 
 
 class Reference:
-    """The original's run. `shaken` is the same run with other rounding, which shows how far each
-    tensor may differ for that reason alone. A `tolerance` replaces those limits.
+    """The original's run, and how far each of its tensors may differ from a port's.
+
+    `shaken` is the same run with other rounding, which gives those limits unless a `tolerance`
+    does. With `is_ordered`, a port must give outputs of one size in the same order.
     """
 
-    def __init__(self, run: Recording, shaken: Recording, tolerance: float | None) -> None:
-        self.run = run
+    def __init__(
+        self, run: Recording, shaken: Recording, tolerance: float | None, is_ordered: bool
+    ) -> None:
+        self.run, self.is_ordered = run, is_ordered
         self.limits = dict.fromkeys([*run.steps, *run.outputs], tolerance or _LEAST_LIMIT)
-        for step, difference in () if tolerance else differences(run, shaken):
-            limit = min(_ROOM_FOR_ROUNDING * difference, _GREATEST_LIMIT)
-            self.limits[step] = max(limit, _LEAST_LIMIT)
+        if tolerance is None:
+            for step, difference in differences(run, shaken):
+                limit = min(_ROOM_FOR_ROUNDING * difference, _GREATEST_LIMIT)
+                self.limits[step] = max(limit, _LEAST_LIMIT)
         self._by_count = defaultdict[int, list[tuple[Step, Sketch]]](list)
         for step in run.steps:
             if step.sketch and step.sketch.is_telling:
@@ -33,13 +45,17 @@ class Reference:
 
     def equal_to(self, sketch: Sketch | None, least_limit: float = 0) -> Step | None:
         """The earliest step with these values."""
-        for step, other in self.as_large_as(sketch) if sketch else ():
-            assert sketch is not None
+        if sketch is None:
+            return None
+        for step, other in self.as_large_as(sketch):
             limit = max(self.limits[step], least_limit)
-            is_near = abs(sketch.level - other.level) <= limit * other.peak
-            if is_near and sketch.difference(other) <= limit:
+            may_be_equal = abs(sketch.rms - other.rms) <= limit * other.peak  # a quick first test
+            if may_be_equal and sketch.difference(other) <= limit:
                 return step
         return None
+
+    def accepts(self, pair: OutputPair) -> bool:
+        return pair.difference <= self.limits[pair.theirs]
 
     def after(self, starts: list[Step]) -> list[Step]:
         """The steps that are computed from any of these, in order."""
@@ -58,39 +74,41 @@ def differences(run: Recording, again: Recording) -> Iterator[tuple[Step, float]
 
 
 class Pairing:
-    """Two right formulas can have other intermediate values. So a step has departed only if
-    neither it nor anything that is computed from it equals a tensor of the original.
+    """A port's run beside the original's.
+
+    A step's *partner* is a step of the original with the same values. Two right formulas can have
+    other intermediate values, so a step is *sound* if it, or anything computed from it, has a
+    partner. It has *departed* if it is not sound, and the outputs need it.
     """
 
     def __init__(self, run: Recording, reference: Reference) -> None:
         self.run = run
-        self.partners = {s: other for s in run.steps if (other := reference.equal_to(s.sketch))}
-        #: Each output of the port that was compared, with the original's and their difference.
-        self.outputs = _paired_outputs(run, reference.run)
-        self.partners |= {a: b for a, b, gap in self.outputs if gap <= reference.limits[b]}
+        self.outputs = paired_outputs(run, reference.run, reference.is_ordered)
+        self.partners = {x: other for x in run.steps if (other := reference.equal_to(x.sketch))}
+        self.partners |= {x.ours: x.theirs for x in self.outputs if reference.accepts(x)}
         self.sound = _sound([*run.steps, *run.outputs], self.partners)
-        ends = [ours for ours, _, _ in self.outputs]
+        ends = [each.ours for each in self.outputs]
+        if any(map(_is_coarse, ends)):  # wrong layers could give those too, so each must show more
+            fine = _sound(run.steps, {x for x in self.partners if x.variables or not _is_coarse(x)})
+            if any(x.variables for x in self.sound - fine):
+                self.sound = fine
         self.matches = bool(ends) and self.sound.issuperset(ends)
-        needed = set() if self.matches else ancestors(ends or run.steps) - self.sound
-        self.departed = [s for s in (*run.steps, *ends) if s in needed and s.sketch and s.parents]
-        self.departed += [each for each in ends if each in needed and not each.parents]
+        wrong = set() if self.matches else ancestors(ends or run.steps) - self.sound
+        computed = [x for x in run.steps if x.sketch and x.parents]
+        self.departed = [x for x in (*computed, *ends) if x in wrong]
 
-    @property
-    def progress(self) -> float:
-        """The number of the first call that departs."""
-        return self.departed[0].number if self.departed else math.inf
-
-    def first_form(self, step: Step) -> Step:
+    def origin(self, step: Step) -> Step:
         """The step that computed a paired one's values, which later ones may only have moved."""
         partner = self.partners[step]
-        while len(step.parents) == 1 and self.partners.get(before := step.parents[0]) is partner:
-            if not before.parents:  # an input
+        while len(step.parents) == 1:
+            before = step.parents[0]
+            if before.is_input or self.partners.get(before) is not partner:
                 break
             step = before
         return step
 
-    def sources(self, step: Step) -> list[Step]:
-        """The last steps before this one that equal the original's."""
+    def last_paired(self, step: Step) -> list[Step]:
+        """On each way back from this step, the first that has a partner."""
         found, seen, pending = [], set[Step](), list(step.parents)
         while pending:
             if (each := pending.pop(0)) not in seen:
@@ -102,41 +120,44 @@ class Pairing:
         return found
 
 
+def _is_coarse(step: Step) -> bool:
+    return step.sketch is None or step.sketch.is_coarse
+
+
 def _sound(steps: list[Step], partners: Container[Step]) -> set[Step]:
-    """A part of a tensor vouches for the whole only if nothing else uses it."""
+    """A sound part of a tensor makes the whole sound only if all its other uses are."""
     sound, users = set[Step](), defaultdict[Step, list[Step]](list)
     for step in reversed(steps):
-        right = [each for each in users[step] if each in sound]
-        is_whole = len(right) == len(users[step]) or any(x.call.name not in _PARTS for x in right)
-        if step in partners or (right and is_whole):
+        sound_users = [each for each in users[step] if each in sound]
+        has_whole_user = any(each.call.name not in _TAKING_PARTS for each in sound_users)
+        if step in partners or has_whole_user or 0 < len(sound_users) == len(users[step]):
             sound.add(step)
         for parent in step.parents:
             users[parent].append(step)
     return sound
 
 
-def _paired_outputs(port: Recording, original: Recording) -> list[tuple[Step, Step, float]]:
-    """By their order. Where that says nothing, each of the fewer goes with its nearest."""
-    ours, theirs = port.outputs, original.outputs
-    if len(ours) == len(theirs) and not port.has_named_outputs:
-        return [(a, b, _output_difference(a, b)) for a, b in zip(ours, theirs, strict=True)]
-    pairs = [(a, b, _output_difference(a, b)) for a in ours for b in theirs]
-    chosen: list[tuple[Step, Step, float]] = []
-    for a, b, gap in sorted(pairs, key=lambda pair: pair[2]):
-        if not any(a is x or b is y for x, y, _ in chosen):
-            chosen.append((a, b, gap))
-    return sorted(chosen, key=lambda pair: pair[0].number)
+def paired_outputs(port: Recording, original: Recording, is_ordered: bool) -> list[OutputPair]:
+    """Outputs of one size go by their order, if that means anything, and else by their values."""
+    pairs = [OutputPair(a, b, _difference(a, b)) for a in port.outputs for b in original.outputs]
+    if is_ordered and len(port.outputs) == len(original.outputs) and not port.output_keys:
+        pairs.sort(key=lambda x: math.prod(x.ours.shape) != math.prod(x.theirs.shape))
+    else:
+        pairs.sort(key=lambda x: x.difference)
+    chosen: list[OutputPair] = []
+    for pair in pairs:
+        if not any(pair.ours is x.ours or pair.theirs is x.theirs for x in chosen):
+            chosen.append(pair)
+    return sorted(chosen, key=lambda x: x.ours.number)
 
 
-def _output_difference(ours: Step, theirs: Step) -> float:
+def _difference(ours: Step, theirs: Step) -> float:
     """An output may have its channels elsewhere, but no other axis may move."""
     assert ours.sketch and theirs.sketch
-    values, gaps = ours.sketch.values, [math.inf]
+    values = ours.sketch.values
+    arranged = [values]
     if values.numel() == ours.sketch.count and len(ours.shape) > 2:
-        values = values.reshape(ours.shape)
-        moves = [(0, 0), (1, -1), (-1, 1), (-3, -1), (-1, -3)]
-        arranged = [values.movedim(*move).squeeze() for move in moves]
-    else:
-        arranged = [values]
-    gaps += [theirs.sketch.gap(x) for x in arranged if x.shape == theirs.sketch.values.shape]
-    return min(gaps)
+        moves = (1, -1), (-1, 1), (-3, -1), (-1, -3)
+        arranged += [values.reshape(ours.shape).movedim(*move).squeeze() for move in moves]
+    fitting = (x for x in arranged if x.shape == theirs.sketch.values.shape)
+    return min(map(theirs.sketch.gap, fitting), default=math.inf)

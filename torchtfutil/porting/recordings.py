@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 from torch.overrides import TorchFunctionMode, get_testing_overrides
 from torch.utils.weak import WeakTensorKeyDictionary
 
@@ -37,10 +38,12 @@ class Operand:
 
 @dataclass(frozen=True)
 class Call:
+    """A call of a torch function, which can be made again in other ways."""
+
     function: Callable[..., Any]
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
-    changes: tuple["Change", ...] = ()  # the last is given the call with the others
+    changes: tuple["Change", ...] = ()  # each wraps those before it
 
     @property
     def name(self) -> str:
@@ -53,10 +56,9 @@ class Call:
     @property
     def named(self) -> dict[str, Any]:
         """The given arguments by name. Torch's stand-ins have the signatures that builtins lack."""
-        function = get_testing_overrides()[self.function]
-        return (
-            dict(zip(inspect.signature(function).parameters, self.args, strict=False)) | self.kwargs
-        )
+        function = get_testing_overrides().get(self.function, self.function)
+        names = inspect.signature(function).parameters
+        return dict(zip(names, self.args, strict=False)) | self.kwargs
 
     def __call__(self, **others: Any) -> Any:
         """Makes the call, with these arguments in place of its own."""
@@ -93,8 +95,12 @@ class Step:
     line: str = ""
 
     @property
+    def is_input(self) -> bool:
+        return self.number < 0
+
+    @property
     def key(self) -> Key:
-        """A question about a tensor, such as its shape, shares the number of the next call."""
+        """Finds its call in another run. The number alone would also find a preceding `size`."""
         return self.number, self.call.function
 
 
@@ -113,8 +119,10 @@ class _Stop(BaseException):
 
 
 class Recording(TorchFunctionMode):
-    """`changes` replace calls. Only the calls in `span` are sketched, and the run
-    ends after them. `jitter` shakes the result of each step with variables, as rounding does.
+    """The steps of one run. Calls are numbered as they give a tensor that depends on the inputs.
+
+    `changes` replace calls. Only the calls in `span` are sketched, and the run ends after them.
+    `jitter` shakes the result of each step with variables, as rounding does.
     """
 
     def __init__(
@@ -129,20 +137,22 @@ class Recording(TorchFunctionMode):
         #: For each call of a module that has variables or no children: its name and its result.
         self.layers: list[tuple[str, Step]] = []
         self.outputs: list[Step] = []
-        self.has_named_outputs = False
+        self.output_keys: list[Any] = []  # one for each output, if they came in a dict
         self.failure: Exception | None = None
         self._span, self._jitter, self._changes = span, jitter, dict[Key, tuple[Change, ...]]()
         for key, change in changes:
             self._changes[key] = *self._changes.get(key, ()), change
+        # For each tensor its step, or else the names of the variables that it is computed from.
         self._origins = WeakTensorKeyDictionary({x: (name,) for name, x in variables.items()})
-        self._modules, self._calls, self._named = [""], 0, 0
+        self._modules = [""]  # the names of those that are running
+        self._calls, self._named_steps = 0, 0
 
     def run(self, function: Callable[..., Any], inputs: Sequence[tuple[str, Any]]) -> "Recording":
         """An exception is kept as `failure`, since the steps before it still tell something."""
-        for name, x in inputs:
-            if isinstance(x, torch.Tensor):
+        for name, value in inputs:
+            for x in _tensors(value):
                 self._add(x, Step(-1, Call(torch.clone), tuple(x.shape), Sketch(x), name=name))
-        self._named = len(self.steps)
+        self._named_steps = len(self.steps)
         try:
             with suppress(_Stop):
                 with self:
@@ -154,44 +164,48 @@ class Recording(TorchFunctionMode):
         return self
 
     def _add_outputs(self, result: Any) -> None:
-        self.has_named_outputs = isinstance(result, Mapping)
-        for y in filter(torch.is_tensor, leaves(result)):
-            parents = [step] if isinstance(step := self._origins.get(y), Step) else []
-            output = Step(self._calls, Call(torch.clone), tuple(y.shape), Sketch(y, True), parents)
-            output.name, output.line = (step.name, step.line) if parents else ("", "")
+        if isinstance(result, Mapping):
+            self.output_keys = [key for key, value in result.items() for _ in _tensors(value)]
+        for y in _tensors(result):
+            output = Step(self._calls, Call(torch.clone), tuple(y.shape), Sketch(y, whole=True))
+            if isinstance(step := self._origins.get(y), Step):
+                output.parents, output.name, output.line = [step], step.name, step.line
             self.outputs.append(output)
             self._calls += 1
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = Call(func, args, kwargs or {})
-        given = [x for x in call.values if isinstance(x, torch.Tensor)]
-        if call.name.endswith("_like") or call.name.startswith("new_"):
-            given = []
-        found = [
-            self._origins.get(x, ()) for x in (given[:1] if call.name in _LIKE_OTHERS else given)
-        ]
-        parents = [each for each in found if isinstance(each, Step)]
-        names = (name for each in found if isinstance(each, tuple) for name in each)
-        variables, number = tuple(dict.fromkeys(names)), self._calls
-        if parents and number >= self._span.stop:
+        call, number = Call(func, args, kwargs or {}), self._calls
+        parents, variables = self._operands_origins(call)
+        if not parents:
+            result = call()
+            self._origins.update((x, variables) for x in _made(call, result) if variables)
+            return result
+        if number >= self._span.stop:
             raise _Stop
-        result = replace(call, changes=self._changes.get((number, func), ()) if parents else ())()
-        if self._jitter and parents and variables and _holds_numbers(result):
+        result = replace(call, changes=self._changes.get((number, func), ()))()
+        if self._jitter and variables and _holds_numbers(result):
             noise = torch.randn(result.shape, generator=self._jitter).to(result)
             result = result + result * noise * _ROUNDING
-        made = list(filter(torch.is_tensor, leaves(args[0] if call.name == "setitem" else result)))
-        if not parents:
-            self._origins.update((x, variables) for x in made if variables)
-        elif made:
+        if made := _made(call, result):
             self._calls += 1
             finished = Call(func, *_ARGUMENTS.map(self._operand, (args, call.kwargs)))
+            place = self._modules[-1], _users_line()
             for y in made:
                 sketch = Sketch(y) if _holds_numbers(y) and number in self._span else None
-                place = self._modules[-1], _users_line()
-                self._add(
-                    y, Step(number, finished, tuple(y.shape), sketch, parents, variables, *place)
-                )
+                step = Step(number, finished, tuple(y.shape), sketch, parents, variables, *place)
+                self._add(y, step)
         return result
+
+    def _operands_origins(self, call: Call) -> tuple[list[Step], tuple[str, ...]]:
+        """The steps and the variables whose values the call uses."""
+        if call.name.endswith("_like") or call.name.startswith("new_"):
+            return [], ()
+        tensors = [x for x in call.values if isinstance(x, torch.Tensor)]
+        if call.name in _LIKE_OTHERS:
+            tensors = tensors[:1]
+        origins = [self._origins.get(x, ()) for x in tensors]
+        names = (name for each in origins if isinstance(each, tuple) for name in each)
+        return [each for each in origins if isinstance(each, Step)], tuple(dict.fromkeys(names))
 
     def _add(self, tensor: torch.Tensor, step: Step) -> None:
         self.steps.append(step)
@@ -207,23 +221,18 @@ class Recording(TorchFunctionMode):
 
     def name_steps(self, path: str, value: Any) -> None:
         """An observer for a traced network, whose operations each make several calls."""
-        for step in self.steps[self._named :]:
+        for step in self.steps[self._named_steps :]:
             step.name = path
-        self._named = len(self.steps)
+        self._named_steps = len(self.steps)
 
     @contextmanager
     def naming_modules(self, root: nn.Module) -> Iterator[None]:
         """A block in which each step gets the name of the module that makes it."""
 
         def leave(module: nn.Module, args: Any, result: Any) -> None:
-            name, steps = (
-                self._modules.pop(),
-                map(self._origins.get, filter(torch.is_tensor, leaves(result))),
-            )
-            is_layer = not any(module.children()) or any(True for _ in module.parameters(False))
-            if isinstance(step := next(steps, None), Step) and (
-                is_layer or hasattr(module, "parametrizations")
-            ):
+            name, tensors = self._modules.pop(), _tensors(result)
+            step = self._origins.get(tensors[0]) if tensors else None
+            if isinstance(step, Step) and _is_layer(module):
                 self.layers.append((name, step))
 
         with ExitStack() as hooks:
@@ -232,6 +241,19 @@ class Recording(TorchFunctionMode):
                 hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
                 hooks.enter_context(module.register_forward_hook(leave, always_call=True))
             yield
+
+
+def _is_layer(module: nn.Module) -> bool:
+    has_variables = bool(list(module.parameters(recurse=False))) or is_parametrized(module)
+    return has_variables or not list(module.children())
+
+
+def _made(call: Call, result: Any) -> list[torch.Tensor]:
+    return _tensors(call.args[0] if call.name == "setitem" else result)
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return list(filter(torch.is_tensor, leaves(value)))
 
 
 def _holds_numbers(x: Any) -> bool:

@@ -29,9 +29,14 @@ class Sketch:
         self.values = values.to("cpu", torch.float32, copy=True)
         finite = self.values.nan_to_num(0, 0, 0)
         self.peak = float(finite.abs().max()) if self.count else 0.0
-        self.level = float(finite.double().square().mean().sqrt())
-        #: Zeros are found everywhere, so that they are equal shows nothing.
+        self.rms = float(finite.double().square().mean().sqrt())
+        #: A constant is found in many places, so a partner for one would show nothing.
         self.is_telling = self.peak > 0 and (self.count == 1 or bool(finite.min() < finite.max()))
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether it has only whole numbers, as classes and a saturated softmax do."""
+        return bool(((self.values - self.values.round()).abs() <= 1e-3 * min(self.peak, 1)).all())
 
     def arranged_as(self, other: "Sketch") -> Iterator[torch.Tensor]:
         """The values in each order of axes that gives the other's shape, and reshaped to it."""
@@ -55,10 +60,10 @@ class Sketch:
 
 @functools.cache
 def _grid(shape: Shape) -> list[list[int]]:
-    fitting = (
-        n for n in range(_MOST_VALUES, 2, -1) if math.prod(min(n, x) for x in shape) <= _MOST_VALUES
-    )
-    most = next(fitting, 2)
+    """Evenly spaced places along each axis. All long axes get as many, and short ones are whole."""
+    most = _MOST_VALUES
+    while most > 2 and math.prod(min(most, size) for size in shape) > _MOST_VALUES:
+        most -= 1
     counts = [min(size, most) for size in shape]
     return [
         [i * (size - 1) // (n - 1) for i in range(n)] for size, n in zip(shape, counts, strict=True)

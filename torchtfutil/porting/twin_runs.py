@@ -1,11 +1,10 @@
 """Running a port and its original on the same inputs, and leaving both as they were."""
 
+import copy
 import functools
-import inspect
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -23,17 +22,18 @@ from torchtfutil.network.module_body import module_variables
 from torchtfutil.network.module_modes import in_mode
 from torchtfutil.network.network import Network
 from torchtfutil.network.sample_inputs import sample_input
+from torchtfutil.porting.feeds import Feed, given_feed, possible_feeds
 from torchtfutil.porting.pairings import Pairing, Reference
 from torchtfutil.porting.recordings import Change, Key, Recording
 
 _BATCH, _FREE_SIZE = 2, 64
-_MOST_FEEDS = 24
-
-Feed = Sequence[Any]
 
 
 class TwinRuns:
-    """`inputs` are the original's, and are made up if there are none. `kwargs` go to it too."""
+    """`inputs` are the original's, and are made up if there are none. `kwargs` go to it too.
+
+    `tolerance` and `is_ordered` are for the `Reference`.
+    """
 
     def __init__(
         self,
@@ -43,78 +43,111 @@ class TwinRuns:
         module_inputs: Any,
         kwargs: Mapping[str, Any],
         tolerance: float | None = None,
+        is_ordered: bool = True,
     ) -> None:
         self.module, self.original = module, original
+        floats = (x for x in module_variables(module).values() if x.is_floating_point())
+        self._like = next(floats, torch.zeros(0))  # has the device and type for the port's inputs
+        if self._like.itemsize < 4 and tolerance is None:
+            raise Error(
+                f"In {dtype_name(self._like.dtype)}, rounding hides a port's faults. Call float() "
+                "on the module first."
+            )
         given, self._kwargs = input_checks.by_name(original.name, original._body, inputs, kwargs)
+        self.is_made_up = not any(map(np.shape, given.values()))
+        self._reference_options = tolerance, is_ordered
+        self.inputs = _original_inputs(original, given, self.is_made_up, self._kwargs)
+        self.reference = self._record_reference()
+        if self.is_made_up and self.reference.run.failure:
+            self._try_other_sizes(given)
         #: The remedies that have worked, with which the port runs from then on.
         self.changes: list[tuple[Key, Change]] = []
-        self._inputs = _original_inputs(original, given, self._kwargs)
-        shaken = self.run_original(jitter=torch.Generator().manual_seed(0))
-        self.reference = Reference(self.run_original(), shaken, tolerance)
+        #: The ways to call the port that are still possible. `pairing` narrows them.
+        self.feeds = [given_feed(module, module_inputs)]
         if module_inputs is None:
-            self._feeds = list(itertools.islice(_feeds(module, self._inputs), _MOST_FEEDS))
-        else:
-            is_several = isinstance(module_inputs, tuple | list)
-            self._feeds = [module_inputs if is_several else [module_inputs]]
+            self.feeds = list(possible_feeds(module, original.input_names, self.inputs))
+
+    def restarted(self, feeds: list[Feed], original: Network | None = None) -> Self:
+        """A copy without the remedies so far. Another `original` must take the same inputs."""
+        runs = copy.copy(self)
+        runs.feeds, runs.changes = feeds, []
+        if original is not None:
+            runs.original = original
+            runs.reference = runs._record_reference()
+        return runs
+
+    def _try_other_sizes(self, given: Mapping[int, Any]) -> None:
+        """Super-resolution may take a second image, which is larger than the first."""
+        first = self.inputs
+        for scale in 2, 3, 4:
+            self.inputs = _original_inputs(self.original, given, True, self._kwargs, scale)
+            if not self.run_original().failure:
+                self.reference = self._record_reference()
+                return
+        self.inputs = first
+
+    def _record_reference(self) -> Reference:
+        shaken = self.run_original(jitter=torch.Generator().manual_seed(0))
+        return Reference(self.run_original(), shaken, *self._reference_options)
 
     def run_original(self, seed: int = 0, **options: Any) -> Recording:
         net, run = self.original, Recording(self.original.vars, **options)
         call = functools.partial(net.get_output_for, return_as_list=True, **self._kwargs)
+        inputs = [x.clone() if isinstance(x, torch.Tensor) else x for x in self.inputs]
         with (
             self._untouched(net if net.training else net.module, seed),
             modes.holding(observer, run.name_steps),
             run.naming_modules(net.module),
         ):
-            return run.run(call, list(zip(net.input_names, _copies(self._inputs), strict=True)))
+            return run.run(call, list(zip(net.input_names, inputs, strict=True)))
 
-    def run_port(self, seed: int = 0, **options: Any) -> Recording:
-        """On the first of the possible feeds, which `pairing` narrows to the best."""
-        return self._run_port(self._feeds[0], seed, options)
+    def run_port(self, feed: Feed | None = None, seed: int = 0, **options: Any) -> Recording:
+        """By default on the likeliest feed, with the remedies so far."""
+        feed = feed or self.feeds[0]
+        inputs = [("", map_leaves(self._for_port, x)) for x in feed.values]
+        run = Recording(module_variables(self.module), **{"changes": self.changes, **options})
+        with self._untouched(self.module, seed), run.naming_modules(self.module):
+            return run.run(functools.partial(feed.call, self.module), inputs)
 
     def pairing(self) -> Pairing:
-        """Nothing declares which inputs the port takes, or their layout, so each way is tried."""
-        runs = [(Pairing(self._run_port(x, 0, {}), self.reference), x) for x in self._feeds]
+        """Runs the port on each possible feed, and keeps those with which it does best."""
+        tried = []
+        for feed in self.feeds:
+            tried.append((feed, pairing := Pairing(self.run_port(feed), self.reference)))
+            if pairing.matches:
+                break
+        best = max((pairing for _, pairing in tried), key=_merit)
+        self.feeds = [feed for feed, pairing in tried if _merit(pairing) == _merit(best)]
+        return best
 
-        def merit(pairing: Pairing) -> tuple[Any, ...]:
-            weighted = [step for step in pairing.run.steps if step.variables]
-            found = len(pairing.sound.intersection(weighted))
-            return pairing.matches, found, pairing.run.failure is None, len(weighted)
-
-        best = max(merit(pairing) for pairing, _ in runs)
-        runs = [(pairing, feed) for pairing, feed in runs if merit(pairing) == best]
-        self._feeds = [feed for _, feed in runs]
-        return runs[0][0]
-
-    @property
-    def feed_shapes(self) -> list[list[int]]:
-        return [list(x.shape) for x in self._feeds[0] if isinstance(x, torch.Tensor)]
-
-    def _run_port(self, feed: Feed, seed: int, options: dict[str, Any]) -> Recording:
-        variables = module_variables(self.module)
-        like = next((x for x in variables.values() if x.is_floating_point()), torch.zeros(0))
-
-        def placed(x: Any) -> Any:
-            x = as_tensor(x, "An input of the module") if isinstance(x, np.ndarray) else x
-            if not isinstance(x, torch.Tensor):
-                return x
-            return x.to(like.device, like.dtype if x.is_floating_point() else None, copy=True)
-
-        run = Recording(variables, **{"changes": self.changes, **options})
-        with self._untouched(self.module, seed), run.naming_modules(self.module):
-            return run.run(self.module, [("", map_leaves(placed, x)) for x in feed])
+    def _for_port(self, x: Any) -> Any:
+        """A copy, since the port may work in place."""
+        x = as_tensor(x, "An input of the module") if isinstance(x, np.ndarray) else x
+        if not isinstance(x, torch.Tensor):
+            return x
+        dtype = self._like.dtype if x.is_floating_point() else None
+        return x.to(self._like.device, dtype, copy=True)
 
     @contextmanager
     def _untouched(self, module: nn.Module, seed: int) -> Iterator[None]:
         devices = {each.device for each in module.parameters() if each.is_cuda}
-        with ExitStack() as stack:
-            stack.enter_context(torch.random.fork_rng(devices))
-            stack.enter_context(in_mode(module, bool(self._kwargs.get("is_training"))))
-            stack.enter_context(probes.buffers_preserved(module))
+        with (
+            torch.random.fork_rng(devices),
+            in_mode(module, bool(self._kwargs.get("is_training"))),
+            probes.buffers_preserved(module),
+            torch.no_grad(),
+            true_float32(),
+        ):
             torch.default_generator.manual_seed(seed)
             for device in devices:
                 torch.cuda.default_generators[device.index].manual_seed(seed)
-            with torch.no_grad(), true_float32():
-                yield
+            yield
+
+
+def _merit(pairing: Pairing) -> tuple[int, ...]:
+    weighted = [step for step in pairing.run.steps if step.variables]
+    agreeing = pairing.sound.intersection(weighted)
+    return pairing.matches, len(agreeing), pairing.run.failure is None, len(weighted)
 
 
 def require_plain(module: Any, function: str) -> nn.Module:
@@ -130,50 +163,42 @@ def require_plain(module: Any, function: str) -> nn.Module:
     return module
 
 
-def _copies(inputs: Feed) -> list[Any]:
-    return [x.clone() if isinstance(x, torch.Tensor) else x for x in inputs]
+def _original_inputs(
+    net: Network,
+    given: Mapping[int, Any],
+    is_made_up: bool,
+    kwargs: Mapping[str, Any],
+    scale: int = 1,
+) -> Sequence[Any]:
+    """Scalars that are left out are always made up, and the others with `is_made_up`.
 
-
-def _original_inputs(net: Network, given: Mapping[int, Any], kwargs: Mapping[str, Any]) -> Feed:
-    """Single values that are left out are made up, and so are the others if all of them are."""
-    templates, random = net._body.signature(kwargs).inputs, np.random.RandomState(0)
-    inputs, has_data = dict(given), any(map(np.shape, given.values()))
-    for index, each in enumerate(templates):
+    The free sizes of the first input are `scale` times smaller than those of the others.
+    """
+    inputs, random = dict(given), np.random.RandomState(0)
+    for index, each in enumerate(net._body.signature(kwargs).inputs):
         if index in given:
             inputs[index] = _in_its_layout(each, given[index])
-        elif not (has_data and each.shape):
+        elif is_made_up or not each.shape:
             if each.dtype == STRING:
                 raise Error(f"No value can be made up for {each.name} of {net.name}. Pass one.")
-            value = sample_input(each, _BATCH, _FREE_SIZE, random)
-            inputs[index] = np.asarray(value).astype(dtype_name(each.dtype))
+            size = _FREE_SIZE // scale * (scale if index else 1)
+            inputs[index] = _made_up(each, size, random).astype(dtype_name(each.dtype))
     listed = input_checks.in_order(net.name, net._body, inputs, kwargs)
     templates = net._body.signature_for(listed, kwargs).inputs
     return input_checks.prepare(net.name, templates, listed, net.device)
 
 
+def _made_up(template: Template, size: int, random: np.random.RandomState) -> np.ndarray:
+    """Integers are 0 or 1, which any table has. A list of them may hold lengths, so it is all 1."""
+    value = np.asarray(sample_input(template, _BATCH, size, random))
+    if value.ndim == 0 or value.any():
+        return value
+    return random.randint(2, size=value.shape) if value.ndim > 1 else value + 1
+
+
 def _in_its_layout(template: Template, x: Any) -> Any:
-    """The input may have been made for the port."""
-    if (
-        isinstance(x, torch.Tensor | np.ndarray)
-        and x.ndim > 2
-        and not fits(template.shape, x.shape)
-    ):
-        moved = as_tensor(x, f"Input {template.name}").movedim(1, -1)
-        return moved if fits(template.shape, moved.shape) else x
-    return x
-
-
-def _feeds(module: nn.Module, inputs: Feed) -> Iterator[Feed]:
-    """The inputs in their order, but perhaps without some, and perhaps with the channels first."""
-    kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
-    parameters = inspect.signature(module.forward).parameters.values()
-    takes_any = any(each.kind is each.VAR_POSITIONAL for each in parameters)
-    most = len(inputs) if takes_any else sum(each.kind in kinds for each in parameters)
-    for count in range(min(most, len(inputs)), 0, -1):
-        for chosen in itertools.combinations(inputs, count):
-            rank = max(x.ndim for x in chosen)
-            for place in [1] * (rank > 2) + [2] * (rank == 5):  # a video may keep its time first
-                yield [x.movedim(-1, place).contiguous() if x.ndim > 2 else x for x in chosen]
-            yield chosen
-    if not (most and inputs):
-        yield []
+    """The input may have been made for the port, with the channels first."""
+    if np.ndim(x) < 3 or fits(template.shape, np.shape(x)):
+        return x
+    moved = as_tensor(x, f"Input {template.name}").movedim(1, -1)
+    return moved if fits(template.shape, moved.shape) else x
