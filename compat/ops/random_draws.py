@@ -48,7 +48,14 @@ def _draws(
     if kind == "truncated_normal":
         # Within two standard deviations, as in TensorFlow.
         return torch.nn.init.trunc_normal_(x, generator=stream)
-    return x.normal_(generator=stream) if kind == "normal" else x.uniform_(generator=stream)
+    if kind == "normal":
+        return x.normal_(generator=stream)
+    return x.uniform_(generator=stream).clamp_max_(_largest_draw(x.dtype))
+
+
+def _largest_draw(dtype: torch.dtype) -> float:
+    """TensorFlow's. torch has one more, for which a dropout's `floor(1 + draw)` would be 2."""
+    return 1 - torch.finfo(dtype).eps
 
 
 @spells(_draws)
@@ -56,7 +63,9 @@ def _spell_draws(s: Speller, context: Any, kind: str, sizes: Any, dtype: torch.d
     arguments = f"{s(sizes)}, {s.made_like(dtype, sizes)}"
     if kind == "truncated_normal":
         return f"torch.nn.init.trunc_normal_(torch.empty({arguments}))"
-    return f"torch.{'randn' if kind == 'normal' else 'rand'}({arguments})"
+    if kind == "normal":
+        return f"torch.randn({arguments})"
+    return f"torch.rand({arguments}).clamp(max={_largest_draw(s.dtype(dtype))})"
 
 
 class _Draw(NamedTuple):

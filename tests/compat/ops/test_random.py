@@ -62,3 +62,12 @@ def test_random_integers_cover_their_range_and_follow_torchs_seed():
     assert set(draws[0]) == {-1, 0, 1, 2}
     assert (draws[0] == draws[2]).all()
     assert (draws[0] != draws[1]).any()
+
+
+def test_one_plus_a_uniform_draw_stays_below_two():
+    """TensorFlow draws multiples of 2**-23, and its dropout relies on that."""
+    torch.manual_seed(9668)
+    assert (1 + torch.rand(1000, 3)).max() == 2
+    torch.manual_seed(9668)
+    net = load_source("return tf.floor(x + tf.random_uniform(tf.shape(x)))")
+    assert (net.run(np.ones([1000, 3])) == 1).all()
