@@ -1,7 +1,7 @@
 """A copy of a program that computes in the type of a converted network, as after `half()`.
 
 A trace keeps the types that the source declares, since the source may look at them. What it works
-out about sizes and places keeps those types in the copy too, for rounding would change the result.
+out about sizes and places keeps float32 in the copy, for rounding would change the result.
 """
 
 import math
@@ -35,6 +35,8 @@ from torchtfutil.compat.kernels import (
 from torchtfutil.compat.kernels.value_kernels import cast, constant, read_variable
 from torchtfutil.compat.passes.edits import number
 
+# For what is spared the new type. A declared float16 would be no safer than that.
+_SPARED = Conversion(dtypes.float32, includes_float64=False)
 _GROWING = (torch.square, torch.pow, torch.sum)
 _WITH_BLOCKS = (control_kernels.cond, *control_kernels.LOOPS, autograd_kernels.custom_gradient)
 # Blocks convert what they are given, and gradients need the very tensors that autograd knows.
@@ -124,13 +126,23 @@ class _Converter:
         dtype = self.declared[node]
         return dtype is not None and (dtype.is_integer or dtype.is_bool)
 
+    def _arrays(self, nodes: Iterable[fx.Node]) -> list[fx.Node]:
+        """Without the scalars."""
+        return [x for x in nodes if self._shape(x) != ()]
+
+    def _shape(self, node: fx.Node) -> Any:
+        if calls(node, read_variable):
+            _, path, name = arguments(node)
+            return self.store.descendant(path).variable(name).shape
+        return node.meta.get("shape")
+
     def _chosen(self) -> set[fx.Node]:
-        """The nodes that compute in the new type. The others keep the declared one."""
+        """The nodes that compute in the new type. The others are spared."""
         inputs = self.graph.find_nodes(op="placeholder")[1:]
         given = [*inputs, *filter(_has_variables_type, self.nodes)]
         draws = [x for x in self.nodes if kernel_of(x).effect is Effect.RANDOM]
         data = _reached([*given, *draws], self.users.__getitem__)
-        # A seed gives the same noise in any type, and a bitcast needs the very bits.
+        # A seed gives the same noise in any type, and a bitcast has its own.
         kept = {*draws, *(x for x in self.nodes if calls(x, array_kernels.bitcast))}
         if self.conversion.target is None or self.conversion.target.size > 2:
             sizes = (x for x in self.nodes if x not in data and self._is_whole(x))
@@ -146,7 +158,10 @@ class _Converter:
         steps = (x for x in self.nodes if not calls(x, *_WITH_BLOCKS))
         kept.update(x for x in steps if self._needs_float32(x, data, limits))
         # The rest follows from the inputs, the variables and the layers, as far as it is real.
-        heavy = (x for x in data if kernel_of(x).cost >= Cost.STEEP)
+        heavy = [x for x in data if kernel_of(x).cost >= Cost.STEEP]
+        # A rounded draw can be 1, and would make a dropout's mask wrong even where it keeps all.
+        features = _reached(self._arrays([*given, *heavy]), lambda x: self._arrays(self.users[x]))
+        kept |= _reached(draws, self.users.__getitem__) - features
 
         def following(node: fx.Node) -> Iterable[fx.Node]:
             return () if self._is_whole(node) else (x for x in self.users[node] if x not in kept)
@@ -178,7 +193,12 @@ class _Converter:
             return None
         if calls(node, read_variable, control_kernels.call_component):
             return self.store.descendant(node.args[1]).conversion(declared)
-        return self.conversion(declared) if node in self.changed else declared
+        return self._conversion_of(node)(declared)
+
+    def _conversion_of(self, node: fx.Node) -> Conversion:
+        if calls(node, array_kernels.bitcast):  # which needs the very bits
+            return Conversion(None, includes_float64=False)
+        return self.conversion if node in self.changed else _SPARED
 
     def result(self) -> Block:
         for node in self.nodes:
@@ -208,8 +228,8 @@ class _Converter:
             held.meta["value"] = self.store.descendant(path).in_own_type(attribute_of(held))
         elif calls(node, value_kernels.rounded_to_half):
             node.target = value_kernels.identity
-        if node in self.changed:
-            node.args = TUPLES.map(self._argument, node.args)
+        of_torch = self._conversion_of(node).of_torch
+        node.args = TUPLES.map(lambda x: of_torch(x) if type(x) is torch.dtype else x, node.args)
         if not calls(node, *_TAKING_ANY_TYPE):
             casts = {
                 x: _as(x, own, self._type(node, x), node)
@@ -217,9 +237,6 @@ class _Converter:
                 if (own := self._type(x))
             }
             node.args = fx.map_arg(node.args, lambda x: casts.get(x, x))
-
-    def _argument(self, value: Any) -> Any:
-        return self.conversion.of_torch(value) if isinstance(value, torch.dtype) else value
 
     def _convert_result(self, node: fx.Node) -> None:
         if (dtype := self._type(node)) is None:

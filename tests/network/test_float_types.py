@@ -237,3 +237,26 @@ def test_ops_that_torch_lacks_in_16_bits(dtype):
     tolerance, rows = torch.finfo(dtype).eps, x.double().mean(1)
     assert_close(means.double(), (rows[1:] + rows[:-1]) / 2, tolerance)
     assert_close(determinant.double(), x[:3].double().det(), tolerance)
+
+
+@pytest.mark.parametrize("dtype", SHORT, ids=str)
+def test_a_dropout_that_keeps_all_changes_nothing(dtype):
+    body = """
+        keep, draws = tf.get_variable("keep", []), tf.random_uniform(tf.shape(x))
+        return x * tf.floor(keep + draws) * tf.cast(draws < tf.reduce_mean(x), x.dtype)
+    """
+    net = load_source(body, variables=[("keep", np.float32(1))]).to(dtype)
+    assert_same(net(x := torch.ones(10_000, 3, dtype=dtype)), x)
+
+
+@pytest.mark.parametrize("dtype", [*TYPES, torch.float32], ids=str)
+def test_a_declared_float16_is_not_what_a_step_falls_back_on(dtype):
+    body = """
+        x = tf.cast(x, tf.float16)
+        return x * tf.rsqrt(tf.square(x)) + tf.random_normal(tf.shape(x), dtype=x.dtype)
+    """
+    torch.manual_seed(1)
+    expected = 1 + torch.randn(4, 3)
+    torch.manual_seed(1)
+    got = load_source(body).to(dtype)(torch.full([4, 3], 512.0))
+    assert_close(got.double(), expected, max(1e-6, 2 * torch.finfo(dtype).eps))
