@@ -81,8 +81,7 @@ class GraphBody(TracedBody):
         self, layers: Sequence[str], kwargs: Mapping[str, Any], found: dict[str, torch.Tensor]
     ) -> AbstractContextManager[None]:
         """Any tensor of the graph can be asked for by its name, as well as a layer."""
-        listed = find_layers(self.module.function, self.module.plan(kwargs)[0], {})
-        ends = {layer.name: layer.output.name for layer in listed}
+        ends = self.module.places(self.module.plan(kwargs)[0], ()).ends
         wanted = {name: ends.get(name) or str(Ref.parse(name)) for name in layers}
         for name, end in wanted.items():
             if loop := self.module.function.loops.around.get(Ref.parse(end).node):

@@ -97,7 +97,7 @@ class GraphModule(TracedModule[GraphFunction]):
 
     def places(self, program: Program, hooked: Collection[str]) -> Places:
         ends = {layer.name: layer.output.name for layer in find_layers(self.function, program, {})}
-        return Places({*ends, *hooked}, ends, {}, {})
+        return Places({*ends, *hooked}, ends, {})
 
     def template_slots(self) -> list[Slot]:
         return self._slots

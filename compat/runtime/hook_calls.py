@@ -88,10 +88,6 @@ def call_component(
     return _like(runs[0], _several(result), "output", title)
 
 
-def refuse(message: str) -> None:
-    raise Error(message)
-
-
 def _call(
     module: nn.Module, compute: Callable[..., Any], inputs: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:

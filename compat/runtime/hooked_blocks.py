@@ -42,14 +42,12 @@ class Places:
     ends: Mapping[str, str]
     #: The layers that are an output of the network, and have no node of their name in this call.
     outputs: Mapping[str, int]
-    #: By the path of a node, why a call that reaches it cannot have its hooks.
-    refusals: Mapping[str, str]
 
 
 def with_hooks(block: Block, program: Program, hooks: Hooks) -> Block:
     """`block` is the program's."""
     module: Any = program.trace.store
-    places = module.places(program, hooks.layers) if hooks.layers else Places((), {}, {}, {})
+    places = module.places(program, hooks.layers) if hooks.layers else Places((), {}, {})
     graph = whole_copy(block.graph)
     first = next(node for node in graph.nodes if node.op != "placeholder")
     inputs = {x.meta["path"]: x for x in graph.find_nodes(op="placeholder")[1:]}
@@ -74,8 +72,6 @@ def _rewritten(graph: fx.Graph, places: Places, hooks: Hooks, wanted: set[str]) 
         name = next((x for x in [path, *enclosing_scopes(path)[::-1]] if x in places.names), None)
         if name in wanted:
             members[name].append(node)
-        if path in places.refusals:
-            _call_before(node, hook_calls.refuse, places.refusals[path])
         if calls(node, control_kernels.cond, *control_kernels.LOOPS):
             # A layer around a branch ends after it, unless it says itself where it ends.
             inner = wanted if name in places.ends else wanted - {name}

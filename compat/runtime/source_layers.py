@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from torchtfutil.base.errors import listing, warn
+from torchtfutil.base.errors import Error, listing, warn
 from torchtfutil.base.names import enclosing_scopes
 from torchtfutil.compat.runtime import build_call
 from torchtfutil.compat.runtime.build_call import Program
@@ -27,41 +27,39 @@ def places(template: Program, program: Program, hooked: Collection[str]) -> Plac
     # A name that the source has not chosen, such as `output_1`, may be another in this call.
     paths = [y.node and y.node.meta["path"] for y in template.outputs[: len(program.outputs)]]
     outputs = {x: paths.index(x) for x in hooked if x in paths and x not in logged}
-    listed, refusals, skipped = names(template), dict[str, str](), []
-    for name in hooked:
-        if (steps := misnumbered(name, template, program)) is None:
-            continue
-        if all(each in hooked for each in listed if _stem(each) == _stem(name)):
-            skipped.append(name)  # as when each child is hooked, which must stay possible
-        else:
-            advice = "Hook a layer with a name of its own."
-            refusals |= dict.fromkeys(steps, f"{misnumbering(name, program)} {advice}")
-    if skipped:
-        warn(f"{misnumbering(skipped[0], program)} The hooks on {listing(skipped)} do not fire.")
-    return Places(set(listed).difference(skipped), {}, outputs, refusals)
+    listed = set(names(template))
+    unclear = [name for name in hooked if _is_misnumbered(name, template, program)]
+    if listed.issubset(hooked):  # a loop over `modules()` must stay possible
+        silent = unclear
+    else:
+        require_same_numbering(unclear, template, program)
+        present = {x for path in logged for x in (path, *enclosing_scopes(path))}
+        silent = [name for name in hooked if name not in present and name not in outputs]
+    if silent:
+        warn(
+            f"The hooks on {listing(silent)} do not fire: this call of "
+            f"{program.trace.store.network_name} leaves such a layer out, or names it differently "
+            "than list_layers does."
+        )
+    return Places(listed.difference(unclear), {}, outputs)
 
 
-def _stem(layer: str) -> str:
-    return re.sub(r"_\d+$", "", layer)
+def require_same_numbering(layers: Collection[str], template: Program, program: Program) -> None:
+    for name in layers:
+        if _is_misnumbered(name, template, program):
+            raise Error(
+                f"Layer {name} of {program.trace.store.network_name} is one of several scopes of "
+                "that name, and this call numbers them differently than list_layers does. Use a "
+                "layer with a name of its own."
+            )
 
 
-def misnumbered(layer: str, template: Program, program: Program) -> list[str] | None:
-    """The call's operations in `Up`, `Up_1`, `Up_2` and so on, if they are not the template's.
-
-    `None` if they are, or if `layer` is not one of such a series.
-    """
-    series = re.compile(re.escape(_stem(layer)) + r"(_\d+)?/")
+def _is_misnumbered(layer: str, template: Program, program: Program) -> bool:
+    """Whether it is one of `Up`, `Up_1`, `Up_2` and so on, and those differ in the call."""
+    series = re.compile(re.escape(re.sub(r"_\d+$", "", layer)) + r"(_\d+)?/")
     listed, called = (
         [match for path, _, _ in each.trace.log if (match := series.match(path))]
         for each in (template, program)
     )
     is_series = {bool(match[1]) for match in listed} == {False, True}
-    paths = [match.string for match in called]
-    return paths if is_series and paths != [match.string for match in listed] else None
-
-
-def misnumbering(layer: str, program: Program) -> str:
-    return (
-        f"Layer {layer} of {program.trace.store.network_name} is one of several scopes of that "
-        "name, and this call numbers them differently than list_layers does."
-    )
+    return is_series and [x.string for x in called] != [x.string for x in listed]

@@ -92,6 +92,10 @@ class SourceBody(TracedBody):
             else:
                 body = SourceBody(child, device, {})
                 components[key] = Network._wrap(name, SourceBuilder(child.function), body, device)
+            # The source calls the component's module, so that is where its hooks must go.
+            for kind in ("forward", "forward_pre", "full_backward", "full_backward_pre"):
+                method = f"register_{kind}_hook"
+                setattr(components[key], method, getattr(child, method))
 
     def takes_argument(self, name: str) -> bool:
         return self._reads(name, {})
@@ -126,10 +130,7 @@ class SourceBody(TracedBody):
         self, layers: Sequence[str], kwargs: Mapping[str, Any], found: dict[str, torch.Tensor]
     ) -> AbstractContextManager[None]:
         template, program = self.module.template, self.module.plan(kwargs)[0]
-        for name in layers:
-            if source_layers.misnumbered(name, template, program) is not None:
-                problem = source_layers.misnumbering(name, program)
-                raise Error(f"{problem} Ask for a layer with a name of its own.")
+        source_layers.require_same_numbering(layers, template, program)
 
         def keep(path: str, value: torch.Tensor) -> None:
             found.update({name: value for name in layers if is_within(path, name)})

@@ -16,6 +16,8 @@ from twins import KINDS, Plain, X, twin
 
 import torchtfutil as tfutil
 
+QUIET = {"randomize_noise": False}
+
 
 @pytest.fixture(params=KINDS)
 def net(request, tmp_path):
@@ -133,6 +135,7 @@ def test_a_hook_for_all_modules_sees_the_layers(net):
     assert seen.count(net.module.second) == 1
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace")
 @pytest.mark.parametrize("kind", KINDS[:2])
 def test_what_cannot_work_is_refused(kind, tmp_path):
     net = twin(kind, tmp_path)
@@ -145,6 +148,8 @@ def test_what_cannot_work_is_refused(kind, tmp_path):
                 net.run(X)
             with pytest.raises(tfutil.Error, match="has hooks, which no export"):
                 tfutil.export(net, tmp_path / "net.py")
+            with pytest.raises(tfutil.Error, match="cannot follow the hooks"):
+                torch.jit.trace(net.module, torch.tensor(X))
     with pytest.raises(tfutil.Error, match="runs only as a part of its network"):
         net.module.second(torch.tensor(X))
     with pytest.raises(tfutil.Error, match="cannot be replaced"):
@@ -204,22 +209,35 @@ def test_only_the_branch_that_is_taken_fires(lod, skipped):
 
 
 def test_a_components_hooks_see_and_change_its_call():
-    net, z, quiet = fixture_network("styled"), torch.randn(2, 5), {"randomize_noise": False}
+    net, z = fixture_network("styled"), torch.randn(2, 5)
     mapping, synthesis = net.components.mapping, net.components.synthesis
     centre = net.vars["centre"]
-    expected = synthesis(centre.lerp(-mapping(z, None), 0.6), **quiet)
+    expected = synthesis(centre.lerp(-mapping(z, None), 0.6), **QUIET)
     assert net.module.get_submodule("mapping") is mapping.module
     mapping.module.register_forward_hook(lambda m, i, o: o.neg_())
-    assert_close(net(z, None, **quiet), expected)
+    assert_close(net(z, None, **QUIET), expected)
     seen = []
 
     def silence(module, inputs, kwargs):
         seen.append(kwargs)
-        return inputs, {**kwargs, **quiet}
+        return inputs, {**kwargs, **QUIET}
 
     synthesis.module.register_forward_pre_hook(silence, with_kwargs=True)
     assert_close(net.run(z, None, randomize_noise=True), expected)
     assert seen[0]["randomize_noise"] is True
+
+
+def test_a_hook_on_a_component_network_fires_once_in_its_own_calls_and_its_parents():
+    original, z, seen = fixture_network("styled"), torch.randn(2, 5), []
+    for net in (original.clone(), pickle.loads(pickle.dumps(original)), original):
+        mapping = net.components.mapping
+        codes = mapping(z, None)
+        expected = net.components.synthesis(net.vars["centre"].lerp(-codes, 0.6), **QUIET)
+        mapping.register_forward_pre_hook(lambda m, i: seen.append(m))
+        mapping.register_forward_hook(lambda m, i, o: -o)
+        assert_close(mapping(z, None), -codes)
+        assert_close(net(z, None, **QUIET), expected)
+    assert len(seen) == 6
 
 
 def test_hooks_leave_the_noise_of_a_seed_and_the_updates():
@@ -318,6 +336,21 @@ def test_a_scope_that_the_call_numbers_differently_is_refused():
     with pytest.warns(tfutil.NetworkWarning, match="Up, Up_1, Up_2 do not fire"):
         assert_close(net.run(X), 4 * X)
     assert list(seen) == ["x"]
+
+
+def test_a_hook_on_a_layer_that_the_arguments_leave_out_gets_a_warning():
+    net = load_source(
+        """
+        if kwargs.get("psi") != 1:
+            with tf.variable_scope("Truncation"):
+                x = 0.5 * x
+        return x + 1
+        """
+    )
+    net.module.Truncation.register_forward_hook(lambda m, i, o: -o)
+    assert_close(net.run(X), 1 - X / 2)
+    with pytest.warns(tfutil.NetworkWarning, match="hooks on Truncation do not fire"):
+        assert_close(net.run(X, psi=1), X + 1)
 
 
 def test_hooks_outlast_an_update_and_bypass_the_compiler(tmp_path):

@@ -112,6 +112,12 @@ def test_a_transform_of_run_is_tensorflow_code(net, tf):
     assert_close(got, np.stack([x @ net.get_var("Dense/weight")] * 3, 1))
 
 
+def test_a_hooked_network_cannot_join_the_graph(net):
+    net.module.Dense.register_forward_hook(lambda module, inputs, output: -output)
+    with pytest.raises(torchtfutil.Error, match="has hooks, which cannot run"):
+        net.get_output_for(randn(2, 3))
+
+
 def test_run_takes_any_labels_that_are_never_read(tflib):
     x, labels = randn(2, 3), np.ones(1)
     assert_close(tflib.Network("N", "models.unlabelled").run(x, labels), x * 2)
