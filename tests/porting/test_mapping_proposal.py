@@ -119,6 +119,29 @@ def test_untrained_variables_are_told_apart(tmp_path):
     assert (net.get_var("one/gamma") == 1).all()
 
 
+def test_variables_that_are_only_numbered_and_have_equal_values(tmp_path):
+    """Keras 3 exports its variables so."""
+    from real_tensorflow import v1 as tf
+
+    values = {"moving_variance": 1.0, "beta": 0.0, "moving_mean": 0.0, "gamma": 1.0}
+    with tf.Graph().as_default(), tf.Session() as session:
+        own = {k: tf.Variable([v] * 4, name=f"norm/{k}") for k, v in values.items()}
+        order = (own[k] for k in ("moving_mean", "moving_variance", "beta", "gamma"))
+        tf.nn.batch_normalization(tf.placeholder("float32", [None, 4]), *order, 1e-5)
+        session.run(tf.global_variables_initializer())
+        saver = tf.train.Saver({f"variables/{i}": x for i, x in enumerate(own.values())})
+        path = saver.save(session, str(tmp_path / "model"))
+    proposal = tfutil.propose_mapping(nn.BatchNorm1d(4), path)
+    names = [proposal[f"variables/{i}"] for i in range(4)]
+    assert names == ["running_var", "bias", "running_mean", "weight"]
+
+
+def test_torchs_attention_is_refused_with_the_reason():
+    stored, port = stored_layers("q", "k", "v", "out"), nn.MultiheadAttention(4, 2)
+    with pytest.raises(tfutil.Error, match=r"nn\.Linear for each"):
+        tfutil.restore(port, stored, mapping={"out": "out_proj"})
+
+
 def test_two_networks_of_one_kind_must_be_told_apart(tmp_path):
     def build(tf, weights, a, b):
         ends = [tf.tanh(dense(weights, f"{x}/fc", y), x) for x, y in (("forth", a), ("back", b))]

@@ -313,6 +313,7 @@ def test_wrong_calls(original, tmp_path):
     assert "tolerance must be" in refusal(port, net, tolerance=-1)
     assert "constant or not finite" in refusal(port, net, np.full([2, 12, 8, 3], np.nan))
     assert "with outputs=" in refusal(nn.Linear(7, 7), unpack(tmp_path, "dcgan")[0] / "checkpoint")
+    assert "the same data" in refusal(port, net, module_inputs=torch.ones(2, 3, 12, 8))
     assert "Call float()" in refusal(copy.deepcopy(port).bfloat16(), net)
     tfutil.save([net, net.clone("other")], tmp_path / "two.safetensors")
     assert "Pick one with network=" in refusal(port, tmp_path / "two.safetensors")

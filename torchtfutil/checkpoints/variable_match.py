@@ -30,6 +30,10 @@ SlotKeys = Mapping[str, Mapping[str, str]]  # by a variable's name, the stored k
 _NO_SCALE = (
     "TensorFlow's norms may have no gamma (scale=False); if so, pass strict=False to keep the ones"
 )
+_ATTENTION = (
+    "nn.MultiheadAttention joins projections that TensorFlow stores apart, so write it with an "
+    "nn.Linear for each and scaled_dot_product_attention"
+)
 _PROPOSE = "torchtfutil.propose_mapping(module, path) proposes a mapping from the shapes and order"
 
 
@@ -143,9 +147,10 @@ class Match:
         if has_leftovers and report.missing and scales.issuperset(report.missing):
             problems.append(_NO_SCALE)
         elif has_leftovers and report.missing and report.unused:
-            problems += cell_differences.refusals(self.variables, stored, self._shapes) or [
-                _PROPOSE
-            ]
+            unfilled = (x.layer for x in self.variables if x.name in report.missing)
+            is_attention = any(isinstance(x, nn.MultiheadAttention) for x in unfilled)
+            differences = cell_differences.refusals(self.variables, stored, self._shapes)
+            problems += differences or [_ATTENTION if is_attention else _PROPOSE]
         taken = set(map(self.local_name, self.pairs.values()))
         if not problems and (idle := [x for x in self.transform.names if x not in taken]):
             problems.append(

@@ -15,7 +15,6 @@ from torchtfutil.checkpoints import name_pairs
 from torchtfutil.checkpoints.axes import Axes, Shape, long_axes, rival_orders
 from torchtfutil.checkpoints.torch_layers import ENDINGS, Destination
 from torchtfutil.checkpoints.value_sources import Opened
-from torchtfutil.checkpoints.variable_match import filled_destinations
 from torchtfutil.checkpoints.variable_table import tensorflow_variables
 
 _ROLE_WORDS = {x for words in ENDINGS.values() for each in words for x in re.split("[_/]", each)}
@@ -33,9 +32,12 @@ Picks = dict[Destination, Choice]
 
 
 class Candidates:
-    """A variable's *siblings* are the others of its layer, and `beside` are their stored names."""
+    """A variable's *siblings* are the others of its layer, and `beside` are their stored names.
 
-    def __init__(self, module: nn.Module, opened: Opened) -> None:
+    `stored_names` leads from a graph's names for its variables to the stored ones.
+    """
+
+    def __init__(self, module: nn.Module, opened: Opened, stored_names: Mapping[str, str]) -> None:
         sources, spare = name_pairs.list_sources(opened.reader, lambda x: x, None, opened.scope)
         sources = [each for each in sources if each.key not in spare]
         if not opened.origin:  # a network lists its variables in the order of their making
@@ -43,13 +45,16 @@ class Candidates:
         #: The reader's key and the shape for each stored name, in the likeliest order.
         self.keys = {each.renamed: each.key for each in sources}
         self.shapes = {name: opened.reader.tensors[key].shape for name, key in self.keys.items()}
-        filled_destinations(module)  # refuses a module without memory
         #: The module's variables. A run puts them in the order of their use.
         self.order = [x for x in tensorflow_variables(module, self.shapes) if not x.is_optional]
         #: The stored variables that the original uses, with their places in its run.
         self.running: dict[str, int] = {}
         self._places = {name: place for place, name in enumerate(self.keys)}
-        self._words = {name: _layer_words(name) for name in self.keys}
+        # Keras 3 only numbers what it stores, so there the graph's name says layer and role.
+        numbered = {k: own for own, k in stored_names.items() if k.rpartition("/")[2].isdigit()}
+        telling = {name: numbered.get(name, name) for name in self.keys}
+        self._scopes = {name: telling[name].rpartition("/")[0] for name in self.keys}
+        self._words = {name: _layer_words(telling[name]) for name in self.keys}
         self._layer_sizes = Counter(self._words.values())
         self._layers = defaultdict[tuple[str, str], list[Destination]](list)
         for each in self.order:
@@ -58,7 +63,9 @@ class Candidates:
         self.choices = {each: _choices(each, self.shapes) for each in self.order}
         #: The names of those that fit in role too.
         self.names = {
-            each: list(dict.fromkeys(x.name for x in choices if each.may_be_called(x.name)))
+            each: list(
+                dict.fromkeys(x.name for x in choices if each.may_be_called(telling[x.name]))
+            )
             for each, choices in self.choices.items()
         }
         # The pairs that `restore` makes by itself.
@@ -73,7 +80,7 @@ class Candidates:
         picks, previous = dict(pinned), ""
         sure = self.settled({x: choice.name for x, choice in pinned.items()})
         taken = set(sure.values())
-        for variable in sorted(self.order, key=_may_be_constant):
+        for variable in sorted(self.order, key=_may_be_absent):
             if variable not in picks:
                 beside = [picks[x].name for x in self._siblings(variable) if x in picks]
                 free = [name for name in self.names[variable] if name not in taken]
@@ -125,21 +132,24 @@ class Candidates:
         if not variable.role:
             return left
         in_layer = [x for x in left if any(self._is_same_layer(x, other) for other in beside)]
-        in_scope = [x for x in left if _scope(x) and _scope(x) in map(_scope, beside)]
+        in_scope = [x for x in left if self._scopes[x] in self._scopes_of(beside)]
         return in_layer or in_scope or left
 
     def _fitting(self, variable: Destination, names: list[str], beside: list[str]) -> list[str]:
         """One of torch's layers takes nothing from a stored layer other than its siblings'."""
         if not (variable.role and beside):
             return names
-        layers, scopes = {self._words[x] for x in beside}, {_scope(x) for x in beside} - {""}
+        layers, scopes = {self._words[x] for x in beside}, self._scopes_of(beside)
         return [
             x
             for x in names
             if self._words[x] in layers
-            or _scope(x) in scopes
+            or self._scopes[x] in scopes
             or self._layer_sizes[self._words[x]] == 1
         ]
+
+    def _scopes_of(self, names: list[str]) -> set[str]:
+        return {self._scopes[name] for name in names} - {""}
 
     def _siblings(self, variable: Destination) -> list[Destination]:
         return [x for x in self._layers[variable.scope, variable.cell] if x is not variable]
@@ -158,19 +168,16 @@ def _layer_words(name: str) -> tuple[str, ...]:
     return tuple(x for x in re.findall("[a-z]+|[0-9]+", name.lower()) if x not in _ROLE_WORDS)
 
 
-def _scope(name: str) -> str:
-    return name.rpartition("/")[0]
-
-
 def _is_alike(a: str, b: str) -> bool:
     """Numbers say nothing, since one side may count from 0 and the other from 1."""
     short, long = sorted((a, b), key=len)
     return a.isalpha() and (a == b or (len(short) > 2 and long.startswith(short)))
 
 
-def _may_be_constant(variable: Destination) -> bool:
-    """A buffer of the user's own gets only what the others leave."""
-    return not (variable.role or isinstance(variable.variable, nn.Parameter))
+def _may_be_absent(variable: Destination) -> bool:
+    """A buffer of the user's own, or a weight norm's lengths, get only what the others leave."""
+    is_own_buffer = not (variable.role or isinstance(variable.variable, nn.Parameter))
+    return is_own_buffer or variable.attribute in ("weight_g", "original0")
 
 
 def _choices(variable: Destination, stored: Mapping[str, Shape]) -> list[Choice]:

@@ -176,10 +176,12 @@ class Search:
         following = self._following()[:_REACH]
         if found := self._output_order() or self._draws(following) or self._weights(following):
             return found
-        agreed = listing(dict.fromkeys(x.name for x in self._agreed())) or "nothing"
+        if not (agreed := dict.fromkeys(x.name for x in self._agreed())):
+            advice = "The original has nothing that it is computed from. Compare their inputs."
+            return Departure(first.name, first.line, None, advice)
         ahead = dict.fromkeys(x.name for x in following if x.name and x.call.name not in _MOVES)
         goes_on = f"goes on with {listing(ahead, 6)}" if ahead else "ends there"
-        advice = f"The two agree up to {agreed}, and the original {goes_on}."
+        advice = f"The two agree up to {listing(agreed)}, and the original {goes_on}."
         if any(x.ours is first and x.difference == math.inf for x in pairing.outputs):
             advice = f"Its result has the shape {list(first.shape)}. {advice}"
         return Departure(first.name, first.line, None, advice)
@@ -224,10 +226,13 @@ class Search:
         for name in step.variables:
             fitting = [k for k in expected if theirs[k].numel() == ours[name].numel()]
             if fitting and not any(_is_multiple(ours[name], theirs[k]) for k in fitting):
+                own = [ours[each] for each in step.variables]
+                lacking = (k for k in fitting if not any(_is_multiple(x, theirs[k]) for x in own))
                 held = next((k for k, v in theirs.items() if _is_multiple(ours[name], v)), None)
                 advice = (
                     f"{name} holds {held or 'values that the original does not have'}, where the "
-                    f"original uses {fitting[0]}. Fill the module with restore and propose_mapping."
+                    f"original uses {next(lacking, fitting[0])}. Fill the module with restore and "
+                    "propose_mapping."
                 )
                 return Departure(step.name, step.line, "weights", advice)
         return None

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from torchtfutil.base.arrays import view_as_numpy
 from torchtfutil.base.errors import Error, InternalError, warn
 from torchtfutil.base.names import enclosing_scopes
 from torchtfutil.checkpoints.proposal import Proposal
 from torchtfutil.checkpoints.transforms import ChangedReader
 from torchtfutil.checkpoints.value_sources import Opened, ValueSource, open_source
+from torchtfutil.checkpoints.variable_match import filled_destinations
+from torchtfutil.compat.formats.checkpoints.tensor_names import plain
 from torchtfutil.network.network import Network
 from torchtfutil.porting import originals
 from torchtfutil.porting.candidates import Candidates, Picks
@@ -36,19 +37,21 @@ def propose_mapping(
     `source` and `network` are as in `restore`, and the other arguments as in `compare_port`.
     """
     port = require_plain(module, "propose_mapping")
+    filled_destinations(module)  # refuses a module without memory
     opened = open_source(source, module, network)
     with opened.reader:
-        candidates = Candidates(module, opened)
         try:
             original = originals.open_original(module, source, network, outputs)
             is_ordered = outputs is not None  # the module need not share a graph's own order
             runs = TwinRuns(port, original, inputs, module_inputs, kwargs, is_ordered=is_ordered)
-            outcome = _best_outcome(module, opened, candidates, runs)
+            stored_names = _stored_names(original, source, opened)
+            candidates = Candidates(module, opened, stored_names)
+            outcome = _best_outcome(module, opened, candidates, runs, stored_names)
         except Error as error:
             was_asked = inputs or outputs is not None or module_inputs is not None or kwargs
             if was_asked or isinstance(error, InternalError | originals.RivalOutputs):
                 raise
-            proposal = _proposal(candidates, {}, None)
+            proposal = _proposal(Candidates(module, opened, {}), {}, None)
             proposal.notes = [f"The original could not be run. {str(error).splitlines()[0]}"]
         else:
             needed = () if outcome.matches else candidates.running
@@ -60,10 +63,12 @@ def propose_mapping(
 
 
 def _best_outcome(
-    module: nn.Module, opened: Opened, candidates: Candidates, runs: TwinRuns
+    module: nn.Module,
+    opened: Opened,
+    candidates: Candidates,
+    runs: TwinRuns,
+    stored_names: Mapping[str, str],
 ) -> Outcome:
-    stored_names = _stored_names(runs.original, opened, candidates)
-
     def search(runs: TwinRuns, opened: Opened) -> Outcome:
         values = TrialValues(module, opened, candidates.shapes)
         with values.kept():
@@ -94,27 +99,19 @@ def _untrained(
     """The keys of the trainable variables that have one value throughout, by their names."""
     found = {}
     for name, x in original.trainables.items():
-        if candidates.shapes.get(stored_names.get(name, "")) == x.shape and x.numel():
+        if candidates.shapes.get(stored_names[name]) == x.shape and x.numel():
             is_constant = x.min() == x.max() and (x.numel() > 1 or x.item() in (0, 1))
             if is_constant:
                 found[name] = candidates.keys[stored_names[name]]
     return found
 
 
-def _stored_names(original: Network, opened: Opened, candidates: Candidates) -> dict[str, str]:
-    """A graph's Saver may have stored a variable under another name, so the values decide."""
-    names: dict[str, str] = {}
-    for name, variable in original.vars.items():
-        if (local := name.removeprefix(f"{opened.scope}/")) in candidates.keys:
-            names[name] = local
-            continue
-        value = view_as_numpy(variable)
-        for stored, key in candidates.keys.items():
-            fits = candidates.shapes[stored] == value.shape and stored not in original.vars
-            if fits and stored not in names.values() and np.array_equal(opened.reader[key], value):
-                names[name] = stored
-                break
-    return names
+def _stored_names(original: Network, source: Any, opened: Opened) -> dict[str, str]:
+    """For the original's variables. A graph's Saver may have stored them under other names."""
+    keys = {name: name for name in original.vars}
+    if not (opened.origin or all(name in opened.reader for name in keys)):
+        keys |= originals.saved_keys(source)
+    return {name: plain(keys[name]).removeprefix(f"{opened.scope}/") for name in original.vars}
 
 
 def _proposal(candidates: Candidates, proven: Picks, needed: Collection[str] | None) -> Proposal:

@@ -11,6 +11,7 @@ from torchtfutil.base.names import join_path
 from torchtfutil.checkpoints.model_file import ModelFile
 from torchtfutil.checkpoints.torch_layers import Destination
 from torchtfutil.checkpoints.value_sources import open_source
+from torchtfutil.compat.formats import archive_choice, archive_paths
 from torchtfutil.network.network import Network
 from torchtfutil.porting.candidates import Candidates
 from torchtfutil.storage import stored_file
@@ -59,10 +60,20 @@ def _load(source: Any, network: str | int | None, outputs: Any) -> Network:
     return networks[stored_file.choose(names, str(network), str(source), "network=")]
 
 
+def saved_keys(path: Any) -> dict[str, str]:
+    """For each variable of a graph, the key under which its Saver stores it."""
+    from torchtfutil.compat.graphs import function_calls, graph_paths, graph_variables
+
+    with archive_paths.Unpacker() as unpacker:
+        file = graph_paths.find(unpacker.local(path, archive_choice.GRAPH), None)
+    places = graph_variables.restored_from(file, function_calls.inlined(file.meta.graph_def))
+    return {name: key for name, (key, _) in places.items()}
+
+
 def _places(port: nn.Module, source: Any, network: str | int | None) -> _Places:
     opened, places = open_source(source, port, network), defaultdict(list)
     with opened.reader:
-        for variable, names in Candidates(port, opened).names.items():
+        for variable, names in Candidates(port, opened, {}).names.items():
             for name in names:
                 places[join_path(opened.scope, name)].append(variable)
     return places

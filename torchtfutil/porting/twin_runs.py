@@ -55,6 +55,10 @@ class TwinRuns:
             )
         given, self._kwargs = input_checks.by_name(original.name, original._body, inputs, kwargs)
         self.is_made_up = not any(map(np.shape, given.values()))
+        if self.is_made_up and module_inputs is not None:
+            raise Error(
+                f"With module_inputs, pass the same data for {original.name} too, after it."
+            )
         self._reference_options = tolerance, is_ordered
         self.inputs = _original_inputs(original, given, self.is_made_up, self._kwargs)
         self.reference = self._record_reference()
