@@ -287,6 +287,19 @@ def test_an_epsilon_is_not_taken_for_the_gain_before_it(tmp_path):
     assert tfutil.compare_port(port, path).cause == "epsilon"
 
 
+def test_the_epsilon_of_an_untrained_norm_before_another_fault(tmp_path):
+    def build(tf, weights, x):
+        x = tf.nn.batch_normalization(dense(weights, "fc", x), 0.0, 1.0, None, None, 1e-3)
+        return tf.nn.leaky_relu(x)
+
+    path, arrays, _ = saved(tmp_path, build, [4])
+    port = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.LeakyReLU())
+    tfutil.restore(port[0], path, network="fc")
+    assert tfutil.compare_port(port, path).cause == "epsilon"
+    found = tfutil.compare_port(port, path, arrays[0] * 10).departures
+    assert [(each.layer, each.cause) for each in found] == [("1", "epsilon"), ("2", "slope")]
+
+
 def test_the_gain_of_a_single_score_and_of_a_shared_layer(tmp_path):
     def build(tf, weights, x):
         w = weights("fc/kernel", 4, 4) * 0.5

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -59,7 +60,7 @@ class Search:
         """The faults at the first departure, if remedies move it on."""
         if len(self._runs.changes) >= _MOST_CHANGES:
             return []
-        if fix := next(self._slight_faults(), None):
+        if fix := next(chain(self._slight_faults(), self._idle_norms()), None):
             first, fixes = fix.step, [fix]
         elif self.pairing.departed and (fixes := next(self._working_fixes(), [])):
             first = self.pairing.departed[0]
@@ -88,6 +89,20 @@ class Search:
                 changed = Pairing(self._run([fix], span), reference)
                 if paired < {x.key for x in changed.partners if x.number in span}:
                     yield fix
+
+    def _idle_norms(self) -> Iterator[_Fix]:
+        """An untrained norm with a tiny epsilon changes nothing, so it has its input's partner."""
+        if not self.pairing.departed:
+            return
+        partners, agreed, following = self.pairing.partners, self._agreed(), self._following()
+        scene = self._scene(following, [])
+        for step in self.pairing.run.steps:
+            if "norm" not in step.call.name or partners.get(step) not in agreed:
+                continue
+            if partners[step] is partners.get(step.parents[0]):
+                for remedy in remedies.constants(step, scene):
+                    if self._reference.equal_to(scene.result(step, remedy.change)) in following:
+                        yield _Fix(step, remedy)
 
     def _working_fixes(self) -> Iterator[list[_Fix]]:
         """One fix with which the first departure goes away, or failing that two."""
