@@ -6,11 +6,12 @@ A layer's nodes move into a block of their own. All else stays as it was, and ge
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import fx
 
+from torchtfutil.base.errors import listing, warn
 from torchtfutil.base.names import enclosing_scopes
 from torchtfutil.compat.ir.blocks import Block, held_blocks
 from torchtfutil.compat.ir.fx_nodes import (
@@ -42,6 +43,7 @@ class Places:
     ends: Mapping[str, str]
     #: The layers that are an output of the network, and have no node of their name in this call.
     outputs: Mapping[str, int]
+    found: set[str] = field(default_factory=set)  # those that have been met so far
 
 
 def with_hooks(block: Block, program: Program, hooks: Hooks) -> Block:
@@ -60,7 +62,20 @@ def with_hooks(block: Block, program: Program, hooks: Hooks) -> Block:
         results[index] = _identity(results[index], output, name)
     output.args = (tuple(results),)
     places.ends = {**places.ends, **{name: name for name in (*inputs, *places.outputs)}}
-    return _rewritten(graph, places, hooks, set(hooks.layers))
+    block = _rewritten(graph, places, hooks, set(hooks.layers))
+    idle = [name for name in hooks.layers if name not in places.found]
+    if idle and not set(module.layer_names()).issubset(hooks.layers):  # as in a loop over them
+        warn_of_idle_hooks(idle, program)
+    return block
+
+
+def warn_of_idle_hooks(layers: Collection[str], program: Program) -> None:
+    if layers:
+        warn(
+            f"The hooks on {listing(layers)} do not fire: this call of "
+            f"{program.trace.store.network_name} does not compute such a layer, or names it "
+            "differently than list_layers does."
+        )
 
 
 def _rewritten(graph: fx.Graph, places: Places, hooks: Hooks, wanted: set[str]) -> Block:
@@ -84,6 +99,7 @@ def _rewritten(graph: fx.Graph, places: Places, hooks: Hooks, wanted: set[str]) 
     data = _data(graph)
     for end, name in sorted((end, name) for name, end in ends.items() if end is not None):
         _outline(name, end, set(members[name]), data)
+        places.found.add(name)
     return Block(graph)
 
 

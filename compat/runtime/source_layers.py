@@ -3,11 +3,11 @@
 import re
 from collections.abc import Collection
 
-from torchtfutil.base.errors import Error, listing, warn
+from torchtfutil.base.errors import Error
 from torchtfutil.base.names import enclosing_scopes
 from torchtfutil.compat.runtime import build_call
 from torchtfutil.compat.runtime.build_call import Program
-from torchtfutil.compat.runtime.hooked_blocks import Places
+from torchtfutil.compat.runtime.hooked_blocks import Places, warn_of_idle_hooks
 from torchtfutil.network.layer_table import LayerStep, group_into_layers
 
 
@@ -29,18 +29,9 @@ def places(template: Program, program: Program, hooked: Collection[str]) -> Plac
     outputs = {x: paths.index(x) for x in hooked if x in paths and x not in logged}
     listed = set(names(template))
     unclear = [name for name in hooked if _is_misnumbered(name, template, program)]
-    if listed.issubset(hooked):  # a loop over `modules()` must stay possible
-        silent = unclear
-    else:
+    if not listed.issubset(hooked):  # a loop over `modules()` must stay possible
         require_same_numbering(unclear, template, program)
-        present = {x for path in logged for x in (path, *enclosing_scopes(path))}
-        silent = [name for name in hooked if name not in present and name not in outputs]
-    if silent:
-        warn(
-            f"The hooks on {listing(silent)} do not fire: this call of "
-            f"{program.trace.store.network_name} leaves such a layer out, or names it differently "
-            "than list_layers does."
-        )
+    warn_of_idle_hooks(unclear, program)
     return Places(listed.difference(unclear), {}, outputs)
 
 

@@ -135,7 +135,7 @@ def test_a_hook_for_all_modules_sees_the_layers(net):
     assert seen.count(net.module.second) == 1
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.trace")
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("kind", KINDS[:2])
 def test_what_cannot_work_is_refused(kind, tmp_path):
     net = twin(kind, tmp_path)
@@ -338,12 +338,14 @@ def test_a_scope_that_the_call_numbers_differently_is_refused():
     assert list(seen) == ["x"]
 
 
-def test_a_hook_on_a_layer_that_the_arguments_leave_out_gets_a_warning():
+def test_a_hook_on_a_layer_that_the_call_leaves_out_gets_a_warning():
     net = load_source(
         """
         if kwargs.get("psi") != 1:
             with tf.variable_scope("Truncation"):
                 x = 0.5 * x
+        with tf.variable_scope("Unused"):
+            tf.sin(x)
         return x + 1
         """
     )
@@ -351,6 +353,9 @@ def test_a_hook_on_a_layer_that_the_arguments_leave_out_gets_a_warning():
     assert_close(net.run(X), 1 - X / 2)
     with pytest.warns(tfutil.NetworkWarning, match="hooks on Truncation do not fire"):
         assert_close(net.run(X, psi=1), X + 1)
+    net.module.Unused.register_forward_hook(ablate)
+    with pytest.warns(tfutil.NetworkWarning, match="hooks on Unused do not fire"):
+        net.run(X)
 
 
 def test_hooks_outlast_an_update_and_bypass_the_compiler(tmp_path):
