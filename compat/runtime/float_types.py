@@ -7,12 +7,13 @@ out about sizes and places keeps float32 in the copy, for rounding would change 
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import fx
 
+from torchtfutil.base.reach import reached
 from torchtfutil.base.structures import TUPLES
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ir.blocks import Block, Constant, GraphStore, held_blocks
@@ -141,32 +142,32 @@ class _Converter:
         inputs = self.graph.find_nodes(op="placeholder")[1:]
         given = [*inputs, *filter(_has_variables_type, self.nodes)]
         draws = [x for x in self.nodes if kernel_of(x).effect is Effect.RANDOM]
-        data = _reached([*given, *draws], self.users.__getitem__)
+        data = reached([*given, *draws], self.users.__getitem__)
         # A seed gives the same noise in any type, and a bitcast has its own.
         kept = {*draws, *(x for x in self.nodes if calls(x, array_kernels.bitcast))}
         if self.conversion.target is None or self.conversion.target.size > 2:
             sizes = (x for x in self.nodes if x not in data and self._is_whole(x))
-            return set(self.nodes) - kept - _reached(sizes, self._sources)
+            return set(self.nodes) - kept - reached(sizes, self._sources)
 
         def on_way_to_index(node: fx.Node) -> Iterable[fx.Node]:
             floats = (x for x in self._sources(node) if not self._is_whole(x))
             return (x for x in floats if x in self.links or _is_small_step(x))
 
         indices = (x for x in self.nodes if calls(x, cast) and self._is_whole(x))
-        kept |= _reached(indices, on_way_to_index)
+        kept |= reached(indices, on_way_to_index)
         limits = torch.finfo(self.conversion.target.torch)
         steps = (x for x in self.nodes if not calls(x, *_WITH_BLOCKS))
         kept.update(x for x in steps if self._needs_float32(x, data, limits))
         # The rest follows from the inputs, the variables and the layers, as far as it is real.
         heavy = [x for x in data if kernel_of(x).cost >= Cost.STEEP]
         # A rounded draw can be 1, and would make a dropout's mask wrong even where it keeps all.
-        features = _reached(self._arrays([*given, *heavy]), lambda x: self._arrays(self.users[x]))
-        kept |= _reached(draws, self.users.__getitem__) - features
+        features = reached(self._arrays([*given, *heavy]), lambda x: self._arrays(self.users[x]))
+        kept |= reached(draws, self.users.__getitem__) - features
 
         def following(node: fx.Node) -> Iterable[fx.Node]:
             return () if self._is_whole(node) else (x for x in self.users[node] if x not in kept)
 
-        return _reached([*given, *(x for x in heavy if x not in kept)], following)
+        return reached([*given, *(x for x in heavy if x not in kept)], following)
 
     def _needs_float32(self, node: fx.Node, data: set[fx.Node], limits: torch.finfo) -> bool:
         """Squares and sums soon overflow float16, as under autocast. So may a scalar operand."""
@@ -261,15 +262,6 @@ class _Converter:
         is_told = any(isinstance(x, torch.dtype) for x in node.args)
         kinds = (x.meta.get("dtype") or self.declared.get(x) for x in node.all_input_nodes)
         return not (is_told or any(map(_is_real_or_complex, filter(None, kinds))))
-
-
-def _reached(starts: Iterable[fx.Node], step: Callable[[fx.Node], Any]) -> set[fx.Node]:
-    found, waiting = set[fx.Node](), list(starts)
-    while waiting:
-        if (node := waiting.pop()) not in found:
-            found.add(node)
-            waiting += step(node)
-    return found
 
 
 def _has_variables_type(node: fx.Node) -> bool:

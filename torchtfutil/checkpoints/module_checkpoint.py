@@ -50,7 +50,7 @@ def save_checkpoint(
     - `inverse` undoes `transform`, and has the same forms.
     - The other options are those that `restore` took, with the same direction. A report has them.
     """
-    if not isinstance(module, Network | nn.Module):
+    if not isinstance(module, nn.Module):
         raise Error(
             f"save_checkpoint takes a Network or an nn.Module and then a path, not a "
             f"{type(module).__name__}. For a dict of arrays, use save_checkpoint_vars."

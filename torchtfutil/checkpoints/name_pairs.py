@@ -125,11 +125,12 @@ def pair(
 ) -> dict[str, Source]:
     """From each destination's name to its source, if it has one."""
     exact, loose, second = (collections.defaultdict[str, list[Source]](list) for _ in range(3))
+    has_cells = any(isinstance(each, CellVariable) for each in destinations)
     for source in sources:
         exact[source.renamed].append(source)
-        for key in _loose_keys(source.renamed):
+        for key in _loose_keys(source.renamed, has_cells):
             loose[key].append(source)
-        for key in _loose_keys(source.second_name) if source.second_name else ():
+        for key in _loose_keys(source.second_name, has_cells) if source.second_name else ():
             second[key].append(source)
 
     pairs: dict[str, Source] = {}
@@ -164,11 +165,11 @@ def _comparable(name: str) -> str:
     return re.sub(r"(biases|beta|\bb)$", "bias", key).replace("moving_", "running_")
 
 
-def _loose_keys(name: str) -> set[str]:
-    """The name, also with its ending (such as `W` or `mean/EMA`) in lower case, and as a cell's."""
+def _loose_keys(name: str, as_cell: bool) -> set[str]:
+    """The name, also with its ending (such as `W` or `mean/EMA`) in lower case, or as a cell's."""
     key = _key(name)
     lowered = re.sub(r"[^/]+(/EMA)?$", lambda ending: ending[0].lower(), key, count=1)
-    return {key, lowered, *cell_keys(key)}
+    return {key, lowered, *(cell_keys(key) if as_cell else ())}
 
 
 def _accepted_keys(destination: Destination, name: str) -> list[str]:

@@ -1,6 +1,7 @@
 """What `propose_mapping` gives, and `restore` takes as its mapping."""
 
 from collections.abc import Callable
+from operator import methodcaller
 from typing import Any, Self
 
 import numpy as np
@@ -46,7 +47,7 @@ class Proposal(dict[str, str | None]):
         )
 
     def _reshapes(self) -> dict[str, Callable[[np.ndarray], np.ndarray]]:
-        return {k: (lambda x, to=to: x.reshape(to)) for k, to in self.reshape.items()}  # type: ignore[misc]
+        return {name: methodcaller("reshape", shape) for name, shape in self.reshape.items()}
 
     def __repr__(self) -> str:
         lines = [*(f"# {note}" for note in self.notes), "mapping = {"]

@@ -66,7 +66,7 @@ def restore(
     - `forget_bias` is that of TensorFlow's LSTM cells, which no file holds: a number, or a dict by
       the target's layers. The default is TensorFlow's, 1.
     """
-    if not isinstance(target, Network | nn.Module):
+    if not isinstance(target, nn.Module):
         raise Error(f"restore fills a Network or an nn.Module, not a {type(target).__name__}.")
     options = Options(mapping, strict, network, ema, layout, transpose, transform, forget_bias)
     opened = open_source(path, target, network)

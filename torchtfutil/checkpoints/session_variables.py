@@ -92,7 +92,7 @@ def require_writable(names: Collection[str], given: Any, session: Session, write
 
 
 def _holders(given: Any, session: Session) -> list[Network | nn.Module]:
-    return [given] if isinstance(given, Network | nn.Module) else session._collections.networks()
+    return [given] if isinstance(given, nn.Module) else session._collections.networks()
 
 
 def needs_conversion(name: str, variable: torch.Tensor, layers: Mapping[int, Destination]) -> bool:

@@ -138,7 +138,7 @@ class Destination:
         return self._is_weight_of(nn.Embedding, nn.EmbeddingBag)
 
     def _is_weight_of(self, *kinds: type) -> bool:
-        is_weight = self.attribute in _KERNEL_ATTRIBUTES and len(self.shape) > 1
+        is_weight = self.attribute in _KERNEL_ATTRIBUTES and self.variable.ndim > 1
         return is_weight and isinstance(self.layer, kinds)
 
     @property

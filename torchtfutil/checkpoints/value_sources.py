@@ -49,7 +49,7 @@ def name_of_target(target: Target) -> str:
 def open_source(source: ValueSource, target: Target, network: str | int | None) -> Opened:
     """The caller closes the reader."""
     scope = "" if network is None else str(network).rstrip("/")
-    if isinstance(source, Network | nn.Module):
+    if isinstance(source, nn.Module):
         return _live_network(source, target)._replace(scope=scope)
     if isinstance(source, CheckpointReader):  # which is not ours to close
         return Opened(ChangedReader(source, {}), {}, scope=scope)

@@ -94,7 +94,7 @@ class Search:
         """An untrained norm with a tiny epsilon changes nothing, so it has its input's partner."""
         if not self.pairing.departed:
             return
-        partners, agreed, following = self.pairing.partners, self._agreed(), self._following()
+        partners, agreed, following = self.pairing.partners, self.pairing.agreed, self._following()
         scene = self._scene(following, [])
         for step in self.pairing.run.steps:
             if "norm" not in step.call.name or partners.get(step) not in agreed:
@@ -163,13 +163,8 @@ class Search:
         changes = [*self._runs.changes, *((step.key, remedy.change) for step, remedy in fixes)]
         return self._runs.run_port(changes=changes, span=span)
 
-    def _agreed(self) -> list[Step]:
-        """The original's last steps that the port has too, before its first departure."""
-        pairing = self.pairing
-        return [pairing.partners[x] for x in pairing.last_paired(pairing.departed[0])]
-
     def _following(self) -> list[Step]:
-        return self._reference.after(self._agreed())
+        return self._reference.after(self.pairing.agreed)
 
     def _departure(self, first: Step, fix: _Fix) -> Departure:
         """A call between two layers belongs to neither, so the layer where it shows is named."""
@@ -191,7 +186,7 @@ class Search:
         following = self._following()[:_REACH]
         if found := self._output_order() or self._draws(following) or self._weights(following):
             return found
-        if not (agreed := dict.fromkeys(x.name for x in self._agreed())):
+        if not (agreed := dict.fromkeys(x.name for x in self.pairing.agreed)):
             advice = "The original has nothing that it is computed from. Compare their inputs."
             return Departure(first.name, first.line, None, advice)
         ahead = dict.fromkeys(x.name for x in following if x.name and x.call.name not in _MOVES)

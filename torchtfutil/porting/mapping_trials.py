@@ -136,8 +136,8 @@ class Trials:
         pairing, pins = trial.pairing, trial.agreeing
         if not pairing.departed:
             return
-        agreed = [pairing.partners[x] for x in pairing.last_paired(pairing.departed[0])]
-        ahead = (name for step in self._runs.reference.after(agreed) for name in step.variables)
+        following = self._runs.reference.after(pairing.agreed)
+        ahead = (name for step in following for name in step.variables)
         stored = dict.fromkeys(map(self._stored_names.get, ahead))
         taken = {choice.name for choice in pins.values()}
         places = {name: place for place, name in enumerate(stored) if name not in taken}

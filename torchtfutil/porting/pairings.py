@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
 from torchtfutil.porting.recordings import Recording, Step, ancestors
@@ -22,17 +22,21 @@ class OutputPair(NamedTuple):
 class Reference:
     """The original's run, and how far each of its tensors may differ from a port's.
 
-    `shaken` is the same run with other rounding, which gives those limits unless a `tolerance`
+    `shaken` makes the same run with other rounding, which gives those limits unless a `tolerance`
     does. With `is_ordered`, a port must give outputs of one size in the same order.
     """
 
     def __init__(
-        self, run: Recording, shaken: Recording, tolerance: float | None, is_ordered: bool
+        self,
+        run: Recording,
+        shaken: Callable[[], Recording],
+        tolerance: float | None,
+        is_ordered: bool,
     ) -> None:
         self.run, self.is_ordered = run, is_ordered
         self.limits = dict.fromkeys([*run.steps, *run.outputs], tolerance or _LEAST_LIMIT)
         if tolerance is None:
-            for step, difference in differences(run, shaken):
+            for step, difference in differences(run, shaken()):
                 limit = min(_ROOM_FOR_ROUNDING * difference, _GREATEST_LIMIT)
                 self.limits[step] = max(limit, _LEAST_LIMIT)
         self._by_count = defaultdict[int, list[tuple[Step, Sketch]]](list)
@@ -96,6 +100,11 @@ class Pairing:
         wrong = set() if self.matches else ancestors(ends or run.steps) - self.sound
         computed = [x for x in run.steps if x.sketch and x.parents]
         self.departed = [x for x in (*computed, *ends) if x in wrong]
+
+    @property
+    def agreed(self) -> list[Step]:
+        """The original's last steps that the port has too, before its first departure."""
+        return [self.partners[x] for x in self.last_paired(self.departed[0])]
 
     def origin(self, step: Step) -> Step:
         """The step that computed a paired one's values, which later ones may only have moved."""

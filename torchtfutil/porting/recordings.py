@@ -16,6 +16,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch.overrides import TorchFunctionMode, get_testing_overrides
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from torchtfutil.base.reach import reached
 from torchtfutil.base.structures import Walker, leaves
 from torchtfutil.compat.ir.blocks import GraphStore
 from torchtfutil.porting.sketches import Sketch
@@ -106,12 +107,7 @@ class Step:
 
 def ancestors(steps: Iterable[Step]) -> set[Step]:
     """The steps, and all that they are computed from."""
-    found, pending = set[Step](), list(steps)
-    while pending:
-        if (step := pending.pop()) not in found:
-            found.add(step)
-            pending += step.parents
-    return found
+    return reached(steps, lambda step: step.parents)
 
 
 class _Stop(BaseException):

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import torch
 
-_MOST_VALUES = 2**15
+from torchtfutil.checkpoints.axes import Shape
 
-Shape = tuple[int, ...]
+_MOST_VALUES = 2**15
 
 
 class Sketch:

@@ -91,7 +91,7 @@ class TwinRuns:
         self.inputs = first
 
     def _record_reference(self) -> Reference:
-        shaken = self.run_original(jitter=torch.Generator().manual_seed(0))
+        shaken = functools.partial(self.run_original, jitter=torch.Generator().manual_seed(0))
         return Reference(self.run_original(), shaken, *self._reference_options)
 
     def run_original(self, seed: int = 0, **options: Any) -> Recording:
