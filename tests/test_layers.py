@@ -17,6 +17,8 @@ ROWS = [
     "compat.__init__",
     "compat.scripts",
     "gan exporting backend video porting",
+    "judging",
+    "drawing datasets",
     "checkpoints layers",
     "storage",
     "compat.oracle compat.codegen",

@@ -30,11 +30,11 @@ from torchtfutil.checkpoints import RestoreReport, load_checkpoint_vars, save_ch
 from torchtfutil.checkpoints.module_checkpoint import save_checkpoint
 from torchtfutil.checkpoints.proposal import Proposal
 from torchtfutil.checkpoints.restoration import restore
+from torchtfutil.datasets.record_dataset import TFRecordDataset
+from torchtfutil.drawing.seeds import seed_latents
 from torchtfutil.exporting.export_check import ExportReport
 from torchtfutil.exporting.format_choice import export
 from torchtfutil.gan.blends import blend
-from torchtfutil.gan.record_dataset import TFRecordDataset
-from torchtfutil.gan.seeds import seed_latents
 from torchtfutil.network.network import Network
 from torchtfutil.network.stored_state import network_import_handlers
 from torchtfutil.network.variable_copies import CopyReport

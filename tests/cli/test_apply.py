@@ -14,7 +14,7 @@ from torchtfutil.cli import input_groups, string_files, value_ranges
 from torchtfutil.cli.apply import apply
 from torchtfutil.cli.value_ranges import BYTES, SIGNED, UNIT
 from torchtfutil.compat.kernels import picture_codecs
-from torchtfutil.gan import data
+from torchtfutil.datasets import data
 
 PIXELS = np.random.RandomState(0).randint(256, size=[12, 16, 3]).astype(np.uint8)
 IMAGE = (None, None, None, 3)

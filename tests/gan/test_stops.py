@@ -16,8 +16,8 @@ from torch import nn
 import torchtfutil as tfutil
 from torchtfutil.base import files, picture_writer
 from torchtfutil.cli.main import main
+from torchtfutil.datasets.data import TrainingSet
 from torchtfutil.gan import loop, snapshots
-from torchtfutil.gan.data import TrainingSet
 from torchtfutil.gan.losses import Losses
 from torchtfutil.gan.trainer import Trainer
 

@@ -12,7 +12,6 @@ from torchtfutil.cli import (
     image_io,
     input_groups,
     models,
-    network_choice,
     options,
     string_files,
     value_ranges,
@@ -24,8 +23,9 @@ from torchtfutil.cli.output_files import Outputs
 from torchtfutil.cli.progress import with_progress
 from torchtfutil.cli.range_search import find_ranges
 from torchtfutil.cli.result_files import ResultWriter, stems_of
-from torchtfutil.gan.file_trees import folded
+from torchtfutil.datasets.file_trees import folded
 from torchtfutil.network.network import Network
+from torchtfutil.storage import network_choice
 
 
 def apply(

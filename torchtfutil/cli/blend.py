@@ -6,12 +6,13 @@ from typing import Annotated
 import typer
 
 from torchtfutil.base.errors import Error, counted, printable
-from torchtfutil.cli import network_choice, options
+from torchtfutil.cli import options
 from torchtfutil.cli.option_values import parse_numbers
 from torchtfutil.cli.options import repeatable
 from torchtfutil.cli.output_files import Outputs
 from torchtfutil.exporting.format_choice import export
 from torchtfutil.gan import blends
+from torchtfutil.storage import network_choice
 from torchtfutil.storage.loader import load
 from torchtfutil.storage.saved_file import save
 

@@ -10,12 +10,13 @@ import numpy as np
 import typer
 
 from torchtfutil.base.errors import Error
-from torchtfutil.cli import models, network_choice, options
+from torchtfutil.cli import models, options
 from torchtfutil.cli.option_values import parse_settings
 from torchtfutil.cli.options import repeatable
 from torchtfutil.cli.output_files import Outputs
 from torchtfutil.exporting import format_choice, programs
 from torchtfutil.network.network import Network
+from torchtfutil.storage import network_choice
 
 
 def export(

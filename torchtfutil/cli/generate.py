@@ -9,11 +9,13 @@ import typer
 
 from torchtfutil.base import picture_writer
 from torchtfutil.base.errors import Error, counted, printable, warn
-from torchtfutil.cli import network_choice, options, seed_pictures
+from torchtfutil.cli import options
 from torchtfutil.cli.option_values import parse_numbers
 from torchtfutil.cli.progress import with_progress
-from torchtfutil.gan.seeds import seed_latents
+from torchtfutil.drawing import seed_pictures
+from torchtfutil.drawing.seeds import seed_latents
 from torchtfutil.network.network import Network
+from torchtfutil.storage import network_choice
 from torchtfutil.storage.loader import load
 
 _FRAMES = _FPS = 25

@@ -9,7 +9,7 @@ from typing import Any
 from torchtfutil.base import picture_reader
 from torchtfutil.base.errors import Error, counted, listing, printable
 from torchtfutil.cli.image_io import is_array
-from torchtfutil.gan.file_trees import folded
+from torchtfutil.datasets.file_trees import folded
 
 Group = tuple[Path, ...]  # a file for each input
 Words = tuple[tuple[int, str], ...]

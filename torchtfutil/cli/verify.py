@@ -10,11 +10,12 @@ import typer
 from torchtfutil.base.arrays import STRING, as_strings, dtype_name
 from torchtfutil.base.errors import Error, counted, printable
 from torchtfutil.base.names import is_within
-from torchtfutil.cli import models, network_choice, options, string_files
+from torchtfutil.cli import models, options, string_files
 from torchtfutil.cli.option_values import parse_settings, split_settings
 from torchtfutil.network.body import Template
 from torchtfutil.network.network import Network
 from torchtfutil.network.sample_inputs import sample_input
+from torchtfutil.storage import network_choice
 
 if TYPE_CHECKING:
     from torchtfutil.compat.oracle.comparison import Comparison

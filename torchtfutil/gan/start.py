@@ -8,8 +8,9 @@ from typing import Any
 from torchtfutil.base import process_group
 from torchtfutil.base.errors import Error
 from torchtfutil.checkpoints.restoration import restore_from
-from torchtfutil.gan import data, players, snapshots
-from torchtfutil.gan.data import TrainingSet
+from torchtfutil.datasets import data
+from torchtfutil.datasets.data import TrainingSet
+from torchtfutil.gan import players, snapshots
 from torchtfutil.gan.folder import RunFolder
 from torchtfutil.gan.loop import Run
 from torchtfutil.gan.players import Recipe

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torchtfutil.base import process_group
 from torchtfutil.base.errors import Error, counted
 from torchtfutil.base.pixel_ranges import convert_images_from_uint8
-from torchtfutil.gan.data import Batch, TrainingSet
+from torchtfutil.datasets.data import Batch, TrainingSet
 from torchtfutil.gan.losses import Losses
 from torchtfutil.gan.players import Players, back_up
 from torchtfutil.gan.settings import Loss, Precision, Settings

@@ -15,7 +15,7 @@ from support import FIXTURES
 import torchtfutil as tfutil
 from torchtfutil.cli import image_io
 from torchtfutil.compat.formats.file_kinds import Kind, identify
-from torchtfutil.gan import data
+from torchtfutil.datasets import data
 
 PICKLE = (FIXTURES / "critic.pkl").read_bytes()
 THEANO_STATE = pickle.dumps({"build_func_spec": {"func": "G"}, "param_values": []}, 2)[2:-1]

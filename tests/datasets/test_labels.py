@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import torchtfutil as tfutil
-from torchtfutil.gan import data
+from torchtfutil.datasets import data
 
 LABELS = {"a/café.png": 2, "a/x.png": 0, "b/y.png": 1}  # not those of the folders
 PAIRS = list(LABELS.items())

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import torchtfutil as tfutil
 from torchtfutil.compat.formats.tfrecords import RecordFile
-from torchtfutil.gan import data
+from torchtfutil.datasets import data
 
 PIXELS = np.random.RandomState(0).randint(256, size=[6, 3, 4, 8]).astype(np.uint8)
 CLASSES = np.array([0, 0, 1, 1, 2, 2])

@@ -13,7 +13,7 @@ import numpy as np
 
 from torchtfutil.base import picture_reader
 from torchtfutil.base.errors import Error, listing, warn
-from torchtfutil.gan.file_trees import Archive, Folder, Tree, composed, folded, tidy
+from torchtfutil.datasets.file_trees import Archive, Folder, Tree, composed, folded, tidy
 
 LABEL_FILE = "dataset.json"
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}

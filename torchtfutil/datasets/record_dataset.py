@@ -8,8 +8,8 @@ import torch
 from torch.utils.data import Dataset
 
 from torchtfutil.base.errors import Error, whole_number
-from torchtfutil.gan.data import read_labels
-from torchtfutil.gan.image_arrays import RecordImages
+from torchtfutil.datasets.data import read_labels
+from torchtfutil.datasets.image_arrays import RecordImages
 
 
 class TFRecordDataset(Dataset[tuple[torch.Tensor, torch.Tensor]]):

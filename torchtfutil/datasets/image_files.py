@@ -9,8 +9,8 @@ from PIL import Image
 
 from torchtfutil.base import picture_reader
 from torchtfutil.base.errors import Error, listing
-from torchtfutil.gan import file_labels
-from torchtfutil.gan.file_trees import Archive, Folder, composed, ungarbled
+from torchtfutil.datasets import file_labels
+from torchtfutil.datasets.file_trees import Archive, Folder, composed, ungarbled
 
 
 class ImageFiles:

@@ -12,9 +12,9 @@ import torch
 from torchtfutil.base import picture_writer
 from torchtfutil.base.errors import Error
 from torchtfutil.base.pil_images import as_pixels
-from torchtfutil.cli.network_choice import is_picture
-from torchtfutil.gan.seeds import seed_latents
+from torchtfutil.drawing.seeds import seed_latents
 from torchtfutil.network.network import Network
+from torchtfutil.storage.network_choice import is_picture
 
 
 @dataclass

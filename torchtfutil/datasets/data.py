@@ -12,9 +12,9 @@ import numpy as np
 
 from torchtfutil.base.errors import Error, counted, warn
 from torchtfutil.compat.formats.file_kinds import PLACEHOLDERS, Kind, identify
-from torchtfutil.gan import image_arrays
-from torchtfutil.gan.image_arrays import NumpyImages, RecordImages
-from torchtfutil.gan.image_files import ImageFiles
+from torchtfutil.datasets import image_arrays
+from torchtfutil.datasets.image_arrays import NumpyImages, RecordImages
+from torchtfutil.datasets.image_files import ImageFiles
 
 Images = ImageFiles | NumpyImages | RecordImages
 Batch = tuple[np.ndarray, np.ndarray]  # bytes [rows, channels, height, width], and labels

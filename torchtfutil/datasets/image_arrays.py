@@ -16,7 +16,7 @@ import numpy as np
 from torchtfutil.base.errors import Error, listing
 from torchtfutil.compat.formats.file_kinds import Kind, identify
 from torchtfutil.compat.formats.tfrecords import RecordFile
-from torchtfutil.gan.file_trees import Archive, WatchedFile
+from torchtfutil.datasets.file_trees import Archive, WatchedFile
 
 _IMAGE_KEYS = ("images", "x", "x_train", "data")
 _LABEL_KEYS = ("labels", "y", "y_train")

@@ -1,0 +1,1 @@
+"""Sets of real images with their labels, fitted to a network."""

@@ -1,0 +1,1 @@
+"""Drawing with any generator: seeds, styles, films and directions."""

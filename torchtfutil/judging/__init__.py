@@ -1,0 +1,1 @@
+"""Comparing pictures through a feature network: metrics and projection."""
