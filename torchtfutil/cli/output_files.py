@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from torchtfutil.base.cache_folder import cache_folder
 from torchtfutil.base.errors import Error
 from torchtfutil.compat.formats.archive_paths import file_at
 
@@ -52,13 +53,11 @@ class Outputs:
     def record(self, paths: Iterable[AnyPath]) -> None:
         """Notes files that were just written. Without a cache folder, a rerun needs `force`."""
         for path in map(_real, paths):
-            with suppress(OSError, RuntimeError):
+            with suppress(OSError):
                 record = _Record(path.name, self._origin, _digest(path))
                 if self._records_of(path.parent).get(path.name) != record:
                     self._records[path.parent][path.name] = record
-                    ledger = _ledger(path.parent)
-                    ledger.parent.mkdir(parents=True, exist_ok=True)
-                    with ledger.open("a", encoding="ascii") as file:
+                    with _ledger(path.parent).open("a", encoding="ascii") as file:
                         file.write(f"\n{json.dumps(record)}")
 
     def _objection(self, path: Path) -> str | None:
@@ -79,7 +78,7 @@ class Outputs:
     def _records_of(self, folder: Path) -> dict[str, _Record]:
         if folder not in self._records:
             records = self._records[folder] = {}
-            with suppress(OSError, RuntimeError):  # RuntimeError: there is no home folder
+            with suppress(OSError):
                 for line in _ledger(folder).read_bytes().splitlines():
                     with suppress(ValueError, TypeError):  # a line that a kill has cut off
                         record = _Record(*json.loads(line))
@@ -89,8 +88,7 @@ class Outputs:
 
 def _ledger(folder: Path) -> Path:
     """The records of one folder, a line each. Lines are only added, so commands can share it."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    return cache / "torchtfutil" / "outputs" / xxhash.xxh3_128_hexdigest(os.fsencode(folder))
+    return cache_folder("outputs") / xxhash.xxh3_128_hexdigest(os.fsencode(folder))
 
 
 def _digest(path: Path) -> str:
