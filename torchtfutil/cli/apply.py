@@ -8,6 +8,7 @@ import typer
 
 from torchtfutil.base import picture_reader
 from torchtfutil.base.errors import Error, counted, printable
+from torchtfutil.base.progress import with_progress
 from torchtfutil.cli import (
     image_io,
     input_groups,
@@ -20,7 +21,6 @@ from torchtfutil.cli.file_feed import FileFeed
 from torchtfutil.cli.input_groups import Group
 from torchtfutil.cli.option_values import parse_settings, split_settings
 from torchtfutil.cli.output_files import Outputs
-from torchtfutil.cli.progress import with_progress
 from torchtfutil.cli.range_search import find_ranges
 from torchtfutil.cli.result_files import ResultWriter, stems_of
 from torchtfutil.datasets.file_trees import folded

@@ -9,9 +9,9 @@ import typer
 
 from torchtfutil.base import picture_writer
 from torchtfutil.base.errors import Error, counted, printable, warn
+from torchtfutil.base.progress import with_progress
 from torchtfutil.cli import options
 from torchtfutil.cli.option_values import parse_numbers
-from torchtfutil.cli.progress import with_progress
 from torchtfutil.drawing import seed_pictures
 from torchtfutil.drawing.seeds import seed_latents
 from torchtfutil.network.network import Network

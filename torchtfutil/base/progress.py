@@ -9,6 +9,8 @@ from rich.progress import track
 Item = TypeVar("Item")
 
 
-def with_progress(items: Iterable[Item], total: int | None = None) -> Iterable[Item]:
+def with_progress(
+    items: Iterable[Item], total: int | None = None, label: str = ""
+) -> Iterable[Item]:
     console = Console(stderr=True)
-    return track(items, "", total, console=console, disable=not console.is_terminal)
+    return track(items, label, total, console=console, disable=not console.is_terminal)
