@@ -208,6 +208,7 @@ def test_apply_and_train_read_alike_and_name_what_they_leave_out(tmp_path):
         Path("in", name).write_text("stray")
     with pytest.warns(tfutil.NetworkWarning) as caught:
         images = data.open_images(Path("in"), None)
+        images.read(0)
     with pytest.warns(tfutil.NetworkWarning) as caught_again:
         apply(str(model), [Path("in")], Path("out"))
     for warnings, more in ((caught, []), (caught_again, ["sub/"])):

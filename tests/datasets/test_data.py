@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import torchtfutil as tfutil
 from torchtfutil.compat.formats.tfrecords import RecordFile
-from torchtfutil.datasets import data
+from torchtfutil.datasets import data, image_sets
 
 PIXELS = np.random.RandomState(0).randint(256, size=[6, 3, 4, 8]).astype(np.uint8)
 CLASSES = np.array([0, 0, 1, 1, 2, 2])
@@ -134,9 +134,8 @@ def png(*size):
     [
         ({".DS_Store": b""}, SHAPE, "holds no images"),
         ({"a.png": png(8, 4), "b.png": b"<html>"}, SHAPE, r"Cannot read .*b\.png"),
-        ({"a.png": png(8, 4), "b.png": png(4, 8)}, None, r"8x4 to fit a\.png, but b\.png is 4x8"),
-        ({"a.png": png(9, 4)}, SHAPE, r"8x4 to fit the network, but a\.png is 9x4"),
-        ({"a.png": png(8, 4)}, (1, 4, 8), r"a\.png is in colour"),
+        ({"a.png": png(8, 4), "b.png": png(4, 8)}, None, r"a\.png is 8x4, b\.png is 4x8\. Say"),
+        ({"a.png": png(8, 4)[:-30], "b.png": b""}, SHAPE, r"a\.png.*\n.*b\.png.*\n.* 2 such"),
         ({"a.png": png(8, 4)}, (2, 4, 8), "2 channels"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
@@ -145,7 +144,7 @@ def test_bad_folders_are_named_up_front(files, wanted, message, tmp_path):
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
     with pytest.raises(tfutil.Error, match=message):
-        data.open_images(tmp_path, wanted)
+        data.open_images(tmp_path, wanted).description()
 
 
 @pytest.mark.parametrize(
@@ -154,7 +153,7 @@ def test_bad_folders_are_named_up_front(files, wanted, message, tmp_path):
         (PIXELS / 255, CLASSES, "float64.*uint8"),
         (PIXELS.astype(int) - 1, CLASSES, "outside 0 to 255"),
         (PIXELS[:0], CLASSES, "holds no images"),
-        (PIXELS[:, :1], CLASSES, r"\[1, 4, 8\], but the networks have \[3, 4, 8\]"),
+        (PIXELS[:, :2], CLASSES, "the network's 3 channels from 2"),
         (PIXELS, CLASSES[:5], "each of 6 images"),
         (PIXELS, CLASSES + 1, "width 4, but the networks take width 3"),
         (PIXELS, np.ones([6, 2]), "width 2, but the networks take width 3"),
@@ -169,12 +168,11 @@ def test_bad_arrays_and_labels_are_named_up_front(images, labels, message, tmp_p
     with pytest.raises(tfutil.Error, match=message):
         opened = data.open_images(tmp_path / "images.npy", SHAPE)
         file = None if labels is None else tmp_path / "labels.npy"
-        data.TrainingSet(opened, data.read_labels(opened, file), 3, 0)
+        data.TrainingSet(opened, data.read_labels(opened, file), 3, 0).description()
 
 
 class Numbered(list):
-    def read(self, index):
-        return np.array(index)
+    take = staticmethod(np.array)
 
 
 @given(st.integers(1, 9), st.integers(1, 3), st.integers(1, 3), st.integers(0, 20))
@@ -202,11 +200,14 @@ def test_an_array_is_read_in_either_order(order, tmp_path):
 
 @pytest.mark.parametrize("write", [write_npy, write_npz, write_zip, write_records])
 @pytest.mark.parametrize("change", ["shrink", "rewrite", "remove"])
-def test_a_set_that_changes_in_mid_run_is_named(write, change, tmp_path):
+def test_a_set_that_changes_in_mid_run_is_named(write, change, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(image_sets, "MOST_BYTES_COPIED", 0)
     path = write(tmp_path / "set")
     file = path / "set-r03.tfrecords" if path.is_dir() else path
     os.utime(file, (0, 0))
     training_set = data.TrainingSet(data.open_images(path, SHAPE), None, 0, 0)
+    training_set.description()
     if change == "remove":
         file.unlink()
     else:
@@ -221,12 +222,8 @@ def test_an_image_or_labels_that_change_in_mid_run(tmp_path):
     training_set = data.TrainingSet(images, data.read_labels(images, tmp_path / "labels.npy"), 6, 0)
     (tmp_path / "labels.npy").write_bytes(b"")
     assert (training_set.batch(range(6))[1].sum(0) == 1).all()
-    (file := tmp_path / "set" / "ant" / "0.png").write_bytes(png(5, 5))
-    with pytest.raises(tfutil.Error, match=r"0\.png is now 5x5, but the images must be 8x4"):
-        training_set.batch(range(6))
-    file.unlink()
-    with pytest.raises(tfutil.Error, match=r"0\.png: No such file"):
-        training_set.batch(range(6))
+    shutil.rmtree(tmp_path / "set")
+    np.testing.assert_array_equal(contents(images), PIXELS)
 
 
 def test_a_record_set_never_takes_the_labels_of_another(tmp_path):
@@ -246,11 +243,12 @@ def test_a_record_file_can_be_named_and_must_be_if_two_fit(tmp_path):
     np.testing.assert_array_equal(contents(data.open_images(other, None)), PIXELS)
 
 
-def test_records_of_mixed_sizes_or_none_are_refused(tmp_path):
+def test_records_of_mixed_sizes_are_only_for_fitting(tmp_path):
     records = sorted(write_records(tmp_path / "set").glob("*.tfrecords"))
     (path := tmp_path / "mixed.tfrecords").write_bytes(b"".join(x.read_bytes() for x in records))
     with pytest.raises(tfutil.Error, match=r"Record 6 .* has shape \[3, 4, 8\]"):
-        contents(data.open_images(path, None))
+        list(tfutil.TFRecordDataset(path, labels=False))
+    assert contents(data.open_images(path, SHAPE)).shape == (12, *SHAPE)
     (path := tmp_path / "empty.tfrecords").touch()
     with pytest.raises(tfutil.Error, match="holds no records"):
         data.open_images(path, None)

@@ -136,7 +136,9 @@ def test_sub_folders_are_classes_only_where_nothing_speaks_against_it(tmp_path):
 
     for spell in (str, decomposed):
         opened = data.open_images(classes(spell.__name__, spell("été"), "hiver"), None)
-        assert dict(zip(opened.names, opened.labels(), strict=True))["hiver/1.png"] == 0
+        assert (
+            dict(zip(opened.source.names, opened.source.labels(), strict=True))["hiver/1.png"] == 0
+        )
     (classes("circle", "a", "b") / "a" / "up").symlink_to("..")
     with pytest.warns(tfutil.NetworkWarning, match="a/up/"):
         assert labels_of(tmp_path / "circle") == [0, 1]

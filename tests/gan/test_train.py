@@ -198,7 +198,7 @@ def test_damage_or_changes_in_the_data_cost_neither_the_run_nor_its_classes(
     command("train", *options, "--out", out, "--labels", "any.npy", error="order of --labels")
     command("train", *options, "--out", out, "--kimg", 0.008)
     path.write_bytes(path.read_bytes()[:-50])
-    command("train", "--resume", out, "--kimg", 1, error="Replace or remove it. The run is saved")
+    command("train", "--resume", out, "--kimg", 1, error="39.png: image file is truncated")
     path.unlink()
     with pytest.raises(tfutil.NetworkWarning, match="had 40 images and now has 39"):
         main(["train", "--resume", str(out), "--traceback"])

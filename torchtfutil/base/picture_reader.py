@@ -55,19 +55,21 @@ class Header(NamedTuple):
     size: tuple[int, int]  # width and height, once it is upright
     is_grey: bool
     frames: int
-    may_be_refused: bool  # `read` may refuse it once it sees the pixels' values
+    has_alpha: bool
+    is_turned: bool
 
 
 def header(path: Path, opener: Opener | None = None) -> Header:
     """Decodes no pixels, and so misses a PNG's rotation tag if that comes after them."""
     with _opened(path, opener) as image:
         # Pillow turns a TIFF by itself.
-        is_turned = image.format != "TIFF" and _orientation(image) in (5, 6, 7, 8)
+        is_on_its_side = image.format != "TIFF" and _orientation(image) in (5, 6, 7, 8)
         return Header(
-            image.size[::-1] if is_turned else image.size,
+            image.size[::-1] if is_on_its_side else image.size,
             Image.getmodebase(image.mode) == "L",
             getattr(image, "n_frames", 1),
-            image.mode in ("I", "F") or _tag(image, "SampleFormat", 1) != 1,
+            image.has_transparency_data,
+            _orientation(image) in _TURNS,
         )
 
 
@@ -76,13 +78,26 @@ def read(path: Path, keeps_alpha: bool, opener: Opener | None = None) -> Image.I
     with _opened(path, opener) as stored:
         _scale_clear_colour(stored)
         stored.load()
-        image = _in_srgb(_in_8_bits(stored), stored.info)
-        if (turn := _TURNS.get(_orientation(stored))) is not None:
-            image = image.transpose(turn)
-        if image.mode == "RGBA" and not keeps_alpha:  # transparent pixels often hold garbage
-            white = Image.new("RGBA", image.size, "white")
-            return Image.alpha_composite(white, image).convert("RGB")
-        return image.convert("RGBA") if keeps_alpha else image
+        return _as_shown(stored, keeps_alpha)
+
+
+def as_shown(image: Image.Image, keeps_alpha: bool) -> Image.Image:
+    """`read`, for a picture that is open already."""
+    try:
+        image.load()
+        return _as_shown(image, keeps_alpha)
+    except (_UnknownLevels, OSError) as error:
+        raise Error(f"Cannot read the picture: {error}. Give one of 8 bits a channel.") from error
+
+
+def _as_shown(stored: Image.Image, keeps_alpha: bool) -> Image.Image:
+    image = _in_srgb(_in_8_bits(stored), stored.info)
+    if (turn := _TURNS.get(_orientation(stored))) is not None:
+        image = image.transpose(turn)
+    if image.mode == "RGBA" and not keeps_alpha:  # transparent pixels often hold garbage
+        white = Image.new("RGBA", image.size, "white")
+        return Image.alpha_composite(white, image).convert("RGB")
+    return image.convert("RGBA") if keeps_alpha else image
 
 
 def has_colour(image: Image.Image) -> bool:
@@ -118,8 +133,8 @@ def name_left_out(folder: Path, names: Iterable[str]) -> None:
         warn(f"Left out of {folder}, as hidden or no picture that can be read: {', '.join(named)}.")
 
 
-def name_lost_frames(headers: Mapping[Any, Header]) -> None:
-    if lost := [f"{path} ({each.frames})" for path, each in headers.items() if each.frames > 1]:
+def name_lost_frames(frames: Mapping[Any, int]) -> None:
+    if lost := [f"{path} ({count})" for path, count in frames.items() if count > 1]:
         warn(f"All frames or pages but the first are left out of {', '.join(lost)}.")
 
 

@@ -77,7 +77,9 @@ def apply(
     writer.outputs.check([out / f"{stem}.npy" for stem in stems])
     with_pictures = [group for _, group in groups if feed.pictures_in(group)]
     read_here = dict.fromkeys(path for group in with_pictures for path in feed.decoded_in(group))
-    picture_reader.name_lost_frames({path: picture_reader.header(path) for path in read_here})
+    picture_reader.name_lost_frames(
+        {path: picture_reader.header(path).frames for path in read_here}
+    )
 
     made = stated
     if taken is None and with_pictures:

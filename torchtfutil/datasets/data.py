@@ -10,18 +10,27 @@ from typing import Any
 
 import numpy as np
 
-from torchtfutil.base.errors import Error, counted, warn
+from torchtfutil.base.errors import Error, counted, listing, warn, whole_number
 from torchtfutil.compat.formats.file_kinds import PLACEHOLDERS, Kind, identify
 from torchtfutil.datasets import image_arrays
+from torchtfutil.datasets.fitting import Fit, Shape, as_fit
 from torchtfutil.datasets.image_arrays import NumpyImages, RecordImages
 from torchtfutil.datasets.image_files import ImageFiles
+from torchtfutil.datasets.image_sets import ImageSet, Source, chosen_rows
 
-Images = ImageFiles | NumpyImages | RecordImages
 Batch = tuple[np.ndarray, np.ndarray]  # bytes [rows, channels, height, width], and labels
 
 
-def open_images(path: Path, wanted: tuple[int, ...] | None) -> Images:
-    """`wanted` is the networks' (channels, height, width), if they are built already."""
+def open_images(
+    path: Path,
+    wanted: Shape | None,
+    fit: str = Fit.CROP,
+    max_images: int | None = None,
+    seed: int = 0,
+) -> ImageSet:
+    """`wanted` is the (channels, height, width) to fit to. `seed` chooses the `max_images`."""
+    wanted = None if wanted is None else tuple(wanted)
+    most = None if max_images is None else whole_number(max_images, "--max-images", 1)
     try:
         images = _kind_of(path)(path, wanted)
     except (OSError, zipfile.BadZipFile, ValueError, EOFError) as error:
@@ -30,15 +39,10 @@ def open_images(path: Path, wanted: tuple[int, ...] | None) -> Images:
         raise Error(f"Cannot read the training set {where}: {reason}.") from error
     if not len(images):
         raise Error(f"{path} holds no images. Check the path.")
-    if wanted is not None and images.shape != wanted:
-        raise Error(
-            f"The images in {path} have [channels, height, width] = {list(images.shape)}, but the "
-            f"networks have {list(wanted)}. Convert the images."
-        )
-    return images
+    return ImageSet(images, chosen_rows(images, most, seed), wanted, as_fit(fit))
 
 
-def _kind_of(path: Path) -> type[Images]:
+def _kind_of(path: Path) -> type[Source]:
     if path.is_dir():
         return RecordImages if image_arrays.record_files(path) else ImageFiles
     path.stat()  # raises an OSError that says what is wrong with the path
@@ -53,8 +57,13 @@ def _kind_of(path: Path) -> type[Images]:
     raise Error(f"{path} {found.complaint('a training set', advice)}")
 
 
-def read_labels(images: Images, file: Path | None, width: int | None = None) -> np.ndarray:
+def read_labels(images: ImageSet, file: Path | None, width: int | None = None) -> np.ndarray:
     """A class number for each image, or a row of values for each, for networks of this `width`."""
+    return all_labels(images.source, file, width)[images.rows]
+
+
+def all_labels(images: Source, file: Path | None, width: int | None = None) -> np.ndarray:
+    """`read_labels`, with those of the images that were not chosen."""
     if file is not None and isinstance(images, ImageFiles):
         images.require_one_order()
     labels = images.labels() if file is None else image_arrays.read_array(file)
@@ -84,11 +93,15 @@ def label_width(labels: np.ndarray) -> int:
     return labels.shape[1] if labels.ndim == 2 else int(labels.max()) + 1
 
 
+def is_one_hot(rows: np.ndarray) -> bool:
+    return bool((np.count_nonzero(rows, axis=1) == 1).all() and (rows.sum(1) == 1).all())
+
+
 @dataclass
 class TrainingSet:
     """`width` is the networks' label width, or `None` if they take a class number."""
 
-    images: Images
+    images: ImageSet
     labels: np.ndarray | None
     width: int | None
     seed: int
@@ -108,7 +121,7 @@ class TrainingSet:
     def _classes(self, rows: np.ndarray) -> np.ndarray:
         if rows.shape[1] == 1 and (rows >= 0).all() and not (rows % 1).any():
             return rows[:, 0].astype(np.int64)
-        if (np.count_nonzero(rows, axis=1) != 1).any() or (rows.sum(1) != 1).any():
+        if not is_one_hot(rows):
             raise Error(
                 f"The networks take a class number, but the labels of {self.images.path} are rows "
                 "that do not each mark one class. Give class numbers, or use other networks."
@@ -117,17 +130,42 @@ class TrainingSet:
 
     def identity(self) -> dict[str, Any]:
         """What a snapshot records of the set, for a resumed run to compare."""
-        has_names = self.labels is not None and isinstance(self.images, ImageFiles)
-        return {"count": len(self.images), "classes": self.images.class_names if has_names else []}  # type: ignore[union-attr]
+        return {"count": len(self.images.source), "classes": self._class_names()}
 
     def go_on_from(self, identity: dict[str, Any], has_label_file: bool) -> None:
         """A resumed run keeps the numbers of its classes, unless --labels gives others."""
-        images, classes, count = self.images, identity["classes"], identity["count"]
+        source, classes, count = self.images.source, identity["classes"], identity["count"]
         has_own_labels = self.labels is not None and not has_label_file
-        if classes and has_own_labels and isinstance(images, ImageFiles):
-            self.labels = images.numbered_as(classes, np.asarray(self.labels))
-        if len(images) != count:
-            warn(f"The run had {count} images and now has {len(images)}; the order changes.")
+        if classes and has_own_labels and isinstance(source, ImageFiles):
+            self.labels = source.numbered_as(classes, np.asarray(self.labels), self.images.rows)
+        if len(source) != count:
+            warn(f"The run had {count} images and now has {len(source)}; the order changes.")
+
+    def description(self) -> list[str]:
+        """Lines on how many images and classes there are, and on what was done to them."""
+        images, labels, names = self.images, self.labels, self._class_names()
+        count, kinds = counted(len(images.source), "image"), "no labels are used"
+        if len(images) < len(images.source):
+            count = f"{len(images)} of {count}"
+        if (classes := self.classes()) is not None:
+            sizes = zip(*np.unique(classes, return_counts=True), strict=True)
+            parts = [f"{n}{f' {names[n]}' if names else ''}: {size}" for n, size in sizes]
+            kinds = f"{len(parts)} class{'es' * (len(parts) > 1)} ({listing(parts, 10)})"
+        elif labels is not None:
+            kinds = f"labels of {counted(labels.shape[1], 'value')}"
+        return [f"Data: {count} in {images.path}; {kinds}.", images.description()]
+
+    def classes(self) -> np.ndarray | None:
+        """Each image's class number, or `None` if the labels are no classes."""
+        labels = self.labels
+        if labels is None or labels.ndim == 1:
+            return labels
+        return labels.argmax(1) if is_one_hot(labels) else None
+
+    def _class_names(self) -> list[str]:
+        source = self.images.source
+        has_names = self.labels is not None and isinstance(source, ImageFiles)
+        return source.class_names if has_names else []  # type: ignore[union-attr]
 
     def batches(self, start: int, size: int, rank: int, ranks: int) -> Generator[Batch, None, None]:
         """This rank's rows of each batch from position `start`, read one batch ahead.
@@ -144,8 +182,7 @@ class TrainingSet:
     def batch(self, positions: range) -> Batch:
         count = len(self.images)
         rows = [int(_order(self.seed, each // count, count)[each % count]) for each in positions]
-        pixels = np.stack([self.images.read(row) for row in rows])
-        return pixels, self.labels_of(rows)
+        return self.images.take(rows), self.labels_of(rows)
 
     def labels_of(self, rows: list[int]) -> np.ndarray:
         if self.labels is None:

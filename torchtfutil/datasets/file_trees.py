@@ -17,7 +17,8 @@ class WatchedFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._first = self._stamp()
+        self.stamp = stamp_of(path)
+        self._first = self._size_and_time()
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -27,13 +28,13 @@ class WatchedFile:
         except OSError as error:
             raise Error(f"Cannot read {self.path}: {error.strerror or error}.") from error
         finally:
-            if (now := self._stamp()) != self._first:
+            if (now := self._size_and_time()) != self._first:
                 raise Error(
                     f"{self.path} {'has changed' if now else 'is gone'} since training began. Put "
                     "it back, or finish writing it."
                 )
 
-    def _stamp(self) -> tuple[int, int] | None:
+    def _size_and_time(self) -> tuple[int, int] | None:
         try:
             status = self.path.stat()
         except OSError:
@@ -50,6 +51,10 @@ class Folder:
 
     def open(self, name: str) -> IO[bytes]:
         return (self.path / name).open("rb")
+
+    def stamp(self, name: str) -> tuple[int, ...]:
+        """Its size, and numbers that change when its content does."""
+        return stamp_of(self.path / name)
 
 
 class Archive:
@@ -71,12 +76,28 @@ class Archive:
             if self._members.setdefault(name, member).CRC != member.CRC:
                 raise Error(f"{path} holds two different files called {name}. Make it again.")
         self.names = list(self._members)
+        self._process = os.getpid()
 
     def open(self, name: str) -> IO[bytes]:
+        if self._process != os.getpid():  # a fork shares the file's position with its parent
+            self._zip = zipfile.ZipFile(self.path, metadata_encoding="utf-8")
+            self._process = os.getpid()
         return self._zip.open(self._members[name])
+
+    def stamp(self, name: str) -> tuple[int, ...]:
+        return self._members[name].file_size, self._members[name].CRC
 
 
 Tree = Folder | Archive
+
+
+def stamp_of(path: Path) -> tuple[int, ...]:
+    """The change time moves even where a tool puts the modification time back."""
+    try:
+        status = path.stat()
+    except OSError:  # reading it will say what is wrong
+        return (0,)
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 def tidy(name: str) -> str:

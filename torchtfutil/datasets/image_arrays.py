@@ -1,5 +1,6 @@
 """Images that are stored as arrays: .npy, .npz, and the TFRecord sets of `dataset_tool.py`."""
 
+import copy
 import math
 import re
 import shutil
@@ -9,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, Self
 
 import numpy as np
 
@@ -17,17 +18,37 @@ from torchtfutil.base.errors import Error, listing
 from torchtfutil.compat.formats.file_kinds import Kind, identify
 from torchtfutil.compat.formats.tfrecords import RecordFile
 from torchtfutil.datasets.file_trees import Archive, WatchedFile
+from torchtfutil.datasets.fitting import Shape
 
 _IMAGE_KEYS = ("images", "x", "x_train", "data")
 _LABEL_KEYS = ("labels", "y", "y_train")
 
 
-class NumpyImages:
+class _Arrays:
+    """Images that are stored with one shape, in one file."""
+
+    shape: Shape
+    _file: WatchedFile
+
+    def name(self, row: int) -> str:
+        return f"image {row}"
+
+    def shapes(self, rows: np.ndarray) -> dict[Shape, str]:
+        return {self.shape: self.name(rows[0])}
+
+    def stamp(self, rows: np.ndarray) -> Any:
+        return self._file.stamp, self.shape
+
+    def stored_bytes(self, rows: np.ndarray) -> int:
+        return len(rows) * math.prod(self.shape)
+
+
+class NumpyImages(_Arrays):
     """Reads one image at a time. Only a private copy of a file is read through a mapping, since
     a mapped file that shrinks kills the process.
     """
 
-    def __init__(self, path: Path, wanted: tuple[int, ...] | None) -> None:
+    def __init__(self, path: Path, wanted: Shape | None) -> None:
         self.path, self._file = path, WatchedFile(path)
         self._archive = None if identify(path).kind is Kind.NPY else Archive(path)
         images = _mapped(path, path) if self._archive is None else self._unpack(self._archive)
@@ -44,19 +65,18 @@ class NumpyImages:
         rows = map(self._stored, range(len(images))) if images.dtype != np.uint8 else ()
         if any((row != row.astype(np.uint8)).any() for row in rows):
             raise Error(f"{path} has pixels outside 0 to 255. Scale them, and store them as uint8.")
-        sizes = (*images.shape[1:], 1)[:3]
-        layouts = [(2, 0, 1)] if images.ndim == 3 else [(0, 1, 2), (2, 0, 1)]
-        shapes = {axes: tuple(sizes[axis] for axis in axes) for axes in layouts}
-        fitting = [axes for axes in layouts if shapes[axes] == wanted]
-        plausible = [axes for count in (3, 1, 4) for axes in layouts if shapes[axes][0] == count]
-        self._axes = (fitting or plausible or layouts)[0]
-        self.shape = shapes[self._axes]
+        self._choose_axes(wanted)
 
     def __len__(self) -> int:
         return len(self._images)
 
-    def read(self, index: int) -> np.ndarray:
-        return np.array(np.atleast_3d(self._stored(index)).transpose(self._axes), np.uint8)
+    def picture(self, row: int, keeps_alpha: bool = False) -> np.ndarray:
+        return np.array(np.atleast_3d(self._stored(row)).transpose(self._axes), np.uint8)
+
+    def nearest_to(self, shape: Shape) -> Self:
+        twin = copy.copy(self)
+        twin._choose_axes(shape)
+        return twin
 
     def labels(self) -> np.ndarray | None:
         if self._archive is None:
@@ -68,6 +88,16 @@ class NumpyImages:
         if not all(np.array_equal(each, found[0]) for each in found[1:]):
             raise Error(f"{self.path} has different labels in {listing(names)}. Keep one of them.")
         return found[0] if found else None
+
+    def _choose_axes(self, wanted: Shape | None) -> None:
+        sizes = (*self._images.shape[1:], 1)[:3]
+        layouts = [(2, 0, 1)] if self._images.ndim == 3 else [(0, 1, 2), (2, 0, 1)]
+        shapes = {axes: tuple(sizes[axis] for axis in axes) for axes in layouts}
+        fitting = [axes for axes in layouts if shapes[axes] == wanted]
+        counts = (3, 1, 4, *(wanted or ())[:1])
+        plausible = [axes for count in counts for axes in layouts if shapes[axes][0] == count]
+        self._axes = (fitting or plausible or layouts)[0]
+        self.shape = shapes[self._axes]
 
     def _stored(self, index: int) -> np.ndarray:
         images = self._images
@@ -89,12 +119,10 @@ class NumpyImages:
             return _mapped_copy(file, self.path)
 
 
-class RecordImages:
+class RecordImages(_Arrays):
     """A set has one file for each resolution; the one that fits is used, or else the largest."""
 
-    def __init__(
-        self, path: Path, wanted: tuple[int, ...] | None, height: int | None = None
-    ) -> None:
+    def __init__(self, path: Path, wanted: Shape | None, height: int | None = None) -> None:
         self.path = path
         files = record_files(path) if path.is_dir() else [path]
         heads = [head for file in files if len(head := RecordFile(file, limit=1))]
@@ -117,10 +145,17 @@ class RecordImages:
     def __len__(self) -> int:
         return len(self._records)
 
-    def read(self, index: int) -> np.ndarray:
+    def picture(self, row: int, keeps_alpha: bool = False) -> np.ndarray:
         with self._file.reading():
-            image = _image(self._records, index)
-        if image.shape != self.shape:
+            return _image(self._records, row)
+
+    def nearest_to(self, shape: Shape) -> "RecordImages":
+        other = self if shape == self.shape else RecordImages(self.path, shape)
+        return other if len(other) == len(self) else self
+
+    def read(self, index: int) -> np.ndarray:
+        """For a set that is not fitted."""
+        if (image := self.picture(index)).shape != self.shape:
             raise Error(
                 f"Record {index} of {self._records.path} has shape {list(image.shape)}, but the "
                 f"first has {list(self.shape)}. Make the set again from images of one size."
@@ -164,10 +199,10 @@ def _mapped(path: Path, title: Path) -> np.memmap:
 def _mapped_copy(source: IO[bytes], title: Path) -> np.memmap:
     # An open mapping outlives its file's name, except on Windows.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, _as_array(title):
-        copy = Path(folder, "images.npy")
-        with copy.open("wb") as target:
+        path = Path(folder, "images.npy")
+        with path.open("wb") as target:
             shutil.copyfileobj(source, target)
-        return _mapped(copy, title)
+        return _mapped(path, title)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import re
 from functools import partial
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
@@ -11,12 +12,11 @@ from torchtfutil.base import picture_reader
 from torchtfutil.base.errors import Error, listing
 from torchtfutil.datasets import file_labels
 from torchtfutil.datasets.file_trees import Archive, Folder, composed, ungarbled
+from torchtfutil.datasets.fitting import Shape
 
 
 class ImageFiles:
-    """Checks every header up front. It decodes an image then only if its header leaves doubt."""
-
-    def __init__(self, path: Path, wanted: tuple[int, ...] | None) -> None:
+    def __init__(self, path: Path, wanted: Shape | None = None) -> None:
         self.path = path
         self.class_names: list[str] = []  # set by `labels`, if it numbers named sub-folders
         self._tree = Folder(path) if path.is_dir() else Archive(path)
@@ -28,39 +28,45 @@ class ImageFiles:
         picture_reader.name_left_out(path, others)
         if not self.names:
             raise Error(f"{path} holds no images (PNG, JPEG and the like). Check the path.")
-        headers = {
-            name: picture_reader.header(path / name, partial(self._tree.open, name))
-            for name in self.names
-        }
-        picture_reader.name_lost_frames({path / name: each for name, each in headers.items()})
-        channels = 1 if all(each.is_grey for each in headers.values()) else 3
-        self.shape = wanted or (channels, *self._picture(self.names[0]).size[::-1])
-        if self.shape[0] not in (1, 3, 4):
-            raise Error(
-                f"Image files cannot give the network's {self.shape[0]} channels; use .npy."
-            )
-        self._check_sizes(headers, "the network" if wanted else self.names[0])
-        for index, each in enumerate(headers.values()):
-            if each.may_be_refused or (self.shape[0] == 1 and not each.is_grey):
-                self.read(index)
 
     def __len__(self) -> int:
         return len(self.names)
 
-    def read(self, index: int) -> np.ndarray:
-        name, (channels, height, width) = self.names[index], self.shape
-        image = self._picture(name, keeps_alpha=channels == 4)
-        if image.size != (width, height):
-            raise Error(
-                f"{self.path / name} is now {image.width}x{image.height}, but the images must be "
-                f"{width}x{height}. Resize or crop it."
+    def name(self, row: int) -> str:
+        return composed(self.names[row])
+
+    def header(self, row: int) -> picture_reader.Header:
+        name = self.names[row]
+        return picture_reader.header(self.path / name, partial(self._tree.open, name))
+
+    def picture(self, row: int, keeps_alpha: bool = False) -> Image.Image:
+        name = self.names[row]
+        with self._tree.reading():
+            return picture_reader.read(
+                self.path / name, keeps_alpha, partial(self._tree.open, name)
             )
-        if channels == 1 and picture_reader.has_colour(image):
-            raise Error(
-                f"{self.path / name} is in colour, but the network has 1 channel. Convert the "
-                "images to grey."
-            )
-        return np.asarray(image).transpose(2, 0, 1)[:channels]
+
+    def shapes(self, rows: np.ndarray) -> dict[Shape, str]:
+        """All count as RGB unless all are grey. It decodes only where a header leaves doubt."""
+        headers = {row: self.header(row) for row in rows}
+        channels = 1 if all(each.is_grey for each in headers.values()) else 3
+        width, height = self.picture(rows[0]).size
+        shapes: dict[Shape, str] = {}
+        for row, each in headers.items():
+            # `header` misses a rotation tag that comes after the pixels.
+            may_turn = width != height and each.size == (height, width) and len(shapes) < 2
+            size = self.picture(row).size if may_turn else each.size
+            shapes.setdefault((channels, size[1], size[0]), self.names[row])
+        return shapes
+
+    def nearest_to(self, shape: Shape) -> Self:
+        return self
+
+    def stamp(self, rows: np.ndarray) -> Any:
+        return [(self.names[row], self._tree.stamp(self.names[row])) for row in rows]
+
+    def stored_bytes(self, rows: np.ndarray) -> int:
+        return sum(self._tree.stamp(self.names[row])[0] for row in rows)
 
     def labels(self) -> np.ndarray | None:
         labels = file_labels.listed_labels(self._tree, self.names)
@@ -68,11 +74,11 @@ class ImageFiles:
             labels, self.class_names = file_labels.folder_labels(self._tree, self.names)
         return labels
 
-    def numbered_as(self, classes: list[str], labels: np.ndarray) -> np.ndarray:
-        """Renumbers `labels` for a resumed run, whose sub-folders had the order of `classes`."""
+    def numbered_as(self, classes: list[str], labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Renumbers the `labels` of `rows` for a run whose classes had the order of `classes`."""
         numbers = {ungarbled(name): number for number, name in enumerate(classes)}
         folders, _ = file_labels.sub_folders(self.names)
-        before = np.array([numbers.get(ungarbled(each), -1) for each in folders])
+        before = np.array([numbers.get(ungarbled(each), -1) for each in folders])[rows]
         if self.class_names:
             if sorted(map(ungarbled, self.class_names)) != sorted(numbers):
                 raise Error(
@@ -83,7 +89,7 @@ class ImageFiles:
             self.class_names = list(numbers)
             return before
         now = labels.argmax(1) if labels.ndim == 2 and labels.shape[1] > 1 else labels.ravel()
-        if changed := [self.names[i] for i in np.flatnonzero((before >= 0) & (before != now))]:
+        if changed := [self.names[row] for row in rows[(before >= 0) & (before != now)]]:
             raise Error(
                 f"The run's classes were the sub-folders {listing(numbers)}, but "
                 f"{file_labels.LABEL_FILE} gives other labels to {listing(changed, 3)}. Remove "
@@ -104,25 +110,4 @@ class ImageFiles:
                 f"The files of {self.path} sort differently as text and by number (10 and 2), so "
                 f"the order of --labels is unclear. Pad them with zeros, or use "
                 f"{file_labels.LABEL_FILE}."
-            )
-
-    def _picture(self, name: str, keeps_alpha: bool = False) -> Image.Image:
-        with self._tree.reading():
-            return picture_reader.read(
-                self.path / name, keeps_alpha, partial(self._tree.open, name)
-            )
-
-    def _check_sizes(self, headers: dict[str, picture_reader.Header], basis: str) -> None:
-        _, height, width = self.shape
-        odd = []
-        for name, each in headers.items():
-            # `header` misses a rotation tag that comes after the pixels.
-            may_turn = width != height and each.size == (height, width)
-            size = self._picture(name).size if may_turn else each.size
-            if size != (width, height):
-                odd.append(f"{name} is {size[0]}x{size[1]}")
-        if odd:
-            raise Error(
-                f"The images in {self.path} must be {width}x{height} to fit {basis}, but "
-                f"{listing(odd, 3)}. Resize or crop them."
             )

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import Dataset
 
 from torchtfutil.base.errors import Error, whole_number
-from torchtfutil.datasets.data import read_labels
+from torchtfutil.datasets.data import all_labels
 from torchtfutil.datasets.image_arrays import RecordImages
 
 
@@ -40,7 +40,7 @@ class TFRecordDataset(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         if file is None and (own is None or not own.size):
             self._labels = np.zeros([len(self), 0], np.float32)
         else:
-            found = read_labels(self._images, file)
+            found = all_labels(self._images, file)
             self._labels = found.astype(np.float32) if found.ndim == 2 else found
 
     def __len__(self) -> int:

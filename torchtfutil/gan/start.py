@@ -88,8 +88,7 @@ class Start:
                 labels = data.read_labels(images, label_file)
             label_size = 0 if labels is None else data.label_width(labels)
             team = self.recipe.build(images.shape, label_size)
-            if team.image_shape != images.shape:
-                images = data.open_images(path, team.image_shape)
+            images = images.fitted_to(team.image_shape)
             if snapshot is not None:  # the user's own builders need no --trust
                 _fill_from(snapshot, team)
         else:
@@ -108,6 +107,7 @@ class Start:
             labels = data.read_labels(images, label_file, width)
         elif label_file or labels is not None:
             raise Error(f"{team.G!r} takes no labels. Leave out --labels and --conditional.")
+        images.description()
         return team, TrainingSet(images, labels, width, settings.seed)
 
 
