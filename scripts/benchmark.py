@@ -36,7 +36,7 @@ def compare(title, rivals, args):
     for _ in range(1 + args.repeats):
         for name, function in rivals.items():
             times[name].append(timed(function, args.device))
-    report(title, {name: statistics.median(each[1:]) for name, each in times.items()}, "{:.3f} s")
+    report(title, {name: statistics.median(each[1:]) for name, each in times.items()}, "{:.4f} s")
 
 
 def report(title, figures, form):
@@ -55,9 +55,13 @@ def load_peer(path, args):
     return [net.to(args.device) for net in runpy.run_path(args.peer)["load"](str(path))]
 
 
+def is_ours(net):
+    return hasattr(net, "get_output_for")  # a Network is a torch module too
+
+
 def runner(net, x):
     """From an array to an array, as `run` does."""
-    if not isinstance(net, torch.nn.Module):
+    if is_ours(net):
         return lambda: net.run(x.numpy(), *[None] * (net.num_inputs - 1))
     device = next(net.parameters()).device
     return torch.no_grad()(lambda: net.eval()(x.to(device)).cpu().numpy())
@@ -85,12 +89,12 @@ def training_step(G, D, batch, shape, device):
     """One step of each network, with the non-saturating loss, R1 and Adam."""
 
     def call(net, x):
-        if isinstance(net, torch.nn.Module):
+        if not is_ours(net):
             return net.train()(x)
         labels = [None] * (net.num_inputs - 1)
         return net(x, *labels, is_training=True, return_as_list=True)[0]
 
-    owned = [list(getattr(net, "module", net).parameters()) for net in (G, D)]
+    owned = [list(net.parameters()) for net in (G, D)]
     optimizers = [torch.optim.Adam(each, 1e-4) for each in owned]
 
     def descend(index, loss):
