@@ -34,6 +34,7 @@ from torchtfutil.datasets.record_dataset import TFRecordDataset
 from torchtfutil.drawing.seeds import seed_latents
 from torchtfutil.exporting.export_check import ExportReport
 from torchtfutil.exporting.format_choice import export
+from torchtfutil.gan.augmenter import Augmenter
 from torchtfutil.gan.blends import blend
 from torchtfutil.network.network import Network
 from torchtfutil.network.stored_state import network_import_handlers
@@ -71,6 +72,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AUTO_REUSE",
+    "Augmenter",
     "CopyReport",
     "EasyDict",
     "Error",

@@ -15,7 +15,7 @@ from torchtfutil.cli import options
 from torchtfutil.cli.option_values import parse_json
 from torchtfutil.gan.log import lossy_output
 from torchtfutil.gan.players import Recipe
-from torchtfutil.gan.settings import Loss, Precision, Settings
+from torchtfutil.gan.settings import Augment, Loss, Precision, Settings
 from torchtfutil.gan.start import Start
 
 
@@ -60,6 +60,19 @@ def train(
     r1_interval: Annotated[int | None, _setting("r1_interval", "Steps between R1 steps.")] = None,
     learning_rate: Annotated[float | None, _setting("learning_rate", "Adam's rate.")] = None,
     ema_kimg: Annotated[float | None, _setting("ema_kimg", "Half-life of Gs.")] = None,
+    ema_rampup: Annotated[
+        float | None, _setting("ema_rampup", "Limits that to this share of the images so far.")
+    ] = None,
+    augment: Annotated[Augment | None, _setting("augment", "Of D's inputs.")] = None,
+    augment_strength: Annotated[
+        float | None, typer.Option(help="From 0 to 1: the fixed strength, or the first with ada.")
+    ] = None,
+    augment_target: Annotated[float | None, _setting("augment_target", "Of ada.")] = None,
+    augment_kimg: Annotated[float | None, _setting("augment_kimg", "From 0 to 1.")] = None,
+    augment_kinds: Annotated[str | None, _setting("augment_kinds", "Transforms.")] = None,
+    pl_weight: Annotated[float | None, _setting("pl_weight", "Path-length penalty.")] = None,
+    pl_interval: Annotated[int | None, _setting("pl_interval", "Steps between its steps.")] = None,
+    freeze_d: Annotated[int | None, _setting("freeze_d", "D's first layers to keep.")] = None,
     mirror: Annotated[bool | None, _setting("mirror", "Flip real images at random.")] = None,
     precision: Annotated[Precision | None, _setting("precision", "Autocast's type.")] = None,
     initial_resolution: Annotated[

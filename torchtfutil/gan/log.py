@@ -143,6 +143,7 @@ def _status(images: int, averages: dict[str, float]) -> str:
     labels = {
         "Loss/G": "G loss",
         "Loss/D": "D loss",
+        "Progress/augment": "augment",
         "Progress/lod": "lod",
         "Timing/sec_per_kimg": "s/kimg",
     }

@@ -5,11 +5,18 @@ import math
 from dataclasses import dataclass
 
 from torchtfutil.base.errors import Error
+from torchtfutil.gan.augmenter import ALL_KINDS, transforms_of
 
 
 class Loss(enum.StrEnum):
     R1 = "r1"
     WGAN_GP = "wgan-gp"
+
+
+class Augment(enum.StrEnum):
+    ADA = "ada"
+    FIXED = "fixed"
+    NONE = "none"
 
 
 class Precision(enum.StrEnum):
@@ -32,6 +39,15 @@ class Settings:
     r1_interval: int = 16
     learning_rate: float = 0.002
     ema_kimg: float = 10
+    ema_rampup: float = 0
+    augment: str = Augment.NONE.value
+    augment_strength: float | None = None
+    augment_target: float = 0.6
+    augment_kimg: float = 500
+    augment_kinds: str = ALL_KINDS
+    pl_weight: float = 0
+    pl_interval: int = 4
+    freeze_d: int = 0
     mirror: bool = False
     precision: str = Precision.FLOAT32.value
     initial_resolution: int | None = None
@@ -42,7 +58,8 @@ class Settings:
     seed: int = 0
 
     def check(self, ranks: int) -> None:
-        may_be_zero = ("penalty", "ema_kimg", "lod_hold_kimg", "seed")
+        may_be_zero = {"penalty", "ema_kimg", "ema_rampup", "lod_hold_kimg", "seed"}
+        may_be_zero |= {"augment_strength", "pl_weight", "freeze_d"}
         for name, value in vars(self).items():
             if type(value) in (int, float):
                 is_large_enough = value >= 0 if name in may_be_zero else value > 0
@@ -50,6 +67,13 @@ class Settings:
                     least = "0 or more" if name in may_be_zero else "more than 0"
                     option = name.replace("_", "-")
                     raise Error(f"--{option} must be {least} and below 2**32, not {value}.")
+        transforms_of(self.augment_kinds)
+        if (self.augment_strength or 0) > 1:
+            raise Error(f"--augment-strength must be from 0 to 1, not {self.augment_strength}.")
+        if self.augment_target >= 1:
+            raise Error(f"--augment-target must be below 1, not {self.augment_target}.")
+        if self.augment == Augment.FIXED and self.augment_strength is None:
+            raise Error("--augment fixed needs --augment-strength, from 0 to 1.")
         if self.batch % (ranks * self.accumulate):
             raise Error(
                 f"--batch {self.batch} must be a multiple of {ranks * self.accumulate}: the number "

@@ -17,8 +17,9 @@ from torchtfutil.gan.trainer import Trainer
 from torchtfutil.storage import stored_file
 from torchtfutil.storage.saved_file import save
 
-SNAPSHOT_VERSION = 1
+SNAPSHOT_VERSION = 2
 FINAL_NAME = "network-final.safetensors"
+_OFF_IN_VERSION_1 = {"augment": "none", "augment_strength": None, "pl_weight": 0, "ema_rampup": 0}
 
 
 def write(trainer: Trainer, folder: Path) -> Path:
@@ -98,6 +99,8 @@ def read(path: Path) -> Snapshot:
     state = file.content.get("training") if isinstance(file.content, dict) else None
     if not isinstance(state, dict):
         raise Error(f"{path} is not a training snapshot. To start from it, use --fine-tune.")
+    if state.get("version") == 1:
+        state = {**state, "version": 2, "settings": _OFF_IN_VERSION_1 | state["settings"]}
     if state.get("version") != SNAPSHOT_VERSION:
         raise Error(f"{path} is a snapshot of version {state.get('version')}. Upgrade torchtfutil.")
     return Snapshot(path, file, state)

@@ -4,8 +4,8 @@ import math
 import random
 import traceback
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -17,9 +17,11 @@ from torchtfutil.base import process_group
 from torchtfutil.base.errors import Error, counted
 from torchtfutil.base.pixel_ranges import convert_images_from_uint8
 from torchtfutil.datasets.data import Batch, TrainingSet
+from torchtfutil.gan.augmenter import Augmenter
 from torchtfutil.gan.losses import Losses
+from torchtfutil.gan.path_lengths import has_styles, path_lengths
 from torchtfutil.gan.players import Players, back_up
-from torchtfutil.gan.settings import Loss, Precision, Settings
+from torchtfutil.gan.settings import Augment, Loss, Precision, Settings
 from torchtfutil.network.network import Network
 from torchtfutil.state.summaries import autosummary
 from torchtfutil.training.optimizer import Optimizer
@@ -27,6 +29,7 @@ from torchtfutil.training.optimizer import Optimizer
 _ADAM_BETA2 = 0.99
 _MOST_SKIPS, _MOST_SKIPS_AT_THE_END = 50, 10
 _INITIAL_LOSS_SCALE_LOG2 = 16
+_PATH_LENGTH_MEMORY = 100  # steps of the penalty, over which the mean length is taken
 
 
 class Diverged(Error):
@@ -39,6 +42,8 @@ class Progress:
     images: int = 0  # real ones shown so far, which is also the position in the data
     first_lod: float = 0.0
     lod: float = 0.0  # in progressive growing, the number of halvings below the full resolution
+    mean_path_length: float = 0.0
+    path_length_steps: int = 0
 
 
 class Trainer:
@@ -47,15 +52,29 @@ class Trainer:
     ) -> None:
         self.players, self.data, self.settings, self.progress = players, data, settings, progress
         self._has_r1 = settings.loss == Loss.R1 and settings.penalty > 0
-        # Lazy R1 gives D extra updates, so its rate and beta2 are adjusted (Karras et al., 2020).
-        share = settings.r1_interval / (settings.r1_interval + 1) if self._has_r1 else 1
-        self.optimizers = {"G": self._optimizer("TrainG", 1), "D": self._optimizer("TrainD", share)}
+        if settings.pl_weight and not has_styles(players):
+            raise Error(
+                f"The path-length penalty needs a component `synthesis` that makes the images of "
+                f"{players.G.name} from styles, as in StyleGAN. Use --pl-weight 0."
+            )
+        self._frozen = first_layers(players.D, settings.freeze_d)
+        self.optimizers = {
+            "G": self._optimizer("TrainG", settings.pl_interval if settings.pl_weight else None),
+            "D": self._optimizer("TrainD", settings.r1_interval if self._has_r1 else None),
+        }
+        self.augmenter = Augmenter(
+            0 if settings.augment == Augment.NONE else settings.augment_strength or 0,
+            settings.augment_kinds,
+            target=settings.augment_target,
+            kimg=settings.augment_kimg,
+        )
         self._attempts: Counter[str] = Counter()  # for each loss, the steps that were tried
         self._skips: Counter[str] = Counter()  # and how many of the latest were skipped in a row
         self.is_between_steps = True
-        self._losses = Losses(players, settings.loss, settings.penalty, self.optimizers["D"])
-        kept = 0.5 ** (settings.batch / (1000 * settings.ema_kimg)) if settings.ema_kimg else 0
-        self._update_average = players.Gs.setup_as_moving_average_of(players.G, kept)
+        self._losses = Losses(
+            players, settings.loss, settings.penalty, self.optimizers["D"], self.augmenter
+        )
+        self._update_average = players.Gs.setup_as_moving_average_of(players.G)
 
     def step(self, batch: Batch) -> None:
         """`batch` is this rank's share. Every rank must call this. If it fails, it is undone."""
@@ -98,11 +117,17 @@ class Trainer:
             reals = torch.where(flipped, reals.flip(3), reals)
         reals = at_lod(reals, progress.lod)
 
-        self._descend("D", players.D, self._losses.discriminator, reals, labels)
-        if self._has_r1 and progress.steps % settings.r1_interval == 0:
-            self._descend("D", players.D, self._losses.r1, reals, labels, settings.r1_interval)
+        self._losses.scores.clear()
+        with _held_still(self._frozen):
+            self._descend("D", players.D, self._losses.discriminator, reals, labels)
+            if self._has_r1 and progress.steps % settings.r1_interval == 0:
+                self._descend("D", players.D, self._losses.r1, reals, labels, settings.r1_interval)
         self._descend("G", players.G, self._losses.generator, reals, labels)
-        self._update_average()
+        if settings.pl_weight and progress.steps % settings.pl_interval == 0:
+            self._even_out_paths(reals, labels)
+        if settings.augment == Augment.ADA:
+            self._adapt()
+        self._update_average(kept_share(settings, progress.images))
         progress.steps += 1
         progress.images += settings.batch
 
@@ -111,6 +136,7 @@ class Trainer:
             "settings": asdict(self.settings),
             "progress": asdict(self.progress),
             "optimizers": {role: each.state_dict() for role, each in self.optimizers.items()},
+            "augmenter": self.augmenter.get_extra_state(),
         }
 
     def load_state(self, state: dict[str, Any]) -> None:
@@ -118,8 +144,41 @@ class Trainer:
         for role, optimizer in self.optimizers.items():
             optimizer.load_state_dict(state["optimizers"][role])
         vars(self.progress).update(state["progress"])
+        # A new --augment-strength replaces the one that the run has reached.
+        has_same_start = state["settings"]["augment_strength"] == self.settings.augment_strength
+        was_on = state["settings"]["augment"] != Augment.NONE
+        if self.settings.augment == Augment.ADA and was_on and has_same_start:
+            self.augmenter.set_extra_state(state["augmenter"])
 
-    def _optimizer(self, name: str, share: float) -> Optimizer:
+    def _adapt(self) -> None:
+        reals, fakes = map(torch.cat, zip(*self._losses.scores, strict=True))
+        is_critic = self.settings.loss == Loss.WGAN_GP
+        autosummary("Loss/real_signs", self.augmenter.adapt(reals, fakes if is_critic else None))
+        autosummary("Progress/augment", self.augmenter.strength)
+
+    def _even_out_paths(self, reals: torch.Tensor, labels: torch.Tensor) -> None:
+        """A step of the path-length penalty, which draws each length towards their running mean."""
+        settings, progress, G = self.settings, self.progress, self.players.G
+        # The mean starts at the first lengths. From zero, it would shrink a trained G's paths.
+        news = 1 / min(progress.path_length_steps + 1, _PATH_LENGTH_MEMORY)
+        means = []
+
+        def path_length(reals: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+            half = labels[: max(len(labels) // 2, 2)]  # it takes about twice a step's memory
+            lengths = path_lengths(self.players, half, self.optimizers["G"])
+            means.append(lengths.detach().mean())
+            target = (1 - news) * progress.mean_path_length + news * means[-1]
+            return autosummary("Loss/pl_penalty", (lengths - target).square()).mean()
+
+        self._descend("G", G, path_length, reals, labels, settings.pl_weight * settings.pl_interval)
+        (total,) = process_group.summed([torch.stack(means).mean()], G.device)
+        if math.isfinite(mean := total.item() / process_group.get_world_size()):
+            progress.mean_path_length += news * (mean - progress.mean_path_length)
+            progress.path_length_steps += 1
+
+    def _optimizer(self, name: str, penalty_interval: int | None) -> Optimizer:
+        # A lazy penalty adds updates, so the rate and beta2 are adjusted (Karras et al., 2020).
+        share = penalty_interval / (penalty_interval + 1) if penalty_interval else 1
         return Optimizer(
             name,
             learning_rate=self.settings.learning_rate * share,
@@ -169,6 +228,42 @@ class Trainer:
         self._attempts[name] += 1
         if self._skips[name] == _MOST_SKIPS:
             raise Diverged(self._skipping(name))
+
+
+def kept_share(settings: Settings, images: int) -> float:
+    """How much of Gs a step keeps. With a ramp, the half-life is at most that share of the run."""
+    half_life = 1000 * settings.ema_kimg
+    if settings.ema_rampup:
+        half_life = min(half_life, settings.ema_rampup * images)
+    return 0.5 ** (settings.batch / half_life) if half_life else 0
+
+
+def first_layers(D: Network, count: int) -> list[torch.Tensor]:
+    """The variables that would be trained in the first `count` layers that have trainables."""
+    if not count:
+        return []
+    found = [(len(output.shape), each) for _, output, each in D.list_layers() if each]
+    # An embedding of the label may be listed ahead of the layers that see the image.
+    start = next((index for index, (axes, _) in enumerate(found) if axes == 4), 0)
+    layers = [variables for _, variables in found[start:]]
+    if count >= len(layers):
+        raise Error(
+            f"{D.name} has {counted(len(layers), 'layer')} with weights, and one must be left to "
+            f"train. Use a --freeze-d below {len(layers)}."
+        )
+    return [each for variables in layers[:count] for each in variables if each.requires_grad]
+
+
+@contextmanager
+def _held_still(variables: list[torch.Tensor]) -> Iterator[None]:
+    """Freezes them only for a while, or a snapshot would pass that on to later runs."""
+    try:
+        for each in variables:
+            each.requires_grad_(False)
+        yield
+    finally:
+        for each in variables:
+            each.requires_grad_(True)
 
 
 def first_progress(players: Players, initial_resolution: int | None, is_new: bool) -> Progress:
