@@ -1,4 +1,5 @@
 import os
+import socket
 
 import numpy as np
 import pytest
@@ -60,3 +61,32 @@ def _network_fixture(name):
 
 
 growing, critic, styled = map(_network_fixture, ("growing", "critic", "styled"))
+
+
+@pytest.fixture
+def server(monkeypatch, tmp_path):
+    """A server of files that is also the hub, with empty caches in `tmp_path / "cache"`."""
+    from huggingface_hub import constants
+    from server_support import serving
+
+    from torchtfutil.storage import downloader
+
+    def on_loopback(host, *args, real=socket.getaddrinfo, **kwargs):
+        if host != "127.0.0.1":
+            pytest.fail(f"The test tried to reach {host}.")
+        return real(host, *args, **kwargs)
+
+    with serving() as running:
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, running.url)
+        monkeypatch.setattr(socket, "getaddrinfo", on_loopback)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setenv("no_proxy", "*")
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+        monkeypatch.setenv("HF_ENDPOINT", running.url)
+        monkeypatch.setenv("HF_TOKEN", "hf_of_the_test")
+        monkeypatch.setattr(constants, "ENDPOINT", running.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache" / "huggingface"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(downloader, "_PAUSE_SECONDS", 0)
+        yield running

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from torchtfutil.base.errors import Error, as_named, listing
+from torchtfutil.base.errors import Error, OptionNeeded, as_named, listing
 from torchtfutil.compat.formats import archives
 from torchtfutil.compat.formats.archives import ARCHIVES, COMPRESSIONS, UNNAMED, Allowance, Opener
 from torchtfutil.compat.formats.file_kinds import (
@@ -100,7 +100,7 @@ def find(top: Path, member: str, files: Files, wanted: Wanted) -> Path:
     alike = [each for each in files if each.name.startswith(path.name)]
     held = _listed(alike or list(files), top)
     advice = f" {how_to_choose(alike[0])}" if alike else ""
-    raise Error(f"{top} has no member {member!r}. It holds {held}.{advice}")
+    raise OptionNeeded(f"{top} has no member {member!r}. It holds {held}.{advice}")
 
 
 def _only_model(folder: Path, files: Files, wanted: Wanted) -> Path:
@@ -109,7 +109,9 @@ def _only_model(folder: Path, files: Files, wanted: Wanted) -> Path:
         choices += _of(files, rank - _TENSORFLOWS)
         if len(choices) > 1:
             held = _listed(choices, folder)
-            raise Error(f"{folder} holds several models: {held}. {how_to_choose(choices[0])}")
+            raise OptionNeeded(
+                f"{folder} holds several models: {held}. {how_to_choose(choices[0])}"
+            )
         if choices:
             return choices[0]
     if len(files) == 1:

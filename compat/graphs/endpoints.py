@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from torchtfutil.base.errors import Error, listing, suggestion
+from torchtfutil.base.errors import Error, OptionNeeded, listing, suggestion
 from torchtfutil.compat.graphs import node_tensors, nodes
 from torchtfutil.compat.graphs.enclosures import Enclosures
 from torchtfutil.compat.graphs.forward_pass import (
@@ -33,7 +33,7 @@ class Needs(NamedTuple):
     inputs: set[str]
 
 
-class UnclearOutputs(Error):
+class UnclearOutputs(OptionNeeded):
     #: The likeliest output comes first.
     likely: dict[Ref, Needs]
 

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from urllib.parse import unquote
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import meta_graph_pb2
 
+from torchtfutil.base.addresses import as_address
 from torchtfutil.base.errors import Error, as_named
 from torchtfutil.compat.formats import archives
 from torchtfutil.compat.formats.checkpoints import paths
@@ -56,7 +58,8 @@ class GraphFile:
 
     @property
     def name(self) -> str:
-        path = Path(as_named(str(self.path)).replace(archives.UNNAMED, "graph"))
+        title = as_named(str(self.path)).replace(archives.UNNAMED, "graph")
+        path = Path(unquote(re.sub(r"\?[^#]*|#", "", title)) if as_address(title) else title)
         stem, folder = paths.split_name(path)[0], path.absolute().parent
         if self.kind == "SavedModel" and self.has_folder:  # which may be a version's number
             stem = _ARCHIVE_ENDING.sub("", folder.name)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torchtfutil.base.errors import Error, listing, warn
+from torchtfutil.base.errors import Error, OptionNeeded, listing, warn
 from torchtfutil.compat.formats.archive_choice import how_to_choose
 from torchtfutil.compat.formats.checkpoints import paths, tensor_names
 from torchtfutil.compat.formats.checkpoints.paths import Location, graphs_in, meta_of, model, step
@@ -43,7 +43,7 @@ def _find(text: str, other: Location | None) -> GraphFile:
             return parse(graphs[0])
         if graphs and not has_steps:
             advice = how_to_choose(graphs[0])
-            raise Error(f"{path} holds several graphs: {_listed(graphs)}. {advice}")
+            raise OptionNeeded(f"{path} holds several graphs: {_listed(graphs)}. {advice}")
         if other and path.samefile(Path(other.prefix).parent):
             with suppress(Error):  # the folder may hold several models
                 return _graph_of(other, path)

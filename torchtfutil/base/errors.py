@@ -13,7 +13,9 @@ from typing import Any
 
 import torch
 
-#: The temporary paths of unpacked archives, with the names that the user knows them by.
+from torchtfutil.base.addresses import without_secrets
+
+#: The paths of unpacked archives and of downloads, with the names that the user knows them by.
 temporary_names: dict[str, str] = {}
 
 
@@ -29,7 +31,8 @@ class Error(Exception):
     """Base of every error that a user's file or call can cause."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*(as_named(x) if isinstance(x, str) else x for x in args), **options)
+        named = (without_secrets(as_named(x)) if isinstance(x, str) else x for x in args)
+        super().__init__(*named, **options)
 
     def __str__(self) -> str:
         return printable(super().__str__(), keep="\n")  # messages quote strangers' files
@@ -37,6 +40,10 @@ class Error(Exception):
 
 class InternalError(Error):
     """Something failed that no check of the file or the call accounts for. See `own_fault`."""
+
+
+class OptionNeeded(Error):
+    """The file is in order, but the call must say more, such as which of its models is meant."""
 
 
 class NetworkWarning(UserWarning):
@@ -90,7 +97,7 @@ def warn(message: str) -> None:
     frame, level = sys._getframe(), 1
     while frame.f_back and _package(frame) in ("torchtfutil", "torch"):
         frame, level = frame.f_back, level + 1
-    warnings.warn(printable(as_named(message)), NetworkWarning, stacklevel=level)
+    warnings.warn(printable(without_secrets(as_named(message))), NetworkWarning, stacklevel=level)
 
 
 def printable(text: str, keep: str = "") -> str:

@@ -19,12 +19,17 @@ from torchtfutil.compat.formats.checkpoints import paths
 from torchtfutil.compat.formats.checkpoints.checkpoint_writer import write_tensors
 from torchtfutil.compat.formats.checkpoints.numpy_files import canonical
 from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader, TensorInfo
+from torchtfutil.storage.model_sources import located
 from torchtfutil.storage.stored_file import PathOrFile
 
 
 def load_checkpoint_vars(path: PathOrFile) -> dict[str, np.ndarray]:
     """Every tensor of a checkpoint, .npz, .npy, safetensors file or pickle, by name."""
-    with owning_faults("reading a checkpoint"), open_checkpoint(path) as reader:
+    with (
+        owning_faults("reading a checkpoint"),
+        located(path, VARIABLES) as local,
+        open_checkpoint(local) as reader,
+    ):
         return readable_values(reader)
 
 
@@ -74,8 +79,8 @@ def as_stored_array(value: Any, name: str) -> np.ndarray:
 
 def get_checkpoint_path(path: str | os.PathLike[str]) -> str:
     """What TensorFlow's reader would take, from a prefix, member file, state file or folder."""
-    with Unpacker() as unpacker:
-        found = as_named(paths.locate(unpacker.local(path, VARIABLES)).path)
+    with located(path, VARIABLES) as local, Unpacker() as unpacker:
+        found = as_named(paths.locate(unpacker.local(local, VARIABLES)).path)
     return found if os.path.dirname(found) else os.path.join(os.curdir, found)
 
 

@@ -22,6 +22,7 @@ from torchtfutil.compat.formats.pickles.records import StoredNetwork
 from torchtfutil.network import stored_state
 from torchtfutil.network.module_state import ModuleState
 from torchtfutil.storage import stored_file
+from torchtfutil.storage.model_sources import located
 from torchtfutil.storage.saved_file import VERSION_KEY
 from torchtfutil.storage.stored_file import PathOrFile, StoredFile
 
@@ -31,7 +32,8 @@ def open_checkpoint(path: PathOrFile) -> CheckpointReader:
 
     No stored source runs.
     """
-    return as_reader(open_any(path))
+    with located(path, archive_choice.VARIABLES) as local:
+        return as_reader(open_any(local))
 
 
 def open_any(path: PathOrFile, trust: bool = False) -> CheckpointReader | StoredFile:
@@ -39,7 +41,7 @@ def open_any(path: PathOrFile, trust: bool = False) -> CheckpointReader | Stored
         with archives.reading(path):
             if archives.is_seekable(path) and identify(peek(path)).kind is Kind.PICKLE:
                 return stored_file.read_file(path, trust)  # a further pickle may follow it
-    with ExitStack() as unless_kept:
+    with located(path, archive_choice.VARIABLES) as path, ExitStack() as unless_kept:
         unpacker = unless_kept.enter_context(archive_paths.Unpacker())
         location = locate(unpacker.local(path, archive_choice.VARIABLES))
         reader = reader_at(location)

@@ -13,6 +13,7 @@ from torchtfutil.compat.formats.checkpoints import paths
 from torchtfutil.compat.formats.file_kinds import GRAPHS, Kind, identify
 from torchtfutil.network.network import Network
 from torchtfutil.storage.loader import Check, Loader, open_graph
+from torchtfutil.storage.model_sources import located
 from torchtfutil.storage.stored_file import StoredFile
 
 
@@ -41,9 +42,13 @@ class ModelFile:
     def unpacked(self) -> Iterator[Self]:
         """With the paths of plain files, so that an archive is unpacked only once."""
         wanted = archive_choice.GRAPH if self.has_graph_options else archive_choice.ANY_MODEL
-        with archive_paths.Unpacker() as unpacker:
-            path = unpacker.local(self.path, wanted)
-            checkpoint = unpacker.local(self.checkpoint, archive_choice.VARIABLES)
+        with (
+            located(self.path, wanted) as path,
+            located(self.checkpoint, archive_choice.VARIABLES) as checkpoint,
+            archive_paths.Unpacker() as unpacker,
+        ):
+            path = unpacker.local(path, wanted)
+            checkpoint = unpacker.local(checkpoint, archive_choice.VARIABLES)
             yield replace(self, path=path, checkpoint=checkpoint)
 
     @property
@@ -71,9 +76,9 @@ class ModelFile:
             opened = None if model.is_graph else file_variables.open_any(model.path, self.trust)
             if not isinstance(opened, StoredFile):
                 return model.load_graph(check)
-        if check:
-            check([opened.title])
-        return self.loader(opened).load_all()
+            if check:
+                check([opened.title])
+            return self.loader(opened).load_all()
 
     def load_graph(self, check: Check | None = None) -> Network:
         inputs, outputs = self.graph_inputs, self.outputs or None

@@ -23,6 +23,7 @@ from torchtfutil.state.collection_store import GraphKeys
 from torchtfutil.state.scopes import get_variable_scope
 from torchtfutil.state.session import Session, get_default_session
 from torchtfutil.state.variables import fill, get_variable
+from torchtfutil.storage.model_sources import located
 
 _ENDING = ".collections"
 _ALL, _TRAINABLE = GraphKeys.GLOBAL_VARIABLES, GraphKeys.TRAINABLE_VARIABLES
@@ -83,8 +84,8 @@ def save_variables(
 def restore_variables(path: str | os.PathLike[str], session: Session | None = None) -> None:
     """Fill the variables that `save_variables` wrote, creating those that the session lacks."""
     session = session_variables.session_or_default(session)
-    with Unpacker() as unpacker:
-        _restore_variables(locate(unpacker.local(path, VARIABLES)), session)
+    with located(path, VARIABLES) as local, Unpacker() as unpacker:
+        _restore_variables(locate(unpacker.local(local, VARIABLES)), session)
 
 
 def _restore_variables(location: Location, session: Session) -> None:

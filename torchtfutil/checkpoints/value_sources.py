@@ -12,6 +12,7 @@ from torchtfutil.checkpoints import file_variables
 from torchtfutil.checkpoints.dictionaries import as_stored_array
 from torchtfutil.checkpoints.torch_layers import destinations
 from torchtfutil.checkpoints.transforms import ChangedReader
+from torchtfutil.compat.formats.archive_choice import VARIABLES
 from torchtfutil.compat.formats.checkpoints.numpy_files import MemoryReader
 from torchtfutil.compat.formats.checkpoints.reader import CheckpointReader
 from torchtfutil.compat.formats.pickles.records import StoredNetwork
@@ -21,6 +22,7 @@ from torchtfutil.network.module_state import ModuleState
 from torchtfutil.network.network import Network
 from torchtfutil.network.stored_state import field
 from torchtfutil.storage import stored_file
+from torchtfutil.storage.model_sources import located
 from torchtfutil.storage.saved_file import NamedObject
 from torchtfutil.storage.stored_file import PathOrFile, StoredFile
 
@@ -57,10 +59,11 @@ def open_source(source: ValueSource, target: Target, network: str | int | None) 
         values = dict(_flattened(source))
         extra = {k: values.pop(k) for k in list(values) if module_state.is_extra_state(k)}
         return Opened(_in_memory("the dict", values), {"entries": extra}, scope=scope)
-    file = file_variables.open_any(source)
-    if file_variables.holds_networks(file):
-        return stored_network(file, target, network)
-    return Opened(file_variables.as_reader(file), {}, scope=scope)
+    with located(source, VARIABLES) as local:
+        file = file_variables.open_any(local)
+        if not file_variables.holds_networks(file):
+            return Opened(file_variables.as_reader(file), {}, scope=scope)
+    return stored_network(file, target, network)
 
 
 def stored_network(file: StoredFile, target: Target, network: str | int | None) -> Opened:

@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from torchtfutil.base.addresses import as_address, without_secrets
 from torchtfutil.base.cache_folder import cache_folder
-from torchtfutil.base.errors import Error
+from torchtfutil.base.errors import Error, OptionNeeded
 from torchtfutil.compat.formats.archive_paths import file_at
 
 AnyPath = str | Path
@@ -35,7 +36,7 @@ class Outputs:
 
     def __init__(self, command: str, sources: Iterable[AnyPath | None], force: bool) -> None:
         self._sources = [str(each) for each in sources if each]
-        self._origin = shlex.join([command, *(str(_real(each)) for each in self._sources)])
+        self._origin = shlex.join([command, *map(_known_as, self._sources)])
         self._force = force
         self._records: dict[Path, dict[str, _Record]] = {}
 
@@ -46,7 +47,7 @@ class Outputs:
                 raise Error(f"{out} is the input itself. Choose another name for the output.")
         for path in () if self._force else paths:
             if objection := self._objection(_real(path)):
-                raise Error(
+                raise OptionNeeded(
                     f"{path} {objection}. Choose another name, or add --force to replace it."
                 )
 
@@ -95,6 +96,11 @@ def _digest(path: Path) -> str:
     method: Any = xxhash.xxh3_128
     with path.open("rb") as file:
         return hashlib.file_digest(file, method).hexdigest()
+
+
+def _known_as(source: str) -> str:
+    address = as_address(source)
+    return without_secrets(address) if address else str(_real(source))
 
 
 def _real(path: AnyPath) -> Path:

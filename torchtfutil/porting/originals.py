@@ -15,6 +15,7 @@ from torchtfutil.compat.formats import archive_choice, archive_paths
 from torchtfutil.network.network import Network
 from torchtfutil.porting.candidates import Candidates
 from torchtfutil.storage import stored_file
+from torchtfutil.storage.model_sources import located
 
 if TYPE_CHECKING:
     from torchtfutil.compat.graphs.endpoints import Needs
@@ -64,8 +65,8 @@ def saved_keys(path: Any) -> dict[str, str]:
     """For each variable of a graph, the key under which its Saver stores it."""
     from torchtfutil.compat.graphs import function_calls, graph_paths, graph_variables
 
-    with archive_paths.Unpacker() as unpacker:
-        file = graph_paths.find(unpacker.local(path, archive_choice.GRAPH), None)
+    with located(path, archive_choice.GRAPH) as local, archive_paths.Unpacker() as unpacker:
+        file = graph_paths.find(unpacker.local(local, archive_choice.GRAPH), None)
     places = graph_variables.restored_from(file, function_calls.inlined(file.meta.graph_def))
     return {name: key for name, (key, _) in places.items()}
 

@@ -22,6 +22,7 @@ from torchtfutil.network.network import Network
 from torchtfutil.network.torch_builder import TorchBuilder
 from torchtfutil.state.session import checked_device
 from torchtfutil.storage import resolver, stored_file
+from torchtfutil.storage.model_sources import located
 from torchtfutil.storage.saved_file import NamedObject, NamedTorchBuilder
 from torchtfutil.storage.stored_file import PathOrFile, StoredFile
 
@@ -39,13 +40,16 @@ def load(
 ) -> Any:
     """What a legacy pickle or a saved file holds: a `Network`, or a tuple, list or dict of them.
 
+    It takes a path, a binary file object, a URL, `hf://owner/name[@revision][/file]`, or a run's
+    folder, which stands for its newest snapshot.
     `device=None` is the session's. Stored source runs under a guard, which `trust=True` lifts.
     `source_path` is a folder of the sibling modules that the source imports.
     """
-    file = stored_file.read_file(path_or_file, trust)
     runs_users_code = trust or stored_state.network_import_handlers
-    with nullcontext() if runs_users_code else owning_faults(f"opening {file.title}"):
-        return Loader(file, device, trust, source_path).load_all()
+    with located(path_or_file, archive_choice.NETWORKS) as local:
+        file = stored_file.read_file(local, trust)
+        with nullcontext() if runs_users_code else owning_faults(f"opening {file.title}"):
+            return Loader(file, device, trust, source_path).load_all()
 
 
 def load_graph(
@@ -61,7 +65,8 @@ def load_graph(
     `inputs` and `outputs` name any tensors of the graph, or keys of its signature. They default
     to the signature's, or to the obvious ones. A dict of inputs also sets their shapes.
     `checkpoint` is where the variables are, if not beside the graph. Either may be compressed, in
-    a tar or zip (`zoo.tar.gz/ssd/frozen.pb` names a member), or a binary file object.
+    a tar or zip (`zoo.tar.gz/ssd/frozen.pb` names a member), a binary file object, a URL or a
+    name on the hub.
     """
     with owning_faults(f"opening {archives.title_of(path) if hasattr(path, 'read') else path}"):
         return open_graph(path, inputs, outputs, checkpoint, device)
@@ -73,7 +78,11 @@ def open_graph(
 ) -> Network:
     from torchtfutil.compat.graphs import graph_function, graph_paths, pruner  # slow to import
 
-    with archive_paths.Unpacker() as unpacker:
+    with (
+        located(path, archive_choice.GRAPH) as path,
+        located(checkpoint, archive_choice.VARIABLES) as checkpoint,
+        archive_paths.Unpacker() as unpacker,
+    ):
         checkpoint = unpacker.local(checkpoint, archive_choice.VARIABLES)
         file = graph_paths.find(unpacker.local(path, archive_choice.GRAPH), checkpoint)
         file.has_folder = file.path not in unpacker.streams

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import IO, Any
 
 from torchtfutil.base.errors import Error, as_named, own_fault
-from torchtfutil.compat.formats import archive_choice, archive_paths, archives
+from torchtfutil.compat.formats import archive_paths, archives
+from torchtfutil.compat.formats.archive_choice import NETWORKS
 from torchtfutil.compat.formats.file_kinds import GRAPHS, Kind, identify, peek
 from torchtfutil.compat.formats.pickles.plain_objects import NAMESPACES
 from torchtfutil.compat.formats.pickles.records import StoredNetwork
 from torchtfutil.compat.formats.pickles.unpickler import read_pickle
 from torchtfutil.network.stored_state import field
+from torchtfutil.storage.model_sources import located
 from torchtfutil.storage.saved_file import read_safetensors
 
 PathOrFile = str | os.PathLike[str] | IO[bytes]
@@ -30,13 +32,11 @@ def read_file(path_or_file: PathOrFile, trust: bool) -> StoredFile:
     if not isinstance(path_or_file, str | os.PathLike):
         with archives.reading(path_or_file) as title:
             return _read(path_or_file, None, title, trust)
-    with archive_paths.Unpacker() as unpacker:
-        return _read_path(os.fspath(unpacker.local(path_or_file, archive_choice.NETWORKS)), trust)
+    with located(path_or_file, NETWORKS) as path, archive_paths.Unpacker() as unpacker:
+        return _read_path(os.fspath(unpacker.local(path, NETWORKS)), trust)
 
 
 def _read_path(title: str, trust: bool) -> StoredFile:
-    if title.startswith(("http://", "https://")):
-        raise Error(f"{title} is a URL. Download the file, and pass its path.")
     path = Path(os.path.expanduser(title))
     try:
         with path.open("rb") as file:
@@ -62,7 +62,7 @@ def _read(outer: IO[bytes], path: Path | None, title: str, trust: bool) -> Store
         if path is None and found.kind in {*archives.ARCHIVES, Kind.POSSIBLE_NPZ}:
             with archive_paths.Unpacker() as unpacker:
                 archive = unpacker.path_for(file, title)
-                return _read_path(unpacker.local(archive, archive_choice.NETWORKS), trust)
+                return _read_path(unpacker.local(archive, NETWORKS), trust)
         if file is outer:
             raise Error(f"{title} {found.complaint('a network')}")
         opens_here = kind in (*GRAPHS, Kind.CUT_TABLE, Kind.NPY)

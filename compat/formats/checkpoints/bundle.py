@@ -26,12 +26,20 @@ def shard_path(prefix: str, number: int, count: int) -> Path:
 
 
 def is_converted(prefix: str) -> bool:
-    """Whether `torchtfutil convert` wrote it. Damage is left for the reader to report."""
+    """Whether `torchtfutil convert` wrote it."""
+    return _header_of(prefix).is_converted
+
+
+def shard_count(prefix: str) -> int:
+    return _header_of(prefix).num_shards
+
+
+def _header_of(prefix: str) -> Any:
+    """It is empty if there is damage, which is left for the reader to report."""
     try:
-        header = Table(Path(f"{prefix}.index")).get(b"")
-        return messages.parse("BundleHeader", header or b"").is_converted
+        return messages.parse("BundleHeader", Table(Path(f"{prefix}.index")).get(b"") or b"")
     except Damage:
-        return False
+        return messages.parse("BundleHeader", b"")
 
 
 class BundleReader(CheckpointReader):

@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 import torchtfutil
-from torchtfutil.compat.scripts.library import downloads
 from torchtfutil.compat.scripts.library.downloads import is_url, open_url
+from torchtfutil.storage import downloader
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def serve(monkeypatch, tmp_path):
 
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setenv("DNNLIB_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(downloads, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(downloader, "_PAUSE_SECONDS", 0)
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield lambda *given: answers.extend(given) or f"http://127.0.0.1:{server.server_port}/n.pkl"
