@@ -1,6 +1,5 @@
 """A run's snapshots: ordinary saved files, with the training state beside the networks."""
 
-import re
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +14,11 @@ from torchtfutil.compat.formats.pickles.records import StoredNetwork
 from torchtfutil.gan.players import ROLES
 from torchtfutil.gan.trainer import Trainer
 from torchtfutil.storage import stored_file
+from torchtfutil.storage.model_sources import FINAL_NAME as FINAL_NAME
+from torchtfutil.storage.model_sources import snapshots_in as in_folder
 from torchtfutil.storage.saved_file import save
 
 SNAPSHOT_VERSION = 2
-FINAL_NAME = "network-final.safetensors"
 _OFF_IN_VERSION_1 = {"augment": "none", "augment_strength": None, "pl_weight": 0, "ema_rampup": 0}
 
 
@@ -65,13 +65,6 @@ def _is_same(a: Any, b: Any) -> bool:
     if not (torch.is_tensor(a) and torch.is_tensor(b) and a.shape == b.shape):
         return False
     return bool(((a == b) | (a.isnan() & b.isnan())).all())
-
-
-def in_folder(folder: Path) -> dict[int, Path]:
-    """The folder's snapshots, by the number of images seen."""
-    paths = folder.iterdir() if folder.is_dir() else ()
-    matches = ((re.fullmatch(r"snapshot-(\d+)\.safetensors", path.name), path) for path in paths)
-    return {int(match[1]): path for match, path in matches if match}
 
 
 @dataclass
