@@ -31,7 +31,10 @@ from torchtfutil.checkpoints.module_checkpoint import save_checkpoint
 from torchtfutil.checkpoints.proposal import Proposal
 from torchtfutil.checkpoints.restoration import restore
 from torchtfutil.datasets.record_dataset import TFRecordDataset
+from torchtfutil.drawing.latent_files import Latents
+from torchtfutil.drawing.painter import Painter
 from torchtfutil.drawing.seeds import seed_latents
+from torchtfutil.drawing.stills import generate, map_seeds, mix_styles
 from torchtfutil.exporting.export_check import ExportReport
 from torchtfutil.exporting.format_choice import export
 from torchtfutil.gan.augmenter import Augmenter
@@ -77,9 +80,11 @@ __all__ = [
     "EasyDict",
     "Error",
     "ExportReport",
+    "Latents",
     "Network",
     "NetworkWarning",
     "Optimizer",
+    "Painter",
     "PortReport",
     "Proposal",
     "RestoreReport",
@@ -100,6 +105,7 @@ __all__ = [
     "finalize_autosummaries",
     "find_obj_in_module",
     "flatten",
+    "generate",
     "get_default_session",
     "get_rank",
     "get_variable",
@@ -118,6 +124,8 @@ __all__ = [
     "load_checkpoint_vars",
     "load_graph",
     "log2",
+    "map_seeds",
+    "mix_styles",
     "name_scope",
     "network_import_handlers",
     "propose_mapping",

@@ -1,7 +1,8 @@
 """Writing pictures as PNG and GIF files."""
 
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Any
 
@@ -48,12 +49,20 @@ def _with_clear_index(frame: Image.Image) -> Image.Image:
     return indexed
 
 
-def tiled(pictures: Sequence[np.ndarray] | np.ndarray, columns: int | None = None) -> np.ndarray:
-    """One grid of the pictures, filled row by row. It is near square unless `columns` is given."""
-    columns = columns or math.ceil(math.sqrt(len(pictures)))
-    height, width, channels = pictures[0].shape
-    rows = math.ceil(len(pictures) / columns)
+def tiled(
+    pictures: Iterable[np.ndarray], columns: int | None = None, count: int | None = None
+) -> np.ndarray:
+    """One grid of the pictures, filled row by row. It is near square unless `columns` is given.
+
+    Given their `count`, it takes them one at a time, and keeps none.
+    """
+    if count is None:
+        count = len(pictures := list(pictures))
+    columns = columns or math.ceil(math.sqrt(count))
+    rest = iter(pictures)
+    height, width, channels = (first := next(rest)).shape
+    rows = math.ceil(count / columns)
     grid = np.zeros([rows, height, columns, width, channels], np.uint8)
-    for index, picture in enumerate(pictures):
+    for index, picture in enumerate(itertools.chain([first], rest)):
         grid[index // columns, :, index % columns] = picture
     return grid.reshape(rows * height, columns * width, channels)

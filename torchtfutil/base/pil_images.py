@@ -56,7 +56,9 @@ def as_pixels(
     shape, x = list(x.shape), x[0] if x.ndim == 4 and len(x) == 1 else x
     if x.ndim == 2:
         x = x[:, :, None]
-    elif x.ndim == 3 and (_has_channels_first(x) if channels_first is None else channels_first):
+    elif x.ndim == 3 and (
+        has_channels_first(x.shape) if channels_first is None else channels_first
+    ):
         x = x.movedim(0, -1)
     if x.ndim != 3 or x.shape[2] not in CHANNEL_COUNTS or not x.numel():
         raise Error(
@@ -72,6 +74,6 @@ def as_pixels(
     return to_numpy(convert_images_to_uint8(x, drange))
 
 
-def _has_channels_first(x: torch.Tensor) -> bool:
-    first, _, last = x.shape
+def has_channels_first(shape: Sequence[int]) -> bool:
+    first, _, last = shape
     return first in CHANNEL_COUNTS and (last not in CHANNEL_COUNTS or first <= last)

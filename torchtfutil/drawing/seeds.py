@@ -1,7 +1,9 @@
 """What a seed stands for in NVIDIA's scripts."""
 
 import numbers
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -25,21 +27,57 @@ def seed_latents(net: Network, seeds: int | Iterable[int], set_noise: bool = Fal
         raise Error(f"{net.name} takes {net.input_shapes}, and no latents of a fixed size.")
     given: Any = seeds.tolist() if isinstance(seeds, np.ndarray | torch.Tensor) else seeds
     listed = list(given) if isinstance(given, Iterable) else [given]
-    if wrong := [
-        x for x in listed if not (isinstance(x, numbers.Integral) and 0 <= int(x) < 2**32)
-    ]:
-        raise Error(f"A seed must be a whole number from 0 to {2**32 - 1}, not {wrong[0]!r}.")
+    listed = list(map(checked_seed, listed))
     if set_noise and len(listed) != 1:
         raise Error("All rows share the noise variables, so set_noise takes one seed at a time.")
     latents = np.empty([len(listed), *shape])
     for row, random in enumerate(map(np.random.RandomState, listed)):
         latents[row] = random.standard_normal(shape)
-        if set_noise:
-            set_vars({v: random.standard_normal(tuple(v.shape)) for v in _noise_variables(net)})
+    if set_noise:
+        variables = net.vars
+        set_vars({variables[name]: x for name, x in seed_noise(net, listed[0]).items()})
     return latents
 
 
-def _noise_variables(net: Network) -> list[torch.Tensor]:
-    trained = set(map(id, net.trainables.values()))
-    variables = net.components.get("synthesis", net).vars.items()
-    return [v for name, v in variables if name.startswith("noise") and id(v) not in trained]
+def checked_seed(seed: Any) -> int:
+    if not (isinstance(seed, numbers.Integral) and 0 <= int(seed) < 2**32):
+        raise Error(f"A seed must be a whole number from 0 to {2**32 - 1}, not {seed!r}.")
+    return int(seed)
+
+
+def seed_noise(net: Network, seed: int) -> dict[str, np.ndarray]:
+    """What the seed draws after its latent, by the names in `net.vars`."""
+    random, part = np.random.RandomState(seed), net.components.get("synthesis", net)
+    shape: Any = net.input_shape[1:]
+    random.standard_normal(shape)
+    prefix, trained = "" if part is net else f"{part.name}/", part.trainables
+    return {
+        prefix + name: random.standard_normal(tuple(x.shape))
+        for name, x in part.vars.items()
+        if name.startswith("noise") and name not in trained
+    }
+
+
+def noise_variables(net: Network) -> dict[str, torch.Tensor]:
+    """The maps that hold noise, wherever in the network they are. They are never trained."""
+    trained = net.trainables
+    return {
+        name: x
+        for name, x in net.vars.items()
+        if "noise" in re.split("[./]", name)[-1].lower()
+        and name not in trained
+        and x.ndim > 1
+        and x.is_floating_point()
+    }
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seeds torch's random numbers for a block, and then gives the caller's back."""
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index])
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        for generator in generators:
+            generator.manual_seed(seed)
+        yield

@@ -12,7 +12,7 @@ def is_picture(shape: Any) -> bool:
     return len(shape) == 4 and any(shape[axis] in picture_writer.CHANNEL_COUNTS for axis in (1, 3))
 
 
-def _draws_pictures(network: Network) -> bool:
+def draws_pictures(network: Network) -> bool:
     latents = network.input_shape
     takes_latents = len(latents) > 1 and None not in latents[1:] and not is_picture(latents)
     return takes_latents and any(map(is_picture, network.output_shapes))
@@ -39,7 +39,7 @@ def _moving_average(networks: dict[str, Network]) -> Network | None:
 
 
 def _best_generator(networks: dict[str, Network]) -> Network | None:
-    generators = {key: each for key, each in networks.items() if _draws_pictures(each)}
+    generators = {key: each for key, each in networks.items() if draws_pictures(each)}
     return _moving_average(generators) or next(reversed(generators.values()), None)
 
 
