@@ -39,6 +39,7 @@ from torchtfutil.exporting.export_check import ExportReport
 from torchtfutil.exporting.format_choice import export
 from torchtfutil.gan.augmenter import Augmenter
 from torchtfutil.gan.blends import blend
+from torchtfutil.gan.run_options import train
 from torchtfutil.network.network import Network
 from torchtfutil.network.stored_state import network_import_handlers
 from torchtfutil.network.variable_copies import CopyReport
@@ -140,5 +141,6 @@ __all__ = [
     "set_vars",
     "shape_to_list",
     "to_pil",
+    "train",
     "variable_scope",
 ]

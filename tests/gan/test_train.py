@@ -74,7 +74,7 @@ def test_fine_tuning_writes_snapshots_grids_and_summaries(command, data, pair, t
         ).max()
         for role in ("G", "Gs")
     }
-    assert 0 < moved["Gs"] < 0.01 * moved["G"]
+    assert moved["Gs"] > 0.8 * moved["G"] > 0  # even in so short a run, Gs follows G
     assert_same_variables(snapshot["Gs"], final(out)[2])
     assert "from Gs" in command(
         "generate", out / "snapshot-000000096.safetensors", "--seeds", 0, "--class", 0, "--out", out
@@ -111,6 +111,7 @@ def test_accumulation_gives_the_step_of_the_whole_batch(command, data, tmp_path)
     def train(rounds):
         out = tmp_path / str(rounds)
         options = ["--kimg", 0.008, "--batch", 8, "--accumulate", rounds, "--out", out]
+        options += ["--augment", "none"]
         command("train", "--generator", "torch_networks.plain_painter", *TORCH[2:], *data, *options)
         state = snapshots.read(out / "snapshot-000000008.safetensors").state
         return state["optimizers"]["D"]["slots"][0]["v"].numpy()

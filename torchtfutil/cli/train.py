@@ -1,7 +1,5 @@
 """`torchtfutil train`."""
 
-import dataclasses
-import enum
 import os
 import sys
 from pathlib import Path
@@ -10,18 +8,20 @@ from typing import Annotated, Any
 import typer
 
 from torchtfutil.base import process_group
-from torchtfutil.base.errors import Error
 from torchtfutil.cli import options
 from torchtfutil.cli.option_values import parse_json
+from torchtfutil.gan import run_options
 from torchtfutil.gan.log import lossy_output
-from torchtfutil.gan.players import Recipe
 from torchtfutil.gan.settings import Augment, Loss, Precision, Settings
-from torchtfutil.gan.start import Start
 
 
 def _setting(name: str, text: str) -> Any:
     """An option that is `None` unless given, so that a snapshot's value can stand."""
     return typer.Option(help=f"{text}  [default: {getattr(Settings, name)}]")
+
+
+def _suited(text: str) -> Any:
+    return typer.Option(help=f"{text}  [default: chosen for the run, and printed]")
 
 
 def train(
@@ -33,7 +33,7 @@ def train(
     labels: Annotated[
         Path | None, typer.Option(help="An .npy with a label for each image.")
     ] = None,
-    network: Annotated[
+    fine_tune: Annotated[
         str | None,
         typer.Option("--fine-tune", help="Start from the (G, D, Gs) in this file.", metavar="FILE"),
     ] = None,
@@ -53,26 +53,39 @@ def train(
         Path | None, typer.Option(help="Go on from a snapshot, or from the newest in a folder.")
     ] = None,
     kimg: Annotated[float | None, _setting("kimg", "Thousands of images in all.")] = None,
-    batch: Annotated[int | None, _setting("batch", "Images a step, over all processes.")] = None,
-    accumulate: Annotated[int | None, _setting("accumulate", "Passes a step.")] = None,
+    batch: Annotated[int | None, _suited("Images a step, over all processes.")] = None,
+    accumulate: Annotated[int | None, _suited("Passes a step.")] = None,
     loss: Annotated[Loss | None, _setting("loss", "Non-saturating with R1, or WGAN-GP.")] = None,
-    penalty: Annotated[float | None, _setting("penalty", "R1's gamma or WGAN-GP's lambda.")] = None,
+    penalty: Annotated[float | None, _suited("R1's gamma or WGAN-GP's lambda.")] = None,
     r1_interval: Annotated[int | None, _setting("r1_interval", "Steps between R1 steps.")] = None,
     learning_rate: Annotated[float | None, _setting("learning_rate", "Adam's rate.")] = None,
-    ema_kimg: Annotated[float | None, _setting("ema_kimg", "Half-life of Gs.")] = None,
+    ema_kimg: Annotated[float | None, _suited("Half-life of Gs.")] = None,
     ema_rampup: Annotated[
-        float | None, _setting("ema_rampup", "Limits that to this share of the images so far.")
+        float | None,
+        typer.Option(
+            help="Its limit, as a share of the images so far; 0 for none.  [default: 0.05]"
+        ),
     ] = None,
-    augment: Annotated[Augment | None, _setting("augment", "Of D's inputs.")] = None,
+    augment: Annotated[
+        Augment | None, _suited("Of D's inputs, at an adaptive or a fixed strength.")
+    ] = None,
     augment_strength: Annotated[
         float | None, typer.Option(help="From 0 to 1: the fixed strength, or the first with ada.")
     ] = None,
-    augment_target: Annotated[float | None, _setting("augment_target", "Of ada.")] = None,
-    augment_kimg: Annotated[float | None, _setting("augment_kimg", "From 0 to 1.")] = None,
-    augment_kinds: Annotated[str | None, _setting("augment_kinds", "Transforms.")] = None,
-    pl_weight: Annotated[float | None, _setting("pl_weight", "Path-length penalty.")] = None,
+    augment_target: Annotated[
+        float | None, _setting("augment_target", "The mean sign of real scores that ada keeps.")
+    ] = None,
+    augment_kimg: Annotated[
+        float | None, _suited("The time in which ada can go from 0 to 1.")
+    ] = None,
+    augment_kinds: Annotated[
+        str | None, _setting("augment_kinds", "Kinds of transform, or single ones.")
+    ] = None,
+    pl_weight: Annotated[float | None, _suited("Of the path-length penalty; 0 for none.")] = None,
     pl_interval: Annotated[int | None, _setting("pl_interval", "Steps between its steps.")] = None,
-    freeze_d: Annotated[int | None, _setting("freeze_d", "D's first layers to keep.")] = None,
+    freeze_d: Annotated[
+        int | None, _setting("freeze_d", "How many of D's first layers are not trained.")
+    ] = None,
     mirror: Annotated[bool | None, _setting("mirror", "Flip real images at random.")] = None,
     precision: Annotated[Precision | None, _setting("precision", "Autocast's type.")] = None,
     initial_resolution: Annotated[
@@ -80,44 +93,21 @@ def train(
     ] = None,
     lod_hold_kimg: Annotated[float | None, _setting("lod_hold_kimg", "At each size.")] = None,
     lod_fade_kimg: Annotated[float | None, _setting("lod_fade_kimg", "Between sizes.")] = None,
-    log_kimg: Annotated[float | None, _setting("log_kimg", "Between summaries.")] = None,
-    snapshot_kimg: Annotated[float | None, _setting("snapshot_kimg", "Between snapshots.")] = None,
+    log_kimg: Annotated[float | None, _suited("Between lines of the log.")] = None,
+    preview_kimg: Annotated[float | None, _suited("Between previews of G and Gs.")] = None,
+    snapshot_kimg: Annotated[float | None, _suited("Between snapshots.")] = None,
     seed: Annotated[int | None, _setting("seed", "Of weights, data order and draws.")] = None,
     device: options.Device = None,
     trust: options.Trust = False,
     source_path: options.SourcePath = None,
 ) -> None:
     """Train or fine-tune a GAN, in one process or under torchrun."""
-    if bool(generator) != bool(discriminator) or (network and generator):
-        raise Error("Give either --fine-tune, or both --generator and --discriminator.")
-    if not (network or generator or resume):
-        raise Error(
-            "Say what to train: --fine-tune, --generator with --discriminator, or --resume."
-        )
-    if not generator and (conditional or latent_size or (g_kwargs, d_kwargs) != ("{}", "{}")):
-        raise Error("--conditional, --latent-size and the kwargs are for use with --generator.")
-    if out is None:
-        if resume is None:
-            raise Error("--out is needed: the folder for snapshots, pictures and summaries.")
-        out = resume if resume.is_dir() else resume.parent
-
-    if device and ":" in device and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
-        raise Error(f"--device {device} would put all ranks on one GPU. Use --device cuda.")
     if generator or trust:
         sys.path.append(os.getcwd())  # where `python -m` would look too
-    recipe = None
-    if generator and discriminator:
-        kwargs = parse_json(g_kwargs, "--g-kwargs"), parse_json(d_kwargs, "--d-kwargs")
-        recipe = Recipe(generator, discriminator, *kwargs, latent_size or 128, conditional)
-    given = {field.name: context.params[field.name] for field in dataclasses.fields(Settings)}
-    given |= {"data": data, "labels": labels}
-    changes = {name: _plain(value) for name, value in given.items() if value is not None}
+    kwargs = {
+        "g_kwargs": parse_json(g_kwargs, "--g-kwargs"),
+        "d_kwargs": parse_json(d_kwargs, "--d-kwargs"),
+    }
     with lossy_output():
-        Start(out, changes, network, recipe, resume, device, trust, source_path).train()
+        run_options.train(**context.params | kwargs)  # the options are its keywords
     process_group.leave()
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Path):
-        return str(value.expanduser().absolute())  # so that a run resumes from any folder
-    return value.value if isinstance(value, enum.Enum) else value

@@ -24,7 +24,7 @@ class RunFolder:
 
     def __init__(self, path: Path, command: dict[str, Any]) -> None:
         """`command` is the options, which torchrun repeats when it restarts the ranks."""
-        self.path, self._command = path, json.dumps(command, default=str, sort_keys=True).encode()
+        self.path, self._command = path, options_as_json(command).encode()
         self._lock = filelock.FileLock(path / _LOCK_NAME, timeout=0)
 
     def is_restarted(self) -> bool:
@@ -95,6 +95,14 @@ class RunFolder:
                 f"The run would replace {final}, whose networks are in no snapshot beside it. "
                 "Rename that file, or choose another --out."
             )
+
+
+def options_as_json(options: dict[str, Any]) -> str:
+    def named(value: Any) -> str:
+        is_builder = hasattr(value, "__qualname__")  # its text would have its address in memory
+        return f"{value.__module__}.{value.__qualname__}" if is_builder else str(value)
+
+    return json.dumps(options, default=named, sort_keys=True, indent=2) + "\n"
 
 
 def temporary_files(folder: Path) -> list[Path]:

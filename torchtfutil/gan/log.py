@@ -1,10 +1,11 @@
-"""What a run shows: a progress bar, summaries and sample grids. None of it may stop the run."""
+"""What a run shows: a progress bar, a log, summaries and previews. None of it may stop the run."""
 
 import os
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,13 +14,19 @@ from rich import progress as bars
 from rich.console import Console
 
 from torchtfutil.base import picture_writer, process_group
-from torchtfutil.base.errors import warn
+from torchtfutil.base.errors import counted, warn
+from torchtfutil.base.files import atomic_write
 from torchtfutil.base.pixel_ranges import convert_images_to_uint8
+from torchtfutil.gan.folder import options_as_json
+from torchtfutil.gan.players import back_up
+from torchtfutil.gan.settings import Augment, Loss
 from torchtfutil.gan.trainer import Trainer
+from torchtfutil.network.network import Network
 from torchtfutil.state import summaries
 
 _GRID_SIDE_PIXELS = 4096
 _GRID_COLUMNS, _GRID_ROWS = 10, 6
+_LOG_NAME, _OPTIONS_NAME = "log.txt", "training_options.json"
 
 
 class Log:
@@ -27,6 +34,7 @@ class Log:
 
     def __init__(self, trainer: Trainer, out: Path, total: int) -> None:
         self._trainer, self._progress, self._out = trainer, trainer.progress, out
+        self._total = total
         _, height, width = trainer.players.image_shape
         self._columns = min(max(_GRID_SIDE_PIXELS // width, 1), _GRID_COLUMNS)
         self._cells = self._columns * min(max(_GRID_SIDE_PIXELS // height, 1), _GRID_ROWS)
@@ -40,12 +48,27 @@ class Log:
         self._task = self._bar.add_task("", total=total, completed=self._progress.images)
         self._writer: Any = None
         self._failed: set[str] = set()
+        self._first_step: tuple[float, int] | None = None  # the time and the images at its end
 
     def __enter__(self) -> Self:
+        return self
+
+    def begin(self, options: dict[str, Any]) -> None:
+        """Ahead of the first step. `options` are those beside the settings."""
+        text = options_as_json(options | asdict(self._trainer.settings.scheduled()))
+        given = "".join(f", {name} {value}" for name, value in options.items())
+        self._record(
+            f"{time.strftime('%Y-%m-%d %H:%M:%S')}: at {self._progress.images} images{given}"
+        )
+        for line in opening(self._trainer):
+            self.say(line)
+        if self._is_shown:
+            with self._attempt(_OPTIONS_NAME), atomic_write(self._out / _OPTIONS_NAME) as temporary:
+                temporary.write_text(text)
         if self._is_shown and self._progress.images == 0:
             with self._attempt("reals.png"):
                 self._write_grid(self._trainer.data.batch(range(self._cells))[0], "reals.png")
-            self.samples()
+            self.previews()
         with self._attempt("summaries"):
             # purge_step hides what a killed run logged after its last snapshot.
             self._writer = summaries.create_summary_writer(
@@ -53,18 +76,26 @@ class Log:
             )
         self._bar.start()
         self._last_time, self._last_images = time.perf_counter(), self._progress.images
-        return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._bar.stop()
+        if error is not None:
+            self._record(f"error: {error}")
         if self._writer is not None:
             with self._attempt("summaries"):
                 self._writer.close()
 
     def say(self, text: str) -> None:
         self._console.print(text)
+        self._record(text)
+
+    def _record(self, text: str) -> None:
+        if self._is_shown:
+            with self._attempt(_LOG_NAME), (self._out / _LOG_NAME).open("ab") as file:
+                file.write(f"{text}\n".encode(errors="backslashreplace"))
 
     def advance(self) -> None:
+        self._first_step = self._first_step or (time.perf_counter(), self._progress.images)
         self._bar.update(self._task, completed=self._progress.images)
 
     def averages(self) -> None:
@@ -74,17 +105,26 @@ class Log:
         summaries.autosummary("Timing/sec_per_kimg", seconds)
         self._last_time, self._last_images = now, images
         averages = summaries.take_averages()
-        self.say(_status(images, averages))
+        # The first step traces the networks, so it says little about the pace of the others.
+        if self._first_step and images > self._first_step[1]:
+            seconds = 1000 * (now - self._first_step[0]) / (images - self._first_step[1])
+        left = seconds * max(self._total - images, 0) / 1000
+        self.say(f"{_status(images, averages)}  time left {_duration(left)}")
         with self._attempt("summaries"):
             summaries.write_summaries(self._writer, images, averages)
 
-    def samples(self) -> None:
-        images = self._progress.images
-        with self._attempt("sample grids"):
-            grid = self._write_grid(_fakes(self._trainer, self._cells), f"fakes-{images:09d}.png")
-            if self._writer is not None:
-                with self._attempt("summaries"):
-                    self._writer.add_image("Samples", grid, images, dataformats="HWC")
+    def previews(self) -> None:
+        """Gs lags behind G, so it alone would hide a collapse for a while."""
+        if not self._is_shown:
+            return
+        images, players = self._progress.images, self._trainer.players
+        for network, prefix, tag in [(players.Gs, "", "Samples"), (players.G, "G-", "Samples/G")]:
+            with self._attempt("sample grids"):
+                pixels = _fakes(self._trainer, network, self._cells)
+                grid = self._write_grid(pixels, f"{prefix}fakes-{images:09d}.png")
+                if self._writer is not None:
+                    with self._attempt("summaries"):
+                        self._writer.add_image(tag, grid, images, dataformats="HWC")
 
     def _write_grid(self, pixels: np.ndarray, name: str) -> np.ndarray:
         """`pixels` are bytes with channels first. If those fit no picture, the first is shown."""
@@ -139,6 +179,38 @@ def lossy_output() -> Iterator[None]:
                     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
+def opening(trainer: Trainer) -> list[str]:
+    """Lines on the data, and on the settings in force as the options that would give them."""
+    settings, ranks = trainer.settings.scheduled(), process_group.get_world_size()
+
+    def options(*names: str) -> str:
+        values = {name.replace("_", "-"): getattr(settings, name) for name in names}
+        texts = {k: f"{v:g}" if isinstance(v, float) else v for k, v in values.items()}
+        return " ".join(f"--{name} {text}" for name, text in texts.items() if text is not None)
+
+    augmentation = {
+        Augment.ADA: ("augment_strength", "augment_target", "augment_kimg", "augment_kinds"),
+        Augment.FIXED: ("augment_strength", "augment_kinds"),
+        Augment.NONE: (),
+    }[Augment(settings.augment)]
+    place = f"{counted(ranks, 'rank')} on {trainer.players.G.device.type}"
+    penalty = "gamma" if settings.loss == Loss.R1 else "lambda"
+    return [
+        *trainer.data.description(),
+        f"Steps, with {place}: {options('kimg', 'batch', 'accumulate', 'learning_rate')}",
+        f"Losses: {options('loss', 'penalty')} ({penalty}) {options('pl_weight', 'freeze_d')}",
+        f"Augmentation: {options('augment', *augmentation)}",
+        f"Averaging: {options('ema_kimg', 'ema_rampup')}",
+        f"Output: {options('log_kimg', 'preview_kimg', 'snapshot_kimg')}",
+    ]
+
+
+def _duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h {minutes:02d}m" if hours else f"{minutes}m {seconds:02d}s"
+
+
 def _status(images: int, averages: dict[str, float]) -> str:
     labels = {
         "Loss/G": "G loss",
@@ -153,16 +225,20 @@ def _status(images: int, averages: dict[str, float]) -> str:
     return "  ".join([f"kimg {images / 1000:.1f}", *parts])
 
 
-def _fakes(trainer: Trainer, count: int) -> np.ndarray:
+def _fakes(trainer: Trainer, G: Network, count: int) -> np.ndarray:
     """The same latents and labels throughout a run; the columns go through the classes."""
-    Gs, data = trainer.players.Gs, trainer.data
+    data = trainer.data
     random = np.random.RandomState(trainer.settings.seed)
-    latents = random.standard_normal([count, *Gs.input_shape[1:]])  # type: ignore[list-item]
+    latents = random.standard_normal([count, *G.input_shape[1:]])  # type: ignore[list-item]
     labels = None
     if data.labels is not None:
         kinds = np.unique(data.labels, axis=0)
         labels = data.encoded(kinds[np.arange(count) % len(kinds)])
-    quiet: Any = {"randomize_noise": False} if Gs._body.takes_argument("randomize_noise") else {}
-    inputs = [latents, labels][: Gs.num_inputs]
-    images = Gs.run(*inputs, return_as_list=True, minibatch_size=2, is_validation=True, **quiet)
+    quiet: Any = {"randomize_noise": False} if G._body.takes_argument("randomize_noise") else {}
+    inputs = [latents, labels][: G.num_inputs]
+    put_back = back_up([G])  # a call may change its variables, and then on this rank alone
+    try:
+        images = G.run(*inputs, return_as_list=True, minibatch_size=2, is_validation=True, **quiet)
+    finally:
+        put_back()
     return convert_images_to_uint8(images[0]).numpy()

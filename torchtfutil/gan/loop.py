@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from torchtfutil.base import process_group
-from torchtfutil.base.errors import Error
+from torchtfutil.base.errors import Error, warn
 from torchtfutil.gan import snapshots
 from torchtfutil.gan.health import Health
 from torchtfutil.gan.log import Log
@@ -23,19 +23,35 @@ _OTHER_SIGNALS = ("SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 
 
 class Run:
-    """A run from its first step to its final file. `origin` is the snapshot it resumes from."""
+    """A run from its first step to its final file.
 
-    def __init__(self, trainer: Trainer, out: Path, origin: Path | None) -> None:
-        self._trainer, self._out, self._origin = trainer, out, origin
+    `origin` is the snapshot that it resumes from, and `options` are those beside the settings.
+    """
+
+    def __init__(
+        self, trainer: Trainer, out: Path, origin: Path | None, options: dict[str, Any]
+    ) -> None:
+        self._trainer, self._out, self._origin, self._options = trainer, out, origin, options
         self._progress, self._total = trainer.progress, math.ceil(trainer.settings.kimg * 1000)
         self._health = Health(trainer)
 
     def train(self) -> None:
         """Every rank must call this. Rank 0 writes the files."""
         log = Log(self._trainer, self._out, self._total)
+        done = self._progress.images / 1000
         with _noting_signals() as reasons_to_stop, log:
             try:
-                self._steps(log, reasons_to_stop)
+                if self._progress.images < self._total:
+                    log.begin(self._options)
+                    self._steps(log, reasons_to_stop)
+                else:  # a kill may have come between the last snapshot and the final file
+                    self._require_health()
+                    if process_group.get_rank() == 0:
+                        warn(
+                            f"The run has finished, at {done:g} kimg, so there is nothing to "
+                            f"train. To go on, raise --kimg above {done:g}: it counts from the "
+                            "run's start."
+                        )
                 if process_group.get_rank() == 0:
                     team, final = self._trainer.players, self._out / snapshots.FINAL_NAME
                     save((team.G, team.D, team.Gs), final)
@@ -49,15 +65,14 @@ class Run:
                 raise Error(f"{_reason(error)} {outcome}".strip()) from error
 
     def _steps(self, log: Log, reasons_to_stop: list[str]) -> None:
-        trainer, progress, settings = self._trainer, self._progress, self._trainer.settings
+        trainer, progress = self._trainer, self._progress
+        settings = trainer.settings.scheduled()
         rank, ranks = process_group.get_rank(), process_group.get_world_size()
 
-        def is_due(kimg: float) -> bool:
+        def is_due(kimg: Any) -> bool:
             period = max(round(kimg * 1000), 1)
             return progress.images >= self._total or progress.images % period < settings.batch
 
-        if progress.images >= self._total:
-            self._require_health()
         with closing(trainer.data.batches(progress.images, settings.batch, rank, ranks)) as batches:
             while progress.images < self._total:
                 failure = None
@@ -73,11 +88,12 @@ class Run:
                 log.advance()
                 if is_due(settings.log_kimg):
                     log.averages()
+                if is_due(settings.preview_kimg):
+                    log.previews()
                 if is_due(settings.log_kimg) or is_due(settings.snapshot_kimg):
                     self._require_health()
                 if is_due(settings.snapshot_kimg) and rank == 0:
                     log.say(f"Wrote {snapshots.write(trainer, self._out)}.")
-                    log.samples()
 
     def _require_health(self) -> None:
         fault = self._health.fault()

@@ -97,10 +97,10 @@ def from_content(content: Any, title: str) -> Players:
 
 @dataclass
 class Recipe:
-    """Dotted names and static arguments for networks that start from nothing."""
+    """Builders or their dotted names, and static arguments, for new networks."""
 
-    generator: str
-    discriminator: str
+    generator: Any
+    discriminator: Any
     g_kwargs: dict[str, Any]
     d_kwargs: dict[str, Any]
     latent_size: int
@@ -116,18 +116,18 @@ class Recipe:
 
 def _build(
     name: str,
-    func: str,
+    func: Any,
     facts: dict[str, int],
     torch_facts: dict[str, int],
     kwargs: dict[str, Any],
     first_input: list[Any],
 ) -> Network:
     """Passes the function those facts about the data that its parameters name."""
-    if (function := find_tf1_function(func)) is not None:
+    if isinstance(func, str) and (function := find_tf1_function(func)) is not None:
         return Network(
             name, func, **{k: v for k, v in facts.items() if k in function.words} | kwargs
         )
-    target: Callable[..., Any] = import_obj(func)
+    target: Callable[..., Any] = import_obj(func) if isinstance(func, str) else func
     named = inspect.signature(target).parameters
     kwargs = {k: v for k, v in (facts | torch_facts).items() if k in named} | kwargs
     forward = list(inspect.signature(getattr(target, "forward", target)).parameters.values())

@@ -2,7 +2,8 @@
 
 import enum
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from torchtfutil.base.errors import Error
 from torchtfutil.gan.augmenter import ALL_KINDS, transforms_of
@@ -27,7 +28,7 @@ class Precision(enum.StrEnum):
 
 @dataclass
 class Settings:
-    """Durations are in thousands of real images."""
+    """Durations are in thousands of real images. `defaults.py` makes some values suit the run."""
 
     data: str
     labels: str | None = None
@@ -53,11 +54,25 @@ class Settings:
     initial_resolution: int | None = None
     lod_hold_kimg: float = 600
     lod_fade_kimg: float = 600
-    log_kimg: float = 1
-    snapshot_kimg: float = 50
+    log_kimg: float | None = None
+    preview_kimg: float | None = None
+    snapshot_kimg: float | None = None
     seed: int = 0
 
-    def check(self, ranks: int) -> None:
+    def scheduled(self) -> Self:
+        """With the intervals that were not given. They are not stored, since `kimg` may rise."""
+        snapshot = self.snapshot_kimg or _interval(self.kimg / 5, 1, 50)
+        return replace(
+            self,
+            log_kimg=self.log_kimg or _interval(self.kimg / 50, 0.1, 1),
+            preview_kimg=self.preview_kimg or min(_interval(self.kimg / 20, 0.2, 50), snapshot),
+            snapshot_kimg=snapshot,
+        )
+
+    def check(self) -> None:
+        for name, kind in {"loss": Loss, "augment": Augment, "precision": Precision}.items():
+            if (value := getattr(self, name)) not in list(kind):
+                raise Error(f"--{name} must be one of {', '.join(kind)}, not {value!r}.")
         may_be_zero = {"penalty", "ema_kimg", "ema_rampup", "lod_hold_kimg", "seed"}
         may_be_zero |= {"augment_strength", "pl_weight", "freeze_d"}
         for name, value in vars(self).items():
@@ -74,8 +89,16 @@ class Settings:
             raise Error(f"--augment-target must be below 1, not {self.augment_target}.")
         if self.augment == Augment.FIXED and self.augment_strength is None:
             raise Error("--augment fixed needs --augment-strength, from 0 to 1.")
+
+    def check_batch(self, ranks: int) -> None:
         if self.batch % (ranks * self.accumulate):
             raise Error(
                 f"--batch {self.batch} must be a multiple of {ranks * self.accumulate}: the number "
                 f"of processes ({ranks}) times --accumulate ({self.accumulate})."
             )
+
+
+def _interval(wanted: float, least: float, most: float) -> float:
+    """The largest round number that is not above `wanted`, within the limits."""
+    rounds = (each for each in (0.2, 0.5, 1, 2, 5, 10, 20, 50) if least < each <= min(wanted, most))
+    return max(rounds, default=least)

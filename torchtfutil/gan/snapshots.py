@@ -93,7 +93,8 @@ def read(path: Path) -> Snapshot:
     if not isinstance(state, dict):
         raise Error(f"{path} is not a training snapshot. To start from it, use --fine-tune.")
     if state.get("version") == 1:
-        state = {**state, "version": 2, "settings": _OFF_IN_VERSION_1 | state["settings"]}
+        settings = state["settings"] | {"preview_kimg": state["settings"]["snapshot_kimg"]}
+        state = {**state, "version": 2, "settings": _OFF_IN_VERSION_1 | settings}
     if state.get("version") != SNAPSHOT_VERSION:
         raise Error(f"{path} is a snapshot of version {state.get('version')}. Upgrade torchtfutil.")
     return Snapshot(path, file, state)

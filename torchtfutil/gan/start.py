@@ -1,23 +1,26 @@
 """Setting a run up: from a file of networks, from build functions, or from a snapshot."""
 
+import copy
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from torchtfutil.base import process_group
 from torchtfutil.base.errors import Error
 from torchtfutil.checkpoints.restoration import restore_from
 from torchtfutil.datasets import data
 from torchtfutil.datasets.data import TrainingSet
-from torchtfutil.gan import players, snapshots
+from torchtfutil.gan import defaults, players, snapshots
 from torchtfutil.gan.folder import RunFolder
 from torchtfutil.gan.loop import Run
 from torchtfutil.gan.players import Recipe
 from torchtfutil.gan.settings import Settings
 from torchtfutil.gan.snapshots import Snapshot
 from torchtfutil.gan.trainer import Progress, Trainer, first_progress
-from torchtfutil.state.session import create_session, init_tf
+from torchtfutil.state.session import create_session, get_default_session
 from torchtfutil.storage.loader import Loader
 from torchtfutil.storage.stored_file import read_file
 
@@ -28,40 +31,48 @@ class Start:
 
     out: Path
     changes: dict[str, Any]
-    network: str | None
+    network: Any  # the name of a file, or loaded networks
     recipe: Recipe | None
     resume: Path | None
     device: str | None
     trust: bool
     source_path: Path | None
 
-    def train(self) -> None:
+    def train(self) -> players.Players:
         """Every rank must call this. Nothing is written until the checks have passed."""
-        device = {} if self.device is None else {"device": self.device}
-        process_group.join(create_session(device).device)
-        with closing(RunFolder(self.out, asdict(self))) as folder:
+        # A session of its own keeps the caller's summaries and device apart from the run's.
+        session = create_session({"device": self.device or get_default_session().device})
+        process_group.join(session.device)
+        folder = RunFolder(self.out, self._origin() | self.changes)
+        with session.as_default(), torch.enable_grad(), closing(folder):
             resume = self.out if folder.is_restarted() else self.resume
             snapshot = None if resume is None else snapshots.read(resume)
-            trainer = self._prepare(snapshot, folder, device)
+            trainer = self._prepare(snapshot, folder)
             folder.take(snapshot)
-            Run(trainer, self.out, snapshot.path if snapshot else None).train()
+            Run(trainer, self.out, snapshot.path if snapshot else None, self._origin()).train()
+        return trainer.players
 
-    def _prepare(
-        self, snapshot: Snapshot | None, folder: RunFolder, device: dict[str, str]
-    ) -> Trainer:
+    def _origin(self) -> dict[str, Any]:
+        """The given options that are no settings, as `train` names them."""
+        options = {"fine_tune": self.network, "resume": self.resume}
+        options |= vars(self.recipe) if self.recipe else {}
+        options |= {"trust": self.trust, "source_path": self.source_path}
+        return {name: value for name, value in options.items() if value}
+
+    def _prepare(self, snapshot: Snapshot | None, folder: RunFolder) -> Trainer:
         state = None if snapshot is None else snapshot.state
-        chosen = {**(state["settings"] if state else {}), **self.changes}
+        chosen = defaults.merged(state["settings"] if state else {}, self.changes)
         if "data" not in chosen:
             raise Error("--data is needed: a folder or zip of images, .npy, .npz or TFRecords.")
         settings = Settings(**chosen)
-        settings.check(process_group.get_world_size())
-        init_tf(
-            {"rnd.np_random_seed": settings.seed, "rnd.tf_random_seed": settings.seed, **device}
-        )
+        settings.check()
+        create_session({"rnd.np_random_seed": settings.seed, "rnd.tf_random_seed": settings.seed})
+        process_group.share_seed()
         self._check_place(Path(settings.data), snapshot)
         folder.check(snapshot)
 
         team, training_set = self._open(settings, snapshot)
+        settings = defaults.suited(chosen, team, len(training_set.images), self.recipe is not None)
         if state is None:
             progress = first_progress(team, settings.initial_resolution, self.recipe is not None)
             return Trainer(team, training_set, settings, progress)
@@ -91,6 +102,11 @@ class Start:
             images = images.fitted_to(team.image_shape)
             if snapshot is not None:  # the user's own builders need no --trust
                 _fill_from(snapshot, team)
+        elif snapshot is None and not isinstance(self.network, str):
+            team = players.from_content(copy.deepcopy(self.network), "fine_tune")
+            for network in team.by_role.values():
+                network.to(get_default_session().device)
+            images = data.open_images(path, team.image_shape)
         else:
             if snapshot is not None and not self.trust and snapshot.needs_trust():
                 raise Error(
