@@ -61,7 +61,7 @@ def landscape(seed):
         land = mixed(ground * (0.6 + haze), mixed(top, foot, 0.6), haze + 0.9 * (y - crest) * rise)
         picture = mixed(picture, land, (y - crest) * FINE)
 
-    picture = np.where(Y > shore, mixed(picture, top * 0.7, 0.25 + (Y - shore)), picture)
+    picture = np.where(shore < Y, mixed(picture, top * 0.7, 0.25 + (Y - shore)), picture)
     return picture.reshape(SIZE, 2, SIZE, 2, 3).mean((1, 3)).round().astype(np.uint8)
 
 

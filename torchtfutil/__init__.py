@@ -40,6 +40,9 @@ from torchtfutil.exporting.format_choice import export
 from torchtfutil.gan.augmenter import Augmenter
 from torchtfutil.gan.blends import blend
 from torchtfutil.gan.run_options import train
+from torchtfutil.judging.feature_network import FeatureNetwork
+from torchtfutil.judging.judge import Judge, compute_metrics
+from torchtfutil.judging.metric_kinds import Score
 from torchtfutil.network.network import Network
 from torchtfutil.network.stored_state import network_import_handlers
 from torchtfutil.network.variable_copies import CopyReport
@@ -81,6 +84,8 @@ __all__ = [
     "EasyDict",
     "Error",
     "ExportReport",
+    "FeatureNetwork",
+    "Judge",
     "Latents",
     "Network",
     "NetworkWarning",
@@ -89,6 +94,7 @@ __all__ = [
     "PortReport",
     "Proposal",
     "RestoreReport",
+    "Score",
     "Session",
     "TFRecordDataset",
     "absolute_name_scope",
@@ -97,6 +103,7 @@ __all__ = [
     "blend",
     "call_func_by_name",
     "compare_port",
+    "compute_metrics",
     "convert_images_from_uint8",
     "convert_images_to_uint8",
     "create_session",

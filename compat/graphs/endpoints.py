@@ -61,7 +61,9 @@ class Endpoints:
         if ref.node not in self.graph or ref.output < 0:
             names = [each for each in self.graph if self.enclosures.can_fetch(Ref(each))]
             hint = suggestion(ref.node, [*names, *keys][:50_000])
-            raise Error(f"{self.file.path} has no tensor {name!r}.{hint or self.candidates()}")
+            raise OptionNeeded(
+                f"{self.file.path} has no tensor {name!r}.{hint or self.candidates()}"
+            )
         return str(ref), self.graph.aliases.get(ref, ref)
 
     def outputs(self) -> list[tuple[str, Ref]]:

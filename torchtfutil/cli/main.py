@@ -18,6 +18,7 @@ from torchtfutil.cli.demo import demo
 from torchtfutil.cli.export import export
 from torchtfutil.cli.generate import generate
 from torchtfutil.cli.inspect import inspect
+from torchtfutil.cli.metrics import metrics
 from torchtfutil.cli.run import CONTEXT_SETTINGS, count_own_arguments, run
 from torchtfutil.cli.train import train
 from torchtfutil.cli.verify import verify
@@ -31,7 +32,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (inspect, convert, export, generate, blend, apply, verify, train, demo):
+for _command in (inspect, convert, export, generate, blend, apply, verify, train, metrics, demo):
     app.command()(_command)
 app.command(context_settings=CONTEXT_SETTINGS)(run)
 

@@ -91,7 +91,7 @@ def _made(path: Path, count: int, results: Callable[[], Results]) -> Entry:
     except Error as error:
         raise error.__cause__ if isinstance(error.__cause__, OSError) else error from None
     made = _opened(path, count)
-    _delete_old(path)
+    delete_old(path)
     return made
 
 
@@ -111,7 +111,7 @@ def _write(file: IO[bytes], results: Results, room: int, may_skip: bool) -> IO[b
     return file
 
 
-def _delete_old(newest: Path) -> None:
+def delete_old(newest: Path) -> None:
     """Also takes old locks, and the temporary files that a kill has left."""
     found, total = [], 0
     for path in newest.parent.iterdir():

@@ -14,21 +14,25 @@ import torch.nn.functional as F
 import xxhash
 from torch import nn
 
+from torchtfutil.base.addresses import without_secrets
 from torchtfutil.base.arrays import as_tensor
-from torchtfutil.base.errors import Error, listing
+from torchtfutil.base.errors import Error, OptionNeeded, listing
 from torchtfutil.base.precision import true_float32
 from torchtfutil.checkpoints.model_file import ModelFile
-from torchtfutil.judging.hub_features import HubFeatures
+from torchtfutil.drawing.seeds import seeded
 from torchtfutil.network.network import Network
 from torchtfutil.state.session import checked_device
 from torchtfutil.storage import stored_file
+from torchtfutil.storage.downloader import DownloadError
+from torchtfutil.storage.model_sources import located
 
 _NVIDIA = "https://nvlabs-fi-cdn.nvidia.com/stylegan2-ada/pretrained/metrics"
 #: The networks that the papers' figures come from.
 INCEPTION = "http://download.tensorflow.org/models/image/imagenet/inception-2015-12-05.tgz"
 VGG = f"{_NVIDIA}/vgg16.pkl"
 PERCEPTUAL = f"{_NVIDIA}/vgg16_zhang_perceptual.pkl"
-_HUB_NAME = re.compile(r"(?:hf://)?(\w[\w.-]*/\w[\w.-]*)")
+# A name that ends as a file's does is a mistyped path, and is not looked up.
+_HUB_NAME = re.compile(r"\w[\w.-]*/(?!.*\.[a-z]+$)\w[\w.-]*(@[\w.-]+)?")
 _PERCEPTUAL_SIZE = 256
 
 
@@ -60,9 +64,9 @@ class FeatureNetwork:
         if not is_range:
             raise Error(f"A feature network's range is black, then white, not {value_range}.")
         layer = None if layer is None else str(layer)
-        with own_draws(device), torch.no_grad(), self._in_float32():
+        with seeded(0, device), torch.no_grad(), self._in_float32():
             name, self._body = _open(source, layer, value_range, device, trust)
-            self.title = ", ".join([name, *self._body.details])
+            self.title = ", ".join([without_secrets(name), *self._body.details])
             a, b = self._body.card.split(1)
             probe = self.distance_to(b) if self._body.compares_pairs else self.features
             first, second = probe(a), probe(a)
@@ -84,10 +88,11 @@ class FeatureNetwork:
         except Error as error:
             if source is not None:
                 raise
+            by_hand = f"Get it in another way, and give the file's path with {flag}. Or name"
             raise Error(
-                f"{error} That is the default network, which gives the papers' figures. Get "
-                f"{default} in another way and name the file with {flag}. Or name another network, "
-                f"as in {flag} facebook/dinov2-small, after pip install 'transformers>=5'."
+                f"{error} That is the default network, which gives the papers' figures. "
+                f"{by_hand if isinstance(error, DownloadError) else 'Name'} another network, as in "
+                f"{flag} facebook/dinov2-small after pip install 'transformers>=5'."
             ) from error
 
     def features(self, pixels: Any) -> torch.Tensor:
@@ -156,21 +161,11 @@ class FeatureNetwork:
         return x.expand(-1, 3, -1, -1)
 
 
-@contextmanager
-def own_draws(device: torch.device, seed: int = 0) -> Iterator[None]:
-    """Seeds torch for the block, and gives the caller's random numbers back afterwards."""
-    on_gpu = device.type == "cuda"
-    with torch.random.fork_rng([device] if on_gpu else [], device_type="cuda"):
-        torch.default_generator.manual_seed(seed)
-        if on_gpu:
-            torch.cuda.default_generators[device.index].manual_seed(seed)
-        yield
-
-
 def _open(
     source: Any, layer: str | None, value_range: Any, device: torch.device, trust: bool
 ) -> tuple[str, Any]:
-    from torchtfutil.judging import graph_features, network_features  # graphs are slow to import
+    # Graphs are slow to import.
+    from torchtfutil.judging import graph_features, hub_features, network_features
 
     value_range = None if value_range is None else tuple(value_range)
     if isinstance(source, nn.Module):
@@ -182,30 +177,24 @@ def _open(
     if not isinstance(source, str | os.PathLike):
         raise Error(f"A feature network is a path, a name or a module, not {source!r:.80}.")
 
-    name = os.fspath(source)
-    if hub_name := _hub_model(name):
-        if value_range:
-            raise Error(f"{name} has its range in its own files. Leave out --feature-range.")
-        return name, HubFeatures(hub_name, layer, device)
-    with ModelFile(name, None, None, None, trust, None, str(device)).unpacked() as model:
-        if not model.is_graph:
-            networks = [each for _, each in stored_file.find(model.load(), Network)]
-            fitting = [n for n in networks if network_features.takes_pictures(n.input_shape)]
-            if len(fitting) != 1:
-                raise Error(
-                    f"{name} must hold one network that takes pictures, but holds "
-                    f"{listing(map(repr, networks))}. Name another file."
-                )
-            return name, network_features.NetworkFeatures(fitting[0], layer, value_range)
-        network, found, takes_bytes = graph_features.open_graph_features(model, layer)
+    name, found, takes_bytes = os.fspath(source), None, False
+    is_on_hub = _HUB_NAME.fullmatch(name) and not Path(name).parent.is_dir()
+    with located(f"hf://{name}" if is_on_hub else name, with_config=True) as path:
+        if hub_features.is_transformers_folder(folder := Path(path).expanduser()):
+            if value_range:
+                raise OptionNeeded(f"{name} knows its own range. Leave out --feature-range.")
+            return name, hub_features.HubFeatures(name, folder, layer, device)
+        with ModelFile(path, None, None, None, trust, None, str(device)).unpacked() as model:
+            if model.is_graph:
+                content, found, takes_bytes = graph_features.open_graph_features(model, layer)
+            else:
+                content = model.load()
+    networks = [each for _, each in stored_file.find(content, Network)]
+    fitting = [each for each in networks if network_features.takes_pictures(each.input_shape)]
+    if len(fitting) != 1:
+        raise Error(
+            f"{name} must hold one network that takes pictures, but holds "
+            f"{listing(map(repr, networks))}. Name another file."
+        )
     value_range = value_range or (network_features.BYTES if takes_bytes else None)
-    return name, network_features.NetworkFeatures(network, layer, value_range, found)
-
-
-def _hub_model(name: str) -> str | None:
-    """The folder or the hub's name of a model that transformers opens."""
-    path = Path(name).expanduser()
-    if (path / "config.json").is_file():
-        return str(path)
-    match = _HUB_NAME.fullmatch(name)
-    return match[1] if match and not path.parent.is_dir() else None
+    return name, network_features.NetworkFeatures(fitting[0], layer, value_range, found)

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from torchtfutil.base.errors import Error
+from torchtfutil.base.errors import Error, OptionNeeded
 from torchtfutil.checkpoints.model_file import ModelFile
 from torchtfutil.compat.graphs.endpoints import UnclearOutputs
 from torchtfutil.compat.graphs.extract import Extract
@@ -36,7 +36,7 @@ def open_graph_features(model: ModelFile, layer: str | None) -> tuple[Network, s
         whole = replace(model, outputs=layer and [layer]).load_graph()
     except UnclearOutputs as error:
         likely = ", ".join(list(map(str, error.likely))[:8]) or "none was found"
-        raise Error(
+        raise OptionNeeded(
             f"It is not clear which tensor of {model.path} holds the features. Name it with "
             f"--layer. Likely ones: {likely}."
         ) from error

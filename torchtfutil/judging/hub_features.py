@@ -2,16 +2,23 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from torchtfutil.base.errors import Error, listing
+from torchtfutil.base.errors import Error, OptionNeeded, listing
 from torchtfutil.judging.network_features import by_position
 
 _MOST_MAPS = 5
+
+
+def is_transformers_folder(path: Path) -> bool:
+    with suppress(OSError, ValueError):
+        return "model_type" in (path / "config.json").read_text("utf-8")
+    return False
 
 
 class HubFeatures:
@@ -19,8 +26,8 @@ class HubFeatures:
 
     compares_pairs, takes_floats = False, True
 
-    def __init__(self, name: str, layer: str | None, device: torch.device) -> None:
-        self._model, self._processor, missing = _load(name)
+    def __init__(self, name: str, folder: Path, layer: str | None, device: torch.device) -> None:
+        self._model, self._processor, missing = _load(name, folder)
         # A classifier's file has no weights for the pooler, which would then be random.
         self._has_pooler = not missing
         if untrained := [each for each in missing if "pooler" not in each]:
@@ -35,7 +42,9 @@ class HubFeatures:
                 f"{name} gives no features of a picture alone ({error}). Choose an image encoder."
             ) from error
         if layer is not None and layer not in map(str, range(-count, count)):
-            raise Error(f"--layer of {name} is a hidden state from 0 to {count - 1}, not {layer}.")
+            raise OptionNeeded(
+                f"--layer of {name} is a hidden state from 0 to {count - 1}, not {layer}."
+            )
         self._layer = None if layer is None else int(layer) % count
         self.details = [] if layer is None else [f"layer {self._layer}"]
 
@@ -82,31 +91,30 @@ class HubFeatures:
         return encode(pixel_values=x, output_hidden_states=all_layers)
 
 
-def _load(name: str) -> tuple[Any, Any, list[str]]:
+def _load(name: str, folder: Path) -> tuple[Any, Any, list[str]]:
     """The model, its processor, and the weights that its file lacks. None of its code is run."""
     try:
         import transformers
     except ImportError as error:
-        raise Error(
-            f"{name} is no file, or is a Hugging Face model, which needs a package: "
-            "pip install 'transformers>=5'."
+        raise OptionNeeded(
+            f"{name} is a Hugging Face model, which needs a package: pip install 'transformers>=5'."
         ) from error
     try:
         with _quiet(transformers.logging):
             model, report = transformers.AutoModel.from_pretrained(
-                name,
+                folder,
                 trust_remote_code=False,
                 use_safetensors=True,
                 dtype=torch.float32,
                 output_loading_info=True,
             )
             processor = transformers.AutoImageProcessor.from_pretrained(
-                name, trust_remote_code=False
+                folder, trust_remote_code=False
             )
     except Exception as error:  # the hub, the formats and the models each have their own kinds
         reason = " ".join(str(error).split())[:300].rstrip(".")
         raise Error(
-            f"Cannot open {name} as a Hugging Face model: {reason}. Check the name or the path. "
+            f"Cannot open {name} as a Hugging Face model: {reason}. "
             "The model needs weights in safetensors, an image processor, and no code of its own."
         ) from error
     return model, processor, sorted(report["missing_keys"])

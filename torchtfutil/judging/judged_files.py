@@ -1,0 +1,34 @@
+"""What a path stands for when it is to be judged."""
+
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torchtfutil.base.errors import Error
+from torchtfutil.storage import stored_file
+from torchtfutil.storage.model_sources import located
+
+_ARRAYS = (".npy", ".npz", ".tfrecord", ".tfrecords")
+_MODELS = (".pkl", ".safetensors", ".pb", ".pbtxt", ".meta")
+
+
+def is_image_set(name: str) -> bool:
+    """A folder or zip is one unless it holds a model, which may well have pictures beside it."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return not any(each.name.endswith(_MODELS) for each in path.iterdir())
+    if zipfile.is_zipfile(path):
+        with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            return not any(each.endswith(_MODELS) for each in archive.namelist())
+    return path.suffix.lower() in _ARRAYS
+
+
+def data_of_run(name: str) -> dict[str, Any]:
+    """For a training snapshot on this machine, `Judge`'s options for the images of its run."""
+    if Path(name).expanduser().exists() and not is_image_set(name):
+        with suppress(Error, LookupError, TypeError), located(name) as path:
+            settings = stored_file.read_file(path, False).content["training"]["settings"]
+            keys = "data", "labels", "fit", "max_images", "seed"
+            return {key: settings[key] for key in keys if key in settings}
+    return {}
