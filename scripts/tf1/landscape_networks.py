@@ -78,16 +78,14 @@ def synthesis(dlatents_in, randomize_noise=True, **_):
             return bent(biased(x + tf.reshape(noise, [-1, size, size, 1]) * grain))
 
     x = tf.tile(tf.get_variable("4x4/start", [1, 4, 4, CHANNELS[4]], None, normal), [rows, 1, 1, 1])
+    image = None
     for level, size in enumerate(CHANNELS):
         if level:
             x = layer(enlarged(x, size), 2 * level - 1, size)
         x = layer(x, 2 * level, size)
         with tf.variable_scope(f"{size}x{size}/ToRGB"):
             paint = biased(styled(x, styles[2 * level + 1], 3, 1) * 0.25)
-        if level == 0:
-            image = paint
-        else:
-            image = enlarged(image, size) + paint
+        image = paint if image is None else enlarged(image, size) + paint
     return tf.transpose(image, [0, 3, 1, 2], name="images_out")
 
 
