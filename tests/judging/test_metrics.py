@@ -52,7 +52,9 @@ def files(tmp_path, monkeypatch):
 
 
 def values(generator, data="real.npy", metrics="fid,kid,pr", **options):
-    scores = tfutil.compute_metrics(generator, data, metrics, **{"features": "features.pkl"} | options)
+    scores = tfutil.compute_metrics(
+        generator, data, metrics, **{"features": "features.pkl"} | options
+    )
     return {name: each.value for name, each in scores.items()}
 
 
@@ -257,7 +259,10 @@ def test_the_cache_is_used_and_is_never_stale(files, monkeypatch):
 def test_few_images_get_a_warning_for_fid_alone(files):
     with pytest.warns(tfutil.NetworkWarning, match="one side has only 30"):
         assert_close(values("real.npy", metrics="fid")["fid"], 0, floor=1e-12)
-    assert tfutil.compute_metrics("real.npy", "real.npy", "kid", features="features.pkl")["kid"].caveat is None
+    assert (
+        tfutil.compute_metrics("real.npy", "real.npy", "kid", features="features.pkl")["kid"].caveat
+        is None
+    )
 
 
 def test_the_default_is_downloaded_and_the_advice_for_a_failure_works(

@@ -1,5 +1,6 @@
 """Conversions between pixels and the range that networks use, for `run`'s transforms."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,6 +30,18 @@ def convert_images_to_uint8(
     small = shrink_images(as_tensor(images, "images").float(), shrink)
     pixels = saturate_cast(small * gain + (0.5 - low * gain), torch.uint8)
     return pixels.movedim(1, -1) if nchw_to_nhwc else pixels
+
+
+def parse_range(text: str | None) -> tuple[float, float] | None:
+    if text is None:
+        return None
+    try:
+        low, high = map(float, text.split(","))
+    except ValueError:
+        low = high = math.nan
+    if not (math.isfinite(high - low) and low < high):
+        raise Error(f"{text!r} is no range. Write black and white, as in -1,1 or 0,255.")
+    return low, high
 
 
 def shrink_images(images: torch.Tensor, factor: int) -> torch.Tensor:

@@ -8,6 +8,7 @@ import typer
 
 from torchtfutil.base import picture_reader
 from torchtfutil.base.errors import Error, counted, printable
+from torchtfutil.base.pixel_ranges import parse_range
 from torchtfutil.base.progress import with_progress
 from torchtfutil.cli import (
     image_io,
@@ -15,7 +16,6 @@ from torchtfutil.cli import (
     models,
     options,
     string_files,
-    value_ranges,
 )
 from torchtfutil.cli.file_feed import FileFeed
 from torchtfutil.cli.input_groups import Group
@@ -62,7 +62,7 @@ def apply(
     paths, out = [path.expanduser() for path in files], out.expanduser()
     if missing := [path for path in paths if not path.exists()]:
         raise Error(f"There is no file {missing[0]}. Check the path.")
-    taken, stated = value_ranges.parse(in_range), value_ranges.parse(out_range)
+    taken, stated = parse_range(in_range), parse_range(out_range)
     source = models.ModelFile(model, inputs, outputs, checkpoint, trust, source_path, device)
     net = network_choice.choose_translator(source.load(), network, model)
     fixed, kwargs = split_settings(net, parse_settings(settings))

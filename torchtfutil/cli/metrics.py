@@ -8,7 +8,8 @@ import typer
 from torchtfutil.base import process_group
 from torchtfutil.base.addresses import without_secrets
 from torchtfutil.base.errors import printable
-from torchtfutil.cli import options, value_ranges
+from torchtfutil.base.pixel_ranges import parse_range
+from torchtfutil.cli import options
 from torchtfutil.cli.models import ModelFile
 from torchtfutil.datasets.fitting import Fit
 from torchtfutil.judging import judged_files
@@ -103,7 +104,7 @@ def metrics(
             features=features,
             perceptual=perceptual,
             layer=layer,
-            feature_range=value_ranges.parse(feature_range),
+            feature_range=parse_range(feature_range),
             num_images=num_images,
             resolution=resolution,
             batch=batch,

@@ -9,6 +9,7 @@ import typer
 
 from torchtfutil.base import process_group
 from torchtfutil.cli import options
+from torchtfutil.cli.metrics import FeatureRange, Features, Layer, Perceptual
 from torchtfutil.cli.option_values import parse_json
 from torchtfutil.gan import run_options
 from torchtfutil.gan.log import lossy_output
@@ -96,6 +97,19 @@ def train(
     log_kimg: Annotated[float | None, _suited("Between lines of the log.")] = None,
     preview_kimg: Annotated[float | None, _suited("Between previews of G and Gs.")] = None,
     snapshot_kimg: Annotated[float | None, _suited("Between snapshots.")] = None,
+    metrics: Annotated[
+        str | None,
+        typer.Option(
+            help="Of fid, kid, pr and ppl, for Gs at each snapshot; or none.", metavar="LIST"
+        ),
+    ] = None,
+    features: Features = None,
+    perceptual: Perceptual = None,
+    layer: Layer = None,
+    feature_range: FeatureRange = None,
+    num_images: Annotated[
+        int | None, typer.Option(help="Generated images for each metric.  [default: 50000]")
+    ] = None,
     seed: Annotated[int | None, _setting("seed", "Of weights, data order and draws.")] = None,
     device: options.Device = None,
     trust: options.Trust = False,

@@ -10,8 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchtfutil.base.errors import Error
-
 Range = tuple[float, float]
 SIGNED, UNIT, BYTES, HALVES = (-1.0, 1.0), (0.0, 1.0), (0.0, 255.0), (-0.5, 0.5)
 COMMON = (UNIT, SIGNED, BYTES)
@@ -53,18 +51,6 @@ class RangeTrial:
     def agrees_with(self, other: "RangeTrial") -> bool:
         is_alike = self.levels.shape == other.levels.shape
         return is_alike and np.abs(self.levels - other.levels).mean() <= _SAME
-
-
-def parse(text: str | None) -> Range | None:
-    if text is None:
-        return None
-    try:
-        low, high = map(float, text.split(","))
-    except ValueError:
-        low = high = math.nan
-    if not (math.isfinite(high - low) and low < high):
-        raise Error(f"{text!r} is no range. Write black and white, as in -1,1 or 0,255.")
-    return low, high
 
 
 def choices(last_op: str | None) -> list[Range]:

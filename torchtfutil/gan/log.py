@@ -113,6 +113,21 @@ class Log:
         with self._attempt("summaries"):
             summaries.write_summaries(self._writer, images, averages)
 
+    def scalar(self, tag: str, value: float) -> None:
+        if self._writer is not None:
+            with self._attempt("summaries"):
+                self._writer.add_scalar(tag, value, self._progress.images)
+
+    @contextmanager
+    def paused(self, text: str) -> Iterator[None]:
+        """For long work between two steps, which is no part of their speed."""
+        start = time.perf_counter()
+        self._console.print(text)
+        try:
+            yield
+        finally:
+            self._last_time += time.perf_counter() - start
+
     def previews(self) -> None:
         """Gs lags behind G, so it alone would hide a collapse for a while."""
         if not self._is_shown:

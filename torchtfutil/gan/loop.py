@@ -15,6 +15,7 @@ from torchtfutil.base.errors import Error, warn
 from torchtfutil.gan import snapshots
 from torchtfutil.gan.health import Health
 from torchtfutil.gan.log import Log
+from torchtfutil.gan.run_scores import RunScores
 from torchtfutil.gan.trainer import Diverged, Trainer
 from torchtfutil.storage.saved_file import save
 
@@ -35,7 +36,7 @@ class Run:
         self._progress, self._total = trainer.progress, math.ceil(trainer.settings.kimg * 1000)
         self._health = Health(trainer)
 
-    def train(self) -> None:
+    def train(self, scores: RunScores) -> None:
         """Every rank must call this. Rank 0 writes the files."""
         log = Log(self._trainer, self._out, self._total)
         done = self._progress.images / 1000
@@ -43,7 +44,7 @@ class Run:
             try:
                 if self._progress.images < self._total:
                     log.begin(self._options)
-                    self._steps(log, reasons_to_stop)
+                    self._steps(log, scores, reasons_to_stop)
                 else:  # a kill may have come between the last snapshot and the final file
                     self._require_health()
                     if process_group.get_rank() == 0:
@@ -64,7 +65,7 @@ class Run:
                     outcome = self._save_after_stop()
                 raise Error(f"{_reason(error)} {outcome}".strip()) from error
 
-    def _steps(self, log: Log, reasons_to_stop: list[str]) -> None:
+    def _steps(self, log: Log, scores: RunScores, reasons_to_stop: list[str]) -> None:
         trainer, progress = self._trainer, self._progress
         settings = trainer.settings.scheduled()
         rank, ranks = process_group.get_rank(), process_group.get_world_size()
@@ -73,6 +74,8 @@ class Run:
             period = max(round(kimg * 1000), 1)
             return progress.images >= self._total or progress.images % period < settings.batch
 
+        if progress.images == 0:
+            scores.report(log, reasons_to_stop)
         with closing(trainer.data.batches(progress.images, settings.batch, rank, ranks)) as batches:
             while progress.images < self._total:
                 failure = None
@@ -94,6 +97,8 @@ class Run:
                     self._require_health()
                 if is_due(settings.snapshot_kimg) and rank == 0:
                     log.say(f"Wrote {snapshots.write(trainer, self._out)}.")
+                if is_due(settings.snapshot_kimg):
+                    scores.report(log, reasons_to_stop)
 
     def _require_health(self) -> None:
         fault = self._health.fault()

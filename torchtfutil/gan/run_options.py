@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from torchtfutil.base.errors import Error, suggestion, whole_number
+from torchtfutil.compat.formats.archive_paths import file_at
 from torchtfutil.gan.players import Recipe
 from torchtfutil.gan.settings import Settings
 from torchtfutil.gan.start import Start
@@ -18,6 +19,7 @@ from torchtfutil.network.network import Network
 
 _Path = str | os.PathLike[str]
 _PATH_SETTINGS = ("data", "labels")
+_MODEL_SETTINGS = ("features", "perceptual")  # paths, URLs or names on the hub
 
 
 def train(
@@ -100,6 +102,9 @@ def _plain(name: str, value: Any, kind: type) -> Any:
         if not isinstance(value, str | os.PathLike):
             raise Error(f"{name} must be a path, not {type(value).__name__}. Save it as a file.")
         return str(Path(value).expanduser().absolute())  # so that a run resumes from any folder
+    if name in _MODEL_SETTINGS and isinstance(value, str | os.PathLike):
+        path = os.path.expanduser(value)
+        return os.path.abspath(path) if file_at(Path(path)) or os.path.isdir(path) else path
     if isinstance(value, enum.Enum):
         value = value.value
     elif isinstance(value, torch.dtype):

@@ -57,6 +57,12 @@ class Settings:
     log_kimg: float | None = None
     preview_kimg: float | None = None
     snapshot_kimg: float | None = None
+    metrics: str | None = None
+    features: str | None = None
+    perceptual: str | None = None
+    layer: str | None = None
+    feature_range: str | None = None
+    num_images: int | None = None
     seed: int = 0
 
     def scheduled(self) -> Self:

@@ -17,6 +17,7 @@ from torchtfutil.gan import defaults, players, snapshots
 from torchtfutil.gan.folder import RunFolder
 from torchtfutil.gan.loop import Run
 from torchtfutil.gan.players import Recipe
+from torchtfutil.gan.run_scores import RunScores
 from torchtfutil.gan.settings import Settings
 from torchtfutil.gan.snapshots import Snapshot
 from torchtfutil.gan.trainer import Progress, Trainer, first_progress
@@ -48,8 +49,11 @@ class Start:
             resume = self.out if folder.is_restarted() else self.resume
             snapshot = None if resume is None else snapshots.read(resume)
             trainer = self._prepare(snapshot, folder)
+            scores = RunScores(trainer, self.out, self.trust)
             folder.take(snapshot)
-            Run(trainer, self.out, snapshot.path if snapshot else None, self._origin()).train()
+            Run(trainer, self.out, snapshot.path if snapshot else None, self._origin()).train(
+                scores
+            )
         return trainer.players
 
     def _origin(self) -> dict[str, Any]:
