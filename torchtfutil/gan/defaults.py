@@ -1,12 +1,13 @@
 """The settings that follow the run: its images' size and number, its length and its networks."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from torchtfutil.base import process_group
 from torchtfutil.base.errors import Error
-from torchtfutil.gan.path_lengths import has_styles
+from torchtfutil.gan.path_lengths import PathLengths
 from torchtfutil.gan.players import Players
 from torchtfutil.gan.settings import Augment, Loss, Settings
 
@@ -47,7 +48,9 @@ def suited(chosen: dict[str, Any], players: Players, count: int, is_new: bool) -
         "augment_kimg": _rounded(max(augment_kimg, 4 * batch / 1000 / _LARGEST_ADJUSTMENT)),
     }
     if "pl_weight" not in chosen and is_r1 and pixels >= 64**2 and not players.grows:
-        found["pl_weight"] = 2 if has_styles(players) else 0
+        with suppress(Error):
+            PathLengths(players)
+            found["pl_weight"] = 2
     settings = replace(given, **(found | chosen))
     settings.check_batch(ranks)
     return settings

@@ -19,7 +19,7 @@ from torchtfutil.base.pixel_ranges import convert_images_from_uint8
 from torchtfutil.datasets.data import Batch, TrainingSet
 from torchtfutil.gan.augmenter import Augmenter
 from torchtfutil.gan.losses import Losses
-from torchtfutil.gan.path_lengths import has_styles, path_lengths
+from torchtfutil.gan.path_lengths import PathLengths
 from torchtfutil.gan.players import Players, back_up
 from torchtfutil.gan.settings import Augment, Loss, Precision, Settings
 from torchtfutil.network.network import Network
@@ -52,11 +52,7 @@ class Trainer:
     ) -> None:
         self.players, self.data, self.settings, self.progress = players, data, settings, progress
         self._has_r1 = settings.loss == Loss.R1 and settings.penalty > 0
-        if settings.pl_weight and not has_styles(players):
-            raise Error(
-                f"The path-length penalty needs a component `synthesis` that makes the images of "
-                f"{players.G.name} from styles, as in StyleGAN. Use --pl-weight 0."
-            )
+        self._paths = PathLengths(players) if settings.pl_weight else None
         self._frozen = first_layers(players.D, settings.freeze_d)
         self.optimizers = {
             "G": self._optimizer("TrainG", settings.pl_interval if settings.pl_weight else None),
@@ -123,8 +119,8 @@ class Trainer:
             if self._has_r1 and progress.steps % settings.r1_interval == 0:
                 self._descend("D", players.D, self._losses.r1, reals, labels, settings.r1_interval)
         self._descend("G", players.G, self._losses.generator, reals, labels)
-        if settings.pl_weight and progress.steps % settings.pl_interval == 0:
-            self._even_out_paths(reals, labels)
+        if self._paths and progress.steps % settings.pl_interval == 0:
+            self._even_out_paths(self._paths, reals, labels)
         if settings.augment == Augment.ADA:
             self._adapt()
         self._update_average(kept_share(settings, progress.images))
@@ -156,7 +152,9 @@ class Trainer:
         autosummary("Loss/real_signs", self.augmenter.adapt(reals, fakes if is_critic else None))
         autosummary("Progress/augment", self.augmenter.strength)
 
-    def _even_out_paths(self, reals: torch.Tensor, labels: torch.Tensor) -> None:
+    def _even_out_paths(
+        self, paths: PathLengths, reals: torch.Tensor, labels: torch.Tensor
+    ) -> None:
         """A step of the path-length penalty, which draws each length towards their running mean."""
         settings, progress, G = self.settings, self.progress, self.players.G
         # The mean starts at the first lengths. From zero, it would shrink a trained G's paths.
@@ -165,7 +163,7 @@ class Trainer:
 
         def path_length(reals: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
             half = labels[: max(len(labels) // 2, 2)]  # it takes about twice a step's memory
-            lengths = path_lengths(self.players, half, self.optimizers["G"])
+            lengths = paths.of(half, self.optimizers["G"])
             means.append(lengths.detach().mean())
             target = (1 - news) * progress.mean_path_length + news * means[-1]
             return autosummary("Loss/pl_penalty", (lengths - target).square()).mean()
