@@ -291,6 +291,13 @@ def one_rank_looks():
     return *outcomes, w.item()
 
 
+def augmentation():
+    """Alone, rank 0 would raise the strength and rank 1 would not."""
+    augmenter, scores = tfutil.Augmenter(kimg=0.1), torch.tensor([1.0, 1, 1, 1, -1])
+    signs = [augmenter.adapt(scores if tfutil.get_rank() else scores.abs()) for _ in range(4)]
+    return signs[0], augmenter.strength
+
+
 def summaries(folder):
     tfutil.save_summaries(None)
     rank, writer = tfutil.get_rank(), tfutil.create_summary_writer(folder / "log")
@@ -317,6 +324,7 @@ def main(folder, device):
             results["lone"] = [lone_changes(torch.float32, 0), lone_changes(torch.bfloat16, 1)]
         results["ddp"], results["one_rank_looks"] = plain_ddp(), one_rank_looks()
         results["like_ddp"] = {x: (like_ddp(x), like_ddp(x, 9)) for x in (False, True)}
+        results["augmentation"] = augmentation()
         results["summaries"] = summaries(folder)
     torch.save(results, folder / f"{tfutil.get_rank()}.pt")
 

@@ -123,7 +123,8 @@ def test_two_ranks_killed_four_times_restart_and_end_with_the_unbroken_runs_weig
     data, pair, tmp_path
 ):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
-    options = ["train", *pair, *data, *SHORT, "--r1-interval", 3, "--out"]
+    options = ["train", *pair, *data, *SHORT, "--r1-interval", 3, "--pl-weight", 2]
+    options += ["--augment-strength", 0.5, "--augment-kimg", 0.4, "--out"]
     finish(launch(2, "-m", "torchtfutil", *options, whole))
     deaths = "early:1:1,snapshot:0:2,early:1:2,polite:1:1"
     output = finish(launch(2, "--max-restarts=4", KILLED, deaths, *options, broken))

@@ -153,3 +153,7 @@ def test_float16_over_nccl_on_every_gpu(tmp_path):
     results = results_of(torch.cuda.device_count(), tmp_path, "cuda")
     assert results[0]["backend"] == "nccl"
     assert_identical_replicas(results)
+
+
+def test_all_ranks_augment_at_one_strength(ranks):
+    assert [each["augmentation"] for each in ranks] == [(0.8, 0.4)] * 2

@@ -59,7 +59,11 @@ def warp(images: torch.Tensor, sources: np.ndarray) -> torch.Tensor:
 
 
 def on_device_of(images: torch.Tensor, values: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(values).to(images.dtype).to(images.device, non_blocking=True)
+    return _sent(values, images.dtype, images.device)
+
+
+def _sent(values: np.ndarray, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(values).to(dtype).contiguous().to(device, non_blocking=True)
 
 
 def _filtered(x: torch.Tensor, first: int, blocks: int, doubles: bool) -> torch.Tensor:
@@ -86,7 +90,7 @@ def _plan(
     band = band * math.sqrt(2) if doubles else band.T / math.sqrt(2)
     period = max(2 * count - 2, 1)
     rows = np.minimum(rows % period, -rows % period).ravel()
-    return torch.tensor(rows, device=device), torch.tensor(band, dtype=dtype, device=device)
+    return _sent(rows, torch.int64, device), _sent(band, dtype, device)
 
 
 _Map = Callable[[torch.Tensor], torch.Tensor]

@@ -2,11 +2,11 @@
 
 import os
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import asdict
 from pathlib import Path
+from time import perf_counter, strftime
 from typing import Any, Self
 
 import numpy as np
@@ -57,9 +57,7 @@ class Log:
         """Ahead of the first step. `options` are those beside the settings."""
         text = options_as_json(options | asdict(self._trainer.settings.scheduled()))
         given = "".join(f", {name} {value}" for name, value in options.items())
-        self._record(
-            f"{time.strftime('%Y-%m-%d %H:%M:%S')}: at {self._progress.images} images{given}"
-        )
+        self._record(f"{strftime('%Y-%m-%d %H:%M:%S')}: at {self._progress.images} images{given}")
         for line in opening(self._trainer):
             self.say(line)
         if self._is_shown:
@@ -75,7 +73,7 @@ class Log:
                 self._out, purge_step=self._progress.images + 1
             )
         self._bar.start()
-        self._last_time, self._last_images = time.perf_counter(), self._progress.images
+        self._last_time, self._last_images = perf_counter(), self._progress.images
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._bar.stop()
@@ -95,12 +93,12 @@ class Log:
                 file.write(f"{text}\n".encode(errors="backslashreplace"))
 
     def advance(self) -> None:
-        self._first_step = self._first_step or (time.perf_counter(), self._progress.images)
+        self._first_step = self._first_step or (perf_counter(), self._progress.images)
         self._bar.update(self._task, completed=self._progress.images)
 
     def averages(self) -> None:
         """Every rank must call this."""
-        now, images = time.perf_counter(), self._progress.images
+        now, images = perf_counter(), self._progress.images
         seconds = 1000 * (now - self._last_time) / (images - self._last_images)
         summaries.autosummary("Timing/sec_per_kimg", seconds)
         self._last_time, self._last_images = now, images
@@ -121,12 +119,12 @@ class Log:
     @contextmanager
     def paused(self, text: str) -> Iterator[None]:
         """For long work between two steps, which is no part of their speed."""
-        start = time.perf_counter()
+        start = perf_counter()
         self._console.print(text)
         try:
             yield
         finally:
-            self._last_time += time.perf_counter() - start
+            self._last_time += perf_counter() - start
 
     def previews(self) -> None:
         """Gs lags behind G, so it alone would hide a collapse for a while."""

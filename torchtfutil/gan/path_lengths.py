@@ -22,6 +22,8 @@ class PathLengths:
             lengths = self.of(torch.zeros([2, *players.label_shape], device=G.device), None)
             trained = [each for each in G.trainables.values() if each.requires_grad]
             torch.autograd.grad(lengths.sum(), trained, allow_unused=True)
+        except torch.OutOfMemoryError:
+            raise
         except (Error, RuntimeError) as error:
             reason = str(error).partition("\n")[0].rstrip(".")
             raise Error(
