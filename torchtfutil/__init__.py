@@ -12,6 +12,7 @@ from torchtfutil.base.dotted_names import (
 )
 from torchtfutil.base.easydict import EasyDict
 from torchtfutil.base.errors import Error, NetworkWarning
+from torchtfutil.base.film_writer import save_film
 from torchtfutil.base.limits import limits
 from torchtfutil.base.maths import (
     exp2,
@@ -31,10 +32,14 @@ from torchtfutil.checkpoints.module_checkpoint import save_checkpoint
 from torchtfutil.checkpoints.proposal import Proposal
 from torchtfutil.checkpoints.restoration import restore
 from torchtfutil.datasets.record_dataset import TFRecordDataset
+from torchtfutil.drawing.direction_files import Directions
+from torchtfutil.drawing.direction_search import find_directions
 from torchtfutil.drawing.latent_files import Latents
+from torchtfutil.drawing.loops import interpolate
 from torchtfutil.drawing.painter import Painter
 from torchtfutil.drawing.seeds import seed_latents
 from torchtfutil.drawing.stills import generate, map_seeds, mix_styles
+from torchtfutil.drawing.walks import contact_sheet, walk
 from torchtfutil.exporting.export_check import ExportReport
 from torchtfutil.exporting.format_choice import export
 from torchtfutil.gan.augmenter import Augmenter
@@ -81,6 +86,7 @@ __all__ = [
     "AUTO_REUSE",
     "Augmenter",
     "CopyReport",
+    "Directions",
     "EasyDict",
     "Error",
     "ExportReport",
@@ -104,6 +110,7 @@ __all__ = [
     "call_func_by_name",
     "compare_port",
     "compute_metrics",
+    "contact_sheet",
     "convert_images_from_uint8",
     "convert_images_to_uint8",
     "create_session",
@@ -111,6 +118,7 @@ __all__ = [
     "exp2",
     "export",
     "finalize_autosummaries",
+    "find_directions",
     "find_obj_in_module",
     "flatten",
     "generate",
@@ -124,6 +132,7 @@ __all__ = [
     "import_obj",
     "init_tf",
     "init_uninited_vars",
+    "interpolate",
     "is_tf_expression",
     "lerp",
     "lerp_clip",
@@ -143,6 +152,7 @@ __all__ = [
     "save",
     "save_checkpoint",
     "save_checkpoint_vars",
+    "save_film",
     "save_summaries",
     "seed_latents",
     "set_vars",
@@ -150,4 +160,5 @@ __all__ = [
     "to_pil",
     "train",
     "variable_scope",
+    "walk",
 ]

@@ -119,7 +119,8 @@ def test_a_film_goes_through_styles_and_back(command, styled, tmp_path):
     command("generate", STYLED, *options, "--out", tmp_path)
     first, second = styles_of(styled, 1, 0.6), styles_of(styled, 2, 0.6)
     for frame, share in zip(frames_of(tmp_path), [0, 1, 2, 3, 4, 3, 2, 1], strict=True):
-        expected = painted(styled, first + (second - first) * share / 4)
+        eased = 3 * (share / 4) ** 2 - 2 * (share / 4) ** 3  # the closed spline through two points
+        expected = painted(styled, first + (second - first) * eased)
         np.testing.assert_allclose(frame, expected, atol=1)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from PIL import Image
+from PIL import GifImagePlugin, Image
 
 from torchtfutil.base.files import atomic_write
 
@@ -25,20 +25,22 @@ def save_png(pixels: np.ndarray, path: Path) -> None:
         as_image(pixels).save(temporary, "PNG")
 
 
-def save_gif(frames: Iterable[np.ndarray], path: Path, rate: int) -> None:
-    with atomic_write(path) as temporary, temporary.open("wb") as file:
-        write_gif(frames, file, rate)
-
-
-def write_gif(frames: Iterable[np.ndarray], file: IO[bytes], rate: int) -> None:
-    """A loop of `rate` frames a second, as nearly as GIF's hundredths of a second allow."""
-    rest = map(as_image, frames)
-    first = next(rest)
-    options: dict[str, Any] = {"duration": 10 * round(100 / rate), "loop": 0}
-    if first.has_transparency_data:  # clear each frame, or it would show through the next
-        first, rest = _with_clear_index(first), map(_with_clear_index, rest)
-        options |= {"disposal": 2, "transparency": _CLEAR, "optimize": False}
-    first.save(file, "GIF", save_all=True, append_images=rest, **options)
+def write_gif(frames: Iterable[np.ndarray], file: IO[bytes], rate: float) -> None:
+    """A loop of `rate` frames a second. Pillow's own `save` would hold all frames in memory."""
+    for index, frame in enumerate(map(as_image, frames)):
+        # GIF counts hundredths of a second, so the frames take turns at being the longer one.
+        start, end = (round(100 * each / rate) for each in (index, index + 1))
+        options: dict[str, Any] = {"duration": 10 * (end - start), "include_color_table": True}
+        if frame.has_transparency_data:  # clear each frame, or it would show through the next
+            frame = _with_clear_index(frame)
+            options |= {"disposal": 2, "transparency": _CLEAR}
+        else:
+            frame = frame.convert("RGB").quantize()
+        if not index:
+            file.writelines(GifImagePlugin.getheader(frame.copy(), info={"loop": 0})[0])
+        file.writelines(parts := GifImagePlugin.getdata(frame, **options))
+        parts.clear()  # a class holds this list, until the garbage collector finds it
+    file.write(b";")
 
 
 def _with_clear_index(frame: Image.Image) -> Image.Image:

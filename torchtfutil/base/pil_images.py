@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from torchtfutil.base.arrays import as_tensor, as_type, to_numpy
+from torchtfutil.base.arrays import as_tensor, as_type, view_as_numpy
 from torchtfutil.base.errors import Error, listing, whole_number
 from torchtfutil.base.picture_writer import CHANNEL_COUNTS, as_image, tiled
 from torchtfutil.base.pixel_ranges import convert_images_to_uint8
@@ -66,12 +66,23 @@ def as_pixels(
             "use image_grid, or to_pil on each picture."
         )
     if not x.is_floating_point():
-        return to_numpy(as_type(x * 255 if x.dtype == torch.bool else x, torch.uint8, "A picture"))
+        return _own_array(
+            as_type(x * 255 if x.dtype == torch.bool else x, torch.uint8, "A picture")
+        )
     if not x.isfinite().all():
         raise Error("A picture has values that are not finite. The network may have diverged.")
     if np.shape(drange) != (2,) or drange[0] == drange[1]:
         raise Error(f"drange must be two different values, for black and white, not {drange}.")
-    return to_numpy(convert_images_to_uint8(x, drange))
+    return _own_array(convert_images_to_uint8(x, drange))
+
+
+def _own_array(pixels: torch.Tensor) -> np.ndarray:
+    """In NumPy's memory, since callers keep many pictures.
+
+    torch's aligned blocks are cut from large free ones. A small one that is kept splits the space
+    that the next call of the network needs, so the heap grows by far more than the picture.
+    """
+    return view_as_numpy(pixels).copy()
 
 
 def has_channels_first(shape: Sequence[int]) -> bool:

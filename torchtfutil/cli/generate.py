@@ -1,157 +1,192 @@
 """`torchtfutil generate`."""
 
-import enum
-import math
-from typing import Annotated, Any
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import typer
 
 from torchtfutil.base import picture_writer
-from torchtfutil.base.errors import Error, counted, printable, warn
+from torchtfutil.base.errors import Error, counted, printable
+from torchtfutil.base.film_writer import check_film, save_film
+from torchtfutil.base.pil_images import as_pixels
 from torchtfutil.base.progress import with_progress
-from torchtfutil.cli import options
-from torchtfutil.cli.option_values import parse_numbers
-from torchtfutil.drawing import seed_pictures
-from torchtfutil.drawing.seeds import seed_latents
-from torchtfutil.network.network import Network
+from torchtfutil.cli import drawing_options, options
+from torchtfutil.cli.option_values import parse_amounts, parse_numbers
+from torchtfutil.cli.output_files import Outputs
+from torchtfutil.drawing import walks
+from torchtfutil.drawing.direction_files import Directions
+from torchtfutil.drawing.direction_search import find_directions
+from torchtfutil.drawing.latent_files import Latents
+from torchtfutil.drawing.loops import loop_through
+from torchtfutil.drawing.noise_modes import Noise
+from torchtfutil.drawing.points import Point, as_latents, points_of
+from torchtfutil.drawing.stills import mixing_grid
 from torchtfutil.storage import network_choice
 from torchtfutil.storage.loader import load
 
 _FRAMES = _FPS = 25
-
-
-class Noise(enum.StrEnum):
-    SEED = "seed"
-    STORED = "stored"
-    RANDOM = "random"
+_FILMS = "--gif, --mp4 or --png-frames"
 
 
 def generate(
     file: options.File,
-    seeds: Annotated[
-        str, typer.Option(help="Numbers and ranges, such as 0-15 or 7,20-23.", metavar="LIST")
-    ],
     out: options.OutFolder,
+    seeds: Annotated[
+        str | None,
+        typer.Option(help="Numbers and ranges, such as 0-15 or 7,20-23.", metavar="LIST"),
+    ] = None,
+    w: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--w",
+            "--projected-w",
+            "--dlatents",
+            help="Draw from this .npz or .npy file of W. Repeat for more.",
+            metavar="FILE",
+        ),
+    ] = None,
+    save_w: Annotated[
+        bool, typer.Option("--save-w", help="Also write w.npz, with the W of each picture.")
+    ] = False,
     grid: Annotated[bool, typer.Option("--grid", help="Also write all as grid.png.")] = False,
     gif: Annotated[
         bool, typer.Option("--gif", help="Write interpolation.gif, a loop through the seeds.")
     ] = False,
+    mp4: Annotated[bool, typer.Option("--mp4", help="Write that loop as mp4.")] = False,
+    png_frames: Annotated[
+        bool, typer.Option("--png-frames", help="Write that loop as a folder of pictures.")
+    ] = False,
     frames: Annotated[
         int | None,
-        typer.Option(help=f"For --gif: frames from seed to seed.  [default: {_FRAMES}]", min=1),
+        typer.Option(help=f"For a film: frames from seed to seed.  [default: {_FRAMES}]", min=1),
     ] = None,
     fps: Annotated[
-        int | None,
-        typer.Option(help=f"For --gif: frames a second.  [default: {_FPS}]", min=1, max=50),
+        float | None, typer.Option(help=f"For a film: frames a second.  [default: {_FPS}]")
     ] = None,
     mix: Annotated[
         str | None,
         typer.Option(help="Write mixing.png, with these seeds as its columns.", metavar="LIST"),
     ] = None,
-    styles: Annotated[
+    direction: Annotated[
+        int | None, typer.Option(help="Walk along the direction of this number.", min=0)
+    ] = None,
+    directions: Annotated[
         str | None,
         typer.Option(
-            help="For --mix: the layers that columns give. The default is the first half.",
+            help="For --direction: the file of `torchtfutil directions`. Without it, they are "
+            "found with that command's defaults.",
+            metavar="FILE",
+        ),
+    ] = None,
+    amounts: drawing_options.Amounts = None,
+    layers: Annotated[
+        str | None,
+        typer.Option(
+            "--styles",
+            "--layers",
+            help="For --mix: the layers that columns give, by default the first half. For "
+            "--direction: those that move, by default all.",
             metavar="LIST",
         ),
     ] = None,
-    truncation_psi: Annotated[
-        float | None,
-        typer.Option(
-            "--truncation-psi",
-            "--trunc",
-            help="0 gives the average picture, and 1 no truncation. The default is the file's own.",
-        ),
-    ] = None,
-    truncation_cutoff: Annotated[
-        int | None, typer.Option(help="Truncate only this many layers.", min=0)
-    ] = None,
-    class_index: Annotated[
-        int | None, typer.Option("--class", help="The class, for a conditional network.", min=0)
+    truncation_psi: drawing_options.TruncationPsi = None,
+    truncation_cutoff: drawing_options.TruncationCutoff = None,
+    classes: Annotated[
+        str | None,
+        typer.Option("--class", help="A class, or several as in 0-9.", metavar="LIST"),
     ] = None,
     noise: Annotated[
         Noise | None,
         typer.Option(
-            help="Drawn from the seed, as stored in the file, or new each time. The default is "
-            "seed, but stored for --gif and --mix."
+            help="Drawn from the seed, as stored in the network, new each time, or zero. The "
+            "default is seed, but stored for a loop and --mix. A file of W has its own."
         ),
     ] = None,
     network: options.NetworkChoice = None,
     device: options.Device = None,
     trust: options.Trust = False,
     source_path: options.SourcePath = None,
+    force: options.Force = False,
 ) -> None:
-    """Write seedNNNN.png for each seed: the pictures that StyleGAN2's own script draws."""
-    seed_list = parse_numbers(seeds, "--seeds")
-    columns = None if mix is None else parse_numbers(mix, "--mix")
-    layers = None if styles is None else parse_numbers(styles, "--styles")
-    if sum([grid, gif, mix is not None]) > 1:
-        raise Error("Choose one of --grid, --gif and --mix.")
-    if (layers and not columns) or ((frames or fps) and not gif):
-        raise Error("--styles goes with --mix, and --frames and --fps go with --gif.")
-    frames, fps = frames or _FRAMES, fps or _FPS
-    if gif and len(seed_list) < 2:
-        raise Error("--gif goes from seed to seed. Give it two or more.")
-    noise = noise or (Noise.STORED if gif or columns else Noise.SEED)
+    """Draw pictures or a film from seeds or from W. A seed gives what StyleGAN2's script draws."""
+    is_film, is_walk = gif or mp4 or png_frames, direction is not None
+    if seeds is None and not w:
+        raise Error("Say what to draw: --seeds, as in 0-15, or --w with a file of W.")
+    if sum([grid, gif, mp4, png_frames, mix is not None]) > 1 or (is_walk and mix is not None):
+        raise Error("Choose one of --grid, --gif, --mp4, --png-frames and --mix, which is no walk.")
+    if (frames or fps is not None) and not is_film:
+        raise Error(f"--frames and --fps go with {_FILMS}.")
+    if layers is not None and mix is None and not is_walk:
+        raise Error("--styles goes with --mix or --direction.")
+    if (directions, amounts) != (None, None) and not is_walk:
+        raise Error("--directions and --amounts go with --direction. Add it, with a number.")
+    given = {"--seeds": seeds, "--mix": mix, "--styles": layers, "--class": classes}
+    seed_list, columns, layer_list, class_list = (
+        None if text is None else parse_numbers(text, flag) for flag, text in given.items()
+    )
+    amount_list = walks.AMOUNTS if amounts is None else parse_amounts(amounts)
+    frames, fps = frames or _FRAMES, _FPS if fps is None else fps
+    suffix = ".gif" if gif else ".mp4" if mp4 else ""
+    outputs, w_path = Outputs("generate", [file], force), out / "w.npz"
+    outputs.check([w_path] * save_w, read=[*(w or ()), *[directions] * bool(directions)])
+    if is_film:
+        check_film(out / f"interpolation{suffix}", fps)
+        outputs.check([out / "interpolation.mp4"] * (mp4 and not is_walk))
+    for path in w or ():  # a bad file is told before the network is built
+        Latents.load(path)
+    found = None if directions is None else Directions.load(directions)
+
     content = load(file, device=device, trust=trust, source_path=source_path)
-    generator = network_choice.choose_generator(content, network, file)
-    kwargs = _arguments(generator, truncation_psi, truncation_cutoff, noise)
-    painter = seed_pictures.Painter(generator, _labels(generator, class_index), kwargs)
+    net = network_choice.choose_generator(content, network, file)
+    seeds_noise = Noise.STORED if columns or (is_film and not is_walk) else Noise.SEED
+    settings = (class_list, truncation_psi, truncation_cutoff, noise, seeds_noise)
+    starts = points = points_of(net, [seed_list or [], w or []], *settings)
+    width = len(class_list) if class_list and 1 < len(class_list) < len(points) else None
+    if direction is not None:
+        found = found or find_directions(net, direction + 1)
+        step = walks.step_of(starts[0].painter, found, direction, layer_list)
+        starts = [x.named(f"{x.name}-direction{direction}") for x in starts]
+        points = [moved for each in starts for moved in walks.along(each, step, amount_list)]
+        width = len(amount_list) if len(amount_list) > 1 else width
+    latents = as_latents(points) if save_w else None
 
-    def start(seed: int) -> np.ndarray:
-        painter.noise_seed = None if noise is Noise.RANDOM else seed
-        return seed_latents(generator, seed, set_noise=noise is Noise.SEED)
-
-    start(seed_list[0])  # a film or a mixing grid keeps this noise throughout
-    if gif:
-        count, path = len(seed_list) * frames, out / "interpolation.gif"
-        film = seed_pictures.interpolation(painter, seed_list, frames)
-        picture_writer.save_gif(with_progress(film, count), path, fps)
-        written = counted(count, "frame")
+    if is_film:
+        if is_walk:
+            films = {x.name: walks.swing(x, step, amount_list, frames) for x in starts}
+        else:
+            films = {"interpolation": loop_through(points, frames)}
+        count = frames * (4 if is_walk else len(points))
+        paths = [out / f"{name}{suffix}" for name in films]
+        outputs.check(paths * mp4)
+        for target, film in zip(paths, films.values(), strict=True):
+            save_film(with_progress(film, count), target, fps)
+            outputs.record([target] * mp4)
+        written, place = counted(count, "frame"), paths[0]
+        if len(paths) > 1:
+            written, place = f"{len(paths)} films of {written}", out
     elif columns:
-        written, path = "a style-mixing grid", out / "mixing.png"
-        picture = seed_pictures.style_mixing(painter, seed_list, columns, layers)
-        picture_writer.save_png(picture, path)
+        written, place = "a style-mixing grid", out / "mixing.png"
+        picture = mixing_grid(points, points_of(net, columns, *settings), layer_list)
+        picture_writer.save_png(as_pixels(picture), place)
     else:
-        written, path, drawn = counted(len(seed_list), "picture"), out, []
-        for seed in with_progress(seed_list):
-            picture = painter.from_latents(start(seed))
-            picture_writer.save_png(picture, out / f"seed{seed:04d}.png")
-            if grid:
-                drawn.append(picture)
+        written, place, pictures = counted(len(points), "picture"), out, _saved(points, out)
         if grid:
-            picture_writer.save_png(picture_writer.tiled(drawn), out / "grid.png")
-    print(printable(f"Wrote {written} from {generator.name} to {path}."))
+            whole = picture_writer.tiled(pictures, width, len(points))
+            picture_writer.save_png(whole, out / "grid.png")
+        for _ in pictures:  # without a grid, nothing has asked for them yet
+            pass
+    print(printable(f"Wrote {written} from {net.name} to {place}."))
+    if latents is not None:
+        latents.save(w_path)
+        outputs.record([w_path])
+        space = "Z" if latents.w is None else "W"
+        print(printable(f"Wrote {counted(len(latents), 'row')} of {space} to {w_path}."))
 
 
-def _arguments(net: Network, psi: float | None, cutoff: int | None, noise: Noise) -> dict[str, Any]:
-    if psi is not None and not math.isfinite(psi):
-        raise Error(f"--truncation-psi must be a finite number, not {psi}.")
-    given = {"truncation_psi": psi, "truncation_cutoff": cutoff}
-    kwargs: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    if net._body.takes_argument("randomize_noise"):
-        kwargs["randomize_noise"] = noise is Noise.RANDOM
-    for name in net._body.unread_arguments(kwargs):
-        if name in given:
-            raise Error(f"{net.name} has no {name}. Leave out --{name.replace('_', '-')}.")
-        del kwargs[name]
-    return kwargs
-
-
-def _labels(net: Network, class_index: int | None) -> list[Any]:
-    """The inputs after the latents: a label, if one is asked for, and otherwise zeros."""
-    labels: list[Any] = [None] * (net.num_inputs - 1)
-    shape = net.input_shapes[1] if labels else []
-    is_index, classes = len(shape) == 1, (shape[1] or 0) if len(shape) == 2 else 0
-    if class_index is None:
-        if classes:
-            warn(f"{net.name} has {classes} classes; without --class its label is all zeros.")
-    elif is_index:
-        labels[0] = np.array([class_index])
-    elif class_index < classes:
-        labels[0] = np.arange(classes)[None] == class_index
-    else:
-        known = f"classes 0 to {classes - 1}" if classes else "no classes"
-        raise Error(f"--class {class_index} does not fit {net.name}, which has {known}.")
-    return labels
+def _saved(points: Sequence[Point], out: Path) -> Iterator[np.ndarray]:
+    for point in with_progress(points):
+        pixels = as_pixels(point.picture())
+        picture_writer.save_png(pixels, out / f"{point.name}.png")
+        yield pixels

@@ -15,6 +15,7 @@ from torchtfutil.cli.apply import apply
 from torchtfutil.cli.blend import blend
 from torchtfutil.cli.convert import convert
 from torchtfutil.cli.demo import demo
+from torchtfutil.cli.directions import directions
 from torchtfutil.cli.export import export
 from torchtfutil.cli.generate import generate
 from torchtfutil.cli.inspect import inspect
@@ -32,7 +33,19 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (inspect, convert, export, generate, blend, apply, verify, train, metrics, demo):
+for _command in (
+    inspect,
+    convert,
+    export,
+    generate,
+    directions,
+    blend,
+    apply,
+    verify,
+    train,
+    metrics,
+    demo,
+):
     app.command()(_command)
 app.command(context_settings=CONTEXT_SETTINGS)(run)
 

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 from typing import Any
 
@@ -26,6 +27,16 @@ def parse_numbers(text: str, option: str, open_end: int | None = None) -> list[i
             )
         numbers += range(first, last + 1)
     return numbers
+
+
+def parse_amounts(text: str) -> list[float]:
+    try:
+        amounts = [float(part) for part in text.replace(",", " ").split()]
+    except ValueError:
+        amounts = []
+    if not amounts or not all(map(math.isfinite, amounts)):
+        raise Error(f"--amounts cannot take {text!r}. Give numbers, such as -2,0,1.5.")
+    return amounts
 
 
 def parse_input(text: str) -> tuple[str, list[int | None] | None]:

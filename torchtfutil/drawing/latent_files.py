@@ -39,13 +39,13 @@ class Latents:
     def __post_init__(self) -> None:
         if self.w is None and self.z is None:
             raise Error("Latents need w or z.")
-        self.w, self.z = (_numbers(getattr(self, key), key, np.float32) for key in ("w", "z"))
+        self.w, self.z = (as_numbers(getattr(self, key), key, np.float32) for key in ("w", "z"))
         if self.w is not None and self.w.ndim < 3:
             self.w = self.w.reshape(1, -1, self.w.shape[-1])
         self.z = None if self.z is None else np.atleast_2d(self.z)
-        self.classes = _numbers(self.classes, "classes", np.int64)
-        self.seeds = _numbers(self.seeds, "seeds", np.int64)
-        self.noise = {k: _numbers(v, f"noise {k}", np.float32) for k, v in self.noise.items()}
+        self.classes = as_numbers(self.classes, "classes", np.int64)
+        self.seeds = as_numbers(self.seeds, "seeds", np.int64)
+        self.noise = {k: as_numbers(v, f"noise {k}", np.float32) for k, v in self.noise.items()}
         arrays = {"z": self.z, "classes": self.classes, "seeds": self.seeds, **self.noise}
         for key, array in arrays.items():
             if array is not None and len(array) != len(self):
@@ -82,7 +82,7 @@ def _only_array(keys: Collection[str]) -> str:
     raise Error(f"It holds {listing(keys) or 'nothing'}, but no array named w, dlatents or z.")
 
 
-def _numbers(value: Any, name: str, dtype: type) -> Any:
+def as_numbers(value: Any, name: str, dtype: type) -> Any:
     if value is None:
         return None
     array, is_whole = as_array(value, name), dtype is np.int64

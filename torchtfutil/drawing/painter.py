@@ -22,8 +22,8 @@ from torchtfutil.network.output_trees import as_list
 from torchtfutil.storage.network_choice import draws_pictures, is_picture
 
 
-class _Reached(Exception):
-    """Ends a call at W, before the costly half of the network."""
+class Reached(Exception):
+    """A hook raises it to end a call, and so spare the costly rest of the network."""
 
 
 class Painter:
@@ -42,6 +42,7 @@ class Painter:
     latent_shape: tuple[int, ...]  #: The shape of one Z.
     #: 0 if it is not conditional. None if it takes a class number, and does not tell how many.
     num_classes: int | None
+    takes_class_numbers: bool  #: Whether a label is the number of a class, rather than one-hot.
 
     def __init__(
         self,
@@ -68,7 +69,7 @@ class Painter:
             flag = f" (--{name.replace('_', '-')})" if name in given else ""
             raise Error(f"{net.name} has no {name}{flag}. Leave it out.")
         self.latent_shape = tuple(size or 0 for size in net.input_shape[1:])
-        self._takes_numbers, self.num_classes = _label_form(net)
+        self.takes_class_numbers, self.num_classes = label_form(net)
         self._has_noise_switch = self._reads("randomize_noise", False)
 
     def _reads(self, name: str, value: Any) -> bool:
@@ -133,7 +134,7 @@ class Painter:
             known = f"classes 0 to {count - 1}" if count else "no classes"
             raise Error(f"Class {wrong} does not fit {self.net.name}, which has {known}.")
         numbers = numbers.to(self.net.device, torch.int64)
-        if self._takes_numbers:
+        if self.takes_class_numbers:
             return numbers.reshape(-1, *[1] * len(self.net.input_shapes[1][1:]))
         return (numbers[:, None] == torch.arange(count, device=numbers.device)).float()
 
@@ -167,9 +168,9 @@ class Painter:
 
         def stop(w: torch.Tensor) -> torch.Tensor:
             found.append(w.float())
-            raise _Reached
+            raise Reached
 
-        with suppress(_Reached), self.at_w(stop):
+        with suppress(Reached), self.at_w(stop):
             self.from_latents(latents, labels)
         return found[0]
 
@@ -198,7 +199,7 @@ class Painter:
         return torch.ones(count, *self.latent_shape, device=self.net.device)
 
 
-def _label_form(net: Network) -> tuple[bool, int | None]:
+def label_form(net: Network) -> tuple[bool, int | None]:
     """Whether the second input is a class number rather than one-hot, and how many there are."""
     if net.num_inputs < 2:
         return False, 0

@@ -39,6 +39,9 @@ class Point:
     def label(self) -> torch.Tensor | None:
         return None if self.class_index is None else self.painter.labels([self.class_index])
 
+    def named(self, name: str) -> "Point":
+        return replace(self, name=name)
+
     def latents(self) -> Any:
         return seed_latents(self.painter.net, self.seed or 0) if self.z is None else self.z
 
