@@ -34,8 +34,8 @@ from torchtfutil.checkpoints.restoration import restore
 from torchtfutil.datasets.record_dataset import TFRecordDataset
 from torchtfutil.drawing.direction_files import Directions
 from torchtfutil.drawing.direction_search import find_directions
+from torchtfutil.drawing.film_paths import interpolate
 from torchtfutil.drawing.latent_files import Latents
-from torchtfutil.drawing.loops import interpolate
 from torchtfutil.drawing.painter import Painter
 from torchtfutil.drawing.seeds import seed_latents
 from torchtfutil.drawing.stills import generate, map_seeds, mix_styles

@@ -18,8 +18,8 @@ from torchtfutil.cli.output_files import Outputs
 from torchtfutil.drawing import walks
 from torchtfutil.drawing.direction_files import Directions
 from torchtfutil.drawing.direction_search import find_directions
+from torchtfutil.drawing.film_paths import loop_through
 from torchtfutil.drawing.latent_files import Latents
-from torchtfutil.drawing.loops import loop_through
 from torchtfutil.drawing.noise_modes import Noise
 from torchtfutil.drawing.points import Point, as_latents, points_of
 from torchtfutil.drawing.stills import mixing_grid
