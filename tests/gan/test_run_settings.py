@@ -259,6 +259,12 @@ def test_a_run_shows_how_it_goes(train, tmp_path, capsys, monkeypatch):
     )
 
 
+def test_another_programs_options_are_not_replaced(train, tmp_path):
+    (tmp_path / "training_options.json").write_text('{"total_kimg": 25000}')
+    with pytest.raises(tfutil.Error, match="which another program wrote"):
+        train(".")
+
+
 class Counting(Styled):
     def __init__(self):
         super().__init__()

@@ -17,6 +17,7 @@ from torchtfutil.gan import snapshots
 from torchtfutil.gan.snapshots import Snapshot
 
 _LOCK_NAME, _COMMAND_NAME = ".train.lock", ".train.json"
+OPTIONS_NAME = "training_options.json"
 
 
 class RunFolder:
@@ -95,6 +96,12 @@ class RunFolder:
                 f"The run would replace {final}, whose networks are in no snapshot beside it. "
                 "Rename that file, or choose another --out."
             )
+        with suppress(OSError):  # stylegan2-ada-pytorch has a file of this name too
+            if b'"snapshot_kimg"' not in (self.path / OPTIONS_NAME).read_bytes():
+                raise Error(
+                    f"The run would replace {self.path / OPTIONS_NAME}, which another program "
+                    "wrote. Choose another --out."
+                )
 
 
 def options_as_json(options: dict[str, Any]) -> str:

@@ -17,7 +17,7 @@ from torchtfutil.base import picture_writer, process_group
 from torchtfutil.base.errors import counted, warn
 from torchtfutil.base.files import atomic_write
 from torchtfutil.base.pixel_ranges import convert_images_to_uint8
-from torchtfutil.gan.folder import options_as_json
+from torchtfutil.gan.folder import OPTIONS_NAME, options_as_json
 from torchtfutil.gan.players import back_up
 from torchtfutil.gan.settings import Augment, Loss
 from torchtfutil.gan.trainer import Trainer
@@ -26,7 +26,7 @@ from torchtfutil.state import summaries
 
 _GRID_SIDE_PIXELS = 4096
 _GRID_COLUMNS, _GRID_ROWS = 10, 6
-_LOG_NAME, _OPTIONS_NAME = "log.txt", "training_options.json"
+_LOG_NAME = "log.txt"
 
 
 class Log:
@@ -61,7 +61,7 @@ class Log:
         for line in opening(self._trainer):
             self.say(line)
         if self._is_shown:
-            with self._attempt(_OPTIONS_NAME), atomic_write(self._out / _OPTIONS_NAME) as temporary:
+            with self._attempt(OPTIONS_NAME), atomic_write(self._out / OPTIONS_NAME) as temporary:
                 temporary.write_text(text)
         if self._is_shown and self._progress.images == 0:
             with self._attempt("reals.png"):
