@@ -4,6 +4,7 @@ import io
 import tarfile
 
 import numpy as np
+import pytest
 import torch
 from support import legacy_pickle, randn
 
@@ -91,3 +92,16 @@ def inception_like(folder, jpeg=None):
             entry.size = len(data)
             archive.addfile(entry, io.BytesIO(data))
     return folder / "inception.tgz", pool
+
+
+def save_hub_model(folder):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "image_size": 8, "patch_size": 4}
+    config = transformers.ViTConfig(num_hidden_layers=2, num_attention_heads=2, **sizes)
+    model = transformers.ViTForImageClassification(config).eval()
+    model.save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text(
+        '{"image_processor_type": "ViTImageProcessor", "size": {"height": 8, "width": 8},'
+        '"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.4]}'
+    )
+    return model

@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 import torch
 from graph_support import encoded, exported, randbytes
-from judge_support import inception_like, metric_pickle, pixels, plain_features, plain_maps
+from judge_support import (
+    inception_like,
+    metric_pickle,
+    pixels,
+    plain_features,
+    plain_maps,
+    save_hub_model,
+)
 from support import FIXTURES, assert_close, randn
 from torch import nn
 
@@ -122,16 +129,7 @@ def test_networks_that_do_not_fit_are_refused(tmp_path):
 
 @pytest.fixture
 def hub_folder(tmp_path):
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "image_size": 8, "patch_size": 4}
-    config = transformers.ViTConfig(num_hidden_layers=2, num_attention_heads=2, **sizes)
-    model = transformers.ViTForImageClassification(config).eval()
-    model.save_pretrained(tmp_path)
-    (tmp_path / "preprocessor_config.json").write_text(
-        '{"image_processor_type": "ViTImageProcessor", "size": {"height": 8, "width": 8},'
-        '"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.4]}'
-    )
-    return tmp_path, model
+    return tmp_path, save_hub_model(tmp_path)
 
 
 def test_a_hub_model_is_fed_by_its_config_and_has_no_random_pooler(hub_folder):

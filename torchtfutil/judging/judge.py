@@ -165,7 +165,7 @@ class Judge:
         if reals is not None and labelled is None:
             reals = reals.fitted_to(painter.image_shape)
             if painter.num_classes != 0:
-                width = None if painter._takes_numbers else painter.num_classes
+                width = None if painter.takes_class_numbers else painter.num_classes
                 labels = image_data.read_labels(reals, self._label_file or None, width)
                 labelled = TrainingSet(reals, labels, width, self._seed)
         judged, walks = GeneratedImages(painter, count, self._seed, labelled), {}
