@@ -19,7 +19,7 @@ from support import (
 import torchtfutil as tfutil
 from torchtfutil.cli.main import main
 from torchtfutil.gan import snapshots
-from torchtfutil.gan.players import Players, from_content
+from torchtfutil.gan.players import Players, cast
 
 KILLED = FIXTURES.parent / "killed_training.py"
 SHORT = ["--kimg", 0.096, "--batch", 8, "--snapshot-kimg", 0.032, "--log-kimg", 0.048]
@@ -176,9 +176,8 @@ def test_snapshot_version_1_still_resumes(command, data, tmp_path):
         (["--kimg", 0], "--kimg must be more than 0"),
         (["--initial-resolution", 4], "no lod"),
         (["--generator", "x"], "either --fine-tune"),
-        (["--conditional"], "for use with --generator"),
+        (["--latent-size", 4], "for use with --generator"),
         (["--data", "absent"], "Cannot read the training set"),
-        (["--fine-tune", FIXTURES / "styled.pkl"], "needs (G, D, Gs)"),
         (["--resume", FIXTURES / "styled.pkl"], "not a training snapshot"),
         (["--resume", FIXTURES.parent], "holds no snapshot"),
     ],
@@ -215,7 +214,7 @@ def test_fine_tuning_thaws_only_a_network_that_was_saved_wholly_frozen(tmp_path)
     G.module.body[0].requires_grad_(False)
     D.module.requires_grad_(False)
     tfutil.save((G, D), tmp_path / "pair")
-    team = from_content(tfutil.load(tmp_path / "pair", trust=True), "pair")
+    team = Players(*cast(tfutil.load(tmp_path / "pair", trust=True), "pair", []))
     assert [each.requires_grad for each in team.G.module.parameters()] == [False, False, True, True]
     assert [each.requires_grad for each in team.D.module.parameters()] == [True, True]
 

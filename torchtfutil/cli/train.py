@@ -10,7 +10,8 @@ import typer
 from torchtfutil.base import process_group
 from torchtfutil.cli import options
 from torchtfutil.cli.metrics import FeatureRange, Features, Layer, Perceptual
-from torchtfutil.cli.option_values import parse_json
+from torchtfutil.cli.option_values import parse_input, parse_json
+from torchtfutil.datasets.fitting import Fit
 from torchtfutil.gan import run_options
 from torchtfutil.gan.log import lossy_output
 from torchtfutil.gan.settings import Augment, Loss, Precision, Settings
@@ -34,22 +35,38 @@ def train(
     labels: Annotated[
         Path | None, typer.Option(help="An .npy with a label for each image.")
     ] = None,
+    fit: Annotated[Fit | None, _setting("fit", "For images of other proportions.")] = None,
+    max_images: Annotated[
+        int | None, typer.Option(help="Use only this many, chosen by --seed.")
+    ] = None,
+    resolution: Annotated[
+        int | None, typer.Option(help="Build the networks for this size, and not for the data's.")
+    ] = None,
     fine_tune: Annotated[
         str | None,
-        typer.Option("--fine-tune", help="Start from the (G, D, Gs) in this file.", metavar="FILE"),
+        typer.Option(
+            "--fine-tune", help="Start from this file's (G, D, Gs), or its G.", metavar="FILE"
+        ),
     ] = None,
     generator: Annotated[
         str | None, typer.Option(help="Start afresh from this function or module.", metavar="NAME")
     ] = None,
-    discriminator: Annotated[str | None, typer.Option(help="Likewise.", metavar="NAME")] = None,
-    g_kwargs: Annotated[str, typer.Option(help="For --generator.", metavar="JSON")] = "{}",
-    d_kwargs: Annotated[str, typer.Option(help="For --discriminator.", metavar="JSON")] = "{}",
+    discriminator: Annotated[
+        str | None, typer.Option(help="Likewise. With --fine-tune it replaces D.", metavar="NAME")
+    ] = None,
+    g_kwargs: Annotated[str, typer.Option(help="Static arguments of G.", metavar="JSON")] = "{}",
+    d_kwargs: Annotated[str, typer.Option(help="Static arguments of D.", metavar="JSON")] = "{}",
     latent_size: Annotated[
         int | None, typer.Option(help="Of a generator in torch.  [default: 128]", min=1)
     ] = None,
     conditional: Annotated[
-        bool, typer.Option("--conditional", help="Build new networks for the data's labels.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--conditional/--unconditional",
+            " /--no-conditional",
+            help="Give the networks the data's classes, or none.",
+        ),
+    ] = None,
     resume: Annotated[
         Path | None, typer.Option(help="Go on from a snapshot, or from the newest in a folder.")
     ] = None,
@@ -111,16 +128,23 @@ def train(
         int | None, typer.Option(help="Generated images for each metric.  [default: 50000]")
     ] = None,
     seed: Annotated[int | None, _setting("seed", "Of weights, data order and draws.")] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check and print it all, but train and write nothing.")
+    ] = False,
+    inputs: options.Inputs = None,
+    outputs: options.Outputs = None,
+    checkpoint: options.Checkpoint = None,
     device: options.Device = None,
     trust: options.Trust = False,
     source_path: options.SourcePath = None,
 ) -> None:
     """Train or fine-tune a GAN, in one process or under torchrun."""
-    if generator or trust:
+    if generator or discriminator or trust:
         sys.path.append(os.getcwd())  # where `python -m` would look too
     kwargs = {
         "g_kwargs": parse_json(g_kwargs, "--g-kwargs"),
         "d_kwargs": parse_json(d_kwargs, "--d-kwargs"),
+        "inputs": dict(map(parse_input, inputs)) if inputs else None,
     }
     with lossy_output():
         run_options.train(**context.params | kwargs)  # the options are its keywords

@@ -62,6 +62,11 @@ def read_labels(images: ImageSet, file: Path | None, width: int | None = None) -
     return all_labels(images.source, file, width)[images.rows]
 
 
+def has_labels(images: Source) -> bool:
+    labels = images.labels()
+    return labels is not None and labels.size > 0
+
+
 def all_labels(images: Source, file: Path | None, width: int | None = None) -> np.ndarray:
     """`read_labels`, with those of the images that were not chosen."""
     if file is not None and isinstance(images, ImageFiles):
@@ -99,23 +104,33 @@ def is_one_hot(rows: np.ndarray) -> bool:
 
 @dataclass
 class TrainingSet:
-    """`width` is the networks' label width, or `None` if they take a class number."""
+    """`width` is the networks' label width, or `None` if they take a class number.
+
+    `limit` is the number of classes, if that is known. `choice_seed` has chosen the images.
+    """
 
     images: ImageSet
     labels: np.ndarray | None
     width: int | None
     seed: int
+    limit: int | None = None
+    choice_seed: int = 0
 
     def __post_init__(self) -> None:
         labels = self.labels
         if labels is None:
             return
-        if self.width is None:
-            self.labels = labels if labels.ndim == 1 else self._classes(labels)
-        elif label_width(labels) > self.width or labels.shape[1:] not in ((), (self.width,)):
+        if labels.ndim == 2 and self.width is None:
+            self.labels = labels = self._classes(labels)
+        elif labels.ndim == 2 and labels.shape[1] != self.width and is_one_hot(labels):
+            self.labels = labels = labels.argmax(1)
+        limit = self.limit if self.width is None else self.width
+        if limit is not None and (
+            label_width(labels) > limit or labels.shape[1:] not in ((), (limit,))
+        ):
             raise Error(
                 f"The labels of {self.images.path} have width {label_width(labels)}, but the "
-                f"networks take width {self.width}. Relabel the images, or use other networks."
+                f"networks take width {limit}. Relabel the images, or use other networks."
             )
 
     def _classes(self, rows: np.ndarray) -> np.ndarray:
@@ -130,7 +145,8 @@ class TrainingSet:
 
     def identity(self) -> dict[str, Any]:
         """What a snapshot records of the set, for a resumed run to compare."""
-        return {"count": len(self.images.source), "classes": self._class_names()}
+        count = len(self.images.source)
+        return {"count": count, "classes": self._class_names(), "choice_seed": self.choice_seed}
 
     def go_on_from(self, identity: dict[str, Any], has_label_file: bool) -> None:
         """A resumed run keeps the numbers of its classes, unless --labels gives others."""

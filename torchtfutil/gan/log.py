@@ -5,11 +5,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from time import perf_counter, strftime
 from typing import Any, Self
 
 import numpy as np
+import torch
 from rich import progress as bars
 from rich.console import Console
 
@@ -18,6 +20,7 @@ from torchtfutil.base.errors import counted, warn
 from torchtfutil.base.files import atomic_write
 from torchtfutil.base.pixel_ranges import convert_images_to_uint8
 from torchtfutil.gan.folder import OPTIONS_NAME, options_as_json
+from torchtfutil.gan.player_calls import GeneratorCall
 from torchtfutil.gan.players import back_up
 from torchtfutil.gan.settings import Augment, Loss
 from torchtfutil.gan.trainer import Trainer
@@ -210,6 +213,7 @@ def opening(trainer: Trainer) -> list[str]:
     penalty = "gamma" if settings.loss == Loss.R1 else "lambda"
     return [
         *trainer.data.description(),
+        *trainer.players.notes,
         f"Steps, with {place}: {options('kimg', 'batch', 'accumulate', 'learning_rate')}",
         f"Losses: {options('loss', 'penalty')} ({penalty}) {options('pl_weight', 'freeze_d')}",
         f"Augmentation: {options('augment', *augmentation)}",
@@ -238,20 +242,22 @@ def _status(images: int, averages: dict[str, float]) -> str:
     return "  ".join([f"kimg {images / 1000:.1f}", *parts])
 
 
+@torch.no_grad()
 def _fakes(trainer: Trainer, G: Network, count: int) -> np.ndarray:
     """The same latents and labels throughout a run; the columns go through the classes."""
     data = trainer.data
     random = np.random.RandomState(trainer.settings.seed)
     latents = random.standard_normal([count, *G.input_shape[1:]])  # type: ignore[list-item]
-    labels = None
+    labels = np.zeros([count, 0])
     if data.labels is not None:
         kinds = np.unique(data.labels, axis=0)
         labels = data.encoded(kinds[np.arange(count) % len(kinds)])
     quiet: Any = {"randomize_noise": False} if G._body.takes_argument("randomize_noise") else {}
-    inputs = [latents, labels][: G.num_inputs]
+    inputs = (torch.tensor(x, device=G.device).float().split(4) for x in (latents, labels))
+    draw = partial(GeneratorCall(G).images, is_training=False, is_validation=True, **quiet)
     put_back = back_up([G])  # a call may change its variables, and then on this rank alone
     try:
-        images = G.run(*inputs, return_as_list=True, minibatch_size=2, is_validation=True, **quiet)
+        images = [convert_images_to_uint8(x).cpu() for x in map(draw, *inputs)]
     finally:
         put_back()
-    return convert_images_to_uint8(images[0]).numpy()
+    return torch.cat(images).numpy()

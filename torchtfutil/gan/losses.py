@@ -27,7 +27,7 @@ class Losses:
     scores: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
 
     def generator(self, reals: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        scores, label_loss = self._judge(self.augment(self.players.fakes(labels)), labels)
+        scores, label_loss = self.players.judge(self.augment(self.players.fakes(labels)), labels)
         loss = -scores if self.kind == Loss.WGAN_GP else F.softplus(-scores)
         return autosummary("Loss/G", loss + label_loss).mean()
 
@@ -35,8 +35,8 @@ class Losses:
         with torch.no_grad():
             fakes = self.players.fakes(labels).float()
             reals, fakes = self.augment(torch.cat([reals, fakes])).chunk(2)
-        real_scores, real_label_loss = self._judge(reals, labels)
-        fake_scores, fake_label_loss = self._judge(fakes, labels)
+        real_scores, real_label_loss = self.players.judge(reals, labels)
+        fake_scores, fake_label_loss = self.players.judge(fakes, labels)
         autosummary("Loss/real_scores", real_scores)
         autosummary("Loss/fake_scores", fake_scores)
         self.scores.append((real_scores.detach(), fake_scores.detach()))
@@ -53,12 +53,6 @@ class Losses:
     def r1(self, reals: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         squared_norms = self._slopes(reals, labels, self.augment).square().sum(1)
         return self.penalty / 2 * autosummary("Loss/r1_penalty", squared_norms).mean()
-
-    def _judge(
-        self, images: torch.Tensor, labels: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor | float]:
-        scores, logits = self.players.judge(images, labels)
-        return scores, 0.0 if logits is None else F.cross_entropy(logits, labels, reduction="none")
 
     def _slopes(
         self, images: torch.Tensor, labels: torch.Tensor, augment: Augmenter | None = None

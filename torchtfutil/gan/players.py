@@ -1,15 +1,13 @@
 """The generator, the discriminator and the generator's moving average."""
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from torchtfutil.base.dotted_names import import_obj
-from torchtfutil.base.errors import Error, warn
-from torchtfutil.compat.source.function_lookup import find_tf1_function
+from torchtfutil.base.errors import Error, listing, warn
+from torchtfutil.gan.player_calls import CriticCall, GeneratorCall
 from torchtfutil.network import module_state
 from torchtfutil.network.network import Network
 from torchtfutil.storage import stored_file
@@ -22,38 +20,27 @@ class Players:
     G: Network
     D: Network
     Gs: Network
+    #: Lines on what was done to the networks, for the start of a run.
+    notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         G, D = self.G, self.D
-        if len(G.output_shape) != 4 or None in G.output_shape[1:] or None in G.input_shape[1:]:
-            raise Error(f"{G!r} must make [batch, channels, height, width] from latents.")
-        if G.output_shape[1:] != D.input_shape[1:]:
-            raise Error(f"The images of {G!r} do not fit {D!r}. The order is G, D, Gs.")
-        if D.output_shape[1:] not in ([], [1]):
-            raise Error(f"The first output of {D!r} must be one score for each image.")
-        if self.Gs.vars.keys() != G.vars.keys():
-            raise Error(f"{self.Gs!r} is no copy of {G!r}. The order is G, D, Gs.")
-        theirs = D.input_shapes[1][1:] if D.num_inputs > 1 else [0]
-        if theirs not in ([0], self.label_shape) or max(G.num_inputs, D.num_inputs) > 2:
-            raise Error(f"{G!r} and {D!r} must take no further input but one label, the same.")
-        predicted = [shape[1:] for shape in D.output_shapes[1:2]]
-        if self.label_shape not in ([0], theirs, *predicted):
+        self.generator = GeneratorCall(G)
+        self._critic = CriticCall(D, self.generator)
+        self.image_shape, self.classes = self.generator.image_shape, self._critic.classes
+        self.label_shape = self.generator.label_shape
+        if self.classes != 0 and not self._critic.uses_label:
             warn(
                 f"{D!r} neither takes nor predicts the label, so {G.name} will learn to ignore it."
             )
+        if zeroed := self.generator.zeroed_inputs:
+            warn(f"{G.name} is trained with zeros for {listing(zeroed)}, as generate draws it.")
+        if len(self._critic.image_shapes) > 1:
+            self.notes.append("D's smaller inputs are scaled down from G's largest image.")
 
     @property
     def by_role(self) -> dict[str, Network]:
         return {role: getattr(self, role) for role in ROLES}
-
-    @property
-    def image_shape(self) -> tuple[int, ...]:
-        return tuple(self.G.output_shape[1:])  # type: ignore[arg-type]
-
-    @property
-    def label_shape(self) -> list[Any]:
-        """Without the batch axis: `[0]` for no label, and `[]` for a class number."""
-        return self.G.input_shapes[1][1:] if self.G.num_inputs > 1 else [0]
 
     @property
     def grows(self) -> bool:
@@ -61,82 +48,64 @@ class Players:
         return "lod" in self.G.vars and "lod" in self.D.vars
 
     def fakes(self, labels: torch.Tensor) -> torch.Tensor:
-        latents = torch.randn([len(labels), *self.G.input_shape[1:]], device=labels.device)  # type: ignore[list-item]
-        return _outputs(self.G, latents, labels)[0]
+        return self.generator(labels)
 
     def judge(self, images: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        """The scores, and the logits if the discriminator predicts the label as in AC-GAN."""
-        scores, *others = _outputs(self.D, images, labels)
-        predicts = others and self.D.num_inputs == 1 and others[0].shape == labels.shape
-        logits = others[0].float() if predicts and labels.numel() else None
-        return scores.float().reshape(-1), logits
+        """The scores, and the losses of the labels if D predicts them as in AC-GAN, or else 0."""
+        return self._critic(images, labels)
 
 
-def _outputs(network: Network, x: torch.Tensor, labels: torch.Tensor) -> list[torch.Tensor]:
-    rest = [None if 0 in shape else labels for shape in network.input_shapes[1:]]
-    return network.get_output_for(x, *rest, return_as_list=True, is_training=True)
+def cast(content: Any, title: str, notes: list[str]) -> tuple[Network, Network | None, Network]:
+    """G, D and Gs among what a file holds. Their shapes tell them apart, and then their order."""
+    found = dict(stored_file.find(content, Network))
+    if isinstance(content, Mapping):  # as in a snapshot, or with stylegan2-ada-pytorch's keys
+        found = dict(sorted(found.items(), key=lambda each: each[0] != "G"))
+    networks = list(dict.fromkeys(found.values()))
+    faults: dict[Network, Error] = {}
+
+    def fitting(make_call: Callable[[Network], Any], nets: list[Network]) -> list[Any]:
+        calls = []
+        for net in nets:
+            try:
+                calls.append(make_call(net))
+            except Error as error:
+                faults[net] = error
+        return calls
+
+    if not (generators := fitting(GeneratorCall, networks)):
+        raise Error(f"{title} holds no generator to train. {' '.join(map(str, faults.values()))}")
+    generators.sort(key=lambda each: each.net.name == "Gs")
+    first, others = generators[0].net, [net for net in networks if net in faults]
+    critics = fitting(lambda net: CriticCall(net, generators[0]), others)
+    D = critics[0].net if critics else None
+    for net in others if D is None else ():
+        if "D" in (net.name, *(key for key, each in found.items() if each is net)):
+            raise Error(
+                f"{faults[net]} To replace it, save the generator alone, and fine-tune that."
+            )
+    twins = [each.net for each in generators[1:] if _layout(each.net) == _layout(first)]
+    if spare := [net.name for net in networks if net not in (first, D, *twins[-1:])]:
+        notes.append(f"Left out of {title}, as no G, D or Gs of one GAN: {listing(spare)}.")
+    G = first.clone("G") if first.name == "Gs" else first
+    for net in (G, D) if D is not None else (G,):
+        _thaw(net)
+    return G, D, twins[-1] if twins else G.clone("Gs")
 
 
-def from_content(content: Any, title: str) -> Players:
-    """From a loaded (G, D, Gs) or (G, D), or a dict with those keys."""
-    if isinstance(content, Mapping):
-        networks = [content[role] for role in ROLES if isinstance(content.get(role), Network)]
-    else:
-        networks = [network for _, network in stored_file.find(content, Network)]
-    if len(networks) not in (2, 3):
-        held = [network.name for _, network in stored_file.find(content, Network)]
-        raise Error(f"Training needs (G, D, Gs) or (G, D), but {title} holds {held}.")
-    G, D, *average = networks
-    for network in (G, D):  # a training loop may have saved one while it was wholly frozen
-        trainables = network.trainables.values()
-        if not any(each.requires_grad for each in trainables):
-            for each in trainables:
-                each.requires_grad_()
-    return Players(G, D, average[0] if average and average[0] is not G else G.clone("Gs"))
+def _layout(net: Network) -> Any:
+    return net.input_shapes, {name: each.shape for name, each in net.vars.items()}
 
 
-@dataclass
-class Recipe:
-    """Builders or their dotted names, and static arguments, for new networks."""
-
-    generator: Any
-    discriminator: Any
-    g_kwargs: dict[str, Any]
-    d_kwargs: dict[str, Any]
-    latent_size: int
-    conditional: bool
-
-    def build(self, shape: tuple[int, ...], label_size: int) -> Players:
-        facts = {"num_channels": shape[0], "resolution": max(shape[1:]), "label_size": label_size}
-        latent = {"latent_size": self.latent_size}
-        G = _build("G", self.generator, facts, latent, self.g_kwargs, [None, self.latent_size])
-        D = _build("D", self.discriminator, facts, {}, self.d_kwargs, [None, *shape])
-        return Players(G, D, G.clone("Gs"))
-
-
-def _build(
-    name: str,
-    func: Any,
-    facts: dict[str, int],
-    torch_facts: dict[str, int],
-    kwargs: dict[str, Any],
-    first_input: list[Any],
-) -> Network:
-    """Passes the function those facts about the data that its parameters name."""
-    if isinstance(func, str) and (function := find_tf1_function(func)) is not None:
-        return Network(
-            name, func, **{k: v for k, v in facts.items() if k in function.words} | kwargs
+def _thaw(net: Network) -> None:
+    """A training loop may have saved a network while it was wholly frozen."""
+    if not (trainables := net.trainables.values()):
+        raise Error(
+            f"{net.name} has no trainable variables. If it is a frozen graph, fine-tune the .meta "
+            "file or SavedModel that it was made from."
         )
-    target: Callable[..., Any] = import_obj(func) if isinstance(func, str) else func
-    named = inspect.signature(target).parameters
-    kwargs = {k: v for k, v in (facts | torch_facts).items() if k in named} | kwargs
-    forward = list(inspect.signature(getattr(target, "forward", target)).parameters.values())
-    forward = forward[isinstance(target, type) :]  # without self
-    inputs = [p for p in forward if p.kind == p.POSITIONAL_OR_KEYWORD and p.name not in kwargs]
-    required = sum(p.default is p.empty and p.name != "components" for p in inputs)
-    takes_labels = required > 1 or (facts["label_size"] > 0 and (len(inputs) > 1 or not required))
-    shapes = [first_input, [None, facts["label_size"]]][: 1 + takes_labels]
-    return Network(name, target, **{"input_shapes": shapes} | kwargs)
+    if not any(each.requires_grad for each in trainables):
+        for each in trainables:
+            each.requires_grad_()
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ import torch
 
 from torchtfutil.base.errors import Error, suggestion, whole_number
 from torchtfutil.compat.formats.archive_paths import file_at
-from torchtfutil.gan.players import Recipe
+from torchtfutil.gan.recipes import Recipe
 from torchtfutil.gan.settings import Settings
 from torchtfutil.gan.start import Start
 from torchtfutil.network.network import Network
@@ -31,7 +31,11 @@ def train(
     g_kwargs: Mapping[str, Any] | None = None,
     d_kwargs: Mapping[str, Any] | None = None,
     latent_size: int | None = None,
-    conditional: bool = False,
+    conditional: bool | None = None,
+    inputs: Any = None,
+    outputs: Any = None,
+    checkpoint: _Path | None = None,
+    dry_run: bool = False,
     resume: _Path | None = None,
     device: torch.device | str | None = None,
     trust: bool = False,
@@ -43,20 +47,25 @@ def train(
     Each option of the command is a keyword, with underscores: `data="photos", kimg=200,
     freeze_d=2`. One that is left out or `None` is the snapshot's, or is chosen to suit the run.
     `fine_tune` may also be loaded networks, which are copied. `generator` and `discriminator` may
-    be functions or module classes, as well as their dotted names.
+    be functions or module classes, as well as their dotted names. `conditional=False` is
+    `--unconditional`. `inputs`, `outputs` and `checkpoint` are those of `load_graph`.
 
     Every rank must call this. It seeds the global generators of torch, NumPy and Python. A run
     that is stopped or diverges raises an `Error`, which says how to go on.
     """
     is_new, is_loaded = generator is not None, fine_tune is not None
-    if is_new != (discriminator is not None) or (is_loaded and is_new):
+    if is_new and (is_loaded or discriminator is None):
         raise Error("Give either --fine-tune, or both --generator and --discriminator.")
     if not (is_loaded or is_new or resume):
         raise Error(
             "Say what to train: --fine-tune, --generator with --discriminator, or --resume."
         )
-    if not is_new and (conditional or latent_size or g_kwargs or d_kwargs):
-        raise Error("--conditional, --latent-size and the kwargs are for use with --generator.")
+    if latent_size is not None and not is_new:
+        raise Error("--latent-size is for use with --generator. A loaded one has its own.")
+    if (inputs or outputs or checkpoint) and not isinstance(fine_tune, str | os.PathLike):
+        raise Error("--input, --output and --checkpoint are for a graph file in --fine-tune.")
+    if conditional is False and settings.get("labels"):
+        raise Error("--unconditional networks take no labels. Leave out one of the two options.")
     snapshot = None if resume is None else Path(resume).expanduser()
     if out is None:
         if snapshot is None:
@@ -66,20 +75,19 @@ def train(
     if place and ":" in place and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
         raise Error(f"--device {place} would put all ranks on one GPU. Use --device cuda.")
 
-    recipe = None
-    if is_new:
-        size = whole_number(128 if latent_size is None else latent_size, "--latent-size", 1)
-        kwargs = dict(g_kwargs or {}), dict(d_kwargs or {})
-        recipe = Recipe(generator, discriminator, *kwargs, size, conditional)
+    size = None if latent_size is None else whole_number(latent_size, "--latent-size", 1)
+    kwargs = dict(g_kwargs or {}), dict(d_kwargs or {})
     start = Start(
         out=Path(out).expanduser(),
         changes=_plain_settings(settings),
         network=os.fspath(fine_tune) if isinstance(fine_tune, os.PathLike) else fine_tune,
-        recipe=recipe,
+        recipe=Recipe(generator, discriminator, *kwargs, size, conditional),
         resume=snapshot,
         device=place,
         trust=trust,
         source_path=None if source_path is None else Path(source_path),
+        graph_options={"inputs": inputs, "outputs": outputs, "checkpoint": checkpoint},
+        dry_run=dry_run,
     )
     team = start.train()
     return team.G, team.D, team.Gs

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from torchtfutil.base.errors import Error
+from torchtfutil.datasets.fitting import Fit
 from torchtfutil.gan.augmenter import ALL_KINDS, transforms_of
 
 
@@ -32,6 +33,9 @@ class Settings:
 
     data: str
     labels: str | None = None
+    fit: str = Fit.CROP.value
+    max_images: int | None = None
+    resolution: int | None = None
     kimg: float = 1000
     batch: int = 32
     accumulate: int = 1
@@ -76,7 +80,8 @@ class Settings:
         )
 
     def check(self) -> None:
-        for name, kind in {"loss": Loss, "augment": Augment, "precision": Precision}.items():
+        kinds = {"fit": Fit, "loss": Loss, "augment": Augment, "precision": Precision}
+        for name, kind in kinds.items():
             if (value := getattr(self, name)) not in list(kind):
                 raise Error(f"--{name} must be one of {', '.join(kind)}, not {value!r}.")
         may_be_zero = {"penalty", "ema_kimg", "ema_rampup", "lod_hold_kimg", "seed"}

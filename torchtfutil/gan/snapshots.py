@@ -78,9 +78,6 @@ class Snapshot:
     def network_states(self) -> dict[str, dict[str, Any]]:
         return {role: stored_file.state_of(self.file.content[role]) for role in ROLES}
 
-    def needs_trust(self) -> bool:
-        return any("torch_builder" in state for state in self.network_states().values())
-
 
 def read(path: Path) -> Snapshot:
     """A snapshot itself, or the newest in a folder."""

@@ -134,10 +134,16 @@ def _warn_of_unread(name: str, body: Body, given: list[str]) -> None:
         keywords.warn_of_unread(given, unread, name, body.known_arguments)
 
 
-def _rebuilt(old: Net, name: str, builder: Builder, kwargs: dict[str, Any], strict: bool) -> Net:
+def built_like(old: Net, name: str, builder: Builder, kwargs: dict[str, Any]) -> Net:
+    """On the device and in the type of `old`. Its variables may have no values yet."""
     with same_draws_on_every_rank(name, old.device):
         new = old._wrap(name, builder, builder.build(name, kwargs, old.device, {}), old.device)
     _convert_like(new._body, old._body)
+    return new
+
+
+def _rebuilt(old: Net, name: str, builder: Builder, kwargs: dict[str, Any], strict: bool) -> Net:
+    new = built_like(old, name, builder, kwargs)
     if not new._body.initialized and not new.vars.keys() <= old.vars.keys():
         new.reset_vars()
     _warn_of_unread(name, new._body, _changed(old._body, kwargs))
