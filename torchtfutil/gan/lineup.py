@@ -40,7 +40,7 @@ class Lineup:
         return _with_class_warning(self._finished(team, images))
 
     def resumed(self, snapshot: Snapshot, trust: bool, source_path: Path | None) -> Opened:
-        """The networks are the snapshot's. Those that the user's own options build need no trust."""
+        """The networks are the snapshot's. Those that the options build need no trust."""
         recipe, states = self.recipe, snapshot.network_states()
         if recipe.generator is not None:
             team, images = self._built()
