@@ -34,7 +34,7 @@ ARCHIVES = {Kind.ZIP, Kind.TAR}
 UNNAMED = "The file"
 #: Opens one file of an archive.
 Opener = Callable[[], Any]
-_BAD_DATA = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
+BAD_DATA = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
 _MAX_LAYERS = 3
 _MAX_FOLDER_DEPTH = 100  # making and removing folders recurses
 _MAX_RATIO = 20  # weights hardly compress at all
@@ -118,7 +118,7 @@ def reading(file: Any) -> Iterator[str]:
         ) from error
     try:
         yield title
-    except _BAD_DATA as error:
+    except BAD_DATA as error:
         raise Error(f"{title} cannot be read: {error}.") from error
     except (ValueError, TypeError) as error:
         raise own_fault(f"reading {title}", error) from error
@@ -166,7 +166,7 @@ def _explained(kind: Kind, title: str) -> Iterator[None]:
             f"{title} is a {name} file that is cut off. The download or copy probably stopped "
             "early; get it again."
         ) from error
-    except (*_BAD_DATA, ValueError, OverflowError) as error:
+    except (*BAD_DATA, ValueError, OverflowError) as error:
         raise Error(
             f"{title} is a damaged or cut-off {name} file ({str(error)[:200]}). Get it again."
         ) from error

@@ -165,7 +165,10 @@ def _read(file: IO[bytes], unpickler: pickle.Unpickler, encoding: str) -> Stored
         return _restricted_name(unpickler, *real)
 
     if isinstance(file, io.TextIOBase) or _is_wrapped(file):
-        return stored_file.read_file(file, Unpickling.trust)
+        opened = stored_file.read_file(file, Unpickling.trust)
+        if not opened.is_pickle:
+            opened.content = stored_file.in_legacy_form(opened.content)
+        return opened
     kind = _kind_of(file)
     try:
         return StoredFile(title, True, read_pickle(file, title, False, find, encoding))

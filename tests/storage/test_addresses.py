@@ -17,6 +17,7 @@ from support import FIXTURES, assert_same_variables, legacy_pickle, op_source
 
 import torchtfutil as tfutil
 from torchtfutil.base.addresses import file_name, without_secrets
+from torchtfutil.compat.scripts.library.downloads import open_url
 from torchtfutil.storage import hub_files, links
 from torchtfutil.storage.model_sources import located
 
@@ -44,7 +45,7 @@ BAD = {
     "Not allowed": b'{"error": "Not allowed"}',
     "no network in it": pickle.dumps({"a": 1}),
     "neither a pickle": bytes(range(1, 200)),
-    "damaged or cut-off zip": packed({"a.pkl": TWICE}, "zip")[:-30],
+    "damaged or cut off": packed({"a.pkl": TWICE}, "zip")[:-30],
     "cannot be built": legacy_pickle(op_source("tf.fft3d(x)", x=(1, 3))).getvalue(),
 }
 
@@ -70,6 +71,16 @@ def test_a_bad_download_is_not_kept(message, is_on_hub, server, tmp_path):
     assert message in refusal(tfutil.load, offer(BAD[message]))
     assert BAD[message] not in cached(tmp_path)
     assert factor_of(offer(TWICE)) == 2
+
+
+@pytest.mark.parametrize("ending", ["pkl", "zip", "tar.gz", "tar.xz"])
+def test_open_url_keeps_no_cut_off_file_of_unstated_length(ending, server, tmp_path):
+    whole = TWICE if ending == "pkl" else packed({"a.pkl": TWICE}, ending)
+    answers = [whole, whole[:-30]]
+    url = server.add("n", lambda: (200, {}, answers.pop()))
+    assert "cut off" in refusal(open_url, url, str(tmp_path))
+    with open_url(url, str(tmp_path)) as file:
+        assert file.read() == whole
 
 
 def test_a_copy_that_has_opened_outlives_a_wrong_call_but_not_damage(server):

@@ -87,7 +87,7 @@ def metrics(
     """Compute FID, KID, precision and recall, or path length, in one process or under torchrun."""
     place = create_session({} if device is None else {"device": device}).device
     given = {"data": data, "labels": labels, "fit": fit, "max_images": max_images, "seed": seed}
-    chosen = {} if data else judged_files.data_of_run(files[0])
+    chosen = {} if data else judged_files.data_of_runs(files)
     chosen |= {name: value for name, value in given.items() if value is not None}
 
     def opened(file: str) -> Any:

@@ -21,6 +21,7 @@ from torchtfutil.base.addresses import as_address, without_secrets
 from torchtfutil.base.cache_folder import cache_folder
 from torchtfutil.base.errors import Error, OptionNeeded
 from torchtfutil.compat.formats.archive_paths import file_at
+from torchtfutil.storage.model_sources import on_this_machine
 
 AnyPath = str | Path
 
@@ -42,7 +43,8 @@ class Outputs:
 
     def check(self, paths: Sequence[AnyPath], read: Iterable[AnyPath] = ()) -> None:
         """Raises unless all `paths` may be written. Even `force` replaces no source or `read`."""
-        for source, out in itertools.product([*self._sources, *read], paths):
+        local = [on_this_machine(each) for each in self._sources if not as_address(each)]
+        for source, out in itertools.product([*local, *read], paths):
             if any(os.path.samefile(a, b) for a in _files(source) for b in _files(out)):
                 raise Error(f"{out} is the input itself. Choose another name for the output.")
         for path in () if self._force else paths:

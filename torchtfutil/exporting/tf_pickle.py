@@ -23,7 +23,6 @@ from torchtfutil.storage import stored_file
 from torchtfutil.storage.loader import Loader
 
 TFUTIL, DNNLIB = "tfutil", "dnnlib.tflib.network"
-_SNAPSHOT = ("G", "D", "Gs")
 _PROTOCOL = 4  # Python 3.4 reads it
 _TENSORFLOW = {
     "as_dtype": "tensorflow.python.framework.dtypes",
@@ -132,8 +131,7 @@ def _examples(networks: list[Network], example: Any) -> list[Any]:
 def write(
     content: Any, path: Path, library: str | None, example: Any, tolerance: float
 ) -> ExportReport:
-    if isinstance(content, dict) and content.keys() == {*_SNAPSHOT, "training"}:
-        content = tuple(content[role] for role in _SNAPSHOT)  # as the old training loops stored it
+    content = stored_file.in_legacy_form(content)
     networks = [net for _, net in stored_file.find(content, Network)]
     usual, buffer = _usual_library(networks), io.BytesIO()
     library = library or usual

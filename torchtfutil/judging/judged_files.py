@@ -24,8 +24,19 @@ def is_image_set(name: str) -> bool:
     return path.suffix.lower() in _ARRAYS
 
 
-def data_of_run(name: str) -> dict[str, Any]:
-    """For a training snapshot on this machine, `Judge`'s options for the images of its run."""
+def data_of_runs(names: list[str]) -> dict[str, Any]:
+    """`Judge`'s options for the images that the snapshots on this machine were trained on."""
+    runs = [(name, found) for name in names if (found := _data_of_run(name))]
+    for name, found in runs[1:]:
+        if found["data"] != runs[0][1]["data"]:
+            raise Error(
+                f"{runs[0][0]} was trained on {runs[0][1]['data']}, and {name} on {found['data']}. "
+                "Give --data, or judge them one at a time."
+            )
+    return runs[0][1] if runs else {}
+
+
+def _data_of_run(name: str) -> dict[str, Any]:
     if Path(name).expanduser().exists() and not is_image_set(name):
         with suppress(Error, LookupError, TypeError), located(name) as path:
             settings = stored_file.read_file(path, False).content["training"]["settings"]

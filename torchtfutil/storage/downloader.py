@@ -11,6 +11,7 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
+import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -26,6 +27,8 @@ from torchtfutil.base.addresses import file_name, without_secrets
 from torchtfutil.base.cache_folder import cache_folder
 from torchtfutil.base.errors import Error, printable
 from torchtfutil.base.files import atomic_write
+from torchtfutil.base.limits import limits
+from torchtfutil.compat.formats.archives import BAD_DATA, COMPRESSIONS
 from torchtfutil.compat.formats.file_kinds import PLACEHOLDERS, Kind, identify
 from torchtfutil.storage import links
 
@@ -98,8 +101,8 @@ def flaw(file: IO[bytes], name: str) -> str | None:
     found = identify(file)
     is_prose = found.kind is Kind.TEXT and not found.detail.isalnum()
     is_message = (is_prose or found.kind is Kind.MARKUP) and name.endswith(_NEVER_TEXT)
-    if found.kind is Kind.PICKLE and _is_cut_off(file):
-        return "a pickle that is cut off"
+    if _is_cut_off(file, found.kind):
+        return "damaged or cut off"
     if found.kind is Kind.WEB_PAGE:
         return f"{found.description('the file')}, probably about signing in or a quota"
     if found.kind in {*PLACEHOLDERS, Kind.EMPTY} or is_message:
@@ -107,16 +110,21 @@ def flaw(file: IO[bytes], name: str) -> str | None:
     return None
 
 
-def _is_cut_off(file: IO[bytes]) -> bool:
+def _is_cut_off(file: IO[bytes], kind: Kind) -> bool:
     """A server that states no length can stop anywhere, and nothing in HTTP shows it."""
     try:
-        file.seek(-1, os.SEEK_END)
-        if file.read() != b".":  # a pickle's last instruction, though data may follow that
-            file.seek(0)
-            for _ in pickletools.genops(file):
-                pass
+        if kind in (Kind.ZIP, Kind.POSSIBLE_NPZ):
+            return not zipfile.is_zipfile(file)
+        if kind in COMPRESSIONS:
+            COMPRESSIONS[kind](file).seek(limits.decompressed_bytes)
+        elif kind is Kind.PICKLE:
+            file.seek(-1, os.SEEK_END)
+            if file.read() != b".":  # a pickle's last instruction, though data may follow that
+                file.seek(0)
+                for _ in pickletools.genops(file):
+                    pass
         return False
-    except (ValueError, OverflowError, MemoryError):
+    except (ValueError, OverflowError, MemoryError, *BAD_DATA):
         return True
     finally:
         file.seek(0)

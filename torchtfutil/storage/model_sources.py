@@ -31,7 +31,7 @@ def located(source: Any, wanted: Wanted = ANY_MODEL, *, with_config: bool = Fals
     """
     if (address := as_address(source)) is None:
         with _advice_on_hub_names(source):
-            yield _on_this_machine(source)
+            yield on_this_machine(source)
         return
     hub_name = hub_files.parse(address)
     files = HubFiles(hub_name, wanted, with_config) if hub_name else UrlFiles(address)
@@ -53,7 +53,8 @@ def snapshots_in(folder: Path) -> dict[int, Path]:
     return {int(match[1]): path for match, path in matches if match}
 
 
-def _on_this_machine(source: Any) -> Any:
+def on_this_machine(source: Any) -> Any:
+    """The file that a run's folder or a `file://` URL stands for."""
     if not isinstance(source, str | os.PathLike) or not (text := os.fsdecode(source)):
         return source
     if text.startswith("file://"):

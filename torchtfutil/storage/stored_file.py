@@ -36,6 +36,13 @@ def read_file(path_or_file: PathOrFile, trust: bool) -> StoredFile:
         return _read_path(os.fspath(unpacker.local(path, NETWORKS)), trust)
 
 
+def in_legacy_form(content: Any) -> Any:
+    """A training snapshot as the old training loops stored it. Other content stays as it is."""
+    if isinstance(content, dict) and content.keys() == {"G", "D", "Gs", "training"}:
+        return content["G"], content["D"], content["Gs"]
+    return content
+
+
 def _read_path(title: str, trust: bool) -> StoredFile:
     path = Path(os.path.expanduser(title))
     try:

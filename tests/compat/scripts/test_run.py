@@ -170,6 +170,12 @@ def test_source_is_guarded_and_finds_its_siblings_beside_the_script(command):
     assert not Path("marker").exists()
 
 
+def test_a_training_snapshot_unpickles_as_the_old_ones_did(command):
+    reader = "_, D, Gs = pickle.load(file); print(D.name, Gs.name)"
+    name = script(reading(str(FIXTURES / "snapshot_v1.safetensors"), reader))
+    assert command("run", name).split() == ["D", "Gs"]
+
+
 def test_restricted_unpickling_still_does_what_scripts_need(command, styled):
     tfutil.save(styled, "converted")
     Path("packed").write_bytes(gzip.compress(STYLED.read_bytes()))
