@@ -48,6 +48,7 @@ from torchtfutil.gan.run_options import train
 from torchtfutil.judging.feature_network import FeatureNetwork
 from torchtfutil.judging.judge import Judge, compute_metrics
 from torchtfutil.judging.metric_kinds import Score
+from torchtfutil.judging.projection import Projection, project
 from torchtfutil.network.network import Network
 from torchtfutil.network.stored_state import network_import_handlers
 from torchtfutil.network.variable_copies import CopyReport
@@ -98,6 +99,7 @@ __all__ = [
     "Optimizer",
     "Painter",
     "PortReport",
+    "Projection",
     "Proposal",
     "RestoreReport",
     "Score",
@@ -145,6 +147,7 @@ __all__ = [
     "mix_styles",
     "name_scope",
     "network_import_handlers",
+    "project",
     "propose_mapping",
     "restore",
     "run",

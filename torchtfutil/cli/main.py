@@ -20,6 +20,7 @@ from torchtfutil.cli.export import export
 from torchtfutil.cli.generate import generate
 from torchtfutil.cli.inspect import inspect
 from torchtfutil.cli.metrics import metrics
+from torchtfutil.cli.project import project
 from torchtfutil.cli.run import CONTEXT_SETTINGS, count_own_arguments, run
 from torchtfutil.cli.train import train
 from torchtfutil.cli.verify import verify
@@ -39,6 +40,7 @@ for _command in (
     export,
     generate,
     directions,
+    project,
     blend,
     apply,
     verify,
