@@ -106,12 +106,12 @@ def test_colour_modes_are_converted_and_counted(tmp_path):
     (folder := tmp_path / "set").mkdir()
     turned = Image.Exif()
     turned[0x0112] = 6
-    Image.new("RGB", (16, 8), (200, 100, 0)).save(folder / "a.png", exif=turned)
+    Image.new("RGB", (16, 8), (200, 100, 5)).save(folder / "a.png", exif=turned)
     Image.new("L", (2, 2), 50).save(folder / "b.png")
     Image.new("RGBA", (8, 8), (0, 0, 0, 0)).save(folder / "c.png")
     assert contents(folder, shape=(1, 8, 8))[:, 0, 4, 4].tolist() == [119, 50, 255]
     padded = contents(folder, "pad", shape=(4, 8, 8))
-    assert padded[0, :, 0, 3].tolist() == [200, 100, 0, 255]  # upright, it is tall
+    assert padded[0, :, 0, 3].tolist() == [200, 100, 5, 255]  # upright, it is tall
     assert padded[0, :, 3, 0].tolist() == [0, 0, 0, 0]
     assert data.open_images(folder, SHAPE).description() == (
         "Fitted to 8x8 RGB: 1 cropped at the centre, 1 scaled up (b.png), 1 turned upright, "
