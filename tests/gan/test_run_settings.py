@@ -229,6 +229,18 @@ def test_a_version_1_snapshot_goes_on_without_what_it_lacked(data, tmp_path):
         assert torch.equal(Gs.vars[name], before["Gs"].vars[name].lerp(x, 1 - 0.5 ** (8 / 10_000)))
 
 
+def test_a_version_2_snapshot_goes_on_with_all_its_state(data, tmp_path):
+    snapshot = FIXTURES / "snapshot_v2.safetensors"
+    tfutil.train(tmp_path / "run", resume=snapshot, data=data, kimg=0.024)
+    before, state = tfutil.load(snapshot)["training"], state_of(tmp_path / "run")
+    given = {"data": str(data), "kimg": 0.024}
+    assert state["settings"].items() >= (before["settings"] | given).items()
+    assert (before["augmenter"]["steps"], state["augmenter"]["steps"]) == (1, 2)
+    assert state["augmenter"]["strength"] == before["augmenter"]["strength"] != 0.5
+    assert state["progress"]["mean_path_length"] == before["progress"]["mean_path_length"] > 0
+    assert state["data"] == before["data"]
+
+
 def test_a_run_shows_how_it_goes(train, tmp_path, capsys, monkeypatch):
     def step(trainer, batch):
         clock.now += 3000 if trainer.progress.steps else 10**6

@@ -129,7 +129,7 @@ def train(
     ] = None,
     seed: Annotated[int | None, _setting("seed", "Of weights, data order and draws.")] = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check and print it all, but train and write nothing.")
+        bool, typer.Option("--dry-run", help="Check and print it all, but do not train.")
     ] = False,
     inputs: options.Inputs = None,
     outputs: options.Outputs = None,

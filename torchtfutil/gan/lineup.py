@@ -1,5 +1,7 @@
 """Opening a run's networks and its training set, and fitting each to the other."""
 
+import warnings
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -32,12 +34,13 @@ class Lineup:
     recipe: Recipe
     choice_seed: int  # of --max-images
     _notes: list[str] = field(default_factory=list)
+    _has_spare_classes: bool = False  # whether the networks keep some beyond the data's last
 
     def new(self) -> Opened:
         team, images = self._built()
         recipes.require_read(team.G, self.recipe.g_kwargs, "--g-kwargs")
         recipes.require_read(team.D, self.recipe.d_kwargs, "--d-kwargs")
-        return _with_class_warning(self._finished(team, images))
+        return self._with_class_remarks(*self._finished(team, images))
 
     def resumed(self, snapshot: Snapshot, trust: bool, source_path: Path | None) -> Opened:
         """The networks are the snapshot's. Those that the options build need no trust."""
@@ -96,7 +99,7 @@ class Lineup:
                 D = self._other_critic(D, old, generator, size | recipe.d_kwargs, change)
         recipes.require_read(D, recipe.d_kwargs, "--d-kwargs")
         team = Players(generator.net, D, Gs)
-        return _with_class_warning(self._finished(team, images))
+        return self._with_class_remarks(*self._finished(team, images))
 
     def _images(self, shape: tuple[int, ...] | None) -> ImageSet:
         settings = self.settings
@@ -144,7 +147,8 @@ class Lineup:
         width = data.label_width(labels)
         if labels.shape[1:] == (1,) and GeneratorCall(G).takes_numbers:
             are_classes, width = True, int(labels.max()) + 1
-        return max(width, before) if are_classes and not conditional else width
+        self._has_spare_classes = are_classes and not conditional and width < before
+        return before if self._has_spare_classes else width
 
     def _other_generator(
         self, old: GeneratorCall, Gs: Network, given: dict[str, Any], classes: int | None
@@ -232,18 +236,28 @@ class Lineup:
         team.notes[:0] = self._notes
         return team, training_set
 
-
-def _with_class_warning(opened: Opened) -> Opened:
-    team, training_set = opened
-    if (found := training_set.classes()) is not None and team.classes:
-        absent = np.setdiff1d(np.arange(team.classes), found)
-        if len(absent):
-            warn(
-                f"The images are of {team.classes - len(absent)} of the networks' {team.classes} "
-                f"classes. The others ({listing(map(str, absent))}) get no training, and will "
-                "drift. With --conditional, the last class of the data is the networks' last."
-            )
-    return opened
+    def _with_class_remarks(self, team: Players, training_set: TrainingSet) -> Opened:
+        """Points out classes that only the networks have, or only the data."""
+        if team.classes == 0 and self.recipe.conditional is None:
+            # Faults in labels that nobody has asked for are beside the point.
+            with suppress(Error), warnings.catch_warnings(action="ignore"):
+                labels = data.all_labels(training_set.images.source, None)
+                count = len(np.unique(labels, axis=0))
+                team.notes.append(
+                    f"The data's {count} different labels are ignored. --conditional uses them."
+                )
+        if (found := training_set.classes()) is not None and team.classes:
+            absent = np.setdiff1d(np.arange(team.classes), found)
+            if len(absent):
+                way = "Add images of them."
+                if self._has_spare_classes:
+                    way = "Add images of them, or add --conditional to drop the last ones."
+                warn(
+                    f"The images are of {team.classes - len(absent)} of the networks' "
+                    f"{team.classes} classes. The others ({listing(map(str, absent))}) get no "
+                    f"training, and will drift. {way}"
+                )
+        return team, training_set
 
 
 def _common_labels(old: GeneratorCall, new: GeneratorCall) -> tuple[torch.Tensor, torch.Tensor]:

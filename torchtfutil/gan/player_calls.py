@@ -28,7 +28,9 @@ class GeneratorCall:
         self._place = max(pictures or places, key=lambda place: math.prod(shapes[place][1:]))  # type: ignore[arg-type]
         self.image_shape = _as_nchw(shapes[self._place])
         self._has_channels_last = _has_channels_last(shapes[self._place])
-        if _is_image(net.input_shape) and _as_nchw(net.input_shape)[1:] == self.image_shape[1:]:
+        # A discriminator may give its feature maps too.
+        given = _as_nchw(net.input_shape) if _is_image(net.input_shape) else (0, 0, 0)
+        if given[1] >= self.image_shape[1] and given[2] >= self.image_shape[2]:
             raise Error(f"{net!r} makes images from images, and not from latents.")
         if not net.output_templates[self._place].dtype.is_floating_point:
             raise Error(
@@ -48,7 +50,7 @@ class GeneratorCall:
     @property
     def zeroed_inputs(self) -> list[str]:
         """Those that the image depends on, but that training has no values for."""
-        others = self.net.input_names[1 + (self.classes != 0) :]
+        others = self.net.input_names[1 + (self.takes_numbers or self.classes != 0) :]
         return [name for name in others if name not in self._unused()]
 
     def _unused(self) -> Any:

@@ -67,10 +67,12 @@ def train(
     if conditional is False and settings.get("labels"):
         raise Error("--unconditional networks take no labels. Leave out one of the two options.")
     snapshot = None if resume is None else Path(resume).expanduser()
-    if out is None:
-        if snapshot is None:
-            raise Error("--out is needed: the folder for snapshots, pictures and summaries.")
+    if out is None and snapshot is not None:
         out = snapshot if snapshot.is_dir() else snapshot.parent
+    elif out is None:
+        if not dry_run:
+            raise Error("--out is needed: the folder for snapshots, pictures and summaries.")
+        out = os.devnull
     place = None if device is None else str(device)
     if place and ":" in place and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
         raise Error(f"--device {place} would put all ranks on one GPU. Use --device cuda.")

@@ -13,7 +13,7 @@ from torchtfutil.base.addresses import without_secrets
 from torchtfutil.base.errors import Error
 from torchtfutil.checkpoints.model_file import ModelFile
 from torchtfutil.datasets.data import TrainingSet
-from torchtfutil.gan import defaults, log, players, snapshots
+from torchtfutil.gan import defaults, log, players, rebuilds, snapshots
 from torchtfutil.gan.folder import RunFolder
 from torchtfutil.gan.lineup import Lineup
 from torchtfutil.gan.loop import Run
@@ -54,6 +54,7 @@ class Start:
             trainer = self._prepare(snapshot, folder)
             scores = RunScores(trainer, self.out, self.trust)
             if self.dry_run:
+                _try_a_pass(trainer)
                 if process_group.get_rank() == 0:
                     print(*log.opening(trainer), "A dry run: nothing is written.", sep="\n")
                 return trainer.players
@@ -118,3 +119,12 @@ class Start:
         for _, network in stored_file.find(content, Network):
             network.to(get_default_session().device)
         return lineup.fine_tuned(content, "fine_tune")
+
+
+def _try_a_pass(trainer: Trainer) -> None:
+    """Shows up a number of rows that the networks cannot take, and changes neither."""
+    team, settings = trainer.players, trainer.settings
+    rows = settings.batch // process_group.get_world_size() // settings.accumulate
+    labels = torch.from_numpy(trainer.data.batch(range(rows))[1]).to(team.G.device)
+    fakes = rebuilds.sample(team.G, lambda: team.fakes(labels))
+    rebuilds.sample(team.D, lambda: team.judge(fakes, labels)[0])
