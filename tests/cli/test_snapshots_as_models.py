@@ -49,6 +49,8 @@ def test_commands(place, names, command, server):
     options = ["--data", "data.npz", "--metrics", "kid", "--num-images", 4]
     features = server.add("f.pkl", metric_pickle(Path("f.pkl")).read_bytes())
     assert ": kid " in command("metrics", model, *options, "--features", features)
+    project = ["drawn/seed0001.png", "--class", 0, "--steps", 1, "--perceptual", features]
+    command("project", model, *project, "--out", "projected")
     assert server.downloads() == ["s.safetensors"] * (place != "folder") + ["f.pkl"]
 
 
