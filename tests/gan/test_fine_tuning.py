@@ -124,6 +124,11 @@ def test_a_generator_alone_gets_the_discriminator_of_its_source(tune, tmp_path):
         tfutil.train(fine_tune=Gs, data=tmp_path / "photos2", discriminator="x", dry_run=True)
 
 
+def test_freezing_a_new_discriminator_is_pointed_out(tune, styled):
+    with pytest.warns(tfutil.NetworkWarning, match="keeps its first layers random"):
+        tune(styled, 2, freeze_d=1, dry_run=True)
+
+
 def test_any_other_generator_gets_ours_and_the_run_resumes_exactly(tune, styled, tmp_path):
     whole = tune(styled, 2, kimg=0.008, snapshot_kimg=0.004, max_images=7)
     assert "torchtfutil's residual discriminator" in (tmp_path / "run/log.txt").read_text()
@@ -155,3 +160,9 @@ def test_another_resolution_keeps_the_layers_that_both_have(tune, capsys):
 def test_a_discriminator_that_does_not_fit_is_not_replaced_unasked(tune, critic):
     with pytest.raises(tfutil.Error, match="do not fit"):
         tune({"G": gan()[0], "D": critic})
+
+
+def test_what_holds_no_generator_is_refused(tune, critic):
+    for given, why in [(critic, "must make images"), (torch.nn.Linear(2, 2), "Wrap a torch")]:
+        with pytest.raises(tfutil.Error, match=f"holds no generator to train.*{why}"):
+            tune(given)

@@ -200,6 +200,8 @@ class Lineup:
         else:
             D = recipe.new_discriminator(generator, classes)
         self._notes.append(f"D is new and untrained: {getattr(name, '__name__', name)}.")
+        if self.settings.freeze_d:
+            warn("D is new, so --freeze-d keeps its first layers random. Leave that option out.")
         numbers = torch.arange(_TRIAL_ROWS, device=generator.net.device) % max(classes, 1)
         low, high = rebuilds.sample(
             generator.net, lambda: generator(generator.labels(numbers))
@@ -279,8 +281,8 @@ def _built_again(old: Network, given: dict[str, Any], classes: int | None, optio
 def _no_other_classes(net: Network, classes: int, reason: str, option: str) -> Error:
     return Error(
         f"{net.name} cannot be rebuilt for {classes or 'no'} classes: {reason}. If an argument "
-        f"other than label_size sets their number, give it in {option}. Or label the images with "
-        "the classes that it has."
+        f"other than label_size sets their number, give it in {option}. Or keep its classes: leave "
+        "out --conditional and --unconditional, and label the images only with those that it has."
     )
 
 

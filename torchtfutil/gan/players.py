@@ -73,7 +73,8 @@ def cast(content: Any, title: str, notes: list[str]) -> tuple[Network, Network |
         return calls
 
     if not (generators := fitting(GeneratorCall, networks)):
-        raise Error(f"{title} holds no generator to train. {' '.join(map(str, faults.values()))}")
+        why = " ".join(map(str, faults.values())) or "Wrap a torch module in a Network first."
+        raise Error(f"{title} holds no generator to train. {why}")
     generators.sort(key=lambda each: each.net.name == "Gs")
     first, others = generators[0].net, [net for net in networks if net in faults]
     critics = fitting(lambda net: CriticCall(net, generators[0]), others)
