@@ -62,7 +62,6 @@ def test_a_setting_that_would_divide_by_zero_changes_no_weight(rule, setting, me
     [
         (["critic", "growing", "growing"], "must make .* from latents"),
         (["growing", "growing", "critic"], "do not fit"),
-        (["growing", "critic", "styled"], "is no copy"),
     ],
 )
 def test_a_gan_s_networks_in_the_wrong_order(names, message):

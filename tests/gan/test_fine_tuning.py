@@ -10,6 +10,7 @@ from torch_networks import Painter, linear_judge
 import torchtfutil as tfutil
 from torchtfutil.gan import snapshots
 from torchtfutil.gan.player_calls import CriticCall, GeneratorCall
+from torchtfutil.gan.players import cast
 
 PAIRS = [("label_first", "projecting"), ("label_first", "predicting"), ("numbered", "scoring_each")]
 
@@ -166,3 +167,12 @@ def test_what_holds_no_generator_is_refused(tune, critic):
     for given, why in [(critic, "must make images"), (torch.nn.Linear(2, 2), "Wrap a torch")]:
         with pytest.raises(tfutil.Error, match=f"holds no generator to train.*{why}"):
             tune(given)
+
+
+def test_networks_are_told_apart_in_any_order_and_a_stranger_is_named(styled):
+    (G, D, Gs), notes = gan(critic="predicting"), []
+    assert cast([D, Gs, G], "file", notes) == (G, D, Gs)
+    assert not notes
+    average = cast([G, D, styled], "file", notes)[2]
+    assert_same_variables(average, G)
+    assert notes == [f"Left out of file, as no G, D or Gs of one GAN: {styled.name}."]

@@ -141,7 +141,7 @@ def train(
     """Train or fine-tune a GAN, in one process or under torchrun."""
     if generator or discriminator or trust:
         sys.path.append(os.getcwd())  # where `python -m` would look too
-    kwargs = {
+    kwargs: dict[str, Any] = {
         "g_kwargs": parse_json(g_kwargs, "--g-kwargs"),
         "d_kwargs": parse_json(d_kwargs, "--d-kwargs"),
         "inputs": dict(map(parse_input, inputs)) if inputs else None,

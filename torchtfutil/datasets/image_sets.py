@@ -109,7 +109,7 @@ class ImageSet:
 
     def read(self, index: int) -> np.ndarray:
         """Bytes of `shape`."""
-        kept = self._entry and self._entry.read(index, math.prod(self.shape))
+        kept = self._entry.read(index, math.prod(self.shape)) if self._entry else None
         return self._fitted(index)[0] if kept is None else kept.reshape(self.shape)
 
     def take(self, indices: Sequence[int]) -> np.ndarray:

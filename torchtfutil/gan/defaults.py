@@ -38,7 +38,7 @@ def suited(chosen: dict[str, Any], players: Players, count: int, is_new: bool) -
     batch, accumulate = _batch_and_passes(chosen, math.sqrt(pixels), count, ranks)
     # The strength must be able to rise before D has learnt the set by heart, and within the run.
     augment_kimg = min(500 if is_new else 100, count / 10, given.kimg / 5)
-    found = {
+    found: dict[str, Any] = {
         "batch": batch,
         "accumulate": accumulate,
         "penalty": _rounded(max(0.0002 * pixels / batch, 0.1)) if is_r1 else 10,

@@ -164,6 +164,6 @@ def _outputs(net: Network, inputs: list[torch.Tensor], **kwargs: Any) -> list[to
     rows, fixed = len(inputs[0]), net.input_shape[0]
     if fixed in (None, rows):
         return call(*inputs)
-    picks = torch.arange(math.ceil(rows / fixed) * fixed, device=inputs[0].device) % rows  # type: ignore[operator]
+    picks = torch.arange(math.ceil(rows / fixed) * fixed, device=inputs[0].device) % rows
     parts = [call(*(x[each] for x in inputs)) for each in picks.split(fixed)]
     return [torch.cat(torch.atleast_1d(each))[:rows] for each in zip(*parts, strict=True)]

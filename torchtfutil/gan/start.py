@@ -112,8 +112,8 @@ class Start:
         if self.recipe.generator is not None:
             return lineup.new()
         if isinstance(self.network, str):
-            options = {"trust": self.trust, "source_path": self.source_path, "device": None}
-            content = ModelFile(self.network, **options | self.graph_options).load()
+            options = {**self.graph_options, "trust": self.trust, "source_path": self.source_path}
+            content = ModelFile(self.network, device=None, **options).load()
             return lineup.fine_tuned(content, without_secrets(self.network))
         content = copy.deepcopy(self.network)
         for _, network in stored_file.find(content, Network):

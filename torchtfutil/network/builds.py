@@ -143,7 +143,7 @@ def built_like(old: Net, name: str, builder: Builder, kwargs: dict[str, Any]) ->
 
 
 def _rebuilt(old: Net, name: str, builder: Builder, kwargs: dict[str, Any], strict: bool) -> Net:
-    new = built_like(old, name, builder, kwargs)
+    new: Any = built_like(old, name, builder, kwargs)
     if not new._body.initialized and not new.vars.keys() <= old.vars.keys():
         new.reset_vars()
     _warn_of_unread(name, new._body, _changed(old._body, kwargs))
