@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +18,11 @@ from torchtfutil.network.network import Network
 
 _PIXELS_IN_BLOCK, _MOST_IN_BLOCK = 2**20, 64
 #: The arguments with which NVIDIA's networks compute in 16 bits, and their values for 32.
-_FULL_PRECISION = {"dtype": "float32", "mapping_dtype": "float32", "num_fp16_res": 0}
+_FULL_PRECISION: dict[str, Any] = {
+    "dtype": "float32",
+    "mapping_dtype": "float32",
+    "num_fp16_res": 0,
+}
 
 
 def own_painter(generator: Network, device: torch.device, in_float32: bool = False) -> Painter:

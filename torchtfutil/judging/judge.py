@@ -69,7 +69,7 @@ class Judge:
             None if num_images is None else whole_number(num_images, "--num-images", least)
         )
         self._side = None if resolution is None else whole_number(resolution, "--resolution", 1)
-        self._fit, self._label_file = as_fit(fit), labels and Path(labels).expanduser()
+        self._fit, self._label_file = as_fit(fit), Path(labels).expanduser() if labels else None
         self._compared = {k: v for k, v in self._metrics.items() if v.kind != "ppl"}
         if data is None and self._compared:
             raise Error(f"{next(iter(self._compared))} needs the real images. Give --data.")
@@ -166,7 +166,7 @@ class Judge:
             reals = reals.fitted_to(painter.image_shape)
             if painter.num_classes != 0:
                 width = None if painter.takes_class_numbers else painter.num_classes
-                labels = image_data.read_labels(reals, self._label_file or None, width)
+                labels = image_data.read_labels(reals, self._label_file, width)
                 labelled = TrainingSet(reals, labels, width, self._seed)
         judged, walks = GeneratedImages(painter, count, self._seed, labelled), {}
         for name, metric in self._metrics.items():

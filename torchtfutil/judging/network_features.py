@@ -190,7 +190,7 @@ class NetworkFeatures:
             alone = self.features(self.card[:1])
             try:
                 other = self.features(torch.cat([self.card[:1], self.card[1:] / 4]))[:1]
-                is_apart = (alone - other).abs().max() <= 1e-4 * alone.abs().max()
+                is_apart = bool((alone - other).abs().max() <= 1e-4 * alone.abs().max())
             except (Error, RuntimeError):  # a constant in it holds the batch size
                 is_apart = False
             self._rows = None if is_apart else 1

@@ -157,7 +157,7 @@ def _request(url: str) -> urllib.request.Request:
 class _Redirects(urllib.request.HTTPRedirectHandler):
     """Follows only http and https, and gives a password to no other server."""
 
-    def redirect_request(self, req: urllib.request.Request, *args: Any) -> Any:  # type: ignore[override]
+    def redirect_request(self, req: urllib.request.Request, *args: Any) -> Any:
         new = super().redirect_request(req, *args)
         if new is None or new.type not in ("http", "https"):
             raise ValueError("the server redirects to something other than http or https")

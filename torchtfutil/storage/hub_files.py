@@ -133,7 +133,7 @@ class HubFiles:
 
         name, options = self._hub_name.name, self._options()
         try:
-            info = hub.HfApi(endpoint=_endpoint()).repo_info(name, **options, timeout=30)
+            info: Any = hub.HfApi(endpoint=_endpoint()).repo_info(name, **options, timeout=30)
         except hub.errors.RevisionNotFoundError:
             raise
         except Exception as error:  # the types are those of whichever HTTP library it uses

@@ -25,7 +25,7 @@ def direct(url: str) -> str:
         query |= {"id": in_path[1]} if in_path else {}
         kept = {key: query[key] for key in ("id", "resourcekey") if key in query}
         # Without `confirm`, a large file gives a page that says it was not scanned for viruses.
-        return f"{_DRIVE_FILES}?{urlencode({**kept, 'export': 'download', 'confirm': 't'})}"
+        return f"{_DRIVE_FILES}?{urlencode(kept)}&export=download&confirm=t"
     for page, file in _PAGES.items():
         if found := re.match(page, url):
             return found.expand(file) + url[found.end() :]
