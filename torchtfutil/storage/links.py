@@ -23,7 +23,7 @@ def direct(url: str) -> str:
         if "folder" in parts.path or not (in_path or "id" in query):
             raise Error(f"{url} is no link to one file. Open it, and copy the file's own link.")
         query |= {"id": in_path[1]} if in_path else {}
-        kept = {key: query[key] for key in ("id", "resourcekey") if key in query}
+        kept: dict[str, str] = {key: query[key] for key in ("id", "resourcekey") if key in query}
         # Without `confirm`, a large file gives a page that says it was not scanned for viruses.
         return f"{_DRIVE_FILES}?{urlencode(kept)}&export=download&confirm=t"
     for page, file in _PAGES.items():
