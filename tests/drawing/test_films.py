@@ -61,6 +61,17 @@ def test_a_film_shows_each_projection_with_its_own_noise():
         assert_same_picture(got, expected)
 
 
+def test_a_film_from_no_noise_to_fitted_noise_meets_both():
+    net = styled_module()
+    (name,) = tfutil.Painter(net).noise
+    fitted = Latents(randn(3, 4), noise={name: randn(1, 1, 1, 6, 10)})
+    keys = [Latents(randn(3, 4, seed=1), noise_mode="none"), fitted]
+    for order in (keys, keys[::-1]):
+        frames = tfutil.interpolate(net, order, 1)
+        for got, expected in zip(frames, tfutil.generate(net, order), strict=True):
+            assert_same_picture(got, expected)
+
+
 @pytest.mark.parametrize("fps", [30, 24, 12.5, 50])
 def test_a_gif_keeps_time(tmp_path, fps):
     frames = np.random.randint(256, size=[61, 5, 7, 3], dtype=np.uint8)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from drawn_networks import plain_module, styled_module
+from graph_support import FORMS, unpack
 from judge_support import metric_pickle, plain_maps
 from PIL import Image
 from support import FIXTURES, assert_close, assert_same_variables, needs_cuda
@@ -198,6 +199,28 @@ def test_the_command_writes_what_generate_draws_again(command, tmp_path, monkeyp
     picture = np.array(Image.open("a-projected.png"))
     assert np.array_equal(Image.open("a-compared.png"), np.hstack([photo[:, 4:16], picture]))
     assert f"a.png: {psnr(picture, photo[:, 4:16]):.1f} dB in W+" in printed
+
+
+def test_a_graph_is_drawn_projected_and_walked(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    graph = [unpack(tmp_path, "dcgan")[0] / FORMS["meta"], "--output", "fake"]
+    command("generate", *graph, "--seeds", 1, "--out", ".")
+    options = ["--perceptual", "none", "--steps", 100]
+    assert "in Z" in command("project", *graph, "seed0001.png", *options, "--out", ".")
+    command("directions", *graph, "--count", 1, "--samples", 100, "--out", ".")
+    walk = ["--directions", "directions.npz", "--direction", 0, "--amounts", 0]
+    command("generate", *graph, "--w", "seed0001-projected.npz", *walk, "--out", ".")
+    assert psnr(Image.open("w0000-direction0-step00.png"), Image.open("seed0001.png")) > 35
+
+
+def test_class_numbers_of_a_network_without_classes():
+    inputs = {"input_shapes": [[None, 3], [None]], "input_dtypes": [torch.float32, torch.int64]}
+
+    def draw(z, _classes, label_size):
+        return z[:, :, None, None].expand(-1, -1, 4, 4)
+
+    net = tfutil.Network("N", draw, **inputs, label_size=0)
+    assert project(net, Image.new("RGB", (4, 4), "grey"), 2).latents.classes is None
 
 
 def test_the_command_loses_no_file(command, tmp_path, monkeypatch):

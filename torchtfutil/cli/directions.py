@@ -8,17 +8,17 @@ from torchtfutil.base.errors import counted, printable
 from torchtfutil.base.picture_writer import save_png
 from torchtfutil.base.pil_images import as_pixels
 from torchtfutil.cli import drawing_options, options
+from torchtfutil.cli.models import ModelFile
 from torchtfutil.cli.option_values import parse_amounts, parse_numbers
 from torchtfutil.cli.output_files import Outputs
 from torchtfutil.drawing import walks
 from torchtfutil.drawing.direction_search import COUNT, SAMPLES, find_directions
 from torchtfutil.drawing.painter import Painter
-from torchtfutil.storage import network_choice
-from torchtfutil.storage.loader import load
+from torchtfutil.storage.network_choice import choose_generator
 
 
 def directions(
-    file: options.File,
+    file: options.Model,
     out: options.OutFolder,
     count: Annotated[
         int | None, typer.Option(help=f"How many to keep.  [default: {COUNT}]", min=1)
@@ -42,6 +42,9 @@ def directions(
     truncation_psi: drawing_options.TruncationPsi = None,
     truncation_cutoff: drawing_options.TruncationCutoff = None,
     network: options.NetworkChoice = None,
+    graph_inputs: options.Inputs = None,
+    graph_outputs: options.Outputs = None,
+    checkpoint: options.Checkpoint = None,
     device: options.Device = None,
     trust: options.Trust = False,
     source_path: options.SourcePath = None,
@@ -51,10 +54,10 @@ def directions(
     class_list = None if classes is None else parse_numbers(classes, "--class")
     layer_list = None if layers is None else parse_numbers(layers, "--layers")
     amount_list = walks.AMOUNTS if amounts is None else parse_amounts(amounts)
-    outputs, path = Outputs("directions", [file], force), out / "directions.npz"
+    outputs, path = Outputs("directions", [file, checkpoint], force), out / "directions.npz"
     outputs.check([path])
-    content = load(file, device=device, trust=trust, source_path=source_path)
-    net = network_choice.choose_generator(content, network, file)
+    model = ModelFile(file, graph_inputs, graph_outputs, checkpoint, trust, source_path, device)
+    net = choose_generator(model.load(), network, file)
     painter = Painter(net, truncation_psi, truncation_cutoff)
     found = find_directions(net, count, samples=samples, seed=seed, classes=class_list)
     shown = class_list[0] if class_list else 0 if painter.num_classes else None

@@ -13,6 +13,7 @@ from torchtfutil.base.film_writer import check_film, save_film
 from torchtfutil.base.pil_images import as_pixels
 from torchtfutil.base.progress import with_progress
 from torchtfutil.cli import drawing_options, options
+from torchtfutil.cli.models import ModelFile
 from torchtfutil.cli.option_values import parse_amounts, parse_numbers
 from torchtfutil.cli.output_files import Outputs
 from torchtfutil.drawing import walks
@@ -23,15 +24,14 @@ from torchtfutil.drawing.latent_files import Latents
 from torchtfutil.drawing.noise_modes import Noise
 from torchtfutil.drawing.points import Point, as_latents, points_of
 from torchtfutil.drawing.stills import mixing_grid
-from torchtfutil.storage import network_choice
-from torchtfutil.storage.loader import load
+from torchtfutil.storage.network_choice import choose_generator
 
 _FRAMES = _FPS = 25
 _FILMS = "--gif, --mp4 or --png-frames"
 
 
 def generate(
-    file: options.File,
+    file: options.Model,
     out: options.OutFolder,
     seeds: Annotated[
         str | None,
@@ -105,6 +105,9 @@ def generate(
         ),
     ] = None,
     network: options.NetworkChoice = None,
+    graph_inputs: options.Inputs = None,
+    graph_outputs: options.Outputs = None,
+    checkpoint: options.Checkpoint = None,
     device: options.Device = None,
     trust: options.Trust = False,
     source_path: options.SourcePath = None,
@@ -129,7 +132,7 @@ def generate(
     amount_list = walks.AMOUNTS if amounts is None else parse_amounts(amounts)
     frames, fps = frames or _FRAMES, _FPS if fps is None else fps
     suffix = ".gif" if gif else ".mp4" if mp4 else ""
-    outputs, w_path = Outputs("generate", [file], force), out / "w.npz"
+    outputs, w_path = Outputs("generate", [file, checkpoint], force), out / "w.npz"
     outputs.check([w_path] * save_w, read=[*(w or ()), *[directions] * bool(directions)])
     if is_film:
         check_film(out / f"interpolation{suffix}", fps)
@@ -138,8 +141,8 @@ def generate(
         Latents.load(path)
     found = None if directions is None else Directions.load(directions)
 
-    content = load(file, device=device, trust=trust, source_path=source_path)
-    net = network_choice.choose_generator(content, network, file)
+    model = ModelFile(file, graph_inputs, graph_outputs, checkpoint, trust, source_path, device)
+    net = choose_generator(model.load(), network, file)
     seeds_noise = Noise.STORED if columns or (is_film and not is_walk) else Noise.SEED
     settings = (class_list, truncation_psi, truncation_cutoff, noise, seeds_noise)
     starts = points = points_of(net, [seed_list or [], w or []], *settings)

@@ -11,19 +11,19 @@ from torchtfutil.base.picture_writer import save_png, tiled
 from torchtfutil.base.pil_images import as_pixels
 from torchtfutil.base.pixel_ranges import parse_range
 from torchtfutil.cli import metrics, options
+from torchtfutil.cli.models import ModelFile
 from torchtfutil.cli.output_files import Outputs
 from torchtfutil.datasets.fitting import Fit
 from torchtfutil.judging import projection
 from torchtfutil.judging.projection import NO_NETWORK, ProjectedNoise
 from torchtfutil.judging.projection_space import Space
-from torchtfutil.storage import network_choice
-from torchtfutil.storage.loader import load
+from torchtfutil.storage.network_choice import choose_generator
 
 _ENDINGS = ("-projected.npz", "-projected.png", "-compared.png")
 
 
 def project(
-    file: options.File,
+    file: options.Model,
     photos: Annotated[list[Path], typer.Argument(help="Pictures of any size.", metavar="PHOTO...")],
     out: options.OutFolder,
     perceptual: Annotated[
@@ -59,6 +59,9 @@ def project(
     fit: Annotated[Fit, typer.Option(help="For a photo of another shape.")] = Fit.CROP,
     seed: Annotated[int, typer.Option(help="Draws the starts of the search.", min=0)] = 0,
     network: options.NetworkChoice = None,
+    graph_inputs: options.Inputs = None,
+    graph_outputs: options.Outputs = None,
+    checkpoint: options.Checkpoint = None,
     device: options.Device = None,
     trust: options.Trust = False,
     source_path: options.SourcePath = None,
@@ -68,7 +71,7 @@ def project(
     if perceptual == NO_NETWORK and (layer or feature_range):
         raise Error("--layer and --feature-range go with a network as --perceptual.")
     out, photos = out.expanduser(), [each.expanduser() for each in photos]
-    outputs, by_name = Outputs("project", [file], force), dict[str, Path]()
+    outputs, by_name = Outputs("project", [file, checkpoint], force), dict[str, Path]()
     for photo in photos:  # a bad one is told before any time is spent
         picture_reader.read(photo, False)
         if (other := by_name.setdefault(photo.stem.casefold(), photo)) is not photo:
@@ -78,10 +81,10 @@ def project(
             )
     paths = [out / f"{photo.stem}{ending}" for photo in photos for ending in _ENDINGS]
     outputs.check(paths[:: len(_ENDINGS)])
-    Outputs("project", [file], force=True).check(paths, read=photos)
+    Outputs("project", [file, checkpoint], force=True).check(paths, read=photos)
 
-    content = load(file, device=device, trust=trust, source_path=source_path)
-    net = network_choice.choose_generator(content, network, file)
+    model = ModelFile(file, graph_inputs, graph_outputs, checkpoint, trust, source_path, device)
+    net = choose_generator(model.load(), network, file)
     judge = projection.perceptual_network(
         perceptual, net.device, layer=layer, value_range=parse_range(feature_range), trust=trust
     )

@@ -1,6 +1,7 @@
 """A smooth closed loop through points."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,10 @@ def interpolate(
 
 def loop_through(points: Sequence[Point], frames: int) -> Iterator[Image.Image]:
     whole_number(frames, "frames", 1)
+    if len({x.noise is Noise.NONE for x in points}) > 1:  # so that it can fade into the others'
+        zeros = {name: np.zeros(x.shape) for name, x in points[0].painter.noise.items()}
+        silent = {"noise": Noise.STORED, "own_noise": zeros}
+        points = [replace(x, **silent) if x.noise is Noise.NONE else x for x in points]
     first, painter = points[0], points[0].painter
     if len(points) < 2:
         raise Error("A film goes from point to point. Give it two or more seeds, Ws or classes.")

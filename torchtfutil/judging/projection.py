@@ -105,7 +105,7 @@ def project(
     wanted = as_image(target.transpose(1, 2, 0))
     (found,) = points_of(net, latents)
     drawn, bare = found.picture(), replace(found, own_noise={}).picture()
-    scores = _psnr(drawn, wanted), _psnr(bare, wanted)
+    scores = psnr(drawn, wanted), psnr(bare, wanted)
     return Projection(latents, drawn, wanted, *scores, where.kind.value)
 
 
@@ -120,7 +120,7 @@ def perceptual_network(
         raise Error(f"{error} --perceptual {NO_NETWORK} compares pixels alone.") from error
 
 
-def _psnr(a: Image.Image, b: Image.Image) -> float:
+def psnr(a: Image.Image, b: Image.Image) -> float:
     error = np.square(np.asarray(a, float) - np.asarray(b, float)).mean()
     return 10 * math.log10(255**2 / error) if error else math.inf
 

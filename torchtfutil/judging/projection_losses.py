@@ -31,8 +31,8 @@ class PictureLoss:
     def __call__(self, pictures: torch.Tensor) -> torch.Tensor:
         return (self._terms(pictures) * self._weights).sum(1)
 
-    def psnr(self, pictures: torch.Tensor) -> float:
-        return float(10 * torch.log10(4 / self._errors(pictures).square().mean()))
+    def squared_error(self, pictures: torch.Tensor) -> float:
+        return float(self._errors(pictures.clamp(-1, 1)).square().mean())
 
     def _terms(self, pictures: torch.Tensor) -> torch.Tensor:
         errors = self._errors(pictures)

@@ -13,10 +13,9 @@ from torchtfutil.judging.projection_space import Candidates, SearchSpace, Space
 _SAMPLES, _TYPICAL = 256, 8
 #: How many of the best rows go on, and for what share of the steps. The winner has the rest.
 _HEATS = ((16, 0.03), (4, 0.07))
-#: The share in which the winner moves without its noise, so that noise gets only what is left.
-_POINT_ALONE = 0.5
-#: In dB. A point that comes this close has the right noise already, or needs none.
-_CLOSE = 40
+_MAIN = 0.5  # the share before the polish
+#: The squared error at 40 dB. A point that comes so close has the right noise, or needs none.
+_CLOSE = 4e-4
 _PIXELS_IN_A_CALL = 2**18
 _SHARED_RATE, _LAYER_RATE, _NOISE_RATE = 0.1, 0.05, 0.1
 _POLISH = 0.3  # of the point's rates, in the last part
@@ -47,18 +46,33 @@ class Search:
 
     def steps(self, count: int) -> Iterator[None]:
         """Takes a step for each item. Afterwards, `best` has one row."""
-        rows, left = self._space.samples(max(_SAMPLES, self._space.painter.num_classes or 0)), count
+        one_of_each = (self._space.painter.num_classes or 0) + 1
+        rows, left = self._space.samples(max(min(_SAMPLES, count), one_of_each)), count
         for size, share in _HEATS:
             rows, left = self._best_of(rows, size), left - int(share * count)
             yield from self._descent(rows, int(share * count), by_layer=False)
         self.best = rows = self._best_of(rows, 1)
-        by_layer, alone = self._space.kind is Space.W_PLUS, int(_POINT_ALONE * count)
-        yield from self._descent(rows, alone, by_layer)
-        is_close = self._loss.psnr(next(self._pictures(rows))) >= _CLOSE
-        yield from self._descent(
-            rows, left - alone, by_layer, () if is_close else self._noise, True
-        )
+        by_layer, most = self._space.kind is Space.W_PLUS, int(_MAIN * count)
+        # Noise waits for the point, so as to get only what that cannot explain. But if wrong noise
+        # is most of the error, a style for each layer would only learn to make up for it.
+        noise = self._noise if self._is_error_mostly_noise() else ()
+        yield from self._descent(rows, most, by_layer and not noise, noise)
+        if self._loss.squared_error(self._space.pictures(rows)) > _CLOSE:
+            noise = self._noise
+        yield from self._descent(rows, left - most, by_layer, noise, is_polish=True)
         self._best_of(rows, 1)  # which refuses a point that has left the finite numbers
+
+    def _is_error_mostly_noise(self) -> bool:
+        """The negated noise is as likely as the stored one, unless the target has that."""
+        pictures = []
+        for _ in range(2):
+            for x in self._noise:
+                x.neg_()
+            pictures.append(self._space.pictures(self.best))
+        negated, stored = map(self._loss.squared_error, pictures)
+        a, b = (x.clamp(-1, 1) for x in pictures)
+        of_wrong_noise = float((a - b).square().mean()) / 2
+        return stored < 2 * of_wrong_noise and negated - stored < 1.5 * of_wrong_noise
 
     def _require_gradient(self) -> None:
         row = self._space.samples(1)
@@ -71,7 +85,7 @@ class Search:
             raise Error(
                 f"The picture of {self._name} has no gradient, as when it is rounded to bytes, so "
                 "there is nothing to follow. Use a network that ends before the rounding; for a "
-                "graph, `torchtfutil convert --output TENSOR` makes one."
+                "graph, name that tensor with --output."
             )
 
     def _pictures(self, rows: Candidates, jitter: float = 0) -> Iterator[torch.Tensor]:

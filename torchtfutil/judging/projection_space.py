@@ -55,9 +55,9 @@ class SearchSpace:
             warn(f"{name} does not tell how many classes it has. Without --class, it is class 0.")
             class_index = 0
         # No class is a candidate too: `generate` draws that unless it is given one.
-        self._classes = [*range(painter.num_classes or 0)] + [_NO_CLASS] * (
-            not painter.takes_class_numbers
-        )
+        self._classes = [*range(painter.num_classes or 0)]
+        if not (self._classes and painter.takes_class_numbers):
+            self._classes.append(_NO_CLASS)
         if class_index is not None:
             painter.labels([class_index])
             self._classes = [int(class_index)]
