@@ -133,7 +133,7 @@ def generate(
     frames, fps = frames or _FRAMES, _FPS if fps is None else fps
     suffix = ".gif" if gif else ".mp4" if mp4 else ""
     outputs, w_path = Outputs("generate", [file, checkpoint], force), out / "w.npz"
-    outputs.check([w_path] * save_w, read=[*(w or ()), *[directions] * bool(directions)])
+    outputs.check([w_path] * save_w, read=[*(w or ()), *filter(None, [directions])])
     if is_film:
         check_film(out / f"interpolation{suffix}", fps)
         outputs.check([out / "interpolation.mp4"] * (mp4 and not is_walk))

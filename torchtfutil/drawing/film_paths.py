@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 
 from torchtfutil.base.errors import Error, whole_number
@@ -36,7 +37,7 @@ def loop_through(points: Sequence[Point], frames: int) -> Iterator[Image.Image]:
     whole_number(frames, "frames", 1)
     if len({x.noise is Noise.NONE for x in points}) > 1:  # so that it can fade into the others'
         zeros = {name: np.zeros(x.shape) for name, x in points[0].painter.noise.items()}
-        silent = {"noise": Noise.STORED, "own_noise": zeros}
+        silent: dict[str, Any] = {"noise": Noise.STORED, "own_noise": zeros}
         points = [replace(x, **silent) if x.noise is Noise.NONE else x for x in points]
     first, painter = points[0], points[0].painter
     if len(points) < 2:
@@ -61,8 +62,9 @@ def loop_through(points: Sequence[Point], frames: int) -> Iterator[Image.Image]:
         if not painter.has_w:
             w = w * np.exp(log_lengths(index, share)) / _length(w)
         if blends_labels:
-            a, b = (0 if x is None else x for x in (label, end.label))
-            label = None if label is None and end.label is None else a + (b - a) * eased
+            ends = ((1 - eased, label), (eased, end.label))
+            parts = [weight * x for weight, x in ends if x is not None]
+            label = torch.stack(parts).sum(0) if parts else None
         values = dict(shared)
         for name in {*start.own_noise, *end.own_noise}:
             a, b = (each.own_noise.get(name, shared[name]) for each in (start, end))

@@ -66,7 +66,9 @@ class Latents:
         arrays = read_arrays(path, _MARK, VERSION)
         try:
             if _MARK in arrays:
-                own = {k: v if v.ndim else v.item() for k, v in arrays.items() if k in _OWN_KEYS}
+                own: dict[str, Any] = {
+                    k: v if v.ndim else v.item() for k, v in arrays.items() if k in _OWN_KEYS
+                }
                 noise = {k.removeprefix(_NOISE): v for k, v in arrays.items() if _NOISE in k}
                 return Latents(**own, noise=noise)
             key = _only_array(arrays)
