@@ -253,9 +253,8 @@ def test_a_choice_is_seeded_and_keeps_the_class_numbers(tmp_path):
 
     def chosen(count, seed):
         images = data.open_images(tmp_path / "set", None, max_images=count, seed=seed)
-        pixels = np.concatenate([x for rank in range(2) for x in images.batches(2, rank, 2)])
-        labels = data.read_labels(images, None)
-        assert pixels.ravel().tolist() == [*labels[::2], *labels[1::2]]
+        pixels = images.take(range(len(images)))
+        assert pixels.ravel().tolist() == data.read_labels(images, None).tolist()
         return {images.source.name(row) for row in images.rows}
 
     first = chosen(5, 0)

@@ -62,9 +62,7 @@ def train(
     conditional: Annotated[
         bool | None,
         typer.Option(
-            "--conditional/--unconditional",
-            " /--no-conditional",
-            help="Give the networks the data's classes, or none.",
+            "--conditional/--unconditional", help="Give the networks the data's classes, or none."
         ),
     ] = None,
     resume: Annotated[

@@ -119,17 +119,6 @@ class ImageSet:
         with ThreadPoolExecutor(_cores()) as threads:
             return np.stack(list(threads.map(self.read, indices)))
 
-    def batches(self, size: int, rank: int = 0, ranks: int = 1) -> Iterator[np.ndarray]:
-        """Images `rank`, `rank + ranks` and so on, `size` at a time and read one batch ahead."""
-        self.description()  # so that Ctrl-C reaches the fitting
-        share = range(rank, len(self), ranks)
-        with ThreadPoolExecutor(1) as reader:
-            coming = [reader.submit(self.take, share[:size])] if share else []
-            for start in range(size, len(share), size):
-                coming.append(reader.submit(self.take, share[start : start + size]))
-                yield coming.pop(0).result()
-            yield from (each.result() for each in coming)
-
     def _fitted(self, index: int) -> tuple[np.ndarray, Change]:
         picture = self.source.picture(int(self.rows[index]), keeps_alpha=self.shape[0] == 4)
         return fitting.fitted(picture, self.shape, self.fit)
