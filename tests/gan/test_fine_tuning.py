@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from judge_support import metric_pickle
 from PIL import Image
 from support import assert_same_variables
 from torch_networks import Painter, linear_judge
@@ -55,7 +56,7 @@ def test_a_run_begins_with_what_it_found_and_a_dry_run_ends_there(command, photo
     assert "Fitted to 4x4 RGB: 5 padded, 8 scaled down, 3 taken from grey, 2 put over" in printed
     assert "2 different labels are ignored. --conditional uses them" in printed
     options += ["--conditional", "--max-images", 7, "--kimg", 0.004, "--out", tmp_path / "run"]
-    opening = command(*options, "--dry-run").removesuffix("A dry run: nothing is written.\n")
+    opening = command(*options, "--dry-run").removesuffix("A dry run: nothing is trained.\n")
     assert "7 of 8 images" in opening
     assert "2 classes (0 a: " in opening
     assert not (tmp_path / "run").exists()
@@ -91,6 +92,47 @@ def test_fewer_classes_than_the_networks_have_are_pointed_out(tune):
         assert tune(gan(classes=3), 2, dry_run=True)[0].input_shapes[1] == [None, 3]
     with pytest.warns(tfutil.NetworkWarning, match="has no labels, so the networks lose"):
         assert tune(gan(classes=3), dry_run=True)[0].input_shapes[1] == [None, 0]
+
+
+def test_the_log_has_the_warnings_and_the_users_names_as_they_are(tune, photos, tmp_path, capsys):
+    folder = photos(2).rename(tmp_path / ":cat:")
+    (folder / "a").rename(folder / "a\x1b[2J")
+    with pytest.warns(tfutil.NetworkWarning, match="get no training") as caught:
+        tune(gan(classes=3), data=folder)
+    logged = (tmp_path / "run/log.txt").read_text()
+    assert logged.splitlines()[1] == f"warning: {caught[0].message}"
+    for text in (logged, capsys.readouterr().out):
+        assert r":cat:; 2 classes (0 a\x1b[2J: 4" in text
+
+
+def test_years_are_not_taken_for_class_numbers_unasked(tune, photos, tmp_path):
+    folder = photos(2).rename(tmp_path / "years")
+    (folder / "a").rename(folder / "2019")
+    (folder / "b").rename(folder / "2020")
+    with pytest.raises(tfutil.Error, match=r'more classes than there are images.*size": 2021'):
+        tune(gan(classes=3), data=folder)
+    with pytest.warns(tfutil.NetworkWarning, match="2 of the networks' 2021"):
+        tune(gan(classes=3), data=folder, g_kwargs={"label_size": 2021}, dry_run=True)
+
+
+def test_the_secrets_of_a_url_stay_out_of_the_run(tune, server, tmp_path, monkeypatch):
+    def address(path):
+        url = server.add(path.name, path.read_bytes())
+        return f"{url.replace('//', '//me:SECRET@')}?token=SECRET"
+
+    monkeypatch.chdir(tmp_path)
+    tfutil.save(gan(), tmp_path / "gan")
+    metric_pickle(tmp_path / "features.pkl")
+    metrics = {"metrics": "kid", "features": address(tmp_path / "features.pkl"), "num_images": 8}
+    tune(address(tmp_path / "gan"), **metrics)
+    snapshot = address(snapshots.in_folder(tmp_path / "run")[4])
+    with pytest.raises(tfutil.Error, match="--out is needed"):
+        tfutil.train(resume=snapshot)
+    with pytest.raises(tfutil.Error, match="Give --features again"):
+        tfutil.train("run/more", resume=snapshot)
+    tfutil.train("run/more", resume=snapshot, features=metrics["features"], kimg=0.008)
+    files = [each for each in (tmp_path / "run").rglob("*") if each.is_file()]
+    assert [each for each in files if b"SECRET" in each.read_bytes()] == []
 
 
 def test_networks_with_a_fixed_number_of_classes_refuse_another(tune):
@@ -156,6 +198,14 @@ def test_another_resolution_keeps_the_layers_that_both_have(tune, capsys):
     assert G.output_shape == D.input_shape == [None, 3, 8, 8]
     assert torch.equal(G.vars["mix"], old[0].vars["mix"])
     assert "start anew: paint8\n  dropped: paint4" in capsys.readouterr().out
+
+
+def test_the_labels_place_is_found_at_another_resolution_too(tune):
+    old = gan(classes=3)
+    new = tune(old, 5, resolution=8, dry_run=True)
+    assert new[1].input_shapes == [[None, 3, 8, 8], [None, 5]]
+    for theirs, ours in zip(old[::2], new[::2], strict=True):
+        assert torch.equal(ours.vars["mix"][-4:], theirs.vars["mix"][-4:])  # the latents' rows
 
 
 def test_a_discriminator_that_does_not_fit_is_not_replaced_unasked(tune, critic):

@@ -36,7 +36,7 @@ def open_images(
     except (OSError, zipfile.BadZipFile, ValueError, EOFError) as error:
         reason = getattr(error, "strerror", None) or error
         where = getattr(error, "filename", None) or path
-        raise Error(f"Cannot read the training set {where}: {reason}.") from error
+        raise Error(f"Cannot read the training set {where}: {reason}. Check --data.") from error
     if not len(images):
         raise Error(f"{path} holds no images. Check the path.")
     return ImageSet(images, chosen_rows(images, most, seed), wanted, as_fit(fit))

@@ -10,6 +10,7 @@ from typing import Any
 import filelock
 
 from torchtfutil.base import process_group
+from torchtfutil.base.addresses import without_secrets
 from torchtfutil.base.errors import Error
 from torchtfutil.base.files import atomic_write
 from torchtfutil.compat.formats.file_kinds import Kind, identify
@@ -109,7 +110,7 @@ def options_as_json(options: dict[str, Any]) -> str:
         is_builder = hasattr(value, "__qualname__")  # its text would have its address in memory
         return f"{value.__module__}.{value.__qualname__}" if is_builder else str(value)
 
-    return json.dumps(options, default=named, sort_keys=True, indent=2) + "\n"
+    return without_secrets(json.dumps(options, default=named, sort_keys=True, indent=2)) + "\n"
 
 
 def temporary_files(folder: Path) -> list[Path]:

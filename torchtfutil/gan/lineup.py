@@ -86,6 +86,11 @@ class Lineup:
         size: dict[str, Any] = {}
         if self.settings.resolution is not None and not self._has_resolution(old):
             size["resolution"] = self.settings.resolution
+        if change is not None and size:  # the labels' trial needs images of the old size
+            relabelled, Gs = self._other_generator(old, Gs, recipe.g_kwargs, change)
+            if D is not None:
+                D = self._other_critic(D, old, relabelled, recipe.d_kwargs, change)
+            old, change = relabelled, None
         generator = old
         if change is not None or size or recipe.g_kwargs:
             generator, Gs = self._other_generator(old, Gs, size | recipe.g_kwargs, change)
@@ -147,6 +152,13 @@ class Lineup:
         width = data.label_width(labels)
         if labels.shape[1:] == (1,) and GeneratorCall(G).takes_numbers:
             are_classes, width = True, int(labels.max()) + 1
+        if labels.ndim == 1 and width > max(before, len(labels)):
+            raise Error(
+                f"The class numbers of {file or images.path} go up to {width - 1}, which would "
+                "make more classes than there are images. If they are names, such as years, put a "
+                "letter before each, or pass --unconditional. To have that many, pass --g-kwargs "
+                f"'{{\"label_size\": {width}}}'."
+            )
         self._has_spare_classes = are_classes and not conditional and width < before
         return before if self._has_spare_classes else width
 

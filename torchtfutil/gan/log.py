@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import asdict
@@ -16,7 +17,8 @@ from rich import progress as bars
 from rich.console import Console
 
 from torchtfutil.base import picture_writer, process_group
-from torchtfutil.base.errors import counted, warn
+from torchtfutil.base.addresses import without_secrets
+from torchtfutil.base.errors import counted, printable, warn
 from torchtfutil.base.files import atomic_write
 from torchtfutil.base.pixel_ranges import convert_images_to_uint8
 from torchtfutil.gan.folder import OPTIONS_NAME, options_as_json
@@ -33,17 +35,17 @@ _LOG_NAME = "log.txt"
 
 
 class Log:
-    """Only rank 0 shows anything."""
+    """Only rank 0 shows anything. `heard` is the list of `noting_warnings`."""
 
-    def __init__(self, trainer: Trainer, out: Path, total: int) -> None:
+    def __init__(self, trainer: Trainer, out: Path, total: int, heard: list[str]) -> None:
         self._trainer, self._progress, self._out = trainer, trainer.progress, out
-        self._total = total
+        self._total, self._heard = total, heard
         _, height, width = trainer.players.image_shape
         self._columns = min(max(_GRID_SIDE_PIXELS // width, 1), _GRID_COLUMNS)
         self._cells = self._columns * min(max(_GRID_SIDE_PIXELS // height, 1), _GRID_ROWS)
         self._is_shown = process_group.get_rank() == 0
         self._console = Console(
-            quiet=not self._is_shown, markup=False, highlight=False, soft_wrap=True
+            quiet=not self._is_shown, markup=False, emoji=False, highlight=False, soft_wrap=True
         )
         self._bar = bars.Progress(
             *bars.Progress.get_default_columns(), console=self._console, transient=True
@@ -60,7 +62,8 @@ class Log:
         """Ahead of the first step. `options` are those beside the settings."""
         text = options_as_json(options | asdict(self._trainer.settings.scheduled()))
         given = "".join(f", {name} {value}" for name, value in options.items())
-        self._record(f"{strftime('%Y-%m-%d %H:%M:%S')}: at {self._progress.images} images{given}")
+        now = strftime("%Y-%m-%d %H:%M:%S")
+        self._heard.insert(0, f"{now}: at {self._progress.images} images{given}")
         for line in opening(self._trainer):
             self.say(line)
         if self._is_shown:
@@ -91,9 +94,11 @@ class Log:
         self._record(text)
 
     def _record(self, text: str) -> None:
+        lines = "".join(f"{line}\n" for line in (*self._heard, text))
+        self._heard.clear()
         if self._is_shown:
             with self._attempt(_LOG_NAME), (self._out / _LOG_NAME).open("ab") as file:
-                file.write(f"{text}\n".encode(errors="backslashreplace"))
+                file.write(printable(without_secrets(lines), keep="\n").encode())
 
     def advance(self) -> None:
         self._first_step = self._first_step or (perf_counter(), self._progress.images)
@@ -159,6 +164,20 @@ class Log:
                 warn(f"Training goes on, but could not write {what}: {error}")
 
 
+@contextmanager
+def noting_warnings() -> Iterator[list[str]]:
+    """Warnings are shown as ever, and wait in the yielded list for the next line of the log."""
+    heard, show = [], warnings.showwarning
+
+    def note(message: Any, *args: Any, **kwargs: Any) -> None:
+        heard.append(f"warning: {message}")
+        show(message, *args, **kwargs)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = note
+        yield heard
+
+
 class _Stream:
     """Drops the text that a closed pipe, a lost terminal or a full disk does not take."""
 
@@ -212,8 +231,7 @@ def opening(trainer: Trainer) -> list[str]:
     place = f"{counted(ranks, 'rank')} on {trainer.players.G.device.type}"
     penalty = "gamma" if settings.loss == Loss.R1 else "lambda"
     return [
-        *trainer.data.description(),
-        *trainer.players.notes,
+        *map(printable, (*trainer.data.description(), *trainer.players.notes)),
         f"Steps, with {place}: {options('kimg', 'batch', 'accumulate', 'learning_rate')}",
         f"Losses: {options('loss', 'penalty')} ({penalty}) {options('pl_weight', 'freeze_d')}",
         f"Augmentation: {options('augment', *augmentation)}",

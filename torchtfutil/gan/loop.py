@@ -36,9 +36,9 @@ class Run:
         self._progress, self._total = trainer.progress, math.ceil(trainer.settings.kimg * 1000)
         self._health = Health(trainer)
 
-    def train(self, scores: RunScores) -> None:
+    def train(self, scores: RunScores, heard: list[str]) -> None:
         """Every rank must call this. Rank 0 writes the files."""
-        log = Log(self._trainer, self._out, self._total)
+        log = Log(self._trainer, self._out, self._total, heard)
         done = self._progress.images / 1000
         with _noting_signals() as reasons_to_stop, log:
             try:

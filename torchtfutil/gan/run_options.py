@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from torchtfutil.base.addresses import as_address
 from torchtfutil.base.errors import Error, suggestion, whole_number
 from torchtfutil.compat.formats.archive_paths import file_at
 from torchtfutil.gan.recipes import Recipe
@@ -67,7 +68,7 @@ def train(
     if conditional is False and settings.get("labels"):
         raise Error("--unconditional networks take no labels. Leave out one of the two options.")
     snapshot = None if resume is None else Path(resume).expanduser()
-    if out is None and snapshot is not None:
+    if out is None and snapshot is not None and not as_address(snapshot):
         out = snapshot if snapshot.is_dir() else snapshot.parent
     elif out is None:
         if not dry_run:

@@ -32,6 +32,9 @@ class RunScores:
             options = {name: getattr(settings, name) for name in _OPTIONS}
             options["feature_range"] = parse_range(settings.feature_range)
             try:
+                for name in ("features", "perceptual"):
+                    if "***" in (options[name] or ""):
+                        raise Error(f"A run does not keep a URL's query. Give --{name} again.")
                 self._judge = Judge(
                     trainer.data,
                     settings.metrics,

@@ -48,7 +48,12 @@ class Start:
         session = create_session({"device": self.device or get_default_session().device})
         process_group.join(session.device)
         folder = RunFolder(self.out, self._origin() | self.changes)
-        with session.as_default(), torch.enable_grad(), closing(folder):
+        with (
+            session.as_default(),
+            torch.enable_grad(),
+            closing(folder),
+            log.noting_warnings() as heard,
+        ):
             resume = self.out if not self.dry_run and folder.is_restarted() else self.resume
             snapshot = None if resume is None else snapshots.read(resume)
             trainer = self._prepare(snapshot, folder)
@@ -56,12 +61,11 @@ class Start:
             if self.dry_run:
                 _try_a_pass(trainer)
                 if process_group.get_rank() == 0:
-                    print(*log.opening(trainer), "A dry run: nothing is written.", sep="\n")
+                    print(*log.opening(trainer), "A dry run: nothing is trained.", sep="\n")
                 return trainer.players
             folder.take(snapshot)
-            Run(trainer, self.out, snapshot.path if snapshot else None, self._origin()).train(
-                scores
-            )
+            run = Run(trainer, self.out, snapshot.path if snapshot else None, self._origin())
+            run.train(scores, heard)
         return trainer.players
 
     def _origin(self) -> dict[str, Any]:
