@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
+import torch
 from drawn_networks import assert_same_picture, plain_module, styled_module, synthesized
 from PIL import Image
 from support import FIXTURES, assert_close, randn
 
 import torchtfutil as tfutil
 from torchtfutil import Directions, Latents
+from torchtfutil.cli.models import ModelFile
 
 STYLED, STORED = FIXTURES / "styled.pkl", FIXTURES / "directions_v1.npz"
 
@@ -88,3 +90,12 @@ def test_the_commands(command, styled, tmp_path):
     for frame, step in enumerate([1, 2, 1, 0]):
         for name in (f"-step0{step}.png", f"/frame0000{frame}.png"):
             assert_same_picture(Image.open(f"{tmp_path}/seed0003-direction1{name}"), expected[step])
+
+
+def test_a_walk_takes_the_class_where_their_number_is_not_known(command, tmp_path, monkeypatch):
+    net = plain_module()
+    net.module.other_table = torch.nn.Embedding(9, 1)
+    monkeypatch.setattr(ModelFile, "load", lambda _: net)
+    args = ("generate", "any", "--seeds", 0, "--direction", 0, "--amounts", 1, "--out", tmp_path)
+    command(*args, error="Give --class")
+    assert "Wrote 1 picture" in command(*args, "--class", 2)

@@ -1,5 +1,6 @@
 """The loop, and the files that it is written to."""
 
+import itertools
 import sys
 import weakref
 
@@ -61,14 +62,15 @@ def test_a_film_shows_each_projection_with_its_own_noise():
         assert_same_picture(got, expected)
 
 
-def test_a_film_from_no_noise_to_fitted_noise_meets_both():
+def test_no_key_of_a_film_or_a_mixture_gets_the_noise_of_another():
     net = styled_module()
     (name,) = tfutil.Painter(net).noise
     fitted = Latents(randn(3, 4), noise={name: randn(1, 1, 1, 6, 10)})
-    keys = [Latents(randn(3, 4, seed=1), noise_mode="none"), fitted]
-    for order in (keys, keys[::-1]):
-        frames = tfutil.interpolate(net, order, 1)
-        for got, expected in zip(frames, tfutil.generate(net, order), strict=True):
+    silent, stored = Latents(randn(3, 4, seed=1), noise_mode="none"), Latents(randn(3, 4, seed=2))
+    for keys in itertools.permutations([fitted, silent, stored], 2):
+        grid = np.asarray(tfutil.mix_styles(net, *keys))
+        drawn = [*tfutil.interpolate(net, keys, 1), grid[6:, :10], grid[:6, 10:]]
+        for got, expected in zip(drawn, 2 * tfutil.generate(net, keys), strict=True):
             assert_same_picture(got, expected)
 
 

@@ -148,8 +148,10 @@ def generate(
     starts = points = points_of(net, [seed_list or [], w or []], *settings)
     width = len(class_list) if class_list and 1 < len(class_list) < len(points) else None
     if direction is not None:
-        found = found or find_directions(net, direction + 1)
-        step = walks.step_of(starts[0].painter, found, direction, layer_list)
+        painter = starts[0].painter
+        sampled = class_list if painter.num_classes is None else None  # otherwise, all of them
+        found = found or find_directions(net, direction + 1, classes=sampled)
+        step = walks.step_of(painter, found, direction, layer_list)
         starts = [x.named(f"{x.name}-direction{direction}") for x in starts]
         points = [moved for each in starts for moved in walks.along(each, step, amount_list)]
         width = len(amount_list) if len(amount_list) > 1 else width

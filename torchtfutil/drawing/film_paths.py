@@ -52,7 +52,7 @@ def loop_through(points: Sequence[Point], frames: int) -> Iterator[Image.Image]:
     styles = _Spline(keys)
     # A path between latents would pass some that are shorter than any seen in training.
     log_lengths = _Spline(np.log([_length(each) for each in keys]))
-    shared = first.noise_values()
+    shared = next((x for x in points if not x.keeps_noise), first).noise_values()
     if any(each.own_noise for each in points):
         shared = {name: x.numpy(force=True) for name, x in painter.noise.items()} | dict(shared)
 

@@ -39,6 +39,11 @@ class Point:
     def label(self) -> torch.Tensor | None:
         return None if self.class_index is None else self.painter.labels([self.class_index])
 
+    @property
+    def keeps_noise(self) -> bool:
+        """Whether it has its own in a film or a mixture, where the others share one."""
+        return bool(self.own_noise) or self.noise is Noise.NONE
+
     def named(self, name: str) -> "Point":
         return replace(self, name=name)
 

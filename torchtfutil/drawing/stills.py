@@ -70,7 +70,7 @@ def mix_styles(
 def mixing_grid(
     rows: Sequence[Point], columns: Sequence[Point], layers: Iterable[int] | None
 ) -> Image.Image:
-    first, painter = rows[0], rows[0].painter
+    painter = rows[0].painter
     if not painter.has_w:
         raise Error(
             f"{painter.net.name} has no styles to mix: that needs a synthesis network which "
@@ -78,11 +78,12 @@ def mixing_grid(
         )
     half = range((painter.w_shape[-2] + 1) // 2)
     is_taken = layer_mask(painter, half if layers is None else layers)
+    first = next((x for x in (*rows, *columns) if not x.keeps_noise), rows[0])
     given, shared = [each.styles() for each in columns], first.noise_values()
 
     def cell(point: Point, w: np.ndarray) -> np.ndarray:
-        drawer = point if point.own_noise else first
-        return as_pixels(drawer.drawn(w, point.label, point.own_noise or shared))
+        drawer, noise = (point, point.own_noise) if point.keeps_noise else (first, shared)
+        return as_pixels(drawer.drawn(w, point.label, noise))
 
     def cells() -> Iterator[np.ndarray]:
         channels, height, width = painter.image_shape
