@@ -123,6 +123,18 @@ def test_noise_without_a_variable(noise):
     assert project(net, tfutil.generate(net, point)[0], noise=noise).psnr > 40
 
 
+def test_gradients_too_small_for_16_bits_are_followed():
+    """Each pixel of a large picture has a tiny gradient. Here a last factor makes it as small."""
+
+    class Faint(nn.Linear):
+        def forward(self, z):
+            return super().forward(z).view(-1, 1, 32, 32).float() * 2**-15
+
+    net = tfutil.Network("Faint", lambda: Faint(3, 32 * 32, False), input_shapes=[[None, 3]])
+    net.module.weight.data *= 2**14
+    assert project(net.half(), tfutil.generate(net, 1)[0]).psnr > 45
+
+
 def test_the_loss_adds_pixels_and_features_on_one_scale(tmp_path):
     network = tfutil.FeatureNetwork(metric_pickle(tmp_path / "lpips.pkl", pairs=True))
     target, pictures = torch.randint(1, 255, (1, 3, 6, 6)), torch.rand(3, 3, 6, 6) * 2 - 1
@@ -234,8 +246,13 @@ def test_the_command_loses_no_file(command, tmp_path, monkeypatch):
     command(*start, "a.png", "a-compared.png", "--force", error="is the input itself")
     command(*start, "a.png", "b.png", error="add --force")
     command(*start, "a.png", "c.png", error="Cannot read c.png")
+    command(*start, ".", error="is a folder")
+    assert not command(*start, "a.png", "--out", "b.png/found", error="Cannot write to b.png")
     command(*start, "a.png", "--layer", "Conv", error="go with a network")
     assert {x: x.read_bytes() for x in tmp_path.iterdir()} == before
+    for _ in range(2):
+        command(*start, "a.png", "--steps", 1)
+    command(*start, "a.jpg", error="a.png). Choose another name, or add --force")
 
 
 @needs_cuda

@@ -1,5 +1,6 @@
 """`torchtfutil project`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -71,16 +72,13 @@ def project(
     if perceptual == NO_NETWORK and (layer or feature_range):
         raise Error("--layer and --feature-range go with a network as --perceptual.")
     out, photos = out.expanduser(), [each.expanduser() for each in photos]
-    outputs, by_name = Outputs("project", [file, checkpoint], force), dict[str, Path]()
-    for photo in photos:  # a bad one is told before any time is spent
-        picture_reader.read(photo, False)
-        if (other := by_name.setdefault(photo.stem.casefold(), photo)) is not photo:
-            raise Error(
-                f"The results of {other} and {photo} would have the same names. Rename one, or "
-                "project it with another --out."
-            )
+    # A photo is a source too, so that another photo of its name does not replace its result.
+    outputs = {x: Outputs("project", [file, checkpoint, x], force) for x in photos}
+    _check_photos(photos)
+    _check_folder(out)
+    for photo in photos:
+        outputs[photo].check([out / f"{photo.stem}{_ENDINGS[0]}"])
     paths = [out / f"{photo.stem}{ending}" for photo in photos for ending in _ENDINGS]
-    outputs.check(paths[:: len(_ENDINGS)])
     Outputs("project", [file, checkpoint], force=True).check(paths, read=photos)
 
     model = ModelFile(file, graph_inputs, graph_outputs, checkpoint, trust, source_path, device)
@@ -104,10 +102,31 @@ def project(
         )
         w_path, picture_path, pair_path = (out / f"{photo.stem}{x}" for x in _ENDINGS)
         found.latents.save(w_path)
-        outputs.record([w_path])
+        outputs[photo].record([w_path])
         save_png(as_pixels(found.picture), picture_path)
         save_png(tiled(map(as_pixels, (found.target, found.picture)), 2), pair_path)
         print(printable(f"{photo}: {_summary(found)}. Wrote {w_path}."), flush=True)
+
+
+def _check_photos(photos: list[Path]) -> None:
+    """A bad one is told before any time is spent."""
+    by_name: dict[str, Path] = {}
+    for photo in photos:
+        if photo.is_dir():
+            raise Error(f"{photo} is a folder. Name its pictures, as in {photo / '*.jpg'}.")
+        picture_reader.read(photo, False)
+        if (other := by_name.setdefault(photo.stem.casefold(), photo)) is not photo:
+            raise Error(
+                f"The results of {other} and {photo} would have the same names. Rename one, or "
+                "project it with another --out."
+            )
+
+
+def _check_folder(out: Path) -> None:
+    """Or a long search would end with nowhere to write its result."""
+    place = next(x for x in (out, *out.absolute().parents) if os.path.lexists(x))
+    if not (place.is_dir() and os.access(place, os.W_OK | os.X_OK)):
+        raise Error(f"Cannot write to {out}: {place} is no writable folder. Choose another --out.")
 
 
 def _summary(found: projection.Projection) -> str:

@@ -84,8 +84,9 @@ def project(
         noise_modes.check_silence(painter)
 
     with torch.inference_mode(False), torch.no_grad(), seeded(seed, net.device):
-        # The search writes noise and takes gradients, so it has a copy of its own.
-        painter = Painter(copy.deepcopy(net))
+        # The search writes noise and takes gradients, so it has a copy of its own. That is in
+        # float32, since the gradient of one pixel in a large picture rounds to zero in 16 bits.
+        painter = Painter(copy.deepcopy(net).float())
         maps = painter.noise if noise == ProjectedNoise.FIT else {}
         painter.net.requires_grad_(False)
         where = SearchSpace(painter, space, class_index, mode, seed)
