@@ -200,9 +200,10 @@ def test_another_resolution_keeps_the_layers_that_both_have(tune, capsys):
     assert "start anew: paint8\n  dropped: paint4" in capsys.readouterr().out
 
 
-def test_the_labels_place_is_found_at_another_resolution_too(tune):
+@pytest.mark.parametrize("size", [{"resolution": 8}, {"g_kwargs": {"resolution": 8}}])
+def test_the_labels_place_is_found_at_another_resolution_too(tune, size):
     old = gan(classes=3)
-    new = tune(old, 5, resolution=8, dry_run=True)
+    new = tune(old, 5, dry_run=True, **size)
     assert new[1].input_shapes == [[None, 3, 8, 8], [None, 5]]
     for theirs, ours in zip(old[::2], new[::2], strict=True):
         assert torch.equal(ours.vars["mix"][-4:], theirs.vars["mix"][-4:])  # the latents' rows

@@ -1,6 +1,7 @@
 """Opening a run's networks and its training set, and fitting each to the other."""
 
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +27,7 @@ from torchtfutil.storage.loader import Loader
 
 Opened = tuple[Players, TrainingSet]
 _TRIAL_ROWS = 8
+_SIZE_ARGUMENTS = ("resolution", "num_channels")
 
 
 @dataclass
@@ -83,13 +85,13 @@ class Lineup:
         classes = self._classes(images, before, G)
         change = None if classes == before else classes
 
-        size: dict[str, Any] = {}
+        size = _size_in(recipe.g_kwargs)
         if self.settings.resolution is not None and not self._has_resolution(old):
             size["resolution"] = self.settings.resolution
         if change is not None and size:  # the labels' trial needs images of the old size
-            relabelled, Gs = self._other_generator(old, Gs, recipe.g_kwargs, change)
+            relabelled, Gs = self._other_generator(old, Gs, _but_size(recipe.g_kwargs), change)
             if D is not None:
-                D = self._other_critic(D, old, relabelled, recipe.d_kwargs, change)
+                D = self._other_critic(D, old, relabelled, _but_size(recipe.d_kwargs), change)
             old, change = relabelled, None
         generator = old
         if change is not None or size or recipe.g_kwargs:
@@ -98,8 +100,7 @@ class Lineup:
             D = self._new_critic(generator, classes or 0)
         else:
             if generator.image_shape != old.image_shape:
-                kwargs = generator.net.static_kwargs
-                size = {k: kwargs[k] for k in ("resolution", "num_channels") if k in kwargs}
+                size = _size_in(generator.net.static_kwargs)
             if change is not None or size or recipe.d_kwargs:
                 D = self._other_critic(D, old, generator, size | recipe.d_kwargs, change)
         recipes.require_read(D, recipe.d_kwargs, "--d-kwargs")
@@ -272,6 +273,14 @@ class Lineup:
                     f"training, and will drift. {way}"
                 )
         return team, training_set
+
+
+def _size_in(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in kwargs.items() if k in _SIZE_ARGUMENTS}
+
+
+def _but_size(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in kwargs.items() if k not in _SIZE_ARGUMENTS}
 
 
 def _common_labels(old: GeneratorCall, new: GeneratorCall) -> tuple[torch.Tensor, torch.Tensor]:
