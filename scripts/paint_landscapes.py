@@ -68,7 +68,7 @@ def landscape(seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out")
-    parser.add_argument("--count", type=int, default=20_000)
+    parser.add_argument("--count", type=int, default=10_000)
     args = parser.parse_args()
     with ProcessPoolExecutor() as pool:
         np.save(args.out, list(pool.map(landscape, range(args.count), chunksize=100)))

@@ -117,6 +117,7 @@ def test_number_lists():
 def test_demo(command, tmp_path, monkeypatch):
     assert "difference from TensorFlow" in command("demo", "--out", tmp_path)
     assert pixels(tmp_path / "digits.png").shape == (256, 640)
+    assert pixels(tmp_path / "landscapes.png").shape == (384, 640, 3)
     assert len((demo.DATA / "digits.pkl").read_bytes()) < 10**6
     run = tfutil.Network.run
     monkeypatch.setattr(tfutil.Network, "run", lambda *args, **kw: run(*args, **kw) + 1e-3)

@@ -120,3 +120,5 @@ def test_the_demo_knows_its_own_file(command, refused, folder):
     refused("demo", "--out", folder, error=UNKNOWN)
     command("demo", "--out", folder, "--force")
     assert "Drew" in command("demo", "--out", folder)
+    shutil.copy("a.pkl", "landscapes.pkl")
+    refused("demo", "--out", folder, error="landscapes.pkl exists")

@@ -1,8 +1,6 @@
 """Runs the manual's examples, on small files under the names that its pages use."""
 
 import importlib
-import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -15,24 +13,12 @@ import pytest
 import torch
 import typer
 from graph_support import unpack
+from manual_support import ROOT, TUTORIAL, commands, examples
 
 import torchtfutil as tfutil
 from torchtfutil.cli.main import app
 
-ROOT = Path(__file__).parents[2]
 DEMO = ROOT / "torchtfutil" / "cli" / "demo_data" / "digits.pkl"
-BLOCK = re.compile(r"(<!-- not run: .+? -->\s*)?^```(\w*)\n(.*?)^```", re.S | re.M)
-
-
-def examples(page, language):
-    blocks = BLOCK.findall(page.read_text())
-    return [text for exemption, kind, text in blocks if kind == language and not exemption]
-
-
-def commands(page):
-    lines = "".join(examples(page, "sh")).replace("\\\n", "").splitlines()
-    words = [shlex.split(line, comments=True) for line in lines]
-    return [each[each.index("torchtfutil") + 1 :] for each in words if "torchtfutil" in each]
 
 
 def pages(has_examples):
@@ -94,7 +80,7 @@ def test_python(page):
 
 
 @pytest.mark.filterwarnings("ignore:Gs has 10 classes")
-@pages(commands)
+@pages(lambda page: page != TUTORIAL and commands(page))
 def test_commands(page, command):
     for name, *args in commands(page):
         if name in ("train", "run"):  # one takes minutes, and the other a foreign script

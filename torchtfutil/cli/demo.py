@@ -4,13 +4,16 @@ from importlib import resources
 from pathlib import Path
 
 import numpy as np
+from PIL.Image import Image
 
 from torchtfutil.base import picture_writer
 from torchtfutil.base.errors import Error
+from torchtfutil.base.files import atomic_write
 from torchtfutil.base.pil_images import as_pixels, image_grid
 from torchtfutil.checkpoints import load_checkpoint_vars
 from torchtfutil.cli import options
 from torchtfutil.cli.output_files import Outputs
+from torchtfutil.drawing.stills import generate
 from torchtfutil.storage.loader import load
 from torchtfutil.storage.saved_file import save
 
@@ -20,9 +23,22 @@ _ZOOM = 2
 
 
 def demo(out: options.OutFolder = Path("demo-output"), force: options.Force = False) -> None:
-    """Convert a small digit GAN from TensorFlow 1.15, check it, and draw with it."""
-    converted = out / "digits.safetensors"
-    Outputs("demo", [], force or _holds_the_digits(converted)).check([converted])
+    """Convert and check a digit GAN from TensorFlow 1.15, and write a style-based GAN to try."""
+    digits, landscapes = out / "digits.safetensors", out / "landscapes.pkl"
+    stored, outputs = (DATA / landscapes.name).read_bytes(), Outputs("demo", [], force)
+    if not _holds_the_digits(digits):
+        outputs.check([digits])
+    if not (landscapes.is_file() and landscapes.read_bytes() == stored):
+        outputs.check([landscapes])
+    _convert_digits(digits)
+    with atomic_write(landscapes) as temporary:
+        temporary.write_bytes(stored)
+    print(f"Wrote {landscapes}, a style-based GAN to try the other commands on.")
+    _, _, Gs = load(landscapes, device="cpu")
+    _save_grid(generate(Gs, range(15)), 5, landscapes)
+
+
+def _convert_digits(converted: Path) -> None:
     # On the CPU, where TensorFlow's output was recorded.
     with (DATA / "digits.pkl").open("rb") as file:
         networks = load(file, device="cpu")
@@ -39,9 +55,13 @@ def demo(out: options.OutFolder = Path("demo-output"), force: options.Force = Fa
     if not difference <= TOLERANCE:
         raise Error(f"That is more than {TOLERANCE:.0e}. Please report it with your torch version.")
 
-    grid = as_pixels(image_grid(images, columns=10))
-    picture_writer.save_png(grid.repeat(_ZOOM, axis=0).repeat(_ZOOM, axis=1), out / "digits.png")
-    print(f"Drew {len(images)} digits to {out / 'digits.png'}.")
+    _save_grid(images, 10, converted)
+
+
+def _save_grid(images: np.ndarray | list[Image], columns: int, model: Path) -> None:
+    grid, path = as_pixels(image_grid(images, columns=columns)), model.with_suffix(".png")
+    picture_writer.save_png(grid.repeat(_ZOOM, axis=0).repeat(_ZOOM, axis=1), path)
+    print(f"Drew {len(images)} {model.stem} to {path}.")
 
 
 def _holds_the_digits(path: Path) -> bool:
