@@ -13,6 +13,7 @@ export PATH="$PWD/.venv/bin:$PATH"
 stamp=".venv/installed$1"
 if ! cat pyproject.toml constraints.txt | cmp -s - "$stamp"; then
   echo "Installing into .venv; the first time takes a few minutes." >&2
-  pip install --quiet --constraint constraints.txt --editable ".$1"
+  # Compiling every installed module takes most of the time, and few of them are imported.
+  pip install --quiet --no-compile --constraint constraints.txt --editable ".$1"
   cat pyproject.toml constraints.txt >"$stamp"
 fi
