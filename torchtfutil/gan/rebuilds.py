@@ -8,6 +8,7 @@ import torch
 
 from torchtfutil.base.errors import Error, counted, listing
 from torchtfutil.compat.source.source_builder import SourceBuilder
+from torchtfutil.drawing.seeds import seeded
 from torchtfutil.gan import recipes
 from torchtfutil.gan.players import back_up
 from torchtfutil.network import builds, carried_state, module_state
@@ -138,8 +139,7 @@ def _axis(old: torch.Tensor, new: torch.Tensor) -> int:
 def sample(net: Network, call: Callable[[], torch.Tensor]) -> torch.Tensor:
     """With the same random numbers each time, and leaving the network as it was."""
     put_back = back_up([net])
-    with torch.random.fork_rng([net.device] if net.device.type == "cuda" else []):
-        torch.manual_seed(0)
+    with seeded(0, net.device):
         result = call().float()
     put_back()
     return result

@@ -10,9 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from torchtfutil.base.errors import Error, OptionNeeded, listing
-from torchtfutil.judging.network_features import by_position
-
-_MOST_MAPS = 5
+from torchtfutil.judging.network_features import MOST_MAPS, by_position, trial_pictures
 
 
 def is_transformers_folder(path: Path) -> bool:
@@ -33,8 +31,7 @@ class HubFeatures:
         if untrained := [each for each in missing if "pooler" not in each]:
             raise Error(f"{name} has no weights for {listing(untrained)}. Choose another model.")
         self._model.to(device).eval().requires_grad_(False)
-        seeded = torch.Generator().manual_seed(0)
-        self.card = (torch.rand(2, 3, 64, 64, generator=seeded) * 255).round().to(device)
+        self.card = trial_pictures(device)
         try:
             count = len(self._call(self._processed(self.card), True).hidden_states)
         except (TypeError, ValueError, AttributeError, KeyError) as error:
@@ -63,7 +60,7 @@ class HubFeatures:
         x = F.interpolate(pictures, size, mode="bicubic", antialias=True)
         x = (x.unsqueeze(2) * gains).sum(1) + black
         states = self._call(x, True).hidden_states
-        places = torch.linspace(0, len(states) - 1, _MOST_MAPS).round().int().unique().tolist()
+        places = torch.linspace(0, len(states) - 1, MOST_MAPS).round().int().unique().tolist()
         chosen = places if self._layer is None else [self._layer]
         return [by_position(states[place], size[0] / size[1]) for place in chosen]
 

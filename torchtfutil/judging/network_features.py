@@ -18,11 +18,17 @@ from torchtfutil.network.speed_settings import Tunable
 Range = tuple[float, float]
 BYTES: Range = (0, 255)
 _LUMA = (0.299, 0.587, 0.114)
-_MOST_MAPS = 5
+MOST_MAPS = 5
 
 
 def takes_pictures(shape: Sequence[int | None]) -> bool:
     return len(shape) in (3, 4) and not {shape[-3], shape[-1]}.isdisjoint((1, 3))
+
+
+def trial_pictures(device: torch.device) -> torch.Tensor:
+    """Two pictures of noise, always the same, to try a network on."""
+    seeded = torch.Generator().manual_seed(0)
+    return (torch.rand(2, 3, 64, 64, generator=seeded) * 255).round().to(device)
 
 
 def by_position(x: torch.Tensor, aspect: float = 1) -> torch.Tensor:
@@ -56,8 +62,7 @@ class NetworkFeatures:
         )
         self._rows = shape[0] if len(shape) == 4 else 1  # in each call, if that is fixed
         self.takes_floats = network.input_templates[0].dtype.is_floating_point
-        seeded = torch.Generator().manual_seed(0)
-        self.card = (torch.rand(2, 3, 64, 64, generator=seeded) * 255).round().to(network.device)
+        self.card = trial_pictures(network.device)
         self._is_layer_chosen, self._layer = layer is not None, layer
         self._range = value_range or self._likely_range()
         if not self.compares_pairs:
@@ -182,7 +187,7 @@ class NetworkFeatures:
                 continue
             if x.shape[2] > 3:  # and so is no longer the picture itself
                 by_size[x.shape[1]] = name
-        return [*by_size.values()][:_MOST_MAPS] or ([self._layer] if self._layer else [])
+        return [*by_size.values()][:MOST_MAPS] or ([self._layer] if self._layer else [])
 
     def _separate_rows_that_mix(self) -> None:
         """A discriminator's features, for one, depend on the rest of the batch."""
