@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,23 +16,13 @@ from torchtfutil.drawing.seeds import seed_latents, seeded
 from torchtfutil.network.network import Network
 
 _PIXELS_IN_BLOCK, _MOST_IN_BLOCK = 2**20, 64
-#: The arguments with which NVIDIA's networks compute in 16 bits, and their values for 32.
-_FULL_PRECISION: dict[str, Any] = {
-    "dtype": "float32",
-    "mapping_dtype": "float32",
-    "num_fp16_res": 0,
-}
 
 
 def own_painter(generator: Network, device: torch.device, in_float32: bool = False) -> Painter:
     """Without truncation, and on a copy, since a call may change a network's state."""
     Painter(generator)  # refuses what is no generator, before it is copied
     network = copy.deepcopy(generator).to(device).eval().freeze()
-    if not in_float32:
-        return Painter(network).untruncated
-    given = network.static_kwargs
-    changes = {name: x for name, x in _FULL_PRECISION.items() if given.get(name, x) != x}
-    return Painter(network.float(), **changes).untruncated
+    return Painter(network.float() if in_float32 else network).untruncated
 
 
 class GeneratedImages:
