@@ -3,6 +3,7 @@ import socket
 
 import numpy as np
 import pytest
+import simulated_device
 import torch
 from hypothesis import settings
 
@@ -14,6 +15,16 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 pytest.register_assert_rewrite("support")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    default = "cuda" if torch.cuda.is_available() else None
+    parser.addoption("--gpu", default=default, help="for tests/gpu: cuda, mps, or sim to simulate")
+
+
+def pytest_configure(config):
+    if config.option.gpu == simulated_device.NAME:
+        simulated_device.install()
 
 
 @pytest.fixture(autouse=True)

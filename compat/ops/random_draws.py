@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchtfutil.base.draws import seeded
 from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ir.blocks import Context
 from torchtfutil.compat.ir.kernel import Effect, Speller, kernel, spells
@@ -191,9 +192,10 @@ def _for_each(op: str, function: Any, parameter: Tensor, shape: Any, seed: Any) 
 @kernel(effect=Effect.RANDOM)
 def _gamma(alpha: torch.Tensor, sizes: Sizes, stream: Stream = None) -> torch.Tensor:
     distribution = torch.distributions.Gamma(alpha, torch.ones_like(alpha), validate_args=False)
-    with torch.random.fork_rng(enabled=stream is not None):  # a distribution takes no generator
-        if stream is not None:
-            torch.manual_seed(torch.randint(2**62, (), device=alpha.device, generator=stream))
+    if stream is None:
+        return distribution.rsample(torch.Size(sizes))
+    seed = int(torch.randint(2**62, (), device=alpha.device, generator=stream))
+    with seeded(seed, alpha.device):  # a distribution takes no generator
         return distribution.rsample(torch.Size(sizes))
 
 

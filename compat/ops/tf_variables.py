@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torchtfutil.base.draws import seeded
 from torchtfutil.base.names import join_path
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
 from torchtfutil.compat.ir.blocks import Context, GraphStore
@@ -275,8 +276,7 @@ def _initialize_now(name: str, start: Any) -> None:
             supervisor.unsupported(f"a local variable ({name}) that starts from another value")
         supervisor.spend(supervisor.ARRAY_BYTES, 4 * count)
     block = trace.block.extract([result])
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.default_generator.manual_seed(zlib.crc32(name.encode(errors="replace")))
+    with seeded(zlib.crc32(name.encode(errors="replace"))), torch.no_grad():
         (value,) = block(Context(None, torch.device("cpu")))
         trace.store.variable(name).copy_(value)
 

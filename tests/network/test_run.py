@@ -9,7 +9,6 @@ from torch import nn
 
 import torchtfutil as tfutil
 from torchtfutil import backend as K
-from torchtfutil.network import transfers
 
 RECORDED = fixture_arrays("growing")
 Z, IMAGES = RECORDED["in0"], RECORDED["0/out0"]
@@ -177,14 +176,6 @@ def test_an_output_without_a_batch_axis_is_never_joined():
 
 def test_an_input_transform_gets_zeros_for_none(growing):
     assert_close(growing.run(Z / 2, None, input_transform=lambda z, y: (2 * z, 2 * y)), IMAGES)
-
-
-@pytest.mark.parametrize("towers", [1, 3])
-def test_results_keep_their_rows_when_they_are_taken_in_late(styled, towers, monkeypatch):
-    expected = styled.run(randn(9, 5), None, randomize_noise=False)
-    monkeypatch.setattr(transfers, "runs_ahead", lambda device: True)
-    got = styled.run(randn(9, 5), None, randomize_noise=False, minibatch_size=4, num_gpus=towers)
-    assert_close(got, expected)
 
 
 @pytest.mark.parametrize(

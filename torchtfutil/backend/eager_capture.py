@@ -9,6 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from torchtfutil.backend.operations import Operation, Recorder
+from torchtfutil.base.draws import draws_undone
 from torchtfutil.base.names import join_path
 from torchtfutil.base.structures import leaves
 from torchtfutil.base.torch_internals import version
@@ -33,7 +34,7 @@ def capture(network: Network) -> list[Operation]:
     with (
         torch.inference_mode(False),
         probes.buffers_preserved(network.module),
-        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        draws_undone(device),
         scopes.entered(scopes.VariableScope()),
     ):
         small, large = probes.probe(network.name, network.input_templates, device, call)

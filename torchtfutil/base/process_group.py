@@ -14,6 +14,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 import torch.distributed as dist
 
+from torchtfutil.base.draws import seeded
 from torchtfutil.base.errors import Error
 
 Value = TypeVar("Value")
@@ -279,8 +280,7 @@ def same_draws_on_every_rank(name: str, device: torch.device) -> Iterator[None]:
         yield
         return
     _Shared.initializations[name] += 1
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.manual_seed(zlib.crc32(f"{seed}/{name}/{_Shared.initializations[name]}".encode()))
+    with seeded(zlib.crc32(f"{seed}/{name}/{_Shared.initializations[name]}".encode()), device):
         _Shared.seed = None  # components go on with their parent's draws
         try:
             yield

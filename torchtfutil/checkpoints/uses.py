@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from torchtfutil.base.draws import draws_undone
 from torchtfutil.base.structures import leaves
 from torchtfutil.network import probes
 from torchtfutil.network.builds import live_networks
@@ -38,8 +39,8 @@ def watch(layer: nn.Module, variables: Iterable[torch.Tensor]) -> dict[int, Uses
     watcher = _Watcher(variables)
     with suppress(Exception):  # then nothing is known, which the caller must allow for anyway
         call = _call_on_zeros(layer)
-        devices = {each.device for each in layer.parameters() if each.is_cuda}
-        with torch.random.fork_rng(devices), probes.buffers_preserved(layer), watcher:
+        devices = {each.device for each in layer.parameters()}
+        with draws_undone(*devices), probes.buffers_preserved(layer), watcher:
             call()
         return {key: frozenset(uses) for key, uses in watcher.uses.items()}
     return {}

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from torchtfutil.base.draws import seeded
 from torchtfutil.base.errors import Error, listing, warn
 from torchtfutil.drawing.painter import Painter
-from torchtfutil.drawing.seeds import seed_latents, seeded
+from torchtfutil.drawing.seeds import seed_latents
 from torchtfutil.network import probes
 from torchtfutil.state.variables import assign
 

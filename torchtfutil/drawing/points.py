@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from PIL import Image
 
+from torchtfutil.base.draws import seeded
 from torchtfutil.base.errors import Error, listing, warn
 from torchtfutil.base.pil_images import to_pil
 from torchtfutil.drawing import noise_modes
 from torchtfutil.drawing.latent_files import Latents
 from torchtfutil.drawing.noise_modes import Noise, NoiseValues
 from torchtfutil.drawing.painter import Painter
-from torchtfutil.drawing.seeds import checked_seed, seed_latents, seed_noise, seeded
+from torchtfutil.drawing.seeds import checked_seed, seed_latents, seed_noise
 from torchtfutil.network.network import Network
 
 #: A seed, `Latents`, the path of a file of them, or a list of any of these.

@@ -2,8 +2,7 @@
 
 import numbers
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -69,15 +68,3 @@ def noise_variables(net: Network) -> dict[str, torch.Tensor]:
         and x.ndim > 1
         and x.is_floating_point()
     }
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seeds torch's random numbers for a block, and then gives the caller's back."""
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index])
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        for generator in generators:
-            generator.manual_seed(seed)
-        yield

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchtfutil.base.draws import seeded
 from torchtfutil.base.structures import leaves
-from torchtfutil.drawing.seeds import seed_latents, seeded
+from torchtfutil.drawing.seeds import seed_latents
 from torchtfutil.network import probes
 from torchtfutil.network.network import Network
 from torchtfutil.storage.network_choice import is_picture

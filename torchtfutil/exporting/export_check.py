@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from torchtfutil.base.arrays import to_numpy
+from torchtfutil.base.draws import seeded
 from torchtfutil.base.errors import Error, listing, printable
 from torchtfutil.network import input_checks, output_trees, probes
 from torchtfutil.network.body import Template
@@ -66,8 +67,7 @@ class Trial:
 @contextmanager
 def same_draws() -> Iterator[None]:
     """Random numbers start from one seed, and the caller's sequence goes on afterwards."""
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.default_generator.manual_seed(0)
+    with seeded(0), torch.no_grad():
         yield
 
 

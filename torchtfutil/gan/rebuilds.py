@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from torchtfutil.base.draws import seeded
 from torchtfutil.base.errors import Error, counted, listing
 from torchtfutil.compat.source.source_builder import SourceBuilder
-from torchtfutil.drawing.seeds import seeded
 from torchtfutil.gan import recipes
 from torchtfutil.gan.players import back_up
 from torchtfutil.network import builds, carried_state, module_state

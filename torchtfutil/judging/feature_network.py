@@ -16,10 +16,10 @@ from torch import nn
 
 from torchtfutil.base.addresses import without_secrets
 from torchtfutil.base.arrays import as_tensor
+from torchtfutil.base.draws import seeded
 from torchtfutil.base.errors import Error, OptionNeeded, listing
 from torchtfutil.base.precision import true_float32
 from torchtfutil.checkpoints.model_file import ModelFile
-from torchtfutil.drawing.seeds import seeded
 from torchtfutil.network.network import Network
 from torchtfutil.state.session import checked_device
 from torchtfutil.storage import stored_file

@@ -8,11 +8,12 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from torchtfutil.base.draws import seeded
 from torchtfutil.base.errors import Error
 from torchtfutil.base.pixel_ranges import convert_images_to_uint8
 from torchtfutil.datasets.data import TrainingSet
 from torchtfutil.drawing.painter import Painter
-from torchtfutil.drawing.seeds import seed_latents, seeded
+from torchtfutil.drawing.seeds import seed_latents
 from torchtfutil.network.network import Network
 
 _PIXELS_IN_BLOCK, _MOST_IN_BLOCK = 2**20, 64

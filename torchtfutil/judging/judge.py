@@ -12,12 +12,13 @@ import numpy as np
 import torch
 
 from torchtfutil.base import process_group
+from torchtfutil.base.draws import seeded
 from torchtfutil.base.errors import Error, warn, whole_number
 from torchtfutil.datasets import data as image_data
 from torchtfutil.datasets.data import TrainingSet
 from torchtfutil.datasets.fitting import as_fit
 from torchtfutil.datasets.image_sets import ImageSet
-from torchtfutil.drawing.seeds import checked_seed, seeded
+from torchtfutil.drawing.seeds import checked_seed
 from torchtfutil.judging import feature_cache, feature_distances
 from torchtfutil.judging.feature_network import FeatureNetwork
 from torchtfutil.judging.generated_images import GeneratedImages, own_painter

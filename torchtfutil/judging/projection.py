@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from torchtfutil.base.draws import seeded
 from torchtfutil.base.errors import Error, listing, whole_number
 from torchtfutil.base.picture_writer import as_image
 from torchtfutil.base.pil_images import to_pil
@@ -23,7 +24,7 @@ from torchtfutil.drawing.latent_files import Latents
 from torchtfutil.drawing.noise_modes import Noise
 from torchtfutil.drawing.painter import Painter
 from torchtfutil.drawing.points import points_of
-from torchtfutil.drawing.seeds import checked_seed, seeded
+from torchtfutil.drawing.seeds import checked_seed
 from torchtfutil.judging.feature_network import PERCEPTUAL, FeatureNetwork
 from torchtfutil.judging.projection_search import Search
 from torchtfutil.judging.projection_space import SearchSpace, Space

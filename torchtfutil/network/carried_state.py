@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from torchtfutil.base.arrays import view_as_numpy
+from torchtfutil.base.draws import draws_undone
 from torchtfutil.base.errors import counted, listing, warn
 from torchtfutil.base.torch_internals import tree_flatten
 from torchtfutil.network import module_state, variable_copies
@@ -83,7 +84,7 @@ def _has_room(held: torch.Tensor | None, value: torch.Tensor) -> bool:
 
 def _built_again(network: BuiltNetwork) -> Body:
     device = network.device
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with draws_undone(device):
         return network._builder.build(network.name, network._body.static_kwargs, device, {})
 
 

@@ -9,6 +9,7 @@ import torch
 from torchtfutil.base.arrays import STRING, as_strings, as_tensor, as_type, fits
 from torchtfutil.base.errors import Error, counted, listing
 from torchtfutil.base.keywords import CUSTOMARY_ARGUMENTS
+from torchtfutil.base.transfers import upload
 from torchtfutil.network.body import Body, Template
 
 
@@ -123,7 +124,7 @@ def prepare(
         # Labels of width 0 hold nothing, so their row count does not matter.
         if has_free_batch(template) and 0 not in template.shape:
             rows[template.name] = tensor.shape[0]  # `len` would fix the size in an export
-        tensors.append(tensor if is_text else as_type(tensor, template.dtype, what).to(device))
+        tensors.append(tensor if is_text else upload(as_type(tensor, template.dtype, what), device))
     batch = common_rows(network, rows)
     if batch is None:
         batch = next((x.shape[0] for x in tensors if x is not None and x.ndim), 1)

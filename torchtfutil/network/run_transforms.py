@@ -9,6 +9,7 @@ import torch
 from torchtfutil.base.arrays import as_tensor
 from torchtfutil.base.dotted_names import import_obj
 from torchtfutil.base.errors import Error
+from torchtfutil.base.transfers import upload
 from torchtfutil.network import probes
 
 Transform = Mapping[str, Any] | Callable[..., Any] | None
@@ -16,10 +17,11 @@ Transform = Mapping[str, Any] | Callable[..., Any] | None
 
 def as_operand(value: Any, name: str, like: torch.Tensor) -> torch.Tensor:
     dtype = like.dtype if like.is_floating_point() else torch.float32
-    operand = as_tensor(value, name).to(like.device, dtype)
+    operand = as_tensor(value, name).to(dtype)
     if any(a not in (1, b) for a, b in zip(operand.shape[::-1], like.shape[::-1], strict=False)):
         raise Error(f"{name} has shape {list(operand.shape)}, and the output {list(like.shape)}.")
-    return operand
+    # A GPU's kernels take a CPU's scalar as an argument.
+    return operand if operand.is_cpu and not operand.ndim else upload(operand, like.device)
 
 
 def transformed(name: str, transform: Any, tensors: Sequence[Any]) -> list[Any]:

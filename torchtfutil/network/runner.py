@@ -1,10 +1,9 @@
 """`Network.run`: arrays in, minibatches through the network, arrays out."""
 
 import copy
-from collections import deque
 from collections.abc import Collection, Iterable, Sequence
-from contextlib import nullcontext
-from dataclasses import KW_ONLY, dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,23 +16,26 @@ from torchtfutil.base.arrays import (
     STRING,
     as_array,
     as_strings,
+    as_tensor,
     as_torch_dtype,
     as_type,
     fits,
 )
+from torchtfutil.base.draws import draws_undone
 from torchtfutil.base.errors import Error, whole_number
 from torchtfutil.base.maths import saturate_cast
 from torchtfutil.base.pixel_ranges import shrink_images
+from torchtfutil.base.transfers import upload
 from torchtfutil.network import (
     input_checks,
     network_calls,
     output_trees,
     probes,
     row_keywords,
-    transfers,
 )
 from torchtfutil.network.body import BuiltNetwork, Template
 from torchtfutil.network.joined_outputs import JoinedOutputs, has_rows_first
+from torchtfutil.network.result_queue import ResultQueue
 from torchtfutil.network.row_keywords import RowKeywords
 from torchtfutil.network.run_transforms import Transform, as_operand, transformed
 from torchtfutil.state.session import Session
@@ -138,6 +140,7 @@ class _Run:
     output_transform: Transform
     per_row: Collection[str] | None
     form: Any = None  # the structure of the result, with a name in place of each output
+    operands: dict[Any, torch.Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.minibatch_size is not None:
@@ -187,12 +190,7 @@ class _Run:
         towers, total = self._towers(), self.total
         step = int(self.minibatch_size or max(total, 1))
         joined: JoinedOutputs | None = None
-        pending: deque[tuple[list[transfers.Download], range]] = deque()
-
-        def collect(leaving: int) -> None:
-            while joined and len(pending) > leaving:
-                downloads, rows = pending.popleft()
-                joined.add([each.wait() for each in downloads], rows)
+        pending = ResultQueue(len(towers))
 
         def begin(tower: BuiltNetwork, rows: range) -> JoinedOutputs:
             result = self._evaluate(tower, rows, self.keywords.of(rows, tower))
@@ -204,7 +202,7 @@ class _Run:
                     "minibatches cannot be joined. Have it give the same outputs for all."
                 )
             self.form = form
-            pending.append(([transfers.Download(y) for _, y in named], rows))
+            pending.put([y for _, y in named], rows)
             return joined or self._joiner()
 
         for start in self._with_progress(range(0, max(total, 1), step), total):
@@ -212,9 +210,11 @@ class _Run:
             for tower, share in zip(towers, shares, strict=False):
                 for rows in self.keywords.groups(share):
                     joined = begin(tower, rows)
-                    collect(leaving=len(towers) if transfers.runs_ahead(self.network.device) else 0)
-        collect(leaving=0)
+                    for result in pending.take():
+                        joined.add(*result)
         assert joined is not None
+        for result in pending.take(is_last=True):
+            joined.add(*result)
         return joined.arrays
 
     def _joiner(self) -> JoinedOutputs:
@@ -244,7 +244,7 @@ class _Run:
             with (
                 probes.buffers_preserved(network.module) if writes else nullcontext(),
                 probes.attributes_preserved(network.module) if is_torch else nullcontext(),
-                torch.random.fork_rng([device] if device.type == "cuda" else []),
+                draws_undone(device),
             ):
                 result = self._evaluate(network, rows, kwargs)
         except Exception:  # a user's module may raise anything
@@ -289,7 +289,7 @@ class _Run:
     def _evaluate(self, tower: BuiltNetwork, rows: Sequence[int], kwargs: dict[str, Any]) -> Any:
         device = tower.device
         arrays = [_rows(*each, rows) for each in zip(self.arrays, self.is_split, strict=True)]
-        tensors = [None if each is None else transfers.upload(each, device) for each in arrays]
+        tensors = [_fed(*each, device) for each in zip(arrays, self.signature.inputs, strict=True)]
         if self.input_transform is not None:
             _refuse_strings("input_transform", tower.name, self.signature.inputs)
             count = next(len(each) for each in tensors if each is not None)
@@ -323,15 +323,20 @@ class _Run:
 
     def _finished(self, y: torch.Tensor) -> torch.Tensor:
         if np.any(self.out_mul != 1):
-            y = y * as_operand(self.out_mul, "out_mul", y)
+            y = y * self._operand("out_mul", y)
         if np.any(self.out_add != 0):
-            y = y + as_operand(self.out_add, "out_add", y)
+            y = y + self._operand("out_add", y)
         y = shrink_images(y, int(self.out_shrink))
         if self.out_dtype is None:
             return y
         if y.is_floating_point() and not self.out_dtype.is_floating_point:
             y = y if self.out_dtype == torch.bool else y.round()
         return saturate_cast(y, self.out_dtype)
+
+    def _operand(self, name: str, y: torch.Tensor) -> torch.Tensor:
+        if (key := (name, y.device, y.dtype, y.shape)) not in self.operands:
+            self.operands[key] = as_operand(getattr(self, name), name, y)
+        return self.operands[key]
 
     def _with_progress(self, starts: range, total: int) -> Iterable[int]:
         if not self.print_progress:
@@ -349,6 +354,18 @@ class _Run:
 def _is_batch(template: Template, array: np.ndarray) -> bool:
     """An input with a fixed first axis goes whole to each minibatch, if it has that size."""
     return array.ndim > 0 and bool(template.shape) and template.shape[0] != len(array)
+
+
+def _fed(array: np.ndarray | None, template: Template, device: torch.device) -> Any:
+    """Always a copy, because a module may change its input in place. Strings stay as they are."""
+    if array is None or array.dtype == object:
+        return array
+    x, dtype = as_tensor(array, "An input"), template.dtype
+    # On a GPU, the check of a cast to integers would wait, and NumPy's float64 may not exist.
+    if device.type != "cpu" and (x.itemsize > dtype.itemsize or not dtype.is_floating_point):
+        with suppress(Error):  # the call will say so, unless a hook changes the values
+            x = as_type(x, dtype, template.name)
+    return upload(x, device, copy=True)
 
 
 def _refuse_strings(option: str, network: str, templates: Sequence[Template]) -> None:

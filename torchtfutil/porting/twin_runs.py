@@ -12,6 +12,7 @@ from torch import nn
 
 from torchtfutil.base import modes, torch_internals
 from torchtfutil.base.arrays import STRING, as_tensor, dtype_name, fits
+from torchtfutil.base.draws import seeded
 from torchtfutil.base.errors import Error
 from torchtfutil.base.precision import true_float32
 from torchtfutil.base.structures import map_leaves
@@ -134,17 +135,14 @@ class TwinRuns:
 
     @contextmanager
     def _untouched(self, module: nn.Module, seed: int) -> Iterator[None]:
-        devices = {each.device for each in module.parameters() if each.is_cuda}
+        devices = {each.device for each in module.parameters()}
         with (
-            torch.random.fork_rng(devices),
+            seeded(seed, *devices),
             in_mode(module, bool(self._kwargs.get("is_training"))),
             probes.buffers_preserved(module),
             torch.no_grad(),
             true_float32(),
         ):
-            torch.default_generator.manual_seed(seed)
-            for device in devices:
-                torch.cuda.default_generators[device.index].manual_seed(seed)
             yield
 
 

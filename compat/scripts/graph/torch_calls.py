@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from torchtfutil.base.arrays import to_numpy
+from torchtfutil.base.draws import seeded
 from torchtfutil.base.errors import Error
 from torchtfutil.base.names import UniqueNames
 from torchtfutil.base.structures import Walker
@@ -183,8 +184,7 @@ def _walk(block: Block, context: Context, *inputs: Any) -> Any:
             return new_generator(args[1], context.device)
         if "seed" not in node.meta:
             return node.target(*args)
-        with torch.random.fork_rng([context.device] if context.device.type == "cuda" else []):
-            torch.manual_seed(node.meta["seed"])
+        with seeded(node.meta["seed"], context.device):
             return node.target(*args)
 
     if block.must_record(context):

@@ -5,15 +5,15 @@ import pytest
 import torch
 from graph_support import encoded, randbytes
 from judge_support import inception_like, metric_pickle, pixels, save_hub_model
-from support import assert_close, fixture_network, needs_cuda
+from support import assert_close, fixture_network
 
 import torchtfutil as tfutil
 
-pytestmark = [needs_cuda, pytest.mark.filterwarnings("ignore:FID comes out too high")]
+pytestmark = pytest.mark.filterwarnings("ignore:FID comes out too high")
 
 
 @pytest.mark.parametrize("name", ["styled", "growing"])
-def test_every_metric(tmp_path, monkeypatch, name):
+def test_every_metric(gpu, tmp_path, monkeypatch, name):
     net = fixture_network(name)
     np.save(tmp_path / "real.npy", pixels(40))
     np.save(tmp_path / "labels.npy", np.arange(40) % 2)
@@ -32,20 +32,20 @@ def test_every_metric(tmp_path, monkeypatch, name):
         assert scores["ppl"].caveat is None
         return {name: each.value for name, each in scores.items()}
 
-    state, first = torch.cuda.get_rng_state(), values("cuda")
-    assert values("cuda") == pytest.approx(first, rel=0.01)  # from the cache, with the same noise
-    assert torch.equal(state, torch.cuda.get_rng_state())
+    state, first = torch.get_device_module(gpu).get_rng_state(), values(gpu)
+    assert values(gpu) == pytest.approx(first, rel=0.01)  # from the cache, with the same noise
+    assert torch.equal(state, torch.get_device_module(gpu).get_rng_state())
 
     # Each device draws other random numbers, so the comparison is with the stored noise.
     draw = tfutil.Painter.from_latents
     monkeypatch.setattr(tfutil.Painter, "from_latents", lambda *args: draw(*args[:3]))
-    got, expected = values("cuda"), values("cpu")
+    got, expected = values(gpu), values("cpu")
     assert got.pop("ppl") == pytest.approx(expected.pop("ppl"), rel=0.05)
     assert got == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["graph", "hub", "module"])
-def test_features_and_distances(tmp_path, kind):
+def test_features_and_distances(gpu, tmp_path, kind):
     source = torch.nn.Conv2d(3, 4, 3)
     if kind == "graph":
         pytest.importorskip("tensorflow")
@@ -59,5 +59,5 @@ def test_features_and_distances(tmp_path, kind):
         distances = net.distance_to(pixels(1, seed=1))(x)
         return net.features(x), distances, *torch.autograd.grad(distances.sum(), x)
 
-    for got, expected in zip(results("cuda"), results("cpu"), strict=True):
+    for got, expected in zip(results(gpu), results("cpu"), strict=True):
         assert_close(got.cpu(), expected, 1e-3)

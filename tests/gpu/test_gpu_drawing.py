@@ -3,11 +3,10 @@
 import pytest
 import torch
 from drawn_networks import assert_same_picture, plain_module, styled_module
-from support import FIXTURES, assert_close, fixture_network, needs_cuda
+from support import FIXTURES, assert_close, fixture_network
 
 import torchtfutil as tfutil
 
-pytestmark = needs_cuda
 NETWORKS = {
     "source": (lambda: fixture_network("styled"), [0, 1]),
     "no mapping": (lambda: fixture_network("growing"), None),
@@ -17,7 +16,7 @@ NETWORKS = {
 
 
 @pytest.mark.parametrize("kind", NETWORKS)
-def test_pictures_films_and_directions(kind):
+def test_pictures_films_and_directions(gpu, kind):
     def results(net):
         found = tfutil.find_directions(net, 2, samples=200, classes=classes)
         moved = tfutil.walk(net, 3, found, 0, 1.5, classes=classes)
@@ -30,23 +29,26 @@ def test_pictures_films_and_directions(kind):
 
     build, classes = NETWORKS[kind]
     net = build()
-    (found, pictures), (on_cuda, drawn) = results(net), results(net.to("cuda"))
-    assert_close(on_cuda.components, found.components, 1e-3)
+    (found, pictures), (on_gpu, drawn) = results(net), results(net.to(gpu))
+    assert_close(on_gpu.components, found.components, 1e-3)
     for got, expected in zip(drawn, pictures, strict=True):
         assert_same_picture(got, expected)
 
 
-def test_noise():
+def test_noise(gpu):
     net, path = styled_module(tinted=True), FIXTURES / "latents_v1.npz"
 
     def pictures():
         return [*tfutil.interpolate(net, path, 2), *tfutil.generate(net, path, noise="none")]
 
     on_cpu = pictures()
-    net.to("cuda")
+    net.to(gpu)
     for got, expected in zip(pictures(), on_cpu, strict=True):
         assert_same_picture(got, expected)
-    noisy, state = plain_module(chance="normal").to("cuda"), torch.cuda.get_rng_state()
+    noisy, state = (
+        plain_module(chance="normal").to(gpu),
+        torch.get_device_module(gpu).get_rng_state(),
+    )
     assert_same_picture(*tfutil.generate(noisy, [3, 3], classes=0))
     tfutil.generate(noisy, 3, classes=0, noise="none")
-    assert torch.equal(state, torch.cuda.get_rng_state())
+    assert torch.equal(state, torch.get_device_module(gpu).get_rng_state())

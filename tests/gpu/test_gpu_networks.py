@@ -1,24 +1,25 @@
 import numpy as np
 import pytest
 import torch
-from support import assert_close, assert_matches, fixture_arrays, fixture_network, needs_cuda, randn
+from support import assert_close, assert_matches, fixture_arrays, fixture_network, randn
 from torch_networks import Classifier, nested
 
 import torchtfutil as tfutil
 
-pytestmark = needs_cuda
 QUIET = {"randomize_noise": False}
 
 
 @pytest.mark.parametrize("case", ["growing", "critic", "styled"])
-def test_matches_tensorflow(case):
-    assert_matches(fixture_network(case, "cuda"), fixture_arrays(case))
+def test_matches_tensorflow(gpu, case):
+    assert_matches(fixture_network(case, gpu), fixture_arrays(case))
 
 
-def test_to_moves_the_same_tensors_and_saving_brings_them_back(styled, tmp_path):
+def test_to_moves_the_same_tensors_and_saving_brings_them_back(gpu, styled, tmp_path):
     expected, tensors = styled.run(randn(2, 5), None, **QUIET), styled.vars
-    styled.to("cuda")
-    assert all(tensor.is_cuda and styled.vars[name] is tensor for name, tensor in tensors.items())
+    styled.to(gpu)
+    assert all(
+        tensor.device == gpu and styled.vars[name] is tensor for name, tensor in tensors.items()
+    )
     assert_close(styled.run(randn(2, 5), None, **QUIET), expected)
     tfutil.save(styled, tmp_path / "net")
     np.testing.assert_array_equal(
@@ -26,8 +27,8 @@ def test_to_moves_the_same_tensors_and_saving_brings_them_back(styled, tmp_path)
     )
 
 
-def test_float16_layers_are_float16():
-    net = fixture_network("styled", "cuda")
+def test_float16_layers_are_float16(gpu):
+    net = fixture_network("styled", gpu)
     found = net.get_activations(randn(2, 5), None, layers="Painter/Block1", dtype="float16")
     assert found["Painter/Block1"].dtype == torch.float16
     half, full = (
@@ -36,29 +37,31 @@ def test_float16_layers_are_float16():
     assert_close(half, full, tolerance=1e-2)
 
 
-def test_towers_on_every_gpu():
-    net, towers = fixture_network("styled", "cuda"), torch.cuda.device_count() + 1
+def test_towers_on_every_gpu(gpu):
+    net, towers = fixture_network("styled", gpu), torch.get_device_module(gpu).device_count() + 1
     assert_close(
         net.run(randn(9, 5), None, num_gpus=towers, **QUIET), net.run(randn(9, 5), None, **QUIET)
     )
 
 
 @pytest.mark.parametrize("func", [Classifier, nested])
-def test_torch_kinds(func):
+def test_torch_kinds(gpu, func):
     net = tfutil.Network("N", func, input_shapes=[[None, 3]])
     expected = net.run(randn(2, 3))
-    assert net.to("cuda").clone().device.type == "cuda"
+    assert net.to(gpu).clone().device.type == gpu.type
     assert_close(net.run(randn(2, 3)), expected)
 
 
-def test_overlapped_copies_bring_each_minibatch_its_own_rows():
-    net = tfutil.Network("N", torch.nn.Identity(), input_shapes=[[None, 2**18]]).to("cuda")
+def test_overlapped_copies_bring_each_minibatch_its_own_rows(gpu):
+    net = tfutil.Network("N", torch.nn.Identity(), input_shapes=[[None, 2**18]]).to(gpu)
     x = randn(64, 2**18)
     np.testing.assert_array_equal(net.run(x, minibatch_size=3), x)
 
 
 @pytest.mark.parametrize("speed", ["freeze", "compile"])
-def test_a_tuned_network_draws_the_same(speed):
-    net, plain = fixture_network("styled", "cuda"), fixture_network("styled").use_passes(False)
+def test_a_tuned_network_draws_the_same(gpu, speed):
+    if speed == "compile" and gpu.type == "sim":
+        pytest.skip("torch's compiler cannot make code for a simulated GPU")
+    net, plain = fixture_network("styled", gpu), fixture_network("styled").use_passes(False)
     got = getattr(net, speed)().run(randn(2, 5), None, **QUIET)
     assert_close(got, plain.run(randn(2, 5), None, **QUIET))

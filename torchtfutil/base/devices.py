@@ -1,0 +1,36 @@
+"""What differs between kinds of device. Other code asks here, and does not name CUDA or MPS."""
+
+from typing import Any
+
+import torch
+
+
+def module_of(device: torch.device) -> Any:
+    """Such as `torch.cuda`. It is `None` for a kind that has none, such as `meta`."""
+    return getattr(torch, device.type, None)
+
+
+def gpu_count(device: torch.device) -> int:
+    """How many devices of this kind the process sees."""
+    module = module_of(device)
+    return module.device_count() if hasattr(module, "device_count") else 1
+
+
+def counted_from(device: torch.device, number: int) -> torch.device:
+    """The device `number` places after this one. Too high a number starts again at the first."""
+    if device.index is None:
+        return device
+    return torch.device(device.type, (device.index + number) % gpu_count(device))
+
+
+def has_type(device: torch.device, dtype: torch.dtype) -> bool:
+    """Apple's GPUs have no float64 or complex128."""
+    try:
+        torch.empty(0, dtype=dtype, device=device)
+    except TypeError:
+        return False
+    return True
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float64 if has_type(device, torch.float64) else torch.float32

@@ -1,0 +1,52 @@
+"""Copies to and from a GPU for which the host does not wait.
+
+A plain `to`, `cpu` or `torch.tensor(device=)` waits until the GPU has done all its work, and the
+GPU then idles until the host has queued more.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from torchtfutil.base.devices import module_of
+
+
+def upload(tensor: torch.Tensor, device: torch.device, copy: bool = False) -> torch.Tensor:
+    """`tensor.to(device)`. The caller may change or free the tensor at once."""
+    # MPS would read the tensor later, without keeping it alive.
+    if not tensor.is_cpu or device.type in ("cpu", "mps"):
+        return tensor.to(device, copy=copy)
+    if device.type == "cuda":  # from other memory, a large copy waits after all
+        tensor = tensor.clone() if tensor.is_pinned() else tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
+class Download:
+    """Tensors on their way to the host. Those that are there already are not copied."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        streams = {
+            x.device: module_of(x.device).current_stream(x.device)
+            for x in tensors
+            if not x.is_cpu and hasattr(module_of(x.device), "current_stream")
+        }
+        self._tensors = [x.detach().to("cpu", non_blocking=x.device in streams) for x in tensors]
+        self._arrivals = {device: stream.record_event() for device, stream in streams.items()}
+        self.size = sum(x.nbytes for x in tensors)
+
+    @property
+    def has_arrived(self) -> bool:
+        return not self._arrivals
+
+    def wait(self) -> list[torch.Tensor]:
+        return arrived([self])[0]
+
+
+def arrived(downloads: Sequence[Download]) -> list[list[torch.Tensor]]:
+    """The tensors of downloads, oldest first, after one wait for each device."""
+    latest = {device: event for each in downloads for device, event in each._arrivals.items()}
+    for event in latest.values():
+        event.synchronize()
+    for each in downloads:
+        each._arrivals = {}
+    return [each._tensors for each in downloads]
