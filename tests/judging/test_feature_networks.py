@@ -152,3 +152,18 @@ def test_a_hub_model_with_pickled_weights_is_refused(hub_folder):
     torch.save(model.state_dict(), folder / "pytorch_model.bin")
     with pytest.raises(tfutil.Error, match="needs weights in safetensors"):
         FeatureNetwork(folder)
+
+
+def test_pickled_weights_on_the_hub_are_never_downloaded(hub_folder, server):
+    folder, _ = hub_folder
+    files = {path.name: path.read_bytes() for path in folder.glob("*.*")}
+    pickled = {"pytorch_model.bin": b"weights", "pytorch_model.bin.index.json": b"{}"}
+    server.repositories["owner/old"] = {"config.json": files["config.json"], **pickled}
+    with pytest.raises(tfutil.Error, match=r"only pickled weights \(pytorch_model.bin\)"):
+        FeatureNetwork("owner/old")
+    assert not server.downloads()
+
+    server.repositories["owner/both"] = files | pickled
+    x = pixels(2, 3, 8, 8)
+    assert_close(FeatureNetwork("owner/both").features(x), FeatureNetwork(folder).features(x))
+    assert sorted(server.downloads()) == sorted(files)

@@ -38,8 +38,6 @@ _KINDS = {
 }
 _ALONE = (Kind.NETWORKS, Kind.ZIP, Kind.NPZ, Kind.NPY)
 _TENSORFLOWS = (Kind.GRAPH, Kind.TEXT_GRAPH, Kind.TABLE, Kind.CHECKPOINT_DATA, Kind.STATE_FILE)
-#: The weights of a model of `transformers`, by preference.
-_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
 
 class HubName(NamedTuple):
@@ -114,7 +112,7 @@ class HubFiles:
         if _kind(member) in _ALONE:
             return member, [member]
         names = self._listing()
-        if with_config and (parts := _transformers_files(member, names)):
+        if with_config and (parts := _transformers_files(self._hub_name, names)):
             return member, parts
         top = self._listing_path()
         temporary_names[str(top)] = self._hub_name.title
@@ -211,15 +209,23 @@ def _kind(name: str) -> Kind:
     return kind_by_name(name) or _KINDS.get(ending, Kind.UNKNOWN)
 
 
-def _transformers_files(folder: str, names: list[str]) -> list[str]:
+def _transformers_files(hub_name: HubName, names: list[str]) -> list[str]:
+    folder = hub_name.member
+
     def matching(pattern: str) -> list[str]:
         found = fnmatch.filter(names, posixpath.join(folder, pattern))
         return [name for name in found if posixpath.dirname(name) == folder]
 
-    weights = next(filter(None, map(matching, _WEIGHTS)), [])
-    if not (weights and matching("config.json")):
+    if not matching("config.json"):
         return []
-    return [*matching("*config.json"), *matching("*.index.json"), *weights]
+    if weights := matching("model*.safetensors"):
+        return [*matching("*config.json"), *matching("model*.index.json"), *weights]
+    if pickled := matching("pytorch_model*.bin"):
+        raise Error(
+            f"{hub_name.title} has only pickled weights ({pickled[0]}), and a Hugging Face model "
+            "needs weights in safetensors. Choose a model or a revision that has model.safetensors."
+        )
+    return []
 
 
 def _needed_for(member: str, names: list[str]) -> list[str]:
