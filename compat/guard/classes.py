@@ -2,6 +2,7 @@
 
 import builtins
 import collections
+import functools
 from collections import OrderedDict
 from typing import Any
 
@@ -52,7 +53,9 @@ def build_class(body: Any, name: str, *bases: Any, **keywords: Any) -> Any:
             fields = list(members.get("__annotations__", ()))
             defaults = [members.pop(field) for field in fields if field in members]
             bases = (namedtuple(name, fields, defaults=defaults),)
-        created = ownership.own_class(type(name, bases, members))
+        # From Python 3.14 on, a partial in a class would be handed `self`.
+        unbound = {k: staticmethod(v) for k, v in members.items() if type(v) is functools.partial}
+        created = ownership.own_class(type(name, bases, members | unbound))
         return _with_enum_members(created, members) if marker is ENUM else created
 
     return builtins.__build_class__(body, name, *bases, metaclass=create)

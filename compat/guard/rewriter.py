@@ -19,7 +19,9 @@ from torchtfutil.compat.ir.supervisor import GUARD_KEY
 #: The name that replaces `__builtins__` in source.
 BUILTINS_COPY = "<builtins>"
 # Statements that look attributes up by themselves. No TensorFlow 1 build function needs them.
-_REFUSED = ("AsyncFor", "AsyncWith", "Match", "TryStar", "TypeAlias")
+_REFUSED = ("AsyncFor", "AsyncWith", "Match", "TryStar")
+# Newer syntax, such as a template string, makes objects that the guard does not know.
+_GRAMMAR = (3, 11)
 _OPERATORS = {
     ast.Add: "add",
     ast.Sub: "sub",
@@ -51,7 +53,8 @@ def compile_source(text: str, label: str) -> CodeType:
         warnings.simplefilter(
             "ignore"
         )  # old source has bad escapes and `is 0`, and cannot be edited
-        tree = _Rewriter().visit(ast.parse(text.removeprefix("\ufeff"), f"<{label}>"))
+        parsed = ast.parse(text.removeprefix("\ufeff"), f"<{label}>", feature_version=_GRAMMAR)
+        tree = _Rewriter().visit(parsed)
         _hide_builtins(tree)
         flags = __future__.annotations.compiler_flag
         return compile(ast.fix_missing_locations(tree), f"<{label}>", "exec", flags, True)

@@ -33,6 +33,13 @@ from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.exposed import names
 from torchtfutil.compat.ops.nests import named_results
 
+# By name, because a newer Python adds functions whose cost nobody has bounded.
+_MATH = names(
+    "acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh degrees dist e erf erfc "
+    "exp exp2 expm1 fabs floor fmod frexp fsum gamma gcd hypot inf isclose isfinite isinf isnan "
+    "isqrt ldexp lgamma log log10 log1p log2 modf nan nextafter pi pow radians remainder sin sinh "
+    "sqrt tan tanh tau trunc ulp"
+)
 _COUNTING = names("factorial comb perm")
 _BINARY = names("add sub mul truediv floordiv mod pow matmul eq ne lt le gt ge")
 _COMBINATIONS = names("product permutations combinations combinations_with_replacement")
@@ -173,7 +180,7 @@ def _math() -> dict[str, Any]:
     def prod(values: Any, start: Any = 1) -> Any:
         return functools.reduce(functools.partial(guarded_operators.binary, "mul"), values, start)
 
-    table = {name: getattr(math, name) for name in dir(math) if name[0] != "_" and name != "lcm"}
+    table = {name: getattr(math, name) for name in _MATH}
     return table | {name: counting(name) for name in _COUNTING} | {"prod": prod}
 
 

@@ -156,6 +156,21 @@ def test_the_result_is_real_pythons(expression):
     np.testing.assert_equal(guarded(text), real["result"])
 
 
+def test_a_partial_in_a_class_is_no_method():
+    """As in Python before 3.14."""
+    members = "    f, g = functools.partial(lambda *args: args, 1), operator.sub"
+    text = f"import functools, operator\nclass A:\n{members}\nresult = A().f(2), A().g(5, 3)"
+    assert guarded(text) == ((1, 2), 2)
+
+
+@pytest.mark.parametrize(
+    "line", ["t'{1}'", "def f[T](): pass", "import math; math.sumprod([], [])"]
+)
+def test_a_newer_python_offers_nothing_more(line):
+    with pytest.raises(tfutil.Error):
+        load_source("x", line)
+
+
 def test_every_numpy_function_is_compared():
     tested = set(re.findall(r"np\.([\w.]+)\(", " ".join(EXPRESSIONS)))
     assert tested >= numpy_facade._FUNCTIONS
