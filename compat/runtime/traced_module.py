@@ -254,6 +254,10 @@ class TracedModule(LayeredStore, Generic[Function]):
         kwargs = arguments.freeze(self.static_kwargs, by_identity=True)
         return self.function, kwargs, self.float_type, children
 
+    def settings(self) -> Any:
+        hooks = object() if self.is_hooked() else None  # torch does not say which they are
+        return self._fingerprint(), self.tuning, self.network_name, hooks
+
     def component_handles(self) -> EasyDict:
         names = self.component_names.items()
         return EasyDict({key: TracedModule.make_handle(self.child(name)) for key, name in names})

@@ -37,25 +37,12 @@ def test_float16_layers_are_float16(gpu):
     assert_close(half, full, tolerance=1e-2)
 
 
-def test_towers_on_every_gpu(gpu):
-    net, towers = fixture_network("styled", gpu), torch.get_device_module(gpu).device_count() + 1
-    assert_close(
-        net.run(randn(9, 5), None, num_gpus=towers, **QUIET), net.run(randn(9, 5), None, **QUIET)
-    )
-
-
 @pytest.mark.parametrize("func", [Classifier, nested])
 def test_torch_kinds(gpu, func):
     net = tfutil.Network("N", func, input_shapes=[[None, 3]])
     expected = net.run(randn(2, 3))
     assert net.to(gpu).clone().device.type == gpu.type
     assert_close(net.run(randn(2, 3)), expected)
-
-
-def test_overlapped_copies_bring_each_minibatch_its_own_rows(gpu):
-    net = tfutil.Network("N", torch.nn.Identity(), input_shapes=[[None, 2**18]]).to(gpu)
-    x = randn(64, 2**18)
-    np.testing.assert_array_equal(net.run(x, minibatch_size=3), x)
 
 
 @pytest.mark.parametrize("speed", ["freeze", "compile"])

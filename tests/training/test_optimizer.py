@@ -9,7 +9,7 @@ from support import FIXTURES, assert_close, load_source
 from torch import nn
 
 import torchtfutil as tfutil
-from torchtfutil.training.checksums import weighted_sums
+from torchtfutil.base.checksums import weighted_sums
 
 SGD = "tf.train.GradientDescentOptimizer"
 
@@ -295,6 +295,7 @@ def test_the_checksums_of_a_gpu_see_each_change_and_do_not_depend_on_neighbours(
     nudged = x.clone()
     nudged[7, 9] = torch.nextafter(x[7, 9], x[7, 9] + 1)
     changed = [x, -x, x.T, x.flip(0), x.flip(1), nudged, ones, 0 * ones, ones[0, :3].half()]
+    changed += [x * torch.where(torch.arange(256) == column, -1, 1) for column in (0, 1)]
     together = sums(*changed)
     assert len(set(together)) == len(changed)
     assert together == [sums(torch.empty(0), each)[1] for each in changed]

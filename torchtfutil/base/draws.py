@@ -5,7 +5,7 @@ other GPU, and nothing would put those back.
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 
@@ -34,3 +34,8 @@ def seeded(seed: int, *devices: torch.device) -> Iterator[None]:
             state = torch.Generator(device).manual_seed(seed).get_state()
             module_of(device).set_rng_state(state, device)
         yield
+
+
+def own_draws(device: torch.device) -> AbstractContextManager[None]:
+    """For a tower. After `torch.manual_seed`, all GPUs would draw the same numbers."""
+    return seeded(int(torch.randint(2**62, (), device="cpu")), device)

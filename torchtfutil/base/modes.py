@@ -43,6 +43,8 @@ tower: ContextVar[TowerRun | None] = ContextVar("tower", default=None)
 training: ContextVar[bool | None] = ContextVar("training", default=None)
 #: True while a network runs on zeros, only to find its shapes and layers.
 probing = ContextVar("probing", default=False)
+#: While a network is built, its device. A network that its code makes belongs there too.
+building_on: ContextVar[torch.device | None] = ContextVar("building_on", default=None)
 
 
 @contextmanager

@@ -12,11 +12,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from torchtfutil.base.cache_folder import cache_folder
+from torchtfutil.base.checksums import checksum
 from torchtfutil.base.errors import Error, warn
 from torchtfutil.base.files import atomic_write
 from torchtfutil.datasets.image_cache import delete_old
 from torchtfutil.judging.shared_jobs import exchange
-from torchtfutil.training.checksums import checksum
 
 _VERSION = 1  # raise it when the same pictures and network would give other values
 

@@ -16,7 +16,7 @@ from torchtfutil.base.torch_internals import set_child
 from torchtfutil.network import carried_state, module_state, variable_copies
 from torchtfutil.network.body import Body, Builder, BuiltNetwork, Resolver, Variables
 from torchtfutil.network.module_modes import copy_modes
-from torchtfutil.state.session import Session, get_default_session
+from torchtfutil.state.session import Session, checked_device, get_default_session
 from torchtfutil.state.variables import assign
 
 Net = TypeVar("Net", bound=BuiltNetwork)
@@ -53,7 +53,7 @@ def attach(
 def build(network: BuiltNetwork, name: str | None, func: Any, kwargs: dict[str, Any]) -> None:
     builder = Resolver.from_func(_one_function(func, kwargs), kwargs, None)
     name = builder.func_name if name is None else name
-    device = get_default_session().device
+    device = checked_device(None)
     with same_draws_on_every_rank(str(name), device):
         attach(network, name, builder, builder.build(name, kwargs, device, {}), device)
         if not network._body.initialized:

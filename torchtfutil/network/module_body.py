@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchtfutil.base import keywords
+from torchtfutil.base import keywords, modes
 from torchtfutil.base.easydict import EasyDict
 from torchtfutil.base.errors import Error, listing
 from torchtfutil.base.structures import leaves
@@ -83,7 +83,8 @@ class ModuleBody(TorchBody):
     def reset(self, names: Collection[str]) -> None:
         own = self.own_vars()
         if self._factory:
-            fresh = self._construct()
+            with modes.holding(modes.building_on, torch.device("cpu")):  # as torch's layers are
+                fresh = self._construct()
             made = list(module_variables(fresh).values())
             if any(map(nn.parameter.is_lazy, made)):  # these get their values in a first call
                 with in_mode(fresh, False):

@@ -13,6 +13,7 @@ from torchtfutil.base.torch_internals import (
     own_tensors,
     registered_modules,
 )
+from torchtfutil.network import gpu_copies
 from torchtfutil.network.body import Body
 from torchtfutil.state.session import checked_device
 from torchtfutil.state.variable_store import checked_float_type
@@ -90,6 +91,7 @@ class NetworkModule(FollowsConversions):
 
     def _converted(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
         for each in self._family():
+            gpu_copies.forget(each)  # a move is often meant to free the GPUs
             each._device = convert(torch.empty(0, device=each._device)).device
 
     def _family(self) -> list["NetworkModule"]:

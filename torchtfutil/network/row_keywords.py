@@ -17,6 +17,7 @@ import torch
 from torchtfutil.base.arrays import DTYPE_NAMES, as_array, as_tensor
 from torchtfutil.base.errors import Error, counted, listing, suggestion
 from torchtfutil.base.structures import Walker, leaves, map_leaves
+from torchtfutil.base.transfers import upload
 from torchtfutil.network.body import BuiltNetwork
 
 #: Calls the network on these rows, and gives the shapes of its outputs, or `None` if it fails.
@@ -204,11 +205,11 @@ def _cut(value: Any, form: Form, rows: Sequence[int], total: int, network: Built
 
 
 def _as_input(value: Any, network: BuiltNetwork) -> torch.Tensor:
-    tensor = as_tensor(value, "A keyword").to(network.device)
-    if torch.is_tensor(value) or not tensor.is_floating_point():
-        return tensor
-    floats = (x.dtype for x in network._body.signature().inputs if x.dtype.is_floating_point)
-    return tensor.to(next(floats, torch.float32))
+    tensor = as_tensor(value, "A keyword")
+    if not torch.is_tensor(value) and tensor.is_floating_point():
+        floats = (x.dtype for x in network._body.signature().inputs if x.dtype.is_floating_point)
+        tensor = tensor.to(next(floats, torch.float32))
+    return upload(tensor, network.device)
 
 
 def _is_array(value: Any) -> bool:

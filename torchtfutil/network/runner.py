@@ -1,6 +1,5 @@
 """`Network.run`: arrays in, minibatches through the network, arrays out."""
 
-import copy
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import KW_ONLY, dataclass, field
@@ -21,12 +20,14 @@ from torchtfutil.base.arrays import (
     as_type,
     fits,
 )
-from torchtfutil.base.draws import draws_undone
+from torchtfutil.base.devices import counted_from, gpu_count
+from torchtfutil.base.draws import draws_undone, own_draws
 from torchtfutil.base.errors import Error, whole_number
 from torchtfutil.base.maths import saturate_cast
 from torchtfutil.base.pixel_ranges import shrink_images
 from torchtfutil.base.transfers import upload
 from torchtfutil.network import (
+    gpu_copies,
     input_checks,
     network_calls,
     output_trees,
@@ -193,7 +194,8 @@ class _Run:
         pending = ResultQueue(len(towers))
 
         def begin(tower: BuiltNetwork, rows: range) -> JoinedOutputs:
-            result = self._evaluate(tower, rows, self.keywords.of(rows, tower))
+            with nullcontext() if tower is self.network else own_draws(tower.device):
+                result = self._evaluate(tower, rows, self.keywords.of(rows, tower))
             named = output_trees.named(result)
             form = output_trees.refilled(result, (name for name, _ in named))
             if joined and repr(form) != repr(self.form):  # `==` ignores the order of a dict
@@ -279,12 +281,10 @@ class _Run:
     def _towers(self) -> list[BuiltNetwork]:
         """A network for each tower. With too few devices, towers share them, as in TensorFlow."""
         home = self.network.device
-        if home.type != "cuda":
-            return [self.network] * self.num_gpus
-        count = min(torch.cuda.device_count(), self.num_gpus)
-        others = [(home.index + i) % torch.cuda.device_count() for i in range(1, count)]
-        replicas = [self.network, *(copy.deepcopy(self.network).to(f"cuda:{i}") for i in others)]
-        return [replicas[i % count] for i in range(self.num_gpus)]
+        count = min(gpu_count(home), self.num_gpus)
+        others = [counted_from(home, number) for number in range(1, count)]
+        copies = [self.network, *(gpu_copies.copies_on(self.network, others) if others else ())]
+        return [copies[number % count] for number in range(self.num_gpus)]
 
     def _evaluate(self, tower: BuiltNetwork, rows: Sequence[int], kwargs: dict[str, Any]) -> Any:
         device = tower.device

@@ -21,6 +21,10 @@ class Tunable:
 
     tuning = Tuning()
 
+    def settings(self) -> Any:
+        """Equal from one time to the next if a copy made then still computes the same."""
+        raise NotImplementedError
+
 
 def tune(module: nn.Module, **changes: Any) -> None:
     """Components too, and traced networks inside a torch module."""

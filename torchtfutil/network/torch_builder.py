@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchtfutil.base import modes
 from torchtfutil.base.arrays import as_torch_dtype
 from torchtfutil.base.errors import Error
 from torchtfutil.base.pickled_names import pickled_by_name
@@ -63,12 +64,13 @@ class TorchBuilder(Builder):
         components: Mapping[str, BuiltNetwork],
     ) -> Body:
         func, inputs = self.func, GivenInputs(self.input_shapes, self.input_dtypes)
-        if not isinstance(func, nn.Module | type) and _takes_inputs(func, static_kwargs):
-            return FunctionBody(name, func, inputs, static_kwargs, device, components)
-        trainables = set(self.trainables or ())
-        if isinstance(func, nn.Module):
-            self.trainables = trainables
-        return ModuleBody(name, func, inputs, static_kwargs, device, trainables)
+        with modes.holding(modes.building_on, device):
+            if not isinstance(func, nn.Module | type) and _takes_inputs(func, static_kwargs):
+                return FunctionBody(name, func, inputs, static_kwargs, device, components)
+            trainables = set(self.trainables or ())
+            if isinstance(func, nn.Module):
+                self.trainables = trainables
+            return ModuleBody(name, func, inputs, static_kwargs, device, trainables)
 
     def state(self) -> dict[str, Any]:
         return {"torch_builder": self}

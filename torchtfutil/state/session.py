@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -39,14 +40,19 @@ class Session:
     """Use `init_tf` or `create_session` to make one. A `with` block closes it at its end."""
 
     def __init__(self, device: torch.device | str | None = None) -> None:
-        automatic = process_group.own_gpu() if torch.cuda.is_available() else "cpu"
-        self.device = checked_device(automatic if device is None else device)
+        if device is not None:
+            self.device = checked_device(device)
         self._store = VariableStore()
         self._collections = CollectionStore()
         self._training: bool | None = None  # until `set_training`
         self._network_scopes = UniqueNames()
         self._closed = False
         self._blocks: list[AbstractContextManager[Session]] = []
+
+    @cached_property
+    def device(self) -> torch.device:
+        """Chosen when it is first needed, so that work on the CPU never touches a GPU."""
+        return checked_device(process_group.own_gpu() if torch.cuda.is_available() else "cpu")
 
     @contextmanager
     def as_default(self) -> Iterator["Session"]:
@@ -204,9 +210,9 @@ def current_value(setting: Any, name: str) -> float:
 
 
 def checked_device(device: torch.device | str | int | None) -> torch.device:
-    """The device, after checking that it works. `None` stands for the session's device."""
+    """The device, after checking that it works. `None` stands for that of new networks."""
     if device is None:
-        return get_default_session().device
+        return modes.building_on.get() or get_default_session().device
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:

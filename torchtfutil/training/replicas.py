@@ -12,13 +12,13 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torchtfutil.base import process_group
+from torchtfutil.base.checksums import checksum, checksums
 from torchtfutil.base.claims import claim
 from torchtfutil.base.errors import Error, warn
 from torchtfutil.base.structures import map_leaves
 from torchtfutil.base.torch_internals import Foreach
 from torchtfutil.network.moving_average import known_averages
 from torchtfutil.training import holders
-from torchtfutil.training.checksums import checksum, checksums
 from torchtfutil.training.gradient_lists import Tensors, distinct
 from torchtfutil.training.holders import Holders
 from torchtfutil.training.loss_scale import LossScale

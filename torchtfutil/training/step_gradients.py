@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from torchtfutil.base import process_group
+from torchtfutil.base.checksums import checksum, checksums
 from torchtfutil.base.errors import Error, counted, warn
 from torchtfutil.base.torch_internals import Foreach
 from torchtfutil.training import gradient_lists
-from torchtfutil.training.checksums import checksum, checksums
 from torchtfutil.training.grad_stand_ins import StandIns
 from torchtfutil.training.gradient_lists import Tensors
 from torchtfutil.training.loss_scale import LossScale, are_finite

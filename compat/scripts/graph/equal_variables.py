@@ -13,13 +13,13 @@ import torch
 from torch import fx
 
 from torchtfutil.base import process_group
+from torchtfutil.base.checksums import checksum, checksums
 from torchtfutil.base.torch_internals import version
 from torchtfutil.compat.ir.blocks import Block, GraphStore, VariableName, accessed, nodes_within
 from torchtfutil.compat.kernels.value_kernels import assign_variable
 from torchtfutil.compat.scripts.graph.session_state import SessionState
 from torchtfutil.compat.trace.tracer import Trace
 from torchtfutil.state.collection_store import GraphKeys
-from torchtfutil.training.checksums import checksum, checksums
 
 Values = Mapping[VariableName, torch.Tensor]
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import xxhash
 
+from torchtfutil.base.transfers import upload
+
 _ROW_BYTES = 1024
 
 
@@ -25,21 +27,25 @@ def checksums(tensors: Sequence[torch.Tensor], device: torch.device) -> torch.Te
 
 
 def weighted_sums(memories: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Each 8 bytes times an odd number that depends on their place, summed with overflow."""
+    """Each 4 bytes times an odd number that depends on their place, summed with overflow.
+
+    With 8 bytes, two changes of sign in the top bit would cancel each other.
+    """
     sizes = tuple(map(len, memories))
     padding, owners, row_weights, column_weights = _plan(sizes, memories[0].device)
     parts = [part for each in memories for part in (each, padding[: -len(each) % _ROW_BYTES])]
-    rows = torch.cat(parts).view(torch.int64).view(-1, len(column_weights))
-    sums = rows.mul_(column_weights).sum(1) * row_weights
+    rows = torch.cat(parts).view(torch.int32).view(-1, len(column_weights))
+    sums = (rows * column_weights).sum(1) * row_weights
     return sums.new_zeros(len(sizes)).index_add_(0, owners, sums)
 
 
 @functools.lru_cache(maxsize=16)
 def _plan(sizes: tuple[int, ...], device: torch.device) -> list[torch.Tensor]:
+    counts, seeded = [-(-size // _ROW_BYTES) for size in sizes], torch.Generator().manual_seed(0)
     with torch.device("cpu"):
-        counts = torch.tensor([-(-size // _ROW_BYTES) for size in sizes])
-        row_weights = torch.cat([2 * torch.arange(count) + 1 for count in counts.tolist()])
-        column_weights = torch.tensor([checksum(str(i)) | 1 for i in range(_ROW_BYTES // 8)])
+        column_weights = torch.randint(2**62, [_ROW_BYTES // 4], generator=seeded) | 1
+        weights = torch.randint(2**62, [max(counts)], generator=seeded) | 1
+        row_weights = torch.cat([weights[:count] for count in counts])
+        owners = torch.repeat_interleave(torch.tensor(counts))
         padding = torch.zeros(_ROW_BYTES, dtype=torch.uint8)
-    plan = padding, torch.repeat_interleave(counts), row_weights, column_weights
-    return [each.to(device) for each in plan]
+    return [upload(each, device) for each in (padding, owners, row_weights, column_weights)]
