@@ -317,6 +317,12 @@ def _gru_cell(from_input, from_state, state, input_bias=None, state_bias=None):
 class _Event:
     downloads: list
 
+    def query(self):
+        """At worst a GPU gets here only when the host waits, for this or for something later."""
+        return bool(self.downloads) and not any(
+            x is y for x in _State.under_way for y in self.downloads
+        )
+
     def synchronize(self):
         _wait("event", [x for x in _State.under_way if any(x is y for y in self.downloads)])
 

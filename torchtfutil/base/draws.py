@@ -26,13 +26,18 @@ def draws_undone(*devices: torch.device) -> Iterator[None]:
         yield
 
 
+def reseed(seed: int, *devices: torch.device) -> None:
+    """For use inside such a block."""
+    torch.default_generator.manual_seed(seed)
+    for device in _with_generators(devices):
+        state = torch.Generator(device).manual_seed(seed).get_state()
+        module_of(device).set_rng_state(state, device)
+
+
 @contextmanager
 def seeded(seed: int, *devices: torch.device) -> Iterator[None]:
     with draws_undone(*devices):
-        torch.default_generator.manual_seed(seed)
-        for device in _with_generators(devices):
-            state = torch.Generator(device).manual_seed(seed).get_state()
-            module_of(device).set_rng_state(state, device)
+        reseed(seed, *devices)
         yield
 
 

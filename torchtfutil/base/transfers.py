@@ -46,7 +46,8 @@ def arrived(downloads: Sequence[Download]) -> list[list[torch.Tensor]]:
     """The tensors of downloads, oldest first, after one wait for each device."""
     latest = {device: event for each in downloads for device, event in each._arrivals.items()}
     for event in latest.values():
-        event.synchronize()
+        if not event.query():  # any later wait has brought them too
+            event.synchronize()
     for each in downloads:
         each._arrivals = {}
     return [each._tensors for each in downloads]
