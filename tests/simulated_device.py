@@ -17,16 +17,16 @@ from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
+import device_refusals as refusals
 import torch
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 NAME, COUNT = "sim", 2
+#: Backends in Python are newer than torch 2.9.
+IS_POSSIBLE = hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend")
 aten, Key = torch.ops.aten, torch._C.DispatchKey
 _LACKS_FLOAT64 = "Cannot convert a MPS Tensor to float64 dtype: MPS doesn't support float64."
 # Patterns of op names.
-_FOR_FLOATS = "b?mm|mv|dot|addb?mm|addmv|baddbmm|convolution|avg_pool.d|max_pool.d_with_indices"
-_TAKE_NUMBERS = "(masked_|index_)?fill_|_?index_put_(impl_)?|floor_divide"  # as pointwise ones do
-_INDEXING = "index|_?index_put_(impl_)?"
 _AUTOCAST_DOWN = "conv(_transpose)?.d|convolution|b?mm|mv|matmul|addmm|baddbmm|linear|einsum|prelu"
 _AUTOCAST_UP = (
     "exp(m1)?|log(1p|2)?|pow|reciprocal|rsqrt|softplus|(log_)?softmax|(cum)?(sum|prod)"
@@ -185,7 +185,7 @@ def _compute(op, *args, **kwargs):
     device = device or _indexed(kwargs.get("device"))
     _refuse(op, name, args, kwargs, tensors, device)
     _note("calls", name)
-    if _reads_values(op, name, args):
+    if refusals.reads_values(op, name, args):
         _wait(name, _under_way(device))
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     hosts = {id(x): _host(x) for x in tensors}
@@ -194,7 +194,7 @@ def _compute(op, *args, **kwargs):
     kwargs |= {"device": "cpu"} if "device" in kwargs else {}
     # A number that torch has wrapped as a tensor arrives as a number again.
     op = op.overloadpacket if name.startswith("bitwise_") else op
-    with torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
+    with torch._C._DisableAutocast(), torch._C.DisableTorchFunction(), refusals.asserting(name):
         if is_random:
             results = _draw(device, op, args, kwargs)
         elif name.startswith("convolution") and args[0].element_size() == 2:
@@ -225,33 +225,14 @@ def _mapped(function, x):
 
 
 def _refuse(op, name, args, kwargs, tensors, device):
-    takes_numbers = torch.Tag.pointwise in op.tags or re.fullmatch(_TAKE_NUMBERS, name)
-    is_written = op._schema.is_mutable
-    for x in tensors:
-        is_number = x.is_cpu and x.ndim == 0 and takes_numbers and not (is_written and x is args[0])
-        is_index = x.is_cpu and re.fullmatch(_INDEXING, name) and any(x is each for each in args[1])
-        if is_index:
+    refusals.require_one_device(op, name, args, tensors, device)
+    refusals.require_kernel(name, tensors, is_mps=not _State.has_float64)
+    for x in args[1] if refusals.is_indexing(name) else ():
+        if x is not None and x.is_cpu:
             _copy(torch.empty_like(x, device=device), x)
-        elif x.device != device and not is_number:
-            raise RuntimeError(
-                "Expected all tensors to be on the same device, but found at least two devices, "
-                f"{device} and {x.device}! (in {name})"
-            )
-    if re.fullmatch(_FOR_FLOATS, name) and not (
-        args[0].is_floating_point() or args[0].is_complex()
-    ):
-        raise NotImplementedError(f'"{name}_cuda" not implemented for {args[0].dtype}')
     for x in _flat(args, kwargs):
         if isinstance(x, torch.Generator) and x._cdata not in _State.made:
             raise RuntimeError(f"Expected a '{NAME}' device type for generator but found 'cpu'")
-
-
-def _reads_values(op, name, args):
-    """Whether the host needs values to go on, as it does to know the size of a selection."""
-    if re.fullmatch(_INDEXING, name):
-        has_mask = any(x is not None and x.dtype == torch.bool and not x.is_cpu for x in args[1])
-        return has_mask and (name == "index" or args[2].numel() > 1)
-    return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags})
 
 
 def _draw(device, op, args, kwargs):
@@ -373,7 +354,7 @@ def _ops(key):
 
 
 def install():
-    if _State.libraries:
+    if _State.libraries or not IS_POSSIBLE:
         return
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(NAME, _Module())
     # Autograd would keep a thread for each device, and a backend in Python can declare only one.
