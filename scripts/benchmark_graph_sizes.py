@@ -183,7 +183,9 @@ def calls(sketch, size):
     function.node_def.add(name="Neg", op="Neg", input=["Tanh:y:0"], attr=typed)
     y = "x"
     for i in range(size // 3):
-        y = sketch.add(f"PartitionedCall_{i}", "PartitionedCall", y, f={"func": {"name": "layer"}})
+        y = sketch.add(
+            f"PartitionedCall_{i}", "PartitionedCall", y, f=AttrValue(func={"name": "layer"})
+        )
     return y
 
 

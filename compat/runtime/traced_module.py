@@ -15,7 +15,11 @@ from torchtfutil.base.easydict import EasyDict
 from torchtfutil.base.errors import Error
 from torchtfutil.base.pickled_names import pickled_by_name
 from torchtfutil.base.precision import cover_derivatives, true_float32
-from torchtfutil.base.torch_internals import first_tensor, hidden_from_dynamo
+from torchtfutil.base.torch_internals import (
+    first_tensor,
+    hidden_from_dynamo,
+    outside_func_transforms,
+)
 from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ir.blocks import Block, Context, StepFailure, nodes_within
 from torchtfutil.compat.ir.shapes import ShapeConflict
@@ -204,7 +208,8 @@ class TracedModule(LayeredStore, Generic[Function]):
             # Dynamic arguments go last, in order, so that their slots become inputs in order.
             static = {k: v for k, v in self.static_kwargs.items() if k not in kwargs}
             trace = Trace(self, has_array_inputs=has_array_inputs)
-            with supervisor.supervised(self.network_name, self.function.trusted):
+            trusted = self.function.trusted
+            with supervisor.supervised(self.network_name, trusted), outside_func_transforms():
                 args = (input_slots, static | kwargs, self.component_handles())
                 program = build_call.record(trace, self.function, *args)
         self._remember(key, program)

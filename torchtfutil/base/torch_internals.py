@@ -234,6 +234,11 @@ def in_func_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def outside_func_transforms() -> AbstractContextManager[Any]:
+    """A block whose new tensors `torch.func` does not wrap. Nothing public pauses a transform."""
+    return torch._C._DisableFuncTorch()  # type: ignore[attr-defined]
+
+
 def is_batched(tensor: torch.Tensor) -> bool:
     """Whether it is under `vmap`, or the older one that autograd uses. There is no public test."""
     functorch = torch._C._functorch

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tensorboard.compat.proto.attr_value_pb2 import AttrValue
 
 import torchtfutil as tfutil
 from torchtfutil.compat.graphs import nodes
@@ -92,7 +93,7 @@ def test_hundreds_of_parts_keep_their_order(tmp_path, op):
     parts = [("x", "minus")[i % 7 == 0] for i in range(count)]
     sketch.add("minus", "Neg", "x")
     if op == "Pack":
-        end = sketch.add("all", op, *parts, axis={"i": -1})
+        end = sketch.add("all", op, *parts, axis=AttrValue(i=-1))
     else:
         end = sketch.add("all", op, *parts, sketch.constant("axis", -1, nodes.INT32))
     x = np.arange(6, dtype=np.float32).reshape(2, 3)

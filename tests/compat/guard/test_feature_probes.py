@@ -48,7 +48,7 @@ NAMES = [
     ("tf.get_variable_scope()", "reuse_variables get_variable", "record"),
     ("np", "sqrt float busday_count", "dnnlib concat broadcast_shapes float96"),
     ("np.random", "randn default_rng", "anything"),
-    ("np.ones(1)", "shape tostring", "device mT"),
+    ("np.ones(1)", "shape itemset", "device mT"),
     ("math", "gcd", "prod isqrt"),
     ("collections", "Mapping ChainMap", "anything"),
     ("itertools", "product tee", "izip pairwise"),
