@@ -376,6 +376,8 @@ def install():
     for op in (aten.empty.memory_format, aten.empty_strided.default):
         kernels[op] = partial(_create, op)
     kernels |= {aten.copy_.default: _copy, aten._to_copy.default: _to_copy}
+    # Second derivatives use zeros without memory, which could not be relabelled.
+    kernels[aten._efficientzerotensor.default] = partial(_create, aten.zeros.default)
     for op, kernel in {**kernels, **above_autograd, aten.resize_.default: _resize}.items():
         ops.impl(op, kernel, "PrivateUse1")
     for op, kernel in above_autograd.items():

@@ -32,5 +32,10 @@ def has_type(device: torch.device, dtype: torch.dtype) -> bool:
     return True
 
 
+def place_for_float64(device: torch.device) -> torch.device:
+    """For sums and decompositions that float32 would spoil."""
+    return device if has_type(device, torch.float64) else torch.device("cpu")
+
+
 def widest_float(device: torch.device) -> torch.dtype:
     return torch.float64 if has_type(device, torch.float64) else torch.float32
