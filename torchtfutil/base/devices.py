@@ -1,8 +1,12 @@
 """What differs between kinds of device. Other code asks here, and does not name CUDA or MPS."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+
+from torchtfutil.base.arrays import dtype_name
+from torchtfutil.base.errors import Error
 
 
 def module_of(device: torch.device) -> Any:
@@ -30,6 +34,14 @@ def has_type(device: torch.device, dtype: torch.dtype) -> bool:
     except TypeError:
         return False
     return True
+
+
+def require_types(device: torch.device, dtypes: Iterable[torch.dtype], network: str) -> None:
+    if lacking := [dtype_name(each) for each in set(dtypes) if not has_type(device, each)]:
+        raise Error(
+            f"{device.type} has no {lacking[0]}, which {network} needs. Keep the network on the "
+            "device 'cpu', or convert it there with net.float() and then move it."
+        )
 
 
 def place_for_float64(device: torch.device) -> torch.device:

@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from torchtfutil.base.devices import require_types
 from torchtfutil.base.errors import Error
 from torchtfutil.base.torch_internals import (
     FollowsConversions,
@@ -85,6 +86,9 @@ class NetworkModule(FollowsConversions):
             device = checked_device(device)
         dtype = None if dtype is None else checked_float_type(dtype)
         with self._body.turn(writes=True):
+            held = own_tensors(registered_modules(self.module))
+            types = ((dtype or x.dtype) if x.is_floating_point() else x.dtype for x in held)
+            require_types(device or self.device, types, self.name)  # before anything has moved
             for buffer in self.module.buffers():  # `Module.to` would replace it
                 buffer.data = buffer.data.to(device, dtype if buffer.is_floating_point() else None)
             return super().to(device, dtype, non_blocking, **options)

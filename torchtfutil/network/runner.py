@@ -1,7 +1,7 @@
 """`Network.run`: arrays in, minibatches through the network, arrays out."""
 
 from collections.abc import Collection, Iterable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -249,6 +249,8 @@ class _Run:
                 draws_undone(device),
             ):
                 result = self._evaluate(network, rows, kwargs)
+        except torch.OutOfMemoryError:  # it says nothing of what the network can take
+            raise
         except Exception:  # a user's module may raise anything
             return None
         return [tuple(y.shape) for y in output_trees.as_list(result)]
@@ -289,7 +291,7 @@ class _Run:
     def _evaluate(self, tower: BuiltNetwork, rows: Sequence[int], kwargs: dict[str, Any]) -> Any:
         device = tower.device
         arrays = [_rows(*each, rows) for each in zip(self.arrays, self.is_split, strict=True)]
-        tensors = [_fed(*each, device) for each in zip(arrays, self.signature.inputs, strict=True)]
+        tensors = [_fed(*each, tower) for each in zip(arrays, self.signature.inputs, strict=True)]
         if self.input_transform is not None:
             _refuse_strings("input_transform", tower.name, self.signature.inputs)
             count = next(len(each) for each in tensors if each is not None)
@@ -356,15 +358,14 @@ def _is_batch(template: Template, array: np.ndarray) -> bool:
     return array.ndim > 0 and bool(template.shape) and template.shape[0] != len(array)
 
 
-def _fed(array: np.ndarray | None, template: Template, device: torch.device) -> Any:
+def _fed(array: np.ndarray | None, template: Template, tower: BuiltNetwork) -> Any:
     """Always a copy, because a module may change its input in place. Strings stay as they are."""
     if array is None or array.dtype == object:
         return array
-    x, dtype = as_tensor(array, "An input"), template.dtype
+    x, dtype, device = as_tensor(array, "An input"), template.dtype, tower.device
     # On a GPU, the check of a cast to integers would wait, and NumPy's float64 may not exist.
     if device.type != "cpu" and (x.itemsize > dtype.itemsize or not dtype.is_floating_point):
-        with suppress(Error):  # the call will say so, unless a hook changes the values
-            x = as_type(x, dtype, template.name)
+        x = as_type(x, dtype, f"Input {template.name} of {tower.name}")
     return upload(x, device, copy=True)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from torchtfutil.base.arrays import as_tensor, dtype_name
+from torchtfutil.base.devices import require_types
 from torchtfutil.base.errors import Error, listing, warn
 from torchtfutil.network import builds, module_state, variable_copies
 from torchtfutil.network.body import Body, Builder, BuiltNetwork, Variables
@@ -107,6 +108,7 @@ def import_state(
         known = {dtype_name(each): each for each in FLOAT_TYPES}
         if (dtype := known.get(field(state, FLOAT_TYPE, str))) is None:
             raise Error(f"The stored network {name} is damaged: its float type is unknown.")
+        require_types(device, [dtype], name)
         body.set_float_type(dtype)
 
     parts = module_state.torch_parts(body, components=False)
@@ -138,6 +140,7 @@ def import_state(
             f"{name} has no place for its stored {listing(entries.unused)}. Give its class back "
             "the set_extra_state that it had."
         )
+    require_types(device, (x.dtype for x in values.values() if parts), name)
     for key, variable in expected.items() if parts else ():
         if variable.is_floating_point() and values[key].is_floating_point():
             variable.data = variable.data.to(values[key].dtype)  # as after `module.double()`
