@@ -14,6 +14,7 @@ from torch import fx
 from torchtfutil.base.errors import Error, is_from_check, own_fault
 from torchtfutil.base.names import join_path
 from torchtfutil.base.structures import TUPLES
+from torchtfutil.base.transfers import upload
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ir.dtypes import Conversion, DType
 from torchtfutil.compat.ir.fx_nodes import arguments, attribute_of
@@ -94,11 +95,13 @@ class Context:
     reads: Reads = Reads()
     #: The graph follows its stores' `float_type`, and not the types that the source declares.
     is_converted: bool = False
+    keeps_float16: bool = False  # the host is working something out in place of a GPU
 
     def compute_dtype(self, declared: torch.dtype) -> torch.dtype:
         """A CPU computes float16 in float32, unless a conversion has asked for it."""
         is_widened = declared == torch.float16 and self.device.type == "cpu"
-        return torch.float32 if is_widened and not self.is_converted else declared
+        is_kept = self.is_converted or self.keeps_float16
+        return torch.float32 if is_widened and not is_kept else declared
 
     def type_of(self, store: GraphStore, name: str) -> DType:
         """That in which the graph has a variable."""
@@ -120,17 +123,16 @@ class Constant:
         self, value: torch.Tensor, dtype: torch.dtype, exact: torch.Tensor | None = None
     ) -> None:
         self.value, self.dtype, self.exact = value, dtype, exact  # see `Tensor.exact`
-        self._copies: dict[torch.device, torch.Tensor] = {}
+        self._copies: dict[tuple[torch.device, torch.dtype], torch.Tensor] = {}
 
     def on(self, context: Context) -> torch.Tensor:
-        if context.device not in self._copies:
-            with torch.inference_mode(False):  # or autograd could not use the copy later
-                dtype = context.compute_dtype(self.dtype)
-                made = self.value.to(context.device, dtype, copy=True)
+        place = context.device, context.compute_dtype(self.dtype)
+        if place not in self._copies:
             if torch.compiler.is_exporting():  # that copy has no values, so it must not be kept
-                return made
-            self._copies[context.device] = made
-        return self._copies[context.device]
+                return self.value.to(*place, copy=True)
+            with torch.inference_mode(False):  # or autograd could not use the copy later
+                self._copies[place] = upload(self.value.to(place[1], copy=True), context.device)
+        return self._copies[place]
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ from torchtfutil.base.limits import limits
 from torchtfutil.compat.ir.blocks import Block, Context
 from torchtfutil.compat.ir.kernel import Continuity, Effect, kernel
 from torchtfutil.compat.ir.shapes import Dims, Shape, merge
-from torchtfutil.compat.kernels import run_limits, value_kernels
+from torchtfutil.compat.kernels import cheap_branches, run_limits, value_kernels
 from torchtfutil.compat.kernels.list_values import Elements
 from torchtfutil.compat.kernels.run_limits import refuse
 
@@ -43,6 +43,8 @@ def require_room(item_bytes: int, sizes: Sequence[int], copies_of: Tensor | None
 
 @kernel(not_portable="a branch that assigns variables")
 def cond(context: Context, pred: Tensor, then: Block, other: Block, *operands: Any) -> Any:
+    if cheap_branches.can_select(pred, (then, other), operands):
+        return cheap_branches.select(context, pred, (then, other), operands)
     return (then if pred else other)(context, *operands)
 
 

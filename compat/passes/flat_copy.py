@@ -3,7 +3,6 @@
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,32 +15,25 @@ from torchtfutil.compat.ir.blocks import (
     Block,
     Context,
     Path,
-    StepFailure,
     VariableName,
     blocks_of,
     nodes_within,
 )
-from torchtfutil.compat.ir.fx_nodes import attribute, attribute_of, context_of, pruned_copy
+from torchtfutil.compat.ir.fx_nodes import (
+    arguments,
+    attribute,
+    attribute_of,
+    calls,
+    context_of,
+    pruned_copy,
+)
 from torchtfutil.compat.kernels import control_kernels, summary_kernels, value_kernels
 from torchtfutil.compat.kernels.autograd_kernels import custom_gradient
 from torchtfutil.compat.passes import edits
+from torchtfutil.compat.passes.branch_choice import Assumptions, Judge
 
 # Replacing one operand rewrites them all, so a call with more than these is made in groups.
 _WIDEST = 128
-
-
-@dataclass
-class Assumptions:
-    """The outcomes of the conditions, such as `lod < 3`, that a flat graph was made for."""
-
-    conditions: Block
-    outcomes: list[bool]
-
-    def hold(self, context: Context) -> bool:
-        try:
-            return not self.outcomes or list(map(bool, self.conditions(context))) == self.outcomes
-        except StepFailure:  # an inner condition may make no sense once an outer one has changed
-            return False
 
 
 def assignments(block: Block, path: Path = ()) -> Iterator[VariableName]:
@@ -62,8 +54,11 @@ def call_inside(context: Context, path: Path, label: str, function: Any, *args: 
 class Flattener:
     """With `whole`, components are copied in as well, and other conditions become selections."""
 
-    def __init__(self, context: Context, differentiable: bool, whole: bool) -> None:
+    def __init__(
+        self, context: Context, differentiable: bool, whole: bool, judge: Judge | None = None
+    ) -> None:
         self.context, self.differentiable, self.whole = context, differentiable, whole
+        self._judge = judge or Judge(context)
         self.graph = fx.Graph()
         self.conditions: list[fx.Node] = []
         self.outcomes: list[bool] = []
@@ -80,7 +75,7 @@ class Flattener:
 
     def outcome(self, condition: fx.Node) -> bool:
         self.conditions.append(condition)
-        self.outcomes.append(bool(Block(pruned_copy([condition])[0])(self.context)[0]))
+        self.outcomes += self._judge.outcomes(Block(pruned_copy([condition])[0]))
         return self.outcomes[-1]
 
     def copy(self, block: Block, inputs: Sequence[Any], path: Path, label: str) -> list[Any]:
@@ -109,6 +104,8 @@ class Flattener:
             return self._access(target, (args[0], path + args[1], *args[2:]), meta)
         if target is value_kernels.watched_variable:
             args = (args[0], path + args[1], args[2])
+        if target is control_kernels.call_component:
+            meta["sources"] = tuple(self._sources())
         node = self.add(target, args, meta)
         self._written |= dict.fromkeys(meta.get("writes", ()))
         owner = path + meta.get("component", ())
@@ -141,6 +138,17 @@ class Flattener:
         if edits.is_pure(node) and inputs <= self.known_on_entry:
             self.known_on_entry.add(node)
         return node
+
+    def _sources(self) -> Iterator[tuple[VariableName, VariableName]]:
+        """Each variable that now holds a copy of another, which has not been written."""
+        for name, value in self._written.items():
+            while calls(value, value_kernels.identity):
+                value = arguments(value)[0]
+            if not calls(value, value_kernels.read_variable) or value.args[1:] in self._written:
+                continue
+            pair = name, arguments(value)[1:]
+            if len({self.context.type_of(self.context.owner(path), x) for path, x in pair}) == 1:
+                yield pair
 
     def _access(self, target: Any, args: Any, meta: dict[str, Any]) -> fx.Node:
         _, path, name = args[:3]

@@ -13,6 +13,7 @@ from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from torchtfutil.base import torch_internals
+from torchtfutil.base.devices import is_capturing
 from torchtfutil.compat.ir.blocks import Block, Constant, Context, GraphStore, VariableName
 from torchtfutil.compat.ir.fx_nodes import arguments, attribute_of, calls, context_of, pruned_copy
 from torchtfutil.compat.ir.kernel import Cost, kernel_of
@@ -32,6 +33,10 @@ class _Kept:
 
     values: dict[Hashable, tuple[Any, Block]] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)
+    #: A new `freeze` makes a new one, and says nothing of the writes before it.
+    tuning: object = None
+    #: A CUDA graph reads these at each replay, and does not keep them alive.
+    captured: dict[int, Any] = field(default_factory=dict)
 
 
 _kept: weakref.WeakKeyDictionary[GraphStore, _Kept] = weakref.WeakKeyDictionary()
@@ -89,6 +94,12 @@ class Folded:
         ]
         kept = _kept.setdefault(context.store, _Kept())
         with kept.lock:  # or each thread would prepare all the weights for itself
+            if kept.tuning is not context.store.tuning:
+                kept.values, kept.tuning = {}, context.store.tuning
+            if is_capturing(context.device):  # what is computed now has no values to keep
+                pairs = zip(keys, self._parts, strict=True)
+                kept.captured |= {id(x): x for x, _ in kept.values.values()}
+                return [(kept.values.get(key) or part.block(context))[0] for key, part in pairs]
             # Only the latest call's values are kept, and old ones go before new ones are made.
             kept.values = {key: kept.values[key] for key in keys if key in kept.values}
             for key, part in zip(keys, self._parts, strict=True):

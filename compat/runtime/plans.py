@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,12 +11,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchtfutil.base import modes, torch_internals
+from torchtfutil.base import host_copies, modes, torch_internals
+from torchtfutil.base.devices import is_capturing
+from torchtfutil.base.errors import Error
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ir.blocks import (
     Block,
     Constant,
     Context,
+    GraphStore,
     Path,
     blocks_of,
     held_blocks,
@@ -24,7 +28,7 @@ from torchtfutil.compat.ir.blocks import (
 )
 from torchtfutil.compat.ir.fx_nodes import arguments, attribute_of, calls
 from torchtfutil.compat.ir.kernel import kernel_of
-from torchtfutil.compat.kernels import control_kernels
+from torchtfutil.compat.kernels import cheap_branches, control_kernels
 from torchtfutil.compat.kernels.tuned import winograd
 from torchtfutil.compat.kernels.tuned.magnitudes import is_moderate
 from torchtfutil.compat.passes import (
@@ -40,8 +44,9 @@ from torchtfutil.compat.passes import (
     simplifications,
     transposes,
 )
+from torchtfutil.compat.passes.branch_choice import Assumptions, Judge
 from torchtfutil.compat.passes.edits import Need, need_of
-from torchtfutil.compat.passes.flat_copy import Assumptions, Flattener
+from torchtfutil.compat.passes.flat_copy import Flattener
 from torchtfutil.compat.runtime.effects import Effects
 from torchtfutil.network.speed_settings import Tuning
 
@@ -80,6 +85,8 @@ class _Plan:
 
 _plans: weakref.WeakKeyDictionary[Block, list[_Plan]] = weakref.WeakKeyDictionary()
 _planning = threading.Lock()
+# A CUDA graph reads the constants of these plans at each replay, and does not keep them alive.
+_captured: weakref.WeakKeyDictionary[GraphStore, dict[int, _Plan]] = weakref.WeakKeyDictionary()
 
 
 def run(block: Block, context: Context, *args: Any, may_repeat: bool = True) -> Any:
@@ -93,7 +100,8 @@ def run(block: Block, context: Context, *args: Any, may_repeat: bool = True) -> 
     if context.observer is not None or not mode.tuning.passes or _is_transformed():
         return block(context, *args)
     if mode.device != "cpu":  # a look at the values would wait for a GPU
-        return _plan_for(block, context, mode).function(context, *args)
+        with _guesses_for(block, context, may_repeat):
+            return _plan_for(block, context, mode).function(context, *args)
     verbatim = replace(mode, need=Need.VERBATIM)
     if not all(map(is_moderate, args)):
         return _plan_for(block, context, verbatim).function(context, *args)
@@ -111,15 +119,34 @@ def run(block: Block, context: Context, *args: Any, may_repeat: bool = True) -> 
         return _plan_for(block, context, verbatim).function(context, *args)
 
 
-def _plan_for(block: Block, context: Context, mode: Mode) -> _Plan:
+def _guesses_for(block: Block, context: Context, may_repeat: bool) -> AbstractContextManager[None]:
+    """A call may guess which way its branches go only if all that it does can be undone."""
+    guesses, effects = host_copies.guesses.get(), Effects.of(block)
+    if guesses is None or not (may_repeat and effects.has_branches) or effects.records_summaries:
+        return modes.holding(host_copies.guesses, None)
+    guesses.keep(effects.variables(context))
+    return nullcontext()
+
+
+def _plan_for(block: Block, context: Context, mode: Mode, judge: Judge | None = None) -> _Plan:
+    judge = judge or Judge(context)
+
     def known() -> _Plan | None:
         plans = (x for x in _plans.get(block, []) if x.mode == mode)
-        return next((x for x in plans if x.assumptions.hold(context)), None)
+        return next((x for x in plans if x.assumptions.hold(judge)), None)
 
-    if (plan := known()) is None:
+    plan, store = known(), context.owner(())
+    if is_capturing(context.device):
+        if plan is None:
+            raise Error(
+                f"{store.network_name} cannot prepare a new kind of call while a CUDA graph is "
+                "being captured. Make the same call once before the capture."
+            )
+        _captured.setdefault(store, {})[id(plan)] = plan
+    if plan is None:
         with _planning, torch.inference_mode(False), modes.collector_paused():
             if (plan := known()) is None:  # another thread may have made it meanwhile
-                plan = _plan(block, context, mode)
+                plan = _plan(block, context, mode, judge)
                 _plans[block] = [plan, *_plans.get(block, [])][:_MAX_PLANS]
                 # Its first call compiles it, and plans its branches. One with effects may wait.
                 if not plan.effects.may_draw:
@@ -134,17 +161,21 @@ def _is_transformed() -> bool:
 
 
 def run_component(
-    need: int, context: Context, path: Path, label: str, block: Block, *inputs: Any
+    need: int, sources: Any, context: Context, path: Path, label: str, block: Block, *inputs: Any
 ) -> Any:
+    """`sources` pairs the names of variables that the caller has set with those of their values."""
+    pairs = [[(context.owner(owner), name) for owner, name in pair] for pair in sources]
     context = context.inside(path, label)
-    mode = replace(Mode.of(context), need=Need(need))
-    function = _plan_for(block, context, mode).function if mode.tuning.passes else block
+    mode, judge = replace(Mode.of(context), need=Need(need)), Judge(context, dict(pairs))  # type: ignore[arg-type]
+    function = _plan_for(block, context, mode, judge).function if mode.tuning.passes else block
     return function(context, *inputs)
 
 
 def run_branch(
     need: int, context: Context, pred: torch.Tensor, then: Block, other: Block, *inputs: Any
 ) -> Any:
+    if cheap_branches.can_select(pred, (then, other), inputs):
+        return cheap_branches.select(context, pred, (then, other), inputs)
     return _run_inner(then if pred else other, Need(need), context, *inputs)
 
 
@@ -192,16 +223,18 @@ def _computes_in_float32(graph: fx.Graph, mode: Mode) -> bool:
     return mode.device == "cpu" and not mode.autocast and dtypes.float16 not in types
 
 
-def _plan(block: Block, context: Context, mode: Mode) -> _Plan:
+def _plan(block: Block, context: Context, mode: Mode, judge: Judge) -> _Plan:
     is_verbatim = mode.need == Need.VERBATIM
     compiles = mode.tuning.compile_options is not None and not (mode.differentiable or is_verbatim)
     # Hooks are Python, and each new set of them would be compiled again.
     compiles = compiles and not any("is_hooked" in x.meta for _, x in nodes_within(block.graph))
-    effects = Effects(block)
-    graph, assumptions = Flattener(context, mode.differentiable, whole=compiles).flatten(block)
+    graph, assumptions = Flattener(context, mode.differentiable, compiles, judge).flatten(block)
     restructure(graph, mode, portable=compiles)
     for node in graph.find_nodes(op="call_function", target=control_kernels.call_component):
-        node.target, node.args = run_component, (int(need_of(node)), *node.args)
+        node.target, node.args = (
+            run_component,
+            (int(need_of(node)), node.meta["sources"], *node.args),
+        )
     _plan_blocks_when_run(graph)
     if mode.differentiable or is_verbatim:
         kernel_choice.use_our_convolution(graph)
@@ -210,7 +243,7 @@ def _plan(block: Block, context: Context, mode: Mode) -> _Plan:
     if mode.device == "cuda":
         placements.place(graph)
     function = _compiled(graph, context, mode.tuning) if compiles else Block(graph)
-    return _Plan(mode, assumptions, function, effects)
+    return _Plan(mode, assumptions, function, Effects.of(block))
 
 
 def _plan_blocks_when_run(graph: fx.Graph) -> None:

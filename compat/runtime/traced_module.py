@@ -20,6 +20,7 @@ from torchtfutil.base.torch_internals import (
     hidden_from_dynamo,
     outside_func_transforms,
 )
+from torchtfutil.base.transfers import upload
 from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ir.blocks import Block, Context, StepFailure, nodes_within
 from torchtfutil.compat.ir.shapes import ShapeConflict
@@ -93,7 +94,7 @@ class TracedModule(LayeredStore, Generic[Function]):
         tensors = input_checks.prepare(self.network_name, program.signature.inputs, inputs, device)
         tensors = [Strings(x) if isinstance(x, np.ndarray) else x for x in tensors]
         what = f"An argument of {self.network_name}"
-        tensors += [as_type(as_tensor(x, what), dtype, what).to(device) for x, dtype in extras]
+        tensors += [upload(as_type(as_tensor(x, what), dtype, what), device) for x, dtype in extras]
         linked = program.linked_outputs if torch.is_grad_enabled() else []
         run = self.executable(program, bool(linked), hooks)
         context = Context(self, device, observer.get(), is_converted=self.is_converted())

@@ -27,6 +27,11 @@ def counted_from(device: torch.device, number: int) -> torch.device:
     return torch.device(device.type, (device.index + number) % gpu_count(device))
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether calls are being recorded for a CUDA graph, and not run."""
+    return getattr(module_of(device), "is_current_stream_capturing", bool)()
+
+
 def has_type(device: torch.device, dtype: torch.dtype) -> bool:
     """Apple's GPUs have no float64 or complex128."""
     try:

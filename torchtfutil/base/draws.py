@@ -4,7 +4,7 @@ They touch only the CPU and the devices that are named. `torch.manual_seed` woul
 other GPU, and nothing would put those back.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
@@ -16,14 +16,23 @@ def _with_generators(devices: tuple[torch.device, ...]) -> set[torch.device]:
     return {each for each in devices if hasattr(module_of(each), "get_rng_state")}
 
 
+def saved_draws(*devices: torch.device) -> Callable[[], None]:
+    """A function that puts the generators back as they are now."""
+    undo = ExitStack()
+    undo.callback(torch.set_rng_state, torch.get_rng_state())
+    for device in _with_generators(devices):
+        module = module_of(device)
+        undo.callback(module.set_rng_state, module.get_rng_state(device), device)
+    return undo.close
+
+
 @contextmanager
 def draws_undone(*devices: torch.device) -> Iterator[None]:
-    with ExitStack() as undo:
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
-        for device in _with_generators(devices):
-            module = module_of(device)
-            undo.callback(module.set_rng_state, module.get_rng_state(device), device)
+    put_back = saved_draws(*devices)
+    try:
         yield
+    finally:
+        put_back()
 
 
 def reseed(seed: int, *devices: torch.device) -> None:

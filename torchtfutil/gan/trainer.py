@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from torchtfutil.base import process_group
+from torchtfutil.base import host_copies, modes, process_group
 from torchtfutil.base.errors import Error, counted
 from torchtfutil.base.pixel_ranges import convert_images_from_uint8
 from torchtfutil.datasets.data import Batch, TrainingSet
@@ -71,6 +71,7 @@ class Trainer:
             players, settings.loss, settings.penalty, self.optimizers["D"], self.augmenter
         )
         self._update_average = players.Gs.setup_as_moving_average_of(players.G)
+        host_copies.forget(x for each in players.by_role.values() for x in each.buffers())
 
     def step(self, batch: Batch) -> None:
         """`batch` is this rank's share. Every rank must call this. If it fails, it is undone."""
@@ -78,7 +79,8 @@ class Trainer:
         put_back, state = back_up(self.players.by_role.values()), self.state()
         try:
             self.is_between_steps = False
-            self._step(batch)
+            with modes.holding(host_copies.are_trusted, True):
+                self._step(batch)
             self.is_between_steps = True
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # their tensors may fill the device

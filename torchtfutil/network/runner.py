@@ -10,7 +10,7 @@ import torch
 from rich import progress
 from rich.console import Console
 
-from torchtfutil.base import modes
+from torchtfutil.base import host_copies, modes
 from torchtfutil.base.arrays import (
     STRING,
     as_array,
@@ -25,6 +25,7 @@ from torchtfutil.base.draws import draws_undone, own_draws
 from torchtfutil.base.errors import Error, whole_number
 from torchtfutil.base.maths import saturate_cast
 from torchtfutil.base.pixel_ranges import shrink_images
+from torchtfutil.base.torch_internals import with_hooks
 from torchtfutil.base.transfers import upload
 from torchtfutil.network import (
     gpu_copies,
@@ -142,6 +143,7 @@ class _Run:
     per_row: Collection[str] | None
     form: Any = None  # the structure of the result, with a name in place of each output
     operands: dict[Any, torch.Tensor] = field(default_factory=dict)
+    guesses: host_copies.Guesses | None = None
 
     def __post_init__(self) -> None:
         if self.minibatch_size is not None:
@@ -156,7 +158,7 @@ class _Run:
         self._read(in_arrays)
         # One turn for all minibatches, so that they see the same variables.
         with network_calls.turn_to_call(self.network._body):
-            arrays = [y[()] if y.dtype == object else y for y in self._results()]
+            arrays = [y[()] if y.dtype == object else y for y in self._sure_results()]
         if self.return_as_list:
             return arrays
         if len(arrays) == 1 and output_trees.is_flat(self.form):
@@ -187,8 +189,16 @@ class _Run:
             first = self.keywords.groups(rows)[0]
             self.signature = body.signature_for(given, self.keywords.of(first, network))
 
-    def _results(self) -> list[np.ndarray]:
-        towers, total = self._towers(), self.total
+    def _sure_results(self) -> list[np.ndarray]:
+        """Torch code and hooks could not be undone after a wrong guess at a `lod`."""
+        net = self.network
+        is_python = net._body.torch_code is not None or with_hooks({"": net, "body": net.module})
+        if is_python or net.device.type == "cpu":
+            return self._results(None)
+        return host_copies.guessing(self._results, net.device)
+
+    def _results(self, guesses: host_copies.Guesses | None) -> list[np.ndarray]:
+        towers, total, self.guesses = self._towers(), self.total, guesses
         step = int(self.minibatch_size or max(total, 1))
         joined: JoinedOutputs | None = None
         pending = ResultQueue(len(towers))
@@ -302,7 +312,8 @@ class _Run:
                 for x, template in zip(tensors, self.signature.inputs, strict=True)
             ]
             tensors = transformed("input_transform", self.input_transform, tensors)
-        with modes.holding(network_calls.in_run, tower):
+        guessing = modes.holding(host_copies.guesses, self.guesses)
+        with modes.holding(network_calls.in_run, tower), guessing:
             result = tower(*tensors, **kwargs)
         outputs = output_trees.as_list(result)
         self.has_rows_first = has_rows_first(self.signature.outputs, outputs)

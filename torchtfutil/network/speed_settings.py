@@ -5,7 +5,9 @@ from typing import Any
 
 from torch import nn
 
+from torchtfutil.base import host_copies
 from torchtfutil.base.pickled_names import pickled_by_name
+from torchtfutil.base.torch_internals import own_tensors
 
 
 @pickled_by_name
@@ -31,3 +33,4 @@ def tune(module: nn.Module, **changes: Any) -> None:
     for each in module.modules():
         if isinstance(each, Tunable):
             each.tuning = replace(each.tuning, **changes)
+            host_copies.forget(own_tensors([each]))

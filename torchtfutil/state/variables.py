@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchtfutil.base import autograd_history, modes
+from torchtfutil.base import autograd_history, host_copies, modes
 from torchtfutil.base.arrays import as_tensor, as_torch_dtype, as_type, for_torch
 from torchtfutil.base.claims import claim
 from torchtfutil.base.errors import Error, suggestion
@@ -158,7 +158,7 @@ def assign(entries: Iterable[tuple[str, torch.Tensor, Any]]) -> None:
         written = {variable.untyped_storage().data_ptr() for variable in variables}
         values = [x.clone() if x.untyped_storage().data_ptr() in written else x for x in given]
         for variable, value in zip(variables, values, strict=True):
-            variable.copy_(value)
+            host_copies.write(variable, value)
     autograd_history.note_writes(variables)
 
 

@@ -1,0 +1,127 @@
+"""The host's copies of the small variables, such as `lod`, that choose what a GPU is to compute.
+
+Reading one back waits for the GPU. A copy saves that, but only a version counter says that it is
+still right, and the counter misses a write through `.data`. So a copy is used only if someone has
+promised not to write that way, or as a guess that is checked before any result is handed out.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextvars import ContextVar
+from typing import TypeVar
+
+import torch
+
+from torchtfutil.base import torch_internals
+from torchtfutil.base.draws import saved_draws
+from torchtfutil.base.errors import Error
+from torchtfutil.base.transfers import Download, upload
+
+Result = TypeVar("Result")
+MAX_ELEMENTS = 16
+
+# By storage, since torch cannot swap a tensor that has a weak reference.
+_copies: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[Hashable, torch.Tensor]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+class Guesses:
+    """The copies that a computation has used, and what it takes to undo that computation."""
+
+    def __init__(self) -> None:
+        self._checks: dict[int, tuple[torch.Tensor, torch.Tensor, Download]] = {}
+        self._originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def add(self, variable: torch.Tensor, copy: torch.Tensor) -> None:
+        if id(copy) not in self._checks:
+            self._checks[id(copy)] = variable, copy, Download([variable])
+
+    def keep(self, written: Iterable[torch.Tensor]) -> None:
+        for x in written:
+            if id(x) not in self._originals:
+                self._originals[id(x)] = x, x.detach().clone()
+
+    def were_right(self) -> bool:
+        """This does not wait, once any later result has come from the same GPUs."""
+        checks = self._checks.values()
+        return all(torch.equal(copy, actual.wait()[0]) for _, copy, actual in checks)
+
+    def undo(self) -> None:
+        forget(variable for variable, _, _ in self._checks.values())
+        for variable, value in self._originals.values():
+            variable.detach().copy_(value)
+
+
+#: Set by code that owns the networks, and makes no unrecorded changes to their small variables.
+are_trusted = ContextVar("are_trusted", default=False)
+#: Set around a call that `guessing` can make again.
+guesses: ContextVar[Guesses | None] = ContextVar("guesses", default=None)
+
+
+def guessing(compute: Callable[[Guesses | None], Result], device: torch.device) -> Result:
+    """What `compute` gives. If it has guessed wrong, it is undone and called without guesses."""
+    made, put_draws_back = Guesses(), saved_draws(device)
+    try:
+        result = compute(made)
+        if made.were_right():
+            return result
+        del result
+    except Error:  # the wrong branch may not fit the inputs
+        if made.were_right():
+            raise
+    made.undo()
+    put_draws_back()
+    return compute(None)
+
+
+def values_of(variables: Sequence[torch.Tensor], is_frozen: bool) -> list[torch.Tensor]:
+    """On the host, after one wait at the most."""
+    made = guesses.get()
+    may_use_copies = made is not None or is_frozen or are_trusted.get()
+    copies = [x for x in map(_copy_of, variables) if x is not None] if may_use_copies else []
+    if len(copies) == len(variables):
+        if made is not None:
+            for variable, copy in zip(variables, copies, strict=True):
+                made.add(variable, copy)
+        return copies
+    values = Download(variables).wait()
+    for variable, value in zip(variables, values, strict=True):
+        _note(variable, value)
+    return values
+
+
+def write(variable: torch.Tensor, value: torch.Tensor) -> None:
+    """`variable.copy_(value)`. For a small variable, neither this nor its next use waits."""
+    if variable.is_cpu or not value.is_cpu or variable.numel() > MAX_ELEMENTS:
+        variable.copy_(value)
+        return
+    value = value.detach().to(variable.dtype, copy=True)
+    variable.copy_(upload(value, variable.device))
+    _note(variable, value)
+
+
+def forget(variables: Iterable[torch.Tensor]) -> None:
+    """For the start of a promise, which says nothing of earlier writes."""
+    for x in variables:
+        if _can_be_copied(x):
+            _copies.pop(x.untyped_storage(), None)
+
+
+def _can_be_copied(x: torch.Tensor) -> bool:
+    is_plain = type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided
+    return is_plain and not (x.is_cpu or x.is_inference())  # which counts no versions
+
+
+def _stamp(x: torch.Tensor) -> Hashable:
+    return id(x), x.storage_offset(), x.shape, x.dtype, torch_internals.version(x)
+
+
+def _note(variable: torch.Tensor, value: torch.Tensor) -> None:
+    if _can_be_copied(variable):
+        _copies[variable.untyped_storage()] = _stamp(variable), value
+
+
+def _copy_of(variable: torch.Tensor) -> torch.Tensor | None:
+    found = _copies.get(variable.untyped_storage()) if _can_be_copied(variable) else None
+    return found[1] if found and found[0] == _stamp(variable) else None
