@@ -4,6 +4,7 @@
 
 Without a file it makes full-size networks of its own. PEER.py defines `load(path)`, which returns
 a torch module for each network of the file; each takes one tensor and returns one.
+TF32 is off for every rival, or with --tf32 on for every one.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -24,19 +26,25 @@ FAMILIES = ("pixel_normed", "instance_normed", "modulated")
 
 
 def timed(function, device):
+    wait = torch.get_device_module(device).synchronize
+    wait = wait if device.index is None or device.type == "mps" else partial(wait, device)
+    wait()
     start = time.perf_counter()
     function()
-    if device.type == "cuda":
-        torch.cuda.synchronize()
+    wait()
     return time.perf_counter() - start
 
 
 def compare(title, rivals, args):
-    times = {name: [] for name in rivals}
-    for _ in range(1 + args.repeats):
+    # A GPU loads its kernels, and grows its pools of memory, over the first calls.
+    times, warm_ups = {name: [] for name in rivals}, 1 if args.device.type == "cpu" else 3
+    for _ in range(warm_ups + args.repeats):
         for name, function in rivals.items():
             times[name].append(timed(function, args.device))
-    report(title, {name: statistics.median(each[1:]) for name, each in times.items()}, "{:.4f} s")
+    medians = {name: 1000 * statistics.median(each[warm_ups:]) for name, each in times.items()}
+    report(title, medians, "{:.2f} ms")
+    if "compiled" in times:
+        print(f"  {title}, first compiled call: {times['compiled'][0]:.1f} s", flush=True)
 
 
 def report(title, figures, form):
@@ -52,7 +60,14 @@ def load_ours(path, device, passes=True):
 
 
 def load_peer(path, args):
-    return [net.to(args.device) for net in runpy.run_path(args.peer)["load"](str(path))]
+    networks = [net.to(args.device) for net in runpy.run_path(args.peer)["load"](str(path))]
+    choose_tf32(args.tf32)  # again, since the peer may have made its own choice
+    return networks
+
+
+def choose_tf32(is_on):
+    """By default torch would round a peer's convolutions, and not ours."""
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = is_on
 
 
 def is_ours(net):
@@ -63,8 +78,31 @@ def runner(net, x):
     """From an array to an array, as `run` does."""
     if is_ours(net):
         return lambda: net.run(x.numpy(), *[None] * (net.num_inputs - 1))
-    device = next(net.parameters()).device
-    return torch.no_grad()(lambda: net.eval()(x.to(device)).cpu().numpy())
+    device = next(net.eval().parameters()).device
+    return torch.no_grad()(lambda: net(x.to(device)).cpu().numpy())
+
+
+def caller(net, x):
+    """From a tensor to a tensor, both on the device."""
+    labels = [None] * (net.num_inputs - 1) if is_ours(net) else []
+    return torch.no_grad()(partial(net.eval(), x, *labels))
+
+
+def cuda_graph(call):
+    """A function that replays `call`, and returns the same tensor each time."""
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(3):
+            call()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = call()
+
+    def replay(_call=call):  # the graph reads the tensors that `call` holds
+        graph.replay()
+        return result
+
+    return replay
 
 
 class Convolutions(torch.overrides.TorchFunctionMode):
@@ -153,12 +191,34 @@ def compare_cold(path, names, batch, size, args):
             path,
             *options,
             *(["--peer", args.peer] * bool(args.peer)),
+            *(["--tf32"] * args.tf32),
         ]
         return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
     figures = {who: measure(who) for who in names}
     report(f"file to first {batch}", {who: x[0] for who, x in figures.items()}, "{:.2f} s")
     report(f"peak memory, batch {batch}", {who: x[1] for who, x in figures.items()}, "{:.0f} MB")
+
+
+def measure_network(rivals, batch, args):
+    net = rivals["ours"]
+    if args.freeze or args.cuda_graph:
+        rivals["frozen"] = net.clone().freeze()
+    if args.compile:
+        rivals["compiled"] = net.clone().freeze().compile()
+    x = torch.randn(batch, *net.input_shape[1:])
+    if args.run:
+        runs = {who: runner(each, x) for who, each in rivals.items()}
+        if "no passes" in runs:
+            with Convolutions() as alone:
+                runs["no passes"]()
+            runs["convolutions alone"] = alone.replay
+        compare(f"{net.name}.run, batch {batch}", runs, args)
+    if args.call or args.cuda_graph:
+        calls = {who: caller(each, x.to(args.device)) for who, each in rivals.items()}
+        if args.cuda_graph:
+            calls["CUDA graph"] = cuda_graph(calls["frozen"])
+        compare(f"{net.name}(x), batch {batch}", calls, args)
 
 
 def measure_file(path, args):
@@ -171,16 +231,7 @@ def measure_file(path, args):
     print(f"{Path(path).name}: {rivals['ours'][-1]!r}")
     for batch in args.batch:
         for index in (-1, 1)[: 1 + args.discriminator]:
-            net = rivals["ours"][index]
-            x = torch.randn(batch, *net.input_shape[1:])
-            runs = {who: runner(networks[index], x) for who, networks in rivals.items()}
-            if "no passes" in runs:
-                with Convolutions() as alone:
-                    runs["no passes"]()
-                runs["convolutions alone"] = alone.replay
-            if args.compile:
-                runs["compiled"] = runner(net.clone().compile(), x)
-            compare(f"{net.name}.run, batch {batch}", runs, args)
+            measure_network({who: each[index] for who, each in rivals.items()}, batch, args)
         if args.cold_starts:
             compare_cold(path, rivals, batch, size, args)
     if args.train:
@@ -188,13 +239,22 @@ def measure_file(path, args):
         compare(f"training step with R1, batch {args.train}", steps, args)
 
 
-def make_files(folder, resolutions):
+def own_network(builder, resolution, width, float16=False):
+    """On the session's device. With `float16`, the four largest sizes are in that type."""
     import torchtfutil as tfutil
 
-    for resolution in resolutions:
-        D = tfutil.Network("D", "benchmark_networks.discriminator", resolution=resolution)
-        for family in FAMILIES:
-            G = tfutil.Network("G", f"benchmark_networks.{family}", resolution=resolution)
+    options = {"resolution": resolution, "width": width} | ({"num_fp16_res": 4} if float16 else {})
+    name = "D" if builder == "discriminator" else "G"
+    return tfutil.Network(name, f"benchmark_networks.{builder}", **options)
+
+
+def make_files(folder, args):
+    import torchtfutil as tfutil
+
+    for resolution in args.resolution:
+        D = own_network("discriminator", resolution, args.width, args.float16)
+        for family in ["modulated"] if args.float16 else args.family:
+            G = own_network(family, resolution, args.width, args.float16)
             path = Path(folder, f"{family}-{resolution}.safetensors")
             tfutil.save((G, D, G.clone("Gs")), path)
             yield path
@@ -211,19 +271,28 @@ def main():
     parser.add_argument("--only-peer", action="store_true", help="leave out the other rivals")
     parser.add_argument("--device", type=torch.device, default=torch.device(default))
     parser.add_argument("--resolution", type=int, nargs="+", default=[256, 1024])
+    parser.add_argument("--width", type=int, default=512, help="the most channels of a layer")
+    parser.add_argument("--family", nargs="+", choices=FAMILIES, default=FAMILIES)
+    parser.add_argument("--float16", action="store_true", help="modulated, with float16 blocks")
+    parser.add_argument("--tf32", action="store_true")
     parser.add_argument("--batch", type=int, nargs="*", default=[1, 8])
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--discriminator", action=switch, default=True)
     parser.add_argument("--cold-starts", action=switch, default=True)
     parser.add_argument("--train", type=int, nargs="?", const=4, default=0, metavar="BATCH")
-    parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--run", action=switch, default=True, help="time from array to array")
+    parser.add_argument("--call", action="store_true", help="time from tensor to tensor")
+    parser.add_argument("--freeze", action="store_true")
+    parser.add_argument("--compile", action="store_true", help="of a frozen network")
+    parser.add_argument("--cuda-graph", action="store_true", help="of a frozen network's call")
     parser.add_argument("--cold", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    choose_tf32(args.tf32)
     if args.cold:
         return cold_start(args)
     print(f"torch {torch.__version__}, {args.device}, {torch.get_num_threads()} threads")
     with tempfile.TemporaryDirectory() as folder:
-        for path in args.files or make_files(folder, args.resolution):
+        for path in args.files or make_files(folder, args):
             measure_file(path, args)
 
 

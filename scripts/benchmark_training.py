@@ -18,7 +18,7 @@ from unittest import mock
 import numpy as np
 import PIL.Image
 import torch
-from benchmark import timed
+from benchmark import own_network, timed
 
 import torchtfutil as tfutil
 from torchtfutil.gan.loop import Run
@@ -35,12 +35,8 @@ def make_photos(folder, count, width):
         PIL.Image.fromarray(pixels).save(folder / f"{index:04d}.jpg", quality=92)
 
 
-def own_networks(resolution):
-    builders = {"G": "modulated", "D": "discriminator"}
-    return [
-        tfutil.Network(name, f"benchmark_networks.{builder}", resolution=resolution)
-        for name, builder in builders.items()
-    ]
+def own_networks(resolution, width):
+    return [own_network(builder, resolution, width) for builder in ("modulated", "discriminator")]
 
 
 def set_up(networks, folder, args):
@@ -83,6 +79,7 @@ def main():
     parser.add_argument("files", nargs="*")
     parser.add_argument("--device", type=torch.device, default=torch.device(default))
     parser.add_argument("--resolution", type=int, nargs="+", default=[256])
+    parser.add_argument("--width", type=int, default=512, help="the most channels of a layer")
     parser.add_argument("--batch", type=int)
     parser.add_argument("--precision")
     parser.add_argument("--strength", type=float, default=0.5)
@@ -98,7 +95,7 @@ def main():
     ):
         make_photos(Path(folder, "photos"), args.photos, args.photo_width)
         for source in args.files or args.resolution:
-            networks = tfutil.load(source) if args.files else own_networks(source)
+            networks = tfutil.load(source) if args.files else own_networks(source, args.width)
             start = time.perf_counter()
             trainer = set_up(networks, Path(folder), args)
             print(f"{source}: {trainer.players.G!r}")

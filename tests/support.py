@@ -217,7 +217,8 @@ def launch(ranks, *args):
 
 def start(command):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    paths = os.pathsep.join([str(FIXTURES.parent), str(FIXTURES.parent / "networks")])
+    folders = FIXTURES.parent, FIXTURES.parent / "networks", os.environ.get("PYTHONPATH")
+    paths = os.pathsep.join(str(each) for each in folders if each)
     added = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "PYTHONPATH": paths}
     return subprocess.Popen(
         list(map(str, command)),
