@@ -1,5 +1,6 @@
 """What users install."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+SCRIPT = ROOT / "scripts" / "version-check"
 
 
 def test_the_wheel_holds_every_file_and_no_top_level_compat(tmp_path):
@@ -20,3 +22,10 @@ def test_the_wheel_holds_every_file_and_no_top_level_compat(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         packed = {name for name in wheel.namelist() if ".dist-info" not in name}
     assert packed == {f"torchtfutil/{name.removeprefix('torchtfutil/')}" for name in files}
+
+
+def test_the_version_check_names_tests_that_exist():
+    named = re.findall(r"^  (tests/[\w/.]+)(?:::(\w+))?$", SCRIPT.read_text(), re.M)
+    assert len(named) == SCRIPT.read_text().count("tests/") > 0
+    for path, name in named:
+        assert f"def {name}(" in (ROOT / path).read_text() if name else (ROOT / path).exists(), path
