@@ -211,8 +211,8 @@ def environment_for(work):
     caches = "PYTHONPYCACHEPREFIX", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     return {
-        **os.environ,
         **{name: str(work / name.lower()) for name in caches},
+        **os.environ,
         **dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], loopback),
         **dict.fromkeys(["PYTHONUNBUFFERED", "PYTHONFAULTHANDLER"], "1"),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",

@@ -124,7 +124,8 @@ def training(device, kimg):
         after = tfutil.train(out, fine_tune=before, data=data, **options)
         state = tfutil.load(out, device="cpu")["training"]
     backend = torch.distributed.get_backend()
-    sent = torch.arange(5.0, device=device)  # a rank that trains alone has little to send
+    # A rank that trains alone has little to send.
+    sent = torch.arange(5.0, device="cuda" if device == "cuda" else "cpu")
     is_back = process_group.values_of(0, [sent], sent.device)[0].equal(sent)
     is_good = is_back and (device != "cuda" or backend == "nccl")
     row("process group", f"one rank, {backend}", is_good)
