@@ -106,6 +106,7 @@ _bounded(F.relu6, F.softsign, F.logsigmoid, torch.erf)
 _bounded(torch.softmax, torch.log_softmax, torch.logsumexp)
 _unbounded(torch.sum, spelling=spell_reduction)
 _unbounded(torch.matmul, cost=Cost.STEEP, fresh=True, spelling=_infix("@"))
+_unbounded(torch.addmm, cost=Cost.STEEP, fresh=True)
 _unbounded(torch.einsum, torch.tensordot, cost=Cost.STEEP)
 # Only those in use: a graph file may name whatever is declared, and give it any arguments.
 _LINALG = ("cholesky", "cross", "det", "inv", "matrix_exp", "solve", "svdvals")

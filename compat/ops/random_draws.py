@@ -45,12 +45,13 @@ def stream(seed: Any) -> tuple[Any, ...]:
 def _draws(
     context: Context, kind: str, sizes: Sizes, dtype: torch.dtype, stream: Stream = None
 ) -> torch.Tensor:
-    x = torch.empty(sizes, dtype=context.compute_dtype(dtype), device=context.device)
+    options: Any = {"dtype": context.compute_dtype(dtype), "device": context.device}
+    if kind == "normal":
+        return torch.randn(tuple(sizes), generator=stream, **options)
+    x = torch.empty(sizes, **options)
     if kind == "truncated_normal":
         # Within two standard deviations, as in TensorFlow.
         return torch.nn.init.trunc_normal_(x, generator=stream)
-    if kind == "normal":
-        return x.normal_(generator=stream)
     return x.uniform_(generator=stream).clamp_max_(_largest_draw(x.dtype))
 
 

@@ -88,11 +88,7 @@ def measure_first(node: fx.Node, y: fx.Node, axis: int) -> fx.Node | None:
         return None
     x, maps = arguments(y)
     sizes = [insert(node, value_kernels.size_of, each, axis) for each in (x, *maps.all_input_nodes)]
-    return insert(node, _broadcast_size, *sizes)
-
-
-def _broadcast_size(*sizes: int) -> int:
-    return pointwise.broadcast([[size] for size in sizes])[0]
+    return insert(node, pointwise.broadcast_size, *sizes)
 
 
 @absorbing_rules.on(bands.transform)

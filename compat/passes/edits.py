@@ -94,8 +94,8 @@ def feeds_one(value: Any, *targets: Any) -> TypeGuard[fx.Node]:
 
 
 def is_single(node: fx.Node) -> bool:
-    """Whether a CPU computes it in float32."""
-    return node.meta.get("dtype") in (dtypes.float16, dtypes.float32)
+    """After `number_types.settle`, a float16 that a CPU computes in float32 is so too."""
+    return node.meta.get("dtype") is dtypes.float32
 
 
 def either_order(a: Any, b: Any) -> Iterable[tuple[Any, Any]]:
@@ -133,20 +133,27 @@ def insert_constant(place: fx.Node, value: torch.Tensor) -> fx.Node:
     return insert(place, value_kernels.constant, context_of(place.graph), fixed, shape=value.shape)
 
 
+def insert_view(place: fx.Node, function: Any, x: fx.Node, *args: Any, shape: Any) -> fx.Node:
+    """It has the type of `x`."""
+    node = insert(place, function, x, *args, shape=shape)
+    node.meta |= {"dtype": x.meta["dtype"]} if "dtype" in x.meta else {}
+    return node
+
+
 def insert_permute(place: fx.Node, x: fx.Node, axes: Iterable[int]) -> fx.Node:
     order = tuple(axes)
-    return insert(place, torch.permute, x, order, shape=[dims(x)[axis] for axis in order])
+    return insert_view(place, torch.permute, x, order, shape=[dims(x)[axis] for axis in order])
 
 
 def insert_leading_axes(place: fx.Node, x: fx.Node, rank: int) -> fx.Node:
     while len(dims(x)) < rank:
-        x = insert(place, torch.unsqueeze, x, 0, shape=(1, *dims(x)))
+        x = insert_view(place, torch.unsqueeze, x, 0, shape=(1, *dims(x)))
     return x
 
 
 def insert_reshape(place: fx.Node, x: fx.Node, shape: Dims) -> fx.Node:
     sizes = [-1 if size is None else size for size in shape]
-    return insert(place, shape_kernels.reshape, x, sizes, shape=shape)
+    return insert_view(place, shape_kernels.reshape, x, sizes, shape=shape)
 
 
 def is_pure(node: fx.Node) -> bool:

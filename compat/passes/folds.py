@@ -111,10 +111,11 @@ class Folded:
 def fold(graph: fx.Graph, context: Context, state_of: Callable[[torch.Tensor], Hashable]) -> None:
     formulas: dict[fx.Node, bytes] = {}
     costly: set[fx.Node] = set()
+    mark(graph, context)
     for node in graph.nodes:
-        if _is_fixed(node, formulas, context):
+        if is_fixed(node):
             formulas[node] = _formula(node, formulas)
-            is_work = node.op == "call_function" and kernel_of(node).cost != Cost.FREE
+            is_work = node.op == "call_function" and not _is_free(node, context)
             if is_work or not costly.isdisjoint(node.all_input_nodes):
                 costly.add(node)
     parts: dict[fx.Node, _Part] = {}
@@ -132,13 +133,30 @@ def fold(graph: fx.Graph, context: Context, state_of: Callable[[torch.Tensor], H
     edits.erase_unused(roots)
 
 
-def _is_fixed(node: fx.Node, formulas: dict[fx.Node, bytes], context: Context) -> bool:
-    if node is context_of(node.graph):
+def _is_free(node: fx.Node, context: Context) -> bool:
+    """On a GPU, a view takes the host about as long as any other call."""
+    if context.device.type == "cpu":
+        return kernel_of(node).cost == Cost.FREE
+    return calls(node, value_kernels.read_variable, value_kernels.constant)
+
+
+def mark(graph: fx.Graph, context: Context) -> None:
+    """Prepares for `is_fixed`."""
+    for node in graph.nodes:
+        node.meta.pop("is_folded", None)
+        if calls(node, value_kernels.read_variable):
+            _, path, name = arguments(node)
+            node.meta["is_folded"] = name not in context.owner(path).assigned_names
+        is_fixed(node)
+
+
+def is_fixed(value: Any) -> bool:
+    """Whether it depends only on constants, and on variables that no call writes."""
+    if not isinstance(value, fx.Node) or value is context_of(value.graph):
         return True
-    if calls(node, value_kernels.read_variable):
-        _, path, name = arguments(node)
-        return name not in context.owner(path).assigned_names
-    return edits.is_pure(node) and all(each in formulas for each in node.all_input_nodes)
+    if "is_folded" not in value.meta:
+        value.meta["is_folded"] = edits.is_pure(value) and all(map(is_fixed, value.all_input_nodes))
+    return value.meta["is_folded"]
 
 
 def _formula(node: fx.Node, formulas: dict[fx.Node, bytes]) -> bytes:

@@ -4,6 +4,7 @@ Source gives each sample a scaled copy of the filter, and convolves with one gro
 is slow, and ties the graph to a batch size.
 """
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,10 +12,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ir.fx_nodes import arguments, calls, dims
 from torchtfutil.compat.kernels import math_kernels, shape_kernels, value_kernels, window_kernels
-from torchtfutil.compat.passes import edits, simplifications
+from torchtfutil.compat.kernels.tuned import narrow_gains
+from torchtfutil.compat.passes import edits, number_types, simplifications
 from torchtfutil.compat.passes.edits import Need, Rules, insert, insert_reshape
+from torchtfutil.compat.passes.number_types import before_rounding, insert_cast, typed
 
 rules = Rules()
 #: ONNX cannot hold a group for each sample. Products that need no rounding keep their values.
@@ -58,6 +62,7 @@ class _Arrangement:
 
 
 def _arrangement(node: fx.Node) -> _Arrangement | None:
+    node = before_rounding(node)
     if not calls(node, shape_kernels.reshape, torch.permute, shape_kernels.slice_backwards):
         if dims(node).count(None) != 1 or 0 in dims(node):
             return None
@@ -101,6 +106,7 @@ def _size(value: Any) -> int | None:
 
 
 def _factors(node: Any, shape: Any) -> list[Any]:
+    node = before_rounding(node)
     if calls(node, torch.mul) and dims(node) == shape:
         return [each for operand in node.args for each in _factors(operand, shape)]
     return [node]
@@ -114,7 +120,7 @@ def share_demodulated_filter(
     found = _arrangement(w)
     for factor in _factors(found.origin, dims(found.origin)) if found else ():
         while simplifications.only_reshapes(factor):
-            factor = factor.args[0]
+            factor = before_rounding(factor.args[0])
         if calls(factor, math_kernels.rsqrt):
             return share_filter(node, x, w, *options)
     return None
@@ -148,19 +154,51 @@ def share_filter(node: fx.Node, folded: fx.Node, w: fx.Node, *options: Any) -> f
     if len(shared) != 1 or len(before + after) != len(factors) - 1 or not before:
         return None
 
-    channels = found.size(outputs)
-    for each in before:
-        gains = _gathered(node, each, found, [batch, inputs, [], []])
-        x = insert(node, torch.mul, x, gains, shape=dims(x))
+    channels, single = found.size(outputs), _gathered(node, shared[0], found, axes)
+    before = [_gathered(node, each, found, [batch, inputs, [], []]) for each in before]
+    after = [_gathered(node, each, found, [batch, outputs, [], []]) for each in after]
+    if number_types.of_products(node) == torch.float16:
+        single, before, after = _balanced(node, single, before, after)
+    x = functools.reduce(functools.partial(_scaled, node), before, x)
     if is_transposed:
         sizes = (insert(node, value_kernels.size_of, x, 0), channels, *dims(node)[2:])
         options = (sizes, *options[1:])
-    single = _gathered(node, shared[0], found, axes)
+    single = insert_cast(node, single, node.meta["dtype"])
     y = insert(node, node.target, x, single, *options, shape=(None, channels, *dims(node)[2:]))
-    for each in after:
-        gains = _gathered(node, each, found, [batch, outputs, [], []])
-        y = insert(node, torch.mul, y, gains, shape=dims(y))
-    return _folded(node, y)
+    return _folded(node, functools.reduce(functools.partial(_scaled, node), after, y))
+
+
+def _scaled(convolution: fx.Node, x: fx.Node, gains: fx.Node) -> fx.Node:
+    if number_types.is_narrow(convolution):
+        return insert(convolution, narrow_gains.scaled, x, gains, shape=dims(x))
+    gains = insert_cast(convolution, gains, convolution.meta["dtype"])
+    return insert(convolution, torch.mul, x, gains, shape=dims(x))
+
+
+def _balanced(
+    convolution: fx.Node, w: fx.Node, before: list[fx.Node], after: list[fx.Node]
+) -> tuple[fx.Node, list[fx.Node], list[fx.Node]]:
+    """The same product, with factors for which no step in float16 overflows unless it does."""
+
+    def step(function: Any, *args: Any, shape: Any = None) -> fx.Node:
+        node = insert(convolution, function, *args, shape=shape or dims(args[0]))
+        return typed(node, dtypes.float32)
+
+    def product(factors: list[fx.Node]) -> fx.Node:
+        wide = (insert_cast(convolution, each, dtypes.float32) for each in factors)
+        return functools.reduce(functools.partial(step, torch.mul), wide)
+
+    is_transposed = convolution.target is window_kernels.convolve_transposed
+    w, sizes = product([w]), list[Any](dims(w))
+    outputs = sizes.pop(is_transposed)
+    shape = (1, outputs, 1, 1) if is_transposed else (outputs, 1, 1, 1)
+    norms = step(narrow_gains.filter_norms, w, is_transposed, shape=shape)
+    per_output = (1, outputs, 1, 1)
+    first = product(before)
+    last = product([*after, step(shape_kernels.reshape, norms, per_output, shape=per_output)])
+    room = step(narrow_gains.headroom, first, last, math.prod(sizes), shape=(None, 1, 1, 1))
+    last = step(torch.mul, last, room, shape=(None, outputs, 1, 1))
+    return step(torch.div, w, norms), [step(torch.div, first, room)], [last]
 
 
 def _spans(factor: Any, shape: Any, axes: list[int]) -> bool:
@@ -175,7 +213,7 @@ def _gathered(place: fx.Node, x: fx.Node, found: _Arrangement, axes: list[list[i
     x = edits.insert_leading_axes(place, x, len(dims(found.origin)))
     order = [axis for merged in axes for axis in merged]
     if mirrored := sorted(found.mirrored & set(order)):
-        x = insert(place, torch.flip, x, mirrored, shape=dims(x))
+        x = edits.insert_view(place, torch.flip, x, mirrored, shape=dims(x))
     order += [axis for axis in range(len(dims(x))) if axis not in order]
     sizes = tuple(None if size == _BATCH else size for size in map(found.size, axes))
     return insert_reshape(place, edits.insert_permute(place, x, order), sizes)
@@ -184,16 +222,23 @@ def _gathered(place: fx.Node, x: fx.Node, found: _Arrangement, axes: list[list[i
 @rules.on(torch.sum, meets=Need.EXACT)
 def factor_the_norm(node: fx.Node, squares: fx.Node, axes: Any, keepdims: bool) -> fx.Node | None:
     """The sum of (w s)², without the scaled copies: add up w² first along the axes that s lacks."""
-    if not (calls(squares, torch.square) and calls(product := squares.args[0], torch.mul)):
+    product = before_rounding(squares.args[0]) if calls(squares, torch.square) else None
+    if not calls(product, torch.mul):
         return None
+    dtype = dtypes.float32 if number_types.is_narrow(node) else node.meta["dtype"]
+
+    def step(function: Any, *args: Any, shape: Any = ...) -> fx.Node:
+        return typed(insert(node, function, *args, shape=shape), dtype)
+
     for w, s in edits.either_order(*product.args):
         if len(dims(w)) != len(dims(s)) or dims(w)[:1] != (1,) or dims(s)[:1] != (None,):
             continue
         early = [axis for axis in axes if dims(s)[axis] == 1]
         if early and dims(w)[1:] == dims(product)[1:]:
             kept = [1 if axis in early else size for axis, size in enumerate(dims(w))]
-            w, s = (insert(node, torch.square, each, shape=dims(each)) for each in (w, s))
-            energy = insert(node, torch.sum, w, early, True, shape=kept)
-            terms = insert(node, torch.mul, energy, s, shape=(None, *kept[1:]))
-            return insert(node, torch.sum, terms, axes, keepdims)
+            wide = (insert_cast(node, before_rounding(each), dtype) for each in (w, s))
+            w, s = (step(torch.square, each, shape=dims(each)) for each in wide)
+            energy = step(torch.sum, w, early, True, shape=kept)
+            terms = step(torch.mul, energy, s, shape=(None, *kept[1:]))
+            return insert_cast(node, step(torch.sum, terms, axes, keepdims), node.meta["dtype"])
     return None

@@ -8,21 +8,20 @@ from torch import fx
 
 from torchtfutil.compat.ir.fx_nodes import arguments, calls, dims, is_float
 from torchtfutil.compat.kernels import shape_kernels, value_kernels
-from torchtfutil.compat.passes import edits
+from torchtfutil.compat.passes import edits, number_types
 from torchtfutil.compat.passes.edits import Rules, insert, number
 
 rules = Rules()
-#: For graphs that run on a CPU without autocast, where float16 tensors are float32.
-float32_rules = Rules()
 
 _ALL = slice(None)
 
 rules.on(value_kernels.identity)(edits.first_operand)
 
 
-@float32_rules.on(value_kernels.cast)
+@rules.on(value_kernels.cast)
 def drop_cast(node: fx.Node, context: fx.Node, x: fx.Node, dtype: Any) -> fx.Node | None:
-    return x if edits.is_single(x) and edits.is_single(node) else None
+    is_same = edits.is_single(x) and edits.is_single(node)
+    return x if is_same and number_types.autocast_type(node) is None else None
 
 
 @rules.on(operator.getitem)

@@ -14,7 +14,6 @@ from torch import fx
 from torchtfutil.base import host_copies, modes, torch_internals
 from torchtfutil.base.devices import is_capturing
 from torchtfutil.base.errors import Error
-from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ir.blocks import (
     Block,
     Constant,
@@ -39,10 +38,15 @@ from torchtfutil.compat.passes import (
     kernel_choice,
     modulation,
     needs,
+    number_types,
     placements,
+    product_sums,
     shortcuts,
+    sibling_products,
     simplifications,
     transposes,
+    unit_axes,
+    weight_merges,
 )
 from torchtfutil.compat.passes.branch_choice import Assumptions, Judge
 from torchtfutil.compat.passes.edits import Need, need_of
@@ -59,7 +63,7 @@ class Mode:
 
     device: str
     differentiable: bool
-    autocast: bool
+    autocast: torch.dtype | None
     allows_winograd: bool
     tuning: Tuning
     assigned: int  # how many variables are known to be written by a forward pass
@@ -70,7 +74,8 @@ class Mode:
     @classmethod
     def of(cls, context: Context) -> "Mode":
         store, device = context.owner(()), context.device.type
-        flags = torch.is_grad_enabled(), torch.is_autocast_enabled(device), winograd.is_allowed()
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        flags = torch.is_grad_enabled(), autocast, winograd.is_allowed()
         state = store.tuning, len(store.assigned_names), context.reads.are_steady
         return cls(device, *flags, *state, context.is_converted)
 
@@ -201,26 +206,16 @@ class _Turn(Block):
 def restructure(graph: fx.Graph, mode: Mode, portable: bool) -> None:
     """The rewrites that suit any device. A `portable` graph is left for a compiler to fuse."""
     needs.mark(graph, mode.need)
-    types = {node.meta.get("dtype") for node in graph.nodes}
+    number_types.settle(graph, mode.device == "cpu" and not mode.is_converted, mode.autocast)
     rules = simplifications.rules + transposes.rules
-    if is_single := _computes_in_float32(graph, mode):
-        rules += simplifications.float32_rules
-    # Scaled activations can overflow in float16, where scaled weights do not.
-    if is_single or not (mode.autocast or dtypes.float16 in types):
-        rules += modulation.rules + modulation.portable_rules if portable else modulation.rules
+    rules += modulation.rules + modulation.portable_rules if portable else modulation.rules
     rules(graph)
     rules += idioms.rules
     rules(graph)
-    if mode.differentiable and is_single:
+    if mode.differentiable and mode.device == "cpu" and not mode.autocast:
         box_filters.rules(graph)
     if not (mode.differentiable or mode.autocast or portable):
         (rules + idioms.inference_rules)(graph)
-
-
-def _computes_in_float32(graph: fx.Graph, mode: Mode) -> bool:
-    unwidened = graph.nodes if mode.is_converted else graph.find_nodes(op="placeholder")
-    types = {node.meta.get("dtype") for node in unwidened}
-    return mode.device == "cpu" and not mode.autocast and dtypes.float16 not in types
 
 
 def _plan(block: Block, context: Context, mode: Mode, judge: Judge) -> _Plan:
@@ -259,19 +254,31 @@ def _plan_blocks_when_run(graph: fx.Graph) -> None:
 
 
 def _lower_for_inference(graph: fx.Graph, context: Context, mode: Mode) -> None:
-    if _computes_in_float32(graph, mode):
+    if mode.device == "cpu":
         (simplifications.rules + shortcuts.rules)(graph)
         kernel_choice.filter_rules(graph)
         kernel_choice.use_our_convolution(graph)  # for those that are left, such as 3D ones
         channelwise.share_moments(graph)
         channelwise.rules(graph)
         (channelwise.absorbing_rules + channelwise.rules)(graph)
+    else:
+        _save_calls(graph, context, mode)
     idioms.fusing_rules(graph)
     if mode.folds and mode.tuning.frozen:
         folds.fold(graph, context, folds.version)
     elif mode.folds and mode.device == "cpu":  # a GPU's weights cost too much to read back
         folds.fold(graph, context, folds.content)
     kernel_choice.reuse_buffers(graph)
+
+
+def _save_calls(graph: fx.Graph, context: Context, mode: Mode) -> None:
+    unit_axes.rules(graph)
+    if mode.folds and mode.tuning.frozen:
+        folds.mark(graph, context)
+        weight_merges.gain_rules(graph)
+        (unit_axes.rules + weight_merges.rules)(graph)
+        sibling_products.batch(graph)
+    product_sums.rules(graph)
 
 
 def _compiled(graph: fx.Graph, context: Context, tuning: Tuning) -> Callable[..., Any]:

@@ -50,13 +50,21 @@ def modulate(x, style, outputs, size, convolve=_same, grouped=True):
     return tf.reshape(y, [-1, outputs, *y.shape[2:]])
 
 
+def layer(x, style, size=3, declared="float32", **_):
+    """`declared` is "float16" for the layer itself, or "beside float16" for the other output."""
+    x.set_shape([None, 16, 5, 5])
+    style.set_shape([None, STYLE])
+    y = modulate(tf.cast(x, "float16" if declared == "float16" else "float32"), style, 4, size)
+    return y, tf.cast(style, "float16" if declared == "beside float16" else "float32") * 2
+
+
 def synthesis(
     styles, levels=9, randomize_noise=True, half_levels=0, grouped=True, grows=False, **_
 ):
     styles.set_shape([None, 2 * levels, STYLE])
     lod = tf.get_variable("lod", initializer=np.float32(0), trainable=False)
 
-    def layer(x, index, channels, convolve):
+    def styled(x, index, channels, convolve):
         with tf.variable_scope(f"Layer{index}"):
             x = modulate(x, styles[:, index], channels, 3, convolve, grouped)
             noise = _draw("noise", 1, 1, *x.shape[2:], trainable=False)
@@ -68,8 +76,8 @@ def synthesis(
     def onwards(x, image, level):
         left, channels = levels - 1 - level, max(8 >> max(level - levels // 2, 0), 1)
         x = tf.cast(x, "float16" if left < half_levels else "float32")
-        x = layer(x, 2 * level - 1, channels, _doubling) if level else x
-        x = layer(x, 2 * level, channels, _same)
+        x = styled(x, 2 * level - 1, channels, _doubling) if level else x
+        x = styled(x, 2 * level, channels, _same)
         with tf.variable_scope(f"Paint{level}"):
             paint = modulate(x, styles[:, 2 * level + 1], 3, 1, _same, grouped)
             paint = tf.cast(fused_bias_act(paint, tf.cast(_draw("bias", 3), x.dtype)), "float32")

@@ -10,7 +10,7 @@ import torch
 from rich import progress
 from rich.console import Console
 
-from torchtfutil.base import host_copies, modes
+from torchtfutil.base import modes
 from torchtfutil.base.arrays import (
     STRING,
     as_array,
@@ -23,6 +23,7 @@ from torchtfutil.base.arrays import (
 from torchtfutil.base.devices import counted_from, gpu_count
 from torchtfutil.base.draws import draws_undone, own_draws
 from torchtfutil.base.errors import Error, whole_number
+from torchtfutil.base.host_copies import Guesses, guesses, guessing
 from torchtfutil.base.maths import saturate_cast
 from torchtfutil.base.pixel_ranges import shrink_images
 from torchtfutil.base.torch_internals import with_hooks
@@ -143,7 +144,7 @@ class _Run:
     per_row: Collection[str] | None
     form: Any = None  # the structure of the result, with a name in place of each output
     operands: dict[Any, torch.Tensor] = field(default_factory=dict)
-    guesses: host_copies.Guesses | None = None
+    guesses: Guesses | None = None
 
     def __post_init__(self) -> None:
         if self.minibatch_size is not None:
@@ -193,12 +194,11 @@ class _Run:
         """Torch code and hooks could not be undone after a wrong guess at a `lod`."""
         net = self.network
         is_python = net._body.torch_code is not None or with_hooks({"": net, "body": net.module})
-        if is_python or net.device.type == "cpu":
-            return self._results(None)
-        return host_copies.guessing(self._results, net.device)
+        is_sure = is_python or net.device.type == "cpu"
+        return self._results(None) if is_sure else guessing(self._results, net.device)
 
-    def _results(self, guesses: host_copies.Guesses | None) -> list[np.ndarray]:
-        towers, total, self.guesses = self._towers(), self.total, guesses
+    def _results(self, made: Guesses | None) -> list[np.ndarray]:
+        towers, total, self.guesses = self._towers(), self.total, made
         step = int(self.minibatch_size or max(total, 1))
         joined: JoinedOutputs | None = None
         pending = ResultQueue(len(towers))
@@ -312,8 +312,7 @@ class _Run:
                 for x, template in zip(tensors, self.signature.inputs, strict=True)
             ]
             tensors = transformed("input_transform", self.input_transform, tensors)
-        guessing = modes.holding(host_copies.guesses, self.guesses)
-        with modes.holding(network_calls.in_run, tower), guessing:
+        with modes.holding(network_calls.in_run, tower), modes.holding(guesses, self.guesses):
             result = tower(*tensors, **kwargs)
         outputs = output_trees.as_list(result)
         self.has_rows_first = has_rows_first(self.signature.outputs, outputs)

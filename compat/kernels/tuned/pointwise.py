@@ -46,3 +46,7 @@ def broadcast(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
                 raise ValueError(f"the shapes {list(map(list, shapes))} do not fit each other")
             result[axis] = result[axis] if size == 1 else size
     return tuple(result)
+
+
+def broadcast_size(*sizes: int) -> int:
+    return broadcast([[size] for size in sizes])[0]
