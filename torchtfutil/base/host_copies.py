@@ -8,6 +8,7 @@ promised not to write that way, or as a guess that is checked before any result 
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
@@ -20,10 +21,16 @@ from torchtfutil.base.transfers import Download, upload
 Result = TypeVar("Result")
 MAX_ELEMENTS = 16
 
+
+@dataclass
+class _Copy:
+    stamp: Hashable
+    value: torch.Tensor
+    is_doubted: bool = False
+
+
 # By storage, since torch cannot swap a tensor that has a weak reference.
-_copies: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[Hashable, torch.Tensor]] = (
-    weakref.WeakKeyDictionary()
-)
+_copies: weakref.WeakKeyDictionary[torch.UntypedStorage, _Copy] = weakref.WeakKeyDictionary()
 
 
 class Guesses:
@@ -48,7 +55,7 @@ class Guesses:
         return all(torch.equal(copy, actual.wait()[0]) for _, copy, actual in checks)
 
     def undo(self) -> None:
-        forget(variable for variable, _, _ in self._checks.values())
+        doubt(variable for variable, _, _ in self._checks.values())
         for variable, value in self._originals.values():
             variable.detach().copy_(value)
 
@@ -80,11 +87,11 @@ def values_of(variables: Sequence[torch.Tensor], is_frozen: bool) -> list[torch.
     made = guesses.get()
     may_use_copies = made is not None or is_frozen or are_trusted.get()
     copies = [x for x in map(_copy_of, variables) if x is not None] if may_use_copies else []
-    if len(copies) == len(variables):
+    if len(copies) == len(variables) and (made or not any(x.is_doubted for x in copies)):
         if made is not None:
             for variable, copy in zip(variables, copies, strict=True):
-                made.add(variable, copy)
-        return copies
+                made.add(variable, copy.value)
+        return [x.value for x in copies]
     values = Download(variables).wait()
     for variable, value in zip(variables, values, strict=True):
         _note(variable, value)
@@ -101,11 +108,10 @@ def write(variable: torch.Tensor, value: torch.Tensor) -> None:
     _note(variable, value)
 
 
-def forget(variables: Iterable[torch.Tensor]) -> None:
-    """For the start of a promise, which says nothing of earlier writes."""
-    for x in variables:
-        if _can_be_copied(x):
-            _copies.pop(x.untyped_storage(), None)
+def doubt(variables: Iterable[torch.Tensor]) -> None:
+    """Their copies are only guesses. A new promise says nothing of the writes before it."""
+    for copy in filter(None, map(_copy_of, variables)):
+        copy.is_doubted = True
 
 
 def _can_be_copied(x: torch.Tensor) -> bool:
@@ -119,9 +125,9 @@ def _stamp(x: torch.Tensor) -> Hashable:
 
 def _note(variable: torch.Tensor, value: torch.Tensor) -> None:
     if _can_be_copied(variable):
-        _copies[variable.untyped_storage()] = _stamp(variable), value
+        _copies[variable.untyped_storage()] = _Copy(_stamp(variable), value)
 
 
-def _copy_of(variable: torch.Tensor) -> torch.Tensor | None:
+def _copy_of(variable: torch.Tensor) -> _Copy | None:
     found = _copies.get(variable.untyped_storage()) if _can_be_copied(variable) else None
-    return found[1] if found and found[0] == _stamp(variable) else None
+    return found if found and found.stamp == _stamp(variable) else None

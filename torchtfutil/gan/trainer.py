@@ -71,7 +71,7 @@ class Trainer:
             players, settings.loss, settings.penalty, self.optimizers["D"], self.augmenter
         )
         self._update_average = players.Gs.setup_as_moving_average_of(players.G)
-        host_copies.forget(x for each in players.by_role.values() for x in each.buffers())
+        host_copies.doubt(x for each in players.by_role.values() for x in each.buffers())
 
     def step(self, batch: Batch) -> None:
         """`batch` is this rank's share. Every rank must call this. If it fails, it is undone."""

@@ -33,4 +33,4 @@ def tune(module: nn.Module, **changes: Any) -> None:
     for each in module.modules():
         if isinstance(each, Tunable):
             each.tuning = replace(each.tuning, **changes)
-            host_copies.forget(own_tensors([each]))
+            host_copies.doubt(own_tensors([each]))
