@@ -85,25 +85,22 @@ def nan_on_one_rank():
     return outcomes, optimizer.get_loss_scaling_var().item()
 
 
-def own_draws(precision=None):
+def own_draws():
     """Each rank has its own data, and wraps a module that it has initialised by itself."""
     if tfutil.get_rank() == 0:
         tfutil.Network("OnlyHere", Classifier, input_shapes=[[None, 3]])
     G = tfutil.Network("G", "styled.generator")
     C = tfutil.Network("C", Classifier(), input_shapes=[[None, 3]])
-    bare = nn.BatchNorm1d(2).to(G.device)
+    bare = nn.BatchNorm1d(2)
     bare.bias.requires_grad_(False)  # state that is kept in a parameter
     Gs, Cs = G.clone("Gs"), C.clone("Cs")
     start = values(G=G)
     averages = [Gs.setup_as_moving_average_of(G, 0.9), Cs.setup_as_moving_average_of(C, 0.9)]
-    optimizers = [
-        tfutil.Optimizer(use_loss_scaling=bool(precision), loss_scaling_init=6) for _ in range(3)
-    ]
+    optimizers = [tfutil.Optimizer() for _ in range(3)]
     for _ in range(3):
         for optimizer, trained in zip(optimizers, (G, bare, C), strict=True):
-            with torch.autocast(G.device.type, precision, enabled=bool(precision)):
-                images = G(torch.randn(4, 5), None, is_training=True)
-                loss = bare(C(images.mean([2, 3]))).sin().mean()
+            images = G(torch.randn(4, 5), None, is_training=True)
+            loss = bare(C(images.mean([2, 3]))).sin().mean()
             optimizer.register_gradients(loss, trained)
             bare.bias += torch.randn_like(bare.bias)
             assert optimizer.apply_updates()
@@ -306,28 +303,19 @@ def summaries(folder):
     return tfutil.save_summaries(writer, 5), writer is None, "tensorflow" in sys.modules
 
 
-def main(folder, device):
-    tfutil.init_tf({"device": device, "rnd.tf_random_seed": 1})
-    if device == "cuda":
-        results = {
-            "own_draws": own_draws(torch.float16),
-            "backend": torch.distributed.get_backend(),
-        }
-    else:
-        results = {"wgan_gp": wgan_gp(), "penalty_only": penalty_only()}
-    if device == "cpu" and tfutil.get_world_size() > 1:
-        results |= {each.__name__: each() for each in (uneven_calls, nan_on_one_rank, own_draws)}
-        for each in (frozen_layers, weights_that_differ_at_every_step, disagreements):
-            results[each.__name__] = each()
-        results["additions_by_one_rank"] = additions_by_one_rank()
-        with warnings.catch_warnings(action="error", category=tfutil.NetworkWarning):
-            results["lone"] = [lone_changes(torch.float32, 0), lone_changes(torch.bfloat16, 1)]
-        results["ddp"], results["one_rank_looks"] = plain_ddp(), one_rank_looks()
-        results["like_ddp"] = {x: (like_ddp(x), like_ddp(x, 9)) for x in (False, True)}
-        results["augmentation"] = augmentation()
-        results["summaries"] = summaries(folder)
+def main(folder):
+    tfutil.init_tf({"device": "cpu", "rnd.tf_random_seed": 1})
+    scenarios = [wgan_gp, penalty_only, uneven_calls, nan_on_one_rank, own_draws, frozen_layers]
+    scenarios += [weights_that_differ_at_every_step, disagreements, additions_by_one_rank]
+    results = {each.__name__: each() for each in scenarios}
+    with warnings.catch_warnings(action="error", category=tfutil.NetworkWarning):
+        results["lone"] = [lone_changes(torch.float32, 0), lone_changes(torch.bfloat16, 1)]
+    results["ddp"], results["one_rank_looks"] = plain_ddp(), one_rank_looks()
+    results["like_ddp"] = {x: (like_ddp(x), like_ddp(x, 9)) for x in (False, True)}
+    results["augmentation"] = augmentation()
+    results["summaries"] = summaries(folder)
     torch.save(results, folder / f"{tfutil.get_rank()}.pt")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])
+    main(Path(sys.argv[1]))

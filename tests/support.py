@@ -12,7 +12,6 @@ from types import ModuleType
 from unittest import mock
 
 import numpy as np
-import pytest
 import torch
 
 import torchtfutil as tfutil
@@ -37,8 +36,6 @@ NOT_FOR_GRAPH_FILES = (
     *("ScalarSummary", "HistogramSummary", "ImageSummary", "AudioSummaryV2", "TensorSummaryV2"),
     "MergeSummary",
 )
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def fixture_network(name, device="cpu"):

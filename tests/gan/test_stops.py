@@ -76,7 +76,7 @@ def assert_ends_as_an_unbroken_run(train, out):
     ("owner", "name", "call", "error"),
     [
         (Losses, "generator", 4, torch.OutOfMemoryError("No room\nand details")),  # D has stepped
-        (tfutil.Optimizer, "apply_updates", 9, KeyboardInterrupt()),  # so has G, but not Gs
+        (tfutil.Optimizer, "queue_updates", 9, KeyboardInterrupt()),  # so has G, but not Gs
         (TrainingSet, "batch", 5, BrokenPipeError("No data")),  # the first call is for reals.png
     ],
 )

@@ -1,8 +1,9 @@
 """Drawing on a GPU gives what a CPU gives."""
 
+import numpy as np
 import pytest
 import torch
-from drawn_networks import assert_same_picture, plain_module, styled_module
+from drawn_networks import Styled, assert_same_picture, plain_module, styled_module
 from support import FIXTURES, assert_close, fixture_network
 
 import torchtfutil as tfutil
@@ -15,8 +16,13 @@ NETWORKS = {
 }
 
 
-@pytest.mark.parametrize("kind", NETWORKS)
-def test_pictures_films_and_directions(gpu, kind):
+@pytest.mark.parametrize(
+    ("kind", "device_kind"),
+    [*((each, "gpu") for each in NETWORKS), ("module", "mps"), ("class numbers", "mps")],
+)
+def test_pictures_films_and_directions(request, kind, device_kind):
+    gpu = request.getfixturevalue(device_kind)
+
     def results(net):
         found = tfutil.find_directions(net, 2, samples=200, classes=classes)
         moved = tfutil.walk(net, 3, found, 0, 1.5, classes=classes)
@@ -52,3 +58,30 @@ def test_noise(gpu):
     assert_same_picture(*tfutil.generate(noisy, [3, 3], classes=0))
     tfutil.generate(noisy, 3, classes=0, noise="none")
     assert torch.equal(state, torch.get_device_module(gpu).get_rng_state())
+
+
+class Unsteady(Styled):
+    """No seed fixes its rounding, as none fixes the order of a GPU's float16 sums."""
+
+    random = np.random.RandomState(0)
+
+    def __init__(self, tinted=False, drops=False):
+        super().__init__(tinted)
+        self.drops = drops
+
+    def forward(self, z, labels, randomize_noise=True):
+        x = super().forward(z, labels, 1, 0, randomize_noise)
+        rounding = torch.tensor(self.random.normal(0, 0.004, x.shape), dtype=x.dtype)
+        return torch.dropout(x, 0.5, self.drops) + rounding.to(x.device)
+
+
+def test_rounding_that_differs_between_calls_is_taken_for_no_noise_and_no_label(gpu):
+    def build(**options):
+        return tfutil.Network("U", Unsteady, input_shapes=[[None, 5], [None, 3]], **options).to(gpu)
+
+    for tinted in (False, True):
+        painter = tfutil.Painter(build(tinted=tinted))
+        assert (painter.has_w, painter.labels_pass_w) == (True, tinted)
+    tfutil.generate(build(), 0, classes=0, noise="none")
+    with pytest.raises(tfutil.Error, match="as dropout does"):
+        tfutil.generate(build(drops=True), 0, classes=0, noise="none")

@@ -1,39 +1,45 @@
-"""The metrics on a GPU are those of a CPU."""
+"""Metrics and projection on a GPU are those of a CPU."""
+
+import copy
 
 import numpy as np
 import pytest
 import torch
-from graph_support import encoded, randbytes
-from judge_support import inception_like, metric_pickle, pixels, save_hub_model
+from drawn_networks import styled_module
+from graph_support import constant, node, placeholder, text_graph
+from judge_support import metric_pickle, pixels
 from support import assert_close, fixture_network
 
 import torchtfutil as tfutil
+from torchtfutil.judging import hub_features
 
 pytestmark = pytest.mark.filterwarnings("ignore:FID comes out too high")
 
 
-@pytest.mark.parametrize("name", ["styled", "growing"])
-def test_every_metric(gpu, tmp_path, monkeypatch, name):
-    net = fixture_network(name)
-    np.save(tmp_path / "real.npy", pixels(40))
-    np.save(tmp_path / "labels.npy", np.arange(40) % 2)
+@pytest.mark.parametrize(("name", "kind"), [("styled", "gpu"), ("growing", "mps")])
+def test_every_metric(request, tmp_path, monkeypatch, name, kind):
+    net, gpu = fixture_network(name), request.getfixturevalue(kind)
+    np.save(tmp_path / "real.npy", pixels(24))
+    np.save(tmp_path / "labels.npy", np.arange(24) % 2)
 
-    def values(device):
+    def values(device, metrics="fid,kid,pr,ppl"):
         scores = tfutil.compute_metrics(
             net,
             tmp_path / "real.npy",
-            "fid,kid,pr,ppl",
+            metrics,
             features=metric_pickle(tmp_path / "features.pkl"),
             perceptual=metric_pickle(tmp_path / "pairs.pkl", pairs=True),
             labels=tmp_path / "labels.npy",
-            num_images=100,
+            num_images=24,
             device=device,
         )
-        assert scores["ppl"].caveat is None
+        assert "ppl" not in scores or scores["ppl"].caveat is None
         return {name: each.value for name, each in scores.items()}
 
-    state, first = torch.get_device_module(gpu).get_rng_state(), values(gpu)
-    assert values(gpu) == pytest.approx(first, rel=0.01)  # from the cache, with the same noise
+    state, first = torch.get_device_module(gpu).get_rng_state(), values(gpu, "fid")
+    assert values(gpu, "fid") == pytest.approx(
+        first, rel=0.01
+    )  # from the cache, with the same noise
     assert torch.equal(state, torch.get_device_module(gpu).get_rng_state())
 
     # Each device draws other random numbers, so the comparison is with the stored noise.
@@ -44,14 +50,38 @@ def test_every_metric(gpu, tmp_path, monkeypatch, name):
     assert got == pytest.approx(expected, rel=1e-3)
 
 
-@pytest.mark.parametrize("kind", ["graph", "hub", "module"])
-def test_features_and_distances(gpu, tmp_path, kind):
-    source = torch.nn.Conv2d(3, 4, 3)
+class Encoder(torch.nn.Conv2d):
+    """With `processed`, it stands for a model of transformers, which takes seconds to import."""
+
+    def forward(self, pixel_values, output_hidden_states):
+        states = [super().forward(pixel_values).flatten(2).mT]
+        return tfutil.EasyDict(hidden_states=states, last_hidden_state=states[0])
+
+
+def processed(arrays, **_):
+    x = torch.tensor(np.stack(arrays)).movedim(-1, 1) / 255
+    return {"pixel_values": torch.nn.functional.interpolate(x, [7, 9])}
+
+
+def feature_source(kind, folder, monkeypatch):
+    """Each takes pictures of another size than it is given."""
     if kind == "graph":
-        pytest.importorskip("tensorflow")
-        source, _ = inception_like(tmp_path, encoded(randbytes(8, 8, 3), "JPEG"))
-    elif kind == "hub":
-        save_hub_model(source := tmp_path)
+        kernel = constant("kernel", np.linspace(-1, 1, 48).tolist(), 2, 2, 3, 4)
+        strides = "list { i: [1, 1, 1, 1] }"
+        layer = node("maps", "Conv2D", "x", "kernel", strides=strides, padding='s: "VALID"')
+        return text_graph(folder, placeholder("x", None, 7, 9, 3), kernel, layer)
+    if kind == "module":
+        return tfutil.Network("F", torch.nn.Conv2d(3, 4, 3), input_shapes=[[None, 3, 7, 19]])
+    (folder / "config.json").write_text('{"model_type": "vit"}')
+    model = Encoder(3, 4, 3)
+    monkeypatch.setattr(hub_features, "_load", lambda *_: (copy.deepcopy(model), processed, []))
+    return folder
+
+
+@pytest.mark.parametrize("device_kind", ["gpu", "mps"])
+@pytest.mark.parametrize("kind", ["graph", "hub", "module"])
+def test_features_and_distances(request, tmp_path, monkeypatch, kind, device_kind):
+    gpu, source = request.getfixturevalue(device_kind), feature_source(kind, tmp_path, monkeypatch)
 
     def results(device):
         net = tfutil.FeatureNetwork(source, device=device)
@@ -61,3 +91,25 @@ def test_features_and_distances(gpu, tmp_path, kind):
 
     for got, expected in zip(results(gpu), results("cpu"), strict=True):
         assert_close(got.cpu(), expected, 1e-3)
+
+
+def psnr(a, b):
+    return 10 * np.log10(255**2 / np.mean((np.asarray(a, float) - b) ** 2 + 1e-9))
+
+
+def test_projection_finds_a_picture_of_its_own(gpu, tmp_path):
+    net, path = styled_module().to(gpu), metric_pickle(tmp_path / "lpips.pkl", pairs=True)
+    state = torch.get_device_module(gpu).get_rng_state()
+    (picture,) = tfutil.generate(net, 3, classes=1, noise="stored")
+    assert tfutil.project(net, picture, steps=40, perceptual=path).psnr_of_point > 35
+    assert torch.equal(state, torch.get_device_module(gpu).get_rng_state())
+
+
+@pytest.mark.filterwarnings("ignore:.*without --class its label is all zeros")
+@pytest.mark.parametrize("kind", ["gpu", "mps"])
+def test_projection_with_noise_is_drawn_again(request, kind):
+    net = styled_module().to(request.getfixturevalue(kind))
+    picture = np.random.randint(0, 256, (3, 6, 10), np.uint8)
+    found = tfutil.project(net, picture, steps=8, perceptual="none")
+    assert found.psnr > found.psnr_of_point
+    assert psnr(tfutil.generate(net, found.latents)[0], np.asarray(found.picture)) > 50

@@ -7,7 +7,7 @@ from drawn_networks import plain_module, styled_module
 from graph_support import FORMS, unpack
 from judge_support import metric_pickle, plain_maps
 from PIL import Image
-from support import FIXTURES, assert_close, assert_same_variables, needs_cuda
+from support import FIXTURES, assert_close, assert_same_variables
 from torch import nn
 
 import torchtfutil as tfutil
@@ -253,15 +253,3 @@ def test_the_command_loses_no_file(command, tmp_path, monkeypatch):
     for _ in range(2):
         command(*start, "a.png", "--steps", 1)
     command(*start, "a.jpg", error="a.png). Choose another name, or add --force")
-
-
-@needs_cuda
-def test_on_cuda(styled, tmp_path):
-    net, path = styled.to("cuda"), metric_pickle(tmp_path / "lpips.pkl", pairs=True)
-    state = torch.cuda.get_rng_state()
-    found = project(net, tfutil.generate(net, 3, classes=1, noise="stored")[0], 200, path)
-    assert found.psnr_of_point > 35
-    noisy = project(net, np.random.randint(0, 256, (3, 8, 12), np.uint8), 30, path)
-    assert noisy.psnr > noisy.psnr_of_point
-    assert psnr(redrawn(net, noisy.latents), noisy.picture) > 50
-    assert torch.equal(state, torch.cuda.get_rng_state())

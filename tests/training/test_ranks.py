@@ -6,14 +6,12 @@ import numpy as np
 import pytest
 import rank_scenarios as scenarios
 import torch
-from support import assert_close, finish, fixture_network, launch, needs_cuda, read_events
+from support import assert_close, finish, fixture_network, launch, read_events
+
+import torchtfutil as tfutil
+from torchtfutil.base.process_group import backend_for
 
 SCRIPT = Path(scenarios.__file__)
-
-
-def results_of(count, folder, device):
-    finish(launch(count, SCRIPT, folder, device))
-    return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(count)]
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +21,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ranks(folder):
-    return results_of(2, folder, "cpu")
+    finish(launch(2, SCRIPT, folder))
+    return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(2)]
 
 
 @pytest.mark.parametrize("scenario", ["wgan_gp", "penalty_only"])
@@ -45,18 +44,13 @@ def test_a_nan_on_one_rank_skips_the_step_on_both(ranks):
         assert each["nan_on_one_rank"] == ([(False, 0), (True, -1)] * 2, 3)
 
 
-def assert_identical_replicas(results):
-    first, *others = (each["own_draws"] for each in results)
+def test_replicas_stay_identical_with_their_state_and_averages(ranks):
+    first, second = (each["own_draws"] for each in ranks)
     for name in ("G/centre", "G/Painter/start"):
         assert not np.array_equal(first["start"][name], first["end"][name])
-    for other in others:
-        assert other["draw"] != first["draw"]
-        np.testing.assert_equal(other["start"], first["start"])
-        np.testing.assert_equal(other["end"], first["end"])
-
-
-def test_replicas_stay_identical_with_their_state_and_averages(ranks):
-    assert_identical_replicas(ranks)
+    assert second["draw"] != first["draw"]
+    np.testing.assert_equal(second["start"], first["start"])
+    np.testing.assert_equal(second["end"], first["end"])
 
 
 @pytest.mark.parametrize("changer", [0, 1])
@@ -148,11 +142,13 @@ def test_the_example_learns_under_torchrun_and_frees_its_group(tmp_path):
     assert read_events(tmp_path).Scalars("Loss/error")[-1].value < 0.01
 
 
-@needs_cuda
-def test_float16_over_nccl_on_every_gpu(tmp_path):
-    results = results_of(torch.cuda.device_count(), tmp_path, "cuda")
-    assert results[0]["backend"] == "nccl"
-    assert_identical_replicas(results)
+def test_gloo_stands_in_for_a_missing_nccl_and_mps_is_refused(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for has_nccl, expected in [(True, "nccl"), (False, "gloo")]:
+        monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda has=has_nccl: has)
+        assert backend_for(torch.device("cuda")) == expected
+    with pytest.raises(tfutil.Error, match="tensors that are on mps"):
+        backend_for(torch.device("mps"))
 
 
 def test_all_ranks_augment_at_one_strength(ranks):

@@ -14,8 +14,10 @@ from typing import Any, ClassVar, TypeVar
 import torch
 import torch.distributed as dist
 
+from torchtfutil.base.devices import gpu_count, module_of
 from torchtfutil.base.draws import seeded
 from torchtfutil.base.errors import Error
+from torchtfutil.base.transfers import upload
 
 Value = TypeVar("Value")
 
@@ -51,40 +53,59 @@ def _has_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def own_gpu() -> str:
+def own_gpu(kind: str = "cuda") -> str:
     """This rank's GPU, or outside torchrun the current one."""
     if "LOCAL_RANK" not in os.environ:
-        return "cuda"
-    index, count = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
+        return kind
+    index, count = int(os.environ["LOCAL_RANK"]), gpu_count(torch.device(kind))
     if index >= count:
         raise Error(
             f"Local rank {index} has no GPU: this machine has {count}. Lower --nproc-per-node, or "
             "choose the device 'cpu'."
         )
-    return f"cuda:{index}"
+    return f"{kind}:{index}"
+
+
+def own_device(device: Value) -> Value | str:
+    """A kind of GPU, such as "cuda", stands for this rank's. Anything else stays as it is."""
+    kind = str(device)
+    is_gpu = kind != "cpu" and hasattr(getattr(torch, kind, None), "device_count")
+    return own_gpu(kind) if is_gpu and getattr(torch, kind).is_available() else device
 
 
 def join(device: torch.device) -> None:
     """Join the group that torchrun describes in the environment, if there is one."""
     is_launched = all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
-    if device.type == "cuda" and is_launched:
-        torch.cuda.set_device(device)
+    if is_launched and device.index is not None and hasattr(module_of(device), "set_device"):
+        module_of(device).set_device(device)
     if is_launched and not _has_group():
+        backend = backend_for(device)
         # torch imports this later, and its default arguments would then keep the group for good.
         importlib.import_module("torch.distributed.nn")
         store, rank, size = next(dist.rendezvous("env://"))
         _Shared.launch = _name_of_attempt(store, rank, size)
         store = dist.PrefixStore(_Shared.launch, store)
         _Shared.store, _Shared.rank = store, rank
-        backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-        if device.type != "cuda":  # after a failure, NCCL would wait here for the other ranks
+        if backend == "gloo":  # after a failure, NCCL would wait here for the other ranks
             atexit.register(leave)
         elif os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
             # Gloo reports a dead rank at once, where NCCL would wait until this one is killed too.
             # Between machines it may need settings that the user has made only for NCCL.
             _Shared.host_group = dist.new_group(backend="gloo")
             atexit.register(_leave_host_group)
+
+
+def backend_for(device: torch.device) -> str:
+    """torch's choice, or Gloo where that is missing, as NCCL is on Windows."""
+    name = dist.Backend.default_device_backend_map.get(device.type, "gloo")
+    name = name if dist.is_backend_available(name) else "gloo"
+    if device.type not in dist.Backend.backend_capability[name] and is_one_of_several():
+        raise Error(
+            f"Ranks cannot exchange tensors that are on {device.type}. Start one process, or "
+            "choose the device 'cpu'."
+        )
+    return name
 
 
 def _name_of_attempt(store: Any, rank: int, size: int) -> str:
@@ -198,12 +219,17 @@ def gather(value: Value) -> list[Value]:
     return values
 
 
-def gather_numbers(numbers: torch.Tensor) -> list[Any]:
-    """`gather` for a row of one length and type on every rank, in a single message."""
-    numbers = numbers if _Shared.host_group is None else numbers.cpu()
-    rows = numbers.new_empty(get_world_size(), len(numbers))
+def gather_numbers(numbers: Sequence[int], device: torch.device) -> list[Any]:
+    """`gather` for a row of one length on every rank, in a single message.
+
+    It goes through `device`, and so waits for that, only if the ranks have no other way.
+    """
+    row = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+    if "cpu:" not in dist.get_backend_config(_Shared.host_group):
+        row = upload(row, device)
+    rows = row.new_empty(get_world_size(), len(row))
     with in_contact():
-        dist.all_gather(list(rows), numbers, _Shared.host_group)
+        dist.all_gather(list(rows), row, _Shared.host_group)
     return rows.tolist()
 
 
@@ -232,7 +258,7 @@ def on_any_rank(flag: bool, device: torch.device) -> bool:
     """Whether any rank's `flag` is set. Every rank must call this."""
     if get_world_size() == 1:
         return flag
-    return [1] in gather_numbers(torch.tensor([int(flag)], device=device))
+    return [1] in gather_numbers([flag], device)
 
 
 def values_of(
@@ -240,7 +266,7 @@ def values_of(
 ) -> list[torch.Tensor]:
     """That rank's copy of each tensor, in one message for each type. Every rank must call this."""
     # As bytes, because backends lack some types.
-    moved = [each.to(device) for each in tensors]
+    moved = [upload(each, device) for each in tensors]
     return _in_messages(moved, lambda flat: dist.broadcast(flat.view(torch.uint8), src=rank))
 
 
@@ -248,7 +274,7 @@ def summed(tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.
     """Each tensor's sum over the ranks, in one message for each type. Every rank must call this."""
     if get_world_size() == 1:
         return list(tensors)
-    return _in_messages([each.to(device) for each in tensors], dist.all_reduce)
+    return _in_messages([upload(each, device) for each in tensors], dist.all_reduce)
 
 
 def _in_messages(

@@ -42,6 +42,8 @@ class Foreach:
     sqrt, sqrt_, norm = torch._foreach_sqrt, torch._foreach_sqrt_, torch._foreach_norm
     # Adam's step in one pass over memory. The public function takes seconds to import a compiler.
     adam_: Any = torch._fused_adam_
+    # Sets a flag if an element is not finite. `GradScaler` would wait to read that flag.
+    test_and_multiply_ = torch._amp_foreach_non_finite_check_and_unscale_
 
 
 # Modules
@@ -258,6 +260,10 @@ def share_step_hooks(source: Any, target: Any) -> None:
     """`target` runs those of `source`, also later ones. torch does not list hooks."""
     target._optimizer_step_pre_hooks = source._optimizer_step_pre_hooks
     target._optimizer_step_post_hooks = source._optimizer_step_post_hooks
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
 # Tensor subclasses

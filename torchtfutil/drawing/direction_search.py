@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchtfutil.base.devices import place_for_float64
 from torchtfutil.base.errors import Error, whole_number
 from torchtfutil.base.structures import leaves
+from torchtfutil.base.transfers import upload
 from torchtfutil.drawing import synthesis_part
 from torchtfutil.drawing.direction_files import Directions
 from torchtfutil.drawing.painter import Painter, Reached
@@ -77,7 +79,7 @@ def _batches(painter: Painter, samples: int, seed: int, classes: Any) -> Iterato
         rows = np.arange(start, min(start + _BATCH, samples))
         z = torch.from_numpy(random.standard_normal([len(rows), *painter.latent_shape])).float()
         labels = None if classes is None else painter.labels(classes[rows % len(classes)])
-        yield z.to(painter.net.device), labels
+        yield upload(z, painter.net.device), labels
 
 
 def _spread_of_w(painter: Painter, batches: Any, samples: int) -> tuple[Any, torch.Tensor]:
@@ -107,7 +109,8 @@ def _covariance(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> torch.Ten
     """Of the columns of the first with those of the second."""
     count = 0
     sums: Any = None
-    for x, y in ((x.double(), y.double()) for x, y in pairs):
+    for pair in pairs:
+        x, y = (each.to(place_for_float64(each.device)).double() for each in pair)
         parts = [x.T @ y, x.sum(0), y.sum(0)]
         sums = parts if sums is None else [a.add_(b) for a, b in zip(sums, parts, strict=True)]
         count += len(x)

@@ -13,6 +13,7 @@ from torchtfutil.base.draws import seeded
 from torchtfutil.base.errors import Error, listing, warn
 from torchtfutil.drawing.painter import Painter
 from torchtfutil.drawing.seeds import seed_latents
+from torchtfutil.drawing.synthesis_part import are_alike
 from torchtfutil.network import probes
 from torchtfutil.state.variables import assign
 
@@ -71,13 +72,15 @@ def applied(painter: Painter, mode: Noise, seed: int, values: NoiseValues) -> It
 @torch.no_grad()
 def check_silence(painter: Painter) -> None:
     """Raises unless `Noise.NONE` takes all chance out of a picture."""
-    net, pictures = painter.net, []
-    with probes.buffers_preserved(net.module):
-        for seed, mode in enumerate([Noise.NONE, Noise.NONE, Noise.RANDOM]):
-            with applied(painter, mode, seed, {}) as is_random:
-                pictures.append(painter.from_latents(seed_latents(net, 0), None, is_random))
+    net = painter.net
+
+    def picture(mode: Noise = Noise.NONE, seed: int = 0) -> torch.Tensor:
+        with probes.buffers_preserved(net.module), applied(painter, mode, seed, {}) as is_random:
+            return painter.from_latents(seed_latents(net, 0), None, is_random)
+
+    first = picture()
     is_steady, has_no_noise = (
-        torch.allclose(pictures[0], x, rtol=0, atol=1e-3, equal_nan=True) for x in pictures[1:]
+        are_alike(first, picture(mode, 1), picture) for mode in (Noise.NONE, Noise.RANDOM)
     )
     if not is_steady:
         raise Error(

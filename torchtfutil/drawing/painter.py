@@ -116,11 +116,13 @@ class Painter:
         """Whether the label reaches the picture in another way than through W."""
         if self.num_classes == 0 or not self.has_w:
             return self.num_classes != 0
-        pictures, z = [], seed_latents(self.net, 0)
-        for label in (None, self.labels([(self.num_classes or 2) - 1])):
+
+        def picture(label: torch.Tensor | None = None) -> torch.Tensor:
             with synthesis_part.trial(self.net):
-                pictures.append(self.from_w(self.to_w(z), label))
-        return not torch.allclose(pictures[0], pictures[1], rtol=0, atol=1e-3, equal_nan=True)
+                return self.from_w(self.to_w(seed_latents(self.net, 0)), label)
+
+        last = self.labels([(self.num_classes or 2) - 1])
+        return not synthesis_part.are_alike(picture(), picture(last), picture)
 
     def labels(self, classes: Iterable[int] | None) -> torch.Tensor | None:
         """A label for each class number, as the network takes it. `None` stands for zeros."""

@@ -16,6 +16,8 @@ from torchtfutil.network import probes
 from torchtfutil.network.network import Network
 from torchtfutil.storage.network_choice import is_picture
 
+_GREY_LEVEL = 1 / 127.5
+
 
 @dataclass
 class Synthesis:
@@ -40,6 +42,20 @@ def trial(net: Network) -> Iterator[None]:
     """For a call that only looks at the network. It is repeatable, and leaves no trace."""
     with torch.no_grad(), seeded(0, net.device), probes.buffers_preserved(net.module):
         yield
+
+
+def are_alike(
+    a: torch.Tensor, b: torch.Tensor, again: Callable[[], torch.Tensor], **limits: float
+) -> bool:
+    """Whether two pictures differ only by rounding. `again` repeats the call that gave `a`.
+
+    A GPU may sum in another order at each call, and 16-bit layers make much of that.
+    """
+    limits = limits or {"rtol": 0, "atol": 1e-3}
+    if (is_close := torch.allclose(a, b, **limits, equal_nan=True)) or a.is_cpu:
+        return is_close
+    unsteadiness = float((again() - a).nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(a, b, limits["rtol"], _GREY_LEVEL + 4 * unsteadiness, equal_nan=True)
 
 
 def find(net: Network, draw: Callable[[Any], torch.Tensor]) -> Synthesis | None:
@@ -70,15 +86,15 @@ def find(net: Network, draw: Callable[[Any], torch.Tensor]) -> Synthesis | None:
             continue
         w = w[:, None] if w.ndim == 2 else w
         part = Synthesis(module, tuple(w.shape[1:]))
-        with trial(net), part.changing(net, partial(_replaced, w)):
-            again = draw(seed_latents(net, 1))
-        if torch.allclose(again, picture, rtol=1e-2, atol=1 / 127.5, equal_nan=True):
+        redraw = partial(_drawn_from, w, net, part, draw)
+        if are_alike(redraw(), picture, redraw, rtol=1e-2, atol=_GREY_LEVEL):
             return part
     return None
 
 
-def _replaced(new: torch.Tensor, _old: torch.Tensor) -> torch.Tensor:
-    return new
+def _drawn_from(w: torch.Tensor, net: Network, part: Synthesis, draw: Any) -> torch.Tensor:
+    with trial(net), part.changing(net, lambda own: w):
+        return draw(seed_latents(net, 1))
 
 
 def _parts(net: Network) -> dict[str, nn.Module]:

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from torchtfutil.base.transfers import upload
+
 # Daubechies' symlet of order 6. It is orthogonal, so halving undoes doubling.
 _TAPS = (
     *(0.015404109327027373, 0.0034907120842174702, -0.11799011114819057, -0.048311742585633),
@@ -49,7 +51,7 @@ def warp(images: torch.Tensor, sources: np.ndarray) -> torch.Tensor:
     def resample(x: torch.Tensor) -> torch.Tensor:
         for axis in (0, 1):
             x = _filtered(x.mT, int(first[axis]), int(blocks[axis]), doubles=True)
-        x = F.grid_sample(x, grid, padding_mode="reflection", align_corners=True)
+        x = F.grid_sample(x, grid.to(x.device), padding_mode="reflection", align_corners=True)
         for length in size.tolist():
             x = _filtered(x.mT, 0, math.ceil(length / _BLOCK), doubles=False)[:, :, :length]
         return x.contiguous()
@@ -63,7 +65,7 @@ def on_device_of(images: torch.Tensor, values: np.ndarray) -> torch.Tensor:
 
 
 def _sent(values: np.ndarray, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    return torch.from_numpy(values).to(dtype).contiguous().to(device, non_blocking=True)
+    return upload(torch.from_numpy(values).to(dtype).contiguous(), device)
 
 
 def _filtered(x: torch.Tensor, first: int, blocks: int, doubles: bool) -> torch.Tensor:
@@ -102,7 +104,12 @@ def _with_all_derivatives(linear: _Map, x: torch.Tensor) -> torch.Tensor:
     y = linear(leaf)
 
     def transposed(slopes: torch.Tensor) -> torch.Tensor:
-        return torch.autograd.grad(y, leaf, slopes, retain_graph=True)[0]
+        try:
+            return torch.autograd.grad(y, leaf, slopes, retain_graph=True)[0]
+        except NotImplementedError:  # on MPS, older torch has not even the first
+            with torch.enable_grad():
+                zeros = torch.zeros_like(leaf, device="cpu", requires_grad=True)
+                return torch.autograd.grad(linear(zeros), zeros, slopes.cpu())[0].to(leaf.device)
 
     return _Linear.apply(x, y.detach(), linear, transposed)
 

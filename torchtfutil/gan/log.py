@@ -271,7 +271,9 @@ def _fakes(trainer: Trainer, G: Network, count: int) -> np.ndarray:
         kinds = np.unique(data.labels, axis=0)
         labels = data.encoded(kinds[np.arange(count) % len(kinds)])
     quiet: Any = {"randomize_noise": False} if G._body.takes_argument("randomize_noise") else {}
-    inputs = (torch.tensor(x, device=G.device).float().split(4) for x in (latents, labels))
+    inputs = (
+        torch.tensor(x, dtype=torch.float32, device=G.device).split(4) for x in (latents, labels)
+    )
     draw = partial(GeneratorCall(G).images, is_training=False, is_validation=True, **quiet)
     put_back = back_up([G])  # a call may change its variables, and then on this rank alone
     try:

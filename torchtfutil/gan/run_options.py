@@ -51,8 +51,8 @@ def train(
     be functions or module classes, as well as their dotted names. `conditional=False` is
     `--unconditional`. `inputs`, `outputs` and `checkpoint` are those of `load_graph`.
 
-    Every rank must call this. It seeds the global generators of torch, NumPy and Python. A run
-    that is stopped or diverges raises an `Error`, which says how to go on.
+    Every rank must call this. The global generators of torch, NumPy and Python end as they were.
+    A run that is stopped or diverges raises an `Error`, which says how to go on.
     """
     is_new, is_loaded = generator is not None, fine_tune is not None
     if is_new and (is_loaded or discriminator is None):

@@ -1,15 +1,19 @@
 """Setting a run up: from a file of networks, from build functions, or from a snapshot."""
 
 import copy
-from contextlib import closing
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from torchtfutil.base import process_group
 from torchtfutil.base.addresses import without_secrets
+from torchtfutil.base.draws import draws_undone, reseed
 from torchtfutil.base.errors import Error
 from torchtfutil.checkpoints.model_file import ModelFile
 from torchtfutil.datasets.data import TrainingSet
@@ -21,7 +25,7 @@ from torchtfutil.gan.recipes import Recipe
 from torchtfutil.gan.run_scores import RunScores
 from torchtfutil.gan.settings import Settings
 from torchtfutil.gan.snapshots import Snapshot
-from torchtfutil.gan.trainer import Progress, Trainer, first_progress
+from torchtfutil.gan.trainer import Progress, Trainer, devices_that_draw, first_progress
 from torchtfutil.network.network import Network
 from torchtfutil.state.session import create_session, get_default_session
 from torchtfutil.storage import stored_file
@@ -50,6 +54,7 @@ class Start:
         folder = RunFolder(self.out, self._origin() | self.changes)
         with (
             session.as_default(),
+            _generators_kept(session.device),
             torch.enable_grad(),
             closing(folder),
             log.noting_warnings() as heard,
@@ -83,7 +88,9 @@ class Start:
             raise Error("--data is needed: a folder or zip of images, .npy, .npz or TFRecords.")
         settings = Settings(**chosen)
         settings.check()
-        create_session({"rnd.np_random_seed": settings.seed, "rnd.tf_random_seed": settings.seed})
+        seed = settings.seed + process_group.get_rank()
+        np.random.seed(seed % 2**32)
+        reseed(seed, *devices_that_draw(get_default_session().device))
         process_group.share_seed()
         self._check_place(Path(settings.data), snapshot)
         folder.check(snapshot)
@@ -123,6 +130,15 @@ class Start:
         for _, network in stored_file.find(content, Network):
             network.to(get_default_session().device)
         return lineup.fine_tuned(content, "fine_tune")
+
+
+@contextmanager
+def _generators_kept(device: torch.device) -> Iterator[None]:
+    """The run seeds them all, and the caller's next draws must not follow from its seed."""
+    with draws_undone(*devices_that_draw(device)), ExitStack() as undo:
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(random.setstate, random.getstate())
+        yield
 
 
 def _try_a_pass(trainer: Trainer) -> None:

@@ -14,8 +14,11 @@ import torch
 import torch.nn.functional as F
 
 from torchtfutil.base import host_copies, modes, process_group
+from torchtfutil.base.devices import counted_from, gpu_count
+from torchtfutil.base.draws import reseed
 from torchtfutil.base.errors import Error, counted
 from torchtfutil.base.pixel_ranges import convert_images_from_uint8
+from torchtfutil.base.transfers import Download, upload
 from torchtfutil.datasets.data import Batch, TrainingSet
 from torchtfutil.gan.augmenter import Augmenter
 from torchtfutil.gan.losses import Losses
@@ -25,6 +28,7 @@ from torchtfutil.gan.settings import Augment, Loss, Precision, Settings
 from torchtfutil.network.network import Network
 from torchtfutil.state.summaries import autosummary
 from torchtfutil.training.optimizer import Optimizer
+from torchtfutil.training.queued_steps import StepOutcome
 
 _ADAM_BETA2 = 0.99
 _MOST_SKIPS, _MOST_SKIPS_AT_THE_END = 50, 10
@@ -66,6 +70,7 @@ class Trainer:
         )
         self._attempts: Counter[str] = Counter()  # for each loss, the steps that were tried
         self._skips: Counter[str] = Counter()  # and how many of the latest were skipped in a row
+        self._outcomes: dict[str, StepOutcome] = {}  # of the step under way
         self.is_between_steps = True
         self._losses = Losses(
             players, settings.loss, settings.penalty, self.optimizers["D"], self.augmenter
@@ -108,7 +113,7 @@ class Trainer:
         self._seed()
         if players.grows:
             self._grow()
-        pixels, labels = (torch.from_numpy(each).to(players.G.device) for each in batch)
+        pixels, labels = (upload(torch.from_numpy(each), players.G.device) for each in batch)
         reals = convert_images_from_uint8(pixels)
         if settings.mirror:
             flipped = torch.rand(len(reals), 1, 1, 1, device=reals.device) < 0.5
@@ -116,16 +121,28 @@ class Trainer:
         reals = at_lod(reals, progress.lod)
 
         self._losses.scores.clear()
+        self._outcomes.clear()
         with _held_still(self._frozen):
             self._descend("D", players.D, self._losses.discriminator, reals, labels)
             if self._has_r1 and progress.steps % settings.r1_interval == 0:
                 self._descend("D", players.D, self._losses.r1, reals, labels, settings.r1_interval)
         self._descend("G", players.G, self._losses.generator, reals, labels)
+        lengths = None
         if self._paths and progress.steps % settings.pl_interval == 0:
-            self._even_out_paths(self._paths, reals, labels)
+            lengths = self._even_out_paths(self._paths, reals, labels)
+        self._update_average(kept_share(settings, progress.images))
+
+        # The results are read from the latest on, so that only the first reading waits.
         if settings.augment == Augment.ADA:
             self._adapt()
-        self._update_average(kept_share(settings, progress.images))
+        if lengths is not None:
+            self._note_path_length(lengths.wait()[0].item() / process_group.get_world_size())
+        taken = {name: bool(outcome) for name, outcome in reversed(self._outcomes.items())}
+        for name in self._outcomes:
+            self._skips[name] = 0 if taken[name] else self._skips[name] + 1
+            self._attempts[name] += 1
+            if self._skips[name] == _MOST_SKIPS:
+                raise Diverged(self._skipping(name))
         progress.steps += 1
         progress.images += settings.batch
 
@@ -156,12 +173,13 @@ class Trainer:
 
     def _even_out_paths(
         self, paths: PathLengths, reals: torch.Tensor, labels: torch.Tensor
-    ) -> None:
-        """A step of the path-length penalty, which draws each length towards their running mean."""
+    ) -> Download:
+        """A step of the path-length penalty, which draws each length towards their running mean.
+
+        Returns the sum of the ranks' mean lengths.
+        """
         settings, progress, G = self.settings, self.progress, self.players.G
-        # The mean starts at the first lengths. From zero, it would shrink a trained G's paths.
-        news = 1 / min(progress.path_length_steps + 1, _PATH_LENGTH_MEMORY)
-        means = []
+        news, means = _share_of_new_lengths(progress), []
 
         def path_length(reals: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
             half = labels[: max(len(labels) // 2, 2)]  # it takes about twice a step's memory
@@ -171,8 +189,11 @@ class Trainer:
             return autosummary("Loss/pl_penalty", (lengths - target).square()).mean()
 
         self._descend("G", G, path_length, reals, labels, settings.pl_weight * settings.pl_interval)
-        (total,) = process_group.summed([torch.stack(means).mean()], G.device)
-        if math.isfinite(mean := total.item() / process_group.get_world_size()):
+        return Download(process_group.summed([torch.stack(means).mean()], G.device))
+
+    def _note_path_length(self, mean: float) -> None:
+        if math.isfinite(mean):
+            progress, news = self.progress, _share_of_new_lengths(self.progress)
             progress.mean_path_length += news * (mean - progress.mean_path_length)
             progress.path_length_steps += 1
 
@@ -192,7 +213,7 @@ class Trainer:
         """Seeds each step from the counters, so a snapshot need not store random state."""
         key = [self.settings.seed, self.progress.steps, process_group.get_rank()]
         seed = int(np.random.SeedSequence(key).generate_state(1)[0])
-        torch.manual_seed(seed)
+        reseed(seed, *devices_that_draw(self.players.G.device))
         np.random.seed(seed)
         random.seed(seed)
 
@@ -223,11 +244,18 @@ class Trainer:
             with torch.autocast(reals.device.type, dtype, enabled=dtype != torch.float32):
                 loss = loss_of(*parts)
             optimizer.register_gradients(loss * gain, network)
-        name = loss_of.__name__
-        self._skips[name] = 0 if optimizer.apply_updates() else self._skips[name] + 1
-        self._attempts[name] += 1
-        if self._skips[name] == _MOST_SKIPS:
-            raise Diverged(self._skipping(name))
+        self._outcomes[loss_of.__name__] = optimizer.queue_updates()
+
+
+def _share_of_new_lengths(progress: Progress) -> float:
+    """The mean starts at the first lengths. From zero, it would shrink a trained G's paths."""
+    return 1 / min(progress.path_length_steps + 1, _PATH_LENGTH_MEMORY)
+
+
+def devices_that_draw(device: torch.device) -> list[torch.device]:
+    """A lone process may have networks that place some of their layers on further GPUs."""
+    count = gpu_count(device) if process_group.get_world_size() == 1 else 1
+    return [counted_from(device, number) for number in range(count)]
 
 
 def kept_share(settings: Settings, images: int) -> float:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import torch
 
+from torchtfutil.base.devices import place_for_float64
 from torchtfutil.judging.shared_jobs import shared
 
 BLOCK_ROWS = 4096
@@ -20,9 +21,9 @@ def gaussian(batches: Iterable[torch.Tensor], device: torch.device) -> torch.Ten
     formed, so it needs no square root, which goes wrong with fewer rows than features.
     """
     held: list[torch.Tensor] = []
-    count = waiting = 0
+    count, waiting, device = 0, 0, place_for_float64(device)
     for batch in batches:
-        held.append(torch.nn.functional.pad(batch.to(device, torch.float64), (1, 0), value=1))
+        held.append(torch.nn.functional.pad(batch.to(device).double(), (1, 0), value=1))
         count, waiting = count + len(batch), waiting + len(batch)
         if waiting >= BLOCK_ROWS:
             held, waiting = [torch.linalg.qr(torch.cat(held), mode="r").R], 0
@@ -39,7 +40,7 @@ def frechet_distance(a: torch.Tensor, b: torch.Tensor) -> float:
 
 def kernel_distance(a: torch.Tensor, b: torch.Tensor, seed: int, device: torch.device) -> float:
     """The unbiased squared MMD with a cubic kernel, over subsets (Binkowski et al. 2018)."""
-    size = min(len(a), len(b), _SUBSET_ROWS)
+    size, device = min(len(a), len(b), _SUBSET_ROWS), place_for_float64(device)
 
     def kernel(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         return (x @ y.T / x.shape[1] + 1) ** 3
@@ -61,6 +62,7 @@ def precision_and_recall(
 
     A manifold is the balls around a set's members that reach their third nearest neighbours.
     """
+    device = place_for_float64(device)
     real_radii, generated_radii = (_radii(each, device) for each in (real, generated))
 
     def hits(rows: range) -> tuple[int, torch.Tensor]:

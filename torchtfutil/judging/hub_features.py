@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from torchtfutil.base.errors import Error, OptionNeeded, listing
 from torchtfutil.judging.network_features import MOST_MAPS, by_position, trial_pictures
+from torchtfutil.judging.smooth_resize import smoothly_resized
 
 
 def is_transformers_folder(path: Path) -> bool:
@@ -57,7 +57,7 @@ class HubFeatures:
     def maps(self, pictures: torch.Tensor) -> list[torch.Tensor]:
         """With a gradient, and of the whole picture, where the model's processor would crop it."""
         size, black, gains = self._scaling
-        x = F.interpolate(pictures, size, mode="bicubic", antialias=True)
+        x = smoothly_resized(pictures, size, "bicubic")
         x = (x.unsqueeze(2) * gains).sum(1) + black
         states = self._call(x, True).hidden_states
         places = torch.linspace(0, len(states) - 1, MOST_MAPS).round().int().unique().tolist()

@@ -64,7 +64,8 @@ class Judge:
         trust: bool = False,
     ) -> None:
         self._metrics, self._seed = chosen_metrics(metrics), checked_seed(seed)
-        self._batch, self._device = whole_number(batch, "--batch", 1), checked_device(device)
+        self._batch = whole_number(batch, "--batch", 1)
+        self._device = checked_device(process_group.own_device(device))
         least = max(_LEAST[each.kind] for each in self._metrics.values())
         self._count = (
             None if num_images is None else whole_number(num_images, "--num-images", least)

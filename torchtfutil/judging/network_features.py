@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from torchtfutil.base.errors import Error, listing
 from torchtfutil.compat.kernels.resize_kernels import resize
 from torchtfutil.judging import graph_features
+from torchtfutil.judging.smooth_resize import smoothly_resized
 from torchtfutil.network.network import Network
 from torchtfutil.network.speed_settings import Tunable
 
@@ -119,7 +119,7 @@ class NetworkFeatures:
             if self._is_graph:  # as TF-GAN feeds its Inception graph
                 x = resize(x, size, "bilinear", False, False)
             else:
-                x = F.interpolate(x, size, mode="bilinear", antialias=True)
+                x = smoothly_resized(x, size, "bilinear")
         low, high = self._range
         x = x * ((high - low) / 255) + low
         x = x if self.takes_floats else x.round().clamp(low, high)

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import torch
 
+from torchtfutil.base.devices import place_for_float64
 from torchtfutil.base.errors import Error
 from torchtfutil.judging.feature_network import FeatureNetwork
 from torchtfutil.judging.generated_images import GeneratedImages
@@ -46,7 +47,8 @@ class PathLength:
     def squared_speeds(self, numbers: range, step: float = EPSILON) -> torch.Tensor:
         images, painter, rows = self._images, self._images.painter, self._images.filled(numbers)
         labels, ends = images.labels(rows), [images.latents(rows, n) for n in (0, _SECOND_END)]
-        places = torch.from_numpy(images.uniform(rows, 1) * self._paths.is_full).to(ends[0].device)
+        exact = place_for_float64(painter.net.device)
+        places = torch.from_numpy(images.uniform(rows, 1) * self._paths.is_full).to(exact)
         pictures, speeds = [], []
         with _without_tf32():
             if self.space == "w":
@@ -55,10 +57,11 @@ class PathLength:
             between, draw = (
                 (_lerp, painter.from_w) if self.space == "w" else (_slerp, painter.from_latents)
             )
-            a, b = (each.flatten(1).double() for each in ends)
+            a, b = (each.flatten(1).to(exact).double() for each in ends)
             for t in (places, places + step):
+                point = between(a, b, t[:, None]).float().view(ends[0].shape).to(ends[0].device)
                 with images.noise_of(rows):  # the same at both ends of a step
-                    x = draw(between(a, b, t[:, None]).float().view(ends[0].shape), labels, True)
+                    x = draw(point, labels, True)
                 if self._paths.crops_face:
                     down, across = x.shape[2] // 8, x.shape[3] // 8
                     x = x[:, :, 3 * down : 7 * down, 2 * across : 6 * across]

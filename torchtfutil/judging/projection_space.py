@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from torchtfutil.base.errors import Error, listing, warn
+from torchtfutil.base.transfers import upload
 from torchtfutil.drawing import noise_modes
 from torchtfutil.drawing.noise_modes import Noise
 from torchtfutil.drawing.painter import Painter
@@ -67,7 +68,7 @@ class SearchSpace:
             self._mean, self._basis = self._statistics()
 
     def normal(self, *shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=self._random).to(self.painter.net.device)
+        return upload(torch.randn(shape, generator=self._random), self.painter.net.device)
 
     def samples(self, count: int) -> Candidates:
         """Points that the generator could draw itself, in W under every strength of truncation."""

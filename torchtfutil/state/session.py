@@ -222,9 +222,7 @@ def checked_device(device: torch.device | str | int | None) -> torch.device:
 
 def _configured_device(config: dict[str, Any]) -> Any:
     if "device" in config:
-        if config["device"] == "cuda" and torch.cuda.is_available():
-            return process_group.own_gpu()
-        return config["device"]
+        return process_group.own_device(config["device"])
     if config.get("device_count", {}).get("GPU") == 0:
         return "cpu"
     visible = str(config.get("gpu_options.visible_device_list", ""))

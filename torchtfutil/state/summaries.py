@@ -16,8 +16,10 @@ import torch
 
 from torchtfutil.base import modes, process_group
 from torchtfutil.base.arrays import as_array
+from torchtfutil.base.devices import widest_float
 from torchtfutil.base.errors import Error
 from torchtfutil.base.torch_internals import write_summary
+from torchtfutil.base.transfers import Download, arrived, upload
 from torchtfutil.state.collection_store import GraphKeys
 from torchtfutil.state.session import Session, get_default_session
 
@@ -41,7 +43,8 @@ class _Summaries:
 
     def __init__(self) -> None:
         self.on_host: dict[str, list[float]] = {}  # name to [sum, count]
-        self.on_devices: dict[tuple[str, torch.device], torch.Tensor] = {}
+        # A sum and a count too, as parts that are yet to be added up.
+        self.on_devices: dict[tuple[str, torch.device], list[torch.Tensor]] = {}
         self.histograms: dict[str, weakref.ref[Any]] = {}  # title to network
         self.pending: dict[str, Summary] = {}  # the latest of each name
 
@@ -49,6 +52,17 @@ class _Summaries:
         sums = self.on_host.setdefault(name, [0.0, 0.0])
         sums[0] += total
         sums[1] += count
+
+    def add_on_device(self, name: str, pair: torch.Tensor) -> None:
+        parts = self.on_devices.setdefault((name, pair.device), [])
+        if not parts:
+            parts.append(pair)
+        elif pair.dtype == torch.float64:
+            parts[0] = parts[0] + pair
+        else:  # float32 would drift, so what rounding leaves out is carried on (Kahan)
+            due = sum(parts[1:], pair)
+            total = parts[0] + due
+            parts[:] = total, due - (total - parts[0])
 
 
 _by_session: weakref.WeakKeyDictionary[Session, _Summaries] = weakref.WeakKeyDictionary()
@@ -81,25 +95,28 @@ def autosummary(name: str, value: Any, passthru: Any = None, condition: Any = Tr
 
 def _add_to_average(name: str, value: Any, condition: Any) -> None:
     summaries = _summaries()
+    total: Any
     if isinstance(value, torch.Tensor):
-        is_wanted = (
-            condition.bool().to(value.device) if torch.is_tensor(condition) else bool(condition)
-        )
-        total = value.detach().sum(dtype=torch.float32).double()
-        pair = torch.stack([total, torch.full_like(total, value.numel())])
-        pair = torch.where(total.isfinite() & is_wanted, pair, 0.0)
-        with _lock:
-            earlier = summaries.on_devices.get((name, value.device))
-            summaries.on_devices[name, value.device] = pair if earlier is None else earlier + pair
-        return
-    if isinstance(value, int | float):
-        amount, count = float(value), 1
+        total, count = value.detach().sum(dtype=torch.float32), value.numel()
+    elif isinstance(value, int | float):
+        total, count = float(value), 1
     else:
         array = as_array(value, f"The value for the summary {name}")
-        amount, count = float(array.sum(dtype=np.float64)), array.size
-    if condition and math.isfinite(amount):
+        total, count = float(array.sum(dtype=np.float64)), array.size
+    device = total.device if torch.is_tensor(total) else None
+    if torch.is_tensor(condition) and not condition.is_cpu and (not device or total.is_cpu):
+        total, device = torch.from_numpy(np.array(float(total))), condition.device
+    if device is not None:
+        total = upload(total.to(widest_float(device)), device)
+        is_wanted = (
+            upload(condition.bool(), device) if torch.is_tensor(condition) else bool(condition)
+        )
+        pair = torch.stack([total, torch.full_like(total, count)])
         with _lock:
-            summaries.add(name, amount, count)
+            summaries.add_on_device(name, torch.where(total.isfinite() & is_wanted, pair, 0.0))
+    elif condition and math.isfinite(total):
+        with _lock:
+            summaries.add(name, total, count)
 
 
 def add_summary(name: str, encode: Callable[[], Any], collections: Any) -> Summary:
@@ -155,8 +172,10 @@ def finalize_autosummaries() -> None:
     """
     summaries = _summaries()
     with _lock:
-        for (name, _), pair in summaries.on_devices.items():
-            summaries.add(name, *pair.tolist())
+        found = arrived([Download(parts) for parts in summaries.on_devices.values()])
+        for (name, _), parts in zip(summaries.on_devices, found, strict=True):
+            for each in parts:
+                summaries.add(name, *each.tolist())
         summaries.on_devices.clear()
 
 

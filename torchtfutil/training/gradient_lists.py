@@ -1,6 +1,6 @@
 """Which variables get gradients, and getting those into a form that can be summed in place."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from torchtfutil.base.autograd_history import nodes_behind
-from torchtfutil.base.errors import Error
+from torchtfutil.base.errors import Error, listing
 from torchtfutil.network.network import Network
 
 Tensors = list[torch.Tensor]
@@ -51,6 +51,20 @@ def followed(variables: Iterable[torch.Tensor]) -> Iterator[None]:
     finally:
         for each in others:
             each.requires_grad_(False)
+
+
+def refuse_frozen(named: Named, known: Container[torch.Tensor], title: str) -> None:
+    frozen = [name for name, variable in named.items() if not variable.requires_grad]
+    # If some variables train, it is fine to freeze a parameter, or a variable given before.
+    if len(frozen) < len(named):
+        frozen = [name for name in frozen if not isinstance(named[name], nn.Parameter)]
+        frozen = [name for name in frozen if named[name] not in known]
+    if frozen:
+        raise Error(
+            f"{title} cannot train variables that do not require gradients: "
+            f"{listing(map(str, frozen))}. Pass net.trainables, and undo any "
+            "requires_grad_(False). For others, such as noise, pass the loss as a function."
+        )
 
 
 def refuse_reentrant_checkpoints(loss: torch.Tensor) -> None:

@@ -1,6 +1,7 @@
 """The modules around an optimizer's variables, which are part of each rank's replica."""
 
 import gc
+import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from torch import nn
 
 from torchtfutil.base import process_group
 from torchtfutil.base.torch_internals import is_constructed
+from torchtfutil.base.transfers import Download
 from torchtfutil.network.builds import live_networks
 from torchtfutil.network.module_body import module_variables
 from torchtfutil.network.moving_average import known_averages
@@ -98,7 +100,8 @@ def poisoned_state(variables: Tensors, given: nn.Module | None) -> list[str]:
     ids = set(map(id, variables))
     modules = [network.module for network in live_networks() if _holds(network.module, ids)]
     held = {k: v for m in [given, *modules] if m is not None for k, v in _named(m).items()}
-    return [name for name, each in held.items() if not each.requires_grad and each.isnan().any()]
+    flags = {name: each.isnan().any() for name, each in held.items() if not each.requires_grad}
+    return list(itertools.compress(flags, Download(list(flags.values())).wait()))
 
 
 def _live_modules() -> list[nn.Module]:

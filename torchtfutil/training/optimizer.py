@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -17,19 +16,21 @@ from torch import nn
 from torchtfutil.base.arrays import as_tensor
 from torchtfutil.base.errors import Error, listing, warn
 from torchtfutil.base.structures import leaves, map_leaves
-from torchtfutil.base.torch_internals import share_step_hooks, without_step_hooks
+from torchtfutil.base.torch_internals import has_step_hooks, share_step_hooks, without_step_hooks
 from torchtfutil.network.network import Network
 from torchtfutil.network.probes import check_arguments
-from torchtfutil.state.session import current_value, get_default_session
+from torchtfutil.state.session import get_default_session
 from torchtfutil.training import gradient_lists
+from torchtfutil.training.clipping import clip, current_limits
 from torchtfutil.training.gradient_lists import Named, Tensors
 from torchtfutil.training.holders import poisoned_state
 from torchtfutil.training.loss_scale import LossScale, at_least_float32
 from torchtfutil.training.parameter_groups import Group, ParameterGroups
+from torchtfutil.training.queued_steps import Overflow, QueuedStep, QueuedSteps, StepOutcome
 from torchtfutil.training.slots import Slots
 from torchtfutil.training.step_gradients import ByVariable, StepGradients
 from torchtfutil.training.step_reports import StepReports
-from torchtfutil.training.update_rules import UpdateRule, find_optimizer_class
+from torchtfutil.training.update_rules import AdamOptimizer, UpdateRule, find_optimizer_class
 
 STATE_VERSION = 3
 _NO_GROUP: Group = {}  # torch's constructor insists on a group, but ours may come later
@@ -77,7 +78,8 @@ class Optimizer(torch.optim.Optimizer):
             bind = inspect.signature(self.optimizer_class).bind_partial
             check_arguments(self.optimizer_class.__name__, bind, **kwargs)
 
-        self._scale = LossScale(loss_scaling_init if use_loss_scaling else 0.0)
+        self._queue = QueuedSteps()
+        self._scale = LossScale(loss_scaling_init if use_loss_scaling else 0.0, self._queue)
         self._slots = Slots(name)
         self._gradients = StepGradients(name, self._slots, self._scale, skips_unused=is_torchs)
         self._reports = StepReports(name)
@@ -113,6 +115,7 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def state(self) -> Any:
         """Each variable's live slots."""
+        self._queue.settle()
         return MappingProxyType(defaultdict(dict, self._slots.by_variable()))
 
     @state.setter
@@ -120,12 +123,13 @@ class Optimizer(torch.optim.Optimizer):
         if slots:
             raise Error(f"Give {self.name} its slots with load_state_dict.")
         if self._slots.variables:
-            self._slots.forget()
+            self.reset_optimizer_state()
 
     @property
     def gradient_norm(self) -> torch.Tensor | None:
         """The norm that `clip_norm` found in the last step. `None` if that was skipped."""
-        return self._norm
+        self._queue.settle()
+        return None if self._reports.skips_in_a_row else self._norm
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a dict of `params` and settings. Those that it leaves out are the optimizer's."""
@@ -180,25 +184,41 @@ class Optimizer(torch.optim.Optimizer):
         """
         return self.step()  # which is what torch's schedulers watch
 
+    def queue_updates(self) -> StepOutcome:
+        """`apply_updates` without waiting for the GPU, which skips the step by itself if need be.
+
+        The result is true or false as that of `apply_updates`, and waits when it is asked.
+        """
+        return self.step(wait=False)
+
     @without_step_hooks
-    def step(self, closure: Callable[[], Any] | None = None) -> bool:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None, *, wait: bool = True) -> Any:
         """torch's name for `apply_updates`. A `closure` is called first, to register gradients."""
         if closure is not None:
             with torch.enable_grad():
                 closure()
         gradients = self._gradients
         gradients.require_some()
-        settings, limits = self._groups.current(), self._limits()
-        averages, stepped = gradients.take(partial(self._shared_settings, settings, limits))
+        settings = self._groups.current()
+        limits = current_limits(self.name, clip_value=self.clip_value, clip_norm=self.clip_norm)
+        averages, overflow = gradients.take(partial(self._shared_settings, settings, limits))
+        shifts = (self.loss_scaling_inc, -self.loss_scaling_dec) if self.use_loss_scaling else None
+        queued = None if wait else self._queued(averages, overflow, shifts)
+        if queued is None:
+            overflow = bool(overflow)
+            self._queue.settle()
         self._norm = None
-        if stepped and averages:
-            self._clip(averages, limits)
-            make = partial(self._torch_optimizer, settings)
-            self._slots.step(averages, [x["params"] for x in self.param_groups], settings, make)
+        if averages and overflow is not True:
+            self._update(averages, settings, limits, queued)
         if gradients.replicas is not None:
             gradients.replicas.note_step(gradients.trained)
-        self._report(stepped, [each["lr"] for each in settings])
-        return stepped
+        log2 = self._scale.current(float) if shifts else None
+        self._reports.summarize([each["lr"] for each in settings], overflow, log2, self._norm)
+        if queued is not None:
+            self._queue.add(queued, partial(self._finish, shifts, queued.betas))
+            return queued
+        self._finish(shifts, {}, not overflow)
+        return not overflow if wait else StepOutcome(not overflow)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the registered gradients, and clear `.grad`. A step needs no call of this."""
@@ -207,10 +227,13 @@ class Optimizer(torch.optim.Optimizer):
 
     def reset_optimizer_state(self) -> None:
         """Forget the slots, such as Adam's moments. The loss scale stays."""
+        self._queue.settle()
         self._slots.forget()
 
     def get_loss_scaling_var(self, device: Any = None) -> torch.Tensor | None:
         """The live log2 of the loss scale, or `None` without scaling. One serves every device."""
+        self._queue.settle()
+        self._scale.is_lent = self.use_loss_scaling
         return self._scale.log2 if self.use_loss_scaling else None
 
     def apply_loss_scaling(self, value: torch.Tensor) -> torch.Tensor:
@@ -226,6 +249,7 @@ class Optimizer(torch.optim.Optimizer):
 
         `save` and `torch.save` can store it.
         """
+        self._queue.settle()
         groups = self._groups.state()
         return {
             "version": 2 if groups is None else STATE_VERSION,  # the lowest that holds it
@@ -249,6 +273,7 @@ class Optimizer(torch.optim.Optimizer):
             first = state["slots"].get(0, {})
             powers = {key: first[key] for key in ("beta1_power", "beta2_power") if key in first}
             state |= {"names": None, "slots": {k: v | powers for k, v in state["slots"].items()}}
+        self._queue.settle()
         self._groups.check(state.get("groups"))
         self._slots.load(state)
         self._groups.load(state.get("groups"))
@@ -263,6 +288,7 @@ class Optimizer(torch.optim.Optimizer):
     register_load_state_dict_pre_hook = register_load_state_dict_post_hook = _refuse_hook
 
     def __getstate__(self) -> dict[str, Any]:
+        self._queue.settle()
         # A scheduler leaves a `step` here that is tied to this very object.
         return {key: value for key, value in vars(self).items() if key != "step"}
 
@@ -273,6 +299,7 @@ class Optimizer(torch.optim.Optimizer):
         self, slots: list[tuple[torch.Tensor, dict[str, torch.Tensor]]], shared: dict[str, float]
     ) -> None:
         """Take a checkpoint's slots. `shared` has its values for all variables: Adam's powers."""
+        self._queue.settle()
         self._slots.carry(
             {each: {k: v.contiguous() for k, v in own.items()} for each, own in slots}, shared
         )
@@ -295,17 +322,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _accept(self, named: Named, has_names: bool) -> Tensors:
         """Check and remember the given variables. Returns those that are not frozen."""
-        frozen = [name for name, variable in named.items() if not variable.requires_grad]
-        # If some variables train, it is fine to freeze a parameter, or a variable given before.
-        if len(frozen) < len(named):
-            frozen = [name for name in frozen if not isinstance(named[name], nn.Parameter)]
-            frozen = [name for name in frozen if named[name] not in self._slots.variables]
-        if frozen:
-            raise Error(
-                f"{self.name} cannot train variables that do not require gradients: "
-                f"{listing(map(str, frozen))}. Pass net.trainables, and undo any "
-                "requires_grad_(False). For others, such as noise, pass the loss as a function."
-            )
+        gradient_lists.refuse_frozen(named, self._slots.variables, self.name)
         variables = {each: str(name) if has_names else None for name, each in named.items()}
         self._groups.require_place(named)
         self._slots.accept(variables)
@@ -315,27 +332,6 @@ class Optimizer(torch.optim.Optimizer):
     def _note_owner(self, given: Any) -> None:
         if isinstance(given, nn.Module) and not isinstance(given, Network):
             self._gradients.owner = given
-
-    def _limits(self) -> dict[str, float]:
-        """The limits of clipping that are in force, each read once for a step."""
-        given = {"clip_value": self.clip_value, "clip_norm": self.clip_norm}
-        limits = {}
-        for name, value in given.items():
-            if value is not None:  # infinity only measures the norm
-                limits[name] = math.inf if value == math.inf else current_value(value, name)
-                if limits[name] <= 0:
-                    raise Error(f"{name} of {self.name} must be above 0, or None.")
-        return limits
-
-    def _clip(self, averages: ByVariable, limits: dict[str, float]) -> None:
-        if not limits:
-            return
-        masters = list(map(self._slots.master, averages))
-        with gradient_lists.lent_gradients(masters, list(averages.values())):
-            if "clip_value" in limits:
-                nn.utils.clip_grad_value_(masters, limits["clip_value"])
-            if "clip_norm" in limits:
-                self._norm = nn.utils.clip_grad_norm_(masters, limits["clip_norm"])
 
     def _shared_settings(self, groups: list[Group], limits: dict[str, float]) -> dict[str, Any]:
         """What all ranks must agree on, as far as it can be compared."""
@@ -362,16 +358,36 @@ class Optimizer(torch.optim.Optimizer):
         share_step_hooks(self, made)
         return made
 
-    def _report(self, stepped: bool, rates: list[float]) -> None:
-        scales = None
-        if self.use_loss_scaling:
-            used = self._scale.log2.item()
-            self._scale.shift(self.loss_scaling_inc if stepped else -self.loss_scaling_dec)
-            scales = used, self._scale.log2.item()
-        self._reports.add(rates[0], stepped, scales)
-        self._reports.add_details(rates[1:], self._norm)
-        is_first_skip = self._reports.skips_in_a_row == 1
-        gradients = self._gradients
+    def _queued(self, averages: ByVariable, overflow: Overflow, shifts: Any) -> QueuedStep | None:
+        """`None` if the host must know first. Only Adam's kernel can skip, in float32."""
+        is_watched = self._scale.is_lent or has_step_hooks(self)
+        if isinstance(overflow, bool) or is_watched or self.optimizer_class is not AdamOptimizer:
+            return None
+        if any((x.device, x.dtype) != (overflow.device, torch.float32) for x in averages.values()):
+            return None
+        step = QueuedStep(self._queue, overflow, shifts or (0, 0))
+        return None if step.download.has_arrived else step  # as on MPS, whose kernel cannot skip
+
+    def _update(
+        self, averages: ByVariable, settings: list[Group], limits: Any, queued: QueuedStep | None
+    ) -> None:
+        if limits:
+            self._norm = clip([*map(self._slots.master, averages)], [*averages.values()], limits)
+        make = partial(self._torch_optimizer, settings)
+        options = {} if queued is None else {"queued": queued}
+        self._slots.step(
+            averages, [x["params"] for x in self.param_groups], settings, make, **options
+        )
+
+    def _finish(self, shifts: tuple[float, float] | None, betas: Any, stepped: bool) -> None:
+        """The host's part of a step, which needs its outcome."""
+        if stepped and betas:
+            self._slots.advance_powers(betas)
+        used = self._scale.log2.item()
+        if shifts:
+            self._scale.shift(shifts[not stepped])
+        self._reports.note(stepped, shifts and (used, self._scale.scheduled))
+        is_first_skip, gradients = self._reports.skips_in_a_row == 1, self._gradients
         if is_first_skip and (names := poisoned_state(gradients.trained, gradients.owner)):
             warn(
                 f"{self.name} skipped a step, but its forward pass has left NaN in "

@@ -88,12 +88,13 @@ class Replicas:
         plan = self._number, [(x.shape, x.dtype, id(x) in chosen) for x in self._slots.variables]
         watched, buffers = self._tensors()
         sums = checksums(watched, self._device)
-        facts = repr([plan, _layout(watched + buffers), self._scale.log2.item()])
+        total = int((sums * torch.arange(1, 2 * len(sums), 2, device=self._device)).sum())
+        # That wait has also brought the outcomes of queued steps.
+        facts = repr([plan, _layout(watched + buffers), self._scale.settled()])
         needs_look = self._slots.were_replaced or self._searched_at != self._search_key()
         flags = [count, has_unused, settings is None, needs_look]
-        header = sums.new_tensor([*flags, checksum(repr(settings)), checksum(facts)])
-        weighted = sums * torch.arange(1, 2 * len(sums), 2, device=self._device)
-        rows = process_group.gather_numbers(torch.cat([header, weighted.sum(0, keepdim=True)]))
+        own = [*flags, checksum(repr(settings)), checksum(facts), total]
+        rows = process_group.gather_numbers(own, self._device)
         columns = map(list, zip(*rows, strict=True))
         counts, self._have_unused, are_early, looks_needed, *digests = columns
         self.was_read = any(are_early)
@@ -123,8 +124,7 @@ class Replicas:
         counting = [rank for rank, count in enumerate(counts) if count]
         if not all(self._have_unused[rank] for rank in counting):
             return set()
-        own = torch.tensor([int(each in unused) for each in trained], device=self._device)
-        rows = process_group.gather_numbers(own)
+        rows = process_group.gather_numbers([each in unused for each in trained], self._device)
         return {x for i, x in enumerate(trained) if all(rows[rank][i] for rank in counting)}
 
     def average(self, trained: Tensors, sums: Tensors, counts: list[int]) -> Tensors:

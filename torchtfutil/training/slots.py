@@ -77,6 +77,7 @@ class Slots:
         groups: list[Tensors],
         settings: list[dict[str, Any]],
         make: _Maker,
+        **options: Any,
     ) -> None:
         trained = list(gradients)
         masters = list(map(self.master, trained))
@@ -96,11 +97,18 @@ class Slots:
         with claim(writes=trained), lent_gradients(masters + idle, lent):
             for variable, master in narrow:
                 master.copy_(caught_up(master, variable))
-            self._optimizer.step()
+            self._optimizer.step(**options)
             torch.autograd.graph.increment_version(masters)  # a fused step does not do this
             for variable, master in narrow:
                 variable.copy_(master)
         torch.clear_autocast_cache()  # or an autocast block around the loop would keep old weights
+
+    def advance_powers(self, betas: dict[torch.Tensor, tuple[float, float]]) -> None:
+        """For a queued step of Adam that turns out to have been taken. The keys are masters."""
+        for variable, slots in self.by_variable().items():
+            if factors := betas.get(self._masters.get(variable, variable)):
+                slots["beta1_power"] *= factors[0]
+                slots["beta2_power"] *= factors[1]
 
     def _set(self, optimizer: torch.optim.Optimizer, settings: list[dict[str, Any]]) -> None:
         """Only what has changed: some classes keep counters in their groups, or split them."""

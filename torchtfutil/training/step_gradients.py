@@ -13,7 +13,8 @@ from torchtfutil.base.torch_internals import Foreach
 from torchtfutil.training import gradient_lists
 from torchtfutil.training.grad_stand_ins import StandIns
 from torchtfutil.training.gradient_lists import Tensors
-from torchtfutil.training.loss_scale import LossScale, are_finite
+from torchtfutil.training.loss_scale import LossScale, Number, overflow_in
+from torchtfutil.training.queued_steps import Overflow
 from torchtfutil.training.replicas import Replicas
 from torchtfutil.training.slots import Slots
 
@@ -31,12 +32,12 @@ class StepGradients:
         self._skips_unused = skips_unused
         self._stand_ins = StandIns()
         self._sums: ByVariable = {}
-        self._sums_scale = 1.0
+        self._sums_scale: Number = 1.0
         self._count = 0
         self._unused: set[torch.Tensor] = set()
         self._averages: ByVariable | None = None  # they stay after the step, to be looked at
         self._is_read = False  # whether the user has had the averages of a step that is still due
-        self._has_overflowed: bool | None = None  # known only with a loss scale
+        self._overflow: Overflow | None = None  # known only with a loss scale
 
     def make_room(self) -> None:
         """Before a backward pass."""
@@ -86,8 +87,8 @@ class StepGradients:
             self._is_read = True
         return self._averages or {}
 
-    def take(self, settings: Callable[[], dict[str, Any]]) -> tuple[ByVariable, bool]:
-        """The averages for a step, and whether they are finite. Ranks must share `settings`."""
+    def take(self, settings: Callable[[], dict[str, Any]]) -> tuple[ByVariable, Overflow]:
+        """The averages for a step, and whether one is not finite. Ranks must share `settings`."""
         try:
             replaced = {each: each.grad for each in self._stand_ins.withdraw()}
             if self._is_read:
@@ -99,10 +100,9 @@ class StepGradients:
             if not self._is_read:
                 self._warn_of(list(replaced))
             averages = self._averages or {}
-            if self._has_overflowed or not averages:
-                return averages, not self._has_overflowed
-            is_known = self._has_overflowed is not None and not self._is_read
-            return averages, is_known or are_finite(list(averages.values()))
+            if averages and (self._overflow is None or self._is_read):
+                return averages, overflow_in(list(averages.values()), self._overflow)
+            return averages, False if self._overflow is None else self._overflow
         finally:
             self.discard()
 
@@ -117,8 +117,10 @@ class StepGradients:
     def _follow_scale(self) -> None:
         """Rescale the registered gradients if the loss scale was set or loaded since."""
         earlier, self._sums_scale = self._sums_scale, self._scale.factor()
-        if self._count and earlier != self._sums_scale:
-            Foreach.mul_(list(self._sums.values()), self._sums_scale / earlier)
+        if self._count and earlier is not self._sums_scale:
+            ratio: Any = self._sums_scale / earlier
+            if torch.is_tensor(ratio) or ratio != 1:
+                Foreach.mul_(list(self._sums.values()), ratio)
 
     def _average(self, settings: Callable[[], dict[str, Any]] | None) -> None:
         """`settings` is `None` ahead of the step, when they may still change."""
@@ -133,11 +135,7 @@ class StepGradients:
             self._follow_scale()
             if self._count > 1:
                 Foreach.div_(sums, self._count)
-        self._has_overflowed = None
-        if self._scale.factor() != 1:
-            masters = list(map(self._slots.master, self.trained))
-            with gradient_lists.lent_gradients(masters, sums):
-                self._has_overflowed = not self._scale.unscale_gradients(masters)
+        self._overflow = self._scale.unscale_gradients(sums)
         self._sums, self._averages = {}, dict(zip(self.trained, sums, strict=True))
         for each in self._unused:
             self._averages.pop(each, None)
@@ -170,7 +168,7 @@ class StepGradients:
         self.replicas.align(self.trained, settings, self._count, False)
         device, gradients = self.trained[0].device, list(self._averages.values())
         own = checksum(repr(checksums(gradients, device).tolist() if gradients else ()))
-        rows = process_group.gather_numbers(torch.tensor([own], device=device))
+        rows = process_group.gather_numbers([own], device)
         if any(row != [own] for row in rows):
             raise Error(
                 f"The ranks have changed the averaged gradients of {self._title} in different "

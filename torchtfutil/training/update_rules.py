@@ -1,8 +1,9 @@
 """The optimizers of `tf.train`, whose rules differ from torch's in epsilon and starting values."""
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -12,10 +13,12 @@ from torchtfutil.base.easydict import EasyDict
 from torchtfutil.base.errors import Error, listing, suggestion
 from torchtfutil.base.torch_internals import Foreach
 from torchtfutil.training.gradient_lists import Tensors
+from torchtfutil.training.queued_steps import QueuedStep
 
 #: By a slot's name, its value for each variable.
 Lists = dict[str, list[Any]]
 _PLAIN_ADAM: dict[str, Any] = {"weight_decay": 0.0, "amsgrad": False, "maximize": False}
+_LATE_STEP = 1e30  # finite, since a GPU's fast arithmetic need not know infinity
 
 
 class UpdateRule(torch.optim.Optimizer):
@@ -44,20 +47,30 @@ class UpdateRule(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
+        for params, settings, states in self._due():
+            for state, name in itertools.product(states, self.POWERS):
+                state[f"{name}_power"] *= settings[name]
+            slots = {name: [each[name] for each in states] for name in self._starts(settings)}
+            self.update(params, [each.grad for each in params], settings.lr, settings, slots)
+
+    def _due(self) -> Iterator[tuple[list[Any], Any, list[dict[str, Any]]]]:
+        """For each group: the variables that have a gradient, the settings, and their slots."""
         for group in self.param_groups:
             if params := [each for each in group["params"] if each.grad is not None]:
-                self._step_group(params, group)
+                settings, states = EasyDict(group), [self.state[each] for each in params]
+                starts = self._starts(settings)
+                for each, state in zip(params, states, strict=True):
+                    if not starts.keys() <= state.keys():
+                        for name, value in starts.items():
+                            is_number = name.endswith("_power")
+                            state.setdefault(
+                                name, value if is_number else torch.full_like(each, value)
+                            )
+                yield params, settings, states
 
-    def _step_group(self, params: list[Any], group: dict[str, Any]) -> None:
-        grads, settings = [each.grad for each in params], EasyDict(group)
-        starts, states = self.slot_starts(settings), [self.state[each] for each in params]
-        for each, state in zip(params, states, strict=True):
-            state |= {k: torch.full_like(each, v) for k, v in starts.items() if k not in state}
-            for name in self.POWERS:  # one that was frozen for a while has taken fewer steps
-                state[f"{name}_power"] = state.get(f"{name}_power", 1.0) * settings[name]
-        names = [*starts, *(f"{name}_power" for name in self.POWERS)]
-        slots = {name: [state[name] for state in states] for name in names}
-        self.update(params, grads, group["lr"], settings, slots)
+    def _starts(self, settings: Any) -> dict[str, float]:
+        """Each variable has its own powers: one that was frozen for a while has fewer steps."""
+        return self.slot_starts(settings) | {f"{name}_power": 1.0 for name in self.POWERS}
 
     @staticmethod
     def slot_starts(settings: Any) -> dict[str, float]:
@@ -113,27 +126,63 @@ class AdamOptimizer(UpdateRule):
 
     @staticmethod
     def update(params: Tensors, grads: Tensors, rate: float, settings: Any, slots: Lists) -> None:
-        beta1, beta2 = settings.beta1, settings.beta2
-        if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
-            raise Error(f"Adam's beta1 and beta2 must be from 0 to below 1, not {beta1}, {beta2}.")
-        groups, copies = defaultdict(list), list[tuple[torch.Tensor, torch.Tensor]]()
-        lists = (slots[name] for name in ("m", "v", "beta1_power", "beta2_power"))
-        for x, g, mean, square, first, second in zip(params, grads, *lists, strict=True):
-            row = x, g, mean, square
-            if not x.stride() == g.stride() == mean.stride() == square.stride():
-                # The kernel takes no notice of strides.
-                row = x.contiguous(), g.contiguous(), mean.contiguous(), square.contiguous()
-                copies += zip((x, mean, square), (row[0], *row[2:]), strict=True)
-            groups[rate * math.sqrt(1 - second) / (1 - first), x.device, x.dtype].append(row)
-        fixed = {"beta1": beta1, "beta2": beta2, "eps": settings.epsilon, **_PLAIN_ADAM}
-        for (size, device, _), rows in groups.items():
-            # Epsilon is added to the root before the bias correction; torch adds it afterwards.
-            # So `size` has the correction, and torch is told of a step so late that it makes none.
-            steps = [torch.full((), math.inf, dtype=torch.float32, device=device)] * len(rows)
-            Foreach.adam_(*zip(*rows, strict=True), [], steps, lr=size, **fixed)
-        for original, copy in copies:
-            original.copy_(copy)
-        torch.autograd.graph.increment_version(params)  # which the kernel does not
+        _checked_betas(settings)
+        powers = zip(slots["beta1_power"], slots["beta2_power"], strict=True)
+        sizes = [_corrected(rate, *each) for each in powers]
+        _fused_adam(zip(params, grads, slots["m"], slots["v"], sizes, strict=True), settings)
+
+    def step(self, closure: Any = None, queued: QueuedStep | None = None) -> Any:
+        """The GPU skips a `queued` step by itself. The powers are left for when that is known."""
+        if queued is None:
+            return super().step()
+        with torch.no_grad():
+            return self._queue(queued, queued.earlier)
+
+    def _queue(self, step: QueuedStep, earlier: QueuedStep | None) -> None:
+        for params, settings, states in self._due():
+            (beta1, beta2), rows = _checked_betas(settings), []
+            for x, state in zip(params, states, strict=True):
+                step.betas[x] = beta1, beta2
+                first, second = state["beta1_power"], state["beta2_power"]
+                size: Any = _corrected(settings.lr, first * beta1, second * beta2)
+                if earlier is not None and (between := earlier.betas.get(x)):
+                    first, second = first * between[0] * beta1, second * between[1] * beta2
+                    size = earlier.choose(_corrected(settings.lr, first, second), size)
+                rows.append((x, x.grad, state["m"], state["v"], size))
+            _fused_adam(rows, settings, found_inf=step.overflow)
+
+
+def _checked_betas(settings: Any) -> tuple[float, float]:
+    beta1, beta2 = settings.beta1, settings.beta2
+    if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
+        raise Error(f"Adam's beta1 and beta2 must be from 0 to below 1, not {beta1}, {beta2}.")
+    return beta1, beta2
+
+
+def _corrected(rate: float, beta1_power: float, beta2_power: float) -> float:
+    return rate * math.sqrt(1 - beta2_power) / (1 - beta1_power)
+
+
+def _fused_adam(entries: Iterable[Any], settings: Any, **options: Any) -> None:
+    """An entry is a variable, its gradient, its two moments and its corrected rate."""
+    groups, params, copies = defaultdict(list), [], list[tuple[torch.Tensor, torch.Tensor]]()
+    for x, g, mean, square, size in entries:
+        row = x, g, mean, square
+        if not x.stride() == g.stride() == mean.stride() == square.stride():
+            # The kernel takes no notice of strides.
+            row = x.contiguous(), g.contiguous(), mean.contiguous(), square.contiguous()
+            copies += zip((x, mean, square), (row[0], *row[2:]), strict=True)
+        groups[size, x.device, x.dtype].append(row)
+        params.append(x)
+    options |= {"beta1": settings.beta1, "beta2": settings.beta2, "eps": settings.epsilon}
+    for (size, device, _), rows in groups.items():
+        # Epsilon is added to the root before the bias correction; torch adds it afterwards.
+        # So `size` has the correction, and torch is told of a step so late that it makes none.
+        steps = [torch.full((), _LATE_STEP, dtype=torch.float32, device=device)] * len(rows)
+        Foreach.adam_(*zip(*rows, strict=True), [], steps, lr=size, **options, **_PLAIN_ADAM)
+    for original, copy in copies:
+        original.copy_(copy)
+    torch.autograd.graph.increment_version(params)  # which the kernel does not
 
 
 class RMSPropOptimizer(UpdateRule):

@@ -87,7 +87,7 @@ def _equalize(values: Values, versions: dict[VariableName, int], device: torch.d
         return dict(zip(names, found, strict=True))
 
     own = sums(sorted(name for name, x in values.items() if versions.get(name) != version(x)))
-    digests = process_group.gather_numbers(torch.tensor([checksum(repr(own))], device=device))
+    digests = process_group.gather_numbers([checksum(repr(own))], device)
     if any(each != digests[0] for each in digests):
         ranks = process_group.gather((own, set(values)))
         common = set.intersection(*(names for _, names in ranks))
