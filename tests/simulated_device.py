@@ -193,7 +193,7 @@ def _compute(op, *args, **kwargs):
     kwargs = dict(zip(kwargs, values, strict=True))
     kwargs |= {"device": "cpu"} if "device" in kwargs else {}
     # A number that torch has wrapped as a tensor arrives as a number again.
-    op = op.overloadpacket if name.startswith("bitwise_") else op
+    op = op.overloadpacket if name.startswith(("bitwise_", "remainder", "fmod", "xlogy")) else op
     with torch._C._DisableAutocast(), torch._C.DisableTorchFunction(), refusals.asserting(name):
         if is_random:
             results = _draw(device, op, args, kwargs)
@@ -358,7 +358,9 @@ def install():
         return
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(NAME, _Module())
     # Autograd would keep a thread for each device, and a backend in Python can declare only one.
-    torch.autograd.set_multithreading_enabled(False)
+    # The switch is for one thread, and `inference_mode(False)` resets it.
+    in_one_thread = torch.autograd.set_multithreading_enabled(False)
+    torch.autograd._engine_run_backward = in_one_thread(torch.autograd._engine_run_backward)
     torch.UntypedStorage.clone, torch.Generator = _cloned_storage, _Generator
     ops, fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     _State.libraries += ops, fallbacks

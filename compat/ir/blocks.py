@@ -12,9 +12,9 @@ import torch
 from torch import fx
 
 from torchtfutil.base.errors import Error, is_from_check, own_fault
+from torchtfutil.base.known_values import upload_known
 from torchtfutil.base.names import join_path
 from torchtfutil.base.structures import TUPLES
-from torchtfutil.base.transfers import upload
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ir.dtypes import Conversion, DType
 from torchtfutil.compat.ir.fx_nodes import arguments, attribute_of
@@ -131,7 +131,7 @@ class Constant:
             if torch.compiler.is_exporting():  # that copy has no values, so it must not be kept
                 return self.value.to(*place, copy=True)
             with torch.inference_mode(False):  # or autograd could not use the copy later
-                self._copies[place] = upload(self.value.to(place[1], copy=True), context.device)
+                self._copies[place] = upload_known(self.value.to(place[1], copy=True), place[0])
         return self._copies[place]
 
 

@@ -90,6 +90,10 @@ class Kernel:
     pixelwise: bool = False
     #: A 16-bit network runs it in float32: torch has no such kernel, or it works out positions.
     needs_float32: bool = False
+    #: The host computes it for a GPU without float64: Apple's lack it or its derivative.
+    lacking_on_mps: bool = False
+    #: The index of an argument of which Python needs the value, so that the host had best know it.
+    reads_operand: int | None = None
     #: How it writes over an operand: it takes `out=`, or it has a twin that works in place.
     takes_out: bool = False
     in_place: Callable[..., Any] | None = None

@@ -74,6 +74,8 @@ def _with_batch_offsets(positions: Tensor, batch: int, stride: int) -> Tensor:
 def _select(x: Tensor, axis: int, positions: Tensor) -> Tensor:
     if x.is_cpu:
         return x.index_select(axis, positions)
+    if not x.shape[axis]:
+        return x.new_zeros(*x.shape[:axis], len(positions), *x.shape[axis + 1 :])
     missing = (positions < 0).reshape(-1, *[1] * (x.ndim - 1 - axis))
     return x.index_select(axis, positions.clamp(min=0)).masked_fill(missing, 0)
 
@@ -111,13 +113,14 @@ def _check_batches(x: Tensor, indices: Tensor, batch_dims: int) -> None:
 @kernel(continuity=Continuity.UNBOUNDED)
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, adds: bool) -> Tensor:
     rows, positions, updates = _as_rows(x, indices, updates)
-    return (rows.index_add if adds else rows.index_copy)(0, positions, updates).reshape(x.shape)
+    return _like(x, (rows.index_add if adds else rows.index_copy)(0, positions, updates))
 
 
+@kernel(lacking_on_mps=True)
 def scatter_reduced(x: Tensor, indices: Tensor, updates: Tensor, kind: str) -> Tensor:
     rows, positions, updates = _as_rows(x, indices, updates)
     places = positions.reshape(-1, *[1] * (rows.ndim - 1)).expand_as(updates)
-    return rows.scatter_reduce(0, places, updates, kind).reshape(x.shape)
+    return _like(x, rows.scatter_reduce(0, places, updates, kind))
 
 
 def _as_rows(x: Tensor, indices: Tensor, updates: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -126,9 +129,13 @@ def _as_rows(x: Tensor, indices: Tensor, updates: Tensor) -> tuple[Tensor, Tenso
         raise ValueError(f"updates {list(updates.shape)} do not fit indices {list(indices.shape)}")
     positions = _flat_positions(indices, sizes).reshape(-1)
     rows, updates = x.reshape(math.prod(sizes), *rest), updates.reshape(len(positions), *rest)
-    if not x.is_cpu:
-        positions, updates = positions[positions >= 0], updates[positions >= 0]
+    if not x.is_cpu:  # a spare row takes what is out of range, since picking that out would wait
+        rows, positions = torch.cat([rows.new_zeros(1, *rest), rows]), positions + 1
     return rows, positions, updates
+
+
+def _like(x: Tensor, rows: Tensor) -> Tensor:
+    return (rows if x.is_cpu else rows[1:]).reshape(x.shape)
 
 
 def boolean_mask(x: Tensor, mask: Tensor, axis: int) -> Tensor:
@@ -146,22 +153,28 @@ def partition(x: Tensor, labels: Tensor, count: int) -> tuple[Tensor, ...]:
     return tuple(x[labels == label] for label in range(count))
 
 
+@kernel(lacking_on_mps=True)
 def stitch(indices: Sequence[Tensor], parts: Sequence[Tensor]) -> Tensor:
     """Where an index repeats, its last row wins."""
     pairs = zip(indices, parts, strict=True)
     rows = torch.cat([part.reshape(i.numel(), *part.shape[i.ndim :]) for i, part in pairs])
     positions = torch.cat([each.reshape(-1) for each in indices]).long()
-    count = int(positions.max()) + 1 if len(positions) else 0
+    least, most = torch.stack(positions.aminmax()).tolist() if len(positions) else (0, -1)
+    if least < 0:
+        raise IndexError(f"rows cannot be stitched to the place {least}")
+    count = most + 1
     order = torch.arange(1, len(positions) + 1, device=rows.device)
     last = order.new_zeros(count).scatter_reduce(0, positions, order, "amax")
     return torch.cat([rows.new_zeros(1, *rows.shape[1:]), rows])[last]
 
 
+@kernel(lacking_on_mps=True)
 def reduce_segments(x: Tensor, ids: Tensor, count: int, kind: str, empty: float) -> Tensor:
     """Rows with a negative id are dropped, and a segment without rows holds `empty`."""
     if x.shape[: ids.ndim] != ids.shape:
         raise ValueError(f"segment ids {list(ids.shape)} do not fit data {list(x.shape)}")
     rows, places = x.reshape(ids.numel(), *x.shape[ids.ndim :]), ids.reshape(-1).long().clamp(-1)
+    places = places if x.is_cpu else places.masked_fill(places >= count, -1)
     places = (places + 1).reshape(-1, *[1] * (rows.ndim - 1)).expand_as(rows)
     start = rows.new_full((count + 1, *rows.shape[1:]), empty)
     if kind == "sum":
@@ -192,6 +205,7 @@ def search_sorted(edges: Tensor, values: Tensor, side: str) -> Tensor:
     return torch.searchsorted(edges.contiguous(), values.contiguous(), side=side)
 
 
+@kernel(lacking_on_mps=True)
 def unique(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """Values in order of first appearance, each element's place among them, and their counts."""
     values, places, counts = x.detach().unique(return_inverse=True, return_counts=True)

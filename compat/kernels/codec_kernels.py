@@ -132,7 +132,7 @@ def decode_wav(
 def encode_wav(sound: Tensor, rate: Tensor) -> Strings:
     if sound.ndim != 2 or not sound.shape[1] or rate <= 0:
         raise ValueError(f"sound must be [samples, channels] at a positive rate, not {int(rate)}")
-    scaled = sound.double().numpy(force=True) * 2**15
+    scaled = sound.cpu().double().numpy(force=True) * 2**15
     levels = np.trunc(scaled + np.copysign(0.5, scaled)).clip(-(2**15), 2**15 - 1)
     with wave.open(data := io.BytesIO(), "wb") as file:
         file.setparams((sound.shape[1], 2, int(rate), len(sound), "NONE", ""))

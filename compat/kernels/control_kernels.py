@@ -41,7 +41,7 @@ def require_room(item_bytes: int, sizes: Sequence[int], copies_of: Tensor | None
 # Branches and components
 
 
-@kernel(not_portable="a branch that assigns variables")
+@kernel(not_portable="a branch that assigns variables", reads_operand=1)
 def cond(context: Context, pred: Tensor, then: Block, other: Block, *operands: Any) -> Any:
     if cheap_branches.can_select(pred, (then, other), operands):
         return cheap_branches.select(context, pred, (then, other), operands)
@@ -134,6 +134,7 @@ def _stacked(context: Context, rows: list[Tensor], shape: Shape, dtype: torch.dt
 
 UNFIXED_ARRAY = "a tensor array whose size or places are not fixed"
 _on_array = kernel(continuity=Continuity.UNBOUNDED, not_portable=UNFIXED_ARRAY)
+_by_places = kernel(continuity=Continuity.UNBOUNDED, not_portable=UNFIXED_ARRAY, reads_operand=1)
 
 
 @_on_array
@@ -166,7 +167,7 @@ def write(
     return _written(array, [index], [x], grows, once)
 
 
-@_on_array
+@_by_places
 def write_each(
     array: Elements, indices: Tensor, x: Tensor, grows: bool, guarded: bool, once: bool = True
 ) -> Elements:
@@ -182,7 +183,7 @@ def write_all(
     return _written(array, range(len(x)), x.unbind(), grows, once)
 
 
-@_on_array
+@_by_places
 def write_parts(
     array: Elements, lengths: Tensor, x: Tensor, grows: bool, guarded: bool, once: bool = True
 ) -> Elements:
@@ -212,7 +213,7 @@ def detached(array: Elements) -> Elements:
     return array.written({index: x.detach() for index, x in array.items()})
 
 
-@_on_array
+@_by_places
 def selected(array: Elements, indices: Tensor) -> Elements:
     blank = new_array(len(indices), array.guarded, array.shape)
     found = enumerate(_element(array, index) for index in indices.tolist())

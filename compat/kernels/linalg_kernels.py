@@ -6,8 +6,10 @@ from torch import Tensor
 from torchtfutil.compat.ir.kernel import Cost, kernel
 from torchtfutil.compat.ir.shapes import Sizes
 
+_decomposition = kernel(cost=Cost.STEEP, needs_float32=True, lacking_on_mps=True)
 
-@kernel(cost=Cost.STEEP, needs_float32=True)
+
+@_decomposition
 def svd(x: Tensor, full_matrices: bool) -> tuple[Tensor, Tensor, Tensor]:
     u, s, vh = torch.linalg.svd(x, full_matrices=full_matrices)
     v, rank = vh.mH.resolve_conj(), s.shape[-1]
@@ -23,28 +25,28 @@ def _with_turning_rest(basis: Tensor, rank: int) -> Tensor:
     return torch.cat([first, rest / torch.linalg.vector_norm(rest, dim=-2, keepdim=True)], -1)
 
 
-@kernel(cost=Cost.STEEP, needs_float32=True)
+@_decomposition
 def qr(x: Tensor, full_matrices: bool) -> tuple[Tensor, ...]:
     return tuple(torch.linalg.qr(x, "complete" if full_matrices else "reduced"))
 
 
-@kernel(cost=Cost.STEEP, needs_float32=True)
+@_decomposition
 def eigh(x: Tensor) -> tuple[Tensor, ...]:
     values, vectors = torch.linalg.eigh(x)
     return values.to(x.dtype), vectors
 
 
-@kernel(cost=Cost.STEEP, needs_float32=True)
+@_decomposition
 def slogdet(x: Tensor) -> tuple[Tensor, ...]:
     return tuple(part.to(x.dtype) for part in torch.linalg.slogdet(x))
 
 
-@kernel(cost=Cost.STEEP, needs_float32=True)
+@_decomposition
 def triangular_solve(matrix: Tensor, rhs: Tensor, lower: bool) -> Tensor:
     return torch.linalg.solve_triangular(matrix, rhs, upper=not lower)
 
 
-@kernel(cost=Cost.STEEP, needs_float32=True)
+@_decomposition
 def pseudo_inverse(x: Tensor, cutoff: float | None) -> Tensor:
     default = 10 * max(x.shape[-2:]) * torch.finfo(x.dtype).eps
     return torch.linalg.pinv(x, rtol=default if cutoff is None else cutoff)

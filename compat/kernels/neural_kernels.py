@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchtfutil.compat.ir.kernel import Continuity, kernel
 from torchtfutil.compat.ir.shapes import Sizes
-from torchtfutil.compat.kernels import math_kernels, shape_kernels, window_kernels
+from torchtfutil.compat.kernels import array_kernels, math_kernels, shape_kernels, window_kernels
 from torchtfutil.compat.kernels.window_kernels import Padding
 
 
@@ -27,7 +27,7 @@ def batch_norm(
             # A lone value must give exactly `offset`, or rounding decides a ReLU that follows.
             x = x - x[:1].detach()
         # F.batch_norm refuses a batch with one value per channel, which TensorFlow accepts.
-        return torch.batch_norm(x, scale, offset, None, None, True, 0.0, epsilon, x.is_cuda)
+        return torch.batch_norm(x, scale, offset, None, None, True, 0.0, epsilon, not x.is_cpu)
     return F.batch_norm(x, mean.detach(), variance.detach(), scale, offset, eps=epsilon)
 
 
@@ -88,12 +88,20 @@ def positions_of_maxima(
 @kernel(continuity=Continuity.UNBOUNDED)
 def rows_at(table: Tensor, indices: Tensor) -> Tensor:
     """Unlike indexing, this refuses negative indices."""
+    if not table.is_cpu:
+        return array_kernels.gather(table, indices, 0, 0)
     rows = table.index_select(0, indices.reshape(-1).long())
     return rows.reshape(*indices.shape, *table.shape[1:])
 
 
 def class_scores(scores: Tensor, labels: Tensor) -> Tensor:
-    return scores.gather(-1, labels.long().unsqueeze(-1)).squeeze(-1)
+    """As in TensorFlow, a label out of range is an error on a CPU, and gives NaN on a GPU."""
+    places = labels.long().unsqueeze(-1)
+    if scores.is_cpu:
+        return scores.gather(-1, places).squeeze(-1)
+    inside = places.clamp(0, scores.shape[-1] - 1)
+    marks = torch.ones_like(inside, dtype=scores.dtype).masked_fill(inside != places, math.nan)
+    return (scores.gather(-1, inside) * marks).squeeze(-1)  # a product, so the gradient has it too
 
 
 def top_indices(x: Tensor, count: int) -> Tensor:
@@ -104,4 +112,4 @@ def top_indices(x: Tensor, count: int) -> Tensor:
 def with_rows(table: Tensor, indices: Tensor, rows: Tensor, adds: bool) -> Tensor:
     flat = indices.reshape(-1).long()
     rows = rows.expand(indices.shape + table.shape[1:]).reshape(len(flat), *table.shape[1:])
-    return table.index_add(0, flat, rows) if adds else table.index_copy(0, flat, rows)
+    return array_kernels.scatter_nd(table, flat[:, None], rows, adds)

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from torch.autograd.graph import saved_tensors_hooks
 
 from torchtfutil.base import modes, torch_internals
+from torchtfutil.base.known_values import known
 from torchtfutil.base.limits import limits
 from torchtfutil.compat.ir.blocks import Block, Context, blocks_of
 from torchtfutil.compat.ir.fx_nodes import arguments, attribute_of, calls, needed_for, pruned_copy
@@ -95,8 +96,8 @@ def most_turns(context: Context, test: Block, body: Block, inputs: Sequence[Any]
         _counters[test] = list(_find_counters(test.graph, body.graph))
     turns = [math.inf]
     for block, step in _counters[test]:
-        low, high = (torch.as_tensor(x).double() for x in block(context, *inputs))
-        turns.append(float((high.cpu() - low.cpu()).max()) / step)
+        low, high = (torch.as_tensor(known(x)).cpu().double() for x in block(context, *inputs))
+        turns.append(float((high - low).max()) / step)
     return min(turns)
 
 

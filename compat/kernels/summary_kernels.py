@@ -58,6 +58,7 @@ def _scalar(tag: str, value: Tensor) -> None:
 
 
 def _histogram(tag: str, value: Tensor) -> None:
+    value = value.cpu()  # one wait, and float64
     x = value[value.isfinite()].double()
     if not len(x):
         raise Error("It has no finite values.")
@@ -95,7 +96,7 @@ def as_pixels(image: Tensor) -> Tensor:
     x = torch.where(is_finite, x, 0)
     largest, is_signed = x.abs().max(), x.min() < 0
     scale = torch.where(largest < 1e-6, 0, torch.where(is_signed, 127, 255) / largest)
-    red = x.new_tensor([255, 0, 0, 255][: x.shape[-1]])
+    red = 255 * (torch.arange(x.shape[-1], device=x.device) % 3 == 0)
     return torch.where(is_finite, x * scale + 128 * is_signed, red).to(torch.uint8)
 
 

@@ -110,8 +110,10 @@ _unbounded(torch.addmm, cost=Cost.STEEP, fresh=True)
 _unbounded(torch.einsum, torch.tensordot, cost=Cost.STEEP)
 # Only those in use: a graph file may name whatever is declared, and give it any arguments.
 _LINALG = ("cholesky", "cross", "det", "inv", "matrix_exp", "solve", "svdvals")
-_declare(*(getattr(torch.linalg, each) for each in _LINALG), cost=Cost.STEEP, needs_float32=True)
+_RARE = {"needs_float32": True, "lacking_on_mps": True}
+_declare(*(getattr(torch.linalg, each) for each in _LINALG), cost=Cost.STEEP, **_RARE)
 _declare(torch.special.i1, torch.special.i1e, torch.special.zeta, needs_float32=True)
+_declare(torch.igamma, torch.igammac, torch.angle, needs_float32=True)
 
 # Sizes, which are Python's integers
 _declare(operator.add, spelling=_infix("+"))

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from torchtfutil.compat.ir.kernel import kernel
 from torchtfutil.compat.ir.shapes import Sizes
 from torchtfutil.compat.kernels import array_kernels
 
@@ -49,6 +50,7 @@ def relu6(x: Tensor) -> Tensor:
     return torch.where(x < 0, 6, x.clamp(max=6))
 
 
+@kernel(lacking_on_mps=True)
 def reduce_segments(x: Tensor, ids: Tensor, count: int, kind: str, empty: int) -> Tensor:
     if kind not in ("amax", "amin"):
         return array_kernels.reduce_segments(x, ids, count, kind, empty)
@@ -57,6 +59,7 @@ def reduce_segments(x: Tensor, ids: Tensor, count: int, kind: str, empty: int) -
     return torch.where(members > 0, found, empty)
 
 
+@kernel(lacking_on_mps=True)
 def scatter_reduced(x: Tensor, indices: Tensor, updates: Tensor, kind: str) -> Tensor:
     if kind == "prod":
         return array_kernels.scatter_reduced(x, indices, updates, kind)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from torchtfutil.base import host_copies
+from torchtfutil.base.devices import home_of
 from torchtfutil.compat.ir.blocks import Constant, Context, untracked
 from torchtfutil.compat.ir.kernel import Continuity, Cost, Effect, Speller, kernel, spells
 from torchtfutil.compat.ir.shapes import Sizes
@@ -33,7 +35,11 @@ def _spell_size(s: Speller, x: fx.Node, axis: int) -> str:
 
 
 def pack_sizes(context: Context, sizes: Any, dtype: torch.dtype) -> Tensor:
-    return torch.tensor(sizes, dtype=dtype, device=context.device)
+    if context.device.type == "cpu":
+        return torch.tensor(sizes, dtype=dtype, device=context.device)
+    if isinstance(sizes, tuple | list):  # a copy from the host would wait
+        return torch.stack([pack_sizes(context, size, dtype) for size in sizes])
+    return torch.full((), sizes, dtype=dtype, device=context.device)
 
 
 @spells(pack_sizes)
@@ -44,7 +50,7 @@ def _spell_pack(s: Speller, context: Any, sizes: Any, dtype: torch.dtype) -> str
     return f"torch.stack([{', '.join(parts)}])" if sizes is listed else parts[0]
 
 
-@kernel(differentiable=False)
+@kernel(differentiable=False, reads_operand=0)
 def unpack_sizes(x: Tensor) -> list[int]:
     return x.reshape(-1).tolist()
 
@@ -96,7 +102,7 @@ def read_variable(context: Context, path: Sequence[str], name: str) -> Tensor:
     may_be_kept = torch.is_grad_enabled() and not (variable.requires_grad or reads.are_detached)
     copy = may_be_kept or name in store.assigned_names or (store, name) in reads.copied
     dtype = context.compute_dtype(context.type_of(store, name).torch)
-    return variable.to(context.device, dtype, copy=copy)
+    return variable.to(home_of(dtype, context.device), dtype, copy=copy)
 
 
 @kernel(cost=Cost.FREE, uses_variables=True, not_portable="tf.gradients")
@@ -112,5 +118,5 @@ def assign_variable(context: Context, path: Sequence[str], name: str, value: Ten
     if value.shape != variable.shape:
         raise ValueError(f"cannot assign {list(value.shape)} to {name} {list(variable.shape)}")
     with torch.no_grad():
-        context.owner(path).writable(name).copy_(value)
+        host_copies.write(context.owner(path).writable(name), value)
     return value.detach()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchtfutil.base.devices import widest_float
 from torchtfutil.base.draws import seeded
 from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ir.blocks import Context
@@ -151,7 +152,9 @@ same("RandomShuffle", "random_shuffle")
 
 @kernel(effect=Effect.RANDOM)
 def _classes(logits: torch.Tensor, count: int, stream: Stream = None) -> torch.Tensor:
-    chances = logits.detach().double().softmax(-1)
+    chances = logits.detach().to(widest_float(logits.device)).softmax(-1)
+    if not logits.is_cpu and chances.isnan().any():  # the GPU's own check would end the process
+        raise ValueError("logits must not be NaN or infinity, nor all be minus infinity")
     return torch.multinomial(chances, count, replacement=True, generator=stream)
 
 
@@ -190,7 +193,7 @@ def _for_each(op: str, function: Any, parameter: Tensor, shape: Any, seed: Any) 
         return emit_like(op, function, parameter, sizes, *stream(seed), shape=dims)
 
 
-@kernel(effect=Effect.RANDOM)
+@kernel(effect=Effect.RANDOM, lacking_on_mps=True)
 def _gamma(alpha: torch.Tensor, sizes: Sizes, stream: Stream = None) -> torch.Tensor:
     distribution = torch.distributions.Gamma(alpha, torch.ones_like(alpha), validate_args=False)
     if stream is None:
@@ -215,6 +218,8 @@ def gamma(shape: Any, alpha: Any, beta: Any = None, *, draw: _Draw) -> Tensor:
 
 @kernel(effect=Effect.RANDOM)
 def _poisson(rate: torch.Tensor, sizes: Sizes, stream: Stream = None) -> torch.Tensor:
+    if not rate.is_cpu and not (rate >= 0).all():  # the GPU's own check would end the process
+        raise ValueError("the rate of a Poisson distribution must not be negative")
     return torch.poisson(rate.detach().expand((*sizes, *rate.shape)), stream)
 
 

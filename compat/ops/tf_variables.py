@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torchtfutil.base.devices import require_types
 from torchtfutil.base.draws import seeded
 from torchtfutil.base.names import join_path
 from torchtfutil.compat.ir import dtypes, shapes, supervisor
@@ -257,6 +258,8 @@ def allocate(name: str, dims: Any, dtype: dtypes.DType, trainable: bool) -> None
         raise ValueError(f"the shape of variable {name} is not fully known: {dims}")
     trace = tracer.current()
     supervisor.spend(supervisor.VARIABLE_BYTES, count * dtype.size)
+    if trace.device is not None:
+        require_types(trace.device, [dtype.torch], f"the variable {name}")
     with torch.inference_mode(False):
         memory = torch.empty(dims, dtype=dtype.torch, device=trace.device)
         trace.store.add_variable(name, memory, trainable)

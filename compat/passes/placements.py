@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from torchtfutil.base.devices import counted_from, gpu_count
+from torchtfutil.base.known_values import upload_known
 from torchtfutil.base.process_group import get_world_size
 from torchtfutil.compat.ir.blocks import Context
 from torchtfutil.compat.ir.fx_nodes import context_of
@@ -24,22 +26,20 @@ _UNMOVED = (autograd_kernels.watch, value_kernels.watched_variable, operator.get
 
 def on_gpu(context: Context, number: int) -> Context:
     """The session's own GPU is number 0. Too high a number starts again at that one."""
-    first = getattr(context.store, "device", context.device).index
-    return replace(context, device=torch.device("cuda", (first + number) % gpu_count()))
+    first = getattr(context.store, "device", context.device)
+    return replace(context, device=counted_from(first, number))
 
 
 def moved(context: Context, x: Any) -> Any:
-    return x.to(context.device) if isinstance(x, torch.Tensor) else x
+    return upload_known(x, context.device)
 
 
-def gpu_count() -> int:
-    """Under torchrun, a rank keeps to its own."""
-    return 1 if get_world_size() > 1 else torch.cuda.device_count()
-
-
-def place(graph: fx.Graph) -> None:
+def place(graph: fx.Graph, device: torch.device) -> None:
+    """Under torchrun, a rank keeps to its own GPU."""
+    if device.type == "cpu" or get_world_size() > 1 or gpu_count(device) < 2:
+        return
     calls = [node for node in graph.nodes if node.op == "call_function"]
-    if gpu_count() < 2 or not any(map(_number, calls)):
+    if not any(map(_number, calls)):
         return
     own = context_of(graph)
     contexts = {n: own if n is None else insert(calls[0], on_gpu, own, n) for n in _numbers(calls)}

@@ -6,9 +6,18 @@ from typing import Any
 
 from torch import fx
 
-from torchtfutil.compat.ir.blocks import Block, Context, VariableName, blocks_of, nodes_within
+from torchtfutil.base.host_copies import MAX_ELEMENTS
+from torchtfutil.compat.ir.blocks import (
+    Block,
+    Context,
+    VariableName,
+    accessed,
+    blocks_of,
+    nodes_within,
+)
 from torchtfutil.compat.ir.fx_nodes import needed_for
 from torchtfutil.compat.kernels import autograd_kernels
+from torchtfutil.compat.kernels.value_kernels import read_variable
 from torchtfutil.compat.runtime import fed_paths, fed_sizes, plans, run_order
 from torchtfutil.compat.trace.tensor import Tensor
 from torchtfutil.compat.trace.tracer import Trace
@@ -51,6 +60,7 @@ class Run:
     copied: set[VariableName]  # for `Reads`
     has_effects: bool
     sized: dict[int, Tensor]  # the feeds that come from `tf.shape`, by their place
+    lent: list[VariableName]  # the networks' variables that it reads, and the host may have copied
 
     def __call__(self, context: Context, *values: Any) -> tuple[Any, ...]:
         if self.sized:
@@ -79,7 +89,14 @@ def compile_run(trace: Trace, fetches: Sequence[Tensor], feeds: Sequence[Tensor]
     nodes = [node for _, node in nodes_within(block.graph)]
     writes, copied = run_order.arrange(block.graph)
     _spare_autograd(block.graph)
-    return Run(block, writes, copied, any(node.meta.get("stateful") for node in nodes), sized)
+    has_effects = any(node.meta.get("stateful") for node in nodes)
+    return Run(block, writes, copied, has_effects, sized, _small_in_networks(trace, block))
+
+
+def _small_in_networks(trace: Trace, block: Block) -> list[VariableName]:
+    read = {x for node in block.graph.nodes for x in accessed(node, read_variable, "reads")}
+    held = (((path, x), trace.store.descendant(path).variable(x)) for path, x in read if path)
+    return [name for name, variable in held if variable.numel() <= MAX_ELEMENTS]
 
 
 def _fed_on_paths(fetches: Sequence[Tensor], feeds: Sequence[Tensor]) -> set[fx.Node]:

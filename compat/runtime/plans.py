@@ -34,6 +34,7 @@ from torchtfutil.compat.passes import (
     box_filters,
     channelwise,
     folds,
+    host_steps,
     idioms,
     kernel_choice,
     modulation,
@@ -52,6 +53,7 @@ from torchtfutil.compat.passes.branch_choice import Assumptions, Judge
 from torchtfutil.compat.passes.edits import Need, need_of
 from torchtfutil.compat.passes.flat_copy import Flattener
 from torchtfutil.compat.runtime.effects import Effects
+from torchtfutil.compat.runtime.gpu_gaps import bridged
 from torchtfutil.network.speed_settings import Tuning
 
 _MAX_PLANS = 16  # for one trace
@@ -101,7 +103,7 @@ def run(block: Block, context: Context, *args: Any, may_repeat: bool = True) -> 
     """
     if block.must_record(context):
         return recorded(block, partial(run, block, may_repeat=may_repeat), context, *args)
-    mode = Mode.of(context)
+    block, mode = bridged(block, context), Mode.of(context)
     if context.observer is not None or not mode.tuning.passes or _is_transformed():
         return block(context, *args)
     if mode.device != "cpu":  # a look at the values would wait for a GPU
@@ -225,6 +227,8 @@ def _plan(block: Block, context: Context, mode: Mode, judge: Judge) -> _Plan:
     compiles = compiles and not any("is_hooked" in x.meta for _, x in nodes_within(block.graph))
     graph, assumptions = Flattener(context, mode.differentiable, compiles, judge).flatten(block)
     restructure(graph, mode, portable=compiles)
+    if mode.device != "cpu" and not compiles:
+        host_steps.move_to_host(graph, context, with_variables=not mode.tuning.frozen)
     for node in graph.find_nodes(op="call_function", target=control_kernels.call_component):
         node.target, node.args = (
             run_component,
@@ -235,8 +239,7 @@ def _plan(block: Block, context: Context, mode: Mode, judge: Judge) -> _Plan:
         kernel_choice.use_our_convolution(graph)
     elif not (mode.autocast or compiles):
         _lower_for_inference(graph, context, mode)
-    if mode.device == "cuda":
-        placements.place(graph)
+    placements.place(graph, context.device)
     function = _compiled(graph, context, mode.tuning) if compiles else Block(graph)
     return _Plan(mode, assumptions, function, Effects.of(block))
 

@@ -61,7 +61,7 @@ class Operation:
 
 
 def device_name(device: torch.device) -> str:
-    kind = "GPU" if device.type == "cuda" else device.type.upper()
+    kind = device.type.upper() if device.type in ("cpu", "meta") else "GPU"
     return f"/device:{kind}:{device.index or 0}"
 
 

@@ -8,6 +8,8 @@ import torch
 from torchtfutil.base.arrays import dtype_name
 from torchtfutil.base.errors import Error
 
+HOST = torch.device("cpu")
+
 
 def module_of(device: torch.device) -> Any:
     """Such as `torch.cuda`. It is `None` for a kind that has none, such as `meta`."""
@@ -51,8 +53,28 @@ def require_types(device: torch.device, dtypes: Iterable[torch.dtype], network: 
 
 def place_for_float64(device: torch.device) -> torch.device:
     """For sums and decompositions that float32 would spoil."""
-    return device if has_type(device, torch.float64) else torch.device("cpu")
+    return device if has_type(device, torch.float64) else HOST
+
+
+def home_of(dtype: torch.dtype, device: torch.device) -> torch.device:
+    """Where a graph on this device keeps values of this type."""
+    return place_for_float64(device) if dtype in (torch.float64, torch.complex128) else device
 
 
 def widest_float(device: torch.device) -> torch.dtype:
     return torch.float64 if has_type(device, torch.float64) else torch.float32
+
+
+def memory_in_use(device: torch.device, is_peak: bool = False) -> int:
+    """The bytes of a GPU's tensors, or 0 where torch does not count them. MPS keeps no peak."""
+    module = module_of(device)
+    if hasattr(module, "memory_allocated"):
+        return (module.max_memory_allocated if is_peak else module.memory_allocated)(device)
+    return getattr(module, "current_allocated_memory", int)()
+
+
+def memory_limit(device: torch.device) -> int:
+    module = module_of(device)
+    if hasattr(module, "mem_get_info"):
+        return module.mem_get_info(device)[1]
+    return getattr(module, "recommended_max_memory", int)()

@@ -114,7 +114,13 @@ def doubt(variables: Iterable[torch.Tensor]) -> None:
         copy.is_doubted = True
 
 
-def _can_be_copied(x: torch.Tensor) -> bool:
+def undoubted(variable: torch.Tensor) -> torch.Tensor | None:
+    """Its copy, for a caller that could set `are_trusted`."""
+    found = _copy_of(variable)
+    return None if found is None or found.is_doubted else found.value
+
+
+def can_be_copied(x: torch.Tensor) -> bool:
     is_plain = type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided
     return is_plain and not (x.is_cpu or x.is_inference())  # which counts no versions
 
@@ -124,10 +130,10 @@ def _stamp(x: torch.Tensor) -> Hashable:
 
 
 def _note(variable: torch.Tensor, value: torch.Tensor) -> None:
-    if _can_be_copied(variable):
+    if can_be_copied(variable):
         _copies[variable.untyped_storage()] = _Copy(_stamp(variable), value)
 
 
 def _copy_of(variable: torch.Tensor) -> _Copy | None:
-    found = _copies.get(variable.untyped_storage()) if _can_be_copied(variable) else None
+    found = _copies.get(variable.untyped_storage()) if can_be_copied(variable) else None
     return found if found and found.stamp == _stamp(variable) else None

@@ -4,11 +4,14 @@ A plain `to`, `cpu` or `torch.tensor(device=)` waits until the GPU has done all 
 GPU then idles until the host has queued more.
 """
 
+import itertools
 from collections.abc import Sequence
 
 import torch
 
 from torchtfutil.base.devices import module_of
+
+_numbers = itertools.count()
 
 
 def upload(tensor: torch.Tensor, device: torch.device, copy: bool = False) -> torch.Tensor:
@@ -32,7 +35,7 @@ class Download:
         }
         self._tensors = [x.detach().to("cpu", non_blocking=x.device in streams) for x in tensors]
         self._arrivals = {device: stream.record_event() for device, stream in streams.items()}
-        self.size = sum(x.nbytes for x in tensors)
+        self.size, self._number = sum(x.nbytes for x in tensors), next(_numbers)
 
     @property
     def has_arrived(self) -> bool:
@@ -43,8 +46,9 @@ class Download:
 
 
 def arrived(downloads: Sequence[Download]) -> list[list[torch.Tensor]]:
-    """The tensors of downloads, oldest first, after one wait for each device."""
-    latest = {device: event for each in downloads for device, event in each._arrivals.items()}
+    """The tensors of each download, after one wait for each device."""
+    in_order = sorted(downloads, key=lambda each: each._number)
+    latest = {device: event for each in in_order for device, event in each._arrivals.items()}
     for event in latest.values():
         if not event.query():  # any later wait has brought them too
             event.synchronize()

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from torchtfutil.base.arrays import STRING, as_strings, as_tensor, as_type, fits
+from torchtfutil.base.devices import home_of
 from torchtfutil.base.errors import Error, counted, listing
 from torchtfutil.base.keywords import CUSTOMARY_ARGUMENTS
 from torchtfutil.base.transfers import upload
@@ -124,7 +125,8 @@ def prepare(
         # Labels of width 0 hold nothing, so their row count does not matter.
         if has_free_batch(template) and 0 not in template.shape:
             rows[template.name] = tensor.shape[0]  # `len` would fix the size in an export
-        tensors.append(tensor if is_text else upload(as_type(tensor, template.dtype, what), device))
+        home = home_of(template.dtype, device)
+        tensors.append(tensor if is_text else upload(as_type(tensor, template.dtype, what), home))
     batch = common_rows(network, rows)
     if batch is None:
         batch = next((x.shape[0] for x in tensors if x is not None and x.ndim), 1)
@@ -143,7 +145,7 @@ def zeros(network: str, template: Template, batch: int, device: torch.device) ->
     shape = [batch if size is None else size for size in template.shape]
     if template.dtype == STRING:
         return np.full(shape, b"", object)
-    return torch.zeros(shape, dtype=template.dtype, device=device)
+    return torch.zeros(shape, dtype=template.dtype, device=home_of(template.dtype, device))
 
 
 def _kind(value: Any) -> str:

@@ -20,10 +20,11 @@ from torchtfutil.base.arrays import (
     as_type,
     fits,
 )
-from torchtfutil.base.devices import counted_from, gpu_count
+from torchtfutil.base.devices import counted_from, gpu_count, home_of
 from torchtfutil.base.draws import draws_undone, own_draws
 from torchtfutil.base.errors import Error, whole_number
 from torchtfutil.base.host_copies import Guesses, guesses, guessing
+from torchtfutil.base.known_values import upload_known
 from torchtfutil.base.maths import saturate_cast
 from torchtfutil.base.pixel_ranges import shrink_images
 from torchtfutil.base.torch_internals import with_hooks
@@ -376,7 +377,9 @@ def _fed(array: np.ndarray | None, template: Template, tower: BuiltNetwork) -> A
     # On a GPU, the check of a cast to integers would wait, and NumPy's float64 may not exist.
     if device.type != "cpu" and (x.itemsize > dtype.itemsize or not dtype.is_floating_point):
         x = as_type(x, dtype, f"Input {template.name} of {tower.name}")
-    return upload(x, device, copy=True)
+    if not x.is_floating_point():  # a flag or a shape, which a graph may need on the host
+        return upload_known(x, device, copy=True)
+    return upload(x, home_of(x.dtype, device), copy=True)
 
 
 def _refuse_strings(option: str, network: str, templates: Sequence[Template]) -> None:

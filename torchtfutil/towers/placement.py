@@ -10,7 +10,7 @@ import torch
 
 from torchtfutil.base.errors import Error
 from torchtfutil.state import scopes
-from torchtfutil.state.session import checked_device
+from torchtfutil.state.session import checked_device, get_default_session
 
 _TENSORFLOW_DEVICE = re.compile(
     r"(?:/(?:job|replica|task):\w+)*/?(?:device:)?(cpu|gpu)(?::(\d+))?", re.IGNORECASE
@@ -25,10 +25,21 @@ class Request(NamedTuple):
     device: str = ""
 
 
+def chosen_gpu() -> torch.device | None:
+    """The session's, if it has chosen one yet. Asking does not start a GPU."""
+    own = vars(get_default_session()).get("device")
+    return None if own is None or own.type == "cpu" else own
+
+
+def gpu_kind() -> torch.device:
+    """What TensorFlow's word GPU stands for."""
+    return torch.device((chosen_gpu() or torch.device("cuda")).type)
+
+
 def parse_device(name: Any, what: str) -> torch.device:
     """From torch's spelling or TensorFlow's, such as `/gpu:1`. The device need not exist."""
     if isinstance(name, str) and (match := _TENSORFLOW_DEVICE.fullmatch(name)):
-        kind = "cuda" if match[1].lower() == "gpu" else "cpu"
+        kind = gpu_kind().type if match[1].lower() == "gpu" else "cpu"
         name = kind if match[2] is None else f"{kind}:{match[2]}"
     try:
         return torch.device(name)

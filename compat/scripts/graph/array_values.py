@@ -6,6 +6,8 @@ import numpy as np
 import torch
 
 from torchtfutil.base.arrays import as_tensor, to_numpy
+from torchtfutil.base.devices import home_of
+from torchtfutil.base.known_values import known, upload_known
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ir.blocks import Context
 from torchtfutil.compat.ir.dtypes import DType
@@ -18,13 +20,17 @@ def from_array(value: Any, dtype: DType, device: torch.device) -> torch.Tensor:
         return strings(value)
     if not isinstance(value, torch.Tensor):
         value = as_tensor(np.asarray(value, dtype.as_numpy_dtype), "The value")
-    return value.detach().to(device, Context(None, device).compute_dtype(dtype.torch))
+    kind = Context(None, device).compute_dtype(dtype.torch)
+    if not value.is_cpu:
+        return value.detach().to(home_of(kind, device)).to(kind)
+    return upload_known(value.detach().to(kind), device)
 
 
 def to_array(value: torch.Tensor, dtype: DType) -> np.ndarray:
     """A copy, in the type that the graph declares."""
     if isinstance(value, Strings):
         return value.array.copy()
+    value = known(value)
     return to_numpy(value if value.dtype == dtype.torch else value.to(dtype.torch))
 
 

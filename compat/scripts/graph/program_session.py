@@ -2,12 +2,12 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import torch
 
-from torchtfutil.base import modes
+from torchtfutil.base import host_copies, modes
 from torchtfutil.base.arrays import fits
 from torchtfutil.base.precision import true_float32
 from torchtfutil.base.process_group import get_world_size
@@ -16,7 +16,7 @@ from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.blocks import Context, Reads, StepFailure
 from torchtfutil.compat.ir.fx_nodes import Unfed
 from torchtfutil.compat.runtime.compiler import Run, compile_run
-from torchtfutil.compat.scripts.graph import rank_start, tf_errors
+from torchtfutil.compat.scripts.graph import late_fetches, rank_start, tf_errors
 from torchtfutil.compat.scripts.graph.allocator import keep_freed_memory
 from torchtfutil.compat.scripts.graph.array_values import from_array, to_fetched
 from torchtfutil.compat.scripts.graph.equal_variables import kept_equal
@@ -25,6 +25,7 @@ from torchtfutil.compat.scripts.graph.session_state import SessionState
 from torchtfutil.compat.scripts.program_names import PROGRAM_MEMBERS, program
 from torchtfutil.compat.trace import Operation, Tensor, Variable
 from torchtfutil.state import session as sessions
+from torchtfutil.towers.placement import chosen_gpu
 
 Feeds = dict[Tensor, torch.Tensor]
 _NOTHING = nullcontext()
@@ -88,11 +89,13 @@ class Session(sessions.Session):
         """TensorFlow hands out a variable's own memory, which has the run's updates in it."""
         rest: Any = [x for x in fetches if not isinstance(x, Variable) or x in feeds]
         values = dict(zip(rest, self._values(rest, feeds) if rest else (), strict=True))
-
-        def fetched(x: Any) -> Any:
-            return to_fetched(values[x] if x in values else self.state.value_of(x), x.dtype)
-
-        return [None if isinstance(x, Operation) else fetched(x) for x in fetches]
+        wanted: Any = [x for x in fetches if not isinstance(x, Operation)]
+        found = [values[x] if x in values else self.state.fetched(x) for x in wanted]
+        results = iter(found if self.device.type == "cpu" else late_fetches.on_host(found))
+        return [
+            None if isinstance(x, Operation) else to_fetched(next(results), x.dtype)
+            for x in fetches
+        ]
 
     def _values(self, fetches: list[Tensor], feeds: Feeds) -> tuple[Any, ...]:
         state, variables = self.state, [each for each in feeds if isinstance(each, Variable)]
@@ -106,7 +109,7 @@ class Session(sessions.Session):
                 kept_equal(self.graph.trace, state, run.block) if self._has_replicas else _NOTHING,
                 torch.no_grad(),
                 modes.holding(sessions._entered, self),  # which is where summaries go
-                _NOTHING if self.device.type == "cpu" else true_float32(),
+                _NOTHING if self.device.type == "cpu" else self._on_gpu(run),
             ):
                 return run(Context(state, self.device, reads=reads), *feeds.values())
         except StepFailure as failure:
@@ -114,19 +117,31 @@ class Session(sessions.Session):
         except torch.OutOfMemoryError as error:
             raise tf_errors.ResourceExhaustedError.of(str(error)) from error
 
+    @contextmanager
+    def _on_gpu(self, run: Run) -> Iterator[None]:
+        """Only runs write a session's variables. Torch code may have written a network's unseen."""
+        host_copies.doubt(self.state.descendant(path).variable(x) for path, x in run.lent)
+        with true_float32(), modes.holding(host_copies.are_trusted, True):
+            yield
+
     def _compiled(self, fetches: list[Tensor], feeds: list[Tensor]) -> Run:
-        graph, key = self.graph, (tuple(fetches), tuple(feeds))
+        is_on_cpu = self.device.type == "cpu"
+        graph, key = self.graph, (tuple(fetches), tuple(feeds), is_on_cpu)
         if key not in graph.runs:
             try:
                 with graph.lock, graph.as_default():
-                    graph.runs[key] = compile_run(graph.trace, fetches, feeds)
+                    run = compile_run(graph.trace, fetches, feeds)
             except Unfed as error:
                 path, dtype = error.node.meta["path"], error.node.meta["dtype"]
                 raise tf_errors.InvalidArgumentError.of(
                     f"You must feed a value for placeholder tensor {path!r} ({dtype.name})."
                 ) from None
-            if self.device.type == "cpu" and graph.runs[key].block.watched is not None:
+            if is_on_cpu and run.block.watched is not None:
                 keep_freed_memory()  # the program trains
+            if run.writes and not is_on_cpu:
+                are_wanted = [not isinstance(x, Operation) for x in fetches]
+                late_fetches.start_early(run.block.graph, are_wanted)
+            graph.runs[key] = run
         return graph.runs[key]
 
     @property
@@ -180,13 +195,18 @@ class InteractiveSession(Session):
 
 
 def _settings(config: Any) -> dict[str, Any]:
-    if config is None:
-        return {}
-    return {
-        "device_count": config.device_count,
-        "gpu_options.visible_device_list": getattr(config.gpu_options, "visible_device_list", ""),
+    """Unless the program chooses a device, it gets the GPU of the session around it."""
+    counts = getattr(config, "device_count", {})
+    visible = getattr(getattr(config, "gpu_options", None), "visible_device_list", "")
+    settings = {
+        "device_count": counts,
+        "gpu_options.visible_device_list": visible,
         "intra_op_parallelism_threads": getattr(config, "intra_op_parallelism_threads", 0),
     }
+    gpu = chosen_gpu()
+    if gpu and counts.get("GPU") != 0 and not (visible and gpu.type == "cuda"):
+        settings["device"] = gpu
+    return settings
 
 
 def for_program(session: sessions.Session) -> Session:

@@ -2,11 +2,13 @@
 
 import threading
 import zlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
+from torchtfutil.base import host_copies
+from torchtfutil.base.devices import home_of
 from torchtfutil.base.process_group import get_rank
 from torchtfutil.compat.ir.blocks import GraphStore
 from torchtfutil.compat.scripts.graph.tf_errors import CancelledError, FailedPreconditionError
@@ -57,6 +59,9 @@ class SessionState(GraphStore):
         self._lock, self.turn = threading.RLock(), Turn()
         self._is_closed = False
 
+    def is_trainable(self, name: str) -> bool:
+        return vars(self)["_shapes"].is_trainable(name)
+
     def child(self, name: str) -> Any:
         return vars(self)["_shapes"].child(name)
 
@@ -64,7 +69,8 @@ class SessionState(GraphStore):
         if name not in self._values:
             like = vars(self)["_shapes"].variable(name)
             with torch.inference_mode(False):  # `zeros_like` would spend a second on imports
-                memory = torch.zeros(like.shape, dtype=like.dtype, device=self.device)
+                home = home_of(like.dtype, self.device)
+                memory = torch.zeros(like.shape, dtype=like.dtype, device=home)
             self._values.setdefault(name, memory)
         return self._values[name]
 
@@ -88,6 +94,23 @@ class SessionState(GraphStore):
     def value_of(self, variable: Variable) -> torch.Tensor:
         """The live tensor, which must have been initialized."""
         return self.owner(variable).readable(variable.local_name)
+
+    def fetched(self, variable: Variable) -> torch.Tensor:
+        """Its value, on the host if that has a copy."""
+        value = self.value_of(variable)
+        copy = host_copies.undoubted(value) if self.owner(variable) is self else None
+        return value if copy is None else copy
+
+    def numbers_in(self, variables: Sequence[Variable]) -> list[float]:
+        """Of scalars, in a run. A GPU is asked only for those that the host has not written."""
+        values = [*map(self.value_of, variables)]
+        if values and self.device.type != "cpu":
+            values = host_copies.values_of(values, is_frozen=False)
+        return [each.item() for each in values]
+
+    def set_number(self, variable: Variable, number: float) -> None:
+        memory = self.memory_of(variable)
+        host_copies.write(memory, torch.tensor(number, dtype=memory.dtype, device="cpu"))
 
     def memory_of(self, variable: Variable) -> torch.Tensor:
         """The live tensor, which the caller is about to overwrite."""

@@ -19,6 +19,7 @@ from torchtfutil.compat.ir.blocks import Block, Context, Held, StepFailure, bloc
 from torchtfutil.compat.ir.fx_nodes import Unfed, needed_for
 from torchtfutil.compat.ops import gradients, random_draws
 from torchtfutil.compat.runtime import plans, run_order
+from torchtfutil.compat.runtime.gpu_gaps import bridged
 from torchtfutil.compat.scripts.graph import tf_errors
 from torchtfutil.compat.scripts.graph.program_graph import Graph, default_graph
 from torchtfutil.compat.scripts.graph.session_state import SessionState, new_generator
@@ -189,7 +190,7 @@ def _walk(block: Block, context: Context, *inputs: Any) -> Any:
 
     if block.must_record(context):
         return recorded(block, functools.partial(_walk, block), context, *inputs)
-    return block.walk([context, *inputs], step)
+    return bridged(block, context).walk([context, *inputs], step)
 
 
 def _gradients(ys: Any, xs: Any, grad_ys: Any = None, name: Any = None, **options: Any) -> Any:

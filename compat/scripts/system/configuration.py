@@ -7,10 +7,12 @@ from typing import Any, NoReturn
 import torch
 from tensorboard.compat.proto import config_pb2, rewriter_config_pb2
 
+from torchtfutil.base.devices import gpu_count, memory_limit
 from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ir.shapes import Dimension, TensorShape
 from torchtfutil.compat.ops.types import keep_version_1_behavior
 from torchtfutil.compat.scripts.program_names import program
+from torchtfutil.towers.placement import gpu_kind
 
 # The choice of devices and the number of threads have an effect. The rest tunes TensorFlow itself.
 for _name in ("ConfigProto", "GPUOptions", "GraphOptions", "OptimizerOptions"):
@@ -46,7 +48,7 @@ _CPU_MEMORY = 2**28  # what TensorFlow reports, whatever there is
 
 
 def _devices(kind: str | None = None) -> list[tuple[str, int]]:
-    found = [("CPU", 0), *(("GPU", index) for index in range(torch.cuda.device_count()))]
+    found = [("CPU", 0), *(("GPU", index) for index in range(gpu_count(gpu_kind())))]
     return [each for each in found if kind in (None, each[0])]
 
 
@@ -57,7 +59,9 @@ def list_local_devices(session_config: Any = None) -> list[SimpleNamespace]:
 
 def _described(kind: str, index: int) -> SimpleNamespace:
     memory, text = _CPU_MEMORY, ""
-    if kind == "GPU":
+    if kind == "GPU" and gpu_kind().type != "cuda":  # only CUDA's have properties
+        memory, text = memory_limit(gpu_kind()), f"device: {index}, name: {gpu_kind()}"
+    elif kind == "GPU":
         card = torch.cuda.get_device_properties(index)
         memory = card.total_memory
         text = f"device: {index}, name: {card.name}, compute capability: {card.major}.{card.minor}"
@@ -87,9 +91,9 @@ program("AggregationMethod.DEFAULT")(0)
 for _name, _member in {
     "executing_eagerly": lambda: False,
     "python.ops.summary_op_util.skip_summary": lambda: False,  # true only for later replicas
-    "test.is_gpu_available": lambda *args, **kwargs: torch.cuda.is_available(),
+    "test.is_gpu_available": lambda *args, **kwargs: bool(_devices("GPU")),
     "test.is_built_with_cuda": torch.backends.cuda.is_built,
-    "test.gpu_device_name": lambda: "/device:GPU:0" if torch.cuda.is_available() else "",
+    "test.gpu_device_name": lambda: "/device:GPU:0" if _devices("GPU") else "",
     # Pickles refer to these by the modules in which TensorFlow defines them.
     "python.framework.dtypes.as_dtype": dtypes.as_dtype,
     "python.framework.tensor_shape.Dimension": Dimension,

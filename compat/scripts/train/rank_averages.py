@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from torchtfutil.base import process_group
+from torchtfutil.base.known_values import known
 from torchtfutil.base.torch_internals import Foreach
 from torchtfutil.compat.trace import Tensor
 from torchtfutil.training.gradient_lists import Tensors
@@ -28,7 +29,7 @@ def averaged(values: Tensors, settings: Sequence[Any]) -> tuple[Tensors, list[fl
 
     A learning rate may follow a rank's own loss, and would then drive the replicas apart.
     """
-    numbers = [float(each) for each in settings]
+    numbers = [float(known(each)) for each in settings]
     if not has_replicas():
         return values, numbers
     process_group.require_group()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torchtfutil.base.easydict import EasyDict
+from torchtfutil.base.known_values import known
 from torchtfutil.compat.scripts.graph.session_state import SessionState
 from torchtfutil.compat.scripts.train.rank_averages import averaged, has_replicas
 from torchtfutil.compat.trace import Variable
@@ -42,24 +43,26 @@ class RuleUpdate:
     def step(self, state: SessionState, grads: Tensors, rows: Rows, numbers: list[float]) -> None:
         """The gradients are only read. No row may be named twice."""
         settings = EasyDict(zip(self.settings, numbers, strict=True))
-        rows = [at if at is None else at.to(state.device) for at in rows]
-        powers = {name: state.value_of(each) for name, each in self.powers.items()}
+        powers = dict(zip(self.powers, state.numbers_in([*self.powers.values()]), strict=True))
         lists = [[*map(state.value_of, each)] for each in (self.variables, *self.slots.values())]
+        rows = [at if at is None else at.to(x.device) for at, x in zip(rows, lists[0], strict=True)]
         parts = [
             [x if at is None else x[at] for x, at in zip(each, rows, strict=True)] for each in lists
         ]
         params, slots = parts[0], Lists(zip(self.slots, parts[1:], strict=True))
-        slots |= {f"{name}_power": [x.item()] * len(params) for name, x in powers.items()}
+        slots |= {f"{name}_power": [x] * len(params) for name, x in powers.items()}
         grads = [g.to(x) for g, x in zip(grads, params, strict=True)]
         if odd := [i for i, x in enumerate(params) if x.shape != grads[i].shape]:
             shape = list(grads[odd[0]].shape)
             raise ValueError(f"the gradient for {self.variables[odd[0]]!r} has shape {shape}")
         self.rule.update(params, grads, numbers[0], settings, slots)
+        # A fused kernel does not say that it has written, and the host may have copied a slot.
+        torch.autograd.graph.increment_version([x for each in lists[1:] for x in each])
         for index, at in enumerate(rows):
             for whole, part in zip(lists, parts, strict=True) if at is not None else ():
                 whole[index][at] = part[index]
         for name, power in powers.items() if self.is_whole_step else ():
-            power.fill_(slots[f"{name}_power"][0] * settings[name])
+            state.set_number(self.powers[name], power * settings[name])
 
 
 def merged(
@@ -72,7 +75,7 @@ def merged(
         for index, at in sparse.items():
             distinct, places = at.unique(return_inverse=True)
             grads[index], rows[index] = _summed(grads[index], places, len(distinct)), distinct
-        return grads, rows, [float(each) for each in settings]
+        return grads, rows, [float(known(each)) for each in settings]
     # Each rank has other rows, so whole tables travel, with a count of each row's uses.
     counts = []
     for index, at in sparse.items():

@@ -10,11 +10,13 @@ import numpy as np
 from tensorboard.compat.proto.summary_pb2 import SummaryMetadata
 
 from torchtfutil.compat.ir import dtypes, shapes
+from torchtfutil.compat.kernels.string_values import strings
 from torchtfutil.compat.ops import tf_scopes
 from torchtfutil.compat.ops.neural.collections import add_to_collections, get_collection
-from torchtfutil.compat.scripts.graph.array_values import from_array, to_array
+from torchtfutil.compat.scripts.graph.array_values import to_array
 from torchtfutil.compat.scripts.graph.entry_points import entry_point
 from torchtfutil.compat.scripts.graph.host_calls import host_tensors
+from torchtfutil.compat.scripts.graph.late_fetches import LateString
 from torchtfutil.compat.scripts.graph.session_state import SessionState
 from torchtfutil.compat.scripts.program_names import program
 from torchtfutil.compat.scripts.train import summary_messages as messages
@@ -48,9 +50,13 @@ def _emit(op: str, encode: Callable[..., Any], inputs: Sequence[Tensor], name: s
     """`encode` gets the inputs as arrays, and returns a `Summary`."""
     kinds = [x.dtype for x in inputs]
 
+    def encoded(values: Sequence[Any]) -> bytes:
+        return encode(*map(to_array, values, kinds)).SerializeToString()
+
     def compute(state: SessionState, values: Sequence[Any]) -> tuple[Any]:
-        data = encode(*map(to_array, values, kinds)).SerializeToString()
-        return (from_array(np.array(data, object), dtypes.string, state.device),)
+        if state.device.type == "cpu":
+            return (strings(encoded(values)),)
+        return (LateString(encoded, values),)
 
     results = [((), dtypes.string)]
     return host_tensors(op, compute, inputs, results=results, name=name, is_continuous=True)[0]

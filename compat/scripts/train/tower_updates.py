@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from torchtfutil.base.known_values import known, upload_known
 from torchtfutil.base.torch_internals import Foreach
 from torchtfutil.compat.scripts.graph.session_state import SessionState
 from torchtfutil.compat.scripts.train.rank_averages import averaged
@@ -47,9 +48,8 @@ class TowerUpdate:
         `grads` has a list for each variable of each tower. `settings` begin with the learning
         rate, and are those of every tower's rule. `shifts` are the rise and fall of the loss scale.
         """
-        progress, wanted = state.resource(self, _Progress), float(multiplier)
-        scales = [state.value_of(each) for each in self.scales]
-        used = [each.item() for each in scales] or [0.0] * len(grads)
+        progress, wanted = state.resource(self, _Progress), float(known(multiplier))
+        used = state.numbers_in(self.scales) or [0.0] * len(grads)
         # The sums are never changed in place, because they may be the caller's gradients.
         sums = progress.sums
         for own, counts, log2 in zip(grads, self.counts, used, strict=True):
@@ -57,7 +57,7 @@ class TowerUpdate:
             part = _means(state, own, counts, share)
             sums = [*Foreach.add(sums, part)] if sums else part
         progress.count += 1
-        stepped, numbers = None, [float(settings[0])]
+        stepped, numbers = None, [float(known(settings[0]))]
         if progress.count < wanted:
             progress.sums = sums if progress.sums else [each.clone() for each in sums]
         else:
@@ -66,11 +66,13 @@ class TowerUpdate:
             stepped = are_finite(sums)
             for update in self.updates if stepped else ():
                 update.step(state, sums, [None] * len(sums), numbers)
-            for scale in scales:
-                shift = float(shifts[0]) if stepped else -float(shifts[1])
-                scale.add_(shift).clamp_(LOWEST, HIGHEST)
-        self.reports.add(numbers[0], stepped, (used[-1], scales[-1].item()) if scales else None)
-        return torch.tensor(bool(stepped)), *(() if self.updates else sums)
+            for scale, log2 in zip(self.scales, used, strict=False):
+                shift = float(known(shifts[0])) if stepped else -float(known(shifts[1]))
+                state.set_number(scale, min(max(log2 + shift, LOWEST), HIGHEST))
+        scales = (used[-1], state.numbers_in(self.scales)[-1]) if self.scales else None
+        self.reports.add(numbers[0], stepped, scales)
+        is_due = upload_known(torch.tensor(bool(stepped)), state.device)
+        return is_due, *(() if self.updates else sums)
 
 
 def _means(state: SessionState, grads: Any, counts: dict[Variable, int], share: float) -> Tensors:
