@@ -132,7 +132,8 @@ def _png(image: Any, data: bytes, channels: int, bits: int) -> np.ndarray:
     if channels % 2 == 0 and not alpha.size:
         alpha = np.full_like(colours[..., :1], 2**depth - 1 if clear is None else white)
         if clear is not None:
-            level = np.array(clear) * (1 if image.mode == "1" else white // (2**depth - 1))
+            # Pillow gives the white of a 1-bit picture as 1 or as 255, by its version.
+            level = np.array(bool(clear) if depth == 1 else clear) * (white // (2**depth - 1))
             alpha[(colours == level).all(2)] = 0
     if channels < 3 and colours.shape[2] == 3:
         colours = _grey(colours, 0.45455 if "srgb" in image.info else image.info.get("gamma", 1))

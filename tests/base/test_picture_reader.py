@@ -115,6 +115,12 @@ def test_a_transparent_value_shows_white(rows, bits, kind, clear, expected, tmp_
     assert shown(path)[0, :, 1].tolist() == expected
 
 
+def test_the_white_of_one_bit_can_be_transparent(tmp_path):
+    (path := tmp_path / "a.png").write_bytes(png([b"\x40"], 1, 0, chunk(b"tRNS", b"\0\1")))
+    alpha = np.asarray(picture_reader.read(path, keeps_alpha=True))[0, :, 3]
+    assert alpha.tolist() == [255, 0, 255, 255, 255, 255]
+
+
 @pytest.mark.parametrize("kind", ["png", "tif", "lzw.tif", "deep.png", "webp", "jpg", "avif"])
 def test_every_orientation_is_shown_upright(kind, tmp_path):
     upright = np.kron(GREY, np.ones([8, 8], np.uint8))

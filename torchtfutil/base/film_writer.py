@@ -96,8 +96,9 @@ def _write_mp4(frames: Iterator[np.ndarray], file: Any, fps: float) -> None:
     with av.open(file, "w", format="mp4") as film:
         rate = Fraction(float(fps)).limit_denominator(1001)
         stream = film.add_stream("libx264", rate, {"crf": "16"})
-        stream.height, stream.width, _ = first.shape
-        stream.pix_fmt, codec = "yuv420p", stream.codec_context
+        codec = stream.codec_context
+        codec.height, codec.width, _ = first.shape
+        codec.pix_fmt = "yuv420p"
         # Without tags, a player guesses the colour matrix from the size of the picture.
         codec.colorspace = codec.color_primaries = _BT709
         codec.color_trc, codec.color_range = _SRGB_CURVE, _LIMITED_RANGE

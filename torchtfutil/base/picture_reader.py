@@ -185,7 +185,7 @@ def _scale_clear_colour(image: Any) -> None:
         packing = image.tile[0][3]
         if packing == "RGB;16B":
             image.info["transparency"] = tuple(each >> 8 for each in clear)
-        elif (white := {"L;2": 3, "L;4": 15}.get(packing)) and clear <= white:
+        elif (white := {"1": 1, "L;2": 3, "L;4": 15}.get(packing)) and clear <= white:
             image.info["transparency"] = clear * 255 // white
 
 

@@ -24,8 +24,9 @@ def random_feature(rng, field):
     return {} if rng.random() < 0.1 else {field: {"value": random_values(rng, field, count)}}
 
 
-def feature_map(rng, field):
-    return {"feature": {} if rng.random() < 0.2 else {"x": random_feature(rng, field)}}
+def random_example(tf, rng, field):
+    features = {} if rng.random() < 0.2 else {"x": tf.train.Feature(**random_feature(rng, field))}
+    return tf.train.Example(features={"feature": features})
 
 
 @pytest.mark.parametrize("field", KINDS)
@@ -47,7 +48,7 @@ def test_random_examples(field):
         results = [x.get_shape().as_list() for x in fetches[:10]]
         with tf.Session() as session:
             for size in [1, 2, 3] * 4:
-                examples = [tf.train.Example(features=feature_map(rng, field)) for _ in range(size)]
+                examples = [random_example(tf, rng, field) for _ in range(size)]
                 data = [each.SerializeToString() for each in examples]
                 results += [outcome(session.run, x, {one: data[0], many: data}) for x in fetches]
             results += [session.run(fetches[5:10], {many: []})]
@@ -67,8 +68,8 @@ def test_random_sequence_examples():
         with tf.Session() as session:
             for length in [None, 0, 1, 2, 3] * 4:
                 steps = [random_feature(rng, "float_list") for _ in range(length or 0)]
-                lists = {"feature_list": {} if length is None else {"s": {"feature": steps}}}
-                example = tf.train.SequenceExample(feature_lists=lists)
+                lists = {} if length is None else {"s": tf.train.FeatureList(feature=steps)}
+                example = tf.train.SequenceExample(feature_lists={"feature_list": lists})
                 if length:
                     example.context.feature["x"].int64_list.value.extend([length, -1])
                 results += [
@@ -91,7 +92,9 @@ def test_examples_are_protocol_buffers():
 
 def test_sparse_tensors_in_datasets():
     def program(tf, batches_first=True):
-        maps = ({"feature": {"x": {"int64_list": {"value": range(n)}}}} for n in (1, 3))
+        maps = (
+            {"feature": {"x": tf.train.Feature(int64_list={"value": range(n)})}} for n in (1, 3)
+        )
         records = [tf.train.Example(features=each).SerializeToString() for each in maps]
         data, wanted = tf.data.Dataset.from_tensor_slices(records), {"x": tf.VarLenFeature("int64")}
         if batches_first:
