@@ -3,12 +3,14 @@
 import itertools
 import random
 import re
+import runpy
+import sys
 from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
-from support import IMPORTS, assert_close, legacy_pickle, load_source, randn
+from support import FIXTURES, IMPORTS, assert_close, legacy_pickle, load_source, randn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -62,6 +64,13 @@ def test_a_frozen_generator_draws_what_the_plain_graph_does(gpu, grouped):
         for each in (net, plain):
             each.set_var("Synthesis/Layer3/style_weight", randn(8, 8))
     assert net.run(randn(0, 8), None, **QUIET).shape == (0, 3, 32, 32)
+
+
+def test_the_benchmark_counts_calls(gpu, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["", str(FIXTURES / "styled.pkl"), "--device", str(gpu)])
+    runpy.run_path(str(FIXTURES.parents[1] / "scripts/benchmark_calls.py"), run_name="__main__")
+    plain, frozen = map(int, re.findall(r"(\d+) calls", capsys.readouterr().out))
+    assert 0 < frozen < plain
 
 
 def test_a_capture_keeps_alive_what_it_reads_and_prepares_nothing(gpu, monkeypatch):
