@@ -99,7 +99,7 @@ def slopes(device, width):
     def of(net, loss):
         found = torch.autograd.grad(loss, list(net.trainables.values()), materialize_grads=True)
         # One number, such as a noise's strength, is a sum that may cancel to almost nothing.
-        return [each.cpu().numpy() for each in found if each.ndim]
+        return [each.detach().cpu().numpy() for each in found if each.ndim]
 
     def both(place):
         first = of(G, D.to(place)(G.to(place)(z.to(place), **QUIET)).sum())
