@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, fx
 from torch.autograd.graph import saved_tensors_hooks
 
 from torchtfutil.base import modes, torch_internals
+from torchtfutil.base.devices import HOST
 from torchtfutil.base.known_values import known
 from torchtfutil.base.limits import limits
 from torchtfutil.compat.ir.blocks import Block, Context, blocks_of
@@ -96,9 +98,17 @@ def most_turns(context: Context, test: Block, body: Block, inputs: Sequence[Any]
         _counters[test] = list(_find_counters(test.graph, body.graph))
     turns = [math.inf]
     for block, step in _counters[test]:
-        low, high = (torch.as_tensor(known(x)).cpu().double() for x in block(context, *inputs))
+        low, high = (torch.as_tensor(x).cpu().double() for x in _bounds(block, context, inputs))
         turns.append(float((high - low).max()) / step)
     return min(turns)
+
+
+def _bounds(block: Block, context: Context, inputs: Sequence[Any]) -> Any:
+    """Worked out on the host if that knows enough, which saves waiting for a GPU."""
+    values, given = [*map(known, inputs)], block.graph.find_nodes(op="placeholder")[1:]
+    if all(getattr(x, "is_cpu", True) for x, node in zip(values, given, strict=True) if node.users):
+        return block(replace(context, device=HOST), *values)
+    return block(context, *inputs)
 
 
 def _find_counters(test: fx.Graph, body: fx.Graph) -> Iterator[tuple[Block, Any]]:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchtfutil.base.devices import widest_float
 from torchtfutil.base.draws import seeded
 from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ir.blocks import Context
@@ -150,9 +149,9 @@ def shuffle(value: Any, seed: Any = None, name: str | None = None) -> Tensor:
 same("RandomShuffle", "random_shuffle")
 
 
-@kernel(effect=Effect.RANDOM)
+@kernel(effect=Effect.RANDOM, lacking_on_mps=True)
 def _classes(logits: torch.Tensor, count: int, stream: Stream = None) -> torch.Tensor:
-    chances = logits.detach().to(widest_float(logits.device)).softmax(-1)
+    chances = logits.detach().double().softmax(-1)
     if not logits.is_cpu and chances.isnan().any():  # the GPU's own check would end the process
         raise ValueError("logits must not be NaN or infinity, nor all be minus infinity")
     return torch.multinomial(chances, count, replacement=True, generator=stream)
@@ -201,6 +200,12 @@ def _gamma(alpha: torch.Tensor, sizes: Sizes, stream: Stream = None) -> torch.Te
     seed = int(torch.randint(2**62, (), device=alpha.device, generator=stream))
     with seeded(seed, alpha.device):  # a distribution takes no generator
         return distribution.rsample(torch.Size(sizes))
+
+
+@spells(_gamma)
+def _spell_gamma(s: Speller, alpha: Any, sizes: Any) -> str:
+    distribution = f"torch.distributions.Gamma({s(alpha)}, 1.0, validate_args=False)"
+    return f"{distribution}.rsample(torch.Size({s(sizes)}))"
 
 
 @graph_op("RandomGamma")

@@ -8,6 +8,7 @@ import op_type_cases
 import program_cases
 import pytest
 import torch
+from graph_support import FORMS, unpack
 from program_support import run_program
 from recorded_cases import assert_layer_case, assert_program_case
 from support import assert_close, legacy_pickle, load_source, op_source, randn
@@ -156,3 +157,44 @@ def test_an_index_out_of_range_neither_ends_the_process_nor_waits(gpu, waits, ca
 def test_other_bad_values_are_errors(gpu, call):
     with pytest.raises(tfutil.Error, match="N failed at"):
         load_source(call).to(gpu)(X)
+
+
+@pytest.mark.parametrize(
+    ("name", "flag"), [("dcgan", "is_training"), ("cyclegan", "phase"), ("pix2pix", None)]
+)
+def test_a_graph_file_waits_once_in_a_run(gpu, waits, tmp_path, name, flag):
+    folder, expected = unpack(tmp_path, name)
+    names, values = [str(expected["input"]), flag], [expected["x"], False]
+    count = 2 if flag else 1
+    ends = {"inputs": names[:count], "outputs": ["fake:0"]}
+    net = tfutil.load_graph(folder / FORMS["meta"], device=gpu, **ends)
+    net.run(*values[:count])
+    with waits() as found:
+        assert_close(net.run(*values[:count]), expected["inference"])
+    assert len(found) <= 1, found
+
+
+SIZES = """
+    shape = tf.cast(tf.cast(tf.shape(x), tf.float32) * 1.5, tf.int32)
+    with tf.control_dependencies([tf.assert_positive(shape)]):
+        y = tf.pad(x, tf.stack([shape * 0, shape - tf.shape(x)], 1))
+    y = tf.image.resize_nearest_neighbor(y[None, ..., None], shape * 2, True)[0, ..., 0]
+    y = tf.cond(shape[0] > 3, lambda: y[shape[0] :], lambda: -y)
+    return tf.while_loop(lambda i, y: i < shape[1], lambda i, y: (i + 1, tf.sin(y)), [0, y])[1]
+"""
+
+
+def test_what_follows_from_sizes_is_worked_out_without_a_wait(gpu, waits):
+    on_cpu, net = load_source(SIZES), load_source(SIZES).to(gpu)
+    for rows in (2, 4, 2):
+        net(x := torch.tensor(randn(rows, 3), device=gpu))
+        with waits() as found:
+            y = net(x)
+        assert not found
+        assert_close(y, on_cpu(x.cpu()))
+
+
+def test_a_first_call_can_be_inside_torch_func(gpu):
+    net, x = load_source("tf.sin(x * [1.0, 2, 3])").to(gpu), torch.tensor(randn(2, 3), device=gpu)
+    expected = np.cos(randn(2, 3) * [1, 2, 3]) * [1, 2, 3]
+    assert_close(torch.func.grad(lambda x: net(x).sum())(x), expected)

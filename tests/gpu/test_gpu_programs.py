@@ -118,12 +118,13 @@ def two_towers(tf, watch=nullcontext):
                     penalty = tf.reduce_sum(tf.square(tf.gradients(y, x)[0]))
                     losses.append(tflib.autosummary.autosummary("L", tf.reduce_sum(y) + penalty))
                 optimizer.register_gradients(losses[-1] * 100, net.trainables)
-        step = optimizer.apply_updates()
+        average = nets[0].clone("average")
+        step = [optimizer.apply_updates(), average.setup_as_moving_average_of(nets[0], 1 - rate)]
         for level in (0, 0, 2, 0, 2):
             with watch() as seen:
                 found = session.run([losses, step], {batch: randn(2, 4, 3), lod: level, rate: 0.1})
         scale = session.run(optimizer.get_loss_scaling_var("/gpu:1"))
-        return [found[0], scale, [net.get_var("w") for net in nets]], seen
+        return [found[0], scale, [net.get_var("w") for net in (*nets, average)]], seen
 
 
 def test_two_towers_of_dnnlib_step_as_on_the_cpu(gpu, waits):
@@ -131,7 +132,7 @@ def test_two_towers_of_dnnlib_step_as_on_the_cpu(gpu, waits):
     assert_alike(results, expected)
     assert 66 < results[1] < 67
     assert np.abs(results[2][0].ravel() - np.cos(np.arange(9))).max() > 0.1
-    assert len(found) <= torch.get_device_module(gpu).device_count(), found
+    assert len(found) <= min(2, torch.get_device_module(gpu).device_count()), found  # one a GPU
 
 
 def test_each_tower_runs_on_its_gpu(gpu):

@@ -27,17 +27,22 @@ def upload_known(value: Any, device: torch.device, copy: bool = False) -> Any:
     if not is_small or device.type == "cpu" or value.device == device:
         return upload(value, device, copy)
     with torch.inference_mode(False):  # so that it counts versions
-        if can_be_copied(result := upload(source, device)):
+        if _can_be_known(result := upload(source, device)):
             _known[result.untyped_storage()] = _stamp(result), source.clone()
     return result
 
 
 def known(value: Any) -> Any:
     """The host's copy of what `upload_known` has given, and anything else as it is."""
-    if not can_be_copied(value) or value.requires_grad:
+    if not _can_be_known(value) or value.requires_grad:
         return value
     found = _known.get(value.untyped_storage())
     return found[1] if found and found[0] == _stamp(value) else value
+
+
+def _can_be_known(x: Any) -> bool:
+    """The tensors of `torch.func` have no storage."""
+    return can_be_copied(x) and not torch_internals.in_func_transform()
 
 
 def _stamp(x: torch.Tensor) -> Hashable:

@@ -9,6 +9,7 @@ import torch
 
 from torchtfutil.base.arrays import as_tensor, as_torch_dtype, as_type, fits
 from torchtfutil.base.errors import Error
+from torchtfutil.base.transfers import upload
 from torchtfutil.network.body import Template
 from torchtfutil.state.session import get_default_session
 
@@ -63,4 +64,4 @@ def fed(spec: TensorSpec, value: Any, what: str) -> torch.Tensor:
     """A copy of `value` as a placeholder would hold it: of its type, on the session's device."""
     tensor = as_tensor(value, what)
     check_shape(spec, tensor.shape, what)
-    return as_type(tensor, spec.dtype, what).to(get_default_session().device, copy=True)
+    return upload(as_type(tensor, spec.dtype, what), get_default_session().device, copy=True)

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torchtfutil.base.known_values import known
 from torchtfutil.base.process_group import get_rank, get_world_size
 from torchtfutil.compat.ir import dtypes as types
 from torchtfutil.compat.ir.shapes import TensorShape, as_shape
@@ -171,7 +172,7 @@ class QueueBase:
         sizes = [each.sizes for each in self._specs]
 
         def take(state: SessionState, count: Any) -> Element:
-            if None in sizes or (count := int(count)) < 1:
+            if None in sizes or (count := int(known(count))) < 1:
                 raise InvalidArgumentError.of("To take many, a queue needs shapes, and n >= 1.")
             rows = self._take(state, count, 1 if may_be_short else count)
             if self._pads:  # a size that the queue fixes is the largest already

@@ -142,9 +142,10 @@ def _product(
 ) -> torch.Tensor:
     if shape[1:].tolist() != [len(b)]:
         raise ValueError(f"a sparse {shape.tolist()} cannot be multiplied by {list(b.shape)}")
-    terms = values[:, None] * array_kernels.gather(b, indices[:, 1], 0, 0)
-    zeros = b.new_zeros(int(shape[0]), b.shape[1])
-    return array_kernels.scatter_nd(zeros, indices[:, :1], terms, True)
+    if ((indices < 0) | (indices >= shape)).any():  # a GPU's own check would end the process
+        raise IndexError(f"an index is outside the sparse tensor's shape {shape.tolist()}")
+    terms = values[:, None] * b.index_select(0, indices[:, 1])
+    return b.new_zeros(int(shape[0]), b.shape[1]).index_add(0, indices[:, 0], terms)
 
 
 @program("sparse_tensor_dense_matmul", "sparse.sparse_dense_matmul", "sparse.matmul")

@@ -60,7 +60,7 @@ def _initialized_value(self: Variable) -> Tensor:
 @kernel(effect=Effect.RANDOM, differentiable=False, uses_variables=True)  # so that it is not kept
 def has_value(context: Context, path: Path, name: str) -> torch.Tensor:
     state: Any = context.store
-    return torch.tensor(bool(path) or name in state._initialized, device=context.device)
+    return torch.full((), bool(path) or name in state._initialized, device=context.device)
 
 
 @program("is_variable_initialized")

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchtfutil.base.known_values import known
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ir.fx_nodes import needed_for
 from torchtfutil.compat.ops import tf_scopes
@@ -67,13 +68,15 @@ def moving_average(
     target: Network, source: Network, trainables: frozenset[str], *betas: Any
 ) -> Operation:
     update = averages.moving_average(target, source, None, None, trainables)
+
+    def step(state: Any, *now: Any) -> None:
+        update(*map(known, now))
+
     with tf_scopes.name_scope(f"{target.scope}/_MovingAvg/"):
         written, read = map(network_variables.with_components, (target, source))
         values = [
             convert(each, None if isinstance(each, Tensor) else dtypes.float32) for each in betas
         ]
-        operation = host_operation(
-            "MovingAverage", lambda _, *now: update(*now), *values, reads=read, writes=written
-        )
+        operation = host_operation("MovingAverage", step, *values, reads=read, writes=written)
     operation.__class__ = _Update
     return operation
