@@ -28,6 +28,7 @@ from gpu_packages import ROOT
 STEPS = ROOT / "scripts" / "gpu_steps.py"
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 FAILED, SKIPPED = "FAILED", "skipped"
+SECONDS = 570
 
 
 @dataclass
@@ -143,11 +144,12 @@ def rows_of_tests(path, good):
     return [("", result, ", ".join(f"{n} {word}" for word, n in counts.items() if n)), *rows]
 
 
-def run(step, work, environment, deadline):
+def run(step, work, environment, began, total):
+    """`total` seconds from `began` are for all steps. If they are many, each step gets more."""
     start = time.monotonic()
-    seconds = min(step.seconds, deadline - start)
-    if step.skip or deadline - start < min(step.seconds, 5):
-        reason = step.skip or "no time was left to start it; choose it with --only"
+    seconds = min(step.seconds * max(total / SECONDS, 1), began + total - start)
+    if step.skip or began + total - start < 5:
+        reason = step.skip or "no time was left to start it; raise --seconds, or use --only"
         step.rows = [("", SKIPPED if step.skip else FAILED, reason)]
         return
     folder, fault = Path(tempfile.mkdtemp(dir=work)), ""
@@ -240,7 +242,7 @@ def options(arguments):
     )
     add("--out", type=Path, help="a folder for table.md and log.txt")
     add("--only", type=re.compile, default="", help="a pattern for the names of the steps to run")
-    add("--seconds", type=float, default=570, help="the limit for all steps together")
+    add("--seconds", type=float, default=SECONDS, help="the limit for all steps together")
     add("--benchmark", default="", help="more options for benchmark.py: --benchmark=--tf32")
     add("--wheels", type=Path, default=gpu_packages.WHEELS, help="the folder of missing packages")
     args = parser.parse_args(arguments)
@@ -271,7 +273,7 @@ def check(args, work):
         steps.extend(chosen)
         shared = {"OMP_NUM_THREADS": str(CORES // workers)} | environment
         with ThreadPoolExecutor(workers) as pool:
-            for _ in pool.map(lambda x: run(x, work, shared, start + args.seconds), chosen):
+            for _ in pool.map(lambda x: run(x, work, shared, start, args.seconds), chosen):
                 record()
 
     record()
@@ -279,7 +281,7 @@ def check(args, work):
         advice = f"run `{gpu_packages.command_for(missing)}` on a connected machine"
         head.rows.append(("missing or too old", FAILED, f"{advice}, and bring the folder here"))
     else:
-        run(steps[1], work, environment, start + args.seconds)
+        run(steps[1], work, environment, start, args.seconds)
     if failures(steps):
         steps.append(Step("all other steps", [], rows=[("", SKIPPED, "they would fail alike")]))
     else:
