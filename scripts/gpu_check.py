@@ -280,9 +280,8 @@ def check(args, work):
     if missing := gpu_packages.fill(work / "site", args.wheels):
         advice = f"run `{gpu_packages.command_for(missing)}` on a connected machine"
         head.rows.append(("missing or too old", FAILED, f"{advice}, and bring the folder here"))
-    else:
-        run(steps[1], work, environment, start, args.seconds)
-    if failures(steps):
+    run(steps[1], work, environment, start, args.seconds)
+    if failures(steps[1:]):
         steps.append(Step("all other steps", [], rows=[("", SKIPPED, "they would fail alike")]))
     else:
         run_all(checks(args), workers=min(max(CORES // 2, 1), 8))
