@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 
@@ -25,6 +26,16 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.option.gpu == simulated_device.NAME:
         simulated_device.install()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """With torch and TensorFlow imported, each full search for garbage would take seconds."""
+    gc.set_threshold(50_000)
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -37,6 +37,12 @@ NOT_FOR_GRAPH_FILES = (
     "MergeSummary",
 )
 
+_FORKING_TORCHRUN = """
+import multiprocessing, torch.distributed.run
+multiprocessing.set_forkserver_preload(["torch._dynamo", "torchtfutil.cli.main"])
+torch.distributed.run.main()
+"""
+
 
 def fixture_network(name, device="cpu"):
     return tfutil.load(FIXTURES / f"{name}.pkl", device=device)
@@ -205,11 +211,16 @@ def assert_same_variables(a, b):
         assert a.get_var(name).tobytes() == b.get_var(name).tobytes(), name
 
 
-def launch(ranks, *args):
-    """Start `args` under real torchrun, with the ranks talking over loopback."""
+def launch(ranks, *args, forked=False):
+    """Start `args` under real torchrun, with the ranks talking over loopback.
+
+    `forked` ranks are spared the imports. They share a hash seed and run no exit handlers, so
+    compare their results with those of other processes.
+    """
     options = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *options]
-    return start([*command, *args])
+    torchrun = ["-c", _FORKING_TORCHRUN] if forked else ["-m", "torch.distributed.run"]
+    options += ["--start-method=forkserver", "--run-path"] if forked else []
+    return start([sys.executable, *torchrun, f"--nproc-per-node={ranks}", *options, *args])
 
 
 def start(command):

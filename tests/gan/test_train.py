@@ -127,7 +127,7 @@ def test_two_ranks_killed_four_times_restart_and_end_with_the_unbroken_runs_weig
     options += ["--augment-strength", 0.5, "--augment-kimg", 0.4, "--out"]
     finish(launch(2, "-m", "torchtfutil", *options, whole))
     deaths = "early:1:1,snapshot:0:2,early:1:2,polite:1:1"
-    output = finish(launch(2, "--max-restarts=4", KILLED, deaths, *options, broken))
+    output = finish(launch(2, "--max-restarts=4", KILLED, deaths, *options, broken, forked=True))
     for rank, images in [(1, 64), (0, 72)]:
         lost = f"Rank {rank} has lost contact with another, which has died or stopped."
         assert f"{lost} The run is saved at {images} images" in output
