@@ -139,7 +139,7 @@ class Kind(Enum):
     TORCHSCRIPT = (
         None,
         "a TorchScript model, which needs no porting",
-        "Open it with torch.jit.load.",
+        "Open it with torch.jit.load, which torch 2.13 has and 2.16 lacks.",
     )
     SAVED_MODEL = None, "a TensorFlow SavedModel", _GRAPH
     MODEL_NOTE = (
