@@ -222,6 +222,28 @@ def test_modulated_convolution(body):
     assert has_a_group_for_each_sample == (body in NOT_SHARED)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_samples_share_a_filter_in_16_bits(dtype):
+    net, x = network("modulated(x, conv)"), randn(3, 4, 11, 9)
+    expected = net.run(x)
+    with mock.patch.object(window_kernels, "Geometry", wraps=window_kernels.Geometry) as made:
+        with torch.autocast("cpu", dtype):
+            assert_close(net(x).float(), expected, 3e-2)
+        assert_close(net.to(dtype)(x).float(), expected, 3e-2)
+    assert [call.args[-1] for call in made.call_args_list] == [1, 1]
+
+
+def test_a_float16_operand_leaves_the_other_layers_their_passes():
+    body = """
+        h = tf.cast(x, tf.float16)
+        layer = lambda: smooth(x) * 2 + tf.cast(h * 2, tf.float32)
+        return tf.cond(tf.reduce_sum(x * x) > 0, layer, lambda: x)
+    """
+    net = network(body)
+    assert "whole" in calls_in_a_run(net, randn(2, 4, 11, 9))  # which joins a layer's bands
+    assert_same_as_plain(net)
+
+
 @pytest.mark.parametrize("grad", [False, True])
 def test_a_seed_gives_the_same_noise_with_and_without_passes(styled, grad):
     def draw(net):
