@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from torchtfutil.compat.ir import dtypes
-from torchtfutil.compat.ir.fx_nodes import calls, context_of
+from torchtfutil.compat.ir.fx_nodes import arguments, calls, context_of
 from torchtfutil.compat.kernels import value_kernels
 from torchtfutil.compat.passes.edits import insert
 
@@ -48,7 +48,7 @@ def only_rounds(value: Any) -> bool:
     """Whether it is a cast between float32 and the narrower floats."""
     if not calls(value, value_kernels.cast):
         return False
-    types = (each.meta.get("dtype") for each in (value, value.args[1]))
+    types = (each.meta.get("dtype") for each in (value, arguments(value)[1]))
     return all(each is not None and each.torch in (*_NARROW, torch.float32) for each in types)
 
 

@@ -46,7 +46,9 @@ def batch(graph: fx.Graph) -> None:
     stacks: list[fx.Node] = []
     for _ in range(_MOST_ROUNDS):
         groups = _siblings(graph)
-        batches = [(*key, each) for key, layers in groups.items() for each in _alike(layers)]
+        batches: list[Any] = [
+            (*key, each) for key, layers in groups.items() for each in _alike(layers)
+        ]
         if not batches:
             break
         _put_fixed_values_first(graph)
@@ -90,7 +92,7 @@ def _siblings(graph: fx.Graph) -> dict[Any, list[_Layer]]:
         is_dense = len(dims(x)) == len(dims(w)) == 2 and all(dims(w)) and edits.is_single(node)
         if not (is_dense and all(map(is_fixed, (w, *bias)))) or is_fixed(x) or x in from_images:
             continue
-        steps, source = [], x
+        steps, source = list[Any](), x
         while len(source.users) == 1 and (step := _step_of(source)):
             steps, source = [step, *steps], arguments(source)[0]
         row = _row_of(source)
@@ -199,9 +201,9 @@ def _split(stack: fx.Node) -> None:
         if len(wanted) < MIN_LAYERS or not (count and width):
             continue
         kept = [dims(wanted[at][0])[axis] or 0 if at in wanted else 0 for at in range(count)]
-        sizes = [size for each in kept for size in (each, width - each) if size]
+        widths = [size for each in kept for size in (each, width - each) if size]
         shape = [count * width if at == axis else 1 for at in range(1, rank)]
-        parts = insert(stack.next, _parts, stack, shape, sizes, axis, shape=None)
+        parts = insert(stack.next, _parts, stack, shape, widths, axis, shape=None)
         place = 0
         for index, size in enumerate(kept):
             for each in wanted.get(index, ()):

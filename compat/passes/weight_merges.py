@@ -30,7 +30,7 @@ def absorb_gain(node: fx.Node, x: Any, gain: Any) -> fx.Node | None:
         return None
     places = _places_for_gain(x, REACH // 4)
     for user, index in places or ():
-        operand = user.args[index]
+        operand = arguments(user)[index]
         if isinstance(operand, fx.Node):
             shape = operand.meta.get("shape")
             user.update_arg(index, insert(user, torch.mul, operand, gain, shape=shape))

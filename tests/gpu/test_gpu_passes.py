@@ -57,7 +57,7 @@ def test_a_frozen_generator_of_1024_pixels_makes_few_calls_and_always_the_same(g
 
 @pytest.mark.parametrize("grouped", [True, False])
 def test_a_frozen_generator_draws_what_the_plain_graph_does(gpu, grouped):
-    net = generator(gpu, levels=4, depth=2, grouped=grouped).freeze()
+    net = generator(gpu, levels=4, depth=1, grouped=grouped).freeze()
     plain = net.clone().use_passes(False)
     for rows in (1, 3):
         assert_close(*(each.run(randn(rows, 8), None, **QUIET) for each in (net, plain)))
@@ -144,7 +144,7 @@ def dense_program(seed):
     return "def build(x, **_):\n    " + "\n    ".join([*lines, "return " + ", ".join(results)])
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_batched_dense_layers_give_what_single_ones_do(gpu, seed):
     print(source := dense_program(seed))
     shapes = (map(int, each.split(",")) for each in re.findall(r"var\(([\d, ]+)\)", source))

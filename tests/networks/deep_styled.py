@@ -58,6 +58,19 @@ def layer(x, style, size=3, declared="float32", **_):
     return y, tf.cast(style, "float16" if declared == "beside float16" else "float32") * 2
 
 
+def with_half_operand(x, components=None, **_):
+    x.set_shape([None, 4, 11, 9])
+    if not components:
+        components.inner = tflib.Network("Inner", _mixed_operands)
+    return components.inner.get_output_for(x, tf.cast(x, "float16"))
+
+
+def _mixed_operands(x, other, **_):
+    for each in (x, other):
+        each.set_shape([None, 4, 11, 9])
+    return _same(x, _weight("weight", 3, 3, 4, 4)) + tf.cast(other * 2, "float32")
+
+
 def synthesis(
     styles, levels=9, randomize_noise=True, half_levels=0, grouped=True, grows=False, **_
 ):

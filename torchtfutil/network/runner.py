@@ -193,7 +193,7 @@ class _Run:
 
     def _sure_results(self) -> list[np.ndarray]:
         """Torch code and hooks could not be undone after a wrong guess at a `lod`."""
-        net = self.network
+        net: Any = self.network
         is_python = net._body.torch_code is not None or with_hooks({"": net, "body": net.module})
         is_sure = is_python or net.device.type == "cpu"
         return self._results(None) if is_sure else guessing(self._results, net.device)

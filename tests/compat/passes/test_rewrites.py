@@ -234,12 +234,7 @@ def test_samples_share_a_filter_in_16_bits(dtype):
 
 
 def test_a_float16_operand_leaves_the_other_layers_their_passes():
-    body = """
-        h = tf.cast(x, tf.float16)
-        layer = lambda: smooth(x) * 2 + tf.cast(h * 2, tf.float32)
-        return tf.cond(tf.reduce_sum(x * x) > 0, layer, lambda: x)
-    """
-    net = network(body)
+    net = tfutil.Network("N", "deep_styled.with_half_operand")
     assert "whole" in calls_in_a_run(net, randn(2, 4, 11, 9))  # which joins a layer's bands
     assert_same_as_plain(net)
 
