@@ -42,7 +42,8 @@ def test_every_op_of_graph_files(request, every_op, dtype, kind):
     assert_same(net.to(device).run(*arrays, return_as_list=True), expected, dtype)
 
 
-@pytest.mark.parametrize("case", layer_cases.CASES)
+# Those with a tolerance of their own draw random numbers.
+@pytest.mark.parametrize("case", [x for x in layer_cases.CASES if x not in layer_cases.TOLERANCES])
 def test_layers_and_their_gradients(strictest, case):
     assert_layer_case(case, strictest)
 

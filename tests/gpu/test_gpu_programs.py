@@ -12,6 +12,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 
 import torchtfutil as tfutil
 from torchtfutil.base.structures import leaves
+from torchtfutil.base.transfers import Download
 from torchtfutil.compat.scripts.graph.host_calls import host_operation
 
 IMAGES, LABELS = randn(8, 4, 4, 2), np.int64([0, 1, 2, 0, 2, 1, 1, 0])
@@ -169,6 +170,25 @@ def test_a_write_that_torch_does_not_count_is_seen_by_the_next_run(gpu):
 
     sums = np.cos(np.arange(9)).reshape(3, 3).sum(0)
     assert_close(on(gpu, program), [np.tanh(sums), np.sin(sums)])
+
+
+def test_a_count_that_another_thread_makes_during_a_wait_is_not_lost(gpu, monkeypatch):
+    def program(tf):
+        count = tf.Variable(0)
+        step, rate = count.assign_add(1), tf.cond(count > 5, lambda: 1.0, lambda: 2.0)
+
+        def wait(download):
+            monkeypatch.undo()
+            session.state.memory_of(count).add_(10)
+            return download.wait()
+
+        with tf.Session() as session:
+            session.state.memory_of(count).fill_(3)
+            monkeypatch.setattr(Download, "wait", wait)
+            session.run(rate)
+            return session.run(step)
+
+    assert on(gpu, program) == 14
 
 
 def test_float64_variables_of_a_program_stay_on_the_host(mps):

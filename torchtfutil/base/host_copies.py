@@ -92,9 +92,11 @@ def values_of(variables: Sequence[torch.Tensor], is_frozen: bool) -> list[torch.
             for variable, copy in zip(variables, copies, strict=True):
                 made.add(variable, copy.value)
         return [x.value for x in copies]
+    stamps = [can_be_copied(x) and _stamp(x) for x in variables]
     values = Download(variables).wait()
-    for variable, value in zip(variables, values, strict=True):
-        _note(variable, value)
+    for variable, stamp, value in zip(variables, stamps, values, strict=True):
+        if stamp:  # from before the wait, during which another thread may have written
+            _copies[variable.untyped_storage()] = _Copy(stamp, value)
     return values
 
 

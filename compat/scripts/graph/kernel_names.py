@@ -17,9 +17,9 @@ _WITHOUT_KERNELS = ("cheap_branches", "jpeg_pixels", "run_limits", "string_value
 # torch's functions that ops call, and that need no record.
 _WITHOUT_RECORD = {
     torch: (
-        "acos acosh all angle any asin asinh atan atan2 atanh bitwise_and bitwise_left_shift "
+        "acos acosh all any asin asinh atan atan2 atanh bitwise_and bitwise_left_shift "
         "bitwise_not bitwise_or bitwise_right_shift bitwise_xor ceil complex conj_physical cosh "
-        "diag_embed diagonal diagonal_scatter digamma erfc erfinv expm1 floor fmod igamma igammac "
+        "diag_embed diagonal diagonal_scatter digamma erfc erfinv expm1 floor fmod "
         "imag isfinite isinf isnan lgamma log log1p logical_and logical_not logical_or logical_xor "
         "mean nonzero real remainder round sgn sign sinh tan"
     ),
