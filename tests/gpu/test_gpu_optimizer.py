@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 
 import pytest
 import torch
@@ -137,11 +138,17 @@ def test_the_edges_of_float32(gpu, step):
         assert bool(getattr(optimizer, step)()) == is_finite
 
 
-def test_nan_in_running_statistics_is_pointed_out(gpu):
+@pytest.mark.parametrize("is_queued", [False, True])
+def test_nan_in_running_statistics_is_pointed_out(gpu, is_queued):
+    def step(value):
+        optimizer.register_gradients(norm(torch.full([2, 1], value, device=gpu)).sum(), norm)
+        return bool(optimizer.queue_updates() if is_queued else optimizer.apply_updates())
+
     norm, optimizer = nn.BatchNorm1d(1).to(gpu), tfutil.Optimizer()
-    optimizer.register_gradients(norm(torch.full([2, 1], math.nan, device=gpu)).sum(), norm)
-    with pytest.warns(tfutil.NetworkWarning, match="running_mean"):
-        assert not optimizer.queue_updates()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert not step(math.nan)
+        assert not is_queued or step(1.0)  # a queued step's warning comes with the next
+    assert sum("running_mean" in str(each.message) for each in caught) == 1
 
 
 def test_summaries_never_wait_and_are_read_in_one_wait(gpu, waits):

@@ -30,9 +30,7 @@ def counting(waits, counts):
     ],
     ids=lambda options: options["precision"],
 )
-def test_a_step_waits_once(gpu, waits, tmp_path, monkeypatch, options):
-    # After the first of some skipped steps, an optimizer looks for NaN in the networks too.
-    monkeypatch.setattr("torchtfutil.training.optimizer.poisoned_state", lambda *_: [])
+def test_a_step_waits_once(gpu, waits, tmp_path, options):
     counts = []
     networks, state = gpu_scenarios.train(tmp_path, gpu, 4, counting(waits, counts), **options)
     assert len(counts) == 4

@@ -41,6 +41,10 @@ class Download:
     def has_arrived(self) -> bool:
         return not self._arrivals
 
+    @property
+    def needs_no_wait(self) -> bool:
+        return all(event.query() for event in self._arrivals.values())
+
     def wait(self) -> list[torch.Tensor]:
         return arrived([self])[0]
 

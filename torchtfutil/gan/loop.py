@@ -19,8 +19,8 @@ from torchtfutil.gan.run_scores import RunScores
 from torchtfutil.gan.trainer import Diverged, Trainer
 from torchtfutil.storage.saved_file import save
 
-# Besides SIGTERM and SIGINT: what a lost terminal or a job scheduler ends a process with.
-_OTHER_SIGNALS = ("SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+# Besides SIGTERM and SIGINT: what a lost terminal, a job scheduler or Ctrl-Break sends.
+_OTHER_SIGNALS = ("SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGBREAK")
 
 
 class Run:

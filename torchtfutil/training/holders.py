@@ -1,7 +1,6 @@
 """The modules around an optimizer's variables, which are part of each rank's replica."""
 
 import gc
-import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
@@ -12,7 +11,6 @@ from torch import nn
 
 from torchtfutil.base import process_group
 from torchtfutil.base.torch_internals import is_constructed
-from torchtfutil.base.transfers import Download
 from torchtfutil.network.builds import live_networks
 from torchtfutil.network.module_body import module_variables
 from torchtfutil.network.moving_average import known_averages
@@ -95,13 +93,12 @@ def untouched_clones(variables: Tensors) -> list[tuple[nn.Module, nn.Module]]:
     return [(a, b) for b in modules if _holds(b, ids) for a in modules if _is_clone(a, b)]
 
 
-def poisoned_state(variables: Tensors, given: nn.Module | None) -> list[str]:
-    """The names of the non-trainables that hold NaN, in the modules that hold these variables."""
+def nan_flags(variables: Tensors, given: nn.Module | None) -> dict[str, torch.Tensor]:
+    """For each non-trainable in the modules that hold these variables, whether it holds NaN."""
     ids = set(map(id, variables))
     modules = [network.module for network in live_networks() if _holds(network.module, ids)]
     held = {k: v for m in [given, *modules] if m is not None for k, v in _named(m).items()}
-    flags = {name: each.isnan().any() for name, each in held.items() if not each.requires_grad}
-    return list(itertools.compress(flags, Download(list(flags.values())).wait()))
+    return {name: each.isnan().any() for name, each in held.items() if not each.requires_grad}
 
 
 def _live_modules() -> list[nn.Module]:

@@ -4,6 +4,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -85,7 +86,7 @@ def _beside(value: torch.Tensor, number: Number) -> Number:
 
 def overflow_in(gradients: list[torch.Tensor], earlier: Overflow | None = None) -> Overflow:
     """Whether a gradient is not finite, or was at an `earlier` test. It does not wait."""
-    if all(each.is_cpu for each in gradients) or earlier is True:
+    if all(map(attrgetter("is_cpu"), gradients)) or earlier is True:
         return bool(earlier) or not are_finite(gradients)
     found = _tested_and_multiplied(gradients, 1.0)
     return _either(found, earlier) if isinstance(earlier, torch.Tensor) else found

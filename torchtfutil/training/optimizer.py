@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from torchtfutil.base.arrays import as_tensor
-from torchtfutil.base.errors import Error, listing, warn
+from torchtfutil.base.errors import Error, warn
 from torchtfutil.base.structures import leaves, map_leaves
 from torchtfutil.base.torch_internals import has_step_hooks, share_step_hooks, without_step_hooks
 from torchtfutil.network.network import Network
@@ -23,7 +23,7 @@ from torchtfutil.state.session import get_default_session
 from torchtfutil.training import gradient_lists
 from torchtfutil.training.clipping import clip, current_limits
 from torchtfutil.training.gradient_lists import Named, Tensors
-from torchtfutil.training.holders import poisoned_state
+from torchtfutil.training.holders import nan_flags
 from torchtfutil.training.loss_scale import LossScale, at_least_float32
 from torchtfutil.training.parameter_groups import Group, ParameterGroups
 from torchtfutil.training.queued_steps import Overflow, QueuedStep, QueuedSteps, StepOutcome
@@ -218,6 +218,7 @@ class Optimizer(torch.optim.Optimizer):
             self._queue.add(queued, partial(self._finish, shifts, queued.betas))
             return queued
         self._finish(shifts, {}, not overflow)
+        self._queue.settle(is_last=True)
         return not overflow if wait else StepOutcome(not overflow)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -288,7 +289,7 @@ class Optimizer(torch.optim.Optimizer):
     register_load_state_dict_pre_hook = register_load_state_dict_post_hook = _refuse_hook
 
     def __getstate__(self) -> dict[str, Any]:
-        self._queue.settle()
+        self._queue.settle(is_last=True)
         # A scheduler leaves a `step` here that is tied to this very object.
         return {key: value for key, value in vars(self).items() if key != "step"}
 
@@ -387,12 +388,9 @@ class Optimizer(torch.optim.Optimizer):
         if shifts:
             self._scale.shift(shifts[not stepped])
         self._reports.note(stepped, shifts and (used, self._scale.scheduled))
-        is_first_skip, gradients = self._reports.skips_in_a_row == 1, self._gradients
-        if is_first_skip and (names := poisoned_state(gradients.trained, gradients.owner)):
-            warn(
-                f"{self.name} skipped a step, but its forward pass has left NaN in "
-                f"{listing(names)}. Reset those, or go back to a snapshot."
-            )
+        if self._reports.skips_in_a_row == 1:
+            flags = nan_flags(self._gradients.trained, self._gradients.owner)
+            self._queue.when_there([*flags.values()], partial(self._reports.note_nan, [*flags]))
 
 
 def _copied(state: dict[str, Any]) -> dict[str, Any]:

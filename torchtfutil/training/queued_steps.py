@@ -54,10 +54,15 @@ class QueuedSteps:
 
     def __init__(self) -> None:
         self._steps: list[tuple[QueuedStep, Callable[[bool], None]]] = []
+        self._reports: list[tuple[Download, Callable[..., None]]] = []
 
     def add(self, step: QueuedStep, finish: Callable[[bool], None]) -> None:
         """`finish` brings the host's state up to date, when it is known if the step was taken."""
         self._steps.append((step, finish))
+
+    def when_there(self, values: list[torch.Tensor], report: Callable[..., None]) -> None:
+        """For values that are not worth a wait of their own. A later `settle` reports them."""
+        self._reports.append((Download(values), report))
 
     def unsettled(self) -> QueuedStep | None:
         """The step that the next one depends on. A GPU chooses between two cases, not more."""
@@ -65,9 +70,13 @@ class QueuedSteps:
             self.settle()
         return self._steps[0][0] if self._steps else None
 
-    def settle(self) -> None:
+    def settle(self, is_last: bool = False) -> None:
+        """`is_last` also waits for the values of `when_there`."""
         while self._steps:
             (overflow,), *_ = arrived([step.download for step, _ in self._steps])
             step, finish = self._steps.pop(0)
             step._stepped, step.earlier = not overflow, None
             finish(step._stepped)
+        while self._reports and (is_last or self._reports[0][0].needs_no_wait):
+            download, report = self._reports.pop(0)
+            report(download.wait())

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from torchtfutil.base.errors import warn
+from torchtfutil.base.errors import listing, warn
 from torchtfutil.state.summaries import autosummary
 from torchtfutil.training.queued_steps import Overflow
 
@@ -48,3 +48,11 @@ class StepReports:
             warn(f"{self._name} has skipped {self.skips_in_a_row} steps in a row. {_ADVICE}")
         if scales is not None and scales[1] < 0 <= scales[0]:
             warn(f"The loss scale of {self._name} has collapsed below 1. {_ADVICE}")
+
+    def note_nan(self, names: Sequence[str], flags: Sequence[torch.Tensor]) -> None:
+        """`flags` tell which of these variables held NaN after a skipped step."""
+        if found := [name for name, flag in zip(names, flags, strict=True) if flag]:
+            warn(
+                f"{self._name} skipped a step, but its forward pass has left NaN in "
+                f"{listing(found)}. Reset those, or go back to a snapshot."
+            )

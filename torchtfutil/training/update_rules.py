@@ -1,6 +1,5 @@
 """The optimizers of `tf.train`, whose rules differ from torch's in epsilon and starting values."""
 
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -48,8 +47,9 @@ class UpdateRule(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for params, settings, states in self._due():
-            for state, name in itertools.product(states, self.POWERS):
-                state[f"{name}_power"] *= settings[name]
+            for key, factor in [(f"{name}_power", settings[name]) for name in self.POWERS]:
+                for state in states:
+                    state[key] *= factor
             slots = {name: [each[name] for each in states] for name in self._starts(settings)}
             self.update(params, [each.grad for each in params], settings.lr, settings, slots)
 
