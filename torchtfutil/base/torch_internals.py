@@ -238,7 +238,7 @@ def in_func_transform() -> bool:
 
 def outside_func_transforms() -> AbstractContextManager[Any]:
     """A block whose new tensors `torch.func` does not wrap. Nothing public pauses a transform."""
-    return torch._C._DisableFuncTorch()  # type: ignore[attr-defined]
+    return torch._C._DisableFuncTorch()
 
 
 def is_batched(tensor: torch.Tensor) -> bool:
