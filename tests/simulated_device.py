@@ -22,8 +22,6 @@ import torch
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 NAME, COUNT = "sim", 2
-#: Backends in Python are newer than torch 2.9.
-IS_POSSIBLE = hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend")
 aten, Key = torch.ops.aten, torch._C.DispatchKey
 _LACKS_FLOAT64 = "Cannot convert a MPS Tensor to float64 dtype: MPS doesn't support float64."
 # Patterns of op names.
@@ -354,7 +352,7 @@ def _ops(key):
 
 
 def install():
-    if _State.libraries or not IS_POSSIBLE:
+    if _State.libraries:
         return
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(NAME, _Module())
     # Autograd would keep a thread for each device, and a backend in Python can declare only one.

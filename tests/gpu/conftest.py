@@ -12,8 +12,6 @@ import torch
 def gpu(request):
     if request.config.option.gpu is None:
         pytest.skip("needs a GPU, or --gpu sim")
-    if request.config.option.gpu == simulated_device.NAME and not simulated_device.IS_POSSIBLE:
-        pytest.skip(f"torch {torch.__version__} cannot simulate a GPU")
     return torch.empty(0, device=request.config.option.gpu).device
 
 

@@ -5,9 +5,8 @@ backwards, and on again afterwards.
 """
 
 import threading
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -16,11 +15,6 @@ from torch.utils.hooks import unserializable_hook
 
 from torchtfutil.base.structures import leaves
 from torchtfutil.base.torch_internals import after_backward_pass, hidden_from_dynamo
-
-# torch 2.9.0 warns at the first use of this switch. Later versions took that back, and the newer
-# switches will not do: once they are set, torch's own reads of this one fail.
-with warnings.catch_warnings(action="ignore"), suppress(RuntimeError):
-    bool(torch.backends.cudnn.allow_tf32)
 
 
 class _Switch:
