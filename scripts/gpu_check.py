@@ -51,7 +51,7 @@ def checks(args):
 
     if args.peer:
         yield own("peer", "peer", args.peer, args.files[0], seconds=300)
-    train = own("train in float16", "training", 0.8 if args.is_real else 0.016)
+    train = own("train in float16", "training", 0.8 if args.is_real else 0.032)
     torchrun = "--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
     train.arguments[:0] = ["-m", "torch.distributed.run", "--nproc-per-node=1", *torchrun.split()]
     yield train

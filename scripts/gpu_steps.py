@@ -114,12 +114,16 @@ def slopes(device, width):
 
 def training(device, kimg):
     """Under torchrun: fine-tunes the demo's network on its own pictures."""
-    before = tfutil.load(ROOT / "torchtfutil/cli/demo_data/landscapes.pkl")
+    if device == "cpu":  # most CPUs are far too slow in float16 for the demo's size
+        G, D = (benchmark.own_network(each, 8, 8) for each in ("modulated", "discriminator"))
+        before = G, D, G.clone("Gs")
+    else:
+        before = tfutil.load(ROOT / "torchtfutil/cli/demo_data/landscapes.pkl")
     z = np.random.RandomState(0).randn(32, *before[2].input_shape[1:])
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_CACHE_HOME"] = folder
         data, out = Path(folder, "images.npy"), Path(folder, "run")
-        np.save(data, np.clip(before[2].run(z, None) * 127.5 + 128, 0, 255).astype(np.uint8))
+        np.save(data, np.clip(draw(before[2], z)[0] * 127.5 + 128, 0, 255).astype(np.uint8))
         options = {"precision": "float16", "batch": 4, "kimg": float(kimg), "device": device}
         after = tfutil.train(out, fine_tune=before, data=data, **options)
         state = tfutil.load(out, device="cpu")["training"]
