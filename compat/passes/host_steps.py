@@ -5,6 +5,7 @@ counters, which the host knows. A step on the way to one runs there if it turns 
 that the host knows all its operands. Otherwise the GPU computes it, and the reader waits.
 """
 
+import re
 from dataclasses import replace
 from operator import getitem
 from typing import Any
@@ -40,24 +41,37 @@ from torchtfutil.compat.passes.edits import insert
 
 _CONTROL_FLOW = (control_kernels.cond, *control_kernels.LOOPS)
 _WAITING = (control_kernels.require, array_kernels.progression)  # they read all their operands
+_OUT_OF_RANGE = re.compile("out of (range|bounds|DATA bounds)")  # torch's words for an index
 
 
 def where_known(context: Context, stays: bool, function: Any, *args: Any) -> Any:
-    """A result `stays` on the host if all its users can take it there."""
+    """Calls `function` on the host if that knows all `args`, and otherwise on the GPU.
+
+    The host's result `stays` there if all its users can take it there.
+    """
     values = TUPLES.map(known, args)
     is_unknown = any(torch.is_tensor(x) and not x.is_cpu for x in TUPLES.leaves(values))
     # A CUDA graph would replay the upload, from memory that has long been freed.
     if is_unknown or is_capturing(context.device):
-        return function(*TUPLES.map(lambda x: upload_known(x, context.device), args))
+        return function(*_uploaded(context, args))
     if any(x is context for x in values):
         host = replace(context, device=HOST, keeps_float16=True)
         values = [host if x is context else x for x in values]
-    results = function(*values)
-    return results if stays else TUPLES.map(lambda y: upload_known(y, context.device), results)
+    try:
+        results = function(*values)
+    except (IndexError, RuntimeError) as error:
+        if not _OUT_OF_RANGE.search(str(error)):
+            raise
+        return function(*_uploaded(context, args))  # a GPU reads zeros there, and writes nothing
+    return results if stays else _uploaded(context, results)
+
+
+def _uploaded(context: Context, values: Any) -> Any:
+    return TUPLES.map(lambda x: upload_known(x, context.device), values)
 
 
 def read_where_known(context: Context, stays: bool, fetches: bool, path: Path, name: str) -> Any:
-    """If it `fetches` a variable that the host does not know, later runs need not."""
+    """Reads the host's copy of a variable. If it has none, `fetches` says to wait for one."""
     store = context.owner(path)
     is_trusted = host_copies.are_trusted.get() and (store, name) not in context.reads.stand_ins
     if not (is_trusted and (fetches or host_copies.undoubted(store.readable(name)) is not None)):
@@ -108,7 +122,8 @@ def move_to_host(graph: fx.Graph, context: Context, with_variables: bool) -> Non
     counters = [x for x in writes if x.meta["dtype"].is_integer]
     optimizers = [x for x in nodes if x.meta.get("writes")]
     needed = on_way_to([*readers, *checks, *counters, *optimizers])
-    # What is written or handed on may be read later. That is no reason to fetch a variable.
+    # Python may later read what is written or handed on. So the host computes that too where it
+    # can, but does not wait for a variable to do so.
     borders = [x for x in nodes if x.op == "output" or calls(x, *_CONTROL_FLOW) or _calls_python(x)]
     moved = {*needed, *checks, *writes, *on_way_to([*writes, *borders])}
     for node in filter(_read_operand, readers):
@@ -134,7 +149,7 @@ def _calls_python(node: fx.Node) -> bool:
 
 
 def _is_small(node: fx.Node) -> bool:
-    """Or it may be. Integers of unknown length are mostly shapes and places."""
+    """An unknown rank counts as small. So do lists of integers, which are mostly shapes."""
     shape, dtype = node.meta.get("shape"), node.meta["dtype"]
     if shape is None or (count := shapes.element_count(shape)) is None:
         return shape is None or (dtype.is_integer and len(shape) == 1)

@@ -70,7 +70,11 @@ def merged(
 ) -> tuple[Tensors, Rows, list[float]]:
     """The gradients with each row once, as the mean `over_ranks`, and the settings as numbers."""
     grads, rows = list(grads), list(rows)
-    sparse = {index: at.long() for index, at in enumerate(rows) if at is not None}
+    sparse = {i: at.to(grads[i].device).long() for i, at in enumerate(rows) if at is not None}
+    for index, at in sparse.items():
+        if not at.is_cpu:  # on a GPU, an id out of range has read zeros, and updates no row
+            (kept,) = ((at >= 0) & (at < (variables[index].dims[0] or 0))).nonzero(as_tuple=True)
+            grads[index], sparse[index] = grads[index][kept], at[kept]
     if not (over_ranks and has_replicas()):
         for index, at in sparse.items():
             distinct, places = at.unique(return_inverse=True)
