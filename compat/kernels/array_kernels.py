@@ -135,6 +135,7 @@ def _as_rows(x: Tensor, indices: Tensor, updates: Tensor) -> tuple[Tensor, Tenso
 
 
 def _like(x: Tensor, rows: Tensor) -> Tensor:
+    """Undoes `_as_rows`."""
     return (rows if x.is_cpu else rows[1:]).reshape(x.shape)
 
 

@@ -59,7 +59,7 @@ def _resize_axis(
         return weights.to(x.dtype).reshape(-1, *[1] * (x.ndim - 1 - axis))
 
     if method == "nearest":
-        # Adding a half would round in float32.
+        # With `corners`, a half rounds up. The sum `positions + 0.5` would be inexact in float32.
         return pick(positions.floor() + (positions.frac() >= 0.5) if corners else positions)
     positions = positions - 0.5 * half_pixel
     first = positions.floor()

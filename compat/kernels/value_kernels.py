@@ -37,9 +37,10 @@ def _spell_size(s: Speller, x: fx.Node, axis: int) -> str:
 def pack_sizes(context: Context, sizes: Any, dtype: torch.dtype) -> Tensor:
     if context.device.type == "cpu":
         return torch.tensor(sizes, dtype=dtype, device=context.device)
-    if isinstance(sizes, tuple | list):  # a copy from the host would wait
-        return torch.stack([pack_sizes(context, size, dtype) for size in sizes])
-    return torch.full((), sizes, dtype=dtype, device=context.device)
+    if not isinstance(sizes, tuple | list):  # a copy from the host would wait
+        return torch.full((), sizes, dtype=dtype, device=context.device)
+    parts = [pack_sizes(context, size, dtype) for size in sizes]
+    return torch.stack(parts) if parts else torch.empty(0, dtype=dtype, device=context.device)
 
 
 @spells(pack_sizes)

@@ -133,7 +133,7 @@ def glorot_normal(seed: Any = None, dtype: Any = dtypes.float32) -> Initializer:
     return variance_scaling(1.0, "fan_avg", seed=seed, dtype=dtype)
 
 
-@kernel(effect=Effect.RANDOM)
+@kernel(effect=Effect.RANDOM, lacking_on_mps=True)
 def _orthogonal(context: Context, rows: int, columns: int, stream: Stream = None) -> torch.Tensor:
     matrix = torch.empty(rows, columns, device=context.device)
     return torch.nn.init.orthogonal_(matrix, generator=stream)

@@ -32,7 +32,7 @@ Types = dict[fx.Node, set[torch.dtype]]
 _WIDE = {torch.float64, torch.complex128}
 # These find the place for a value themselves, or hand it on untouched.
 _ANYWHERE = (value_kernels.constant, value_kernels.size_of, value_kernels.identity)
-#: By whether the GPU has float64. `None` stands for the block itself.
+#: Each block's copy, for GPUs with and without float64. `None` means that it needs no change.
 _copies: weakref.WeakKeyDictionary[Block, dict[bool, Block | None]] = weakref.WeakKeyDictionary()
 
 

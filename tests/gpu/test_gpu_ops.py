@@ -17,6 +17,9 @@ from typed_graphs import assert_same, typed_network
 import torchtfutil as tfutil
 from torchtfutil.base.structures import leaves
 from torchtfutil.compat.graphs import op_support  # noqa: F401 (which registers the ops)
+from torchtfutil.compat.ir.blocks import Context
+from torchtfutil.compat.kernels import control_kernels
+from torchtfutil.compat.kernels.list_values import Elements
 from torchtfutil.compat.ops.registry import CONVERTERS
 
 
@@ -193,6 +196,11 @@ def test_what_follows_from_sizes_is_worked_out_without_a_wait(gpu, waits):
             y = net(x)
         assert not found
         assert_close(y, on_cpu(x.cpu()))
+
+
+def test_an_empty_tensor_array_has_no_lengths(gpu):
+    found = control_kernels.lengths(Context(None, gpu), Elements(0, False, None), (3,), torch.float)
+    assert (found.shape, found.device) == ((0,), gpu)
 
 
 def test_a_first_call_can_be_inside_torch_func(gpu):

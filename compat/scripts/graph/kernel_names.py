@@ -12,7 +12,7 @@ from torchtfutil.compat import ops  # noqa: F401 (which imports all kernels)
 from torchtfutil.compat.ir.kernel import Effect, declared_kernels, kernel_of
 
 _OURS = "torchtfutil.compat."
-# These have none of their own.
+# Files in `kernels/` whose functions are only helpers, which no node calls.
 _WITHOUT_KERNELS = ("cheap_branches", "jpeg_pixels", "run_limits", "string_values", "torch_kernels")
 # torch's functions that ops call, and that need no record.
 _WITHOUT_RECORD = {
