@@ -34,6 +34,18 @@ def test_towers_share_a_variable(gpu, names, is_scaled):
     assert_close(w, START - 0.1 * GRADIENT)
 
 
+def test_towers_draw_numbers_of_their_own_after_a_seed(names):
+    def draws():
+        torch.manual_seed(1)
+        for name in names * 2:
+            with towers.device(name):
+                yield from torch.randn(3).tolist()
+
+    first = list(draws())
+    assert len(set(first)) == 12
+    assert list(draws()) == first
+
+
 def test_towers_with_a_variable_each(names):
     pairs = []
     for index, (name, batch) in enumerate(zip(names, BATCHES, strict=True)):

@@ -1,6 +1,7 @@
 """Choosing the devices of a tower's variables and tensors."""
 
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchtfutil.base.devices import counted_from, gpu_count, is_capturing, module_of
 from torchtfutil.base.errors import Error
 from torchtfutil.state import scopes
 from torchtfutil.state.session import checked_device, get_default_session
@@ -36,6 +38,23 @@ def gpu_kind() -> torch.device:
     return torch.device((chosen_gpu() or torch.device("cuda")).type)
 
 
+def seed_gpus_apart(device: torch.device) -> None:
+    """`torch.manual_seed` gives all GPUs one seed, so their towers would draw the same numbers.
+
+    `device` keeps its seed. Another GPU that shares a seed gets a new one, computed from the old.
+    """
+    module, seen = module_of(device), set[int]()
+    if device.type == "cpu" or gpu_count(device) < 2 or is_capturing(device):
+        return
+    for number in range(gpu_count(device)):
+        gpu = counted_from(device, number)
+        generator = torch.Generator(gpu).set_state(module.get_rng_state(gpu))
+        if (seed := generator.initial_seed()) in seen:
+            generator.manual_seed(zlib.crc32(f"{seed}/{gpu.index}".encode()))
+            module.set_rng_state(generator.get_state(), gpu)
+        seen.add(seed)
+
+
 def parse_device(name: Any, what: str) -> torch.device:
     """From torch's spelling or TensorFlow's, such as `/gpu:1`. The device need not exist."""
     if isinstance(name, str) and (match := _TENSORFLOW_DEVICE.fullmatch(name)):
@@ -62,5 +81,6 @@ def device(device_name_or_function: Any) -> Iterator[torch.device]:
 
     scope = scopes.get_variable_scope()
     worker = choose(scope.name_scope, "NoOp")
+    seed_gpus_apart(worker)
     with scopes.entered(replace(scope, _placement=choose)), worker:
         yield worker
