@@ -60,7 +60,7 @@ class Run:
     copied: set[VariableName]  # for `Reads`
     has_effects: bool
     sized: dict[int, Tensor]  # the feeds that come from `tf.shape`, by their place
-    lent: list[VariableName]  # the networks' variables that it reads, and the host may have copied
+    small_network_variables: list[VariableName]  # that it reads; the host may have copies of them
 
     def __call__(self, context: Context, *values: Any) -> tuple[Any, ...]:
         if self.sized:

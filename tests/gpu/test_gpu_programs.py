@@ -5,15 +5,21 @@ from functools import partial
 
 import numpy as np
 import pytest
+import simulated_ranks
 import torch
+import torch.distributed as dist
 from program_support import run_program, stand_in
 from support import assert_close, randn
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 import torchtfutil as tfutil
+from torchtfutil.base import modes, process_group
 from torchtfutil.base.structures import leaves
 from torchtfutil.base.transfers import Download
+from torchtfutil.compat.scripts.graph import equal_variables, program_devices
 from torchtfutil.compat.scripts.graph.host_calls import host_operation
+from torchtfutil.compat.scripts.train.rank_averages import averaged
+from torchtfutil.state import session as sessions
 
 IMAGES, LABELS = randn(8, 4, 4, 2), np.int64([0, 1, 2, 0, 2, 1, 1, 0])
 
@@ -101,6 +107,36 @@ def test_a_session_without_gpus_never_touches_one(gpu, logged, tmp_path):
     assert not any(vars(log).values())
 
 
+def test_a_session_without_gpus_reaches_ranks_that_have_joined_with_one(gpu, monkeypatch, request):
+    if gpu.type != "sim":
+        pytest.skip("needs --gpu sim")
+    simulated_ranks.install()
+    dist.init_process_group(simulated_ranks.NAME, store=dist.HashStore(), rank=0, world_size=1)
+    request.addfinalizer(dist.destroy_process_group)
+    equal_variables._equalize({((), "w"): (w := torch.ones(2))}, {}, w.device)
+    monkeypatch.setattr(process_group, "get_world_size", lambda: 2)  # the other adds nothing
+    (mean,), settings = averaged([w], [0.25])
+    assert mean.is_cpu and (mean.tolist(), settings) == ([0.5, 0.5], [0.25])
+
+
+@pytest.mark.parametrize("is_gpu", [True, False])
+def test_the_device_option_of_run_holds_for_every_session(gpu, is_gpu, monkeypatch):
+    monkeypatch.setattr(program_devices, "_Option", type("Own", (program_devices._Option,), {}))
+    monkeypatch.setattr(sessions, "_Process", type("Own", (), {"session": None}))
+    wanted, other = (gpu, torch.device("cpu"))[:: 1 if is_gpu else -1]
+    monkeypatch.setattr(sessions.Session, "device", other)  # what a session would choose itself
+    tf, tflib = stand_in(), stand_in("dnnlib.tflib")
+    with modes.holding(sessions._entered, None), tf.Graph().as_default():
+        program_devices.choose(wanted.type)
+        made = [tf.Session(), tflib.create_session()]
+        tflib.init_tf()
+        made.append(tf.get_default_session())
+        made[-1].close()
+        assert {each.device for each in (*made, tfutil.get_default_session())} == {wanted}
+        assert tf.test.is_gpu_available() == is_gpu
+        assert CpuOnly(tf).Session().device.type == "cpu"
+
+
 def two_towers(tf, watch=nullcontext):
     """In the manner of NVIDIA's loops. The first step overflows."""
     tflib, lod, rate = stand_in("dnnlib.tflib"), *(tf.placeholder(tf.float32, []) for _ in "ab")
@@ -157,6 +193,58 @@ def test_each_tower_runs_on_its_gpu(gpu):
     assert places == {k: torch.device(gpu.type, k % count) for k in range(3)}
     assert len(listed) == count
     assert_alike(results, on_cpu(program)[0])
+
+
+def test_towers_draw_numbers_of_their_own_after_a_seed(gpu):
+    def program(tf):
+        draws = []
+        for number in range(2):
+            with tf.device(f"/gpu:{number}"):
+                draws.append(tf.random_normal([3]))
+        torch.manual_seed(1)  # as `tf.set_random_seed` does for the ops of networks
+        with tf.Session() as session:
+            return np.array([session.run(draws) for _ in range(2)])
+
+    draws = on(gpu, program)
+    assert len(np.unique(draws)) == 12
+    np.testing.assert_array_equal(on(gpu, program), draws)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "ids"), [("gpu", "float32", [1, -1, 3, 1]), ("mps", "float64", [1, 1])]
+)
+def test_a_sparse_step_changes_only_the_rows_that_were_looked_up(request, kind, dtype, ids):
+    def program(tf):
+        table, at = tf.Variable(np.zeros([3, 2], dtype)), tf.placeholder(tf.int32, [None])
+        step = tf.train.GradientDescentOptimizer(1).minimize(tf.nn.embedding_lookup(table, at))
+        with tf.Session() as session:
+            session.run(table.initializer)
+            return session.run([step, table], {at: ids})[1]
+
+    assert_close(on(request.getfixturevalue(kind), program), [[0, 0], [-2, -2], [0, 0]])
+
+
+def test_small_feeds_give_what_the_gpu_would_for_an_index_out_of_range(gpu):
+    def program(tf):
+        at = tf.placeholder(tf.int32, [3])
+        ys = tf.gather([1.0, 2], at), tf.unsorted_segment_sum([1.0, 2, 3], at, 2)
+        with tf.Session() as session:
+            return session.run(ys[: 1 if gpu.type == "mps" else 2], {at: [1, 7, -1]})
+
+    for got, expected in zip(on(gpu, program), [[2, 0, 0], [0, 1]], strict=False):
+        assert_close(got, expected)
+
+
+def test_an_orthogonal_start_needs_no_decomposition_on_mps(mps, logged):
+    def program(tf):
+        w = tf.get_variable("w", [3, 3], initializer=tf.orthogonal_initializer(seed=1))
+        with tf.Session() as session:
+            return session.run([w.initializer, w])[1]
+
+    with logged() as log:
+        w = on(mps, program)
+    assert_close(w @ w.T, np.eye(3))
+    assert not [name for name, _ in log.calls if "qr" in name]
 
 
 def test_a_write_that_torch_does_not_count_is_seen_by_the_next_run(gpu):

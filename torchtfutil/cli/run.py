@@ -17,6 +17,7 @@ from torchtfutil.cli import options
 
 #: Whatever follows the script's name is the script's, `--help` included.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
+_WITH_VALUE = (["--source-path"], ["--device"])
 
 
 def run(
@@ -26,6 +27,7 @@ def run(
     ] = None,
     trust: options.Trust = False,
     source_path: options.SourcePath = None,
+    device: options.Device = None,
     check: Annotated[
         bool, typer.Option("--check", help="Run nothing; list the names that torchtfutil lacks.")
     ] = False,
@@ -40,8 +42,10 @@ def run(
             script, [home, *([source_path.expanduser().resolve()] if source_path else [])]
         )
     compat.install(trust=trust, source_path=source_path or home)
-    from torchtfutil.compat.scripts.graph import rank_start  # slow to import for other commands
+    from torchtfutil.compat.scripts.graph import program_devices, rank_start  # slow to import
 
+    if device is not None:
+        program_devices.choose(device)
     rank_start.join()
     sys.argv = [str(script), *(args or [])]
     sys.path.insert(0, str(home))
@@ -66,7 +70,7 @@ def count_own_arguments(args: list[str]) -> int:
     positional = [
         index
         for index, each in enumerate(args)
-        if not each.startswith("-") and args[index - 1 : index] != ["--source-path"]
+        if not each.startswith("-") and args[index - 1 : index] not in _WITH_VALUE
     ]
     is_run = len(positional) > 1 and args[positional[0]] == "run"
     return positional[1] if is_run else len(args)

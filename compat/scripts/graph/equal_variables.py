@@ -17,6 +17,7 @@ from torchtfutil.base.checksums import checksum, checksums
 from torchtfutil.base.torch_internals import version
 from torchtfutil.compat.ir.blocks import Block, GraphStore, VariableName, accessed, nodes_within
 from torchtfutil.compat.kernels.value_kernels import assign_variable
+from torchtfutil.compat.scripts.graph.rank_start import message_device
 from torchtfutil.compat.scripts.graph.session_state import SessionState
 from torchtfutil.compat.trace.tracer import Trace
 from torchtfutil.state.collection_store import GraphKeys
@@ -87,12 +88,13 @@ def _equalize(values: Values, versions: dict[VariableName, int], device: torch.d
         return dict(zip(names, found, strict=True))
 
     own = sums(sorted(name for name, x in values.items() if versions.get(name) != version(x)))
-    digests = process_group.gather_numbers([checksum(repr(own))], device)
+    digests = process_group.gather_numbers([checksum(repr(own))], message_device(device))
     if any(each != digests[0] for each in digests):
         ranks = process_group.gather((own, set(values)))
         common = set.intersection(*(names for _, names in ranks))
         differing = sorted(x for x in common if len({each.get(x) for each, _ in ranks}) > 1)
-        firsts = process_group.values_of(0, [values[name] for name in differing], device)
+        sent = [values[name] for name in differing]
+        firsts = process_group.values_of(0, sent, message_device(device))
         with torch.no_grad():
             for name, first in zip(differing, firsts, strict=True):
                 values[name].copy_(first)

@@ -16,7 +16,7 @@ from torchtfutil.compat.ir import supervisor
 from torchtfutil.compat.ir.blocks import Context, Reads, StepFailure
 from torchtfutil.compat.ir.fx_nodes import Unfed
 from torchtfutil.compat.runtime.compiler import Run, compile_run
-from torchtfutil.compat.scripts.graph import late_fetches, rank_start, tf_errors
+from torchtfutil.compat.scripts.graph import late_fetches, program_devices, rank_start, tf_errors
 from torchtfutil.compat.scripts.graph.allocator import keep_freed_memory
 from torchtfutil.compat.scripts.graph.array_values import from_array, to_fetched
 from torchtfutil.compat.scripts.graph.equal_variables import kept_equal
@@ -25,7 +25,7 @@ from torchtfutil.compat.scripts.graph.session_state import SessionState
 from torchtfutil.compat.scripts.program_names import PROGRAM_MEMBERS, program
 from torchtfutil.compat.trace import Operation, Tensor, Variable
 from torchtfutil.state import session as sessions
-from torchtfutil.towers.placement import chosen_gpu
+from torchtfutil.towers.placement import seed_gpus_apart
 
 Feeds = dict[Tensor, torch.Tensor]
 _NOTHING = nullcontext()
@@ -119,8 +119,12 @@ class Session(sessions.Session):
 
     @contextmanager
     def _on_gpu(self, run: Run) -> Iterator[None]:
-        """Only runs write a session's variables. Torch code may have written a network's unseen."""
-        host_copies.doubt(self.state.descendant(path).variable(x) for path, x in run.lent)
+        if run.has_effects:  # such as random draws
+            seed_gpus_apart(self.device)
+        # The host's copies of a session's variables hold, since only runs write those. But torch
+        # code may have written a network's through `.data`, which leaves no trace.
+        names = run.small_network_variables
+        host_copies.doubt(self.state.descendant(path).variable(x) for path, x in names)
         with true_float32(), modes.holding(host_copies.are_trusted, True):
             yield
 
@@ -167,6 +171,7 @@ class Session(sessions.Session):
     def close(self) -> None:
         super().close()
         self.state.close()
+        program_devices.keep_choice()
 
     def __del__(self) -> None:
         """A notebook drops sessions unclosed, and their input threads would keep the variables."""
@@ -195,18 +200,13 @@ class InteractiveSession(Session):
 
 
 def _settings(config: Any) -> dict[str, Any]:
-    """Unless the program chooses a device, it gets the GPU of the session around it."""
-    counts = getattr(config, "device_count", {})
     visible = getattr(getattr(config, "gpu_options", None), "visible_device_list", "")
     settings = {
-        "device_count": counts,
+        "device_count": getattr(config, "device_count", {}),
         "gpu_options.visible_device_list": visible,
         "intra_op_parallelism_threads": getattr(config, "intra_op_parallelism_threads", 0),
     }
-    gpu = chosen_gpu()
-    if gpu and counts.get("GPU") != 0 and not (visible and gpu.type == "cuda"):
-        settings["device"] = gpu
-    return settings
+    return program_devices.with_device(settings)
 
 
 def for_program(session: sessions.Session) -> Session:

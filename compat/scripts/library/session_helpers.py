@@ -12,7 +12,7 @@ from torchtfutil.base import process_group
 from torchtfutil.compat.ir import dtypes
 from torchtfutil.compat.ops import creation, dnnlib, tf_scopes, tf_variables
 from torchtfutil.compat.ops.neural.collections import add_to_collections, get_collection
-from torchtfutil.compat.scripts.graph import program_session, tensor_methods
+from torchtfutil.compat.scripts.graph import program_devices, program_session, tensor_methods
 from torchtfutil.compat.scripts.graph.array_values import from_array
 from torchtfutil.compat.scripts.graph.host_calls import host_tensors
 from torchtfutil.compat.scripts.graph.program_graph import default_graph
@@ -39,7 +39,7 @@ offer("dnnlib.tflib.autosummary", "enable_custom_scalars")(False)
 def init_tf(config_dict: Any = None) -> None:
     if program_session.get_default_session() is not None:
         return
-    sessions.init_tf(config_dict)
+    sessions.init_tf(program_devices.with_device(config_dict))
     if (config_dict or {}).get("rnd.tf_random_seed", "auto") is not None:
         default_graph().seed = process_group.value_of(0, torch.initial_seed())
     chosen_session()
@@ -49,7 +49,9 @@ def init_tf(config_dict: Any = None) -> None:
 def create_session(config_dict: Any = None, force_as_default: bool = False) -> Session:
     """Only `init_tf` seeds. A metric makes a session with the same settings in mid-training."""
     config = {k: v for k, v in (config_dict or {}).items() if not k.startswith("rnd.")}
-    return for_program(sessions.create_session(config, force_as_default))
+    return for_program(
+        sessions.create_session(program_devices.with_device(config), force_as_default)
+    )
 
 
 @helper()

@@ -7,10 +7,11 @@ from typing import Any, NoReturn
 import torch
 from tensorboard.compat.proto import config_pb2, rewriter_config_pb2
 
-from torchtfutil.base.devices import gpu_count, memory_limit
+from torchtfutil.base.devices import memory_limit
 from torchtfutil.compat.ir import dtypes, supervisor
 from torchtfutil.compat.ir.shapes import Dimension, TensorShape
 from torchtfutil.compat.ops.types import keep_version_1_behavior
+from torchtfutil.compat.scripts.graph.program_devices import count_gpus
 from torchtfutil.compat.scripts.program_names import program
 from torchtfutil.towers.placement import gpu_kind
 
@@ -48,7 +49,7 @@ _CPU_MEMORY = 2**28  # what TensorFlow reports, whatever there is
 
 
 def _devices(kind: str | None = None) -> list[tuple[str, int]]:
-    found = [("CPU", 0), *(("GPU", index) for index in range(gpu_count(gpu_kind())))]
+    found = [("CPU", 0), *(("GPU", index) for index in range(count_gpus()))]
     return [each for each in found if kind in (None, each[0])]
 
 

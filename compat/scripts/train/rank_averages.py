@@ -8,6 +8,7 @@ import torch
 from torchtfutil.base import process_group
 from torchtfutil.base.known_values import known
 from torchtfutil.base.torch_internals import Foreach
+from torchtfutil.compat.scripts.graph.rank_start import message_device
 from torchtfutil.compat.trace import Tensor
 from torchtfutil.training.gradient_lists import Tensors
 
@@ -36,6 +37,6 @@ def averaged(values: Tensors, settings: Sequence[Any]) -> tuple[Tensors, list[fl
     own = numbers if process_group.get_rank() == 0 else [0.0] * len(numbers)
     dtype = torch.float64 if any(x.dtype == torch.float64 for x in values) else torch.float32
     sent = [*(x.to(dtype) for x in values), torch.tensor(own, dtype=dtype)]
-    *sums, first = process_group.summed(sent, values[0].device)
+    *sums, first = process_group.summed(sent, message_device(values[0].device))
     Foreach.div_(sums, process_group.get_world_size())
     return [y.to(x) for x, y in zip(values, sums, strict=True)], first.tolist()

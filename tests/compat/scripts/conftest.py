@@ -6,7 +6,7 @@ import PIL.Image
 import pytest
 
 from torchtfutil.compat.scripts.alias_modules import PACKAGES, Finder
-from torchtfutil.compat.scripts.graph import program_graph
+from torchtfutil.compat.scripts.graph import program_devices, program_graph
 from torchtfutil.compat.scripts.library import script_network
 from torchtfutil.state import session
 
@@ -25,6 +25,7 @@ def undo_installing(monkeypatch, tmp_path):
         monkeypatch.setattr(sys, name, list(getattr(sys, name)))
     monkeypatch.setattr(session._Process, "session", None)
     monkeypatch.setattr(session._Process, "configured", False)
+    monkeypatch.setattr(program_devices._Option, "device", None)
     monkeypatch.chdir(tmp_path)
     script_network.held.clear()
     program_graph.reset_default_graph()

@@ -101,7 +101,9 @@ def test_a_script_with_only_a_session_gives_tensorflows_numbers(command):
 def test_arguments_and_exit_status_are_the_scripts(command, capsys):
     args = ["--help", "--trust", "--", "-h", "--traceback", "run"]
     name = script("print(sys.argv)")
-    assert command("run", "--source-path", ".", "--traceback", name, *args) == f"{[name, *args]}\n"
+    own = ["--source-path", ".", "--device", "cpu", "--traceback"]
+    assert command("run", *own, name, *args) == f"{[name, *args]}\n"
+    command("run", "--device", "abacus", name, error="Device 'abacus' cannot be used")
     for text, status in (("sys.exit(3)", 3), ("raise EOFError('its own')", 1)):
         with pytest.raises(SystemExit) as stop:
             main(["run", script(text)])
