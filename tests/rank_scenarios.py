@@ -171,6 +171,19 @@ def frozen_layers():
     return ends
 
 
+def frozen_network():
+    """Its results after each step. Rank 0 alone changes first its `lod`, and then a weight."""
+    G, optimizer, results = load("growing").freeze().requires_grad_(False), tfutil.Optimizer(), []
+    module = nn.ModuleList([G, nn.Linear(1, 1)])
+    for name in (None, "lod", next(iter(G.trainables))):
+        if name and tfutil.get_rank() == 0:
+            G.set_var(name, G.get_var(name) + 1.25)
+        optimizer.register_gradients(module[1].bias.sum(), module)
+        optimizer.apply_updates()
+        results.append(G.run(torch.ones(2, 6), None))
+    return results
+
+
 def additions_by_one_rank():
     """Rank 0 alone wraps the module, and keeps further layers in it, before and after a step."""
     torch.manual_seed(tfutil.get_rank())
@@ -307,6 +320,7 @@ def main(folder):
     tfutil.init_tf({"device": "cpu", "rnd.tf_random_seed": 1})
     scenarios = [wgan_gp, penalty_only, uneven_calls, nan_on_one_rank, own_draws, frozen_layers]
     scenarios += [weights_that_differ_at_every_step, disagreements, additions_by_one_rank]
+    scenarios += [frozen_network]
     results = {each.__name__: each() for each in scenarios}
     with warnings.catch_warnings(action="error", category=tfutil.NetworkWarning):
         results["lone"] = [lone_changes(torch.float32, 0), lone_changes(torch.bfloat16, 1)]

@@ -44,6 +44,13 @@ def test_a_nan_on_one_rank_skips_the_step_on_both(ranks):
         assert each["nan_on_one_rank"] == ([(False, 0), (True, -1)] * 2, 3)
 
 
+def test_a_frozen_network_uses_the_values_that_another_rank_has_sent(ranks):
+    first, second = (each["frozen_network"] for each in ranks)
+    assert not np.allclose(first[0], first[1])
+    assert not np.allclose(first[1], first[2])
+    np.testing.assert_equal(second, first)
+
+
 def test_replicas_stay_identical_with_their_state_and_averages(ranks):
     first, second = (each["own_draws"] for each in ranks)
     for name in ("G/centre", "G/Painter/start"):

@@ -15,6 +15,7 @@ from torchtfutil.network.builds import live_networks
 from torchtfutil.network.module_body import module_variables
 from torchtfutil.network.moving_average import known_averages
 from torchtfutil.network.network import Network
+from torchtfutil.network.speed_settings import Tunable, tune
 from torchtfutil.training.gradient_lists import Tensors, distinct
 
 
@@ -99,6 +100,15 @@ def nan_flags(variables: Tensors, given: nn.Module | None) -> dict[str, torch.Te
     modules = [network.module for network in live_networks() if _holds(network.module, ids)]
     held = {k: v for m in [given, *modules] if m is not None for k, v in _named(m).items()}
     return {name: each.isnan().any() for name, each in held.items() if not each.requires_grad}
+
+
+def refresh_frozen(written: Tensors) -> None:
+    """A frozen network misses a write through `.data`, and would use the old values for good."""
+    ids = set(map(id, written))
+    for module in (network.module for network in live_networks()):
+        is_frozen = isinstance(module, Tunable) and module.tuning.frozen
+        if is_frozen and not ids.isdisjoint(map(id, variables_of([module]))):
+            tune(module)
 
 
 def _live_modules() -> list[nn.Module]:

@@ -281,3 +281,4 @@ def _write(variables: Tensors, values: Tensors) -> None:
     with claim(writes=variables):
         for variable, value in zip(variables, values, strict=True):
             variable.data.copy_(value)  # through `data`, so a pending backward pass does not fail
+        holders.refresh_frozen(variables)
