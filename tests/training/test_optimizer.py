@@ -183,6 +183,15 @@ def test_state_version_1_still_loads():
     assert w.tolist() == [0.5, 0.5]
 
 
+def test_an_optimizer_that_was_pickled_before_steps_could_be_queued_goes_on():
+    """The fixture is `(w, optimizer)`, after one step of Adam from 1, at a rate of 0.25."""
+    w, optimizer = torch.load(FIXTURES / "optimizer_object.pt", weights_only=False)
+    optimizer.register_gradients(w.sum(), [w])
+    assert optimizer.queue_updates()
+    assert w.tolist() == pytest.approx([0.5, 0.5], rel=1e-5)
+    assert optimizer.state[w]["beta1_power"] == pytest.approx(0.9**2)
+
+
 def two_layers():
     """Of one shape, so that only names or order can tell their slots apart."""
     torch.manual_seed(0)

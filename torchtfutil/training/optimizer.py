@@ -295,6 +295,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)  # torch's would add a setting of its own
+        if "_queue" not in state:  # it was pickled before steps could be queued
+            self._queue = self._scale._queue = QueuedSteps()
+            self._scale.is_lent, self._gradients._overflow = False, None
 
     def _take_slots(
         self, slots: list[tuple[torch.Tensor, dict[str, torch.Tensor]]], shared: dict[str, float]
