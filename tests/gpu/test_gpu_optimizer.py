@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import assert_close
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import torchtfutil as tfutil
 from torchtfutil import video
@@ -126,6 +127,22 @@ def test_nothing_that_the_user_sees_lags_behind_a_queued_step(gpu, watcher):
         return [*found, variables[1].item(), optimizer.state_dict()["loss_scaling_log2"]]
 
     assert seen(gpu) == pytest.approx(seen("cpu"), rel=1e-5)
+
+
+def test_a_global_hook_may_ask_for_the_outcome_of_the_step_before(gpu):
+    def end(device):
+        (variables, optimizer), outcomes = start(device), []
+
+        def ask(*_):
+            assert all(outcomes)
+
+        with register_optimizer_step_pre_hook(ask):
+            for gain in (1, 2, 3):
+                register(variables, optimizer, gain)
+                outcomes.append(optimizer.queue_updates())
+        return variables, optimizer
+
+    assert_same_ends(end(gpu), end("cpu"))
 
 
 @pytest.mark.parametrize("step", ["apply_updates", "queue_updates"])

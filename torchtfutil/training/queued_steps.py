@@ -30,14 +30,17 @@ class QueuedStep(StepOutcome):
         self.overflow, self.shifts, self.download = overflow, shifts, Download([overflow])
         #: For each tensor that it updates, the factors of Adam's two powers.
         self.betas: dict[torch.Tensor, tuple[float, float]] = {}
-        #: The unsettled step before it, if there is one.
-        self.earlier, self._queue = queue.unsettled(), queue
+        self._queue = queue
         self._chosen: dict[tuple[float, float], torch.Tensor] = {}
 
     def __bool__(self) -> bool:
         if self._stepped is None:
             self._queue.settle()
         return super().__bool__()
+
+    def earlier(self) -> "QueuedStep | None":
+        """Until it has joined the queue: the step before it, if that is still unsettled."""
+        return self._queue.unsettled()
 
     def choose(self, if_taken: float, if_skipped: float) -> float | torch.Tensor:
         """The one that applies, without a wait. The same numbers give the same tensor."""
@@ -50,7 +53,7 @@ class QueuedStep(StepOutcome):
 
 
 class QueuedSteps:
-    """One optimizer's. Its state on the host is that before these steps, until `settle`."""
+    """One optimizer's. Its loss scale and Adam's powers leave these steps out until `settle`."""
 
     def __init__(self) -> None:
         self._steps: list[tuple[QueuedStep, Callable[[bool], None]]] = []
@@ -71,11 +74,11 @@ class QueuedSteps:
         return self._steps[0][0] if self._steps else None
 
     def settle(self, is_last: bool = False) -> None:
-        """`is_last` also waits for the values of `when_there`."""
+        """Wait for the steps' outcomes. With `is_last`, also for the values of `when_there`."""
         while self._steps:
             (overflow,), *_ = arrived([step.download for step, _ in self._steps])
             step, finish = self._steps.pop(0)
-            step._stepped, step.earlier = not overflow, None
+            step._stepped = not overflow
             finish(step._stepped)
         while self._reports and (is_last or self._reports[0][0].needs_no_wait):
             download, report = self._reports.pop(0)

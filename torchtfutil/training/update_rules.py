@@ -136,7 +136,7 @@ class AdamOptimizer(UpdateRule):
         if queued is None:
             return super().step()
         with torch.no_grad():
-            return self._queue(queued, queued.earlier)
+            return self._queue(queued, queued.earlier())
 
     def _queue(self, step: QueuedStep, earlier: QueuedStep | None) -> None:
         for params, settings, states in self._due():
