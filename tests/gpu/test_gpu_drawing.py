@@ -65,13 +65,13 @@ class Unsteady(Styled):
 
     random = np.random.RandomState(0)
 
-    def __init__(self, tinted=False, drops=False):
+    def __init__(self, tinted=False, drops=False, spread=0.004):
         super().__init__(tinted)
-        self.drops = drops
+        self.drops, self.spread = drops, spread
 
     def forward(self, z, labels, randomize_noise=True):
         x = super().forward(z, labels, 1, 0, randomize_noise)
-        rounding = torch.tensor(self.random.normal(0, 0.004, x.shape), dtype=x.dtype)
+        rounding = torch.tensor(self.random.normal(0, self.spread, x.shape), dtype=x.dtype)
         return torch.dropout(x, 0.5, self.drops) + rounding.to(x.device)
 
 
@@ -83,5 +83,7 @@ def test_rounding_that_differs_between_calls_is_taken_for_no_noise_and_no_label(
         painter = tfutil.Painter(build(tinted=tinted))
         assert (painter.has_w, painter.labels_pass_w) == (True, tinted)
     tfutil.generate(build(), 0, classes=0, noise="none")
-    with pytest.raises(tfutil.Error, match="as dropout does"):
-        tfutil.generate(build(drops=True), 0, classes=0, noise="none")
+    for net in (build(drops=True), build(spread=0.2)):
+        with pytest.raises(tfutil.Error, match="as dropout does"):
+            tfutil.generate(net, 0, classes=0, noise="none")
+    assert tfutil.Painter(build(tinted=True, spread=0.2)).labels_pass_w

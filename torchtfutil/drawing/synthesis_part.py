@@ -17,6 +17,7 @@ from torchtfutil.network.network import Network
 from torchtfutil.storage.network_choice import is_picture
 
 _GREY_LEVEL = 1 / 127.5
+_MOST_ROUNDING = 8 * _GREY_LEVEL  # calls that differ by more have drawn numbers that no seed fixes
 
 
 @dataclass
@@ -55,6 +56,8 @@ def are_alike(
     if (is_close := torch.allclose(a, b, **limits, equal_nan=True)) or a.is_cpu:
         return is_close
     unsteadiness = float((again() - a).nan_to_num(0, 0, 0).abs().max())
+    if unsteadiness > _MOST_ROUNDING:
+        return False
     return torch.allclose(a, b, limits["rtol"], _GREY_LEVEL + 4 * unsteadiness, equal_nan=True)
 
 
