@@ -132,7 +132,7 @@ class Trainer:
             lengths = self._even_out_paths(self._paths, reals, labels)
         self._update_average(kept_share(settings, progress.images))
 
-        # The results are read from the latest on, so that only the first reading waits.
+        # The GPU's newest result is read first. Once that has arrived, the others need no wait.
         if settings.augment == Augment.ADA:
             self._adapt()
         if lengths is not None:

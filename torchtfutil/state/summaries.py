@@ -105,6 +105,7 @@ def _add_to_average(name: str, value: Any, condition: Any) -> None:
         total, count = float(array.sum(dtype=np.float64)), array.size
     device = total.device if torch.is_tensor(total) else None
     if torch.is_tensor(condition) and not condition.is_cpu and (not device or total.is_cpu):
+        # Reading the condition would wait for its GPU, so the value is sent there.
         total, device = torch.from_numpy(np.array(float(total))), condition.device
     if device is not None:
         total = upload(total.to(widest_float(device)), device)
