@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from torchtfutil.base import host_copies
+from torchtfutil.base.devices import HOST
 from torchtfutil.compat.ir.blocks import Block, Context, GraphStore, Reads, StepFailure
 from torchtfutil.compat.ir.fx_nodes import arguments
 from torchtfutil.compat.kernels.value_kernels import read_variable
@@ -14,10 +15,10 @@ Key = tuple[GraphStore, str]
 
 
 class Judge:
-    """It works on the host's copies of the variables, and asks for each of them once.
+    """Evaluates conditions on the host's copies of a GPU's variables, and fetches each only once.
 
-    `sources` gives the variables that the caller has just set to the values of others. The host
-    may know those others.
+    `sources` maps a variable that has just been assigned on the GPU, such as a component's `lod`,
+    to the variable whose value it was given. The host may still have a copy of that one.
     """
 
     def __init__(self, context: Context, sources: Mapping[Key, Key] | None = None) -> None:
@@ -30,22 +31,19 @@ class Judge:
             return list(map(bool, conditions(context)))
         reads = conditions.graph.find_nodes(op="call_function", target=read_variable)
         keys = {(context.owner(path), name) for _, path, name in map(arguments, reads)}
-        if unread := {key: self._tensor(key) for key in keys - self._values.keys()}:
-            if any(x.numel() > host_copies.MAX_ELEMENTS for x in unread.values()):
-                return torch.stack([x.reshape(()) for x in conditions(context)]).tolist()
-            is_frozen = all(self._origin(key)[0].tuning.frozen for key in unread)
-            values = host_copies.values_of(list(unread.values()), is_frozen)
-            self._values.update(zip(unread, values, strict=True))
-        host = replace(context, device=torch.device("cpu"), reads=Reads(self._values))
-        return list(map(bool, conditions(replace(host, keeps_float16=True))))
-
-    def _origin(self, key: Key) -> Key:
-        return key if key in self._context.reads.stand_ins else self._sources.get(key, key)
-
-    def _tensor(self, key: Key) -> torch.Tensor:
-        store, name = self._origin(key)
-        fed = self._context.reads.stand_ins.get((store, name))
-        return store.readable(name) if fed is None else fed
+        origins = {key: self._sources.get(key, key) for key in keys - self._values.keys()}
+        # A stand-in lasts for one call, so its version counter says nothing of the calls before.
+        has_stand_in = not context.reads.stand_ins.keys().isdisjoint([*keys, *origins.values()])
+        sizes = (store.variable(name).numel() for store, name in origins.values())
+        if has_stand_in or max(sizes, default=0) > host_copies.MAX_ELEMENTS:
+            return torch.stack([x.reshape(()) for x in conditions(context)]).tolist()
+        if origins:
+            variables = [store.readable(name) for store, name in origins.values()]
+            is_frozen = all(store.tuning.frozen for store, _ in origins.values())
+            values = host_copies.values_of(variables, is_frozen)
+            self._values.update(zip(origins, values, strict=True))
+        host = replace(context, device=HOST, reads=Reads(self._values), keeps_float16=True)
+        return list(map(bool, conditions(host)))
 
 
 @dataclass

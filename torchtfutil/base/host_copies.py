@@ -83,7 +83,10 @@ def guessing(compute: Callable[[Guesses | None], Result], device: torch.device) 
 
 
 def values_of(variables: Sequence[torch.Tensor], is_frozen: bool) -> list[torch.Tensor]:
-    """On the host, after one wait at the most."""
+    """On the host, after one wait at the most.
+
+    Pass the variables themselves: an alias from `.data` has a version counter of its own.
+    """
     made = guesses.get()
     may_use_copies = made is not None or is_frozen or are_trusted.get()
     copies = [x for x in map(_copy_of, variables) if x is not None] if may_use_copies else []
@@ -111,20 +114,20 @@ def write(variable: torch.Tensor, value: torch.Tensor) -> None:
 
 
 def doubt(variables: Iterable[torch.Tensor]) -> None:
-    """Their copies are only guesses. A new promise says nothing of the writes before it."""
+    """They may have been written through `.data`, so from now on their copies are only guesses."""
     for copy in filter(None, map(_copy_of, variables)):
         copy.is_doubted = True
 
 
 def undoubted(variable: torch.Tensor) -> torch.Tensor | None:
-    """Its copy, for a caller that could set `are_trusted`."""
+    """Its copy, if it has one. Only for a caller that rules out writes through `.data`."""
     found = _copy_of(variable)
     return None if found is None or found.is_doubted else found.value
 
 
 def can_be_copied(x: torch.Tensor) -> bool:
     is_plain = type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided
-    return is_plain and not (x.is_cpu or x.is_inference())  # which counts no versions
+    return is_plain and not (x.is_cpu or x.is_inference())  # those count no versions
 
 
 def _stamp(x: torch.Tensor) -> Hashable:
