@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,7 +26,11 @@ def can_select(pred: torch.Tensor, blocks: Sequence[Block], operands: Sequence[A
 
 
 def select(context: Context, pred: torch.Tensor, blocks: Sequence[Block], operands: Any) -> Any:
-    pairs = zip(*(each(context, *operands) for each in blocks), strict=True)
+    contexts = [context, context]
+    if context.observer is not None:  # it must not see the layers of the branch that is not taken
+        contexts[bool(pred)] = replace(context, observer=None)
+    results = (block(own, *operands) for block, own in zip(blocks, contexts, strict=True))
+    pairs = zip(*results, strict=True)
     return tuple(torch.where(pred.reshape(()), a, b) for a, b in pairs)
 
 

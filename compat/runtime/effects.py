@@ -9,7 +9,7 @@ import torch
 
 from torchtfutil.compat.ir.blocks import Block, Context, nodes_within
 from torchtfutil.compat.ir.fx_nodes import calls
-from torchtfutil.compat.kernels import control_kernels, summary_kernels
+from torchtfutil.compat.kernels import summary_kernels
 from torchtfutil.compat.passes.flat_copy import assignments
 
 # For each running call that draws random numbers: whether no other one has overlapped with it.
@@ -23,7 +23,6 @@ class Effects:
         self.written = set(assignments(block))
         nodes = [node for _, node in nodes_within(block.graph)]
         self.may_draw = any(node.meta.get("stateful") for node in nodes)
-        self.has_branches = any(calls(node, control_kernels.cond) for node in nodes)
         self.records_summaries = any(calls(node, summary_kernels.record) for node in nodes)
 
     @staticmethod

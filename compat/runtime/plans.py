@@ -129,9 +129,9 @@ def run(block: Block, context: Context, *args: Any, may_repeat: bool = True) -> 
 def _guesses_for(block: Block, context: Context, may_repeat: bool) -> AbstractContextManager[None]:
     """A call may guess which way its branches go only if all that it does can be undone."""
     guesses, effects = host_copies.guesses.get(), Effects.of(block)
-    if guesses is None or not (may_repeat and effects.has_branches) or effects.records_summaries:
+    if guesses is None or not may_repeat or effects.records_summaries:
         return modes.holding(host_copies.guesses, None)
-    guesses.keep(effects.variables(context))
+    guesses.keep(effects.variables(context))  # also without branches: another call may guess
     return nullcontext()
 
 

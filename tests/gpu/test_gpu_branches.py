@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from program_support import run_program
 from support import assert_close, fixture_network, load_source, randn
 
 import torchtfutil as tfutil
@@ -100,6 +101,35 @@ def test_a_wrong_guess_leaves_no_trace(net):
         assert_close(got, expected)
 
 
+def test_a_wrong_guess_undoes_the_rows_that_have_no_branch(gpu):
+    body = """
+        lod, count = (tf.get_variable(name, [], trainable=False) for name in ("lod", "count"))
+        if kwargs.get("mode", "").startswith("count"):
+            return x + tf.assign_add(count, 1)
+        return tf.cond(lod < 1, lambda: x, lambda: -x)
+    """
+    net = load_source(body, variables=[("lod", np.float32(0)), ("count", np.float32(0))]).to(gpu)
+    net.set_var("lod", 0)
+    net.vars["lod"].data.fill_(1)
+    found = net.run(np.ones((2, 3)), mode=["count", "branch"], per_row=["mode"])
+    assert found.tolist() == [[2] * 3, [-1] * 3]
+
+
+def test_a_program_branches_on_the_variable_that_it_trains(gpu, monkeypatch):
+    def program(tf):
+        w = tf.Variable(1.5)
+        loss = tf.cond(w > 0, lambda: w * 1, lambda: -w)
+        step = tf.train.GradientDescentOptimizer(1.0).minimize(loss)
+        with tf.Session() as session:
+            session.run(w.initializer)
+            return [session.run([loss, step])[0] for _ in range(4)]
+
+    # Python may give each run's short-lived tensors the addresses of the last run's.
+    monkeypatch.setattr(host_copies, "id", lambda _: 0, raising=False)
+    with tfutil.create_session({"device": gpu}):
+        assert run_program(program) == [1.5, 0.5, 0.5, 0.5]
+
+
 def test_hooks_never_see_a_wrong_guess(pair, net):
     for hooked in (net, net.components.synthesis):
         seen = []
@@ -158,6 +188,19 @@ def test_a_cheap_branch_is_selected_without_a_wait(gpu, waits):
             assert not found
         assert torch.equal(*results)
         assert low <= results[0][0, 0] < high
+
+
+@pytest.mark.parametrize(("sign", "expected"), [(1, 6), (-1, -9)])
+def test_activations_come_from_the_branch_that_is_taken(gpu, sign, expected):
+    body = """
+        def layer(gain):
+            with tf.variable_scope("Layer"):
+                return total * gain
+        total = tf.reduce_sum(x)
+        return x * tf.cond(total > 0, lambda: layer(2), lambda: layer(3))
+    """
+    found = load_source(body).to(gpu).get_activations(np.full((1, 3), sign, "f"), layers="Layer")
+    assert found["Layer"].item() == expected
 
 
 def test_a_branch_that_is_not_taken_spoils_no_gradient(gpu):
