@@ -94,7 +94,7 @@ def feeds_one(value: Any, *targets: Any) -> TypeGuard[fx.Node]:
 
 
 def is_single(node: fx.Node) -> bool:
-    """After `number_types.settle`, a float16 that a CPU computes in float32 is so too."""
+    """Whether it is float32. `number_types.settle` relabels a float16 that a CPU computes so."""
     return node.meta.get("dtype") is dtypes.float32
 
 

@@ -4,7 +4,7 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ class _Kept:
 
     values: dict[Hashable, tuple[Any, Block]] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)
-    #: A new `freeze` makes a new one, and says nothing of the writes before it.
+    #: The store's settings. Each `freeze` makes a new object, and so drops the older values.
     tuning: object = None
     #: A CUDA graph reads these at each replay, and does not keep them alive.
     captured: dict[int, Any] = field(default_factory=dict)
@@ -104,7 +104,9 @@ class Folded:
             kept.values = {key: kept.values[key] for key in keys if key in kept.values}
             for key, part in zip(keys, self._parts, strict=True):
                 if key not in kept.values:
-                    kept.values[key] = part.block(context)[0], part.block
+                    # torch cannot swap a variable while a kept value is a tracked view of it.
+                    untracked = replace(context, reads=replace(context.reads, are_detached=True))
+                    kept.values[key] = part.block(untracked)[0], part.block
             return [kept.values[key][0] for key in keys]
 
 

@@ -11,16 +11,21 @@ from torchtfutil.compat.kernels import value_kernels
 from torchtfutil.compat.passes.edits import insert
 
 _NARROW = (torch.float16, torch.bfloat16)
+_CONVERTIBLE = (*_NARROW, torch.float32)  # all that autocast changes
 
 
 def settle(graph: fx.Graph, widens_float16: bool, autocast: torch.dtype | None) -> None:
-    """Where float16 is widened, only an input can have that type, and what is made of it."""
+    """Notes the autocast type, and relabels the float16 nodes that a CPU computes in float32.
+
+    An input may really be float16. It keeps its label, as does what follows from it up to a cast.
+    """
     context_of(graph).meta = {**context_of(graph).meta, "autocast": autocast}
     unwidened: set[fx.Node] = set()
     for node in graph.nodes if widens_float16 else ():
         dtype = node.meta.get("dtype")
         if node.op == "placeholder":
-            unwidened.update([node] * (dtype is dtypes.float16))
+            if dtype is dtypes.float16:
+                unwidened.add(node)
         elif calls(node, value_kernels.size_of) or dtype not in (None, dtypes.float16):
             continue
         elif not (calls(node, value_kernels.cast) or unwidened.isdisjoint(node.all_input_nodes)):
@@ -34,9 +39,9 @@ def autocast_type(node: fx.Node) -> torch.dtype | None:
 
 
 def of_products(node: fx.Node) -> torch.dtype:
-    """That of a convolution or a matrix product."""
+    """The type that it would compute in if it were a convolution or a matrix product."""
     declared = node.meta["dtype"].torch
-    return declared if declared == torch.float64 else autocast_type(node) or declared
+    return (autocast_type(node) or declared) if declared in _CONVERTIBLE else declared
 
 
 def is_narrow(node: fx.Node) -> bool:
@@ -49,7 +54,7 @@ def only_rounds(value: Any) -> bool:
     if not calls(value, value_kernels.cast):
         return False
     types = (each.meta.get("dtype") for each in (value, arguments(value)[1]))
-    return all(each is not None and each.torch in (*_NARROW, torch.float32) for each in types)
+    return all(each is not None and each.torch in _CONVERTIBLE for each in types)
 
 
 def before_rounding(value: Any) -> Any:

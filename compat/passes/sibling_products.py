@@ -15,7 +15,14 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from torchtfutil.compat.ir.blocks import Constant
-from torchtfutil.compat.ir.fx_nodes import arguments, calls, context_of, dims
+from torchtfutil.compat.ir.fx_nodes import (
+    arguments,
+    attribute_of,
+    calls,
+    context_of,
+    dims,
+    needed_for,
+)
 from torchtfutil.compat.ir.kernel import kernel_of
 from torchtfutil.compat.kernels import value_kernels
 from torchtfutil.compat.passes import edits, unit_axes
@@ -79,13 +86,16 @@ def _row_of(node: fx.Node) -> int | None:
 
 
 def _siblings(graph: fx.Graph) -> dict[Any, list[_Layer]]:
-    """By their source, and the steps on the way from it."""
+    """The dense layers, by the tensor that they read and the element-wise steps in between."""
     groups, from_images = defaultdict(list), set[fx.Node]()
+    taken = defaultdict[Any, set[Any]](set)
     for node in graph.nodes:
-        # Such a matrix may have a row for each pixel, and all results would be held at once.
+        # A matrix made from an image may have a row for each pixel. A batch of such layers would
+        # hold all their results at once.
         is_image = len(dims(node)) > 3 and not is_fixed(node)
-        if is_image or not from_images.isdisjoint(node.all_input_nodes):
-            from_images.update([node] * (not calls(node, value_kernels.size_of)))
+        is_from_image = is_image or not from_images.isdisjoint(node.all_input_nodes)
+        if is_from_image and not calls(node, value_kernels.size_of):
+            from_images.add(node)
         if not calls(node, torch.matmul, torch.addmm) or edits.need_of(node) > Need.EXACT:
             continue
         *bias, x, w = arguments(node)
@@ -97,8 +107,18 @@ def _siblings(graph: fx.Graph) -> dict[Any, list[_Layer]]:
             steps, source = [step, *steps], arguments(source)[0]
         row = _row_of(source)
         key = (x, ()) if row is None else (source.args[0], tuple(steps))
-        groups[key].append(_Layer(node, row, w, *(bias or [None])))
+        # The steps of a recurrent layer share their weights, and a stack would copy them for each.
+        if taken[key].isdisjoint(weights := _stored_weights(w)):
+            taken[key] |= weights
+            groups[key].append(_Layer(node, row, w, *(bias or [None])))
     return groups
+
+
+def _stored_weights(w: fx.Node) -> set[Any]:
+    """The names of the variables, and the constants, that it is made from. Gains do not count."""
+    large = [x for x in needed_for([w], with_controls=False) if len(dims(x)) > 1]
+    variables = {x.args[1:] for x in large if calls(x, value_kernels.read_variable)}
+    return variables | {attribute_of(x.args[1]) for x in large if calls(x, value_kernels.constant)}
 
 
 def _alike(layers: list[_Layer]) -> Iterator[list[_Layer]]:

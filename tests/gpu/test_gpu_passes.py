@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchtfutil as tfutil
 from torchtfutil.base.devices import module_of
+from torchtfutil.compat.passes import product_sums
 
 QUIET = {"randomize_noise": False}
 
@@ -96,6 +97,28 @@ def test_a_capture_keeps_alive_what_it_reads_and_prepares_nothing(gpu, monkeypat
     assert not seen.prepared.expired()
 
 
+def test_prepared_weights_let_torch_swap_the_variables(gpu):
+    net = load_source('x + tf.get_variable("v", [3])[None]', variables=[("v", randn(3))])
+    net.to(gpu).freeze().run(randn(1, 3))
+    torch.utils.swap_tensors(net.vars["v"], torch.nn.Parameter(torch.ones(3, device=gpu)))
+    assert_close(net.run(randn(1, 3)), randn(1, 3) + 1)
+
+
+def test_a_sum_of_three_products_is_not_reordered_for_ever(gpu, monkeypatch):
+    body = """
+        gains = x[:, :, None, None]
+        return tf.tile(gains, [1, 1, 2, 2]) * gains + gains * 2 + gains * 3
+    """
+    net, x, turns = load_source(body), randn(2, 3), iter(range(100))
+
+    def counted(*args, insert=product_sums.insert):
+        assert next(turns, None) is not None
+        return insert(*args)
+
+    monkeypatch.setattr(product_sums, "insert", counted)
+    assert_close(net.clone().to(gpu).run(x), net.run(x))
+
+
 @torch.no_grad()
 def test_a_cuda_graph_replays_a_frozen_generator(gpu):
     if gpu.type != "cuda":
@@ -162,6 +185,20 @@ def test_batched_dense_layers_give_what_single_ones_do(gpu, seed):
         assert_close(got, expected, equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    "w", ['tf.get_variable("w", [3, 9])', "tf.constant(np.eye(3, 9), 'float32')"]
+)
+def test_a_weight_that_steps_share_is_not_stacked(gpu, w):
+    body = f"""
+        w, steps = {w}, tf.tile(x[:, None], [1, 6, 1])
+        return tf.add_n([steps[:, t] @ w * 0.5 for t in range(6)])
+    """
+    net, x = load_source(body, variables=[("w", randn(3, 9))] * ("variable" in w)), randn(2, 3)
+    with Calls() as calls:
+        assert_close(net.clone().to(gpu).freeze().run(x), net.run(x))
+    assert "baddbmm" not in dict(calls.made)
+
+
 # Modulation
 
 
@@ -195,6 +232,14 @@ def test_samples_share_a_filter_in_any_type(gpu, kind):
     assert all(shapes[0][0] == 3 for name, shapes in calls.made if name == "convolution")
     for got, expected in zip(found, observe(exact), strict=True):
         assert_close(got.float(), expected, tolerance)
+
+
+def test_autocast_leaves_a_sum_of_integer_squares_exact(gpu):
+    body = (
+        "tf.reduce_sum(tf.square([[[1, 1, 1], [3, 1, 1]]] * tf.cast(x, 'int32')[:, None]), [1, 2])"
+    )
+    with torch.autocast(gpu.type, torch.float16):
+        assert load_source(body).to(gpu).run(np.full((1, 3), 5001.0)).item() == 14 * 5001**2
 
 
 @pytest.mark.parametrize("kind", HALVES)

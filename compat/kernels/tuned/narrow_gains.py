@@ -21,16 +21,17 @@ def scaled(x: Tensor, gains: Tensor) -> Tensor:
 
 
 def filter_norms(w: Tensor, is_transposed: bool) -> Tensor:
-    """For each output channel, a power of two that is at least the length of its filter."""
+    """For each output channel, a power of two that is at least the norm of its filter."""
     squares = w.detach().square().sum((0 if is_transposed else 1, 2, 3), keepdim=True)
     return power_of_two(squares.sqrt())
 
 
 def headroom(before: Tensor, after: Tensor, taps: int) -> Tensor:
-    """What each sample's `before` gains hand to those `after` a filter of length 1 at the most.
+    """A factor for each sample, to divide the gains `before` a filter and multiply those `after`.
 
-    No gain before the filter then exceeds 1. And either none after it is below 1, so that the
-    filter gives no more than the final result, or it gives no more than its largest input.
+    No gain before the filter then exceeds 1. Either no gain after it is below 1, so that the filter
+    gives no more than the final result. Or the filter, whose norm is 1 at the most, gives no more
+    than the largest activation.
     """
     least = before.detach().abs().amax(1, keepdim=True)
     wanted = after.detach().abs().amin(1, keepdim=True).reciprocal()
