@@ -19,6 +19,7 @@ from torchtfutil.compat.kernels import autograd_kernels
 from torchtfutil.compat.runtime import tensor_sizes
 from torchtfutil.compat.runtime.arguments import KWARGS, Slot
 from torchtfutil.compat.runtime.compiler import Executable, compile
+from torchtfutil.compat.runtime.gpu_gaps import bridged
 from torchtfutil.compat.trace import tracer
 from torchtfutil.compat.trace.block_builder import interpose
 from torchtfutil.compat.trace.tensor import Tensor
@@ -152,4 +153,5 @@ def initial_value(store: GraphStore, template: Program, name: str) -> torch.Tens
     except ValueError:
         message = f"the initial value of {name} depends on an input or on a branch"
         raise ValueError(message) from None
-    return block(Context(store, store.variable(name).device))[0]
+    context = Context(store, store.variable(name).device)
+    return bridged(block, context)(context)[0]

@@ -223,3 +223,14 @@ def test_conditions_on_a_large_variable_stay_on_the_gpu(gpu):
     for sign in (1, -1):
         net.vars["v"].data.fill_(sign)
         assert_close(net.run(randn(1, 3)), sign * randn(1, 3))
+
+
+def test_an_empty_batch_leaves_no_copy_of_what_it_would_have_assigned(gpu):
+    source = """v = tf.get_variable("v", [], trainable=False)
+y = tf.cond(v > 0, lambda: x, lambda: -x)
+with tf.control_dependencies([y]): done = tf.assign(v, 1.0)
+with tf.control_dependencies([done]): return tf.identity(y)"""
+    net = load_source(source, variables=[("v", np.float32(0))]).to(gpu).freeze()
+    net(randn(0, 3))
+    assert net.get_var("v") == 0
+    assert net(np.ones((1, 3), np.float32)).tolist() == [[-1] * 3]

@@ -1,10 +1,18 @@
 import numpy as np
 import pytest
 import torch
-from support import assert_close, assert_matches, fixture_arrays, fixture_network, randn
+from support import (
+    assert_close,
+    assert_matches,
+    fixture_arrays,
+    fixture_network,
+    load_source,
+    randn,
+)
 from torch_networks import Classifier, nested
 
 import torchtfutil as tfutil
+from torchtfutil.base.transfers import upload
 
 QUIET = {"randomize_noise": False}
 
@@ -35,6 +43,18 @@ def test_float16_layers_are_float16(gpu):
         net.run(randn(2, 5), None, dtype=each, **QUIET) for each in ("float16", "float32")
     )
     assert_close(half, full, tolerance=1e-2)
+
+
+def test_an_initializer_may_need_what_the_gpu_lacks(mps):
+    start = "lambda *a, **k: tf.cast(tf.random_uniform([3], 4, 5, tf.float64), tf.float32)"
+    source = f"x * tf.get_variable('w', [3], initializer={start})"
+    net = load_source(source, variables=[("w", randn(3))]).to(mps)
+    net.reset_vars()
+    assert abs(net.get_var("w") - 4.5).max() <= 0.5
+
+
+def test_an_expanded_tensor_is_uploaded(gpu):
+    assert upload(torch.arange(3).expand(2, 3), gpu).tolist() == [[0, 1, 2]] * 2
 
 
 @pytest.mark.parametrize("func", [Classifier, nested])

@@ -20,7 +20,8 @@ def upload(tensor: torch.Tensor, device: torch.device, copy: bool = False) -> to
     if not tensor.is_cpu or device.type in ("cpu", "mps"):
         return tensor.to(device, copy=copy)
     if device.type == "cuda":  # from other memory, a large copy waits after all
-        tensor = tensor.clone() if tensor.is_pinned() else tensor.pin_memory()
+        # `pin_memory()` would refuse an expanded tensor, and would not copy a pinned one.
+        tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
     return tensor.to(device, non_blocking=True)
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from torchtfutil.base import modes
+from torchtfutil.base import host_copies, modes
 from torchtfutil.base.claims import claim
 from torchtfutil.base.errors import Error
 from torchtfutil.base.torch_internals import buffer_places, registered_modules
@@ -70,6 +70,7 @@ def buffers_preserved(module: nn.Module) -> Iterator[None]:
         finally:
             for buffer, value in zip(buffers, saved, strict=True):
                 buffer.data.copy_(value)
+            host_copies.doubt(buffers)  # they may hold what the block has assigned
 
 
 @contextmanager
