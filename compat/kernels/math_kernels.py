@@ -80,7 +80,6 @@ def _maskable(y: Tensor) -> Tensor:
     return y
 
 
-# Not nested in `_maskable`: torch 2.9 cannot compile a nested function with `|` in its annotations.
 def _zero_where_masked(results: tuple[Tensor], given: tuple[Tensor | None]) -> tuple[Tensor]:
     if given[0] is None:
         return results

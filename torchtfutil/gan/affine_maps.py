@@ -99,7 +99,7 @@ _Map = Callable[[torch.Tensor], torch.Tensor]
 
 
 def _with_all_derivatives(linear: _Map, x: torch.Tensor) -> torch.Tensor:
-    """`linear(x)`, from its first derivative alone. torch 2.9 has no second for `grid_sample`."""
+    """`linear(x)`, from its first derivative alone. torch 2.10 has no second for `grid_sample`."""
     leaf = x.detach().requires_grad_()
     y = linear(leaf)
 
