@@ -2,15 +2,17 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+from graph_support import node, placeholder, text_graph
 from support import assert_close, fixture_network, randn
 from torch import nn
 
 import torchtfutil as tfutil
-from torchtfutil.base.devices import gpu_count
+from torchtfutil.base.devices import gpu_count, module_of
 from torchtfutil.compat.trace.tracer import Trace
 from torchtfutil.network import result_queue
 
@@ -87,6 +89,33 @@ def test_a_long_run_takes_results_in_on_the_way(gpu, towers, monkeypatch):
     assert max(sizes) <= 2**19
 
 
+def test_results_that_have_arrived_do_not_stay_in_pinned_memory(gpu, logged, monkeypatch):
+    def put(queue, *args, real=result_queue.ResultQueue.put):
+        held.append(len(queue._entries))
+        real(queue, *args)
+
+    held = []
+    net = tfutil.Network("N", lambda x: x * x.max().item(), input_shapes=[[None, 5]]).to(gpu)
+    monkeypatch.setattr(result_queue.ResultQueue, "put", put)
+    assert_close(net.run(Z, minibatch_size=1), Z * Z.max(1, keepdims=True))
+    assert max(held) == 1
+
+
+def test_an_output_on_the_host_that_the_next_minibatch_overwrites(gpu):
+    held = torch.zeros(32, 5)
+    net = tfutil.Network("N", lambda x: (x, held[: len(x)].copy_(x)), input_shapes=[[None, 5]])
+    np.testing.assert_equal(net.to(gpu).run(Z, minibatch_size=2), (Z, Z))
+
+
+def test_a_capture_refuses_an_input_on_the_host(gpu, monkeypatch):
+    if gpu.type == "mps":
+        pytest.skip("MPS has no CUDA graphs")
+    net = tfutil.Network("N", nn.Identity(), input_shapes=[[None, 5]]).to(gpu)
+    monkeypatch.setattr(module_of(gpu), "is_current_stream_capturing", lambda: True, raising=False)
+    with pytest.raises(tfutil.Error, match="cannot capture a copy from the host"):
+        net(torch.ones(2, 5))
+
+
 def test_a_value_that_an_integer_input_cannot_hold_is_refused(gpu):
     with pytest.raises(tfutil.Error, match=r"Input labels of N must be int32.*0\.5"):
         shifted().to(gpu).run(Z, np.full(7, 0.5))
@@ -98,6 +127,16 @@ def test_numpys_float64_goes_to_a_gpu_without_it(mps, styled):
     assert_close(styled.to(mps).run(z, None, **options, **QUIET), expected)
     styled.set_var(name := next(iter(styled.vars)), np.ones(styled.vars[name].shape))
     assert (styled.get_var(name) == 1).all()
+
+
+def test_float64_inputs_and_results_of_a_gpu_without_it(mps, tmp_path):
+    nodes = placeholder("x", None, 5, dtype="DT_DOUBLE"), node("y", "Square", "x")
+    net = tfutil.load_graph(text_graph(tmp_path, *nodes), device=mps)
+    for got in (net.run(Z), net(torch.tensor(Z, device=mps)).numpy()):
+        np.testing.assert_array_equal(got, Z.astype(np.float64) ** 2, strict=True)
+    net = tfutil.Network("N", nn.Identity(), input_shapes=[[None, 5]]).to(mps)
+    got = net.run(Z, out_dtype="float64")
+    np.testing.assert_array_equal(got, Z.astype(np.float64), strict=True)
 
 
 @pytest.mark.parametrize("name", ["styled", "growing"])
@@ -173,16 +212,75 @@ def test_towers_draw_other_numbers_and_a_seed_repeats_them(gpu):
     np.testing.assert_array_equal(drawn(), drawn())
 
 
+@pytest.mark.usefixtures("two_gpus")
+def test_the_other_gpu_gets_subclasses_attributes_and_keywords(gpu):
+    class Doubled(nn.Parameter):
+        pass
+
+    class Odd(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.bias = Doubled(torch.ones(5)), nn.Parameter(torch.ones(5))
+            self.bias.gain, self.plain = 3, torch.arange(5.0, device=gpu)
+
+        def forward(self, x, shift=0):
+            y = x * self.weight * (2 if isinstance(self.weight, Doubled) else 1)
+            return y + self.bias * getattr(self.bias, "gain", 1) + self.plain + shift
+
+    with tfutil.create_session({"device": gpu}):
+        net = tfutil.Network("N", Odd, input_shapes=[[None, 5]])
+    got = net.run(Z, num_gpus=2, shift=torch.ones(5, device=gpu))
+    assert_close(got, 2 * Z + 4 + np.arange(5))
+    assert net.module.plain.device == gpu
+
+
+@pytest.mark.usefixtures("two_gpus")
+def test_towers_share_the_generator_of_a_layer(gpu):
+    class Noisy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.generator = torch.Generator().manual_seed(0)
+
+        def forward(self, x):
+            return torch.randn(x.shape, generator=self.generator).to(x.device)
+
+    net = tfutil.Network("N", Noisy, input_shapes=[[None, 5]]).to(gpu)
+    assert len(np.unique([net.run(Z[:6], num_gpus=2) for _ in range(2)])) == 60
+
+
+def test_a_run_does_not_repeat_what_another_thread_draws_meanwhile(gpu):
+    """With a keyword that may have a value for each row, `run` first tries the network out."""
+
+    def noise(x, gain=1):
+        if x.device.type != "cpu":
+            drawn.append(pool.submit(torch.randn, 20, device=x.device).result().cpu().numpy())
+        return x * gain
+
+    drawn = []
+    net = tfutil.Network("N", noise, input_shapes=[[None, 5]]).to(gpu)
+    with ThreadPoolExecutor(1) as pool:
+        net.run(Z, minibatch_size=4, gain=randn(7, 1))
+    assert len(np.unique(drawn)) == 20 * len(drawn) > 40
+
+
 @pytest.mark.parametrize("end", ["moved", "deleted"])
 @pytest.mark.usefixtures("two_gpus")
 def test_the_copies_go_with_the_network(gpu, end):
-    def note(module, _):
-        seen.append(weakref.ref(module.weight))
+    def ran():
+        def note(module, _):
+            seen.append((weakref.ref(next(module.parameters())), net.name))
 
-    net, seen = shifted().to(gpu), []
-    net.module.linear.register_forward_pre_hook(note)
-    net.run(Z, np.zeros(7), num_gpus=2)
-    assert seen[1]().device != gpu
-    net = net.to("cpu") if end == "moved" else None
-    gc.collect()
-    assert seen[1]() is None
+        net = fixture_network("styled", gpu)
+        net.module.register_forward_pre_hook(note)  # it refers to the network
+        net.run(Z, None, num_gpus=2)
+        return net
+
+    seen = []
+    net = ran()
+    assert seen[1][0]().device != gpu
+    if end == "moved":
+        net.to(net.device)
+    else:
+        del net
+        gc.collect()
+    assert seen[1][0]() is None

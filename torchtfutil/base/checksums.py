@@ -19,7 +19,7 @@ def checksum(data: Any) -> int:
 
 def checksums(tensors: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
     """An int64 for each tensor. On a GPU it takes a few kernels in all, and no wait."""
-    memories = [each.detach().to(device).contiguous() for each in tensors]
+    memories = [each.detach().to(device).resolve_conj().contiguous() for each in tensors]
     memories = [each.as_strided([each.numel()], [1]).view(torch.uint8) for each in memories]
     if device.type == "cpu":
         return torch.tensor([checksum(each.numpy()) for each in memories], device=device)

@@ -4,6 +4,7 @@ They touch only the CPU and the devices that are named. `torch.manual_seed` woul
 other GPU, and nothing would put those back.
 """
 
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
@@ -36,8 +37,12 @@ def draws_undone(*devices: torch.device) -> Iterator[None]:
 
 
 def reseed(seed: int, *devices: torch.device) -> None:
-    """For use inside such a block."""
+    """Seed the CPU and these devices. Call it inside `draws_undone`."""
     torch.default_generator.manual_seed(seed)
+    _seed_gpus(seed, devices)
+
+
+def _seed_gpus(seed: int, devices: tuple[torch.device, ...]) -> None:
     for device in _with_generators(devices):
         state = torch.Generator(device).manual_seed(seed).get_state()
         module_of(device).set_rng_state(state, device)
@@ -50,6 +55,17 @@ def seeded(seed: int, *devices: torch.device) -> Iterator[None]:
         yield
 
 
-def own_draws(device: torch.device) -> AbstractContextManager[None]:
-    """For a tower. After `torch.manual_seed`, all GPUs would draw the same numbers."""
-    return seeded(int(torch.randint(2**62, (), device="cpu")), device)
+def draws_aside(*devices: torch.device) -> AbstractContextManager[None]:
+    """`draws_undone` for a block whose numbers do not matter, while other threads may be drawing.
+
+    It has a seed of its own, so what those threads draw meanwhile does not come again afterwards.
+    """
+    return seeded(secrets.randbits(63), *devices)
+
+
+def seed_apart(device: torch.device) -> None:
+    """Seed a GPU from the CPU's generator. After `torch.manual_seed`, all GPUs would draw alike.
+
+    The old state is not put back, since threads that overlap could then get the same numbers.
+    """
+    _seed_gpus(int(torch.randint(2**62, (), device="cpu")), (device,))

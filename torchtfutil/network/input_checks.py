@@ -125,7 +125,8 @@ def prepare(
         # Labels of width 0 hold nothing, so their row count does not matter.
         if has_free_batch(template) and 0 not in template.shape:
             rows[template.name] = tensor.shape[0]  # `len` would fix the size in an export
-        home = home_of(template.dtype, device)
+        if (home := home_of(template.dtype, device)) != device:  # the GPU could not make the cast
+            tensor = tensor.to(home)
         tensors.append(tensor if is_text else upload(as_type(tensor, template.dtype, what), home))
     batch = common_rows(network, rows)
     if batch is None:

@@ -1,5 +1,6 @@
 """The results of `run`'s minibatches, while they are on their way from a GPU."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -31,10 +32,12 @@ class ResultQueue:
         self._size += download.size
 
     def take(self, is_last: bool = False) -> Iterator[tuple[list[np.ndarray], range]]:
-        """Those that are due. Until the last time, each tower keeps some work to go on with."""
-        count = len(self._entries)
-        if not (is_last or self._entries[0].download.has_arrived):
-            count = max(0, min(count // 2, count - self._towers)) if self._size > MAX_BYTES else 0
+        """Those that have arrived, and older ones if too many wait. The last call gives all."""
+        held = len(self._entries)
+        ready = itertools.takewhile(lambda each: each.download.needs_no_wait, self._entries)
+        count = held if is_last else len(list(ready))
+        if self._size > MAX_BYTES:  # each tower keeps some work to go on with
+            count = max(count, min(held // 2, held - self._towers))
         due = self._entries[:count]
         del self._entries[:count]
         for entry, tensors in zip(due, arrived([each.download for each in due]), strict=True):

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
@@ -11,22 +11,12 @@ from rich import progress
 from rich.console import Console
 
 from torchtfutil.base import modes
-from torchtfutil.base.arrays import (
-    STRING,
-    as_array,
-    as_strings,
-    as_tensor,
-    as_torch_dtype,
-    as_type,
-    fits,
-)
+from torchtfutil.base.arrays import STRING, as_array, as_strings, as_tensor, as_type, fits
 from torchtfutil.base.devices import counted_from, gpu_count, home_of
-from torchtfutil.base.draws import draws_undone, own_draws
+from torchtfutil.base.draws import draws_aside, seed_apart
 from torchtfutil.base.errors import Error, whole_number
 from torchtfutil.base.host_copies import Guesses, guesses, guessing
 from torchtfutil.base.known_values import upload_known
-from torchtfutil.base.maths import saturate_cast
-from torchtfutil.base.pixel_ranges import shrink_images
 from torchtfutil.base.torch_internals import with_hooks
 from torchtfutil.base.transfers import upload
 from torchtfutil.network import (
@@ -41,7 +31,7 @@ from torchtfutil.network.body import BuiltNetwork, Template
 from torchtfutil.network.joined_outputs import JoinedOutputs, has_rows_first
 from torchtfutil.network.result_queue import ResultQueue
 from torchtfutil.network.row_keywords import RowKeywords
-from torchtfutil.network.run_transforms import Transform, as_operand, transformed
+from torchtfutil.network.run_transforms import OutOptions, Transform, transformed
 from torchtfutil.state.session import Session
 
 Arrays = list[np.ndarray | None]
@@ -84,10 +74,7 @@ def run(
         print_progress=print_progress,
         minibatch_size=minibatch_size,
         num_gpus=num_gpus,
-        out_mul=out_mul,
-        out_add=out_add,
-        out_shrink=out_shrink,
-        out_dtype=out_dtype,
+        out_options=OutOptions(out_mul, out_add, out_shrink, out_dtype),
         input_transform=input_transform,
         output_transform=output_transform,
         per_row=per_row,
@@ -136,24 +123,17 @@ class _Run:
     print_progress: bool
     minibatch_size: int | None
     num_gpus: int
-    out_mul: Any
-    out_add: Any
-    out_shrink: int
-    out_dtype: Any
+    out_options: OutOptions
     input_transform: Transform
     output_transform: Transform
     per_row: Collection[str] | None
     form: Any = None  # the structure of the result, with a name in place of each output
-    operands: dict[Any, torch.Tensor] = field(default_factory=dict)
     guesses: Guesses | None = None
 
     def __post_init__(self) -> None:
         if self.minibatch_size is not None:
             whole_number(self.minibatch_size, "minibatch_size", 1)
         whole_number(self.num_gpus, "num_gpus", 1)
-        whole_number(self.out_shrink, "out_shrink", 1)
-        if self.out_dtype is not None:
-            self.out_dtype = as_torch_dtype(self.out_dtype)
 
     @torch.no_grad()
     def __call__(self, in_arrays: Sequence[Any]) -> Any:
@@ -192,7 +172,10 @@ class _Run:
             self.signature = body.signature_for(given, self.keywords.of(first, network))
 
     def _sure_results(self) -> list[np.ndarray]:
-        """Torch code and hooks could not be undone after a wrong guess at a `lod`."""
+        """On a GPU, guess the values that choose branches, such as `lod`, to spare a wait.
+
+        A wrong guess repeats the run, so it is not made where the user's torch code or hooks run.
+        """
         net: Any = self.network
         is_python = net._body.torch_code is not None or with_hooks({"": net, "body": net.module})
         is_sure = is_python or net.device.type == "cpu"
@@ -205,8 +188,7 @@ class _Run:
         pending = ResultQueue(len(towers))
 
         def begin(tower: BuiltNetwork, rows: range) -> JoinedOutputs:
-            with nullcontext() if tower is self.network else own_draws(tower.device):
-                result = self._evaluate(tower, rows, self.keywords.of(rows, tower))
+            result = self._evaluate(tower, rows, self.keywords.of(rows, tower))
             named = output_trees.named(result)
             form = output_trees.refilled(result, (name for name, _ in named))
             if joined and repr(form) != repr(self.form):  # `==` ignores the order of a dict
@@ -257,7 +239,7 @@ class _Run:
             with (
                 probes.buffers_preserved(network.module) if writes else nullcontext(),
                 probes.attributes_preserved(network.module) if is_torch else nullcontext(),
-                draws_undone(device),
+                draws_aside(device),
             ):
                 result = self._evaluate(network, rows, kwargs)
         except torch.OutOfMemoryError:  # it says nothing of what the network can take
@@ -297,10 +279,16 @@ class _Run:
         count = min(gpu_count(home), self.num_gpus)
         others = [counted_from(home, number) for number in range(1, count)]
         copies = [self.network, *(gpu_copies.copies_on(self.network, others) if others else ())]
+        for device in others:
+            seed_apart(device)
         return [copies[number % count] for number in range(self.num_gpus)]
 
     def _evaluate(self, tower: BuiltNetwork, rows: Sequence[int], kwargs: dict[str, Any]) -> Any:
         device = tower.device
+        if tower is not self.network:
+            home = self.network.device
+            at_home = [k for k, x in kwargs.items() if torch.is_tensor(x) and x.device == home]
+            kwargs = kwargs | {name: kwargs[name].to(device) for name in at_home}
         arrays = [_rows(*each, rows) for each in zip(self.arrays, self.is_split, strict=True)]
         tensors = [_fed(*each, tower) for each in zip(arrays, self.signature.inputs, strict=True)]
         if self.input_transform is not None:
@@ -321,35 +309,16 @@ class _Run:
             # float16 layers compute in float32 on a CPU; the result still has the declared type.
             pairs = zip(outputs, self.signature.outputs, strict=True)
             outputs = [y.half() if each.dtype == torch.float16 else y for y, each in pairs]
-        is_scaled = np.any(self.out_mul != 1) or np.any(self.out_add != 0) or self.out_shrink > 1
-        if is_scaled or self.out_dtype or self.output_transform is not None:
+        if self.out_options.are_given() or self.output_transform is not None:
             _refuse_strings(
                 "output_transform or an out_ option", tower.name, self.signature.outputs
             )
         if self.output_transform is not None:
             outputs = transformed("output_transform", self.output_transform, outputs)
             result = tuple(outputs)
-        finished = (
-            self._finished(y) if torch.is_tensor(y) else y for y in outputs if y is not None
-        )
+        finish = self.out_options.applied
+        finished = (finish(y) if torch.is_tensor(y) else y for y in outputs if y is not None)
         return output_trees.refilled(result, finished)
-
-    def _finished(self, y: torch.Tensor) -> torch.Tensor:
-        if np.any(self.out_mul != 1):
-            y = y * self._operand("out_mul", y)
-        if np.any(self.out_add != 0):
-            y = y + self._operand("out_add", y)
-        y = shrink_images(y, int(self.out_shrink))
-        if self.out_dtype is None:
-            return y
-        if y.is_floating_point() and not self.out_dtype.is_floating_point:
-            y = y if self.out_dtype == torch.bool else y.round()
-        return saturate_cast(y, self.out_dtype)
-
-    def _operand(self, name: str, y: torch.Tensor) -> torch.Tensor:
-        if (key := (name, y.device, y.dtype, y.shape)) not in self.operands:
-            self.operands[key] = as_operand(getattr(self, name), name, y)
-        return self.operands[key]
 
     def _with_progress(self, starts: range, total: int) -> Iterable[int]:
         if not self.print_progress:
@@ -373,8 +342,9 @@ def _fed(array: np.ndarray | None, template: Template, tower: BuiltNetwork) -> A
     """Always a copy, because a module may change its input in place. Strings stay as they are."""
     if array is None or array.dtype == object:
         return array
-    x, dtype, device = as_tensor(array, "An input"), template.dtype, tower.device
-    # On a GPU, the check of a cast to integers would wait, and NumPy's float64 may not exist.
+    x, dtype = as_tensor(array, "An input"), template.dtype
+    device = home_of(dtype, tower.device)
+    # Cast on the host: a GPU may lack float64, and checking a cast to integers there would wait.
     if device.type != "cpu" and (x.itemsize > dtype.itemsize or not dtype.is_floating_point):
         x = as_type(x, dtype, f"Input {template.name} of {tower.name}")
     if not x.is_floating_point():  # a flag or a shape, which a graph may need on the host

@@ -24,7 +24,7 @@ class Tunable:
     tuning = Tuning()
 
     def settings(self) -> Any:
-        """Equal from one time to the next if a copy made then still computes the same."""
+        """All but the variables that decides what it computes. A copy stays valid while equal."""
         raise NotImplementedError
 
 

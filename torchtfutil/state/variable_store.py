@@ -28,7 +28,7 @@ class VariableStore(FollowsConversions):
         self.initializers: dict[str, Any] = {}  # of the variables that `get_variable` made
 
     def _converted(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        """A move to another device leaves two types apart. Every device has these two."""
+        """Only a conversion gives two float types the same one. Every device has these two."""
         types = torch.float16, torch.float32
         found = {convert(torch.empty(0, dtype=x, device="cpu")).dtype for x in types}
         self.float_type = checked_float_type(*found) if len(found) == 1 else self.float_type
