@@ -1,20 +1,17 @@
 """What a call changes, so that it can be made a second time in place of the first."""
 
-import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
+from torchtfutil.base.draws import repeatable_draws
 from torchtfutil.compat.ir.blocks import Block, Context, nodes_within
 from torchtfutil.compat.ir.fx_nodes import calls
 from torchtfutil.compat.kernels import summary_kernels
 from torchtfutil.compat.passes.flat_copy import assignments
 
-# For each running call that draws random numbers: whether no other one has overlapped with it.
-_is_alone: dict[object, bool] = {}
-_lock = threading.Lock()
 _known: weakref.WeakKeyDictionary[Block, "Effects"] = weakref.WeakKeyDictionary()
 
 
@@ -36,22 +33,14 @@ class Effects:
     def undoing(self, context: Context) -> Iterator[Callable[[], None]]:
         """Yields a function that puts the variables and the CPU's random generator back."""
         variables = self.variables(context)
-        values, call = [each.detach().clone() for each in variables], object()
-        if self.may_draw:
-            with _lock:
-                _is_alone[call], generator_state = True, torch.get_rng_state()
-                if len(_is_alone) > 1:
-                    _is_alone.update(dict.fromkeys(_is_alone, False))
+        values = [each.detach().clone() for each in variables]
+        with repeatable_draws() if self.may_draw else nullcontext() as rewind:
 
-        def undo() -> None:
-            with torch.no_grad(), _lock:
+            @torch.no_grad()
+            def undo() -> None:
                 for variable, value in zip(variables, values, strict=True):
                     variable.copy_(value)
-                if _is_alone.get(call):  # or another thread would get its noise a second time
-                    torch.set_rng_state(generator_state)
+                if rewind is not None:
+                    rewind()
 
-        try:
             yield undo
-        finally:
-            with _lock:
-                _is_alone.pop(call, None)

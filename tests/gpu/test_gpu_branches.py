@@ -1,5 +1,7 @@
 """Branches on a GPU: few waits for the host, and never the branch of an earlier `lod`."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -99,6 +101,20 @@ def test_a_wrong_guess_leaves_no_trace(net):
 
     for got, expected in zip(observe(ROUTES["data"]), observe(ROUTES["set_var"]), strict=True):
         assert_close(got, expected)
+
+
+def test_a_wrong_guess_gives_no_other_thread_its_noise_again(net):
+    def draw_meanwhile(images):
+        with ThreadPoolExecutor(1) as pool:
+            drawn.append(pool.submit(other.run, np.zeros((1, 3))).result().tolist())
+        return images
+
+    other, drawn = load_source("x + tf.random_normal([3])").to(net.device), []
+    net.set_var("lod", 0)
+    ROUTES["data"](net, 1)
+    net.run(Z, None, output_transform=draw_meanwhile, **QUIET)
+    first, second = drawn
+    assert first != second
 
 
 def test_a_wrong_guess_undoes_the_rows_that_have_no_branch(gpu):

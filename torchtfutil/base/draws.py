@@ -5,6 +5,7 @@ other GPU, and nothing would put those back.
 """
 
 import secrets
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
@@ -12,12 +13,16 @@ import torch
 
 from torchtfutil.base.devices import module_of
 
+# For each open block of `repeatable_draws`: whether no other one has overlapped with it.
+_is_alone: dict[object, bool] = {}
+_lock = threading.Lock()
+
 
 def _with_generators(devices: tuple[torch.device, ...]) -> set[torch.device]:
     return {each for each in devices if hasattr(module_of(each), "get_rng_state")}
 
 
-def saved_draws(*devices: torch.device) -> Callable[[], None]:
+def _saved_draws(*devices: torch.device) -> Callable[[], None]:
     """A function that puts the generators back as they are now."""
     undo = ExitStack()
     undo.callback(torch.set_rng_state, torch.get_rng_state())
@@ -29,11 +34,34 @@ def saved_draws(*devices: torch.device) -> Callable[[], None]:
 
 @contextmanager
 def draws_undone(*devices: torch.device) -> Iterator[None]:
-    put_back = saved_draws(*devices)
+    put_back = _saved_draws(*devices)
     try:
         yield
     finally:
         put_back()
+
+
+@contextmanager
+def repeatable_draws(*devices: torch.device) -> Iterator[Callable[[], None]]:
+    """For a call that may be made again. Yields a function that rewinds the generators for that.
+
+    It does nothing if two such blocks have overlapped, or a thread would get its noise twice.
+    """
+    with _lock:
+        _is_alone[block := object()], put_back = True, _saved_draws(*devices)
+        if len(_is_alone) > 1:
+            _is_alone.update(dict.fromkeys(_is_alone, False))
+
+    def rewind() -> None:
+        with _lock:
+            if _is_alone[block]:
+                put_back()
+
+    try:
+        yield rewind
+    finally:
+        with _lock:
+            del _is_alone[block]
 
 
 def reseed(seed: int, *devices: torch.device) -> None:

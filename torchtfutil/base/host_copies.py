@@ -14,7 +14,7 @@ from typing import TypeVar
 import torch
 
 from torchtfutil.base import torch_internals
-from torchtfutil.base.draws import saved_draws
+from torchtfutil.base.draws import repeatable_draws
 from torchtfutil.base.errors import Error
 from torchtfutil.base.transfers import Download, upload
 
@@ -68,18 +68,19 @@ guesses: ContextVar[Guesses | None] = ContextVar("guesses", default=None)
 
 def guessing(compute: Callable[[Guesses | None], Result], device: torch.device) -> Result:
     """What `compute` gives. If it has guessed wrong, it is undone and called without guesses."""
-    made, put_draws_back = Guesses(), saved_draws(device)
-    try:
-        result = compute(made)
-        if made.were_right():
-            return result
-        del result
-    except Error:  # the wrong branch may not fit the inputs
-        if made.were_right():
-            raise
-    made.undo()
-    put_draws_back()
-    return compute(None)
+    made = Guesses()
+    with repeatable_draws(device) as rewind:
+        try:
+            result = compute(made)
+            if made.were_right():
+                return result
+            del result
+        except Error:  # the wrong branch may not fit the inputs
+            if made.were_right():
+                raise
+        made.undo()
+        rewind()
+        return compute(None)
 
 
 def values_of(variables: Sequence[torch.Tensor], is_frozen: bool) -> list[torch.Tensor]:

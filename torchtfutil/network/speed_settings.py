@@ -24,7 +24,7 @@ class Tunable:
     tuning = Tuning()
 
     def settings(self) -> Any:
-        """All but the variables that decides what it computes. A copy stays valid while equal."""
+        """What decides its results, besides the variables. A copy is valid while this is equal."""
         raise NotImplementedError
 
 
