@@ -72,6 +72,10 @@ def pictures(device, builder, resolution=0, width=0, *flags):
     if builder in benchmark.FAMILIES:
         net = benchmark.own_network(builder, int(resolution), int(width), "float16" in flags)
         limit = FLOAT16 if flags else FLOAT32
+        # Random styles of full strength magnify rounding, until even the CPU's result is 7e-5 off.
+        for name in net.vars:
+            if name.endswith(("/gain", "/shift")):
+                net.set_var(name, net.get_var(name) / 10)
     else:  # it may have float16 blocks
         net, limit = tfutil.load(builder)[-1], FLOAT16
     z = np.random.RandomState(0).randn(2, *net.input_shape[1:]).astype(np.float32)

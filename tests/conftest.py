@@ -19,11 +19,13 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    default = "cuda" if torch.cuda.is_available() else None
-    parser.addoption("--gpu", default=default, help="for tests/gpu: cuda, mps, or sim to simulate")
+    parser.addoption("--gpu", help="for tests/gpu: cuda, mps, or sim to simulate")
 
 
 def pytest_configure(config):
+    if not str(config.option.gpu).startswith("cuda"):
+        # New sessions, threads and subprocesses would choose it, and tests expect the CPU.
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
     if config.option.gpu == simulated_device.NAME:
         simulated_device.install()
 

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import gpu_waits
 import numpy as np
 import simulated_device
 import simulated_ranks
@@ -82,12 +83,12 @@ def queued_steps(gpu):
         tfutil.get_rank(),
     )
     for gain in (math.inf if rank else 1, 1, 1):
-        with simulated_device.logged() as log:
+        with gpu_waits.listed(gpu) as waits:
             optimizer.register_gradients(w.sum() * gain, [w])
             outcomes.append(optimizer.queue_updates())
         assert rank or bool(outcomes[-1]) == (len(outcomes) > 1)
     scale = optimizer.get_loss_scaling_var().item()
-    return list(map(bool, outcomes)), w.tolist(), scale, log.waits
+    return list(map(bool, outcomes)), w.tolist(), scale, waits
 
 
 def main(folder, kind):

@@ -1,8 +1,9 @@
-"""These tests run on a real GPU if there is one, and on a simulated one with `--gpu sim`."""
+"""These tests run on the GPU that `--gpu` names: cuda, mps, or sim for a simulated one."""
 
-import warnings
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
+from functools import partial
 
+import gpu_waits
 import pytest
 import simulated_device
 import torch
@@ -11,7 +12,7 @@ import torch
 @pytest.fixture(autouse=True)
 def gpu(request):
     if request.config.option.gpu is None:
-        pytest.skip("needs a GPU, or --gpu sim")
+        pytest.skip("needs --gpu cuda, mps or sim")
     return torch.empty(0, device=request.config.option.gpu).device
 
 
@@ -23,34 +24,12 @@ def logged(gpu):
     return simulated_device.logged
 
 
-@contextmanager
-def _simulated_waits():
-    with simulated_device.logged() as log:
-        yield log.waits
-
-
-@contextmanager
-def _cuda_waits():
-    """torch reports the waits that copies and reads imply, and not those for an event."""
-    found = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            yield found
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    for each in caught:
-        if "called a synchronizing" in str(each.message):
-            found.append(("wait", f"{each.filename}:{each.lineno}"))
-
-
 @pytest.fixture
 def waits(gpu):
     """After `with waits() as found`, that lists where the host has waited for the GPU."""
     if gpu.type not in ("cuda", simulated_device.NAME):
         pytest.skip(f"{gpu.type} does not report waits")
-    return _cuda_waits if gpu.type == "cuda" else _simulated_waits
+    return partial(gpu_waits.listed, gpu)
 
 
 @pytest.fixture
@@ -60,3 +39,9 @@ def mps(gpu):
         pytest.skip("needs MPS, or --gpu sim")
     with nullcontext() if gpu.type == "mps" else simulated_device.like_mps():
         yield gpu
+
+
+@pytest.fixture
+def strictest(request, gpu):
+    """Any GPU. The simulated one refuses what either CUDA or MPS does."""
+    return gpu if gpu.type == "cuda" else request.getfixturevalue("mps")

@@ -17,8 +17,9 @@ Z, QUIET = randn(3, 8), {"randomize_noise": False}
 @pytest.fixture(scope="module")
 def pair(request):
     if request.config.option.gpu is None:
-        pytest.skip("needs a GPU, or --gpu sim")
-    on_cpu = tfutil.Network("G", "deep_styled.generator", levels=3, depth=1, grows=True)
+        pytest.skip("needs --gpu cuda, mps or sim")
+    with tfutil.create_session({"device": "cpu", "rnd.tf_random_seed": 0}):
+        on_cpu = tfutil.Network("G", "deep_styled.generator", levels=3, depth=1, grows=True)
     return on_cpu.clone().to(request.config.option.gpu), on_cpu.use_passes(False)
 
 
@@ -74,20 +75,20 @@ def test_freezing_forgets_what_was_known_before(pair, net):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_a_run_waits_once(net, gpu, logged, frozen):
+def test_a_run_waits_once(net, waits, frozen):
     net = net.freeze() if frozen else net
     for lod, psi in [(1, 0.3), (0.5, 0.4), (0.5, np.full((6, 1), 0.7)), (2, torch.tensor(0.1))]:
-        with logged() as log:
+        with waits() as found:
             net.set_var("lod", lod)
             net.run(Z, None, minibatch_size=2, psi=psi)
-        assert len(log.waits) == 1
+        assert len(found) == 1, found
 
 
-def test_a_run_of_a_network_without_components_waits_once(gpu, logged):
+def test_a_run_of_a_network_without_components_waits_once(gpu, waits):
     net = fixture_network("growing", gpu)
-    with logged() as log:
+    with waits() as found:
         net.run(randn(4, 6), None, minibatch_size=1)
-    assert len(log.waits) == 1
+    assert len(found) == 1, found
 
 
 def test_a_wrong_guess_leaves_no_trace(net):
@@ -170,15 +171,15 @@ def test_a_wrong_guess_that_fails_is_made_again(gpu):
     assert_close(net.run(randn(1, 3)), randn(1, 3))
 
 
-def test_a_training_call_waits_only_for_a_lod_that_nobody_vouches_for(net, gpu, logged):
+def test_a_training_call_waits_only_for_a_lod_that_nobody_vouches_for(net, gpu, waits):
     z = torch.tensor(Z, device=gpu)
 
     def count():
-        with logged() as log:
+        with waits() as found:
             for lod in (1.5, 0.5):
                 net.set_var("lod", lod)
                 net(z, None, is_training=True).sum().backward()
-        return len(log.waits)
+        return len(found)
 
     assert count() == 2
     with modes.holding(host_copies.are_trusted, True):

@@ -23,12 +23,6 @@ from torchtfutil.compat.kernels.list_values import Elements
 from torchtfutil.compat.ops.registry import CONVERTERS
 
 
-@pytest.fixture
-def strictest(request, gpu):
-    """Like MPS, the simulated GPU refuses all that CUDA does too."""
-    return gpu if gpu.type == "cuda" else request.getfixturevalue("mps")
-
-
 @pytest.fixture(scope="module")
 def every_op(tmp_path_factory):
     pytest.importorskip("tensorflow")

@@ -188,8 +188,8 @@ def test_summaries_do_not_drift_without_float64(mps):
 
 
 @pytest.mark.parametrize("kind", ["tf.train.AdamOptimizer", "torch.optim.AdamW"])
-def test_steps_without_float64(mps, kind):
-    ours, cpus = start(mps, kind), start("cpu", kind)
+def test_steps_without_float64(strictest, kind):
+    ours, cpus = start(strictest, kind), start("cpu", kind)
     for variables, optimizer in (ours, cpus):
         for gain in GAINS[:4]:
             register(variables, optimizer, gain)

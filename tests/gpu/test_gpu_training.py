@@ -79,14 +79,14 @@ def test_a_step_that_fails_while_updates_are_queued_is_undone(gpu, tmp_path, mon
         torch.testing.assert_close(*states)
 
 
-def test_a_run_needs_no_float64_and_leaves_the_generators_alone(mps, tmp_path):
+def test_a_run_needs_no_float64_and_leaves_the_generators_alone(strictest, tmp_path):
     def states():
-        module = torch.get_device_module(mps)
+        module = torch.get_device_module(strictest)
         own = [module.get_rng_state(index) for index in range(module.device_count())]
         return [each.tolist() for each in (torch.get_rng_state(), *own, np.random.get_state()[1])]
 
     options = {"fine_tune": gpu_scenarios.networks(), "augment_kinds": "geometric"}
     before = states(), random.getstate()
-    _, state = gpu_scenarios.train(tmp_path, mps, 1, precision="float16", **options)
+    _, state = gpu_scenarios.train(tmp_path, strictest, 1, precision="float16", **options)
     assert state["progress"]["steps"] == 1
     assert (states(), random.getstate()) == before
