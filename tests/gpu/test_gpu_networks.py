@@ -12,7 +12,7 @@ from support import (
 from torch_networks import Classifier, nested
 
 import torchtfutil as tfutil
-from torchtfutil.base.transfers import upload
+from torchtfutil.base.transfers import Download, upload
 
 QUIET = {"randomize_noise": False}
 
@@ -55,6 +55,18 @@ def test_an_initializer_may_need_what_the_gpu_lacks(mps):
 
 def test_an_expanded_tensor_is_uploaded(gpu):
     assert upload(torch.arange(3).expand(2, 3), gpu).tolist() == [[0, 1, 2]] * 2
+
+
+def test_reads_and_events_count_as_waits(gpu, waits):
+    """Otherwise the tests that limit waits would pass on CUDA whatever the code did."""
+    x = torch.ones(2, device=gpu)
+    with waits() as found:
+        first, second = Download([x]), Download([upload(torch.zeros(2), gpu)])
+        assert not found
+        assert (second.wait()[0].tolist(), first.wait()[0].tolist()) == ([0, 0], [1, 1])
+        assert len(found) == 1
+        x.sum().item()
+    assert len(found) == 2
 
 
 @pytest.mark.parametrize("func", [Classifier, nested])
