@@ -81,14 +81,14 @@ def test_a_command_on_the_cpu_needs_no_gpu(files, cpu_only, command, line):
     assert command(*({"NET": STYLED, "GRAPH": files}.get(word, word) for word in line.split()))
 
 
-def test_a_graph_applied_to_a_picture(mps, files, command):
-    command("apply", files, "photo.png", "--range", "0,255", "--out", "out", "--device", mps)
+def test_a_graph_applied_to_a_picture(strictest, files, command):
+    command("apply", files, "photo.png", "--range", "0,255", "--out", "out", "--device", strictest)
     with Image.open("photo.png") as photo, Image.open("out/photo.png") as result:
         assert np.abs(np.array(result) - np.array(photo) / 2).max() <= 0.5
 
 
-def test_files_and_exports_of_a_network_on_a_gpu(mps, tmp_path):
-    net, z, quiet = fixture_network("styled", mps), randn(2, 5), {"randomize_noise": False}
+def test_files_and_exports_of_a_network_on_a_gpu(strictest, tmp_path):
+    net, z, quiet = fixture_network("styled", strictest), randn(2, 5), {"randomize_noise": False}
     expected = net.run(z, None, **quiet)
     tfutil.save_checkpoint(net, tmp_path / "model")
     tfutil.export(net, tmp_path / "net.pkl")
@@ -96,7 +96,7 @@ def test_files_and_exports_of_a_network_on_a_gpu(mps, tmp_path):
     tfutil.restore(net, tmp_path / "model")
     for each in (net, tfutil.load(tmp_path / "net.pkl")):
         assert_close(each.run(z, None, **quiet), expected)
-    assert net.device == mps
+    assert net.device == strictest
 
 
 def test_float64_variables_are_refused_by_a_gpu_without_them(mps, styled, tmp_path):

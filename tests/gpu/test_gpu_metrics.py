@@ -9,6 +9,7 @@ from drawn_networks import styled_module
 from graph_support import constant, node, placeholder, text_graph
 from judge_support import metric_pickle, pixels
 from support import assert_close, fixture_network
+from tf32_support import rounds
 
 import torchtfutil as tfutil
 from torchtfutil.judging import hub_features
@@ -89,7 +90,9 @@ def test_features_and_distances(request, tmp_path, monkeypatch, kind, device_kin
         distances = net.distance_to(pixels(1, seed=1))(x)
         return net.features(x), distances, *torch.autograd.grad(distances.sum(), x)
 
-    for got, expected in zip(results(gpu), results("cpu"), strict=True):
+    uses_tf32, found = rounds(lambda: results(gpu))
+    assert uses_tf32 == {False}
+    for got, expected in zip(found, results("cpu"), strict=True):
         assert_close(got.cpu(), expected, 1e-3)
 
 

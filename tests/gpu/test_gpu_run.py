@@ -42,7 +42,7 @@ def two_gpus(gpu):
         pytest.skip("needs two GPUs")
 
 
-def test_one_wait_for_all_minibatches_outputs_and_options(gpu, logged):
+def test_one_wait_for_all_minibatches_outputs_and_options(gpu, waits):
     net, inputs = shifted(), (Z.astype(np.float64), np.arange(7) % 3)
     options = {
         "minibatch_size": 2,
@@ -53,9 +53,9 @@ def test_one_wait_for_all_minibatches_outputs_and_options(gpu, logged):
     options |= {"gain": randn(7, 4).astype(np.float64), "per_row": ["gain"]}
     expected = net.run(*inputs, **options)
     net.to(gpu)
-    with logged() as log:
+    with waits() as found:
         got = net.run(*inputs, **options)
-    assert len(log.waits) == 1, log.waits
+    assert len(found) == 1, found
     np.testing.assert_equal(got, expected)
 
 

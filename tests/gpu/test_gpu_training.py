@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from support import fixture_network
+from tf32_support import rounds
 
 import torchtfutil as tfutil
 from torchtfutil.gan.losses import Losses
@@ -49,6 +50,13 @@ def test_a_step_of_stored_source_waits_once(gpu, waits, tmp_path):
     options = {"fine_tune": pair, "pl_interval": 1, "r1_interval": 1}
     gpu_scenarios.train(tmp_path, gpu, 2, counting(waits, counts), **options)
     assert len(counts[1]) <= 1, counts[1]  # the first step traces the networks
+
+
+def test_the_penalties_are_true_float32(gpu, tmp_path):
+    seen, pair = [], (fixture_network("styled"), tfutil.Network("D", "critics.conditional"))
+    options = {"fine_tune": pair, "pl_interval": 1, "r1_interval": 1}
+    gpu_scenarios.train(tmp_path, gpu, 1, lambda step: seen.append(rounds(step)[0]), **options)
+    assert seen == [{False}]
 
 
 def test_a_step_that_fails_while_updates_are_queued_is_undone(gpu, tmp_path, monkeypatch):

@@ -18,6 +18,7 @@ from torchtfutil.base.devices import counted_from, gpu_count
 from torchtfutil.base.draws import reseed
 from torchtfutil.base.errors import Error, counted
 from torchtfutil.base.pixel_ranges import convert_images_from_uint8
+from torchtfutil.base.precision import true_float32
 from torchtfutil.base.transfers import Download, upload
 from torchtfutil.datasets.data import Batch, TrainingSet
 from torchtfutil.gan.augmenter import Augmenter
@@ -84,7 +85,8 @@ class Trainer:
         put_back, state = back_up(self.players.by_role.values()), self.state()
         try:
             self.is_between_steps = False
-            with modes.holding(host_copies.are_trusted, True):
+            # G's own cover against TF32 misses the path length, a derivative by an inner tensor.
+            with modes.holding(host_copies.are_trusted, True), true_float32():
                 self._step(batch)
             self.is_between_steps = True
         except BaseException as error:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torchtfutil.base.errors import Error, OptionNeeded, listing
+from torchtfutil.base.precision import cover_derivatives
 from torchtfutil.judging.network_features import MOST_MAPS, by_position, trial_pictures
 from torchtfutil.judging.smooth_resize import smoothly_resized
 
@@ -60,6 +61,7 @@ class HubFeatures:
         x = smoothly_resized(pictures, size, "bicubic")
         x = (x.unsqueeze(2) * gains).sum(1) + black
         states = self._call(x, True).hidden_states
+        cover_derivatives(self._model, [x], list(states))
         places = torch.linspace(0, len(states) - 1, MOST_MAPS).round().int().unique().tolist()
         chosen = places if self._layer is None else [self._layer]
         return [by_position(states[place], size[0] / size[1]) for place in chosen]
