@@ -221,9 +221,10 @@ def test_workers_give_the_same_pixels_and_name_damage(platform, tmp_path, decode
 
 
 SCRIPT = """
-import os, pathlib, sys, time
+import os, pathlib, signal, sys, time
 from torchtfutil.datasets import data, image_sets
 os.setsid()
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
 def picture(*args, **options):
     pathlib.Path(sys.argv[1], "..", f"{os.getpid()}.pid").touch()
     time.sleep(100)
